@@ -1,0 +1,1 @@
+"""A checked trace-and-replay compiler for PyTorch."""

@@ -1,0 +1,21 @@
+"""Private names for describing and calling operators."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._ops import OpOverload
+
+__all__ = ["OpOverload", "below_autograd", "without_autocast"]
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    """Recorded operators already hold autocast's casts."""
+    return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """Call operators where the recorder saw them: no history, no version bump, no autocast."""
+    with torch._C._AutoDispatchBelowADInplaceOrView(), without_autocast():
+        yield

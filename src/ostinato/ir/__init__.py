@@ -1,0 +1,1 @@
+"""Graphs, types, guards and effects as plain data, with their reference evaluators."""

@@ -1,0 +1,175 @@
+"""The graph: typed values and the nodes that define them, in the order in which they run.
+
+One structure has two forms.
+
+*Recorded*: ATen calls as eager made them. A value with a `base` shares that value's memory, and a
+node's `writes` are the operands whose memory it changes. Operands and outputs mean whatever their
+memory holds at that point.
+
+*Functional*: no node writes. Only `prims.view` defines values with a `base`, and `Graph.writes`
+says what the inputs hold once the whole graph has run.
+
+In both, an input that is written overlaps no other input.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Source
+from ostinato.ir.sizes import Size, contiguous_strides, extent
+
+CPU = torch.device("cpu")
+NUMBER_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool}
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """A strided tensor, a Python number, or an opaque tensor.
+
+    A `number` is a 0-dim float64, int64 or bool to primitives, and a Python `float`, `int` or
+    `bool` to ATen calls and at the graph's edges. An `opaque` value (nested, sparse, quantised) has
+    no sizes and passes only from one ATen call to another. `conj` and `neg` are torch's lazy bits,
+    which only views in a recorded graph carry.
+    """
+
+    dtype: torch.dtype
+    sizes: tuple[Size, ...] = ()
+    strides: tuple[Size, ...] = ()
+    device: torch.device = CPU
+    number: bool = False
+    opaque: bool = False
+    conj: bool = False
+    neg: bool = False
+
+    @staticmethod
+    def of(example: torch.Tensor | float) -> "Type":
+        if not isinstance(example, torch.Tensor):
+            return Type(NUMBER_DTYPES[type(example)], number=True)
+        dtype, device = example.dtype, example.device
+        if example.layout != torch.strided or example.is_nested or example.is_quantized:
+            return Type(dtype, device=device, opaque=True)
+        sizes, strides = tuple(example.shape), example.stride()
+        return Type(dtype, sizes, strides, device, conj=example.is_conj(), neg=example.is_neg())
+
+    @staticmethod
+    def contiguous(dtype: torch.dtype, sizes: Sequence[Size], device: torch.device = CPU) -> "Type":
+        return Type(dtype, tuple(sizes), contiguous_strides(sizes), device)
+
+    @property
+    def numel(self) -> Size:
+        return math.prod(self.sizes)
+
+    @property
+    def extent(self) -> Size:
+        return extent(self.sizes, self.strides)
+
+
+@dataclass(frozen=True, slots=True)
+class Shift:
+    """A position known only at run time: it moves a view by `index * step` elements.
+
+    `index` is an int64 number. The run exits unless `0 <= index < limit`.
+    """
+
+    index: "Value"
+    step: Size
+    limit: Size
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """A graph input or a node's result; values compare by identity.
+
+    Without a `base` it owns memory, which starts at its first element and spans `type.extent`.
+    With one (which has none itself) it starts `offset` of its own elements into the base's memory,
+    plus its `shifts`. Only recorded graphs have shifts, and never on an output.
+    """
+
+    type: Type
+    base: "Value | None" = None
+    offset: Size = 0
+    shifts: tuple[Shift, ...] = ()
+
+    @property
+    def root(self) -> "Value":
+        return self.base or self
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """`results = op(*args, **kwargs)`.
+
+    `op` is a `Prim`, an `OpOverload`, or any other callable on tensors (all but the first are
+    "calls"). Arguments are values and constants, alone or in lists and tuples. `results` holds the
+    leaves of what the call returns, with None where that is no tensor or number. `grad` is the grad
+    mode that the call ran under, which a few kernels consult.
+    """
+
+    op: Any
+    args: tuple[Any, ...]
+    results: tuple[Value | None, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    source: Source | None = None
+    writes: tuple[Value, ...] = ()
+    grad: bool = False
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        assert only is not None
+        return only
+
+    @property
+    def operands(self) -> list[Value]:
+        found = leaves((self.args, tuple(self.kwargs.values())))
+        return [leaf for leaf in found if isinstance(leaf, Value)]
+
+    @property
+    def draws(self) -> bool:
+        """Whether it may advance a generator. Such nodes are never dropped, merged or reordered."""
+        return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+
+    def with_operands(self, change: Callable[[Value], Any]) -> "Node":
+        kwargs = {name: substitute(arg, change) for name, arg in self.kwargs.items()}
+        args, writes = substitute((self.args, self.writes), change)
+        return replace(self, args=args, kwargs=kwargs, writes=writes)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Graph:
+    """A program. Outputs with one root share memory, as does an output whose root is an input.
+
+    Each of `writes` pairs an input with its final contents, a value of the same dtype and sizes.
+    """
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    writes: tuple[tuple[Value, Value], ...] = ()
+
+    def __str__(self) -> str:
+        from ostinato.ir.printer import show
+
+        return show(self)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """What nested lists and tuples hold, in order."""
+    if isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from leaves(branch)
+    else:
+        yield tree
+
+
+def substitute(tree: Any, change: Callable[[Value], Any]) -> Any:
+    """Nested lists and tuples with `change` applied to each value in them."""
+    if isinstance(tree, Value):
+        return change(tree)
+    if type(tree) is list or type(tree) is tuple:
+        return type(tree)([substitute(branch, change) for branch in tree])
+    return tree

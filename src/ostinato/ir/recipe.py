@@ -1,0 +1,179 @@
+"""Guards and effects as plain data: what a replay does before and after it runs its graph.
+
+A recipe works on numbered slots that hold Python objects. Slot 0 is the call's positional
+arguments, a tuple, and slot 1 its keywords, a dict. Each other slot is filled by one step. Loads
+follow paths from there and from known objects; a load that finds another shape misses, as a failed
+check does. A step may assume the checks before it, such as the type of the object it looks into.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ostinato.ir.graph import Type
+
+Slot = int
+ARGS, KWARGS = 0, 1
+
+# Loads
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Known:
+    """An object that the recipe holds."""
+
+    out: Slot
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    """What a C descriptor gives (a slot, a cell's contents, `.grad`), or ABSENT if it raises."""
+
+    out: Slot
+    of: Slot
+    descriptor: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Namespace:
+    """The real dict behind the attributes of an instance, a module or a class."""
+
+    out: Slot
+    of: Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    """Of the `watched` keys, a dict holds `keys` and no others; their values go to `outs`."""
+
+    outs: tuple[Slot, ...]
+    of: Slot
+    keys: tuple[Any, ...]
+    watched: frozenset[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    """A dict, or a subclass seen as one, has this many entries; they are loaded in order."""
+
+    keys: tuple[Slot, ...]
+    values: tuple[Slot, ...]
+    of: Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    """A list or tuple, or a subclass seen as one, has this many items; they are loaded in order."""
+
+    outs: tuple[Slot, ...]
+    of: Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Apply:
+    """`function(*args)`. Before the graph it has no effects, and an error in it is a miss."""
+
+    out: Slot
+    function: Callable[..., Any]
+    args: tuple[Slot, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pack:
+    """A new tuple or list."""
+
+    out: Slot
+    kind: type
+    items: tuple[Slot, ...]
+
+
+# Checks
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Is:
+    of: Slot
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class TypeIs:
+    of: Slot
+    kind: type
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Equals:
+    """The same exact type and an equal value; floats have the same bits."""
+
+    of: Slot
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Same:
+    """Two paths lead to one object."""
+
+    of: Slot
+    other: Slot
+
+
+@dataclass(frozen=True, slots=True)
+class Distinct:
+    """No two of these are one object."""
+
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class TensorIs:
+    """A plain tensor of exactly this class and type.
+
+    Plain means strided, with memory of its own, and not a conjugate, negative or zero tensor or
+    the wrapper of a transform.
+    """
+
+    of: Slot
+    kind: type
+    type: Type
+    requires_grad: bool
+    inference: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Apart:
+    """No tensor of `written` overlaps another, or one of `read`. Each has passed a `TensorIs`."""
+
+    written: tuple[Slot, ...]
+    read: tuple[Slot, ...]
+
+
+Load = Known | Attribute | Namespace | Fields | Entries | Items | Apply | Pack
+Check = Is | TypeIs | Equals | Same | Distinct | TensorIs | Apart
+Step = Load | Check
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+ABSENT = _Absent()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Recipe:
+    """Run `before`, then the graph from `inputs` to `outputs`, then `after`; return `result`.
+
+    A tensor among `inputs` has passed a `TensorIs`, and a number a `TypeIs` (an int that needs more
+    than 64 bits is a miss). `after` holds only `Known`, `Apply` and `Pack`, and cannot miss. It
+    sees every slot as it was loaded, even if an earlier effect dropped the last other reference.
+    """
+
+    slots: int
+    before: tuple[Step, ...]
+    inputs: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+    after: tuple[Known | Apply | Pack, ...]
+    result: Slot

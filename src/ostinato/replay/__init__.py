@@ -1,0 +1,1 @@
+"""Check guards, choose a recording, apply effects, and bridge to autograd."""

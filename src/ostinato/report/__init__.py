@@ -1,0 +1,1 @@
+"""Explanations of what was recorded, fused, guarded or refused."""
