@@ -1,0 +1,234 @@
+"""A plan as plain data: buffers, kernels, and the steps that apply one to the other.
+
+Kernels are hashable and name no buffer or offset, so steps that do the same work share their code.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ostinato.diagnostics import Source
+from ostinato.ir.graph import Node, Type, Value
+
+ALIGNMENT = 64
+
+# Buffers, which compare by identity
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Input:
+    """The tensor or number at `index` among the inputs. A number takes 8 bytes, or 1 if a bool."""
+
+    index: int
+    type: Type
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Fresh:
+    """A tensor that each run allocates anew, because an output lies in it. Never a number."""
+
+    type: Type
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Region:
+    """The bytes of the arena from `start`, a multiple of `ALIGNMENT`."""
+
+    start: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Constant:
+    """A tensor that the plan holds. Nothing writes it, and no output lies in it."""
+
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Returned:
+    """What a `Call` returned, brought to this type: a tensor, an opaque tensor or a number."""
+
+    type: Type
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Workspace:
+    """Aligned bytes that one step's launches and threads share. Only backends ask for these."""
+
+    size: int
+
+
+Buffer = Input | Fresh | Region | Constant | Returned | Workspace
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A value of `type` that starts `offset` of its elements after a buffer's first element."""
+
+    buffer: Buffer
+    type: Type
+    offset: int = 0
+
+    @property
+    def byte_offset(self) -> int:
+        return self.offset * self.type.dtype.itemsize
+
+
+# Kernels
+
+
+class Access(NamedTuple):
+    """At loop position `p`, the element `p . strides + sum(index * step)` of an operand.
+
+    Each of `terms` is `(step, limit)` for one index, which must be in `range(limit)`.
+    """
+
+    operand: int
+    strides: tuple[int, ...]
+    terms: tuple[tuple[int, int], ...] = ()
+
+
+class Op(NamedTuple):
+    """One line of a kernel; `args` are the positions of earlier lines.
+
+    | name                         | args            | detail                                |
+    |------------------------------|-----------------|---------------------------------------|
+    | a pointwise primitive's      | its operands    | True for Python's exact arithmetic    |
+    | a reduction's                | the operand, and for `argmax` and `argmin` its index   ||
+    | `literal`                    |                 | its `repr`, which tells 0.0 from -0.0 |
+    | `index`                      |                 | `(offset, strides)`                   |
+    | `load`                       | indices         | an `Access`                           |
+    | `store`, `accumulate`        | value, indices  | an `Access`                           |
+    | `check`                      | a condition     |                                       |
+    | `product`                    |                 | (only in an epilogue)                 |
+    """
+
+    name: str
+    dtype: torch.dtype
+    args: tuple[int, ...] = ()
+    detail: Any = None
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """`ops` at each position of a loop nest. Each reduction runs over all the `reduced` dimensions.
+
+    Positions may be visited in any order and more than once, unless the kernel is `in_place` (once
+    each) or `ordered` (once each, and those that store at one address in row-major order).
+    """
+
+    sizes: tuple[int, ...]
+    ops: tuple[Op, ...]
+    reduced: tuple[int, ...] = ()
+    in_place: bool = False
+    ordered: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul:
+    """`[*batch, m, k]` by `[*batch, k, n]`, no size zero. Its epilogue is over `[*batch, m, n]`."""
+
+    dtype: torch.dtype
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+    a_strides: tuple[int, ...]
+    b_strides: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A node, or a part of one, that becomes a `Product` of this `form`.
+
+    The kernel takes `reads` and fills `fills` by itself. It hands each element of `result` to the
+    epilogue, at a position in `sizes`; `strides` lead from there into the memory of `result`.
+    """
+
+    form: Hashable
+    reads: tuple[Value, ...]
+    result: Value | None
+    sizes: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    fills: tuple[Value, ...] = ()
+
+
+# Steps
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Loop:
+    """A fused loop nest. It gets the address of each operand's first element."""
+
+    kernel: Kernel
+    operands: tuple[Ref, ...]
+    sources: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Product:
+    """A `Matmul` or another claimed form, whose results only its pointwise epilogue stores.
+
+    `operands` are the claim's `reads` (for a `Matmul`, a and b), then its `fills`, then what the
+    epilogue accesses. No memory is both read and stored, so an element may be finished twice.
+    """
+
+    form: Hashable
+    epilogue: Kernel
+    operands: tuple[Ref, ...]
+    sources: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
+    """`op(*args, **kwargs)` with a `Ref` for each value; `results` are as in `Node`.
+
+    After the step, the run may drop the tensors in `Plan.releases` for it.
+    """
+
+    node: Node
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[Returned | None, ...]
+    sources: tuple[Source, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Draw:
+    """The drawing primitive `name` into `out`. An argument is a float, or the `Ref` of a number."""
+
+    name: str
+    args: tuple[Any, ...]
+    out: Ref
+    sources: tuple[Source, ...] = ()
+
+
+Step = Loop | Product | Call | Draw
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Plan:
+    """Run `steps` in order, then give `outputs`.
+
+    An output that is a number may lie in any buffer; a tensor lies in an `Input`, a `Fresh` or a
+    `Returned`. `releases[i]` are the `Returned` buffers that nothing needs after step `i`.
+
+    A step that changes an input comes after every step that can exit, or else has an entry in
+    `undo`: an exit at step `i` runs, last first, the loop of each `(j, loop)` with `j < i`.
+    """
+
+    inputs: tuple[Input, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Ref, ...]
+    arena_bytes: int
+    written: tuple[Input, ...]
+    releases: dict[int, list[Returned]]
+    undo: tuple[tuple[int, Loop], ...] = ()
+
+    def __str__(self) -> str:
+        from ostinato.plan.printer import show
+
+        return show(self)
