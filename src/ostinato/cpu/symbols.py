@@ -1,0 +1,37 @@
+"""Finds the functions and data of CPython, the C library and libtorch by name."""
+
+import contextlib
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+
+from ostinato.diagnostics import Unsupported
+
+
+def find(name: str) -> int | None:
+    """The address of a symbol, or None if this process has none by that name."""
+    for library in _libraries():
+        with contextlib.suppress(AttributeError):
+            return ctypes.cast(library[name], ctypes.c_void_p).value
+    return None
+
+
+def address(name: str) -> int:
+    found = find(name)
+    if found is None:
+        raise Unsupported(f"this build of Python or PyTorch does not export `{name}`")
+    return found
+
+
+@functools.cache
+def _libraries() -> list[ctypes.CDLL]:
+    libraries: list[ctypes.CDLL] = [ctypes.pythonapi]
+    folder = Path(torch.__file__).parent / "lib"
+    # A library also answers for those that it depends on, libm among them.
+    for stem in ("torch_cpu", "torch_python"):
+        for path in folder.glob(f"*{stem}.*"):
+            with contextlib.suppress(OSError):
+                libraries.append(ctypes.CDLL(str(path)))
+    return libraries

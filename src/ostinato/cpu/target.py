@@ -1,0 +1,86 @@
+"""The processor that code is generated for: its vector width, registers and features.
+
+`OSTINATO_ISA=avx512|avx2|generic` overrides the choice. An instruction set that the host lacks keeps
+its vector width and register count, and LLVM splits the vectors into what the host can run, so any
+host can test any width.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from ostinato.cpu.types import Type
+from ostinato.diagnostics import Unsupported
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """`isa`, `vector_bits` and `registers` shape the code; `cpu` and `features` go to LLVM."""
+
+    isa: str
+    vector_bits: int
+    registers: int
+    cpu: str
+    features: str
+
+    def lanes(self, element: Type) -> int:
+        """How many of `element` fill a register."""
+        return self.vector_bits // element.bits
+
+    def has(self, feature: str) -> bool:
+        """Whether the code may use an LLVM feature, such as "fma" or "avx512f"."""
+        return f"+{feature}" in self.features.split(",")
+
+
+@dataclass(frozen=True, slots=True)
+class _InstructionSet:
+    vector_bits: int
+    registers: int
+    needs: tuple[str, ...]
+    excludes: tuple[str, ...]  # prefixes of features
+
+
+# Best first.
+_INSTRUCTION_SETS = {
+    "avx512": _InstructionSet(512, 32, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), ()),
+    "avx2": _InstructionSet(256, 16, ("avx2", "fma"), ("avx512", "avx10")),
+    "generic": _InstructionSet(128, 16, (), ("avx512", "avx10")),
+}
+ISAS = tuple(_INSTRUCTION_SETS)
+
+_override: ContextVar[str | None] = ContextVar("isa", default=None)
+
+
+def current() -> Target:
+    """The target in force: that of `using`, else of `OSTINATO_ISA`, else the host's best."""
+    return _target(_override.get() or os.environ.get("OSTINATO_ISA"))
+
+
+@contextlib.contextmanager
+def using(isa: str) -> Iterator[Target]:
+    """Generate code for `isa` within the block."""
+    token = _override.set(isa)
+    try:
+        yield current()
+    finally:
+        _override.reset(token)
+
+
+@functools.cache
+def _target(isa: str | None) -> Target:
+    host = llvm.get_host_cpu_features()
+    if not isa:
+        isa = next(n for n, s in _INSTRUCTION_SETS.items() if all(map(host.get, s.needs)))
+    if isa not in _INSTRUCTION_SETS:
+        raise Unsupported(f"OSTINATO_ISA is {isa!r}", advice=f"Use one of {', '.join(ISAS)}.")
+    chosen = _INSTRUCTION_SETS[isa]
+    features = ",".join(
+        ("+" if present and not name.startswith(chosen.excludes) else "-") + name
+        for name, present in sorted(host.items())
+    )
+    return Target(isa, chosen.vector_bits, chosen.registers, llvm.get_host_cpu_name(), features)

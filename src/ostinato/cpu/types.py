@@ -1,0 +1,119 @@
+"""The types of machine values: numbers, pointers and vectors of them."""
+
+import functools
+import struct
+from dataclasses import dataclass
+
+import torch
+from llvmlite import ir
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Type:
+    """There is one object for each type, so types compare by identity. A scalar has one lane."""
+
+    kind: str  # "f", "i", "p" or "void"
+    bits: int
+    lanes: int
+    pointee: "Type | None"
+    llvm: ir.Type
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.kind == "p"
+
+    @property
+    def element(self) -> "Type":
+        return self.vector(1)
+
+    @property
+    def bytes(self) -> int:
+        """The size of one lane in memory, where an `i1` takes a byte."""
+        return (self.bits + 7) // 8
+
+    @property
+    def integer(self) -> "Type":
+        """The integer type of the same width and lanes."""
+        return _intern("i", self.bits, self.lanes, None)
+
+    def vector(self, lanes: int) -> "Type":
+        return _intern(self.kind, self.bits, lanes, self.pointee)
+
+    @property
+    def mangled(self) -> str:
+        """This type in the name of an LLVM intrinsic."""
+        element = "p0" if self.is_pointer else f"{self.kind}{self.bits}"
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    def __repr__(self) -> str:
+        element = f"pointer({self.pointee})" if self.is_pointer else f"{self.kind}{self.bits or ''}"
+        return element if self.lanes == 1 else f"{element}x{self.lanes}"
+
+
+_types: dict[tuple[str, int, int, Type | None], Type] = {}
+
+
+def _intern(kind: str, bits: int, lanes: int, pointee: Type | None) -> Type:
+    key = (kind, bits, lanes, pointee)
+    return _types.get(key) or _types.setdefault(key, Type(*key, _llvm_type(kind, bits, lanes)))
+
+
+def _llvm_type(kind: str, bits: int, lanes: int) -> ir.Type:
+    if lanes > 1:
+        return ir.VectorType(_llvm_type(kind, bits, 1), lanes)
+    if kind == "f":
+        return ir.FloatType() if bits == 32 else ir.DoubleType()
+    if kind == "i":
+        return ir.IntType(bits)
+    return ir.PointerType() if kind == "p" else ir.VoidType()
+
+
+def integer(bits: int) -> Type:
+    return _intern("i", bits, 1, None)
+
+
+def pointer(pointee: Type) -> Type:
+    return _intern("p", 64, 1, pointee)
+
+
+void = _intern("void", 0, 1, None)
+f32 = _intern("f", 32, 1, None)
+f64 = _intern("f", 64, 1, None)
+i1, i8, i16, i32, i64 = map(integer, (1, 8, 16, 32, 64))
+ptr = pointer(i8)
+
+DTYPES = {torch.float32: f32, torch.float64: f64, torch.int64: i64, torch.bool: i1}
+
+
+def literal(number: float, type: Type) -> ir.Constant:
+    """`number` in every lane of `type`. Integers wrap, and floats round to nearest."""
+    if type.is_float:
+        rounded = number if type.bits == 64 else _to_float32(number)
+        return _literal("0x" + struct.pack(">d", rounded).hex(), type)
+    if type.is_pointer:
+        if number != 0:
+            raise TypeError("the only constant pointer is 0; see Builder.address")
+        return _literal("null", type)
+    if isinstance(number, float) and not number.is_integer():
+        raise TypeError(f"{number} is no {type}")
+    return _literal(str(int(number) % (1 << type.bits)), type)
+
+
+def _to_float32(number: float) -> float:
+    try:
+        return struct.unpack("f", struct.pack("f", number))[0]
+    except OverflowError:
+        return number * float("inf")
+
+
+@functools.lru_cache(maxsize=4096)
+def _literal(text: str, type: Type) -> ir.Constant:
+    constant = ir.FormattedConstant(type.element.llvm, text)
+    if type.lanes > 1:
+        # Given a vector type, llvmlite would make and print an object for each lane.
+        constant.type, constant.constant = type.llvm, f"splat ({type.element.llvm} {text})"
+    return constant

@@ -1,0 +1,293 @@
+"""Machine values with Python's operators. Each operation emits an instruction where it is written.
+
+Python numbers take the other operand's type and scalars are splatted over vectors; any other
+mixture is an error. Integers are signed, but for `i1`. Nothing here is fast-math.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from llvmlite import ir
+
+from ostinato.cpu.types import Type, i1, i8, i32, i64, integer, literal, pointer, void
+
+if TYPE_CHECKING:
+    from ostinato.cpu.builder import Builder
+
+Operand: TypeAlias = "Value | float"
+Binary: TypeAlias = Callable[["Value", Operand], "Value"]
+
+
+def _arithmetic(on_integers: str | None, on_floats: str | None = None) -> tuple[Binary, Binary]:
+    def forward(left: Operand, right: Operand, b: "Builder") -> "Value":
+        x, y = b.unify(left, right)
+        name = on_floats if x.type.is_float else on_integers
+        if name is None or x.type.is_pointer:
+            raise TypeError(f"{x.type} has no {on_integers or on_floats}")
+        return Value(b, getattr(b.ir, name)(x.ir, y.ir), x.type)
+
+    return (lambda x, y: forward(x, y, x.b)), (lambda x, y: forward(y, x, x.b))
+
+
+def _comparison(operator: str, signed: bool = True) -> Binary:
+    def compare(left: "Value", right: Operand) -> "Value":
+        b = left.b
+        x, y = b.unify(left, right)
+        if x.type.is_float:
+            emit = b.ir.fcmp_unordered if operator == "!=" else b.ir.fcmp_ordered
+        elif signed and x.type.kind == "i" and x.type.bits > 1:
+            emit = b.ir.icmp_signed
+        else:
+            emit = b.ir.icmp_unsigned
+        return Value(b, emit(operator, x.ir, y.ir), i1.vector(x.type.lanes))
+
+    return compare
+
+
+_add, _radd = _arithmetic("add", "fadd")
+
+
+class Value:
+    """A scalar, a vector or a pointer in the function that `b` builds."""
+
+    __slots__ = ("b", "ir", "type")
+
+    def __init__(self, b: "Builder", value: ir.Value, type: Type) -> None:
+        self.b = b
+        self.ir = value
+        self.type = type
+
+    def __add__(self, other: Operand) -> "Value":
+        """A pointer moves by whole elements; a vector of offsets gives a vector of pointers."""
+        return self._offset(other) if self.type.is_pointer else _add(self, other)
+
+    __radd__ = _radd
+    __sub__, __rsub__ = _arithmetic("sub", "fsub")
+    __mul__, __rmul__ = _arithmetic("mul", "fmul")
+    __truediv__, __rtruediv__ = _arithmetic(None, "fdiv")
+    # As in C: these round towards zero, and trap on a zero divisor.
+    __floordiv__, __rfloordiv__ = _arithmetic("sdiv")
+    __mod__, __rmod__ = _arithmetic("srem")
+    __and__, __rand__ = _arithmetic("and_")
+    __or__, __ror__ = _arithmetic("or_")
+    __xor__, __rxor__ = _arithmetic("xor")
+    __lshift__, __rlshift__ = _arithmetic("shl")
+    __rshift__, __rrshift__ = _arithmetic("ashr")
+    lshr = _arithmetic("lshr")[0]  # shifts zeros in
+
+    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __ne__ = _comparison("!=")  # type: ignore[assignment]
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    below = _comparison("<", signed=False)  # `0 <= self < other`, for `other >= 0`
+    __hash__ = object.__hash__
+    __iter__ = None  # or Python would index for ever
+
+    def __neg__(self) -> "Value":
+        if self.type.is_float:
+            return Value(self.b, self.b.ir.fneg(self.ir), self.type)
+        return 0 - self
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __abs__(self) -> "Value":
+        if self.type.is_float:
+            return self.b.intrinsic("fabs", self)
+        return self.b.select(self < 0, -self, self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is not known until the code runs; use `when` or `select`")
+
+    def __repr__(self) -> str:
+        return f"<{self.type} {self.ir.get_reference()}>"
+
+    # Conversions
+
+    def to(self, element: Type, unsigned: bool = False) -> "Value":
+        """Convert each lane, as C would. To `i1` is `!= 0`.
+
+        A float out of an integer's range gives LLVM's poison; `vmath.convert` has no such case.
+        """
+        old, new = self.type, element.vector(self.type.lanes)
+        if new is old:
+            return self
+        if new.bits == 1:
+            return self != 0
+        if old.is_pointer and new.is_pointer:
+            return Value(self.b, self.ir, new)
+        cast = _cast_name(old, new, unsigned or old.bits == 1)
+        return Value(self.b, getattr(self.b.ir, cast)(self.ir, new.llvm), new)
+
+    def bitcast(self, element: Type) -> "Value":
+        """The same bits as lanes of `element`, of which there may be more or fewer."""
+        if self.type.is_pointer or element.is_pointer:
+            return self.to(element)
+        new = element.vector(self.type.bits * self.type.lanes // element.bits)
+        return Value(self.b, self.b.ir.bitcast(self.ir, new.llvm), new)
+
+    # Lanes
+
+    def splat(self, lanes: int) -> "Value":
+        if lanes == self.type.lanes:
+            return self
+        if self.type.lanes != 1:
+            raise TypeError(f"{self.type} does not fill {lanes} lanes")
+        new = self.type.vector(lanes)
+        blank = ir.Constant(new.llvm, ir.Undefined)
+        first = self.b.ir.insert_element(blank, self.ir, literal(0, i32))
+        zeros = ir.Constant(i32.vector(lanes).llvm, None)
+        return Value(self.b, self.b.ir.shuffle_vector(first, blank, zeros), new)
+
+    def lane(self, index: Operand) -> "Value":
+        if self.type.lanes == 1:
+            return self
+        found = self.b.ir.extract_element(self.ir, self.b.value(index).ir)
+        return Value(self.b, found, self.type.element)
+
+    def with_lane(self, index: Operand, value: Operand) -> "Value":
+        b, scalar = self.b, self.b.value(value, self.type.element)
+        if self.type.lanes == 1:
+            return scalar
+        return Value(b, b.ir.insert_element(self.ir, scalar.ir, b.value(index).ir), self.type)
+
+    def shuffle(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
+        """Lanes picked from this vector's followed by `other`'s."""
+        other = self if other is None else other
+        if len(indices) == 1:
+            source, lane = divmod(indices[0], self.type.lanes)
+            return (self, other)[source].lane(lane)
+        mask = ir.Constant(i32.vector(len(indices)).llvm, list(indices))
+        picked = self.b.ir.shuffle_vector(self.ir, other.ir, mask)
+        return Value(self.b, picked, self.type.vector(len(indices)))
+
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combine the lanes, a power of two, by halves into a scalar."""
+        value = self
+        while (lanes := value.type.lanes) > 2:
+            low, high = range(lanes // 2), range(lanes // 2, lanes)
+            value = combine(value.shuffle(low), value.shuffle(high))
+        return value if lanes == 1 else combine(value.lane(0), value.lane(1))
+
+    def sum(self) -> "Value":
+        return self.reduce(_add)
+
+    def any(self) -> "Value":
+        return self.bitcast(integer(self.type.lanes)) != 0
+
+    def all(self) -> "Value":
+        return self.bitcast(integer(self.type.lanes)) == -1
+
+    # Memory. Offsets count elements, nothing need be aligned, and an `i1` is stored as a byte.
+
+    def __getitem__(self, offset: Operand) -> "Value":
+        return self.load(offset)
+
+    def __setitem__(self, offset: Operand, value: Operand) -> None:
+        self.store(value, offset)
+
+    def field(self, byte_offset: Operand, type: Type) -> "Value":
+        """A pointer to the `type` that lies `byte_offset` bytes on."""
+        return (self.to(pointer(i8)) + byte_offset).to(pointer(type))
+
+    def load(
+        self, offset: Operand = 0, lanes: int = 1, mask: "Value | None" = None, other: Operand = 0
+    ) -> "Value":
+        """`lanes` adjacent elements, or a gather if `offset` is a vector.
+
+        Lanes where `mask` is false touch no memory, and give `other`. A mask implies `lanes`.
+        """
+        b, at = self.b, self + offset
+        lanes = max(lanes, at.type.lanes, 1 if mask is None else mask.type.lanes)
+        stored = self._stored.vector(lanes * self._stored.lanes)
+        if mask is None and at.type.lanes == 1:
+            found = Value(b, b.ir.load(at.ir, typ=stored.llvm, align=stored.bytes), stored)
+        else:
+            mask = b.value(True if mask is None else mask, i1.vector(lanes))
+            blank = b.value(other, self._pointee.vector(lanes)).to(stored)
+            if lanes == 1:
+                at = b.select(mask, at, b.variable(blank).slot.to(at.type))
+                return at.load()
+            name = "gather" if at.type.lanes > 1 else "load"
+            name = f"llvm.masked.{name}.{stored.mangled}.{at.type.mangled}"
+            found = b.call(name, stored, at, b.value(1, i32), mask, blank)
+        return found.to(self._pointee)
+
+    def store(self, value: Operand, offset: Operand = 0, mask: "Value | None" = None) -> None:
+        """Store each lane of `value`, adjacent or scattered (the last lane wins), as `load`."""
+        b, at = self.b, self + offset
+        shapes = (self._pointee, *(v.type for v in (value, at, mask) if isinstance(v, Value)))
+        lanes = max(shape.lanes for shape in shapes)
+        value = b.value(value, self._pointee.vector(lanes)).to(self._stored)
+        if mask is None and at.type.lanes == 1:
+            b.ir.store(value.ir, at.ir, align=value.type.bytes)
+            return
+        mask = b.value(True if mask is None else mask, i1.vector(lanes))
+        if lanes == 1:
+            with b.when(mask):
+                b.ir.store(value.ir, at.ir, align=value.type.bytes)
+            return
+        name = "scatter" if at.type.lanes > 1 else "store"
+        name = f"llvm.masked.{name}.{value.type.mangled}.{at.type.mangled}"
+        b.call(name, void, value, at, b.value(1, i32), mask)
+
+    def prefetch(self, offset: Operand = 0) -> None:
+        for_reading, keep_close, data = (self.b.value(n, i32) for n in (0, 3, 1))
+        self.b.call("llvm.prefetch.p0", void, self + offset, for_reading, keep_close, data)
+
+    @property
+    def _pointee(self) -> Type:
+        if self.type.pointee is None:
+            raise TypeError(f"{self.type} is no pointer")
+        return self.type.pointee
+
+    @property
+    def _stored(self) -> Type:
+        pointee = self._pointee
+        return i8.vector(pointee.lanes) if pointee.bits == 1 else pointee
+
+    def _offset(self, offset: Operand) -> "Value":
+        if not isinstance(offset, Value):
+            if offset == 0:
+                return self
+            offset = self.b.value(offset, i64)
+        new = self.type.vector(max(self.type.lanes, offset.type.lanes))
+        moved = self.b.ir.gep(self.ir, [offset.ir], source_etype=self._stored.llvm)
+        moved.type = new.llvm  # llvmlite does not know that vector offsets give vectors
+        return Value(self.b, moved, new)
+
+
+def _cast_name(old: Type, new: Type, unsigned: bool) -> str:
+    if old.is_pointer or new.is_pointer:
+        return "ptrtoint" if old.is_pointer else "inttoptr"
+    if old.is_float and new.is_float:
+        return "fpext" if new.bits > old.bits else "fptrunc"
+    if old.is_float:
+        return "fptoui" if unsigned else "fptosi"
+    if new.is_float:
+        return "uitofp" if unsigned else "sitofp"
+    if new.bits < old.bits:
+        return "trunc"
+    return "zext" if unsigned else "sext"
+
+
+class Variable:
+    """A value that changes, across loops and branches: read and assign `value`."""
+
+    __slots__ = ("slot", "type")
+
+    def __init__(self, slot: Value, type: Type) -> None:
+        self.slot = slot
+        self.type = type
+
+    @property
+    def value(self) -> Value:
+        b = self.slot.b
+        return Value(b, b.ir.load(self.slot.ir, typ=self.type.llvm), self.type)
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        b = self.slot.b
+        b.ir.store(b.value(value, self.type).ir, self.slot.ir)
