@@ -1,0 +1,95 @@
+"""Estimates, in cycles, of the parts of a product, and the tile that they favour.
+
+They assume two multiply-adds and two loads a cycle, which holds on current x86 and Arm cores.
+"""
+
+from ostinato.cpu.builder import Type
+from ostinato.cpu.matmul.routine import Extent, ceil_div
+from ostinato.cpu.matmul.tiles import CHAINS, Tiling, outer_ways
+from ostinato.cpu.target import Target
+
+L1_BYTES = 32 << 10
+L2_BYTES = 512 << 10
+LINE_BYTES = 64
+CALL = 20
+PARALLEL = 150_000  # less work than this does not repay waking another thread
+
+_LATENCY = CHAINS / 2
+_ISSUE_WIDTH = 4.5
+_MAX_ROWS = 8  # each row of a tile takes a general register
+# Another shape of tile is more code to compile, so it must be this much faster than a usual one.
+_WORTH_COMPILING = 0.95
+
+
+def outer_tiling(
+    target: Target, element: Type, rows: int, columns: int, depth: int
+) -> tuple[float, Tiling]:
+    """The cheapest cover of `rows` by `columns` sums with `Outer` tiles, and its cost."""
+    lanes = target.lanes(element)
+    widths = (2, 3, 1, 4, 8) if target.registers <= 16 else (4, 3, 2, 1, 8)
+    best = None
+    for vectors in widths:
+        if (vectors - 1) * lanes >= columns:
+            continue
+        height = max(1, min(_MAX_ROWS, (target.registers - vectors - 1) // vectors))
+        tiling = Tiling(element, height, vectors * lanes)
+        cost = multiplying(tiling, lanes, rows, columns, depth)
+        if best is None or cost < _WORTH_COMPILING * best[0]:
+            best = cost, tiling
+    assert best is not None
+    return best
+
+
+def inner_tiling(
+    target: Target, element: Type, rows: int, columns: int, depth: int
+) -> tuple[float, Tiling]:
+    """As `outer_tiling`, with `Inner` tiles."""
+    lanes = target.lanes(element)
+    height = min(rows, 3)
+    width = min(lanes, 8 if height == 1 else 4)
+    ways = 1
+    while 2 * ways * height * min(width, columns) <= CHAINS and depth >= 16 * ways * lanes:
+        ways *= 2
+    tiling = Tiling(element, height, width, ways)
+    return multiplying(tiling, lanes, rows, columns, depth), tiling
+
+
+def multiplying(tiling: Tiling, lanes: int, rows: int, columns: int, depth: int) -> float:
+    cost = 0.0
+    for _, row_tiles, height in Extent(rows, rows).tiles(tiling.rows):
+        for _, column_tiles, width in Extent(columns, columns).tiles(tiling.columns):
+            if ways := tiling.inner_ways:
+                turn = _turn(height * width * ways, (height + width) * ways)
+                tile = ceil_div(depth, lanes * ways) * turn + 12 + 2 * height * width + width
+            else:
+                vectors = ceil_div(width, lanes)
+                ways = outer_ways(height * vectors)
+                # A vector of three, five, six or seven lanes is loaded in pieces.
+                loads = vectors if width >= lanes else width.bit_count()
+                turn = _turn(height * vectors * ways, (height + loads) * ways)
+                tile = depth * turn / ways + 12 + height * loads
+            cost += CALL + row_tiles * column_tiles * tile
+    return cost
+
+
+def _turn(products: int, loads: int) -> float:
+    return max(products / 2, loads / 2, _LATENCY, (products + loads + 5) / _ISSUE_WIDTH)
+
+
+def transposing(lanes: int, lines: int, depth: int, run: int) -> float:
+    return CALL + ceil_div(lines, lanes) * (2 * lanes + depth * lanes / run)
+
+
+def copying(lanes: int, lines: int, depth: int) -> float:
+    return CALL + ceil_div(lines, lanes) * depth * 1.5
+
+
+def fetching(size: int) -> float:
+    """The wait for an operand of `size` bytes that is packed, with no arithmetic to hide it."""
+    return size / 16 if size > L2_BYTES / 2 else size / 64 if size > L1_BYTES else 0.0
+
+
+def finishing(lanes: int, outer: int, inner: int, weight: float) -> float:
+    """An epilogue of `weight` instructions on vectors along `inner`."""
+    pieces = 1 if inner >= lanes else inner.bit_count()
+    return outer * (1 + ceil_div(inner, lanes) * (pieces + weight / 3))

@@ -1,0 +1,118 @@
+"""Copies of operands into scratch memory, in the order in which tiles read them."""
+
+from dataclasses import dataclass
+
+from ostinato.cpu.builder import Builder, Type, Value
+from ostinato.cpu.matmul.routine import Extent, Int, Routine, round_up
+from ostinato.cpu.matmul.tiles import SHUFFLE_BITS, Panels
+
+
+@dataclass(frozen=True)
+class Copy(Routine):
+    """Tiles of `lines` adjacent lines. Each depth is filled with zeros up to `padded` lines."""
+
+    element: Type
+    lines: int
+    padded: int
+
+    def define(self, b: Builder) -> None:
+        tiles, depth = b.args[:2]
+        source, target = Panels(*b.args[2:6]), Panels(*b.args[6:])
+        with b.loop(depth) as k:
+            here, there = source.start + k * source.depth, target.start + k * target.depth
+            with b.loop(tiles) as tile:
+                vector = here.load(tile * self.lines, self.lines)
+                there.store(_widened(vector, self.padded), tile * target.tile)
+
+
+@dataclass(frozen=True)
+class Transpose(Routine):
+    """Lines that are apart become lanes, `run` depths at a time, which are adjacent if several.
+
+    The last vector is filled with copies of the last line, and the last run overlaps the one before.
+    """
+
+    element: Type
+    run: int
+
+    def define(self, b: Builder) -> None:
+        lines, depth, tile_lines = b.args[:3]
+        source, target = Panels(*b.args[3:7]), Panels(*b.args[7:])
+        lanes, run = b.target.lanes(self.element), self.run
+        last_line, last_run = lines - 1, depth - run
+        tile, within = b.variable(target.start), b.variable(0)
+        with b.loop(0, lines, lanes) as first:
+            starts = [
+                source.start + b.min(first + lane, last_line) * source.line for lane in range(lanes)
+            ]
+            there = tile.value + within.value
+            with b.loop(0, depth, run) as k:
+                k = b.min(k, last_run)
+                at = k if run > 1 else k * source.depth
+                runs = [start.load(at, run) for start in starts]
+                vectors = _transposed([_joined(runs[i::run]) for i in range(run)])
+                corner = there + k * target.depth
+                for i, vector in enumerate(vectors):
+                    corner.store(vector, i * target.depth)
+            within.value += lanes
+            with b.when(within.value >= tile_lines):
+                tile.value, within.value = tile.value + target.tile, 0
+
+
+def run_length(element: Type, depth_step: int, depth: int) -> int:
+    """How many depths `Transpose` takes at a time from an operand at least `depth` deep."""
+    run = SHUFFLE_BITS // element.bits
+    return run if depth_step == 1 and depth >= run else 1
+
+
+def copy(
+    b: Builder, lines: Extent, depth: Int, source: Panels, target: Panels, unit: int = 1
+) -> None:
+    """Pack adjacent lines into tiles of `target.depth`; a ragged one is padded to `unit` lines."""
+    element = _element(source)
+    for first, tiles, size in lines.tiles(target.depth):
+        routine = Copy(element, size, round_up(size, unit))
+        routine(b, tiles, depth, *source.skip(first), *target.skip(first))
+
+
+def transpose(b: Builder, lines: Int, depth: Int, source: Panels, target: Panels, run: int) -> None:
+    """Pack any lines into tiles of `target.depth`, a multiple of the vector width."""
+    Transpose(_element(source), run)(b, lines, depth, target.depth, *source, *target)
+
+
+def _element(panels: Panels) -> Type:
+    element = panels.start.type.pointee
+    assert element is not None
+    return element
+
+
+def _widened(vector: Value, lanes: int) -> Value:
+    b, count = vector.b, vector.type.lanes
+    if count == lanes:
+        return vector
+    if count == 1:
+        return vector.splat(lanes)
+    return vector.shuffle([min(lane, count) for lane in range(lanes)], b.value(0, vector.type))
+
+
+def _joined(pieces: list[Value]) -> Value:
+    if pieces[0].type.lanes == 1:
+        vector = pieces[0].splat(len(pieces))
+        for lane, piece in enumerate(pieces[1:], 1):
+            vector = vector.with_lane(lane, piece)
+        return vector
+    while len(pieces) > 1:
+        both = range(2 * pieces[0].type.lanes)
+        pieces = [x.shuffle(both, y) for x, y in zip(pieces[::2], pieces[1::2])]
+    return pieces[0]
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Transpose each square of as many lanes as there are vectors, by rounds of interleaving."""
+    size, lanes = len(vectors), vectors[0].type.lanes
+    low = [i // size * size + i % size // 2 + i % 2 * lanes for i in range(lanes)]
+    high = [lane + size // 2 for lane in low]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(vectors[: size // 2], vectors[size // 2 :])
+        vectors = [x.shuffle(half, y) for x, y in pairs for half in (low, high)]
+    return vectors

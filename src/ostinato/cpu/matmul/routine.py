@@ -1,0 +1,116 @@
+"""Functions that all products share, and the pieces into which their loops are cut.
+
+A routine takes its sizes and strides at run time and depends only on the shape of a register tile,
+so a program with thirty products compiles a handful of them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from ostinato.cpu.builder import Builder, Value, void
+
+Int: TypeAlias = Any  # an `int`, or an i64 `Value`; the arithmetic is written once for both
+
+
+class Routine:
+    """A frozen dataclass whose fields say all that its code depends on."""
+
+    def define(self, b: Builder) -> None:
+        raise NotImplementedError
+
+    def __call__(self, b: Builder, *arguments: Int) -> None:
+        values = [b.value(argument) for argument in arguments]
+        name = repr(self)
+        if not b.module.defines(name):
+            with b.module.function(name, void, [v.type for v in values], export=False) as inner:
+                self.define(inner)
+        b.call(name, void, *values)
+
+
+def ceil_div(count: Int, size: int) -> Int:
+    return (count + (size - 1)) // size
+
+
+def round_up(count: Int, size: int) -> Int:
+    return ceil_div(count, size) * size
+
+
+def smaller(left: Int, right: Int) -> Int:
+    for side in (left, right):
+        if isinstance(side, Value):
+            return side.b.min(left, right)
+    return min(left, right)
+
+
+class Extent(NamedTuple):
+    """The `length` of a block of an axis `total` long. Only the last block can be ragged."""
+
+    length: Int
+    total: int
+
+    def tiles(self, size: int) -> Iterator[tuple[Int, Int, int]]:
+        """`(first tile, number of tiles, their size)` for whole tiles, then for a ragged one."""
+        whole = self.length // size
+        if self.total >= size:
+            yield 0, whole, size
+        if rest := self.total % size:
+            yield whole, self.length % size // rest, rest
+
+    def padded(self, size: int) -> "Extent":
+        return Extent(round_up(self.length, size), round_up(self.total, size))
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks:
+    """An axis `total` long in blocks of `size`. The last takes in a remainder under `least`."""
+
+    total: int
+    size: int
+    least: int = 1
+
+    @staticmethod
+    def even(total: int, limit: int, unit: int = 1, least: int = 1) -> "Blocks":
+        """Blocks of about one size, a multiple of `unit` that is at most about `limit`."""
+        count = ceil_div(total, max(unit, limit // unit * unit))
+        return Blocks(total, round_up(ceil_div(total, count), unit), least)
+
+    @property
+    def count(self) -> int:
+        return max(0, self.total - self.least) // self.size + 1
+
+    @property
+    def last(self) -> int:
+        return self.total - (self.count - 1) * self.size
+
+    @property
+    def largest(self) -> int:
+        return self.total if self.count == 1 else max(self.size, self.last)
+
+    def start(self, index: Int) -> Int:
+        return index * self.size
+
+    def extent(self, index: Int) -> Extent:
+        if self.count == 1 or self.last == self.size:
+            return Extent(self.last, self.total)
+        return Extent(index.b.select(index == self.count - 1, self.last, self.size), self.total)
+
+
+@contextlib.contextmanager
+def each(b: Builder, count: Int) -> Iterator[Int]:
+    """A loop over `range(count)`, or no loop if that has one turn."""
+    if isinstance(count, int) and count == 1:
+        yield 0
+    else:
+        with b.loop(count) as index:
+            yield index
+
+
+def unravel(index: Int, sizes: list[int]) -> list[Int]:
+    """The position of a row-major index, with a constant 0 wherever the size is 1."""
+    position: list[Int] = []
+    for size in reversed(sizes):
+        position.append(index % size if size > 1 else 0)
+        index = index // size if size > 1 else index
+    return position[::-1]

@@ -1,0 +1,188 @@
+"""Chooses how a matrix product runs: which side is vectorised, what is packed, and the blocks."""
+
+import enum
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ostinato.cpu.builder import DTYPES, Type
+from ostinato.cpu.matmul import costs
+from ostinato.cpu.matmul.packing import run_length
+from ostinato.cpu.matmul.routine import Blocks, ceil_div, round_up
+from ostinato.cpu.matmul.tiles import Tiling
+from ostinato.cpu.target import Target
+from ostinato.plan.steps import Matmul
+
+_PACKED_BYTES = costs.L2_BYTES * 3 // 8  # of the right operand, which each strip reads again
+_DEPTH = 256
+_STRIP = 48
+_FEW_TASKS = 8
+
+
+class Side(NamedTuple):
+    """An operand: its place among the kernel's, its dimension of the result, sizes and steps."""
+
+    operand: int
+    dim: int
+    lines: int
+    line: int
+    depth: int
+    batch: tuple[int, ...]
+
+    @property
+    def adjacent(self) -> bool:
+        return self.line == 1 or self.lines == 1
+
+
+class Result(NamedTuple):
+    """What the choice needs to know of an epilogue; `bare` holds the strides of a plain store."""
+
+    bare: tuple[int, ...] | None
+    preferred: int
+    weight: float
+
+
+class Finish(enum.Enum):
+    DIRECT = enum.auto()  # tiles store the result
+    ALONG_COLUMNS = enum.auto()  # the epilogue takes vectors of the sums as they are
+    ALONG_ROWS = enum.auto()  # the sums are transposed first
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """Rows of the sums come from `left` and columns from `right`; either can be the first factor."""
+
+    cost: float
+    left: Side
+    right: Side
+    tiling: Tiling
+    pack_right: bool
+    finish: Finish
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A unit of work is a block of columns by `group` strips of rows, over every block of depth."""
+
+    method: Method
+    pack_left: bool
+    depths: Blocks
+    columns: Blocks
+    strips: Blocks
+    group: int
+    parallel: bool
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.strips.count, self.group)
+
+
+def choose(target: Target, form: Matmul, result: Result) -> Schedule:
+    element, rank = DTYPES[form.dtype], len(form.batch)
+    *a_batch, a_line, a_depth = form.a_strides
+    *b_batch, b_depth, b_line = form.b_strides
+    first = Side(0, rank, form.m, a_line, a_depth, tuple(a_batch))
+    second = Side(1, rank + 1, form.n, b_line, b_depth, tuple(b_batch))
+    methods = [
+        method
+        for left, right in ((first, second), (second, first))
+        for method in _methods(target, element, left, right, form.k, result)
+    ]
+    method = min(methods, key=lambda method: method.cost)
+    return _blocked(method, target.lanes(element), form.k, math.prod(form.batch))
+
+
+def _methods(
+    target: Target, element: Type, left: Side, right: Side, depth: int, result: Result
+) -> Iterator[Method]:
+    lanes, rows, columns = target.lanes(element), left.lines, right.lines
+    size = columns * depth * element.bytes
+    finishing, finish = _finish(lanes, element, left, right, result)
+    if left.depth == right.depth == 1:
+        cost, tiling = costs.inner_tiling(target, element, rows, columns, depth)
+        if size > costs.L1_BYTES:  # each tile of rows reads all the columns again
+            cost += ceil_div(rows, tiling.rows) * size / 32
+        yield Method(cost + finishing, left, right, tiling, False, finish)
+
+    pack = not right.adjacent or (rows >= _STRIP and _scattered(right, depth, element))
+    width = round_up(columns, lanes) if pack and finish is not Finish.DIRECT else columns
+    cost, tiling = costs.outer_tiling(target, element, rows, width, depth)
+    if not right.adjacent:
+        cost += costs.transposing(lanes, columns, depth, run_length(element, right.depth, depth))
+    elif pack:
+        cost += costs.copying(lanes, columns, depth)
+    if pack:
+        cost += costs.fetching(size)
+    if left.depth != 1 and _scattered(left, depth, element):
+        cost += costs.copying(tiling.rows, rows, depth) + costs.fetching(size * rows // columns)
+    yield Method(cost + finishing, left, right, tiling, pack, finish)
+
+
+def _scattered(side: Side, depth: int, element: Type) -> bool:
+    """Whether a walk along the depth spans more memory than the first cache holds."""
+    step = side.depth * element.bytes
+    return step > costs.LINE_BYTES and step * depth > costs.L1_BYTES
+
+
+def _finish(
+    lanes: int, element: Type, left: Side, right: Side, result: Result
+) -> tuple[float, Finish]:
+    rows, columns = left.lines, right.lines
+    if result.bare is not None and (columns == 1 or result.bare[right.dim] == 1):
+        return 0, Finish.DIRECT
+
+    def along(outer: Side, inner: Side) -> float:
+        # Off its preferred dimension, the epilogue loads and stores lane by lane.
+        apart = 0 if inner.dim == result.preferred else 10 * min(lanes, inner.lines)
+        return costs.finishing(lanes, outer.lines, inner.lines, result.weight + apart)
+
+    straight = along(left, right)
+    run = run_length(element, 1, lanes)
+    turned = along(right, left) + costs.transposing(lanes, rows, round_up(columns, run), run)
+    return (straight, Finish.ALONG_COLUMNS) if straight <= turned else (turned, Finish.ALONG_ROWS)
+
+
+def _blocked(method: Method, lanes: int, depth: int, batch: int) -> Schedule:
+    left, right, tiling = method.left, method.right, method.tiling
+    element, budget = tiling.element, _PACKED_BYTES // tiling.element.bytes
+    parallel = batch * method.cost > costs.PARALLEL
+    pack_left = (
+        not tiling.inner_ways
+        and left.line == 1
+        and right.lines > 2 * tiling.columns
+        and _scattered(left, depth, element)
+    )
+    if tiling.inner_ways:
+        deepest = _DEPTH * lanes * tiling.inner_ways
+    elif not method.pack_right and _scattered(right, depth, element):
+        # Few enough rows of it for the processor to fetch each as a stream.
+        deepest = _DEPTH if right.depth * depth <= budget else _DEPTH // 16
+    elif left.depth != 1:
+        deepest = _DEPTH
+    else:
+        deepest = max(_DEPTH, min(8 * _DEPTH, 2 * budget // min(right.lines, 96)))
+    depths = Blocks.even(depth, deepest, lanes, lanes)
+
+    unit = math.lcm(tiling.rows, lanes) if method.finish is Finish.ALONG_ROWS else tiling.rows
+    widest = max(4 * tiling.columns, min(2 * _DEPTH, budget // depths.size))
+    if parallel and batch < _FEW_TASKS and left.lines < _FEW_TASKS * _STRIP <= right.lines:
+        widest = min(widest, right.lines // _FEW_TASKS)
+    columns = Blocks.even(right.lines, widest, tiling.columns, lanes)
+    if method.finish is Finish.DIRECT and not (parallel or pack_left):
+        tallest = left.lines + unit
+    elif parallel:
+        tallest = min(_STRIP, left.lines * columns.count * batch // _FEW_TASKS)
+    else:
+        tallest = max(_STRIP, costs.L1_BYTES // (2 * element.bytes * columns.size))
+    strips = Blocks.even(left.lines, tallest, unit, lanes)
+
+    # With one block of depth, a thread keeps its packed columns from one unit to the next.
+    # With more, strips share them in groups whose sums stay in the second cache.
+    group = 1
+    if depths.count > 1:
+        groups = ceil_div(left.lines * columns.size, budget)
+        if parallel and batch * columns.count % 2:
+            groups = round_up(groups, 2)
+        group = ceil_div(strips.count, groups)
+    return Schedule(method, pack_left, depths, columns, strips, group, parallel)

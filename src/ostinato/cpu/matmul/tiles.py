@@ -1,0 +1,204 @@
+"""The innermost loops of a product: register tiles of sums, and grids of such tiles."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ostinato.cpu.builder import Builder, Type, Value, Variable
+from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div
+
+SHUFFLE_BITS = 128  # shuffles within this many bits are the cheap ones
+CHAINS = 8  # independent sums that hide the latency of a multiply-add
+
+
+class Panels(NamedTuple):
+    """An operand as lines (rows of the left, columns of the right) that run along the depth.
+
+    The steps lead to the next line in a tile, to the next depth, and to the next tile.
+    """
+
+    start: Value
+    line: Int
+    depth: Int
+    tile: Int
+
+    def skip(self, tiles: Int) -> "Panels":
+        return self._replace(start=self.start + tiles * self.tile)
+
+
+class Sums(NamedTuple):
+    """Rows of adjacent results, `pitch` apart. They are overwritten, or added to if `add`."""
+
+    start: Value
+    pitch: Int
+    add: Int = False
+
+
+@dataclass(frozen=True)
+class Tile(Routine):
+    """A grid of tiles of `rows` by `columns` sums, which touches nothing outside them."""
+
+    element: Type
+    rows: int
+    columns: int
+
+    def define(self, b: Builder) -> None:
+        row_tiles, column_tiles, depth, lookahead = b.args[:4]
+        left, right, out = Panels(*b.args[4:8]), Panels(*b.args[8:12]), Sums(*b.args[12:])
+        with b.loop(row_tiles) as i:
+            ahead = b.variable(left.skip(i + 1).start)
+            with b.loop(column_tiles) as j:
+                found = self.sums(b, left.skip(i), right.skip(j), depth, ahead, lookahead)
+                corner = out.start + i * (self.rows * out.pitch) + j * self.columns
+                _store(b, found, out._replace(start=corner))
+
+    def sums(
+        self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
+    ) -> list[dict[int, Value]]:
+        """For each row, vectors of its sums by the column at which they start."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Outer(Tile):
+    """Sums of outer products: an element of the left times a vector of adjacent columns."""
+
+    def sums(
+        self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
+    ) -> list[dict[int, Value]]:
+        lanes = min(self.columns, b.target.lanes(self.element))
+        # A ragged last vector overlaps the one before it.
+        starts = [min(start, self.columns - lanes) for start in range(0, self.columns, lanes)]
+        ways = outer_ways(self.rows * len(starts))
+        vector = self.element.vector(lanes)
+        chains = [
+            [[b.variable(0, vector) for _ in starts] for _ in range(self.rows)] for _ in range(ways)
+        ]
+        offsets = [row * left.line for row in range(self.rows)]
+        x, y = b.variable(left.start), b.variable(right.start)
+
+        def advance(chain: list[list[Variable]]) -> None:
+            here, there = x.value, y.value
+            vectors = [there.load(start, lanes) for start in starts]
+            for offset, row in zip(offsets, chain):
+                factor = here[offset].splat(lanes)
+                for total, other in zip(row, vectors):
+                    total.value = b.fma(factor, other, total.value)
+            x.value, y.value = here + left.depth, there + right.depth
+
+        with b.loop(depth >> (ways.bit_length() - 1)):
+            for chain in chains:
+                advance(chain)
+            ahead.value.prefetch()
+            ahead.value += step
+        if ways > 1:
+            with b.loop(depth & (ways - 1)):
+                advance(chains[0])
+        return [
+            {start: _total(parts) for start, *parts in zip(starts, *rows)} for rows in zip(*chains)
+        ]
+
+
+def outer_ways(vectors: int) -> int:
+    """How many depths a tile of so many vectors sums apart, as it alone would wait on latency."""
+    return 4 if vectors <= CHAINS // 4 else 2 if vectors <= CHAINS // 2 else 1
+
+
+@dataclass(frozen=True)
+class Inner(Tile):
+    """Sums of inner products, for operands that are both adjacent along the depth."""
+
+    ways: int = 1
+
+    def sums(
+        self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
+    ) -> list[dict[int, Value]]:
+        lanes = b.target.lanes(self.element) * self.ways
+        rows = [left.start + row * left.line for row in range(self.rows)]
+        columns = [right.start + column * right.line for column in range(self.columns)]
+        totals = [[b.variable(0, self.element.vector(lanes)) for _ in columns] for _ in rows]
+
+        def advance(at: Value, mask: Value | None) -> None:
+            factors = [row.load(at, lanes, mask) for row in rows]
+            for column, line in zip(columns, zip(*totals)):
+                other = column.load(at, lanes, mask)
+                for factor, total in zip(factors, line):
+                    total.value = b.fma(factor, other, total.value)
+
+        whole = depth & -lanes
+        with b.loop(0, whole, lanes) as at:
+            advance(at, None)
+        with b.when(whole < depth):
+            integer = self.element.integer
+            advance(whole, b.iota(lanes, integer) < (depth - whole).to(integer))
+        return [{0: _sum_each([total.value for total in row])} for row in totals]
+
+
+def _total(parts: list[Variable]) -> Value:
+    return sum((part.value for part in parts[1:]), parts[0].value)
+
+
+def _sum_each(vectors: list[Value]) -> Value:
+    """A vector of the sum of each one's lanes. Pairs merge, so that no addition is half empty."""
+    count, lanes = len(vectors), vectors[0].type.lanes
+    span = 1  # lane `i` of a vector holds a part of the sum of its member `i % span`
+    while span < count:
+        kept = [i if i & span == 0 else lanes + i for i in range(lanes)]
+        crossed = [i + span if i & span == 0 else lanes + i - span for i in range(lanes)]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [x.shuffle(kept, y) + x.shuffle(crossed, y) for x, y in pairs]
+        span *= 2
+    (vector,) = vectors
+    if count == 1:
+        return vector.sum()
+    while lanes > span:
+        lanes //= 2
+        vector = vector.shuffle(range(lanes)) + vector.shuffle(range(lanes, 2 * lanes))
+    return vector.shuffle(range(count))
+
+
+def _store(b: Builder, found: list[dict[int, Value]], out: Sums) -> None:
+    places = []
+    for row, vectors in enumerate(found):
+        line = out.start + row * out.pitch
+        places += [(line + start, b.variable(vector)) for start, vector in vectors.items()]
+    with b.when(out.add):
+        for place, total in places:
+            total.value += place.load(0, total.type.lanes)
+    for place, total in places:
+        place.store(total.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """The whole tile with which a block of sums is covered; ragged edges get smaller ones."""
+
+    element: Type
+    rows: int
+    columns: int
+    inner_ways: int = 0  # nonzero for `Inner` tiles
+
+    def multiply(
+        self,
+        b: Builder,
+        extents: tuple[Extent, Extent],
+        depth: Int,
+        left: Panels,
+        right: Panels,
+        out: Sums,
+        lookahead: int = 0,
+    ) -> None:
+        """At each depth, the next tile of `left` is fetched `lookahead` elements further."""
+        for i, row_tiles, rows in extents[0].tiles(self.rows):
+            for j, column_tiles, columns in extents[1].tiles(self.columns):
+                corner = out.start + (i * (self.rows * out.pitch) + j * self.columns)
+                operands = (*left.skip(i), *right.skip(j), *out._replace(start=corner))
+                self._tile(rows, columns)(b, row_tiles, column_tiles, depth, lookahead, *operands)
+
+    def lookahead(self, columns: int) -> int:
+        """The step that fetches a dense tile of the left while the one before it is in use."""
+        return ceil_div(self.rows, ceil_div(columns, self.columns))
+
+    def _tile(self, rows: int, columns: int) -> Tile:
+        if self.inner_ways:
+            return Inner(self.element, rows, columns, self.inner_ways)
+        return Outer(self.element, rows, columns)
