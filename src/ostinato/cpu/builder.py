@@ -34,8 +34,24 @@ from ostinato.cpu.types import (
 from ostinato.cpu.values import Operand, Value, Variable
 
 __all__ = [
-    *("DTYPES", "Builder", "Label", "Module", "Operand", "Type", "Value", "Variable"),
-    *("f32", "f64", "i1", "i8", "i16", "i32", "i64", "pointer", "ptr", "void"),
+    "DTYPES",
+    "Builder",
+    "Label",
+    "Module",
+    "Operand",
+    "Type",
+    "Value",
+    "Variable",
+    "f32",
+    "f64",
+    "i1",
+    "i8",
+    "i16",
+    "i32",
+    "i64",
+    "pointer",
+    "ptr",
+    "void",
 ]
 
 Label = ir.Block
@@ -53,6 +69,7 @@ class Module:
         self.target = target
         self.ir = ir.Module()
         self.exports: list[str] = []
+        self.routines: dict[str, Callable[[Module], None]] = {}
         self.embeds_addresses = False
 
     @contextlib.contextmanager
@@ -92,7 +109,7 @@ class Module:
         return [
             name
             for name, symbol in self.ir.globals.items()
-            if not (name.startswith("llvm.") or self.defines(name))
+            if not (name.startswith("llvm.") or self.defines(name) or name in self.routines)
             and getattr(symbol, "initializer", None) is None
         ]
 
@@ -256,6 +273,23 @@ class Builder:
             typed = _signature(result, parameters).as_pointer()
             function = self.ir.inttoptr(callee.to(i64).ir, typed)
         return Value(self, self.ir.call(function, [value.ir for value in values]), result)
+
+    def routine(
+        self, name: str, write: Callable[["Builder"], None], result: Type, *arguments: Operand
+    ) -> Value:
+        """Call a function that is compiled once and shared by all modules.
+
+        `name` describes it completely. `write` is given its builder, unless its code is known.
+        """
+        values = [self.value(argument) for argument in arguments]
+        parameters = [value.type for value in values]
+
+        def generate(module: Module) -> None:
+            with module.function(name, result, parameters) as b:
+                write(b)
+
+        self.module.routines.setdefault(name, generate)
+        return self.call(name, result, *values)
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
         """An LLVM intrinsic whose operands and result share a type, such as "sqrt" or "smax"."""

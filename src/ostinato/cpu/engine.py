@@ -28,13 +28,15 @@ class Object:
     image: bytes
     exports: tuple[str, ...]
     imports: tuple[str, ...]
+    routines: tuple[str, ...]
 
 
 class Code:
     """Loaded functions. Their addresses are valid only while this object is held."""
 
-    def __init__(self, library: Any, exports: tuple[str, ...]) -> None:
+    def __init__(self, library: Any, exports: tuple[str, ...], callees: list["Code"]) -> None:
         self._library = library
+        self._callees = callees
         self._addresses = {name: library[name] for name in exports}
 
     def address(self, name: str) -> int:
@@ -69,10 +71,10 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
     chosen = target.current()
     with _lock:
         if key is None:
-            return _load(_assemble(_generated(generate, chosen), quick))
+            return _build(_generated(generate, chosen), quick)
         code = _loaded.get((key, chosen))
         if code is None:
-            code = _loaded[key, chosen] = _load(_assemble(_generated(generate, chosen), quick))
+            code = _loaded[key, chosen] = _build(_generated(generate, chosen), quick)
             _recent.append(code)
         return code
 
@@ -91,10 +93,15 @@ def _generated(generate: Generator, chosen: Target) -> Module:
     return module
 
 
+def _build(module: Module, quick: bool) -> Code:
+    callees = [compile(("routine", name), write) for name, write in module.routines.items()]
+    return _load(_assemble(module, quick), callees)
+
+
 def _assemble(module: Module, quick: bool) -> Object:
     machine = _machine(module.target, quick)
     image = machine.emit_object(_optimised(module, machine))
-    return Object(image, tuple(module.exports), tuple(module.imports))
+    return Object(image, tuple(module.exports), tuple(module.imports), tuple(module.routines))
 
 
 def _optimised(module: Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -108,14 +115,16 @@ def _optimised(module: Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     return parsed
 
 
-def _load(code: Object) -> Code:
+def _load(code: Object, callees: list[Code]) -> Code:
     library = llvm.JITLibraryBuilder().add_object_img(code.image).add_current_process()
     for name in code.imports:
         library.import_symbol(name, symbols.address(name))
+    for name, callee in zip(code.routines, callees):
+        library.import_symbol(name, callee.address(name))
     for name in code.exports:
         library.export_symbol(name)
     try:
-        return Code(library.link(_linker(), f"ostinato{next(_serial)}"), code.exports)
+        return Code(library.link(_linker(), f"ostinato{next(_serial)}"), code.exports, callees)
     except RuntimeError as error:
         raise Unsupported(f"its machine code cannot be loaded ({error})") from error
 

@@ -1,8 +1,8 @@
 """The processor that code is generated for: its vector width, registers and features.
 
-`OSTINATO_ISA=avx512|avx2|generic` overrides the choice. An instruction set that the host lacks keeps
-its vector width and register count, and LLVM splits the vectors into what the host can run, so any
-host can test any width.
+`OSTINATO_ISA=avx512|avx2|generic` overrides the choice. An instruction set that the host lacks
+keeps its vector width and register count, and LLVM splits the vectors into what the host can run,
+so any host can test any width.
 """
 
 import contextlib
@@ -36,6 +36,11 @@ class Target:
         """Whether the code may use an LLVM feature, such as "fma" or "avx512f"."""
         return f"+{feature}" in self.features.split(",")
 
+    @property
+    def fuses(self) -> bool:
+        """Whether `Builder.fma` rounds once."""
+        return self.has("fma") or self.has("neon")
+
 
 @dataclass(frozen=True, slots=True)
 class _InstructionSet:
@@ -49,7 +54,7 @@ class _InstructionSet:
 _INSTRUCTION_SETS = {
     "avx512": _InstructionSet(512, 32, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), ()),
     "avx2": _InstructionSet(256, 16, ("avx2", "fma"), ("avx512", "avx10")),
-    "generic": _InstructionSet(128, 16, (), ("avx512", "avx10")),
+    "generic": _InstructionSet(128, 16, (), ("avx", "fma")),
 }
 ISAS = tuple(_INSTRUCTION_SETS)
 
@@ -79,8 +84,11 @@ def _target(isa: str | None) -> Target:
     if isa not in _INSTRUCTION_SETS:
         raise Unsupported(f"OSTINATO_ISA is {isa!r}", advice=f"Use one of {', '.join(ISAS)}.")
     chosen = _INSTRUCTION_SETS[isa]
+    # Sorting puts "-" after "+", where it also turns off the features that depend on it.
     features = ",".join(
-        ("+" if present and not name.startswith(chosen.excludes) else "-") + name
-        for name, present in sorted(host.items())
+        sorted(
+            ("+" if present and not name.startswith(chosen.excludes) else "-") + name
+            for name, present in host.items()
+        )
     )
     return Target(isa, chosen.vector_bits, chosen.registers, llvm.get_host_cpu_name(), features)

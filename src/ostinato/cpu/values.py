@@ -101,6 +101,10 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a Value is not known until the code runs; use `when` or `select`")
 
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.ir, ir.Constant)
+
     def __repr__(self) -> str:
         return f"<{self.type} {self.ir.get_reference()}>"
 
@@ -156,6 +160,8 @@ class Value:
     def shuffle(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
         """Lanes picked from this vector's followed by `other`'s."""
         other = self if other is None else other
+        if self.type.lanes == 1:
+            return self.splat(2).with_lane(1, other).shuffle(indices)
         if len(indices) == 1:
             source, lane = divmod(indices[0], self.type.lanes)
             return (self, other)[source].lane(lane)
@@ -164,12 +170,15 @@ class Value:
         return Value(self.b, picked, self.type.vector(len(indices)))
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """Combine the lanes, a power of two, by halves into a scalar."""
-        value = self
-        while (lanes := value.type.lanes) > 2:
-            low, high = range(lanes // 2), range(lanes // 2, lanes)
-            value = combine(value.shuffle(low), value.shuffle(high))
-        return value if lanes == 1 else combine(value.lane(0), value.lane(1))
+        """Combine the lanes by halves into a scalar."""
+        lanes = self.type.lanes
+        if lanes == 1:
+            return self
+        half = 1 << (lanes - 1).bit_length() - 1
+        low, high = self.shuffle(range(half)), self.shuffle(range(half, lanes))
+        if 2 * half == lanes:
+            return combine(low, high).reduce(combine)
+        return combine(low.reduce(combine), high.reduce(combine))
 
     def sum(self) -> "Value":
         return self.reduce(_add)

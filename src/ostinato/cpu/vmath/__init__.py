@@ -1,0 +1,166 @@
+"""The pointwise primitives on builder values, scalars or vectors of any length.
+
+An element's result depends neither on its lane nor on its neighbours.
+"""
+
+import functools
+import operator
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ostinato.cpu.builder import Builder, Operand, Type, Value
+from ostinato.cpu.vmath import exponential, logarithm, trigonometry
+from ostinato.cpu.vmath.floats import libm
+from ostinato.ir import prims
+
+Rule = Callable[..., Value]
+
+
+def emit(prim: prims.Prim, *operands: Operand, exact: bool = False) -> Value:
+    """Any pointwise primitive but `convert` and `iota`. At least one operand is a `Value`.
+
+    `exact` is for Python's numbers: it gives the bits that the `math` module gives.
+    """
+    b = next(operand.b for operand in operands if isinstance(operand, Value))
+    if prim is prims.where:
+        return b.select(b.value(operands[0]), *operands[1:])
+    rule = RULES[prim]
+    if exact and isinstance(rule, Elementary):
+        rule = rule.exact
+    return rule(*b.unify(*operands))
+
+
+def convert(x: Value, element: Type) -> Value:
+    """Eager's cast. For NaN and floats beyond an integer's range, that is the processor's."""
+    if not x.type.is_float or element.is_float or element.bits == 1:
+        return x.to(element)
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        limit = 2 ** (element.bits - 1)
+        return x.b.select(abs(x) < limit, x.to(element), -limit)
+    result = element.vector(x.type.lanes)
+    return x.b.call(f"llvm.fptosi.sat.{result.mangled}.{x.type.mangled}", result, x)
+
+
+@dataclass(frozen=True, slots=True)
+class Elementary:
+    """A function of many instructions.
+
+    It is compiled once, for one register, and called: that keeps kernels quick to compile. Where
+    it is `hot` and float32 vectors fill a register, it is written in line.
+    """
+
+    name: str
+    formula: Rule
+    hot: bool = False
+
+    def __call__(self, *operands: Value) -> Value:
+        b, type = operands[0].b, operands[0].type
+        width = b.target.lanes(type.element)
+        if self.hot and type.bits == 32 and type.lanes >= width:
+            return self.formula(*operands)
+        if type.lanes == width:
+            return b.routine(f"{self.name}.{type}", self._write, type, *operands)
+        results = []
+        for start in range(0, type.lanes, width):
+            lanes = [min(lane, type.lanes - 1) for lane in range(start, start + width)]
+            results.append(self(*(operand.shuffle(lanes) for operand in operands)))
+        return _joined(results).shuffle(range(type.lanes))
+
+    def _write(self, b: Builder) -> None:
+        b.ret(self.formula(*b.args))
+
+    def exact(self, *operands: Value) -> Value:
+        if self is sigmoid:
+            return 1 / (1 + exp.exact(-operands[0]))
+        return libm(self.name, *operands)
+
+
+def _joined(vectors: list[Value]) -> Value:
+    """The lanes of `vectors` in order, followed by some more if their number is no power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
+    return vectors[0]
+
+
+exp = Elementary("exp", exponential.exp, hot=True)
+expm1 = Elementary("expm1", exponential.expm1)
+sigmoid = Elementary("sigmoid", exponential.sigmoid, hot=True)
+tanh = Elementary("tanh", exponential.tanh, hot=True)
+erf = Elementary("erf", exponential.erf, hot=True)
+log = Elementary("log", logarithm.log)
+log1p = Elementary("log1p", logarithm.log1p)
+power = Elementary("pow", logarithm.power)
+sin = Elementary("sin", trigonometry.sin)
+cos = Elementary("cos", trigonometry.cos)
+atan2 = Elementary("atan2", trigonometry.atan2)
+
+
+def _extreme(
+    pick: Callable[[Builder, Value, Value], Value], left: Operand, right: Operand
+) -> Value:
+    b = next(operand.b for operand in (left, right) if isinstance(operand, Value))
+    x, y = b.unify(left, right)
+    if not x.type.is_float:
+        return pick(b, x, y)
+    if y.is_constant:  # LLVM folds the test for NaN away, so `relu` is one instruction
+        x, y = y, x
+    return b.select(x != x, x, pick(b, x, y))
+
+
+maximum = functools.partial(_extreme, Builder.max)
+minimum = functools.partial(_extreme, Builder.min)
+
+
+def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
+    b = x.b
+    # The processor traps on a divisor of 0, and of -1 under the smallest integer.
+    divisor = b.select((y == 0) | (y == -1), 1, y)
+    quotient = x // divisor
+    remainder = x - quotient * divisor
+    rounded_up = (remainder != 0) & ((remainder ^ divisor) < 0)
+    quotient = b.select(y == -1, -x, b.select(rounded_up, quotient - 1, quotient))
+    return quotient, b.select(rounded_up, remainder + divisor, remainder)
+
+
+def _rounding(intrinsic: str) -> Rule:
+    return lambda x: x.b.intrinsic(intrinsic, x) if x.type.is_float else x
+
+
+RULES: dict[prims.Prim, Rule] = {
+    prims.neg: operator.neg,
+    prims.absolute: abs,
+    prims.sqrt: lambda x: x.b.intrinsic("sqrt", x),
+    prims.exp: exp,
+    prims.expm1: expm1,
+    prims.log: log,
+    prims.log1p: log1p,
+    prims.tanh: tanh,
+    prims.sigmoid: sigmoid,
+    prims.erf: erf,
+    prims.sin: sin,
+    prims.cos: cos,
+    prims.floor: _rounding("floor"),
+    prims.ceil: _rounding("ceil"),
+    prims.trunc: _rounding("trunc"),
+    prims.nearest: _rounding("roundeven"),
+    prims.invert: operator.invert,
+    prims.add: lambda x, y: x | y if x.type.bits == 1 else x + y,
+    prims.sub: operator.sub,
+    prims.mul: operator.mul,
+    prims.div: operator.truediv,
+    prims.power: power,
+    prims.atan2: atan2,
+    prims.maximum: maximum,
+    prims.minimum: minimum,
+    prims.both: operator.and_,
+    prims.either: operator.or_,
+    prims.differ: operator.xor,
+    prims.eq: operator.eq,
+    prims.ne: operator.ne,
+    prims.lt: operator.lt,
+    prims.le: operator.le,
+    prims.floordiv: lambda x, y: _divmod(x, y)[0],
+    prims.mod: lambda x, y: _divmod(x, y)[1],
+}

@@ -1,0 +1,82 @@
+"""What the elementary functions share: a float's fields, polynomials, and the C library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ostinato.cpu.builder import Operand, Value, i32
+
+Table = dict[int, tuple[float, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    fraction_bits: int
+    bias: int
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a small float to an integer, which the sum's low bits then hold."""
+        return 1.5 * 2.0**self.fraction_bits
+
+
+_FORMATS = {32: Format(23, 127), 64: Format(52, 1023)}
+
+
+def format_of(x: Value) -> Format:
+    return _FORMATS[x.type.bits]
+
+
+def bits_of(x: Value) -> Value:
+    return x.bitcast(x.type.integer.element)
+
+
+def with_bits(bits: Value, like: Value) -> Value:
+    return bits.bitcast(like.type.element)
+
+
+def small_integer_as(n: Value, like: Value) -> Value:
+    # AVX2 converts vectors of 32-bit integers only.
+    return n.to(i32).to(like.type.element)
+
+
+def copysign(magnitude: Value, sign: Value) -> Value:
+    return sign.b.intrinsic("copysign", magnitude, sign)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """NaN stays."""
+    return x.b.min(high, x.b.max(low, x))
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Estrin's scheme, since latency bounds a loop; the last step is Horner's, for accuracy."""
+    fma = x.b.fma
+    terms: list[Operand] = list(coefficients[1:])
+    power = x
+    while len(terms) > 1:
+        pairs = [fma(high, power, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms = [*pairs, *terms[2 * len(pairs) :]]
+        if len(terms) > 1:
+            power = power * power
+    return fma(terms[0], x, coefficients[0])
+
+
+def fitted(x: Value, table: Table) -> Value:
+    return polynomial(x, table[x.type.bits])
+
+
+def libm(name: str, *operands: Value) -> Value:
+    """The C library's function, lane by lane."""
+    b, type = operands[0].b, operands[0].type
+    name += "f" if type.bits == 32 else ""
+    if type.lanes == 1:
+        return b.call(name, type, *operands)
+    result = b.variable(0, type)
+    with b.loop(type.lanes) as i:
+        found = b.call(name, type.element, *(operand.lane(i) for operand in operands))
+        result.value = result.value.with_lane(i, found)
+    return result.value
