@@ -1,1 +1,32 @@
-"""Graph to graph."""
+"""From a recorded graph to a functional one in primitives, a pass at a time."""
+
+import os
+from collections.abc import Callable, Iterator
+
+from ostinato.ir.graph import Graph
+from ostinato.ir.verify import verify
+from ostinato.passes.decompose import decompose
+from ostinato.passes.foreach import unroll_foreach
+from ostinato.passes.functionalise import functionalise
+from ostinato.passes.prune import prune
+
+__all__ = ["optimise", "stages"]
+
+_PASSES: tuple[Callable[[Graph], Graph], ...] = (unroll_foreach, functionalise, decompose, prune)
+
+
+def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
+    """Each pass's name with the graph that it gives; all of them mean what `graph` does."""
+    verifying = os.environ.get("OSTINATO_VERIFY") == "1" or "PYTEST_CURRENT_TEST" in os.environ
+    for step in _PASSES:
+        graph = step(graph)
+        if verifying:
+            verify(graph, functional=step is not unroll_foreach)
+        yield step.__name__, graph
+
+
+def optimise(graph: Graph) -> Graph:
+    """The functional form of a recorded graph. Raises `Unsupported` if it has no exact one."""
+    for _, result in stages(graph):
+        graph = result
+    return graph

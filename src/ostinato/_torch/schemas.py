@@ -1,0 +1,73 @@
+"""What operators' schemas say: which belong to ATen, and how their variants correspond."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ostinato._torch.ops import OpOverload
+
+
+def aten_name(op: Any) -> str:
+    """`add_` for any overload of `aten.add_`, and "" for whatever is not ATen's."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return ""
+    return op._schema.name.removeprefix("aten::")
+
+
+@functools.cache
+def out_names(op: OpOverload) -> frozenset[str]:
+    """The keywords through which an `out=` variant receives the memory of its results."""
+    return frozenset(arg.name for arg in op._schema.arguments if arg.is_out)
+
+
+@functools.cache
+def structural(op: OpOverload) -> tuple[int | str, ...]:
+    """The positions and keywords of the integer and boolean arguments: sizes, dimensions, flags."""
+    return tuple(
+        arg.name if arg.kwarg_only else position
+        for position, arg in enumerate(op._schema.arguments)
+        if "int" in str(arg.type).lower() or "bool" in str(arg.type)
+    )
+
+
+def _overloads(name: str) -> list[OpOverload]:
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
+def _signature(op: OpOverload) -> list[tuple[str, bool]]:
+    return [(str(arg.type), arg.kwarg_only) for arg in op._schema.arguments if not arg.is_out]
+
+
+@functools.cache
+def functional_variant(op: OpOverload) -> OpOverload | None:
+    """The operator that returns what this in-place or `out=` operator stores."""
+    name = aten_name(op)
+    if name.startswith("__i"):
+        name = "__" + name.removeprefix("__i")
+    elif not name.endswith("__"):
+        name = name.removesuffix("_")
+    for other in _overloads(name) if name else ():
+        if not other._schema.is_mutable and _signature(other) == _signature(op):
+            return other
+    return None
+
+
+@functools.cache
+def overload_taking(name: str, tensors: tuple[bool, ...]) -> tuple[OpOverload, list[str]] | None:
+    """The overload whose leading arguments are tensors just where `tensors` says.
+
+    With it come the keywords of those among them, the last ones, that cannot go by position.
+    """
+    for op in _overloads(name):
+        given, rest = op._schema.arguments[: len(tensors)], op._schema.arguments[len(tensors) :]
+        matches = tuple(str(arg.type) == "Tensor" for arg in given) == tensors
+        if matches and not out_names(op) and all(arg.has_default_value() for arg in rest):
+            return op, [arg.name for arg in given if arg.kwarg_only]
+    return None
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory with the lazy negative bit flipped."""
+    return torch._neg_view(tensor)

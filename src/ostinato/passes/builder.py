@@ -1,0 +1,189 @@
+"""Builds a functional graph node by node, computing nothing twice."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ostinato._torch.schemas import aten_name
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.ir import prims
+from ostinato.ir.graph import Graph, Node, Type, Value, substitute
+from ostinato.ir.prims import Kind, Prim
+from ostinato.ir.sizes import Size
+from ostinato.passes.calls import Routine
+from ostinato.passes.layout import covers_root, is_native, is_plain_view, same_places
+
+# Up to this many elements, copying an output costs less than making a view of it at run time.
+_CHEAP_COPY = 4096
+
+
+class Builder:
+    """Within a graph a value is only its contents; `finish` gives outputs memory of their own."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.definitions: dict[Value, Node] = {}
+        self.source: Source | None = None
+        self._known: dict[Hashable, Any] = {}
+
+    def emit(self, op: Prim | Routine, args: tuple[Any, ...], type_: Type) -> Value:
+        """The result of `op(*args)`, which an earlier node may already have given."""
+        if isinstance(op, Prim) and op.kind is Kind.DRAW:
+            return self._define(op, args, Value(type_))
+        key = (op, _frozen(args), type_)
+        found = self._known.get(key)
+        if found is None:
+            found = self._known[key] = self._define(op, args, Value(type_))
+        return found
+
+    def check(self, condition: Value, what: str) -> None:
+        if (prims.check, condition) not in self._known:
+            self._known[prims.check, condition] = True
+            self.nodes.append(Node(prims.check, (condition, what), (), source=self.source))
+
+    def call(self, node: Node) -> tuple[Value | None, ...]:
+        """The results of a call whose operands are already in this graph."""
+        if aten_name(node.op) and not node.draws:
+            types = tuple([result and result.type for result in node.results])
+            if not any(type_ and type_.opaque for type_ in types):
+                key = (node.op, _frozen((node.args, tuple(node.kwargs.items()))), types, node.grad)
+                earlier = self._known.setdefault(key, node)
+                if earlier is not node:
+                    return earlier.results
+        self.nodes.append(node)
+        self.definitions.update((result, node) for result in node.results if result)
+        return node.results
+
+    def view(self, value: Value, type_: Type, offset: Size = 0) -> Value:
+        """The memory of `value`, which may be a view itself, from `offset`."""
+        base, offset = value.root, value.offset + offset
+        if offset == 0 and type_ == base.type:
+            return base
+        if base.type.number:
+            return self.view(self.copy(base, Type(base.type.dtype)), type_)
+        key = (base, offset, type_)
+        found = self._known.get(key)
+        if found is None:
+            found = self._known[key] = self._new_view(base, type_, offset)
+        return found
+
+    def copy(self, value: Value, type_: Type) -> Value:
+        """A value of this type that is no view; outside `finish` it may be `value` itself."""
+        if is_native(type_) and is_native(value.type):
+            return self.emit(prims.convert, (value,), type_)
+        return self._new_copy(value, type_)
+
+    def conform(self, value: Value, type_: Type) -> Value:
+        """The contents of `value` with exactly this type, copied only if they must be."""
+        own = value.type
+        if own == type_:
+            return value
+        if own.dtype == type_.dtype and own.number == type_.number and same_places(own, type_):
+            return self.view(value, type_)
+        return self.copy(value, type_)
+
+    def own(self, value: Value) -> Value:
+        """The same contents and type in a value that is no view."""
+        if value.base is None:
+            return value
+        return self.copy(value, value.type)
+
+    def repeat(self, node: Node, renamed: dict[Value, Value]) -> None:
+        """Add a node of another functional graph; `renamed` takes its values to this graph's."""
+        args = substitute(node.args, renamed.__getitem__)
+        if node.op is prims.check:
+            self.check(*args)
+        elif node.op is prims.view:
+            renamed[node.result] = self.view(args[0], node.result.type, args[1])
+        elif isinstance(node.op, Prim | Routine):
+            renamed[node.result] = self.emit(node.op, self._addressed(node, args), node.result.type)
+        else:
+            results = self.call(node.with_operands(renamed.__getitem__))
+            renamed.update((old, new) for old, new in zip(node.results, results) if old and new)
+
+    def _addressed(self, node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Gathers and scatters address a base, which may have become a view."""
+        if node.op is prims.gather:
+            base, strides, offset, terms = args
+            return base.root, strides, base.offset + offset, terms
+        return (self.own(args[0]), *args[1:]) if node.op is prims.scatter else args
+
+    def finish(
+        self,
+        old: Graph,
+        contents: Callable[[Value], Value],
+        writes: Sequence[tuple[Value, Value]],
+    ) -> Graph:
+        """The graph whose outputs share memory as those of `old` do, and hold their `contents`."""
+        sharing: dict[Value, list[Value]] = {}
+        for output in dict.fromkeys(old.outputs):
+            sharing.setdefault(output.root, []).append(output)
+        inputs = set(old.inputs)
+        taken = set(inputs)
+        outputs: dict[Value, Value] = {}
+        for root, group in sharing.items():
+            first = group[0]
+            if root not in inputs and len(group) == 1 and self._stands_alone(first, contents):
+                outputs[first] = self._claim(contents(first), taken)
+                continue
+            if not all(map(is_plain_view, group)):
+                raise Unsupported("it returns shared memory under another dtype or conjugated")
+            memory = root if root in inputs else self._claim(contents(root), taken)
+            for output in group:
+                is_view = output.base is not None
+                outputs[output] = (
+                    self._new_view(memory, output.type, output.offset) if is_view else memory
+                )
+        found = tuple(outputs[output] for output in old.outputs)
+        return Graph(old.inputs, tuple(self.nodes), found, tuple(writes))
+
+    def finish_renamed(self, old: Graph, renamed: dict[Value, Value]) -> Graph:
+        writes = [(target, renamed[final]) for target, final in old.writes]
+        return self.finish(old, renamed.__getitem__, writes)
+
+    def _stands_alone(self, output: Value, contents: Callable[[Value], Value]) -> bool:
+        """Whether the only output in some memory is best made a tensor of its own."""
+        if output.base is None or not is_plain_view(output):
+            return True
+        if not covers_root(output):
+            return False
+        cheap = is_native(output.type) and output.type.numel <= _CHEAP_COPY
+        return cheap or contents(output).base is None
+
+    def _claim(self, value: Value, taken: set[Value]) -> Value:
+        """`value`, or a copy if its memory is not free to become an output's."""
+        if value.type.number or value.type.opaque:
+            return value
+        if value.base or value in taken or self.definitions[value].op is prims.constant:
+            value = self._new_copy(value, value.type)
+        taken.add(value)
+        return value
+
+    def _new_view(self, base: Value, type_: Type, offset: Size) -> Value:
+        return self._define(prims.view, (base, offset), Value(type_, base, offset))
+
+    def _new_copy(self, value: Value, type_: Type) -> Value:
+        if is_native(type_) and is_native(value.type):
+            return self._define(prims.convert, (value,), Value(type_))
+        # A call's result is laid out as its type says.
+        assert replace(value.type, strides=type_.strides) == type_
+        return self._define(torch.ops.aten.clone.default, (value,), Value(type_))
+
+    def _define(self, op: Any, args: tuple[Any, ...], result: Value) -> Value:
+        node = self.definitions[result] = Node(op, args, (result,), source=self.source)
+        self.nodes.append(node)
+        return result
+
+
+def _frozen(arg: Any) -> Hashable:
+    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    kind = type(arg)
+    if kind is Value or kind is int:
+        return arg
+    if isinstance(arg, list | tuple):
+        return tuple([_frozen(item) for item in arg])
+    if kind is float or kind is bool or kind is complex:
+        return kind, repr(arg)
+    return (kind, id(arg)) if isinstance(arg, torch.Tensor) else arg

@@ -1,0 +1,104 @@
+"""Functional stand-ins for what ATen does only by writing or by sharing memory."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.schemas import negative_view
+from ostinato.ir.graph import Type, leaves
+
+
+@dataclass(frozen=True, repr=False)
+class OnCopies:
+    """`op`, run on copies of the operands that it writes.
+
+    `written` has an entry for each such operand: its places among the leaves of the arguments. The
+    call returns the leaves of `op`'s result at the places `fresh`, and then the copies.
+    """
+
+    op: Any
+    written: tuple[tuple[int, ...], ...]
+    fresh: tuple[int, ...] = ()
+
+    @property
+    def tags(self) -> Sequence[torch.Tag]:
+        return getattr(self.op, "tags", ())
+
+    def __repr__(self) -> str:
+        return f"on_copies({self.op})"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Any]:
+        tree = (args, tuple(kwargs.values()))
+        flat = list(leaves(tree))
+        copies = [_copy(flat[places[0]]) for places in self.written]
+        for places, copy in zip(self.written, copies):
+            for place in places:
+                flat[place] = copy
+        args, keywords = _refill(tree, iter(flat))
+        returned = list(leaves(self.op(*args, **dict(zip(kwargs, keywords)))))
+        return [*(returned[place] for place in self.fresh), *copies]
+
+
+def _refill(tree: Any, supply: Iterator[Any]) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)(list(map(_refill, tree, itertools.repeat(supply))))
+    return next(supply)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Keeps gaps too: which numbers a draw takes depends on the strides."""
+    if tensor.is_contiguous():
+        return tensor.clone()
+    copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    span = (Type.of(tensor).extent,), (1,)
+    copy.as_strided(*span).copy_(tensor.as_strided(*span))
+    return copy
+
+
+@dataclass(frozen=True, repr=False)
+class Routine:
+    """A Python function on tensors that has no effects and raises no errors of its own."""
+
+    function: Callable[..., Tensor]
+
+    def __repr__(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.function(*args)
+
+
+def _window(
+    base: Tensor,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    conj: bool,
+    neg: bool,
+) -> Tensor:
+    start, misaligned = divmod(int(base.storage_offset()) * base.itemsize, dtype.itemsize)
+    if misaligned:
+        raise ValueError(f"this memory cannot be seen as {dtype}")
+    window = base.new_empty(0, dtype=dtype)
+    window.set_(base.untyped_storage(), start + offset, sizes, strides)
+    window = window.conj() if conj else window
+    return negative_view(window) if neg else window
+
+
+@Routine
+def read_window(base: Tensor, window: Sequence[Any]) -> Tensor:
+    """A copy of what a view shows, where `prims.view` and `prims.gather` cannot express it."""
+    return _window(base, *window).clone()
+
+
+@Routine
+def write_window(base: Tensor, window: Sequence[Any], source: Tensor) -> Tensor:
+    """A copy of `base` with `source` stored through a view, where `prims.scatter` cannot."""
+    copy = _copy(base)
+    _window(copy, *window).copy_(source)
+    return copy

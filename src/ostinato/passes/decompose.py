@@ -1,0 +1,82 @@
+"""Replaces each call that a rule covers by primitives, simplifying them as they are emitted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ostinato._torch.schemas import aten_name, functional_variant, out_names, structural
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
+from ostinato.passes.calls import OnCopies
+from ostinato.passes.expr import SITE, Decline, Expr, Site, require
+from ostinato.passes.layout import has_no_gaps, is_native
+from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
+from ostinato.passes.simplify import Simplifier
+
+
+def decompose(graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM)) -> Graph:
+    site = Site(Simplifier())
+    renamed = {value: value for value in graph.inputs}
+    token = SITE.set(site)
+    try:
+        for node in graph.nodes:
+            site.builder.source = node.source
+            rule = _rule_for(node.op, tables)
+            if not (rule and _expand(rule, node, site, renamed)):
+                site.builder.repeat(node, renamed)
+    finally:
+        SITE.reset(token)
+    return site.builder.finish_renamed(graph, renamed)
+
+
+def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
+    """An operator that writes has its own rule, or else its functional variant's."""
+    inner = op.op if isinstance(op, OnCopies) else op
+    if not aten_name(inner):
+        return None
+    for candidate in (inner,) if inner is op else (inner, functional_variant(inner)):
+        for table in tables if candidate else ():
+            rule = table.get(candidate) or table.get(candidate.overloadpacket)
+            if rule:
+                return rule
+    return None
+
+
+def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> bool:
+    def wrap(operand: Value) -> Expr:
+        require(is_native(operand.type) or (rule.takes_empty and operand.type.numel == 0))
+        return Expr(renamed[operand])
+
+    site.results = [result and result.type for result in node.results]
+    if not _can_give(site.results):
+        return False
+    op = node.op.op if isinstance(node.op, OnCopies) else node.op
+    arguments = dict(enumerate(node.args)) | dict(node.kwargs)
+    if any(isinstance(x, Value) for key in structural(op) for x in leaves(arguments.get(key))):
+        return False
+    outs = out_names(op)
+    try:
+        kwargs = {k: substitute(arg, wrap) for k, arg in node.kwargs.items() if k not in outs}
+        found = rule.function(*substitute(node.args, wrap), **kwargs)
+    except Decline:
+        return False
+    for index, result in enumerate(node.results):
+        if result and result.type.numel == 0:
+            renamed[result] = _empty(site, result.type)
+        elif result:
+            contents = found if isinstance(found, Expr) else found[index]
+            renamed[result] = site.builder.conform(contents.value, result.type)
+    return True
+
+
+def _can_give(results: Sequence[Type | None]) -> bool:
+    """Results after the first may be empty, as placeholders are."""
+    types = [type_ for type_ in results if type_]
+    wanted = types[:1] + [type_ for type_ in types[1:] if type_.numel != 0]
+    return all(is_native(type_) and has_no_gaps(type_) for type_ in wanted)
+
+
+def _empty(site: Site, type_: Type) -> Value:
+    options = {"dtype": type_.dtype, "device": type_.device}
+    node = Node(torch.ops.aten.empty.memory_format, (type_.sizes,), (Value(type_),), options)
+    return site.builder.call(node)[0] or node.result

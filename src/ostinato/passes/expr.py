@@ -1,0 +1,347 @@
+"""Values with operators, so that a rule reads like its mathematics."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+
+from ostinato.ir import prims
+from ostinato.ir.graph import NUMBER_DTYPES, Type, Value
+from ostinato.ir.prims import Prim
+from ostinato.ir.sizes import Size, contiguous_strides
+from ostinato.passes.layout import same_places, strides_like
+from ostinato.passes.simplify import Constant, Simplifier, as_constant
+
+Operand: TypeAlias = "Expr | Constant"
+Dims: TypeAlias = int | Sequence[int] | None
+
+_COMPARISONS = frozenset({prims.eq, prims.ne, prims.lt, prims.le})
+_ON_BOOLS = {
+    prims.add: prims.either,
+    prims.maximum: prims.either,
+    prims.mul: prims.both,
+    prims.minimum: prims.both,
+}
+
+
+class Decline(Exception):
+    """The rule does not cover this call, which therefore stays a call."""
+
+
+@dataclass(slots=True)
+class Site:
+    """Where rules emit, and the recorded types of the results that the current rule must give."""
+
+    builder: Simplifier
+    results: Sequence[Type | None] = ()
+
+
+SITE: ContextVar[Site] = ContextVar("site")
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Decline
+
+
+def result(index: int = 0) -> Type:
+    """The recorded type of a result of the call that is being decomposed."""
+    found = SITE.get().results[index]
+    assert found is not None
+    return found
+
+
+def emit(op: Prim, args: tuple[Any, ...], type_: Type) -> "Expr":
+    return Expr(SITE.get().builder.emit(op, args, type_))
+
+
+def _operator(op: Prim) -> Callable[["Expr", Operand], "Expr"]:
+    return lambda a, b: apply(op, a, b)
+
+
+def _reflected(op: Prim) -> Callable[["Expr", Operand], "Expr"]:
+    return lambda a, b: apply(op, b, a)
+
+
+class Expr:
+    """A tensor or a run-time number. A rule that tries to branch on one declines."""
+
+    __slots__ = ("dtype", "sizes", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+        self.dtype = value.type.dtype
+        self.sizes: tuple[Size, ...] = value.type.sizes
+
+    __add__, __radd__ = _operator(prims.add), _reflected(prims.add)
+    __sub__, __rsub__ = _operator(prims.sub), _reflected(prims.sub)
+    __mul__, __rmul__ = _operator(prims.mul), _reflected(prims.mul)
+    __truediv__, __rtruediv__ = _operator(prims.div), _reflected(prims.div)
+    __and__, __rand__ = _operator(prims.both), _reflected(prims.both)
+    __or__, __ror__ = _operator(prims.either), _reflected(prims.either)
+    __xor__ = _operator(prims.differ)
+    __lt__, __gt__ = _operator(prims.lt), _reflected(prims.lt)
+    __le__, __ge__ = _operator(prims.le), _reflected(prims.le)
+
+    def __eq__(self, other: Operand) -> "Expr":  # type: ignore[override]
+        return apply(prims.eq, self, other)
+
+    def __ne__(self, other: Operand) -> "Expr":  # type: ignore[override]
+        return apply(prims.ne, self, other)
+
+    def __neg__(self) -> "Expr":
+        return apply(prims.neg, self)
+
+    def __abs__(self) -> "Expr":
+        return apply(prims.absolute, self)
+
+    def __invert__(self) -> "Expr":
+        return apply(prims.invert, self)
+
+    def _unknown(self, *_: object) -> NoReturn:
+        raise Decline
+
+    __bool__ = __index__ = __float__ = __hash__ = __mod__ = _unknown
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def strides(self) -> tuple[Size, ...]:
+        return self.value.type.strides
+
+    @property
+    def numel(self) -> Size:
+        return math.prod(self.sizes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def to(self, dtype: torch.dtype) -> "Expr":
+        """A tensor in `dtype`, even if this is a number."""
+        if dtype == self.dtype and not self.value.type.number:
+            return self
+        require(dtype in prims.NATIVE_DTYPES)
+        return self.laid_out(Type(dtype, self.sizes, strides_like(self.sizes, self.strides)))
+
+    def laid_out(self, type_: Type) -> "Expr":
+        return Expr(SITE.get().builder.conform(self.value, type_))
+
+    def contiguous(self) -> "Expr":
+        return self.laid_out(Type.contiguous(self.dtype, self.sizes))
+
+    def axis(self, dim: int) -> int:
+        """A dimension counted from the front; a scalar has one, as in ATen."""
+        return dim % max(self.rank, 1)
+
+    def axes(self, dims: Dims) -> tuple[int, ...]:
+        """The dimensions that a reduction names, where none means all."""
+        named = dims if isinstance(dims, Sequence) else () if dims is None else (dims,)
+        if not named or not self.rank:
+            return tuple(range(self.rank))
+        return tuple(sorted(self.axis(dim) for dim in named))
+
+    def count(self, dims: Dims) -> Size:
+        return math.prod(self.sizes[dim] for dim in self.axes(dims))
+
+    def view(self, sizes: Iterable[Size], strides: Iterable[Size], offset: Size = 0) -> "Expr":
+        type_ = Type(self.dtype, tuple(sizes), tuple(strides))
+        require(not any(isinstance(size, Expr) for size in (*type_.sizes, offset)))
+        return Expr(SITE.get().builder.view(self.value, type_, offset))
+
+    def permute(self, order: Sequence[int]) -> "Expr":
+        return self.view([self.sizes[d] for d in order], [self.strides[d] for d in order])
+
+    @property
+    def transposed(self) -> "Expr":
+        return self.permute([*range(self.rank - 2), -1, -2])
+
+    def expand(self, sizes: Sequence[Size]) -> "Expr":
+        kept = [0 if size == 1 else stride for size, stride in zip(self.sizes, self.strides)]
+        same = tuple(sizes) == self.sizes
+        return self if same else self.view(sizes, [0] * (len(sizes) - self.rank) + kept)
+
+    def unsqueeze(self, dim: int) -> "Expr":
+        dim %= self.rank + 1
+        return self.reshape((*self.sizes[:dim], 1, *self.sizes[dim:]))
+
+    def squeeze(self, dims: Sequence[int]) -> "Expr":
+        return self.permute([dim for dim in range(self.rank) if dim not in dims])
+
+    def narrow(self, dim: int, start: Size, length: Size) -> "Expr":
+        sizes = replaced(self.sizes, dim, length)
+        return self.view(sizes, self.strides, start * self.strides[dim])
+
+    def reshape(self, sizes: Sequence[Size]) -> "Expr":
+        """A view if only sizes of 1 come and go or if it is contiguous, and otherwise a copy."""
+        if tuple(sizes) == self.sizes:
+            return self
+        strides = contiguous_strides(sizes)
+        long = [dim for dim, size in enumerate(self.sizes) if size != 1]
+        is_contiguous = same_places(self.value.type, Type.contiguous(self.dtype, self.sizes))
+        if is_contiguous or [self.sizes[dim] for dim in long] != [s for s in sizes if s != 1]:
+            return self.contiguous().view(sizes, strides)
+        kept = (self.strides[dim] for dim in long)
+        return self.view(sizes, [1 if size == 1 else next(kept) for size in sizes])
+
+    def along(self, dim: int, rank: int) -> "Expr":
+        """A vector that broadcasts along one dimension of a tensor of this rank."""
+        return self.reshape((self.numel, *[1] * (rank - dim - 1)))
+
+    def reduce(self, op: Prim, dims: Dims = None, keepdim: bool = True) -> "Expr":
+        axes = self.axes(dims)
+        dtype = torch.int64 if op in (prims.argmax, prims.argmin) else self.dtype
+        sizes = tuple(1 if dim in axes else size for dim, size in enumerate(self.sizes))
+        long = tuple(dim for dim in axes if self.sizes[dim] != 1)
+        if long:
+            type_ = Type(dtype, sizes, strides_like(sizes, self.strides))
+            found = emit(op, (self.value, long), type_)
+        else:
+            found = full(sizes, 0, dtype) if op in (prims.argmax, prims.argmin) else self
+        return found if keepdim else found.squeeze(axes)
+
+    def sum(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
+        summable = self.to(torch.int64) if self.dtype == torch.bool else self
+        return summable.reduce(prims.total, dims, keepdim)
+
+    def mean(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
+        return self.sum(dims, keepdim) / self.count(dims)
+
+    def amax(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
+        return self.reduce(prims.amax, dims, keepdim)
+
+    def amin(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
+        return self.reduce(prims.amin, dims, keepdim)
+
+
+def replaced(items: Sequence[Size], index: int, item: Size) -> tuple[Size, ...]:
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def default_float() -> torch.dtype:
+    """What integers become in floating-point arithmetic."""
+    recorded = result().dtype
+    return recorded if recorded.is_floating_point else torch.get_default_dtype()
+
+
+def _category(dtype: torch.dtype) -> int:
+    return 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+
+def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
+    """Eager's promotion: 0-dim tensors, and then numbers, count only if of a higher category."""
+    ranked = []
+    for operand in operands:
+        if isinstance(operand, Expr):
+            dtype = operand.dtype
+            weight = 2 if operand.sizes else int(not operand.value.type.number)
+        else:
+            require(type(operand) in NUMBER_DTYPES)
+            dtype, weight = NUMBER_DTYPES[type(operand)], 0
+        ranked.append((_category(dtype), weight, dtype.itemsize, dtype))
+    _, weight, _, dtype = max(ranked, key=lambda entry: entry[:3])
+    return default_float() if weight == 0 and dtype.is_floating_point else dtype
+
+
+def cast(operand: Operand, dtype: torch.dtype) -> Operand:
+    return operand.to(dtype) if isinstance(operand, Expr) else as_constant(operand, dtype)
+
+
+def stored(scalar: Operand, dtype: torch.dtype) -> Operand:
+    """A scalar as an element of `dtype`, where eager raises an error if it does not fit."""
+    if isinstance(scalar, Expr) and scalar.is_float and dtype not in (scalar.dtype, torch.bool):
+        size = abs(scalar.to(torch.float64))
+        limit = float(torch.finfo(dtype).max if dtype.is_floating_point else 2**63 - 1024)
+        fits = ~(size > limit) | (size == math.inf) if dtype.is_floating_point else size <= limit
+        check(fits, f"a number does not fit in {dtype}")
+    return cast(scalar, dtype)
+
+
+def _argument(operand: Operand, dtype: torch.dtype) -> Value | Constant:
+    found = cast(operand, dtype)
+    return found.value if isinstance(found, Expr) else found
+
+
+def broadcast_sizes(tensors: Iterable[Expr]) -> tuple[Size, ...]:
+    sizes: tuple[Size, ...] = ()
+    for tensor in tensors:
+        if tensor.sizes != sizes:
+            long, short = sorted((sizes, tensor.sizes), key=len, reverse=True)
+            padded = (1,) * (len(long) - len(short)) + short
+            sizes = tuple([a if b == 1 else b for a, b in zip(long, padded)])
+    return sizes
+
+
+def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
+    """Laid out like the first operand of full size, as eager's result would be."""
+    tensors = [operand for operand in operands if isinstance(operand, Expr)]
+    sizes = broadcast_sizes(tensors)
+    for tensor in tensors:
+        if tensor.sizes == sizes and 0 not in tensor.strides:
+            return Type(dtype, sizes, strides_like(sizes, tensor.strides))
+    return Type.contiguous(dtype, sizes)
+
+
+def apply(op: Prim, *operands: Operand) -> Expr:
+    """A pointwise primitive, with eager's promotion and broadcasting."""
+    dtype = common_dtype(operands)
+    if dtype == torch.bool:
+        op = _ON_BOOLS.get(op, op)
+        dtype = torch.int64 if op in (prims.lt, prims.le) else dtype
+    require(dtype in prims.NATIVE_DTYPES and (dtype.is_floating_point or op is not prims.div))
+    if not any(isinstance(operand, Expr) for operand in operands):
+        operands = (full((), operands[0], dtype), *operands[1:])
+    args = tuple([_argument(operand, dtype) for operand in operands])
+    return emit(op, args, _pointwise_type(torch.bool if op in _COMPARISONS else dtype, operands))
+
+
+def where(condition: "Expr | bool", yes: Operand, no: Operand) -> Expr:
+    dtype = common_dtype((yes, no))
+    require(dtype in prims.NATIVE_DTYPES)
+    args = (_argument(condition, torch.bool), _argument(yes, dtype), _argument(no, dtype))
+    return emit(prims.where, args, _pointwise_type(dtype, (condition, yes, no)))
+
+
+def full(sizes: Sequence[Size], fill: Operand, dtype: torch.dtype) -> Expr:
+    return filled(Type.contiguous(dtype, sizes), fill)
+
+
+def filled(type_: Type, fill: Operand) -> Expr:
+    """A tensor of this type that holds `fill`, cast and broadcast."""
+    if isinstance(fill, Expr):
+        return fill.laid_out(type_)
+    require(type(fill) in NUMBER_DTYPES)
+    return emit(prims.convert, (fill,), type_)
+
+
+def iota(size: Size, dim: int = 0, rank: int = 1) -> Expr:
+    """0, 1, 2... along one dimension of a tensor of this rank."""
+    if size == 1:
+        return full((1,) * (rank - dim), 0, torch.int64)
+    return emit(prims.iota, (0,), Type.contiguous(torch.int64, (size, *[1] * (rank - dim - 1))))
+
+
+def check(condition: "Expr | bool", what: str) -> None:
+    """Exit where eager raises an error."""
+    if isinstance(condition, Expr):
+        SITE.get().builder.check(condition.value, what)
+    else:
+        require(condition)
+
+
+def _function(op: Prim) -> Callable[..., Expr]:
+    return lambda *operands: apply(op, *operands)
+
+
+sqrt, exp, expm1 = _function(prims.sqrt), _function(prims.exp), _function(prims.expm1)
+log, log1p, erf = _function(prims.log), _function(prims.log1p), _function(prims.erf)
+tanh, sigmoid = _function(prims.tanh), _function(prims.sigmoid)
+sin, cos, power = _function(prims.sin), _function(prims.cos), _function(prims.power)
+floor, ceil, trunc = _function(prims.floor), _function(prims.ceil), _function(prims.trunc)
+maximum, minimum = _function(prims.maximum), _function(prims.minimum)
+floordiv, mod = _function(prims.floordiv), _function(prims.mod)

@@ -1,0 +1,100 @@
+"""Questions about where a tensor's elements lie."""
+
+from collections.abc import Sequence
+
+import numpy
+import torch
+
+from ostinato.ir.graph import Type, Value
+from ostinato.ir.prims import NATIVE_DTYPES
+from ostinato.ir.sizes import Size, is_dense
+
+
+def is_native(type_: Type) -> bool:
+    """Whether primitives compute on it. Empty tensors are left to ATen, with their edge cases."""
+    plain = not (type_.opaque or type_.conj or type_.neg) and 0 not in type_.sizes
+    return plain and type_.dtype in NATIVE_DTYPES and type_.device.type == "cpu"
+
+
+def has_no_gaps(type_: Type) -> bool:
+    return is_dense(type_.sizes, type_.strides)
+
+
+def strides_like(sizes: Sequence[Size], model: Sequence[Size]) -> tuple[Size, ...]:
+    """Dense strides that order the dimensions as `model` does; expanded ones keep their place."""
+    moving = [dim for dim, stride in enumerate(model) if stride != 0 and sizes[dim] != 1]
+    order = list(range(len(sizes)))
+    for place, dim in zip(moving, sorted(moving, key=lambda dim: -model[dim])):
+        order[place] = dim
+    strides: list[Size] = [1] * len(sizes)
+    step: Size = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step *= sizes[dim] or 1
+    return tuple(strides)
+
+
+def dense(type_: Type, dtype: torch.dtype | None = None) -> Type:
+    """The type of a compact copy."""
+    strides = type_.strides if has_no_gaps(type_) else strides_like(type_.sizes, type_.strides)
+    return Type(dtype or type_.dtype, type_.sizes, strides, type_.device)
+
+
+def same_places(a: Type, b: Type) -> bool:
+    """Whether each element has one address in both; the stride of a size of 1 means nothing."""
+    if a.sizes != b.sizes:
+        return False
+    return all(s == t or size == 1 for size, s, t in zip(a.sizes, a.strides, b.strides))
+
+
+def is_plain_view(value: Value) -> bool:
+    """Whether it reads its root's elements as they are, at a fixed place."""
+    type_ = value.type
+    return type_.dtype == value.root.type.dtype and not (value.shifts or type_.conj or type_.neg)
+
+
+def covers_root(value: Value) -> bool:
+    """Whether it holds each element of its root exactly once."""
+    own, whole = value.type, value.root.type
+    if not is_plain_view(value) or value.offset != 0:
+        return False
+    if same_places(own, whole):
+        return True
+    return own.numel == whole.numel and has_no_gaps(own) and has_no_gaps(whole)
+
+
+def overlaps_itself(type_: Type) -> bool:
+    """Whether two of its elements have one address."""
+    reach = 0
+    for stride, size in sorted(zip(type_.strides, type_.sizes)):
+        if size > 1 and stride <= reach:
+            return len(numpy.unique(_addresses(type_))) != type_.numel
+        reach += (size - 1) * stride
+    return False
+
+
+def overlap(a: Value, b: Value) -> bool:
+    """Whether two views of one root share memory. Different dtypes are judged by their ranges."""
+    (a_start, a_stop), (b_start, b_stop) = _byte_range(a), _byte_range(b)
+    if max(a_start, b_start) >= min(a_stop, b_stop):
+        return False
+    if a.type.dtype.itemsize != b.type.dtype.itemsize:
+        return True
+    return bool(numpy.isin(_addresses(a.type) + a.offset, _addresses(b.type) + b.offset).any())
+
+
+def lies_in_root(value: Value) -> bool:
+    start, stop = _byte_range(value)
+    return start == stop or 0 <= start < stop <= _byte_range(value.root)[1]
+
+
+def _byte_range(value: Value) -> tuple[Size, Size]:
+    width = value.type.dtype.itemsize
+    return value.offset * width, (value.offset + value.type.extent) * width
+
+
+def _addresses(type_: Type) -> numpy.ndarray:
+    found = numpy.zeros((), dtype=numpy.int64)
+    for size, stride in zip(type_.sizes, type_.strides):
+        found = found[..., None] + numpy.arange(size) * stride
+    return found.ravel()

@@ -1,0 +1,103 @@
+"""Random operators, as the draws that eager's kernels make. A rule draws last, once it is sure."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Type
+from ostinato.passes.expr import Expr, Operand, check, emit, require, result
+from ostinato.passes.layout import same_places
+from ostinato.passes.rules.table import RANDOM, aten, decomposes
+
+draws = functools.partial(decomposes, table=RANDOM)
+
+
+def _draw(op: prims.Prim, type_: Type, generator: Any, *parameters: Operand) -> Expr:
+    require(generator is None and type_.dtype.is_floating_point)
+    return emit(op, tuple(map(float, parameters)), type_)
+
+
+def _in_place(x: Expr) -> Type:
+    """Memory with gaps is filled by other kernels, which take other numbers."""
+    require(same_places(x.value.type, result()))
+    return result()
+
+
+def _is_contiguous(type_: Type) -> bool:
+    return same_places(type_, Type.contiguous(type_.dtype, type_.sizes))
+
+
+@draws(aten.rand.default, aten.rand.generator, aten.rand_like)
+def rand(like: Any, generator: Any = None, **options: Any) -> Expr:
+    return _draw(prims.uniform, result(), generator, 0, 1)
+
+
+@draws(aten.uniform_)
+def uniform(x: Expr, low: Operand = 0, high: Operand = 1, generator: Any = None) -> Expr:
+    return _draw(prims.uniform, _in_place(x), generator, low, high)
+
+
+@draws(aten.randn.default, aten.randn.generator, aten.randn_like)
+def randn(like: Any, generator: Any = None, **options: Any) -> Expr:
+    return _draw(prims.normal, result(), generator, 0, 1)
+
+
+@draws(aten.normal_)
+def normal(x: Expr, mean: Operand = 0, std: Operand = 1, generator: Any = None) -> Expr:
+    return _draw(prims.normal, _in_place(x), generator, mean, std)
+
+
+@draws(aten.normal.float_float)
+def normal_sized(
+    mean: float, std: float, sizes: Any, generator: Any = None, **options: Any
+) -> Expr:
+    return _draw(prims.normal, result(), generator, mean, std)
+
+
+@draws(aten.normal.Tensor_float)
+def normal_around(mean: Expr, std: float = 1, generator: Any = None) -> Expr:
+    return _draw(prims.normal, result(), generator, 0, std) + mean
+
+
+@draws(aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
+def normal_scaled(mean: Operand, std: Expr, generator: Any = None) -> Expr:
+    check(std >= 0, "a standard deviation is negative")
+    return _draw(prims.normal, result(), generator, 0, 1) * std + mean
+
+
+def _coins(type_: Type, p: Operand, generator: Any) -> Expr:
+    """Every dtype takes the same numbers."""
+    floats = type_ if type_.dtype.is_floating_point else replace(type_, dtype=torch.float32)
+    return _draw(prims.bernoulli, floats, generator, p)
+
+
+@draws(aten.bernoulli_.float)
+def bernoulli_in_place(x: Expr, p: Operand = 0.5, generator: Any = None) -> Expr:
+    return _coins(_in_place(x), p, generator)
+
+
+@draws(aten.bernoulli.p)
+def bernoulli_like(x: Expr, p: Operand, generator: Any = None) -> Expr:
+    return _coins(result(), p, generator)
+
+
+@draws(aten.bernoulli.default)
+def bernoulli(p: Expr, generator: Any = None) -> Expr:
+    require(_is_contiguous(result()) and _is_contiguous(p.value.type))
+    check((p >= 0) & (p <= 1), "a probability is not in [0, 1]")
+    return _draw(prims.uniform, result(), generator, 0, 1) < p
+
+
+@draws(aten.native_dropout)
+def dropout(x: Expr, p: float, training: bool | None) -> tuple[Expr, Expr]:
+    require(training is not False and x.is_float and p < 1 and same_places(result(), result(1)))
+    kept = _coins(result(), 1 - p, None)
+    return x * kept * (1 / (1 - p)), kept
+
+
+@decomposes(aten.native_dropout_backward)
+def dropout_backward(grad: Expr, kept: Expr, scale: Operand) -> Expr:
+    return grad * kept * scale

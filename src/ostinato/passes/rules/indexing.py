@@ -1,0 +1,197 @@
+"""Reads and writes at run-time positions, as `gather` and `scatter`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Type
+from ostinato.ir.sizes import Size
+from ostinato.passes.expr import (
+    SITE,
+    Expr,
+    Operand,
+    broadcast_sizes,
+    emit,
+    filled,
+    full,
+    replaced,
+    require,
+    result,
+    stored,
+    where,
+)
+from ostinato.passes.layout import dense
+from ostinato.passes.rules.arithmetic import scaled
+from ostinato.passes.rules.table import aten, decomposes
+
+# Each run-time index, which broadcasts to the elements that move, under the dimension it indexes.
+Indices = dict[int, Expr]
+
+
+def _terms(x: Expr, indices: Indices) -> tuple[Any, ...]:
+    require(all(index.dtype == torch.int64 for index in indices.values()))
+    return tuple((index.value, x.strides[dim], x.sizes[dim]) for dim, index in indices.items())
+
+
+def _strides(x: Expr, dims: Sequence[int | None]) -> tuple[Size, ...]:
+    return tuple(0 if dim is None else x.strides[dim] for dim in dims)
+
+
+def read(x: Expr, sizes: Sequence[Size], dims: Sequence[int | None], indices: Indices) -> Expr:
+    """Each dimension of the result walks the one of `x` that `dims` names, or else only indices."""
+    args = (x.value.root, _strides(x, dims), x.value.offset, _terms(x, indices))
+    return emit(prims.gather, args, Type.contiguous(x.dtype, sizes))
+
+
+def write(
+    x: Expr, source: Expr, dims: Sequence[int | None], indices: Indices, accumulate: bool
+) -> Expr:
+    """`x` with `source` at the places that `read` would take it from."""
+    x = _writable(x)
+    place = (_strides(x, dims), 0, _terms(x, indices))
+    return emit(prims.scatter, (x.value, source.value, *place, accumulate), x.value.type)
+
+
+def write_view(x: Expr, window: Any, source: Expr) -> Expr:
+    """`x` with `source` stored in the view `window(x)`."""
+    x = _writable(x)
+    view = window(x)
+    place = (view.strides, view.value.offset, ())
+    source = source.to(x.dtype).expand(view.sizes)
+    return emit(prims.scatter, (x.value, source.value, *place, False), x.value.type)
+
+
+def _writable(x: Expr) -> Expr:
+    return Expr(SITE.get().builder.own(x.laid_out(dense(x.value.type)).value))
+
+
+def _all_but(dim: int, rank: int) -> list[int | None]:
+    return [None if other == dim else other for other in range(rank)]
+
+
+@decomposes(aten.gather)
+def gather(x: Expr, dim: int, index: Expr, sparse_grad: bool = False) -> Expr:
+    require(x.rank == index.rank != 0)
+    dim = x.axis(dim)
+    return read(x, index.sizes, _all_but(dim, x.rank), {dim: index})
+
+
+def take(vector: Expr, index: Expr) -> Expr:
+    return read(vector.reshape((vector.numel,)), index.sizes, [None] * index.rank, {0: index})
+
+
+def _scatter(x: Expr, dim: int, index: Expr, source: Operand, accumulate: bool) -> Expr:
+    require(x.rank == index.rank != 0)
+    dim = x.axis(dim)
+    if isinstance(source, Expr) and source.rank:
+        source = source.view(index.sizes, source.strides)
+    else:
+        source = full(index.sizes, stored(source, x.dtype), x.dtype)
+    require(not accumulate or x.dtype != torch.bool)
+    return write(x, source, _all_but(dim, x.rank), {dim: index}, accumulate)
+
+
+@decomposes(aten.scatter.src, aten.scatter.value)
+def scatter(x: Expr, dim: int, index: Expr, source: Operand) -> Expr:
+    return _scatter(x, dim, index, source, accumulate=False)
+
+
+@decomposes(aten.scatter_add)
+def scatter_add(x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
+    return _scatter(x, dim, index, source, accumulate=True)
+
+
+@decomposes(aten.index_select)
+def index_select(x: Expr, dim: int, index: Expr) -> Expr:
+    require(x.rank)
+    dim = x.axis(dim)
+    sizes = replaced(x.sizes, dim, index.numel)
+    return read(x, sizes, _all_but(dim, x.rank), {dim: index.along(dim, x.rank)})
+
+
+def _write_slices(x: Expr, dim: int, index: Expr, source: Expr, accumulate: bool) -> Expr:
+    require(x.rank and not (accumulate and x.dtype == torch.bool))
+    dim = x.axis(dim)
+    source = source.expand(replaced(x.sizes, dim, index.numel))
+    return write(x, source, _all_but(dim, x.rank), {dim: index.along(dim, x.rank)}, accumulate)
+
+
+@decomposes(aten.index_add)
+def index_add(x: Expr, dim: int, index: Expr, source: Expr, alpha: Operand = 1) -> Expr:
+    source = scaled(source, stored(alpha, x.dtype)).to(x.dtype)
+    return _write_slices(x, dim, index, source, accumulate=True)
+
+
+@decomposes(aten.index_copy)
+def index_copy(x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
+    return _write_slices(x, dim, index, source, accumulate=False)
+
+
+@decomposes(aten.index_fill)
+def index_fill(x: Expr, dim: int, index: Expr, fill: Operand) -> Expr:
+    require(x.rank)
+    source = full((), stored(fill, x.dtype), x.dtype)
+    return _write_slices(x, dim, _wrapped(index, x.sizes[dim]), source, accumulate=False)
+
+
+@decomposes(aten.embedding)
+def embedding(table: Expr, index: Expr, *options: Any) -> Expr:
+    require(table.rank == 2)
+    return read(table, result().sizes, [*[None] * index.rank, 1], {0: index.unsqueeze(-1)})
+
+
+@decomposes(aten.embedding_dense_backward)
+def embedding_backward(grad: Expr, index: Expr, rows: int, padding: int, by_count: bool) -> Expr:
+    require(not by_count and grad.sizes[:-1] == index.sizes)
+    dims, index = [*[None] * index.rank, 1], index.unsqueeze(-1)
+    grad = grad if padding < 0 else where(index == padding, 0, grad)
+    return write(filled(result(), 0), grad, dims, {0: index}, accumulate=True)
+
+
+def _wrapped(index: Expr, size: Size) -> Expr:
+    return where(index < 0, index + size, index)
+
+
+def _advanced(x: Expr, given: Sequence[Expr | None]) -> tuple[list[Size], list[Any], Indices]:
+    """NumPy's advanced indexing: the sizes of the selection, and where its elements lie."""
+    indexed = {dim: index for dim, index in enumerate(given) if index is not None}
+    require(indexed and all(index.dtype == torch.int64 for index in indexed.values()))
+    common = broadcast_sizes(indexed.values())
+    others = [dim for dim in range(x.rank) if dim not in indexed]
+    adjacent = max(indexed) - min(indexed) + 1 == len(indexed)
+    split = min(indexed) if adjacent else 0
+    before, after = others[:split], others[split:]
+    sizes = [*(x.sizes[dim] for dim in before), *common, *(x.sizes[dim] for dim in after)]
+    indices = {
+        dim: _wrapped(index, x.sizes[dim]).reshape((*index.sizes, *[1] * len(after)))
+        for dim, index in indexed.items()
+    }
+    return sizes, [*before, *[None] * len(common), *after], indices
+
+
+@decomposes(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(x: Expr, given: Sequence[Expr | None]) -> Expr:
+    return read(x, *_advanced(x, given))
+
+
+@decomposes(aten.index_put, aten._unsafe_index_put, aten._index_put_impl_)
+def index_put(
+    x: Expr,
+    given: Sequence[Expr | None],
+    source: Expr,
+    accumulate: bool = False,
+    unsafe: bool = False,
+) -> Expr:
+    require(isinstance(source, Expr) and source.dtype == x.dtype)
+    require(not accumulate or x.dtype != torch.bool)
+    mask = given[-1]
+    only_last = all(index is None for index in given[:-1])
+    if only_last and mask is not None and mask.dtype == torch.bool and source.numel == 1:
+        mask = mask.reshape((*mask.sizes, *[1] * (x.rank - len(given) + 1 - mask.rank)))
+        source = source.reshape(())
+        return where(mask, x + source if accumulate else source, x)
+    sizes, dims, indices = _advanced(x, given)
+    require(source.rank <= len(sizes))
+    return write(x, source.expand(sizes), dims, indices, accumulate)

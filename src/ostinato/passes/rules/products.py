@@ -1,0 +1,53 @@
+"""Matrix products. Convolution and attention stay calls, which the planner takes whole."""
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Type
+from ostinato.passes.expr import Expr, Operand, emit, require
+from ostinato.passes.rules.arithmetic import scaled
+from ostinato.passes.rules.table import aten, decomposes
+
+
+@decomposes(aten.mm.default, aten.bmm.default)
+def matmul(a: Expr, b: Expr) -> Expr:
+    """Outer and inner products are left to the loops, which fuse them with their neighbours."""
+    require(a.is_float and a.dtype == b.dtype)
+    *batch, rows, inner = a.sizes
+    columns = b.sizes[-1]
+    if inner == 1:
+        return a * b
+    if rows == columns == 1:
+        return (a * b.transposed).sum(-1)
+    type_ = Type.contiguous(a.dtype, (*batch, rows, columns))
+    return emit(prims.matmul, (a.value, b.value), type_)
+
+
+@decomposes(aten.mv)
+def mv(matrix: Expr, vector: Expr) -> Expr:
+    return matmul(vector.unsqueeze(0), matrix.transposed).squeeze([0])
+
+
+@decomposes(aten.dot, aten.vdot)
+def dot(a: Expr, b: Expr) -> Expr:
+    return (a * b).sum(keepdim=False)
+
+
+def _added(x: Expr, product: Expr, beta: Operand, alpha: Operand) -> Expr:
+    """A factor of zero hides NaNs, as it does in BLAS."""
+    require(x.dtype == product.dtype and product.is_float and alpha != 0)
+    product = scaled(product, alpha)
+    return product if beta == 0 else product + scaled(x, beta)
+
+
+@decomposes(aten.addmm.default, aten.baddbmm.default)
+def addmm(x: Expr, a: Expr, b: Expr, beta: Operand = 1, alpha: Operand = 1) -> Expr:
+    return _added(x, matmul(a, b), beta, alpha)
+
+
+@decomposes(aten.addmv)
+def addmv(x: Expr, matrix: Expr, vector: Expr, beta: Operand = 1, alpha: Operand = 1) -> Expr:
+    return _added(x, mv(matrix, vector), beta, alpha)
+
+
+@decomposes(aten.addr)
+def addr(x: Expr, a: Expr, b: Expr, beta: Operand = 1, alpha: Operand = 1) -> Expr:
+    return _added(x, a.unsqueeze(1) * b, beta, alpha)

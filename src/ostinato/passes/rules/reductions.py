@@ -1,0 +1,155 @@
+"""Sums, extremes, moments and norms."""
+
+import math
+from typing import Any
+
+import torch
+
+from ostinato.ir import prims
+from ostinato.passes.expr import (
+    Dims,
+    Expr,
+    exp,
+    log,
+    power,
+    require,
+    result,
+    sqrt,
+    where,
+)
+from ostinato.passes.rules.table import aten, decomposes
+
+
+@decomposes(aten.sum)
+def total(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    return x.to(result().dtype).sum(dims, keepdim)
+
+
+@decomposes(aten.nansum)
+def nansum(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    require(x.dtype == result().dtype)
+    return where(x != x, 0, x).sum(dims, keepdim)
+
+
+@decomposes(aten.mean)
+def mean(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    return x.to(result().dtype).mean(dims, keepdim)
+
+
+@decomposes(aten.amax, aten.max.default)
+def amax(x: Expr, dims: Dims = None, keepdim: bool = False) -> Expr:
+    return x.amax(dims, keepdim)
+
+
+@decomposes(aten.amin, aten.min.default)
+def amin(x: Expr, dims: Dims = None, keepdim: bool = False) -> Expr:
+    return x.amin(dims, keepdim)
+
+
+@decomposes(aten.aminmax)
+def aminmax(x: Expr, dim: int | None = None, keepdim: bool = False) -> tuple[Expr, Expr]:
+    return x.amin(dim, keepdim), x.amax(dim, keepdim)
+
+
+def _truths(x: Expr, op: prims.Prim, dims: Dims, keepdim: bool) -> Expr:
+    """Unlike other reductions, these take an empty list of dimensions to mean none."""
+    truths = x.to(torch.bool)
+    return truths if dims in ([], ()) else truths.reduce(op, dims, keepdim)
+
+
+@decomposes(aten.any, aten._is_any_true)
+def any_true(x: Expr, dims: Dims = None, keepdim: bool = False) -> Expr:
+    return _truths(x, prims.amax, dims, keepdim)
+
+
+@decomposes(aten.all, aten._is_all_true)
+def all_true(x: Expr, dims: Dims = None, keepdim: bool = False) -> Expr:
+    return _truths(x, prims.amin, dims, keepdim)
+
+
+@decomposes(aten.count_nonzero)
+def count_nonzero(x: Expr, dims: Dims = None) -> Expr:
+    return (x != 0).sum(dims, keepdim=False)
+
+
+@decomposes(aten.equal)
+def equal(a: Expr, b: Expr) -> Expr:
+    require(a.sizes == b.sizes and a.dtype == b.dtype)
+    return all_true(a == b)
+
+
+def _search(x: Expr, op: prims.Prim, dim: int | None) -> Expr:
+    x = x.to(torch.int64) if x.dtype == torch.bool else x
+    return x.reshape((x.numel,)).reduce(op, 0) if dim is None else x.reduce(op, dim)
+
+
+@decomposes(aten.argmax)
+def argmax(x: Expr, dim: int | None = None, keepdim: bool = False) -> Expr:
+    return _search(x, prims.argmax, dim).reshape(result().sizes)
+
+
+@decomposes(aten.argmin)
+def argmin(x: Expr, dim: int | None = None, keepdim: bool = False) -> Expr:
+    return _search(x, prims.argmin, dim).reshape(result().sizes)
+
+
+@decomposes(aten.max.dim)
+def max_with_index(x: Expr, dim: int, keepdim: bool = False) -> tuple[Expr, Expr]:
+    return x.amax(dim, keepdim), argmax(x, dim)
+
+
+@decomposes(aten.min.dim)
+def min_with_index(x: Expr, dim: int, keepdim: bool = False) -> tuple[Expr, Expr]:
+    return x.amin(dim, keepdim), argmin(x, dim)
+
+
+@decomposes(aten.logsumexp)
+def logsumexp(x: Expr, dims: Dims, keepdim: bool = False) -> Expr:
+    x = x.to(result().dtype)
+    peak = x.amax(dims)
+    peak = where(abs(peak) == math.inf, 0, peak)
+    return (log(exp(x - peak).sum(dims)) + peak).reshape(result().sizes)
+
+
+@decomposes(aten.var_mean.correction)
+def var_mean(
+    x: Expr, dims: Dims = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Expr, Expr]:
+    """In float64, as eager's is: a large mean must not swamp a small variance."""
+    freedom = x.count(dims) - (1 if correction is None else correction)
+    require(freedom > 0)  # or eager warns
+    x = x.to(torch.float64)
+    centred = x - x.mean(dims)
+    return (centred * centred).sum(dims, keepdim) / freedom, x.mean(dims, keepdim)
+
+
+@decomposes(aten.std_mean.correction)
+def std_mean(x: Expr, dims: Dims = None, **options: Any) -> tuple[Expr, Expr]:
+    variance, centre = var_mean(x, dims, **options)
+    return sqrt(variance), centre
+
+
+@decomposes(aten.var.correction)
+def var(x: Expr, dims: Dims = None, **options: Any) -> Expr:
+    return var_mean(x, dims, **options)[0]
+
+
+@decomposes(aten.std.correction)
+def std(x: Expr, dims: Dims = None, **options: Any) -> Expr:
+    return sqrt(var(x, dims, **options))
+
+
+@decomposes(aten.linalg_vector_norm)
+def vector_norm(
+    x: Expr, order: float = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Expr:
+    x, order = x.to(result().dtype), float(order)
+    if order == 0:
+        return (x != 0).sum(dims, keepdim)
+    if order == 1 or x.count(dims) == 1:
+        return abs(x).sum(dims, keepdim)
+    if order == 2:
+        return sqrt((x * x).sum(dims, keepdim))
+    if math.isinf(order):
+        return abs(x).reduce(prims.amax if order > 0 else prims.amin, dims, keepdim)
+    return power(power(abs(x), order).sum(dims, keepdim), 1 / order)

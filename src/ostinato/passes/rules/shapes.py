@@ -1,0 +1,199 @@
+"""Factories, copies, and operators that only move elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Type
+from ostinato.passes.expr import (
+    Expr,
+    Operand,
+    emit,
+    filled,
+    iota,
+    replaced,
+    require,
+    result,
+    stored,
+    where,
+)
+from ostinato.passes.layout import strides_like
+from ostinato.passes.rules.indexing import read, write_view
+from ostinato.passes.rules.table import aten, decomposes
+
+# Selecting by position fuses with its neighbours, but visits the whole of a dimension.
+_SHORT_DIMENSION = 4
+
+_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)
+_EMPTIES = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided)
+
+
+@decomposes(*_ZEROS, *_EMPTIES, takes_empty=True)
+def zeros(*args: Any, **options: Any) -> Expr:
+    return filled(result(), 0)
+
+
+@decomposes(aten.ones, aten.ones_like, aten.new_ones, takes_empty=True)
+def ones(*args: Any, **options: Any) -> Expr:
+    return filled(result(), 1)
+
+
+@decomposes(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill)
+def fill(*args: Any, **options: Any) -> Expr:
+    return filled(result(), stored(args[-1], result().dtype))
+
+
+@decomposes(aten.clone, aten._to_copy, aten.lift_fresh_copy)
+def clone(x: Operand, **options: Any) -> Expr:
+    return filled(result(), x)
+
+
+@decomposes(aten.copy)
+def copy(target: Expr, source: Operand, non_blocking: bool = False) -> Expr:
+    return filled(result(), source)
+
+
+@decomposes(aten.arange)
+def arange(*bounds: Operand, **options: Any) -> Expr:
+    require(not any(isinstance(bound, Expr) for bound in bounds))  # they decide the size
+    start = bounds[0] if len(bounds) > 1 else 0
+    step = bounds[2] if len(bounds) > 2 else 1
+    require(result().dtype.is_floating_point or (type(start) is int and type(step) is int))
+    counts = iota(result().numel)
+    if result().dtype.is_floating_point:
+        counts = counts.to(torch.float64)
+    return counts * step + start
+
+
+@decomposes(aten.eye)
+def eye(*sizes: int, **options: Any) -> Expr:
+    rows, columns = result().sizes
+    return iota(rows, 0, 2) == iota(columns)
+
+
+def _diagonals(x: Expr) -> Expr:
+    return iota(x.sizes[-1]) - iota(x.sizes[-2], 0, 2)
+
+
+@decomposes(aten.tril)
+def tril(x: Expr, diagonal: int = 0) -> Expr:
+    return where(_diagonals(x) <= diagonal, x, False)
+
+
+@decomposes(aten.triu)
+def triu(x: Expr, diagonal: int = 0) -> Expr:
+    return where(_diagonals(x) >= diagonal, x, False)
+
+
+def joined(pieces: Sequence[Expr], dim: int) -> Expr:
+    if len(pieces) == 1:
+        return pieces[0]
+    first = pieces[0]
+    sizes = replaced(first.sizes, dim, sum(piece.sizes[dim] for piece in pieces))
+    recorded = result()
+    fits = (recorded.dtype, recorded.sizes) == (first.dtype, sizes)
+    type_ = recorded if fits else Type.contiguous(first.dtype, sizes)
+    return emit(prims.cat, (tuple(piece.value for piece in pieces), dim), type_)
+
+
+@decomposes(aten.cat, takes_empty=True)
+def cat(pieces: Sequence[Expr], dim: int = 0) -> Expr:
+    pieces = [piece.to(result().dtype) for piece in pieces if piece.numel != 0]
+    return joined(pieces, pieces[0].axis(dim))
+
+
+@decomposes(aten.stack)
+def stack(pieces: Sequence[Expr], dim: int = 0) -> Expr:
+    return cat([piece.unsqueeze(dim) for piece in pieces], dim)
+
+
+@decomposes(aten.repeat)
+def repeat(x: Expr, times: Sequence[int]) -> Expr:
+    x = x.expand((*[1] * (len(times) - x.rank), *x.sizes))
+    sizes = [size for pair in zip(times, x.sizes) for size in pair]
+    strides = [stride for own in x.strides for stride in (0, own)]
+    return x.view(sizes, strides).reshape(result().sizes)
+
+
+@decomposes(aten.flip)
+def flip(x: Expr, dims: Sequence[int]) -> Expr:
+    flipped = x.axes(dims) if dims else ()
+    indices = {dim: x.sizes[dim] - 1 - iota(x.sizes[dim], dim, x.rank) for dim in flipped}
+    walked = [None if dim in indices else dim for dim in range(x.rank)]
+    return read(x, x.sizes, walked, indices) if indices else x
+
+
+@decomposes(aten.roll)
+def roll(x: Expr, shifts: Sequence[int], dims: Sequence[int] = ()) -> Expr:
+    if not dims:
+        return roll(x.reshape((x.numel,)), shifts, [0]).reshape(x.sizes)
+    require(x.rank)
+    for shift, dim in zip(shifts, map(x.axis, dims)):
+        moved, size = shift % x.sizes[dim], x.sizes[dim]
+        if moved:
+            x = joined([x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)], dim)
+    return x
+
+
+def padded(x: Expr, margins: Sequence[tuple[int, int]], fill: Operand) -> Expr:
+    """`margins` has what comes before and after each of the last dimensions; none is negative."""
+    margins = [*[(0, 0)] * (x.rank - len(margins)), *margins]
+    sizes = [size + before + after for size, (before, after) in zip(x.sizes, margins)]
+    if tuple(sizes) == x.sizes:
+        return x
+
+    def interior(whole: Expr) -> Expr:
+        offset = sum(before * stride for (before, _), stride in zip(margins, whole.strides))
+        return whole.view(x.sizes, whole.strides, offset)
+
+    border = filled(Type(x.dtype, tuple(sizes), strides_like(sizes, x.strides)), fill)
+    return write_view(border, interior, x)
+
+
+@decomposes(aten.constant_pad_nd)
+def constant_pad(x: Expr, widths: Sequence[int], fill: Operand = 0) -> Expr:
+    margins = list(zip(widths[::2], widths[1::2]))[::-1]
+    for dim, (before, after) in enumerate(margins, x.rank - len(margins)):
+        length = x.sizes[dim] + min(before, 0) + min(after, 0)
+        require(length > 0)
+        x = x.narrow(dim, max(-before, 0), length)
+    margins = [(max(before, 0), max(after, 0)) for before, after in margins]
+    return padded(x, margins, stored(fill, x.dtype))
+
+
+@decomposes(aten.slice_scatter)
+def slice_scatter(
+    x: Expr, source: Expr, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Expr:
+    dim = x.axis(dim)
+    if source.sizes == x.sizes:
+        return source
+    size = x.sizes[dim]
+    first = slice(start, end, step).indices(size)[0]
+    if source.sizes[dim] == 1 and size <= _SHORT_DIMENSION:
+        return where(iota(size, dim, x.rank) == first, source.to(x.dtype), x)
+
+    def window(whole: Expr) -> Expr:
+        stride = whole.strides[dim]
+        return whole.view(source.sizes, replaced(whole.strides, dim, stride * step), first * stride)
+
+    return write_view(x, window, source)
+
+
+@decomposes(aten.select_scatter)
+def select_scatter(x: Expr, source: Expr, dim: int, index: int) -> Expr:
+    return slice_scatter(x, source.unsqueeze(x.axis(dim)), dim, index % x.sizes[dim])
+
+
+@decomposes(aten.slice_backward)
+def slice_backward(grad: Expr, sizes: Any, dim: int, start: int, end: int, step: int) -> Expr:
+    require(grad.rank == len(sizes) and grad.sizes[dim] == len(range(sizes[dim])[start:end:step]))
+    return slice_scatter(zeros(), grad, dim, start, end, step)
+
+
+@decomposes(aten.select_backward)
+def select_backward(grad: Expr, sizes: Any, dim: int, index: int) -> Expr:
+    require(grad.rank == len(sizes) - 1)
+    return select_scatter(zeros(), grad, dim, index)

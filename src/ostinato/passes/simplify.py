@@ -1,0 +1,155 @@
+"""Rewrites each primitive as it is emitted, using only identities that hold bit for bit."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Type, Value
+from ostinato.ir.prims import Kind, Prim
+from ostinato.passes.builder import Builder
+from ostinato.passes.calls import Routine
+
+Constant = float | int | bool
+
+
+def _is_zero(constant: Constant, sign: float) -> bool:
+    """Zero, and of this sign if it is a float."""
+    return constant == 0 and (type(constant) is not float or math.copysign(1, constant) == sign)
+
+
+# `op(x, constant)` is `x`. Adding a positive zero is not: it changes a negative zero.
+_NEUTRAL: dict[Prim, Callable[[Constant], bool]] = {
+    prims.add: lambda c: _is_zero(c, -1),
+    prims.sub: lambda c: _is_zero(c, 1),
+    prims.mul: lambda c: c == 1,
+    prims.div: lambda c: c == 1,
+    prims.floordiv: lambda c: c == 1,
+    prims.both: lambda c: c is True,
+    prims.either: lambda c: c == 0,
+}
+_COMMUTATIVE = frozenset({prims.add, prims.mul, prims.both, prims.either})
+_INVOLUTIONS = frozenset({prims.neg, prims.invert})
+
+
+def as_constant(constant: Constant, dtype: torch.dtype) -> Constant:
+    """As the kind of Python number that elements of `dtype` are."""
+    if dtype.is_floating_point:
+        return float(constant)
+    return bool(constant) if dtype == torch.bool else int(constant)
+
+
+class Simplifier(Builder):
+    """A builder that folds constants and sees through copies.
+
+    A splat, whose elements are all one constant, is a `convert` of that constant. Pointwise nodes
+    take the constant itself, so a splat has memory only if something else reads it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.splats: dict[Value, Constant] = {}
+        self._originals: dict[Value, Value] = {}
+
+    def splat(self, constant: Constant, type_: Type) -> Value:
+        constant = as_constant(constant, type_.dtype)
+        value = super().emit(prims.convert, (constant,), type_)
+        self.splats[value] = constant
+        return value
+
+    def emit(self, op: Prim | Routine, args: tuple[Any, ...], type_: Type) -> Value:
+        if op is prims.convert:
+            return self._convert(args[0], type_)
+        if isinstance(op, Routine) or op is prims.iota:
+            return super().emit(op, args, type_)
+        if op.kind is Kind.POINTWISE:
+            return self._pointwise(op, args, type_)
+        if op is prims.constant and type_.numel == 1 and type_.dtype in prims.NATIVE_DTYPES:
+            return self._literal(args[0], type_)
+        if op in (prims.amax, prims.amin) and args[0].root in self.splats:
+            return self.splat(self.splats[args[0].root], type_)
+        return super().emit(op, args, type_)
+
+    def check(self, condition: Value, what: str) -> None:
+        if self.splats.get(condition.root) is not True:
+            super().check(condition, what)
+
+    def own(self, value: Value) -> Value:
+        if value.base is None or value.base in self.splats:
+            return super().own(value)
+        return super().emit(prims.convert, (value,), value.type)
+
+    def _literal(self, literal: torch.Tensor, type_: Type) -> Value:
+        if type_.device.type != "cpu":
+            return super().emit(prims.constant, (literal,), type_)
+        return self.splat(literal.item(), type_)
+
+    def _convert(self, operand: Value | Constant, type_: Type) -> Value:
+        if not isinstance(operand, Value):
+            return self.splat(operand, type_)
+        own = operand.type
+        if operand.root in self.splats:
+            constant = self.splats[operand.root]
+            if own.dtype == type_.dtype:
+                return self.splat(constant, type_)
+            return self._fold(prims.convert, (constant,), own.dtype, type_)
+        operand = self._originals.get(operand, operand)
+        if operand.type == type_ and operand.base is None:
+            return operand
+        value = super().emit(prims.convert, (operand,), type_)
+        if own.dtype == type_.dtype:
+            self._originals[value] = operand
+        return value
+
+    def _pointwise(self, op: Prim, args: tuple[Any, ...], type_: Type) -> Value:
+        operands = [self._simplest(arg) for arg in args]
+        if op is prims.where:
+            condition, yes, no = operands
+            if not isinstance(condition, Value):
+                return self._same(yes if condition else no, type_)
+            return super().emit(op, tuple(operands), type_)
+        constants = [operand for operand in operands if not isinstance(operand, Value)]
+        if len(constants) == len(operands):
+            dtype = next((arg.type.dtype for arg in args if isinstance(arg, Value)), type_.dtype)
+            return self._fold(op, tuple(operands), dtype, type_)
+        if constants and op in _COMMUTATIVE and not isinstance(operands[0], Value):
+            operands.reverse()
+        if constants and op in _NEUTRAL and isinstance(operands[0], Value):
+            constant = as_constant(constants[0], type_.dtype)
+            if _NEUTRAL[op](constant):
+                return self._same(operands[0], type_)
+            if op is prims.div and _has_exact_reciprocal(constant):
+                return super().emit(prims.mul, (operands[0], 1 / constant), type_)
+        if op in _INVOLUTIONS:
+            inner = self.definitions.get(operands[0])
+            if inner and inner.op is op:
+                return self._same(inner.args[0], type_)
+        return super().emit(op, tuple(operands), type_)
+
+    def _simplest(self, arg: Any) -> Any:
+        """What a pointwise node, which broadcasts and takes any layout, can use in its place."""
+        if not isinstance(arg, Value):
+            return arg
+        constant = self.splats.get(arg.base or arg)
+        return self._originals.get(arg, arg) if constant is None else constant
+
+    def _same(self, operand: Value | Constant, type_: Type) -> Value:
+        if isinstance(operand, Value):
+            return self.conform(operand, type_)
+        return self.splat(operand, type_)
+
+    def _fold(
+        self, op: Prim, constants: tuple[Constant, ...], dtype: torch.dtype, type_: Type
+    ) -> Value:
+        key = (op, repr(constants), dtype, type_.dtype)
+        if key not in self._known:
+            operands = [torch.tensor(c, dtype=dtype, device="cpu") for c in constants]
+            self._known[key] = op.reference(Type(type_.dtype), *operands).item()
+        return self.splat(self._known[key], type_)
+
+
+def _has_exact_reciprocal(constant: Constant) -> bool:
+    fraction, exponent = math.frexp(constant)
+    return abs(fraction) == 0.5 and abs(exponent) < 100
