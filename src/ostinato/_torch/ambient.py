@@ -1,0 +1,56 @@
+"""The state of torch that changes what a call computes, as functions that take no arguments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+_C = torch._C
+Probe = Callable[[], Any]
+
+saved_tensor_hooks: Probe = partial(_C._autograd._top_saved_tensors_default_hooks, True)
+function_mode_count: Probe = _C._len_torch_function_stack
+dispatch_mode_count: Probe = _C._len_torch_dispatch_stack
+forward_level: Probe = partial(vars(torch.autograd.forward_ad).__getitem__, "_current_level")
+
+#: With another answer than this, something must see each operator, so the call is eager.
+QUIET: dict[Probe, tuple[Any, str]] = {
+    dispatch_mode_count: (0, "a TorchDispatchMode is active"),
+    _C._are_functorch_transforms_active: (False, "a torch.func transform is active"),
+    forward_level: (-1, "forward-mode differentiation is active"),
+    _C._is_tracing: (False, "torch.jit.trace is running"),
+    _C.is_anomaly_enabled: (False, "anomaly detection is on"),
+}
+
+#: A recording holds for the answers that it was made under.
+GUARDED: tuple[Probe, ...] = (
+    *QUIET,
+    function_mode_count,
+    _C.is_grad_enabled,
+    _C.is_inference_mode_enabled,
+    _C.get_default_dtype,
+    _C._is_any_autocast_enabled,
+)
+
+#: Guarded as well when autocast is on.
+AUTOCAST: tuple[Probe, ...] = tuple(
+    partial(getter, device)
+    for getter in (_C.is_autocast_enabled, _C.get_autocast_dtype)
+    for device in ("cpu", "cuda")
+)
+any_autocast: Probe = _C._is_any_autocast_enabled
+
+#: Switches that torch's C++ consults above the recorder, by the operators whose choice they steer.
+SWITCHES: dict[str, tuple[Probe, ...]] = {
+    "scaled_dot_product": (_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled),
+    "_safe_softmax": (_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled),
+}
+
+#: Process-wide settings that a call must leave as it found them.
+RESTORED: tuple[Probe, ...] = (
+    *GUARDED,
+    *AUTOCAST,
+    _C.get_num_threads,
+    _C._get_deterministic_algorithms,
+)

@@ -1,0 +1,163 @@
+"""Private names for watching a real call: modes, storages, schemas and version counters."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ostinato._torch.ops import OpOverload
+
+aten = torch.ops.aten
+READ_SCALAR = aten._local_scalar_dense.default
+ZERO_TENSOR = aten._efficientzerotensor.default
+OPERATOR_TYPES = (OpOverload, torch._ops.OpOverloadPacket)
+TENSOR_HOOKS = (
+    torch._C.TensorBase._backward_hooks,
+    torch._C.TensorBase._post_accumulate_grad_hooks,
+)
+ENGINE = torch._C._ImperativeEngine
+NATIVE_MODULE = torch._C
+unseen_by_function_modes = torch._C.DisableTorchFunction
+function_mode_is_on = torch._C._is_torch_function_mode_enabled
+increment_versions = torch._C._increment_version
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that neither imports Dynamo nor raises torch's process-wide mode flags."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> "DispatchMode":
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Use tensors without any mode or transform noticing."""
+    with unseen_by_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
+
+
+def function_modes() -> list[TorchFunctionMode]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def only_sets_default_device(mode: TorchFunctionMode) -> bool:
+    return type(mode) is DeviceContext
+
+
+def call_past_overrides(func: Callable[..., Any], kinds: Any, args: Any, kwargs: Any) -> Any:
+    """Call `func` itself, while what it calls in turn still reaches the active function mode."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, kinds, args, kwargs)
+    if isinstance(func, types.FunctionType) and set(_OVERRIDE_CHECKS) & set(func.__code__.co_names):
+        return _without_override_checks(func)(*args, **kwargs)
+    with torch.overrides._pop_mode_temporarily():
+        return func(*args, **kwargs)
+
+
+@functools.cache
+def _without_override_checks(func: types.FunctionType) -> types.FunctionType:
+    """For releases of torch that lack `redispatch_function`."""
+    scope = func.__globals__ | dict.fromkeys(_OVERRIDE_CHECKS, lambda *_: False)
+    twin = types.FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
+    twin.__kwdefaults__ = func.__kwdefaults__
+    return twin
+
+
+def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+    """Names a tensor's memory without keeping it; the name is not reused while this lives."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` or functionalisation wraps it."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return wrapped or torch._is_functional_tensor(tensor)
+
+
+def transforms_are_active() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_level() >= 0
+
+
+def forward_level() -> int:
+    return torch.autograd.forward_ad._current_level
+
+
+def decomposed(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run torch's own C++ composite for `op`, never a Python decomposition registered for it."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs `op` as other operators. It arrives whole only under inference mode."""
+    name, has = op.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    return has(name, _COMPOSITE) and not has(name, torch._C.DispatchKey.CPU)
+
+
+@functools.cache
+def argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@functools.cache
+def out_names(op: OpOverload) -> frozenset[str]:
+    return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+# These update running statistics in training, which their schemas do not say.
+_HIDDEN_WRITES = {
+    "aten::native_batch_norm",
+    "aten::cudnn_batch_norm",
+    "aten::miopen_batch_norm",
+    "aten::batch_norm_update_stats",
+}
+
+
+@functools.cache
+def _declared_writes(op: OpOverload) -> tuple[str, ...]:
+    if op._schema.name in _HIDDEN_WRITES:
+        return ("running_mean", "running_var", *sorted(out_names(op)))
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments whose memory this call changes."""
+    names = _declared_writes(op)
+    if not names:
+        return []
+    given = dict(zip(argument_names(op), args)) | kwargs
+    if op._schema.name in _HIDDEN_WRITES and not given.get("training", True):
+        names = names[2:]
+    return [given[name] for name in names if given.get(name) is not None]

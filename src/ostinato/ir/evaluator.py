@@ -1,0 +1,143 @@
+"""The reference meaning of a recipe, in Python."""
+
+import gc
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ostinato._torch.recording import is_transformed, is_zero_tensor
+from ostinato.ir import recipe as r
+from ostinato.ir.graph import Type
+
+
+def start(recipe: r.Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The slots before the first step."""
+    return [args, kwargs, *[r.ABSENT] * (recipe.slots - 2)]
+
+
+def first_miss(steps: Iterable[r.Step], slots: list[Any]) -> r.Step | None:
+    """Run guards until one misses."""
+    for step in steps:
+        try:
+            if not run_step(step, slots):
+                return step
+        except Exception:
+            if not isinstance(step, r.Apply):
+                raise
+            return step
+    return None
+
+
+def finish(recipe: r.Recipe, slots: list[Any], outputs: Sequence[Any]) -> Any:
+    """Apply the effects, and give the result."""
+    _fill(slots, recipe.outputs, outputs)
+    for step in recipe.after:
+        run_step(step, slots)
+    return slots[recipe.result]
+
+
+def run_step(step: r.Step, slots: list[Any]) -> bool:
+    """Fill the step's slots; say whether it passed."""
+    match step:
+        case r.Known():
+            slots[step.out] = step.value
+        case r.Attribute():
+            slots[step.out] = attribute(slots[step.of], step.descriptor)
+        case r.Namespace():
+            slots[step.out] = namespace(slots[step.of])
+        case r.Fields():
+            found = slots[step.of]
+            if dict.keys(found) & step.watched != set(step.keys):
+                return False
+            _fill(slots, step.outs, [dict.__getitem__(found, key) for key in step.keys])
+        case r.Entries():
+            found = slots[step.of]
+            keys, values = list(dict.keys(found)), list(dict.values(found))
+            return _fill(slots, step.keys, keys) and _fill(slots, step.values, values)
+        case r.Items():
+            return _fill(slots, step.outs, items(slots[step.of]))
+        case r.Apply():
+            slots[step.out] = step.function(*[slots[arg] for arg in step.args])
+        case r.Pack():
+            slots[step.out] = step.kind(slots[item] for item in step.items)
+        case r.Is():
+            return slots[step.of] is step.value
+        case r.TypeIs():
+            return type(slots[step.of]) is step.kind
+        case r.Equals():
+            return equals(slots[step.of], step.value)
+        case r.Same():
+            return slots[step.of] is slots[step.other]
+        case r.Distinct():
+            return len({id(slots[slot]) for slot in step.slots}) == len(step.slots)
+        case r.TensorIs():
+            return tensor_is(slots[step.of], step)
+        case r.Apart():
+            return apart([slots[s] for s in step.written], [slots[s] for s in step.read])
+    return True
+
+
+def attribute(owner: Any, descriptor: Any) -> Any:
+    try:
+        return descriptor.__get__(owner, type(owner))
+    except (AttributeError, ValueError):
+        return r.ABSENT
+
+
+def namespace(owner: Any) -> dict[str, Any]:
+    if issubclass(type(owner), type):  # A class shows only a proxy of its dict.
+        return gc.get_referents(type.__dict__["__dict__"].__get__(owner))[0]
+    return object.__getattribute__(owner, "__dict__")
+
+
+def items(sequence: Any) -> list[Any]:
+    kind: Any = list if issubclass(type(sequence), list) else tuple
+    return list(kind.__iter__(sequence))
+
+
+def equals(found: Any, expected: Any) -> bool:
+    if type(found) is not type(expected):
+        return False
+    if isinstance(expected, float):
+        return struct.pack("d", found) == struct.pack("d", expected)
+    return bool(found == expected)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    type_ = Type.of(tensor)
+    unusual = type_.opaque or type_.conj or type_.neg
+    return not (unusual or is_transformed(tensor) or is_zero_tensor(tensor))
+
+
+def tensor_is(found: Any, step: r.TensorIs) -> bool:
+    if type(found) is not step.kind or not is_plain(found):
+        return False
+    seen = Type.of(found), found.requires_grad, found.is_inference()
+    return seen == (step.type, step.requires_grad, step.inference)
+
+
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of a tensor's first byte and of the one after its last."""
+    first = tensor.data_ptr()
+    return first, first + Type.of(tensor).extent * tensor.element_size()
+
+
+def apart(written: Sequence[torch.Tensor], read: Sequence[torch.Tensor]) -> bool:
+    spans = [(*span(t), is_written) for is_written, ts in enumerate((read, written)) for t in ts]
+    any_end = written_end = 0
+    for first, end, is_written in sorted(s for s in spans if s[0] != s[1]):
+        if first < (any_end if is_written else written_end):
+            return False
+        any_end = max(any_end, end)
+        written_end = max(written_end, end) if is_written else written_end
+    return True
+
+
+def _fill(slots: list[Any], outs: Sequence[r.Slot], values: Sequence[Any]) -> bool:
+    if len(outs) != len(values):
+        return False
+    for out, value in zip(outs, values):
+        slots[out] = value
+    return True

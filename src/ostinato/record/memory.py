@@ -1,0 +1,164 @@
+"""Which value of the graph each real tensor is, judged by the memory that it looks at."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.recording import is_zero_tensor, storage_of, unseen
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import prims
+from ostinato.ir.graph import Shift, Type, Value
+from ostinato.record.tape import Tape
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Region:
+    """The memory of a root value: its storage, and the byte at which it starts there."""
+
+    storage: object
+    start: int
+    #: For memory that NumPy can change unseen, a tensor over it and what it held at first.
+    foreign: tuple[Tensor, Tensor] | None = None
+    #: Positions of run-time views into it.
+    positions: list[tuple[Value, int]] = field(default_factory=list)
+
+
+class Memory:
+    """Holds no tensor made inside the call: a reference would stop autograd from reusing it."""
+
+    def __init__(self, tape: Tape, known: dict[int, Tensor] | None) -> None:
+        """`known` has, by id, the tensors that may become inputs; None lets any become one."""
+        self.tape = tape
+        self.known = known
+        self.inputs: dict[Value, Tensor] = {}
+        self.regions: dict[Value, Region] = {}
+        self.written: set[Value] = set()
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._roots: dict[object, list[Value]] = {}
+
+    def value_of(self, tensor: Tensor) -> Value:
+        value = self.peek(tensor)
+        if value is None:
+            value = self._discover(tensor)
+            self.bind(tensor, value)
+        region = self.regions.get(value.root)
+        if region and region.foreign:
+            with unseen():
+                if not torch.equal(*region.foreign):
+                    raise Unsupported("it changes a NumPy array that a tensor shares")
+        return value
+
+    def peek(self, tensor: Tensor) -> Value | None:
+        entry = self._values.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+    def bind(self, tensor: Tensor, value: Value) -> Value:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def result(self, tensor: Tensor, operands: Sequence[Value]) -> Value:
+        """The value of a call's result: a view of an operand's memory, or new memory."""
+        type_ = Type.of(tensor)
+        if type_.opaque or is_zero_tensor(tensor):
+            return self.bind(tensor, Value(type_))
+        storage = storage_of(tensor)
+        for operand in operands:
+            region = self.regions.get(operand.root)
+            if region and region.storage == storage:
+                return self.bind(tensor, self._view(tensor, type_, operand.root, operand.shifts))
+        if storage in self._roots:
+            raise Unsupported("an operator gives memory that none of its operands holds")
+        return self.bind(tensor, self.own(tensor, Value(type_), storage))
+
+    def own(self, tensor: Tensor, root: Value, storage: object = None) -> Value:
+        """Make `root` the owner of the memory that `tensor` spans."""
+        storage = storage or storage_of(tensor)
+        self.regions[root] = Region(storage, int(tensor.storage_offset()) * tensor.element_size())
+        self._roots.setdefault(storage, []).append(root)
+        return root
+
+    def literal(self, tensor: Tensor) -> Value:
+        """A tensor that was made from Python data."""
+        with unseen():
+            copy = tensor.detach().clone()
+        if copy.stride() != tensor.stride():
+            raise Unsupported("it makes a tensor over part of a NumPy array")
+        value = self.own(tensor, self.tape.prim(prims.constant, Type.of(tensor), copy))
+        if not tensor.untyped_storage().resizable() and tensor.numel():
+            self.regions[value].foreign = tensor, copy
+        return self.bind(tensor, value)
+
+    def note_write(self, value: Value) -> None:
+        if value.type.opaque:
+            raise Unsupported("it writes in place to a sparse, nested or quantised tensor")
+        if self.regions[value.root].foreign:
+            raise Unsupported("it writes to a tensor that shares a NumPy array's memory")
+        self.written.add(value.root)
+
+    def fits(self, tensor: Tensor, root: Value) -> bool:
+        """Whether `tensor` lies within the memory of `root`."""
+        size, region = tensor.element_size(), self.regions[root]
+        first = tensor.storage_offset() * size - region.start
+        last = first + Type.of(tensor).extent * size
+        inside = first >= 0 and last <= root.type.extent * root.type.dtype.itemsize
+        return tensor.numel() == 0 or (inside and first % size == 0)
+
+    def forget(self, root: Value) -> None:
+        """The storage of `root` has been reallocated; older views of it are no longer known."""
+        self._roots[self.regions[root].storage].remove(root)
+        self._values = {key: pair for key, pair in self._values.items() if pair[1].root is not root}
+
+    def _view(self, tensor: Tensor, type_: Type, root: Value, shifts: tuple[Shift, ...]) -> Value:
+        if type_.numel == 0:
+            return Value(type_, root)
+        if not self.fits(tensor, root):
+            raise Unsupported("it looks at memory outside the tensor that it was given")
+        size = tensor.element_size()
+        offset = (tensor.storage_offset() * size - self.regions[root].start) // size
+        if shifts:
+            if size != root.type.dtype.itemsize:
+                raise Unsupported("it reinterprets the dtype of a slice whose position changes")
+            now = dict(self.regions[root].positions)
+            offset -= sum(now[shift.index] * shift.step for shift in shifts)
+        return Value(type_, root, offset, shifts)
+
+    def _discover(self, tensor: Tensor) -> Value:
+        type_ = Type.of(tensor)
+        if self.known is not None and id(tensor) in self.known:
+            return self._input(tensor, type_)
+        if is_zero_tensor(tensor):
+            return self.zeros(type_)
+        if not type_.opaque:
+            # Autograd and `.data` make tensors over known memory without any operator.
+            for root in self._roots.get(storage_of(tensor), ()):
+                given = root in self.inputs
+                if self.regions[root].positions or (given and self.known is None):
+                    break
+                if self.fits(tensor, root) and (not given or root.type == type_):
+                    view = self._view(tensor, type_, root, ())
+                    layout = (root, type_.sizes, type_.strides, view.offset)
+                    self.tape.call(aten.as_strided.default, layout, [view])
+                    return view
+        if self.known is None:
+            return self._input(tensor, type_)
+        raise Unsupported(
+            "it uses a tensor that none of its arguments, variables or attributes leads to",
+            advice="Pass that tensor as an argument.",
+        )
+
+    def zeros(self, type_: Type) -> Value:
+        """Real zeros for one of forward-mode differentiation's tensors without memory."""
+        value = Value(Type.contiguous(type_.dtype, type_.sizes, type_.device))
+        options = {"dtype": type_.dtype, "device": type_.device}
+        self.tape.call(aten.zeros.default, [list(type_.sizes)], [value], options)
+        return value
+
+    def _input(self, tensor: Tensor, type_: Type) -> Value:
+        value = Value(type_)
+        self.inputs[value] = tensor
+        return value if type_.opaque else self.own(tensor, value)

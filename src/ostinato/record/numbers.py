@@ -1,0 +1,346 @@
+"""Stand-ins for Python numbers that change between calls; they record the arithmetic done on them.
+
+They are no subclass of `float` or `int`, since C code would then read them unseen. Whatever cannot
+be recorded *pins* a stand-in: the recording then holds for its present value alone.
+"""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Type, Value
+from ostinato.ir.prims import Prim
+from ostinato.record.tape import Tape
+
+FLOAT, INT, BOOL = Type.of(0.0), Type.of(0), Type.of(False)
+FLOATS = (float, numpy.float64)
+
+# Below this an int is exact as a float, and no sum of two overflows. Every `Int` is checked for it.
+INT_LIMIT = 2**53
+
+_ARITHMETIC: dict[str, Prim] = {
+    "add": prims.add,
+    "sub": prims.sub,
+    "mul": prims.mul,
+    "truediv": prims.div,
+    "pow": prims.power,
+    "floordiv": prims.floordiv,
+    "mod": prims.mod,
+}
+_COMPARISONS: dict[str, tuple[Prim, bool]] = {  # and whether to swap the operands
+    "eq": (prims.eq, False),
+    "ne": (prims.ne, False),
+    "lt": (prims.lt, False),
+    "le": (prims.le, False),
+    "gt": (prims.lt, True),
+    "ge": (prims.le, True),
+}
+
+#: Every stand-in that exists, so that none outlives its call.
+alive: "weakref.WeakValueDictionary[int, Number]" = weakref.WeakValueDictionary()
+
+
+class Number:
+    __slots__ = ("__weakref__", "_real", "_tape", "_value")
+    __array_priority__ = -1
+
+    def __init__(self, tape: Tape, value: Value, real: Any) -> None:
+        self._tape, self._real = tape, real
+        self._value: Value | None = value
+        alive[id(self)] = self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(self._real, name):  # Asking for what a number lacks depends on no value.
+            return getattr(self._real, name)
+        return getattr(pin(self), name)
+
+    def __bool__(self) -> bool:
+        return bool(compare("ne", self, 0))
+
+    def __pos__(self) -> "Number":
+        return self
+
+    def __neg__(self) -> Any:
+        return unary(operator.neg, prims.neg, self)
+
+    def __abs__(self) -> Any:
+        return unary(abs, prims.absolute, self)
+
+    def __trunc__(self) -> Any:
+        return to_int(math.trunc, prims.trunc, self)
+
+    def __floor__(self) -> Any:
+        return to_int(math.floor, prims.floor, self)
+
+    def __ceil__(self) -> Any:
+        return to_int(math.ceil, prims.ceil, self)
+
+    def __round__(self, digits: Any = None) -> Any:
+        return to_int(round, prims.nearest, self) if digits is None else round(pin(self), digits)
+
+    def __copy__(self) -> "Number":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Number":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self._real), (pin(self),)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return numpy.array(pin(self), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(ufunc, method)(*pin_all(args), **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*pin_all(args), **pin_all(kwargs or {}))
+
+
+class Float(Number):
+    __slots__ = ()
+
+
+class Int(Number):
+    __slots__ = ()
+
+    def __index__(self) -> int:
+        return pin(self)
+
+
+def is_number(thing: Any) -> bool:
+    return type(thing) is Float or type(thing) is Int
+
+
+def real(thing: Any) -> Any:
+    """The present value, for use where the recording does not come to depend on it."""
+    return thing._real if is_number(thing) else thing
+
+
+def value_of(thing: Any) -> Value | None:
+    """The graph's value for a stand-in that still varies."""
+    return thing._value if is_number(thing) and thing._tape.live else None
+
+
+def operand(thing: Any) -> Any:
+    return value_of(thing) or real(thing)
+
+
+def tape_of(number: Number) -> Tape:
+    return number._tape
+
+
+def pin(thing: Any) -> Any:
+    """The present value, which the recording now requires."""
+    if not is_number(thing):
+        return thing
+    tape = thing._tape
+    if value := value_of(thing):
+        thing._value = None
+        with tape.working():
+            require_equal(tape, value, thing._real)
+    return thing._real
+
+
+def pin_all(tree: Any) -> Any:
+    return map_numbers(tree, pin)
+
+
+def map_numbers(tree: Any, change: Callable[[Any], Any]) -> Any:
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind([map_numbers(item, change) for item in tree])
+    if kind is dict:
+        return {key: map_numbers(item, change) for key, item in tree.items()}
+    if kind is slice:
+        return slice(*map_numbers((tree.start, tree.stop, tree.step), change))
+    return change(tree) if is_number(tree) else tree
+
+
+def require_equal(tape: Tape, value: Value, expected: Any) -> None:
+    if value in tape.number_inputs:
+        tape.pinned.add(value)
+        return
+    what = f"a number that Python reads, which was {expected!r}"
+    if expected != expected:
+        tape.check(tape.prim(prims.ne, BOOL, value, value), what)
+        return
+    expected = float(expected) if value.type == FLOAT else expected
+    tape.check(tape.prim(prims.eq, BOOL, value, expected), what)
+    if value.type == FLOAT and expected == 0:
+        sign = tape.prim(prims.div, FLOAT, 1.0, value)
+        tape.check(tape.prim(prims.eq, BOOL, sign, math.copysign(math.inf, expected)), what)
+
+
+def stand_in(tape: Tape, value: Value, number: Any) -> Any:
+    """`number` as a stand-in for `value` if it can be one, else pinned."""
+    if type(number) in FLOATS:
+        return Float(tape, value, number)
+    if type(number) is int and abs(number) < INT_LIMIT:
+        _require_small(tape, tape.prim(prims.convert, FLOAT, value))
+        return Int(tape, value, number)
+    require_equal(tape, value, number)
+    return number
+
+
+def item(tape: Tape, tensor: Value, number: Any) -> Any:
+    """What `item()` gives for a tensor of one element."""
+    if isinstance(number, complex):
+        tape.refuse("it reads a complex number out of a tensor")
+        return number
+    return stand_in(tape, tape.prim(prims.convert, Type.of(number), tensor), number)
+
+
+def _require_small(tape: Tape, as_float: Value) -> None:
+    size = tape.prim(prims.absolute, FLOAT, as_float)
+    tape.check(tape.prim(prims.lt, BOOL, size, float(INT_LIMIT)), "an integer stays below 2**53")
+
+
+def _require_finite(tape: Tape, value: Value) -> None:
+    """Where C gives infinity or NaN, Python raises or turns to complex numbers."""
+    size = tape.prim(prims.absolute, FLOAT, value)
+    tape.check(tape.prim(prims.lt, BOOL, size, math.inf), "a number stays finite")
+
+
+def _tape_for(*things: Any) -> Tape | None:
+    """The tape, if one of `things` varies and all are numbers that it can hold."""
+    for thing in map(real, things):
+        if type(thing) not in FLOATS and not (
+            type(thing) in (int, bool) and abs(thing) < INT_LIMIT
+        ):
+            return None
+    return next((thing._tape for thing in things if value_of(thing)), None)
+
+
+def _as(tape: Tape, type_: Type, thing: Any) -> Any:
+    value = value_of(thing)
+    if value is None:
+        return (float if type_ == FLOAT else int)(real(thing))
+    return value if value.type == type_ else tape.prim(prims.convert, type_, value)
+
+
+def _attempt(function: Callable[..., Any], *things: Any) -> Any:
+    """The real result. An error depends on the values, and the caller may catch it."""
+    try:
+        return function(*map(real, things))
+    except (ArithmeticError, ValueError):
+        pin_all(things)
+        raise
+
+
+def arithmetic(name: str, left: Any, right: Any) -> Any:
+    function, prim = getattr(operator, name), _ARITHMETIC[name]
+    tape = _tape_for(left, right)
+    if tape is None:
+        return function(pin(left), pin(right))
+    result = _attempt(function, left, right)
+    if type(result) is int:
+        recordable = name != "pow" and abs(result) < INT_LIMIT
+    else:
+        recordable = type(result) in FLOATS and name not in ("floordiv", "mod")
+        recordable &= name not in ("pow", "truediv") or abs(result) < math.inf
+    if not recordable:
+        return function(pin(left), pin(right))
+    with tape.working():
+        type_ = INT if type(result) is int else FLOAT
+        a, b = _as(tape, type_, left), _as(tape, type_, right)
+        if name in ("truediv", "floordiv", "mod") and isinstance(b, Value):
+            tape.check(tape.prim(prims.ne, BOOL, b, 0), "a divisor is not zero")
+        if name == "mul" and type_ == INT:
+            wide = _as(tape, FLOAT, left), _as(tape, FLOAT, right)
+            _require_small(tape, tape.prim(prims.mul, FLOAT, *wide))
+        value = tape.prim(prim, type_, a, b)
+        if name == "pow":
+            _require_finite(tape, value)
+        result = stand_in(tape, value, result)
+    return result
+
+
+def compare(name: str, left: Any, right: Any) -> Any:
+    function, (prim, swap) = getattr(operator, name), _COMPARISONS[name]
+    tape = _tape_for(left, right)
+    if tape is None:
+        return function(pin(left), pin(right))
+    result = function(real(left), real(right))
+    with tape.working():
+        type_ = FLOAT if any(type(real(side)) in FLOATS for side in (left, right)) else INT
+        sides = [_as(tape, type_, side) for side in ((right, left) if swap else (left, right))]
+        holds = tape.prim(prim, BOOL, *sides)
+        holds = holds if result else tape.prim(prims.invert, BOOL, holds)
+        tape.check(holds, f"a comparison of numbers, which was {bool(result)}")
+    return result
+
+
+def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
+    """A function that keeps its operand's type and never fails."""
+    result = function(real(number))
+    if value := value_of(number):
+        with number._tape.working():
+            result = stand_in(number._tape, number._tape.prim(prim, value.type, value), result)
+    return result
+
+
+def real_function(function: Callable[..., Any], prim: Prim, *things: Any) -> Any:
+    """One of `math`'s functions on floats, or `float` itself."""
+    tape = _tape_for(*things)
+    if tape is None or not math.isfinite(result := _attempt(function, *things)):
+        return function(*pin_all(things))
+    with tape.working():
+        value = tape.prim(prim, FLOAT, *(_as(tape, FLOAT, thing) for thing in things))
+        if prim is not prims.convert:
+            _require_finite(tape, value)
+        result = Float(tape, value, result)
+    return result
+
+
+def to_int(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
+    if type(number) is Int:
+        return number
+    result, value = _attempt(function, number), value_of(number)
+    if value is None or abs(result) >= INT_LIMIT:
+        return function(pin(number))
+    tape = number._tape
+    with tape.working():
+        _require_small(tape, value)
+        whole = tape.prim(prims.convert, INT, tape.prim(prim, FLOAT, value))
+        result = Int(tape, whole, result)
+    return result
+
+
+def _method(handler: Callable[[str, Any, Any], Any], name: str, reflected: bool = False) -> Any:
+    def method(self: Number, other: Any) -> Any:
+        if isinstance(other, torch.Tensor):
+            return NotImplemented
+        return handler(name, other, self) if reflected else handler(name, self, other)
+
+    return method
+
+
+def _pinned(name: str, left: Any, right: Any) -> Any:
+    function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    return function(pin(left), pin(right))
+
+
+def _pinning(function: Callable[..., Any]) -> Any:
+    return lambda self, *args: function(pin(self), *args)
+
+
+for _name in _COMPARISONS:
+    setattr(Number, f"__{_name}__", _method(compare, _name))
+for _name in (*_ARITHMETIC, "divmod", "and", "or", "xor", "lshift", "rshift"):
+    _handler = arithmetic if _name in _ARITHMETIC else _pinned
+    setattr(Number, f"__{_name}__", _method(_handler, _name))
+    setattr(Number, f"__r{_name}__", _method(_handler, _name, reflected=True))
+for _function in (float, int, complex, hash, repr, str, format, operator.invert):
+    setattr(Number, f"__{_function.__name__}__", _pinning(_function))

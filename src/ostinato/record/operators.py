@@ -1,0 +1,215 @@
+"""The dispatch mode: each ATen call of the real run becomes a node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import recording as private
+from ostinato._torch.ops import OpOverload
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import prims
+from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
+from ostinato.record import numbers
+from ostinato.record.memory import Memory
+from ostinato.record.symbolic import SYMBOLS, number_in
+
+aten = torch.ops.aten
+
+_LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_RESIZES = ("aten::resize_", "aten::resize_as_", "aten::_resize_output_")
+_ABSOLUTE_OFFSETS = ("aten::as_strided", "aten::as_strided_", "aten::as_strided_copy")
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_PRINTS = ("aten::_print",)
+
+
+class Operators(private.DispatchMode):
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self.memory, self.tape = memory, memory.tape
+        #: While a list, scalars read from tensors go there; else each is pinned to its value.
+        self.scalars_read: list[Any] | None = None
+        #: Inputs whose place in their storage the program depends on.
+        self.placed: set[Value] = set()
+        self.generators: list[torch.Generator] = []
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, tape = kwargs or {}, self.tape
+        if tape.busy or not tape.live or func.namespace == "profiler":
+            return func(*_real(args), **_real(kwargs))
+        if private.is_composite(func):
+            with self:
+                return private.decomposed(func, args, kwargs)
+        with private.unseen_by_function_modes():
+            with tape.working():
+                operands = self._operands(func, args, kwargs)
+            # A custom operator's Python runs again at each replay, so it needs no watching.
+            tape.busy = True
+            try:
+                returned = func(*_real(args), **_real(kwargs))
+            except Exception as error:
+                tape.refuse(f"{func} raises {type(error).__name__} inside it")
+                raise
+            finally:
+                tape.busy = False
+            if tape.open:
+                with tape.working():
+                    self._record(func, args, kwargs, operands, returned)
+        return returned
+
+    def _operands(self, func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        if func.namespace in _COLLECTIVES:
+            raise Unsupported(
+                "it calls a collective, which cannot be undone or repeated",
+                advice="Wrap the model and the optimizer's step, and leave the collective outside.",
+            )
+        if func.name() in _PRINTS:
+            raise Unsupported("it prints")
+        if func in _LITERALS:
+            self.memory.literal(args[0])
+        return self._symbolic(args), {name: self._symbolic(arg) for name, arg in kwargs.items()}
+
+    def _symbolic(self, arg: Any) -> Any:
+        if isinstance(arg, Tensor):
+            if type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise Unsupported(f"it uses the tensor subclass {type(arg).__name__}")
+            return self.memory.value_of(arg)
+        if isinstance(arg, list | tuple):
+            return [self._symbolic(item) for item in arg]
+        if isinstance(arg, SYMBOLS):
+            return numbers.operand(number_in(arg))
+        if isinstance(arg, torch.Generator):
+            self.generators.append(arg)
+        elif isinstance(arg, torch.ScriptObject | torch.UntypedStorage | torch.TypedStorage):
+            raise Unsupported(f"it gives an operator a {type(arg).__name__}")
+        return arg
+
+    def _record(self, func: OpOverload, args: Any, kwargs: Any, given: Any, returned: Any) -> None:
+        if func is private.READ_SCALAR:
+            number = numbers.item(self.tape, given[0][0], returned)
+            if self.scalars_read is None:
+                numbers.pin(number)
+            else:
+                self.scalars_read.append(number)
+        elif func is private.ZERO_TENSOR:
+            self.memory.bind(returned, self.memory.zeros(Type.of(returned)))
+        elif func is not aten.lift_fresh.default:
+            if func.name() in _ABSOLUTE_OFFSETS:
+                self.fix_place(given[0][0])
+            if torch.Tag.inplace_view in func.tags or func.name() in _RESIZES:
+                self._change_layout(func, args[0], *given)
+            else:
+                self._call(func, args, kwargs, *given, returned)
+
+    def _call(
+        self, func: OpOverload, args: Any, kwargs: Any, given: Any, options: Any, returned: Any
+    ) -> None:
+        memory = self.memory
+        for name in private.out_names(func) & kwargs.keys():
+            options[name] = self._resized_outs(kwargs[name], options[name])
+        targets = [
+            t for t in leaves(private.written_arguments(func, args, kwargs)) if t is not None
+        ]
+        writes = [memory.value_of(target) for target in targets]
+        for target, value in zip(targets, writes):
+            memory.note_write(value)
+            if Type.of(target) != value.type:
+                raise Unsupported(f"{func} resizes an operand")
+        if writes and torch.is_grad_enabled() and _any_requires_grad(args):
+            for value in writes:  # Autograd keeps the positions of written views as constants.
+                self.pin_positions(value.root)
+        found = leaves((given, tuple(options.values())))
+        operands = writes + [leaf for leaf in found if isinstance(leaf, Value)]
+        results, scalars = [], []
+        for leaf in () if returned is None else leaves(returned):
+            if isinstance(leaf, Tensor):
+                results.append(memory.result(leaf, operands))
+            elif type(leaf) in NUMBER_DTYPES:
+                results.append(Value(Type.of(leaf)))
+                scalars.append((results[-1], leaf))
+            elif leaf is None:
+                results.append(None)
+            else:
+                raise Unsupported(f"{func} returns a {type(leaf).__name__}")
+        self.tape.call(func, given, results, options, writes)
+        for value, scalar in scalars:
+            numbers.require_equal(self.tape, value, scalar)
+
+    def _resized_outs(self, out: Any, value: Any) -> Any:
+        if isinstance(out, list | tuple):
+            return [self._resized_outs(*pair) for pair in zip(out, value)]
+        if out is None or Type.of(out) == value.type:
+            return value
+        return self._grow(out, value, keep=False)
+
+    def _change_layout(self, func: OpOverload, tensor: Tensor, given: Any, options: Any) -> None:
+        """`t_`, `resize_` and their kin: from here on the tensor is another view."""
+        memory, old = self.memory, given[0]
+        if old.type.opaque:
+            raise Unsupported("it reshapes a sparse or nested tensor in place")
+        sources = [arg for arg in given if isinstance(arg, Value)]
+        if func.name() in _RESIZES and not memory.fits(tensor, old.root):
+            self._grow(tensor, old, keep=True)
+        elif (new := memory.result(tensor, sources)).base:
+            self.pin_positions(new.root)
+            layout = (new.root, new.type.sizes, new.type.strides, new.offset)
+            self.tape.call(aten.as_strided.default, layout, [new])
+        else:
+            self._allocate(new)
+
+    def _grow(self, tensor: Tensor, old: Value, keep: bool) -> Value:
+        memory = self.memory
+        if old.root in memory.inputs or old.offset or old.shifts:
+            raise Unsupported("it resizes the memory of a tensor that it was given, or of a slice")
+        memory.forget(old.root)
+        new = memory.bind(tensor, memory.own(tensor, self._allocate(Value(Type.of(tensor)))))
+        if keep and (count := old.root.type.extent):
+            flat = Type(old.type.dtype, (count,), (1,), old.type.device)
+            target, source = Value(flat, new), Value(flat, old.root)
+            for view in (target, source):
+                self.tape.call(aten.as_strided.default, (view.root, [count], [1], 0), [view])
+            self.tape.call(aten.copy_.default, (target, source), [Value(flat, new)], {}, [target])
+        return new
+
+    def _allocate(self, value: Value) -> Value:
+        type_ = value.type
+        options = {"dtype": type_.dtype, "device": type_.device}
+        self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
+        return value
+
+    def fix_place(self, value: Value) -> None:
+        """The program has seen where `value` starts in its storage."""
+        self.pin_positions(value.root)
+        if value.root in self.memory.inputs:
+            self.placed.add(value.root)
+
+    def pin_positions(self, root: Value) -> None:
+        region = self.memory.regions.get(root)
+        for index, position in region.positions if region else ():
+            numbers.require_equal(self.tape, index, position)
+
+    def pin_contents(self, tensor: Tensor) -> None:
+        """The program depends on every element of `tensor`."""
+        value = self.memory.value_of(tensor)
+        with private.unseen():
+            contents = tensor.detach().contiguous().clone()
+        expected = self.tape.prim(prims.constant, Type.of(contents), contents)
+        same = Value(Type.of(True))
+        self.tape.call(aten.equal.default, (value, expected), [same])
+        self.tape.check(same, "the values of a tensor that Python reads")
+
+
+def _any_requires_grad(args: Sequence[Any]) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args))
+
+
+def _real(arg: Any) -> Any:
+    kind = type(arg)
+    if kind is tuple or kind is list:
+        return kind([_real(item) for item in arg])
+    if kind is dict:
+        return {name: _real(item) for name, item in arg.items()}
+    return numbers.real(number_in(arg)) if kind in SYMBOLS else arg

@@ -1,0 +1,56 @@
+"""Whose code a frame runs, and which line of the running stack to show the user."""
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import torch
+
+from ostinato.diagnostics import Source
+
+
+class Owner(enum.IntEnum):
+    OSTINATO = 0
+    PYTHON = 1
+    TORCH = 2
+    LIBRARY = 3
+    USER = 4
+
+
+_OSTINATO = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PYTHON = sysconfig.get_path("stdlib") + os.sep
+
+
+@functools.cache
+def owner_of(file: str) -> Owner:
+    if file.startswith(_OSTINATO):
+        return Owner.OSTINATO
+    if file.startswith(_TORCH):
+        return Owner.TORCH
+    if "site-packages" in file or "dist-packages" in file:
+        return Owner.LIBRARY
+    return Owner.PYTHON if file.startswith((_PYTHON, "<frozen ")) else Owner.USER
+
+
+def model_line() -> Source | None:
+    """The innermost line outside torch, which may be in a library's model."""
+    return _innermost(Owner.LIBRARY)
+
+
+def user_line() -> Source | None:
+    """The innermost line that the user can edit."""
+    return _innermost(Owner.USER) or _innermost(Owner.LIBRARY)
+
+
+def _innermost(least: Owner) -> Source | None:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        file = frame.f_code.co_filename
+        if owner_of(file) >= least:
+            return Source(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
