@@ -3,15 +3,25 @@
 import contextlib
 import ctypes
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from ostinato.diagnostics import Unsupported
 
+_provided: dict[str, Callable[[], int]] = {}
+
+
+def provide(name: str, locate: Callable[[], int]) -> None:
+    """Let code name an address that differs between processes, and so stay fit for the disk."""
+    _provided[name] = locate
+
 
 def find(name: str) -> int | None:
     """The address of a symbol, or None if this process has none by that name."""
+    if name in _provided:
+        return _provided[name]()
     for library in _libraries():
         with contextlib.suppress(AttributeError):
             return ctypes.cast(library[name], ctypes.c_void_p).value

@@ -1,0 +1,165 @@
+"""Native draws that give what eager gives, and leave the default generator where eager does.
+
+They work on the generator's own state, under its own lock, so they mix freely with ATen's draws.
+Each is compared with eager, on a private generator, before its first use.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ostinato._torch import generator as generators
+from ostinato.cpu import engine, symbols, target
+from ostinato.cpu.builder import (
+    DTYPES,
+    Builder,
+    Module,
+    Operand,
+    Type,
+    Value,
+    f64,
+    i32,
+    i64,
+    pointer,
+    ptr,
+    void,
+)
+from ostinato.cpu.random import distributions
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import prims
+
+STATE_BYTES = generators.STATE_BYTES
+
+# Code names these, and so holds neither an address nor an offset that was discovered.
+_STATE, _MUTEX = "ostinato.generator.state", "ostinato.generator.mutex"
+
+
+@dataclass(frozen=True, slots=True)
+class _Method:
+    """One of eager's ways to draw, and an example on which to compare it."""
+
+    fill: Callable[..., None]
+    eager: Callable[..., torch.Tensor]
+    parameters: tuple[float, ...]
+    counts: tuple[int, ...]
+    ulps: int = 0
+
+    def emit(self, state: Value, out: Value, count: Value, *parameters: Value) -> None:
+        name = f"random.{self.fill.__name__}.{out.type.pointee}"
+        out.b.routine(name, lambda b: self.fill(*b.args), void, state, out, count, *parameters)
+
+
+_UNIFORM = _Method(distributions.uniform, torch.Tensor.uniform_, (-0.3, 1.9), (1, 7, 1301))
+_BERNOULLI = _Method(distributions.bernoulli, torch.Tensor.bernoulli_, (0.3,), (1, 7, 1301))
+_BLOCKS = _Method(distributions.normal_by_blocks, torch.Tensor.normal_, (0.3, 1.1), (16, 701), 64)
+_PAIRS = _Method(distributions.normal_by_pairs, torch.Tensor.normal_, (0.3, 1.1), (1, 4, 15, 1), 4)
+_METHODS = {
+    prims.uniform: [_UNIFORM],
+    prims.bernoulli: [_BERNOULLI],
+    prims.normal: [_BLOCKS, _PAIRS],
+}
+
+
+def is_native() -> bool:
+    """Whether native code can reach the default generator, as `save` and `restore` do."""
+    return generators.layout() is not None
+
+
+def supports(prim: prims.Prim, dtype: torch.dtype) -> bool:
+    """Whether `draw` is eager's equal on this build and processor. If not, call ATen."""
+    if not is_native() or dtype not in (torch.float32, torch.float64):
+        return False
+    return all(_agrees(method, dtype, target.current()) for method in _METHODS[prim])
+
+
+def draw(
+    b: Builder,
+    prim: prims.Prim,
+    out: Value,
+    count: Operand,
+    *parameters: Operand,
+    contiguous: bool = True,
+) -> Value:
+    """Fill the dense tensor at `out`, whose strides matter only in being `contiguous` or not.
+
+    The result is true, and nothing has been drawn, if eager would reject the parameters.
+    """
+    size = b.value(count, i64)
+    numbers = [b.value(parameter, f64) for parameter in parameters]
+    assert out.type.pointee is not None
+    valid = _VALID[prim](out.type.pointee, *numbers)
+    with b.when(valid, likely=True), _default_state(b) as state:
+        arguments = (state, out, size, *numbers)
+        if prim is prims.normal:
+            with b.branch((size >= distributions.NORMAL_BLOCK) & contiguous) as arms:
+                for arm, method in zip(arms, (_BLOCKS, _PAIRS)):
+                    with arm:
+                        method.emit(*arguments)
+        else:
+            _METHODS[prim][0].emit(*arguments)
+    return ~valid
+
+
+def save(b: Builder, destination: Value) -> None:
+    """Copy the default generator's state, of `STATE_BYTES`, for `restore`."""
+    with _default_state(b) as state:
+        b.copy(destination, state, STATE_BYTES)
+
+
+def restore(b: Builder, source: Value) -> None:
+    with _default_state(b) as state:
+        b.copy(state, source, STATE_BYTES)
+
+
+@contextlib.contextmanager
+def _default_state(b: Builder) -> Iterator[Value]:
+    b.call("pthread_mutex_lock", i32, b.symbol(_MUTEX))
+    yield b.symbol(_STATE)
+    b.call("pthread_mutex_unlock", i32, b.symbol(_MUTEX))
+
+
+def _layout() -> generators.Layout:
+    layout = generators.layout()
+    if layout is None:
+        raise Unsupported("this build of PyTorch lays its random generator out in an unknown way")
+    return layout
+
+
+symbols.provide(_STATE, lambda: generators.address(torch.default_generator) + _layout().state)
+symbols.provide(_MUTEX, lambda: generators.address(torch.default_generator) + _layout().mutex)
+
+
+def _valid_bounds(element: Type, low: Value, high: Value) -> Value:
+    most = torch.finfo(torch.float64 if element is f64 else torch.float32).max
+    return (low >= -most) & (high <= most) & (low <= high) & (high - low <= most)
+
+
+_VALID: dict[prims.Prim, Callable[..., Value]] = {
+    prims.uniform: _valid_bounds,
+    prims.normal: lambda _, mean, std: std >= 0,
+    prims.bernoulli: lambda _, p: (p >= 0) & (p <= 1),
+}
+
+
+@functools.cache
+def _agrees(method: _Method, dtype: torch.dtype, _: target.Target) -> bool:
+    def generate(module: Module) -> None:
+        with module.function("draw", void, [ptr, pointer(DTYPES[dtype]), i64]) as b:
+            method.emit(*b.args, *map(b.value, method.parameters))
+
+    code = engine.compile(("draw", method.fill.__name__, dtype), generate, quick=True)
+    native = code.function("draw", None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+    ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
+    tolerance = method.ulps * torch.finfo(dtype).eps
+    for count in method.counts:
+        found, expected = torch.empty(2, count, dtype=dtype, device="cpu")
+        native(generators.address(ours) + _layout().state, found.data_ptr(), count)
+        method.eager(expected, *method.parameters, generator=theirs)
+        close = (found - expected).abs().max().item() <= tolerance
+        if not (close and torch.equal(ours.get_state(), theirs.get_state())):
+            return False
+    return True
