@@ -1,12 +1,28 @@
-"""Native code for the steps of a plan.
+"""Native code for the steps of a plan, with each distinct kernel compiled once.
 
-Every kernel is `i32 kernel(ptr* operands, i64 begin, i64 end, ptr scratch)`. It runs the tasks in
-`range(begin, end)` and returns nonzero if a check failed.
+All kernels have the signature that `loops.abi` describes.
 """
 
-from dataclasses import dataclass
+import ctypes
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
-from ostinato.plan.steps import Ref
+import torch
+
+from ostinato.cpu import engine, loops, matmul, target
+from ostinato.cpu.builder import DTYPES, Module, f64, ptr
+from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.graph import Type
+from ostinato.ir.prims import PRIMS
+from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, Ref, Workspace
+
+GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
+    Matmul: matmul.generate,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,3 +37,102 @@ class Launch:
     operands: tuple[Ref, ...]
     tasks: int = 1
     scratch: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """The launches of each step. Their addresses are valid while `code` is held."""
+
+    launches: list[list[Launch]]
+    code: list[engine.Code]
+
+
+def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
+    compiler = _Compiler({step.kernel for step in steps if isinstance(step, Loop)})
+    launches = [compiler.launches(step) for step in steps]
+    return Compiled(launches, [code for code, _ in compiler.built.values()])
+
+
+class _Compiler:
+    def __init__(self, kernels: set[Kernel]) -> None:
+        self.built: dict[Hashable, tuple[engine.Code, list[Piece]]] = {}
+        # Kernels that differ only in their length, as an optimizer's do, share one function.
+        general = {kernel: loops.for_any_size(kernel) for kernel in kernels}
+        uses = Counter(general.values())
+        self.general = {kernel: g for kernel, g in general.items() if g and uses[g] > 1}
+
+    def launches(self, step: Loop | Product | Draw) -> list[Launch]:
+        match step:
+            case Loop():
+                return self.loop(step)
+            case Product():
+                return self.product(step)
+            case Draw():
+                return self.draw(step)
+
+    def loop(self, step: Loop) -> list[Launch]:
+        general = self.general.get(step.kernel)
+        key = (general or step.kernel, general is not None)
+        (launch,) = self.bind(key, lambda module: [loops.generate(module, *key)], step.operands)
+        if general is None:
+            return [launch]
+        tasks = loops.count_tasks(step.kernel, target.current())
+        shape = _constant([*step.kernel.sizes, tasks], torch.int64)
+        return [replace(launch, operands=(*step.operands, shape), tasks=tasks)]
+
+    def product(self, step: Product) -> list[Launch]:
+        generate, epilogue = (
+            GENERATORS[type(step.form)],
+            Epilogue(step.epilogue, len(step.operands)),
+        )
+        key = (step.form, epilogue)
+        return self.bind(key, lambda module: generate(module, step.form, epilogue), step.operands)
+
+    def draw(self, step: Draw) -> list[Launch]:
+        from ostinato.cpu import random
+
+        prim, dtype = PRIMS[step.name], step.out.type.dtype
+        if not random.supports(prim, dtype):
+            source = step.sources[0] if step.sources else None
+            raise Unsupported(f"this torch draws `{prim}` numbers in an unknown way", source)
+
+        def generate(module: Module) -> list[Piece]:
+            with kernel_function(module, "draw") as b:
+                out, count = operand(b, 0, DTYPES[dtype]), operand(b, 1, DTYPES[torch.int64])[0]
+                parameters = [operand(b, 2 + n, f64)[0] for n in range(len(step.args))]
+                random.draw(b, prim, out, count, *parameters)
+            return [Piece("draw")]
+
+        parameters = [a if isinstance(a, Ref) else _constant([a], torch.float64) for a in step.args]
+        operands = (step.out, _constant([step.out.type.numel], torch.int64), *parameters)
+        return self.bind((prim, dtype), generate, operands)
+
+    def bind(
+        self, key: Hashable, generate: Callable[[Module], list[Piece]], operands: tuple[Ref, ...]
+    ) -> list[Launch]:
+        built = self.built.get(key)
+        if built is None:
+            built = self.built[key] = _build(key, generate)
+        code, pieces = built
+        size = max((piece.workspace for piece in pieces), default=0)
+        if size:
+            operands = (*operands, Ref(Workspace(size), Type(torch.uint8)))
+        return [Launch(code.address(p.name), operands, p.tasks, p.scratch) for p in pieces]
+
+
+def _build(
+    key: Hashable, generate: Callable[[Module], list[Piece]]
+) -> tuple[engine.Code, list[Piece]]:
+    def with_contents(module: Module) -> None:
+        # The code lists its own pieces, as `generate` does not run when it comes from a cache.
+        contents = json.dumps([astuple(piece) for piece in generate(module)])
+        with module.function("contents", ptr, []) as b:
+            b.ret(b.data(contents.encode() + b"\0"))
+
+    code = engine.compile(("kernel", key), with_contents)
+    return code, [Piece(*row) for row in json.loads(code.function("contents", ctypes.c_char_p)())]
+
+
+def _constant(numbers: list[Any], dtype: torch.dtype) -> Ref:
+    tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
+    return Ref(Constant(tensor), Type.of(tensor))

@@ -1,0 +1,15 @@
+"""Vector code for fused loop nests, and for the epilogues of products."""
+
+from ostinato.cpu.loops.abi import Piece, kernel_function, operand
+from ostinato.cpu.loops.epilogue import Epilogue
+from ostinato.cpu.loops.nest import count_tasks, for_any_size, generate
+
+__all__ = [
+    "Epilogue",
+    "Piece",
+    "count_tasks",
+    "for_any_size",
+    "generate",
+    "kernel_function",
+    "operand",
+]

@@ -1,0 +1,95 @@
+"""What each line of a kernel varies with, and the passes that its reductions need."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ostinato.ir.prims import PRIMS, Kind
+from ostinato.plan.stages import weight_of
+from ostinato.plan.steps import Access, Kernel, Op
+
+STORES = ("store", "accumulate")
+REDUCTIONS = frozenset(name for name, prim in PRIMS.items() if prim.kind is Kind.REDUCTION)
+# A later pass reads back what weighs more than this, and computes the rest again.
+RECOMPUTED_WEIGHT = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """One run through the reduced loops. It feeds `reductions` and carries out `effects`."""
+
+    reductions: tuple[int, ...]
+    effects: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Dataflow:
+    """`dims[line]` are the loops that a line varies with. `last` are the effects outside passes."""
+
+    kernel: Kernel
+    dims: tuple[frozenset[int], ...]
+    passes: tuple[Pass, ...]
+    last: tuple[int, ...]
+
+    def cone(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        """The lines that `roots` need, themselves included, down to `known` ones; in order."""
+        stop, found = set(known), set()
+        pending = list(roots)
+        while pending:
+            line = pending.pop()
+            if line not in found and line not in stop:
+                found.add(line)
+                pending += self.kernel.ops[line].args
+        return sorted(found)
+
+    def worth_keeping(self) -> list[int]:
+        """The costly lines that one pass computes and a later one needs."""
+        ops, reduced = self.kernel.ops, set(self.kernel.reduced)
+        inner = {line for line, dims in enumerate(self.dims) if dims & reduced}
+        outer = set(range(len(ops))) - inner
+        computed: set[int] = set()
+        kept: list[int] = []
+        for each in self.passes:
+            pending, seen = [*each.reductions, *each.effects], set()
+            while pending:
+                line = pending.pop()
+                if line in seen or line in kept:
+                    continue
+                seen.add(line)
+                if line in computed and self._weight(line, outer) > RECOMPUTED_WEIGHT:
+                    kept.append(line)
+                else:
+                    pending += [arg for arg in ops[line].args if arg in inner]
+            computed |= seen & inner
+        return kept
+
+    def _weight(self, line: int, known: set[int]) -> int:
+        return sum(weight_of(self.kernel.ops[each].name) for each in self.cone([line], known))
+
+
+def strides_of(op: Op) -> tuple[int, ...]:
+    if isinstance(op.detail, Access):
+        return op.detail.strides
+    return op.detail[1] if op.name == "index" else ()
+
+
+@functools.lru_cache(maxsize=64)
+def analyse(kernel: Kernel) -> Dataflow:
+    every, reduced = frozenset(range(len(kernel.sizes))), frozenset(kernel.reduced)
+    dims: list[frozenset[int]] = []
+    ready: list[int] = []  # how many passes come before the line has a value
+    work: dict[int, tuple[list[int], list[int]]] = {}
+    last = []
+    for line, op in enumerate(kernel.ops):
+        own = frozenset(dim for dim, stride in enumerate(strides_of(op)) if stride)
+        dims.append(every if op.name == "product" else own.union(*(dims[arg] for arg in op.args)))
+        ready.append(max((ready[arg] for arg in op.args), default=0))
+        if op.name in REDUCTIONS:
+            work.setdefault(ready[line], ([], []))[0].append(line)
+            dims[line] = every - reduced
+            ready[line] += 1
+        elif op.name in (*STORES, "check") or (op.name == "load" and op.args):
+            inner = dims[line] & reduced
+            (work.setdefault(ready[line], ([], []))[1] if inner else last).append(line)
+    passes = (Pass(tuple(work[n][0]), tuple(work[n][1])) for n in sorted(work))
+    return Dataflow(kernel, tuple(dims), tuple(passes), tuple(last))

@@ -1,0 +1,183 @@
+"""Emits the loops of a kernel, and the passes of its reductions.
+
+No memory access is masked. The last vector of a ragged loop steps back over elements that are
+already done; where that would be wrong, the remainder goes through a scalar copy of the body.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i32, i64
+from ostinato.cpu.loops.abi import Piece, kernel_function, operand
+from ostinato.cpu.loops.body import Scope
+from ostinato.cpu.loops.dataflow import REDUCTIONS, Dataflow, Pass, analyse
+from ostinato.cpu.loops.layout import MAX_FLOAT32_CHAIN, Layout, choose_layout
+from ostinato.cpu.loops.memory import padded
+from ostinato.cpu.loops.reductions import Accumulator
+from ostinato.cpu.target import Target
+from ostinato.plan.steps import ALIGNMENT, Access, Kernel
+
+# A row longer than this would leave the cache, so later passes compute it again.
+MAX_KEPT_ELEMENTS = 1 << 16
+# Code for any size is laid out as for this one.
+TYPICAL_SIZE = 1 << 20
+
+Body = Callable[[Scope], None]
+
+
+def generate(module: Module, kernel: Kernel, any_size: bool = False) -> Piece:
+    """With `any_size`, an int64 operand after the kernel's own holds its size and its tasks."""
+    flow = analyse(kernel)
+    layout = replace(choose_layout(flow, module.target), any_size=any_size)
+    with kernel_function(module, "loop") as b:
+        _Nest(b, flow, layout).emit()
+    return Piece("loop", layout.tasks, _scratch_offsets(flow, layout)[1])
+
+
+def for_any_size(kernel: Kernel) -> Kernel | None:
+    """What to generate with `any_size`, for this kernel and all that differ only in size."""
+    if len(kernel.sizes) != 1 or kernel.ordered or len(analyse(kernel).passes) > 1:
+        return None
+    return replace(kernel, sizes=(TYPICAL_SIZE,))
+
+
+def count_tasks(kernel: Kernel, target: Target) -> int:
+    return choose_layout(analyse(kernel), target).tasks
+
+
+def _scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], int]:
+    """Where each line that later passes read back lies in the scratch memory, and its size."""
+    elements = layout.chain * padded(layout.count)
+    offsets, size = {}, 0
+    if layout.chain > 1 and elements <= MAX_KEPT_ELEMENTS:
+        for line in flow.worth_keeping():
+            if flow.dims[line] >= set(layout.reduced):
+                offsets[line] = size
+                size += -(-elements * flow.kernel.ops[line].dtype.itemsize // ALIGNMENT) * ALIGNMENT
+    return offsets, size
+
+
+class _Nest:
+    def __init__(self, b: Builder, flow: Dataflow, layout: Layout) -> None:
+        self.b, self.flow, self.layout = b, flow, layout
+        self.ops = flow.kernel.ops
+        self.reductions = frozenset(n for n, op in enumerate(self.ops) if op.name in REDUCTIONS)
+        self.kept_at, _ = _scratch_offsets(flow, layout)
+        self.saved: set[int] = set()
+        self.sizes: Sequence[Value | int] = layout.sizes
+        self.tasks: Value | int = layout.tasks
+        # The state of the pass that is being emitted.
+        self.accumulators: dict[int, Accumulator] = {}
+        self.steps: dict[int, Value | int] = {}
+        self.fresh: Value | None = None
+
+    def emit(self) -> None:
+        if self.layout.any_size:
+            count = 1 + max(op.detail.operand for op in self.ops if type(op.detail) is Access)
+            shape = operand(self.b, count, i64)
+            self.sizes, self.tasks = [shape[0]], shape[1]
+        lines = range(len(self.ops))
+        self.loops(Scope(self.b, self.flow), self.layout.kept, lines, self.row)
+
+    def loops(self, scope: Scope, dims: Sequence[int], lines: Sequence[int], body: Body) -> None:
+        """Run `body` inside the loops `dims`; compute each of `lines` as far out as it can be."""
+        if not dims:
+            return body(scope)
+        scope.hoist(lines, self.reductions)
+        self.loop(scope, dims[0], lambda inner: self.loops(inner, dims[1:], lines, body))
+
+    def loop(self, scope: Scope, dim: int, body: Body) -> None:
+        b, layout, size = self.b, self.layout, self.sizes[dim]
+        count = layout.count if dim == layout.vector else 1
+        ragged = isinstance(size, Value) or size % count != 0
+        if ragged and (layout.any_size or self.flow.kernel.in_place or self.flow.kernel.ordered):
+            return self.loop_with_remainder(scope, dim, count, body)
+        if size == count:
+            self.steps[dim] = 0
+            if dim in layout.reduced and padded(count) != count:
+                self.fresh = b.first(count, padded(count))
+            inner = scope.inside(dim, 0, count)
+            body(inner)
+            if layout.chain == 1:  # With no loop around them, later passes can use these values.
+                scope.values.update(inner.values)
+            return
+        with b.loop(*self.share(dim, layout.steps(dim))) as step:
+            self.steps[dim] = step
+            at = step * count if count > 1 else step
+            if ragged:
+                planned, at = at, b.min(at, size - count)
+                if dim in layout.reduced:
+                    self.fresh = b.iota(count, i32) >= (planned - at).to(i32)
+            body(scope.inside(dim, at, count))
+
+    def loop_with_remainder(self, scope: Scope, dim: int, count: int, body: Body) -> None:
+        b, size = self.b, self.sizes[dim]
+        whole = size // count
+        with b.loop(*self.share(dim, whole)) as step:
+            body(scope.inside(dim, step * count, count))
+        if count == 1:
+            return
+        if dim in self.layout.reduced:
+            for accumulator in self.accumulators.values():
+                accumulator.collapse()
+        stop = size
+        if dim == self.layout.shared:
+            stop = b.select(b.args[2] == self.tasks, b.value(size, i64), 0)
+        with b.loop(whole * count, stop) as at:
+            body(scope.inside(dim, at))
+
+    def share(self, dim: int, steps: Value | int) -> tuple[Value | int, Value | int]:
+        """The steps of a loop that fall to this call's tasks."""
+        if dim != self.layout.shared:
+            return 0, steps
+        _, begin, end, _ = self.b.args
+        return begin * steps // self.tasks, end * steps // self.tasks
+
+    def row(self, scope: Scope) -> None:
+        """All that happens at one position of the kept loops."""
+        self.saved = set()
+        for each in self.flow.passes:
+            self.run_pass(scope, each)
+        scope.run(self.flow.last)
+
+    def run_pass(self, scope: Scope, each: Pass) -> None:
+        b, layout = self.b, self.layout
+        across_lanes = layout.vector in layout.reduced
+        lanes = padded(layout.count if across_lanes else scope.count)
+        self.accumulators, self.fresh = {}, None
+        for line in each.reductions:
+            op = self.ops[line]
+            elements = [DTYPES[self.ops[arg].dtype] for arg in op.args]
+            long = layout.chain > MAX_FLOAT32_CHAIN
+            self.accumulators[line] = Accumulator(b, op.name, elements, lanes, long)
+        roots = [*each.effects, *(arg for line in each.reductions for arg in self.ops[line].args)]
+        lines = self.flow.cone(roots, [*scope.values, *self.saved])
+        reloaded = self.saved & {*roots, *(arg for line in lines for arg in self.ops[line].args)}
+        to_save = self.kept_at.keys() & lines
+
+        def step(inner: Scope) -> None:
+            for line in sorted(reloaded):
+                inner.values[line] = self.slot(line).load(lanes=self.lanes_of(line))
+            inner.run(roots)
+            for line in sorted(to_save):
+                self.slot(line).store(inner.values[line].splat(self.lanes_of(line)))
+            for line, accumulator in self.accumulators.items():
+                accumulator.add([inner.values[arg] for arg in self.ops[line].args], self.fresh)
+
+        self.loops(scope, layout.reduced, lines, step)
+        self.saved |= to_save
+        for line, accumulator in self.accumulators.items():
+            if across_lanes:
+                accumulator.collapse()
+            scope.values[line] = accumulator.result
+
+    def lanes_of(self, line: int) -> int:
+        return padded(self.layout.count) if self.layout.vector in self.flow.dims[line] else 1
+
+    def slot(self, line: int) -> Value:
+        """Where a line is kept for the current step of a pass."""
+        number: Value | int = 0
+        for dim in self.layout.reduced:
+            number = number * self.layout.steps(dim) + self.steps[dim]
+        first = self.b.args[3].field(self.kept_at[line], DTYPES[self.ops[line].dtype])
+        return first + number * self.lanes_of(line)

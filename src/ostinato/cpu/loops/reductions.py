@@ -1,0 +1,89 @@
+"""Running reductions: each lane keeps its own state, and lanes combine at the end if they must."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ostinato.cpu import vmath
+from ostinato.cpu.builder import Builder, Type, Value, f32, f64, i1
+from ostinato.ir import prims
+
+State = Sequence[Value]
+
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    """`start` is the state of no elements: zero, the lowest value (-1) or the highest (1)."""
+
+    combine: Callable[[State, State], State]
+    start: int
+
+
+def _by(prim: prims.Prim) -> Callable[[State, State], State]:
+    return lambda left, right: [vmath.emit(prim, left[0], right[0])]
+
+
+def _first_extreme(beats: Callable[[Value, Value], Value]) -> Callable[[State, State], State]:
+    def combine(left: State, right: State) -> State:
+        (best, best_at), (x, at) = left, right
+        wins, ties = beats(x, best), x == best
+        if x.type.is_float:
+            is_nan, best_is_nan = x != x, best != best
+            wins |= is_nan & ~best_is_nan
+            ties |= is_nan & best_is_nan
+        wins |= ties & (at < best_at)
+        return [x.b.select(wins, x, best), x.b.select(wins, at, best_at)]
+
+    return combine
+
+
+_RULES = {
+    "sum": _Rule(_by(prims.add), 0),
+    "amax": _Rule(_by(prims.maximum), -1),
+    "amin": _Rule(_by(prims.minimum), 1),
+    "argmax": _Rule(_first_extreme(lambda x, best: x > best), -1),
+    "argmin": _Rule(_first_extreme(lambda x, best: x < best), 1),
+}
+
+
+def _extreme(sign: int, element: Type) -> float:
+    if element.is_float:
+        return sign * math.inf if sign else 0.0
+    if element is i1:
+        return sign > 0
+    return sign * 2**63 - (sign > 0)
+
+
+class Accumulator:
+    """One reduction of operands with these `elements`. If `long`, float32 is added as float64."""
+
+    def __init__(
+        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, long: bool
+    ) -> None:
+        self._b, self._rule, self._adds = b, _RULES[name], name == "sum"
+        self._result = elements[-1]
+        first = f64 if long and self._adds and elements[0] is f32 else elements[0]
+        starts = [(_extreme(self._rule.start, first), first), *((0, e) for e in elements[1:])]
+        self._state = [b.variable(start, element.vector(lanes)) for start, element in starts]
+
+    def add(self, operands: State, fresh: Value | None) -> None:
+        """Lanes that are not `fresh` repeat elements, which only a sum minds."""
+        b, state = self._b, [variable.value for variable in self._state]
+        if self._adds and fresh is not None:
+            operands = [b.select(fresh, operands[0], 0)]
+        alike = [b.value(x.to(old.type.element), old.type) for x, old in zip(operands, state)]
+        for variable, value in zip(self._state, self._rule.combine(state, alike)):
+            variable.value = value
+
+    def collapse(self) -> None:
+        """Combine the lanes into one."""
+        state: State = [variable.value for variable in self._state]
+        while (lanes := state[0].type.lanes) > 1:
+            low, high = range(lanes // 2), range(lanes // 2, lanes)
+            halves = ([value.shuffle(half) for value in state] for half in (low, high))
+            state = self._rule.combine(*halves)
+        self._state = [self._b.variable(value) for value in state]
+
+    @property
+    def result(self) -> Value:
+        return self._state[-1].value.to(self._result)

@@ -1,0 +1,168 @@
+"""Loop axes that split on demand, and the affine indices over them that stand in for views."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ostinato.ir.graph import Type
+
+
+class Axis:
+    """A loop of at least two steps. Once it has `parts`, it counts as their weighted sum."""
+
+    __slots__ = ("parts", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.parts: tuple[tuple[Axis, int], ...] = ()
+
+    def split(self, inner_size: int) -> tuple["Axis", "Axis"]:
+        outer, inner = Axis(self.size // inner_size), Axis(inner_size)
+        self.parts = ((outer, inner_size), (inner, 1))
+        return outer, inner
+
+    def become(self, other: "Axis") -> None:
+        self.parts = ((other, 1),)
+
+
+Strides = dict[Axis, int]
+
+
+class Index(NamedTuple):
+    """`offset + sum(axis * stride)`; no stride is zero."""
+
+    offset: int
+    strides: Strides
+
+
+ZERO = Index(0, {})
+Position = Sequence[Index]
+
+
+def resolve(strides: Strides) -> Strides:
+    """The same sum over axes that have no parts, outer parts first."""
+    for axis in strides:
+        if axis.parts:
+            break
+    else:
+        return strides
+    found: Strides = {}
+    pending = list(reversed(strides.items()))
+    while pending:
+        axis, stride = pending.pop()
+        if axis.parts:
+            pending += [(part, stride * weight) for part, weight in reversed(axis.parts)]
+        else:
+            found[axis] = found.get(axis, 0) + stride
+    return found
+
+
+def finest(axes: Iterable[Axis]) -> list[Axis]:
+    return list(resolve(dict.fromkeys(axes, 1)))
+
+
+def span(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[list[Axis], Position]:
+    """New axes that cover `sizes`, from the largest of `order` down, and the position they give."""
+    axes = {dim: Axis(size) for dim, size in enumerate(sizes) if size != 1}
+    position = [Index(0, {axes[dim]: 1}) if dim in axes else ZERO for dim in range(len(sizes))]
+    dims = sorted(axes, key=order.__getitem__, reverse=True) if order else axes
+    return [axes[dim] for dim in dims], position
+
+
+def address(position: Position, strides: Sequence[int], offset: int = 0) -> Index:
+    found: Strides = {}
+    for index, stride in zip(position, strides):
+        if stride:
+            offset += index.offset * stride
+            for axis, weight in index.strides.items():
+                found[axis] = found.get(axis, 0) + weight * stride
+    return Index(offset, found)
+
+
+def broadcast(position: Position, sizes: Sequence[int]) -> Position:
+    """Where an operand of `sizes` is read for the result's `position`."""
+    if len(sizes) == len(position) and 1 not in sizes:
+        return position
+    trailing = position[len(position) - len(sizes) :]
+    return [ZERO if size == 1 else index for index, size in zip(trailing, sizes)]
+
+
+def locate(at: Index, dense: Type) -> Position | None:
+    """The position in a dense tensor of the element at an address, if that is affine too."""
+    sizes, steps = dense.sizes, dense.strides
+    dims = sorted((d for d, size in enumerate(sizes) if size != 1), key=lambda d: -steps[d])
+
+    def digits(number: int) -> dict[int, int]:
+        found = {}
+        for dim in dims:
+            if number >= steps[dim]:
+                found[dim], number = divmod(number, steps[dim])
+        return found
+
+    starts = digits(at.offset)
+    position = [Index(starts.get(dim, 0), {}) for dim in range(len(sizes))]
+    pending = list(resolve(at.strides).items())
+    while pending:
+        axis, stride = pending.pop()
+        for dim, weight in digits(stride).items():
+            if weight * (axis.size - 1) < sizes[dim]:
+                position[dim].strides[axis] = weight
+                continue
+            # The axis runs on into the next dimension, as after a reshape.
+            fitting, rest = divmod(sizes[dim], weight)
+            if rest or fitting < 2 or axis.size % fitting or stride != weight * steps[dim]:
+                return None
+            outer, inner = axis.split(fitting)
+            pending += [(outer, stride * fitting), (inner, stride)]
+    for (start, strides), size in zip(position, sizes):
+        if start + sum(weight * (axis.size - 1) for axis, weight in strides.items()) >= size:
+            return None
+    return position
+
+
+def pair(links: Sequence[tuple[Strides, Strides]]) -> dict[Axis, Axis] | None:
+    """Which axis on the left each one on the right must be for both sides of each link to agree."""
+    # What one link splits, an earlier link may have to follow.
+    for _ in range(1 + (len(links) > 1)):
+        pairs: list[tuple[Axis, Axis]] = []
+        for left, right in links:
+            found = _pair_by_stride(resolve(left), resolve(right))
+            if found is None:
+                return None
+            pairs += found
+    pairing = {right: left for left, right in pairs}
+    consistent = all(pairing[r] is left and not (left.parts or r.parts) for left, r in pairs)
+    return pairing if consistent and len(set(pairing.values())) == len(pairing) else None
+
+
+def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | None:
+    lefts, rights = (sorted(side.items(), key=lambda item: -item[1]) for side in (left, right))
+    pairs = []
+    while lefts and rights:
+        (a, stride), (b, other_stride) = lefts.pop(), rights.pop()
+        if stride != other_stride or max(a.size, b.size) % min(a.size, b.size):
+            return None
+        if a.size > b.size:
+            outer, a = a.split(b.size)
+            lefts.append((outer, stride * b.size))
+        elif b.size > a.size:
+            outer, b = b.split(a.size)
+            rights.append((outer, stride * a.size))
+        pairs.append((a, b))
+    return None if lefts or rights else pairs
+
+
+def row_major(axes: Sequence[Axis]) -> Strides:
+    """The strides that count through `axes` in order."""
+    strides, step = {}, 1
+    for axis in reversed(axes):
+        strides[axis] = step
+        step *= axis.size
+    return strides
+
+
+def stride_along(axis: Axis, resolved: Strides) -> int | None:
+    """The one stride that `resolved` has along the whole of an axis that may be split, if any."""
+    parts = resolve({axis: 1})
+    stride = resolved.get(next(reversed(parts)), 0)
+    uniform = all(resolved.get(part, 0) == stride * weight for part, weight in parts.items())
+    return stride if uniform else None

@@ -1,0 +1,108 @@
+"""The forms of `Product` besides `Matmul`, as plain data. Strides count elements."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ostinato.plan.steps import Matmul
+
+
+class Slide(NamedTuple):
+    """Along one axis of an image, tap `t` of result `r` lies at `origin + r * step + t * dilation`."""
+
+    size: int
+    stride: int
+    results: int
+    taps: int
+    origin: int
+    step: int
+    dilation: int
+
+
+class Window(NamedTuple):
+    """A window that slides down and across images whose channels are `channel` apart."""
+
+    axes: tuple[Slide, Slide]
+    channel: int
+
+    @property
+    def taps(self) -> int:
+        return self.axes[0].taps * self.axes[1].taps
+
+    @property
+    def pixels(self) -> int:
+        return self.axes[0].results * self.axes[1].results
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """`[filters, channels * taps]` by an image unfolded to `[channels * taps, pixels]`.
+
+    The window stands in for the last two of the image's strides in `product`.
+    """
+
+    product: Matmul
+    window: Window
+
+
+@dataclass(frozen=True, slots=True)
+class FilterGradient:
+    """`[filters, pixels]` by an image unfolded to `[pixels, channels * taps]`, summed over `images`."""
+
+    product: Matmul
+    window: Window
+    images: int
+    gradient_step: int
+    image_step: int
+
+
+@dataclass(frozen=True, slots=True)
+class MaxPool:
+    """Maxima over `[*planes, pixels]`. If `indices`, it fills those too, densely."""
+
+    dtype: torch.dtype
+    planes: tuple[int, int]
+    image_step: int
+    window: Window
+    indices: bool
+
+
+@dataclass(frozen=True, slots=True)
+class MaxPoolGradient:
+    """Dense gradients and indices of `[*planes, pixels]`, added up over `[*planes, size]`."""
+
+    dtype: torch.dtype
+    planes: tuple[int, int]
+    pixels: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """`softmax(scale * q @ k.T + mask) @ v`, over `[*batch, queries, width]`.
+
+    `strides` are those of q, k, v, the mask if `masked`, and the logarithms of the softmax's sums,
+    which it fills. All but the mask are adjacent along the width.
+    """
+
+    dtype: torch.dtype
+    batch: tuple[int, ...]
+    queries: int
+    keys: int
+    width: int
+    scale: float
+    causal: bool
+    masked: bool
+    strides: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionGradient:
+    """The gradient of q. It reads the operands of `forward`, then its output and that's gradient.
+
+    It fills the gradients of k and v. `strides` are those of these four.
+    """
+
+    forward: Attention
+    strides: tuple[tuple[int, ...], ...]

@@ -1,0 +1,210 @@
+"""Puts stages in order, merging each new loop nest with those it follows where their loops agree.
+
+A nest may join one that nothing depends on yet, which then runs later, or any that runs no earlier
+than all it needs. Neither move can make a cycle, so no search is needed.
+"""
+
+from ostinato.ir.graph import Value
+from ostinato.plan.axes import Axis, Strides, finest, pair, resolve, row_major, stride_along
+from ostinato.plan.stages import Expr, Nest, Place, Stage
+
+# Compile time grows faster than a kernel does, and registers run out.
+MAX_WEIGHT = 240
+MAX_EPILOGUE_WEIGHT = 64
+MAX_ACCESSES = 40
+# Arrays of up to this many elements stay in the cache, however they are walked and whenever.
+CACHED_VOLUME = 1 << 15
+# Larger ones are not computed more than this many stages early, as they take memory meanwhile.
+MAX_ADVANCE = 8
+
+Link = tuple[Strides, Strides]
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._stages: list[Stage] = []
+        self._clock = 0
+        self._writer: dict[Value, Stage] = {}
+        self._stored: dict[Value, Expr] = {}
+        self._last_reader: dict[tuple[Value, int], tuple[Nest, Place]] = {}
+        self._movable_exits: list[Stage] = []
+
+    def ordered(self) -> list[Stage]:
+        return sorted((s for s in self._stages if not s.merged_into), key=lambda s: s.time)
+
+    def append(self, stage: Stage) -> None:
+        """Run `stage` after everything so far."""
+        for needed in self._needs(stage):
+            needed.pinned = True
+        self._register(stage)
+        self._move_to_end(stage)
+
+    def pin_exits(self) -> None:
+        """Keep the checks so far ahead of what comes next."""
+        for stage in self._movable_exits:
+            stage.current.pinned = True
+        self._movable_exits.clear()
+
+    def seal(self, root: Value, parts: list[Stage]) -> None:
+        """Declare that `root` is complete only once each of `parts` has run."""
+        parts = [part.current for part in parts]
+        for part in parts:
+            part.pinned = True
+        self._writer[root] = max(parts, key=lambda part: part.time)
+        self._stored.pop(root, None)
+
+    def fuse(self, nest: Nest, early: bool = False) -> None:
+        """Add `nest`, as part of other nests where it can be. If `early`, however far back."""
+        needs = self._needs(nest)
+        loads = [load.detail for load in nest.loads if not load.args]
+        siblings = self._siblings(nest, loads)
+        self._register(nest)
+        ready = max((stage.time for stage in needs), default=-1)
+        candidates = [s for s in {**needs, **siblings} if isinstance(s, Nest) and not s.alone]
+        candidates.sort(key=lambda other: (bool(other.claim) and other in needs, other.time))
+        host = nest
+        for other in reversed(candidates):
+            if other.pinned:
+                recent = self._clock - other.time <= MAX_ADVANCE or nest.volume <= CACHED_VOLUME
+                if other.time < max(ready, host.time) or nest.updates or not (recent or early):
+                    continue
+            elif host.pinned and other.time > host.time:
+                continue
+            if not _worth_merging(other, host):
+                continue
+            links = self._links(other, host) if other in needs else [siblings[other]]
+            if links and self._merge(other, host, links):
+                host = other
+                if host.claim:
+                    break
+        for stage in needs:
+            if stage.current is not host:
+                stage.pinned = True
+        waits = any(stage.current is not host and stage.time >= host.time for stage in needs)
+        if host is nest or waits or nest.updates:
+            self._move_to_end(host)
+        for place in loads:
+            self._last_reader[place.root, place.at.offset] = host, place
+
+    def _move_to_end(self, stage: Stage) -> None:
+        stage.time = self._clock
+        self._clock += 1
+
+    def _needs(self, stage: Stage) -> dict[Stage, None]:
+        return {self._writer[root].current: None for root in stage.reads() if root in self._writer}
+
+    def _register(self, stage: Stage) -> None:
+        self._stages.append(stage)
+        for root in stage.writes():
+            self._writer[root] = stage
+        if isinstance(stage, Nest):
+            self._stored.update((store.detail.root, store) for store in stage.stores)
+            if stage.exits:
+                self._movable_exits.append(stage)
+
+    def _siblings(self, nest: Nest, loads: list[Place]) -> dict[Stage, Link]:
+        """The nests that last read what this one reads at every step."""
+        found: dict[Stage, Link] = {}
+        rank = len(finest(nest.axes))
+        for place in loads if rank else ():
+            earlier = self._last_reader.get((place.root, place.at.offset))
+            if earlier and len(resolve(place.at.strides)) == rank:
+                found[earlier[0].current] = earlier[1].at.strides, place.at.strides
+        return found
+
+    def _links(self, producer: Nest, consumer: Nest) -> list[Link] | None:
+        """What must agree for each element to be read at the very step that computes it."""
+        links = []
+        for load in self._loads_from(producer, consumer):
+            store = self._stored.get(load.detail.root)
+            if store is None or load.args or store.detail.at.offset != load.detail.at.offset:
+                return None
+            links.append((store.detail.at.strides, load.detail.at.strides))
+        return links
+
+    def _loads_from(self, producer: Nest, consumer: Nest) -> list[Expr]:
+        writers = ((load, self._writer.get(load.detail.root)) for load in consumer.loads)
+        return [load for load, writer in writers if writer and writer.current is producer]
+
+    def _merge(self, host: Nest, guest: Nest, links: list[Link]) -> bool:
+        pairing = _pair_loops(host, guest, links)
+        if pairing is None or (host.claim and not _fits_epilogue(host, guest, pairing)):
+            return False
+        if guest.volume > host.volume:
+            host.axes = guest.axes
+        host.reduced = host.reduced or guest.reduced
+        for axis, twin in pairing.items():
+            axis.become(twin)
+        for load in self._loads_from(host, guest):
+            load.forwarded = self._stored[load.detail.root].args[0]
+        host.loads += [load for load in guest.loads if not load.forwarded]
+        host.stores += guest.stores
+        host.checks += guest.checks
+        host.indices += guest.indices
+        host.sources |= guest.sources
+        host.weight += guest.weight
+        host.time = max(host.time, guest.time)
+        host.pinned |= guest.pinned
+        host.exits |= guest.exits
+        host.updates |= guest.updates
+        guest.merged_into = host
+        return True
+
+
+def _worth_merging(host: Nest, guest: Nest) -> bool:
+    weight = host.weight + guest.weight
+    reduces = host.reduced or guest.reduced
+    if host.claim:
+        plain = not (reduces or guest.exits or guest.updates or guest.merged_into)
+        return plain and guest.time < 0 and weight <= MAX_EPILOGUE_WEIGHT
+    # An input can be updated in place only by a kernel that makes one pass and never exits.
+    if (host.updates or guest.updates) and (reduces or host.exits or guest.exits):
+        return False
+    if bool(host.reduced) != bool(guest.reduced):
+        reduction, pointwise = (host, guest) if host.reduced else (guest, host)
+        if pointwise.volume > CACHED_VOLUME and not _reduces_rows(reduction):
+            return False
+    accesses = len(host.loads) + len(host.stores) + len(guest.loads) + len(guest.stores)
+    return weight <= MAX_WEIGHT and accesses <= MAX_ACCESSES
+
+
+def _reduces_rows(nest: Nest) -> bool:
+    """Whether it walks memory in order and leaves enough to share among threads."""
+    axes, reduced = finest(nest.axes), finest(nest.reduced)
+    return axes[-1] in reduced and len(reduced) < len(axes)
+
+
+def _pair_loops(host: Nest, guest: Nest, links: list[Link]) -> dict[Axis, Axis] | None:
+    """The host's axis for each of the guest's, if one nest can do the work of both.
+
+    Either they have the same loops, or one has just those that the other's reductions keep.
+    """
+    pairing = pair(links)
+    if pairing is None:
+        return None
+    linked = set(pairing.values())
+    host_rest = [axis for axis in finest(host.axes) if axis not in linked]
+    guest_rest = [axis for axis in finest(guest.axes) if axis not in pairing]
+    if host_rest and guest_rest:
+        rest = pair([(row_major(host_rest), row_major(guest_rest))])
+        if rest is None:
+            return None
+        pairing |= rest
+    elif host_rest or guest_rest:
+        wide, narrow = (host, guest) if host_rest else (guest, host)
+        kept_only = set(host_rest or guest_rest) == set(finest(wide.reduced))
+        return pairing if kept_only and not narrow.reduced else None
+    if host.reduced and guest.reduced:
+        same = {pairing[axis] for axis in finest(guest.reduced)} == set(finest(host.reduced))
+        return pairing if same else None
+    return pairing
+
+
+def _fits_epilogue(product: Nest, guest: Nest, pairing: dict[Axis, Axis]) -> bool:
+    """A product counts through its own dimensions, so each address must be affine in those."""
+    indices = [access.detail.at for access in (*guest.loads, *guest.stores)]
+    for index in indices + [expr.detail for expr in guest.indices]:
+        strides = {pairing[axis]: stride for axis, stride in resolve(index.strides).items()}
+        if any(stride_along(axis, strides) is None for axis in product.axes):
+            return False
+    return True

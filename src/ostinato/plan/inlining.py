@@ -1,0 +1,63 @@
+"""Chooses the pointwise values that are computed wherever they are read, rather than stored."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Graph, Node, Value
+from ostinato.ir.prims import Kind, Prim
+from ostinato.ir.sizes import is_dense
+from ostinato.plan.stages import weight_of
+
+# Bounds on one expression, which also bound the recursion that builds it.
+MAX_WEIGHT = 96
+MAX_STREAMS = 6
+# Computing this much again from one array costs no more than reading a stored copy.
+CHEAP_WEIGHT = 3
+
+
+def choose_inlined(graph: Graph, stored: Iterable[Value]) -> dict[Value, Node]:
+    """Each value that needs no memory, with its node. Those in `stored` do need it."""
+    needs_memory = {value.root for value in stored}
+    elements_read: Counter[Value] = Counter()
+    pointwise = []
+    for node in graph.nodes:
+        op = node.op
+        if op is prims.view:
+            continue
+        operands = node.operands
+        if not isinstance(op, Prim) or op is prims.matmul or op.kind is Kind.DRAW:
+            needs_memory.update(value.root for value in operands)
+            continue
+        if op is prims.gather:
+            needs_memory.add(node.args[0].root)
+        if op.kind is Kind.POINTWISE:
+            pointwise.append((node, operands))
+        for value in set(operands):
+            reader = node.result if op.kind is Kind.POINTWISE else value
+            elements_read[value.root] += reader.type.numel
+
+    inlined: dict[Value, Node] = {}
+    costs: dict[Value, tuple[int, frozenset[Value]]] = {}
+    for node, operands in pointwise:
+        value = node.result
+        if value in needs_memory or not is_dense(value.type.sizes, value.type.strides):
+            continue
+        numel = value.type.numel
+        weight, streams = weight_of(node.op.name), frozenset[Value]()
+        for operand in operands:
+            more_weight, more_streams = costs.get(operand.root) or (0, frozenset((operand,)))
+            weight += more_weight
+            if _distinct_elements(operand) >= numel:
+                streams |= more_streams
+        read_once = elements_read[value] <= numel
+        max_weight, max_streams = (MAX_WEIGHT, MAX_STREAMS) if read_once else (CHEAP_WEIGHT, 1)
+        if weight <= max_weight and len(streams) <= max_streams:
+            inlined[value] = node
+            costs[value] = weight, streams
+    return inlined
+
+
+def _distinct_elements(value: Value) -> int:
+    return math.prod(size for size, stride in zip(value.type.sizes, value.type.strides) if stride)

@@ -1,0 +1,112 @@
+"""From a functional graph to a plan: lower and fuse, share memory, then give values buffers."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from ostinato.ir.graph import Graph, Type, Value, substitute
+from ostinato.ir.prims import Prim
+from ostinato.plan import arena
+from ostinato.plan.in_place import Shared, share_memory
+from ostinato.plan.kernels import flatten
+from ostinato.plan.lowering import lower
+from ostinato.plan.stages import Invocation, Nest, Stage
+from ostinato.plan.steps import (
+    Buffer,
+    Call,
+    Constant,
+    Draw,
+    Fresh,
+    Input,
+    Loop,
+    Plan,
+    Product,
+    Ref,
+    Returned,
+    Step,
+)
+
+
+def make_plan(graph: Graph) -> Plan:
+    lowered = lower(graph)
+    shared = share_memory(graph, lowered)
+    inputs = {value: Input(index, value.type) for index, value in enumerate(graph.inputs)}
+    returned = {
+        value: Returned(value.type)
+        for stage in shared.stages
+        if isinstance(stage, Invocation) and not isinstance(stage.node.op, Prim)
+        for value in stage.writes()
+    }
+    buffers: dict[Value, Buffer] = {**inputs, **returned}
+    buffers.update((value, Constant(tensor)) for value, tensor in lowered.constants.items())
+    for root in (value.root for value in graph.outputs):
+        if root not in buffers and not root.type.number:
+            buffers[root] = Fresh(root.type)
+
+    lives = _lifetimes(graph, shared)
+    regions, arena_bytes = arena.pack(
+        {
+            root: arena.Block(root.type.extent * root.type.dtype.itemsize, *life)
+            for root, life in lives.items()
+            if root not in buffers
+        }
+    )
+    buffers.update(regions)
+    releases = defaultdict(list)
+    for value, buffer in returned.items():
+        if lives[value][1] < len(shared.stages):
+            releases[lives[value][1]].append(buffer)
+
+    def ref(value: Value) -> Ref:
+        return Ref(buffers[shared.owner(value.root)], value.type, value.offset)
+
+    return Plan(
+        inputs=tuple(inputs.values()),
+        steps=tuple(_step(stage, shared, ref, returned) for stage in shared.stages),
+        outputs=tuple(map(ref, graph.outputs)),
+        arena_bytes=arena_bytes,
+        written=tuple(inputs[old] for old, _ in graph.writes),
+        releases=dict(releases),
+        undo=tuple(
+            (index, _loop(shared.undo[stage], shared, ref))
+            for index, stage in enumerate(shared.stages)
+            if stage in shared.undo
+        ),
+    )
+
+
+def _lifetimes(graph: Graph, shared: Shared) -> dict[Value, tuple[int, int]]:
+    """The first and last step that needs each piece of memory. Outputs outlive every step."""
+    uses = [(*stage.reads(), *stage.writes()) for stage in shared.stages]
+    logs = [root for nest in shared.undo.values() for root in nest.reads()]
+    uses.append((*logs, *(value.root for value in graph.outputs)))
+    first: dict[Value, int] = {}
+    lives = {}
+    for step, roots in enumerate(uses):
+        for root in map(shared.owner, roots):
+            lives[root] = first.setdefault(root, step), step
+    return lives
+
+
+def _step(
+    stage: Stage, shared: Shared, ref: Callable[[Value], Ref], returned: dict[Value, Returned]
+) -> Step:
+    if isinstance(stage, Nest):
+        loop = _loop(stage, shared, ref)
+        if not stage.claim:
+            return loop
+        own = map(ref, (*stage.claim.reads, *stage.claim.fills))
+        return Product(stage.claim.form, loop.kernel, (*own, *loop.operands), loop.sources)
+    assert isinstance(stage, Invocation)
+    node, sources = stage.node, tuple(stage.sources)
+    args = substitute(node.args, ref)
+    if isinstance(node.op, Prim):
+        return Draw(node.op.name, args, ref(node.result), sources)
+    kwargs = {name: substitute(arg, ref) for name, arg in node.kwargs.items()}
+    results = tuple(value and returned[value] for value in node.results)
+    return Call(node, args, kwargs, results, sources)
+
+
+def _loop(nest: Nest, shared: Shared, ref: Callable[[Value], Ref]) -> Loop:
+    kernel, operands = flatten(nest, shared.owner)
+    elements = (Ref(ref(root).buffer, Type(root.type.dtype), offset) for root, offset in operands)
+    return Loop(kernel, tuple(elements), tuple(nest.sources))

@@ -1,0 +1,146 @@
+"""Steps while they are being planned: they name values rather than buffers, and can still merge."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ostinato.diagnostics import Source
+from ostinato.ir.graph import Node, Value
+from ostinato.plan.axes import Axis, Index
+from ostinato.plan.steps import Claim
+
+# Roughly the vector instructions that each op takes; any other takes one.
+_WEIGHTS = {
+    **dict.fromkeys(("div", "sqrt"), 6),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 16),
+    **dict.fromkeys(("sin", "cos", "pow", "atan2", "floordiv", "mod"), 32),
+}
+
+
+def weight_of(name: str) -> int:
+    return _WEIGHTS.get(name, 1)
+
+
+class Place(NamedTuple):
+    """Elements in the memory of `root`; `terms` are as in `Access`."""
+
+    root: Value
+    at: Index
+    terms: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Expr:
+    """An `Op` whose arguments are expressions, with a `Place` or an `Index` over axes as detail.
+
+    A load whose value the same nest computes has that expression as its `forwarded`.
+    """
+
+    name: str
+    dtype: torch.dtype
+    args: tuple["Expr", ...] = ()
+    detail: Any = None
+    forwarded: "Expr | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class Stage:
+    """Runs at its `time`. Until it is `pinned`, nothing depends on it, so it may run later."""
+
+    sources: dict[Source, None] = field(default_factory=dict)
+    time: int = -1
+    pinned: bool = False
+    exits: bool = False
+    merged_into: "Stage | None" = None
+
+    @property
+    def current(self) -> "Stage":
+        stage = self
+        while stage.merged_into:
+            stage = stage.merged_into
+        return stage
+
+    def reads(self) -> Iterator[Value]:
+        raise NotImplementedError
+
+    def writes(self) -> Iterator[Value]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False, slots=True)
+class Invocation(Stage):
+    """A call or a draw."""
+
+    node: Node = field(kw_only=True)
+
+    def reads(self) -> Iterator[Value]:
+        return (value.root for value in self.node.operands)
+
+    def writes(self) -> Iterator[Value]:
+        return (value for value in self.node.results if value)
+
+
+@dataclass(eq=False, slots=True)
+class Nest(Stage):
+    """A loop nest over `axes`, or with a `claim` the epilogue of a product.
+
+    `stores` and `checks` are what it is run for; `loads` and `indices` list those leaves of them.
+    A nest that `updates` computes the new contents of an input. One that is `alone` never merges.
+    """
+
+    axes: list[Axis] = field(default_factory=list)
+    reduced: list[Axis] = field(default_factory=list)
+    stores: list[Expr] = field(default_factory=list)
+    checks: list[Expr] = field(default_factory=list)
+    loads: list[Expr] = field(default_factory=list)
+    indices: list[Expr] = field(default_factory=list)
+    weight: int = 0
+    claim: Claim | None = None
+    updates: bool = False
+    alone: bool = False
+    ordered: bool = False
+
+    @property
+    def volume(self) -> int:
+        return math.prod(axis.size for axis in self.axes)
+
+    def reads(self) -> Iterator[Value]:
+        if self.claim:
+            yield from (value.root for value in self.claim.reads)
+        yield from (load.detail.root for load in self.loads)
+
+    def writes(self) -> Iterator[Value]:
+        if self.claim:
+            yield from self.claim.fills
+        yield from (store.detail.root for store in self.stores)
+
+    def load(self, place: Place, indices: tuple[Expr, ...] = ()) -> Expr:
+        self.loads.append(Expr("load", place.root.type.dtype, indices, place))
+        self.weight += 1
+        return self.loads[-1]
+
+    def index(self, at: Index) -> Expr:
+        self.indices.append(Expr("index", torch.int64, (), at))
+        return self.indices[-1]
+
+    def store(
+        self, place: Place, value: Expr, indices: tuple[Expr, ...] = (), name: str = "store"
+    ) -> None:
+        self.stores.append(Expr(name, value.dtype, (value, *indices), place))
+        self.weight += 1
+
+    def apply(self, name: str, dtype: torch.dtype, *args: Expr, exact: bool = False) -> Expr:
+        self.weight += weight_of(name)
+        return Expr(name, dtype, args, exact)
+
+    def note(self, source: Source | None) -> None:
+        if source:
+            self.sources[source] = None
+
+
+def literal(number: float, dtype: torch.dtype) -> Expr:
+    kind = float if dtype.is_floating_point else bool if dtype is torch.bool else int
+    return Expr("literal", dtype, (), repr(kind(number)))
