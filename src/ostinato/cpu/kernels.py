@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from ostinato.cpu import engine, loops, matmul, target
-from ostinato.cpu.builder import DTYPES, Module, f64, ptr
+from ostinato.cpu import engine, loops, matmul, random, target
+from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import PRIMS
+from ostinato.plan.axes import same_layout
 from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, Ref, Workspace
 
 GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
@@ -89,23 +90,25 @@ class _Compiler:
         return self.bind(key, lambda module: generate(module, step.form, epilogue), step.operands)
 
     def draw(self, step: Draw) -> list[Launch]:
-        from ostinato.cpu import random
-
-        prim, dtype = PRIMS[step.name], step.out.type.dtype
+        prim, type_ = PRIMS[step.name], step.out.type
+        dtype, contiguous = (
+            type_.dtype,
+            same_layout(type_, Type.contiguous(type_.dtype, type_.sizes)),
+        )
         if not random.supports(prim, dtype):
             source = step.sources[0] if step.sources else None
             raise Unsupported(f"this torch draws `{prim}` numbers in an unknown way", source)
 
         def generate(module: Module) -> list[Piece]:
             with kernel_function(module, "draw") as b:
-                out, count = operand(b, 0, DTYPES[dtype]), operand(b, 1, DTYPES[torch.int64])[0]
+                out, count = operand(b, 0, DTYPES[dtype]), operand(b, 1, i64)[0]
                 parameters = [operand(b, 2 + n, f64)[0] for n in range(len(step.args))]
-                random.draw(b, prim, out, count, *parameters)
+                b.ret(random.draw(b, prim, out, count, *parameters, contiguous=contiguous).to(i32))
             return [Piece("draw")]
 
         parameters = [a if isinstance(a, Ref) else _constant([a], torch.float64) for a in step.args]
-        operands = (step.out, _constant([step.out.type.numel], torch.int64), *parameters)
-        return self.bind((prim, dtype), generate, operands)
+        operands = (step.out, _constant([type_.numel], torch.int64), *parameters)
+        return self.bind((prim, dtype, contiguous), generate, operands)
 
     def bind(
         self, key: Hashable, generate: Callable[[Module], list[Piece]], operands: tuple[Ref, ...]

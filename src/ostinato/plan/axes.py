@@ -151,6 +151,11 @@ def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | 
     return None if lefts or rights else pairs
 
 
+def same_layout(a: Type, b: Type) -> bool:
+    """Whether two tensors of one size have each element at the same address."""
+    return all(size == 1 or s == t for size, s, t in zip(a.sizes, a.strides, b.strides))
+
+
 def row_major(axes: Sequence[Axis]) -> Strides:
     """The strides that count through `axes` in order."""
     strides, step = {}, 1

@@ -11,7 +11,17 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.prims import Kind, Prim
 from ostinato.plan import products
-from ostinato.plan.axes import ZERO, Axis, Index, Position, address, broadcast, locate, span
+from ostinato.plan.axes import (
+    ZERO,
+    Axis,
+    Index,
+    Position,
+    address,
+    broadcast,
+    locate,
+    same_layout,
+    span,
+)
 from ostinato.plan.fusion import Schedule
 from ostinato.plan.inlining import choose_inlined
 from ostinato.plan.stages import Expr, Invocation, Nest, Place, Stage, literal
@@ -77,7 +87,7 @@ class _Lowering:
         return {
             new: old
             for old, new in self.writes
-            if new in computed and new not in self.returned and _same_layout(old.type, new.type)
+            if new in computed and new not in self.returned and same_layout(old.type, new.type)
         }
 
     def run(self) -> Lowered:
@@ -292,14 +302,14 @@ class _Lowering:
                 self.lower(part)
         if parts is None:
             self.schedule.pin_exits()
-            self.invoke(node, exits=True)
+            self.invoke(node)
 
-    def invoke(self, node: Node, exits: bool = False) -> None:
+    def invoke(self, node: Node) -> None:
         sources = dict.fromkeys([node.source] if node.source else [])
-        self.schedule.append(Invocation(sources, pinned=True, exits=exits, node=node))
+        self.schedule.append(Invocation(sources, pinned=True, exits=True, node=node))
 
     def clone(self, source: Value, result: Value) -> Value:
-        self.invoke(Node(torch.ops.aten.clone.default, (source,), (result,)), exits=True)
+        self.invoke(Node(torch.ops.aten.clone.default, (source,), (result,)))
         return result
 
     def constant(self, node: Node) -> None:
@@ -348,10 +358,6 @@ def _nest_over(type_: Type, source: Source | None = None) -> tuple[Nest, Positio
 
 def _place(value: Value, position: Position) -> Place:
     return Place(value.root, address(position, value.type.strides, value.offset))
-
-
-def _same_layout(a: Type, b: Type) -> bool:
-    return all(size == 1 or s == t for size, s, t in zip(a.sizes, a.strides, b.strides))
 
 
 def _may_overlap(sizes: Sequence[int], strides: Sequence[int]) -> bool:

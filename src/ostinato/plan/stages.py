@@ -72,7 +72,7 @@ class Stage:
 
 @dataclass(eq=False, slots=True)
 class Invocation(Stage):
-    """A call or a draw."""
+    """A call, which may raise, or a draw, which may reject its parameters."""
 
     node: Node = field(kw_only=True)
 
