@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 import itertools
+import json
 import os
 import threading
 import weakref
@@ -13,7 +14,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from ostinato.cpu import symbols, target
+from ostinato.cpu import cache, symbols, target
 from ostinato.cpu.builder import Module
 from ostinato.cpu.target import Target
 from ostinato.diagnostics import Unsupported
@@ -30,12 +31,20 @@ class Object:
     imports: tuple[str, ...]
     routines: tuple[str, ...]
 
+    def pack(self) -> bytes:
+        return json.dumps([self.exports, self.imports, self.routines]).encode() + b"\n" + self.image
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Object":
+        names, _, image = packed.partition(b"\n")
+        return Object(image, *map(tuple, json.loads(names)))
+
 
 class Code:
     """Loaded functions. Their addresses are valid only while this object is held."""
 
     def __init__(self, library: Any, exports: tuple[str, ...], callees: list["Code"]) -> None:
-        self._library = library
+        weakref.finalize(self, _unused.append, library).atexit = False
         self._callees = callees
         self._addresses = {name: library[name] for name in exports}
 
@@ -58,6 +67,8 @@ os.register_at_fork(
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 # Code outlives its last program for a while, since the next recording tends to need it again.
 _recent: collections.deque[Code] = collections.deque(maxlen=512)
+# The collector may run on any thread, so it leaves the unloading to whoever next holds the lock.
+_unused: list[Any] = []
 _serial = itertools.count()
 
 
@@ -70,12 +81,18 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
     """
     chosen = target.current()
     with _lock:
-        if key is None:
-            return _build(_generated(generate, chosen), quick)
-        code = _loaded.get((key, chosen))
+        _unused.clear()
+        code = None if key is None else _find(key, chosen)
         if code is None:
-            code = _loaded[key, chosen] = _build(_generated(generate, chosen), quick)
-            _recent.append(code)
+            module = _generated(generate, chosen)
+            callees = [compile(_routine(name), write) for name, write in module.routines.items()]
+            assembled = _assemble(module, quick)
+            code = _load(assembled, callees)
+            if key is not None:
+                description = _describe(key, chosen)
+                _remember(key, description, code)
+                if _means_the_same_elsewhere(description) and not module.embeds_addresses:
+                    cache.write(description, assembled.pack())
         return code
 
 
@@ -87,15 +104,42 @@ def assembly(generate: Generator) -> str:
         return machine.emit_assembly(_optimised(_generated(generate, chosen), machine))
 
 
+def _routine(name: str) -> Hashable:
+    return ("routine", name)
+
+
+def _describe(key: Hashable, chosen: Target) -> str:
+    # Equality alone would take -0.0 for 0.0, and True for 1.
+    return f"{key!r} for {chosen.fingerprint}"
+
+
+def _means_the_same_elsewhere(description: str) -> bool:
+    """False for the `repr` of an object by its address, and for an abbreviated one."""
+    return " at 0x" not in description and "..." not in description
+
+
+def _find(key: Hashable, chosen: Target) -> Code | None:
+    """Code from memory, or else from the disk if all the routines that it calls can be found."""
+    description = _describe(key, chosen)
+    code = _loaded.get((key, description))
+    if code is None and (packed := cache.read(description)):
+        assembled = Object.unpack(packed)
+        callees = [found for name in assembled.routines if (found := _find(_routine(name), chosen))]
+        if len(callees) == len(assembled.routines):
+            code = _load(assembled, callees)
+            _remember(key, description, code)
+    return code
+
+
+def _remember(key: Hashable, description: str, code: Code) -> None:
+    _loaded[key, description] = code
+    _recent.append(code)
+
+
 def _generated(generate: Generator, chosen: Target) -> Module:
     module = Module(chosen)
     generate(module)
     return module
-
-
-def _build(module: Module, quick: bool) -> Code:
-    callees = [compile(("routine", name), write) for name, write in module.routines.items()]
-    return _load(_assemble(module, quick), callees)
 
 
 def _assemble(module: Module, quick: bool) -> Object:

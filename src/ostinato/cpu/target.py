@@ -7,6 +7,7 @@ so any host can test any width.
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from ostinato.cpu.types import Type
 from ostinato.diagnostics import Unsupported
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Target:
     """`isa`, `vector_bits` and `registers` shape the code; `cpu` and `features` go to LLVM."""
 
@@ -35,6 +36,10 @@ class Target:
     def has(self, feature: str) -> bool:
         """Whether the code may use an LLVM feature, such as "fma" or "avx512f"."""
         return f"+{feature}" in self.features.split(",")
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()
 
     @property
     def fuses(self) -> bool:

@@ -1,0 +1,115 @@
+"""Keeps machine code on disk between processes, in `OSTINATO_CACHE_DIR` or the user's cache folder.
+
+An empty `OSTINATO_CACHE_DIR` turns it off. No fault of the disk is an error: it costs a compile.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import torch
+
+LIMIT_BYTES = 128 << 20
+# Entries are spread over buckets by their first byte, and each bucket keeps to its own share of
+# the limit, so that a write never has to list the whole cache.
+_BUCKETS = 256
+_BLOCK_BYTES = 4096
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path | None:
+    chosen = os.environ.get("OSTINATO_CACHE_DIR")
+    if chosen is None:
+        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return Path(base, "ostinato") if os.path.isabs(base) else None
+    return Path(chosen) if chosen else None
+
+
+def read(description: str) -> bytes | None:
+    """What was written for `description` by this user, with these sources and versions."""
+    with contextlib.suppress(OSError):
+        if path := _path(description):
+            with path.open("rb") as file:
+                if not _is_private(os.fstat(file.fileno())):
+                    return None
+                checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(path, content):
+                with contextlib.suppress(OSError):
+                    os.utime(path)  # the least recently used go first
+                return content
+    return None
+
+
+def write(description: str, content: bytes) -> None:
+    with contextlib.suppress(OSError):
+        path = _path(description)
+        if path is None or not _sources_are_as_imported():
+            return
+        for directory in reversed(path.parents[:3]):
+            directory.mkdir(0o700, parents=True, exist_ok=True)
+        # A reader sees a whole entry or none. What a crash leaves behind ages out like an entry.
+        descriptor, draft = tempfile.mkstemp(dir=path.parent)
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(path, content) + content)
+        os.replace(draft, path)
+        _trim(path.parent)
+
+
+def _path(description: str) -> Path | None:
+    root = folder()
+    if root is None or not _SOURCES or not hasattr(os, "geteuid"):
+        return None
+    name = hashlib.sha256(_environment() + description.encode()).hexdigest()
+    return root / f"code-{os.geteuid()}" / name[:2] / name[2:]
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """An entry is run, so nobody else may have been able to write it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _trim(bucket: Path) -> None:
+    with os.scandir(bucket) as listing:
+        entries = [(entry.stat(), entry.path) for entry in listing]
+    room = LIMIT_BYTES // _BUCKETS
+    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns, reverse=True):
+        room -= -(-status.st_size // _BLOCK_BYTES) * _BLOCK_BYTES
+        if room < 0:
+            os.unlink(path)
+
+
+@functools.cache
+def _environment() -> bytes:
+    """A digest of everything but the description that generated code can depend on."""
+    versions = (llvmlite.__version__, llvm.llvm_version_info, torch.__version__, sys.version)
+    digest = hashlib.sha256(repr((versions, llvm.get_process_triple())).encode())
+    for path in _SOURCES:
+        digest.update(hashlib.sha256(Path(path).read_bytes()).digest())
+    if not _sources_are_as_imported():
+        raise OSError("the package has changed since it was imported")
+    return digest.digest()
+
+
+def _sources_are_as_imported() -> bool:
+    """After an upgrade under a running process, its code must not pass for the new version's."""
+    return all(os.stat(path).st_mtime_ns == modified for path, modified in _SOURCES.items())
+
+
+def _list_sources() -> dict[str, int]:
+    with contextlib.suppress(OSError):
+        paths = sorted(map(str, Path(__file__).parents[1].rglob("*.py")))
+        return {path: os.stat(path).st_mtime_ns for path in paths}
+    return {}
+
+
+_SOURCES = _list_sources()
