@@ -36,7 +36,7 @@ def sharing(tensors) -> list[int]:
 
 
 def assert_as_eager(fn, *tensors, native=False, exact=False, then=None) -> Graph:
-    """Record on `tensors`; on `then` the values, strides, aliasing, writes and draws are eager's."""
+    """On `then`, or else `tensors`: values, strides, aliasing, writes and draws."""
     graph = optimised(fn, *tensors)
     ours, theirs = ([twin(tensor) for tensor in then or tensors] for _ in range(2))
     torch.manual_seed(0)

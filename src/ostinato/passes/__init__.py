@@ -8,11 +8,18 @@ from ostinato.ir.verify import verify
 from ostinato.passes.decompose import decompose
 from ostinato.passes.foreach import unroll_foreach
 from ostinato.passes.functionalise import functionalise
+from ostinato.passes.merge import merge_steps
 from ostinato.passes.prune import prune
 
 __all__ = ["optimise", "stages"]
 
-_PASSES: tuple[Callable[[Graph], Graph], ...] = (unroll_foreach, functionalise, decompose, prune)
+_PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    unroll_foreach,
+    functionalise,
+    decompose,
+    prune,
+    merge_steps,
+)
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:

@@ -13,7 +13,13 @@ from ostinato.ir.graph import Graph, Node, Type, Value, substitute
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import Size
 from ostinato.passes.calls import Routine
-from ostinato.passes.layout import covers_root, is_native, is_plain_view, same_places
+from ostinato.passes.layout import (
+    covers_root,
+    is_native,
+    is_plain_view,
+    overlaps_itself,
+    same_places,
+)
 
 # Up to this many elements, copying an output costs less than making a view of it at run time.
 _CHEAP_COPY = 4096
@@ -126,7 +132,8 @@ class Builder:
         for root, group in sharing.items():
             first = group[0]
             if root not in inputs and len(group) == 1 and self._stands_alone(first, contents):
-                outputs[first] = self._claim(contents(first), taken)
+                type_ = replace(first.type, conj=False, neg=False)
+                outputs[first] = self._claim(self.conform(contents(first), type_), taken)
                 continue
             if not all(map(is_plain_view, group)):
                 raise Unsupported("it returns shared memory under another dtype or conjugated")
@@ -145,8 +152,10 @@ class Builder:
 
     def _stands_alone(self, output: Value, contents: Callable[[Value], Value]) -> bool:
         """Whether the only output in some memory is best made a tensor of its own."""
-        if output.base is None or not is_plain_view(output):
+        if output.base is None:
             return True
+        if not is_plain_view(output):
+            return not overlaps_itself(output.type)
         if not covers_root(output):
             return False
         cheap = is_native(output.type) and output.type.numel <= _CHEAP_COPY

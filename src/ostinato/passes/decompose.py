@@ -8,24 +8,19 @@ import torch
 from ostinato._torch.schemas import aten_name, functional_variant, out_names, structural
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.passes.calls import OnCopies
-from ostinato.passes.expr import SITE, Decline, Expr, Site, require
+from ostinato.passes.expr import Decline, Expr, Site, emitting, require
 from ostinato.passes.layout import has_no_gaps, is_native
 from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
-from ostinato.passes.simplify import Simplifier
 
 
 def decompose(graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM)) -> Graph:
-    site = Site(Simplifier())
     renamed = {value: value for value in graph.inputs}
-    token = SITE.set(site)
-    try:
+    with emitting() as site:
         for node in graph.nodes:
             site.builder.source = node.source
             rule = _rule_for(node.op, tables)
             if not (rule and _expand(rule, node, site, renamed)):
                 site.builder.repeat(node, renamed)
-    finally:
-        SITE.reset(token)
     return site.builder.finish_renamed(graph, renamed)
 
 

@@ -1,7 +1,8 @@
 """Values with operators, so that a rule reads like its mathematics."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
@@ -12,7 +13,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value
 from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size, contiguous_strides
-from ostinato.passes.layout import same_places, strides_like
+from ostinato.passes.layout import broadcast, same_places, strides_like
 from ostinato.passes.simplify import Constant, Simplifier, as_constant
 
 Operand: TypeAlias = "Expr | Constant"
@@ -40,6 +41,16 @@ class Site:
 
 
 SITE: ContextVar[Site] = ContextVar("site")
+
+
+@contextlib.contextmanager
+def emitting() -> Iterator[Site]:
+    """Expressions evaluated inside go into a new graph."""
+    token = SITE.set(Site(Simplifier()))
+    try:
+        yield SITE.get()
+    finally:
+        SITE.reset(token)
 
 
 def require(condition: object) -> None:
@@ -267,20 +278,10 @@ def _argument(operand: Operand, dtype: torch.dtype) -> Value | Constant:
     return found.value if isinstance(found, Expr) else found
 
 
-def broadcast_sizes(tensors: Iterable[Expr]) -> tuple[Size, ...]:
-    sizes: tuple[Size, ...] = ()
-    for tensor in tensors:
-        if tensor.sizes != sizes:
-            long, short = sorted((sizes, tensor.sizes), key=len, reverse=True)
-            padded = (1,) * (len(long) - len(short)) + short
-            sizes = tuple([a if b == 1 else b for a, b in zip(long, padded)])
-    return sizes
-
-
 def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
     """Laid out like the first operand of full size, as eager's result would be."""
     tensors = [operand for operand in operands if isinstance(operand, Expr)]
-    sizes = broadcast_sizes(tensors)
+    sizes = broadcast([tensor.sizes for tensor in tensors])
     for tensor in tensors:
         if tensor.sizes == sizes and 0 not in tensor.strides:
             return Type(dtype, sizes, strides_like(sizes, tensor.strides))
@@ -317,6 +318,14 @@ def filled(type_: Type, fill: Operand) -> Expr:
         return fill.laid_out(type_)
     require(type(fill) in NUMBER_DTYPES)
     return emit(prims.convert, (fill,), type_)
+
+
+def concatenate(pieces: Sequence[Expr], dim: int) -> Expr:
+    """Laid out like the first piece."""
+    first = pieces[0]
+    sizes = replaced(first.sizes, dim, sum(piece.sizes[dim] for piece in pieces))
+    type_ = Type(first.dtype, sizes, strides_like(sizes, first.strides))
+    return emit(prims.cat, (tuple(piece.value for piece in pieces), dim), type_)
 
 
 def iota(size: Size, dim: int = 0, rank: int = 1) -> Expr:

@@ -1,6 +1,8 @@
 """Questions about where a tensor's elements lie."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterable
 
 import numpy
 import torch
@@ -20,7 +22,8 @@ def has_no_gaps(type_: Type) -> bool:
     return is_dense(type_.sizes, type_.strides)
 
 
-def strides_like(sizes: Sequence[Size], model: Sequence[Size]) -> tuple[Size, ...]:
+@functools.lru_cache(maxsize=4096)
+def strides_like(sizes: tuple[Size, ...], model: tuple[Size, ...]) -> tuple[Size, ...]:
     """Dense strides that order the dimensions as `model` does; expanded ones keep their place."""
     moving = [dim for dim, stride in enumerate(model) if stride != 0 and sizes[dim] != 1]
     order = list(range(len(sizes)))
@@ -32,6 +35,26 @@ def strides_like(sizes: Sequence[Size], model: Sequence[Size]) -> tuple[Size, ..
         strides[dim] = step
         step *= sizes[dim] or 1
     return tuple(strides)
+
+
+def broadcast(all_sizes: Iterable[tuple[Size, ...]]) -> tuple[Size, ...]:
+    sizes: tuple[Size, ...] = ()
+    for other in all_sizes:
+        if not sizes:
+            sizes = other
+        elif other and other != sizes:
+            long, short = (sizes, other) if len(sizes) > len(other) else (other, sizes)
+            padded = (1,) * (len(long) - len(short)) + short
+            sizes = tuple([a if b == 1 else b for a, b in zip(long, padded)])
+    return sizes
+
+
+def unexpanded(type_: Type) -> Type:
+    """The smallest view that broadcasts to the same elements."""
+    dims = [(size if stride else 1, stride) for size, stride in zip(type_.sizes, type_.strides)]
+    dims = list(itertools.dropwhile(lambda dim: dim[0] == 1, dims))
+    sizes, strides = tuple(size for size, _ in dims), tuple(stride or 1 for _, stride in dims)
+    return Type(type_.dtype, sizes, strides)
 
 
 def dense(type_: Type, dtype: torch.dtype | None = None) -> Type:

@@ -1,7 +1,7 @@
 """Rewrites each primitive as it is emitted, using only identities that hold bit for bit."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ostinato.ir.graph import Type, Value
 from ostinato.ir.prims import Kind, Prim
 from ostinato.passes.builder import Builder
 from ostinato.passes.calls import Routine
+from ostinato.passes.layout import broadcast, covers_root, same_places, strides_like, unexpanded
 
 Constant = float | int | bool
 
@@ -66,6 +67,8 @@ class Simplifier(Builder):
             return super().emit(op, args, type_)
         if op.kind is Kind.POINTWISE:
             return self._pointwise(op, args, type_)
+        if op is prims.cat:
+            return self._cat(*args, type_)
         if op is prims.constant and type_.numel == 1 and type_.dtype in prims.NATIVE_DTYPES:
             return self._literal(args[0], type_)
         if op in (prims.amax, prims.amin) and args[0].root in self.splats:
@@ -73,8 +76,22 @@ class Simplifier(Builder):
         return super().emit(op, args, type_)
 
     def check(self, condition: Value, what: str) -> None:
+        while simpler := self._same_test(condition):
+            condition = simpler
         if self.splats.get(condition.root) is not True:
             super().check(condition, what)
+
+    def _same_test(self, condition: Value) -> Value | None:
+        """A simpler value that is all true just when `condition` is."""
+        node = self.definitions.get(condition)
+        if node is None:
+            return None
+        if node.op is prims.view:
+            return node.args[0] if covers_root(condition) else None
+        is_true = node.op is prims.eq and node.args[1] is True
+        if is_true and node.args[0].type.dtype == torch.bool:
+            return node.args[0]
+        return node.args[0] if node.op is prims.amin else self._originals.get(condition)
 
     def own(self, value: Value) -> Value:
         if value.base is None or value.base in self.splats:
@@ -85,6 +102,22 @@ class Simplifier(Builder):
         if type_.device.type != "cpu":
             return super().emit(prims.constant, (literal,), type_)
         return self.splat(literal.item(), type_)
+
+    def _cat(self, pieces: Sequence[Value], dim: int, type_: Type) -> Value:
+        """Pieces that already lie side by side need not move."""
+        first = pieces[0]
+        if len(pieces) == 1:
+            return self.conform(first, type_)
+        step, rest = divmod(pieces[1].offset - first.offset, first.type.sizes[dim])
+        strides = (*first.type.strides[:dim], step, *first.type.strides[dim + 1 :])
+        offset = first.offset
+        for piece in pieces:
+            place = Type(type_.dtype, piece.type.sizes, strides)
+            in_line = piece.offset == offset and same_places(piece.type, place)
+            if rest or step < 0 or piece.root is not first.root or not in_line:
+                return super().emit(prims.cat, (pieces, dim), type_)
+            offset += step * piece.type.sizes[dim]
+        return self.conform(self.view(first, Type(type_.dtype, type_.sizes, strides)), type_)
 
     def _convert(self, operand: Value | Constant, type_: Type) -> Value:
         if not isinstance(operand, Value):
@@ -109,7 +142,7 @@ class Simplifier(Builder):
             condition, yes, no = operands
             if not isinstance(condition, Value):
                 return self._same(yes if condition else no, type_)
-            return super().emit(op, tuple(operands), type_)
+            return self._compute(op, operands, type_)
         constants = [operand for operand in operands if not isinstance(operand, Value)]
         if len(constants) == len(operands):
             dtype = next((arg.type.dtype for arg in args if isinstance(arg, Value)), type_.dtype)
@@ -121,19 +154,31 @@ class Simplifier(Builder):
             if _NEUTRAL[op](constant):
                 return self._same(operands[0], type_)
             if op is prims.div and _has_exact_reciprocal(constant):
-                return super().emit(prims.mul, (operands[0], 1 / constant), type_)
+                return self._compute(prims.mul, [operands[0], 1 / constant], type_)
         if op in _INVOLUTIONS:
             inner = self.definitions.get(operands[0])
             if inner and inner.op is op:
                 return self._same(inner.args[0], type_)
-        return super().emit(op, tuple(operands), type_)
+        return self._compute(op, operands, type_)
+
+    def _compute(self, op: Prim, operands: list[Any], type_: Type) -> Value:
+        """Once for each distinct element, before any broadcast."""
+        sizes = broadcast([x.type.sizes for x in operands if isinstance(x, Value)])
+        if sizes == type_.sizes or math.prod(sizes) == type_.numel:
+            return super().emit(op, tuple(operands), type_)
+        strides = strides_like(sizes, type_.strides[len(type_.sizes) - len(sizes) :])
+        small = super().emit(op, tuple(operands), Type(type_.dtype, sizes, strides))
+        return self._convert(small, type_)
 
     def _simplest(self, arg: Any) -> Any:
         """What a pointwise node, which broadcasts and takes any layout, can use in its place."""
         if not isinstance(arg, Value):
             return arg
         constant = self.splats.get(arg.base or arg)
-        return self._originals.get(arg, arg) if constant is None else constant
+        if constant is not None:
+            return constant
+        arg = self._originals.get(arg, arg)
+        return self.view(arg, unexpanded(arg.type)) if 0 in arg.type.strides else arg
 
     def _same(self, operand: Value | Constant, type_: Type) -> Value:
         if isinstance(operand, Value):

@@ -12,7 +12,6 @@ from ostinato.passes.expr import (
     SITE,
     Expr,
     Operand,
-    broadcast_sizes,
     emit,
     filled,
     full,
@@ -22,7 +21,7 @@ from ostinato.passes.expr import (
     stored,
     where,
 )
-from ostinato.passes.layout import dense
+from ostinato.passes.layout import broadcast, dense
 from ostinato.passes.rules.arithmetic import scaled
 from ostinato.passes.rules.table import aten, decomposes
 
@@ -158,7 +157,7 @@ def _advanced(x: Expr, given: Sequence[Expr | None]) -> tuple[list[Size], list[A
     """NumPy's advanced indexing: the sizes of the selection, and where its elements lie."""
     indexed = {dim: index for dim, index in enumerate(given) if index is not None}
     require(indexed and all(index.dtype == torch.int64 for index in indexed.values()))
-    common = broadcast_sizes(indexed.values())
+    common = broadcast(index.sizes for index in indexed.values())
     others = [dim for dim in range(x.rank) if dim not in indexed]
     adjacent = max(indexed) - min(indexed) + 1 == len(indexed)
     split = min(indexed) if adjacent else 0

@@ -10,6 +10,7 @@ from ostinato.ir.graph import Type
 from ostinato.passes.expr import (
     Expr,
     Operand,
+    concatenate,
     emit,
     filled,
     iota,
@@ -87,21 +88,10 @@ def triu(x: Expr, diagonal: int = 0) -> Expr:
     return where(_diagonals(x) >= diagonal, x, False)
 
 
-def joined(pieces: Sequence[Expr], dim: int) -> Expr:
-    if len(pieces) == 1:
-        return pieces[0]
-    first = pieces[0]
-    sizes = replaced(first.sizes, dim, sum(piece.sizes[dim] for piece in pieces))
-    recorded = result()
-    fits = (recorded.dtype, recorded.sizes) == (first.dtype, sizes)
-    type_ = recorded if fits else Type.contiguous(first.dtype, sizes)
-    return emit(prims.cat, (tuple(piece.value for piece in pieces), dim), type_)
-
-
 @decomposes(aten.cat, takes_empty=True)
 def cat(pieces: Sequence[Expr], dim: int = 0) -> Expr:
     pieces = [piece.to(result().dtype) for piece in pieces if piece.numel != 0]
-    return joined(pieces, pieces[0].axis(dim))
+    return emit(prims.cat, (tuple(piece.value for piece in pieces), pieces[0].axis(dim)), result())
 
 
 @decomposes(aten.stack)
@@ -133,7 +123,9 @@ def roll(x: Expr, shifts: Sequence[int], dims: Sequence[int] = ()) -> Expr:
     for shift, dim in zip(shifts, map(x.axis, dims)):
         moved, size = shift % x.sizes[dim], x.sizes[dim]
         if moved:
-            x = joined([x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)], dim)
+            x = concatenate(
+                [x.narrow(dim, size - moved, moved), x.narrow(dim, 0, size - moved)], dim
+            )
     return x
 
 
@@ -148,7 +140,7 @@ def padded(x: Expr, margins: Sequence[tuple[int, int]], fill: Operand) -> Expr:
         offset = sum(before * stride for (before, _), stride in zip(margins, whole.strides))
         return whole.view(x.sizes, whole.strides, offset)
 
-    border = filled(Type(x.dtype, tuple(sizes), strides_like(sizes, x.strides)), fill)
+    border = filled(Type(x.dtype, tuple(sizes), strides_like(tuple(sizes), x.strides)), fill)
     return write_view(border, interior, x)
 
 
