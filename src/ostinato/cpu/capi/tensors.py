@@ -1,0 +1,157 @@
+"""Reading, checking and making tensors in generated code."""
+
+import enum
+from collections.abc import Callable
+
+from ostinato._torch.runtime import KIND_MASK, layout, signature
+from ostinato.cpu import symbols
+from ostinato.cpu.builder import Builder, Operand, Value, i1, i8, i32, i64
+from ostinato.cpu.capi import python
+from ostinato.cpu.capi.python import WORDS, at, read
+from ostinato.ir.graph import Type
+
+_WRAP_MOVED = "_Z16THPVariable_WrapON2at10TensorBaseE"
+_WRAP_COPIED = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
+_REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
+
+
+class Spec(enum.IntEnum):
+    """The words that describe a type to native code. The strides follow the sizes."""
+
+    KIND = 0
+    KEYS = 1
+    KEYS_MASK = 2
+    ITEMSIZE = 3
+    EXTENT = 4
+    RANK = 5
+    SIZES = 6
+
+
+def spec(type_: Type, inference: bool | None = None) -> list[int]:
+    """The `Spec` of plain tensors of this type; `inference` is None if either sort will do."""
+    kind, normal_keys = signature(type_.dtype, type_.device, False)
+    _, inference_keys = signature(type_.dtype, type_.device, True)
+    mask = ~(normal_keys ^ inference_keys) if inference is None else -1
+    keys = (inference_keys if inference else normal_keys) & mask
+    geometry = (type_.extent, len(type_.sizes), *type_.sizes, *type_.strides)
+    return [kind, keys, mask, type_.dtype.itemsize, *geometry]
+
+
+def tensor_class(b: Builder) -> Value:
+    return read(python.known(b, "THPVariableClass"))
+
+
+def _impl(tensor: Value) -> Value:
+    return read(tensor, layout().impl)
+
+
+def _storage(tensor: Value) -> Value:
+    return read(_impl(tensor), layout().storage)
+
+
+def _handle(tensor: Value) -> Value:
+    """The tensor as libtorch's C shim takes it."""
+    return tensor + layout().impl
+
+
+def data(tensor: Value, itemsize: Operand) -> Value:
+    """The address of the first element."""
+    return read(_storage(tensor), layout().data) + read(_impl(tensor), layout().offset) * itemsize
+
+
+def is_lazy(tensor: Value) -> Value:
+    """Whether it may share its memory with a copy until `materialise` is called."""
+    return read(_storage(tensor), layout().lazy, i1)
+
+
+def materialise(tensor: Value) -> Value:
+    """Give a lazy copy memory of its own, and say whether that worked."""
+    b = tensor.b
+    return b.call("aoti_torch_get_data_ptr", i32, _handle(tensor), b.stack(i64)) == 0
+
+
+def requires_grad(tensor: Value) -> Value:
+    b, impl = tensor.b, _impl(tensor)
+    found = b.variable(False)
+    with b.when(read(impl, layout().autograd) != 0):
+        found.value = b.call(_REQUIRES_GRAD, i8, impl) != 0
+    return found.value
+
+
+def bump_version(tensor: Value) -> None:
+    b = tensor.b
+    counter = read(_impl(tensor), layout().counter)
+    with b.when(counter != 0):
+        version = at(counter, layout().version, i32)
+        version.store(version.load() + 1)
+
+
+def is_unshared(tensor: Value) -> Value:
+    """Whether the one reference to this plain tensor is the only way to its memory."""
+    found, impl, storage = layout(), _impl(tensor), _storage(tensor)
+    return (
+        (read(tensor) == 1)
+        & (read(impl, found.references, i32) == 1)
+        & (read(impl, found.autograd) == 0)
+        & (read(storage, found.references, i32) == 1)
+        & read(storage, found.resizable, i1)  # as borrowed memory, such as an array's, is not
+    )
+
+
+def matches(tensor: Value, spec: Value) -> Value:
+    """Whether a tensor is plain, is as `spec` says, and lies within its storage."""
+    b, found, impl, spec = tensor.b, layout(), _impl(tensor), spec.to(WORDS)
+    rank = spec[Spec.RANK]
+    differences = (
+        ((read(impl, found.keys) & spec[Spec.KEYS_MASK]) ^ spec[Spec.KEYS])
+        | ((read(impl, found.kind) & KIND_MASK) ^ spec[Spec.KIND])
+        | (read(impl, found.rank) ^ rank)
+    )
+    verdict, end = b.variable(False), b.label()
+    storage = read(impl, found.storage)
+    b.jump_if((differences != 0) | (storage == 0), end, likely=False)
+    inline = rank <= found.inline_rank
+    sizes = b.select(inline, at(impl, found.sizes), read(impl, found.sizes, WORDS))
+    strides = sizes + b.select(inline, found.inline_rank, rank)
+    wanted = spec + Spec.SIZES
+    with b.loop(rank) as dim:
+        differs = (sizes[dim] != wanted[dim]) | (strides[dim] != wanted[rank + dim])
+        b.jump_if(differs, end, likely=False)
+    needed = (read(impl, found.offset) + spec[Spec.EXTENT]) * spec[Spec.ITEMSIZE]
+    verdict.value = (needed <= read(storage, found.nbytes)) | (spec[Spec.EXTENT] == 0)
+    b.place(end)
+    return verdict.value
+
+
+def _geometry(spec: Value) -> tuple[Value, Value, Value]:
+    rank, sizes = spec[Spec.RANK], spec + Spec.SIZES
+    return rank, sizes, sizes + rank
+
+
+def _wrapped(b: Builder, make: Callable[[Value], Value]) -> Value:
+    """The tensor whose handle `make` stores, or null if `make` gives an error code."""
+    handle, made = b.stack(i64), b.variable(0)
+    with b.when(make(handle) == 0, likely=True):
+        made.value = b.call(_wrap_symbol(), i64, handle[0])
+        b.call("aoti_torch_delete_tensor_object", i32, handle[0])
+    return made.value
+
+
+def _wrap_symbol() -> str:
+    return _WRAP_MOVED if symbols.find(_WRAP_MOVED) else _WRAP_COPIED
+
+
+def empty(spec: Value) -> Value:
+    """A new tensor, or null."""
+    b, spec = spec.b, spec.to(WORDS)
+    kind = spec[Spec.KIND]
+    options = [(kind & 0xFFFF).to(i32), *((kind >> bits).to(i8).to(i32) for bits in (16, 24))]
+    return _wrapped(
+        b, lambda out: b.call("aoti_torch_empty_strided", i32, *_geometry(spec), *options, out)
+    )
+
+
+def view(tensor: Value, spec: Value, offset: Value) -> Value:
+    """A new tensor over the memory of `tensor`, from `offset` elements on; or null."""
+    b, arguments = tensor.b, (_handle(tensor), *_geometry(spec.to(WORDS)), offset)
+    return _wrapped(b, lambda out: b.call("aoti_torch__reinterpret_tensor", i32, *arguments, out))

@@ -1,0 +1,337 @@
+"""Writes a plan, whose kernels are compiled, as a table for the runner."""
+
+import array
+import ctypes
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ostinato._torch.runtime import WORD, is_aten, keys_above_calls, without_frame
+from ostinato.cpu import threads
+from ostinato.cpu.capi.tensors import spec
+from ostinato.cpu.kernels import Launch
+from ostinato.cpu.program import runner
+from ostinato.cpu.program.machine import Instruction, Table, address
+from ostinato.cpu.program.memory import Arena, aligned, private_copy, remake
+from ostinato.cpu.program.runner import NUMBER_KINDS, Header
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.graph import Type, leaves
+from ostinato.plan.steps import (
+    Buffer,
+    Call,
+    Constant,
+    Draw,
+    Fresh,
+    Input,
+    Plan,
+    Ref,
+    Region,
+    Returned,
+    Step,
+    Workspace,
+)
+
+#: Consecutive kernels whose operands have this many elements run without the GIL.
+LONG_RUN = 1 << 18
+_TIMESPEC_WORDS = 2
+
+Launches = Mapping[Step, Sequence[Launch]]
+Place = tuple[int, int]  # a slot that holds an address, and an offset in bytes
+
+
+class Assembler:
+    """After `__init__`, `state` is the finished table and `starts` where each step lies in it.
+
+    If `timed`, a run stores in `clock` the seconds and nanoseconds before and after each step.
+    """
+
+    def __init__(self, plan: Plan, launches: Launches, timed: bool = False) -> None:
+        self.starts: list[int] = []
+        self.clock = array.array("q", [0] * (_TIMESPEC_WORDS * (len(plan.steps) + 1) * timed))
+        self._plan, self._launches = plan, launches
+        self._table = Table(Header.WORDS)
+        self._arena = Arena(plan.arena_bytes)
+        self._places: dict[Buffer, Place] = {}
+        self._objects: dict[Buffer, int] = {}
+        self._specs: dict[Type, int] = {}
+        self._owned: list[int] = []
+        self._temporaries: list[int] = []
+        self._widest = 0
+        self._grad: bool | None = None
+        self._saved_generators: list[tuple[torch.Generator, int]] = []
+        self._zero = self._table.slots()
+        self._base = self._arena_address(0)
+        self._reserve_shared_memory()
+        self._assemble()
+        self.words = self._table.words
+        self.words[Header.INPUTS], self.words[Header.OUTPUTS] = len(plan.inputs), len(plan.outputs)
+        self.words[Header.ARGUMENTS] = self._table.slots(self._widest)
+        self._table.keep(self.clock)
+        self.state = self._table.finish(self._arena.furnish)
+
+    def _assemble(self) -> None:
+        plan, table = self._plan, self._table
+        self._bind_inputs()
+        self._allocate_outputs()
+        self._save_generators()
+        first_step = table.position
+        for is_call, run in itertools.groupby(plan.steps, lambda step: isinstance(step, Call)):
+            (self._calls if is_call else self._kernels)(list(run))
+        self._next_step()
+        self._emit(runner.give, tail=self._outputs())
+        self._emit(runner.stop, tail=self._owned)
+
+        table.words[Header.ON_EXIT] = table.position
+        for index, loop in reversed(plan.undo):
+            skip = self._emit(runner.skip_unless_reached, 0, self.starts[index + 1])
+            self._launch(loop)
+            table.words[skip] = table.position
+        skip = self._emit(runner.skip_unless_reached, 0, first_step)
+        self._restore_generators()
+        table.words[skip] = table.position
+        self._emit(runner.stop, tail=self._owned)
+
+    def _emit(self, instruction: Instruction, *operands: int, tail: Any = None) -> int:
+        return self._table.emit(instruction, *operands, tail=tail)
+
+    def _emit_each(self, instruction: Instruction, items: Sequence[Any]) -> None:
+        if items:
+            self._emit(instruction, tail=items)
+
+    def _emit_gathering(self, instruction: Instruction, *operands: int, tail: list[Any]) -> None:
+        self._widest = max(self._widest, len(tail))
+        self._emit(instruction, *operands, tail=tail)
+
+    def _next_step(self) -> None:
+        if self.clock:
+            offset = len(self.starts) * _TIMESPEC_WORDS * WORD
+            self._emit(runner.read_clock, address(self.clock) + offset)
+        self.starts.append(self._table.position)
+
+    # Memory
+
+    def _arena_address(self, offset: int) -> int:
+        slot = self._table.slots()
+        self._arena.addresses[slot] = offset
+        return slot
+
+    def _reserve_shared_memory(self) -> None:
+        launches = list(itertools.chain.from_iterable(self._launches.values()))
+        buffers = (ref.buffer for launch in launches for ref in launch.operands)
+        workspace = max((b.size for b in buffers if isinstance(b, Workspace)), default=0)
+        self._workspace = self._arena.reserve(workspace)
+        needs = (aligned(each.scratch) * min(each.tasks, threads.CAPACITY) for each in launches)
+        self._scratch = self._arena_address(self._arena.reserve(max(needs, default=0)))
+
+    def _place(self, ref: Ref) -> Place:
+        buffer = ref.buffer
+        if isinstance(buffer, Region):
+            return self._base, buffer.start + ref.byte_offset
+        if isinstance(buffer, Workspace):
+            return self._base, self._workspace + ref.byte_offset
+        if isinstance(buffer, Constant):
+            self._table.keep(buffer.tensor)
+            return self._zero, buffer.tensor.data_ptr() + ref.byte_offset
+        base, offset = self._places[buffer]
+        return base, offset + ref.byte_offset
+
+    def _new_base(self, buffer: Buffer) -> int:
+        base = self._table.slots()
+        self._places[buffer] = (base, 0)
+        return base
+
+    def _unbox(self, buffer: Input | Returned) -> None:
+        place = self._places[buffer] = (self._base, self._arena.reserve(WORD))
+        self._emit(runner.unbox, self._objects[buffer], NUMBER_KINDS[buffer.type.dtype], *place)
+
+    def _spec(self, type_: Type) -> int:
+        if type_ not in self._specs:
+            self._specs[type_] = self._table.block(spec(type_))
+        return self._specs[type_]
+
+    # Objects
+
+    def _own(self, count: int = 1) -> int:
+        first = self._table.slots(count)
+        self._owned += range(first, first + count)
+        return first
+
+    def _temporary(self) -> int:
+        self._temporaries.append(self._own())
+        return self._temporaries[-1]
+
+    def _invoke(self, function: Any, *arguments: int, names: tuple[str, ...] = ()) -> int:
+        out, keep = self._temporary(), self._table.keep
+        operands = (out, keep(function), len(arguments) - len(names), keep(names) if names else 0)
+        self._emit_gathering(runner.call, *operands, tail=list(arguments))
+        return out
+
+    def _object(self, ref: Ref, distinct: bool = False) -> int:
+        """A slot with the value as Python sees it; if `distinct`, never the buffer's own tensor."""
+        buffer, type_ = ref.buffer, ref.type
+        if type_.number:
+            out = self._temporary()
+            self._emit(runner.box, out, NUMBER_KINDS[type_.dtype], *self._place(ref))
+            return out
+        if isinstance(buffer, Region):
+            if ref not in self._arena.tensors:
+                self._arena.tensors[ref] = self._table.slots()
+            return self._arena.tensors[ref]
+        assert not isinstance(buffer, Workspace)
+        if isinstance(buffer, Constant):
+            whole, whole_type = self._table.constant(buffer.tensor), Type.of(buffer.tensor)
+        else:
+            whole, whole_type = self._objects[buffer], buffer.type
+        if whole_type.number:  # as a 0-dim tensor
+            make = partial(torch.tensor, dtype=type_.dtype, device=type_.device)
+            whole = self._invoke(make, whole)
+        elif type_.opaque or (type_ == whole_type and not ref.offset and not distinct):
+            return whole
+        out = self._temporary()
+        self._emit(runner.view, out, whole, self._spec(type_), ref.offset)
+        return out
+
+    def _argument(self, arg: Any, private: bool) -> int:
+        if isinstance(arg, Ref):
+            slot = self._object(arg)
+            reused = not isinstance(arg.buffer, Input | Returned) and not arg.type.number
+            return self._invoke(private_copy, slot) if private and reused else slot
+        if type(arg) in (list, tuple) and any(isinstance(leaf, Ref) for leaf in leaves(arg)):
+            items, out = [self._argument(item, private) for item in arg], self._temporary()
+            self._emit_gathering(runner.pack, out, type(arg) is list, tail=items)
+            return out
+        return self._table.constant(arg)
+
+    # The edges
+
+    def _bind_inputs(self) -> None:
+        plan = self._plan
+        strided = [i for i in plan.inputs if not (i.type.number or i.type.opaque)]
+        self._emit_each(runner.check_inputs, [(i.index, self._spec(i.type)) for i in strided])
+        self._table.words[Header.START] = self._table.position
+        self._emit_each(runner.prepare_writes, [i.index for i in plan.written if not i.type.opaque])
+        located = [(i.index, self._new_base(i), i.type.dtype.itemsize) for i in strided]
+        self._emit_each(runner.locate_inputs, located)
+
+        calls = (step for step in plan.steps if isinstance(step, Call))
+        trees = [plan.outputs, *((call.args, list(call.kwargs.values())) for call in calls)]
+        seen = {leaf.buffer for leaf in leaves(trees) if isinstance(leaf, Ref)}
+        taken = [i for i in plan.inputs if i.type.number or i in seen]
+        self._objects.update({i: self._own() for i in taken})
+        self._emit_each(runner.take_inputs, [(i.index, self._objects[i]) for i in taken])
+        for buffer in taken:
+            if buffer.type.number:
+                self._unbox(buffer)
+
+    def _allocate_outputs(self) -> None:
+        operands = (launch.operands for each in self._launches.values() for launch in each)
+        buffers = (ref.buffer for ref in itertools.chain(self._plan.outputs, *operands))
+        fresh = dict.fromkeys(buffer for buffer in buffers if isinstance(buffer, Fresh))
+        self._objects.update({buffer: self._own() for buffer in fresh})
+        items = [(self._objects[b], self._new_base(b), self._spec(b.type)) for b in fresh]
+        self._emit_each(runner.allocate, items)
+
+    def _outputs(self) -> list[int]:
+        # Only the caller knows whether two values of one layout are one object, so none are.
+        given, slots = set(), []
+        for ref in self._plan.outputs:
+            taken = isinstance(ref.buffer, Input) or self._objects.get(ref.buffer) in given
+            slots.append(self._object(ref, distinct=taken))
+            given.add(slots[-1])
+        return slots
+
+    def _save_generators(self) -> None:
+        for generator in _generators(self._plan):
+            self._saved_generators.append((generator, self._invoke(generator.get_state)))
+        self._temporaries.clear()
+
+    def _restore_generators(self) -> None:
+        for generator, state in self._saved_generators:
+            self._invoke(generator.set_state, state)
+
+    # Steps
+
+    def _kernels(self, steps: list[Step]) -> None:
+        launches = [launch for step in steps for launch in self._launches[step]]
+        is_long = (
+            any(launch.tasks > 1 for launch in launches)
+            or sum(ref.type.numel for launch in launches for ref in launch.operands) >= LONG_RUN
+        )
+        if is_long:
+            self._emit(runner.release_gil)
+        for step in steps:
+            self._next_step()
+            self._launch(step)
+        if is_long:
+            self._emit(runner.take_gil)
+        self._drop(range(len(self.starts) - len(steps), len(self.starts)))
+
+    def _launch(self, step: Step) -> None:
+        for launch in self._launches[step]:
+            operands = [launch.address, launch.tasks, self._scratch]
+            if launch.tasks > 1:
+                operands += [aligned(launch.scratch), self._limit()]
+            instruction = runner.spread if launch.tasks > 1 else runner.launch
+            places = [self._place(ref) for ref in launch.operands]
+            self._emit_gathering(instruction, *operands, tail=places)
+
+    def _limit(self) -> int:
+        self._table.keep(threads.limit)
+        return ctypes.addressof(threads.limit)
+
+    def _calls(self, steps: list[Any]) -> None:
+        if self._grad is None:
+            self._emit(runner.go_below_autograd, keys_above_calls())
+        for step in steps:
+            self._next_step()
+            self._call(step)
+            self._drop([len(self.starts) - 1])
+
+    def _call(self, step: Call) -> None:
+        node = step.node
+        if node.grad != self._grad:
+            self._grad = node.grad
+            self._emit(runner.set_grad_mode, node.grad)
+        # Other code might keep an operand, and an opaque result might be made of one.
+        private = not is_aten(node.op) or any(r and r.type.opaque for r in step.results)
+        arguments = [self._argument(arg, private) for arg in (*step.args, *step.kwargs.values())]
+        returned = self._invoke(without_frame(node.op), *arguments, names=tuple(step.kwargs))
+        if not step.results:
+            return
+        first = self._own(len(step.results))
+        self._emit(runner.unpack, first, len(step.results), returned)
+        self._temporaries.remove(returned)
+        for slot, result in enumerate(step.results, first):
+            if result is None:
+                self._temporaries.append(slot)
+                continue
+            self._objects[result] = slot
+            if result.type.number:
+                self._unbox(result)
+            elif not result.type.opaque:
+                otherwise = self._table.keep(partial(remake, result.type))
+                base = self._new_base(result)
+                self._emit(runner.adopt, slot, base, self._spec(result.type), otherwise)
+
+    def _drop(self, steps: Sequence[int]) -> None:
+        """Let go of the temporaries, and of the results that nothing needs after these steps."""
+        released = (buffer for step in steps for buffer in self._plan.releases.get(step, ()))
+        self._emit_each(runner.drop, self._temporaries + [self._objects[b] for b in released])
+        self._temporaries.clear()
+
+
+def _generators(plan: Plan) -> list[torch.Generator]:
+    """The generators that a run may advance."""
+    found = {}
+    for step in plan.steps:
+        if isinstance(step, Draw):
+            found[id(torch.default_generator)] = torch.default_generator
+        elif isinstance(step, Call) and step.node.draws:
+            if any(r and r.type.device.type not in ("cpu", "meta") for r in step.results):
+                raise Unsupported("it draws random numbers on another device", step.node.source)
+            given = [a for a in (*step.args, *step.kwargs.values()) if type(a) is torch.Generator]
+            found.update({id(g): g for g in given or [torch.default_generator]})
+    return list(found.values())
