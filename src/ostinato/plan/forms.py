@@ -9,7 +9,7 @@ from ostinato.plan.steps import Matmul
 
 
 class Slide(NamedTuple):
-    """Along one axis of an image, tap `t` of result `r` lies at `origin + r * step + t * dilation`."""
+    """Along one axis, tap `t` of result `r` lies at `origin + r * step + t * dilation`."""
 
     size: int
     stride: int
@@ -48,7 +48,7 @@ class Convolution:
 
 @dataclass(frozen=True, slots=True)
 class FilterGradient:
-    """`[filters, pixels]` by an image unfolded to `[pixels, channels * taps]`, summed over `images`."""
+    """Over `images`, the sum of `[filters, pixels]` by the unfolded `[pixels, channels * taps]`."""
 
     product: Matmul
     window: Window

@@ -56,8 +56,8 @@ def inner_tiling(
 
 def multiplying(tiling: Tiling, lanes: int, rows: int, columns: int, depth: int) -> float:
     cost = 0.0
-    for _, row_tiles, height in Extent(rows, rows).tiles(tiling.rows):
-        for _, column_tiles, width in Extent(columns, columns).tiles(tiling.columns):
+    for _, row_tiles, height in Extent.of(rows).tiles(tiling.rows):
+        for _, column_tiles, width in Extent.of(columns).tiles(tiling.columns):
             if ways := tiling.inner_ways:
                 turn = _turn(height * width * ways, (height + width) * ways)
                 tile = ceil_div(depth, lanes * ways) * turn + 12 + 2 * height * width + width

@@ -1,9 +1,10 @@
-"""What the kernels of all products share: their signature, scratch memory and last loop."""
+"""What the kernels of all products share: their signature, tasks and scratch memory."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
-from ostinato.cpu.builder import Builder, Module, Type, Value, i32, i64, pointer, ptr
+from ostinato.cpu.builder import Builder, Module, Type, Value
+from ostinato.cpu.loops import Piece, kernel_function, operand
 from ostinato.cpu.matmul import packing
 from ostinato.cpu.matmul.routine import Extent, Int, each, round_up
 from ostinato.cpu.matmul.tiles import Panels, Sums
@@ -11,25 +12,34 @@ from ostinato.plan.steps import ALIGNMENT
 
 
 class Frame:
-    """A kernel that is being written. `scratch` counts the bytes that `allocate` has given out."""
+    """A kernel that is being written, mostly on numbers of type `element`."""
 
-    def __init__(self, b: Builder, element: Type) -> None:
+    def __init__(self, b: Builder, name: str, element: Type) -> None:
         self.b = b
         self.element = element
         self.lanes = b.target.lanes(element)
-        self.scratch = 0
+        self._name = name
+        self._tasks = 1
+        self._scratch = 0
 
-    def operand(self, index: int) -> Value:
-        return self.b.args[0][index].to(pointer(self.element))
+    @property
+    def piece(self) -> Piece:
+        return Piece(self._name, self._tasks, self._scratch)
 
-    def allocate(self, count: int) -> Value:
-        start = self.scratch
-        self.scratch += round_up(count * self.element.bytes, ALIGNMENT)
-        return self.b.args[3].field(start, self.element)
+    def operand(self, index: int, element: Type | None = None) -> Value:
+        return operand(self.b, index, element or self.element)
+
+    def allocate(self, count: int, element: Type | None = None) -> Value:
+        start, element = self._scratch, element or self.element
+        self._scratch += round_up(count * element.bytes, ALIGNMENT)
+        return self.b.args[3].field(start, element)
 
     def units(self, count: int, parallel: bool) -> contextlib.AbstractContextManager[Int]:
         """A loop over units of work: one to a task if `parallel`, else all in the only task."""
-        return self.b.loop(*self.b.args[1:3]) if parallel else each(self.b, count)
+        if not parallel:
+            return each(self.b, count)
+        self._tasks = count
+        return self.b.loop(*self.b.args[1:3])
 
     def transposed(self, sums: Sums, rows: Int, columns: Int, pitch: int) -> Sums:
         """A transposed copy of sums in scratch memory, whose pitches are whole vectors."""
@@ -39,25 +49,24 @@ class Frame:
         packing.transpose(self.b, rows, round_up(columns, run), source, target, run)
         return Sums(target.start, pitch)
 
-    def vectors(self, along: Extent, source: Value, take: Callable[[Int, Value], None]) -> None:
-        """Hand each vector of a run to `take`, with its position. The last may overlap."""
-        b, lanes = self.b, min(self.lanes, along.total)
-        if along.total == lanes:
-            take(0, source.load(0, lanes))
+    @contextlib.contextmanager
+    def vectors(self, along: Extent) -> Iterator[tuple[Int, int]]:
+        """A loop over the positions of a run's vectors, with their lanes. The last may overlap."""
+        b, lanes = self.b, min(self.lanes, *along.choices)
+        if along.choices == {lanes}:
+            yield 0, lanes
             return
+        ragged = any(length % lanes for length in along.choices)
         with b.loop(0, along.length, lanes) as at:
-            if along.total % lanes:
-                at = b.min(at, along.length - lanes)
-            take(at, source.load(at, lanes))
+            yield (b.min(at, along.length - lanes) if ragged else at), lanes
 
 
 @contextlib.contextmanager
 def kernel(module: Module, name: str, element: Type) -> Iterator[Frame]:
-    with module.function(name, i32, [pointer(ptr), i64, i64, ptr]) as b:
-        yield Frame(b, element)
-        b.ret(0)
+    with kernel_function(module, name) as b:
+        yield Frame(b, name, element)
 
 
-def offset(position: list[Int], strides: tuple[int, ...]) -> Int:
+def offset(position: Sequence[Int], strides: Sequence[int]) -> Int:
     terms = [index * stride for index, stride in zip(position, strides) if stride]
     return sum(terms[1:], terms[0]) if terms else 0

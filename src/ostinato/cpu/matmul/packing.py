@@ -29,7 +29,7 @@ class Copy(Routine):
 class Transpose(Routine):
     """Lines that are apart become lanes, `run` depths at a time, which are adjacent if several.
 
-    The last vector is filled with copies of the last line, and the last run overlaps the one before.
+    Copies of the last line fill the last vector, and the last run overlaps the one before it.
     """
 
     element: Type

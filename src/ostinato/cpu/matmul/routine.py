@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from ostinato.cpu.builder import Builder, Value, void
+from ostinato.cpu.builder import Builder, Value, i64, void
 
 Int: TypeAlias = Any  # an `int`, or an i64 `Value`; the arithmetic is written once for both
 
@@ -21,12 +21,7 @@ class Routine:
         raise NotImplementedError
 
     def __call__(self, b: Builder, *arguments: Int) -> None:
-        values = [b.value(argument) for argument in arguments]
-        name = repr(self)
-        if not b.module.defines(name):
-            with b.module.function(name, void, [v.type for v in values], export=False) as inner:
-                self.define(inner)
-        b.call(name, void, *values)
+        b.routine(repr(self), self.define, void, *arguments)
 
 
 def ceil_div(count: Int, size: int) -> Int:
@@ -45,21 +40,27 @@ def smaller(left: Int, right: Int) -> Int:
 
 
 class Extent(NamedTuple):
-    """The `length` of a block of an axis `total` long. Only the last block can be ragged."""
+    """The `length` of a block, which is one of `choices`."""
 
     length: Int
-    total: int
+    choices: frozenset[int]
+
+    @staticmethod
+    def of(length: int) -> "Extent":
+        return Extent(length, frozenset([length]))
 
     def tiles(self, size: int) -> Iterator[tuple[Int, Int, int]]:
-        """`(first tile, number of tiles, their size)` for whole tiles, then for a ragged one."""
+        """`(first tile, number of tiles, their size)` for whole tiles, then for each ragged one."""
         whole = self.length // size
-        if self.total >= size:
+        if max(self.choices) >= size:
             yield 0, whole, size
-        if rest := self.total % size:
-            yield whole, self.length % size // rest, rest
+        for rest in sorted({choice % size for choice in self.choices} - {0}):
+            needed = self.length % size == rest
+            yield whole, needed.to(i64) if isinstance(needed, Value) else 1, rest
 
     def padded(self, size: int) -> "Extent":
-        return Extent(round_up(self.length, size), round_up(self.total, size))
+        choices = frozenset(round_up(choice, size) for choice in self.choices)
+        return Extent(round_up(self.length, size), choices)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +94,9 @@ class Blocks:
 
     def extent(self, index: Int) -> Extent:
         if self.count == 1 or self.last == self.size:
-            return Extent(self.last, self.total)
-        return Extent(index.b.select(index == self.count - 1, self.last, self.size), self.total)
+            return Extent.of(self.last)
+        length = index.b.select(index == self.count - 1, self.last, self.size)
+        return Extent(length, frozenset([self.size, self.last]))
 
 
 @contextlib.contextmanager

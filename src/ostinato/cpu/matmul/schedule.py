@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ostinato.cpu.builder import DTYPES, Type
+from ostinato.cpu.builder import Type
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.packing import run_length
 from ostinato.cpu.matmul.routine import Blocks, ceil_div, round_up
@@ -21,7 +21,10 @@ _FEW_TASKS = 8
 
 
 class Side(NamedTuple):
-    """An operand: its place among the kernel's, its dimension of the result, sizes and steps."""
+    """An operand: its place among the kernel's, its dimension of the result, sizes and steps.
+
+    One with `taps` is an image, which is unfolded to that many lines or depths for each channel.
+    """
 
     operand: int
     dim: int
@@ -29,10 +32,30 @@ class Side(NamedTuple):
     line: int
     depth: int
     batch: tuple[int, ...]
+    repeat: int = 0
+    taps: int = 0
 
     @property
     def adjacent(self) -> bool:
         return self.line == 1 or self.lines == 1
+
+
+class Problem(NamedTuple):
+    """Sums over `repeats` runs of `depth`. Each of `orders` is a choice of left and right."""
+
+    element: Type
+    batch: tuple[int, ...]
+    depth: int
+    orders: list[tuple[Side, Side]]
+    repeats: int = 1
+
+
+def sides(form: Matmul) -> tuple[Side, Side]:
+    rank = len(form.batch)
+    *a_batch, a_line, a_depth = form.a_strides
+    *b_batch, b_depth, b_line = form.b_strides
+    first = Side(0, rank, form.m, a_line, a_depth, tuple(a_batch))
+    return first, Side(1, rank + 1, form.n, b_line, b_depth, tuple(b_batch))
 
 
 class Result(NamedTuple):
@@ -51,7 +74,7 @@ class Finish(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """Rows of the sums come from `left` and columns from `right`; either can be the first factor."""
+    """Rows of the sums come from `left` and columns from `right`, in either order."""
 
     cost: float
     left: Side
@@ -78,34 +101,31 @@ class Schedule:
         return ceil_div(self.strips.count, self.group)
 
 
-def choose(target: Target, form: Matmul, result: Result) -> Schedule:
-    element, rank = DTYPES[form.dtype], len(form.batch)
-    *a_batch, a_line, a_depth = form.a_strides
-    *b_batch, b_depth, b_line = form.b_strides
-    first = Side(0, rank, form.m, a_line, a_depth, tuple(a_batch))
-    second = Side(1, rank + 1, form.n, b_line, b_depth, tuple(b_batch))
+def choose(target: Target, problem: Problem, result: Result) -> Schedule:
     methods = [
         method
-        for left, right in ((first, second), (second, first))
-        for method in _methods(target, element, left, right, form.k, result)
+        for left, right in problem.orders
+        for method in _methods(target, problem, left, right, result)
     ]
     method = min(methods, key=lambda method: method.cost)
-    return _blocked(method, target.lanes(element), form.k, math.prod(form.batch))
+    return _blocked(method, problem, target.lanes(problem.element))
 
 
 def _methods(
-    target: Target, element: Type, left: Side, right: Side, depth: int, result: Result
+    target: Target, problem: Problem, left: Side, right: Side, result: Result
 ) -> Iterator[Method]:
+    element, depth = problem.element, problem.depth
     lanes, rows, columns = target.lanes(element), left.lines, right.lines
     size = columns * depth * element.bytes
     finishing, finish = _finish(lanes, element, left, right, result)
-    if left.depth == right.depth == 1:
+    if left.depth == right.depth == 1 and not (left.taps or right.taps):
         cost, tiling = costs.inner_tiling(target, element, rows, columns, depth)
         if size > costs.L1_BYTES:  # each tile of rows reads all the columns again
             cost += ceil_div(rows, tiling.rows) * size / 32
         yield Method(cost + finishing, left, right, tiling, False, finish)
 
-    pack = not right.adjacent or (rows >= _STRIP and _scattered(right, depth, element))
+    reread = rows >= _STRIP and _scattered(right, depth, element)
+    pack = bool(right.taps) or not right.adjacent or reread
     width = round_up(columns, lanes) if pack and finish is not Finish.DIRECT else columns
     cost, tiling = costs.outer_tiling(target, element, rows, width, depth)
     if not right.adjacent:
@@ -143,10 +163,11 @@ def _finish(
     return (straight, Finish.ALONG_COLUMNS) if straight <= turned else (turned, Finish.ALONG_ROWS)
 
 
-def _blocked(method: Method, lanes: int, depth: int, batch: int) -> Schedule:
+def _blocked(method: Method, problem: Problem, lanes: int) -> Schedule:
+    depth, batch = problem.depth, math.prod(problem.batch)
     left, right, tiling = method.left, method.right, method.tiling
     element, budget = tiling.element, _PACKED_BYTES // tiling.element.bytes
-    parallel = batch * method.cost > costs.PARALLEL
+    parallel = batch * problem.repeats * method.cost > costs.PARALLEL
     pack_left = (
         not tiling.inner_ways
         and left.line == 1
@@ -158,18 +179,22 @@ def _blocked(method: Method, lanes: int, depth: int, batch: int) -> Schedule:
     elif not method.pack_right and _scattered(right, depth, element):
         # Few enough rows of it for the processor to fetch each as a stream.
         deepest = _DEPTH if right.depth * depth <= budget else _DEPTH // 16
+    elif left.taps:
+        deepest = _DEPTH // 2
     elif left.depth != 1:
         deepest = _DEPTH
     else:
         deepest = max(_DEPTH, min(8 * _DEPTH, 2 * budget // min(right.lines, 96)))
-    depths = Blocks.even(depth, deepest, lanes, lanes)
+    depths = Blocks.even(depth, deepest, right.taps or lanes, lanes)
 
     unit = math.lcm(tiling.rows, lanes) if method.finish is Finish.ALONG_ROWS else tiling.rows
+    if left.taps and math.lcm(unit, left.taps) <= 2 * _STRIP:
+        unit = math.lcm(unit, left.taps)
     widest = max(4 * tiling.columns, min(2 * _DEPTH, budget // depths.size))
     if parallel and batch < _FEW_TASKS and left.lines < _FEW_TASKS * _STRIP <= right.lines:
         widest = min(widest, right.lines // _FEW_TASKS)
     columns = Blocks.even(right.lines, widest, tiling.columns, lanes)
-    if method.finish is Finish.DIRECT and not (parallel or pack_left):
+    if method.finish is Finish.DIRECT and not (parallel or pack_left or left.taps):
         tallest = left.lines + unit
     elif parallel:
         tallest = min(_STRIP, left.lines * columns.count * batch // _FEW_TASKS)
@@ -180,9 +205,9 @@ def _blocked(method: Method, lanes: int, depth: int, batch: int) -> Schedule:
     # With one block of depth, a thread keeps its packed columns from one unit to the next.
     # With more, strips share them in groups whose sums stay in the second cache.
     group = 1
-    if depths.count > 1:
+    if depths.count * problem.repeats > 1:
         groups = ceil_div(left.lines * columns.size, budget)
-        if parallel and batch * columns.count % 2:
+        if parallel and batch * columns.count % 2 and batch < _FEW_TASKS:
             groups = round_up(groups, 2)
         group = ceil_div(strips.count, groups)
     return Schedule(method, pack_left, depths, columns, strips, group, parallel)

@@ -1,0 +1,213 @@
+"""Scaled dot-product attention and its gradient, a block of queries at a time.
+
+Scores are held transposed, with a row for each key and a lane for each query. So keys and values
+are read where they lie, and the softmax needs no sums across lanes.
+"""
+
+import math
+from typing import NamedTuple
+
+from ostinato.cpu import vmath
+from ostinato.cpu.builder import DTYPES, Module, Value
+from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.matmul import costs, packing
+from ostinato.cpu.matmul.frame import Frame, kernel, offset
+from ostinato.cpu.matmul.routine import Blocks, Extent, Int, each, smaller, unravel
+from ostinato.cpu.matmul.tiles import Panels, Sums
+from ostinato.plan.forms import Attention, AttentionGradient
+
+# Up to this many queries, narrow blocks skip more above the diagonal than they cost.
+_SHORT = 256
+_LEAST_LOGIT = {32: -87.0, 64: -708.0}
+
+
+class _Matrix(NamedTuple):
+    """One head of an operand, or a table in scratch memory."""
+
+    start: Value
+    row: int
+    column: int = 1
+
+    def from_row(self, row: Int) -> "_Matrix":
+        return self._replace(start=self.start + row * self.row)
+
+    def load(self, row: Int, column: Int, lanes: int | None = None) -> Value:
+        element = self.start.type.pointee
+        assert element is not None
+        return self.from_row(row).start.load(column, lanes or self.start.b.target.lanes(element))
+
+    def store(self, vector: Value, row: Int, column: Int) -> None:
+        self.from_row(row).start.store(vector, column)
+
+    @property
+    def transposed(self) -> "_Matrix":
+        return _Matrix(self.start, self.column, self.row)
+
+
+class _Block:
+    """A block of queries, and the keys that any of them attends to."""
+
+    def __init__(self, frame: Frame, form: Attention, blocks: Blocks, index: Int) -> None:
+        self.frame, self.b, self.form = frame, frame.b, form
+        self.first, self.queries = blocks.start(index), blocks.extent(index)
+        self.pitch = blocks.size
+        self.width, self.keys = Extent.of(form.width), Extent.of(form.keys)
+        if form.causal:
+            ends = [*range(blocks.size, form.queries, blocks.size), form.queries]
+            reach = smaller(self.first + self.queries.length, form.keys)
+            self.keys = Extent(reach, frozenset(min(end, form.keys) for end in ends))
+
+    def by_lane(self, matrix: _Matrix, columns: int) -> _Matrix:
+        """The block's rows of `matrix` as the lanes of a table."""
+        table, rows = self._table(columns), matrix.from_row(self.first)
+        run = packing.run_length(self.frame.element, rows.column, columns)
+        source, target = Panels(*rows, 0), Panels(*table.transposed, 0)
+        packing.transpose(self.b, self.queries.length, columns, source, target, run)
+        return table
+
+    def scores(self, keys: _Matrix, queries: _Matrix) -> _Matrix:
+        table, lanes = self._table(self.form.keys), self.queries.padded(self.frame.lanes)
+        self._multiply(self.keys, lanes, self.width, keys, queries, table)
+        return table
+
+    def mix(self, weights: _Matrix, values: _Matrix) -> _Matrix:
+        """For each query, the sum of `values` by its `weights`."""
+        out = _Matrix(self.frame.allocate(self.pitch * self.form.width), self.form.width)
+        self._multiply(self.queries, self.width, self.keys, weights.transposed, values, out)
+        return out
+
+    def spread(self, weights: _Matrix, values: _Matrix, totals: _Matrix) -> None:
+        """Add to each key's total the block's rows of `values`, by its `weights`."""
+        rows = values.from_row(self.first)
+        self._multiply(self.keys, self.width, self.queries, weights, rows, totals, add=True)
+
+    def logits(self, scores: _Matrix, mask: _Matrix | None, key: Value, lane: Value) -> Value:
+        b, lanes = self.b, self.frame.lanes
+        found = scores.load(key, lane) * self.form.scale
+        if self.form.causal:
+            integer = self.frame.element.integer
+            hidden = b.iota(lanes, integer) < (key - (self.first + lane)).to(integer)
+            found = b.select(hidden, -math.inf, found)
+        return found + mask.load(key, lane) if mask else found
+
+    def _table(self, rows: int) -> _Matrix:
+        return _Matrix(self.frame.allocate(rows * self.pitch), self.pitch)
+
+    def _multiply(
+        self,
+        rows: Extent,
+        columns: Extent,
+        depth: Extent,
+        left: _Matrix,
+        right: _Matrix,
+        out: _Matrix,
+        add: bool = False,
+    ) -> None:
+        sizes = (max(extent.choices) for extent in (rows, columns, depth))
+        _, tiling = costs.outer_tiling(self.b.target, self.frame.element, *sizes)
+        operands = Panels(*left, tiling.rows * left.row), Panels(*right.transposed, tiling.columns)
+        sums = Sums(out.start, out.row, add)
+        tiling.multiply(self.b, (rows, columns), depth.length, *operands, sums)
+
+
+def attention(module: Module, form: Attention, epilogue: Epilogue) -> list[Piece]:
+    with kernel(module, "attention", DTYPES[form.dtype]) as frame:
+        b, finish, blocks = frame.b, epilogue.bind(frame.b), _query_blocks(form, frame.lanes)
+        vector, sizes = frame.element.vector(frame.lanes), [*form.batch, blocks.count]
+        with frame.units(math.prod(sizes), _is_large(form)) as unit:
+            *batch, index = unravel(unit, sizes)
+            q, k, v, *masks, logarithms = _heads(frame, form.strides, batch)
+            block = _Block(frame, form, blocks, index)
+            mask = block.by_lane(masks[0], form.keys) if masks else None
+            weights = block.scores(k, block.by_lane(q, form.width))
+            factors, shifts = frame.allocate(block.pitch), frame.allocate(block.pitch)
+            with b.loop(0, block.queries.length, frame.lanes) as lane:
+                peak, total = b.variable(-math.inf, vector), b.variable(0, vector)
+                with b.loop(block.keys.length) as key:
+                    logits = block.logits(weights, mask, key, lane)
+                    weights.store(logits, key, lane)
+                    peak.value = b.max(logits, peak.value)
+                # A query that may attend to nothing gets zeros, as in ATen.
+                shift = b.select(peak.value == -math.inf, 0, peak.value)
+                with b.loop(block.keys.length) as key:
+                    weight = _weight(weights.load(key, lane) - shift)
+                    weights.store(weight, key, lane)
+                    total.value += weight
+                divisor = b.select(total.value == 0, 1, total.value)
+                factors.store(1 / divisor, lane)
+                shifts.store(shift + vmath.log(divisor), lane)
+            mixed = block.mix(weights, v)
+            with b.loop(block.queries.length) as row:
+                query, factor = block.first + row, factors[row]
+                logarithms.start[query * logarithms.row] = shifts[row]
+                with frame.vectors(block.width) as (at, lanes):
+                    finish([*batch, query, at], len(batch) + 1, mixed.load(row, at, lanes) * factor)
+    return [frame.piece]
+
+
+def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilogue) -> list[Piece]:
+    forward = form.forward
+    with kernel(module, "attention_gradient", DTYPES[forward.dtype]) as frame:
+        b, finish, blocks = frame.b, epilogue.bind(frame.b), _query_blocks(forward, frame.lanes)
+        with frame.units(math.prod(forward.batch), _is_large(forward)) as unit:
+            batch = unravel(unit, list(forward.batch))
+            operands = _heads(frame, forward.strides + form.strides, batch)
+            q, k, v, *masks, logarithms, output, gradient, of_keys, of_values = operands
+            with (
+                b.loop(forward.keys) as key,
+                frame.vectors(Extent.of(forward.width)) as (at, lanes),
+            ):
+                for totals in (of_keys, of_values):
+                    totals.store(b.value(0, frame.element.vector(lanes)), key, at)
+            with each(b, blocks.count) as index:
+                block = _Block(frame, forward, blocks, index)
+                mask = block.by_lane(masks[0], forward.keys) if masks else None
+                pulls = block.by_lane(gradient, forward.width)
+                weights = block.scores(k, block.by_lane(q, forward.width))
+                slopes = block.scores(v, pulls)
+                outputs, shifts = block.by_lane(output, forward.width), block.by_lane(logarithms, 1)
+                with b.loop(0, block.queries.length, frame.lanes) as lane:
+                    mean, shift = _dot(pulls, outputs, forward.width, lane), shifts.load(0, lane)
+                    with b.loop(block.keys.length) as key:
+                        weight = _weight(block.logits(weights, mask, key, lane) - shift)
+                        weights.store(weight, key, lane)
+                        slope = weight * (slopes.load(key, lane) - mean)
+                        slopes.store(slope * forward.scale, key, lane)
+                block.spread(weights, gradient, of_values)
+                block.spread(slopes, q, of_keys)
+                mixed = block.mix(slopes, k)
+                with b.loop(block.queries.length) as row, frame.vectors(block.width) as (at, lanes):
+                    position = [*batch, block.first + row, at]
+                    finish(position, len(batch) + 1, mixed.load(row, at, lanes))
+    return [frame.piece]
+
+
+def _query_blocks(form: Attention, lanes: int) -> Blocks:
+    vectors = 2 if form.causal and form.queries <= _SHORT else 4
+    return Blocks.even(form.queries, vectors * lanes, lanes)
+
+
+def _heads(frame: Frame, strides: tuple[tuple[int, ...], ...], batch: list[Int]) -> list[_Matrix]:
+    return [
+        _Matrix(frame.operand(number) + offset(batch, steps), *steps[len(batch) :])
+        for number, steps in enumerate(strides)
+    ]
+
+
+def _is_large(form: Attention) -> bool:
+    return math.prod(form.batch) * form.queries * form.keys * (form.width + 16) / 8 > costs.PARALLEL
+
+
+def _weight(logit: Value) -> Value:
+    """`exp`, but zero in place of denormals, which some processors are very slow to make or use."""
+    b = logit.b
+    negligible = logit < _LEAST_LOGIT[logit.type.bits]
+    return b.select(negligible, 0, vmath.exp(b.select(negligible, 0, logit)))
+
+
+def _dot(left: _Matrix, right: _Matrix, rows: int, lane: Value) -> Value:
+    b, first = lane.b, left.load(0, lane) * right.load(0, lane)
+    total = b.variable(first)
+    with b.loop(1, rows) as row:
+        total.value = b.fma(left.load(row, lane), right.load(row, lane), total.value)
+    return total.value

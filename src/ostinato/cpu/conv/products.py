@@ -1,0 +1,99 @@
+"""Convolutions as matrix products, one of whose operands is unfolded a block at a time."""
+
+from dataclasses import dataclass
+
+from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
+from ostinato.cpu.conv.window import Taps, visit
+from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.matmul.driver import Driver
+from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
+from ostinato.cpu.matmul.schedule import Problem, sides
+from ostinato.cpu.matmul.tiles import Panels
+from ostinato.plan.forms import Convolution, FilterGradient, Window
+
+_MAX_UNROLLED = 7
+
+
+@dataclass(frozen=True)
+class Unfold(Routine):
+    """Rows of what each tap of each channel covers, `pitch` apart, in tiles of `pitch` pixels."""
+
+    element: Type
+    window: Window
+
+    def define(self, b: Builder) -> None:
+        image, channels, first, pixels, target, pitch, tile_step = b.args
+        window, lanes = self.window, b.target.lanes(self.element)
+        down, across = window.axes
+        tile, within = b.variable(target), b.variable(0)
+
+        def body(taps: Taps) -> None:
+            together = across.taps if taps.unrolls and across.taps <= _MAX_UNROLLED else 1
+            with each(b, down.taps) as i, each(b, across.taps // together) as j:
+                loads = [taps.loader(i, j * together + n) for n in range(together)]
+                rows = tile.value + (within.value + (i * across.taps + j * together) * pitch)
+                with b.loop(channels) as channel:
+                    source = image + channel * window.channel
+                    there = rows + channel * (window.taps * pitch)
+                    for n, load in enumerate(loads):
+                        there.store(load(source), n * pitch)
+
+        with b.loop(first, first + pixels, lanes) as pixel:
+            visit(b, window, self.element, pixel, body)
+            within.value += lanes
+            with b.when(within.value >= pitch):
+                tile.value, within.value = tile.value + tile_step, 0
+
+
+class _Windowed(Driver):
+    def __init__(self, problem: Problem, epilogue: Epilogue, window: Window) -> None:
+        super().__init__(problem, epilogue)
+        self.window = window
+        self.unfold = Unfold(problem.element, window)
+
+
+class _Convolving(_Windowed):
+    """The filters are broadcast from where they lie, over vectors of pixels."""
+
+    def pack_right(
+        self, start: Value, column: Int, columns: Extent, k: Int, depth: Int, target: Panels
+    ) -> None:
+        taps = self.window.taps
+        image = start + k // taps * self.window.channel
+        source = image, depth // taps, column, columns.length
+        self.unfold(self.b, *source, target.start, target.depth, target.tile)
+
+
+class _Correlating(_Windowed):
+    """The unfolded image is broadcast over vectors of the gradient's channels."""
+
+    def left(self, start: Value, row: Int, rows: Extent, k: Int, depth: Int) -> Panels:
+        schedule, taps = self.schedule, self.window.taps
+        # An odd number of vectors spreads the rows over the cache's sets.
+        pitch = round_up(schedule.depths.largest, 2 * self.frame.lanes) + self.frame.lanes
+        target = self.frame.allocate((schedule.strips.largest + 2 * taps) * pitch)
+        # A strip can begin and end inside a channel.
+        channel = row // taps
+        channels = ceil_div(row + rows.length, taps) - channel
+        image = start + channel * self.window.channel
+        self.unfold(self.b, image, channels, k, depth, target, pitch, 0)
+        return Panels(target + row % taps * pitch, pitch, 1, self.tiling.rows * pitch)
+
+
+def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
+    product, window = form.product, form.window
+    filters, image = sides(product)
+    order = filters, image._replace(line=1, taps=window.taps)
+    problem = Problem(DTYPES[product.dtype], product.batch, product.k, [order])
+    return _Convolving(problem, epilogue, window).generate(module)
+
+
+def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> list[Piece]:
+    product, window = form.product, form.window
+    gradient, image = sides(product)
+    order = (
+        image._replace(depth=1, repeat=form.image_step, taps=window.taps),
+        gradient._replace(repeat=form.gradient_step),
+    )
+    problem = Problem(DTYPES[product.dtype], product.batch, product.k, [order], form.images)
+    return _Correlating(problem, epilogue, window).generate(module)

@@ -1,0 +1,94 @@
+"""Reads what a window's taps cover at a vector of adjacent output pixels."""
+
+from collections.abc import Callable
+
+from ostinato.cpu.builder import Builder, Type, Value, i1, i32, i64
+from ostinato.cpu.matmul.routine import Int
+from ostinato.plan.forms import Window
+
+Load = Callable[[Value], Value]
+
+
+class Taps:
+    """A vector of pixels, anywhere. What a tap covers is gathered lane by lane."""
+
+    unrolls = False  # whether registers hold what several taps need
+
+    def __init__(self, b: Builder, window: Window, element: Type, pixel: Value) -> None:
+        self.b, self.window, self.element = b, window, element
+        self.lanes = b.target.lanes(element)
+        pixels = b.iota(self.lanes, i32) + pixel.to(i32)
+        down, across = window.axes
+        row = pixels // across.results
+        self.top = row * down.step + down.origin
+        self.left = (pixels - row * across.results) * across.step + across.origin
+
+    def position(self, i: Int, j: Int) -> tuple[Value, Value]:
+        """The row and column in the image, or outside it, of tap `(i, j)`."""
+        down, across = self.window.axes
+        return self.top + _narrow(i * down.dilation), self.left + _narrow(j * across.dilation)
+
+    def loader(self, i: Int, j: Int, outside: float = 0) -> Load:
+        """A function from a channel's address to what tap `(i, j)` covers there."""
+        down, across = self.window.axes
+        row, column = self.position(i, j)
+        inside = row.below(down.size) & column.below(across.size)
+        return self._loader(i, j, row * down.stride + column * across.stride, inside, outside)
+
+    def _loader(self, i: Int, j: Int, at: Value, inside: Value, outside: float) -> Load:
+        safe = self.b.select(inside, at, 0)
+        offsets = [safe.lane(lane).to(i64) for lane in range(self.lanes)]
+
+        def load(channel: Value) -> Value:
+            vector = self.b.value(0, self.element.vector(self.lanes))
+            for lane, offset in enumerate(offsets):
+                vector = vector.with_lane(lane, channel[offset])
+            return self.b.select(inside, vector, outside)
+
+        return load
+
+
+class _EvenTaps(Taps):
+    """Pixels whose addresses are one or two apart, so that a masked load reads them."""
+
+    unrolls = True
+
+    def __init__(self, b: Builder, window: Window, element: Type, pixel: Value) -> None:
+        super().__init__(b, window, element, pixel)
+        down, across = window.axes
+        self.corner = (self.top.lane(0) * down.stride + self.left.lane(0) * across.stride).to(i64)
+
+    def _loader(self, i: Int, j: Int, at: Value, inside: Value, outside: float) -> Load:
+        down, across = self.window.axes
+        first = self.corner + i * (down.dilation * down.stride)
+        beside = j * (across.dilation * across.stride)
+        if across.step * across.stride == 1:
+            return lambda channel: (channel + first).load(beside, mask=inside, other=outside)
+        lanes = self.lanes
+        nothing = self.b.value(False, i1.vector(lanes))
+        spread = inside.shuffle([lanes if n % 2 else n // 2 for n in range(2 * lanes)], nothing)
+        evens = range(0, 2 * lanes, 2)
+        return lambda c: (c + first).load(beside, mask=spread, other=outside).shuffle(evens)
+
+
+def visit(
+    b: Builder, window: Window, element: Type, pixel: Value, body: Callable[[Taps], None]
+) -> None:
+    """Emit `body` for each way in which the vector from `pixel`, a multiple of it, may be read."""
+    down, across = window.axes
+    lanes, apart = b.target.lanes(element), across.step * across.stride
+    seamless = down.step * down.stride == across.results * apart
+    if apart in (1, 2) and (seamless or down.results == 1 or across.results % lanes == 0):
+        body(_EvenTaps(b, window, element, pixel))
+    elif apart in (1, 2) and across.results > lanes:
+        with b.branch(pixel % across.results + lanes <= across.results) as (one_row, two_rows):
+            with one_row:
+                body(_EvenTaps(b, window, element, pixel))
+            with two_rows:
+                body(Taps(b, window, element, pixel))
+    else:
+        body(Taps(b, window, element, pixel))
+
+
+def _narrow(number: Int) -> Int:
+    return number.to(i32) if isinstance(number, Value) else number
