@@ -12,17 +12,24 @@ from typing import Any
 
 import torch
 
-from ostinato.cpu import engine, loops, matmul, random, target
+from ostinato.cpu import attention, conv, engine, loops, matmul, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import PRIMS
 from ostinato.plan.axes import same_layout
+from ostinato.plan import forms
 from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, Ref, Workspace
 
 GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
     Matmul: matmul.generate,
+    forms.Convolution: conv.convolution,
+    forms.FilterGradient: conv.filter_gradient,
+    forms.MaxPool: conv.max_pool,
+    forms.MaxPoolGradient: conv.max_pool_gradient,
+    forms.Attention: attention.attention,
+    forms.AttentionGradient: attention.attention_gradient,
 }
 
 
