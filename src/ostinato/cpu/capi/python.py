@@ -22,6 +22,7 @@ TYPE_FLAGS = 168
 LIST_FLAG, TUPLE_FLAG, DICT_FLAG, TYPE_FLAG = 1 << 25, 1 << 26, 1 << 29, 1 << 31
 VARARGS_AND_KEYWORDS, FASTCALL = 0x3, 0x80
 WORDS = pointer(i64)
+_EQUAL = 2  # Py_EQ
 
 
 @functools.cache
@@ -145,6 +146,12 @@ def call(function: Value, *arguments: Value) -> Value:
     for position, argument in enumerate(arguments):
         array[position] = argument
     return vectorcall(function, array, len(arguments))
+
+
+def equal(left: Value, right: Value) -> Value:
+    """Python's `==`. An error, which stays set, gives false."""
+    b = left.b
+    return b.call("PyObject_RichCompareBool", i32, left, right, b.value(_EQUAL, i32)) == 1
 
 
 def pack(is_list: Value, objects: Value, count: Value) -> Value:

@@ -130,18 +130,19 @@ class Table:
     def emit(
         self, instruction: Instruction, *operands: int, tail: Sequence[Any] | None = None
     ) -> int:
-        """Append an instruction, and give the position of its first operand.
-
-        The items of `tail` are words, or tuples of words.
-        """
+        """Append an instruction, and give the position of its first operand."""
         assert len(operands) == instruction.operands
         first = self.position + 1
         self.words.extend((instruction.number, *operands))
         if tail is not None:
-            nested = bool(tail) and isinstance(tail[0], tuple)
-            self.words.append(len(tail))
-            self.words.extend(itertools.chain.from_iterable(tail) if nested else tail)
+            self.add_tail(tail)
         return first
+
+    def add_tail(self, items: Sequence[Any]) -> None:
+        """The items are words, or tuples of words."""
+        nested = bool(items) and isinstance(items[0], tuple)
+        self.words.append(len(items))
+        self.words.extend(itertools.chain.from_iterable(items) if nested else items)
 
     def slots(self, count: int = 1) -> int:
         """The first of `count` new slots, which start as zero."""

@@ -1,0 +1,124 @@
+"""The native front of a wrapped function."""
+
+import array
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, Self
+
+from ostinato.cpu.builder import Builder, Module, Value, i32, i64
+from ostinato.cpu.capi import python
+from ostinato.cpu.capi.python import read
+from ostinato.cpu.program.machine import address, table_of
+from ostinato.cpu.program.runner import compile_glue
+from ostinato.diagnostics import Unsupported
+from ostinato.replay.native.entry import EXITED, MISS
+
+Fallback = Callable[[tuple[Any, ...], dict[str, Any], list[Any]], Any]
+_ENTRIES, _FALLBACK, _CALL, _MISS, _EXITED = range(1, 6)  # in the builtin's state
+
+
+class Dispatcher(functools.partial):
+    """Calling it tries `entry.call(args, kwargs)` for each of `entries`, with no Python frame.
+
+    An entry that hits moves to the front. If none does, the result is that of
+    `fallback(args, kwargs, exited)`, where `exited` lists the entries whose programs exited.
+    `entries` may be changed in place at any time. Where there is no native code, every call goes
+    to `fallback`.
+
+    It is a `partial` because that is the one subclassable type whose call is written in C.
+    """
+
+    __slots__ = ("_entries", "_replays")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # The function comes in `__init__`, so that `fallback` can be a method of a subclass.
+        return super().__new__(cls, type(None))
+
+    def __init__(self, fallback: Fallback) -> None:
+        self._entries: list[Any] = []
+        self._replays = array.array("q", [0])
+        state = (address(self._replays), self._entries, fallback, "call", MISS, EXITED)
+        try:
+            function = _load()((*state, self._replays))
+        except Unsupported:
+            function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
+        functools.partial.__setstate__(self, (function, (), {}, vars(self)))  # type: ignore[attr-defined]
+
+    @property
+    def entries(self) -> list[Any]:
+        return self._entries
+
+    @property
+    def replays(self) -> int:
+        """How many calls an entry has answered."""
+        return self._replays[0]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+
+@functools.cache
+def _load() -> Callable[[tuple[Any, ...]], Any]:
+    code = compile_glue("dispatcher", _generate)
+    return python.builtin_maker(code, "dispatch", python.VARARGS_AND_KEYWORDS)
+
+
+def _generate(module: Module) -> None:
+    with module.function("dispatch", i64, [i64, i64, i64]) as b:
+        state, args, given = b.args
+        kwargs, exited = b.variable(given), b.call("PyList_New", i64, 0)
+        with b.branch(given == 0) as (no_keywords, keywords):
+            with no_keywords:
+                kwargs.value = b.call("PyDict_New", i64)
+            with keywords:
+                python.incref(given)
+        result = b.variable(0)
+        with b.when((kwargs.value != 0) & (exited != 0), likely=True):
+            result.value = _choose(b, state, args, kwargs.value, exited)
+        python.xdecref(kwargs.value)
+        python.xdecref(exited)
+        b.ret(result.value)
+
+
+def _choose(b: Builder, state: Value, args: Value, kwargs: Value, exited: Value) -> Value:
+    held = python.tuple_items(state)
+    entries, index, result, end = held[_ENTRIES], b.variable(0), b.variable(0), b.label()
+    with b.while_(lambda: index.value < read(entries, python.SIZE)):
+        entry = python.incref(python.list_items(entries)[index.value])
+        outcome = result.value = _try(entry, held[_CALL], args, kwargs)
+        with b.when((outcome != held[_MISS]) & (outcome != held[_EXITED]), likely=True):
+            with b.when(outcome != 0):
+                table_of(state)[0] += 1
+                _promote(entries, index.value, entry)
+            python.xdecref(entry)
+            b.jump(end)
+        noted = b.variable(True)
+        with b.when(outcome == held[_EXITED]):
+            noted.value = b.call("PyList_Append", i32, exited, entry) == 0
+        python.xdecref(outcome)
+        python.xdecref(entry)
+        result.value = 0
+        b.jump_if(~noted.value, end)
+        index.value += 1
+    result.value = python.call(held[_FALLBACK], args, kwargs, exited)
+    b.place(end)
+    return result.value
+
+
+def _try(entry: Value, name: Value, args: Value, kwargs: Value) -> Value:
+    b = entry.b
+    call, outcome = b.call("PyObject_GetAttr", i64, entry, name), b.variable(0)
+    with b.when(call != 0, likely=True):
+        outcome.value = python.call(call, args, kwargs)
+        python.xdecref(call)
+    return outcome.value
+
+
+def _promote(entries: Value, index: Value, entry: Value) -> None:
+    """Move `entry` to the front, unless the list has changed under the call."""
+    b, items = entries.b, python.list_items(entries)
+    with b.when((index > 0) & (index < read(entries, python.SIZE))), b.when(items[index] == entry):
+        with b.loop(index, 0, -1) as i:
+            items[i] = items[i - 1]
+        items[0] = entry

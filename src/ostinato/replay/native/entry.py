@@ -1,0 +1,35 @@
+"""A recipe and its program as one builtin."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from ostinato.ir.recipe import Recipe
+from ostinato.replay.native import walker
+from ostinato.replay.native.assembler import Assembler
+
+
+class Outcome(enum.Enum):
+    """What an entry gives in place of a result. Either way, nothing has been changed."""
+
+    MISS = "a guard failed"
+    EXITED = "the program exited"
+
+
+MISS, EXITED = Outcome
+
+
+class NativeEntry:
+    """`call(args, kwargs)` is a builtin that gives the result of a replay, or an `Outcome`.
+
+    `program` is a `cpu.Program`, or any callable from inputs to outputs that may raise `Exit`.
+    """
+
+    def __init__(self, recipe: Recipe, program: Callable[..., Any]) -> None:
+        self.recipe = recipe
+        self.program = program
+        make_builtin = walker.load()
+        self.call = make_builtin(Assembler(recipe, program, (MISS, EXITED)).state)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.call(args, kwargs)
