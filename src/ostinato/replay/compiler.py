@@ -1,0 +1,17 @@
+"""From a recorded graph to something that runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ostinato import cpu
+from ostinato.ir.graph import Graph
+from ostinato.passes import optimise
+from ostinato.plan import make_plan
+
+#: From a graph's inputs to its outputs. It raises `Exit`, with nothing changed, if a check fails.
+Runnable = Callable[..., list[Any]]
+
+
+def compile_graph(graph: Graph) -> Runnable:
+    """Raises `Unsupported` for a graph that has no exact compiled form."""
+    return cpu.compile_plan(make_plan(optimise(graph)))
