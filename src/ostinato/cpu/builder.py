@@ -55,11 +55,18 @@ __all__ = [
 ]
 
 Label = ir.Block
+Arm = contextlib.AbstractContextManager[None]
 _DEFAULT_TYPES = {bool: i1, int: i64, float: f64}
 
 
 def _signature(result: Type, parameters: Sequence[Type]) -> ir.FunctionType:
     return ir.FunctionType(result.llvm, [parameter.llvm for parameter in parameters])
+
+
+def _is_known_to_turn(start: Operand, stop: Operand, falling: bool) -> bool:
+    if isinstance(start, Value) or isinstance(stop, Value):
+        return False
+    return start > stop if falling else start < stop
 
 
 class Module:
@@ -351,7 +358,10 @@ class Builder:
         first, last, stride = (self.value(bound, i64) for bound in (start, stop, step))
         falling = not isinstance(step, Value) and step < 0
         before, body, end = self.ir.block, self.label(), self.label()
-        self._branch(first > last if falling else first < last, body, end, None)
+        if _is_known_to_turn(start, stop, falling):
+            self.ir.branch(body)
+        else:
+            self._branch(first > last if falling else first < last, body, end, None)
         self.ir.position_at_end(body)
         index = Value(self, self.ir.phi(i64.llvm), i64)
         yield index
@@ -377,7 +387,7 @@ class Builder:
             yield ways
 
     @contextlib.contextmanager
-    def branch(self, condition: Value, likely: bool | None = None) -> Iterator[tuple["Arm", "Arm"]]:
+    def branch(self, condition: Value, likely: bool | None = None) -> Iterator[tuple[Arm, Arm]]:
         """`with b.branch(c) as (then, otherwise):`, which holds a `with` for each of the two."""
         yes, no, end = self.label(), self.label(), self.label()
         self._branch(condition, yes, no, likely)
@@ -385,7 +395,7 @@ class Builder:
         self.ir.position_at_end(end)
 
     @contextlib.contextmanager
-    def switch(self, selector: Value) -> Iterator[Callable[..., "Arm"]]:
+    def switch(self, selector: Value) -> Iterator[Callable[..., Arm]]:
         """`with b.switch(x) as case:`, which holds `with case(1, 2):`; `case()` is the default."""
         end = self.label()
         switch = self.ir.switch(selector.ir, end)
@@ -406,6 +416,3 @@ class Builder:
         self.ir.position_at_end(start)
         yield
         self.ir.branch(end)
-
-
-Arm = contextlib.AbstractContextManager[None]

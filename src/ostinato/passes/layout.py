@@ -96,10 +96,31 @@ def overlaps_itself(type_: Type) -> bool:
     return False
 
 
-def overlap(a: Value, b: Value) -> bool:
-    """Whether two views of one root share memory. Different dtypes are judged by their ranges."""
+def same_view(a: Value, b: Value) -> bool:
+    """Whether two views of one root show the same elements in the same way."""
+    x, y = a.type, b.type
+    if (a.offset, a.shifts, x.dtype, x.conj, x.neg) != (b.offset, b.shifts, y.dtype, y.conj, y.neg):
+        return False
+    return same_places(x, y)
+
+
+def surely_apart(a: Value, b: Value) -> bool:
+    """A quick test that two views of one root, with the same shifts, share no memory."""
     (a_start, a_stop), (b_start, b_stop) = _byte_range(a), _byte_range(b)
     if max(a_start, b_start) >= min(a_stop, b_stop):
+        return True
+    if a.type.dtype != b.type.dtype:
+        return False
+    for period in filter(None, a.type.strides):  # such as the length of a row, for columns
+        (a_start, a_stop), (b_start, b_stop) = _phases(a, period), _phases(b, period)
+        if max(a_stop, b_stop) <= period and max(a_start, b_start) >= min(a_stop, b_stop):
+            return True
+    return False
+
+
+def overlap(a: Value, b: Value) -> bool:
+    """Whether two views of one root share memory. Different dtypes are judged by their ranges."""
+    if surely_apart(a, b):
         return False
     if a.type.dtype.itemsize != b.type.dtype.itemsize:
         return True
@@ -109,6 +130,23 @@ def overlap(a: Value, b: Value) -> bool:
 def lies_in_root(value: Value) -> bool:
     start, stop = _byte_range(value)
     return start == stop or 0 <= start < stop <= _byte_range(value.root)[1]
+
+
+def shows_gaps(value: Value) -> bool:
+    """Whether a view could show memory that lies between its root's elements."""
+    own, whole = value.type, value.root.type
+    if has_no_gaps(whole) or covers_root(value):
+        return False
+    if own.dtype.itemsize != whole.dtype.itemsize:
+        return True
+    return not numpy.isin(_addresses(own) + value.offset, _addresses(whole)).all()
+
+
+def _phases(value: Value, period: Size) -> tuple[Size, Size]:
+    """The range of its addresses modulo `period`, if that stops by `period`."""
+    start, type_ = value.offset % period, value.type
+    reach = sum((size - 1) * (stride % period) for size, stride in zip(type_.sizes, type_.strides))
+    return start, start + reach + 1
 
 
 def _byte_range(value: Value) -> tuple[Size, Size]:

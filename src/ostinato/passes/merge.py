@@ -48,7 +48,10 @@ class _Uses:
     def private(self, value: Value) -> _Term | None:
         node = self.definitions.get(value.root)
         alone = self.counts[value] == self.counts[value.root] == 1
-        return _Term(value, node) if node and alone and covers_root(value) else None
+        is_primitive = node and isinstance(node.op, prims.Prim)
+        return (
+            _Term(value, node) if node and is_primitive and alone and covers_root(value) else None
+        )
 
     def is_zeros(self, value: Value) -> bool:
         node = self.definitions.get(value)

@@ -1,4 +1,4 @@
-"""Drops the nodes that nothing needs, keeping every draw and everything that could raise."""
+"""Drops the nodes and results that nothing needs, keeping every draw and whatever could raise."""
 
 from dataclasses import replace
 
@@ -14,8 +14,10 @@ from ostinato.passes.calls import OnCopies, Routine
 _NEVER_RAISE = frozenset(
     """
     _local_scalar_dense _log_softmax _scaled_dot_product_flash_attention_for_cpu _softmax _to_copy
+    _scaled_dot_product_flash_attention_for_cpu_backward
     addmm amax amin arange bmm cat clone convolution convolution_backward copy empty empty_like
-    empty_strided fill full full_like mean mm native_layer_norm new_empty new_empty_strided new_full
+    empty_strided fill full full_like max_pool2d_with_indices
+    max_pool2d_with_indices_backward mean mm native_layer_norm new_empty new_empty_strided new_full
     new_ones new_zeros ones ones_like scalar_tensor stack sum zero zeros zeros_like
     """.split()  # noqa: SIM905
 )
@@ -26,9 +28,13 @@ def prune(graph: Graph) -> Graph:
     needed = {*graph.outputs, *(contents for _, contents in graph.writes)}
     kept = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.results) or _has_effect(node):
-            kept.append(node)
-            needed.update(node.operands)
+        if needed.isdisjoint(node.results) and not _has_effect(node):
+            continue
+        if len(node.results) > 1 and not _has_effect(node):
+            results = tuple(result if result in needed else None for result in node.results)
+            node = replace(node, results=results)
+        kept.append(node)
+        needed.update(node.operands)
     return replace(graph, nodes=tuple(reversed(kept)))
 
 

@@ -30,7 +30,18 @@ class Schedule:
         self._movable_exits: list[Stage] = []
 
     def ordered(self) -> list[Stage]:
-        return sorted((s for s in self._stages if not s.merged_into), key=lambda s: s.time)
+        """The stages. Updates that nothing needs wait until no exit can follow them."""
+        stages = sorted((s for s in self._stages if not s.merged_into), key=lambda s: s.time)
+        last_exit = max((stage.time for stage in stages if stage.exits), default=-1)
+        for stage in stages:
+            if (
+                isinstance(stage, Nest)
+                and stage.updates
+                and not stage.pinned
+                and stage.time < last_exit
+            ):
+                self._move_to_end(stage)
+        return sorted(stages, key=lambda stage: stage.time)
 
     def append(self, stage: Stage) -> None:
         """Run `stage` after everything so far."""

@@ -52,6 +52,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
     copies: list[Stage] = []
     for old, new in lowered.updates.items():
         run = runs.get(new, [])
+        taken = [scatter.base for scatter in run if scatter.copy in dropped]
         if run and run[-1].base is old:
             dropped.add(run[-1].copy)
             for nest in (scatter.nest for scatter in run if scatter.nest.time <= last_exit):
@@ -61,16 +62,14 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             copies.append(Invocation(node=copy))
             continue
         else:
-            start = run[-1].base if run and run[-1].copy in dropped else new
+            start = taken[-1] if taken else new
             first = writers[start][0]
-            # A scatter's source may be the input that an earlier stage would overwrite.
             read_until = last_read.get(old, -1)
             reads_in_step = read_until == first.time and _updates_in_step(first, old, start)
             if first.time <= last_exit or not (read_until < first.time or reads_in_step):
                 copies.append(copy_nest(old, new))
                 continue
-        shared.owners.update((s.base, old) for s in run if s.base in shared.owners)
-        shared.owners[new] = old
+        shared.owners.update(dict.fromkeys((new, *taken), old))
 
     for stage in stages:
         if stage in saves:
