@@ -30,9 +30,10 @@ ELEMENTARY = {
     "pow": (mpmath.power, 1),
     "atan2": (mpmath.atan2, 2.5),
 }
-BINARY = "add sub mul div pow atan2 maximum minimum and or xor eq ne lt le floordiv mod".split()
+BINARY = "add sub mul div pow atan2 maximum minimum and or xor eq ne lt le floordiv mod".split()  # noqa: SIM905
 EXACT = {
-    torch.float32: "neg abs sqrt floor ceil trunc round add sub mul div maximum minimum eq ne lt le",
+    torch.float32: "neg abs sqrt floor ceil trunc round add sub mul div maximum minimum "
+    "eq ne lt le",
     torch.int64: "neg abs floor round not add sub mul maximum minimum and or xor eq ne lt le "
     "floordiv mod",
     torch.bool: "not add mul maximum minimum and or xor eq ne lt le",

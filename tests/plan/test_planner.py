@@ -1,0 +1,112 @@
+"""What the planner fuses and where it puts things; and that its plans mean what their graphs do."""
+
+import pytest
+import torch
+from guarded_plans import assert_runs_as_interpreted
+from prim_graphs import RandomSketch, Sketch
+
+from ostinato.cpu import compile_plan, target
+from ostinato.ir import prims
+from ostinato.ir.graph import Type
+from ostinato.ir.prims import Exit
+from ostinato.plan import make_plan
+from ostinato.plan.steps import Loop, Product
+
+
+def planned(s, *outputs, writes=()):
+    return assert_runs_as_interpreted(s.graph(*outputs, writes=writes), s.examples)
+
+
+def kinds(plan):
+    return [type(step) for step in plan.steps]
+
+
+def test_a_chain_through_views_is_one_loop_with_no_memory():
+    s = Sketch()
+    y = s.map(prims.exp, s.randn(6, 8))
+    plan = planned(s, s.map(prims.neg, s.view(y, lambda t: t.view(3, 16).T)))
+    assert (kinds(plan), plan.arena_bytes) == ([Loop], 0)
+
+
+def test_bias_and_activation_join_the_product():
+    s = Sketch()
+    sums = s.matmul(s.randn(5, 7), s.randn(7, 9))
+    plan = planned(s, s.map(prims.tanh, s.map(prims.add, sums, s.randn(9))))
+    assert (kinds(plan), plan.arena_bytes) == ([Product], 0)
+
+
+def test_a_costly_value_that_is_broadcast_is_computed_once():
+    s = Sketch()
+    plan = planned(s, s.map(prims.mul, s.randn(50, 9), s.map(prims.exp, s.randn(9))))
+    assert [step.kernel.sizes for step in plan.steps] == [(9,), (50, 9)]
+
+
+def test_an_unrolled_loop_has_one_steps_kernels_and_memory():
+    s = Sketch()
+    h, weight = s.randn(4, 16), s.randn(16, 16)
+    for _ in range(20):
+        h = s.map(prims.tanh, s.matmul(h, weight))
+    plan = make_plan(s.graph(h))
+    assert len({(step.form, step.epilogue) for step in plan.steps}) == 1
+    assert plan.arena_bytes == 2 * 4 * 16 * 4
+
+
+def test_an_update_that_reads_its_neighbours_is_not_made_in_place():
+    s = Sketch()
+    x = s.randn(9, 9)
+    planned(s, writes=[(x, s.map(prims.add, x, s.view(x, torch.t)))])
+
+
+def test_two_inputs_can_trade_contents():
+    s = Sketch()
+    x, y = s.randn(20), s.randn(20)
+    planned(s, writes=[(x, y), (y, x)])
+
+
+def test_a_row_is_written_into_a_buffer_without_copying_the_rest():
+    s = Sketch()
+    cache, row = s.randn(1000, 8), s.randn(1, 8)
+    plan = planned(s, writes=[(cache, s.put(cache, 0, s.input(torch.tensor([[5]])), row))])
+    assert plan.arena_bytes <= 256
+
+
+@pytest.mark.parametrize("limit", [0.0, 1e9])
+def test_an_exit_undoes_the_writes_and_draws_before_it(limit):
+    s = Sketch()
+    cache, count = s.randn(50, 4), s.input(torch.zeros(3))
+    noise = s.emit(prims.uniform, Type.contiguous(torch.float32, (3, 4)), 0.0, 1.0)
+    filled = s.put(cache, 0, s.input(torch.tensor([[7], [2], [7]])), noise, add=True)
+    counted = s.map(prims.add, count, 1)
+    largest = s.reduce(prims.amax, filled, 0, 1)
+    s.check(s.map(prims.lt, s.map(prims.add, largest, counted), limit))
+    writes = [(cache, filled), (count, counted)]
+    plan = planned(s, writes=writes)
+    assert plan.undo
+
+    given, state = [x.clone() for x in s.examples], torch.get_rng_state()
+    if limit:
+        compile_plan(plan)(*given)
+    else:
+        with pytest.raises(Exit):
+            compile_plan(plan)(*given)
+    unchanged = map(torch.equal, (*given[:2], state), (*s.examples[:2], torch.get_rng_state()))
+    assert list(unchanged) == [not limit] * 3
+
+
+def assert_random_graphs_agree(seeds):
+    for seed in seeds:
+        s = RandomSketch(seed)
+        graph = s.draw(4 + seed % 14)
+        with target.using(("avx2", "avx512")[seed % 2]):
+            assert_runs_as_interpreted(graph, s.examples, exact=True)
+
+
+@pytest.mark.parametrize("first", range(0, 100, 10))
+def test_random_graphs(first):
+    assert_random_graphs_agree(range(first, first + 10))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(100, 5000, 100))
+def test_many_random_graphs(first):
+    assert_random_graphs_agree(range(first, first + 100))
