@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.ir import philox_words
 from ostinato.ir.graph import Type
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.bool})
@@ -126,6 +127,11 @@ def iota(result: Type, dim: int) -> Tensor:
     """Each element's int64 index along `dim`."""
     line = torch.arange(result.sizes[dim], device=result.device)
     return line.view([-1 if d == dim else 1 for d in range(len(result.sizes))])
+
+
+# `(seed, offset, index)`, all int64: the element at `offset + index` in the stream of `seed`.
+philox = _define("philox", Kind.POINTWISE, philox_words.uniform)  # floats in [0, 1), or any int64
+philox_normal = _define("philox_normal", Kind.POINTWISE, philox_words.normal)
 
 
 def _reduction(name: str, function: Callable[..., Tensor]) -> Prim:

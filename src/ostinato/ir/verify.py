@@ -108,7 +108,9 @@ def _verify_pointwise(op: Prim, result: Type, args: Sequence[Any]) -> None:
         _need(args[0].type.dtype == torch.bool, "a condition is not bool")
         args = args[1:]
     dtypes = {arg.type.dtype for arg in args if isinstance(arg, Value)}
-    if op in (prims.eq, prims.ne, prims.lt, prims.le):
+    if op in (prims.philox, prims.philox_normal):
+        _need(dtypes == {torch.int64} and result.dtype != torch.bool, "a Philox draw is malformed")
+    elif op in (prims.eq, prims.ne, prims.lt, prims.le):
         _need(len(dtypes) == 1 and result.dtype == torch.bool, "a comparison mixes dtypes")
     else:
         _need(dtypes <= {result.dtype}, "operands and result differ in dtype")

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Sequence
 
-from ostinato.cpu import vmath
+from ostinato.cpu import philox, vmath
 from ostinato.cpu.builder import DTYPES, Builder, Value, i1, i64
 from ostinato.cpu.loops import memory
 from ostinato.cpu.loops.abi import operand
@@ -81,6 +81,9 @@ class Scope:
                 found = self._require(*args)
             case "convert":
                 found = vmath.convert(args[0], element)
+            case "philox" | "philox_normal":
+                run = self.count if self.flow.counts_up(op.args[2], self.vector) else 0
+                found = philox.emit(op.name, element, *args, run=run)
             case _:
                 found = vmath.emit(PRIMS[op.name], *args, exact=op.detail)
         self.values[line] = found

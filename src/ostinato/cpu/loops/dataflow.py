@@ -42,6 +42,11 @@ class Dataflow:
                 pending += self.kernel.ops[line].args
         return sorted(found)
 
+    def counts_up(self, line: int, dim: int | None) -> bool:
+        """Whether a line is an index that grows by one at each step of loop `dim`."""
+        op = self.kernel.ops[line]
+        return dim is not None and op.name == "index" and op.detail[1][dim] == 1
+
     def worth_keeping(self) -> list[int]:
         """The costly lines that one pass computes and a later one needs."""
         ops, reduced = self.kernel.ops, set(self.kernel.reduced)

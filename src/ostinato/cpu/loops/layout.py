@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ostinato.cpu import philox
 from ostinato.cpu.builder import f32, f64
 from ostinato.cpu.loops.dataflow import REDUCTIONS, STORES, Dataflow
 from ostinato.cpu.loops.memory import MAX_SHUFFLED_STRIDE, padded
@@ -107,6 +108,8 @@ def _cost(flow: Dataflow, layout: Layout) -> float:
 
 
 def _vector_cost(flow: Dataflow, op: Op, layout: Layout) -> float:
+    if op.name in philox.NAMES and not flow.counts_up(op.args[2], layout.vector):
+        return philox.SCATTERED_COST * weight_of(op.name)
     if not isinstance(op.detail, Access):
         return weight_of(op.name)
     assert layout.vector is not None

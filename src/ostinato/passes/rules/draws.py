@@ -1,6 +1,7 @@
 """Random operators, as the draws that eager's kernels make. A rule draws last, once it is sure."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
-from ostinato.passes.expr import Expr, Operand, check, emit, require, result
+from ostinato.ir.philox import PRIMITIVES, philox_rand
+from ostinato.ir.sizes import Size
+from ostinato.passes.expr import Expr, Operand, check, emit, iota, require, result
 from ostinato.passes.layout import same_places
 from ostinato.passes.rules.table import RANDOM, aten, decomposes
 
@@ -96,6 +99,17 @@ def dropout(x: Expr, p: float, training: bool | None) -> tuple[Expr, Expr]:
     require(training is not False and x.is_float and p < 1 and same_places(result(), result(1)))
     kept = _coins(result(), 1 - p, None)
     return x * kept * (1 / (1 - p)), kept
+
+
+@draws(philox_rand)
+def philox(
+    sizes: Sequence[Size], seed: Expr, offset: Expr, distribution: str, *_: Any
+) -> tuple[Expr, Expr]:
+    """The one rule that moves no generator: an element is a function of its row-major index."""
+    type_ = Type.contiguous(result().dtype, result().sizes)
+    index = iota(type_.numel).reshape(type_.sizes)
+    values = emit(PRIMITIVES[distribution], (seed.value, offset.value, index.value), type_)
+    return values, offset + type_.numel
 
 
 @decomposes(aten.native_dropout_backward)

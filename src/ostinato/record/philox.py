@@ -1,0 +1,126 @@
+"""Makes a real call draw from Philox, so that recordings, replays and eager calls agree.
+
+The mode here lies above the recorder's, which therefore sees `philox_rand` and no random operator.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import recording as private
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.transforms import untransformed
+from ostinato.diagnostics import Source
+from ostinato.ir.philox import philox_rand
+from ostinato.ir.philox_words import BLOCK
+from ostinato.record.philox_rules import RULES
+from ostinato.record.sources import user_line
+
+_STATE_METHODS = frozenset({"get_state", "set_state", "manual_seed", "seed"})
+
+#: While set, it gains the reason and the line of each draw that was left to eager.
+strays: ContextVar[dict[tuple[str, Source | None], None] | None] = ContextVar(
+    "strays", default=None
+)
+
+
+class Functional:
+    """`fn` with the seed and the base offset as first arguments, and the new offset as a result."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+
+    def __call__(
+        self, seed: Tensor, offset: Tensor, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, Tensor]:
+        draws = _Draws(seed, offset)
+        with draws, draws.watching_generator():
+            result = self.fn(*args, **kwargs)
+        with private.unseen_by_function_modes(), untransformed():
+            return result, (draws.offset + (BLOCK - 1)) & -BLOCK
+
+
+class _Draws(private.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: Tensor, offset: Tensor) -> None:
+        super().__init__()
+        self.seed, self.offset = seed, offset
+        # Code that saves or sets the default generator's state, as checkpointing does, counts on
+        # that state to decide the draws that follow, perhaps again after this call has returned.
+        self._stands_aside = False
+        self._in_operator = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with private.unseen_by_function_modes():
+            if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+                return self._run(func, args, kwargs)
+            if func not in RULES and private.is_composite(func):
+                with self:
+                    return private.decomposed(func, args, kwargs)
+            return self._draw(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        was, self._in_operator = self._in_operator, True
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._in_operator = was
+
+    def _draw(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        options = dict(kwargs)
+        if any(isinstance(arg, torch.Generator) for arg in (*args, options.pop("generator", None))):
+            return self._run(func, args, kwargs)
+        if func in RULES and not self._stands_aside:
+            found = RULES[func](self, *args, **options)
+            if found is not None:
+                return found
+        found = self._run(func, args, kwargs)
+        noted = strays.get()
+        # Fused attention is tagged as a draw even when it has no dropout; it takes no generator.
+        if noted is not None and (func in RULES or "generator" in private.argument_names(func)):
+            why = "follows a use of the generator's state" if self._stands_aside else "has no rule"
+            noted[f"this call of {func.overloadpacket} {why}", user_line()] = None
+        return found
+
+    def covers(self, tensor: Tensor) -> bool:
+        # A subclass with its own dispatch, such as a sharded tensor, has its own idea of a draw.
+        ordinary = type(tensor).__torch_dispatch__ in (
+            Tensor.__torch_dispatch__,
+            type(self.seed).__torch_dispatch__,
+        )
+        strided = tensor.layout == torch.strided and not tensor.is_nested
+        return ordinary and strided and not tensor.is_meta
+
+    def take(self, like: Tensor, distribution: str, dtype: torch.dtype) -> Tensor:
+        values, self.offset = philox_rand(
+            like.shape, self.seed, self.offset, distribution, dtype, like.device
+        )
+        return values
+
+    @contextlib.contextmanager
+    def watching_generator(self) -> Iterator[None]:
+        """Its methods reach no mode, only a profile hook. Any earlier hook still hears all."""
+        earlier = sys.getprofile()
+        chained = earlier if callable(earlier) else None
+
+        def hook(frame: FrameType, event: Any, arg: Any) -> None:
+            if event == "c_call" and arg.__name__ in _STATE_METHODS and not self._in_operator:
+                self._stands_aside |= arg.__self__ is torch.default_generator
+            if chained:
+                chained(frame, event, arg)
+
+        sys.setprofile(hook)
+        try:
+            yield
+        finally:
+            sys.setprofile(chained)
+            if earlier is not chained and hasattr(earlier, "enable"):
+                earlier.enable()

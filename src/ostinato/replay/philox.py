@@ -1,0 +1,156 @@
+"""Where a call's Philox seed and base offset come from, and where its new offset goes.
+
+The state moves only once a call has returned, so a replay that exits part-way has nothing to undo.
+"""
+
+import abc
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.transforms import untransformed
+from ostinato.cpu import philox as native
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.ir import philox as operators
+from ostinato.record.philox import Functional, strays
+
+__all__ = ["Philox", "Stream", "functional", "stream_for"]
+
+functional = Functional
+
+
+class Stream(abc.ABC):
+    @abc.abstractmethod
+    def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
+        """The result of `call(seed, offset, *args, **kwargs)`, which also gives a new offset."""
+
+    def example(self) -> tuple[Tensor, Tensor]:
+        """A seed and an offset to record with. No state moves."""
+        return _scalar(0), _scalar(0)
+
+
+class _FromDefaultGenerator(Stream):
+    """Each call starts a stream of its own, with a seed that the default CPU generator draws."""
+
+    def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
+        with untransformed():
+            seed = torch.empty((), dtype=torch.int64, device="cpu").random_()
+            offset = torch.zeros((), dtype=torch.int64, device="cpu")
+        return call(seed, offset, *args, **kwargs)[0]
+
+
+class Philox(Stream):
+    """An explicit state for `rng=`: a seed, and how many elements have been drawn from it.
+
+    Both can be read and assigned. Functions that share one take turns at its stream.
+    """
+
+    def __init__(self, seed: int, offset: int = 0) -> None:
+        self._lock = threading.RLock()
+        self._running = False
+        self.seed, self.offset = seed, offset
+
+    @property
+    def seed(self) -> int:
+        return int(self._seed) % 2**64
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        with self._lock:
+            self._seed = _scalar(_unsigned("seed", seed))
+
+    @property
+    def offset(self) -> int:
+        return int(self._offset) % 2**64
+
+    @offset.setter
+    def offset(self, offset: int) -> None:
+        with self._lock:
+            self._offset = _scalar(_unsigned("offset", offset))
+
+    def __repr__(self) -> str:
+        return f"Philox(seed={self.seed}, offset={self.offset})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Philox, (self.seed, self.offset)
+
+    def example(self) -> tuple[Tensor, Tensor]:
+        return self._seed.clone(), self._offset.clone()
+
+    def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            if self._running:  # The enclosing call answers the draw of a seed from this stream.
+                return _FromDefaultGenerator().run(call, *args, **kwargs)
+            noted: dict[tuple[str, Source | None], None] = {}
+            token, self._running = strays.set(noted), True
+            try:
+                result, offset = call(self._seed, self._offset, *args, **kwargs)
+            finally:
+                strays.reset(token)
+                self._running = False
+            self._offset = _scalar(int(offset)) if offset.is_inference() else offset
+        for why, source in noted:
+            message = f"{why}, so it draws from torch's generator and not from ostinato.Philox"
+            file, line = (source.file, source.line) if source else (__file__, 0)
+            warnings.warn_explicit(message, UserWarning, file, line, registry=_warned_in(file))
+        return result
+
+
+def stream_for(rng: object) -> Stream | None:
+    """What the argument `rng` asks for; None stands for eager's own stream."""
+    if isinstance(rng, Philox):
+        return rng
+    if rng is None or (isinstance(rng, str) and rng in ("eager", "philox")):
+        return _FromDefaultGenerator() if rng == "philox" else None
+    raise ValueError(f'rng must be "eager", "philox" or an ostinato.Philox, not {rng!r}')
+
+
+_warned: dict[str, dict[Any, Any]] = {}
+
+
+def _warned_in(file: str) -> dict[Any, Any]:
+    return _warned.setdefault(file, {})
+
+
+def _unsigned(name: str, number: int) -> int:
+    try:
+        whole = operator.index(number)
+    except TypeError:
+        raise TypeError(f"a Philox {name} is an integer, not {number!r}") from None
+    if not 0 <= whole < 2**64:
+        raise ValueError(f"a Philox {name} lies in [0, 2**64), and {whole} does not")
+    return whole
+
+
+def _scalar(number: int) -> Tensor:
+    """An ordinary tensor with the low 64 bits of `number`, whatever modes are on."""
+    with torch.inference_mode(False), untransformed():
+        return torch.tensor((number + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu")
+
+
+def _draw_natively(
+    size: Sequence[int],
+    seed: Tensor,
+    offset: Tensor,
+    distribution: str,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    """Real calls run the kernels' own code, so even normal values match a replay's bit for bit."""
+    if device.type != "cpu":
+        return operators.reference(size, seed, offset, distribution, dtype, device)
+    operators.validate(seed, offset, distribution, dtype)
+    values = torch.empty(size, dtype=dtype, device=device)
+    try:
+        native.fill(operators.PRIMITIVES[distribution].name, values, int(seed), int(offset))
+    except Unsupported:  # No machine code can run here, so nothing replays either.
+        return operators.reference(size, seed, offset, distribution, dtype, device)
+    return values, offset + values.numel()
+
+
+operators.library.impl("philox_rand", _draw_natively, "CPU")
