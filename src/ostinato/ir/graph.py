@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from ostinato.diagnostics import Source
-from ostinato.ir.sizes import Size, contiguous_strides, extent
+from ostinato.ir.sizes import Assumption, Size, contiguous_strides, extent
 
 CPU = torch.device("cpu")
 NUMBER_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool}
@@ -139,22 +139,42 @@ class Node:
         return replace(self, args=args, kwargs=kwargs, writes=writes)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Graph:
     """A program. Outputs with one root share memory, as does an output whose root is an input.
 
     Each of `writes` pairs an input with its final contents, a value of the same dtype and sizes.
+    With symbolic sizes, it is valid where its `assumptions` hold. Graphs are equal if they print
+    alike, whatever their sources.
     """
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Value, ...]
     writes: tuple[tuple[Value, Value], ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
 
     def __str__(self) -> str:
         from ostinato.ir.printer import show
 
         return show(self)
+
+    __repr__ = __str__
+
+    def __eq__(self, other: object) -> bool:
+        from ostinato.ir.printer import canonical
+
+        return isinstance(other, Graph) and (self is other or canonical(self) == canonical(other))
+
+    def __hash__(self) -> int:
+        return hash((len(self.inputs), len(self.nodes)))
+
+    @staticmethod
+    def parse(text: str) -> "Graph":
+        """The graph that prints as `text`."""
+        from ostinato.ir.parser import parse
+
+        return parse(text)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -1,28 +1,55 @@
 """Sizes, which are integers or expressions over symbols, and the arithmetic of strides."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ostinato.diagnostics import Source
+from ostinato.ir.expressions import evaluate, from_torch, is_symbolic, parse, show, symbol
 
 if TYPE_CHECKING:  # Importing sympy takes a third of a second, which fixed sizes need not pay.
     import sympy
 
+__all__ = [
+    "Assumption",
+    "Size",
+    "contiguous_strides",
+    "dimension_name",
+    "evaluate",
+    "extent",
+    "from_torch",
+    "is_dense",
+    "is_symbolic",
+    "parse",
+    "show",
+    "symbol",
+    "symbols_of",
+]
+
 Size: TypeAlias = "int | sympy.Expr"
 
 
-def symbol(name: str) -> Size:
-    import sympy
+@dataclass(frozen=True, slots=True)
+class Assumption:
+    """What must hold of the sizes for a graph to be valid, and the line that required it.
 
-    return sympy.Symbol(name, integer=True, nonnegative=True)
+    The condition is over the symbols in the inputs' types, and over `dimension_name`s for the
+    sizes that those types give in other terms. `why` is "len" or "int" if Python took a size's value
+    in that way, "branch" if it compared sizes, and empty for the needs of an operator.
+    """
+
+    condition: Any
+    source: Source | None = None
+    why: str = ""
+
+
+def dimension_name(index: int, dim: int) -> str:
+    """The symbol for size `dim` of input `index`."""
+    return f"in{index}_dim{dim}"
 
 
 def symbols_of(size: Size) -> set[str]:
-    return set() if isinstance(size, int) else {str(s) for s in size.free_symbols}
-
-
-def evaluate(size: Size, bindings: Mapping[str, int]) -> int:
-    if isinstance(size, int):
-        return size
-    return int(size.subs({s: bindings[str(s)] for s in size.free_symbols}))
+    return {str(s) for s in getattr(size, "free_symbols", ())}
 
 
 def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size, ...]:

@@ -79,7 +79,7 @@ class Operators(private.DispatchMode):
             return self.memory.value_of(arg)
         if isinstance(arg, list | tuple):
             return [self._symbolic(item) for item in arg]
-        if isinstance(arg, SYMBOLS):
+        if _is_stand_in(arg):
             return numbers.operand(number_in(arg))
         if isinstance(arg, torch.Generator):
             self.generators.append(arg)
@@ -88,6 +88,8 @@ class Operators(private.DispatchMode):
         return arg
 
     def _record(self, func: OpOverload, args: Any, kwargs: Any, given: Any, returned: Any) -> None:
+        if isinstance(returned, int | float):
+            self.tape.answers.append(returned)
         if func is private.READ_SCALAR:
             number = numbers.item(self.tape, given[0][0], returned)
             if self.scalars_read is None:
@@ -206,10 +208,15 @@ def _any_requires_grad(args: Sequence[Any]) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args))
 
 
+def _is_stand_in(arg: Any) -> bool:
+    """The other symbols are a rehearsal's sizes, which pass through as constants do."""
+    return type(arg) in SYMBOLS and hasattr(arg.node, "number")
+
+
 def _real(arg: Any) -> Any:
     kind = type(arg)
     if kind is tuple or kind is list:
         return kind([_real(item) for item in arg])
     if kind is dict:
         return {name: _real(item) for name, item in arg.items()}
-    return numbers.real(number_in(arg)) if kind in SYMBOLS else arg
+    return numbers.real(number_in(arg)) if _is_stand_in(arg) else arg
