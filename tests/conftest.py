@@ -1,6 +1,18 @@
 """Set-up that all tests share."""
 
+import os
+
 import pytest
+import torch
+
+# Triton reads this once, when it is first imported, which torch's own compiler may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

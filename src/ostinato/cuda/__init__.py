@@ -1,0 +1,6 @@
+"""Graphs with CUDA tensors as CUDA graphs, whose fused kernels are Triton's."""
+
+from ostinato.cuda.devices import holds_cuda
+from ostinato.cuda.program import Program
+
+__all__ = ["Program", "holds_cuda"]

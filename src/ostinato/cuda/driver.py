@@ -1,0 +1,86 @@
+"""All the code that only a GPU can run. Tests put a double in its place."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato.cuda import kernels
+from ostinato.cuda.quiet import collecting_no_garbage, warnings_from
+from ostinato.ir.prims import Exit
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, as cuBLAS keeps a workspace for every stream that it has met."""
+    return torch.cuda.Stream(device)
+
+
+class Driver:
+    launch = staticmethod(kernels.launch)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._last: torch.cuda.Stream | None = None
+        self._pool: Any = None
+
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.device.index]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """One call, ordered after the last, whose static buffers it shares."""
+        with torch.cuda.device(self.device):
+            if torch.cuda.is_current_stream_capturing():
+                raise Exit("the caller is capturing a CUDA graph itself")
+            stream = torch.cuda.current_stream()
+            if self._last is not None and self._last != stream:
+                stream.wait_stream(self._last)
+            self._last = stream
+            yield
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Warm up or capture, on a side stream. Captures in here share one pool of memory."""
+        torch.cuda.synchronize()
+        self._pool = torch.cuda.graph_pool_handle()
+        try:
+            with torch.cuda.stream(_side_stream(self.device)):
+                yield
+        finally:
+            torch.cuda.synchronize()
+
+    def upload(self, staged: Tensor, packed: Tensor) -> None:
+        """The allocator of pinned memory keeps each block until its copy has run."""
+        staged.copy_(packed.pin_memory(), non_blocking=True)
+
+    def waits(self, run: Callable[[], None]) -> bool:
+        """Whether `run` made the host wait for the GPU."""
+        mode = torch.cuda.get_sync_debug_mode()
+        warnings_from(lambda: torch.cuda.set_sync_debug_mode("warn"))
+        try:
+            return any("called a synchronizing CUDA operation" in w for w in warnings_from(run))
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def capture(
+        self, run: Callable[[], None], generators: Sequence[torch.Generator]
+    ) -> Callable[[], None]:
+        """Record the work of `run` without doing it, and give what does it.
+
+        `torch.cuda.graph` would stay on the side stream if the capture failed.
+        """
+        graph = torch.cuda.CUDAGraph()
+        for generator in generators:
+            graph.register_generator_state(generator)
+        with collecting_no_garbage():
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                warnings_from(graph.capture_end)  # such as that it holds no kernel
+        return graph.replay

@@ -1,0 +1,86 @@
+"""Tensors of a given type: new ones, views of a root's memory, and saved copies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.cuda import copy_each
+from ostinato._torch.schemas import negative_view
+from ostinato.ir.graph import Type, Value
+from ostinato.ir.prims import Exit
+from ostinato.ir.sizes import is_dense
+
+ALIGNMENT = 16
+
+
+def blank(type_: Type, device: torch.device) -> Tensor:
+    return torch.empty_strided(type_.sizes, type_.strides, dtype=type_.dtype, device=device)
+
+
+def window(memory: Tensor, type_: Type, offset: int = 0) -> Tensor:
+    """What lies `offset` elements of this type after the first element of `memory`."""
+    start = int(memory.storage_offset()) * memory.itemsize // type_.dtype.itemsize
+    if memory.dtype != type_.dtype:
+        memory = memory.new_empty(0, dtype=type_.dtype).set_(memory.untyped_storage())
+    found = memory.as_strided(type_.sizes, type_.strides, start + offset if type_.extent else 0)
+    found = found.conj() if type_.conj != found.is_conj() else found
+    return negative_view(found) if type_.neg != found.is_neg() else found
+
+
+def span(tensor: Tensor) -> Tensor:
+    """All its memory, gaps included, in a form that can be written even if it is expanded."""
+    if is_dense(tensor.shape, tensor.stride()):
+        return tensor
+    return tensor.as_strided((Type.of(tensor).extent,), (1,))
+
+
+def duplicate(tensor: Tensor) -> Tensor:
+    """The same sizes, strides and values in new memory."""
+    copy = blank(Type.of(tensor), tensor.device)
+    span(copy).copy_(span(tensor))
+    return copy
+
+
+@dataclass(frozen=True, repr=False)
+class View:
+    """A node's operator that gives `value` from its root and the index of each of its shifts."""
+
+    value: Value
+
+    def __repr__(self) -> str:
+        return "view"
+
+    def __call__(self, root: Tensor, *indices: int) -> Tensor:
+        offset = self.value.offset
+        for index, shift in zip(indices, self.value.shifts):
+            if not 0 <= index < shift.limit:
+                raise Exit("an index is out of range")
+            offset += index * shift.step
+        return window(root, self.value.type, offset)
+
+
+class Saved:
+    """What some tensors and generators hold now."""
+
+    def __init__(self, tensors: Sequence[Tensor], generators: Sequence[torch.Generator]) -> None:
+        self._tensors, self._generators = tensors, generators
+        self.contents = [torch.empty_like(tensor) for tensor in tensors]
+        copy_across(self.contents, tensors)
+        self.states = [generator.get_state() for generator in generators]
+
+    def restore(self) -> None:
+        copy_across(self._tensors, self.contents)
+        for generator, state in zip(self._generators, self.states):
+            generator.set_state(state)
+
+
+def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """A batch takes the fast path only if it has one device and one dtype."""
+    batches: dict[Any, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in zip(targets, sources):
+        batches.setdefault((target.device, target.dtype), []).append((target, source))
+    for pairs in batches.values():
+        copy_each(*zip(*pairs))

@@ -1,0 +1,123 @@
+"""A recorded graph with CUDA tensors as something that runs it."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ostinato._torch.ops import below_autograd
+from ostinato._torch.schemas import aten_name
+from ostinato.cuda import kernels, printer, tiles
+from ostinato.cuda.capture import Capture, Runnable
+from ostinato.cuda.devices import device_of, moved, on_gpu
+from ostinato.cuda.driver import Driver
+from ostinato.cuda.memory import duplicate
+from ostinato.cuda.planning import Optimise, Planned, plan_part
+from ostinato.cuda.split import Part, Side, blocking, split
+from ostinato.cuda.trial import replay_if_right
+from ostinato.diagnostics import Refusal
+from ostinato.ir.graph import Graph
+from ostinato.ir.interpreter import interpret
+from ostinato.ir.prims import Exit
+from ostinato.plan import Plan, make_plan
+from ostinato.plan.steps import Loop
+
+_REPORT = "Please report this as a bug."
+
+_log = logging.getLogger("ostinato")
+
+
+def plan_graph(graph: Graph, optimise: Optimise) -> Planned:
+    """All that is decided without a GPU."""
+    graph = replace(graph, nodes=tuple(map(blocking, graph.nodes)))
+    parts = split(graph)
+    chosen = {index: part for index, part in enumerate(parts) if part.side is Side.GPU}
+    return Planned(graph, parts, {index: plan_part(p, optimise) for index, p in chosen.items()})
+
+
+class Program:
+    """Called with a graph's inputs, it gives the outputs, or raises `Exit` with nothing changed.
+
+    It captures at the first call, with every input where it lies. An input that turns up elsewhere
+    is an argument: from then on it is copied into a static buffer, in a new capture.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        optimise: Optimise,
+        compile_for_host: Callable[[Plan], Runnable],
+        driver: Driver | None = None,
+    ) -> None:
+        #: Once set, every call exits.
+        self.refusal: Refusal | None = None
+        self.captures = 0
+        self._driver = driver or Driver(device_of(graph))
+        self.planned = plan_graph(graph, optimise)
+        for plan in self.planned.plans.values():
+            for step in plan.steps:
+                if isinstance(step, Loop):
+                    kernels.load(tiles.write(step.kernel).text)
+        self._others = {
+            index: compile_for_host(make_plan(optimise(part.graph)))
+            if part.side is Side.HOST
+            else self._crossing(part)
+            for index, part in enumerate(self.planned.parts)
+            if part.side is not Side.GPU
+        }
+        self._capture: Capture | None = None
+        self._copied: set[int] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if self.refusal:
+            raise Exit(self.refusal.reason)
+        if not self._lock.acquire(blocking=False):
+            raise Exit("another call is using its static buffers")
+        try:
+            with self._driver.running(), below_autograd(), torch.no_grad():
+                moved_inputs = self._capture.moved(inputs) if self._capture else ()
+                if self._capture and not moved_inputs:
+                    return self._capture(inputs)
+                self._copied.update(moved_inputs)
+                return self._capture_and_replay(inputs)
+        finally:
+            self._lock.release()
+
+    def explain(self) -> str:
+        plan = self._capture.plan if self._capture else self.planned.capture_plan(self._copied)
+        return printer.show(self.planned, plan)
+
+    def _crossing(self, part: Part) -> Runnable:
+        graph = moved(part.graph, self._driver.device)
+        if aten_name(part.graph.nodes[-1].op):
+            return lambda *inputs: interpret(graph, inputs)
+        # A custom operator might keep an operand, which must then not be a static buffer.
+        private = [on_gpu(value) and value not in part.written for value in part.graph.inputs]
+        return lambda *inputs: interpret(
+            graph, [duplicate(x) if copy else x for x, copy in zip(inputs, private)]
+        )
+
+    def _capture_and_replay(self, inputs: Sequence[Any]) -> list[Any]:
+        self._capture = None  # Its memory is free for the next.
+        reference = functools.partial(interpret, moved(self.planned.graph, self._driver.device))
+        try:
+            capture = Capture(self.planned, self._others, self._driver, inputs, self._copied)
+            outputs = replay_if_right(capture, reference, inputs)
+        except Exit:
+            raise
+        except Exception as error:
+            _log.debug("a CUDA capture failed", exc_info=True)
+            self.refusal = Refusal(f"capturing it as a CUDA graph failed with {error!r}")
+            raise Exit(self.refusal.reason) from error
+        if outputs is None:
+            reason = "its first replay as a CUDA graph differed from PyTorch's own operators"
+            self.refusal = Refusal(reason, advice=_REPORT)
+            raise Exit(reason)
+        self._capture = capture
+        self.captures += 1
+        return outputs

@@ -1,0 +1,174 @@
+"""Runs the steps of one plan on buffers whose addresses never change."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.cuda import share_memory
+from ostinato.cuda import tiles
+from ostinato.cuda.driver import Driver
+from ostinato.cuda.memory import ALIGNMENT, blank, copy_across, duplicate, span, window
+from ostinato.cuda.split import Part
+from ostinato.ir.graph import CPU, Type, Value, leaves
+from ostinato.ir.interpreter import conform
+from ostinato.plan import Plan
+from ostinato.plan.steps import Buffer, Call, Constant, Fresh, Loop, Ref, Region, Returned
+
+_NUMBER_FORMATS = {torch.float64: "d", torch.int64: "q", torch.bool: "?7x"}
+
+
+class Staging:
+    """The host values that a part reads, packed so that one copy takes them to the GPU."""
+
+    def __init__(self, staged: dict[Value, Value], driver: Driver) -> None:
+        self._driver = driver
+        numbers = [twin for twin in staged if twin.type.number]
+        tensors = [twin for twin in staged if not twin.type.number]
+        self._numbers = struct.Struct("=" + "".join(_NUMBER_FORMATS[n.type.dtype] for n in numbers))
+        starts, end = {twin: 8 * at for at, twin in enumerate(numbers)}, self._numbers.size
+        for twin in tensors:
+            starts[twin] = end = end + -end % ALIGNMENT
+            end += twin.type.extent * twin.type.dtype.itemsize
+        end += -end % ALIGNMENT
+        self._packed = torch.zeros(end, dtype=torch.uint8, device=CPU)
+        self._bytes = self._packed.numpy()
+        self._uploaded = torch.zeros(end, dtype=torch.uint8, device=driver.device)
+        self.on_host, self.on_gpu = (
+            {v: window(memory, v.type, at // v.type.dtype.itemsize) for v, at in starts.items()}
+            for memory in (self._packed, self._uploaded)
+        )
+        self._number_sources = [staged[twin] for twin in numbers]
+        self._tensor_sources = [staged[twin] for twin in tensors]
+        self._tensor_targets = [self.on_host[twin] for twin in tensors]
+
+    def upload(self, values: dict[Value, Any]) -> None:
+        if self._packed.numel():
+            self._numbers.pack_into(self._bytes, 0, *[values[v] for v in self._number_sources])
+            copy_across(self._tensor_targets, [values[v] for v in self._tensor_sources])
+            self._driver.upload(self._uploaded, self._packed)
+
+
+class StaticPlan:
+    """A plan bound to `memory`, which has a tensor for each root that its part reads or gives.
+
+    Only the results of captured calls lie elsewhere: in the capture's own pool.
+    """
+
+    def __init__(
+        self,
+        part: Part,
+        plan: Plan,
+        memory: dict[Value, Tensor],
+        arena: Tensor,
+        flag: Tensor,
+        driver: Driver,
+    ) -> None:
+        self.staging = Staging(part.staged, driver)
+        self._part, self._plan, self._driver = part, plan, driver
+        self._arena, self._flag = arena.untyped_storage(), flag
+        known = memory | self.staging.on_gpu
+        inputs = list(zip(plan.inputs, part.graph.inputs))
+        self._tensors: dict[Buffer, Tensor] = {buffer: known[value] for buffer, value in inputs}
+        self._numbers: dict[Buffer, Tensor] = {
+            buffer: self.staging.on_host[value] for buffer, value in inputs if value.type.number
+        }
+        #: The results that have a static buffer, into which they are copied.
+        self._homes: dict[Buffer, Tensor] = {}
+        for ref, value in zip(plan.outputs, part.graph.outputs):
+            assert isinstance(ref.buffer, Fresh | Returned) and not ref.offset
+            homes = self._tensors if isinstance(ref.buffer, Fresh) else self._homes
+            homes[ref.buffer] = memory[value]
+        self._tensors |= self._homes
+        # A capture can copy nothing from the host's ordinary memory.
+        for step in plan.steps:
+            refs = step.operands if isinstance(step, Loop) else _leaves_of(step)
+            for ref in refs:
+                if isinstance(ref, Ref) and isinstance(ref.buffer, Constant):
+                    self._tensors[ref.buffer] = ref.buffer.tensor.to(driver.device)
+
+    def run(self, steps: Sequence[int]) -> None:
+        for at in steps:
+            step = self._plan.steps[at]
+            if isinstance(step, Loop):
+                source = tiles.write(step.kernel)
+                operands = [self._tensor(ref) for ref in step.operands]
+                self._driver.launch(source, operands + [self._flag] * source.exits)
+            else:
+                assert isinstance(step, Call)
+                self._call(step, *self._arguments(step))
+            self._release(at)
+
+    def uncaptured(self, at: int) -> Any:
+        """What runs this call between two captures, on the operands as they lie now."""
+        step = self._plan.steps[at]
+        assert isinstance(step, Call)
+        for result in step.results:
+            if result and result not in self._homes:
+                self._homes[result] = blank(result.type, self._driver.device)
+                self._tensors[result] = self._homes[result]
+        args, kwargs = self._arguments(step)
+        self._release(at)
+        return lambda: self._call(step, args, kwargs)
+
+    def _release(self, at: int) -> None:
+        for buffer in self._plan.releases.get(at, ()):
+            if buffer not in self._homes:
+                del self._tensors[buffer]
+
+    def _tensor(self, ref: Ref) -> Tensor:
+        buffer = ref.buffer
+        if not isinstance(buffer, Region):
+            return window(self._tensors[buffer], ref.type, ref.offset)
+        # Some operators copy an operand's whole storage, so each region gets its own.
+        storage = self._arena[buffer.start : buffer.start + buffer.size]
+        memory = torch.empty(0, dtype=ref.type.dtype, device=self._driver.device).set_(storage)
+        return window(memory, ref.type, ref.offset)
+
+    def _arguments(self, step: Call) -> tuple[Any, dict[str, Any]]:
+        def argument(arg: Any) -> Any:
+            if isinstance(arg, Ref) and arg.type.number:  # read at each call
+                tensor = self._numbers.get(arg.buffer)
+                return _Number(self._tensor(arg) if tensor is None else tensor)
+            if isinstance(arg, Ref):
+                return self._tensor(arg)
+            if isinstance(arg, list | tuple):
+                return type(arg)([argument(item) for item in arg])
+            return self._driver.device if isinstance(arg, torch.device) else arg
+
+        return argument(step.args), {name: argument(arg) for name, arg in step.kwargs.items()}
+
+    def _call(self, step: Call, args: Any, kwargs: dict[str, Any]) -> None:
+        with torch.set_grad_enabled(step.node.grad):
+            returned = step.node.op(*_read(args), **{k: _read(arg) for k, arg in kwargs.items()})
+        operands = [x for x in leaves((args, tuple(kwargs.values()))) if isinstance(x, Tensor)]
+        for result, found in zip(step.results, leaves(returned)):
+            if result is None:
+                continue
+            found = conform(found, self._on_device(result.type))
+            if result in self._homes:
+                span(self._homes[result]).copy_(span(found))
+            else:
+                shared = any(share_memory(found, operand) for operand in operands)
+                self._tensors[result] = duplicate(found) if shared else found
+
+    def _on_device(self, type_: Type) -> Type:
+        return replace(type_, device=self._driver.device)
+
+
+class _Number:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def _read(arg: Any) -> Any:
+    if isinstance(arg, list | tuple):
+        return type(arg)([_read(item) for item in arg])
+    return arg.tensor.item() if isinstance(arg, _Number) else arg
+
+
+def _leaves_of(step: Any) -> Any:
+    return leaves((step.args, tuple(step.kwargs.values())))
