@@ -21,6 +21,7 @@ QUIET: dict[Probe, tuple[Any, str]] = {
     forward_level: (-1, "forward-mode differentiation is active"),
     _C._is_tracing: (False, "torch.jit.trace is running"),
     _C.is_anomaly_enabled: (False, "anomaly detection is on"),
+    saved_tensor_hooks: (None, "hooks on saved tensors are active, as inside a checkpoint"),
 }
 
 #: A recording holds for the answers that it was made under.
@@ -47,10 +48,30 @@ SWITCHES: dict[str, tuple[Probe, ...]] = {
     "_safe_softmax": (_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled),
 }
 
-#: Process-wide settings that a call must leave as it found them.
-RESTORED: tuple[Probe, ...] = (
-    *GUARDED,
-    *AUTOCAST,
-    _C.get_num_threads,
-    _C._get_deterministic_algorithms,
+_ATTENTION: tuple[Probe, ...] = (
+    _C._get_flash_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_cudnn_sdp_enabled,
+    _C._get_overrideable_sdp_enabled,
 )
+
+#: Settings that are guarded only if the call reads or sets them, by a part of the function's name.
+ASKED: dict[str, tuple[Probe, ...]] = {
+    "autocast": AUTOCAST,
+    "num_threads": (_C.get_num_threads,),
+    "deterministic_algorithms": (_C._get_deterministic_algorithms,),
+    "mkldnn_enabled": (_C._get_mkldnn_enabled,),
+    "cudnn_enabled": (_C._get_cudnn_enabled,),
+    "float32_matmul_precision": (_C._get_float32_matmul_precision,),
+    "sdp_": _ATTENTION,
+    "grad_enabled": (),
+    "default_dtype": (),
+    "multithreading_enabled": (),
+    "view_replay_enabled": (),
+    "requires_grad_allowed": (),
+    "autograd_function_allowed": (),
+}
+
+#: Process-wide settings that a call must leave as it found them.
+RESTORED: tuple[Probe, ...] = (*GUARDED, *(probe for some in ASKED.values() for probe in some))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,14 +23,30 @@ TENSOR_HOOKS = (
     torch._C.TensorBase._backward_hooks,
     torch._C.TensorBase._post_accumulate_grad_hooks,
 )
-ENGINE = torch._C._ImperativeEngine
-NATIVE_MODULE = torch._C
+RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
-increment_versions = torch._C._increment_version
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_PLUMBING = tuple(
+    os.path.join(os.path.dirname(torch.__file__), *name.split("/"))
+    for name in (
+        *("overrides.py", "_ops.py", "_compile.py", "autograd/profiler.py", "utils/_device.py"),
+        *("_library/", "_dynamo/", "utils/_python_dispatch.py"),
+    )
+)
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether this file of torch only carries calls onward, and has no say in what they compute."""
+    return file.startswith(_PLUMBING)
+
+
+def script_state(module: Any) -> tuple[Any, ...]:
+    """The attributes of a TorchScript module and of all its submodules."""
+    attributes = torch._C._jit_debug_module_iterators(module)["named_attributes_r"]
+    return tuple(value for _, value in attributes if not isinstance(value, torch.ScriptModule))
 
 
 class DispatchMode(TorchDispatchMode):
@@ -58,8 +75,9 @@ def function_modes() -> list[TorchFunctionMode]:
     return torch.overrides._get_current_function_mode_stack()
 
 
-def only_sets_default_device(mode: TorchFunctionMode) -> bool:
-    return type(mode) is DeviceContext
+def default_devices() -> tuple[torch.device | None, ...]:
+    """For each function mode, the default device that it sets; None if it is of another kind."""
+    return tuple(m.device if type(m) is DeviceContext else None for m in function_modes())
 
 
 def call_past_overrides(func: Callable[..., Any], kinds: Any, args: Any, kwargs: Any) -> Any:
@@ -92,6 +110,12 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor()
+
+
+def with_inference(tensor: torch.Tensor, inference: bool) -> torch.Tensor:
+    """A tensor over the same memory that is, or is not, an inference tensor."""
+    with torch.inference_mode(inference):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor)
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -37,6 +37,8 @@ class Memory:
         self.known = known
         self.inputs: dict[Value, Tensor] = {}
         self.regions: dict[Value, Region] = {}
+        #: Where each input's first element lay when the call first used it.
+        self.addresses: dict[Value, int] = {}
         self.written: set[Value] = set()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._roots: dict[object, list[Value]] = {}
@@ -113,6 +115,13 @@ class Memory:
         self._roots[self.regions[root].storage].remove(root)
         self._values = {key: pair for key, pair in self._values.items() if pair[1].root is not root}
 
+    def fixed_view(self, tensor: Tensor, root: Value) -> Value:
+        """A new value for the part of `root` that `tensor` looks at now."""
+        view = self._view(tensor, Type.of(tensor), root, ())
+        layout = (root, view.type.sizes, view.type.strides, view.offset)
+        self.tape.call(aten.as_strided.default, layout, [view])
+        return view
+
     def _view(self, tensor: Tensor, type_: Type, root: Value, shifts: tuple[Shift, ...]) -> Value:
         if type_.numel == 0:
             return Value(type_, root)
@@ -140,10 +149,7 @@ class Memory:
                 if self.regions[root].positions or (given and self.known is None):
                     break
                 if self.fits(tensor, root) and (not given or root.type == type_):
-                    view = self._view(tensor, type_, root, ())
-                    layout = (root, type_.sizes, type_.strides, view.offset)
-                    self.tape.call(aten.as_strided.default, layout, [view])
-                    return view
+                    return self.fixed_view(tensor, root)
         if self.known is None:
             return self._input(tensor, type_)
         raise Unsupported(
@@ -161,4 +167,8 @@ class Memory:
     def _input(self, tensor: Tensor, type_: Type) -> Value:
         value = Value(type_)
         self.inputs[value] = tensor
-        return value if type_.opaque else self.own(tensor, value)
+        if type_.opaque:
+            return value
+        with unseen():
+            self.addresses[value] = tensor.const_data_ptr()
+        return self.own(tensor, value)

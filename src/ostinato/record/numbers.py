@@ -42,18 +42,15 @@ _COMPARISONS: dict[str, tuple[Prim, bool]] = {  # and whether to swap the operan
     "ge": (prims.le, True),
 }
 
-#: Every stand-in that exists, so that none outlives its call.
-alive: "weakref.WeakValueDictionary[int, Number]" = weakref.WeakValueDictionary()
-
 
 class Number:
     __slots__ = ("__weakref__", "_real", "_tape", "_value")
     __array_priority__ = -1
 
-    def __init__(self, tape: Tape, value: Value, real: Any) -> None:
-        self._tape, self._real = tape, real
-        self._value: Value | None = value
-        alive[id(self)] = self
+    def __init__(self, tape: Tape, value: Value | None, real: Any, listed: bool = True) -> None:
+        self._tape, self._real, self._value = tape, real, value
+        if listed:
+            tape.stand_ins.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -137,8 +134,9 @@ def operand(thing: Any) -> Any:
     return value_of(thing) or real(thing)
 
 
-def tape_of(number: Number) -> Tape:
-    return number._tape
+def unlisted(thing: Any) -> Any:
+    """A twin that may outlive the call, for a holder that never hands it to the user."""
+    return type(thing)(thing._tape, thing._value, thing._real, False) if is_number(thing) else thing
 
 
 def pin(thing: Any) -> Any:

@@ -46,6 +46,12 @@ def user_line() -> Source | None:
     return _innermost(Owner.USER) or _innermost(Owner.LIBRARY)
 
 
+def innermost_owner() -> Owner:
+    """Whose code, Python's own library aside, is making the present call."""
+    line = _innermost(Owner.TORCH)
+    return owner_of(line.file) if line else Owner.PYTHON
+
+
 def _innermost(least: Owner) -> Source | None:
     frame: FrameType | None = sys._getframe(2)
     while frame:

@@ -28,7 +28,7 @@ class _Node:
     """The interface of `c10::SymNodeImpl`, over a stand-in or a plain number."""
 
     def __init__(self, number: Any) -> None:
-        self.number = number
+        self.number = numbers.unlisted(number)  # autograd saves symbols
 
     def is_int(self) -> bool:
         return type(numbers.real(self.number)) is int

@@ -1,9 +1,9 @@
 """The nodes of one recording as they arrive, and the first reason why it cannot be replayed."""
 
-import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.prims import Prim
-from ostinato.record.sources import model_line, user_line
+from ostinato.record.sources import Owner, innermost_owner, model_line, user_line
 
 MAX_OPERATORS = 200_000
 
@@ -32,6 +32,13 @@ class Tape:
         #: Number inputs whose exact value the program turned out to depend on.
         self.pinned: set[Value] = set()
         self.number_inputs: set[Value] = set()
+        #: Every stand-in number made for this call, so that none outlives it.
+        self.stand_ins: list[weakref.ref[Any]] = []
+        #: Whether the refusal is for what the user's own code did, rather than a library's.
+        self.refused_user = False
+        self.when_stopped: list[Callable[[], Any]] = []
+        #: The numbers that operators gave to Python, in order.
+        self.answers: list[Any] = []
         self._thread = threading.get_ident()
 
     @property
@@ -40,22 +47,11 @@ class Tape:
         return self.open and threading.get_ident() == self._thread
 
     def refuse(self, reason: str, advice: str = "") -> None:
-        self._stop(Refusal(reason, user_line(), advice))
+        self.stop(Refusal(reason, user_line(), advice))
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Run the recorder's own code, whose failures must not reach the user's."""
-        was, self.busy = self.busy, True
-        try:
-            yield
-        except Unsupported as error:
-            found = error.refusal
-            self._stop(Refusal(found.reason, found.source or user_line(), found.advice))
-        except Exception as error:
-            _log.debug("the recorder failed", exc_info=True)
-            self.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")
-        finally:
-            self.busy = was
+    def working(self) -> "_Working":
+        """A context for the recorder's own code, whose failures must not reach the user's."""
+        return _Working(self)
 
     def call(
         self,
@@ -83,6 +79,32 @@ class Tape:
     def check(self, condition: Value, what: str) -> None:
         self.nodes.append(Node(prims.check, (condition, what), (), source=model_line()))
 
-    def _stop(self, refusal: Refusal) -> None:
-        self.refusal = self.refusal or refusal
-        self.open = False
+    def stop(self, refusal: Refusal) -> None:
+        if self.open:
+            self.refusal, self.open = refusal, False
+            self.refused_user = innermost_owner() is Owner.USER
+            for action in self.when_stopped:
+                action()
+
+
+class _Working:
+    """Written without `contextlib`, whose frames the profile hook would take for the user's."""
+
+    __slots__ = ("tape", "was_busy")
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+
+    def __enter__(self) -> None:
+        self.was_busy, self.tape.busy = self.tape.busy, True
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        tape = self.tape
+        if isinstance(error, Unsupported):
+            found = error.refusal
+            tape.stop(Refusal(found.reason, found.source or user_line(), found.advice))
+        elif isinstance(error, Exception):
+            _log.debug("the recorder failed", exc_info=error)
+            tape.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")
+        tape.busy = self.was_busy
+        return isinstance(error, Exception)

@@ -1,0 +1,152 @@
+"""After the real call: its graph, guards and effects, put together as a recording."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ostinato._torch import recording as private
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import recipe as r
+from ostinato.ir.graph import Graph, Value
+from ostinato.record import backward, effects, overlaps
+from ostinato.record.changes import find_changes
+from ostinato.record.guards import Guards, guard_state
+from ostinato.record.rebuild import Rebuilder
+from ostinato.record.recording import Recording
+from ostinato.record.seen import GRAD, Seen
+from ostinato.record.walk import Walk
+
+if TYPE_CHECKING:
+    from ostinato.record.session import Session
+
+_TENSOR: Any = Tensor
+_HISTORY = (_TENSOR.is_leaf, _TENSOR.retains_grad)
+
+
+class Assembly:
+    def __init__(self, session: "Session", walk: Walk, result: Any) -> None:
+        self.session, self.walk = session, walk
+        tape, memory, frames = session.tape, session.memory, session.frames
+        session.settings.require_restored()
+        self.changes = find_changes(walk, frames.appended)
+        guards = self.guards = Guards()
+        session.settings.guard(guards, frames.asked, tape.nodes)
+        guard_state(guards, walk, self.changes, self._matters)
+
+        build = self.build = Rebuilder(guards, session.operators, session.numbers)
+        effects.repeat_changes(build, walk, self.changes)
+        self.result = build.slot_for(result)
+        bumped = effects.repeat_tensor_changes(build, walk)
+        self.tracked = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
+
+        self.reals: dict[Value, Any] = dict(memory.inputs)
+        self.reals |= {value: seen.thing for seen, value in session.numbers.items()}
+        slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
+        slots |= {value: guards.slots[seen] for seen, value in session.numbers.items()}
+        outputs = tuple(value for value, _, _ in build.outputs)
+        recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
+        self._guard_tensors()
+        self._guard_identities()
+        graph, self.slots = overlaps.separate(recorded, slots, memory, guards)
+
+        bumps: tuple[int, ...] = ()
+        if self.tracked:
+            self._require_differentiable(graph)
+            bumps = tuple(at for at, slot in enumerate(slots.values()) if slot in bumped)
+        else:
+            effects.bump(build, bumped)
+        generators = tuple(session.operators.generators)
+        self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps)
+
+    def differentiate(self) -> None:
+        """Add the backward pass, if gradients can flow out of the call."""
+        if not self.tracked:
+            return
+        session, recording = self.session, self.recording
+        inputs = [self.reals[value] for value in self.recorded.inputs]
+        outputs = [real for _, _, real in self.build.outputs]
+        recording.derivative = backward.derive(
+            session.operators,
+            self.recorded,
+            inputs,
+            outputs,
+            session.since,
+            session.applications,
+            changes_python=bool(self.changes),
+        )
+        recording.recipe = self._recipe()
+
+    def _recipe(self) -> r.Recipe:
+        session, guards = self.session, self.guards
+        pins: list[r.Step] = [
+            r.Equals(guards.slots[seen], seen.thing)
+            for seen, value in session.numbers.items()
+            if value in session.tape.pinned
+        ]
+        pins += [r.Is(guards.slots[s], s.thing) for s in session.kept if s in guards.slots]
+        return r.Recipe(
+            guards.count,
+            (*guards.steps, *pins),
+            tuple(self.slots.values()),
+            tuple(slot for _, slot, _ in self.build.outputs),
+            tuple(self.build.steps),
+            self.result,
+        )
+
+    def _matters(self, seen: Seen, descriptor: Any) -> bool:
+        """Whether the call depended on this tensor's `.grad`, or on its hooks."""
+        session, key = self.session, id(seen.thing)
+        runs = session.frames.backwards
+        if descriptor is not GRAD:
+            return bool(runs)
+        accumulated = any(run.accumulates and key in run.leaves for run in runs)
+        return accumulated or key in session.functions.grads_touched
+
+    def _slot_of(self, tensor: Tensor) -> r.Slot:
+        seen = self.walk.by_id[id(tensor)]
+        if seen not in self.guards.slots or not seen.read:
+            raise self.walk.refusal(seen, f"it uses {seen.path} in a way that cannot be guarded")
+        return self.guards.slots[seen]
+
+    def _guard_tensors(self) -> None:
+        """What a tensor's type does not say, where the call has depended on it."""
+        session, guards = self.session, self.guards
+        placed = {id(session.memory.inputs[value]) for value in session.operators.placed}
+        for seen, slot in list(guards.slots.items()):
+            if not (seen.tensor and seen.read):
+                continue
+            tensor, asked = seen.thing, id(seen.thing) in session.functions.histories_asked
+            if id(tensor) in placed:
+                label = f"{seen.path}.storage_offset()"
+                guards.require(label, Tensor.storage_offset, seen.tensor.offset, slot)
+            if asked:
+                guards.require(f"the history of {seen.path}", _history, _history(tensor), slot)
+            elif session.frames.backwards and seen.tensor.requires_grad:
+                for descriptor in _HISTORY[: 1 if tensor.is_leaf else 2]:
+                    guards.require_attribute(seen, descriptor, descriptor.__get__(tensor))
+
+    def _guard_identities(self) -> None:
+        """If the state holds what look like ids, then which object has which id matters."""
+        identified = self.session.shadows.identified
+        held = [
+            step.value for step in (*self.guards.steps, *self.build.steps) if hasattr(step, "value")
+        ]
+        held += [seen.thing for seen in self.session.numbers]
+        if identified and any(type(n) is int and n > 2**32 and n % 8 == 0 for n in held):
+            by_id = self.walk.by_id
+            self.session.kept += [seen for key, seen in by_id.items() if key in identified]
+
+    def _require_differentiable(self, graph: Graph) -> None:
+        if self.session.frames.hooked:
+            raise Unsupported(
+                "it puts a hook on a tensor that gradients will flow through after the call",
+                self.session.frames.hooked,
+                "Register the hook outside the function, or call backward() inside it.",
+            )
+        if graph is not self.recorded:
+            raise Unsupported("it writes to inputs that overlap, and its result needs gradients")
+
+
+def _history(tensor: Tensor) -> tuple[Any, ...]:
+    made_by = tensor.grad_fn and tensor.grad_fn.name()
+    return made_by, tensor.retains_grad, private.is_view(tensor), tensor.is_shared()

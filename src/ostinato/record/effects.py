@@ -1,0 +1,88 @@
+"""Steps that make a call's changes again: to Python's state, and to the tensors it was given."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.recording import TENSOR_HOOKS, version_of
+from ostinato._torch.runtime import bump_versions
+from ostinato.ir.graph import Type, Value
+from ostinato.ir.recipe import ABSENT, Slot
+from ostinato.record.changes import Append, Change, Clear, SetEntry, SetMember
+from ostinato.record.kinds import Kind
+from ostinato.record.rebuild import Rebuilder
+from ostinato.record.seen import Seen, dict_base, list_base
+from ostinato.record.walk import Walk
+
+_SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def repeat_changes(build: Rebuilder, walk: Walk, changes: list[Change]) -> None:
+    for change in changes:
+        holder = change.holder
+        slot = build.guards.slots.get(holder)
+        if slot is None or (isinstance(change, SetMember) and change.key in TENSOR_HOOKS):
+            raise walk.refusal(holder, f"it changes {holder.path} in a way that cannot be repeated")
+        match change:
+            case SetEntry() if isinstance(holder.owner, type):
+                place = build.known(holder.owner), build.known(change.key)
+                if change.value is ABSENT:
+                    build.apply(type.__delattr__, *place)
+                else:
+                    build.apply(type.__setattr__, *place, build.slot_for(change.value))
+            case SetEntry() if change.value is ABSENT:
+                key = build.slot_for(change.key)
+                build.apply(dict_base(holder.thing).pop, slot, key, build.known(None))
+            case SetEntry():
+                build.set_entry(holder.thing, slot, change.key, change.value)
+            case SetMember() if change.value is ABSENT:
+                build.apply(change.key.__delete__, slot)
+            case SetMember():
+                build.apply(change.key.__set__, slot, build.slot_for(change.value))
+            case Append():
+                build.apply(list_base(holder.thing).append, slot, build.slot_for(change.value))
+            case Clear():
+                base = dict_base if holder.kind is Kind.DICT else list_base
+                build.apply(base(holder.thing).clear, slot)
+
+
+def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
+    """Their contents aside, which the graph writes. Gives those whose versions have moved."""
+    memory = build.memory
+    roots = {id(tensor): value for value, tensor in memory.inputs.items()}
+    bumped = []
+    for seen in walk.all:
+        tensor, before, slot = seen.thing, seen.tensor, build.guards.slots.get(seen)
+        if before is None or slot is None:
+            continue
+        if tensor.grad_fn is not before.grad_fn:
+            raise walk.refusal(
+                seen,
+                f"it changes {seen.path} in place, and with it that tensor's history in autograd",
+                "Use the out-of-place operator, or make the change under torch.no_grad().",
+            )
+        root = roots.get(id(tensor))
+        moved = _has_moved(seen, root, memory.peek(tensor))
+        if moved:
+            with torch.no_grad():
+                now = build.output(memory.value_of(tensor), tensor.detach())
+            build.apply(_SET_DATA, slot, now)
+        if tensor.requires_grad != before.requires_grad:
+            build.apply(Tensor.requires_grad_, slot, build.known(tensor.requires_grad))
+        if (moved or root in memory.written) and version_of(tensor) != before.version:
+            bumped.append(slot)
+    return bumped
+
+
+def bump(build: Rebuilder, bumped: list[Slot]) -> None:
+    if bumped:
+        build.apply(bump_versions, *bumped)
+
+
+def _has_moved(seen: Seen, root: Value | None, now: Value | None) -> bool:
+    """Whether `t_`, `.data =` or their kin have made it a view of something else."""
+    assert seen.tensor
+    if Type.of(seen.thing) != seen.tensor.type:
+        return True
+    return now is not None and (now.root is not root or now.offset != 0)

@@ -1,0 +1,50 @@
+"""What a run of the autograd engine inside the call can reach."""
+
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from ostinato.diagnostics import Unsupported
+
+
+@dataclass(frozen=True)
+class Backward:
+    #: Ids of the leaves that it reaches.
+    leaves: frozenset[int]
+    accumulates: bool
+
+    @staticmethod
+    def starting_in(frame: FrameType, histories: dict[Any, int]) -> "Backward":
+        """Refuses a run that would go on into history from before the call, which has no guard."""
+        given = frame.f_locals
+        options = (
+            dict(zip(("grads", "retain", "create", "inputs"), given["args"])) | given["kwargs"]
+        )
+        accumulates = options.get("accumulate_grad", True)
+        roots = given["t_outputs"]
+        leaves = {id(root) for root in roots if isinstance(root, Tensor) and root.is_leaf}
+        pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        met, older = set(), set()
+        while pending:
+            node = pending.pop()
+            if node is None or node in met:
+                continue
+            met.add(node)
+            if node in histories:
+                older.add(histories[node])
+            elif node.name().endswith("::AccumulateGrad"):
+                leaves.add(id(node.variable))
+            else:
+                pending += [following for following, _ in node.next_functions]
+        targets = {id(target) for target in options.get("inputs") or ()}
+        # The engine stops at an older tensor if nothing else that it is asked for may lie beyond.
+        asked_of_older = {t for t in targets if t in older or t in histories.values()}
+        asks_leaves = any(getattr(t, "is_leaf", True) for t in options.get("inputs") or ())
+        if older and (accumulates or asks_leaves or len(older | asked_of_older) > 1):
+            raise Unsupported(
+                "its backward pass goes on into operators that ran before the call",
+                advice="Compute that tensor inside the function, or detach it.",
+            )
+        return Backward(frozenset(leaves), accumulates)

@@ -1,0 +1,122 @@
+"""What earlier recordings of one function have shown: which code runs, and which numbers change."""
+
+import dis
+import importlib.util
+import re
+import sys
+import weakref
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Source
+from ostinato.ir.evaluator import equals
+from ostinato.record.kinds import Transparent
+from ostinato.record.names import Names, Use, names_in
+from ostinato.record.sources import Owner, owner_of
+
+# It passes `self.__dict__` to a helper, but only to drop the name that is being set.
+_SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
+
+_MAX_NUMBERS = 1 << 17
+
+
+class Experience:
+    """A recording is sound if what it was guarded by did not grow while it ran."""
+
+    def __init__(self) -> None:
+        #: Whether a call has run to its end with nothing that a stand-in number could break.
+        self.allows_stand_ins = False
+        #: Whether it has just been forgotten, and so holds nothing from a call that set things up.
+        self.is_recent = False
+        self._numbers: dict[str, Any] = {}
+        self._changing: set[str] = set()
+        self.forget_code()
+
+    def forget_code(self) -> None:
+        self.codes: dict[CodeType, Names] = {}
+        #: Each dict of globals in which code has run, by id, with the names that it uses.
+        self.scopes: dict[int, tuple[dict[str, Any], Use]] = {}
+        self.imports: dict[str, None] = {}
+        self.loose = Use()
+        #: Uses of the instances of a class, and of the class itself.
+        self.typed: weakref.WeakKeyDictionary[type, Use] = weakref.WeakKeyDictionary()
+        #: Names that `getattr` and its kin have looked for on tensors.
+        self.tensor_names: set[str] = set()
+        #: What has grown since this was last cleared: classes, or None for anything else.
+        self.news: set[type | None] = set()
+        self._met: set[Any] = set()
+
+    def enter(self, frame: FrameType) -> Names:
+        code, scope = frame.f_code, frame.f_globals
+        if (code, id(scope)) not in self._met:
+            self._met.add((code, id(scope)))
+            self._learn(code, scope)
+        names = self.codes[code]
+        if names.params.items and code is not _SETS_ONE_NAME:
+            given = frame.f_locals
+            for name, use in names.params.items.items():
+                if use.attrs and name in given:
+                    kind = _pool_of(given[name])
+                    if (id(use), weakref.ref(kind)) not in self._met:
+                        self._met.add((id(use), weakref.ref(kind)))
+                        self._add(kind, use)
+        elif code is _SETS_ONE_NAME:
+            self.looks_up(frame.f_locals["self"], frame.f_locals["name"], escapes=False)
+            for name in ("_parameters", "_buffers", "_modules"):
+                self.looks_up(frame.f_locals["self"], name)
+        return names
+
+    def looks_up(self, owner: Any, name: str, escapes: bool = True) -> None:
+        """`getattr` or one of its kin was called, with a name that may be in no bytecode."""
+        kind = _pool_of(owner)
+        known = self.typed.get(kind)
+        if not (known and name in known.attrs and known.attrs[name].escapes >= escapes):
+            self._add(kind, Use(attrs={name: Use(escapes=escapes)}))
+            if issubclass(kind, torch.Tensor) and not hasattr(kind, name):
+                self.tensor_names.add(name)
+
+    def changes(self, path: str, number: Any) -> bool:
+        """Note the number now at `path`; say whether it has ever differed between recordings."""
+        if path not in self._changing and len(self._numbers) < _MAX_NUMBERS:
+            earlier = self._numbers.setdefault(path, number)
+            if not equals(earlier, number):
+                self._changing.add(path)
+        return path in self._changing
+
+    def _add(self, kind: type, use: Use) -> None:
+        if self.typed.setdefault(kind, Use()).absorb(use):
+            self.news.add(kind)
+
+    def _learn(self, code: CodeType, scope: dict[str, Any]) -> None:
+        names = self.codes[code] = names_in(code)
+        self.news.add(None)
+        self.loose.absorb(names.loose)
+        self.scopes.setdefault(id(scope), (scope, Use()))[1].absorb(names.scope)
+        for module, level in names.imports:
+            if level and scope.get("__package__"):
+                module = importlib.util.resolve_name("." * level + module, scope["__package__"])
+            self.imports |= dict.fromkeys((module, module.partition(".")[0]))
+
+    def line_naming(self, path: str) -> Source | None:
+        """A line, the user's own if possible, that names a late part of `path`."""
+        for owner in (Owner.USER, Owner.LIBRARY):
+            codes = [code for code in self.codes if owner_of(code.co_filename) is owner]
+            for name in reversed(re.findall(r"[^\W\d]\w*", path)):
+                for code in codes:
+                    if name in (*code.co_names, *code.co_freevars, *code.co_varnames):
+                        for found in dis.get_instructions(code):
+                            line = found.positions and found.positions.lineno
+                            if line and isinstance(found.argval, str) and found.argval == name:
+                                return Source(code.co_filename, line)
+        return None
+
+    def imported(self) -> list[Any]:
+        return [sys.modules[name] for name in self.imports if sys.modules.get(name)]
+
+
+def _pool_of(thing: Any) -> type:
+    if issubclass(type(thing), Transparent):
+        return _pool_of(thing.__wrapped__)
+    return thing if issubclass(type(thing), type) else type(thing)

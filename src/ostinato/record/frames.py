@@ -1,0 +1,186 @@
+"""The profile hook: which Python code the call runs, and which C functions that code calls."""
+
+import collections
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from ostinato._torch import ambient
+from ostinato._torch import recording as private
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.ir.generator import get_state, set_state
+from ostinato.record import calls, numbers
+from ostinato.record.engine import Backward
+from ostinato.record.experience import Experience
+from ostinato.record.memory import Memory
+from ostinato.record.shadows import Shadows
+from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.record.stand_ins import replace_within
+
+_MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
+
+# These hand their arguments to C code that insists on real numbers.
+_NEEDS_REAL_NUMBERS = ("json", "pickle", "numpy", "decimal", "fractions", "statistics", "yaml")
+_ADDS_HOOK = {"register_hook", "register_prehook", "retain_grad", "_register_hook_dict"}
+_UNCOUNTED = 1 << 40
+
+Handler = Callable[[FrameType, str, Any], None]
+
+
+class Frames:
+    def __init__(self, memory: Memory, experience: Experience, shadows: Shadows) -> None:
+        self.memory, self.tape = memory, memory.tape
+        self.experience, self.shadows = experience, shadows
+        #: The ids of the tensors that the call was given, by the node of autograd that made them.
+        self.histories: dict[Any, int] = {}
+        #: Each run of the autograd engine.
+        self.backwards: list[Backward] = []
+        #: How many items were appended to each deque, by id: a full one does not show it.
+        self.appended: collections.Counter[int] = collections.Counter()
+        #: Where a hook was put on a tensor or on a node of autograd.
+        self.hooked: Source | None = None
+        #: Getters of ambient state that the code consulted.
+        self.asked: dict[Callable[[], Any], None] = {}
+        #: Functions of torch that mean something of their own; each is told of its call and return.
+        self.handlers: dict[CodeType, Handler] = {
+            private.RUN_BACKWARD: self._backward,
+            inspect.unwrap(torch.manual_seed).__code__: self._seed,
+            torch.get_rng_state.__code__: self._get_generator,
+            torch.set_rng_state.__code__: self._set_generator,
+        }
+        self._watched: dict[CodeType, bool] = {}
+        self._heard = False
+        self._paused: list[Any] = []
+        self._importing: FrameType | None = None
+
+    def start(self) -> None:
+        """Raises `Unsupported` where no hook can be set."""
+        earlier = sys.getprofile()
+        if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
+            raise Unsupported("a profiler that cannot be paused is running")
+        self._paused = [earlier]
+        sys.setprofile(self._listen)
+        sys.getprofile()
+        if not self._heard:
+            raise Unsupported("it is called from inside a debugger or another tracing hook")
+        sys.setprofile(self._hook)
+
+    def stop(self) -> None:
+        if self._paused:
+            was_watching, earlier = sys.getprofile() == self._hook, self._paused.pop()
+            sys.setprofile(earlier if callable(earlier) else None)
+            if earlier is not None and not callable(earlier):
+                earlier.enable()
+            if not was_watching:
+                self.tape.refuse("a profiler or an interrupt stopped the recorder from watching it")
+        self.shadows.clear()
+
+    def _listen(self, frame: FrameType, event: str, arg: Any) -> None:
+        self._heard = True
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        tape = self.tape
+        if tape.busy or event == "c_return":
+            return
+        if self._importing:
+            if frame is self._importing and event == "return":
+                self._importing = None
+                if arg is not None:  # The next call will find the module there.
+                    self.experience.news.add(None)
+            return
+        code = frame.f_code
+        watched = self._watched.get(code)
+        if watched is None:
+            watched = self._watched[code] = _is_watched(code)
+        if watched:
+            with tape.working():
+                self._event(frame, event, arg)
+        elif event == "call" and code.co_name == "_find_and_load":
+            self._importing = frame
+        elif event == "return":
+            self._resume(frame.f_back)
+
+    def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call" and self.tape.stand_ins:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package in _NEEDS_REAL_NUMBERS:
+                _make_real(frame)
+        if not self.tape.open:
+            self.shadows.clear()
+        elif event == "c_call":
+            if frame.f_code not in self.handlers:
+                self._c_call(arg)
+        elif event in ("call", "return"):
+            if event == "call":
+                self.shadows.show(self.experience.enter(frame), frame.f_globals)
+            else:
+                self._resume(frame.f_back)
+            if handler := self.handlers.get(frame.f_code):
+                with private.unseen_by_function_modes():
+                    handler(frame, event, arg)
+
+    def _resume(self, frame: FrameType | None) -> None:
+        if frame and self.tape.open:
+            self.shadows.show(self.experience.codes.get(frame.f_code), frame.f_globals)
+
+    def _c_call(self, function: Any) -> None:
+        name = function.__name__
+        if not calls.is_harmless(function):
+            reason = f"it calls {calls.describe(function)}(), which a replay would not"
+            raise Unsupported(reason, advice=_MOVE_IT)
+        if name == "run_backward":
+            raise Unsupported("it calls the autograd engine directly")
+        if isinstance(function.__self__, collections.deque):
+            self.appended[id(function.__self__)] += 1 if name == "append" else _UNCOUNTED
+        elif name in _ADDS_HOOK:
+            self.hooked = self.hooked or user_line() or Source("<unknown>", 0)
+        elif name == "tolist" and isinstance(function.__self__, torch.Tensor):
+            if not private.function_mode_is_on():
+                raise Unsupported("it calls tolist() where the recorder cannot see it")
+        elif name == "get_ident":
+            self.asked[threading.get_ident] = None
+        elif calls.is_torch_function(function):
+            known = [probes for part, probes in ambient.ASKED.items() if part in name]
+            if not known and name.lstrip("_").startswith("set_"):
+                raise Unsupported(f"it changes a setting through torch's {name}()", advice=_MOVE_IT)
+            self.asked |= dict.fromkeys(probe for probes in known for probe in probes)
+
+    def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call":
+            self.backwards.append(Backward.starting_in(frame, self.histories))
+
+    def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
+        raise Unsupported("it seeds torch's generators, which a replay would not", advice=_MOVE_IT)
+
+    def _get_generator(self, frame: FrameType, event: str, state: Any) -> None:
+        if event == "return" and state is not None:
+            self.tape.call(get_state, (), [self.memory.result(state, ())])
+
+    def _set_generator(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call":
+            self.tape.call(set_state, [self.memory.value_of(frame.f_locals["new_state"])], ())
+
+
+def _is_watched(code: CodeType) -> bool:
+    file = code.co_filename
+    owner = owner_of(file)
+    if owner is Owner.TORCH:
+        return not private.is_plumbing(file)
+    if owner is Owner.PYTHON:
+        is_callback = "weakref" in file and code.co_name in ("remove", "_remove")
+        return not is_callback and not file.startswith("<frozen importlib")
+    return owner is not Owner.OSTINATO
+
+
+def _make_real(frame: FrameType) -> None:
+    """Replace the stand-ins among a frame's arguments, which a profile hook may do."""
+    variables = frame.f_locals
+    for name, thing in list(variables.items()):
+        replaced = replace_within(thing, numbers.pin, set())
+        if replaced is not thing:
+            variables[name] = replaced

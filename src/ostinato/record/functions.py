@@ -1,0 +1,265 @@
+"""The function mode: uses of tensors that reach no operator, and stand-in numbers as arguments."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ostinato._torch import recording as private
+from ostinato.ir.graph import Value, leaves
+from ostinato.record import numbers, positions
+from ostinato.record.operators import Operators
+from ostinato.record.symbolic import symbol_for
+
+aten = torch.ops.aten
+
+_READS_MEMORY = {
+    "numpy": "Keep the computation in torch, or move the NumPy part outside the function.",
+    "__array__": "Keep the computation in torch, or move the NumPy part outside the function.",
+    "__repr__": "Return the tensor, and print it outside the function.",
+    "__deepcopy__": "Use clone() instead.",
+    **dict.fromkeys(("data_ptr", "untyped_storage", "storage", "__dlpack__", "__reduce_ex__"), ""),
+    **dict.fromkeys(("_version.__get__", "_cdata.__get__", "share_memory_", "is_set_to"), ""),
+}
+# Their C++ reads the elements of an integer tensor directly.
+_READS_INTEGERS = {
+    *("tensor_split", "_pad_packed_sequence", "_pack_padded_sequence"),
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss", "hsplit", "vsplit", "dsplit"),
+}
+# What they say about a tensor that was given is guarded only if they are asked.
+_ASKS_HISTORY = {
+    *("is_leaf.__get__", "grad_fn.__get__", "retains_grad.__get__", "_base.__get__", "_is_view"),
+    *("is_shared", "is_pinned", "requires_grad_", "requires_grad.__set__"),
+}
+
+# Python numbers reach these as tensors, which a symbol cannot be; their Scalar overloads can.
+_ARITHMETIC = {
+    f"{name}{suffix}": getattr(aten, f"{op}{suffix}")
+    for op, names in {
+        "add": ("add",),
+        "sub": ("sub", "subtract"),
+        "mul": ("mul", "multiply"),
+        "div": ("div", "divide", "true_divide"),
+    }.items()
+    for name in names
+    for suffix in ("", "_")
+}
+# Symbols pass through these, and through their derivatives, with no need of a value.
+_TAKES_SYMBOLS = {
+    *["rsub", "addcmul", "addcdiv", "lerp", "clamp", "clip", "clamp_min", "clamp_max", "fill", "masked_fill", "where"],
+    *["eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "scalar_tensor", "full_like"],
+    *["leaky_relu", "softplus", "elu", "threshold", "hardtanh"],
+    *(f"_foreach_{op}" for op in ["add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow"]),
+}
+_MAX_LISTED = 64
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, operators: Operators, follows_numbers: bool) -> None:
+        super().__init__()
+        self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
+        self.follows_numbers = follows_numbers
+        #: Ids of tensors whose `.grad` the code touched, and of those whose history it asked about.
+        self.grads_touched: set[int] = set()
+        self.histories_asked: set[int] = set()
+        self._special: dict[str, Callable[..., Any]] = {
+            "item": self._item,
+            "tolist": self._tolist,
+            "__bool__": self._truth,
+            "is_nonzero": self._truth,
+            **dict.fromkeys(("__float__", "__int__", "__index__", "__complex__"), self._convert),
+            **dict.fromkeys(("tensor", "as_tensor", "new_tensor", "asarray"), self._from_data),
+            "data.__set__": self._set_data,
+        }
+
+    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, tape = kwargs or {}, self.tape
+        if tape.busy or not tape.live:
+            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        name = _name_of(func)
+        with tape.working():
+            self._observe(name, kinds, args, kwargs)
+        if not tape.open:
+            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        if name in self._special:
+            return self._special[name](func, *args, **kwargs)
+        is_operator = isinstance(func, private.OPERATOR_TYPES)
+        if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):
+            return self._with_numbers(func, "" if is_operator else name, args, kwargs)
+        if type(func) is types.FunctionType or is_operator:
+            with self:
+                return private.call_past_overrides(func, kinds, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _observe(self, name: str, kinds: Any, args: Any, kwargs: Any) -> None:
+        for kind in kinds:
+            if kind not in (Tensor, torch.nn.Parameter, numbers.Float, numbers.Int):
+                self.tape.refuse(f"it uses {kind.__name__}, which overrides torch's functions")
+        if name in _READS_MEMORY:
+            what = name.removesuffix(".__get__")
+            self.tape.refuse(f"it reads a tensor's memory through {what}", _READS_MEMORY[name])
+        elif name.startswith(("grad.", "_grad.")):
+            self.grads_touched.add(id(args[0]))
+        elif name in _ASKS_HISTORY:
+            self.histories_asked.add(id(args[0]))
+        elif name == "storage_offset":
+            self.operators.fix_place(self.memory.value_of(args[0]))
+        elif name in _READS_INTEGERS:
+            for leaf in leaves((args[name != "_pad_packed_sequence" :], tuple(kwargs.values()))):
+                is_integer = isinstance(leaf, Tensor) and leaf.dtype in (torch.int64, torch.int32)
+                if is_integer and not (name == "ctc_loss" and leaf is args[1]):
+                    self.operators.pin_contents(leaf)
+        elif name in ("size", "shape.__get__", "numel", "_nnz") and args[0].layout != torch.strided:
+            self.tape.refuse("it asks for the size of a sparse tensor")
+
+    def _with_numbers(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if private.transforms_are_active():
+            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        if name in positions.HANDLED:
+            return positions.HANDLED[name](self.memory, func, *args, **kwargs)
+        tracks = torch.is_grad_enabled() and any(
+            isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args)
+        )
+        is_method = len(args) == 2 and isinstance(args[0], Tensor) and set(kwargs) <= {"alpha"}
+        if name in _ARITHMETIC and is_method:
+            func = func if isinstance(args[1], Tensor) else _ARITHMETIC[name].Scalar
+        elif name in ("full", "new_full"):
+            return _filled(func, args, kwargs)
+        elif name.removesuffix("_") not in _TAKES_SYMBOLS and name not in _TAKES_SYMBOLS:
+            # The derivative of a power branches on the exponent in a way that no symbol supports.
+            if name not in ("pow", "pow_") or tracks:
+                return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        args, kwargs = numbers.map_numbers((args, kwargs), symbol_for)
+        return func(*args, **kwargs)
+
+    def _read(self, func: Any, tensor: Tensor) -> Any:
+        """The one element of `tensor` as a stand-in, beside what `func` makes of it."""
+        self.operators.scalars_read = found = []
+        try:
+            result = func(tensor)
+        finally:
+            self.operators.scalars_read = None
+        if not found and self.tape.open:  # Constructors call this with the dispatch mode off.
+            with self.tape.working(), private.unseen():
+                found.append(numbers.item(self.tape, self.memory.value_of(tensor), tensor.item()))
+        return (found[-1] if found else result), result
+
+    def _item(self, func: Any, tensor: Tensor) -> Any:
+        number, _ = self._read(func, tensor)
+        return number if self.follows_numbers else numbers.pin(number)
+
+    def _truth(self, func: Any, tensor: Tensor) -> bool:
+        return bool(self._read(func, tensor)[0])
+
+    def _convert(self, func: Any, tensor: Tensor) -> Any:
+        number, result = self._read(func, tensor)
+        numbers.pin(number)
+        return result
+
+    def _tolist(self, func: Any, tensor: Tensor) -> Any:
+        if tensor.is_floating_point() and 0 < tensor.numel() <= _MAX_LISTED:
+            if tensor.dim() == 0:
+                return self._item(Tensor.item, tensor)
+            return [self._tolist(func, row) for row in tensor.detach().unbind()]
+        with self.tape.working():
+            self.operators.pin_contents(tensor)
+        with private.unseen():
+            return func(tensor)
+
+    def _from_data(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        """C++ reads the numbers and tensors in a list unseen, so they are written in afterwards."""
+        at = int(func.__name__ == "new_tensor")
+        data = args[at] if len(args) > at else None
+        varying = [] if isinstance(data, Tensor) else list(_varying(data, ()))
+        if not varying or private.transforms_are_active():
+            with self.tape.working():
+                listed = [
+                    item for item in (*args[at:], *kwargs.values()) if type(item) in (list, tuple)
+                ]
+                for leaf in leaves(listed):
+                    if isinstance(leaf, Tensor):
+                        self.operators.pin_contents(leaf)
+            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        with private.unseen():
+            blank = func(*numbers.map_numbers(args, numbers.real), **kwargs)
+            requires_grad = blank.requires_grad
+            blank = blank.detach()
+            for index, _ in varying:
+                blank[index] = 0
+        result = aten.lift_fresh.default(blank)
+        with torch.no_grad():
+            for index, element in varying:
+                if isinstance(element, Tensor):
+                    result[index].copy_(element.reshape(()))
+                else:
+                    result[index].fill_(symbol_for(element))
+        return result.requires_grad_(requires_grad)
+
+    def _set_data(self, func: Any, tensor: Tensor, data: Any) -> None:
+        values: list[Value] = []
+        if isinstance(data, Tensor):
+            with self.tape.working():
+                values = [self.memory.value_of(t) for t in (tensor, data)]
+        func(tensor, data)
+        if values:
+            self.memory.bind(tensor, values[1])
+
+
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return f"{getattr(func.__self__, '__name__', '')}.{name}"
+    return name
+
+
+def _has_numbers(args: Any, kwargs: Any) -> bool:
+    for leaf in leaves((args, tuple(kwargs.values()))):
+        parts = (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
+        if any(map(numbers.is_number, parts)):
+            return True
+    return False
+
+
+def _varying(data: Any, index: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(data, list | tuple):
+        for at, element in enumerate(data):
+            yield from _varying(element, (*index, at))
+    elif numbers.is_number(data) or isinstance(data, Tensor):
+        yield index, data
+
+
+def _filled(func: Any, args: Any, kwargs: Any) -> Tensor:
+    """`full` infers its dtype from the number, which it can do from a zero of the same type."""
+    if not numbers.is_number(args[-1]) or kwargs.get("requires_grad") or "fill_value" in kwargs:
+        return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+    zero = type(numbers.real(args[-1]))(0)
+    blank = func(*numbers.pin_all(args[:-1]), zero, **numbers.pin_all(kwargs))
+    return blank.fill_(symbol_for(args[-1]))
+
+
+_has_torch_function = torch.overrides.has_torch_function
+
+
+def _has_torch_function_but_ours(operands: Any) -> bool:
+    modes = private.function_modes()
+    if modes and all(type(mode) is Functions for mode in modes):
+        plain = (Tensor, torch.nn.Parameter, type(None))
+        return any(
+            type(o) not in plain and hasattr(type(o), "__torch_function__") for o in operands
+        )
+    return _has_torch_function(operands)
+
+
+@contextlib.contextmanager
+def fused_paths_allowed() -> Iterator[None]:
+    """`nn.Transformer` leaves its fused path, whose padded rows differ, under any function mode."""
+    earlier = torch.overrides.has_torch_function
+    torch.overrides.has_torch_function = _has_torch_function_but_ours
+    try:
+        yield
+    finally:
+        torch.overrides.has_torch_function = earlier

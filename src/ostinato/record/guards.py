@@ -1,0 +1,227 @@
+"""Turns a walk into the steps that check, at a later call, that nothing it could read differs."""
+
+import collections
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ostinato.ir import recipe as r
+from ostinato.record.changes import Change, SetEntry, SetMember
+from ostinato.record.kinds import Kind
+from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.walk import Walk
+
+_CLOSURE = vars(types.FunctionType)["__closure__"]
+
+
+class Guards:
+    """`steps` grows; `labels` names what each slot holds, for explanations."""
+
+    def __init__(self) -> None:
+        self.steps: list[r.Step] = []
+        self.labels: dict[r.Slot, str] = {r.ARGS: "args", r.KWARGS: "kwargs"}
+        self.slots: dict[Seen, r.Slot] = {}
+        self.count = 2
+
+    def new_slot(self) -> r.Slot:
+        self.count += 1
+        return self.count - 1
+
+    def load(self, label: str, make: Callable[[r.Slot], r.Step]) -> r.Slot:
+        out = self.new_slot()
+        self.labels[out] = label
+        self.steps.append(make(out))
+        return out
+
+    def require(self, label: str, function: Callable[..., Any], value: Any, *args: r.Slot) -> None:
+        """`function(*args)` must give `value`."""
+        out = self.load(label, lambda out: r.Apply(out, function, args))
+        self.steps.append(_value_check(out, value))
+
+    def require_attribute(self, seen: Seen, descriptor: Any, value: Any) -> None:
+        label = f"{seen.path}.{descriptor.__name__}"
+        out = self.load(label, lambda out: r.Attribute(out, self.slots[seen], descriptor))
+        self.steps.append(_value_check(out, value))
+
+
+def guard_state(
+    guards: Guards, walk: Walk, changes: list[Change], matters: Callable[[Seen, Any], bool]
+) -> None:
+    """`matters(tensor, descriptor)` says whether the call depended on its `.grad` or its hooks."""
+    _StateGuards(guards, walk, changes, matters).emit()
+
+
+class _StateGuards:
+    def __init__(
+        self,
+        guards: Guards,
+        walk: Walk,
+        changes: list[Change],
+        matters: Callable[[Seen, Any], bool],
+    ) -> None:
+        self.guards, self.walk, self.matters = guards, walk, matters
+        self.steps, self.slots = guards.steps, guards.slots
+        self.changed = {change.holder for change in changes}
+        self.replaced = {
+            (change.holder, change.key)
+            for change in changes
+            if isinstance(change, SetEntry | SetMember)
+        }
+        self._constants: set[Seen] = set()
+        self._pending: collections.deque[Seen] = collections.deque()
+        self._watched: dict[tuple[int, ...], frozenset[Any]] = {}
+
+    def emit(self) -> None:
+        walk = self.walk
+        self.slots.update({walk.args: r.ARGS, walk.kwargs: r.KWARGS})
+        self._pending += (walk.args, walk.kwargs)
+        self._settle()
+        for root in walk.roots:
+            self._constant(root)
+            self._settle()
+        self._distinct()
+
+    def _settle(self) -> None:
+        while self._pending:
+            self._expand(self._pending.popleft())
+
+    def _constant(self, seen: Seen) -> None:
+        """An object that is the same one at every call."""
+        if seen in self._constants:
+            return
+        self._constants.add(seen)
+        if seen in self.slots:
+            self.steps.append(r.Is(self.slots[seen], seen.thing))
+        elif _has_parts(seen) or seen.read or seen in self.changed:
+            self.slots[seen] = self.guards.load(seen.path, lambda out: r.Known(out, seen.thing))
+            if not seen.fixed and type(seen.thing) not in (dict, tuple, types.CellType):
+                self._check_type(seen, self.slots[seen])
+            self._pending.append(seen)
+
+    def _arrive(self, seen: Seen, slot: r.Slot, place: Any = None) -> None:
+        """A load has put `seen` in `slot`."""
+        self.guards.labels[slot] = seen.path
+        is_unread = not (seen.read or _has_parts(seen) or seen.stand_in is not None)
+        if is_unread and place in self.replaced:
+            return
+        if seen.fixed or seen in self.walk.roots or seen.thing is r.ABSENT:
+            self.steps.append(r.Is(slot, seen.thing))
+            self._constant(seen)
+        elif seen in self.slots:
+            self.steps.append(r.Same(slot, self.slots[seen]))
+        else:
+            self.slots[seen] = slot
+            if seen.kind is Kind.ATOM and seen.stand_in is None:
+                self.steps.append(_value_check(slot, seen.thing))
+            elif not is_unread:
+                self._check_type(seen, slot)
+                self._pending.append(seen)
+            elif seen.kind is Kind.TUPLE:  # It may be a constant that the call has stored again.
+                self.steps.append(r.Is(slot, seen.thing))
+
+    def _check_type(self, seen: Seen, slot: r.Slot) -> None:
+        kind, state = type(seen.thing), seen.tensor
+        if state:
+            flags = state.requires_grad, state.inference
+            self.steps.append(r.TensorIs(slot, kind, state.type, *flags))
+        else:
+            self.steps.append(r.TypeIs(slot, kind))
+
+    def _expand(self, seen: Seen) -> None:
+        of, load = self.slots[seen], self.guards.load
+        own = seen.namespace
+        if own and (own.whole or own.watched or own in self.changed):
+            if seen.kind in (Kind.CLASS, Kind.MODULE):
+                self._constant(own)
+            else:
+                self._arrive_at_namespace(own, load("", lambda out: r.Namespace(out, of)))
+        for descriptor, member in seen.members.items():
+            if descriptor is _CLOSURE and seen in self._constants:
+                for cell in member.children.values():
+                    self._constant(cell)
+            elif not seen.tensor or self.matters(seen, descriptor):
+                out = self.guards.new_slot()
+                self.steps.append(r.Attribute(out, of, descriptor))
+                self._arrive(member, out, (seen, descriptor))
+        for probe, found in seen.probes.items():
+            self._arrive(found, self._applied(probe, of))
+        if seen.whole:
+            self._whole(seen, of)
+        elif seen.watched:
+            outs = self._new_slots(seen.children)
+            self.steps.append(r.Fields(outs, of, tuple(seen.children), self._watched_in(seen)))
+            self._children(seen, seen.children, outs)
+
+    def _arrive_at_namespace(self, own: Seen, slot: r.Slot) -> None:
+        self.guards.labels[slot] = own.path
+        if own in self.slots:
+            self.steps.append(r.Same(slot, self.slots[own]))
+        else:
+            self.slots[own] = slot
+            self._pending.append(own)
+
+    def _whole(self, seen: Seen, of: r.Slot) -> None:
+        outs = self._new_slots(seen.contents)
+        if seen.kind is not Kind.DICT:
+            if list_base(seen.thing) is collections.deque:
+                of = self._applied(elements, of, seen)
+            self.steps.append(r.Items(outs, of))
+            self._children(seen, range(len(outs)), outs)
+            return
+        keys = self._new_slots(seen.keys)
+        if dict_base(seen.thing) is dict or len(outs) < 2:
+            self.steps.append(r.Entries(keys, outs, of))
+        else:  # An OrderedDict keeps its order apart from the dict beneath.
+            pairs = tuple(slot for pair in zip(keys, outs) for slot in pair)
+            self.steps.append(r.Items(pairs, self._applied(_keys_and_values, of, seen)))
+        for key, slot in zip(seen.keys, keys):
+            self._arrive(key, slot)
+        self._children(seen, seen.contents, outs)
+
+    def _children(self, seen: Seen, keys: Iterable[Any], outs: Iterable[r.Slot]) -> None:
+        for key, out in zip(keys, outs):
+            self._arrive(seen.children[key], out, (seen, key))
+
+    def _applied(
+        self, function: Callable[[Any], Any], of: r.Slot, seen: Seen | None = None
+    ) -> r.Slot:
+        return self.guards.load(
+            seen.path if seen else "", lambda out: r.Apply(out, function, (of,))
+        )
+
+    def _new_slots(self, things: Iterable[Any]) -> tuple[r.Slot, ...]:
+        return tuple(self.guards.new_slot() for _ in things)
+
+    def _watched_in(self, seen: Seen) -> frozenset[Any]:
+        """One set serves all the objects that the same uses apply to."""
+        key = tuple(map(id, seen.watched))
+        if key not in self._watched:
+            self._watched[key] = frozenset().union(*seen.watched)
+        return self._watched[key]
+
+    def _distinct(self) -> None:
+        """Objects that were two must not now be one: `is` or a write could tell."""
+        written = {type(seen.thing) for seen in self.changed}
+        by_type = collections.defaultdict(list)
+        for seen, slot in self.slots.items():
+            if seen.fixed or seen.kind in (Kind.ATOM, Kind.TUPLE) or seen is self.walk.kwargs:
+                continue
+            is_bare = seen.contents is not None and (not seen.contents or seen.owner is not None)
+            if (seen.read or _has_parts(seen)) and (not is_bare or type(seen.thing) in written):
+                by_type[type(seen.thing)].append((seen, slot))
+        for group in by_type.values():
+            if len(group) > 1 and not all(seen in self._constants for seen, _ in group):
+                self.steps.append(r.Distinct(tuple(slot for _, slot in group)))
+
+
+def _has_parts(seen: Seen) -> bool:
+    return bool(seen.namespace or seen.members or seen.probes or seen.whole or seen.watched)
+
+
+def _value_check(slot: r.Slot, value: Any) -> r.Check:
+    is_unique = value is None or type(value) is bool
+    return r.Is(slot, value) if is_unique else r.Equals(slot, value)
+
+
+def _keys_and_values(mapping: Any) -> list[Any]:
+    return [part for entry in entries(mapping) for part in entry]

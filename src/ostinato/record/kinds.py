@@ -1,0 +1,235 @@
+"""The allow-list of types: how much of each object's state can be seen, and so guarded."""
+
+import collections
+import contextvars
+import datetime
+import decimal
+import enum
+import functools
+import io
+import operator
+import random
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from ostinato._torch.recording import OPERATOR_TYPES, script_state
+from ostinato.diagnostics import Unsupported
+
+MAX_ARRAY_BYTES = 1 << 20
+
+
+class Transparent:
+    """A wrapper that, inside a recording, does nothing but pass uses on to its `__wrapped__`."""
+
+    __slots__ = ()
+    __wrapped__: Any
+
+
+class Sealed:
+    """An object of this package that never changes, so that its identity is guard enough."""
+
+    __slots__ = ()
+
+
+class Kind(enum.Enum):
+    ATOM = enum.auto()  # immutable, and compared by value
+    INERT = enum.auto()  # no state that matters, or none that a call can reach unseen
+    TENSOR = enum.auto()
+    DICT = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    CLASS = enum.auto()
+    MODULE = enum.auto()
+    FUNCTION = enum.auto()
+    OBJECT = enum.auto()  # all its state is in attributes, members and probes
+    UNKNOWN = enum.auto()
+
+
+_ATOMS = {
+    *(type(None), bool, int, float, complex, str, bytes, range, type(...)),
+    *(type(NotImplemented), torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *(torch.Size, decimal.Decimal, datetime.date, datetime.datetime, datetime.timedelta),
+}
+_INERT = (
+    *(Sealed, enum.Enum, types.CodeType, re.Pattern, numpy.dtype, numpy.ufunc, type(numpy.sum)),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
+    *(type(threading.Lock()), type(threading.RLock()), operator.itemgetter, torch.Generator),
+    *(type(functools.cache(len)), type(collections.namedtuple("Pair", "a").a), *OPERATOR_TYPES),
+    *(torch.finfo, torch.iinfo, torch.ScriptFunction, type(sys.flags), type(sys.version_info)),
+)
+_BY_BASE: dict[type, Kind] = {
+    **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), Kind.DICT),
+    **dict.fromkeys((list, collections.deque), Kind.LIST),
+    tuple: Kind.TUPLE,
+    type: Kind.CLASS,
+    types.ModuleType: Kind.MODULE,
+    types.FunctionType: Kind.FUNCTION,
+}
+
+#: C types whose whole state lies in these members.
+MEMBERS: dict[type, tuple[str, ...]] = {
+    object: (),
+    types.SimpleNamespace: (),
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    types.CellType: ("cell_contents",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget", "fset", "fdel"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    collections.defaultdict: ("default_factory",),
+    collections.deque: ("maxlen",),
+}
+
+
+def _array_state(array: Any) -> Any:
+    if array.nbytes > MAX_ARRAY_BYTES or array.dtype.hasobject:
+        raise Unsupported(
+            "it can read a NumPy array that is too large to compare at each call, or holds objects",
+            advice="Turn the array into a tensor outside the function.",
+        )
+    return array.dtype.str, array.shape, array.strides, array.tobytes()
+
+
+def _context_value(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return ()
+
+
+def _members(collection: Any) -> tuple[Any, ...]:
+    base: Any = set if isinstance(collection, set) else frozenset
+    return tuple(base.__iter__(collection))
+
+
+def _proxied(proxy: Any) -> tuple[Any, ...]:
+    return tuple(proxy.items())
+
+
+#: C types whose state a function shows. A call that changes it cannot be replayed.
+PROBES: dict[type, Callable[[Any], Any]] = {
+    weakref.ref: weakref.ref.__call__,
+    contextvars.ContextVar: _context_value,
+    threading.local: operator.attrgetter("__dict__"),
+    types.MappingProxyType: _proxied,
+    set: _members,
+    frozenset: _members,
+    bytearray: bytes,
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    numpy.ndarray: _array_state,
+    torch.ScriptModule: script_state,
+    torch.ScriptMethod: lambda method: script_state(method.owner),
+}
+
+
+def _numpy_stream(generator: Any) -> Any:
+    bits = getattr(generator, "bit_generator", generator)
+    state = bits.get_state(legacy=False) if hasattr(bits, "get_state") else bits.state
+    return _frozen(state)
+
+
+def _frozen(state: Any) -> Any:
+    if isinstance(state, dict):
+        return tuple(map(_frozen, state.values()))
+    return state.tobytes() if isinstance(state, numpy.ndarray) else state
+
+
+def stream_state(thing: Any) -> Callable[[Any], Any] | None:
+    """For a generator of random numbers, which needs no guard unless the call moves it."""
+    module = native_base(type(thing)).__module__
+    if module == "_random" and type(thing) is not random.SystemRandom:
+        return random.Random.getstate
+    is_stream = hasattr(type(thing), "random_raw") or hasattr(type(thing), "standard_normal")
+    return _numpy_stream if module.startswith("numpy.random") and is_stream else None
+
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_C_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+
+
+def is_mutable_class(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def _is_written_in_python(kind: type) -> bool:
+    if not is_mutable_class(kind) or type(kind).__name__.startswith(("pybind11", "nb_")):
+        return False
+    own = vars(kind).values()
+    return not any(isinstance(value, _C_METHODS) and value.__objclass__ is kind for value in own)
+
+
+_bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
+
+
+def native_base(kind: type) -> type:
+    """The C type that gives instances of `kind` their layout."""
+    if kind not in _bases:
+        base = kind
+        while _is_written_in_python(base):
+            base = base.__base__ or object
+        if base is kind:
+            return base
+        _bases[kind] = base
+    return _bases[kind]
+
+
+def kind_of(thing: Any) -> Kind:
+    kind = type(thing)
+    if kind in _ATOMS or issubclass(kind, numpy.number | numpy.bool_):
+        return Kind.ATOM
+    if kind is frozenset and all(type(member) in _ATOMS for member in thing):
+        return Kind.ATOM
+    if issubclass(kind, torch.Tensor):
+        return Kind.TENSOR
+    if issubclass(kind, type):
+        return Kind.CLASS
+    if issubclass(kind, _INERT) or kind is object or kind.__module__ == "typing":
+        return Kind.INERT
+    base = native_base(kind)
+    if base in _BY_BASE:
+        return Kind.ATOM if kind is tuple and not thing else _BY_BASE[base]
+    if base in MEMBERS or base in PROBES:
+        return Kind.OBJECT
+    if issubclass(kind, tuple):  # `torch.return_types.max` and other C records
+        return Kind.TUPLE
+    if issubclass(kind, types.BuiltinFunctionType | BaseException) or stream_state(thing):
+        return Kind.INERT
+    return Kind.INERT if _is_inert(thing, base) else Kind.UNKNOWN
+
+
+def _is_inert(thing: Any, base: type) -> bool:
+    if isinstance(thing, io.IOBase):  # Its methods show as calls; iterating over it would not.
+        return thing is sys.stdin or thing.closed or not thing.readable() or _is_output(thing)
+    if base.__name__ in ("cython_function_or_method", "fused_cython_function"):
+        return thing.__module__.startswith("numpy")
+    is_binding = base.__name__ in ("instancemethod", "pybind11_static_property")
+    return is_binding or base.__module__.partition(".")[0] == "torch"
+
+
+def _is_output(stream: Any) -> bool:
+    return stream is sys.stdout or stream is sys.stderr or stream.writable()
+
+
+def slots_of(kind: type) -> list[Any]:
+    """The descriptors of the `__slots__` that `kind` and its bases declare."""
+    return [
+        found
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for found in vars(base).values()
+        if type(found) is types.MemberDescriptorType
+    ]

@@ -1,0 +1,106 @@
+"""Inputs that share memory which the call writes become views of one input."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.recording import storage_of
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import recipe as r
+from ostinato.ir.evaluator import span
+from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.record.guards import Guards
+from ostinato.record.memory import Memory
+
+
+def separate(
+    graph: Graph, slots: dict[Value, r.Slot], memory: Memory, guards: Guards
+) -> tuple[Graph, dict[Value, r.Slot]]:
+    """A graph whose written inputs overlap no others, the slots of its inputs, and their guards."""
+    slots, written = dict(slots), set(memory.written)
+    homes: dict[Value, tuple[Value, int]] = {}
+    for group in _overlapping(memory):
+        first = group[0]
+        tensors = [memory.inputs[value] for value in group]
+        if any(
+            t.dtype != tensors[0].dtype or storage_of(t) != storage_of(tensors[0]) for t in tensors
+        ):
+            raise Unsupported(
+                "it writes memory that it was also given under another dtype or storage"
+            )
+        start, size = memory.regions[first].start, first.type.dtype.itemsize
+        offsets = tuple((memory.regions[value].start - start) // size for value in group)
+        count = max(at + value.type.extent for at, value in zip(offsets, group))
+        whole = Value(Type(first.type.dtype, (count,), (1,), first.type.device))
+        homes |= {value: (whole, at) for value, at in zip(group, offsets)}
+        members = [slots.pop(value) for value in group]
+        label = " and ".join(guards.labels[slot] for slot in members)
+        guards.require(f"the overlap of {label}", _offsets, offsets, *members)
+        args = members[0], guards.load(label, lambda out, count=count: r.Known(out, count))  # type: ignore[misc]
+        slots[whole] = guards.load(label, lambda out, args=args: r.Apply(out, _spanning, args))  # type: ignore[misc]
+        guards.steps.append(
+            r.TensorIs(slots[whole], Tensor, whole.type, False, tensors[0].is_inference())
+        )
+        written.add(whole)
+    tensors_in = {value: slot for value, slot in slots.items() if not value.type.number}
+    changed = tuple(slot for value, slot in tensors_in.items() if value in written)
+    if changed and len(tensors_in) > 1:
+        others = tuple(slot for value, slot in tensors_in.items() if value not in written)
+        guards.steps.append(r.Apart(changed, others))
+    return (_rehomed(graph, homes, tuple(slots)) if homes else graph), slots
+
+
+def _overlapping(memory: Memory) -> list[list[Value]]:
+    """Runs of inputs that overlap and include a written one, each in the order of its memory."""
+    runs: list[list[Value]] = []
+    end = 0
+    spans = [(*_span_of(memory, value), n, value) for n, value in enumerate(memory.inputs)]
+    for first, last, _, value in sorted(s for s in spans if s[0] != s[1]):
+        if first >= end:
+            runs.append([])
+        runs[-1].append(value)
+        end = max(end, last)
+    return [run for run in runs if len(run) > 1 and not memory.written.isdisjoint(run)]
+
+
+def _span_of(memory: Memory, value: Value) -> tuple[int, int]:
+    first = memory.addresses[value]
+    return first, first + value.type.extent * value.type.dtype.itemsize
+
+
+def _offsets(*tensors: Tensor) -> tuple[int, ...] | None:
+    if any(storage_of(tensor) != storage_of(tensors[0]) for tensor in tensors):
+        return None
+    return tuple((span(t)[0] - span(tensors[0])[0]) // t.element_size() for t in tensors)
+
+
+def _spanning(first: Tensor, count: int) -> Tensor:
+    return first.detach().as_strided((count,), (1,))
+
+
+def _rehomed(
+    graph: Graph, homes: dict[Value, tuple[Value, int]], inputs: tuple[Value, ...]
+) -> Graph:
+    new = {value: Value(value.type, whole, at) for value, (whole, at) in homes.items()}
+    nodes = [
+        Node(
+            torch.ops.aten.as_strided.default,
+            (view.root, view.type.sizes, view.type.strides, view.offset),
+            (view,),
+        )
+        for view in new.values()
+    ]
+
+    def moved(value: Value) -> Value:
+        if value not in new and value.base in homes:
+            whole, at = homes[value.base]
+            if value.type.dtype != whole.type.dtype:
+                raise Unsupported("it reinterprets the dtype of inputs that overlap")
+            new[value] = replace(value, base=whole, offset=value.offset + at)
+        return new.get(value, value)
+
+    for node in graph.nodes:
+        results = tuple(result and moved(result) for result in node.results)
+        nodes.append(replace(node.with_operands(moved), results=results))
+    return Graph(inputs, tuple(nodes), tuple(map(moved, graph.outputs)))

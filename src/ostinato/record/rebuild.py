@@ -1,0 +1,184 @@
+"""Steps that make again, at each replay, the objects that the call returned or stored."""
+
+import collections
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import recording as private
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import recipe as r
+from ostinato.ir.evaluator import attribute, namespace
+from ostinato.ir.graph import Value
+from ostinato.record import kinds, numbers
+from ostinato.record.guards import Guards
+from ostinato.record.kinds import Kind
+from ostinato.record.operators import Operators
+from ostinato.record.seen import GRAD, Seen, dict_base, elements, entries, list_base
+
+_CONTENTS = vars(types.CellType)["cell_contents"]
+#: C types that are made from these attributes of theirs.
+_CONSTRUCTED: dict[type, tuple[str, ...]] = {
+    slice: ("start", "stop", "step"),
+    types.MethodType: ("__func__", "__self__"),
+}
+
+
+class Rebuilder:
+    """`steps` run after the graph, whose `outputs` they need."""
+
+    def __init__(self, guards: Guards, operators: Operators, inputs: dict[Seen, Value]) -> None:
+        self.guards, self.operators, self.memory = guards, operators, operators.memory
+        self.steps: list[r.Known | r.Apply | r.Pack] = []
+        #: Each output's value, its slot, and the real tensor or number.
+        self.outputs: list[tuple[Value, r.Slot, Any]] = []
+        self._numbers = {value: guards.slots[seen] for seen, value in inputs.items()}
+        self._made: dict[int, r.Slot | None] = {
+            id(seen.shown): slot
+            for seen, slot in guards.slots.items()
+            if seen.kind is not Kind.ATOM and (seen.kind is not Kind.TUPLE or seen.whole)
+        }
+        self._alive: list[Any] = []  # so that no id is used twice
+        self._inference = torch.is_inference_mode_enabled()
+
+    def known(self, value: Any) -> r.Slot:
+        self.steps.append(r.Known(self.guards.new_slot(), value))
+        return self.steps[-1].out
+
+    def apply(self, function: Callable[..., Any], *args: r.Slot) -> r.Slot:
+        self.steps.append(r.Apply(self.guards.new_slot(), function, args))
+        return self.steps[-1].out
+
+    def pack(self, kind: type, things: Any) -> r.Slot:
+        items = tuple(self.slot_for(thing) for thing in things)
+        self.steps.append(r.Pack(self.guards.new_slot(), kind, items))
+        return self.steps[-1].out
+
+    def set_entry(self, mapping: Any, slot: r.Slot, key: Any, value: Any) -> None:
+        function = operator.setitem if type(mapping) is dict else dict_base(mapping).__setitem__
+        self.apply(function, slot, self.slot_for(key), self.slot_for(value))
+
+    def output(self, value: Value, real: Any) -> r.Slot:
+        if value.shifts:
+            self.operators.pin_positions(value.root)
+            value = self.memory.fixed_view(real, value.root)
+        self.outputs.append((value, self.guards.new_slot(), real))
+        return self.outputs[-1][1]
+
+    def slot_for(self, thing: Any) -> r.Slot:
+        if numbers.is_number(thing):
+            return self._number(thing)
+        if id(thing) not in self._made:
+            self._alive.append(thing)
+            self._made[id(thing)] = None
+            self._made[id(thing)] = self._make(thing)
+        slot = self._made[id(thing)]
+        if slot is None:
+            raise Unsupported(f"it makes a {type(thing).__name__} that contains itself")
+        return slot
+
+    def _number(self, number: Any) -> r.Slot:
+        value, real = numbers.value_of(number), numbers.real(number)
+        if value is None:
+            return self.known(real)
+        if value not in self._numbers:
+            slot = self.output(value, real)
+            self._numbers[value] = (
+                slot if type(real) in (int, float) else self.apply(type(real), slot)
+            )
+        return self._numbers[value]
+
+    def _make(self, thing: Any) -> r.Slot:
+        kind, base = kinds.kind_of(thing), kinds.native_base(type(thing))
+        if kind in (Kind.ATOM, Kind.INERT, Kind.CLASS, Kind.MODULE):
+            return self.known(thing)
+        if kind is Kind.TENSOR:
+            return self._with_attributes(thing, self._tensor(thing))
+        if type(thing) in (tuple, list):
+            return self.pack(type(thing), thing)
+        if kind is Kind.TUPLE:
+            items, own = self.pack(tuple, elements(thing)), self.known(type(thing))
+            if base is not tuple:
+                return self.apply(type(thing), items)
+            return self._with_attributes(thing, self.apply(tuple.__new__, own, items))
+        if kind is Kind.FUNCTION:
+            return self._function(thing)
+        if type(thing) in _CONSTRUCTED:
+            parts = [self.slot_for(getattr(thing, name)) for name in _CONSTRUCTED[type(thing)]]
+            return self.apply(type(thing), *parts)
+        if type(thing) in (set, frozenset):
+            return self.apply(type(thing), self.pack(list, thing))
+        if type(thing) is weakref.ref and thing() is not None and not thing.__callback__:
+            return self.apply(weakref.ref, self.slot_for(thing()))
+        if kind in (Kind.DICT, Kind.LIST) or base in (
+            object,
+            types.SimpleNamespace,
+            types.CellType,
+        ):
+            return self._instance(thing, kind, base)
+        raise Unsupported(
+            f"it returns or stores a new {type(thing).__name__}, which a replay cannot make",
+            advice="Return tensors, and make that object outside the function.",
+        )
+
+    def _instance(self, thing: Any, kind: Kind, base: Any) -> r.Slot:
+        """Made empty and then filled, so that what it holds may refer to it."""
+        slot = self._made[id(thing)] = self.apply(base.__new__, self.known(type(thing)))
+        if base is collections.deque:
+            self.apply(base.__init__, slot, self.known(()), self.slot_for(thing.maxlen))
+        if kind is Kind.DICT:
+            for key, value in entries(thing):
+                self.set_entry(thing, slot, key, value)
+        elif kind is Kind.LIST:
+            self.apply(list_base(thing).extend, slot, self.pack(list, elements(thing)))
+        members = kinds.slots_of(type(thing))
+        members += [_CONTENTS] if base is types.CellType else []
+        members += [base.default_factory] if base is collections.defaultdict else []
+        for descriptor in members:
+            if (value := attribute(thing, descriptor)) is not r.ABSENT:
+                self.apply(descriptor.__set__, slot, self.slot_for(value))
+        return self._with_attributes(thing, slot)
+
+    def _with_attributes(self, thing: Any, slot: r.Slot) -> r.Slot:
+        self._made[id(thing)] = slot
+        if type(thing).__dictoffset__ and (attributes := namespace(thing)):
+            own = self.apply(object.__getattribute__, slot, self.known("__dict__"))
+            for name, value in attributes.items():
+                self.set_entry(attributes, own, name, value)
+        return slot
+
+    def _function(self, function: types.FunctionType) -> r.Slot:
+        if "<" not in function.__code__.co_qualname:
+            return self.known(function)
+        code, scope = self.known(function.__code__), self.known(function.__globals__)
+        parts = function.__name__, function.__defaults__, function.__closure__
+        slot = self.apply(types.FunctionType, code, scope, *map(self.slot_for, parts))
+        if function.__kwdefaults__:
+            self.apply(
+                setattr, slot, *map(self.slot_for, ("__kwdefaults__", function.__kwdefaults__))
+            )
+        return self._with_attributes(function, slot)
+
+    def _tensor(self, tensor: Tensor) -> r.Slot:
+        if type(tensor) is not Tensor or private.is_transformed(tensor):
+            raise Unsupported(f"it returns or stores a new {type(tensor).__name__}")
+        value = self.memory.value_of(tensor)
+        if value in self.memory.inputs and self.memory.inputs[value] is tensor:
+            raise Unsupported("it returns a tensor that no guard leads to")
+        region = self.memory.regions.get(value.root)
+        if region and region.foreign:
+            raise Unsupported("it returns or stores a tensor that shares a NumPy array's memory")
+        slot = self.output(value, tensor)
+        if tensor.is_inference() != self._inference and value.root not in self.memory.inputs:
+            slot = self.apply(private.with_inference, slot, self.known(tensor.is_inference()))
+        self._made[id(tensor)] = slot
+        if tensor.is_leaf and tensor.requires_grad:
+            self.apply(Tensor.requires_grad_, slot)
+            if tensor.grad is not None:
+                self.apply(GRAD.__set__, slot, self.slot_for(tensor.grad))
+        return slot

@@ -1,0 +1,43 @@
+"""One recorded call, as data that holds none of the call's tensors."""
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ostinato.ir.diff import node_keys, step_key
+from ostinato.ir.graph import Graph
+from ostinato.ir.recipe import Recipe, Slot
+from ostinato.record.kinds import Kind, kind_of
+
+
+@dataclass(eq=False)
+class Recording:
+    graph: Graph
+    recipe: Recipe
+    #: The path of what each of the recipe's slots holds.
+    labels: dict[Slot, str]
+    #: Generators that operators were given by name.
+    generators: tuple[torch.Generator, ...] = ()
+    #: The inputs, by index, whose version counters the backward's bridge must move.
+    bumps: tuple[int, ...] = ()
+    #: How gradients flow back, if some output has a history and the recording is to be compiled.
+    derivative: Any = field(default=None, repr=False)
+
+    @functools.cached_property
+    def key(self) -> Any:
+        """Equal for two recordings that guard, compute and change the same things."""
+        recipe = self.recipe
+        steps = itertools.chain(recipe.before, recipe.after)
+        ends = recipe.inputs, recipe.outputs, recipe.result
+        return tuple(node_keys(self.graph)), tuple(step_key(s, constant_key) for s in steps), ends
+
+
+def constant_key(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(constant_key, value))
+    if kind_of(value) is not Kind.ATOM:
+        return id(value)
+    return type(value), repr(value) if value != value or value == 0 else value

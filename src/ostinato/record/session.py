@@ -1,0 +1,160 @@
+"""One real call under the recorder, from the walk before it to the recording after."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.ir.graph import Value
+from ostinato.record import backward, stand_ins
+from ostinato.record.assembly import Assembly
+from ostinato.record.experience import Experience
+from ostinato.record.frames import Frames
+from ostinato.record.functions import Functions, fused_paths_allowed
+from ostinato.record.memory import Memory
+from ostinato.record.operators import Operators
+from ostinato.record.recording import Recording
+from ostinato.record.seen import Seen
+from ostinato.record.settings import Settings
+from ostinato.record.shadows import Shadows
+from ostinato.record.tape import Tape
+from ostinato.record.walk import Walk
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """With neither a recording nor a refusal, the call ran code that its guards did not cover."""
+
+    result: Any
+    recording: Recording | None = None
+    refusal: Refusal | None = None
+    #: Whether the refusal is for something that the user's own code did.
+    refused_user: bool = False
+    #: Whether `wanted` accepted the recording, which is then ready to be compiled.
+    wanted: bool = False
+
+
+class Session:
+    """Whatever goes wrong here, the function runs exactly once and its own result or error wins."""
+
+    def __init__(self, experience: Experience) -> None:
+        self.experience = experience
+        self.tape = Tape()
+        self.walk: Walk | None = None
+        self.numbers: dict[Seen, Value] = {}
+        self.kept: list[Seen] = []
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        wanted: Callable[[Recording], bool],
+    ) -> Outcome:
+        tape, experience = self.tape, self.experience
+        result, recording, accepted = None, None, False
+        with self._without_collections():
+            try:
+                with tape.working():
+                    self._prepare(fn, args, dict(kwargs))
+                if self.walk:
+                    args, kwargs = self.walk.args.shown, self.walk.kwargs.thing
+                result = self._watched(fn, args, kwargs) if tape.open else fn(*args, **kwargs)
+                del args, kwargs
+                experience.allows_stand_ins |= tape.open
+                if tape.open and self.walk and self._was_covered(self.walk):
+                    with tape.working():
+                        assembly = Assembly(self, self.walk, result)
+                        recording = assembly.recording
+                        if tape.open and wanted(recording):
+                            assembly.differentiate()
+                            accepted = True
+                    assembly = None  # type: ignore[assignment]
+            finally:
+                refusal, tape.open = tape.refusal, False
+                result = self._retire_stand_ins(result)
+        if refusal:
+            return Outcome(result, refusal=refusal, refused_user=tape.refused_user)
+        return Outcome(result, recording, wanted=accepted)
+
+    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The first call is only watched, since nothing says yet what its code can read."""
+        tape, experience = self.tape, self.experience
+        experience.news.clear()
+        self.settings = Settings()
+        walk = self.walk = self._walk(fn, args, kwargs)
+        follows_numbers = bool(walk) and experience.allows_stand_ins
+        self.memory = Memory(tape, walk.tensors if walk else None)
+        self.operators = Operators(self.memory)
+        self.functions = Functions(self.operators, follows_numbers)
+        self.shadows = Shadows(tape, experience, follows_numbers)
+        self.frames = Frames(self.memory, experience, self.shadows)
+        self.applications = backward.Applications(self._keep)
+        self.frames.handlers |= self.applications.handlers
+        self.since = backward.mark()
+        if walk:
+            tracked = [seen for seen in walk.all if seen.tensor and seen.tensor.grad_fn]
+            self.frames.histories = {seen.thing.grad_fn: id(seen.thing) for seen in tracked}
+            changing = stand_ins.changing_numbers(walk)
+            self.numbers = stand_ins.install(tape, walk, changing if follows_numbers else [])
+
+    def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk | None:
+        """What stops a walk may be named only by code that no longer runs, so that is retried."""
+        experience = self.experience
+        was_recent, experience.is_recent = experience.is_recent, False
+        try:
+            return Walk(experience, fn, args, kwargs) if experience.codes else None
+        except Unsupported:
+            if was_recent:
+                raise
+            experience.forget_code()
+            experience.is_recent = True
+            return None
+
+    def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        torch.clear_autocast_cache()  # A cached cast would hide its weight.
+        with (
+            torch.jit.optimized_execution(False),
+            torch.autograd.set_multithreading_enabled(False),
+            fused_paths_allowed(),
+            self.operators,
+            self.functions,
+        ):
+            try:
+                with self.tape.working():
+                    self.frames.start()
+                return fn(*args, **kwargs)
+            finally:
+                self.frames.stop()
+
+    def _was_covered(self, walk: Walk) -> bool:
+        return self.experience.news.isdisjoint({None, *walk.classes})
+
+    def _keep(self, thing: Any) -> bool:
+        seen = self.walk.by_id.get(id(thing)) if self.walk else None
+        if seen:
+            self.kept.append(seen)
+        return seen is not None
+
+    def _retire_stand_ins(self, result: Any) -> Any:
+        if self.walk and self.tape.stand_ins:
+            result = stand_ins.remove(self.walk, result)
+            stand_ins.remove_strays(self.tape)
+        return result
+
+    @contextlib.contextmanager
+    def _without_collections(self) -> Iterator[None]:
+        """A collection would run finalisers, which have nothing to do with this call."""
+        if not gc.isenabled():
+            yield
+            return
+        self.tape.when_stopped.append(gc.enable)
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()

@@ -1,0 +1,55 @@
+"""Guards on torch's ambient state, and the states under which nothing is recorded."""
+
+from typing import Any
+
+from ostinato._torch import ambient
+from ostinato._torch.ambient import Probe
+from ostinato._torch.recording import default_devices
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.ir.graph import Node
+from ostinato.record.guards import Guards
+from ostinato.record.sources import user_line
+
+_ADVICE = "Calls made outside that context are still replayed."
+
+
+def ambient_refusal() -> Refusal | None:
+    """Something that must see each operator is active."""
+    for probe, (expected, what) in ambient.QUIET.items():
+        if probe() != expected:
+            return Refusal(what, user_line(), _ADVICE)
+    if ambient.function_mode_count() and None in default_devices():
+        return Refusal("a TorchFunctionMode is active", user_line(), _ADVICE)
+    return None
+
+
+class Settings:
+    """Made before the call, with no mode of the recorder's active."""
+
+    def __init__(self) -> None:
+        self._values: dict[Probe, Any] = {probe: probe() for probe in ambient.RESTORED}
+
+    def require_restored(self) -> None:
+        for probe, value in self._values.items():
+            if probe() != value:
+                raise Unsupported(
+                    f"it leaves one of torch's settings changed ({_name(probe)})",
+                    advice="Change that setting outside the function, or with a `with` block.",
+                )
+
+    def guard(self, guards: Guards, asked: dict[Probe, None], nodes: list[Node]) -> None:
+        probes = dict.fromkeys(ambient.GUARDED) | asked
+        if self._values[ambient.any_autocast]:
+            probes |= dict.fromkeys(ambient.AUTOCAST)
+        if self._values[ambient.function_mode_count]:
+            probes[default_devices] = None
+        names = " ".join(map(str, {node.op for node in nodes}))
+        for part, switches in ambient.SWITCHES.items():
+            probes |= dict.fromkeys(switches if part in names else ())
+        for probe in probes:
+            guards.require(_name(probe), probe, probe())
+
+
+def _name(probe: Any) -> str:
+    name = getattr(probe, "func", probe).__name__.lstrip("_")
+    return "the level of forward-mode differentiation" if name == "getitem__" else f"{name}()"

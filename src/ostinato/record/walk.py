@@ -1,0 +1,400 @@
+"""Before a call, find and copy all the Python state that its code could read or change."""
+
+import builtins
+import collections
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ostinato._torch.recording import TENSOR_HOOKS, version_of
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.evaluator import attribute, is_plain, items, namespace
+from ostinato.ir.graph import Type
+from ostinato.record import kinds
+from ostinato.record.calls import is_harmless
+from ostinato.record.experience import Experience
+from ostinato.record.kinds import Kind, Transparent
+from ostinato.record.names import ESCAPES, Use
+from ostinato.record.seen import GRAD, Seen, TensorState, elements, entries
+from ostinato.record.sources import Owner, owner_of
+
+MAX_OBJECTS = 200_000
+
+_FUNCTION = vars(types.FunctionType)
+_CONTENTS = vars(types.CellType)["cell_contents"]
+_SHALLOW = Use()
+_METHODS = (types.FunctionType, classmethod, staticmethod, property)
+# Python looks these up by itself, so no bytecode names them.
+_SPECIAL = frozenset(
+    f"__{name}__"
+    for plain in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
+    for name in (plain, f"r{plain}", f"i{plain}")
+) | {
+    f"__{name}__"
+    for name in ["call", "getattr", "getattribute", "setattr", "delattr", "get", "set", "delete", "getitem", "setitem", "delitem", "missing", "iter", "next", "reversed", "len", "contains", "bool", "int", "float", "index", "hash", "eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "enter", "exit", "init", "new", "str", "repr", "format", "instancecheck", "subclasscheck", "torch_function"]
+}
+
+
+def _wrapped(wrapper: Transparent) -> Any:
+    return wrapper.__wrapped__
+
+
+class Walk:
+    """Follows every use that the function's code is known to make, until nothing new is reached."""
+
+    def __init__(self, experience: Experience, fn: Any, args: Any, kwargs: Any) -> None:
+        self.experience = experience
+        self.all: list[Seen] = []
+        self.by_id: dict[int, Seen] = {}
+        self.roots: dict[Seen, None] = {}
+        self.streams: list[tuple[Seen, Any]] = []
+        self.classes: set[type] = set()
+        self._pending: collections.deque[tuple[Seen, Use]] = collections.deque()
+        self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
+        self.args, self.kwargs = (
+            self._reach(args, None, "args"),
+            self._reach(kwargs, None, "kwargs"),
+        )
+        for seen in (self.args, self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
+            self._use(seen, ESCAPES)
+        self._settle()
+        for scope, use in list(experience.scopes.values()):
+            seen = self._root(scope, str(scope.get("__name__", "globals")))
+            seen.owner = seen.owner or scope
+            self._use(seen, use)
+            built_in = {name: u for name, u in use.items.items() if name not in scope}
+            self._use(self._root(vars(builtins), "builtins"), Use(items=built_in))
+        for module in experience.imported():
+            self._use(self._root(module, module.__name__), ESCAPES)
+        self._settle()
+
+    @property
+    def tensors(self) -> dict[int, torch.Tensor]:
+        return {id(seen.thing): seen.thing for seen in self.all if seen.tensor}
+
+    def _settle(self) -> None:
+        while self._pending:
+            seen, use = self._pending.popleft()
+            try:
+                self._apply(seen, use)
+            except Unsupported as error:
+                raise self.refusal(seen, error.refusal.reason, error.refusal.advice) from None
+
+    def refusal(self, seen: Seen, reason: str, advice: str = "") -> Unsupported:
+        """For something about `seen`, at a line that names it."""
+        return Unsupported(reason, self.experience.line_naming(seen.path), advice)
+
+    def _use(self, seen: Seen, use: Use) -> None:
+        if not (use.escapes or use.attrs or use.items or use.any_item):
+            return
+        seen.read = True
+        if seen.kind is not Kind.ATOM and use not in seen.applied:
+            seen.applied.append(use)
+            self._pending.append((seen, use))
+
+    def _root(self, thing: Any, label: str) -> Seen:
+        seen = self._reach(thing, None, label)
+        self.roots[seen] = None
+        return seen
+
+    def _reach(self, thing: Any, parent: Seen | None, label: str) -> Seen:
+        if known := self.by_id.get(id(thing)):
+            return known
+        seen = Seen(thing, kinds.kind_of(thing), parent, label)
+        self.all.append(seen)
+        if len(self.all) > MAX_OBJECTS:
+            raise Unsupported(
+                f"it can read more than {MAX_OBJECTS:,} Python objects, such as {seen.path}",
+                advice="Pass it the elements that it needs, rather than the whole collection.",
+            )
+        match seen.kind:
+            case Kind.ATOM:
+                return seen
+            case Kind.TUPLE:  # Each place that holds one is guarded for itself.
+                seen.contents = items(thing)
+                return seen
+            case Kind.DICT:
+                seen.contents = dict(entries(thing))
+            case Kind.LIST:
+                seen.contents = elements(thing)
+            case Kind.TENSOR:
+                seen.tensor = _tensor_state(seen)
+            case Kind.INERT if state := kinds.stream_state(thing):
+                self.streams.append((seen, state(thing)))
+        seen.fixed = _is_fixed(seen)
+        self.by_id[id(thing)] = seen
+        return seen
+
+    def _member(self, seen: Seen, descriptor: Any, use: Use) -> None:
+        if descriptor not in seen.members:
+            found = attribute(seen.thing, descriptor)
+            seen.members[descriptor] = self._reach(found, seen, f".{descriptor.__name__}")
+        self._use(seen.members[descriptor], use)
+
+    def _probe(self, seen: Seen, probe: Callable[[Any], Any], use: Use = ESCAPES) -> Seen:
+        if probe not in seen.probes:
+            seen.probes[probe] = self._reach(probe(seen.thing), seen, "()")
+        self._use(seen.probes[probe], use)
+        return seen.probes[probe]
+
+    def _child(self, seen: Seen, key: Any, use: Use) -> None:
+        if key not in seen.children:
+            if seen.owner is not None and isinstance(key, str):
+                label = f".{key}"
+            else:
+                is_atom = kinds.kind_of(key) is Kind.ATOM
+                label = f"[{key!r}]" if is_atom else f"[<key {len(seen.children)}>]"
+            seen.children[key] = self._reach(seen.contents[key], seen, label)
+        self._use(seen.children[key], use)
+
+    def _namespace(self, seen: Seen) -> Seen | None:
+        kind = type(seen.thing)
+        if seen.namespace is None and kind.__dictoffset__:
+            seen.namespace = self._reach(namespace(seen.thing), seen, "")
+            seen.namespace.owner = seen.thing
+        return seen.namespace
+
+    def _apply(self, seen: Seen, use: Use) -> None:
+        thing = seen.thing
+        if seen.kind is Kind.UNKNOWN:
+            raise _unknown(seen)
+        if use.escapes and use is not ESCAPES:
+            self._use(seen, ESCAPES)
+        if isinstance(thing, Transparent) and seen.kind is not Kind.CLASS:
+            self._probe(seen, _wrapped, use)
+        elif seen.kind is Kind.TENSOR:
+            self._tensor(seen, use)
+        elif seen.kind is not Kind.INERT:
+            if seen.contents is not None:
+                self._container(seen, use)
+            elif use.items or use.any_item:
+                self._use(seen, ESCAPES)
+            if use is ESCAPES:
+                self._escape(seen)
+            if use.attrs and type(thing) not in (dict, list, tuple):
+                self._attributes(seen, use)
+
+    def _container(self, seen: Seen, use: Use) -> None:
+        thing = seen.thing
+        if thing is sys.modules:  # The whole process lies behind it.
+            self._keys(seen, use.items)
+            return
+        is_plain_container = type(thing) is kinds.native_base(type(thing))
+        methods = use.attrs.keys() - ({"append", "extend"} if seen.kind is Kind.LIST else set())
+        if methods or not is_plain_container or isinstance(thing, collections.defaultdict):
+            only_indexed = is_plain_container and not methods
+            if not only_indexed:
+                self._use(seen, ESCAPES)
+            elif use is not ESCAPES:
+                self._member(seen, collections.defaultdict.default_factory, ESCAPES)
+        if use is ESCAPES or use.any_item:
+            self._whole(seen, use.any_item or ESCAPES)
+        if seen.kind is Kind.DICT:
+            self._keys(seen, use.items)
+        elif use.items:
+            self._use(seen, ESCAPES)
+
+    def _keys(self, seen: Seen, uses: dict[Any, Use]) -> None:
+        if uses:
+            seen.watched.append(uses)
+            few, many = sorted((uses, seen.contents), key=len)
+            for key in [key for key in few if key in many]:
+                self._child(seen, key, uses[key])
+
+    def _whole(self, seen: Seen, use: Use) -> None:
+        is_dict = seen.kind is Kind.DICT
+        if is_dict and not seen.whole:
+            seen.keys = [self._reach(k, seen, f".keys()[{n}]") for n, k in enumerate(seen.contents)]
+        seen.whole = True
+        for key in seen.keys:
+            self._use(key, ESCAPES)
+        for key in seen.contents if is_dict else range(len(seen.contents)):
+            self._child(seen, key, use)
+
+    def _escape(self, seen: Seen) -> None:
+        """Any code may have it now, C code and its own special methods included."""
+        thing = seen.thing
+        pool = thing if seen.kind is Kind.CLASS else type(thing)
+        self.classes.add(pool)
+        base = kinds.native_base(type(thing))
+        if seen.kind is Kind.FUNCTION:
+            self._function(seen)
+        elif base is types.BuiltinMethodType and _is_unbound(thing):
+            self._builtin(seen)
+            return
+        for name in kinds.MEMBERS.get(base, ()):
+            self._member(seen, vars(base)[name], ESCAPES)
+        if base in kinds.PROBES:
+            self._probe(seen, kinds.PROBES[base])
+        if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
+            self._use(self._namespace(seen) or seen, ESCAPES)
+        if type(thing) not in (dict, list, tuple) and (
+            type(thing).__dictoffset__ or pool is not base
+        ):
+            for use in (self.experience.loose, self.experience.typed.get(pool), _SPECIAL_USE):
+                if use and use.attrs:
+                    self._attributes(seen, use)
+
+    def _builtin(self, seen: Seen) -> None:
+        """C code may call it, as `partial` does, and no hook would show that."""
+        called_by_c = seen.parent and isinstance(seen.parent.thing, functools.partial)
+        reflects = seen.thing in (getattr, hasattr, vars, setattr)
+        if called_by_c and (reflects or not is_harmless(seen.thing)):
+            raise Unsupported(f"it can call {seen.thing.__name__}() through {seen.path}")
+
+    def _function(self, seen: Seen) -> None:
+        function = seen.thing
+        code = function.__code__
+        names = self.experience.codes.get(code)
+        trusted = seen.fixed and owner_of(code.co_filename) <= Owner.TORCH
+        if not seen.fixed or (names and not trusted):
+            self._member(seen, _FUNCTION["__code__"], _SHALLOW)
+        if not names:
+            return
+        if not seen.fixed:
+            self._member(seen, _FUNCTION["__globals__"], _SHALLOW)
+        if not trusted:
+            self._member(seen, _FUNCTION["__defaults__"], ESCAPES)
+            self._member(seen, _FUNCTION["__kwdefaults__"], ESCAPES)
+        if not function.__closure__:
+            return
+        self._member(seen, _FUNCTION["__closure__"], _SHALLOW)
+        cells = seen.members[_FUNCTION["__closure__"]]
+        self._whole(cells, _SHALLOW)
+        for index, name in enumerate(code.co_freevars):
+            if use := names.cells.items.get(name):
+                cell = cells.children[index]
+                if _CONTENTS not in cell.members:
+                    found = attribute(cell.thing, _CONTENTS)
+                    cell.parent, cell.label = seen, ""
+                    cell.members[_CONTENTS] = self._reach(found, cell, f".<{name}>")
+                self._use(cell.members[_CONTENTS], use)
+
+    def _attributes(self, seen: Seen, use: Use) -> None:
+        thing = seen.thing
+        if seen.kind is Kind.CLASS:
+            self._look_up(thing, use)
+            if thing.__mro__[0] is thing and any(map(_binds, self._found(thing, use))):
+                self._use(seen, ESCAPES)
+        elif use is not _SPECIAL_USE and (own := self._own_attributes(seen)):
+            self._keys(own, use.attrs)
+            if "__dict__" in use.attrs and not _is_trusted_module(thing):
+                self._use(own, use.attrs["__dict__"])
+            if seen.kind is Kind.MODULE and "__getattr__" in own.contents:
+                self._keys(own, {"__getattr__": ESCAPES})
+        for found, sub_use in self._look_up(type(thing), use):
+            if type(found) is types.MemberDescriptorType and _is_slot(found):
+                self._member(seen, found, sub_use)
+            elif _binds(found):
+                self._use(seen, ESCAPES)
+        if "__class__" in use.attrs:
+            self._use(self._root(type(thing), type(thing).__name__), use.attrs["__class__"])
+        if seen.kind is not Kind.MODULE and hasattr(type(thing), "__getattr__"):
+            self._use(seen, ESCAPES)
+
+    def _own_attributes(self, seen: Seen) -> Seen | None:
+        if seen.kind is Kind.FUNCTION and seen.thing.__code__ not in self.experience.codes:
+            is_library = owner_of(seen.thing.__code__.co_filename) < Owner.USER
+            if is_library and not vars(seen.thing):
+                return None
+        return self._namespace(seen)
+
+    def _found(self, kind: type, use: Use) -> Iterator[Any]:
+        return (found for found, _ in self._look_up(kind, use))
+
+    def _look_up(self, kind: type, use: Use) -> list[tuple[Any, Use]]:
+        """What the class and its bases hold under the names of `use`, all of it now watched."""
+        if (kind, use) not in self._lookups:
+            found = self._lookups[kind, use] = []
+            for base in type.mro(kind) if kind is not type else kind.__mro__:
+                held = namespace(base)
+                found += [(held[name], use.attrs[name]) for name in held if name in use.attrs]
+                if kinds.is_mutable_class(base):
+                    own = self._namespace(self._root(base, base.__name__))
+                    assert own is not None
+                    self._keys(own, use.attrs)
+        return self._lookups[kind, use]
+
+    def _tensor(self, seen: Seen, use: Use) -> None:
+        tensor = seen.thing
+        if ESCAPES not in seen.applied:
+            self._use(seen, ESCAPES)
+        if use is ESCAPES:
+            self.classes.add(type(tensor))
+            if tensor.is_leaf or tensor.retains_grad:
+                self._member(seen, GRAD, ESCAPES)
+            if tensor.requires_grad:
+                for hooks in TENSOR_HOOKS:
+                    self._member(seen, hooks, ESCAPES)
+            own = self._namespace(seen)
+            assert own is not None
+            self._keys(own, dict.fromkeys(self.experience.tensor_names, ESCAPES))
+            for pool in (self.experience.loose, self.experience.typed.get(type(tensor))):
+                if pool:
+                    self._look_up(type(tensor), pool)
+                    self._keys(own, {k: pool.attrs[k] for k in own.contents if k in pool.attrs})
+        elif own := self._namespace(seen):
+            self._keys(own, {k: use.attrs[k] for k in own.contents if k in use.attrs})
+
+
+_SPECIAL_USE = Use(attrs=dict.fromkeys(sorted(_SPECIAL), ESCAPES))
+
+
+def _is_fixed(seen: Seen) -> bool:
+    if seen.kind is Kind.FUNCTION:
+        holder = seen.parent and seen.parent.owner
+        is_defined = isinstance(holder, type | types.ModuleType) or seen.parent is None
+        return is_defined or "<" not in seen.thing.__code__.co_qualname
+    is_builtin = type(seen.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
+    return is_builtin or seen.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
+
+
+def _is_unbound(builtin: Any) -> bool:
+    owner = builtin.__self__
+    return owner is None or isinstance(owner, types.ModuleType) or "pybind11" in repr(type(owner))
+
+
+def _binds(found: Any) -> bool:
+    """Whether looking it up on an object hands that object to code."""
+    return isinstance(found, _METHODS) or hasattr(type(found), "__get__")
+
+
+def _is_slot(descriptor: Any) -> bool:
+    return kinds.is_mutable_class(descriptor.__objclass__)
+
+
+def _is_trusted_module(thing: Any) -> bool:
+    if not isinstance(thing, types.ModuleType):
+        return False
+    return owner_of(namespace(thing).get("__file__") or "<frozen >") < Owner.USER
+
+
+def _tensor_state(seen: Seen) -> TensorState | None:
+    """None for a tensor that cannot be an input; that matters only if the call can use it."""
+    tensor = seen.thing
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
+        seen.kind = Kind.UNKNOWN
+        return None
+    flags = tensor.requires_grad, tensor.is_inference()
+    state = version_of(tensor), tensor.grad_fn, tensor.storage_offset()
+    return TensorState(Type.of(tensor), *flags, *state)
+
+
+def _unknown(seen: Seen) -> Unsupported:
+    name = type(seen.thing).__name__
+    if isinstance(seen.thing, torch.Tensor):
+        what = "a sparse, nested, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"
+        return Unsupported(f"{seen.path} is {what}, which cannot be an input")
+    if hasattr(type(seen.thing), "__next__"):
+        return Unsupported(
+            f"it can advance the iterator {seen.path}, which a replay would not",
+            advice="Call next() outside the function, and pass in what it gives.",
+        )
+    return Unsupported(
+        f"it can use {seen.path}, a {name} whose state cannot be guarded",
+        advice="Use that object outside the function, and pass in what it gives.",
+    )

@@ -1,0 +1,63 @@
+"""A recording, compiled."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Refusal
+from ostinato.ir.graph import Graph
+from ostinato.ir.prims import Exit
+from ostinato.record.recording import Recording
+from ostinato.replay.compiler import Runnable, compile_graph
+from ostinato.replay.native import NativeEntry
+
+
+class Entry:
+    """`call(args, kwargs)` checks the guards, runs the program and applies the effects."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        #: The forward program, and then each backward program as it comes to be needed.
+        self.programs: list[Any] = []
+        #: How often the program has exited since a call of the function was last replayed.
+        self.exits = 0
+        if recording.derivative is None:
+            run = self._compile(recording.graph)
+        else:
+            from ostinato.replay.autograd import bridge
+
+            run = bridge(recording.derivative, self._compile, bumps=recording.bumps)
+        if recording.generators:
+            run = _restoring(recording.generators, run)
+        self.call = NativeEntry(recording.recipe, run).call
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """Why a program has found, after it was compiled, that it must not be used."""
+        found = (getattr(program, "refusal", None) for program in self.programs)
+        return next(filter(None, found), None)
+
+    def _compile(self, graph: Graph) -> Runnable:
+        self.programs.append(compile_graph(graph))
+        if os.environ.get("OSTINATO_VERIFY") == "1":
+            from ostinato.replay.verification import verified
+
+            return verified(graph, self.programs[-1])
+        return self.programs[-1]
+
+
+def _restoring(generators: Sequence[torch.Generator], run: Runnable) -> Callable[..., Any]:
+    """A program puts back only the default generator when it exits."""
+
+    def restoring(*inputs: Any) -> list[Any]:
+        states = [generator.get_state() for generator in generators]
+        try:
+            return run(*inputs)
+        except Exit:
+            for generator, state in zip(generators, states):
+                generator.set_state(state)
+            raise
+
+    return restoring

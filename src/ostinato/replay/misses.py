@@ -1,0 +1,123 @@
+"""Says in words which guard a call missed, and why recordings do not agree."""
+
+import reprlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Refusal
+from ostinato.ir import evaluator
+from ostinato.ir import recipe as r
+from ostinato.ir.diff import first_different_nodes, step_key
+from ostinato.ir.graph import Node, Type
+from ostinato.ir.printer import Printer, show_type
+from ostinato.record.experience import Experience
+from ostinato.record.kinds import Kind, kind_of
+from ostinato.record.recording import Recording, constant_key
+
+
+@dataclass(frozen=True)
+class Miss:
+    path: str
+    change: str
+    #: How many steps passed first: the recording that gets furthest is the closest.
+    progress: int
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.change}"
+
+
+def find_miss(recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
+    recipe = recording.recipe
+    slots = evaluator.start(recipe, args, kwargs)
+    step = evaluator.first_miss(recipe.before, slots)
+    if step is None:
+        return None
+    progress = next(at for at, other in enumerate(recipe.before) if other is step)
+    return Miss(*_describe(step, slots, recording.labels), progress)
+
+
+def _describe(step: r.Step, slots: list[Any], labels: dict[r.Slot, str]) -> tuple[str, str]:
+    match step:
+        case r.Apply():
+            return labels[step.out], "can no longer be read"
+        case r.Distinct():
+            seen: dict[int, r.Slot] = {}
+            other = next(s for s in step.slots if seen.setdefault(id(slots[s]), s) != s)
+            return labels[other], f"is now the same object as {labels[seen[id(slots[other])]]}"
+        case r.Apart():
+            return labels[step.written[0]], "or another tensor that it writes now overlaps an input"
+    assert not isinstance(step, r.Known | r.Pack)
+    path, found = labels.get(step.of, "an object"), slots[step.of]
+    match step:
+        case r.Is() | r.Equals():
+            before, now = _show(step.value), _show(found)
+            return path, f"was {before}, is now {'another' if now == before else now}"
+        case r.TypeIs():
+            return path, f"was of type {step.kind.__name__}, is now {_show(found)}"
+        case r.Same():
+            return path, f"is no longer the same object as {labels[step.other]}"
+        case r.TensorIs():
+            before = _tensor(step.kind, step.type, step.requires_grad, step.inference)
+            return path, f"was {before}, is now {_show(found)}"
+        case r.Fields():
+            present = dict.keys(found) & step.watched
+            new, lost = sorted(present - set(step.keys)), sorted(set(step.keys) - present)
+            return path, f"now has {new[0]!r}" if new else f"no longer has {lost[0]!r}"
+        case r.Entries():
+            return path, f"had {len(step.keys)} entries, now has {dict.__len__(found)}"
+        case r.Items():
+            return path, f"had {len(step.outs)} items, now has {len(evaluator.items(found))}"
+    return path, "has changed"
+
+
+def _tensor(kind: type, type_: Type, requires_grad: bool, inference: bool) -> str:
+    flags = " that requires grad" * requires_grad + " made in inference mode" * inference
+    return f"a {kind.__name__} {show_type(type_)}{flags}"
+
+
+def _show(thing: Any) -> str:
+    """Runs none of the user's code."""
+    kind = kind_of(thing)
+    if type(thing) in (torch.Tensor, torch.nn.Parameter):
+        return _tensor(type(thing), Type.of(thing), thing.requires_grad, thing.is_inference())
+    if kind is Kind.ATOM or thing is r.ABSENT:
+        return reprlib.repr(thing)
+    if kind in (Kind.FUNCTION, Kind.CLASS) or type(thing) is type(len):
+        return str(thing.__name__)
+    return f"a {type(thing).__name__}"
+
+
+def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Experience) -> Refusal:
+    """Why two successive recordings differ; `miss` is how the second call missed the first's guards."""
+    if miss:
+        return Refusal(
+            f"what it reads differs at every call ({miss})",
+            experience.line_naming(miss.path),
+            "Keep sizes and structure fixed, and pass what changes as a tensor.",
+        )
+    if nodes := first_different_nodes(old.graph, new.graph):
+        source = next((node.source for node in reversed(nodes) if node), None)
+        before, now = (_operator(node) for node in nodes)
+        return Refusal(
+            f"its operators depend on values that keep changing ({before}, then {now})",
+            source,
+            "Keep those values in tensors: torch.where can replace a branch, and a mask an index.",
+        )
+    for steps in zip(old.recipe.after, new.recipe.after):
+        if len({step_key(step, constant_key) for step in steps}) > 1 and isinstance(
+            steps[1], r.Known
+        ):
+            return Refusal(
+                f"it returns or stores something new at every call ({_show(steps[1].value)})",
+                advice="Make that outside the function.",
+            )
+    return Refusal("what it returns or stores differs at every call")
+
+
+def _operator(node: Node | None) -> str:
+    if node is None:
+        return "nothing"
+    text = Printer().node(node)
+    return text if len(text) < 100 else text[:97] + "..."

@@ -1,0 +1,106 @@
+"""The text of `explain()`: what was recorded, how much is native, and why calls were not replayed."""
+
+import collections
+import textwrap
+from typing import Any
+
+from ostinato.diagnostics import ReplayError
+from ostinato.ir import evaluator, prims
+from ostinato.ir import recipe as r
+from ostinato.ir.printer import show_type
+from ostinato.plan.steps import Call
+from ostinato.replay.cache import Cache
+from ostinato.replay.entry import Entry
+
+_LISTED = 8
+
+
+def explain(cache: Cache) -> str:
+    calls = cache.replays() + cache.recordings + cache.eager_calls
+    lines = [
+        f"`{cache.name}`: {_count(calls, 'call')}; {cache.replays():,} replayed, "
+        f"{cache.recordings:,} recorded, {cache.eager_calls:,} eager."
+    ]
+    if cache.compiles:
+        lines.append(f"{_count(cache.compiles, 'compile')} took {cache.compile_seconds:.2f} s.")
+    elif not cache.reasons:
+        lines.append("Nothing is compiled yet: that happens once two recordings agree.")
+    for number, entry in enumerate(cache.entries[:_LISTED], 1):
+        lines += ["", f"Recording {number}:", *_indented(_entry(entry))]
+    if len(cache.entries) > _LISTED:
+        lines += ["", f"{_count(len(cache.entries) - _LISTED, 'more recording')}."]
+    if cache.last_miss:
+        lines += ["", f"The last guard missed: {cache.last_miss}."]
+    reasons = dict(cache.reasons.most_common())
+    if cache.last_refusal:
+        reasons.setdefault(cache.last_refusal, 0)
+    for refusal, times in reasons.items():
+        heading = f"{_count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
+        lines += ["", f"{heading}: {refusal.reason}."]
+        lines += [f"  {refusal.source}"] if refusal.source else []
+        lines += [refusal.advice] if refusal.advice else []
+    return "\n".join(lines)
+
+
+def program_for(cache: Cache, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """The forward program that a call would replay, and its inputs."""
+    for entry in cache.entries:
+        recipe = entry.recording.recipe
+        slots = evaluator.start(recipe, args, kwargs)
+        if evaluator.first_miss(recipe.before, slots) is None:
+            return entry.programs[0], [slots[slot] for slot in recipe.inputs]
+    raise ReplayError(
+        f"no compiled recording of `{cache.name}` takes these arguments. "
+        "Call it with them a few times first; explain() says what has happened so far."
+    )
+
+
+def _entry(entry: Entry) -> list[str]:
+    recording = entry.recording
+    graph, recipe, labels = recording.graph, recording.recipe, recording.labels
+    given = [
+        f"{labels[slot]}: {show_type(value.type)}"
+        for slot, value in zip(recipe.inputs, graph.inputs)
+        if value.type.number or labels[slot].startswith(("args", "kwargs"))
+    ]
+    operators = sum(not isinstance(node.op, prims.Prim) for node in graph.nodes)
+    checks = [node for node in graph.nodes if node.op is prims.check]
+    guards = sum(isinstance(step, r.Check) for step in recipe.before)
+    lines = [
+        f"{_count(operators, 'operator')} on {_count(len(graph.inputs), 'input')}, "
+        f"behind {_count(guards, 'guard')} and {_count(len(checks), 'check')} on values.",
+        *_listed("Arguments and changing numbers:", given),
+        *_listed("Values are checked at:", list(dict.fromkeys(str(c.source) for c in checks))),
+    ]
+    for index, program in enumerate(entry.programs):
+        title = "Backward" if index else "Forward" if recording.derivative else "Program"
+        lines += _program(title, program)
+    return lines
+
+
+def _program(title: str, program: Any) -> list[str]:
+    if hasattr(program, "explain"):
+        return [f"{title}:", *_indented(program.explain().splitlines())]
+    steps = program.plan.steps
+    calls = collections.Counter(
+        f"{step.node.op} at {step.node.source}" for step in steps if isinstance(step, Call)
+    )
+    native = len(steps) - calls.total()
+    return [
+        f"{title}: {_count(native, 'native kernel')} and {_count(calls.total(), 'ATen call')}; "
+        f"{program.plan.arena_bytes:,} bytes of working memory.",
+        *_listed("ATen calls:", [f"{times} x {call}" for call, times in calls.most_common()]),
+    ]
+
+
+def _listed(heading: str, items: list[str]) -> list[str]:
+    more = [f"and {len(items) - _LISTED:,} more"] if len(items) > _LISTED else []
+    return [heading, *_indented(items[:_LISTED] + more)] if items else []
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [textwrap.indent(line, "  ") for line in lines]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,41 @@
+"""`jit`: the wrappers that users call in place of their functions and modules."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from ostinato.wrappers.function import JitFunction, Options, Stats
+from ostinato.wrappers.module import JitModule
+
+__all__ = ["JitFunction", "JitModule", "Stats", "jit"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@overload
+def jit(fn: torch.nn.Module, /, *, strict: bool = ..., rng: Any = ...) -> JitModule: ...  # type: ignore[overload-overlap]
+@overload
+def jit(fn: Callable[_P, _R], /, *, strict: bool = ..., rng: Any = ...) -> JitFunction[_P, _R]: ...
+@overload
+def jit(
+    *, strict: bool = ..., rng: Any = ...
+) -> Callable[[Callable[_P, _R]], JitFunction[_P, _R]]: ...
+
+
+def jit(fn: Any = ..., /, *, strict: bool = False, rng: Any = None) -> Any:
+    """Record `fn`, a function, a module or a whole training step, and replay it as one native call.
+
+    Each call gives what eager PyTorch gives, to rounding. One that cannot be replayed exactly runs
+    eagerly, with a warning that says why; under `strict` it raises `ReplayError` instead.
+
+    `rng` is None for eager's own random numbers, or "philox" or a `Philox` for faster ones.
+    """
+    if fn is ...:
+        return functools.partial(jit, strict=strict, rng=rng)
+    if not callable(fn):
+        raise TypeError(f"ostinato.jit takes a function or a module, not {type(fn).__name__}")
+    options = Options(strict, rng)
+    return JitModule(fn, options) if isinstance(fn, torch.nn.Module) else JitFunction(fn, options)

@@ -1,0 +1,128 @@
+"""A wrapped function."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from ostinato.diagnostics import Refusal, Source
+from ostinato.record.kinds import Transparent
+from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.replay.cache import Cache, enclosing_session
+from ostinato.replay.native import Dispatcher
+
+if TYPE_CHECKING:
+    from ostinato.report.profile import Profile
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    rng: Any = None
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Each call counts in one of the first three."""
+
+    replays: int
+    recordings: int
+    eager_calls: int
+    compiles: int
+
+
+class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
+    """Call it as the function that it wraps. As a `partial`, it is called with no Python frame."""
+
+    __slots__ = ("_cache", "_options", "_stream")
+
+    def __new__(cls, *args: Any) -> Any:
+        return super().__new__(cls, type(None))
+
+    def __init__(self, fn: Callable[_P, _R], options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._options, self._stream = options, None
+        name = getattr(fn, "__name__", None) or type(fn).__name__
+        target: Callable[..., Any] = fn
+        if options.rng is not None:
+            from ostinato.replay.philox import functional, stream_for
+
+            self._stream = stream_for(options.rng)
+            target = functional(fn) if self._stream else fn
+        cache = self._cache = Cache(target, name, _definition(fn), options.strict)
+        dispatcher = Dispatcher(cache.miss)
+        cache.entries, cache.replays = dispatcher.entries, lambda: dispatcher.replays
+        if os.environ.get("OSTINATO_DISABLE", "0") not in ("", "0"):
+            cache.disable(Refusal("OSTINATO_DISABLE is set"))
+        call = (
+            functools.partial(_with_stream, self._stream, dispatcher)
+            if self._stream
+            else dispatcher.func
+        )
+        functools.partial.__setstate__(self, (call, (), {}, vars(self)))  # type: ignore[attr-defined]
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...  # type: ignore[override]
+
+    @property
+    def stats(self) -> Stats:
+        cache = self._cache
+        return Stats(cache.replays(), cache.recordings, cache.eager_calls, cache.compiles)
+
+    def explain(self) -> str:
+        """What was recorded, how much is native, the last guard missed, and why calls were eager."""
+        from ostinato.report.explain import explain
+
+        return explain(self._cache)
+
+    def profile(self, *args: Any, **kwargs: Any) -> "Profile":
+        """Time each kernel of the replay that these arguments lead to, changing nothing."""
+        from ostinato.report.explain import program_for
+        from ostinato.report.profile import profile
+
+        if self._stream:
+            args = (*self._stream.example(), *args)
+        return profile(*program_for(self._cache, args, kwargs))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = instance is not None and inspect.isfunction(inspect.unwrap(self))
+        return type(self.explain)(self, instance) if binds else self
+
+    def __reduce__(self) -> Any:
+        """A decorated function is found by its name, as a plain one is; recordings are not kept."""
+        found: Any = sys.modules.get(getattr(self, "__module__", ""))
+        for name in getattr(self, "__qualname__", "<none>").split("."):
+            found = getattr(found, name, None)
+        return (
+            self.__qualname__ if found is self else (JitFunction, (self.__wrapped__, self._options))
+        )  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        return f"ostinato.jit({self.__wrapped__!r})"
+
+
+def _with_stream(stream: Any, dispatcher: Dispatcher, /, *args: Any, **kwargs: Any) -> Any:
+    if session := enclosing_session():
+        session.tape.refuse(
+            "it calls a function that has a stream of random numbers of its own",
+            "Give rng= to the outermost wrapper only.",
+        )
+    return stream.run(dispatcher, *args, **kwargs)
+
+
+def _definition(fn: Any) -> Source | None:
+    """The line to show when no better one is known: where the user defined or wrapped `fn`."""
+    function = inspect.unwrap(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+    code = getattr(function, "__code__", None)
+    if code and owner_of(code.co_filename) is Owner.USER:
+        return Source(code.co_filename, code.co_firstlineno)
+    return user_line()

@@ -1,0 +1,95 @@
+"""A wrapped module."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ostinato._torch.modules import OVERRIDDEN, has_hooks
+from ostinato.record.kinds import Transparent
+from ostinato.wrappers.function import JitFunction, Options, Stats
+
+
+class JitModule(torch.nn.Module, Transparent):
+    """The module that it wraps in all but its call: the two have one set of attributes."""
+
+    # With `__call__` in a slot, a call reaches native code with no Python frame.
+    __slots__ = ("__call__", "__wrapped__")
+
+    def __init__(self, module: torch.nn.Module, options: Options) -> None:
+        object.__setattr__(self, "__wrapped__", module)
+        object.__setattr__(self, "__call__", JitFunction(module, options))
+        object.__setattr__(self, "__dict__", vars(module))
+
+    @property
+    def stats(self) -> Stats:
+        return self._function.stats
+
+    def explain(self) -> str:
+        """What was recorded, how much is native, the last guard missed, and why calls were eager."""
+        return self._function.explain()
+
+    def profile(self, *args: Any, **kwargs: Any) -> Any:
+        """Time each kernel of the replay that these arguments lead to, changing nothing."""
+        return self._function.profile(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """As ever, `forward` skips the module's own hooks."""
+        module = self.__wrapped__
+        return (module.forward if has_hooks(module) else self)(*args, **kwargs)
+
+    @property
+    def _function(self) -> JitFunction[..., Any]:
+        return self.__call__  # type: ignore[return-value]
+
+    @property
+    def _cache(self) -> Any:
+        return self._function._cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__wrapped__[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__wrapped__)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __dir__(self) -> list[str]:
+        return [*dir(self.__wrapped__), "explain", "profile", "stats"]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Copies and pickles hold the module and the options, and record afresh."""
+        return JitModule, (self.__wrapped__, self._function._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "JitModule":
+        return JitModule(*copy.deepcopy(self.__reduce_ex__(None)[1], memo))
+
+    def __repr__(self) -> str:
+        return f"ostinato.jit({self.__wrapped__!r})"
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def method(self: JitModule, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self.__wrapped__, name)(*args, **kwargs)
+        return self if result is self.__wrapped__ else result
+
+    method.__name__ = name
+    return method
+
+
+for _name in OVERRIDDEN:
+    setattr(JitModule, _name, _passed_on(_name))
