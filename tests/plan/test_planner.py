@@ -110,3 +110,16 @@ def test_random_graphs(first):
 @pytest.mark.parametrize("first", range(100, 5000, 100))
 def test_many_random_graphs(first):
     assert_random_graphs_agree(range(first, first + 100))
+
+
+def test_pairwise_differences_are_laid_out_along_the_points():
+    s = Sketch()
+    x = s.randn(37, 3)
+    apart = s.map(prims.tanh, s.map(prims.sub, s.view(x, lambda t: t[:, None]), x))
+    near = s.reduce(prims.amin, apart, 0)
+    plan = planned(s, s.reduce(prims.total, s.map(prims.mul, apart, near), 1))
+    (pairs,) = [
+        step.kernel for step in plan.steps if any(o.name == "tanh" for o in step.kernel.ops)
+    ]
+    accesses = [op.detail.strides for op in pairs.ops if op.name in ("load", "store")]
+    assert not any(3 in strides for strides in accesses[:3])

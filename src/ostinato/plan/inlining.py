@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
 from ostinato.ir import prims
-from ostinato.ir.graph import Graph, Node, Value
+from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan.stages import weight_of
@@ -15,10 +17,22 @@ MAX_WEIGHT = 96
 MAX_STREAMS = 6
 # Computing this much again from one array costs no more than reading a stored copy.
 CHEAP_WEIGHT = 3
+# Rows shorter than this fill vectors badly, if another dimension is this many times as long.
+SHORT_ROW, LONGER = 16, 4
 
 
-def choose_inlined(graph: Graph, stored: Iterable[Value]) -> dict[Value, Node]:
-    """Each value that needs no memory, with its node. Those in `stored` do need it."""
+class Inlining(NamedTuple):
+    """`inlined` are the values that need no memory, each with its node.
+
+    Some are only read out of a copy in a better layout, which their node in `relaid` computes.
+    """
+
+    inlined: dict[Value, Node]
+    relaid: dict[Node, Node]
+
+
+def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
+    """The values in `stored` do need memory, of their own layout."""
     needs_memory = {value.root for value in stored}
     elements_read: Counter[Value] = Counter()
     pointwise = []
@@ -38,7 +52,8 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> dict[Value, Node]:
             reader = node.result if op.kind is Kind.POINTWISE else value
             elements_read[value.root] += reader.type.numel
 
-    inlined: dict[Value, Node] = {}
+    inlined, relaid = choice = Inlining({}, {})
+    copies: set[Value] = set()
     costs: dict[Value, tuple[int, frozenset[Value]]] = {}
     for node, operands in pointwise:
         value = node.result
@@ -56,7 +71,29 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> dict[Value, Node]:
         if weight <= max_weight and len(streams) <= max_streams:
             inlined[value] = node
             costs[value] = weight, streams
-    return inlined
+        elif streams <= copies and (better := along_longest(value.type)):
+            # It is made by broadcasting, so no operand has a layout to keep to.
+            copy = Value(better)
+            copies.add(copy)
+            relaid[node] = replace(node, results=(copy,))
+            inlined[value] = Node(prims.convert, (copy,), (value,), source=node.source)
+            costs[value] = 0, frozenset((copy,))
+    return choice
+
+
+def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
+    """The layout with its longest dimension innermost, if its own rows are under `short`."""
+    sizes = type_.sizes
+    order = sorted((d for d, size in enumerate(sizes) if size > 1), key=type_.strides.__getitem__)
+    if not order:
+        return None
+    row, longest = sizes[order[0]], max(order, key=sizes.__getitem__)
+    if row >= short or row == SHORT_ROW // 2 or sizes[longest] < max(LONGER * row, SHORT_ROW):
+        return None
+    strides, step = list(type_.strides), 1
+    for dim in sorted(order, key=longest.__ne__):
+        strides[dim], step = step, step * sizes[dim]
+    return replace(type_, strides=tuple(strides))
 
 
 def _distinct_elements(value: Value) -> int:

@@ -10,6 +10,7 @@ from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.prims import Kind, Prim
+from ostinato.ir.sizes import is_dense
 from ostinato.plan import products
 from ostinato.plan.axes import (
     ZERO,
@@ -23,13 +24,15 @@ from ostinato.plan.axes import (
     span,
 )
 from ostinato.plan.fusion import Schedule
-from ostinato.plan.inlining import choose_inlined
+from ostinato.plan.inlining import along_longest, choose_inlined
 from ostinato.plan.stages import Expr, Invocation, Nest, Place, Stage, literal
 from ostinato.plan.steps import Claim, Matmul
 
 # A reduction of this many elements to fewer than `SHARES` is first made in that many parts.
 SHARED_VOLUME = 1 << 17
 SHARES = 8
+# Points of a few coordinates that a nest reads this often are read from a copy, by coordinate.
+REREADS, COORDINATES = 12, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +75,11 @@ class _Lowering:
         self.schedule = Schedule()
         self.constants: dict[Value, torch.Tensor] = {}
         self.scatters: list[Scatter] = []
+        self.by_coordinate: dict[Value, Value] = {}
         self.returned = {value.root for value in graph.outputs}
         self.writes = [(old, new) for old, new in graph.writes if old.type.numel and old is not new]
         self.direct = self._direct_updates()
-        self.inlined = choose_inlined(graph, [*graph.outputs, *self.direct])
+        self.inlined, self.relaid = choose_inlined(graph, [*graph.outputs, *self.direct])
 
     def _direct_updates(self) -> dict[Value, Value]:
         """The results that could be computed straight into an input, each with that input."""
@@ -134,7 +138,20 @@ class _Lowering:
             if within is not None:
                 return self.compute(nest, node, within)
             self.materialise(value.root)
-        return nest.load(place)
+        return nest.load(self.quickest(nest, place))
+
+    def quickest(self, nest: Nest, place: Place) -> Place:
+        root, type_ = place.root, place.root.type
+        if len(type_.sizes) < 2 or nest.volume < REREADS * type_.numel:
+            return place
+        better = is_dense(type_.sizes, type_.strides) and along_longest(type_, COORDINATES + 1)
+        within = better and locate(place.at, type_)
+        if not (better and within):
+            return place
+        if root not in self.by_coordinate:
+            self.by_coordinate[root] = Value(better)
+            self.schedule.fuse(copy_nest(self.by_coordinate[root], root))
+        return _place(self.by_coordinate[root], within)
 
     def materialise(self, root: Value) -> None:
         node = self.inlined.pop(root, None)
@@ -171,6 +188,7 @@ class _Lowering:
     # Rules
 
     def pointwise(self, node: Node) -> None:
+        node = self.relaid.get(node, node)
         if node.result not in self.inlined:
             nest, position = _nest_over(node.result.type)
             nest.updates = node.result in self.direct

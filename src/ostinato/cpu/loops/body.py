@@ -25,6 +25,8 @@ class Scope:
         self.values: dict[int, Value] = {}
         self.vector: int | None = None
         self.count = 1
+        #: Where in scratch memory these accesses find their rows, turned along the one inner loop.
+        self.turned: dict[Access, Value] = {}
         self._offsets: dict[tuple[int, ...], Value | int] = {}
         accessed = {
             op.detail.operand: op.dtype for op in flow.kernel.ops if type(op.detail) is Access
@@ -108,7 +110,7 @@ class Scope:
             strides
         )
 
-    def _address(self, access: Access, indices: Sequence[Value]) -> Value:
+    def address(self, access: Access, indices: Sequence[Value] = ()) -> Value:
         """A pointer to the first lane's element, or one for each lane if an index is a vector."""
         at = self._pointers[access.operand]
         if all(index.type.lanes == 1 for index in indices):
@@ -120,14 +122,19 @@ class Scope:
             at += index * step
         return at
 
+    def _locate(self, access: Access, indices: Sequence[Value]) -> tuple[Value, int]:
+        """The address, and the stride between lanes."""
+        if access in self.turned:
+            (along,) = self.flow.kernel.reduced
+            return self.turned[access] + self.position[along] * self.count, 1
+        return self.address(access, indices), self._stride(access.strides)
+
     def _load(self, access: Access, indices: Sequence[Value]) -> Value:
-        at = self._address(access, indices)
-        if at.type.lanes > 1:
-            return at.load()
-        return memory.load(at, self._stride(access.strides), self.count)
+        at, stride = self._locate(access, indices)
+        return at.load() if at.type.lanes > 1 else memory.load(at, stride, self.count)
 
     def _store(self, op: Op, value: Value, *indices: Value) -> Value:
-        at, stride = self._address(op.detail, indices), self._stride(op.detail.strides)
+        at, stride = self._locate(op.detail, indices)
         count = self.count if stride else 1
         if op.name == "accumulate":
             value = vmath.emit(PRIMS["add"], memory.load(at, stride, count), value)

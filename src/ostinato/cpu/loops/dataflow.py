@@ -47,6 +47,26 @@ class Dataflow:
         op = self.kernel.ops[line]
         return dim is not None and op.name == "index" and op.detail[1][dim] == 1
 
+    def visits(self) -> list[int]:
+        """How many passes compute each line, where those worth keeping are kept."""
+        reduced, kept = set(self.kernel.reduced), set(self.worth_keeping())
+        known = {line for line, dims in enumerate(self.dims) if not dims & reduced}
+        found = [0] * len(self.dims)
+        for each in self.passes:
+            operands = [arg for line in each.reductions for arg in self.kernel.ops[line].args]
+            for line in self.cone([*operands, *each.effects], known):
+                found[line] += 1
+            known.update(line for line in kept if found[line])
+        return [count or 1 for count in found]
+
+    def longest_chain(self, dim: int) -> int:
+        """The most weight that one step of loop `dim` has to get through in order."""
+        depths: list[int] = []
+        for op, dims in zip(self.kernel.ops, self.dims):
+            before = max((depths[arg] for arg in op.args), default=0)
+            depths.append(before + weight_of(op.name) if dim in dims else 0)
+        return max(depths)
+
     def worth_keeping(self) -> list[int]:
         """The costly lines that one pass computes and a later one needs."""
         ops, reduced = self.kernel.ops, set(self.kernel.reduced)

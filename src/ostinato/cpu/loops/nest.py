@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i32, i64
+from ostinato.cpu.loops import turning
 from ostinato.cpu.loops.abi import Piece, kernel_function, operand
 from ostinato.cpu.loops.body import Scope
 from ostinato.cpu.loops.dataflow import REDUCTIONS, Dataflow, Pass, analyse
-from ostinato.cpu.loops.layout import MAX_FLOAT32_CHAIN, Layout, choose_layout
+from ostinato.cpu.loops.layout import Layout, choose_layout
 from ostinato.cpu.loops.memory import padded
 from ostinato.cpu.loops.reductions import Accumulator
 from ostinato.cpu.target import Target
@@ -27,8 +28,7 @@ Body = Callable[[Scope], None]
 
 def generate(module: Module, kernel: Kernel, any_size: bool = False) -> Piece:
     """With `any_size`, an int64 operand after the kernel's own holds its size and its tasks."""
-    flow = analyse(kernel)
-    layout = replace(choose_layout(flow, module.target), any_size=any_size)
+    flow, layout = choose_layout(kernel, module.target, any_size)
     with kernel_function(module, "loop") as b:
         _Nest(b, flow, layout).emit()
     return Piece("loop", layout.tasks, _scratch_offsets(flow, layout)[1])
@@ -42,18 +42,19 @@ def for_any_size(kernel: Kernel) -> Kernel | None:
 
 
 def count_tasks(kernel: Kernel, target: Target) -> int:
-    return choose_layout(analyse(kernel), target).tasks
+    return choose_layout(kernel, target, any_size=True)[1].tasks
 
 
 def _scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], int]:
-    """Where each line that later passes read back lies in the scratch memory, and its size."""
+    """Where in scratch memory the turned lines lie, and those that later passes read; its size."""
     elements = layout.chain * padded(layout.count)
-    offsets, size = {}, 0
+    lines = list(layout.turned)
     if layout.chain > 1 and elements <= MAX_KEPT_ELEMENTS:
-        for line in flow.worth_keeping():
-            if flow.dims[line] >= set(layout.reduced):
-                offsets[line] = size
-                size += -(-elements * flow.kernel.ops[line].dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        lines += [line for line in flow.worth_keeping() if flow.dims[line] >= set(layout.reduced)]
+    offsets, size = {}, 0
+    for line in lines:
+        offsets[line] = size
+        size += -(-elements * flow.kernel.ops[line].dtype.itemsize // ALIGNMENT) * ALIGNMENT
     return offsets, size
 
 
@@ -62,7 +63,7 @@ class _Nest:
         self.b, self.flow, self.layout = b, flow, layout
         self.ops = flow.kernel.ops
         self.reductions = frozenset(n for n, op in enumerate(self.ops) if op.name in REDUCTIONS)
-        self.kept_at, _ = _scratch_offsets(flow, layout)
+        self.scratch_offsets, _ = _scratch_offsets(flow, layout)
         self.saved: set[int] = set()
         self.sizes: Sequence[Value | int] = layout.sizes
         self.tasks: Value | int = layout.tasks
@@ -136,9 +137,22 @@ class _Nest:
     def row(self, scope: Scope) -> None:
         """All that happens at one position of the kept loops."""
         self.saved = set()
+        turned = self.layout.turned if scope.count > 1 else ()
+        scope.turned = {self.ops[line].detail: self.scratch(line) for line in turned}
+        self.turn(scope, "load", turning.turn_in)
         for each in self.flow.passes:
             self.run_pass(scope, each)
+        self.turn(scope, "store", turning.turn_out)
         scope.run(self.flow.last)
+
+    def turn(self, scope: Scope, name: str, move: Callable[..., None]) -> None:
+        layout = self.layout
+        for op in (self.ops[line] for line in layout.turned):
+            if op.name == name and scope.turned:
+                (along,), access = layout.reduced, op.detail
+                rows = scope.inside(along, 0).address(access)
+                pitch = access.strides[layout.vector]
+                move(rows, pitch, layout.count, layout.sizes[along], scope.turned[access])
 
     def run_pass(self, scope: Scope, each: Pass) -> None:
         b, layout = self.b, self.layout
@@ -148,12 +162,11 @@ class _Nest:
         for line in each.reductions:
             op = self.ops[line]
             elements = [DTYPES[self.ops[arg].dtype] for arg in op.args]
-            long = layout.chain > MAX_FLOAT32_CHAIN
-            self.accumulators[line] = Accumulator(b, op.name, elements, lanes, long)
+            self.accumulators[line] = Accumulator(b, op.name, elements, lanes, layout)
         roots = [*each.effects, *(arg for line in each.reductions for arg in self.ops[line].args)]
         lines = self.flow.cone(roots, [*scope.values, *self.saved])
         reloaded = self.saved & {*roots, *(arg for line in lines for arg in self.ops[line].args)}
-        to_save = self.kept_at.keys() & lines
+        to_save = (self.scratch_offsets.keys() & lines).difference(layout.turned)
 
         def step(inner: Scope) -> None:
             for line in sorted(reloaded):
@@ -179,5 +192,7 @@ class _Nest:
         number: Value | int = 0
         for dim in self.layout.reduced:
             number = number * self.layout.steps(dim) + self.steps[dim]
-        first = self.b.args[3].field(self.kept_at[line], DTYPES[self.ops[line].dtype])
-        return first + number * self.lanes_of(line)
+        return self.scratch(line) + number * self.lanes_of(line)
+
+    def scratch(self, line: int) -> Value:
+        return self.b.args[3].field(self.scratch_offsets[line], DTYPES[self.ops[line].dtype])

@@ -1,22 +1,30 @@
 """Running reductions: each lane keeps its own state, and lanes combine at the end if they must."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ostinato.cpu import vmath
-from ostinato.cpu.builder import Builder, Type, Value, f32, f64, i1
+from ostinato.cpu.builder import Builder, Type, Value, f32, f64, i1, i32
+from ostinato.cpu.loops.layout import Layout
 from ostinato.ir import prims
 
 State = Sequence[Value]
+# Past this many additions in a row, float32 sums are kept in float64.
+MAX_FLOAT32_CHAIN = 128
 
 
 @dataclass(frozen=True, slots=True)
 class _Rule:
-    """`start` is the state of no elements: zero, the lowest value (-1) or the highest (1)."""
+    """`start` is the state of no elements: zero, the lowest value (-1) or the highest (1).
+
+    `follow` is a quicker `combine`, for when all of the right state comes after the left.
+    """
 
     combine: Callable[[State, State], State]
     start: int
+    follow: Callable[[State, State], State] | None = None
 
 
 def _by(prim: prims.Prim) -> Callable[[State, State], State]:
@@ -37,12 +45,21 @@ def _first_extreme(beats: Callable[[Value, Value], Value]) -> Callable[[State, S
     return combine
 
 
+def _later_extreme(yields: Callable[[Value, Value], Value]) -> Callable[[State, State], State]:
+    def follow(left: State, right: State) -> State:
+        (best, best_at), (x, at) = left, right
+        stays = yields(x, best) | (best != best)
+        return [x.b.select(stays, best, x), x.b.select(stays, best_at, at)]
+
+    return follow
+
+
 _RULES = {
     "sum": _Rule(_by(prims.add), 0),
     "amax": _Rule(_by(prims.maximum), -1),
     "amin": _Rule(_by(prims.minimum), 1),
-    "argmax": _Rule(_first_extreme(lambda x, best: x > best), -1),
-    "argmin": _Rule(_first_extreme(lambda x, best: x < best), 1),
+    "argmax": _Rule(_first_extreme(operator.gt), -1, _later_extreme(operator.le)),
+    "argmin": _Rule(_first_extreme(operator.lt), 1, _later_extreme(operator.ge)),
 }
 
 
@@ -55,15 +72,20 @@ def _extreme(sign: int, element: Type) -> float:
 
 
 class Accumulator:
-    """One reduction of operands with these `elements`. If `long`, float32 is added as float64."""
+    """One reduction of operands with these `elements`, over the reduced loops of `layout`."""
 
     def __init__(
-        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, long: bool
+        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, layout: Layout
     ) -> None:
         self._b, self._rule, self._adds = b, _RULES[name], name == "sum"
         self._result = elements[-1]
-        first = f64 if long and self._adds and elements[0] is f32 else elements[0]
-        starts = [(_extreme(self._rule.start, first), first), *((0, e) for e in elements[1:])]
+        self._step = (len(layout.reduced) == 1 and self._rule.follow) or self._rule.combine
+        first, *indices = elements
+        if first is f32 and self._adds and layout.chain > MAX_FLOAT32_CHAIN:
+            first = f64
+        if first is f32 and layout.chain * layout.count < 2**31:  # lanes of one width go together
+            indices = [i32 for _ in indices]
+        starts = [(_extreme(self._rule.start, first), first), *((0, e) for e in indices)]
         self._state = [b.variable(start, element.vector(lanes)) for start, element in starts]
 
     def add(self, operands: State, fresh: Value | None) -> None:
@@ -72,7 +94,7 @@ class Accumulator:
         if self._adds and fresh is not None:
             operands = [b.select(fresh, operands[0], 0)]
         alike = [b.value(x.to(old.type.element), old.type) for x, old in zip(operands, state)]
-        for variable, value in zip(self._state, self._rule.combine(state, alike)):
+        for variable, value in zip(self._state, self._step(state, alike)):
             variable.value = value
 
     def collapse(self) -> None:

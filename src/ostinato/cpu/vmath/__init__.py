@@ -46,8 +46,8 @@ def convert(x: Value, element: Type) -> Value:
 class Elementary:
     """A function of many instructions.
 
-    It is compiled once, for one register, and called: that keeps kernels quick to compile. Where
-    it is `hot` and float32 vectors fill a register, it is written in line.
+    It is compiled once, for one register or two, and called: that keeps kernels quick to compile.
+    Where it is `hot` and float32 vectors fill a register, it is written in line.
     """
 
     name: str
@@ -59,7 +59,7 @@ class Elementary:
         width = b.target.lanes(type.element)
         if self.hot and type.bits == 32 and type.lanes >= width:
             return self.formula(*operands)
-        if type.lanes == width:
+        if type.lanes in (width, 2 * width):
             return b.routine(f"{self.name}.{type}", self._write, type, *operands)
         results = []
         for start in range(0, type.lanes, width):

@@ -1,0 +1,71 @@
+"""Transposes a few short rows through scratch memory, so that each lane can work on its own row.
+
+That spares a short row its half-empty vectors and the sums across its lanes. In scratch memory,
+element `i` of each row is in the `i`-th vector.
+"""
+
+from collections.abc import Callable
+
+from ostinato.cpu.builder import Builder, Value, void
+
+# Shuffles within this many bytes are the cheap ones, so rows move in runs of that length.
+RUN_BYTES = 16
+
+Move = Callable[[list[Value], Value, int], None]
+
+
+def turn_in(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+    """From `count` rows of `length` adjacent elements, which is at least a run."""
+    _call(_move_in, rows, pitch, count, length, scratch)
+
+
+def turn_out(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+    _call(_move_out, rows, pitch, count, length, scratch)
+
+
+def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+    element = rows.type.pointee
+    assert element is not None
+    run = RUN_BYTES // element.bytes
+
+    def write(b: Builder) -> None:
+        first, pitch, length, scratch = b.args
+        offsets = [row * pitch for row in range(count)]
+        with b.loop(0, length, run) as planned:
+            at = b.min(planned, length - run)  # the last run overlaps the one before it
+            move([first + at + offset for offset in offsets], scratch + at * count, run)
+
+    name = f"turning{move.__name__}.{element}.{count}"
+    rows.b.routine(name, write, void, rows, pitch, length, scratch)
+
+
+def _move_in(rows: list[Value], scratch: Value, run: int) -> None:
+    runs = [row.load(lanes=run) for row in rows]
+    for i, vector in enumerate(_transposed([_joined(runs[i::run]) for i in range(run)])):
+        scratch.store(vector, i * len(rows))
+
+
+def _move_out(rows: list[Value], scratch: Value, run: int) -> None:
+    count = len(rows)
+    vectors = _transposed([scratch.load(i * count, count) for i in range(run)])
+    for number, row in enumerate(rows):
+        start = number // run * run
+        row.store(vectors[number % run].shuffle(range(start, start + run)))
+
+
+def _joined(pieces: list[Value]) -> Value:
+    while len(pieces) > 1:
+        both = range(2 * pieces[0].type.lanes)
+        pieces = [low.shuffle(both, high) for low, high in zip(pieces[::2], pieces[1::2])]
+    return pieces[0]
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Transpose each square of as many lanes as there are vectors, by rounds of interleaving."""
+    size, lanes = len(vectors), vectors[0].type.lanes
+    low = [i // size * size + i % size // 2 + i % 2 * lanes for i in range(lanes)]
+    high = [lane + size // 2 for lane in low]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(vectors[: size // 2], vectors[size // 2 :])
+        vectors = [x.shuffle(half, y) for x, y in pairs for half in (low, high)]
+    return vectors
