@@ -18,9 +18,9 @@ from typing import Any
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.passes.expr import Expr, concatenate, emit, emitting, filled
+from ostinato.passes.expr import Expr, concatenate, emit, filled
 from ostinato.passes.layout import covers_root, overlaps_itself, same_places
-from ostinato.passes.prune import prune
+from ostinato.passes.rewriting import Rename, Rewrite, Rewrites, rewritten
 from ostinato.passes.rules.products import matmul
 
 _FEWEST_STEPS = 3
@@ -58,9 +58,6 @@ class _Uses:
         return node is not None and node.op is prims.convert and node.args[0] == 0
 
 
-Rename = Callable[[Value], Expr]
-Rewrite = Callable[[Rename], Expr]
-Rewrites = dict[Value, Rewrite | None]
 Merge = tuple[Callable[[Sequence[Node], Rename], Expr], Sequence[_Term]]
 
 
@@ -70,24 +67,7 @@ def merge_steps(graph: Graph) -> Graph:
     _merge_sums(graph, uses, rewrites)
     _merge_joined_products(graph, uses, rewrites)
     _merge_sliced_products(graph, rewrites)
-    return prune(_rewritten(graph, rewrites)) if rewrites else graph
-
-
-def _rewritten(graph: Graph, rewrites: Rewrites) -> Graph:
-    """A value whose rewrite is None is not computed at all."""
-    renamed = {value: value for value in graph.inputs}
-
-    def new(value: Value) -> Expr:
-        return Expr(renamed[value])
-
-    with emitting() as site:
-        for node in graph.nodes:
-            site.builder.source = node.source
-            if not node.results or node.results[0] not in rewrites:
-                site.builder.repeat(node, renamed)
-            elif rewrite := rewrites[node.result]:
-                renamed[node.result] = rewrite(new).laid_out(node.result.type).value
-    return site.builder.finish_renamed(graph, renamed)
+    return rewritten(graph, rewrites)
 
 
 # Sums
