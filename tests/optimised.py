@@ -1,20 +1,14 @@
 """Compares a function with its optimised graph, run by the reference interpreter."""
 
 import torch
+from agreement import sharing, twin
 
-from ostinato.ir.graph import Graph, Type, leaves
+from ostinato.ir.graph import Graph, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Prim
 from ostinato.ir.printer import show
 from ostinato.passes import optimise
 from ostinato.record import capture
-
-
-def twin(tensor):
-    """Equal values in new memory of the same layout."""
-    span = tensor.detach().as_strided((Type.of(tensor).extent,), (1,)).clone()
-    copy = span.as_strided(tensor.shape, tensor.stride()).detach()
-    return copy.requires_grad_(tensor.requires_grad)
 
 
 def optimised(fn, *tensors) -> Graph:
@@ -27,12 +21,6 @@ def text(fn, *tensors) -> str:
 
 def calls(graph: Graph) -> list[str]:
     return [str(node.op) for node in graph.nodes if not isinstance(node.op, Prim)]
-
-
-def sharing(tensors) -> list[int]:
-    """For each tensor, the first one with the same memory."""
-    memories = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
-    return [memories.index(memory) for memory in memories]
 
 
 def assert_as_eager(fn, *tensors, native=False, exact=False, then=None) -> Graph:

@@ -71,3 +71,21 @@ def overload_taking(name: str, tensors: tuple[bool, ...]) -> tuple[OpOverload, l
 def negative_view(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory with the lazy negative bit flipped."""
     return torch._neg_view(tensor)
+
+
+@functools.cache
+def is_pure(op: OpOverload) -> bool:
+    """Whether it only computes new tensors: it neither writes, nor gives a view, nor draws."""
+    schema = op._schema
+    aliases = any(part.alias_info for part in (*schema.arguments, *schema.returns))
+    gives_tensors = schema.returns and all("Tensor" in str(part.type) for part in schema.returns)
+    draws = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in schema.name
+    return bool(gives_tensors) and not aliases and not draws
+
+
+def overloads_named(op: Any) -> list[OpOverload]:
+    """What an overload, a packet or the result of `torch.library.custom_op` stands for."""
+    op = getattr(op, "_opoverload", op)
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [getattr(op, overload) for overload in op.overloads()]
+    return [op] if isinstance(op, OpOverload) else []

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ostinato._torch.schemas import aten_name, functional_variant, out_names, structural
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.schemas import functional_variant, out_names, structural
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.passes.calls import OnCopies
 from ostinato.passes.expr import Decline, Expr, Site, emitting, require
@@ -13,21 +14,41 @@ from ostinato.passes.layout import has_no_gaps, is_native
 from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
 
 
-def decompose(graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM)) -> Graph:
-    renamed = {value: value for value in graph.inputs}
+def decompose(
+    graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM), at_any_cost: bool = False
+) -> Graph:
+    """The first of `tables` that has a rule for an operator decides."""
+    returned = {output.root for output in graph.outputs}
     with emitting() as site:
+        site.at_any_cost = at_any_cost
+        renamed = _Renamed(site, graph.inputs)
         for node in graph.nodes:
             site.builder.source = node.source
             rule = _rule_for(node.op, tables)
+            if rule and rule.omits and any(node.results[at] in returned for at in rule.omits):
+                rule = None
             if not (rule and _expand(rule, node, site, renamed)):
                 site.builder.repeat(node, renamed)
     return site.builder.finish_renamed(graph, renamed)
 
 
+class _Renamed(dict[Value, Value]):
+    """From old values to new. A result that a rule omitted comes from its call, if it is needed."""
+
+    def __init__(self, site: Site, inputs: Sequence[Value]) -> None:
+        super().__init__(zip(inputs, inputs))
+        self.omitted: dict[Value, Node] = {}
+        self._builder = site.builder
+
+    def __missing__(self, value: Value) -> Value:
+        self._builder.repeat(self.omitted.pop(value), self)
+        return self[value]
+
+
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     """An operator that writes has its own rule, or else its functional variant's."""
     inner = op.op if isinstance(op, OnCopies) else op
-    if not aten_name(inner):
+    if not isinstance(inner, OpOverload):
         return None
     for candidate in (inner,) if inner is op else (inner, functional_variant(inner)):
         for table in tables if candidate else ():
@@ -37,26 +58,27 @@ def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     return None
 
 
-def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> bool:
+def _expand(rule: Rule, node: Node, site: Site, renamed: _Renamed) -> bool:
     def wrap(operand: Value) -> Expr:
         require(is_native(operand.type) or (rule.takes_empty and operand.type.numel == 0))
         return Expr(renamed[operand])
 
-    site.results = [result and result.type for result in node.results]
-    if not _can_give(site.results):
-        return False
+    results = [None if at in rule.omits else result for at, result in enumerate(node.results)]
+    site.results = [result and result.type for result in results]
     op = node.op.op if isinstance(node.op, OnCopies) else node.op
-    arguments = dict(enumerate(node.args)) | dict(node.kwargs)
-    if any(isinstance(x, Value) for key in structural(op) for x in leaves(arguments.get(key))):
+    if not (_can_give(site.results) and _is_ordinary(op, node)):
         return False
+    args = [None if at in rule.ignores else arg for at, arg in enumerate(node.args)]
     outs = out_names(op)
     try:
         kwargs = {k: substitute(arg, wrap) for k, arg in node.kwargs.items() if k not in outs}
-        found = rule.function(*substitute(node.args, wrap), **kwargs)
+        found = rule.function(*substitute(args, wrap), **kwargs)
     except Decline:
         return False
     for index, result in enumerate(node.results):
-        if result and result.type.numel == 0:
+        if result and index in rule.omits:
+            renamed.omitted[result] = node
+        elif result and result.type.numel == 0:
             renamed[result] = _empty(site, result.type)
         elif result:
             contents = found if isinstance(found, Expr) else found[index]
@@ -69,6 +91,21 @@ def _can_give(results: Sequence[Type | None]) -> bool:
     types = [type_ for type_ in results if type_]
     wanted = types[:1] + [type_ for type_ in types[1:] if type_.numel != 0]
     return all(is_native(type_) and has_no_gaps(type_) for type_ in wanted)
+
+
+def _is_ordinary(op: OpOverload, node: Node) -> bool:
+    """Whether the call is free of what no rule allows for."""
+    if node.kwargs.get("pin_memory"):
+        return False
+    arguments = dict(enumerate(node.args)) | dict(node.kwargs)
+    if any(isinstance(x, Value) for key in structural(op) for x in leaves(arguments.get(key))):
+        return False
+    # Rules take the result's dtype for the one to compute in, which that of an `out=` may not be.
+    outs = [node.kwargs.get(name) for name in out_names(op)]
+    if not outs or not isinstance(outs[0], Value) or outs[0].type.dtype == torch.bool:
+        return True
+    tensors = [x for x in leaves(node.args) if isinstance(x, Value) and not x.type.number]
+    return not tensors or any(x.type.dtype == outs[0].type.dtype for x in tensors)
 
 
 def _empty(site: Site, type_: Type) -> Value:

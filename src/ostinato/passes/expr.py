@@ -34,10 +34,14 @@ class Decline(Exception):
 
 @dataclass(slots=True)
 class Site:
-    """Where rules emit, and the recorded types of the results that the current rule must give."""
+    """Where rules emit, and the recorded types of the results that the current rule must give.
+
+    With `at_any_cost`, rules apply even where ATen's kernel would be faster.
+    """
 
     builder: Simplifier
     results: Sequence[Type | None] = ()
+    at_any_cost: bool = False
 
 
 SITE: ContextVar[Site] = ContextVar("site")
@@ -56,6 +60,11 @@ def emitting() -> Iterator[Site]:
 def require(condition: object) -> None:
     if not condition:
         raise Decline
+
+
+def worthwhile(condition: object) -> None:
+    """Decline where the rule would be right, but slower than ATen's kernel."""
+    require(SITE.get().at_any_cost or condition)
 
 
 def result(index: int = 0) -> Type:
@@ -260,7 +269,11 @@ def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Operand:
-    return operand.to(dtype) if isinstance(operand, Expr) else as_constant(operand, dtype)
+    if isinstance(operand, Expr):
+        return operand.to(dtype)
+    require(type(operand) in NUMBER_DTYPES)
+    require(dtype != torch.int64 or -(2**63) <= operand < 2**63)
+    return as_constant(operand, dtype)
 
 
 def stored(scalar: Operand, dtype: torch.dtype) -> Operand:

@@ -1,6 +1,6 @@
 """Removes writes: each one makes a new version of its memory, and reads see the latest version."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,10 +18,14 @@ aten = torch.ops.aten
 
 _INT = Type(torch.int64, number=True)
 _BOOL = Type(torch.bool, number=True)
-# These can show the gaps between a tensor's elements; other views show only elements.
-_RAW_VIEWS = frozenset({"as_strided", "as_strided_", "set_", "resize_"})
+# These reach past their operand into its storage, of which a graph knows nothing.
+_READ_STORAGE = frozenset(
+    {"as_strided_copy", "as_strided_scatter", "is_set_to", "_reshape_alias_copy"}
+)
 # These store the same thing however often, and in whichever order, they visit an address.
 _FILLS = frozenset({"fill_", "zero_"})
+# How many partial writes a read looks back through.
+_LOOK_BACK = 8
 
 
 def functionalise(graph: Graph) -> Graph:
@@ -35,6 +39,15 @@ def functionalise(graph: Graph) -> Graph:
     return memory.builder.finish(graph, memory.read, writes)
 
 
+@dataclass(frozen=True, slots=True)
+class _Store:
+    """A partial write, and the version of its root before it."""
+
+    target: Value
+    contents: Value
+    before: Value
+
+
 class _Memory:
     """What each root of a recorded graph holds now, as a value of the root's own type."""
 
@@ -43,9 +56,13 @@ class _Memory:
         self.versions = {value: value for value in graph.inputs}
         self.written = {target.root for node in graph.nodes for target in node.writes}
         self.entangled: set[Value] = set()
+        self._inputs = frozenset(graph.inputs)
+        self._stores: dict[Value, list[_Store]] = {}
 
     def run(self, node: Node) -> None:
         self.builder.source = node.source
+        if aten_name(node.op) in _READ_STORAGE:
+            raise Unsupported(f"{node.op} depends on a tensor's whole storage", node.source)
         views = [result for result in node.results if result and result.base]
         if any(view.type.opaque or view.root.type.opaque for view in views):
             self._run_opaque(node, views)
@@ -62,10 +79,28 @@ class _Memory:
             self._call(node, results)
 
     def read(self, value: Value) -> Value:
+        """Its contents now, in any layout.
+
+        A read takes what was just stored at its place, so that a program which works in place on
+        pieces of a tensor, as recurrent cells do, never has to put the pieces together.
+        """
         known = self.versions.get(value)
         if known is not None:
             return known
-        version, type_ = self.versions[value.root], value.type
+        version = latest = self.versions[value.root]
+        stores = self._stores.get(value.root, ())
+        for store in reversed(stores[-_LOOK_BACK:]):
+            if layout.same_view(store.target, value):
+                return store.contents
+            if store.target.shifts != value.shifts or not layout.surely_apart(store.target, value):
+                break
+            version = store.before
+        # An old version that stays alive stops a buffer from being updated in place.
+        is_buffer = value.root in self._inputs or len(stores) > _LOOK_BACK
+        return self._seen_in(latest if is_buffer else version, value)
+
+    def _seen_in(self, version: Value, value: Value) -> Value:
+        type_ = value.type
         if layout.is_plain_view(value):
             return self.builder.view(version, type_, value.offset)
         if _is_addressable(value):
@@ -78,8 +113,11 @@ class _Memory:
         if target.type.numel == 0:
             return
         if layout.covers_root(target):
-            version = builder.view(builder.conform(contents, target.type), root.type)
-        elif _is_addressable(target):
+            self.versions[root] = builder.view(builder.conform(contents, target.type), root.type)
+            self._stores.pop(root, None)
+            return
+        self._stores.setdefault(root, []).append(_Store(target, contents, self.versions[root]))
+        if _is_addressable(target):
             place = (target.type.strides, target.offset, self._terms(target))
             args = (builder.own(self.versions[root]), contents, *place, False)
             version = builder.emit(prims.scatter, args, root.type)
@@ -89,15 +127,20 @@ class _Memory:
         self.versions[root] = version
 
     def _call(self, node: Node, results: tuple[Value | None, ...]) -> None:
-        call = node.with_operands(self._read_strided if node.draws else self.read)
+        call = self._with_contents(node)
         found = self.builder.call(
             call if results == node.results else replace(call, results=results)
         )
         self.versions.update((old, new) for old, new in zip(results, found) if old and new)
 
+    def _with_contents(self, node: Node) -> Node:
+        """Strides decide which numbers a draw takes, and could matter to a custom operator."""
+        any_layout = aten_name(node.op) and not node.draws
+        return node.with_operands(self.read if any_layout else self._read_strided)
+
     def _read_strided(self, value: Value) -> Value:
-        """With its recorded strides, which decide the numbers that a draw takes."""
-        found = self.read(value)
+        known = self.versions.get(value)
+        found = known or self._seen_in(self.versions[value.root], value)
         if value.type.opaque or layout.overlaps_itself(value.type):
             return found
         return self.builder.conform(found, replace(value.type, conj=False, neg=False))
@@ -133,7 +176,7 @@ class _Memory:
         fresh = {place: r for place, r in enumerate(node.results) if r and not r.base}
         op = OnCopies(node.op, tuple(tuple(places[target]) for target in targets), tuple(fresh))
         copies = [Value(layout.dense(target.type)) for target in targets]
-        call = node.with_operands(self._read_strided if node.draws else self.read)
+        call = self._with_contents(node)
         results = (*fresh.values(), *copies)
         self.builder.call(Node(op, call.args, results, call.kwargs, node.source, grad=node.grad))
         self.versions.update((result, result) for result in fresh.values())
@@ -153,9 +196,7 @@ class _Memory:
 
     def _admit(self, view: Value, node: Node) -> None:
         """Refuse a view that shows more than its root, and check its run-time positions."""
-        root = view.root
-        shows_gaps = root in self.written and aten_name(node.op) in _RAW_VIEWS
-        if not layout.lies_in_root(view) or (shows_gaps and not layout.has_no_gaps(root.type)):
+        if not layout.lies_in_root(view) or (view.root in self.written and layout.shows_gaps(view)):
             raise Unsupported("it views memory outside the tensor that it was given", node.source)
         emit = self.builder.emit
         for index, _, limit in self._terms(view):
@@ -188,7 +229,7 @@ def _require_orderless(node: Node, target: Value, neighbours: list[Value]) -> No
     for other in neighbours:
         if other is target or other.shifts != target.shifts:
             continue
-        same = other.offset == target.offset and layout.same_places(other.type, target.type)
-        if (not same or other in node.writes) and layout.overlap(target, other):
+        in_step = layout.same_view(other, target) and other not in node.writes
+        if not in_step and layout.overlap(target, other):
             advice = "Clone the operand first."
             raise Unsupported("it writes memory that the same call reads", node.source, advice)

@@ -3,15 +3,20 @@
 from ostinato.passes.rules import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     draws,
+    geometry,
     indexing,
     losses,
     norms,
     pooling,
     products,
+    recurrent,
     reductions,
+    resampling,
     shapes,
+    special,
 )
-from ostinato.passes.rules.table import GENERAL, RANDOM, Rule, Table
+from ostinato.passes.rules.table import FORWARD_MODE, GENERAL, RANDOM, Rule, Table
 
-__all__ = ["GENERAL", "RANDOM", "Rule", "Table"]
+__all__ = ["FORWARD_MODE", "GENERAL", "RANDOM", "Rule", "Table"]

@@ -8,6 +8,7 @@ import torch
 from ostinato.passes.expr import (
     Expr,
     Operand,
+    concatenate,
     erf,
     exp,
     expm1,
@@ -24,6 +25,7 @@ from ostinato.passes.rules.arithmetic import clamp, clamp_min
 from ostinato.passes.rules.table import aten, decomposes, pointwise
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_SIXTH = 0.1666666716337204  # Eager rounds it to float32, whatever the dtype.
 
 
 @decomposes(aten.relu)
@@ -82,7 +84,7 @@ def hardsigmoid(x: Expr) -> Expr:
 
 @decomposes(aten.hardsigmoid_backward)
 def hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
-    return where((x > -3) & (x < 3), grad / 6, 0)
+    return where((x > -3) & (x < 3), grad * _SIXTH, 0)
 
 
 @decomposes(aten.hardswish)
@@ -224,3 +226,26 @@ def log_softmax(x: Expr, dim: int, half_to_float: bool) -> Expr:
 @decomposes(aten._log_softmax_backward_data)
 def log_softmax_backward(grad: Expr, y: Expr, dim: int, input_dtype: torch.dtype) -> Expr:
     return grad - exp(y) * grad.sum(dim)
+
+
+@decomposes(aten.glu_backward)
+def glu_backward(grad: Expr, x: Expr, dim: int) -> Expr:
+    dim = x.axis(dim)
+    half = x.sizes[dim] // 2
+    value, gate = x.narrow(dim, 0, half), sigmoid(x.narrow(dim, half, half))
+    return concatenate([grad * gate, (1 - gate) * gate * grad * value], dim)
+
+
+@decomposes(aten.hardshrink)
+def hardshrink(x: Expr, limit: Operand = 0.5) -> Expr:
+    return shrink_backward(x, x, limit)
+
+
+@decomposes(aten.softshrink)
+def softshrink(x: Expr, limit: float = 0.5) -> Expr:
+    return where(x > float(limit), x - limit, where(x < -limit, x + limit, x * 0))
+
+
+@decomposes(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(grad: Expr, x: Expr, limit: Operand) -> Expr:
+    return where(abs(x) <= limit, 0, grad)

@@ -130,7 +130,7 @@ def true_divide(a: Operand, b: Operand) -> Expr:
 
 
 def _integer_division(a: Operand, b: Operand) -> None:
-    require(isinstance(a, Expr) and a.dtype == torch.int64)
+    require(common_dtype((a, b)) == torch.int64)
     check(b != 0, "an integer is divided by zero")
 
 

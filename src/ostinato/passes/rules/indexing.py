@@ -14,12 +14,15 @@ from ostinato.passes.expr import (
     Operand,
     emit,
     filled,
+    floordiv,
     full,
+    minimum,
     replaced,
     require,
     result,
     stored,
     where,
+    worthwhile,
 )
 from ostinato.passes.layout import broadcast, dense
 from ostinato.passes.rules.arithmetic import scaled
@@ -27,6 +30,9 @@ from ostinato.passes.rules.table import aten, decomposes
 
 # Each run-time index, which broadcasts to the elements that move, under the dimension it indexes.
 Indices = dict[int, Expr]
+
+# Up to this many elements, moving them one by one costs less than a call of ATen does.
+FEW_ELEMENTS = 4096
 
 
 def _terms(x: Expr, indices: Indices) -> tuple[Any, ...]:
@@ -77,6 +83,11 @@ def gather(x: Expr, dim: int, index: Expr, sparse_grad: bool = False) -> Expr:
     return read(x, index.sizes, _all_but(dim, x.rank), {dim: index})
 
 
+@decomposes(aten.take)
+def take_wrapping(x: Expr, index: Expr) -> Expr:
+    return take(x, _wrapped(index, x.numel))
+
+
 def take(vector: Expr, index: Expr) -> Expr:
     return read(vector.reshape((vector.numel,)), index.sizes, [None] * index.rank, {0: index})
 
@@ -100,6 +111,18 @@ def scatter(x: Expr, dim: int, index: Expr, source: Operand) -> Expr:
 @decomposes(aten.scatter_add)
 def scatter_add(x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
     return _scatter(x, dim, index, source, accumulate=True)
+
+
+@decomposes(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Expr, dim: int, index: Expr, source: Expr, reduce: str, include_self: bool = True
+) -> Expr:
+    require(reduce == "sum" or (reduce == "mean" and x.is_float))
+    total = scatter_add(x if include_self else scatter(x, dim, index, 0), dim, index, source)
+    if reduce == "sum":
+        return total
+    counts = _scatter(full(x.sizes, int(include_self), x.dtype), dim, index, 1, accumulate=True)
+    return total / where(counts == 0, 1, counts)
 
 
 @decomposes(aten.index_select)
@@ -194,3 +217,31 @@ def index_put(
     sizes, dims, indices = _advanced(x, given)
     require(source.rank <= len(sizes))
     return write(x, source.expand(sizes), dims, indices, accumulate)
+
+
+@decomposes(aten.searchsorted.Tensor)
+def searchsorted(
+    edges: Expr,
+    x: Expr,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Expr | None = None,
+) -> Expr:
+    """Eager's own bisection, so that edges with NaNs or out of order give its answer too."""
+    require(sorter is None and edges.dtype == x.dtype)
+    worthwhile(x.numel <= FEW_ELEMENTS)
+    size = edges.sizes[-1]
+    start, stop = (full(x.sizes, bound, torch.int64) for bound in (0, size))
+    for _ in range(int(size).bit_length()):
+        middle = floordiv(start + stop, 2)
+        place = minimum(middle, size - 1)
+        edge = take(edges, place) if edges.rank == 1 else gather(edges, -1, place)
+        stays = (edge > x if right or side == "right" else edge >= x) | (start == stop)
+        start, stop = where(stays, start, middle + 1), where(stays, middle, stop)
+    return start
+
+
+@decomposes(aten.bucketize.Tensor)
+def bucketize(x: Expr, edges: Expr, **options: Any) -> Expr:
+    return searchsorted(edges, x, **options)

@@ -3,6 +3,7 @@
 from ostinato.passes.expr import (
     Expr,
     check,
+    exp,
     full,
     iota,
     log,
@@ -147,3 +148,16 @@ def nll_loss_backward(
     grad = grad.reshape(classes.sizes if grad.numel != 1 else ())
     slopes = -(grad / total_weight if reduction == MEAN else grad) * weights
     return where(iota(x.sizes[dim], dim, x.rank) == classes, where(counts, slopes, 0), 0)
+
+
+@decomposes(aten.soft_margin_loss)
+def soft_margin_loss(x: Expr, target: Expr, reduction: int = MEAN) -> Expr:
+    require(x.dtype == target.dtype and x.sizes == target.sizes)
+    return _reduced(log1p(exp(-x * target)), reduction)
+
+
+@decomposes(aten.soft_margin_loss_backward)
+def soft_margin_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
+    require(x.dtype == target.dtype and x.sizes == target.sizes)
+    odds = exp(-target * x)
+    return target * odds * -_share(x, reduction) / (odds + 1) * grad

@@ -1,6 +1,7 @@
 """Layer, batch and group normalisation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ostinato.passes.expr import Expr, Operand, require, result, sqrt
 from ostinato.passes.rules.table import aten, decomposes
@@ -86,6 +87,11 @@ def batch_norm(
     return [x * scale.along(1, x.rank) + shift.along(1, x.rank), mean, rstd, *running]
 
 
+@decomposes(aten._native_batch_norm_legit.no_stats)
+def batch_norm_no_stats(x: Expr, weight: Maybe, bias: Maybe, *options: Any) -> list[Maybe]:
+    return batch_norm(x, weight, bias, None, None, *options)
+
+
 @decomposes(aten._native_batch_norm_legit_no_training)
 def batch_norm_no_training(
     x: Expr, weight: Maybe, bias: Maybe, mean: Expr, variance: Expr, *factors: Operand
@@ -160,3 +166,24 @@ def group_norm_backward(
         (grad * normal).sum((0, 3)).reshape((channels,)),
         grad.sum((0, 3)).reshape((channels,)),
     )
+
+
+def _others(v: Expr, dim: int) -> list[int]:
+    require(v.rank > 1)
+    return [other for other in range(v.rank) if other != v.axis(dim)]
+
+
+@decomposes(aten._weight_norm_interface)
+def weight_norm(v: Expr, gain: Expr, dim: int = 0) -> tuple[Expr, Expr]:
+    norm = sqrt((v * v).sum(_others(v, dim)))
+    return v * (gain.reshape(norm.sizes) / norm), norm.reshape(gain.sizes)
+
+
+@decomposes(aten._weight_norm_interface_backward)
+def weight_norm_backward(
+    grad: Expr, v: Expr, gain: Expr, norm: Expr, dim: int
+) -> tuple[Expr, Expr]:
+    along = (grad * v).sum(_others(v, dim))
+    gain, norm = gain.reshape(along.sizes), norm.reshape(along.sizes)
+    grad_v = gain / norm * grad - gain / norm * along / (norm * norm) * v
+    return grad_v, (along / norm).reshape(result(1).sizes)

@@ -1,6 +1,8 @@
 """Sums, extremes, moments and norms."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -10,14 +12,19 @@ from ostinato.passes.expr import (
     Dims,
     Expr,
     exp,
+    iota,
     log,
     power,
     require,
     result,
     sqrt,
     where,
+    worthwhile,
 )
 from ostinato.passes.rules.table import aten, decomposes
+
+# Scans cost the square of their length, and products a node for each factor.
+_LONGEST_SCAN, _MOST_FACTORS = 32, 8
 
 
 @decomposes(aten.sum)
@@ -111,27 +118,14 @@ def logsumexp(x: Expr, dims: Dims, keepdim: bool = False) -> Expr:
     return (log(exp(x - peak).sum(dims)) + peak).reshape(result().sizes)
 
 
-@decomposes(aten.var_mean.correction)
-def var_mean(
-    x: Expr, dims: Dims = None, correction: Any = None, keepdim: bool = False
-) -> tuple[Expr, Expr]:
+@decomposes(aten.var.correction)
+def var(x: Expr, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Expr:
     """In float64, as eager's is: a large mean must not swamp a small variance."""
     freedom = x.count(dims) - (1 if correction is None else correction)
     require(freedom > 0)  # or eager warns
     x = x.to(torch.float64)
     centred = x - x.mean(dims)
-    return (centred * centred).sum(dims, keepdim) / freedom, x.mean(dims, keepdim)
-
-
-@decomposes(aten.std_mean.correction)
-def std_mean(x: Expr, dims: Dims = None, **options: Any) -> tuple[Expr, Expr]:
-    variance, centre = var_mean(x, dims, **options)
-    return sqrt(variance), centre
-
-
-@decomposes(aten.var.correction)
-def var(x: Expr, dims: Dims = None, **options: Any) -> Expr:
-    return var_mean(x, dims, **options)[0]
+    return (centred * centred).sum(dims, keepdim) / freedom
 
 
 @decomposes(aten.std.correction)
@@ -153,3 +147,45 @@ def vector_norm(
     if math.isinf(order):
         return abs(x).reduce(prims.amax if order > 0 else prims.amin, dims, keepdim)
     return power(power(abs(x), order).sum(dims, keepdim), 1 / order)
+
+
+@decomposes(aten.norm.ScalarOpt_dim, aten.norm.Scalar)
+def norm(x: Expr, order: float | None = 2, dims: Dims = None, keepdim: bool = False) -> Expr:
+    return vector_norm(x, 2 if order is None else order, dims, keepdim)
+
+
+@decomposes(aten.dist)
+def dist(a: Expr, b: Expr, order: float = 2) -> Expr:
+    return vector_norm(a - b, order)
+
+
+@decomposes(aten.trace)
+def trace(x: Expr) -> Expr:
+    return x.view((min(x.sizes),), (sum(x.strides),)).sum(keepdim=False)
+
+
+@decomposes(aten.cumsum)
+def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
+    """Each prefix as a masked sum; floats add up in float64, as eager's do."""
+    require(x.rank and result().dtype != torch.bool)
+    dim = x.axis(dim)
+    size, rank = x.sizes[dim], x.rank + 1
+    worthwhile(size <= _LONGEST_SCAN)
+    x = x.to(result().dtype)
+    x = x.to(torch.float64) if x.is_float else x
+    earlier = iota(size, dim, rank) <= iota(size, dim + 1, rank)
+    return where(earlier, x.unsqueeze(dim + 1), 0).sum(dim, keepdim=False)
+
+
+def _slices(x: Expr, dim: int) -> list[Expr]:
+    require(x.rank)
+    dim = x.axis(dim)
+    worthwhile(x.sizes[dim] <= _MOST_FACTORS)
+    return [x.narrow(dim, place, 1) for place in range(x.sizes[dim])]
+
+
+@decomposes(aten.prod)
+def prod(x: Expr, dim: int | None = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    x = x.to(result().dtype)
+    factors = _slices(x.reshape((x.numel,)), 0) if dim is None else _slices(x, dim)
+    return functools.reduce(operator.mul, factors).reshape(result().sizes)

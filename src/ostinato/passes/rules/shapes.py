@@ -1,6 +1,6 @@
 """Factories, copies, and operators that only move elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from ostinato.ir.graph import Type
 from ostinato.passes.expr import (
     Expr,
     Operand,
+    cast,
     concatenate,
     emit,
     filled,
@@ -19,9 +20,10 @@ from ostinato.passes.expr import (
     result,
     stored,
     where,
+    worthwhile,
 )
 from ostinato.passes.layout import strides_like
-from ostinato.passes.rules.indexing import read, write_view
+from ostinato.passes.rules.indexing import FEW_ELEMENTS, read, write_view
 from ostinato.passes.rules.table import aten, decomposes
 
 # Selecting by position fuses with its neighbours, but visits the whole of a dimension.
@@ -56,16 +58,27 @@ def copy(target: Expr, source: Operand, non_blocking: bool = False) -> Expr:
     return filled(result(), source)
 
 
+def _tabulated(factory: Callable[..., torch.Tensor], *bounds: Any) -> Expr:
+    """Eager's own numbers: programs compare with points of a grid, so their last bits matter."""
+    require(not any(isinstance(bound, Expr) for bound in bounds))
+    worthwhile(result().numel <= FEW_ELEMENTS)
+    table = factory(*bounds, dtype=result().dtype, device="cpu")
+    return emit(prims.constant, (table,), Type.of(table))
+
+
 @decomposes(aten.arange)
 def arange(*bounds: Operand, **options: Any) -> Expr:
     require(not any(isinstance(bound, Expr) for bound in bounds))  # they decide the size
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
-    require(result().dtype.is_floating_point or (type(start) is int and type(step) is int))
-    counts = iota(result().numel)
-    if result().dtype.is_floating_point:
-        counts = counts.to(torch.float64)
-    return counts * step + start
+    if not (float(start).is_integer() and float(step).is_integer()):
+        return _tabulated(torch.arange, *bounds)
+    return iota(result().numel) * cast(step, torch.int64) + cast(start, torch.int64)
+
+
+@decomposes(aten.linspace.default)
+def linspace(start: float, end: float, steps: int, **options: Any) -> Expr:
+    return _tabulated(torch.linspace, start, end, steps)
 
 
 @decomposes(aten.eye)
@@ -189,3 +202,43 @@ def slice_backward(grad: Expr, sizes: Any, dim: int, start: int, end: int, step:
 def select_backward(grad: Expr, sizes: Any, dim: int, index: int) -> Expr:
     require(grad.rank == len(sizes) - 1)
     return select_scatter(zeros(), grad, dim, index)
+
+
+@decomposes(aten.diagonal_scatter)
+def diagonal_scatter(
+    x: Expr, source: Expr, offset: int = 0, first: int = 0, second: int = 1
+) -> Expr:
+    pair = x.axis(first), x.axis(second)
+
+    def diagonal(whole: Expr) -> Expr:
+        down, across = (whole.strides[dim] for dim in pair)
+        others = [stride for dim, stride in enumerate(whole.strides) if dim not in pair]
+        start = offset * across if offset > 0 else -offset * down
+        return whole.view(source.sizes, (*others, down + across), start)
+
+    return write_view(x, diagonal, source)
+
+
+@decomposes(aten.diag_embed)
+def diag_embed(x: Expr, offset: int = 0, first: int = -2, second: int = -1) -> Expr:
+    require(x.rank)
+    return diagonal_scatter(zeros(), x, offset, first, second)
+
+
+@decomposes(aten.diagonal_backward)
+def diagonal_backward(grad: Expr, sizes: Any, offset: int, first: int, second: int) -> Expr:
+    return diagonal_scatter(zeros(), grad, offset, first, second)
+
+
+@decomposes(aten.pixel_shuffle)
+def pixel_shuffle(x: Expr, factor: int) -> Expr:
+    *_, rows, columns = x.sizes
+    blocks = x.reshape((x.numel // (factor**2 * rows * columns), factor, factor, rows, columns))
+    return blocks.permute((0, 3, 1, 4, 2)).reshape(result().sizes)
+
+
+@decomposes(aten.pixel_unshuffle)
+def pixel_unshuffle(x: Expr, factor: int) -> Expr:
+    *_, rows, columns = result().sizes
+    blocks = x.reshape((x.numel // (factor**2 * rows * columns), rows, factor, columns, factor))
+    return blocks.permute((0, 2, 4, 1, 3)).reshape(result().sizes)

@@ -19,10 +19,16 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """Unless it `takes_empty`, a call with an empty operand stays a call."""
+    """Unless it `takes_empty`, a call with an empty operand stays a call.
+
+    It gets None for the arguments at the positions that it `ignores`, whatever their types, and
+    does not give the results at the positions that it `omits`.
+    """
 
     function: Callable[..., Any]
     takes_empty: bool = False
+    ignores: tuple[int, ...] = ()
+    omits: tuple[int, ...] = ()
 
 
 Table = dict[Any, Rule]
@@ -30,13 +36,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 GENERAL: Table = {}
 RANDOM: Table = {}
+#: For operators that are faster whole, but have no forward-mode derivative in torch.
+FORWARD_MODE: Table = {}
 
 
-def decomposes(*ops: Any, table: Table = GENERAL, takes_empty: bool = False) -> Callable[[F], F]:
+def decomposes(*ops: Any, table: Table = GENERAL, **options: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         for op in ops:
             assert op not in table, f"{op} has two rules"
-            table[op] = Rule(function, takes_empty)
+            table[op] = Rule(function, **options)
         return function
 
     return register

@@ -1,0 +1,59 @@
+"""Carries tangents through operators for which torch has no forward-mode derivative."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.schemas import is_pure
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
+from ostinato.ir.interpreter import run_node
+from ostinato.passes.decompose import decompose
+from ostinato.passes.rules import FORWARD_MODE, GENERAL
+
+
+def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """`op(*args, **kwargs)`; if that cannot carry the tangents, the primitives of its rule."""
+    try:
+        return op(*args, **kwargs)
+    except NotImplementedError:
+        found = _by_rule(op, args, kwargs) if isinstance(op, OpOverload) and is_pure(op) else None
+        if found is None:
+            raise
+        return found
+
+
+def _by_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    env: dict[Value, Any] = {}
+
+    def symbolic(arg: Any) -> Any:
+        if isinstance(arg, list | tuple):
+            return [symbolic(item) for item in arg]
+        if not isinstance(arg, Tensor):
+            return arg
+        tensor = arg.contiguous()
+        value = Value(Type.of(tensor))
+        env[value] = tensor
+        return value
+
+    given, options = symbolic(args), {name: symbolic(arg) for name, arg in kwargs.items()}
+    bare, keywords = substitute((given, list(options.values())), lambda v: env[v].detach())
+    primal = op(*bare, **dict(zip(options, keywords)))
+    returned = list(leaves(primal))
+    results = [None if tensor is None else Value(Type.of(tensor)) for tensor in returned]
+    places = [at for at, tensor in enumerate(returned) if _has_tangent(tensor)]
+    node = Node(op, tuple(given), tuple(results), options)
+    graph = Graph(tuple(env), (node,), tuple(filter(None, (results[at] for at in places))))
+    graph = decompose(graph, (FORWARD_MODE, GENERAL), at_any_cost=True)
+    if any(step.op is op for step in graph.nodes):
+        return None
+    for step in graph.nodes:
+        run_node(step, env, {})
+    for at, output in zip(places, graph.outputs):
+        returned[at] = env[output]
+    return returned[0] if isinstance(primal, Tensor) else tuple(returned)
+
+
+def _has_tangent(result: Tensor | None) -> bool:
+    return result is not None and result.is_floating_point() and result.numel() > 0

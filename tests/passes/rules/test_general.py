@@ -1,0 +1,112 @@
+"""Each general rule against its operator, through the reference interpreter."""
+
+import pytest
+import rule_examples as examples
+import torch
+from agreement import assert_agree, twin, with_special_values
+from optimised import calls
+from rule_examples import edges, with_gradient
+
+from ostinato._torch.schemas import functional_variant
+from ostinato.ir.graph import leaves
+from ostinato.ir.interpreter import interpret
+from ostinato.passes import optimise
+from ostinato.passes.rules import GENERAL
+from ostinato.record import capture
+
+FLOATS = (torch.float32, torch.float64)
+
+
+def cases(table, dtypes):
+    return [
+        pytest.param(example, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
+        for name, example in table.items()
+        for dtype in dtypes
+    ]
+
+
+def both(function, recorded_on, run_on):
+    """Pairs of our result and eager's, from a graph without calls but for empty placeholders."""
+    graph = optimise(capture(function, *map(twin, recorded_on)))
+    assert set(calls(graph)) <= {"aten.empty.memory_format"}
+    expected = [x for x in leaves(function(*map(twin, run_on))) if x is not None]
+    return zip(interpret(graph, [twin(x) for x in run_on]), expected, strict=True)
+
+
+def assert_elementwise(function, *tensors):
+    """To a few units in the last place of each element, or of 1 where a formula cancels."""
+    for found, expected in both(function, [twin(x).fill_(1) for x in tensors], tensors):
+        eps = torch.finfo(found.dtype).eps if found.is_floating_point() else 0
+        torch.testing.assert_close(found, expected, rtol=16 * eps, atol=4 * eps, equal_nan=True)
+
+
+@pytest.mark.parametrize(("function", "dtype"), cases(examples.UNARY, FLOATS))
+def test_unary_functions_and_their_gradients_at_every_edge(function, dtype):
+    assert_elementwise(with_gradient(function), edges(dtype))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    cases(examples.UNARY_FLOAT32, [torch.float32, torch.int64])
+    + cases(examples.PREDICATES, [*FLOATS, torch.int64, torch.bool]),
+)
+def test_other_unary_functions_at_every_edge(function, dtype):
+    assert_elementwise(function, edges(dtype))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    cases(examples.BINARY, [*FLOATS, torch.int64]) + cases(examples.BINARY_FLOAT, FLOATS),
+)
+def test_binary_functions_at_every_pair_of_edges(function, dtype):
+    assert_elementwise(function, edges(dtype)[:, None], edges(dtype))
+
+
+@pytest.mark.parametrize(("function", "dtype"), cases(examples.BINARY_WHOLE, [torch.int64]))
+def test_integer_functions_with_every_pair_of_signs(function, dtype):
+    assert_elementwise(function, edges(dtype)[:, None], edges(dtype)[1:])
+
+
+def arguments(sizes, dtype, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(size, dtype=dtype, generator=generator) for size in sizes]
+
+
+def _differentiated(table):
+    return {name: (with_gradient(function), *sizes) for name, (function, *sizes) in table.items()}
+
+
+SHAPED = (
+    cases(_differentiated(examples.DIFFERENTIABLE), FLOATS)
+    + cases(_differentiated(examples.DIFFERENTIABLE_FLOAT32), [torch.float32])
+    + cases(examples.FORWARD_ONLY, FLOATS)
+)
+
+
+@pytest.mark.parametrize(("example", "dtype"), SHAPED)
+def test_operators_on_fresh_and_on_special_values(example, dtype):
+    function, *sizes = example
+    first, fresh = arguments(sizes, dtype, 0), arguments(sizes, dtype, 1)
+    for found, expected in both(function, first, fresh):
+        assert_agree(found, expected)
+        assert found.stride() == expected.stride()
+    for seed in range(2):
+        special = [with_special_values(fresh[0], seed), *fresh[1:]]
+        for found, expected in both(function, first, special):
+            assert_agree(found, expected)
+
+
+def test_every_rule_has_an_example():
+    x = torch.ones(2)
+    graphs = [capture(with_gradient(function), x) for function in examples.UNARY.values()]
+    graphs += [capture(f, x) for f in (examples.UNARY_FLOAT32 | examples.PREDICATES).values()]
+    graphs += [capture(f, x, x) for f in (examples.BINARY | examples.BINARY_FLOAT).values()]
+    graphs += [capture(f, x.long(), x.long()) for f in examples.BINARY_WHOLE.values()]
+    for (function, *sizes), dtype in (case.values for case in SHAPED):
+        if dtype == torch.float32:
+            graphs.append(capture(function, *arguments(sizes, dtype, 0)))
+    ops = {
+        node.op for graph in graphs for node in graph.nodes if hasattr(node.op, "overloadpacket")
+    }
+    ops |= set(filter(None, map(functional_variant, ops)))
+    assert list(map(str, set(GENERAL) - ops - {op.overloadpacket for op in ops})) == []
