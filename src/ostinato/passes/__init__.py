@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ostinato.ir.graph import Graph
 from ostinato.ir.verify import verify
+from ostinato.passes.cheapen import cheapen
 from ostinato.passes.decompose import decompose
 from ostinato.passes.foreach import unroll_foreach
 from ostinato.passes.functionalise import functionalise
@@ -19,6 +20,7 @@ _PASSES: tuple[Callable[[Graph], Graph], ...] = (
     decompose,
     prune,
     merge_steps,
+    cheapen,
 )
 
 
