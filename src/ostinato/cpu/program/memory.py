@@ -1,6 +1,8 @@
 """Where a program's buffers lie, and the tensors through which its calls see the arena."""
 
 import array
+import ctypes
+import mmap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,8 @@ from ostinato._torch.runtime import plainly
 from ostinato.ir.graph import CPU, Type
 from ostinato.ir.interpreter import conform
 from ostinato.plan.steps import ALIGNMENT, Ref, Region
+
+_HUGE_PAGE = 2 << 20
 
 
 def aligned(size: int) -> int:
@@ -36,6 +40,7 @@ class Arena:
         """Allocate it for `frame`; what is returned owns the memory."""
         with plainly():
             storage = torch.UntypedStorage(self.size + ALIGNMENT, device=CPU)
+            _ask_for_huge_pages(storage)
             start = -storage.data_ptr() % ALIGNMENT
             owners: list[Any] = [storage]
             for slot, offset in self.addresses.items():
@@ -44,6 +49,14 @@ class Arena:
                 owners.append(_over(storage, start, ref))
                 frame[slot] = id(owners[-1])
         return owners
+
+
+def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
+    """A large arena is walked whole at each run, which with small pages overflows the TLB."""
+    first = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    size = (storage.data_ptr() + storage.nbytes() - first) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 def _over(storage: torch.UntypedStorage, start: int, ref: Ref) -> Tensor:
