@@ -1,0 +1,194 @@
+"""Private names for reading autograd's graph, for asking its engine, and for checkpoints."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+
+_C = torch._C
+
+next_sequence_number = _C._autograd._get_sequence_nr
+running_task = _C._current_graph_task_id
+task_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+#: Whether the running backward was given no `inputs`, and so visits every node that it reaches.
+task_wants_everything = torch.autograd._is_checkpoint_valid
+view_origin = _C._autograd._get_creation_meta
+set_view_origin = _C._autograd._set_creation_meta
+ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
+SIBLING_VIEW = _C._autograd.CreationMeta.MULTI_OUTPUT_NODE
+UNCHECKED_VIEW = torch.ops.aten._unsafe_view.default
+#: Unchanging things that the Function behind a custom operator puts on its `ctx`.
+OPERATOR_CONSTANTS = (_C.DispatchKeySet, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+
+CHECKPOINT_BEGINS = checkpoint._CheckpointFrame.__init__.__code__
+CHECKPOINT_HOOKS = (checkpoint._checkpoint_hook, checkpoint._recomputation_hook)
+
+# Nodes
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def slots_of(node: Any) -> list[tuple[torch.dtype, tuple[int, ...], torch.device]] | None:
+    """What each gradient that the node takes must be like; None if one is a nested tensor."""
+    slots = node._input_metadata
+    if any(slot.is_nested_tensor for slot in slots):
+        return None
+    return [(slot.dtype, tuple(slot.shape), slot.device) for slot in slots]
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` whose `backward` the node calls, or None."""
+    return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
+
+
+def is_accumulator(node: Any) -> bool:
+    return type(node) is _C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def wraps_another(node: Any) -> bool:
+    """Whether it stands for a write through a view, and lets go of the write's node once run."""
+    return type(node) is _C._functions.CopySlices  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Any) -> list[Tensor | None]:
+    """What the node shows of its saved tensors, without unpacking: None for one behind a hook."""
+    found = []
+    for name in _saved_names(type(node)):
+        held = getattr(node, name)
+        for saved in held if isinstance(held, tuple) else (held,):
+            if saved is not None and saved.unpack_hook:
+                found.append(None)
+            elif saved is not None and saved.data is not None:
+                found.append(saved.data)
+    return found
+
+
+# Tensors
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def version_restored(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
+    """On leaving it, the tensor has the version that it has now."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
+def count_versions_together(first: Tensor, second: Tensor) -> bool:
+    if first.is_inference() or second.is_inference():
+        return False
+    before = second._version
+    with version_restored(first):
+        torch.autograd.graph.increment_version(first)
+        return second._version != before
+
+
+def negated(tensor: Tensor) -> Tensor:
+    return torch._neg_view(tensor)
+
+
+# The engine
+
+
+def quick_apply(function: type) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def task_wants(node: Any) -> bool:
+    try:
+        return _C._will_engine_execute_node(node)
+    except RuntimeError:  # It declines to answer only for a leaf that `autograd.grad` asked for.
+        return True
+
+
+def operators_are_watched() -> bool:
+    """Whether a mode, a transform or autocast has to see each operator of a backward."""
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._is_any_autocast_enabled()
+        or _C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_ordinary(grad: Tensor) -> bool:
+    """Whether it is strided memory and no more: not batched, sparse, lazy or of a subclass."""
+    return type(grad) is Tensor and _C._dispatch_keys(grad).raw_repr() in _ordinary_keys(
+        grad.device
+    )
+
+
+@functools.cache
+def _ordinary_keys(device: torch.device) -> tuple[int]:
+    with torch.inference_mode(False):
+        return (_C._dispatch_keys(torch.empty(0, device=device)).raw_repr(),)
+
+
+# Checkpoints
+
+
+class Checkpoint:
+    """A live call of `checkpoint(..., use_reentrant=False)`."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame = frame
+        rerun = frame.recompute_fn
+        self._cells = dict(zip(rerun.__code__.co_freevars, rerun.__closure__))
+
+    @property
+    def has_own_context(self) -> bool:
+        return type(self._cells["recompute_context"].cell_contents) is not contextlib.nullcontext
+
+    @property
+    def generator_state(self) -> Tensor | None:
+        if not self._cells["preserve_rng_state"].cell_contents:
+            return None
+        return self._cells["fwd_cpu_state"].cell_contents
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        """The tensors whose versions it checks before it recomputes."""
+        if hasattr(self._frame, "input_saver"):  # Before torch 2.12 a node holds them.
+            held = saved_by(self._frame.input_saver.grad_fn)
+        else:
+            saved = (a for a in self._frame.saved_args if isinstance(a, _C._autograd.SavedTensor))
+            held = [each.data for each in saved]
+        return [tensor for tensor in held if isinstance(tensor, Tensor)]
+
+    @contextlib.contextmanager
+    def recomputing_within(
+        self, context: Callable[["Checkpoint"], contextlib.AbstractContextManager[None]]
+    ) -> Iterator[None]:
+        """Each recomputation runs in `context`, and the checkpoint forgets them afterwards."""
+        frame, rerun = self._frame, self._frame.recompute_fn
+        tasks = set(frame.is_recomputed)
+
+        def recompute(*args: Any) -> None:
+            with context(self):
+                rerun(*args)
+
+        frame.recompute_fn = recompute
+        try:
+            yield
+        finally:
+            frame.recompute_fn = rerun
+            for task in set(frame.recomputed) - tasks:
+                del frame.recomputed[task]

@@ -1,0 +1,88 @@
+"""From the autograd graph that a real call has just built, to a derivative for its replays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.derivative import OUTSIDE, Derivative
+from ostinato.ir.generator import set_state
+from ostinato.ir.graph import Graph
+from ostinato.record.backward.applications import Applications
+from ostinato.record.backward.formulas import Formulas
+from ostinato.record.backward.nodes import Nodes
+from ostinato.record.backward.places import Places
+from ostinato.record.backward.steps import Steps
+from ostinato.record.operators import Operators
+
+__all__ = ["Applications", "derive", "mark"]
+
+
+def mark() -> int:
+    """Taken just before a call, it tells the nodes that the call makes from older ones."""
+    return private.next_sequence_number()
+
+
+def derive(
+    operators: Operators,
+    graph: Graph,
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    since: int,
+    applications: Applications,
+    changes_python: bool = False,
+) -> Derivative:
+    """The derivative of the call that `operators` recorded as `graph`; its tape is still open.
+
+    `inputs` and `outputs` are the call's real objects. They, their history and the generators are
+    left as they were, and the result holds none of them. It may pin more numbers on the tape.
+    `changes_python` says that the call has effects on Python's state. Raises `Unsupported`.
+    """
+    if found := applications.obstacle:
+        raise Unsupported(found.reason, found.source, found.advice)
+    _refuse_new_histories(graph, inputs, since)
+    start = len(operators.tape.nodes)
+    places = Places(operators.memory, graph, [*inputs, *outputs])
+    forward = [*graph.nodes, *operators.tape.nodes[start:]]
+
+    tracked = {place: tensor for place, tensor in places.real.items() if tensor.requires_grad}
+    made = {p: t for p, t in tracked.items() if p >= len(inputs) and t.grad_fn is not None}
+    outside = {place: tensor for place, tensor in tracked.items() if place not in made}
+    nodes = Nodes(outside, list(made.values()), since)
+    entries = {place: edge for place, tensor in made.items() if (edge := nodes.history(tensor))}
+    if len(set(entries.values())) < len(made) or any(e.step == OUTSIDE for e in entries.values()):
+        raise Unsupported("two of its tensors have one history")
+
+    formulas = Formulas(operators, nodes, forward)
+    if changes_python:
+        formulas.objection = "changes Python's state, which recomputing might do again"
+    elif any(node.op is set_state for node in forward):
+        formulas.objection = "sets the generator's state, which recomputing might do again"
+    steps = Steps(nodes, formulas, places, applications).make(entries)
+
+    extended = tuple(places.values[len(inputs) :])
+    return Derivative(
+        forward=replace(graph, nodes=(*forward, *formulas.hoisted), outputs=extended),
+        returned=len(outputs),
+        steps=steps,
+        entries=entries,
+        leaves=tuple(place for place, tensor in outside.items() if tensor.is_leaf),
+        aliases=places.aliases,
+        recomputed=formulas.recomputed,
+        saved_whole=frozenset(places.whole),
+    )
+
+
+def _refuse_new_histories(graph: Graph, inputs: Sequence[Any], since: int) -> None:
+    writers = {target.root: node for node in graph.nodes for target in node.writes}
+    for value, tensor in zip(graph.inputs, inputs):
+        node = tensor.grad_fn if isinstance(tensor, Tensor) and value in writers else None
+        if node and private.sequence_number(node) in range(since, mark()):
+            raise Unsupported(
+                "it writes in place to a tensor that it was given, which changes its history",
+                writers[value].source,
+                "Compute the new value out of place, and return it.",
+            )

@@ -1,0 +1,75 @@
+"""What autograd's graph does not show of a call: its custom Functions, checkpoints and hooks."""
+
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx, FunctionMeta
+
+from ostinato._torch import autograd as private
+from ostinato.diagnostics import Refusal, Source
+from ostinato.ir.graph import Type
+from ostinato.record.sources import user_line
+
+
+class Applications:
+    """`handlers` are for the profile hook. Nothing here keeps a tensor or a node alive.
+
+    `keep(thing)` guards an object by identity and gives True, or gives False if the call made it.
+    """
+
+    def __init__(self, keep: Callable[[Any], bool] = lambda thing: False) -> None:
+        self.keep = keep
+        #: By sequence number, the type of each output of a custom Function, and where it was used.
+        self.applied: dict[int, tuple[tuple[Type | None, ...], Source | None]] = {}
+        self.unmaterialised: set[int] = set()
+        #: What rules out a derivative, though not a replay whose results need none.
+        self.obstacle: Refusal | None = None
+        self._checkpoints: list[tuple[weakref.ref[Any], Source | None]] = []
+        self.handlers: dict[CodeType, Callable[[FrameType, str, Any], None]] = {
+            torch.autograd.Function.apply.__code__: self._apply,
+            FunctionCtx.set_materialize_grads.__code__: self._materialise,
+            FunctionCtx.mark_dirty.__code__: self._dirty,
+            FunctionMeta.__init__.__code__: self._define,
+            torch.autograd.graph.saved_tensors_hooks.__enter__.__code__: self._hooks,
+            private.CHECKPOINT_BEGINS: self._checkpoint,
+        }
+
+    @property
+    def checkpoints(self) -> dict[private.Checkpoint, Source | None]:
+        alive = ((frame(), source) for frame, source in self._checkpoints)
+        return {private.Checkpoint(frame): source for frame, source in alive if frame}
+
+    def _apply(self, frame: FrameType, event: str, returned: Any) -> None:
+        if event != "return":
+            return
+        outputs = returned if isinstance(returned, tuple) else (returned,)
+        types = tuple(Type.of(out) if isinstance(out, Tensor) else None for out in outputs)
+        for node in (out.grad_fn for out in outputs if isinstance(out, Tensor)):
+            if private.function_of(node) is frame.f_locals["cls"]:
+                self.applied[private.sequence_number(node)] = types, user_line()
+
+    def _materialise(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call" and not frame.f_locals["value"]:
+            self.unmaterialised.add(private.sequence_number(frame.f_locals["self"]))
+
+    def _dirty(self, frame: FrameType, event: str, arg: Any) -> None:
+        if any(private.base_of(tensor) is not None for tensor in frame.f_locals["args"]):
+            self._rule_out("a custom Function writes to a view", "Let it return a new tensor.")
+
+    def _define(self, frame: FrameType, event: str, arg: Any) -> None:
+        self._rule_out("it defines an autograd.Function", "Define the class once, outside.")
+
+    def _hooks(self, frame: FrameType, event: str, arg: Any) -> None:
+        if not isinstance(frame.f_locals["self"], private.CHECKPOINT_HOOKS):
+            self._rule_out("it sets hooks on saved tensors, which run during backward")
+
+    def _checkpoint(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call":
+            self._checkpoints.append((weakref.ref(frame.f_locals["self"]), user_line()))
+
+    def _rule_out(self, reason: str, advice: str = "") -> None:
+        self.obstacle = self.obstacle or Refusal(reason, user_line(), advice)

@@ -1,0 +1,207 @@
+"""Calls single nodes of the real call's autograd graph under the recorder, and leaves no trace."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato._torch import recording
+from ostinato._torch.ops import OpOverload, without_autocast
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.ir import prims
+from ostinato.ir.derivative import Edge, Formula, Recomputation
+from ostinato.ir.generator import get_state, set_state
+from ostinato.ir.graph import Node, Type, Value, leaves
+from ostinato.record import numbers
+from ostinato.record.backward import hoisting
+from ostinato.record.backward.nodes import Nodes
+from ostinato.record.functions import Functions
+from ostinato.record.operators import Operators
+
+
+class _Task(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, work: Callable[[], None]) -> Tensor:
+        ctx.work = work
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        ctx.work()
+        return None, None
+
+
+def as_a_backward(work: Callable[[], None]) -> None:
+    """Run `work` as part of a backward of its own that wants everything and frees nothing.
+
+    Nodes ask the running backward which gradients to compute, and the call may have been made
+    within one. A checkpoint also recomputes once for each backward, or else once for each tensor.
+    """
+    with torch.inference_mode(False), torch.enable_grad(), without_autocast():
+        anchor = torch.zeros((), device="cpu", requires_grad=True)
+        _Task.apply(anchor, work).backward(retain_graph=True)
+
+
+class Formulas(recording.DispatchMode):
+    """Stands in front of `operators`, to see the history of operands and to undo writes."""
+
+    def __init__(self, operators: Operators, nodes: Nodes, forward: Sequence[Node]) -> None:
+        super().__init__()
+        self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
+        self.recomputed: dict[Value, Recomputation] = {}
+        #: The tensors whose versions each recomputation checks.
+        self.arguments: dict[Recomputation, list[Tensor]] = {}
+        #: Nodes for the end of the forward.
+        self.hoisted: list[Node] = []
+        #: The real tensors over the forward's memory that the latest formula used.
+        self.used: list[Tensor] = []
+        #: Why no checkpoint may recompute, if none may.
+        self.objection = ""
+        self._nodes = nodes
+        self._older = {*self.memory.inputs, *(r for node in forward for r in node.results)}
+        self._histories: dict[Value, Edge | None] = {}
+        self._overwritten: list[tuple[Tensor, Tensor, Any]] | None = None
+        self._sources: dict[private.Checkpoint, Source | None] = {}
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self.tape.live and not self.tape.busy:
+            with recording.unseen_by_function_modes(), self.tape.working():
+                if self._overwritten is None:
+                    self._note(leaves((args, tuple((kwargs or {}).values()))))
+                else:
+                    self._back_up(recording.written_arguments(func, args, kwargs or {}))
+        return self.operators.__torch_dispatch__(func, types, args, kwargs)
+
+    def record(
+        self,
+        compute: Callable[..., Sequence[Any]],
+        slots: Sequence[Type | None],
+        differentiable: bool = False,
+    ) -> Formula:
+        """The formula of `compute`, given a gradient of each type."""
+        grads = [slot and _zeros(slot) for slot in slots]
+        taken = tuple(
+            slot and self.memory.bind(grad, self.memory.own(grad, Value(slot)))
+            for slot, grad in zip(slots, grads)
+        )
+        self._histories, self.used = {}, []
+        with self._taping() as nodes:
+            with torch.set_grad_enabled(differentiable), self:
+                returned = compute(*grads)
+            self._note(returned)
+            results = tuple(map(self._value_of, returned))
+        self.hoisted += hoisting.hoisted(nodes, [*filter(None, taken)], self.recomputed)
+        return Formula(taken, _without_checks(nodes), results, self._histories)
+
+    @contextlib.contextmanager
+    def watching(self, checkpoints: dict[private.Checkpoint, Source | None]) -> Iterator[None]:
+        """Within it, checkpoints record what they recompute; after it, generators are put back."""
+        self._sources = checkpoints
+        generators = [torch.default_generator, *self.operators.generators]
+        with contextlib.ExitStack() as stack:
+            for generator in dict.fromkeys(generators):
+                stack.callback(generator.set_state, generator.get_state())
+            for checkpoint in checkpoints:
+                stack.enter_context(checkpoint.recomputing_within(self._recomputing))
+            yield
+
+    @contextlib.contextmanager
+    def _taping(self) -> Iterator[list[Node]]:
+        """Moves from the tape to this list what is recorded meanwhile."""
+        tape, nodes = self.tape, []
+        start, was_busy, tape.busy = len(tape.nodes), tape.busy, False
+        try:
+            yield nodes
+        finally:
+            tape.busy = was_busy
+            nodes += tape.nodes[start:]
+            del tape.nodes[start:]
+            if tape.refusal:
+                found = tape.refusal
+                raise Unsupported(f"in its backward, {found.reason}", found.source, found.advice)
+
+    @contextlib.contextmanager
+    def _recomputing(self, checkpoint: private.Checkpoint) -> Iterator[None]:
+        source = self._sources[checkpoint]
+        if self.objection or checkpoint.has_own_context:
+            why = self.objection or "the checkpoint has a context of its own"
+            raise Unsupported(f"it uses a checkpoint, and {why}", source)
+        state, stop = checkpoint.generator_state, None
+        with self._taping() as nodes, self._undoing_writes() as overwritten:
+            if state is not None:  # Only the profile hook would see these calls, and it is off.
+                outer = Value(Type.of(state))
+                self.tape.call(get_state, (), [outer])
+                self.tape.call(set_state, [self.memory.value_of(state)], ())
+            try:
+                with Functions(self.operators, follows_numbers=False):
+                    yield
+            except Exception as error:  # A checkpoint stops this way once it has all that it needs.
+                stop = error
+            if state is not None:
+                self.tape.call(set_state, [outer], ())
+        try:
+            self.hoisted += hoisting.hoisted_from_recomputation(nodes, self.recomputed)
+        except Unsupported as error:
+            raise Unsupported(error.refusal.reason, source, error.refusal.advice) from None
+        draws = state is None and any(node.draws for node in nodes)
+        block = Recomputation(_without_checks(nodes), draws or bool(overwritten))
+        self.arguments[block] = checkpoint.arguments
+        self.recomputed.update((r, block) for node in nodes for r in node.results if r)
+        if stop:
+            try:
+                raise stop
+            finally:
+                stop = None  # Its traceback holds this frame, and with it real tensors.
+
+    @contextlib.contextmanager
+    def _undoing_writes(self) -> Iterator[list[Any]]:
+        overwritten = self._overwritten = []
+        try:
+            yield overwritten
+        finally:
+            self._overwritten = None
+            with recording.unseen(), torch.no_grad():
+                for tensor, contents, version in reversed(overwritten):
+                    with version:
+                        tensor.copy_(contents)
+
+    def _back_up(self, written: Any) -> None:
+        assert self._overwritten is not None
+        for tensor in leaves(written):
+            if tensor is not None and self.memory.value_of(tensor).root in self._older:
+                with recording.unseen():
+                    contents = tensor.detach().clone()
+                self._overwritten.append((tensor, contents, private.version_restored(tensor)))
+
+    def _note(self, things: Any) -> None:
+        for tensor in things:
+            if isinstance(tensor, Tensor):
+                value = self.memory.value_of(tensor)
+                if value.root in self._older:
+                    self.used.append(tensor)
+                if tensor.requires_grad and self._was_saved(tensor):
+                    self._histories[value] = self._nodes.history(tensor)
+
+    def _was_saved(self, tensor: Tensor) -> bool:
+        """A view that a formula takes under `no_grad` claims to require grad as well."""
+        if tensor.grad_fn is None:
+            return private.base_of(tensor) is None or self._nodes.history(tensor) is not None
+        return not self._nodes.is_newer(tensor)
+
+    def _value_of(self, thing: Any) -> Value | None:
+        return self.memory.value_of(thing) if isinstance(thing, Tensor) else numbers.value_of(thing)
+
+
+def _zeros(type_: Type) -> Any:
+    options: dict[str, Any] = {"dtype": type_.dtype, "device": type_.device}
+    return torch.empty_strided(type_.sizes, type_.strides, **options).zero_()
+
+
+def _without_checks(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    return tuple(replace(node, source=None) for node in nodes if node.op is not prims.check)

@@ -1,0 +1,97 @@
+"""The nodes that autograd made during one call, in the order in which its engine would run them."""
+
+import collections
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.derivative import OUTSIDE, Edge
+
+
+class Nodes:
+    """`order[i]` becomes step `i`, whose gradients go to `edges[i]`.
+
+    `outside` has, by place, the tensors at which gradients leave: inputs, and leaves that the call
+    made and returned. A leaf that it made and dropped takes no gradient.
+    """
+
+    def __init__(self, outside: dict[int, Tensor], outputs: Sequence[Tensor], since: int) -> None:
+        self._leaves = {id(tensor): place for place, tensor in outside.items() if tensor.is_leaf}
+        self._older = {
+            (tensor.grad_fn, tensor.output_nr): place
+            for place, tensor in outside.items()
+            if not tensor.is_leaf
+        }
+        self._made = range(since, private.next_sequence_number())
+        self.order = self._sorted([output.grad_fn for output in outputs])
+        self._index = {node: index for index, node in enumerate(self.order)}
+        self.edges = [
+            tuple(self._edge(*following) for following in node.next_functions)
+            for node in self.order
+        ]
+
+    def history(self, tensor: Tensor) -> Edge | None:
+        """Where the gradient of a tensor that requires one goes."""
+        if tensor.grad_fn is None:
+            return self._leaf(tensor)
+        return self._edge(tensor.grad_fn, tensor.output_nr)
+
+    def is_newer(self, tensor: Tensor) -> bool:
+        """Whether its history was made after the call."""
+        node = tensor.grad_fn
+        if node is None or (node, tensor.output_nr) in self._older:
+            return False
+        return private.sequence_number(node) >= self._made.stop
+
+    def _leaf(self, tensor: Tensor) -> Edge | None:
+        place = self._leaves.get(id(tensor))
+        return None if place is None else Edge(OUTSIDE, place)
+
+    def _edge(self, node: Any, slot: int) -> Edge | None:
+        if node is None:
+            return None
+        if private.is_accumulator(node):
+            return self._leaf(node.variable)
+        if (node, slot) in self._older:
+            return Edge(OUTSIDE, self._older[node, slot])
+        if node not in self._index:
+            raise Unsupported("its backward keeps a tensor with a history that no result has")
+        return Edge(self._index[node], slot)
+
+    def _children(self, node: Any) -> list[Any]:
+        return [
+            child
+            for child, slot in node.next_functions
+            if child and not private.is_accumulator(child) and (child, slot) not in self._older
+        ]
+
+    def _sorted(self, roots: list[Any]) -> list[Any]:
+        """A view's node is renewed on demand, so sequence numbers alone give no valid order."""
+        children: dict[Any, list[Any]] = {}
+        pending = list(roots)
+        while pending:
+            node = pending.pop()
+            if private.sequence_number(node) not in self._made:
+                raise Unsupported(
+                    "gradients would flow to a tensor that is not one of its inputs",
+                    advice="Pass that tensor as an argument.",
+                )
+            if node not in children:
+                children[node] = self._children(node)
+                pending += children[node]
+        parents = collections.Counter(child for each in children.values() for child in each)
+        ranked = sorted(children, key=private.sequence_number, reverse=True)
+        rank = {node: position for position, node in enumerate(ranked)}
+        ready = [rank[node] for node in ranked if not parents[node]]
+        order = []
+        while ready:
+            order.append(ranked[heapq.heappop(ready)])
+            for child in children[order[-1]]:
+                parents[child] -= 1
+                if not parents[child]:
+                    heapq.heappush(ready, rank[child])
+        return order

@@ -1,0 +1,234 @@
+"""Makes a step of each node that a backward could reach."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.derivative import OUTSIDE, Custom, Edge, Formula, Recomputation, Step
+from ostinato.ir.graph import Type, Value, leaves
+from ostinato.ir.sizes import is_dense
+from ostinato.record.backward.applications import Applications
+from ostinato.record.backward.attributes import Attributes
+from ostinato.record.backward.formulas import Formulas, as_a_backward
+from ostinato.record.backward.hoisting import free_roots
+from ostinato.record.backward.nodes import Nodes
+from ostinato.record.backward.places import Places
+
+# A node with several slots gets a formula for each result's share of them, up to this many.
+_MAX_SHARES = 4
+# The errors that every backward of every such call would raise.
+_CERTAIN_FAILURES = ("through the graph a second time", "modified by an inplace operation")
+
+Slots = frozenset[int]
+
+
+class Steps:
+    def __init__(
+        self, nodes: Nodes, formulas: Formulas, places: Places, applications: Applications
+    ) -> None:
+        self._nodes, self._formulas, self._places = nodes, formulas, places
+        self._applications = applications
+        self._steps = [
+            Step(node.name(), _slots_of(node), edges)
+            for node, edges in zip(nodes.order, nodes.edges)
+        ]
+        #: For each step and slot, a bit for each output whose gradient arrives there.
+        self._senders: dict[int, dict[int, int]] = collections.defaultdict(dict)
+
+    def make(self, entries: dict[int, Edge]) -> tuple[Step, ...]:
+        for place, edge in entries.items():
+            self._send(edge, 1 << place, self._places.value(place).type)
+        with self._formulas.watching(self._applications.checkpoints):
+            as_a_backward(self._first_pass)
+            usual = [(i, frozenset(self._senders[i])) for i in self._with_formulas()]
+            as_a_backward(functools.partial(self._record_each, usual, True))
+            for batch in itertools.zip_longest(*self._other_shares()):
+                for differentiable in (False, True):
+                    shares = [*filter(None, batch)]
+                    as_a_backward(functools.partial(self._record_each, shares, differentiable))
+        if any(edge.step not in self._senders for edge in self._histories()):
+            raise Unsupported("its backward keeps a tensor whose own history is used up")
+        return self._past_failures()
+
+    def _first_pass(self) -> None:
+        for index, node in enumerate(self._nodes.order):
+            if index not in self._senders:
+                continue
+            senders = functools.reduce(int.__or__, self._senders[index].values())
+            try:
+                if private.function_of(node):
+                    self._record_custom(index)
+                else:
+                    self._record(index, frozenset(self._senders[index]), False)
+            except RuntimeError as error:
+                if not any(words in str(error) for words in _CERTAIN_FAILURES):
+                    raise _failed(node, error) from None
+                self._steps[index] = replace(self._steps[index], failure=str(error))
+                continue
+            step = self._steps[index]
+            results = itertools.repeat(None) if step.custom else step.formulas[0].results
+            for edge, result in zip(step.edges, results):
+                self._send(edge, senders, result and result.type)
+
+    def _send(self, edge: Edge | None, senders: int, type_: Type | None) -> None:
+        """A slot takes the layout of the first gradient that reaches it, to spare a copy."""
+        if edge is None or edge.step == OUTSIDE:
+            return
+        if type_ and type_.opaque:
+            raise Unsupported("a sparse or nested gradient flows between two of its operators")
+        known, step = self._senders[edge.step], self._steps[edge.step]
+        if edge.slot not in known and type_ and is_dense(type_.sizes, type_.strides):
+            slots = list(step.slots)
+            slots[edge.slot] = replace(slots[edge.slot], strides=type_.strides)
+            self._steps[edge.step] = replace(step, slots=tuple(slots))
+        known[edge.slot] = known.get(edge.slot, 0) | senders
+
+    def _with_formulas(self) -> list[int]:
+        return [i for i, step in enumerate(self._steps) if step.formulas and not step.custom]
+
+    def _histories(self) -> set[Edge]:
+        return {
+            edge
+            for step in self._steps
+            for formula in (*step.formulas, *step.differentiable)
+            for edge in formula.histories.values()
+            if edge and edge.step != OUTSIDE
+        }
+
+    def _other_shares(self) -> list[list[tuple[int, Slots]]]:
+        """Zeros are not always as good as nothing: `eigh` would divide them by zero."""
+        saved, found = self._histories(), []
+        for index in self._with_formulas():
+            senders, count = self._senders[index], len(self._steps[index].slots)
+            if count == 1:
+                continue
+            bits = range(max(senders.values()).bit_length())
+            shares = {frozenset(s for s in senders if senders[s] >> bit & 1) for bit in bits}
+            shares -= {frozenset(), frozenset(senders)}
+            shares = shares if len(shares) <= _MAX_SHARES else set()
+            if later := {slot for slot in range(count) if (index, slot) in saved} - set(senders):
+                shares.add(frozenset(later.union(senders)))
+            found.append([(index, share) for share in sorted(shares, key=sorted)])
+        return found
+
+    def _record_each(self, shares: Sequence[tuple[int, Slots]], differentiable: bool) -> None:
+        for index, slots in shares:
+            try:
+                self._record(index, slots, differentiable)
+            except RuntimeError as error:
+                raise _failed(self._nodes.order[index], error) from None
+
+    def _record(self, index: int, present: Slots, differentiable: bool) -> None:
+        node, step = self._nodes.order[index], self._steps[index]
+        slots = [type_ if slot in present else None for slot, type_ in enumerate(step.slots)]
+
+        def compute(*grads: Tensor | None) -> list[Tensor | None]:
+            returned = leaves(node(*grads))
+            return [self._fitted(grad, edge) for grad, edge in zip(returned, step.edges)]
+
+        formula = self._formulas.record(compute, slots, differentiable)
+        if differentiable:
+            step = replace(step, differentiable=(*step.differentiable, formula))
+        else:
+            formula = replace(formula, histories={})
+            step = replace(step, formulas=(*step.formulas, formula))
+        saved = private.saved_by(node)
+        saves = step.saves or bool(saved or self._formulas.used) or private.wraps_another(node)
+        self._steps[index] = self._noting(replace(step, saves=saves), formula, saved)
+        self._watch(index, self._formulas.used)
+
+    def _fitted(self, grad: Tensor | None, edge: Edge | None) -> Tensor | None:
+        """What the engine does with a gradient before it passes it on."""
+        if grad is None or edge is None:
+            return None
+        if edge.step == OUTSIDE:
+            target = self._places.value(edge.slot).type
+        else:
+            target = self._steps[edge.step].slots[edge.slot]
+        if grad.shape != target.sizes:
+            grad = grad.sum_to_size(target.sizes)
+        return grad.to(target.device, target.dtype)
+
+    def _record_custom(self, index: int) -> None:
+        node, applications = self._nodes.order[index], self._applications
+        function, number = private.function_of(node), private.sequence_number(node)
+        types, source = applications.applied.get(number, ((), None))
+        if not types or getattr(function, "clear_saved_tensors_on_access", False):
+            raise Unsupported(f"the backward of {function.__name__} cannot be kept", source)
+        attributes = Attributes(node, applications.keep, source)
+        formula = self._formulas.record(lambda: [*node.saved_tensors, *attributes.parts], ())
+        blanks = (None,) * len(types) if number in applications.unmaterialised else types
+        saved = len(formula.results) - len(attributes.parts)
+        custom = Custom(function, tuple(node.needs_input_grad), blanks, saved, attributes.make)
+        edges = iter(
+            edge for edge, (to, _) in zip(self._nodes.edges[index], node.next_functions) if to
+        )
+        by_argument = tuple(next(edges) if needs else None for needs in custom.needs_input_grad)
+        step = replace(self._steps[index], edges=by_argument, formulas=(formula,), custom=custom)
+        self._steps[index] = self._noting(
+            replace(step, saves=True), formula, private.saved_by(node)
+        )
+
+    def _noting(self, step: Step, formula: Formula, saved: Sequence[Tensor | None]) -> Step:
+        """The step, with what one of its formulas reads and what it saved."""
+        recomputed, places = self._formulas.recomputed, self._places
+        pending = free_roots(formula.nodes, formula.results).difference(formula.grads)
+        roots: set[Value] = set()
+        blocks: set[Recomputation] = set()
+        while pending:
+            root = pending.pop()
+            if root not in recomputed:
+                roots.add(root)
+            elif recomputed[root] not in blocks:
+                blocks.add(recomputed[root])
+                pending |= free_roots(recomputed[root].nodes)
+        for nodes in (formula.nodes, *(block.nodes for block in blocks)):
+            places.note_whole(operand for node in nodes for operand in node.operands)
+        places.note_whole(formula.results)
+        tensors = [*saved, *(t for block in blocks for t in self._formulas.arguments[block])]
+        return replace(
+            step,
+            reads=step.reads.union(places.keep(roots)),
+            watches=step.watches.union(places.versioned_with(tensors)),
+            recomputations=step.recomputations | blocks,
+        )
+
+    def _watch(self, index: int, tensors: Sequence[Tensor]) -> None:
+        step = self._steps[index]
+        watches = step.watches.union(self._places.versioned_with(tensors))
+        self._steps[index] = replace(step, watches=watches)
+
+    def _past_failures(self) -> tuple[Step, ...]:
+        """A failing step leads straight to the tensors below it: no step between can matter."""
+        steps = self._steps
+        if not any(step.failure for step in steps):
+            return tuple(steps)
+        below = [0] * len(steps)
+        for index in reversed(range(len(steps))):
+            for edge in filter(None, steps[index].edges):
+                below[index] |= 1 << edge.slot if edge.step == OUTSIDE else below[edge.step]
+            if steps[index].failure:
+                places = (p for p in range(below[index].bit_length()) if below[index] >> p & 1)
+                steps[index] = replace(steps[index], edges=tuple(Edge(OUTSIDE, p) for p in places))
+        return tuple(steps)
+
+
+def _slots_of(node: Any) -> tuple[Type, ...]:
+    slots = private.slots_of(node)
+    if slots is None:
+        raise Unsupported("gradients flow through a nested tensor")
+    return tuple(Type.contiguous(*slot) for slot in slots)
+
+
+def _failed(node: Any, error: Exception) -> Unsupported:
+    return Unsupported(
+        f"its results require grad, and {node.name()} fails: {str(error).splitlines()[0]}",
+        advice="If you need no gradients, call it under torch.no_grad().",
+    )

@@ -1,0 +1,85 @@
+"""A compiled forward whose outputs have history, and whose backward is compiled when first run."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ostinato._torch import autograd as private
+from ostinato.ir.derivative import OUTSIDE, Derivative, Edge
+from ostinato.replay.autograd.custom import CustomStage
+from ostinato.replay.autograd.segments import Segment, partition
+from ostinato.replay.autograd.stages import Compile, Runnable, Stage, Wiring
+from ostinato.replay.compiler import compile_graph
+
+__all__ = ["Bridge", "bridge"]
+
+
+class Bridge:
+    """From a graph's inputs to its outputs. It raises `Exit`, with nothing changed, as `forward` does."""
+
+    def __init__(self, derivative: Derivative, compile: Compile, bumps: Iterable[int]) -> None:
+        segments = partition(derivative)
+        wiring, size = _wire(derivative, segments)
+        self.derivative = derivative
+        self.forward = compile(derivative.forward)
+        self._stages = [
+            (CustomStage if derivative.steps[each.steps[0]].custom else Stage)(
+                derivative, each, wiring, compile
+            )
+            for each in segments
+        ]
+        first = len(derivative.forward.inputs)
+        self._returned = slice(first, first + derivative.returned)
+        self._room = (None,) * (size - wiring.none)
+        self._bumps = tuple(bumps)
+
+    @property
+    def backwards(self) -> list[Runnable]:
+        """The backward programs that have been compiled so far."""
+        return [program for stage in self._stages for program in stage.programs]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        if not torch.is_grad_enabled():  # The function turned grad on for itself.
+            with torch.inference_mode(False), torch.enable_grad():
+                return self(*inputs)
+        values = [*inputs, *self.forward(*inputs), *self._room]
+        if self._bumps:
+            torch.autograd.graph.increment_version([inputs[index] for index in self._bumps])
+        for place in self.derivative.leaves:
+            if not values[place].requires_grad:
+                values[place].requires_grad_()
+        for stage in self._stages:
+            stage.attach(values)
+        for place, base, type_, offset, origin in self.derivative.aliases:
+            start = values[base].storage_offset() + offset
+            values[place] = values[base].as_strided(type_.sizes, type_.strides, start)
+            if origin != private.ORDINARY_VIEW:
+                private.set_view_origin(values[place], origin)
+        return values[self._returned]
+
+
+def bridge(
+    derivative: Derivative, compile: Compile = compile_graph, bumps: Iterable[int] = ()
+) -> Bridge:
+    """`bumps` are the inputs whose versions each call moves, before any is noted for backward.
+
+    Raises `Unsupported`, as `compile` may.
+    """
+    return Bridge(derivative, compile, bumps)
+
+
+def _wire(derivative: Derivative, segments: Sequence[Segment]) -> tuple[Wiring, int]:
+    none = len(derivative.forward.inputs) + len(derivative.forward.outputs)
+    carriers = {Edge(OUTSIDE, place): place for place in range(none)}
+    carriers.update((edge, place) for place, edge in derivative.entries.items())
+    size, tokens = none + 1, {}
+    for edge in (edge for segment in segments for edge in segment.entries):
+        if edge not in carriers:
+            carriers[edge], size = size, size + 1
+    inner = {edge.step for each in segments for edge in each.histories if edge not in carriers}
+    for segment in segments:
+        if not inner.isdisjoint(segment.steps):
+            tokens.update(dict.fromkeys(segment.steps, size))
+            size += 1
+    return Wiring(none, carriers, tokens), size

@@ -1,0 +1,256 @@
+"""A segment at run time: how it joins autograd's graph, and how its backward runs."""
+
+import functools
+import logging
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato.diagnostics import EagerWarning
+from ostinato.ir.derivative import OUTSIDE, Derivative, Edge, flow, leading_to, reached
+from ostinato.ir.graph import Graph, Type
+from ostinato.ir.prims import Exit
+from ostinato.passes.absent import join
+from ostinato.replay.autograd import stepwise
+from ostinato.replay.autograd.pending import USED_UP, Replay, Saved, require_unchanged, waiting_at
+from ostinato.replay.autograd.segments import Segment
+
+#: A stage compiles its backward for this many sets and layouts of gradients; others run stepwise.
+MAX_VARIANTS = 32
+
+Runnable = Callable[..., list[Any]]
+Compile = Callable[[Graph], Runnable]
+Arrivals = list[tuple[Edge, Tensor]]
+
+_log = logging.getLogger("ostinato")
+_apply = private.quick_apply(Replay)
+
+
+@dataclass(frozen=True, slots=True)
+class Wiring:
+    """Where, in the list of a call's values, the stages find each other's tensors.
+
+    The list has the forward's places, then one None, then what the stages add.
+    """
+
+    none: int
+    #: For each edge that enters or leaves a segment, a tensor with that history.
+    carriers: dict[Edge, int]
+    #: For each step whose segment has one, a tensor that leads to the segment's node and no more.
+    tokens: dict[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    """What a backward does, given where gradients arrive and which exits it wants."""
+
+    steps: list[int]
+    wanted: list[Edge]
+    #: A bit for each step that it uses up, and the held tensors that it checks and then frees.
+    uses: int
+    watched: list[int]
+    frees: list[int]
+    failure: str | None
+
+
+class Stage:
+    def __init__(
+        self, derivative: Derivative, segment: Segment, wiring: Wiring, compile: Compile
+    ) -> None:
+        self.derivative, self.segment, self._wiring = derivative, segment, wiring
+        self._compile = compile
+        self._routes: dict[Any, _Route] = {}
+        self._variants: dict[Any, Callable[[Sequence[Tensor], list[Any]], list[Any]] | None] = {}
+        #: The backwards compiled so far, for reports.
+        self.programs: list[Runnable] = []
+        self._plan_outputs()
+        self._plan_holding()
+
+    def _plan_outputs(self) -> None:
+        segment, wiring, steps = self.segment, self._wiring, self.derivative.steps
+        sources = [wiring.carriers[edge] if edge else wiring.none for edge in segment.exits]
+        self._sources = _picker(sources)
+        #: Gradients that go nowhere still need a node, and a node needs an input that needs them.
+        self._drain = () if any(segment.exits) else (_blank(Type(torch.float32)).requires_grad_(),)
+        types = {wiring.carriers[e]: steps[e.step].slots[e.slot] for e in segment.entries}
+        if segment.steps[0] in wiring.tokens:
+            types[wiring.tokens[segment.steps[0]]] = Type(torch.float32)
+        self._own = list(types)
+        self._outputs = _picker(self._own)
+        self._blanks = [(at, _blank(type_)) for at, type_ in types.items() if at > wiring.none]
+
+    def _plan_holding(self) -> None:
+        """`held` has the watched tensors first. Outputs are held detached, to make no cycle."""
+        derivative, steps = self.derivative, [self.derivative.steps[i] for i in self.segment.steps]
+        watches = sorted(frozenset().union(*(step.watches for step in steps)))
+        reads = sorted(frozenset().union(*(step.reads for step in steps)).difference(watches))
+        anchors = sorted({self._anchor(edge) for edge in self.segment.histories})
+        self._own_anchors = [at for at in anchors if at in self._own]
+        others = [at for at in anchors if at not in self._own]
+        self._index = {place: index for index, place in enumerate([*watches, *reads])}
+        self._anchor_index = {at: len(self._index) + index for index, at in enumerate(others)}
+        self._hold, self._watches = _picker([*self._index, *others]), len(watches)
+        self._save = _picker(self._own_anchors)
+
+        inputs, values = len(derivative.forward.inputs), list(derivative.places.items())
+        self._numbers = {place for value, place in values if value.type.number}
+        # A view that eager saved stays with the old memory if its base is given new `.data`.
+        exposed = {*range(inputs + derivative.returned), *derivative.entries}
+        exposed -= {place for place in derivative.saved_whole if place < inputs} | self._numbers
+        self._detached = [index for place, index in self._index.items() if place in exposed]
+
+    def _anchor(self, edge: Edge) -> int:
+        carriers = self._wiring.carriers
+        return carriers[edge] if edge in carriers else self._wiring.tokens[edge.step]
+
+    # Forward
+
+    def attach(self, values: list[Any]) -> None:
+        _apply((self, values), *self._sources(values), *self._drain)
+
+    def begin(self, ctx: Any, values: list[Any]) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        for at, blank in self._blanks:
+            values[at] = blank.detach()
+        held = list(self._hold(values))
+        for index in self._detached:
+            held[index] = held[index].detach()
+        ctx.stage, ctx.held, ctx.used = self, held, 0
+        ctx.versions = private.versions_of(held[: self._watches])
+        if self._own_anchors:
+            ctx.save_for_backward(*self._save(values))
+        return self._outputs(values)
+
+    # Backward
+
+    def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        arrivals = self.arrivals(ctx, grads)
+        wants = None if private.task_wants_everything() else self._wants(ctx)
+        key = (tuple([edge for edge, _ in arrivals]), wants)
+        route = self._routes.get(key) or self._route(*key)
+        if route.failure or route.uses & ctx.used:
+            raise RuntimeError(route.failure or USED_UP)
+        if ctx.used or private.versions_of(ctx.held[: self._watches]) != ctx.versions:
+            require_unchanged(ctx, route.watched)
+        if not route.steps:
+            results: Sequence[Tensor | None] = [None] * len(self.segment.exits)
+        else:
+            results = self._compiled(ctx, route, key, arrivals) or self._stepwise(
+                ctx, route, arrivals
+            )
+        if route.uses and not private.task_keeps_graph():
+            ctx.used |= route.uses
+            held = ctx.held
+            for index in route.frees:
+                held[index] = None
+        return results
+
+    def arrivals(self, ctx: Any, grads: Sequence[Tensor | None]) -> Arrivals:
+        found = [
+            (edge, grad) for edge, grad in zip(self.segment.entries, grads) if grad is not None
+        ]
+        return found + waiting_at(ctx)
+
+    def _wants(self, ctx: Any) -> tuple[bool, ...]:
+        return tuple(
+            [node is not None and private.task_wants(node) for node, _ in ctx.next_functions]
+        )
+
+    def _route(self, edges: tuple[Edge, ...], wants: tuple[bool, ...] | None) -> _Route:
+        steps, segment = self.derivative.steps, self.segment
+        exits = [edge for edge in segment.exits if edge]
+        wanted = exits if wants is None else [e for e, is_wanted in zip(exits, wants) if is_wanted]
+        visited = reached(steps, segment.steps, (edge.step for edge in edges))
+        needed = leading_to(steps, visited, set(wanted))
+        ran = [steps[index] for index in (visited if wants is None else needed)]
+        saving = {i for i in (visited if wants is None else needed) if steps[i].saves}
+        rest = [steps[index] for index in segment.steps if index not in saving]
+        kept = self._numbers.union(*(step.reads | step.watches for step in rest))
+        frees = [index for place, index in self._index.items() if place not in kept]
+        if not any(step.saves for step in rest):
+            frees += self._anchor_index.values()
+        route = _Route(
+            steps=needed,
+            wanted=wanted,
+            uses=sum(1 << index for index in saving),
+            watched=sorted({self._index[place] for step in ran for place in step.watches}),
+            frees=frees,
+            failure=next((step.failure for step in ran if step.failure), None),
+        )
+        if len(self._routes) < MAX_VARIANTS:
+            self._routes[edges, wants] = route
+        return route
+
+    def _compiled(self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals) -> list[Any] | None:
+        """The gradients for each exit, or None if they have to be computed stepwise."""
+        if torch.is_grad_enabled() or private.operators_are_watched():
+            return None
+        grads = [grad for _, grad in arrivals]
+        if not all(map(private.is_ordinary, grads)):
+            return None
+        key = (key, *[grad.stride() for grad in grads])
+        if key not in self._variants and len(self._variants) < MAX_VARIANTS:
+            self._variants[key] = self._variant(route, arrivals)
+        variant = self._variants.get(key)
+        try:
+            return variant(grads, ctx.held) if variant else None
+        except Exit:
+            return None
+
+    def _variant(self, route: _Route, arrivals: Arrivals) -> Any:
+        types = [(edge, Type.of(grad)) for edge, grad in arrivals]
+        try:
+            backward = join(self.derivative, route.steps, types, route.wanted)
+            program = self._compile(backward.graph)
+        except Exception as error:
+            _log.debug("a backward could not be compiled", exc_info=True)
+            message = f"ostinato runs a backward an operator at a time: {error}"
+            warnings.warn(message, EagerWarning, stacklevel=2)
+            return None
+        self.programs.append(program)
+        operands = _picker([self._index[place] for place in backward.places])
+        sent = {edge: index for index, edge in enumerate(backward.sent)}
+        by_exit = _picker([sent.get(edge, -1) if edge else -1 for edge in self.segment.exits])
+        return lambda grads, held: by_exit([*program(*grads, *operands(held)), None])
+
+    def _stepwise(self, ctx: Any, route: _Route, arrivals: Arrivals) -> list[Tensor | None]:
+        run = self.stepwise(ctx).run
+        left = flow(self.derivative.steps, route.steps, arrivals, run, stepwise.add)
+        return [edge and left.get(edge) for edge in self.segment.exits]
+
+    def stepwise(self, ctx: Any) -> stepwise.Stepwise:
+        held = {place: ctx.held[index] for place, index in self._index.items()}
+        return stepwise.Stepwise(self.derivative, held, functools.partial(self._revive, ctx))
+
+    def _revive(self, ctx: Any, contents: Tensor, edge: Edge | None) -> Tensor:
+        if edge is None:
+            return contents.detach().requires_grad_()
+        at = self._anchor(edge)
+        if at in self._anchor_index:
+            anchor = ctx.held[self._anchor_index[at]]
+        else:
+            anchor = ctx.saved_tensors[self._own_anchors.index(at)]
+        if edge.step == OUTSIDE and anchor.is_set_to(contents):
+            return anchor
+        with torch.enable_grad():
+            return Saved.apply(anchor, contents, None if edge in self._wiring.carriers else edge)
+
+
+def _picker(indices: Iterable[int]) -> Callable[[Sequence[Any]], Any]:
+    """From a list to a sequence of these of its items."""
+    indices = list(indices)
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return (lambda items: (items[indices[0]],)) if indices else (lambda items: ())
+
+
+def _blank(type_: Type) -> Tensor:
+    """A tensor that has the type's sizes and next to no memory."""
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=type_.dtype, device=type_.device).expand(type_.sizes).detach()

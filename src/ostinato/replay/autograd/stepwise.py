@@ -1,0 +1,115 @@
+"""Runs formulas an operator at a time, above autograd, for a backward that cannot be compiled.
+
+That is one with `create_graph=True`, or under a mode, a transform or autocast, or with gradients
+that are no plain tensors. It also lets an operator that failed natively raise its own error.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato._torch.ops import without_autocast
+from ostinato.ir.derivative import Derivative, Edge, Formula, Step
+from ostinato.ir.graph import Node, Type, Value, leaves, substitute
+from ostinato.ir.interpreter import run_node
+from ostinato.ir.prims import Prim
+
+aten = torch.ops.aten
+
+#: Gives a tensor with the contents of the first argument, whose gradient goes to the edge.
+Revive = Callable[[Tensor, Edge | None], Tensor]
+
+
+class Stepwise:
+    """One backward's values. `held` has what the forward kept, by place."""
+
+    def __init__(self, derivative: Derivative, held: Mapping[int, Any], revive: Revive) -> None:
+        self._derivative, self._held, self._revive = derivative, held, revive
+        self._differentiable = torch.is_grad_enabled()
+        self._values: dict[Value, Any] = {}
+
+    def run(self, step: Step, grads: list[Tensor | None]) -> list[Any]:
+        formula = step.formula_for(grads, self._differentiable)
+        return self.evaluate(formula, grads)
+
+    def evaluate(self, formula: Formula, grads: Iterable[Tensor | None] = ()) -> list[Any]:
+        own = {t: _fit(grad, t.type) for t, grad in zip(formula.grads, grads) if t}
+        unrevived = dict(formula.histories)
+
+        def find(value: Value) -> Any:
+            if value in unrevived:
+                own[value] = self._with_history(value, own.get(value), unrevived.pop(value))
+            return own[value] if value in own else self._older(value)
+
+        for node in formula.nodes:
+            _run(node, find, own)
+        return [result and find(result) for result in formula.results]
+
+    def _with_history(self, value: Value, found: Tensor | None, edge: Edge | None) -> Tensor:
+        return self._revive(self._older(value) if found is None else found, edge)
+
+    def _older(self, value: Value) -> Any:
+        """A value of the forward or of a recomputation, without history."""
+        if value in self._values:
+            return self._values[value]
+        if block := self._derivative.recomputed.get(value):
+            with without_autocast():
+                for node in block.nodes:
+                    _run(node, self._older, self._values)
+        elif value.base:
+            self._values[value] = _view(value, self._older)
+        else:
+            found = self._held[self._derivative.places[value]]
+            self._values[value] = found.detach() if isinstance(found, Tensor) else found
+        return self._values[value]
+
+
+def add(first: Tensor, second: Tensor) -> Tensor:
+    return second + first if first.is_sparse else first + second
+
+
+def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> None:
+    if isinstance(node.op, Prim):
+        operands = {operand: find(operand) for operand in node.operands}
+        with torch.no_grad():
+            run_node(node, operands, {})
+        values[node.result] = operands[node.result]
+        return
+    args = substitute(node.args, find)
+    kwargs = {name: substitute(arg, find) for name, arg in node.kwargs.items()}
+    op = node.op
+    if op is aten.view.default or op is private.UNCHECKED_VIEW:
+        op = aten.reshape.default  # A batched gradient need not have the recorded strides.
+    elif op is aten.as_strided.default and node.args[0].base is None and args[3:]:
+        args = (*args[:3], args[0].storage_offset() + node.result.offset)
+    with torch.set_grad_enabled(node.grad):
+        returned = op(*args, **kwargs)
+    values.update((value, found) for value, found in zip(node.results, leaves(returned)) if value)
+
+
+def _view(value: Value, find: Callable[[Value], Any]) -> Tensor:
+    root, type_ = find(value.root), value.type
+    offset = value.offset + sum(find(shift.index) * shift.step for shift in value.shifts)
+    offset += root.storage_offset() * root.itemsize // type_.dtype.itemsize
+    if root.dtype == type_.dtype:
+        view = root.as_strided(type_.sizes, type_.strides, offset)
+    else:
+        view = root.new_empty(0, dtype=type_.dtype)
+        view.set_(root.untyped_storage(), offset, type_.sizes, type_.strides)
+    view = view.conj() if type_.conj else view
+    return private.negated(view) if type_.neg else view
+
+
+def _fit(grad: Tensor | None, type_: Type) -> Tensor:
+    """A formula was recorded for one layout, and may count on it."""
+    if grad is None:
+        options: dict[str, Any] = {"dtype": type_.dtype, "device": type_.device}
+        return torch.empty_strided(type_.sizes, type_.strides, **options).zero_()
+    grad = grad.to_dense().to(type_.dtype)
+    if grad.stride() == type_.strides:
+        return grad
+    order = sorted(range(grad.dim()), key=lambda dim: -type_.strides[dim])
+    return grad.permute(order).contiguous().permute([order.index(d) for d in range(grad.dim())])
