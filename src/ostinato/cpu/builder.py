@@ -231,6 +231,12 @@ class Builder:
         variable.value = initial
         return variable
 
+    def lasting(self, initial: int) -> Variable:
+        """An i64 variable that is set only when the function starts, wherever it is made."""
+        variable = Variable(self._allocate(i64, i64.llvm), i64)
+        self._frame.store(literal(initial, i64), variable.slot.ir)
+        return variable
+
     def stack(self, element: Type, count: int = 1) -> Value:
         """Uninitialised memory for the rest of the call, aligned to a cache line."""
         stored = i8.vector(element.lanes) if element.bits == 1 else element

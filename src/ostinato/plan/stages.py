@@ -17,8 +17,9 @@ _WEIGHTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 16),
     **dict.fromkeys(("sin", "cos", "pow", "atan2", "floordiv", "mod"), 32),
-    "philox": 48,
-    "philox_normal": 128,
+    # Too heavy for a product's tiles, which would not read them in a row; light enough to inline.
+    "philox": 66,
+    "philox_normal": 80,
 }
 
 

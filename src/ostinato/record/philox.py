@@ -19,6 +19,7 @@ from ostinato._torch.transforms import untransformed
 from ostinato.diagnostics import Source
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.philox_words import BLOCK
+from ostinato.record.kinds import Transparent
 from ostinato.record.philox_rules import RULES
 from ostinato.record.sources import user_line
 
@@ -30,18 +31,18 @@ strays: ContextVar[dict[tuple[str, Source | None], None] | None] = ContextVar(
 )
 
 
-class Functional:
+class Functional(Transparent):
     """`fn` with the seed and the base offset as first arguments, and the new offset as a result."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
+        self.__wrapped__ = fn
 
     def __call__(
         self, seed: Tensor, offset: Tensor, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, Tensor]:
         draws = _Draws(seed, offset)
         with draws, draws.watching_generator():
-            result = self.fn(*args, **kwargs)
+            result = self.__wrapped__(*args, **kwargs)
         with private.unseen_by_function_modes(), untransformed():
             return result, (draws.offset + (BLOCK - 1)) & -BLOCK
 
@@ -84,8 +85,7 @@ class _Draws(private.DispatchMode):
                 return found
         found = self._run(func, args, kwargs)
         noted = strays.get()
-        # Fused attention is tagged as a draw even when it has no dropout; it takes no generator.
-        if noted is not None and (func in RULES or "generator" in private.argument_names(func)):
+        if noted is not None and _surely_draws(func):
             why = "follows a use of the generator's state" if self._stands_aside else "has no rule"
             noted[f"this call of {func.overloadpacket} {why}", user_line()] = None
         return found
@@ -124,3 +124,8 @@ class _Draws(private.DispatchMode):
             sys.setprofile(chained)
             if earlier is not chained and hasattr(earlier, "enable"):
                 earlier.enable()
+
+
+def _surely_draws(func: OpOverload) -> bool:
+    """Fused attention is tagged as a draw even when it has no dropout; it takes no generator."""
+    return "generator" in (*private.argument_names(func), *func.overloadpacket.overloads())

@@ -84,7 +84,8 @@ class Scope:
             case "convert":
                 found = vmath.convert(args[0], element)
             case "philox" | "philox_normal":
-                run = self.count if self.flow.counts_up(op.args[2], self.vector) else 0
+                innermost = self.vector == next(reversed(self.position), None)
+                run = self.count * (innermost and self.flow.counts_up(op.args[2], self.vector))
                 found = philox.emit(op.name, element, *args, run=run)
             case _:
                 found = vmath.emit(PRIMS[op.name], *args, exact=op.detail)

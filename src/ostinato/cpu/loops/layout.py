@@ -150,8 +150,10 @@ def _cost(flow: Dataflow, layout: Layout) -> float:
 
 
 def _vector_cost(flow: Dataflow, op: Op, layout: Layout) -> float:
-    if op.name in philox.NAMES and not flow.counts_up(op.args[2], layout.vector):
-        return philox.SCATTERED_COST * weight_of(op.name)
+    if op.name in philox.NAMES:
+        innermost = layout.vector == (*layout.kept, *layout.reduced)[-1]
+        in_a_row = innermost and flow.counts_up(op.args[2], layout.vector)
+        return weight_of(op.name) * (1 if in_a_row else philox.SCATTERED_COST)
     if not isinstance(op.detail, Access):
         return weight_of(op.name)
     assert layout.vector is not None
