@@ -13,6 +13,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
 from ostinato.record import numbers
 from ostinato.record.memory import Memory
+from ostinato.record.rules import Expander
 from ostinato.record.symbolic import SYMBOLS, number_in
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ class Operators(private.DispatchMode):
         #: Inputs whose place in their storage the program depends on.
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
+        self._rules = Expander(self.tape, self)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -55,6 +57,8 @@ class Operators(private.DispatchMode):
                 raise
             finally:
                 tape.busy = False
+            if tape.open and self._rules.covers(func):
+                return self._rules.expand(func, args, kwargs, returned)
             if tape.open:
                 with tape.working():
                     self._record(func, args, kwargs, operands, returned)

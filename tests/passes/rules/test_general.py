@@ -1,5 +1,7 @@
 """Each general rule against its operator, through the reference interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import rule_examples as examples
 import torch
@@ -8,7 +10,7 @@ from optimised import calls
 from rule_examples import edges, with_gradient
 
 from ostinato._torch.schemas import functional_variant
-from ostinato.ir.graph import leaves
+from ostinato.ir.graph import Type, Value, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
 from ostinato.passes.rules import GENERAL
@@ -94,6 +96,47 @@ def test_operators_on_fresh_and_on_special_values(example, dtype):
         special = [with_special_values(fresh[0], seed), *fresh[1:]]
         for found, expected in both(function, first, special):
             assert_agree(found, expected)
+
+
+def with_run_time_numbers(graph):
+    """The graph with an input for each float in a call, as `jit` makes of numbers that change."""
+    numbers = {}
+
+    def lifted(arg):
+        if type(arg) is not float:
+            return arg
+        value = Value(Type.of(arg))
+        numbers[value] = arg
+        return value
+
+    nodes = [
+        replace(
+            node,
+            args=tuple(map(lifted, node.args)),
+            kwargs={name: lifted(arg) for name, arg in node.kwargs.items()},
+        )
+        if hasattr(node.op, "overloadpacket")
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, inputs=(*graph.inputs, *numbers), nodes=tuple(nodes)), numbers.values()
+
+
+@pytest.mark.parametrize(
+    ("example", "dtype"),
+    [case for case in SHAPED if case.values[1] == torch.float32]
+    + cases({k: (with_gradient(f), (9,)) for k, f in examples.UNARY.items()}, [torch.float32]),
+)
+def test_numbers_that_are_known_only_at_run_time(example, dtype):
+    function, *sizes = example
+    graph, numbers = with_run_time_numbers(capture(function, *arguments(sizes, dtype, 0)))
+    if numbers:
+        found, expected = (
+            interpret(form, [*arguments(sizes, dtype, 0), *numbers])
+            for form in (optimise(graph), graph)
+        )
+        for pair in zip(found, expected, strict=True):
+            assert_agree(*pair)
 
 
 def test_every_rule_has_an_example():
