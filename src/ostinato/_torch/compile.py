@@ -1,0 +1,63 @@
+"""Private names for serving `torch.compile`: AOTAutograd and what its graphs hold."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from ostinato.diagnostics import Source
+
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
+
+
+def through_aot_autograd(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    compile_one: Callable[[fx.GraphModule], Callable[[list[Any]], Any]],
+) -> Callable[..., Any]:
+    """Dynamo's graph, with `compile_one` applied to its forward and its backward in ATen.
+
+    What that gives is called with one list of all the arguments.
+    """
+
+    def compiler(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
+        compiled: Any = compile_one(aten_module)
+        compiled._boxed_call = True
+        return compiled
+
+    return aot_autograd(
+        fw_compiler=compiler,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, examples)
+
+
+def outside_first_call_check() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd makes a graph's first call under a dispatch mode, which is not the user's."""
+    mode = _get_current_dispatch_mode()
+    is_check = type(mode).__name__ == "_AnalyzeCustomOpInputOutputMode"
+    return _pop_mode_temporarily() if is_check else contextlib.nullcontext()
+
+
+def traced_name() -> str:
+    """The function whose graph Dynamo is handing over."""
+    context = torch._guards.TracingContext.try_get()
+    codes = context.traced_code if context else ()
+    name = codes[0].co_name if codes else "forward"
+    return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", name)
+
+
+def is_higher_order(target: object) -> bool:
+    """Whether it takes graphs or operators as arguments, as `torch.cond` does."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def stack_of(node: fx.Node) -> list[Source]:
+    """The lines that Dynamo was tracing when it met this node, innermost last."""
+    return [Source(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]

@@ -1,0 +1,55 @@
+"""`torch.compile(model, backend="ostinato")`: AOTAutograd's graphs as native programs."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ostinato._torch.compile import through_aot_autograd, traced_name
+from ostinato.backend.graphs import CompiledGraph
+from ostinato.backend.recording import Run
+from ostinato.replay.philox import Stream, functional, stream_for
+
+__all__ = ["compile_fx"]
+
+
+def compile_fx(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The entry point that `torch.compile` finds under the name "ostinato"."""
+    options = options or {}
+    if mode is not None:
+        raise ValueError(f"the ostinato backend has no modes, so leave out mode={mode!r}")
+    if unknown := [name for name in options if name != "rng"]:
+        raise ValueError(f"the ostinato backend has no option {unknown[0]!r}, only 'rng'")
+    stream = stream_for(options.get("rng"))
+    compile_one = functools.partial(_compile, stream=stream, name=traced_name())
+    return through_aot_autograd(module, examples, compile_one)
+
+
+def _compile(
+    module: fx.GraphModule, stream: Stream | None, name: str
+) -> Callable[[list[Any]], Any]:
+    seeded = torch.Tag.nondeterministic_seeded
+    draws = any(seeded in getattr(node.target, "tags", ()) for node in module.graph.nodes)
+    if stream is None or not draws:
+        return CompiledGraph(module, lambda run, args: run(*args), name)
+    graph = CompiledGraph(module, _drawing_from_philox, name)
+
+    def call(seed: Tensor, offset: Tensor, args: list[Any]) -> tuple[list[Any], Tensor]:
+        *results, offset = graph([seed, offset, *args])
+        return results, offset
+
+    return functools.partial(stream.run, call)
+
+
+def _drawing_from_philox(run: Run, args: Sequence[Any]) -> list[Any]:
+    """The seed and the offset come first among the arguments, and the new offset comes last."""
+    results, offset = functional(run)(*args)
+    return [*results, offset]

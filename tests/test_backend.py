@@ -1,0 +1,182 @@
+"""`torch.compile(..., backend="ostinato")` against eager."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
+
+import ostinato
+from ostinato import backend
+from ostinato.backend import graphs
+from ostinato.diagnostics import EagerWarning
+
+pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Each graph that the backend is given, in order."""
+    made = []
+
+    def noting(*args):
+        made.append(graphs.CompiledGraph(*args))
+        return made[-1]
+
+    monkeypatch.setattr(backend, "CompiledGraph", noting)
+    # Dynamo turns this off for the whole process.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    yield made
+    torch.compiler.reset()
+
+
+def jit(fn, **options):
+    return torch.compile(fn, backend="ostinato", **options)
+
+
+@pytest.mark.slow
+def test_it_needs_no_import():
+    program = (
+        "import sys, torch\n"
+        "f = torch.compile(lambda x: x * 2, backend='ostinato')\n"
+        "assert f(torch.ones(1)) == f(torch.ones(1)) == 2 and 'ostinato.backend' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_training_replays_forward_and_backward_with_eagers_draws(compiled):
+    ours = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2))
+    theirs, found = copy.deepcopy(ours), []
+    for model, forward in ((ours, jit(ours, fullgraph=True)), (theirs, theirs)):
+        torch.manual_seed(0)
+        losses = [forward(torch.randn(6, 4)).square().mean() for _ in range(3)]
+        for loss in losses:  # Each call keeps its own activations.
+            loss.backward()
+        grads = [p.grad for p in model.parameters()]
+        found.append((losses, grads, model.state_dict(), torch.get_rng_state()))
+    assert_close(*found)
+    assert [(graph.replays, len(graph.programs)) for graph in compiled] == [(2, 1), (2, 1)]
+
+
+def test_dynamic_sizes_get_a_program_once_they_recur(compiled):
+    def fn(x):
+        return (x.reshape(-1) * x.shape[0]).sin().sum() / x.numel()
+
+    f = jit(fn, dynamic=True, fullgraph=True)
+    for rows in (2, 3, 4, 3, 2, 3):
+        x = torch.randn(rows, 5, requires_grad=True)
+        assert_close(*((y, torch.autograd.grad(y, x)) for y in (f(x), fn(x))))
+    assert [(graph.replays, len(graph.programs)) for graph in compiled] == [(2, 2), (2, 2)]
+
+
+def test_sizes_beyond_the_limit_run_eagerly_and_say_so(compiled, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_PROGRAMS", 1)
+    f = jit(lambda x: x + 1, dynamic=True)
+    f(torch.ones(2))
+    with pytest.warns(EagerWarning, match="already has programs for 1 other"):
+        assert_close(f(torch.ones(3)), torch.full((3,), 2.0))
+
+
+def test_python_effects_happen_at_every_call(compiled, capsys):
+    def fn(x):
+        y = x * 2
+        print("half way")
+        return y + 1
+
+    f = jit(fn)
+    assert [f(torch.tensor(n)).item() for n in range(3)] == [1, 3, 5]
+    assert capsys.readouterr().out == "half way\n" * 3
+    assert [graph.replays for graph in compiled] == [2, 2]
+
+
+def test_one_tensor_as_two_gradients_does_not_tie_them(compiled):
+    f = jit(lambda x: (x.sin(), x.cos()))
+    x, g, h = torch.randn(3, requires_grad=True), torch.randn(3), torch.randn(3)
+    for first, second in ((g, g), (g, h)):
+        (found,) = torch.autograd.grad(f(x), x, (first, second))
+        assert_close(found, first * x.cos() - second * x.sin())
+    assert compiled[1].replays == 1
+
+
+def test_a_written_input_changes_once_even_when_it_comes_to_overlap_another(compiled):
+    def fn(x, y):
+        return x.add_(y).sum()
+
+    f, x = jit(fn), torch.zeros(4)
+    assert [f(x, torch.ones(4)).item() for _ in range(2)] == [4, 8] and compiled[0].replays == 1
+    both = torch.arange(5.0)
+    with pytest.warns(EagerWarning, match="overlaps another"):
+        f(both[1:], both[:-1])
+    assert both.tolist() == [0, 1, 3, 5, 7]
+
+
+def test_a_bad_index_raises_eagers_error_and_changes_nothing(compiled):
+    def fn(count, table, index):
+        count.add_(1)
+        return table[index]
+
+    f, count, table = jit(fn), torch.zeros(()), torch.arange(3.0)
+    assert [f(count, table, torch.tensor([n])).item() for n in (1, 2)] == [1, 2]
+    with pytest.raises(IndexError, match="out of bounds"):
+        f(count, table, torch.tensor([3]))
+    assert count == 2 and compiled[0].replays == 1
+
+
+def test_philox_agrees_between_calls_forward_and_backward(compiled):
+    f = jit(lambda x: nn.functional.dropout(x, 0.5), options={"rng": "philox"})
+    x, runs = torch.ones(256, requires_grad=True), []
+    for seed in (0, 0, 1):  # The first call is the recording.
+        torch.manual_seed(seed)
+        runs.append(f(x))
+        assert_close(torch.autograd.grad(runs[-1].sum(), x)[0], runs[-1])
+    assert torch.equal(runs[0], runs[1]) and not torch.equal(runs[1], runs[2])
+    ((recording, _),) = compiled[0].programs.values()
+    assert "philox_rand" in str(recording.graph) and compiled[0].replays == 2
+
+
+def test_an_explicit_philox_state_gives_what_jit_gives(compiled):
+    states = ostinato.Philox(7), ostinato.Philox(7)
+
+    def fn(x):
+        return x + torch.rand_like(x)
+
+    f, g = jit(fn, options={"rng": states[0]}), ostinato.jit(fn, rng=states[1])
+    for _ in range(3):
+        assert_close(f(torch.zeros(5)), g(torch.zeros(5)))
+    assert states[0].offset == states[1].offset == 24
+
+
+def test_a_higher_order_operator_runs_eagerly_and_names_its_line(compiled):
+    def fn(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    x = torch.ones(2)
+    with pytest.warns(EagerWarning, match=r"`fn` eagerly: .* cond\.\n.*return torch\.cond"):
+        assert_close(jit(fn)(x), x.sin())
+
+
+def test_a_dispatch_mode_sees_the_backward(compiled):
+    f = jit(lambda x: (x @ x).sum())
+    x = torch.ones(2, 2, requires_grad=True)
+    f(x).backward()
+    loss = f(x)
+    with FlopCounterMode(display=False) as counter:
+        loss.backward()
+    assert counter.get_total_flops() == 32
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mode": "max-autotune"}, "has no modes"),
+        ({"options": {"freezing": True}}, "no option 'freezing'"),
+        ({"options": {"rng": "mersenne"}}, "rng must be"),
+    ],
+)
+def test_unknown_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        backend.compile_fx(torch.fx.symbolic_trace(lambda x: x), [torch.ones(1)], **options)
