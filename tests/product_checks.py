@@ -50,17 +50,21 @@ def _name(step) -> str:
     return type(step.form if isinstance(step, Product) else step).__name__
 
 
-def assert_native_as_eager(fn, *tensors, isa="avx2", exact=True):
+def run_guarded(fn, *tensors, isa="avx2", at_end=True):
     plan = make_plan(optimised(fn, *tensors))
     assert not any(isinstance(step, Call) for step in plan.steps)
+    run = GuardedRun(plan, [], at_end)
+    for buffer, tensor in zip(plan.inputs, tensors, strict=True):
+        memory = tensor.detach().as_strided((buffer.type.extent,), (1,))
+        run.allocate(buffer, buffer.type)
+        run.bytes(buffer).view(tensor.dtype).copy_(memory)
+    with target.using(isa):
+        return run.run()
+
+
+def assert_native_as_eager(fn, *tensors, isa="avx2", exact=True):
     expected = [leaf.detach() for leaf in leaves(fn(*map(twin, tensors)))]
     tolerance = {"rtol": 0, "atol": 0} if exact else {}
     for at_end in (True, False):
-        run = GuardedRun(plan, [], at_end)
-        for buffer, tensor in zip(plan.inputs, tensors, strict=True):
-            memory = tensor.detach().as_strided((buffer.type.extent,), (1,))
-            run.allocate(buffer, buffer.type)
-            run.bytes(buffer).view(tensor.dtype).copy_(memory)
-        with target.using(isa):
-            found = run.run()
+        found = run_guarded(fn, *tensors, isa=isa, at_end=at_end)
         torch.testing.assert_close(found, expected, equal_nan=True, check_stride=True, **tolerance)

@@ -2,11 +2,14 @@
 
 import functools
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from product_checks import assert_native_as_eager, every_target, steps, whole, with_gradients
+
+from ostinato.cpu import target
 
 # The image's sizes, the weight's, and the settings.
 CONVOLUTIONS = {
@@ -16,6 +19,7 @@ CONVOLUTIONS = {
     "dilated": ((1, 4, 12, 10), (6, 4, 2, 3), {"dilation": (3, 2), "padding": (1, 4)}),
     "grouped": ((4, 8, 6, 6), (10, 4, 3, 3), {"groups": 2, "padding": 1}),
     "a long line": ((2, 3, 50), (5, 3, 9), {"padding": 2}),
+    "two pixels": ((3, 4, 1, 2), (6, 4, 3, 3), {"padding": 1}),
     "wider than the image": ((1, 2, 4, 3), (4, 2, 5, 5), {"padding": 3}),
 }
 STRIDED = {
@@ -24,25 +28,87 @@ STRIDED = {
     "shortcut": ((1, 6, 14, 14), (12, 6, 1, 1), {"stride": 2}),
     "patches": ((2, 3, 16, 20), (5, 3, 4, 4), {"stride": 4}),
 }
+FEW_FILTERS = {
+    "depthwise": ((2, 5, 9, 11), (5, 1, 3, 3), {"groups": 5, "padding": 1}),
+    "depthwise by steps": ((2, 3, 10, 37), (6, 1, 5, 5), {"groups": 3, "padding": 2, "stride": 2}),
+    "depthwise line": ((4, 3, 30), (3, 1, 13), {"groups": 3, "padding": 5, "dilation": 2}),
+    "in bands": ((2, 40, 45, 50), (3, 40, 3, 2), {"padding": (2, 1)}),
+    "tall": ((1, 1, 700, 60), (1, 1, 3, 3), {"padding": 1}),
+}
+CASES = CONVOLUTIONS | STRIDED | FEW_FILTERS
 
 
 def check_convolution(image, weight, settings, isa="avx2", dtype=torch.float32):
     convolve = functools.partial(F.conv2d if len(image) == 4 else F.conv1d, **settings)
     tensors = [whole(*sizes, dtype=dtype).requires_grad_() for sizes in (image, weight, weight[:1])]
-    tensors[0].requires_grad_("stride" not in settings)
+    tensors[0].requires_grad_(settings.get("stride", 1) <= 2)
     gradient = whole(*convolve(*tensors).shape, dtype=dtype)
     assert_native_as_eager(with_gradients(convolve), gradient, *tensors, isa=isa)
 
 
-@pytest.mark.parametrize("case", CONVOLUTIONS | STRIDED)
+@pytest.mark.parametrize("case", CASES)
 def test_convolution_and_its_gradients(case):
-    check_convolution(*(CONVOLUTIONS | STRIDED)[case])
+    check_convolution(*CASES[case])
 
 
 @every_target
 def test_convolution_at_each_width(isa, dtype):
     check_convolution(*CONVOLUTIONS["valid"], isa, dtype)
     check_convolution(*STRIDED["ragged rows"], isa, dtype)
+    check_convolution(*FEW_FILTERS["depthwise"], isa, dtype)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"stride": 2, "padding": 1, "output_padding": 1}, {"groups": 2, "dilation": 2}],
+    ids=str,
+)
+def test_transposed_convolution_and_its_gradients(settings):
+    convolve = functools.partial(F.conv_transpose2d, **settings)
+    sizes = (2, 6, 5, 7), (6, 5, 4, 3), (5 * settings.get("groups", 1),)
+    tensors = [whole(*each).requires_grad_() for each in sizes]
+    assert_native_as_eager(with_gradients(convolve), whole(*convolve(*tensors).shape), *tensors)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_channels_last_stays_channels_last(taps):
+    sizes = (2, 7, 7 - taps, 6 - taps), (2, 6, 6, 5), (7, 6, taps, taps)
+    gradient, *tensors = (whole(*s).contiguous(memory_format=torch.channels_last) for s in sizes)
+    assert_native_as_eager(with_gradients(F.conv2d), gradient, *map(torch.nn.Parameter, tensors))
+
+
+def test_an_infinity_beside_a_depthwise_window_stays_out_of_its_gradient():
+    image, weight = whole(1, 2, 5, 6), whole(2, 1, 3, 3).requires_grad_()
+    image[0, 0, 2, -1] = math.inf
+    convolve = with_gradients(functools.partial(F.conv2d, groups=2))
+    assert_native_as_eager(convolve, torch.ones(1, 2, 3, 4), image, weight)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(300))
+def test_random_convolutions(seed):
+    pick = random.Random(seed).choice
+    rank, groups, transposed = pick([1, 2, 2, 2]), pick([1, 1, 2, 5]), pick([False, False, True])
+    taps, stride, padding, dilation, extra = (
+        [pick(choices) for _ in range(rank)]
+        for choices in ([1, 2, 3, 3, 3, 5], [1, 1, 2], [0, 1, 3], [1, 1, 2], [0, 1, 6, 13, 30])
+    )
+    dilation = [1 if step > 1 else each for step, each in zip(stride, dilation)]
+    pixels = [(k - 1) * d + 1 + n for k, d, n in zip(taps, dilation, extra)]
+    if transposed:
+        padding = [min(pad, (k - 1) // 2) for pad, k in zip(padding, taps)]
+    channels, filters, dtype = pick([1, 3, 17]), pick([1, 2, 6, 19]), pick([torch.float32, float])
+    image = whole(pick([1, 2, 3]), groups * channels, *pixels, dtype=dtype)
+    rows = (groups * channels, filters) if transposed else (groups * filters, channels)
+    weight = whole(*rows, *taps, dtype=dtype)
+
+    def convolve(image, weight):
+        settings = stride, padding, dilation, transposed, [0] * rank, groups
+        return torch.convolution(image, weight, None, *settings)
+
+    tensors = image.requires_grad_(), weight.requires_grad_()
+    gradient = whole(*convolve(*tensors).shape, dtype=dtype)
+    assert_native_as_eager(with_gradients(convolve), gradient, *tensors, isa=pick(target.ISAS))
 
 
 def test_convolution_in_several_blocks_and_tasks():

@@ -62,6 +62,15 @@ def test_several_blocks_and_tasks(isa, sizes):
         assert_native_as_eager(both, *operands(*sizes, layouts), whole(sizes[2]), isa=isa)
 
 
+@every_target
+@pytest.mark.parametrize("columns", [17, 34, 51, 292], ids=str)
+def test_a_few_columns_past_a_whole_vector(isa, dtype, columns):
+    def both(a, b):
+        return a @ b, (a.neg() @ b).abs()
+
+    assert_native_as_eager(both, *operands(50, 700, columns, ("rows", "rows"), dtype), isa=isa)
+
+
 def test_batches_that_broadcast():
     assert_native_as_eager(torch.matmul, whole(2, 3, 7, 5), whole(3, 9, 5).mT)
     assert_native_as_eager(torch.bmm, whole(40, 33, 20), whole(1, 20, 70).expand(40, 20, 70))

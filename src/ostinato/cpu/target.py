@@ -21,13 +21,14 @@ from ostinato.diagnostics import Unsupported
 
 @dataclass(frozen=True)
 class Target:
-    """`isa`, `vector_bits` and `registers` shape the code; `cpu` and `features` go to LLVM."""
+    """`cpu` and `features` go to LLVM; the other fields shape the code."""
 
     isa: str
     vector_bits: int
     registers: int
     cpu: str
     features: str
+    cores: int
 
     def lanes(self, element: Type) -> int:
         """How many of `element` fill a register."""
@@ -96,4 +97,11 @@ def _target(isa: str | None) -> Target:
             for name, present in host.items()
         )
     )
-    return Target(isa, chosen.vector_bits, chosen.registers, llvm.get_host_cpu_name(), features)
+    name = llvm.get_host_cpu_name()
+    return Target(isa, chosen.vector_bits, chosen.registers, name, features, _cores())
+
+
+def _cores() -> int:
+    """How many threads to cut work for. More than 32 would make the tasks too small."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, 32)

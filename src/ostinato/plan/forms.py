@@ -1,7 +1,7 @@
 """The forms of `Product` besides `Matmul`, as plain data. Strides count elements."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,19 @@ class Slide(NamedTuple):
     origin: int
     step: int
     dilation: int
+
+    @property
+    def reach(self) -> int:
+        """From the lowest position in a window to the highest."""
+        return (self.taps - 1) * abs(self.dilation)
+
+    @property
+    def lowest(self) -> int:
+        """The lowest position in the first result's window."""
+        return self.origin - (self.reach if self.dilation < 0 else 0)
+
+    def past_lowest(self, tap: Any) -> Any:
+        return tap * self.dilation + (self.origin - self.lowest)
 
 
 class Window(NamedTuple):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
+from ostinato.cpu.conv import direct, winograd
 from ostinato.cpu.conv.window import Taps, visit
 from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul.driver import Driver
@@ -82,6 +83,10 @@ class _Correlating(_Windowed):
 
 def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
     product, window = form.product, form.window
+    if direct.pays(form):
+        return direct.convolution(module, form, epilogue)
+    if winograd.pays(form, module.target):
+        return winograd.convolution(module, form, epilogue)
     filters, image = sides(product)
     order = filters, image._replace(line=1, taps=window.taps)
     problem = Problem(DTYPES[product.dtype], product.batch, product.k, [order])
@@ -90,6 +95,8 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[P
 
 def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> list[Piece]:
     product, window = form.product, form.window
+    if direct.pays(form):
+        return direct.filter_gradient(module, form, epilogue)
     gradient, image = sides(product)
     order = (
         image._replace(depth=1, repeat=form.image_step, taps=window.taps),

@@ -4,13 +4,12 @@ They assume two multiply-adds and two loads a cycle, which holds on current x86 
 """
 
 from ostinato.cpu.builder import Type
-from ostinato.cpu.matmul.routine import Extent, ceil_div
+from ostinato.cpu.matmul.routine import Extent, ceil_div, round_up
 from ostinato.cpu.matmul.tiles import CHAINS, Tiling, outer_ways
 from ostinato.cpu.target import Target
 
 L1_BYTES = 32 << 10
 L2_BYTES = 512 << 10
-LINE_BYTES = 64
 CALL = 20
 PARALLEL = 150_000  # less work than this does not repay waking another thread
 
@@ -31,13 +30,26 @@ def outer_tiling(
     for vectors in widths:
         if (vectors - 1) * lanes >= columns:
             continue
-        height = max(1, min(_MAX_ROWS, (target.registers - vectors - 1) // vectors))
-        tiling = Tiling(element, height, vectors * lanes)
+        tiling = _filling_registers(target, element, vectors)
         cost = multiplying(tiling, lanes, rows, columns, depth)
         if best is None or cost < _WORTH_COMPILING * best[0]:
             best = cost, tiling
     assert best is not None
     return best
+
+
+def widest_tiling(target: Target, element: Type, columns: int) -> Tiling:
+    """The usual tile, or a narrower one if padding `columns` to it would waste much."""
+    lanes = target.lanes(element)
+    vectors = 2 if target.registers <= 16 else 4
+    while vectors > 1 and round_up(columns, vectors * lanes) > 1.25 * round_up(columns, lanes):
+        vectors //= 2
+    return _filling_registers(target, element, vectors)
+
+
+def _filling_registers(target: Target, element: Type, vectors: int) -> Tiling:
+    height = max(1, min(_MAX_ROWS, (target.registers - vectors - 1) // vectors))
+    return Tiling(element, height, vectors * target.lanes(element))
 
 
 def inner_tiling(
@@ -52,6 +64,11 @@ def inner_tiling(
         ways *= 2
     tiling = Tiling(element, height, width, ways)
     return multiplying(tiling, lanes, rows, columns, depth), tiling
+
+
+def fringe_tiling(element: Type, columns: int) -> Tiling:
+    """`Inner` tiles for the columns that would leave most of a last vector empty."""
+    return Tiling(element, 6, columns, 1) if columns <= 2 else Tiling(element, 3, 4, 1)
 
 
 def multiplying(tiling: Tiling, lanes: int, rows: int, columns: int, depth: int) -> float:

@@ -9,8 +9,10 @@ from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, round_up, smaller, unravel
 from ostinato.cpu.matmul.schedule import Finish, Problem, Result, Side, choose, sides
-from ostinato.cpu.matmul.tiles import Panels, Sums
-from ostinato.plan.steps import Matmul
+from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
+from ostinato.plan.steps import Access, Matmul
+
+_STREAMED = costs.L2_BYTES // 2
 
 
 def generate(module: Module, form: Matmul, epilogue: Epilogue) -> list[Piece]:
@@ -78,15 +80,20 @@ class Driver:
             self.frame.operand(side.operand) + offset([*batch, repeat], (*side.batch, side.repeat))
             for side in (method.left, method.right)
         )
-        covered = columns
+        covered = columns.map(lambda length: length - self._fringe(length))
         if method.pack_right:
             right = self._packed(schedule.columns.largest, self.tiling.columns)
+            pitch = round_up(depths.largest, self.frame.lanes)
+            fringe = Panels(self.frame.allocate(method.fringe * pitch), pitch, 1, 0)
             reusable = self.layers == 1 and schedule.groups > 1
             with self._when(not reusable or self.last_packed.value != identity):
                 self.pack_right(right_start, column, columns, k, depth, right)
                 self.last_packed.value = identity
+                if method.fringe:
+                    with self._when(block == schedule.columns.count - 1):
+                        self._pack_fringe(right, depth, fringe)
             if not self.direct:
-                covered = columns.padded(self.frame.lanes)
+                covered = covered.padded(self.frame.lanes)
         else:
             right = _panels(right_start, method.right, self.tiling.columns, column, k)
 
@@ -96,21 +103,63 @@ class Driver:
             row, rows = strips.start(first + member), strips.extent(first + member)
             left = self.left(left_start, row, rows, k, depth)
             sums = self._sums([*batch, row, column], member)._replace(add=layer != 0)
-            self.tiling.multiply(b, (rows, covered), depth, left, right, sums, self._lookahead())
+            hints = self._ahead(left), self._streams([*batch, row, column])
+            self.tiling.multiply(b, (rows, covered), depth, left, right, sums, *hints)
+            if method.fringe:
+                with self._when(block == schedule.columns.count - 1):
+                    self._multiply_fringe(rows, depth, left, fringe, sums)
             if not self.direct:
                 with self._when(layer == self.layers - 1):
                     self._finish(sums, [*batch, row, column], rows, columns)
 
+    def _fringe(self, columns: Int) -> Int:
+        """How many of a block's columns are left to inner products."""
+        return columns % self.frame.lanes if self.method.fringe else 0
+
+    def _pack_fringe(self, right: Panels, depth: Int, target: Panels) -> None:
+        count = self.method.fringe
+        tile, within = divmod(self.schedule.columns.last - count, self.tiling.columns)
+        source = Panels(right.skip(tile).start + within, right.depth, 1, 0)
+        run = packing.run_length(self.frame.element, 1, count)
+        packing.transpose(
+            self.b, depth, count, source, Panels(target.start, 1, target.line, 0), run
+        )
+
+    def _multiply_fringe(
+        self, rows: Extent, depth: Int, left: Panels, fringe: Panels, sums: Sums
+    ) -> None:
+        count = self.method.fringe
+        tiling = costs.fringe_tiling(self.frame.element, count)
+        left = left._replace(tile=tiling.rows * left.line)
+        right = fringe._replace(tile=tiling.columns * fringe.line)
+        sums = sums._replace(start=sums.start + (self.schedule.columns.last - count))
+        tiling.multiply(self.b, (rows, Extent.of(count)), depth, left, right, sums)
+
+    def _streams(self, corner: list[Int]) -> list[Sums]:
+        """The epilogue's operands that lie as the sums do, if they are too large to be cached."""
+        left, right, element = self.method.left, self.method.right, self.frame.element
+        if math.prod(self.epilogue.sizes) * element.bytes <= _STREAMED:
+            return []
+        accesses = {op.detail for op in self.epilogue.kernel.ops if DTYPES[op.dtype] is element}
+        return [
+            Sums(
+                self.frame.operand(access.operand) + offset(self._position(corner), access.strides),
+                access.strides[left.dim],
+            )
+            for access in sorted(each for each in accesses if isinstance(each, Access))
+            if access.strides[right.dim] == 1 and access.strides[left.dim]
+        ]
+
     def _when(self, condition: Value | bool) -> contextlib.AbstractContextManager[None]:
         return self.b.when(condition) if isinstance(condition, Value) else contextlib.nullcontext()
 
-    def _lookahead(self) -> int:
+    def _ahead(self, left: Panels) -> Ahead | None:
         dense = self.method.left.depth == 1 and self.layers == 1
-        return self.tiling.lookahead(self.schedule.columns.largest) if dense else 0
+        return self.tiling.next_tile(left, self.schedule.columns.largest) if dense else None
 
     def _packed(self, lines: int, tile: int) -> Panels:
         # The spare cache line keeps tiles from falling into the same sets.
-        step = tile * self.schedule.depths.largest + costs.LINE_BYTES // self.frame.element.bytes
+        step = tile * self.schedule.depths.largest + LINE_BYTES // self.frame.element.bytes
         return Panels(self.frame.allocate(ceil_div(lines, tile) * step), 1, tile, step)
 
     def _sums(self, corner: list[Int], member: Int) -> Sums:
@@ -140,7 +189,7 @@ class Driver:
         *batch, row, column = corner
         with each(self.b, outer.length) as line:
             run = sums.start + line * sums.pitch
-            with frame.vectors(inner) as (at, lanes):
+            with frame.vectors(inner, self.epilogue.weight) as (at, lanes):
                 i, j = (at, line) if turned else (line, at)
                 self.finish(self._position([*batch, row + i, column + j]), dim, run.load(at, lanes))
 

@@ -10,6 +10,8 @@ from ostinato.cpu.matmul.routine import Extent, Int, each, round_up
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.plan.steps import ALIGNMENT
 
+_HEAVY = 20
+
 
 class Frame:
     """A kernel that is being written, mostly on numbers of type `element`."""
@@ -41,6 +43,11 @@ class Frame:
         self._tasks = count
         return self.b.loop(*self.b.args[1:3])
 
+    def zero(self, start: Value, count: Int) -> None:
+        """Clear whole vectors."""
+        with self.b.loop(0, count, self.lanes) as at:
+            start.store(self.b.value(0, self.element.vector(self.lanes)), at)
+
     def transposed(self, sums: Sums, rows: Int, columns: Int, pitch: int) -> Sums:
         """A transposed copy of sums in scratch memory, whose pitches are whole vectors."""
         run = packing.run_length(self.element, 1, self.lanes)
@@ -50,9 +57,14 @@ class Frame:
         return Sums(target.start, pitch)
 
     @contextlib.contextmanager
-    def vectors(self, along: Extent) -> Iterator[tuple[Int, int]]:
-        """A loop over the positions of a run's vectors, with their lanes. The last may overlap."""
-        b, lanes = self.b, min(self.lanes, *along.choices)
+    def vectors(self, along: Extent, weight: float = 0) -> Iterator[tuple[Int, int]]:
+        """A loop over the positions of a run's vectors, with their lanes. The last may overlap.
+
+        A body of much `weight` waits on its own results, so it takes two registers at a time.
+        """
+        b, lanes, wide = self.b, min(self.lanes, *along.choices), 2 * self.lanes
+        if weight >= _HEAVY and all(n % wide == 0 or n > 4 * wide for n in along.choices):
+            lanes = wide
         if along.choices == {lanes}:
             yield 0, lanes
             return

@@ -6,6 +6,8 @@ from ostinato.cpu.builder import Builder, Type, Value
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, round_up
 from ostinato.cpu.matmul.tiles import SHUFFLE_BITS, Panels
 
+_AHEAD = 16  # depths; the processor does not foresee short runs that are far apart
+
 
 @dataclass(frozen=True)
 class Copy(Routine):
@@ -22,6 +24,7 @@ class Copy(Routine):
             here, there = source.start + k * source.depth, target.start + k * target.depth
             with b.loop(tiles) as tile:
                 vector = here.load(tile * self.lines, self.lines)
+                here.prefetch(tile * self.lines + _AHEAD * source.depth)
                 there.store(_widened(vector, self.padded), tile * target.tile)
 
 
@@ -49,14 +52,18 @@ class Transpose(Routine):
             with b.loop(0, depth, run) as k:
                 k = b.min(k, last_run)
                 at = k if run > 1 else k * source.depth
-                runs = [start.load(at, run) for start in starts]
-                vectors = _transposed([_joined(runs[i::run]) for i in range(run)])
                 corner = there + k * target.depth
-                for i, vector in enumerate(vectors):
+                for i, vector in enumerate(across(starts, at, run)):
                     corner.store(vector, i * target.depth)
             within.value += lanes
             with b.when(within.value >= tile_lines):
                 tile.value, within.value = tile.value + target.tile, 0
+
+
+def across(lines: list[Value], at: Int, run: int) -> list[Value]:
+    """For each of `run` adjacent depths from `at`, a vector with a lane for each line."""
+    runs = [line.load(at, run) for line in lines]
+    return _transposed([_joined(runs[i::run]) for i in range(run)])
 
 
 def run_length(element: Type, depth_step: int, depth: int) -> int:

@@ -5,9 +5,9 @@ so a program with thirty products compiles a handful of them.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ostinato.cpu.builder import Builder, Value, i64, void
 
@@ -39,7 +39,17 @@ def smaller(left: Int, right: Int) -> Int:
     return min(left, right)
 
 
-class Extent(NamedTuple):
+def opaque(address: Value) -> Value:
+    """The same address, whose steps LLVM cannot follow.
+
+    Otherwise it reaches the rows of a tile by a chain of additions, which is slower than the
+    arithmetic that it feeds.
+    """
+    return address.to(i64).to(address.type)
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
     """The `length` of a block, which is one of `choices`."""
 
     length: Int
@@ -59,8 +69,14 @@ class Extent(NamedTuple):
             yield whole, needed.to(i64) if isinstance(needed, Value) else 1, rest
 
     def padded(self, size: int) -> "Extent":
-        choices = frozenset(round_up(choice, size) for choice in self.choices)
-        return Extent(round_up(self.length, size), choices)
+        return self.map(lambda length: round_up(length, size))
+
+    def map(self, change: Callable[[Int], Int]) -> "Extent":
+        return Extent(change(self.length), frozenset(map(change, self.choices)))
+
+    def __mul__(self, other: "Extent") -> "Extent":
+        choices = frozenset(x * y for x in self.choices for y in other.choices)
+        return Extent(self.length * other.length, choices)
 
 
 @dataclass(frozen=True, slots=True)

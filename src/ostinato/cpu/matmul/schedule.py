@@ -10,14 +10,14 @@ from ostinato.cpu.builder import Type
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.packing import run_length
 from ostinato.cpu.matmul.routine import Blocks, ceil_div, round_up
-from ostinato.cpu.matmul.tiles import Tiling
+from ostinato.cpu.matmul.tiles import LINE_BYTES, Tiling
 from ostinato.cpu.target import Target
 from ostinato.plan.steps import Matmul
 
 _PACKED_BYTES = costs.L2_BYTES * 3 // 8  # of the right operand, which each strip reads again
 _DEPTH = 256
 _STRIP = 48
-_FEW_TASKS = 8
+_TASKS_PER_CORE = 4
 
 
 class Side(NamedTuple):
@@ -74,7 +74,10 @@ class Finish(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """Rows of the sums come from `left` and columns from `right`, in either order."""
+    """Rows of the sums come from `left` and columns from `right`, in either order.
+
+    The last `fringe` columns are inner products.
+    """
 
     cost: float
     left: Side
@@ -82,6 +85,7 @@ class Method:
     tiling: Tiling
     pack_right: bool
     finish: Finish
+    fringe: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +112,7 @@ def choose(target: Target, problem: Problem, result: Result) -> Schedule:
         for method in _methods(target, problem, left, right, result)
     ]
     method = min(methods, key=lambda method: method.cost)
-    return _blocked(method, problem, target.lanes(problem.element))
+    return _blocked(method, problem, target)
 
 
 def _methods(
@@ -126,23 +130,30 @@ def _methods(
 
     reread = rows >= _STRIP and _scattered(right, depth, element)
     pack = bool(right.taps) or not right.adjacent or reread
+    run = run_length(element, right.depth, depth)
+    packing = costs.fetching(size) + (
+        costs.copying(lanes, columns, depth)
+        if right.adjacent
+        else costs.transposing(lanes, columns, depth, run)
+    )
+    if left.depth != 1 and _scattered(left, depth, element):
+        finishing += costs.copying(lanes, rows, depth) + costs.fetching(size * rows // columns)
     width = round_up(columns, lanes) if pack and finish is not Finish.DIRECT else columns
     cost, tiling = costs.outer_tiling(target, element, rows, width, depth)
-    if not right.adjacent:
-        cost += costs.transposing(lanes, columns, depth, run_length(element, right.depth, depth))
-    elif pack:
-        cost += costs.copying(lanes, columns, depth)
-    if pack:
-        cost += costs.fetching(size)
-    if left.depth != 1 and _scattered(left, depth, element):
-        cost += costs.copying(tiling.rows, rows, depth) + costs.fetching(size * rows // columns)
-    yield Method(cost + finishing, left, right, tiling, pack, finish)
+    yield Method(cost + pack * packing + finishing, left, right, tiling, pack, finish)
+
+    fringe = columns % lanes
+    if left.depth == 1 and not left.taps and columns > lanes and 0 < fringe <= lanes // 2:
+        cost, tiling = costs.outer_tiling(target, element, rows, columns - fringe, depth)
+        cost += costs.multiplying(costs.fringe_tiling(element, fringe), lanes, rows, fringe, depth)
+        cost += costs.transposing(lanes, depth, fringe, 1)
+        yield Method(cost + packing + finishing, left, right, tiling, True, finish, fringe)
 
 
 def _scattered(side: Side, depth: int, element: Type) -> bool:
     """Whether a walk along the depth spans more memory than the first cache holds."""
     step = side.depth * element.bytes
-    return step > costs.LINE_BYTES and step * depth > costs.L1_BYTES
+    return step > LINE_BYTES and step * depth > costs.L1_BYTES
 
 
 def _finish(
@@ -163,11 +174,15 @@ def _finish(
     return (straight, Finish.ALONG_COLUMNS) if straight <= turned else (turned, Finish.ALONG_ROWS)
 
 
-def _blocked(method: Method, problem: Problem, lanes: int) -> Schedule:
+def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:
+    lanes = target.lanes(problem.element)
     depth, batch = problem.depth, math.prod(problem.batch)
     left, right, tiling = method.left, method.right, method.tiling
     element, budget = tiling.element, _PACKED_BYTES // tiling.element.bytes
-    parallel = batch * problem.repeats * method.cost > costs.PARALLEL
+    work = batch * problem.repeats * method.cost
+    parallel = work > costs.PARALLEL
+    cores = max(2, min(target.cores, int(2 * work // costs.PARALLEL)))
+    tasks = _TASKS_PER_CORE * cores
     pack_left = (
         not tiling.inner_ways
         and left.line == 1
@@ -191,13 +206,14 @@ def _blocked(method: Method, problem: Problem, lanes: int) -> Schedule:
     if left.taps and math.lcm(unit, left.taps) <= 2 * _STRIP:
         unit = math.lcm(unit, left.taps)
     widest = max(4 * tiling.columns, min(2 * _DEPTH, budget // depths.size))
-    if parallel and batch < _FEW_TASKS and left.lines < _FEW_TASKS * _STRIP <= right.lines:
-        widest = min(widest, right.lines // _FEW_TASKS)
+    if parallel and batch < tasks and left.lines < min(tasks * _STRIP, right.lines):
+        # Each block of columns packs the left again, so then there are only as many as cores.
+        widest = min(widest, max(_STRIP, right.lines // (cores if pack_left else tasks)))
     columns = Blocks.even(right.lines, widest, tiling.columns, lanes)
     if method.finish is Finish.DIRECT and not (parallel or pack_left or left.taps):
         tallest = left.lines + unit
     elif parallel:
-        tallest = min(_STRIP, left.lines * columns.count * batch // _FEW_TASKS)
+        tallest = min(_STRIP, left.lines * columns.count * batch // tasks)
     else:
         tallest = max(_STRIP, costs.L1_BYTES // (2 * element.bytes * columns.size))
     strips = Blocks.even(left.lines, tallest, unit, lanes)
@@ -207,7 +223,7 @@ def _blocked(method: Method, problem: Problem, lanes: int) -> Schedule:
     group = 1
     if depths.count * problem.repeats > 1:
         groups = ceil_div(left.lines * columns.size, budget)
-        if parallel and batch * columns.count % 2 and batch < _FEW_TASKS:
-            groups = round_up(groups, 2)
+        if parallel and batch * columns.count < tasks:
+            groups = round_up(groups, cores // math.gcd(cores, batch * columns.count))
         group = ceil_div(strips.count, groups)
     return Schedule(method, pack_left, depths, columns, strips, group, parallel)

@@ -1,12 +1,14 @@
 """The innermost loops of a product: register tiles of sums, and grids of such tiles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ostinato.cpu.builder import Builder, Type, Value, Variable
-from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div
+from ostinato.cpu.builder import Builder, Type, Value, Variable, i64, pointer, ptr
+from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, opaque
 
 SHUFFLE_BITS = 128  # shuffles within this many bits are the cheap ones
+LINE_BYTES = 64
 CHAINS = 8  # independent sums that hide the latency of a multiply-add
 
 
@@ -33,6 +35,39 @@ class Sums(NamedTuple):
     add: Int = False
 
 
+class Ahead(NamedTuple):
+    """Memory to fetch meanwhile: from `start`, `tile` bytes on for each row of tiles.
+
+    Within a row it moves `step` bytes for each depth of each tile.
+    """
+
+    start: Value
+    tile: Int = 0
+    step: Int = 0
+
+    def skip(self, tiles: Int) -> "Ahead":
+        return self._replace(start=self.start.to(ptr) + tiles * self.tile)
+
+
+class Streams(NamedTuple):
+    """Matrices shaped as the sums, of which each tile fetches its part while it multiplies.
+
+    `table` holds the address and the pitch of each.
+    """
+
+    count: Int
+    table: Value
+
+    @staticmethod
+    def of(b: Builder, matrices: Sequence[Sums]) -> "Streams":
+        if not matrices:
+            return Streams(0, b.value(0, pointer(i64)))
+        table = b.stack(i64, 2 * len(matrices))
+        for n, matrix in enumerate(matrices):
+            table[2 * n], table[2 * n + 1] = matrix.start.to(i64), matrix.pitch
+        return Streams(len(matrices), table)
+
+
 @dataclass(frozen=True)
 class Tile(Routine):
     """A grid of tiles of `rows` by `columns` sums, which touches nothing outside them."""
@@ -42,14 +77,25 @@ class Tile(Routine):
     columns: int
 
     def define(self, b: Builder) -> None:
-        row_tiles, column_tiles, depth, lookahead = b.args[:4]
-        left, right, out = Panels(*b.args[4:8]), Panels(*b.args[8:12]), Sums(*b.args[12:])
+        row_tiles, column_tiles, depth = b.args[:3]
+        left, right = Panels(*b.args[3:7]), Panels(*b.args[7:11])
+        out, wanted, streams = Sums(*b.args[11:14]), Ahead(*b.args[14:17]), Streams(*b.args[17:])
         with b.loop(row_tiles) as i:
-            ahead = b.variable(left.skip(i + 1).start)
+            ahead = b.variable(wanted.skip(i).start)
             with b.loop(column_tiles) as j:
-                found = self.sums(b, left.skip(i), right.skip(j), depth, ahead, lookahead)
+                self._fetch(b, streams, i * self.rows, j * self.columns)
+                found = self.sums(b, left.skip(i), right.skip(j), depth, ahead, wanted.step)
                 corner = out.start + i * (self.rows * out.pitch) + j * self.columns
                 _store(b, found, out._replace(start=corner))
+
+    def _fetch(self, b: Builder, streams: Streams, row: Value, column: Value) -> None:
+        with b.loop(streams.count) as n:
+            start, pitch = streams.table[2 * n].to(pointer(self.element)), streams.table[2 * n + 1]
+            at = start + (row * pitch + column)
+            for _ in range(self.rows):
+                for within in range(0, self.columns, LINE_BYTES // self.element.bytes):
+                    at.prefetch(within)
+                at += pitch
 
     def sums(
         self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
@@ -83,7 +129,7 @@ class Outer(Tile):
                 factor = here[offset].splat(lanes)
                 for total, other in zip(row, vectors):
                     total.value = b.fma(factor, other, total.value)
-            x.value, y.value = here + left.depth, there + right.depth
+            x.value, y.value = opaque(here + left.depth), there + right.depth
 
         with b.loop(depth >> (ways.bit_length() - 1)):
             for chain in chains:
@@ -185,18 +231,24 @@ class Tiling:
         left: Panels,
         right: Panels,
         out: Sums,
-        lookahead: int = 0,
+        ahead: Ahead | None = None,
+        streams: Sequence[Sums] = (),
     ) -> None:
-        """At each depth, the next tile of `left` is fetched `lookahead` elements further."""
+        """Only whole tiles fetch `streams`."""
+        ahead = ahead or Ahead(left.start)
         for i, row_tiles, rows in extents[0].tiles(self.rows):
             for j, column_tiles, columns in extents[1].tiles(self.columns):
                 corner = out.start + (i * (self.rows * out.pitch) + j * self.columns)
                 operands = (*left.skip(i), *right.skip(j), *out._replace(start=corner))
-                self._tile(rows, columns)(b, row_tiles, column_tiles, depth, lookahead, *operands)
+                whole = (rows, columns) == (self.rows, self.columns)
+                hints = *ahead.skip(i), *Streams.of(b, streams if whole else ())
+                self._tile(rows, columns)(b, row_tiles, column_tiles, depth, *operands, *hints)
 
-    def lookahead(self, columns: int) -> int:
-        """The step that fetches a dense tile of the left while the one before it is in use."""
-        return ceil_div(self.rows, ceil_div(columns, self.columns))
+    def next_tile(self, left: Panels, columns: int) -> Ahead:
+        """Fetches each dense tile of the left while the one before it is in use."""
+        size = self.element.bytes
+        step = ceil_div(self.rows * size, ceil_div(columns, self.columns))
+        return Ahead(left.skip(1).start, left.tile * size, step)
 
     def _tile(self, rows: int, columns: int) -> Tile:
         if self.inner_ways:

@@ -1,0 +1,198 @@
+"""Convolutions with too few filters to repay unfolding, as depthwise ones are.
+
+Bands of the image are copied with their padding, and with each row's columns sorted by their
+remainder modulo the step. Then what any tap covers at a vector of results is one plain load.
+"""
+
+import math
+
+from ostinato.cpu.builder import DTYPES, Module, Value
+from ostinato.cpu.loops import Epilogue, Piece, memory
+from ostinato.cpu.matmul import costs
+from ostinato.cpu.matmul.frame import Frame, kernel, offset
+from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
+from ostinato.plan.forms import Convolution, FilterGradient, Window
+
+_MOST_FILTERS = 4
+_ROWS = 4  # of results, which are summed side by side and share their loads
+_UNROLLED = 11  # taps
+_BAND_BYTES = costs.L2_BYTES // 4
+
+
+def pays(form: Convolution | FilterGradient) -> bool:
+    down, across = form.window.axes
+    return form.product.m <= _MOST_FILTERS and down.taps <= _UNROLLED and across.step <= 4
+
+
+class _Bands:
+    """Room for a band of each of `channels` planes."""
+
+    def __init__(self, frame: Frame, window: Window, channels: int) -> None:
+        self.frame, self.b, self.window, self.channels = frame, frame.b, window, channels
+        down, across = window.axes
+        self.phase = round_up(
+            round_up(across.results, frame.lanes) + across.reach // across.step, frame.lanes
+        )
+        self.pitch = across.step * self.phase
+        fitting = _BAND_BYTES // (channels * down.step * self.pitch * frame.element.bytes)
+        self.together = min(_ROWS, down.results)
+        self.blocks = Blocks.even(down.results, fitting, self.together)
+        self.plane = self._rows(self.blocks.largest) * self.pitch
+        self.start = frame.allocate(channels * self.plane)
+        frame.zero(self.start, channels * self.plane)
+
+    def _rows(self, results: Int) -> Int:
+        down = self.window.axes[0]
+        return (round_up(results, self.together) - 1) * down.step + down.reach + 1
+
+    def fill(self, image: Value, band: Int) -> None:
+        b, down = self.b, self.window.axes[0]
+        top = self.blocks.start(band) * down.step + down.lowest
+        rows = self._rows(self.blocks.extent(band).length)
+        # The only band of an image always has its padding in the same rows, which stay zero.
+        alone = self.blocks.count == 1
+        span = (max(0, -top), min(rows, down.size - top)) if alone else (0, rows)
+        with each(b, self.channels) as channel, b.loop(*span) as i:
+            source = image + (channel * self.window.channel + (top + i) * down.stride)
+            target = self.start + (channel * self.plane + i * self.pitch)
+            if alone:
+                self._copy_row(source, target)
+            else:
+                with b.branch((top + i).below(down.size)) as (inside, outside):
+                    with inside:
+                        self._copy_row(source, target)
+                    with outside:
+                        self.frame.zero(target, self.pitch)
+
+    def _copy_row(self, source: Value, target: Value) -> None:
+        across = self.window.axes[1]
+        apart = across.step * across.stride
+        for phase in range(across.step):
+            column = across.lowest + phase
+            first = max(0, ceil_div(-column, across.step))
+            count = min(self.phase, ceil_div(across.size - column, across.step)) - first
+            if count > 0:
+                here = source + (column * across.stride + first * apart)
+                with self.frame.vectors(Extent.of(count)) as (at, lanes):
+                    found = memory.load(here + at * apart, apart, lanes)
+                    memory.store(target + (phase * self.phase + first + at), 1, lanes, found)
+
+    def corner(self, channel: Int, row: Int, column: Int) -> Value:
+        """Where the windows of a vector of results start."""
+        step = self.window.axes[0].step * self.pitch
+        return self.start + (channel * self.plane + row * step + column)
+
+    def down(self, tap: Int) -> Int:
+        return self.window.axes[0].past_lowest(tap) * self.pitch
+
+    def across(self, tap: Int) -> Int:
+        axis = self.window.axes[1]
+        return axis.past_lowest(tap) % axis.step * self.phase + axis.past_lowest(tap) // axis.step
+
+
+def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
+    product, window = form.product, form.window
+    length = window.axes[1].results
+    with kernel(module, "direct_convolution", DTYPES[product.dtype]) as frame:
+        b, finish = frame.b, epilogue.bind(frame.b)
+        bands = _Bands(frame, window, product.k // window.taps)
+        sums = frame.allocate(round_up(bands.blocks.largest, bands.together) * length + frame.lanes)
+        sizes = [*product.batch, bands.blocks.count]
+        with frame.units(math.prod(sizes), _is_large(form, frame.lanes)) as unit:
+            *batch, band = unravel(unit, sizes)
+            bands.fill(frame.operand(1) + offset(batch, product.b_strides), band)
+            rows, first = bands.blocks.extent(band), bands.blocks.start(band) * length
+            with each(b, product.m) as filter_:
+                weights = frame.operand(0) + offset([*batch, filter_], product.a_strides)
+                # Right to left, so that what spills from a ragged row is overwritten.
+                with (
+                    b.loop(0, rows.length, bands.together) as row,
+                    b.loop(round_up(length, frame.lanes) - frame.lanes, -1, -frame.lanes) as column,
+                ):
+                    for n, total in enumerate(_window_sums(bands, weights, row, column)):
+                        sums.store(total, (row + n) * length + column)
+                with frame.vectors(rows * Extent.of(length)) as (at, lanes):
+                    finish([*batch, filter_, first + at], 3, sums.load(at, lanes))
+    return [frame.piece]
+
+
+def _window_sums(bands: _Bands, weights: Value, row: Value, column: Value) -> list[Value]:
+    b, lanes, window = bands.b, bands.frame.lanes, bands.window
+    down, across = window.axes
+    totals = [b.variable(0, bands.frame.element.vector(lanes)) for _ in range(bands.together)]
+    unrolled = across.taps if window.taps <= _UNROLLED else 1
+    with each(b, bands.channels) as channel, each(b, across.taps // unrolled) as turn:
+        for j in (turn + n for n in range(unrolled)):
+            start = bands.corner(channel, row, column) + bands.across(j)
+            loaded: dict[int, Value] = {}
+            for i in range(down.taps):
+                weight = weights[channel * window.taps + i * across.taps + j].splat(lanes)
+                for n, total in enumerate(totals):
+                    at = bands.down(i) + n * down.step * bands.pitch
+                    if at not in loaded:
+                        loaded[at] = start.load(at, lanes)
+                    total.value = b.fma(weight, loaded[at], total.value)
+    return [total.value for total in totals]
+
+
+def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> list[Piece]:
+    product, window = form.product, form.window
+    with kernel(module, "direct_filter_gradient", DTYPES[product.dtype]) as frame:
+        b, finish, bands = frame.b, epilogue.bind(frame.b), _Bands(frame, window, 1)
+        each_filter = window.taps * frame.lanes
+        sums = frame.allocate(product.m * each_filter)
+        sizes = [*product.batch, product.n // window.taps]
+        with frame.units(math.prod(sizes), _is_large(form, frame.lanes)) as unit:
+            *batch, channel = unravel(unit, sizes)
+            frame.zero(sums, product.m * each_filter)
+            with each(b, form.images) as image, each(b, bands.blocks.count) as band:
+                at = offset([image, channel], (form.image_step, window.channel))
+                bands.fill(frame.operand(1) + (offset(batch, product.b_strides) + at), band)
+                at = image * form.gradient_step + bands.blocks.start(band) * window.axes[1].results
+                with each(b, product.m) as filter_:
+                    gradient = frame.operand(0) + offset([*batch, filter_], product.a_strides) + at
+                    rows = bands.blocks.extent(band).length
+                    _correlate(bands, gradient, rows, sums + filter_ * each_filter)
+            with each(b, product.m) as filter_, each(b, window.taps) as tap:
+                total = sums.load(filter_ * each_filter + tap * frame.lanes, frame.lanes).sum()
+                finish([*batch, filter_, channel * window.taps + tap], 3, total)
+    return [frame.piece]
+
+
+def _correlate(bands: _Bands, gradient: Value, rows: Int, sums: Value) -> None:
+    """Add to each tap's vector of `sums` its products with a band of the gradient."""
+    b, lanes, taps = bands.b, bands.frame.lanes, bands.window.taps
+    across = bands.window.axes[1]
+    unrolled = max(count for count in range(1, _UNROLLED + 1) if taps % count == 0)
+    whole = across.results // lanes * lanes
+    with each(b, taps // unrolled) as turn:
+        members = [turn * unrolled + n for n in range(unrolled)]
+        places = [
+            bands.down(tap // across.taps) + bands.across(tap % across.taps) for tap in members
+        ]
+        totals = [b.variable(0, bands.frame.element.vector(lanes)) for _ in members]
+
+        def advance(row: Value, column: Int, mask: Value | None) -> None:
+            factor = gradient.load(row * across.results + column, lanes, mask)
+            start = bands.corner(0, row, column)
+            for place, total in zip(places, totals):
+                found = start.load(place, lanes)
+                # An unused lane may hold an infinity, which a factor of zero would not hide.
+                found = found if mask is None else b.select(mask, found, 0)
+                total.value = b.fma(factor, found, total.value)
+
+        with b.loop(rows) as row:
+            if whole:
+                with b.loop(0, whole, lanes) as column:
+                    advance(row, column, None)
+            if whole < across.results:
+                advance(row, whole, b.first(across.results - whole, lanes))
+        for tap, total in zip(members, totals):
+            sums.store(sums.load(tap * lanes, lanes) + total.value, tap * lanes)
+
+
+def _is_large(form: Convolution | FilterGradient, lanes: int) -> bool:
+    product = form.product
+    images = form.images if isinstance(form, FilterGradient) else 1
+    work = images * math.prod(product.batch) * (product.m + 1) * product.n * product.k
+    return work / lanes > costs.PARALLEL

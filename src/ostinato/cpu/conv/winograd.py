@@ -1,0 +1,205 @@
+"""3x3 convolution by Winograd's transform, a band of the image and a panel of filters at a time.
+
+Vectors run along channels and filters, so the size of the image leaves no lane empty. Filters are
+transformed anew in each run, as nothing may keep a copy of a weight.
+"""
+
+import math
+
+from ostinato.cpu.builder import DTYPES, Module, Value, i1
+from ostinato.cpu.conv import transforms
+from ostinato.cpu.conv.transforms import POINTS, TAPS
+from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.matmul import costs, packing
+from ostinato.cpu.matmul.frame import Frame, kernel, offset
+from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
+from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums, Tiling
+from ostinato.cpu.target import Target
+from ostinato.plan.forms import Convolution, Slide
+
+_TILES = 96  # in a band: enough to repay transforming the filters
+_DEPTH = 64
+_LEAST_CHANNELS = 16
+# Below this many multiply-adds, the transforms take longer to compile than they will ever save.
+_LEAST_WORK = 1 << 21
+
+
+def pays(form: Convolution, target: Target) -> bool:
+    product, (down, across) = form.product, form.window.axes
+    if not all((a.taps, a.step, a.dilation) == (3, 1, down.dilation) for a in (down, across)):
+        return False
+    possible = abs(down.dilation) == 1 and product.k >= _LEAST_CHANNELS * TAPS
+    return possible and bool(_overlap(across)) and _saves_time(form, target)
+
+
+def _saves_time(form: Convolution, target: Target) -> bool:
+    product, (down, across) = form.product, form.window.axes
+    channels, lanes = product.k // TAPS, target.lanes(DTYPES[product.dtype])
+    tiles = product.batch[0] * ceil_div(down.results, 2) * ceil_div(across.results, 2)
+    # Transforming a vector of filters costs as much as multiplying it by about four tiles.
+    transformed = POINTS * (tiles + 4) * round_up(product.m, lanes) * (channels + 8)
+    direct = product.batch[0] * round_up(product.n, lanes) * product.m * product.k
+    return transformed < 0.9 * direct and direct * product.batch[1] >= _LEAST_WORK
+
+
+def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
+    with kernel(module, "winograd", DTYPES[form.product.dtype]) as frame:
+        _Winograd(frame, form, epilogue).emit()
+    return [frame.piece]
+
+
+def _overlap(axis: Slide) -> range:
+    """The positions in the image that any window covers."""
+    return range(max(0, axis.lowest), min(axis.size, axis.lowest + axis.results + 2))
+
+
+class _Winograd:
+    def __init__(self, frame: Frame, form: Convolution, epilogue: Epilogue) -> None:
+        self.frame, self.b, self.product, self.window = frame, frame.b, form.product, form.window
+        self.epilogue, self.finish = epilogue, epilogue.bind(frame.b)
+        product, (down, across), lanes = form.product, form.window.axes, frame.lanes
+        self.channels, self.columns = product.k // TAPS, ceil_div(across.results, 2)
+        self.flipped = down.dilation < 0
+
+        # A unit of work has a band of one image, or else several whole images.
+        self.bands = Blocks.even(down.results, 2 * (_TILES // self.columns), 2)
+        each_image = ceil_div(self.bands.largest, 2) * self.columns
+        together = _TILES // each_image if self.bands.count == 1 else 1
+        self.images = Blocks.even(product.batch[0], together)
+        tiles = self.images.largest * each_image
+        self.tiling = costs.widest_tiling(self.b.target, frame.element, product.m)
+        self.width = width = self.tiling.columns
+        self.panels = Blocks(product.m, width)
+        self.depths = Blocks.even(self.channels, _DEPTH, lanes)
+
+        # Each step has a spare cache line, which keeps what it parts out of the same sets.
+        line = LINE_BYTES // frame.element.bytes
+        self.across = round_up(self.channels, 2 * line) + line
+        self.down = (2 * self.columns + 2) * self.across
+        self.image = (round_up(self.bands.largest, 2) + 2) * self.down
+        self.padded = frame.allocate(self.images.largest * self.image)
+        self.pixel_point = round_up(tiles * self.depths.size, 2 * line) + line
+        self.pixels = frame.allocate(self.depths.count * POINTS * self.pixel_point)
+        self.tap_point = _DEPTH * width + line
+        self.taps = frame.allocate(POINTS * self.tap_point)
+        self.sum_point = round_up(tiles * width, 2 * line) + line
+        self.sums = frame.allocate(POINTS * self.sum_point)
+        self.results = frame.allocate(((self.bands.largest + 1) * across.results + 1) * width)
+
+    def emit(self) -> None:
+        b, product = self.b, self.product
+        sizes = [self.images.count, product.batch[1], self.bands.count, self.panels.count]
+        work = math.prod(product.batch) * product.m * product.n * product.k / (4 * self.frame.lanes)
+        last_band = b.variable(-1)
+        with self.frame.units(math.prod(sizes), work > costs.PARALLEL) as unit:
+            block, group, band, panel = unravel(unit, sizes)
+            images, rows = self.images.extent(block), self.bands.extent(band)
+            first, top = self.images.start(block), self.bands.start(band)
+            tile_rows = rows.map(lambda count: ceil_div(count, 2))
+            with b.when(last_band.value != unit // self.panels.count):
+                last_band.value = unit // self.panels.count
+                with each(b, images.length) as image:
+                    at = offset([first + image, group], product.b_strides)
+                    self._pad(self.frame.operand(1) + at, image, top, tile_rows.length)
+                    self._transform_pixels(image, tile_rows.length)
+            at = offset([group, self.panels.start(panel)], product.a_strides[1:])
+            weights, filters = self.frame.operand(0) + at, self.panels.extent(panel)
+            self._multiply(weights, filters.length, (images * tile_rows) * Extent.of(self.columns))
+            with each(b, images.length) as image:
+                finite = self._transform_sums(image, tile_rows.length)
+                with b.when(~finite, likely=False):
+                    self._convolve_directly(weights, filters.length, image, rows.length)
+                pixel = top * self.window.axes[1].results
+                self._finish([first + image, group, self.panels.start(panel), pixel], filters, rows)
+
+    def _pad(self, source: Value, image: Int, top: Int, tile_rows: Int) -> None:
+        """Copy a band to `[row][column][channel]`, with zeros wherever it leaves the image."""
+        b, frame, (down, across) = self.b, self.frame, self.window.axes
+        covered, pitch = _overlap(across), self.across
+        before = covered.start - across.lowest
+        run = packing.run_length(frame.element, across.stride, len(covered))
+        with b.loop(2 * tile_rows + 2) as i:
+            row, there = top + i + down.lowest, self.padded + (image * self.image + i * self.down)
+            inside = row.below(down.size)
+            frame.zero(there, before * pitch)
+            rest = b.select(inside, before + len(covered), before) * pitch
+            frame.zero(there + rest, self.down - rest)
+            with b.when(inside):
+                start = source + (row * down.stride + covered.start * across.stride)
+                pixels = Panels(start, self.window.channel, across.stride, 0)
+                target = Panels(there + before * pitch, 1, pitch, 0)
+                packing.transpose(b, self.channels, len(covered), pixels, target, run)
+
+    def _transform_pixels(self, image: Int, tile_rows: Int) -> None:
+        depths = self.depths
+        with each(self.b, depths.count) as layer:
+            source = self.padded + (image * self.image + depths.start(layer))
+            first = image * tile_rows * self.columns
+            target = self.pixels + (layer * POINTS * self.pixel_point + first * depths.size)
+            sizes = tile_rows, self.columns, depths.extent(layer).length
+            steps = self.pixel_point, depths.size
+            transforms.Pixels(self.frame.element)(
+                self.b, *sizes, source, self.down, self.across, target, *steps
+            )
+
+    def _multiply(self, weights: Value, filters: Int, tiles: Extent) -> None:
+        b, depths, width, element = self.b, self.depths, self.width, self.frame.element
+        transform = transforms.Taps(element, width, self.tap_point, self.flipped)
+        with each(b, depths.count) as layer:
+            depth, source = depths.extent(layer).length, weights + depths.start(layer) * TAPS
+            transform(b, filters, depth, source, self.product.k, self.taps)
+            with b.loop(POINTS) as point:
+                pixels = self.pixels + (layer * POINTS + point) * self.pixel_point
+                left = Panels(pixels, depths.size, 1, self.tiling.rows * depths.size)
+                right = Panels(self.taps + point * self.tap_point, 1, width, 0)
+                sums = Sums(self.sums + point * self.sum_point, width, layer != 0)
+                ahead = self._next_filters(weights, layer, point, tiles)
+                self.tiling.multiply(b, (tiles, Extent.of(width)), depth, left, right, sums, ahead)
+
+    def _next_filters(self, weights: Value, layer: Int, point: Value, tiles: Extent) -> Ahead:
+        """Each point's product fetches one of the filters that will be transformed next."""
+        depths, k = self.depths, self.product.k
+        following = self.width * k
+        if depths.count > 1:
+            following = self.b.select(layer == depths.count - 1, following, 0)
+            following += (layer + 1) % depths.count * (depths.size * TAPS)
+        row_tiles = max(1, max(tiles.choices) // self.tiling.rows)
+        step = ceil_div(TAPS * self.frame.element.bytes, row_tiles)
+        return Ahead(weights + (following + point * k), step * depths.size, step)
+
+    def _transform_sums(self, image: Int, tile_rows: Int) -> Value:
+        finite, length = self.b.stack(i1), self.window.axes[1].results
+        source = self.sums + image * tile_rows * (self.columns * self.width)
+        transform = transforms.Results(self.frame.element, self.width)
+        transform(self.b, tile_rows, length, source, self.sum_point, self.results, finite)
+        return finite[0]
+
+    def _convolve_directly(self, weights: Value, filters: Int, image: Int, rows: Int) -> None:
+        """The transforms turn an infinity into NaN, so results that are not finite are redone."""
+        b, depths, width, element = self.b, self.depths, self.width, self.frame.element
+        length, tiling = self.window.axes[1].results, Tiling(element, 1, width)
+        with each(b, depths.count) as layer:
+            first, depth = depths.start(layer), depths.extent(layer).length
+            source = Panels(weights + first * TAPS, self.product.k, 1, 0)
+            run = packing.run_length(element, 1, TAPS)
+            packing.transpose(b, filters, depth * TAPS, source, Panels(self.taps, 1, width, 0), run)
+            with b.loop(rows) as row, b.loop(TAPS) as tap:
+                at = (row + tap // 3) * self.down + tap % 3 * self.across
+                left = Panels(self.padded + (image * self.image + first + at), 0, 1, self.across)
+                taps = self.taps + (TAPS - 1 - tap if self.flipped else tap) * width
+                sums = Sums(self.results + row * (length * width), width, layer + tap != 0)
+                extents = Extent.of(length), Extent.of(width)
+                tiling.multiply(b, extents, depth, left, Panels(taps, 1, TAPS * width, 0), sums)
+
+    def _finish(self, corner: list[Int], filters: Extent, rows: Extent) -> None:
+        frame, pixels = self.frame, rows * Extent.of(self.window.axes[1].results)
+        sums, turned = Sums(self.results, self.width), self.epilogue.preferred != 2
+        outer, inner = (filters, pixels) if turned else (pixels, filters)
+        if turned:
+            pitch = round_up(max(pixels.choices), frame.lanes)
+            sums = frame.transposed(sums, pixels.length, filters.length, pitch)
+        *batch, first, pixel = corner
+        with each(self.b, outer.length) as line, frame.vectors(inner) as (at, lanes):
+            i, j = (line, at) if turned else (at, line)
+            found = sums.start.load(line * sums.pitch + at, lanes)
+            self.finish([*batch, first + i, pixel + j], 2 + turned, found)

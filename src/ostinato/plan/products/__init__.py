@@ -1,0 +1,47 @@
+"""Which calls become products of the project's own, and in what form.
+
+A rule takes the call's arguments by name, and gives up by raising `Declined`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ostinato.ir.graph import Node, Type
+from ostinato.plan.products import attention, windows
+from ostinato.plan.products.parts import Declined, Parts, require
+from ostinato.plan.steps import Claim
+
+aten = torch.ops.aten
+
+_RULES: dict[Any, Callable[..., None]] = {
+    aten.convolution.default: windows.convolution,
+    aten.convolution_backward.default: windows.convolution_backward,
+    aten.max_pool2d_with_indices.default: windows.max_pool,
+    aten.max_pool2d_with_indices_backward.default: windows.max_pool_backward,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: attention.attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention.attention_backward,
+}
+
+
+def claim(node: Node) -> list[Claim | Node] | None:
+    """The products and primitives that replace a call, or None if it stays a call."""
+    rule = _RULES.get(node.op)
+    if rule is None:
+        return None
+    parts = Parts(node)
+    try:
+        values = [*node.operands, *filter(None, node.results)]
+        dtype = values[0].type.dtype
+        require(dtype in (torch.float32, torch.float64))
+        require(all(_is_plain(value.type, dtype) for value in values))
+        rule(parts, *node.args, **node.kwargs)
+    except Declined:
+        return None
+    return parts.found
+
+
+def _is_plain(type_: Type, dtype: torch.dtype) -> bool:
+    tensor = not (type_.number or type_.opaque) and type_.device.type == "cpu"
+    return tensor and type_.dtype in (dtype, torch.int64) and type_.numel > 0

@@ -1,0 +1,64 @@
+"""What the rules share: how to give up, and how to list the parts that replace a call."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.sizes import contiguous_strides
+from ostinato.plan.steps import Claim
+
+
+class Declined(Exception):
+    """The call is better left to ATen."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+class Parts:
+    """What replaces a node, in the order in which it runs."""
+
+    def __init__(self, node: Node) -> None:
+        self.results = node.results
+        self.source = node.source
+        self.found: list[Claim | Node] = []
+
+    def apply(self, op: prims.Prim, result: Value, *args: Any) -> Value:
+        self.found.append(Node(op, args, (result,), source=self.source))
+        return result
+
+    def contiguous(self, value: Value) -> Value:
+        return value if is_contiguous(value) else self.apply(prims.convert, blank(value), value)
+
+    def total(self, result: Value, value: Value, dims: list[int]) -> None:
+        sizes = [1 if dim in dims else size for dim, size in enumerate(value.type.sizes)]
+        sums = self.apply(prims.total, blank(result, sizes), value, dims)
+        self.apply(prims.convert, result, view(sums, result.type.sizes))
+
+    def product(self, form: Any, reads: Sequence[Value], result: Value, *sizes: int) -> None:
+        """A product that gives the elements of `result` in row-major order, over `sizes`."""
+        direct = result if is_contiguous(result) else blank(result)
+        self.found.append(Claim(form, tuple(reads), direct, sizes, contiguous_strides(sizes)))
+        if direct is not result:
+            self.apply(prims.convert, result, direct)
+
+
+def blank(like: Value, sizes: Sequence[int] | None = None) -> Value:
+    return Value(Type.contiguous(like.type.dtype, like.type.sizes if sizes is None else sizes))
+
+
+def view(
+    value: Value, sizes: Sequence[int], strides: Sequence[int] | None = None, offset: int = 0
+) -> Value:
+    strides = contiguous_strides(sizes) if strides is None else strides
+    type_ = replace(value.type, sizes=tuple(sizes), strides=tuple(strides))
+    return Value(type_, value.root, value.offset + offset)
+
+
+def is_contiguous(value: Value) -> bool:
+    sizes, strides = value.type.sizes, value.type.strides
+    return all(n == 1 or s == t for n, s, t in zip(sizes, strides, contiguous_strides(sizes)))

@@ -1,0 +1,289 @@
+"""Rules for convolution and max pooling, and for their gradients."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ostinato.ir import prims
+from ostinato.ir.graph import Value
+from ostinato.ir.sizes import contiguous_strides
+from ostinato.plan import forms
+from ostinato.plan.forms import Slide, Window
+from ostinato.plan.products.parts import Parts, blank, is_contiguous, require, view
+from ostinato.plan.steps import Claim, Matmul
+
+# Kernels index within an image by 32-bit numbers.
+_MAX_IMAGE = 1 << 30
+# Each phase of a strided convolution's transpose is a kernel of its own.
+_MAX_PHASES = 4
+# Multiply-adds that dwarf the cost of a call to ATen.
+_LARGE = 1 << 22
+_MANY_CHANNELS, _FEW_PIXELS, _FEW_USES = 16, 8, 256
+# A filter gradient is summed in up to this many shares of the batch, for threads to take.
+_SHARES = 8
+_SHARED_BYTES = 1 << 20
+
+
+class _Settings(NamedTuple):
+    steps: list[int]
+    padding: list[int]
+    dilations: list[int]
+    groups: int
+
+    @staticmethod
+    def of(image: Value, weight: Value, groups: int, *lists: Sequence[int]) -> "_Settings":
+        rank = len(image.type.sizes) - 2
+        require(rank <= 2 and len(weight.type.sizes) == rank + 2)
+        # ATen is at its best on depthwise filters whose channels are adjacent.
+        require(groups == 1 or _has_rows(image))
+        steps, padding, dilations = (_per_axis(each, rank) for each in lists)
+        return _Settings(steps, padding, dilations, groups)
+
+    def slide(
+        self, parts: Parts, image: Value, result: Value, weight: Value
+    ) -> tuple[Value, Window]:
+        """The image in a layout that suits the kernels, and the window that gives `result`."""
+        origins = [-pad for pad in self.padding]
+        fields = result.type.sizes[2:], weight.type.sizes[2:], self.steps, origins, self.dilations
+        return _in_rows(parts, image, *fields)
+
+
+def _has_rows(image: Value) -> bool:
+    return image.type.strides[-1] == 1 or image.type.sizes[-1] == 1
+
+
+def _in_rows(parts: Parts, image: Value, *fields: Sequence[int]) -> tuple[Value, Window]:
+    if not (_has_rows(image) or _is_identity(_window(image, *fields))):
+        image = parts.contiguous(image)
+    return image, _window(image, *fields)
+
+
+def _window(
+    image: Value,
+    results: Sequence[int],
+    taps: Sequence[int],
+    steps: Sequence[int],
+    origins: Sequence[int],
+    dilations: Sequence[int],
+) -> Window:
+    """A window over the one or two last dimensions of `[images, channels, ...]`."""
+    (_, _, *sizes), (_, channel, *strides) = image.type.sizes, image.type.strides
+    require(len(sizes) <= 2)
+    lists = [_per_axis(each, len(sizes)) for each in (results, taps, origins, steps, dilations)]
+    axes = [Slide(*fields) for fields in zip(sizes, strides, *lists)]
+    reach = [
+        a.size + abs(a.origin) + (a.results + 16) * a.step + a.taps * abs(a.dilation) for a in axes
+    ]
+    require(sum(n * max(axis.stride, 1) for n, axis in zip(reach, axes)) < _MAX_IMAGE)
+    down, across = axes if len(axes) == 2 else (Slide(1, 0, 1, 1, 0, 1, 1), *axes)
+    return Window((down, across), channel)
+
+
+def _per_axis(given: int | Sequence[int], rank: int) -> list[int]:
+    numbers = [given] if isinstance(given, int) else list(given)
+    return numbers * rank if len(numbers) == 1 else numbers
+
+
+def _is_identity(window: Window) -> bool:
+    """Whether unfolding would only copy an image whose pixels are evenly spaced."""
+    down, across = window.axes
+    same = all((a.taps, a.origin, a.step, a.results) == (1, 0, 1, a.size) for a in window.axes)
+    return same and (down.size == 1 or down.stride == across.size * across.stride)
+
+
+def _convolve(
+    parts: Parts, result: Value, image: Value, window: Window, filters: Value, groups: int
+) -> None:
+    """`filters` has a row for each channel of `result`."""
+    images, channels = image.type.sizes[:2]
+    m, k = result.type.sizes[1] // groups, channels // groups * window.taps
+    batch_strides = image.type.strides[0], channels // groups * window.channel
+    strides = (0, m * k, k, 1), (*batch_strides, window.channel, window.axes[1].stride)
+    product = Matmul(result.type.dtype, (images, groups), m, window.pixels, k, *strides)
+    form = product if _is_identity(window) else forms.Convolution(product, window)
+    reads = parts.contiguous(filters), image
+    parts.product(form, reads, result, images, groups, m, window.pixels)
+
+
+def _forward(parts: Parts, result: Value, image: Value, weight: Value, settings: _Settings) -> None:
+    _convolve(parts, result, *settings.slide(parts, image, result, weight), weight, settings.groups)
+
+
+class _Phase(NamedTuple):
+    """Along one axis of a transposed convolution, every `step`th result from `first`.
+
+    Only every `step`th tap from `tap` reaches those, so they are a convolution with a step of 1.
+    """
+
+    first: int
+    results: int
+    tap: int
+    taps: int
+    origin: int
+
+    @staticmethod
+    def all(size: int, taps: int, step: int, padding: int) -> list["_Phase"]:
+        found = []
+        for first in range(min(step, size)):
+            origin, tap = divmod(first + padding, step)
+            counts = len(range(first, size, step)), len(range(tap, taps, step))
+            found.append(_Phase(first, counts[0], tap, counts[1], origin))
+        return [phase for phase in found if phase.taps]
+
+
+def _transpose(
+    parts: Parts, result: Value, image: Value, weight: Value, settings: _Settings
+) -> None:
+    """The transpose of `_forward`: a convolution for each phase, whose window slides backwards."""
+    steps, padding, dilations, groups = settings
+    require(all(step == 1 or dilation == 1 for step, dilation in zip(steps, dilations)))
+    (filters, channels, *taps), (filter_, channel, *tap) = weight.type.sizes, weight.type.strides
+    by_axis = map(_Phase.all, result.type.sizes[2:], taps, steps, padding)
+    phases, each = list(itertools.product(*by_axis)), filters // groups
+    require(0 < len(phases) <= _MAX_PHASES)
+    image = image if _has_rows(image) else parts.contiguous(image)
+
+    def convolve(target: Value, phase: Sequence[_Phase]) -> Value:
+        _, results, first_taps, counts, origins = zip(*phase)
+        window = _window(image, results, counts, [1], origins, [-d for d in dilations])
+        strides = each * filter_, channel, filter_, *_times(tap, steps)
+        swapped = view(
+            weight, (groups, channels, each, *counts), strides, sum(_times(tap, first_taps))
+        )
+        _convolve(parts, target, image, window, swapped, groups)
+        return target
+
+    if math.prod(steps) == 1:
+        convolve(result, phases[0])
+        return
+    outer, inner = result.type.strides[:2], result.type.strides[2:]
+    merged = parts.apply(prims.convert, Value(result.type), 0)
+    for phase in phases:
+        firsts, results, *_ = zip(*phase)
+        piece = convolve(blank(result, (*result.type.sizes[:2], *results)), phase)
+        place = (*outer, *_times(inner, steps)), sum(_times(inner, firsts))
+        target = result if phase is phases[-1] else Value(result.type)
+        merged = parts.apply(prims.scatter, target, merged, piece, *place, (), False)
+
+
+def _times(left: Sequence[int], right: Sequence[int]) -> list[int]:
+    return [x * y for x, y in zip(left, right)]
+
+
+def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings) -> bool:
+    """Its vectors run along channels, which wins where a step leaves ours empty or needs a copy."""
+    pixels, (_, channels, *taps) = math.prod(result.type.sizes[2:]), weight.type.sizes
+    large = channels >= _MANY_CHANNELS and result.type.numel * channels * math.prod(taps) > _LARGE
+    return large and max(settings.steps) > 1 and (pixels < _FEW_PIXELS or not _has_rows(image))
+
+
+def _is_mostly_weights(image: Value, weight: Value) -> bool:
+    """Whether reordering the weight would take as long as multiplying by it."""
+    uses = image.type.numel // image.type.sizes[1]
+    return uses < _FEW_USES and uses * weight.type.numel > _LARGE
+
+
+def convolution(
+    parts: Parts,
+    image: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> None:
+    (result,) = parts.results
+    assert result
+    settings = _Settings.of(image, weight, groups, stride, padding, dilation)
+    require(transposed or not _suits_aten(image, result, weight, settings))
+    sums = blank(result) if bias else result
+    (_transpose if transposed else _forward)(parts, sums, image, weight, settings)
+    if bias:
+        ones = [1] * len(settings.steps)
+        column = view(bias, [*bias.type.sizes, *ones], [*bias.type.strides, *ones])
+        parts.apply(prims.add, result, sums, column)
+
+
+def convolution_backward(
+    parts: Parts,
+    gradient: Value,
+    image: Value,
+    weight: Value,
+    bias_sizes: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    output_mask: Sequence[bool],
+) -> None:
+    of_image, of_weight, of_bias = parts.results
+    settings = _Settings.of(gradient, weight, groups, stride, padding, dilation)
+    require(_has_rows(weight) or not _is_mostly_weights(gradient, weight))
+    gradient = parts.contiguous(gradient)
+    if of_bias:
+        parts.total(of_bias, gradient, [0, *range(2, len(gradient.type.sizes))])
+    if of_weight:
+        narrow, wide = (parts.contiguous(image), gradient) if transposed else (gradient, image)
+        slid = settings.slide(parts, wide, narrow, weight)
+        _filter_gradient(parts, of_weight, narrow, *slid, groups)
+    if of_image:
+        (_forward if transposed else _transpose)(parts, of_image, gradient, weight, settings)
+
+
+def _filter_gradient(
+    parts: Parts, result: Value, gradient: Value, image: Value, window: Window, groups: int
+) -> None:
+    images, (filters, channels) = image.type.sizes[0], result.type.sizes[:2]
+    m, n, k = filters // groups, channels * window.taps, window.pixels
+    most = min(_SHARES, _SHARED_BYTES // (result.type.numel * result.type.dtype.itemsize))
+    shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
+    each, steps = images // shares, (filters * k, image.type.strides[0])
+    strides = (each * steps[0], m * k, k, 1), (each * steps[1], channels * window.channel, 0, 0)
+    product = Matmul(result.type.dtype, (shares, groups), m, n, k, *strides)
+    form = forms.FilterGradient(product, window, each, *steps)
+    sums = result if shares == 1 else blank(result, (shares, *result.type.sizes))
+    parts.product(form, (gradient, image), sums, shares, groups, m, n)
+    if sums is not result:
+        parts.total(result, sums, [0])
+
+
+def max_pool(
+    parts: Parts,
+    image: Value,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> None:
+    result, indices = parts.results
+    require(result and len(image.type.sizes) == 4 and (not indices or is_contiguous(indices)))
+    require(_has_rows(image))
+    assert result
+    origins = [-pad for pad in _per_axis(padding, 2)]
+    steps = stride or kernel_size
+    window = _window(image, result.type.sizes[2:], kernel_size, steps, origins, dilation)
+    images, channels = image.type.sizes[:2]
+    form = forms.MaxPool(
+        result.type.dtype, (images, channels), image.type.strides[0], window, bool(indices)
+    )
+    require(is_contiguous(result))
+    sizes, fills = (images, channels, window.pixels), (indices,) if indices else ()
+    parts.found.append(Claim(form, (image,), result, sizes, contiguous_strides(sizes), fills))
+
+
+def max_pool_backward(parts: Parts, gradient: Value, image: Value, *settings: Any) -> None:
+    (result,), indices = parts.results, settings[-1]
+    assert result
+    require(len(image.type.sizes) == 4 and is_contiguous(result))
+    images, channels = image.type.sizes[:2]
+    pixels, size = math.prod(gradient.type.sizes[2:]), math.prod(image.type.sizes[2:])
+    form = forms.MaxPoolGradient(result.type.dtype, (images, channels), pixels, size)
+    reads = parts.contiguous(gradient), parts.contiguous(indices)
+    parts.product(form, reads, result, images, channels, size)

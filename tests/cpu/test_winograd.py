@@ -1,0 +1,74 @@
+"""3x3 convolution by Winograd's transform."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from product_checks import assert_native_as_eager, every_target, run_guarded, whole, with_gradients
+
+from ostinato.cpu.conv import winograd
+
+
+@pytest.fixture(autouse=True)
+def transformed(monkeypatch):
+    """Each test must choose the transform, which is made to pay at any size that it can handle."""
+    asked = []
+    monkeypatch.setattr(winograd, "_saves_time", lambda form, target: not asked.append(form))
+    yield
+    assert asked
+
+
+def convolve(**settings):
+    return functools.partial(F.conv2d, **settings)
+
+
+@every_target
+def test_odd_sizes_at_each_width(isa, dtype):
+    tensors = whole(3, 19, 7, 9, dtype=dtype), whole(37, 19, 3, 3, dtype=dtype)
+    assert_native_as_eager(convolve(padding=1), *tensors, isa=isa)
+
+
+CASES = {
+    "bands and layers": ((1, 150, 23, 21), (40, 150, 3, 3), {"padding": 1}),
+    "ragged blocks of images": ((13, 16, 6, 8), (16, 16, 3, 3), {"padding": 1}),
+    "no padding": ((2, 17, 9, 5), (5, 17, 3, 3), {}),
+    "wide padding": ((2, 16, 3, 2), (9, 16, 3, 3), {"padding": (4, 3)}),
+    "one pixel": ((5, 16, 1, 1), (18, 16, 3, 3), {"padding": 1}),
+    "a long row": ((1, 16, 3, 211), (8, 16, 3, 3), {"padding": 1}),
+    "grouped": ((2, 36, 6, 6), (22, 18, 3, 3), {"groups": 2, "padding": 1}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_whole_numbers_are_exact(case):
+    image, weight, settings = CASES[case]
+    assert_native_as_eager(convolve(**settings), whole(*image), whole(*weight))
+
+
+@pytest.mark.parametrize("padding", [0, 1, 4])
+def test_the_gradient_of_the_image(padding):
+    gradient = whole(2, 20, 3 + 2 * padding, 4 + 2 * padding)
+    tensors = whole(2, 11, 5, 6).requires_grad_(), whole(20, 11, 3, 3)
+    assert_native_as_eager(with_gradients(convolve(padding=padding)), gradient, *tensors)
+
+
+def test_channels_last():
+    image = whole(2, 21, 7, 6).contiguous(memory_format=torch.channels_last)
+    assert_native_as_eager(convolve(padding=1), image, whole(19, 21, 3, 3), whole(19))
+
+
+def test_what_is_not_finite_is_as_in_a_direct_sum():
+    image, weight = torch.zeros(4, 70, 6, 7), whole(20, 70, 3, 3)
+    image[0] = whole(70, 6, 7)
+    image[1:, 66, 2, 3] = torch.tensor([math.inf, math.nan, 2.0**126])
+    assert_native_as_eager(convolve(padding=1), image, weight)
+
+
+def test_it_is_as_accurate_as_a_direct_sum():
+    image, weight = torch.randn(1, 128, 12, 12) + 1, torch.randn(32, 128, 3, 3)
+    exact = F.conv2d(image.double(), weight.double(), padding=1)
+    (found,) = run_guarded(convolve(padding=1), image, weight)
+    eager = F.conv2d(image, weight, padding=1)
+    assert (found - exact).std() < 2 * (eager - exact).std()
