@@ -101,12 +101,6 @@ def _running(x):
     return F.batch_norm(x, mean, variance, training=True) + (mean + variance)[:, None]
 
 
-def _lstm(x, *weights, biases=True):
-    h, c = (x.new_full((2, x.shape[1], 3), fill) for fill in (0.1, -0.2))
-    y, h, c = torch.lstm(x, (h, c), weights, biases, 1, 0.0, True, True, False)
-    return torch.cat([y.flatten(), h.flatten(), c.flatten()])
-
-
 def _encoder(x, *weights, mask=None, kind=None, first=False):
     options = (first, first, 1e-5)
     given = (x, 4, 2, *weights[:4], *options, *weights[4:], mask, kind)
@@ -224,8 +218,6 @@ DIFFERENTIABLE = {
 }
 DIFFERENTIABLE_FLOAT32 = {
     "hypot": (torch.hypot, M, M),
-    "lstm": (_lstm, T, *[(12, 3), (12, 3), (12,), (12,)] * 2),
-    "lstm without biases": (functools.partial(_lstm, biases=False), T, *[(12, 3)] * 4),
 }
 FORWARD_ONLY = {
     "argmax": (lambda x: [x.argmax(), x.argmin(1, True), *x.aminmax(dim=0)], M),

@@ -3,12 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from optimised import assert_as_eager, calls, optimised
+from optimised import assert_as_eager, calls
 
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
-
-aten = torch.ops.aten
 
 
 @pytest.mark.parametrize(
@@ -68,20 +66,3 @@ def test_points_of_a_grid_are_eagers_to_the_bit():
         return torch.arange(0.1, 9, 0.1), torch.linspace(-1, 1, 43), torch.arange(-3.0, 30, 2)
 
     assert_as_eager(grids, native=True, exact=True)
-
-
-def _lstm(x, weight):
-    state = x.new_zeros(2, 3)
-    bias = weight[:, 0].contiguous()
-    options = (False, [], 2, 3, 1, True, False, False, True)
-    return aten.mkldnn_rnn_layer(x, weight, weight, bias, bias, state, state, *options)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize(
-    ("use", "stays"),
-    [(lambda r: r[0], False), (lambda r: r, True), (lambda r: (r[0], r[3].sum()), True)],
-)
-def test_a_result_that_a_rule_omits_comes_from_the_call(use, stays):
-    graph = optimised(lambda *t: use(_lstm(*t)), torch.randn(4, 2, 3), torch.randn(12, 3))
-    assert ("aten.mkldnn_rnn_layer.default" in calls(graph)) == stays

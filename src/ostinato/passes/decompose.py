@@ -18,31 +18,15 @@ def decompose(
     graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM), at_any_cost: bool = False
 ) -> Graph:
     """The first of `tables` that has a rule for an operator decides."""
-    returned = {output.root for output in graph.outputs}
+    renamed = {value: value for value in graph.inputs}
     with emitting() as site:
         site.at_any_cost = at_any_cost
-        renamed = _Renamed(site, graph.inputs)
         for node in graph.nodes:
             site.builder.source = node.source
             rule = _rule_for(node.op, tables)
-            if rule and rule.omits and any(node.results[at] in returned for at in rule.omits):
-                rule = None
             if not (rule and _expand(rule, node, site, renamed)):
                 site.builder.repeat(node, renamed)
     return site.builder.finish_renamed(graph, renamed)
-
-
-class _Renamed(dict[Value, Value]):
-    """From old values to new. A result that a rule omitted comes from its call, if it is needed."""
-
-    def __init__(self, site: Site, inputs: Sequence[Value]) -> None:
-        super().__init__(zip(inputs, inputs))
-        self.omitted: dict[Value, Node] = {}
-        self._builder = site.builder
-
-    def __missing__(self, value: Value) -> Value:
-        self._builder.repeat(self.omitted.pop(value), self)
-        return self[value]
 
 
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
@@ -58,27 +42,23 @@ def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     return None
 
 
-def _expand(rule: Rule, node: Node, site: Site, renamed: _Renamed) -> bool:
+def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> bool:
     def wrap(operand: Value) -> Expr:
         require(is_native(operand.type) or (rule.takes_empty and operand.type.numel == 0))
         return Expr(renamed[operand])
 
-    results = [None if at in rule.omits else result for at, result in enumerate(node.results)]
-    site.results = [result and result.type for result in results]
+    site.results = [result and result.type for result in node.results]
     op = node.op.op if isinstance(node.op, OnCopies) else node.op
     if not (_can_give(site.results) and _is_ordinary(op, node)):
         return False
-    args = [None if at in rule.ignores else arg for at, arg in enumerate(node.args)]
     outs = out_names(op)
     try:
         kwargs = {k: substitute(arg, wrap) for k, arg in node.kwargs.items() if k not in outs}
-        found = rule.function(*substitute(args, wrap), **kwargs)
+        found = rule.function(*substitute(node.args, wrap), **kwargs)
     except Decline:
         return False
     for index, result in enumerate(node.results):
-        if result and index in rule.omits:
-            renamed.omitted[result] = node
-        elif result and result.type.numel == 0:
+        if result and result.type.numel == 0:
             renamed[result] = _empty(site, result.type)
         elif result:
             contents = found if isinstance(found, Expr) else found[index]

@@ -11,7 +11,6 @@ from ostinato.passes.rules import (  # noqa: F401
     norms,
     pooling,
     products,
-    recurrent,
     reductions,
     resampling,
     shapes,

@@ -24,7 +24,7 @@ from ostinato.passes.expr import (
 from ostinato.passes.rules.table import aten, decomposes
 
 # Scans cost the square of their length, and products a node for each factor.
-_LONGEST_SCAN, _MOST_FACTORS = 32, 8
+_SHORT, _FEW_TERMS = 8, 1 << 15
 
 
 @decomposes(aten.sum)
@@ -170,7 +170,7 @@ def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
     require(x.rank and result().dtype != torch.bool)
     dim = x.axis(dim)
     size, rank = x.sizes[dim], x.rank + 1
-    worthwhile(size <= _LONGEST_SCAN)
+    worthwhile(size <= _SHORT or size * x.numel <= _FEW_TERMS)
     x = x.to(result().dtype)
     x = x.to(torch.float64) if x.is_float else x
     earlier = iota(size, dim, rank) <= iota(size, dim + 1, rank)
@@ -180,7 +180,7 @@ def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
 def _slices(x: Expr, dim: int) -> list[Expr]:
     require(x.rank)
     dim = x.axis(dim)
-    worthwhile(x.sizes[dim] <= _MOST_FACTORS)
+    worthwhile(x.sizes[dim] <= _SHORT)
     return [x.narrow(dim, place, 1) for place in range(x.sizes[dim])]
 
 

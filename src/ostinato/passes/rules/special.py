@@ -30,12 +30,13 @@ from ostinato.passes.expr import (
     worthwhile,
 )
 from ostinato.passes.rules.arithmetic import clamp, isinf
-from ostinato.passes.rules.indexing import FEW_ELEMENTS
 from ostinato.passes.rules.table import aten, decomposes, pointwise
 
 # The Bernoulli numbers B2, B4... of Stirling's series, which is good to 1e-12 from `_SHIFT` on.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730)
 _SHIFT = 6
+# Beyond this many elements, ATen's faster formula repays the cost of calling it.
+_FEW_ELEMENTS = 1024
 
 
 def _widened(x: Any) -> Expr:
@@ -56,7 +57,7 @@ def _turn(x: Expr) -> Expr:
 @pointwise(aten.lgamma, floats=True)
 def lgamma(x: Expr) -> Expr:
     """Stirling's series after a shift, reflected for negative arguments."""
-    worthwhile(x.numel <= FEW_ELEMENTS)
+    worthwhile(x.numel <= _FEW_ELEMENTS)
     x = _widened(x)
     positive = where(x < 0, 1 - x, x)
     z = positive + _SHIFT
@@ -107,6 +108,7 @@ def entr(x: Expr) -> Expr:
 
 @pointwise(aten.exp2, floats=True)
 def exp2(x: Expr) -> Expr:
+    worthwhile(x.numel <= _FEW_ELEMENTS)
     return power(2, x)
 
 

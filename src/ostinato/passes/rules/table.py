@@ -19,16 +19,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """Unless it `takes_empty`, a call with an empty operand stays a call.
-
-    It gets None for the arguments at the positions that it `ignores`, whatever their types, and
-    does not give the results at the positions that it `omits`.
-    """
+    """Unless it `takes_empty`, a call with an empty operand stays a call."""
 
     function: Callable[..., Any]
     takes_empty: bool = False
-    ignores: tuple[int, ...] = ()
-    omits: tuple[int, ...] = ()
 
 
 Table = dict[Any, Rule]
@@ -40,11 +34,11 @@ RANDOM: Table = {}
 FORWARD_MODE: Table = {}
 
 
-def decomposes(*ops: Any, table: Table = GENERAL, **options: Any) -> Callable[[F], F]:
+def decomposes(*ops: Any, table: Table = GENERAL, takes_empty: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
         for op in ops:
             assert op not in table, f"{op} has two rules"
-            table[op] = Rule(function, **options)
+            table[op] = Rule(function, takes_empty)
         return function
 
     return register
