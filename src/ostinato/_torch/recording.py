@@ -118,6 +118,21 @@ def with_inference(tensor: torch.Tensor, inference: bool) -> torch.Tensor:
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor)
 
 
+def without_mkldnn() -> contextlib.AbstractContextManager[object]:
+    return _Switched(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
+
+
+class _Switched(contextlib.AbstractContextManager[object]):
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], Any], value: Any) -> None:
+        self.put, self.earlier, self.value = put, get(), value
+
+    def __enter__(self) -> None:
+        self.put(self.value)
+
+    def __exit__(self, *_: object) -> None:
+        self.put(self.earlier)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

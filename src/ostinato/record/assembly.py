@@ -42,7 +42,7 @@ class Assembly:
         self.reals: dict[Value, Any] = dict(memory.inputs)
         self.reals |= {value: seen.thing for seen, value in session.numbers.items()}
         slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
-        slots |= {value: guards.slots[seen] for seen, value in session.numbers.items()}
+        slots |= {value: self._number_slot(seen) for seen, value in session.numbers.items()}
         outputs = tuple(value for value, _, _ in build.outputs)
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
@@ -107,6 +107,12 @@ class Assembly:
         if seen not in self.guards.slots or not seen.read:
             raise self.walk.refusal(seen, f"it uses {seen.path} in a way that cannot be guarded")
         return self.guards.slots[seen]
+
+    def _number_slot(self, seen: Seen) -> r.Slot:
+        slot = self.guards.slots[seen]
+        if type(seen.thing) in (int, float):
+            return slot
+        return self.guards.load(seen.path, lambda out: r.Apply(out, float, (slot,)))
 
     def _guard_tensors(self) -> None:
         """What a tensor's type does not say, where the call has depended on it."""

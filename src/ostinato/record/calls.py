@@ -6,7 +6,12 @@ from typing import Any
 from ostinato.record.kinds import native_base
 
 _PURE_MODULES = frozenset(
-    ["builtins", "math", "cmath", "_operator", "operator", "itertools", "_functools", "functools", "_collections", "collections", "_abc", "_bisect", "_heapq", "_struct", "_sre", "re", "_weakref", "weakref", "_contextvars", "_typing", "typing", "types", "_string", "_codecs", "unicodedata", "_json", "_hashlib", "binascii", "_decimal", "decimal", "numpy", "torch"]
+    (
+        "builtins math cmath _operator operator itertools _functools functools _collections "
+        "collections _abc _bisect _heapq _struct _sre re _weakref weakref _contextvars "
+        "_typing typing types _string _codecs unicodedata _json _hashlib binascii _decimal "
+        "decimal numpy torch"
+    ).split()
 )
 _PURE_FUNCTIONS = {
     "sys": {"exc_info", "exception", "_getframe", "_getframemodulename", "intern", "audit"}

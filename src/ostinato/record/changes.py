@@ -52,7 +52,7 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
         if read_state and read_state(seen.thing) != state:
             raise walk.refusal(
                 seen,
-                f"it draws from {type(seen.thing).__module__}'s generator, which a replay would not",
+                f"it draws from {seen.path}, a generator that a replay would not move",
                 "Draw with torch, or draw outside the function and pass the result in as a tensor.",
             )
     changes: list[Change] = []

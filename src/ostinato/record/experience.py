@@ -19,6 +19,7 @@ from ostinato.record.sources import Owner, owner_of
 # It passes `self.__dict__` to a helper, but only to drop the name that is being set.
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
 
+_RETURN_REAL_NUMBERS = ("__float__", "__int__", "__index__")
 _MAX_NUMBERS = 1 << 17
 
 
@@ -28,6 +29,8 @@ class Experience:
     def __init__(self) -> None:
         #: Whether a call has run to its end with nothing that a stand-in number could break.
         self.allows_stand_ins = False
+        #: Whether something that it runs is known to break on one.
+        self.needs_real_numbers = False
         #: Whether it has just been forgotten, and so holds nothing from a call that set things up.
         self.is_recent = False
         self._numbers: dict[str, Any] = {}
@@ -92,6 +95,8 @@ class Experience:
     def _learn(self, code: CodeType, scope: dict[str, Any]) -> None:
         names = self.codes[code] = names_in(code)
         self.news.add(None)
+        if code.co_name in _RETURN_REAL_NUMBERS and owner_of(code.co_filename) > Owner.TORCH:
+            self.needs_real_numbers = True
         self.loose.absorb(names.loose)
         self.scopes.setdefault(id(scope), (scope, Use()))[1].absorb(names.scope)
         for module, level in names.imports:

@@ -21,6 +21,7 @@ from ostinato.record.memory import Memory
 from ostinato.record.shadows import Shadows
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.stand_ins import replace_within
+from ostinato.record.walk import Walk, advances
 
 _MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
 
@@ -33,11 +34,17 @@ Handler = Callable[[FrameType, str, Any], None]
 
 
 class Frames:
-    def __init__(self, memory: Memory, experience: Experience, shadows: Shadows) -> None:
+    def __init__(
+        self, memory: Memory, experience: Experience, shadows: Shadows, walk: Walk | None
+    ) -> None:
+        given = walk.all if walk else []
         self.memory, self.tape = memory, memory.tape
         self.experience, self.shadows = experience, shadows
         #: The ids of the tensors that the call was given, by the node of autograd that made them.
-        self.histories: dict[Any, int] = {}
+        self.histories = {
+            s.thing.grad_fn: id(s.thing) for s in given if s.tensor and s.tensor.grad_fn
+        }
+        self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
         #: How many items were appended to each deque, by id: a full one does not show it.
@@ -116,6 +123,8 @@ class Frames:
             if frame.f_code not in self.handlers:
                 self._c_call(arg)
         elif event in ("call", "return"):
+            if frame in self._generators:
+                raise advances(self._generators[frame])
             if event == "call":
                 self.shadows.show(self.experience.enter(frame), frame.f_globals)
             else:

@@ -1,6 +1,7 @@
 """The function mode: uses of tensors that reach no operator, and stand-in numbers as arguments."""
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,12 +51,13 @@ _ARITHMETIC = {
 }
 # Symbols pass through these, and through their derivatives, with no need of a value.
 _TAKES_SYMBOLS = {
-    *["rsub", "addcmul", "addcdiv", "lerp", "clamp", "clip", "clamp_min", "clamp_max", "fill", "masked_fill", "where"],
-    *["eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "scalar_tensor", "full_like"],
+    *"rsub addcmul addcdiv lerp clamp clip clamp_min clamp_max fill masked_fill where".split(),
+    *"eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ scalar_tensor full_like".split(),
     *["leaky_relu", "softplus", "elu", "threshold", "hardtanh"],
     *(f"_foreach_{op}" for op in ["add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow"]),
 }
 _MAX_LISTED = 64
+_MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 
 
 class Functions(TorchFunctionMode):
@@ -74,6 +76,7 @@ class Functions(TorchFunctionMode):
             **dict.fromkeys(("__float__", "__int__", "__index__", "__complex__"), self._convert),
             **dict.fromkeys(("tensor", "as_tensor", "new_tensor", "asarray"), self._from_data),
             "data.__set__": self._set_data,
+            "lstm": _lstm,
         }
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,6 +90,9 @@ class Functions(TorchFunctionMode):
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         if name in self._special:
             return self._special[name](func, *args, **kwargs)
+        if getattr(func, "__code__", None) is sys._getframe(1).f_code:
+            # A Python method has called the C method that it overrides, which reports as the former.
+            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         is_operator = isinstance(func, private.OPERATOR_TYPES)
         if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):
             return self._with_numbers(func, "" if is_operator else name, args, kwargs)
@@ -207,6 +213,20 @@ class Functions(TorchFunctionMode):
         func(tensor, data)
         if values:
             self.memory.bind(tensor, values[1])
+
+
+def _lstm(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """A small LSTM is faster as fused cells than as oneDNN's one operator."""
+    sequence, state = (*numbers.pin_all(args), None, None)[:2]
+    is_small = False
+    if isinstance(state, list | tuple) and sequence.dtype == torch.float32:
+        layers, batch, hidden = state[-1].shape
+        cells = layers * sequence.numel() // max(sequence.shape[-1] * batch, 1)
+        is_small = cells <= _MAX_CELLS and batch * hidden**2 <= _MAX_CELL_WORK
+    if is_small and not torch.is_autocast_enabled("cpu"):
+        with private.without_mkldnn():
+            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+    return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
 
 
 def _name_of(func: Any) -> str:

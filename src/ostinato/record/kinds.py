@@ -6,6 +6,8 @@ import datetime
 import decimal
 import enum
 import functools
+import gc
+import inspect
 import io
 import operator
 import random
@@ -22,8 +24,11 @@ import torch
 
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
+from ostinato.record.sources import Owner, owner_of
 
 MAX_ARRAY_BYTES = 1 << 20
+
+_Memoised = type(functools.cache(len))
 
 
 class Transparent:
@@ -59,11 +64,19 @@ _ATOMS = {
     *(torch.Size, decimal.Decimal, datetime.date, datetime.datetime, datetime.timedelta),
 }
 _INERT = (
-    *(Sealed, enum.Enum, types.CodeType, re.Pattern, numpy.dtype, numpy.ufunc, type(numpy.sum)),
+    *(
+        Sealed,
+        types.GeneratorType,
+        types.CodeType,
+        re.Pattern,
+        numpy.dtype,
+        numpy.ufunc,
+        type(numpy.sum),
+    ),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
     *(type(threading.Lock()), type(threading.RLock()), operator.itemgetter, torch.Generator),
-    *(type(functools.cache(len)), type(collections.namedtuple("Pair", "a").a), *OPERATOR_TYPES),
+    *(type(collections.namedtuple("Pair", "a").a), *OPERATOR_TYPES),
     *(torch.finfo, torch.iinfo, torch.ScriptFunction, type(sys.flags), type(sys.version_info)),
 )
 _BY_BASE: dict[type, Kind] = {
@@ -114,6 +127,22 @@ def _members(collection: Any) -> tuple[Any, ...]:
     return tuple(base.__iter__(collection))
 
 
+def _remembered(function: Any) -> tuple[Any, ...]:
+    """The keys and results in an `lru_cache`, unless it is Python's or torch's own."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or owner_of(code.co_filename) <= Owner.TORCH:
+        return ()
+    held = [found for found in gc.get_referents(function) if found is not vars(function)]
+    if function.cache_parameters()["maxsize"] is None:
+        return tuple(found for found in held if type(found) is dict)
+    ends = [at for at, found in enumerate(held) if _is_link_type(found)]
+    return tuple(found for end in ends[:-1] for found in held[end - 2 : end])
+
+
+def _is_link_type(thing: Any) -> bool:
+    return type(thing) is type and thing.__name__ == "_lru_list_elem"
+
+
 def _proxied(proxy: Any) -> tuple[Any, ...]:
     return tuple(proxy.items())
 
@@ -124,6 +153,7 @@ PROBES: dict[type, Callable[[Any], Any]] = {
     contextvars.ContextVar: _context_value,
     threading.local: operator.attrgetter("__dict__"),
     types.MappingProxyType: _proxied,
+    _Memoised: _remembered,
     set: _members,
     frozenset: _members,
     bytearray: bytes,

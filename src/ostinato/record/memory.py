@@ -59,6 +59,9 @@ class Memory:
         entry = self._values.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
+    def knows(self, tensor: Tensor) -> bool:
+        return self.peek(tensor) is not None or id(tensor) in (self.known or ())
+
     def bind(self, tensor: Tensor, value: Value) -> Value:
         self._values[id(tensor)] = weakref.ref(tensor), value
         return value

@@ -72,7 +72,7 @@ class Operators(private.DispatchMode):
             )
         if func.name() in _PRINTS:
             raise Unsupported("it prints")
-        if func in _LITERALS:
+        if func in _LITERALS and not self.memory.knows(args[0]):
             self.memory.literal(args[0])
         return self._symbolic(args), {name: self._symbolic(arg) for name, arg in kwargs.items()}
 

@@ -1,6 +1,7 @@
 """Steps that make again, at each replay, the objects that the call returned or stored."""
 
 import collections
+import enum
 import operator
 import types
 import weakref
@@ -95,7 +96,7 @@ class Rebuilder:
 
     def _make(self, thing: Any) -> r.Slot:
         kind, base = kinds.kind_of(thing), kinds.native_base(type(thing))
-        if kind in (Kind.ATOM, Kind.INERT, Kind.CLASS, Kind.MODULE):
+        if kind in (Kind.ATOM, Kind.INERT, Kind.CLASS, Kind.MODULE) or isinstance(thing, enum.Enum):
             return self.known(thing)
         if kind is Kind.TENSOR:
             return self._with_attributes(thing, self._tensor(thing))

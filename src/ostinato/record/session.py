@@ -87,18 +87,18 @@ class Session:
         experience.news.clear()
         self.settings = Settings()
         walk = self.walk = self._walk(fn, args, kwargs)
-        follows_numbers = bool(walk) and experience.allows_stand_ins
+        follows_numbers = (
+            bool(walk) and experience.allows_stand_ins and not experience.needs_real_numbers
+        )
         self.memory = Memory(tape, walk.tensors if walk else None)
         self.operators = Operators(self.memory)
         self.functions = Functions(self.operators, follows_numbers)
         self.shadows = Shadows(tape, experience, follows_numbers)
-        self.frames = Frames(self.memory, experience, self.shadows)
+        self.frames = Frames(self.memory, experience, self.shadows, walk)
         self.applications = backward.Applications(self._keep)
         self.frames.handlers |= self.applications.handlers
         self.since = backward.mark()
         if walk:
-            tracked = [seen for seen in walk.all if seen.tensor and seen.tensor.grad_fn]
-            self.frames.histories = {seen.thing.grad_fn: id(seen.thing) for seen in tracked}
             changing = stand_ins.changing_numbers(walk)
             self.numbers = stand_ins.install(tape, walk, changing if follows_numbers else [])
 

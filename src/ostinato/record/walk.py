@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import enum
 import functools
 import sys
 import types
@@ -31,11 +32,16 @@ _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 # Python looks these up by itself, so no bytecode names them.
 _SPECIAL = frozenset(
     f"__{name}__"
-    for plain in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"]
+    for plain in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
     for name in (plain, f"r{plain}", f"i{plain}")
 ) | {
     f"__{name}__"
-    for name in ["call", "getattr", "getattribute", "setattr", "delattr", "get", "set", "delete", "getitem", "setitem", "delitem", "missing", "iter", "next", "reversed", "len", "contains", "bool", "int", "float", "index", "hash", "eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "enter", "exit", "init", "new", "str", "repr", "format", "instancecheck", "subclasscheck", "torch_function"]
+    for name in (
+        "call getattr getattribute setattr delattr get set delete getitem setitem delitem "
+        "missing iter next reversed len contains bool int float index hash eq ne lt le gt ge "
+        "neg pos abs invert enter exit init new str repr format instancecheck subclasscheck "
+        "torch_function"
+    ).split()
 }
 
 
@@ -52,6 +58,8 @@ class Walk:
         self.by_id: dict[int, Seen] = {}
         self.roots: dict[Seen, None] = {}
         self.streams: list[tuple[Seen, Any]] = []
+        #: Python's generators by their frames, which the profile hook sees if they advance.
+        self.generators: dict[Any, Seen] = {}
         self.classes: set[type] = set()
         self._pending: collections.deque[tuple[Seen, Use]] = collections.deque()
         self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
@@ -123,6 +131,8 @@ class Walk:
                 seen.contents = elements(thing)
             case Kind.TENSOR:
                 seen.tensor = _tensor_state(seen)
+            case Kind.INERT if type(thing) is types.GeneratorType:
+                self.generators[thing.gi_frame] = seen
             case Kind.INERT if state := kinds.stream_state(thing):
                 self.streams.append((seen, state(thing)))
         seen.fixed = _is_fixed(seen)
@@ -171,7 +181,7 @@ class Walk:
         elif seen.kind is not Kind.INERT:
             if seen.contents is not None:
                 self._container(seen, use)
-            elif use.items or use.any_item:
+            elif use.items or use.any_item or kinds.native_base(type(thing)) in kinds.PROBES:
                 self._use(seen, ESCAPES)
             if use is ESCAPES:
                 self._escape(seen)
@@ -350,7 +360,8 @@ def _is_fixed(seen: Seen) -> bool:
         is_defined = isinstance(holder, type | types.ModuleType) or seen.parent is None
         return is_defined or "<" not in seen.thing.__code__.co_qualname
     is_builtin = type(seen.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
-    return is_builtin or seen.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
+    is_enum = issubclass(type(seen.thing), enum.Enum)
+    return is_builtin or is_enum or seen.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
 
 
 def _is_unbound(builtin: Any) -> bool:
@@ -384,16 +395,20 @@ def _tensor_state(seen: Seen) -> TensorState | None:
     return TensorState(Type.of(tensor), *flags, *state)
 
 
+def advances(iterator: Seen) -> Unsupported:
+    return Unsupported(
+        f"it can advance the iterator {iterator.path}, which a replay would not",
+        advice="Call next() outside the function, and pass in what it gives.",
+    )
+
+
 def _unknown(seen: Seen) -> Unsupported:
     name = type(seen.thing).__name__
     if isinstance(seen.thing, torch.Tensor):
         what = "a sparse, nested, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"
         return Unsupported(f"{seen.path} is {what}, which cannot be an input")
     if hasattr(type(seen.thing), "__next__"):
-        return Unsupported(
-            f"it can advance the iterator {seen.path}, which a replay would not",
-            advice="Call next() outside the function, and pass in what it gives.",
-        )
+        return advances(seen)
     return Unsupported(
         f"it can use {seen.path}, a {name} whose state cannot be guarded",
         advice="Use that object outside the function, and pass in what it gives.",

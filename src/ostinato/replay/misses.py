@@ -90,7 +90,7 @@ def _show(thing: Any) -> str:
 
 
 def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Experience) -> Refusal:
-    """Why two successive recordings differ; `miss` is how the second call missed the first's guards."""
+    """Why two recordings differ; `miss` is how the second call missed the first's guards."""
     if miss:
         return Refusal(
             f"what it reads differs at every call ({miss})",

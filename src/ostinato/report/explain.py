@@ -1,4 +1,4 @@
-"""The text of `explain()`: what was recorded, how much is native, and why calls were not replayed."""
+"""The text of `explain()`: what was recorded, how much is native, and why calls were eager."""
 
 import collections
 import textwrap

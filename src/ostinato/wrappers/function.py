@@ -79,7 +79,7 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
         return Stats(cache.replays(), cache.recordings, cache.eager_calls, cache.compiles)
 
     def explain(self) -> str:
-        """What was recorded, how much is native, the last guard missed, and why calls were eager."""
+        """What was recorded, how much is native, the last miss, and why calls were eager."""
         from ostinato.report.explain import explain
 
         return explain(self._cache)

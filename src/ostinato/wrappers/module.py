@@ -27,7 +27,7 @@ class JitModule(torch.nn.Module, Transparent):
         return self._function.stats
 
     def explain(self) -> str:
-        """What was recorded, how much is native, the last guard missed, and why calls were eager."""
+        """What was recorded, how much is native, the last miss, and why calls were eager."""
         return self._function.explain()
 
     def profile(self, *args: Any, **kwargs: Any) -> Any:

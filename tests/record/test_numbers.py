@@ -1,0 +1,144 @@
+"""Numbers that keep changing are inputs: one compile serves all their values."""
+
+import json
+import math
+
+import numpy
+import pytest
+import torch
+import torch.nn.functional as F
+from same import calls, compare, outcome, replays
+from torch import nn
+
+USES = {
+    "operand": lambda x, t: (x * t + t - x / t) * (t - x) / (t / x),
+    "power": lambda x, t: x.abs() ** t + t**x + t**2,
+    "options": lambda x, t: torch.add(x, x, alpha=t).clamp(-t, t).lerp(x, t),
+    "math": lambda x, t: x * math.cos(math.pi * t) * math.sqrt(t) + math.exp(-t),
+    "extremes": lambda x, t: x * max(t, 0.01) + min(1e3, t) + abs(-t),
+    "finite": lambda x, t: x if math.isfinite(t) and not math.isnan(t) else -x,
+    "factories": lambda x, t: torch.full((3,), t) + torch.tensor([t, 1.0, 2 * t]) + torch.tensor(t),
+    "masks": lambda x, t: torch.where(x > t, x, t).masked_fill(x < -t, t),
+    "softmax": lambda x, t: F.softmax(x / t, 0),
+    "types": lambda x, t: x * t + isinstance(t, float) + (type(t) is float),
+    "conversions": lambda x, t: x * float(t) + int(t),
+    "returned": lambda x, t: (t, t * 2, [x.sum().item() + t], round(t * 10)),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_float_argument_needs_one_compile(use):
+    def scenario(wrap):
+        f = wrap(USES[use])
+        return [f(torch.randn(3), 0.1 + n / 7) for n in range(14)]
+
+    (f,), _ = compare(scenario)
+    assert f.stats.compiles == 1, f.explain()
+    assert f.stats.replays >= 9
+
+
+POSITIONS = {
+    "row": lambda x, n: x[n] * 2,
+    "from the end": lambda x, n: x[-n - 1] + 0,
+    "window": lambda x, n: x[n : n + 2].sum(0),
+    "write": lambda x, n: x.__setitem__((n, 1), n) or x.sum(0),
+    "range": lambda x, n: torch.arange(n, n + 3) * n,
+    "modulo": lambda x, n: x[n % 3] * (n // 2),
+}
+
+
+@pytest.mark.parametrize("use", POSITIONS)
+def test_a_position_needs_one_compile(use):
+    def scenario(wrap):
+        f = wrap(POSITIONS[use])
+        return [outcome(f, torch.randn(16, 2), n) for n in [*range(14), 16, -20, 2**70, 3]]
+
+    (f,), _ = compare(scenario)
+    assert f.stats.compiles == 1, f.explain()
+    assert f.stats.replays >= 9
+
+
+@replays
+def test_errors_of_python_arithmetic(wrap):
+    f = wrap(lambda x, t: x * (1 / t + math.log(t) + t**400))
+    return [
+        outcome(f, torch.ones(1).double(), t)
+        for t in [1 + n / 9 for n in range(7)] + [0.0, -1.0, 9.0]
+    ]
+
+
+@replays
+def test_no_stand_in_outlives_its_call(wrap):
+    kept, box = [], nn.Module()
+
+    def fn(x, t):
+        kept.append({"pair": (t, x.sum().item())})
+        box.rate = t / 2
+        return numpy.float64(2) * 1
+
+    f = wrap(fn)
+    seen = [f(torch.randn(2), n / 3) for n in range(9)]
+    return seen, kept, json.dumps(box.rate)
+
+
+@replays
+def test_numpy_floats(wrap):
+    f = wrap(lambda x, t: (x * t, t * 2))
+    return [f(torch.randn(2), t) for t in numpy.linspace(1, 2, 9)]
+
+
+def test_c_code_that_needs_a_real_number():
+    compare(lambda wrap: calls(wrap(lambda x: len(json.dumps([x.sum().item()])) > 2), 3))
+    compare(lambda wrap: calls(wrap(lambda x: numpy.array([x.sum().item()]).dtype.name), 3))
+    compare(lambda wrap: calls(wrap(lambda x: f"{x.sum().item():.1f}" + "%d" % x[0].item()), 3))  # noqa: UP031
+
+
+@replays
+def test_a_branch_every_few_calls(wrap):
+    state = {"step": 0}
+    online, target = torch.zeros(2), torch.zeros(2)
+
+    def fn(x):
+        online.add_(x)
+        state["step"] += 1
+        if state["step"] % 3 == 0:
+            target.copy_(online)
+        return target * 1
+
+    return calls(wrap(fn), 2, times=20), state
+
+
+SCHEDULES = {
+    "StepLR": {"step_size": 5},
+    "ExponentialLR": {"gamma": 0.9},
+    "CosineAnnealingLR": {"T_max": 30},
+    "LambdaLR": {"lr_lambda": lambda step: min(1.0, (step + 1) / 10)},
+    "OneCycleLR": {"max_lr": 0.1, "total_steps": 40},
+    "LinearLR": {"total_iters": 30},
+}
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedulers(name, inside):
+    def scenario(wrap):
+        model = nn.Linear(3, 1)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+        schedule = getattr(torch.optim.lr_scheduler, name)(optimizer, **SCHEDULES[name])
+
+        def step(x):
+            optimizer.zero_grad()
+            loss = (model(x) - 1).square().mean()
+            loss.backward()
+            optimizer.step()
+            if inside:
+                schedule.step()
+            return loss.item()
+
+        f, seen = wrap(step), []
+        for _ in range(24):
+            seen += [f(torch.randn(4, 3)), inside or schedule.step(), schedule.get_last_lr()]
+        return seen, dict(model.state_dict()), optimizer.state_dict()
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays >= 10, f.explain()
