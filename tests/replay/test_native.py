@@ -359,3 +359,76 @@ def test_an_entry_that_knows_its_owner_is_collected():
     del owner
     gc.collect()
     assert alive() is None
+
+
+def test_a_new_number_at_the_address_of_the_last_is_seen():
+    row = [float("1.5")]
+    native = entry(r.Known(Y, row), r.Items((A,), Y), r.Equals(A, 1.5))
+    assert native((0,), {}) == ()
+    row[0] = None
+    row[0] = float("2.5")
+    assert native((0,), {}) is MISS
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_guards_follow_any_changes_to_nested_state(seed):
+    """What is remembered between calls must never outlive what it was found from."""
+    chance = random.Random(seed)
+    steps, places, slots = [], [], iter(range(RESULT + 1, 500))
+
+    def shape(slot, depth):
+        """Add the guards for a random structure, and give what makes one."""
+        if not depth:
+            steps.append(chance.choice([r.Equals(slot, 1.5), r.TypeIs(slot, float)]))
+            return lambda: float("1.5")
+        kind = chance.choice([list, dict, Plain, Slotted, types.CellType])
+        out, inner = next(slots), next(slots)
+        steps.append(r.TypeIs(slot, kind))
+        steps.extend(
+            {
+                list: [r.Items((out,), slot)],
+                dict: [r.Fields((out,), slot, ("field",), frozenset(["field", "more"]))],
+                Plain: [r.Namespace(inner, slot), r.Entries((next(slots),), (out,), inner)],
+                Slotted: [r.Attribute(out, slot, Slotted.field)],
+                types.CellType: [r.Attribute(out, slot, types.CellType.cell_contents)],
+            }[kind]
+        )
+        if chance.random() < 0.2:  # a step that runs at each call
+            steps.append(r.Apply(given := next(slots), lambda thing: thing, (out,)))
+            out = given
+        places.append(out)
+        child = shape(out, depth - 1)
+        return lambda: put(kind(), child())
+
+    def put(holder, thing):
+        if type(holder) is list:
+            holder[:] = [thing]
+        elif type(holder) is dict:
+            holder["field"] = thing
+        else:
+            setattr(holder, "cell_contents" if type(holder) is types.CellType else "field", thing)
+        return holder
+
+    def path(holder):
+        found = []
+        while type(holder) is not float:
+            found.append(holder)
+            if type(holder) in (list, dict):
+                holder = holder[0 if type(holder) is list else "field"]
+            else:
+                holder = holder.cell_contents if type(holder) is types.CellType else holder.field
+        return [*found, holder]
+
+    make = shape(X, 6)
+    native, root = entry(*steps, shown=tuple(places)), make()
+    for _ in range(150):
+        depth = chance.randrange(6)
+        holder, old = path(root)[depth : depth + 2]
+        put(holder, chance.choice([2.5, None, [], {}, Plain(), Other()]))
+        if chance.random() < 0.5:
+            hits(native, root)
+        if chance.random() < 0.7:
+            del old  # so that its address is free for the next
+            old = path(make())[depth + 1]
+        put(holder, old)
+        assert hits(native, root)

@@ -1,9 +1,11 @@
 """Writes a recipe as a table for the walker."""
 
+import array
 import collections
 import ctypes
+import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +20,10 @@ from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
-from ostinato.replay.native import dicts, spans, walker
+from ostinato.replay.native import dicts, members, spans, walker
+from ostinato.replay.native.rounds import Remembered, Round, into_rounds, loads, reads
 from ostinato.replay.native.walker import Header
 
-_IMMUTABLE_TYPE = 1 << 8
-_IMMUTABLE_VALUES = frozenset(
-    {types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device}
-)
 _DESCRIPTOR_GET = 54  # Py_tp_descr_get
 _type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
 
@@ -40,11 +39,15 @@ class Assembler:
         self._tensors: dict[r.Slot, Type] = {}
         self._held = self._widest = 0
 
-        steps, self._settled = _set_apart_settled_checks(recipe.before)
+        self._zero = table.words[Header.ZERO] = table.block([0])
+        rounds = into_rounds([s for s in recipe.before if not self._fold(s)], set(self._known))
         self._needed = {recipe.result, *recipe.inputs}
-        self._needed.update(slot for step in (*steps, *recipe.after) for slot in _reads(step))
-        for step in steps:
-            self._step(step)
+        self._needed.update(slot for step in recipe.after for slot in reads(step))
+        self._needed.update(slot for each in rounds for s in each.others for slot in reads(s))
+        for number, each in enumerate(rounds):
+            self._remembered(each.remembered, rounds[number + 1 :])
+            for step in each.others:
+                self._step(step)
         self._run(recipe, program)
         for step in recipe.after:
             self._step(step)
@@ -72,20 +75,84 @@ class Assembler:
         self._widest = max(self._widest, len(of))
         self._table.emit(instruction, *operands, tail=[self._slots[slot] for slot in of])
 
+    def _fold(self, step: r.Step) -> bool:
+        """Load it once and for all, if it is a constant."""
+        if isinstance(step, r.Known):
+            self._constant(step.out, step.value)
+        elif isinstance(step, r.Namespace):
+            # Unlike an instance, neither a class nor a module can be given another dict.
+            if isinstance(self._known.get(step.of), type | types.ModuleType):
+                self._constant(step.out, namespace(self._known[step.of]))
+        return getattr(step, "out", None) in self._known
+
+    def _remembered(self, units: Sequence[Remembered], later: Sequence[Round]) -> None:
+        if not units:
+            return
+        table, size = self._table, walker.WATCH_WORDS
+        counts = [_watch_count(unit.step) for unit in units]
+        firsts = list(itertools.accumulate((n * size for n in counts), initial=len(table.frame)))
+        table.slots(sum(counts) * size + size)
+        readers = collections.defaultdict(list)
+        for unit, first in zip(units, firsts):
+            for slot in reads(unit.step):
+                readers[slot].append(first)
+
+        def follow(slots: Iterable[r.Slot]) -> None:
+            edges = [(self._slots[s], table.slots(), at) for s in slots for at in readers[s]]
+            if edges:
+                table.emit(walker.follow, tail=edges)
+
+        def start_watches(first: int, count: int) -> None:
+            table.frame[first : first + count * size] = array.array(
+                "q", (self._zero, 1, table.position) * count
+            )
+
+        loaded = [slot for unit in units for slot in loads(unit.step)]
+        follow(sorted(readers.keys() - loaded - self._known.keys()))
+        for unit, first, count in zip(units, firsts, counts):
+            table.emit(walker.watch, first)
+            start_watches(first, count)
+            for step in (unit.step, *unit.checks):
+                self._step(step)
+            follow(loads(unit.step))
+            self._remember(unit.step, first)
+        table.emit(walker.watch, firsts[-1])
+        start_watches(firsts[-1], 1)
+
+        looked_into = {s for each in later for unit in each.remembered for s in reads(unit.step)}
+        held = [slot for slot in loaded if slot in self._needed or slot in looked_into]
+        table.emit(walker.hold, tail=[self._out(slot) for slot in held])
+
+    def _remember(self, step: r.Step, first: int) -> None:
+        emit, slots = self._table.emit, self._slots
+        match step:
+            case r.Namespace():
+                emit(walker.remember_namespace, first, slots[step.of], slots[step.out])
+            case r.Items():
+                emit(walker.remember_items, first, slots[step.of], len(step.outs))
+            case r.Attribute() if member := members.find(step.descriptor):
+                emit(walker.remember, first, slots[step.of], tail=[python.TYPE, member.offset])
+            case r.Fields() | r.Entries():
+                emit(walker.remember, first, slots[step.of], tail=[dicts.TAG])
+            case r.TypeIs():
+                emit(walker.remember, first, slots[step.of], tail=[python.TYPE])
+            case _:  # It reads no memory, so it watches a word that never changes.
+                emit(walker.remember, first, self._table.constant(None), tail=[python.TYPE])
+
     def _step(self, step: r.Step) -> None:
         emit, keep, slots = self._table.emit, self._table.keep, self._slots
         match step:
             case r.Known():
                 self._constant(step.out, step.value)
+            case r.Attribute() if member := members.find(step.descriptor):
+                place = keep(member.owner), member.offset, keep(member.if_null)
+                emit(walker.member, self._out(step.out), slots[step.of], *place)
             case r.Attribute():
                 getter = _type_slot(type(step.descriptor), _DESCRIPTOR_GET)
                 if not getter:
                     raise Unsupported(f"it reads {step.descriptor!r}, which is no descriptor")
                 out = self._out(step.out)
                 emit(walker.attribute, out, slots[step.of], getter, keep(step.descriptor))
-            case r.Namespace() if isinstance(self._known.get(step.of), type | types.ModuleType):
-                # Unlike an instance, neither can be given another dict.
-                self._constant(step.out, namespace(self._known[step.of]))
             case r.Namespace():
                 emit(walker.namespace, self._out(step.out), slots[step.of])
             case r.Fields() | r.Entries():
@@ -122,25 +189,15 @@ class Assembler:
                 self._spans(walker.apart, written + [self._span(slot, False) for slot in step.read])
 
     def _dict(self, step: r.Fields | r.Entries) -> None:
-        table, of, outs = self._table, self._slots[step.of], _loaded_by(step)
-        places = {out: self._out(out) for out in outs}
-        recall = None
-        if dicts.has_tags() and (outs or isinstance(step, r.Fields)):
-            needed = [(places[out], 0) for out in outs if out in self._needed]
-            recall = table.emit(walker.recall, 0, of, 0, table.slots(), tail=needed)
+        table, of = self._table, self._slots[step.of]
+        places = {out: self._out(out) for out in loads(step)}
         if isinstance(step, r.Fields):
             absent = tuple(step.watched.difference(step.keys))
-            pairs = [(places[out], table.keep(key)) for out, key in zip(outs, step.keys)]
+            pairs = [(places[out], table.keep(key)) for out, key in zip(step.outs, step.keys)]
             table.emit(walker.fields, of, table.keep(step.watched), table.keep(absent), tail=pairs)
         else:
             pairs = [(places[key], places[value]) for key, value in zip(step.keys, step.values)]
             table.emit(walker.entries, of, tail=pairs)
-        for out in outs:
-            for check in self._settled.get(out, ()):
-                self._check(check)
-        if recall is not None:
-            table.emit(walker.remember, recall)
-            table.words[recall] = table.position
 
     def _apply(self, step: r.Apply) -> None:
         if step.function is bump_versions and all(arg in self._tensors for arg in step.args):
@@ -196,43 +253,7 @@ class Assembler:
                 raise ValueError(f"the recipe does not guard input {given.index} as {given.type}")
 
 
-def _loaded_by(step: r.Fields | r.Entries) -> tuple[r.Slot, ...]:
-    return step.outs if isinstance(step, r.Fields) else (*step.keys, *step.values)
-
-
-def _set_apart_settled_checks(
-    steps: Sequence[r.Step],
-) -> tuple[list[r.Step], dict[r.Slot, list[r.Check]]]:
-    """The other steps; and by slot, the checks that hold while a dict holds the same objects."""
-    others: list[r.Step] = []
-    settled = collections.defaultdict(list)
-    from_dicts: set[r.Slot] = set()
-    for step in steps:
-        if isinstance(step, r.Fields | r.Entries):
-            from_dicts.update(_loaded_by(step))
-        if _is_settled(step) and step.of in from_dicts:
-            settled[step.of].append(step)
-        else:
-            others.append(step)
-    return others, settled
-
-
-def _is_settled(step: Any) -> bool:
-    """Whether this is a check that an object which passes it once will always pass."""
-    if isinstance(step, r.TypeIs):  # Other objects may be given another `__class__`.
-        return bool(step.kind.__flags__ & _IMMUTABLE_TYPE) and step.kind is not types.ModuleType
-    return isinstance(step, r.Is) or (isinstance(step, r.Equals) and _is_immutable(step.value))
-
-
-def _is_immutable(value: Any) -> bool:
-    if type(value) in (tuple, frozenset, torch.Size):
-        return all(map(_is_immutable, value))
-    return type(value) in _IMMUTABLE_VALUES
-
-
-def _reads(step: r.Step) -> Iterator[r.Slot]:
-    for name in ("of", "other"):
-        if hasattr(step, name):
-            yield getattr(step, name)
-    for name in ("args", "items", "slots", "written", "read"):
-        yield from getattr(step, name, ())
+def _watch_count(step: r.Step) -> int:
+    if isinstance(step, r.Items):
+        return 3 + len(step.outs)
+    return 2 if isinstance(step, r.Namespace | r.Attribute) else 1

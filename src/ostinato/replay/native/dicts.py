@@ -11,7 +11,7 @@ from ostinato.cpu.capi import python
 from ostinato.cpu.capi.python import read
 
 HOLDS_NO_MORE = "holds_no_more"
-_TAG = 24
+TAG = 24
 
 
 @functools.cache
@@ -42,14 +42,10 @@ def has_tags() -> bool:
     tags = []
     for change in changes:
         change()
-        tags.append(word_at(id(table) + _TAG))
+        tags.append(word_at(id(table) + TAG))
     fresh = dict(table)
-    tags.append(word_at(id(fresh) + _TAG))
+    tags.append(word_at(id(fresh) + TAG))
     return all(0 < earlier < later for earlier, later in itertools.pairwise(tags))
-
-
-def tag(table: Value) -> Value:
-    return read(table, _TAG)
 
 
 def lookup(table: Value, key: Value) -> Value:
@@ -95,22 +91,27 @@ class Walk:
 def define_holds_no_more(module: Module) -> None:
     """Whether a dict with `present` of the set `watched` has none of the rest, the tuple `absent`.
 
-    It looks through whichever is shorter. An error, which stays set, gives false.
+    It looks through whichever is shorter, but hashes only names and numbers, which runs no Python
+    code. An error, which stays set, gives false.
     """
     with module.function(HOLDS_NO_MORE, i8, [i64] * 4, export=False) as b:
         table, present, watched, absent = b.args
-        with b.when(read(absent, python.SIZE) <= read(table, python.SIZE)):
-            with b.loop(read(absent, python.SIZE)) as i:
-                found = b.call("PyDict_Contains", i32, table, python.tuple_items(absent)[i])
-                with b.when(found != 0):
-                    b.ret(0)
-            b.ret(1)
+        one_by_one = b.label()
+        b.jump_if(read(absent, python.SIZE) <= read(table, python.SIZE), one_by_one)
         walk, count = Walk(table), b.variable(0)
         with b.while_(walk.advance):
-            key = python.incref(walk.key)  # its `__hash__` could take it out of the dict
-            found = b.call("PySet_Contains", i32, watched, key)
-            python.xdecref(key)
+            kind = read(walk.key, python.TYPE)
+            exotic = [kind != python.known(b, name) for name in ("PyUnicode_Type", "PyLong_Type")]
+            b.jump_if(exotic[0] & exotic[1], one_by_one)
+            found = b.call("PySet_Contains", i32, watched, walk.key)
             with b.when(found < 0):
                 b.ret(0)
             count.value += found.to(i64)
         b.ret((count.value == present).to(i8))
+
+        b.place(one_by_one)
+        with b.loop(read(absent, python.SIZE)) as i:
+            found = b.call("PyDict_Contains", i32, table, python.tuple_items(absent)[i])
+            with b.when(found != 0):
+                b.ret(0)
+        b.ret(1)

@@ -1,7 +1,8 @@
 """The instructions of a recipe, and the builtin that walks a table of them.
 
 Slots borrow. Each object that is loaded also gets a reference on the frame's stack of held objects,
-so nothing that Python code does meanwhile can free it; leaving pops that stack.
+so nothing that Python code does meanwhile can free it; leaving pops that stack. Of what remembered
+steps load (see `rounds`), only the objects that other steps use are held.
 """
 
 import enum
@@ -9,7 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ostinato.cpu.builder import Builder, Module, Value, i8, i64, void
+from ostinato._torch.runtime import WORD
+from ostinato.cpu.builder import Builder, Module, Operand, Value, i8, i32, i64, void
 from ostinato.cpu.capi import python, tensors
 from ostinato.cpu.capi.python import WORDS, known, read
 from ostinato.cpu.program import runner
@@ -23,6 +25,7 @@ class Header(enum.IntEnum):
     MISS = HEADER_WORDS  # the sentinels
     EXITED = enum.auto()
     ABSENT = enum.auto()
+    ZERO = enum.auto()  # the address of a word that is zero
     ARGUMENTS = enum.auto()  # the first of enough slots for the operands of any instruction
     HELD = enum.auto()  # the first of the slots of the stack
     WORDS = enum.auto()
@@ -52,6 +55,14 @@ class Walker(Machine):
         self.fail_if(reference == 0)
         self.keep(out, reference)
 
+    def note(self, first: Value, number: Operand, address: Value) -> None:
+        """Make one of a step's watches hold for the word that is at `address` now."""
+        at = self.slots + first + number * WATCH_WORDS
+        at[ADDRESS], at[EXPECTED] = address, read(address)
+
+    def forget(self, watch: Value) -> None:
+        watch[ADDRESS], watch[EXPECTED] = self.table[Header.ZERO], 1
+
     def give(self, obj: Value) -> None:
         self.result.value = python.incref(obj)
         self.b.jump(self.end)
@@ -80,8 +91,20 @@ def attribute(m: Walker, out: Value, of: Value, getter: Value, descriptor: Value
 
 
 @instruction
+def member(m: Walker, out: Value, of: Value, owner: Value, offset: Value, if_null: Value) -> None:
+    m.fail_if(m.b.call("PyType_IsSubtype", i32, read(m.slots[of], python.TYPE), owner) == 0)
+    found = read(m.slots[of], offset)
+    m.load(out, m.b.select(found == 0, if_null, found))
+
+
+@instruction
 def namespace(m: Walker, out: Value, of: Value) -> None:
-    m.fill(out, dicts.namespace(m.slots[of]))
+    # The dict may be made only now, which must not start the collector and with it finalisers.
+    was_collecting = m.b.call("PyGC_Disable", i32)
+    found = dicts.namespace(m.slots[of])
+    with m.b.when(was_collecting != 0):
+        m.b.call("PyGC_Enable", i32)
+    m.fill(out, found)
 
 
 @instruction
@@ -127,30 +150,60 @@ def pack(m: Walker, out: Value, is_list: Value) -> None:
     m.fill(out, python.pack(is_list != 0, m.arguments, m.gather(m.arguments)))
 
 
-# What was loaded from a dict, and found of it, holds for as long as the dict keeps its tag.
+# Remembered steps. Each has *watches* in the frame: an address, the word that it held when the step
+# last passed, and the position of the step. A watch that never holds ends each round.
+
+ADDRESS, EXPECTED, POSITION, WATCH_WORDS = range(4)
 
 
 @instruction
-def recall(m: Walker, end: Value, of: Value, tag: Value, seen: Value) -> None:
-    """Load the tail's `(out, object)` and go to `end`, or note the dict's new tag in `seen`."""
-    now = dicts.tag(m.slots[of])
-    with m.b.branch(now == tag, likely=True) as (unchanged, changed):
-        with unchanged:
-            with m.each(2) as (_, out, obj):
-                m.load(out, obj)
-            m.go_to(end)
-        with changed:
-            m.slots[seen] = now
-            m.tail(2)
+def watch(m: Walker, first: Value) -> None:
+    """Go to the step of the next watch that does not hold. It stays so until that has passed."""
+    at = m.b.variable(m.slots + first)
+    with m.b.while_(lambda: read(at.value[ADDRESS]) == at.value[EXPECTED]):
+        at.value += WATCH_WORDS
+    m.forget(at.value)
+    m.go_to(at.value[POSITION])
 
 
 @instruction
-def remember(m: Walker, position: Value) -> None:
-    """Update the `recall` whose operands are at `position`."""
-    _, _, tag, seen, count, pairs = (m.table + position + i for i in range(6))
-    tag[0] = m.slots[seen[0]]
-    with m.b.loop(count[0]) as i:
-        pairs[2 * i + 1] = m.slots[pairs[2 * i]]
+def follow(m: Walker) -> None:
+    """Forget the steps that were last given another object than the slot that they read has now."""
+    with m.each(3) as (_, slot, last, first), m.b.when(m.slots[slot] != m.slots[last]):
+        m.slots[last] = m.slots[slot]
+        m.forget(m.slots + first)
+
+
+@instruction
+def hold(m: Walker) -> None:
+    with m.each() as (_, slot):
+        m.load(slot, m.slots[slot])
+
+
+@instruction
+def remember(m: Walker, first: Value, of: Value) -> None:
+    """Watch the words at these offsets in an object."""
+    with m.each() as (i, offset):
+        m.note(first, i, m.slots[of] + offset)
+
+
+@instruction
+def remember_namespace(m: Walker, first: Value, of: Value, out: Value) -> None:
+    place = m.b.call("_PyObject_GetDictPtr", i64, m.slots[of])
+    with m.b.when(place != 0), m.b.when(read(place) == m.slots[out]):
+        m.note(first, 0, m.slots[of] + python.TYPE)
+        m.note(first, 1, place)
+
+
+@instruction
+def remember_items(m: Walker, first: Value, of: Value, count: Value) -> None:
+    sequence = m.slots[of]
+    found = python.address_of(python.items(sequence))
+    m.note(first, 0, sequence + python.TYPE)
+    m.note(first, 1, sequence + python.SIZE)
+    m.note(first, 2, sequence + m.b.select(count > 0, python.ITEMS, python.SIZE))
+    with m.b.loop(count) as i:
+        m.note(first, i + 3, found + i * WORD)
 
 
 # Checks
