@@ -153,8 +153,10 @@ def test_a_training_step():
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:.*not from ostinato.Philox")
+@pytest.mark.parametrize("rng", ["philox", Philox(0)])
 @pytest.mark.parametrize("where", ["around", "inside", "inside, with backward"])
-def test_a_checkpoint_recomputes_the_same_mask(where, reentrant):
+def test_a_checkpoint_recomputes_the_same_mask(where, reentrant, rng):
     def masked(x):
         return F.dropout(x, 0.5) * x
 
@@ -170,7 +172,7 @@ def test_a_checkpoint_recomputes_the_same_mask(where, reentrant):
         return both
 
     def jit(fn):
-        return ostinato.jit(fn, rng="philox")
+        return ostinato.jit(fn, rng=rng)
 
     fn = {
         "around": lambda: differentiated(saving(jit(masked))),
@@ -277,6 +279,12 @@ def test_a_state_is_copied_and_pickled_by_value():
     rng = Philox(7, offset=12)
     for twin in (copy.deepcopy(rng), pickle.loads(pickle.dumps(rng))):
         assert twin is not rng and repr(twin) == "Philox(seed=7, offset=12)"
+
+
+def test_a_state_cannot_be_set_under_its_own_call():
+    rng = Philox(0)
+    with pytest.raises(RuntimeError, match="inside a call"):
+        uncompiled(lambda: setattr(rng, "offset", 0), rng)()
 
 
 def test_bad_arguments():

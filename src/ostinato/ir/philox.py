@@ -57,9 +57,7 @@ def _types_only(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
-    # Meta stand-ins for tensors of another device expect meta results.
-    where = seed.device if seed.device.type == "meta" else device
-    return torch.empty(size, dtype=dtype, device=where), torch.empty_like(offset)
+    return torch.empty(size, dtype=dtype, device=device), torch.empty_like(offset)
 
 
 library.impl("philox_rand", reference, "CompositeExplicitAutograd")

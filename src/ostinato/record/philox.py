@@ -86,16 +86,17 @@ class _Draws(private.DispatchMode):
         found = self._run(func, args, kwargs)
         noted = strays.get()
         if noted is not None and _surely_draws(func):
-            why = "follows a use of the generator's state" if self._stands_aside else "has no rule"
+            why = (
+                "follows a use of the generator's state"
+                if self._stands_aside
+                else "has no Philox form"
+            )
             noted[f"this call of {func.overloadpacket} {why}", user_line()] = None
         return found
 
     def covers(self, tensor: Tensor) -> bool:
         # A subclass with its own dispatch, such as a sharded tensor, has its own idea of a draw.
-        ordinary = type(tensor).__torch_dispatch__ in (
-            Tensor.__torch_dispatch__,
-            type(self.seed).__torch_dispatch__,
-        )
+        ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         strided = tensor.layout == torch.strided and not tensor.is_nested
         return ordinary and strided and not tensor.is_meta
 
@@ -108,7 +109,7 @@ class _Draws(private.DispatchMode):
     @contextlib.contextmanager
     def watching_generator(self) -> Iterator[None]:
         """Its methods reach no mode, only a profile hook. Any earlier hook still hears all."""
-        earlier = sys.getprofile()
+        earlier: Any = sys.getprofile()
         chained = earlier if callable(earlier) else None
 
         def hook(frame: FrameType, event: Any, arg: Any) -> None:

@@ -103,10 +103,10 @@ def bernoulli(source: Source, x: Tensor, p: float | Tensor = 0.5) -> Tensor | No
     getattr(aten.random_, "from"),
     dtypes=(*_FLOATS, *_INTEGERS, torch.bool),
 )
-def integers(source: Source, x: Tensor, *bounds: int | None) -> Tensor | None:
+def integers(source: Source, x: Tensor, *bounds: Any) -> Tensor | None:
     """The bounds are nothing, `high`, or `low` and `high`, which may be None."""
     least, most = _whole_numbers(x.dtype)
-    low, high = (0, None, *bounds)[-2:] if len(bounds) != 1 else (0, *bounds)
+    low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
     high = most + 1 if high is None else high
     if not least <= low < high <= most + 1:
         return None

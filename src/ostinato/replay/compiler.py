@@ -7,6 +7,7 @@ from ostinato import cpu
 from ostinato.ir.graph import Graph
 from ostinato.passes import optimise
 from ostinato.plan import make_plan
+from ostinato.replay.draws import with_exact_draws
 
 #: From a graph's inputs to its outputs. It raises `Exit`, with nothing changed, if a check fails.
 Runnable = Callable[..., list[Any]]
@@ -14,4 +15,4 @@ Runnable = Callable[..., list[Any]]
 
 def compile_graph(graph: Graph) -> Runnable:
     """Raises `Unsupported` for a graph that has no exact compiled form."""
-    return cpu.compile_plan(make_plan(optimise(graph)))
+    return cpu.compile_plan(make_plan(with_exact_draws(optimise(graph))))

@@ -5,9 +5,11 @@ The state moves only once a call has returned, so a replay that exits part-way h
 
 import abc
 import operator
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,10 +20,14 @@ from ostinato.cpu import philox as native
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import philox as operators
 from ostinato.record.philox import Functional, strays
+from ostinato.record.sources import user_line
 
 __all__ = ["Philox", "Stream", "functional", "stream_for"]
 
 functional = Functional
+
+# For each file, what `warnings` has already shown.
+_warned: dict[str, dict[Any, Any]] = {}
 
 
 class Stream(abc.ABC):
@@ -39,8 +45,8 @@ class _FromDefaultGenerator(Stream):
 
     def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
         with untransformed():
-            seed = torch.empty((), dtype=torch.int64, device="cpu").random_()
-            offset = torch.zeros((), dtype=torch.int64, device="cpu")
+            seed = torch.randint(-(2**63), 2**63 - 1, (), device="cpu")
+            offset = torch.scalar_tensor(0, dtype=torch.int64, device="cpu")
         return call(seed, offset, *args, **kwargs)[0]
 
 
@@ -62,7 +68,7 @@ class Philox(Stream):
     @seed.setter
     def seed(self, seed: int) -> None:
         with self._lock:
-            self._seed = _scalar(_unsigned("seed", seed))
+            self._seed = self._assigned("seed", seed)
 
     @property
     def offset(self) -> int:
@@ -71,7 +77,12 @@ class Philox(Stream):
     @offset.setter
     def offset(self, offset: int) -> None:
         with self._lock:
-            self._offset = _scalar(_unsigned("offset", offset))
+            self._offset = self._assigned("offset", offset)
+
+    def _assigned(self, name: str, number: int) -> Tensor:
+        if self._running:
+            raise RuntimeError(f"a Philox {name} cannot be set inside a call that draws from it")
+        return _scalar(_unsigned(name, number))
 
     def __repr__(self) -> str:
         return f"Philox(seed={self.seed}, offset={self.offset})"
@@ -83,6 +94,9 @@ class Philox(Stream):
         return self._seed.clone(), self._offset.clone()
 
     def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
+        if _inside_checkpoint():
+            _warn("this call is inside a checkpoint, which must repeat its draws", user_line())
+            return _FromDefaultGenerator().run(call, *args, **kwargs)
         with self._lock:
             if self._running:  # The enclosing call answers the draw of a seed from this stream.
                 return _FromDefaultGenerator().run(call, *args, **kwargs)
@@ -95,9 +109,7 @@ class Philox(Stream):
                 self._running = False
             self._offset = _scalar(int(offset)) if offset.is_inference() else offset
         for why, source in noted:
-            message = f"{why}, so it draws from torch's generator and not from ostinato.Philox"
-            file, line = (source.file, source.line) if source else (__file__, 0)
-            warnings.warn_explicit(message, UserWarning, file, line, registry=_warned_in(file))
+            _warn(why, source)
         return result
 
 
@@ -110,11 +122,18 @@ def stream_for(rng: object) -> Stream | None:
     raise ValueError(f'rng must be "eager", "philox" or an ostinato.Philox, not {rng!r}')
 
 
-_warned: dict[str, dict[Any, Any]] = {}
+def _inside_checkpoint() -> bool:
+    """In its forward pass or its recomputation; it restores only torch's generator."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        frame = frame.f_back
+    return frame is not None
 
 
-def _warned_in(file: str) -> dict[Any, Any]:
-    return _warned.setdefault(file, {})
+def _warn(why: str, source: Source | None) -> None:
+    message = f"{why}, so it draws from torch's generator and not from ostinato.Philox"
+    file, line = (source.file, source.line) if source else (__file__, 0)
+    warnings.warn_explicit(message, UserWarning, file, line, registry=_warned.setdefault(file, {}))
 
 
 def _unsigned(name: str, number: int) -> int:
