@@ -1,0 +1,110 @@
+"""What a step of a plan is called, and how much it computes and moves."""
+
+import math
+import re
+from collections.abc import Hashable, Iterable
+
+from ostinato.cpu.loops.dataflow import analyse
+from ostinato.ir.graph import Type, leaves
+from ostinato.plan import forms
+from ostinato.plan.steps import Access, Call, Draw, Kernel, Loop, Matmul, Product, Ref, Step
+
+_MOVES = frozenset({"load", "store", "literal", "index", "product", "convert", "where", "check"})
+_NAMED = 6  # operations
+
+
+def name(step: Step) -> str:
+    match step:
+        case Call():
+            return f"call {step.node.op}"
+        case Draw():
+            return f"{step.name} {_sizes(step.out.type.sizes)}"
+        case Loop():
+            return f"loop {_sizes(step.kernel.sizes)}: {_operations(step.kernel) or 'copy'}"
+        case Product():
+            kind = re.sub("(?<!^)(?=[A-Z])", " ", type(step.form).__name__).lower()
+            product = _product(step.form)
+            depth = f" over {product.k}" if product else ""
+            rest = _operations(step.epilogue)
+            return f"{kind} {_sizes(step.epilogue.sizes)}{depth}" + (f": {rest}" if rest else "")
+
+
+def flops(step: Step) -> int | None:
+    """A convolution counts as its direct sum, and causal attention as its unmasked part."""
+    match step:
+        case Loop():
+            return _kernel_flops(step.kernel)
+        case Product():
+            return 2 * _multiply_adds(step.form) + _kernel_flops(step.epilogue)
+    return None
+
+
+def traffic(step: Step) -> int:
+    """Bytes read and written, once for each element."""
+    match step:
+        case Call():
+            given = leaves((step.args, list(step.kwargs.values())))
+            types = [each.type for each in given if isinstance(each, Ref)]
+            return _bytes([*types, *(result.type for result in step.results if result)])
+        case Draw():
+            return _bytes([step.out.type])
+        case Loop():
+            return _kernel_bytes(step.kernel)
+        case Product():
+            accesses = [op.detail for op in step.epilogue.ops if isinstance(op.detail, Access)]
+            own = step.operands[: min((each.operand for each in accesses), default=None)]
+            return _bytes(ref.type for ref in own) + _kernel_bytes(step.epilogue)
+
+
+def _sizes(sizes: Iterable[int]) -> str:
+    return "x".join(str(size) for size in sizes if size != 1) or "1"
+
+
+def _operations(kernel: Kernel) -> str:
+    names = list(dict.fromkeys(op.name for op in kernel.ops if op.name not in _MOVES))
+    return " ".join(names[:_NAMED]) + " ..." * (len(names) > _NAMED)
+
+
+def _product(form: Hashable) -> Matmul | None:
+    if isinstance(form, forms.Convolution | forms.FilterGradient):
+        return form.product
+    return form if isinstance(form, Matmul) else None
+
+
+def _multiply_adds(form: Hashable) -> int:
+    if product := _product(form):
+        repeats = form.images if isinstance(form, forms.FilterGradient) else 1
+        return repeats * math.prod(product.batch) * product.m * product.n * product.k
+    if isinstance(form, forms.AttentionGradient):
+        return _multiply_adds(form.forward) // 2 * 5
+    if isinstance(form, forms.Attention):
+        diagonal = min(form.queries, form.keys) if form.causal else 0
+        hidden = diagonal * form.keys - diagonal * (diagonal + 1) // 2
+        return 2 * math.prod(form.batch) * (form.queries * form.keys - hidden) * form.width
+    return 0
+
+
+def _volume(kernel: Kernel, dims: Iterable[int]) -> int:
+    return math.prod(kernel.sizes[dim] for dim in dims)
+
+
+def _kernel_flops(kernel: Kernel) -> int:
+    dims = analyse(kernel).dims
+    return sum(
+        _volume(kernel, dims[line].union(*(dims[arg] for arg in op.args)))
+        for line, op in enumerate(kernel.ops)
+        if op.dtype.is_floating_point and op.name not in _MOVES
+    )
+
+
+def _kernel_bytes(kernel: Kernel) -> int:
+    return sum(
+        _volume(kernel, dims) * op.dtype.itemsize
+        for op, dims in zip(kernel.ops, analyse(kernel).dims)
+        if isinstance(op.detail, Access)
+    )
+
+
+def _bytes(types: Iterable[Type]) -> int:
+    plain = (type_ for type_ in types if not type_.opaque)
+    return sum(min(type_.numel, type_.extent) * type_.dtype.itemsize for type_ in plain)
