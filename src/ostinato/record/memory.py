@@ -24,6 +24,8 @@ class Region:
     start: int
     #: For memory that NumPy can change unseen, a tensor over it and what it held at first.
     foreign: tuple[Tensor, Tensor] | None = None
+    #: Whether it was left empty, and so holds the zeros of `note_blank` until an operator writes.
+    blank: bool = False
     #: Positions of run-time views into it.
     positions: list[tuple[Value, int]] = field(default_factory=list)
 
@@ -53,7 +55,26 @@ class Memory:
             with unseen():
                 if not torch.equal(*region.foreign):
                     raise Unsupported("it changes a NumPy array that a tensor shares")
+        if region and region.blank:
+            with unseen():
+                if tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).any():
+                    raise Unsupported(
+                        "C++ code fills a new tensor without calling an operator",
+                        advice="If an operator was given a list of numbers, give it a tensor.",
+                    )
         return value
+
+    def note_blank(self, tensor: Tensor) -> None:
+        """Zero what `empty` gave, so that a write through its pointer shows."""
+        region = self.regions.get(self.value_of(tensor))
+        if region and tensor.is_cpu and tensor.numel():
+            with unseen():
+                tensor.untyped_storage().fill_(0)
+            region.blank = True
+
+    def expect_write(self, tensor: Tensor) -> None:
+        if region := self.regions.get(self.value_of(tensor).root):
+            region.blank = False
 
     def peek(self, tensor: Tensor) -> Value | None:
         entry = self._values.get(id(tensor))

@@ -20,6 +20,13 @@ aten = torch.ops.aten
 
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _RESIZES = ("aten::resize_", "aten::resize_as_", "aten::_resize_output_")
+_EMPTIES = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("empty.memory_format", "empty_like", "empty_strided", "empty_permuted"),
+        *("new_empty", "new_empty_strided"),
+    )
+)
 _ABSOLUTE_OFFSETS = ("aten::as_strided", "aten::as_strided_", "aten::as_strided_copy")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _PRINTS = ("aten::_print",)
@@ -74,7 +81,11 @@ class Operators(private.DispatchMode):
             raise Unsupported("it prints")
         if func in _LITERALS and not self.memory.knows(args[0]):
             self.memory.literal(args[0])
-        return self._symbolic(args), {name: self._symbolic(arg) for name, arg in kwargs.items()}
+        given = self._symbolic(args), {name: self._symbolic(arg) for name, arg in kwargs.items()}
+        for target in leaves(private.written_arguments(func, args, kwargs)):
+            if target is not None:
+                self.memory.expect_write(target)
+        return given
 
     def _symbolic(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):
@@ -109,6 +120,8 @@ class Operators(private.DispatchMode):
                 self._change_layout(func, args[0], *given)
             else:
                 self._call(func, args, kwargs, *given, returned)
+            if func.name() in _EMPTIES:
+                self.memory.note_blank(returned)
 
     def _call(
         self, func: OpOverload, args: Any, kwargs: Any, given: Any, options: Any, returned: Any
