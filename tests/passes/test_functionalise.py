@@ -4,6 +4,7 @@ import pytest
 import torch
 from optimised import assert_as_eager, calls, optimised
 
+import ostinato
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.interpreter import interpret
@@ -203,3 +204,38 @@ def test_an_exit_leaves_the_inputs_as_they_were():
 def test_what_has_no_exact_form_is_refused(function, layout, reason):
     with pytest.raises(Unsupported, match=reason):
         optimised(function, LAYOUTS[layout]())
+
+
+def next_row(x, k):
+    x[k] += x[k - 1]
+
+
+def next_column(x, k):
+    x[:, k] += x[:, k - 1]
+
+
+def itself(x, k):
+    x[k] *= x[3]
+
+
+@pytest.mark.parametrize("function", [next_row, next_column, itself])
+def test_positions_that_change_between_calls(function):
+    jitted = ostinato.jit(function, strict=True)
+    ours, theirs = torch.arange(144.0).view(12, 12), torch.arange(144.0).view(12, 12)
+    for k in range(11, 1, -1):
+        jitted(ours, k)
+        function(theirs, k)
+    assert torch.equal(ours, theirs) and jitted.stats.replays >= 5
+
+
+def test_a_moving_write_that_comes_to_meet_its_source_raises_as_in_eager():
+    @ostinato.jit
+    def function(x, k):
+        x[k : k + 2].add_(x[:2])
+
+    x = torch.ones(12)
+    for k in range(10, 1, -1):
+        function(x, k)
+    assert function.stats.replays
+    with pytest.raises(RuntimeError, match="single memory location"):
+        function(x, 1)

@@ -54,7 +54,7 @@ def bind_sizes(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
 def run_node(node: Node, env: Environment, bindings: dict[str, int]) -> None:
     """Add the node's results to `env`."""
     args = _with_sizes(node.args, bindings) if bindings else node.args
-    types = [r and _concrete(r.type, bindings) for r in node.results]
+    types = [_concrete(r.type, bindings) if r else None for r in node.results]
     if isinstance(node.op, Prim):
         operands = substitute(args, lambda value: _as_operand(env[value], value.type))
         found = node.op.reference(types[0] if types else None, *operands)

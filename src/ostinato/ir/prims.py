@@ -113,7 +113,8 @@ mod = _pointwise("mod", lambda a, b: torch.remainder(a, b + (b == 0)))
 
 @_prim(Kind.POINTWISE)
 def where(result: Type, condition: Tensor, yes: Any, no: Any) -> Tensor:
-    return torch.where(condition, *(_as_tensor(a, result.dtype, result.device) for a in (yes, no)))
+    yes, no = (_as_tensor(a, result.dtype, result.device) for a in (yes, no))
+    return torch.where(condition, yes, no)
 
 
 @_prim(Kind.POINTWISE)
@@ -143,8 +144,8 @@ total = _reduction("sum", torch.sum)  # in the operand's dtype, which is not boo
 amax = _reduction("amax", torch.amax)  # NaN wins; on bool this is `any`
 amin = _reduction("amin", torch.amin)
 # Over one dimension: the first NaN, else the first extreme.
-argmax = _reduction("argmax", lambda x, dims, keepdim: torch.argmax(x, *dims, keepdim))
-argmin = _reduction("argmin", lambda x, dims, keepdim: torch.argmin(x, *dims, keepdim))
+argmax = _reduction("argmax", lambda x, dims, keepdim: torch.argmax(x, dims[0], keepdim))
+argmin = _reduction("argmin", lambda x, dims, keepdim: torch.argmin(x, dims[0], keepdim))
 
 
 @_prim()

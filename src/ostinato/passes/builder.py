@@ -186,7 +186,7 @@ class Builder:
         return result
 
 
-def _frozen(arg: Any) -> Hashable:
+def _frozen(arg: Any) -> Any:
     """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     kind = type(arg)
     if kind is Value or kind is int:

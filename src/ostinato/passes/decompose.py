@@ -34,8 +34,8 @@ def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     inner = op.op if isinstance(op, OnCopies) else op
     if not isinstance(inner, OpOverload):
         return None
-    for candidate in (inner,) if inner is op else (inner, functional_variant(inner)):
-        for table in tables if candidate else ():
+    for candidate in filter(None, (inner, None if inner is op else functional_variant(inner))):
+        for table in tables:
             rule = table.get(candidate) or table.get(candidate.overloadpacket)
             if rule:
                 return rule
@@ -47,7 +47,7 @@ def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> 
         require(is_native(operand.type) or (rule.takes_empty and operand.type.numel == 0))
         return Expr(renamed[operand])
 
-    site.results = [result and result.type for result in node.results]
+    site.results = [result.type if result else None for result in node.results]
     op = node.op.op if isinstance(node.op, OnCopies) else node.op
     if not (_can_give(site.results) and _is_ordinary(op, node)):
         return False

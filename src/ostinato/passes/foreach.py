@@ -28,7 +28,7 @@ def unroll_foreach(graph: Graph) -> Graph:
 def _unrolled(node: Node, name: str) -> list[Node] | None:
     if out_names(node.op) or any(value.type.device.type != "cpu" for value in node.operands):
         return None
-    name, args, kwargs = _RENAMED.get(name, name), node.args, node.kwargs
+    name, args, kwargs = _RENAMED.get(name, name), list(node.args), node.kwargs
     if name == "linalg_vector_norm" and len(args) == 3:
         args, kwargs = args[:2], {"dtype": args[2]}
     count = next(len(arg) for arg in args if isinstance(arg, list | tuple))

@@ -10,6 +10,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.prims import Prim
+from ostinato.ir.sizes import Size
 from ostinato.passes import layout
 from ostinato.passes.builder import Builder
 from ostinato.passes.calls import OnCopies, read_window, write_window
@@ -122,8 +123,8 @@ class _Memory:
             args = (builder.own(self.versions[root]), contents, *place, False)
             version = builder.emit(prims.scatter, args, root.type)
         else:
-            args = (self.versions[root], self._window(target), contents)
-            version = builder.emit(write_window, args, root.type)
+            window = self._window(target)
+            version = builder.emit(write_window, (self.versions[root], window, contents), root.type)
         self.versions[root] = version
 
     def _call(self, node: Node, results: tuple[Value | None, ...]) -> None:
@@ -173,6 +174,9 @@ class _Memory:
                 neighbours.setdefault(leaf.root, []).append(leaf)
         for target in targets:
             _require_orderless(node, target, neighbours[target.root])
+            for other in neighbours[target.root]:
+                if other.shifts != target.shifts and other.type.numel and target.type.numel:
+                    self._check_orderless(node, target, other)
         fresh = {place: r for place, r in enumerate(node.results) if r and not r.base}
         op = OnCopies(node.op, tuple(tuple(places[target]) for target in targets), tuple(fresh))
         copies = [Value(layout.dense(target.type)) for target in targets]
@@ -182,6 +186,26 @@ class _Memory:
         self.versions.update((result, result) for result in fresh.values())
         for target, copy in zip(targets, copies):
             self._write(target, copy)
+
+    def _check_orderless(self, node: Node, target: Value, other: Value) -> None:
+        """`layout.surely_apart`, for views whose distance is known only at run time."""
+        ours, theirs, emit = target.type, other.type, self.builder.emit
+        if ours.dtype != theirs.dtype:
+            raise Unsupported("it writes memory that the same call reads", node.source)
+
+        def between(low: Any, x: Value, high: Any) -> Value:
+            bounds = emit(prims.lt, (low, x), _BOOL), emit(prims.lt, (x, high), _BOOL)
+            return emit(prims.both, bounds, _BOOL)
+
+        distance = emit(prims.sub, (self._offset(other), self._offset(target)), _INT)
+        safe = emit(prims.invert, (between(-theirs.extent, distance, ours.extent),), _BOOL)
+        if layout.same_places(ours, theirs) and other not in node.writes:
+            safe = emit(prims.either, (safe, emit(prims.eq, (distance, 0), _BOOL)), _BOOL)
+        for period in filter(None, ours.strides):
+            phase = emit(prims.mod, (distance, period), _INT)
+            apart = between(_reach(ours, period), phase, period - _reach(theirs, period))
+            safe = emit(prims.either, (safe, apart), _BOOL)
+        self.builder.check(safe, "a call writes memory that it also reads")
 
     def _run_opaque(self, node: Node, views: list[Value]) -> None:
         """Views into and out of opaque tensors stay calls, so their memory must never change."""
@@ -206,13 +230,21 @@ class _Memory:
     def _terms(self, view: Value) -> tuple[tuple[Value, Any, Any], ...]:
         return tuple((self.read(shift.index), shift.step, shift.limit) for shift in view.shifts)
 
-    def _window(self, view: Value) -> tuple[Any, ...]:
+    def _offset(self, view: Value) -> Any:
         offset: Any = view.offset
         for index, step, _ in self._terms(view):
             moved = self.builder.emit(prims.mul, (index, step), _INT)
             offset = self.builder.emit(prims.add, (moved, offset), _INT)
+        return offset
+
+    def _window(self, view: Value) -> tuple[Any, ...]:
         type_ = view.type
-        return type_.dtype, type_.sizes, type_.strides, offset, type_.conj, type_.neg
+        return type_.dtype, type_.sizes, type_.strides, self._offset(view), type_.conj, type_.neg
+
+
+def _reach(type_: Type, period: Size) -> Size:
+    """How far its addresses run on from the first, modulo `period`."""
+    return sum((size - 1) * (stride % period) for size, stride in zip(type_.sizes, type_.strides))
 
 
 def _is_addressable(view: Value) -> bool:

@@ -61,7 +61,7 @@ _FUNCTIONS = {
     aten.lt: prims.lt,
     aten.le: prims.le,
 }
-_ROUNDINGS = {
+_ROUNDINGS: dict[Any, prims.Prim] = {
     aten.floor: prims.floor,
     aten.ceil: prims.ceil,
     aten.trunc: prims.trunc,

@@ -95,11 +95,12 @@ def encoder_layer(
         grown = _linear(y, up_weight, up_bias)
         return _linear(gelu(grown) if use_gelu else relu(grown), down_weight, down_bias)
 
-    for block, *affine in ((attend, first_gain, first_shift), (feed, second_gain, second_shift)):
+    blocks = (attend, first_gain, first_shift), (feed, second_gain, second_shift)
+    for block, gain, shift in blocks:
         if norm_first:
-            x = x + block(layer_norm(x, [width], *affine, eps)[0])
+            x = x + block(layer_norm(x, [width], gain, shift, eps)[0])
         else:
-            x = layer_norm(x + block(x), [width], *affine, eps)[0]
+            x = layer_norm(x + block(x), [width], gain, shift, eps)[0]
     return x
 
 

@@ -3,7 +3,6 @@
 Where a formula loses digits it runs in float64, and so serves float32 only.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +45,8 @@ def _widened(x: Any) -> Expr:
 
 def _series(x: Expr, coefficients: Sequence[float]) -> Any:
     """The polynomial with these coefficients, the constant first."""
-    return functools.reduce(lambda total, c: x * total + c, reversed(coefficients))
+    constant, *higher = coefficients
+    return x * _series(x, higher) + constant if higher else constant
 
 
 def _turn(x: Expr) -> Expr:
