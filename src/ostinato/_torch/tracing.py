@@ -1,0 +1,137 @@
+"""Private names for traces: operators by name, their schemas, and torch's state while tracing."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ostinato._torch.ops import OpOverload
+
+_C = torch._C
+SET_GRAD_MODE = _C._set_grad_enabled
+GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
+ONE_HOT = _C._nn.one_hot
+UNINITIALISED = frozenset(
+    f"aten::{name}"
+    for name in "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
+)
+
+
+def find_operator(name: str) -> OpOverload | None:
+    """The registered operator that prints as `name`, such as `aten.add.Tensor`."""
+    parts = name.split(".")
+    if len(parts) != 3:
+        return None
+    namespace, packet, overload = parts
+    schemas = _C._jit_get_schemas_for_operator(f"{namespace}::{packet}")
+    if not any((schema.overload_name or "default") == overload for schema in schemas):
+        return None
+    found = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
+    return found if isinstance(found, OpOverload) else None
+
+
+def returns_list(op: Any) -> bool:
+    returns = op._schema.returns if isinstance(op, OpOverload) else ()
+    return any(isinstance(each.type, torch.ListType) for each in returns)
+
+
+def schema_types(op: OpOverload) -> tuple[list[str], list[str]]:
+    """The types of its arguments and of its results, such as `Optional[Tensor]`."""
+    schema = op._schema
+    return [str(each.type) for each in schema.arguments], [str(r.type) for r in schema.returns]
+
+
+def is_dispatched(op: OpOverload) -> bool:
+    """The others are built-ins of the TorchScript interpreter."""
+    return bool(_C._dispatch_has_kernel(op.name()))
+
+
+def fits_schema(op: OpOverload, args: Any, kwargs: Any) -> bool:
+    """Whether these are as many, and so named, as its arguments."""
+    declared = op._schema.arguments
+    rest = declared[len(args) :]
+    if len(args) > sum(not each.kwarg_only for each in declared):
+        return False
+    needed = {each.name for each in rest if not each.has_default_value()}
+    return needed <= set(kwargs) <= {each.name for each in rest}
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def nothing_watches() -> bool:
+    """Whether no mode, transform or tracer needs to see each operator."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._is_torch_function_mode_enabled()
+        or _C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or _C._is_tracing()
+        or torch.compiler.is_compiling()
+    )
+
+
+def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its own parameters, buffers and submodules."""
+    return module._parameters, module._buffers, module._modules
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    return getattr(module, "_non_persistent_buffers_set", set())
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+_Function: Any = torch.autograd.function._SingleLevelFunction
+_patching = threading.RLock()
+
+
+def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """What an `autograd.Function` does when nothing intercepts it."""
+    return super(_Function, kind).apply(*args, **kwargs)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def as_a_tracer(apply: Callable[..., Any], read: Callable[[Any], None]) -> Iterator[None]:
+    """On this thread, torch says that it is tracing, and scripted code runs unfused.
+
+    `apply(cls, ...)` takes the place of each `autograd.Function`, and `read(module)` hears of each
+    look at `module.training`.
+    """
+    thread = threading.get_ident()
+
+    def routed(kind: type, *args: Any, **kwargs: Any) -> Any:
+        return (apply if threading.get_ident() == thread else apply_function)(kind, *args, **kwargs)
+
+    def get_training(module: Any) -> Any:
+        if "training" not in vars(module):  # A scripted module then looks further.
+            raise AttributeError("training")
+        if threading.get_ident() == thread:
+            read(module)
+        return vars(module)["training"]
+
+    was_tracing = torch.jit.is_tracing
+    training = property(get_training, lambda module, mode: vars(module).update(training=mode))
+    with (
+        _patching,
+        _patched(torch.jit, "is_tracing", lambda: threading.get_ident() == thread or was_tracing()),
+        _patched(_Function, "apply", classmethod(routed)),
+        _patched(torch.nn.Module, "training", training),
+        torch.jit.optimized_execution(False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _patched(owner: Any, name: str, new: Any) -> Iterator[None]:
+    old = vars(owner).get(name)
+    setattr(owner, name, new)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if old is None else setattr(owner, name, old)

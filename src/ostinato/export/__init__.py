@@ -1,0 +1,1 @@
+"""Traces as data: what one holds, how it runs operator by operator, and its files."""

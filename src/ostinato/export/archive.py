@@ -1,0 +1,244 @@
+"""The file of a trace: a zip of JSON, graph text and safetensors that ends in its own checksum."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import torch
+
+from ostinato.export import tensors
+from ostinato.export.contents import Contents
+from ostinato.export.devices import on_device
+from ostinato.export.errors import ArchiveError, TraceError
+from ostinato.export.fields import field, items, need
+from ostinato.export.files import Target, write_whole
+from ostinato.export.manifest import program_from_json, program_to_json
+from ostinato.export.program import Program
+from ostinato.export.soundness import require_sound
+from ostinato.ir.parser import parse
+from ostinato.replay.philox import Philox
+
+FORMAT, VERSION = "ostinato", 1
+MANIFEST, TENSORS = "manifest.json", "tensors.safetensors"
+#: Limits in bytes. The tensors have none but the file's own size, since nothing is compressed.
+MAX_MANIFEST, MAX_GRAPHS, MAX_DIRECTORY = 16 << 20, 64 << 20, 1 << 20
+MAX_NAME_PARTS = 64
+
+_ZIP = b"PK\x03\x04"
+_SEAL = b"sha256:"
+_DIGITS = 64
+_CHUNK = 1 << 20
+
+_CONVERT = """it is a TorchScript file. If you trust it, convert it once:
+  scripted = torch.jit.load(path)
+  ostinato.trace(scripted, example_inputs).save(new_path)"""
+_PICKLE = (
+    "it is a pickle from torch.save, not a trace. Load it with torch.load, then trace the model"
+)
+
+
+def write_archive(contents: Contents, target: Target, extra: Mapping[str, str | bytes]) -> None:
+    """The same contents always give the same bytes."""
+    for name, program in contents.programs.items():
+        try:
+            require_sound(program)
+        except ValueError as error:
+            raise TraceError(f"`{name}` cannot be saved: {error}") from None
+    if not all(type(k) is str and isinstance(v, str | bytes) for k, v in extra.items()):
+        raise TypeError("_extra_files maps names to strings or bytes")
+    entries, blocks = tensors.pack(contents.tensors)
+    rng = contents.rng
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "name": contents.name,
+        "methods": [{"name": name} | program_to_json(p) for name, p in contents.programs.items()],
+        "tensors": entries,
+        "modules": contents.modules,
+        "modes": contents.modes,
+        "rng": {"seed": rng.seed, "offset": rng.offset} if isinstance(rng, Philox) else rng,
+        "extra": list(extra),
+    }
+    graphs = [_encoded(f"{program.graph}\n") for program in contents.programs.values()]
+    members = {MANIFEST: json.dumps(manifest, indent=1).encode()}
+    if len(members[MANIFEST]) > MAX_MANIFEST or sum(map(len, graphs)) > MAX_GRAPHS:
+        raise TraceError("the trace is too large for an archive; trace a smaller part")
+    members |= {f"graphs/{at}.txt": text for at, text in enumerate(graphs)}
+    members |= {f"extra/{at}": _encoded(data) for at, data in enumerate(extra.values())}
+    write_whole(target, sealed(members | {TENSORS: blocks}))
+
+
+def sealed(members: Mapping[str, bytes]) -> list[bytes | memoryview]:
+    """The pieces of a zip file whose comment, at its very end, is the hash of all before it."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.comment = _SEAL + b"0" * _DIGITS
+        for name, data in members.items():
+            archive.writestr(zipfile.ZipInfo(name), data)
+    body = buffer.getbuffer()[:-_DIGITS]
+    return [body, hashlib.sha256(body).hexdigest().encode()]
+
+
+def read_archive(source: Target, device: torch.device | None) -> tuple[Contents, dict[str, bytes]]:
+    """What it holds, and its extra files."""
+    is_path = isinstance(source, str | os.PathLike)
+    if device is not None:
+        device = torch.empty(0, device=device).device
+    with _opened(source) as stream, torch.inference_mode(False):
+        try:
+            return _read(stream, device)
+        except (ValueError, RecursionError) as error:
+            label = repr(os.fspath(source)) if is_path else "the file"  # type: ignore[arg-type]
+            raise ArchiveError(f"{label} cannot be loaded: {error}") from None
+
+
+@contextlib.contextmanager
+def _opened(source: Target) -> Iterator[IO[bytes]]:
+    """A stream that can seek and that starts where the archive does."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(source, str | os.PathLike):
+            source = stack.enter_context(open(source, "rb"))
+        if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
+            raise TypeError(f"load takes a path or a binary file, not {type(source).__name__}")
+        if getattr(source, "seekable", bool)() and source.tell() == 0:
+            yield source
+        else:
+            head = source.read(len(_ZIP))
+            yield io.BytesIO(head + source.read() if head == _ZIP else head)
+
+
+def _read(stream: IO[bytes], device: torch.device | None) -> tuple[Contents, dict[str, bytes]]:
+    archive = _Zip(stream)
+    manifest = archive.manifest()
+    _require_seal(stream)
+    methods = items(manifest.get("methods"), dict)
+    texts = [f"graphs/{at}.txt" for at in range(len(methods))]
+    need(sum(map(archive.size, texts)) <= MAX_GRAPHS, "its graphs are too large")
+    programs: dict[str, Program] = {}
+    for method, text in zip(methods, texts):
+        program = program_from_json(method, parse(archive.read(text).decode()))
+        require_sound(program)
+        programs[field(method, "name", str)] = on_device(program, device) if device else program
+    need(methods and len(programs) == len(methods), "its methods are missing or repeated")
+    named = tensors.unpack(manifest.get("tensors"), archive.read(TENSORS), device)
+    modules, modes = (_flags(manifest, name) for name in ("modules", "modes"))
+    _require_names(named, modules)
+    rng = _rng(manifest.get("rng"))
+    for program in programs.values():
+        need(set(program.state) <= named.keys(), "a tensor that its graph uses is missing")
+        need(program.philox == isinstance(rng, Philox) or rng == "philox", "it has the wrong rng")
+    names = items(manifest.get("extra"), str)
+    extra = {name: archive.read(f"extra/{at}") for at, name in enumerate(names)}
+    return Contents(field(manifest, "name", str), programs, named, modules, modes, rng), extra
+
+
+class _Zip:
+    """Reads only members that are stored as they are, so none is larger than the file."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        head = stream.read(len(_ZIP))
+        need(head, "there is nothing to read; it is empty, or a stream that was not rewound")
+        need(head == _ZIP, _PICKLE if head[:2] == b"\x80\x02" else "it is not an archive")
+        length = stream.seek(0, os.SEEK_END)
+        with _zip_errors():
+            self._archive = zipfile.ZipFile(_Rationed(stream, MAX_DIRECTORY))  # type: ignore[call-overload]
+        self._archive.fp = stream
+        self._members = {info.filename: info for info in self._archive.infolist()}
+        total = sum(info.compress_size for info in self._archive.infolist())
+        need(total <= length, "its members claim more bytes than it has")
+
+    def manifest(self) -> dict[str, Any]:
+        if MANIFEST not in self._members:
+            names = {name.partition("/")[2] for name in self._members}
+            need("constants.pkl" not in names, _CONVERT)
+            raise ValueError(_PICKLE if "data.pkl" in names else "it is a zip file, but no trace")
+        need(self.size(MANIFEST) <= MAX_MANIFEST, "its manifest is too large")
+        try:
+            manifest = json.loads(self.read(MANIFEST))
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+            raise ValueError("its manifest is not JSON") from None
+        need(type(manifest) is dict and manifest.get("format") == FORMAT, "it is no trace")
+        version = field(manifest, "version", int)
+        newer = f"it has version {version} of the format, which is newer than this release reads"
+        need(version <= VERSION, f"{newer} ({VERSION}). Upgrade ostinato")
+        need(version >= 1, f"there is no version {version} of the format")
+        return dict(manifest)
+
+    def size(self, name: str) -> int:
+        need(name in self._members, f"it lacks {name}")
+        info = self._members[name]
+        is_stored = (
+            info.compress_type == zipfile.ZIP_STORED and info.file_size == info.compress_size
+        )
+        need(is_stored, f"{name} is compressed, so the file has been altered")
+        return info.file_size
+
+    def read(self, name: str) -> bytes:
+        self.size(name)
+        with _zip_errors():
+            return self._archive.read(self._members[name])
+
+
+class _Rationed:
+    """A stream that refuses large reads, since `zipfile` parses a directory of any size."""
+
+    def __init__(self, stream: IO[bytes], most: int) -> None:
+        self._stream, self._most = stream, most
+        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+
+    def read(self, count: int = -1) -> bytes:
+        need(count <= self._most, "its directory is too large")
+        return self._stream.read(count)
+
+
+@contextlib.contextmanager
+def _zip_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Damage shows as a dozen kinds of error, OSError among them.
+        raise ValueError(f"it is truncated or damaged ({str(error)[:120]})") from None
+
+
+def _require_seal(stream: IO[bytes]) -> None:
+    left = stream.seek(0, os.SEEK_END) - _DIGITS
+    altered = "its checksum does not match, so it has been altered or damaged"
+    stream.seek(max(0, left - len(_SEAL)))
+    tail = stream.read()
+    need(tail.startswith(_SEAL), altered)
+    stream.seek(0)
+    digest = hashlib.sha256()
+    while left and (chunk := stream.read(min(left, _CHUNK))):
+        digest.update(chunk)
+        left -= len(chunk)
+    need(digest.hexdigest().encode() == tail[len(_SEAL) :], altered)
+
+
+def _flags(manifest: Mapping[str, Any], name: str) -> dict[str, bool]:
+    found = field(manifest, name, dict)
+    items(list(found.values()), bool)
+    return found
+
+
+def _require_names(named: Mapping[str, Any], modules: Mapping[str, bool]) -> None:
+    need("" in modules, "its module is missing")
+    for path in (*named, *filter(None, modules)):
+        parts = path.split(".")
+        need(all(parts) and len(parts) <= MAX_NAME_PARTS, "a name is malformed")
+        need(path.rpartition(".")[0] in modules, "a name belongs to no module")
+    need(not named.keys() & modules.keys(), "a tensor has the name of a module")
+
+
+def _rng(found: Any) -> Philox | str | None:
+    if type(found) is dict:
+        return Philox(field(found, "seed", int), field(found, "offset", int))
+    need(found in (None, "eager", "philox"), "its rng is unknown")
+    return found
+
+
+def _encoded(data: str | bytes) -> bytes:
+    return data.encode(errors="backslashreplace") if isinstance(data, str) else data

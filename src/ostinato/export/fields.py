@@ -1,0 +1,24 @@
+"""Takes values of known types out of JSON that anyone may have written."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def need(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def field(owner: Mapping[str, Any], name: str, kind: type[T]) -> T:
+    found = owner.get(name)
+    if not isinstance(found, kind) or type(found) is not kind:
+        raise ValueError(f"`{name}` is missing, or is no {kind.__name__}")
+    return found
+
+
+def items(found: Any, kind: type[T]) -> list[T]:
+    need(type(found) is list, f"expected a list of {kind.__name__}")
+    need(all(type(item) is kind for item in found), f"expected a list of {kind.__name__}")
+    return list(found)

@@ -1,0 +1,69 @@
+"""A graph holds for the strides that it was recorded with, so other inputs go in as copies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ostinato.export.errors import TraceInputError
+from ostinato.export.program import Program
+from ostinato.ir.evaluator import apart
+from ostinato.ir.graph import Type
+from ostinato.ir.sizes import evaluate
+
+
+def run_in_layout(
+    program: Program,
+    inputs: Sequence[Tensor],
+    bindings: dict[str, Any],
+    run: Callable[[Sequence[Tensor]], list[Tensor]],
+    have_addresses: bool = True,
+) -> list[Tensor]:
+    """`run(inputs)`, with what it writes to a copy carried back to the original."""
+    fitted = [_fitted(program, at, tensor, bindings) for at, tensor in enumerate(inputs)]
+    copied = [at for at in program.written if fitted[at] is not inputs[at]]
+    if have_addresses and any(new is not old for new, old in zip(fitted, inputs)):
+        _require_apart(program, inputs)
+    outputs = run(fitted)
+    for at in copied:
+        inputs[at].copy_(fitted[at])
+    originals = {id(new): old for new, old in zip(fitted, inputs)}
+    return [originals.get(id(output), output) for output in outputs]
+
+
+def _fitted(program: Program, at: int, tensor: Tensor, bindings: dict[str, Any]) -> Tensor:
+    wanted = program.graph.inputs[at].type
+    if wanted.opaque:
+        return tensor
+    name, strides = program.input_names[at], [evaluate(step, bindings) for step in wanted.strides]
+    if tensor.is_conj() != wanted.conj or tensor.is_neg() != wanted.neg:
+        tensor = tensor.resolve_conj().resolve_neg()
+    is_placed = at not in program.exact or at not in program.placed or not tensor.storage_offset()
+    if is_placed and _has_strides(tensor, strides):
+        return tensor
+    if at in program.exact:
+        raise TraceInputError(
+            f"`{name}` has strides {tensor.stride()} and offset {tensor.storage_offset()}, but the "
+            f"program depends on its layout, so the trace assumes strides {tuple(strides)}. "
+            "Pass a clone() with that layout, or trace again with such a tensor."
+        )
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    copy = tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+    if not _has_strides(copy, strides):
+        raise TraceInputError(f"`{name}` has strides {tensor.stride()}, not {tuple(strides)}")
+    return copy
+
+
+def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strides)
+    return all(found == wanted or size <= 1 for size, found, wanted in pairs) or not tensor.numel()
+
+
+def _require_apart(program: Program, inputs: Sequence[Tensor]) -> None:
+    written = [inputs[at] for at in program.written]
+    rest = [t for at, t in enumerate(inputs) if at not in program.written and not Type.of(t).opaque]
+    if written and not apart(written, rest):
+        raise TraceInputError(
+            "the trace changes an input that may share memory with another, which it can do only "
+            "if all have the strides that they were traced with"
+        )

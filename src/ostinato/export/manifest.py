@@ -1,0 +1,109 @@
+"""A program, apart from its graph, as JSON."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ostinato.export import structure
+from ostinato.export.errors import TraceError
+from ostinato.export.fields import field, items, need
+from ostinato.export.program import Program
+from ostinato.export.structure import LEAF, Branch, Fixed, Tree
+from ostinato.ir import sizes
+from ostinato.ir.graph import Graph
+from ostinato.ir.parser import DTYPES
+from ostinato.ir.printer import show_dtype
+
+_MAX_DEPTH = 64
+
+
+def program_to_json(program: Program) -> dict[str, Any]:
+    return {
+        "arguments": [{"name": name, "value": _tree(tree)} for name, tree in program.arguments],
+        "result": _tree(program.result),
+        "state": list(program.state),
+        "philox": program.philox,
+        "exact": sorted(program.exact),
+        "example": [list(shape) for shape in program.example],
+    }
+
+
+def program_from_json(found: Mapping[str, Any], graph: Graph) -> Program:
+    arguments = tuple(
+        (field(each, "name", str), _read_tree(each.get("value"), 0))
+        for each in items(found.get("arguments"), dict)
+    )
+    return Program(
+        graph,
+        arguments,
+        _read_tree(found.get("result"), 0),
+        tuple(items(found.get("state"), str)),
+        field(found, "philox", bool),
+        frozenset(items(found.get("exact"), int)),
+        tuple(tuple(items(shape, int)) for shape in items(found.get("example"), list)),
+    )
+
+
+def _tree(tree: Tree) -> Any:
+    if isinstance(tree, Fixed):
+        return {"constant": _constant(tree.value)}
+    if not isinstance(tree, Branch):
+        return "tensor"
+    found = {"kind": tree.kind, "items": [_tree(child) for child in tree.children]}
+    keys = {"keys": [_constant(key) for key in tree.keys], "ordered": tree.ordered}
+    return found | keys if tree.keys else found
+
+
+def _read_tree(found: Any, depth: int) -> Tree:
+    if found == "tensor":
+        return LEAF
+    need(type(found) is dict and depth < _MAX_DEPTH, "a structure is malformed")
+    if "constant" in found:
+        return Fixed(_read_constant(found["constant"]))
+    kind = field(found, "kind", str)
+    children = tuple(_read_tree(item, depth + 1) for item in field(found, "items", list))
+    keys = tuple(map(_read_constant, field(found, "keys", list))) if "keys" in found else ()
+    has_keys = kind in (*structure.MAPPINGS, "fields")
+    need(has_keys or kind in structure.SEQUENCES, "a container is of an unknown kind")
+    need(len(set(keys)) == len(keys) == len(children) * has_keys, "a container has the wrong keys")
+    need(not any(map(sizes.is_symbolic, keys)), "a container has the wrong keys")
+    return Branch(kind, children, keys, ordered=found.get("ordered") is True)
+
+
+def _constant(value: Any) -> Any:
+    """JSON has no infinity, no NaN and no torch, so those are tagged."""
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) in (float, complex):
+        return {type(value).__name__: repr(value)}
+    if isinstance(value, torch.dtype):
+        return {"dtype": show_dtype(value)}
+    if isinstance(value, torch.device):
+        return {"device": str(value)}
+    if sizes.is_symbolic(value):
+        return {"size": sizes.show(value)}
+    raise TraceError(
+        f"an archive cannot hold {value!r}, which the trace takes or gives: "
+        f"a {type(value).__name__} is no plain number or string"
+    )
+
+
+_READERS: dict[str, Any] = {
+    "float": float,
+    "complex": complex,
+    "dtype": DTYPES.__getitem__,
+    "device": torch.device,
+    "size": sizes.parse,
+}
+
+
+def _read_constant(found: Any) -> Any:
+    if found is None or type(found) in (bool, int, str):
+        return found
+    need(type(found) is dict and len(found) == 1, "a constant is malformed")
+    (tag,) = found
+    try:
+        return _READERS[tag](field(found, tag, str))
+    except (KeyError, RuntimeError):
+        raise ValueError("a constant is malformed") from None

@@ -1,0 +1,228 @@
+"""`trace`, `trace_module`, `check`, `save` and `load`."""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ostinato.diagnostics import Source
+from ostinato.export.contents import Contents
+from ostinato.export.errors import TracerWarning
+from ostinato.export.files import Target
+from ostinato.record.sources import user_line
+from ostinato.replay.philox import stream_for
+from ostinato.report.checker import Problem, Report, TracingCheckError
+from ostinato.tracing.assembly import Assembled, Finding, assemble
+from ostinato.tracing.checking import Checker
+from ostinato.tracing.module import TracedMethod, TracedModule, describe_module
+from ostinato.tracing.recorder import record
+from ostinato.tracing.state import rebinding_undone
+from ostinato.tracing.subject import Call, Dynamic, Subject
+
+
+def trace(
+    func: Callable[..., Any],
+    example_inputs: Any = None,
+    *,
+    example_kwarg_inputs: Mapping[str, Any] | None = None,
+    check_trace: bool = True,
+    check_inputs: Iterable[Any] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    dynamic: Dynamic = True,
+    rng: Any = None,
+) -> TracedModule:
+    """Record a function or a module as a fixed program that can be trained, saved and exported.
+
+    `example_inputs` is a tuple of arguments, or a single one. Each of `check_inputs` is another
+    such tuple, or a dict if the example has only keywords. Unless `check_trace` is off, the trace
+    is compared with Python on all of them, and a difference raises `TracingCheckError`.
+
+    Sizes are symbolic; `dynamic=False` fixes them all, and `{argument: [dims]}` frees only those.
+    `strict` has no effect, since lists and dicts are traced exactly. `rng` is as for `jit`.
+    """
+    if example_inputs is None and example_kwarg_inputs is None:
+        raise TypeError("ostinato.trace needs example_inputs or example_kwarg_inputs")
+    if not isinstance(example_kwarg_inputs, Mapping | None):
+        raise TypeError("example_kwarg_inputs must be a dict")
+    subject, keywords = _subject(func, rng), example_kwarg_inputs or {}
+    example = Call.of(subject, () if example_inputs is None else _args(example_inputs), keywords)
+    checks = [
+        Call.of(subject, (), inputs)
+        if example_inputs is None and isinstance(inputs, Mapping)
+        else Call.of(subject, _args(inputs), {} if example_inputs is None else keywords)
+        for inputs in _several(check_inputs or (), "check_inputs")
+    ]
+    job = _Job(example, checks if check_trace else None, dynamic, check_tolerance)
+    return _module(subject, {"forward": job}, rng)
+
+
+def trace_module(
+    mod: nn.Module,
+    inputs: Mapping[str, Any],
+    *,
+    check_trace: bool = True,
+    check_inputs: Iterable[Mapping[str, Any]] | None = None,
+    check_tolerance: float = 1e-5,
+    strict: bool = True,
+    example_inputs_is_kwarg: bool = False,
+    dynamic: bool | Mapping[str, Dynamic] = True,
+    rng: Any = None,
+) -> TracedModule:
+    """Trace several methods of one module, as `trace` does.
+
+    `inputs`, each of `check_inputs` and a `dynamic` that is a dict go by the methods' names.
+    """
+    if not isinstance(mod, nn.Module):
+        raise TypeError(f"ostinato.trace_module takes a module, not {type(mod).__name__}")
+    if not isinstance(inputs, Mapping) or not inputs:
+        raise TypeError("ostinato.trace_module takes a dict from method names to example inputs")
+    others = _several(check_inputs or (), "check_inputs")
+    for name in (
+        n for each in (*others, {} if dynamic in (True, False) else dynamic) for n in each
+    ):
+        if name not in inputs:
+            raise ValueError(f"`{name}` is not among the methods to trace, {list(inputs)}")
+    whole, jobs = _subject(mod, rng), {}
+    for name in inputs:
+        if name != "forward" and hasattr(TracedModule, name):
+            raise ValueError(f"a traced module needs the name `{name}` for itself")
+        subject = whole if name == "forward" else replace(whole, fn=getattr(mod, name))
+        example, *checks = [
+            Call.of(subject, (), given[name])
+            if example_inputs_is_kwarg
+            else Call.of(subject, _args(given[name]), {})
+            for given in (inputs, *others)
+            if name in given
+        ]
+        free = dynamic if isinstance(dynamic, bool) else dynamic.get(name, False)
+        jobs[name] = _Job(example, checks if check_trace else None, free, check_tolerance)
+    return _module(whole, jobs, rng)
+
+
+def check(
+    fn: Callable[..., Any],
+    inputs: Iterable[Any],
+    *,
+    check_tolerance: float = 1e-5,
+    dynamic: Dynamic = True,
+    rng: Any = None,
+) -> Report:
+    """Trace `fn` on the first of `inputs`, and compare the trace with Python on each of them."""
+    subject = _subject(fn, rng)
+    calls = [Call.of(subject, _args(each), {}) for each in _several(inputs, "inputs")]
+    if not calls:
+        raise ValueError("ostinato.check needs at least one tuple of inputs")
+    job = _Job(calls[0], calls[1:], dynamic, check_tolerance)
+    with rebinding_undone(subject.module):
+        labels = [f"inputs[{at}]" for at in range(len(calls))]
+        return Report(subject.name, tuple(job.run(labels=labels)[2]))
+
+
+def save(m: TracedModule, f: Target, _extra_files: Mapping[str, str | bytes] | None = None) -> None:
+    """Write a trace to a path or a binary file, as `m.save(f)` does."""
+    if not isinstance(m, TracedModule):
+        raise TypeError(
+            f"ostinato.save takes what ostinato.trace gives, not {type(m).__name__}. "
+            "Scripted modules can be traced too."
+        )
+    m.save(f, _extra_files)
+
+
+def load(
+    f: Target,
+    map_location: str | torch.device | None = None,
+    _extra_files: MutableMapping[str, Any] | None = None,
+) -> TracedModule:
+    """Read a trace from a path or a binary file, with all its tensors on `map_location` if given.
+
+    Nothing in the file is unpickled or executed. Raises `ArchiveError` if it is not sound.
+    """
+    from ostinato.export.archive import read_archive
+
+    if not isinstance(map_location, str | torch.device | None):
+        raise TypeError(f"map_location is a device, not {type(map_location).__name__}")
+    device = None if map_location is None else torch.device(map_location)
+    contents, extra = read_archive(f, device)
+    if _extra_files is not None:
+        _extra_files.update({name: extra[name] for name in _extra_files if name in extra})
+    return TracedModule(contents, trusted=False)
+
+
+@dataclass(frozen=True)
+class _Job:
+    example: Call
+    checks: Sequence[Call] | None
+    dynamic: Dynamic
+    tolerance: float
+
+    def run(
+        self, prefix: str = "", labels: Sequence[str] = ()
+    ) -> tuple[Assembled, list[nn.Module], list[Problem]]:
+        """The program, the modules whose mode it read, and what the check found."""
+        if not self.tolerance >= 0:
+            raise ValueError(f"check_tolerance must not be negative, and {self.tolerance} is")
+        self.example.free_dimensions(self.dynamic)
+        recording = record(self.example)
+        assembled = assemble(recording, self.dynamic, prefix)
+        for finding in assembled.frozen:
+            _warn(finding)
+        problems: list[Problem] = []
+        if self.checks is not None:
+            checker = Checker(recording, assembled, self.dynamic, self.tolerance)
+            others = (f"check_inputs[{at}]" for at in range(len(self.checks)))
+            for call, label in zip(
+                (self.example, *self.checks), labels or ("the example", *others)
+            ):
+                problems += checker.problems(call, label)
+        return assembled, list(recording.run.modes_read), problems
+
+
+def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModule:
+    module = subject.module
+    tensors, modules = ({}, {"": False}) if module is None else describe_module(module)
+    paths = {} if module is None else {part: path for path, part in module.named_modules()}
+    programs, modes = {}, {}
+    for name, job in jobs.items():
+        with rebinding_undone(module):
+            assembled, read, problems = job.run("_" if name == "forward" else f"_{name}_")
+        if problems:
+            raise TracingCheckError(Report(job.example.subject.name, tuple(problems)))
+        programs[name] = assembled.program
+        modes |= {paths.get(part, type(part).__name__): part.training for part in read}
+        for path, tensor in assembled.state.items():
+            is_parameter = module is None and isinstance(tensor, nn.Parameter)
+            tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
+    return TracedModule(Contents(subject.name, programs, tensors, modules, modes, rng))
+
+
+def _subject(fn: Any, rng: Any) -> Subject:
+    if not callable(fn):
+        raise TypeError(f"only a function or a module can be traced, not {type(fn).__name__}")
+    owner = fn.module if isinstance(fn, TracedMethod) else getattr(fn, "__self__", fn)
+    is_module = isinstance(owner, nn.Module) and (owner is fn or not inspect.isbuiltin(fn))
+    return Subject(fn, owner if is_module else None, stream_for(rng))
+
+
+def _args(inputs: Any) -> tuple[Any, ...]:
+    """As for `torch.jit.trace`, a list holds the arguments, but a dict is one argument."""
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+
+
+def _several(inputs: Iterable[Any], what: str) -> list[Any]:
+    if isinstance(inputs, torch.Tensor | Mapping | str) or not isinstance(inputs, Iterable):
+        raise TypeError(f"{what} is a list with the inputs of each call, such as [(x,), (y,)]")
+    return list(inputs)
+
+
+def _warn(finding: Finding) -> None:
+    source, message = finding
+    source = source or user_line() or Source(sys.argv[0], 0)
+    warnings.warn_explicit(
+        message[0].upper() + message[1:], TracerWarning, source.file, source.line
+    )

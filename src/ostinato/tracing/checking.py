@@ -1,0 +1,209 @@
+"""Holds a trace against its Python: record again, run both, and compare all that they do."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import recording as private
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.tracing import UNINITIALISED
+from ostinato.export import structure
+from ostinato.export.errors import TraceInputError
+from ostinato.export.layouts import run_in_layout
+from ostinato.export.replayer import Replayer
+from ostinato.ir.graph import Graph
+from ostinato.report import checker
+from ostinato.report.checker import Difference, Named, Problem
+from ostinato.tracing.assembly import Assembled, general_graph, tidy
+from ostinato.tracing.recorder import Recording, ordinary_tensors, record
+from ostinato.tracing.state import Undo, named_tensors, twin
+from ostinato.tracing.subject import Call, Dynamic
+
+
+@dataclass
+class _Outcome:
+    outputs: dict[str, Any] = field(default_factory=dict)
+    changed: dict[str, Tensor] = field(default_factory=dict)
+    #: None if they cannot be taken; a string if taking them raised that.
+    gradients: dict[str, Tensor] | str | None = None
+    generators: list[Tensor] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Checker:
+    """The trace runs node by node, so that a difference is the trace's and never rounding's."""
+
+    first: Recording
+    assembled: Assembled
+    dynamic: Dynamic
+    tolerance: float
+
+    def problems(self, call: Call, label: str) -> list[Problem]:
+        """Raises the error of a program that fails on these inputs by itself."""
+        with ordinary_tensors():
+            second = record(call)
+            found = self._run_differences(second)
+            found[:0] = self._graph_differences(second, bool(found))
+        return [Problem(label, kind, message) for kind, message in found]
+
+    def _graph_differences(self, second: Recording, failed: bool) -> list[Difference]:
+        first = self.first
+        given = [[value.type for value in r.graph.inputs[: r.given]] for r in (first, second)]
+        if given[0] == given[1]:
+            graphs = first.graph, second.graph
+        elif failed:
+            graphs = general_graph(first, self.dynamic)[0], general_graph(second, self.dynamic)[0]
+        else:  # At other sizes or strides torch may rightly take another way to the same values.
+            return []
+        return checker.graph_differences(*map(_named, (first, second), graphs))
+
+    def _run_differences(self, second: Recording) -> list[Difference]:
+        found = self._compare_runs(second)
+        uninitialised = any(
+            isinstance(node.op, OpOverload) and node.op.name().split(".")[0] in UNINITIALISED
+            for node in second.graph.nodes
+        )
+        if found and uninitialised:
+            with _Zeroing():
+                return self._compare_runs(second)
+        return found
+
+    def _compare_runs(self, second: Recording) -> list[Difference]:
+        try:
+            ours = self._outcome(second, self._run_trace)
+        except TraceInputError as error:
+            text = str(error)
+            return [("invalid", text[0].upper() + text[1:])]
+        except Exception as error:
+            return [("error", f"The trace raised {type(error).__name__}: {error}")]
+        with _unfused_transformers():
+            theirs = self._outcome(second, _run_python)
+        tolerance = self.tolerance
+        found = checker.value_differences("output", theirs.outputs, ours.outputs, tolerance)
+        changed = {name: theirs.changed[name] for name in ours.changed if name in theirs.changed}
+        found += checker.value_differences("mutation", changed, ours.changed, tolerance)
+        if isinstance(theirs.gradients, dict) and isinstance(ours.gradients, str):
+            found.append(("gradient", f"The trace's backward raised {ours.gradients}"))
+        elif isinstance(theirs.gradients, dict) and isinstance(ours.gradients, dict):
+            pair = _with_zeros(theirs.gradients, ours.gradients)
+            found += checker.value_differences("gradient", *pair, tolerance)
+        if not all(map(torch.equal, ours.generators, theirs.generators)):
+            message = "The trace leaves the generator in another state than Python does."
+            found.append(("generator", message))
+        return found
+
+    def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        program, values = self.assembled.program, call.values(tensors)
+        split = len(values) - call.keywords
+        kwargs = dict(zip((name for name, _ in call.arguments[split:]), values[split:]))
+        inputs = [*tensors[: 2 * program.philox], *program.gather(values[:split], kwargs)]
+        inputs += self.assembled.state.values()
+        bindings, replayer = program.bind(inputs), Replayer(program)
+        outputs = run_in_layout(program, inputs, bindings, lambda xs: replayer.run(xs, bindings))
+        supply = iter(outputs)
+        return structure.build(program.result, supply, bindings), list(supply)
+
+    def _outcome(
+        self, second: Recording, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
+    ) -> _Outcome:
+        call, module = second.run.call, second.run.call.subject.module
+        tensors = [twin(tensor) for tensor in call.tensors]
+        given = dict(zip(call.names, tensors))
+        written = [*self.first.written, *second.written]
+        held = {**self.assembled.state, **named_tensors(module)}
+        # Edges are taken now, since a write gives a tensor another history.
+        edges = {
+            name: torch.autograd.graph.get_gradient_edge(tensor)
+            for name, tensor in (given | held).items()
+            if torch.is_grad_enabled() and tensor.requires_grad
+            if name in given or tensor.is_leaf
+        }
+        outcome = _Outcome()
+        with Undo(written, [*self.first.generators, *second.generators]) as undo:
+            result, offset = run(call, tensors)
+            outcome.generators = [generator.get_state() for generator in undo.generators]
+            outcome.generators += offset
+            outputs = _flat(result)
+            outcome.outputs = {name: _kept(value) for name, value in outputs.items()}
+            now = self.assembled.state | (named_tensors(module) if run is _run_python else {})
+            for name, tensor in (given | {n: now[n] for n in self.assembled.state}).items():
+                is_written = name in given or any(held[name] is other for other in written)
+                outcome.changed[name] = _kept(tensor) if is_written else tensor
+            outcome.gradients = _gradients([*outputs.values(), *tensors], edges)
+        return outcome
+
+
+def _run_python(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    return call.run(tensors, call.values(tensors))
+
+
+def _flat(result: Any) -> dict[str, Any]:
+    tensors: list[Tensor] = []
+    tree = structure.describe(result, "result", tensors, structure.is_tensor)
+    supply = iter(tensors)
+    parts = structure.walk(tree, "result")
+    return {p: structure.build(t, supply) for p, t in parts if not isinstance(t, structure.Branch)}
+
+
+def _kept(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _gradients(results: Sequence[Any], edges: dict[str, Any]) -> dict[str, Tensor] | str | None:
+    """Of a random weighting of the results, which is the same for both runs. No `.grad` is set."""
+    if not edges:
+        return None
+    outputs, weights = [], []
+    for at, result in enumerate(results):
+        if isinstance(result, Tensor) and result.grad_fn and result.layout == torch.strided:
+            weight = torch.rand(result.shape, generator=torch.Generator().manual_seed(at))
+            outputs.append(result)
+            weights.append((weight + 0.5).to(result.device, result.dtype))
+    if not outputs:
+        return {}
+    try:
+        found = torch.autograd.grad(outputs, list(edges.values()), weights, allow_unused=True)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return {name: grad for name, grad in zip(edges, found) if grad is not None}
+
+
+def _with_zeros(a: dict[str, Tensor], b: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """No gradient is a gradient of zero."""
+    zeros = {
+        name: torch.zeros_like(grad) for name, grad in (a | b).items() if name not in a.keys() & b
+    }
+    return [zeros | a, zeros | b]
+
+
+def _named(recording: Recording, graph: Graph) -> Named:
+    names = recording.names
+    held = list(zip(names, recording.inputs))[recording.given :]
+    constants = {name: tensor for name, tensor in held if name not in recording.state}
+    nodes = tuple(map(recording.run.functions.resolve, graph.nodes))
+    return Named(tidy(replace(graph, nodes=nodes)), names, constants)
+
+
+@contextlib.contextmanager
+def _unfused_transformers() -> Iterator[None]:
+    """A trace holds their trainable path. The other gives zeros in the rows that are padding."""
+    was = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was)
+
+
+class _Zeroing(private.DispatchMode):
+    """What `torch.empty` holds is no difference between two runs."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.zero_() if func.name().split(".")[0] in UNINITIALISED else result

@@ -1,0 +1,104 @@
+"""Each `autograd.Function` in a trace stays one call into Python, and so keeps its own backward."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from ostinato._torch.tracing import apply_function
+from ostinato.export.errors import TraceError
+from ostinato.export.replayer import PythonCall
+from ostinato.export.structure import CONSTANTS
+from ostinato.ir.graph import Node, leaves
+from ostinato.tracing.watcher import Notes
+
+_library = torch.library.Library("ostinato", "FRAGMENT")
+_library.define("python_call(int number, Tensor[] tensors) -> Tensor[]")
+_PYTHON_CALL = torch.ops.ostinato.python_call.default
+_running = threading.local()
+
+
+class Functions:
+    """Shows the recorder each call as the operator `python_call`, which `resolve` replaces."""
+
+    def __init__(self, notes: Notes, real: "Functions | None") -> None:
+        self.notes, self._real = notes, real
+        self.calls: list[PythonCall] = []
+        #: What each call returned, with `Tensor` in the place of each tensor.
+        self._returned: dict[int, Any] = {}
+        self._inside = False
+
+    def apply(self, function: Any, *args: Any) -> Any:
+        if self._inside:
+            return apply_function(function, *args)
+        if function is CheckpointFunction:  # It only trades memory for time.
+            return args[0](*args[2:])
+        arguments = tuple(Tensor if isinstance(arg, Tensor) else _settled(arg) for arg in args)
+        if not all(leaf is Tensor or isinstance(leaf, CONSTANTS) for leaf in leaves(arguments)):
+            self.notes.freeze(
+                f"the trace will give {function.__name__} these very Python objects at each call"
+            )
+        number, tensors = len(self.calls), [arg for arg in args if isinstance(arg, Tensor)]
+        self.calls.append(PythonCall(function, arguments))
+        _running.functions = self
+        results = iter(apply_function(_Opaque, number, function.__name__, *tensors))
+        returned = (self._real or self)._returned[number]
+        if not isinstance(returned, tuple):
+            return next(results) if returned is Tensor else returned
+        return tuple(next(results) if each is Tensor else each for each in returned)
+
+    def resolve(self, node: Node) -> Node:
+        if node.op is not _PYTHON_CALL:
+            return node
+        return replace(node, op=self.calls[node.args[0]], args=tuple(node.args[1]))
+
+    def run(self, number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+        call, supply = self.calls[number], iter(tensors)
+        self._inside = True
+        try:
+            with torch.no_grad():
+                args = [next(supply) if arg is Tensor else arg for arg in call.arguments]
+                returned = apply_function(call.function, *args)
+        finally:
+            self._inside = False
+        found = returned if isinstance(returned, tuple) else (returned,)
+        if not all(isinstance(each, (Tensor, *CONSTANTS)) for each in found):
+            raise TraceError(f"{call.function.__name__} returns something other than tensors")
+        template = tuple(Tensor if isinstance(each, Tensor) else each for each in found)
+        self._returned[number] = template if found is returned else template[0]
+        return [each.clone() for each in found if isinstance(each, Tensor)]
+
+
+class _Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, number: int, name: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.function_name = name
+        return tuple(_PYTHON_CALL(number, tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise TraceError(
+            f"a trace cannot differentiate through {ctx.function_name} inside the traced function. "
+            "Use ostinato.jit."
+        )
+
+
+def _settled(arg: Any) -> Any:
+    """Sizes that go to Python are fixed."""
+    if type(arg) in (list, tuple, torch.Size):
+        return type(arg)([_settled(item) for item in arg])
+    if isinstance(arg, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(arg)](arg)
+    return arg
+
+
+def _run(number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return _running.functions.run(number, tensors)
+
+
+_library.impl("python_call", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("ostinato::python_call", _run, lib=_library)

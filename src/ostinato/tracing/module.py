@@ -1,0 +1,203 @@
+"""The module that `trace` and `load` give."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ostinato._torch.tracing import tables, unsaved_buffers
+from ostinato.export import structure
+from ostinato.export.contents import Contents
+from ostinato.export.errors import TraceError, TracerWarning
+from ostinato.export.files import Target
+from ostinato.export.replayer import PythonCall
+from ostinato.export.source import source_of
+from ostinato.ir.graph import Graph
+from ostinato.replay.philox import Philox, stream_for
+from ostinato.tracing.runner import Runner
+
+
+class Part(nn.Module):
+    """A submodule of a traced module: it has the parameters and buffers, but not the code."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise TraceError("a submodule of a trace cannot be called; trace it on its own")
+
+    def __getitem__(self, key: int | str) -> Any:
+        """Reaches the items of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
+        for table in tables(self):
+            if str(key) in table:
+                return table[str(key)]
+        items = list(tables(self)[2].values())
+        if isinstance(key, int):
+            return items[key]
+        raise KeyError(key)
+
+
+class TracedModule(Part):
+    """A fixed program with its parameters. It refuses the inputs that it is not valid for."""
+
+    def __init__(self, contents: Contents, trusted: bool = True) -> None:
+        super().__init__()
+        for path, training in contents.modules.items():
+            _part(self, path).training = training
+        for path, (role, tensor) in contents.tensors.items():
+            owner, _, name = path.rpartition(".")
+            part = _part(self, owner)
+            tables(part)[role != "parameter"][name] = tensor
+            if role == "constant":
+                unsaved_buffers(part).add(name)
+        runners = {
+            name: Runner(program, contents.name if name == "forward" else name, trusted)
+            for name, program in contents.programs.items()
+        }
+        # These go past `__setattr__`, which refuses a name that a submodule has too.
+        vars(self).update(_runners=runners, _modes=contents.modes, _name=contents.name)
+        vars(self).update(_rng=contents.rng, _stream=stream_for(contents.rng))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call("forward", args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_runners", ()):
+            return TracedMethod(self, name)
+        return super().__getattr__(name)
+
+    @property
+    def original_name(self) -> str:
+        return str(self._name)
+
+    @property
+    def rng(self) -> Philox | str | None:
+        """What it draws from; a loaded `Philox` goes on from where it was saved."""
+        return self._rng
+
+    @property
+    def graph(self) -> Graph:
+        """Its inputs are the tensors among the arguments, then the parameters in order of use."""
+        return TracedMethod(self, "forward").graph
+
+    @property
+    def code(self) -> str:
+        """Python that defines `forward(self, ...)`, to be called with this module as `self`."""
+        return TracedMethod(self, "forward").code
+
+    def save(self, f: Target, _extra_files: Mapping[str, str | bytes] | None = None) -> None:
+        """Write an archive for `ostinato.load`. A path keeps its old file until all is written."""
+        from ostinato.export.archive import write_archive
+
+        write_archive(self._contents(), f, _extra_files or {})
+
+    def export_onnx(self, f: Target, *, opset_version: int | None = None) -> None:
+        """Write an ONNX model, with a dynamic axis for each symbolic size."""
+        from ostinato.export.onnx import export_onnx
+
+        program = self._runner("forward").program
+        export_onnx(program, self._state(program.state), f, opset_version)
+
+    def train(self, mode: bool = True) -> "TracedModule":
+        if other := [name for name, traced in self._modes.items() if traced != mode]:
+            was, reader = "eval" if mode else "training", f"`{other[0] or self._name}`"
+            warnings.warn(
+                f"{reader} read its mode when it was traced, so the trace keeps behaving as in "
+                f"{was} mode. Trace the model once in each mode.",
+                TracerWarning,
+                stacklevel=2 if mode else 3,
+            )
+        return super().train(mode)
+
+    def python_call(self, number: int) -> PythonCall:
+        """How `code` reaches an `autograd.Function`."""
+        ops = (n.op for runner in self._runners.values() for n in runner.program.graph.nodes)
+        return next(op for op in ops if isinstance(op, PythonCall) and op.number == number)
+
+    def extra_repr(self) -> str:
+        return f"original_name={self._name}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
+        import copy
+
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise TraceError("a trace cannot be pickled; use its save() and ostinato.load()")
+
+    def _runner(self, method: str) -> Runner:
+        if method not in self._runners:
+            raise TraceError(f"`{method}` was not traced; the methods are {list(self._runners)}")
+        return self._runners[method]
+
+    def _call(self, method: str, args: Any, kwargs: Any) -> Any:
+        runner = self._runner(method)
+        program = runner.program
+        tensors = program.gather(args, kwargs) + self._state(program.state)
+        if not program.philox:
+            outputs, bindings = runner(tensors)
+            return structure.build(program.result, iter(outputs), bindings)
+
+        def draw(seed: Tensor, offset: Tensor) -> tuple[Any, Tensor]:
+            outputs, bindings = runner([seed, offset, *tensors])
+            return structure.build(program.result, iter(outputs), bindings), outputs[-1]
+
+        return self._stream.run(draw)
+
+    def _state(self, paths: tuple[str, ...]) -> list[Tensor]:
+        """Looked up at each call, so that a tensor which is assigned takes effect."""
+        found = []
+        for path in paths:
+            *owners, name = path.split(".")
+            part = self
+            for owner in owners:
+                part = tables(part)[2][owner]
+            parameters, buffers, _ = tables(part)
+            found.append(parameters[name] if name in parameters else buffers[name])
+        return found
+
+    def _contents(self) -> Contents:
+        programs = {name: runner.program for name, runner in self._runners.items()}
+        return Contents(self._name, programs, *describe_module(self), self._modes, self._rng)
+
+
+class TracedMethod:
+    """A method other than `forward` that `trace_module` traced."""
+
+    def __init__(self, module: TracedModule, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module._call(self.name, args, kwargs)
+
+    @property
+    def graph(self) -> Graph:
+        return self.module._runner(self.name).program.graph
+
+    @property
+    def code(self) -> str:
+        shadowed = {*dir(TracedModule), *vars(self.module)}
+        return source_of(self.module._runner(self.name).program, self.name, shadowed)
+
+
+def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], dict[str, bool]]:
+    """Its tensors with their roles, and the mode of each submodule."""
+    parts = dict(module.named_modules(remove_duplicate=False))
+    tensors: dict[str, tuple[str, Tensor]] = {}
+    for path, part in parts.items():
+        prefix = f"{path}." if path else ""
+        parameters, buffers, _ = tables(part)
+        for name, tensor in (*parameters.items(), *buffers.items()):
+            if tensor is not None:
+                role = "constant" if name in unsaved_buffers(part) else "buffer"
+                tensors[prefix + name] = "parameter" if name in parameters else role, tensor
+    return tensors, {path: part.training for path, part in parts.items()}
+
+
+def _part(root: nn.Module, path: str) -> nn.Module:
+    for name in path.split(".") if path else ():
+        children = tables(root)[2]
+        if name not in children:
+            children[name] = Part()
+        root = children[name]
+    return root

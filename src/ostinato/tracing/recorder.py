@@ -1,0 +1,241 @@
+"""Records one call for a trace, and leaves its tensors and generators as it found them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ostinato._torch import recording as private
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.tracing import as_a_tracer, has_backward_hooks
+from ostinato.diagnostics import Source
+from ostinato.export import structure
+from ostinato.export.errors import TraceError
+from ostinato.export.structure import Tree
+from ostinato.ir.graph import Graph, Type, Value, leaves
+from ostinato.record.functions import Functions as FunctionMode
+from ostinato.record.memory import Memory
+from ostinato.record.operators import Operators
+from ostinato.record.sources import user_line
+from ostinato.record.tape import Tape
+from ostinato.tracing.functions import Functions
+from ostinato.tracing.state import Undo, named_tensors, twin
+from ostinato.tracing.subject import Call
+from ostinato.tracing.watcher import Gradients, Notes, Watcher
+
+aten = torch.ops.aten
+
+
+class Run:
+    """The call as a function from tensors to tensors. The first run is real; others rehearse it.
+
+    Numbers among its results come out as 0-dim tensors, so that those which are sizes are traced.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call, self.notes = call, Notes()
+        self.functions = Functions(self.notes, None)
+        self.arguments = call.arguments
+        self.result: Tree | None = None
+        #: Which of the outputs stand for numbers.
+        self.numbers: list[int] = []
+        #: The modules whose `training` the program read.
+        self.modes_read: dict[nn.Module, None] = {}
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        is_real = self.result is None
+        notes = self.notes if is_real else Notes()
+        functions = self.functions if is_real else Functions(notes, self.functions)
+        gradients, values = Gradients(notes, tensors), self.call.values(tensors)
+        torch.clear_autocast_cache()
+        with as_a_tracer(functions.apply, self.modes_read.setdefault), gradients:
+            with Watcher(gradients, None if is_real else self.notes):
+                returned, offset = self.call.run(tensors, values)
+            gradients.notice_seeding()
+        found: list[Any] = []
+        result = structure.describe(returned, "result", found, _is_output)
+        if is_real:
+            self.result, self.arguments = result, self.call.as_used(values)
+            self.numbers = [at for at, leaf in enumerate(found) if not isinstance(leaf, Tensor)]
+            self._note_changed_containers(tensors, values)
+        with private.unseen_by_function_modes():
+            return [*(gradients.operand(_as_tensor(leaf)) for leaf in found), *offset]
+
+    def _note_changed_containers(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
+        for (name, tree), value, first in zip(self.arguments, values, self.call.values(tensors)):
+            now: list[Any] = []
+            before: list[Any] = []
+            structure.describe(first, name, before, structure.is_tensor)
+            with contextlib.suppress(TraceError):
+                is_same = structure.describe(value, name, now, structure.is_tensor) == tree
+                if is_same and all(a is b for a, b in zip(now, before)):
+                    continue
+            self.notes.freeze(f"the program changes the container `{name}`; the trace will not")
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """`inputs` has twins of the call's tensors, then the other tensors that the program used."""
+
+    run: Run
+    graph: Graph
+    inputs: list[Tensor]
+    answers: Sequence[Any]
+    #: The module's tensors as they were bound before the call.
+    state: dict[str, Tensor]
+    generators: list[torch.Generator]
+    #: The user's line for each check, and for each call whose result's size depends on values.
+    lines: dict[Any, Source | None]
+    #: The indices of the inputs whose layout the program depends on.
+    exact: frozenset[int]
+
+    @property
+    def given(self) -> int:
+        return len(self.run.call.tensors)
+
+    @property
+    def written(self) -> list[Tensor]:
+        """The tensors that the program changes, apart from its arguments."""
+        roots = {value.root for node in self.graph.nodes for value in node.writes}
+        pairs = list(zip(self.graph.inputs, self.inputs))[self.given :]
+        return [tensor for value, tensor in pairs if value in roots]
+
+    @property
+    def names(self) -> list[str]:
+        """Of each input. A tensor that is no parameter or buffer of the module gets a new one."""
+        known = {id(tensor): name for name, tensor in reversed(self.state.items())}
+        found, count = self.run.call.names, 0
+        for tensor in self.inputs[self.given :]:
+            count += id(tensor) not in known
+            found.append(known.get(id(tensor), f"captured{count - 1}"))
+        return found
+
+
+def record(call: Call) -> Recording:
+    """Raises `TraceError` if no trace can hold the program, and the program's own errors."""
+    run, module = Run(call), call.subject.module
+    state = named_tensors(module)
+    if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
+        raise TraceError("the module has lazy parameters; call it once before tracing it")
+    tape, twins = _Tape(), [twin(tensor) for tensor in call.tensors]
+    memory = _Memory(tape, run.notes)
+    with ordinary_tensors(), Undo() as undo:
+        for tensor in twins:
+            memory.value_of(tensor)
+        operators = _Operators(memory, undo)
+        with operators, FunctionMode(operators, follows_numbers=False):
+            returned = run(*twins)
+            with tape.working():
+                outputs = tuple(memory.value_of(tensor) for tensor in returned)
+    if refusal := tape.refusal:
+        lines = [f"`{call.subject.name}` cannot be traced: {refusal.reason}."]
+        lines += [f"  {refusal.source}"] if refusal.source else []
+        raise TraceError("\n".join([*lines, refusal.advice]).strip())
+    _note_module(run.notes, module, state)
+    graph = Graph(tuple(memory.inputs), tuple(tape.nodes), outputs)
+    exact = frozenset(
+        at
+        for at, value in enumerate(graph.inputs)
+        if (region := memory.regions.get(value))
+        and (
+            region.storage in run.notes.layouts_seen
+            or value in operators.placed
+            or (region.storage in run.notes.maybe_shared and value in memory.written)
+        )
+    )
+    inputs, answers = list(memory.inputs.values()), tape.answers
+    return Recording(run, graph, inputs, answers, state, undo.generators, tape.lines, exact)
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Inference mode counts as `no_grad`, since a trace may later be trained."""
+    grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):
+        yield
+
+
+def _note_module(notes: Notes, module: nn.Module | None, before: dict[str, Tensor]) -> None:
+    if module is None or isinstance(module, torch.jit.ScriptModule):
+        return
+    after = named_tensors(module)
+    for name in before:
+        if after.get(name) is not before[name]:
+            notes.freeze(
+                f"the program assigns another tensor to `{name}`, which the trace will not do. "
+                "Change the tensor in place, with copy_()."
+            )
+    if any(map(has_backward_hooks, module.modules())):
+        notes.freeze("the trace will not call the module's backward hooks")
+
+
+class _Tape(Tape):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[Any, Source | None] = {}
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> None:
+        super().call(op, *args, **kwargs)
+        if torch.Tag.dynamic_output_shape in getattr(op, "tags", ()):
+            self.lines[self.nodes[-1]] = user_line()
+
+    def check(self, condition: Value, what: str) -> None:
+        super().check(condition, what)
+        self.lines[self.nodes[-1]] = user_line()
+
+
+class _Memory(Memory):
+    def __init__(self, tape: Tape, notes: Notes) -> None:
+        super().__init__(tape, known=None)
+        self._notes = notes
+
+    def literal(self, tensor: Tensor) -> Value:
+        with private.unseen():
+            is_array = not tensor.untyped_storage().resizable()
+        if is_array:
+            self._notes.freeze(
+                "a NumPy array becomes a constant of the trace, whatever it holds at later calls. "
+                "If it may change, pass it as a tensor."
+            )
+        return super().literal(tensor)
+
+
+class _Operators(Operators):
+    """Keeps the contents of each tensor that outlives the call, just before they first change."""
+
+    def __init__(self, memory: Memory, undo: Undo) -> None:
+        super().__init__(memory)
+        self._undo = undo
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, memory = kwargs or {}, self.memory
+        if not self.tape.busy:
+            with self.tape.working(), private.unseen_by_function_modes():
+                for tensor in leaves(private.written_arguments(func, args, kwargs)):
+                    root = None if tensor is None else memory.value_of(tensor).root
+                    if root in memory.inputs:
+                        self._undo.keep(memory.inputs[root])
+                for arg in (*args, *kwargs.values()):
+                    if isinstance(arg, torch.Generator):
+                        self._undo.keep_generator(arg)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def _is_output(thing: Any) -> bool:
+    if type(thing) in (int, float, bool):
+        return isinstance(thing, float) or abs(thing) < 2**62
+    return isinstance(thing, Tensor | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def _as_tensor(leaf: Any) -> Tensor:
+    if isinstance(leaf, Tensor):
+        return leaf
+    if isinstance(leaf, torch.SymBool):
+        leaf = bool(leaf)
+    plain = {torch.SymInt: 0, torch.SymFloat: 0.0}.get(type(leaf), leaf)
+    return aten.scalar_tensor.default(leaf, dtype=Type.of(plain).dtype, device=torch.device("cpu"))

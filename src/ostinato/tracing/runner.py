@@ -1,0 +1,137 @@
+"""Chooses how each call of a program runs: natively, through `jit` to train, or node by node."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ostinato._torch.tracing import nothing_watches
+from ostinato.diagnostics import EagerWarning, Refusal, Unsupported
+from ostinato.export.errors import TraceInputError
+from ostinato.export.layouts import run_in_layout
+from ostinato.export.program import Program
+from ostinato.export.replayer import PythonCall, Replayer
+from ostinato.ir.evaluator import apart
+from ostinato.ir.prims import Exit
+from ostinato.record.kinds import Sealed
+from ostinato.replay.compiler import compile_graph
+from ostinato.tracing.state import Undo
+from ostinato.wrappers import jit
+
+_PLAIN = (Tensor, nn.Parameter)
+_log = logging.getLogger("ostinato")
+
+
+class Runner(Sealed):
+    """What it computes never changes, though it compiles as it goes."""
+
+    def __init__(self, program: Program, name: str, trusted: bool = True) -> None:
+        """The native form relies on the graph's types, so those of an untrusted one are tried."""
+        self.program, self.name, self._trusted = program, name, trusted
+        self.replayer = Replayer(program)
+        self.native_calls = 0
+        self._given = len(program.input_names) - len(program.state)
+        self._native: Callable[..., list[Any]] | None = None
+        # Python's own calls need guards, which only `jit` has.
+        self._needs_guards = any(isinstance(node.op, PythonCall) for node in program.graph.nodes)
+        self._compiles = not self._needs_guards and not program.finds_sizes
+        self._lock = threading.Lock()
+        self.guarded = jit(_Sealed(self.replayer, name))
+
+    def __deepcopy__(self, memo: Any) -> "Runner":
+        return self
+
+    def __call__(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
+        """The outputs, and if the result needs them, the sizes."""
+        is_unseen = nothing_watches() and all(type(tensor) in _PLAIN for tensor in inputs)
+        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        if is_unseen and not trains and self._native and not self.program.returns_sizes:
+            outputs = self._natively(inputs)
+            if outputs is not None:
+                return outputs, {}
+        bindings = self.program.bind(inputs)
+
+        def run(fitted: Sequence[Tensor]) -> list[Tensor]:
+            if not is_unseen or self.program.finds_sizes:
+                return self.replayer.run(fitted, bindings)
+            self._vet(fitted, bindings)
+            if trains or self._needs_guards:
+                return self.guarded(*fitted)
+            outputs = self._natively(fitted) if self._compile() else None
+            return self._carefully(fitted, bindings) if outputs is None else outputs
+
+        return run_in_layout(self.program, inputs, bindings, run, is_unseen), bindings
+
+    def _natively(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """None, with nothing changed, unless the native program takes these inputs as they are."""
+        assert self._native is not None
+        for tensor in inputs[: self._given]:
+            if tensor.is_conj() or tensor.is_neg():
+                return None
+        written = self.program.written
+        try:
+            if written and not _can_write(inputs, written):
+                return None
+            outputs = self._native(*inputs)
+        except Exit:
+            return None
+        if written:
+            torch.autograd.graph.increment_version([inputs[at] for at in written])
+        self.native_calls += 1
+        return outputs
+
+    def _carefully(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> list[Tensor]:
+        """Node by node, which raises what eager would. A refused call changes nothing."""
+        undo = Undo(inputs[at] for at in self.program.written)
+        try:
+            return self.replayer.run(inputs, bindings)
+        except TraceInputError:
+            undo.restore()
+            raise
+
+    def _vet(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> None:
+        if not self._trusted:
+            with Undo(inputs[at] for at in self.program.written), torch.no_grad():
+                self.replayer.run(inputs, dict(bindings), suspicious=True)
+            self._trusted = True
+
+    def _compile(self) -> bool:
+        with self._lock:
+            if self._compiles:
+                self._compiles = False
+                try:
+                    self._native = compile_graph(self.program.graph)
+                except Unsupported as error:
+                    self._warn(error.refusal)
+                except Exception as error:
+                    _log.debug("compiling %s failed", self.name, exc_info=True)
+                    advice = "Please report this as a bug."
+                    self._warn(Refusal(f"the compiler failed with {error!r}", None, advice))
+        return self._native is not None
+
+    def _warn(self, refusal: Refusal) -> None:
+        warnings.warn(refusal.message(self.name), EagerWarning, stacklevel=2)
+
+
+class _Sealed(Sealed):
+    """A replayer, as a function that `jit` need not look into."""
+
+    def __init__(self, replayer: Replayer, name: str) -> None:
+        self._replayer, self.__name__ = replayer, name
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        return self._replayer(*inputs)
+
+
+def _can_write(inputs: Sequence[Tensor], written: Sequence[int]) -> bool:
+    """Native code assumes that what it writes overlaps nothing else."""
+    targets = [inputs[at] for at in written]
+    if any(tensor.layout != torch.strided for tensor in inputs):
+        return False
+    if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in targets):
+        return False
+    return apart(targets, [tensor for at, tensor in enumerate(inputs) if at not in written])
