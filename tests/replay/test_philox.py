@@ -1,6 +1,7 @@
 """`rng="philox"` and `Philox` as users meet them."""
 
 import copy
+import math
 import pickle
 import sys
 import threading
@@ -294,3 +295,18 @@ def test_bad_arguments():
         Philox(-1)
     with pytest.raises(TypeError, match="offset is an integer"):
         Philox(0, 1.5)
+
+
+def test_a_trace_takes_the_state_as_inputs_and_follows_its_sizes(tmp_path):
+    rng, slow = Philox(3), uncompiled(noisy, Philox(3))
+    traced = ostinato.trace(noisy, (torch.ones(5, 7),), rng=rng)
+    graph = traced.graph
+    assert rng.offset == 0
+    assert str(graph).startswith("graph(%0: i64[], %1: i64[], %2: f32[s0, s1])")
+    assert "philox_rand" in str(graph) and not any(node.draws for node in graph.nodes)
+    for rows, columns in [(5, 7), (3, 11), (1, 2), (0, 3), (40, 33)]:
+        x, before = torch.ones(rows, columns), rng.offset
+        assert_same(calls(traced, x), calls(slow, x))
+        assert rng.offset - before == CALLS * 4 * math.ceil((2 * x.numel() + columns + 3) / 4)
+    traced.save(tmp_path / "noisy.ost")
+    assert_same(ostinato.load(tmp_path / "noisy.ost")(x), slow(x))
