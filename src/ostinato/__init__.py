@@ -7,17 +7,27 @@ from ostinato.diagnostics import EagerWarning, ReplayError
 from ostinato.wrappers import jit
 
 if TYPE_CHECKING:
-    from ostinato.ir.graph import Graph
-    from ostinato.record.rules import decomposes
-    from ostinato.replay.philox import Philox
+    from ostinato.ir.graph import Graph as Graph
+    from ostinato.record.rules import decomposes as decomposes
+    from ostinato.replay.philox import Philox as Philox
+    from ostinato.tracing import *  # noqa: F403
 
-__all__ = ["EagerWarning", "Graph", "Philox", "ReplayError", "decomposes", "jit"]
-
+_TRACING = (
+    *("trace", "trace_module", "check", "save", "load", "TracedModule"),
+    *("TracerWarning", "TracingCheckError", "TraceError", "TraceInputError", "ArchiveError"),
+)
 #: Names that are imported when they are first used, so that `jit` does not wait for them.
 _HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.rules"}
+_HOMES |= dict.fromkeys(_TRACING, "tracing")
+
+__all__ = ["EagerWarning", "ReplayError", "jit", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'ostinato' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ostinato.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -3,6 +3,7 @@
 import gc
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -114,7 +115,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def tensor_is(found: Any, step: r.TensorIs) -> bool:
     if type(found) is not step.kind or not is_plain(found):
         return False
-    seen = Type.of(found), found.requires_grad, found.is_inference()
+    type_ = Type.of(found)
+    if step.any_sizes and found.dim() == len(step.type.sizes):
+        type_ = replace(type_, sizes=step.type.sizes, strides=step.type.strides)
+    seen = type_, found.requires_grad, found.is_inference()
     return seen == (step.type, step.requires_grad, step.inference)
 
 

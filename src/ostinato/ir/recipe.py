@@ -139,6 +139,8 @@ class TensorIs:
     type: Type
     requires_grad: bool
     inference: bool
+    #: If so, a later step checks the sizes and strides, which are symbolic.
+    any_sizes: bool = False
 
 
 @dataclass(frozen=True, slots=True)

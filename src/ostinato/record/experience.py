@@ -38,6 +38,7 @@ class Experience:
         self.forget_code()
 
     def forget_code(self) -> None:
+        self.has_watched = False
         self.codes: dict[CodeType, Names] = {}
         #: Each dict of globals in which code has run, by id, with the names that it uses.
         self.scopes: dict[int, tuple[dict[str, Any], Use]] = {}

@@ -91,7 +91,7 @@ class Functions(TorchFunctionMode):
         if name in self._special:
             return self._special[name](func, *args, **kwargs)
         if getattr(func, "__code__", None) is sys._getframe(1).f_code:
-            # A Python method has called the C method that it overrides, which reports as the former.
+            # A Python method has called the C method that it overrides, which reports as itself.
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         is_operator = isinstance(func, private.OPERATOR_TYPES)
         if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):

@@ -21,6 +21,7 @@ from ostinato.record.guards import Guards
 from ostinato.record.kinds import Kind
 from ostinato.record.operators import Operators
 from ostinato.record.seen import GRAD, Seen, dict_base, elements, entries, list_base
+from ostinato.record.symbolic import SYMBOLS
 
 _CONTENTS = vars(types.CellType)["cell_contents"]
 #: C types that are made from these attributes of theirs.
@@ -74,6 +75,8 @@ class Rebuilder:
     def slot_for(self, thing: Any) -> r.Slot:
         if numbers.is_number(thing):
             return self._number(thing)
+        if type(thing) in SYMBOLS:  # A rehearsal's size, which `resized` will have computed.
+            return self.known(thing)
         if id(thing) not in self._made:
             self._alive.append(thing)
             self._made[id(thing)] = None

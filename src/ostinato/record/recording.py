@@ -25,6 +25,8 @@ class Recording:
     bumps: tuple[int, ...] = ()
     #: How gradients flow back, if some output has a history and the recording is to be compiled.
     derivative: Any = field(default=None, repr=False)
+    #: If sizes are symbolic, what finds their values; the recipe's last input is its result.
+    sizer: Any = None
 
     @functools.cached_property
     def key(self) -> Any:

@@ -41,12 +41,16 @@ class Outcome:
 class Session:
     """Whatever goes wrong here, the function runs exactly once and its own result or error wins."""
 
+    frames_type = Frames
+
     def __init__(self, experience: Experience) -> None:
         self.experience = experience
         self.tape = Tape()
         self.walk: Walk | None = None
         self.numbers: dict[Seen, Value] = {}
         self.kept: list[Seen] = []
+        #: The slot in which the recording's guards hold each object.
+        self.slots: dict[Seen, int] = {}
 
     def run(
         self,
@@ -69,7 +73,7 @@ class Session:
                 if tape.open and self.walk and self._was_covered(self.walk):
                     with tape.working():
                         assembly = Assembly(self, self.walk, result)
-                        recording = assembly.recording
+                        recording, self.slots = assembly.recording, assembly.guards.slots
                         if tape.open and wanted(recording):
                             assembly.differentiate()
                             accepted = True
@@ -94,7 +98,7 @@ class Session:
         self.operators = Operators(self.memory)
         self.functions = Functions(self.operators, follows_numbers)
         self.shadows = Shadows(tape, experience, follows_numbers)
-        self.frames = Frames(self.memory, experience, self.shadows, walk)
+        self.frames = self.frames_type(self.memory, experience, self.shadows, walk)
         self.applications = backward.Applications(self._keep)
         self.frames.handlers |= self.applications.handlers
         self.since = backward.mark()
@@ -107,7 +111,7 @@ class Session:
         experience = self.experience
         was_recent, experience.is_recent = experience.is_recent, False
         try:
-            return Walk(experience, fn, args, kwargs) if experience.codes else None
+            return Walk(experience, fn, args, kwargs) if experience.has_watched else None
         except Unsupported:
             if was_recent:
                 raise
@@ -116,6 +120,7 @@ class Session:
             return None
 
     def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.experience.has_watched = True
         torch.clear_autocast_cache()  # A cached cast would hide its weight.
         with (
             torch.jit.optimized_execution(False),

@@ -16,7 +16,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
 from ostinato.ir.graph import Type
 from ostinato.record import kinds
-from ostinato.record.calls import is_harmless
+from ostinato.record.calls import describe, is_harmless
 from ostinato.record.experience import Experience
 from ostinato.record.kinds import Kind, Transparent
 from ostinato.record.names import ESCAPES, Use
@@ -69,6 +69,8 @@ class Walk:
         )
         for seen in (self.args, self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
             self._use(seen, ESCAPES)
+        if isinstance(fn, types.BuiltinFunctionType) and not is_harmless(fn):
+            raise Unsupported(f"it is {describe(fn)}(), which a replay would not call")
         self._settle()
         for scope, use in list(experience.scopes.values()):
             seen = self._root(scope, str(scope.get("__name__", "globals")))

@@ -16,6 +16,7 @@ from ostinato.record.session import Outcome, Session
 from ostinato.record.settings import ambient_refusal
 from ostinato.replay.entry import Entry
 from ostinato.replay.misses import Miss, find_miss, unsettled
+from ostinato.replay.resizing import Resizing
 
 MAX_ENTRIES = 64
 #: Recordings that wait for a second one to agree, and the operators that they may hold in all.
@@ -72,6 +73,7 @@ class Cache:
         self.last_refusal: Refusal | None = None
         #: How many calls have run eagerly for each reason.
         self.reasons: collections.Counter[Refusal] = collections.Counter()
+        self.resizing = Resizing()
         self._experience = Experience()
         self._candidates: list[Recording] = []
         self._warned: set[Any] = set()
@@ -129,8 +131,13 @@ class Cache:
             self._refused(outcome.refusal, outcome.refused_user)
         else:
             self.recordings += 1
+            if general := self.resizing.generalised(session, outcome.recording, self.fn):
+                outcome = Outcome(outcome.result, general, wanted=True)
             self._accept(outcome, previous, miss)
         return outcome.result
+
+    def _recompiled(self) -> None:
+        self.compiles += 1
 
     def _has_twin(self, recording: Recording) -> bool:
         """First calls differ from later ones, so only what has happened twice is compiled."""
@@ -152,6 +159,7 @@ class Cache:
             refusal = Refusal("it runs new code at every call")
             if previous and recording:
                 refusal = unsettled(previous, recording, miss, self._experience)
+                refusal = self.resizing.explained(refusal)
             self._start_rest(refusal)
             self._report(self._resting_for, count=False)
 
@@ -161,7 +169,7 @@ class Cache:
     def _compile(self, recording: Recording) -> None:
         began = time.perf_counter()
         try:
-            entry = Entry(recording)
+            entry = Entry(recording, self._recompiled)
         except Unsupported as error:
             refusal = error.refusal
         except Exception as error:
@@ -178,6 +186,8 @@ class Cache:
             _log.info("compiled %s in %.2f s", self.name, time.perf_counter() - began)
             if self.compiles >= MAX_ENTRIES:
                 self._start_rest(self._too_many(), forever=True)
+                if not self.strict:
+                    self._report(self._resting_for, count=False)
             return
         self._start_rest(refusal)
         self._report(self._resting_for, count=False)

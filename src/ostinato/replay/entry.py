@@ -17,13 +17,18 @@ from ostinato.replay.native import NativeEntry
 class Entry:
     """`call(args, kwargs)` checks the guards, runs the program and applies the effects."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, recompiled: Callable[[], None] = lambda: None) -> None:
+        """`recompiled` is told if new sizes ever need new code."""
         self.recording = recording
         #: The forward program, and then each backward program as it comes to be needed.
         self.programs: list[Any] = []
         #: How often the program has exited since a call of the function was last replayed.
         self.exits = 0
-        if recording.derivative is None:
+        if recording.sizer:
+            from ostinato.replay.general.entry import run_at_any_sizes
+
+            run = run_at_any_sizes(recording, self.programs, recompiled)
+        elif recording.derivative is None:
             run = self._compile(recording.graph)
         else:
             from ostinato.replay.autograd import bridge
