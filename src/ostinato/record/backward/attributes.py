@@ -1,4 +1,4 @@
-"""What a custom Function left on its `ctx`, as a way to make the same from another call's values."""
+"""What a custom Function left on its `ctx`, as a way to make the same for another call."""
 
 import enum
 import functools

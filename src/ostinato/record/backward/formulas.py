@@ -63,7 +63,7 @@ class Formulas(recording.DispatchMode):
         self.objection = ""
         self._nodes = nodes
         self._older = {*self.memory.inputs, *(r for node in forward for r in node.results)}
-        self._histories: dict[Value, Edge | None] = {}
+        self._tracked: dict[Value, Tensor] = {}
         self._overwritten: list[tuple[Tensor, Tensor, Any]] | None = None
         self._sources: dict[private.Checkpoint, Source | None] = {}
 
@@ -90,14 +90,14 @@ class Formulas(recording.DispatchMode):
             slot and self.memory.bind(grad, self.memory.own(grad, Value(slot)))
             for slot, grad in zip(slots, grads)
         )
-        self._histories, self.used = {}, []
+        self._tracked, self.used = {}, []
         with self._taping() as nodes:
             with torch.set_grad_enabled(differentiable), self:
                 returned = compute(*grads)
             self._note(returned)
             results = tuple(map(self._value_of, returned))
         self.hoisted += hoisting.hoisted(nodes, [*filter(None, taken)], self.recomputed)
-        return Formula(taken, _without_checks(nodes), results, self._histories)
+        return Formula(taken, _without_checks(nodes), results, self._histories())
 
     @contextlib.contextmanager
     def watching(self, checkpoints: dict[private.Checkpoint, Source | None]) -> Iterator[None]:
@@ -185,14 +185,12 @@ class Formulas(recording.DispatchMode):
                 value = self.memory.value_of(tensor)
                 if value.root in self._older:
                     self.used.append(tensor)
-                if tensor.requires_grad and self._was_saved(tensor):
-                    self._histories[value] = self._nodes.history(tensor)
+                if tensor.requires_grad and self._nodes.was_saved(tensor):
+                    self._tracked[value] = tensor
 
-    def _was_saved(self, tensor: Tensor) -> bool:
-        """A view that a formula takes under `no_grad` claims to require grad as well."""
-        if tensor.grad_fn is None:
-            return private.base_of(tensor) is None or self._nodes.history(tensor) is not None
-        return not self._nodes.is_newer(tensor)
+    def _histories(self) -> dict[Value, Edge | None]:
+        tracked, self._tracked = self._tracked, {}
+        return {value: self._nodes.history(tensor) for value, tensor in tracked.items()}
 
     def _value_of(self, thing: Any) -> Value | None:
         return self.memory.value_of(thing) if isinstance(thing, Tensor) else numbers.value_of(thing)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
@@ -36,26 +37,24 @@ class Nodes:
 
     def history(self, tensor: Tensor) -> Edge | None:
         """Where the gradient of a tensor that requires one goes."""
-        if tensor.grad_fn is None:
-            return self._leaf(tensor)
-        return self._edge(tensor.grad_fn, tensor.output_nr)
+        # A leaf that comes back through a checkpoint is another tensor with the same accumulator.
+        edge = get_gradient_edge(tensor)
+        return self._edge(edge.node, edge.output_nr)
 
-    def is_newer(self, tensor: Tensor) -> bool:
-        """Whether its history was made after the call."""
+    def was_saved(self, tensor: Tensor) -> bool:
+        """Whether a tensor that requires grad has that from the call, and not from a formula."""
         node = tensor.grad_fn
-        if node is None or (node, tensor.output_nr) in self._older:
-            return False
-        return private.sequence_number(node) >= self._made.stop
-
-    def _leaf(self, tensor: Tensor) -> Edge | None:
-        place = self._leaves.get(id(tensor))
-        return None if place is None else Edge(OUTSIDE, place)
+        if node is None:  # A view that is taken under `no_grad` claims to require grad too.
+            return private.base_of(tensor) is None or id(tensor) in self._leaves
+        is_older = (node, tensor.output_nr) in self._older
+        return is_older or private.sequence_number(node) < self._made.stop
 
     def _edge(self, node: Any, slot: int) -> Edge | None:
         if node is None:
             return None
         if private.is_accumulator(node):
-            return self._leaf(node.variable)
+            place = self._leaves.get(id(node.variable))
+            return None if place is None else Edge(OUTSIDE, place)
         if (node, slot) in self._older:
             return Edge(OUTSIDE, self._older[node, slot])
         if node not in self._index:

@@ -65,57 +65,72 @@ class Places:
         return self._index[value]
 
     def _find_aliases(self) -> tuple[Alias, ...]:
-        """Outputs whose history must follow a write to the memory that they share with others."""
+        """Outputs whose history or version must follow a write to memory that they share."""
         sharing = collections.defaultdict(list)
-        for place in self.real:
-            sharing[self.values[place].root].append(place)
+        for place, tensor in self.real.items():
+            if _has_storage(tensor):
+                sharing[self.values[place].root].append(place)
         aliases = []
         for group in (group for group in sharing.values() if len(group) > 1):
-            views = [place for place in group if place >= self._inputs and self._is_view(place)]
+            origins = [_origin(self.real[place]) for place in group]
             # Pieces of a split must not be written, so they can do without their base.
-            if [private.view_origin(self.real[p]) for p in views] != [private.SIBLING_VIEW] * len(
-                group
-            ):
-                aliases += filter(None, (self._alias(place, group[0]) for place in views))
-        for alias in aliases:
+            if origins == [private.SIBLING_VIEW] * len(group) and group[0] >= self._inputs:
+                continue
+            for place, origin in zip(group, origins):
+                if place >= self._inputs and origin is not None:
+                    aliases.append(self._as_view(place, group[0]))
+            for place in group:
+                if place >= self._inputs and not self.real[place].requires_grad:
+                    aliases.append(self._as_detached(place, group))
+        found = tuple(filter(None, aliases))
+        for alias in found:
             del self.real[alias.place]
-        return tuple(aliases)
+        return found
 
-    def _is_view(self, place: int) -> bool:
-        """Whether it is a view whose gradient goes to its base unchanged."""
-        tensor = self.real[place]
-        if tensor.grad_fn is None or private.base_of(tensor) is None:
-            return False
-        return private.view_origin(tensor) in (private.ORDINARY_VIEW, private.SIBLING_VIEW)
-
-    def _alias(self, place: int, first: int) -> Alias | None:
-        tensor, view = self.real[place], self.values[place]
-        base = private.base_of(tensor)
+    def _as_view(self, place: int, first: int) -> Alias | None:
+        base, given = private.base_of(self.real[place]), self.real[first]
         assert base is not None
-        if first < self._inputs and any(
-            base is t for t in (self.real[first], private.base_of(self.real[first]))
-        ):
+        if first < self._inputs and (base is given or base is private.base_of(given)):
             at = first
         elif base.grad_fn is None and not any(base is other for other in self.real.values()):
             return None  # Its base, or the view itself, became a leaf inside the call.
         else:
             at = self._place_of(self._memory.value_of(base))
             self.real[at] = base
-        whole = self.values[at]
-        if not _is_window(view.type, whole.type) or whole.shifts:
+        whole = self.values[at].type
+        repeats = any(size > 1 and not stride for size, stride in zip(whole.sizes, whole.strides))
+        if repeats or not (alias := self._alias(place, at, _origin(self.real[place]))):
             raise Unsupported(
                 "it returns a view that requires grad and reinterprets or repeats its elements",
                 advice="Return a clone of it.",
             )
-        return Alias(place, at, view.type, view.offset - whole.offset, private.view_origin(tensor))
+        return alias
+
+    def _as_detached(self, place: int, group: Sequence[int]) -> Alias | None:
+        for other in group:
+            is_made_first = other < place or self.real[other].requires_grad
+            if is_made_first and private.count_versions_together(
+                self.real[place], self.real[other]
+            ):
+                return self._alias(place, other, None)
+        return None
+
+    def _alias(self, place: int, base: int, origin: Any) -> Alias | None:
+        """None unless `as_strided` can make the one from the other."""
+        view, whole = self.values[place], self.values[base]
+        is_lazy = any(type_.conj or type_.neg for type_ in (view.type, whole.type))
+        if is_lazy or view.type.dtype != whole.type.dtype or view.root is not whole.root:
+            return None
+        return Alias(place, base, view.type, view.offset - whole.offset, origin)
 
 
 def _has_storage(tensor: Tensor) -> bool:
     return not Type.of(tensor).opaque and not is_zero_tensor(tensor)
 
 
-def _is_window(view: Type, base: Type) -> bool:
-    """Whether `as_strided` of the base has the view's derivative."""
-    repeats = any(size > 1 and not stride for size, stride in zip(base.sizes, base.strides))
-    plain = not (view.conj or view.neg or view.opaque or base.opaque)
-    return plain and view.dtype == base.dtype and not repeats
+def _origin(tensor: Tensor) -> Any:
+    """Which writes it allows, if it is a view whose gradient goes to its base unchanged."""
+    if tensor.grad_fn is None or private.base_of(tensor) is None:
+        return None
+    origin = private.view_origin(tensor)
+    return origin if origin in (private.ORDINARY_VIEW, private.SIBLING_VIEW) else None

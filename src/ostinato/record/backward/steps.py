@@ -12,7 +12,7 @@ from torch import Tensor
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Custom, Edge, Formula, Recomputation, Step
-from ostinato.ir.graph import Type, Value, leaves
+from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.sizes import is_dense
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.attributes import Attributes
@@ -139,10 +139,10 @@ class Steps:
         else:
             formula = replace(formula, histories={})
             step = replace(step, formulas=(*step.formulas, formula))
-        saved = private.saved_by(node)
-        saves = step.saves or bool(saved or self._formulas.used) or private.wraps_another(node)
-        self._steps[index] = self._noting(replace(step, saves=saves), formula, saved)
-        self._watch(index, self._formulas.used)
+        saved, used = private.saved_by(node), self._formulas.used
+        saves = step.saves or bool(saved or used) or private.wraps_another(node)
+        shown = [tensor for tensor in saved if tensor is not None]  # Not every node shows them.
+        self._steps[index] = self._noting(replace(step, saves=saves), formula, shown or used)
 
     def _fitted(self, grad: Tensor | None, edge: Edge | None) -> Tensor | None:
         """What the engine does with a gradient before it passes it on."""
@@ -179,7 +179,7 @@ class Steps:
     def _noting(self, step: Step, formula: Formula, saved: Sequence[Tensor | None]) -> Step:
         """The step, with what one of its formulas reads and what it saved."""
         recomputed, places = self._formulas.recomputed, self._places
-        pending = free_roots(formula.nodes, formula.results).difference(formula.grads)
+        pending = self._used_by(formula.nodes, formula.results).difference(formula.grads)
         roots: set[Value] = set()
         blocks: set[Recomputation] = set()
         while pending:
@@ -188,22 +188,22 @@ class Steps:
                 roots.add(root)
             elif recomputed[root] not in blocks:
                 blocks.add(recomputed[root])
-                pending |= free_roots(recomputed[root].nodes)
+                pending |= self._used_by(recomputed[root].nodes)
         for nodes in (formula.nodes, *(block.nodes for block in blocks)):
             places.note_whole(operand for node in nodes for operand in node.operands)
         places.note_whole(formula.results)
-        tensors = [*saved, *(t for block in blocks for t in self._formulas.arguments[block])]
+        arguments = [tensor for block in blocks for tensor in self._formulas.arguments[block]]
         return replace(
             step,
             reads=step.reads.union(places.keep(roots)),
-            watches=step.watches.union(places.versioned_with(tensors)),
+            watches=step.watches.union(places.versioned_with(arguments if blocks else saved)),
             recomputations=step.recomputations | blocks,
         )
 
-    def _watch(self, index: int, tensors: Sequence[Tensor]) -> None:
-        step = self._steps[index]
-        watches = step.watches.union(self._places.versioned_with(tensors))
-        self._steps[index] = replace(step, watches=watches)
+    def _used_by(self, nodes: Sequence[Node], results: Sequence[Value | None] = ()) -> set[Value]:
+        """Older memory, and recomputed views, which may be views of the forward's memory."""
+        used = {*filter(None, results), *(operand for node in nodes for operand in node.operands)}
+        return free_roots(nodes, results) | (used & self._formulas.recomputed.keys())
 
     def _past_failures(self) -> tuple[Step, ...]:
         """A failing step leads straight to the tensors below it: no step between can matter."""

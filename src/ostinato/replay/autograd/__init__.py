@@ -16,7 +16,7 @@ __all__ = ["Bridge", "bridge"]
 
 
 class Bridge:
-    """From a graph's inputs to its outputs. It raises `Exit`, with nothing changed, as `forward` does."""
+    """From a graph's inputs to its outputs. It exits, with nothing changed, if `forward` does."""
 
     def __init__(self, derivative: Derivative, compile: Compile, bumps: Iterable[int]) -> None:
         segments = partition(derivative)
@@ -52,9 +52,10 @@ class Bridge:
         for stage in self._stages:
             stage.attach(values)
         for place, base, type_, offset, origin in self.derivative.aliases:
-            start = values[base].storage_offset() + offset
-            values[place] = values[base].as_strided(type_.sizes, type_.strides, start)
-            if origin != private.ORDINARY_VIEW:
+            whole = values[base].detach() if origin is None else values[base]
+            start = whole.storage_offset() + offset
+            values[place] = whole.as_strided(type_.sizes, type_.strides, start)
+            if origin not in (None, private.ORDINARY_VIEW):
                 private.set_view_origin(values[place], origin)
         return values[self._returned]
 

@@ -32,7 +32,8 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, *ctx.stage.backward(ctx, grads))
+        found = ctx.stage.backward(ctx, grads)
+        return (None, *found, None)  # The last is for a drain; without one, autograd drops it.
 
 
 class Saved(torch.autograd.Function):

@@ -16,7 +16,7 @@ from ostinato.diagnostics import EagerWarning
 from ostinato.ir.derivative import OUTSIDE, Derivative, Edge, flow, leading_to, reached
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.prims import Exit
-from ostinato.passes.absent import join
+from ostinato.passes.absent import Backward, join
 from ostinato.replay.autograd import stepwise
 from ostinato.replay.autograd.pending import USED_UP, Replay, Saved, require_unchanged, waiting_at
 from ostinato.replay.autograd.segments import Segment
@@ -204,10 +204,8 @@ class Stage:
             return None
 
     def _variant(self, route: _Route, arrivals: Arrivals) -> Any:
-        types = [(edge, Type.of(grad)) for edge, grad in arrivals]
         try:
-            backward = join(self.derivative, route.steps, types, route.wanted)
-            program = self._compile(backward.graph)
+            backward, program = self._joined(route, arrivals)
         except Exception as error:
             _log.debug("a backward could not be compiled", exc_info=True)
             message = f"ostinato runs a backward an operator at a time: {error}"
@@ -218,6 +216,11 @@ class Stage:
         sent = {edge: index for index, edge in enumerate(backward.sent)}
         by_exit = _picker([sent.get(edge, -1) if edge else -1 for edge in self.segment.exits])
         return lambda grads, held: by_exit([*program(*grads, *operands(held)), None])
+
+    def _joined(self, route: _Route, arrivals: Arrivals) -> tuple[Backward, Runnable]:
+        types = [(edge, Type.of(grad)) for edge, grad in arrivals]
+        backward = join(self.derivative, route.steps, types, route.wanted)
+        return backward, self._compile(backward.graph)
 
     def _stepwise(self, ctx: Any, route: _Route, arrivals: Arrivals) -> list[Tensor | None]:
         run = self.stepwise(ctx).run
