@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: demo test lint sweep programs bench
 
 demo: .venv/demo
-	$(BIN)/python -m ostinato.demo
+	$(BIN)/python examples/digits.py
 
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile

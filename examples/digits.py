@@ -1,4 +1,4 @@
-"""Trains a classifier on scikit-learn's digits, eagerly and replayed: `python -m ostinato.demo`."""
+"""Trains a classifier on scikit-learn's digits, eagerly and replayed."""
 
 import statistics
 import sys
