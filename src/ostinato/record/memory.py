@@ -111,13 +111,23 @@ class Memory:
     def literal(self, tensor: Tensor) -> Value:
         """A tensor that was made from Python data."""
         with unseen():
-            copy = tensor.detach().clone()
-        if copy.stride() != tensor.stride():
-            raise Unsupported("it makes a tensor over part of a NumPy array")
-        value = self.own(tensor, self.tape.prim(prims.constant, Type.of(tensor), copy))
+            whole, copy, is_pinned = tensor, tensor.detach().clone(), tensor.is_pinned()
+            if copy.stride() != tensor.stride():  # It is part of a NumPy array.
+                whole = tensor.as_strided((Type.of(tensor).extent,), (1,))
+                copy = whole.clone()
+        value = self.tape.prim(prims.constant, Type.of(whole), copy)
+        value = self.own(whole, self._pinned(value) if is_pinned else value)
         if not tensor.untyped_storage().resizable() and tensor.numel():
-            self.regions[value].foreign = tensor, copy
-        return self.bind(tensor, value)
+            self.regions[value].foreign = whole, copy
+        return self.bind(tensor, value if whole is tensor else self.fixed_view(tensor, value))
+
+    def _pinned(self, literal: Value) -> Value:
+        """New pinned memory that holds it."""
+        type_, value = literal.type, Value(literal.type)
+        options = {"dtype": type_.dtype, "device": type_.device, "pin_memory": True}
+        self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
+        self.tape.call(aten.copy_.default, (value, literal), [Value(type_, value)], {}, [value])
+        return value
 
     def note_write(self, value: Value) -> None:
         if value.type.opaque:
