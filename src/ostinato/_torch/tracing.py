@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ostinato._torch.ops import OpOverload
 _C = torch._C
 SET_GRAD_MODE = _C._set_grad_enabled
 GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 ONE_HOT = _C._nn.one_hot
 UNINITIALISED = frozenset(
     f"aten::{name}"
@@ -74,6 +76,9 @@ def nothing_watches() -> bool:
     )
 
 
+TABLE_NAMES = ("_parameters", "_buffers", "_modules")
+
+
 def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its own parameters, buffers and submodules."""
     return module._parameters, module._buffers, module._modules
@@ -89,6 +94,12 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 _Function: Any = torch.autograd.function._SingleLevelFunction
 _patching = threading.RLock()
+_tracing: ContextVar[bool] = ContextVar("tracing", default=False)
+
+
+def in_a_trace() -> bool:
+    """Whether this thread is inside the program that `ostinato.trace` is recording."""
+    return _tracing.get()
 
 
 def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -103,15 +114,14 @@ def as_a_tracer(apply: Callable[..., Any], read: Callable[[Any], None]) -> Itera
     `apply(cls, ...)` takes the place of each `autograd.Function`, and `read(module)` hears of each
     look at `module.training`.
     """
-    thread = threading.get_ident()
 
     def routed(kind: type, *args: Any, **kwargs: Any) -> Any:
-        return (apply if threading.get_ident() == thread else apply_function)(kind, *args, **kwargs)
+        return (apply if in_a_trace() else apply_function)(kind, *args, **kwargs)
 
     def get_training(module: Any) -> Any:
         if "training" not in vars(module):  # A scripted module then looks further.
             raise AttributeError("training")
-        if threading.get_ident() == thread:
+        if in_a_trace():
             read(module)
         return vars(module)["training"]
 
@@ -119,12 +129,16 @@ def as_a_tracer(apply: Callable[..., Any], read: Callable[[Any], None]) -> Itera
     training = property(get_training, lambda module, mode: vars(module).update(training=mode))
     with (
         _patching,
-        _patched(torch.jit, "is_tracing", lambda: threading.get_ident() == thread or was_tracing()),
+        _patched(torch.jit, "is_tracing", lambda: in_a_trace() or was_tracing()),
         _patched(_Function, "apply", classmethod(routed)),
         _patched(torch.nn.Module, "training", training),
         torch.jit.optimized_execution(False),
     ):
-        yield
+        token = _tracing.set(True)
+        try:
+            yield
+        finally:
+            _tracing.reset(token)
 
 
 @contextlib.contextmanager

@@ -47,11 +47,18 @@ def _fitted(program: Program, at: int, tensor: Tensor, bindings: dict[str, Any])
             f"program depends on its layout, so the trace assumes strides {tuple(strides)}. "
             "Pass a clone() with that layout, or trace again with such a tensor."
         )
-    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-    copy = tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+    copy = with_strides(tensor, strides)
     if not _has_strides(copy, strides):
         raise TraceInputError(f"`{name}` has strides {tensor.stride()}, not {tuple(strides)}")
     return copy
+
+
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The tensor itself if it has them, else a dense copy with its dimensions in their order."""
+    if _has_strides(tensor, strides):
+        return tensor
+    order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+    return tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
 
 
 def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:

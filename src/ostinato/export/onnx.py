@@ -1,7 +1,6 @@
 """A program as an ONNX model, through torch's own translation."""
 
 import importlib.util
-import io
 import re
 import warnings
 from collections.abc import Sequence
@@ -19,11 +18,9 @@ from ostinato.export.program import Program
 from ostinato.export.replayer import Replayer
 from ostinato.export.structure import Fixed
 from ostinato.ir import prims
-from ostinato.ir.graph import Graph, Node, Value
+from ostinato.ir.graph import Graph, Node
 from ostinato.ir.sizes import evaluate, is_symbolic, show
 from ostinato.ir.specialise import Unfit, bind
-
-aten = torch.ops.aten
 
 # Protocol buffers end at 2 GiB.
 _MAX_BYTES = 2**31 - 2**26
@@ -35,7 +32,7 @@ def export_onnx(
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise ImportError('export_onnx needs ONNX: pip install "ostinato[onnx]"')
     _require_exportable(program, state)
-    graph = propagate_constants(_portable(_without_checks(program.graph)))
+    graph = propagate_constants(_without_checks(program.graph))
     given = len(graph.inputs) - len(state)
     module = _Exported(replace(program, graph=replace(graph, assumptions=())), state)
     examples = _examples(program, given)
@@ -56,8 +53,7 @@ def export_onnx(
         raise TraceError(f"torch cannot translate the trace to ONNX: {_cause(error)}") from error
     assert model is not None
     _name_ends(model.model, program, given)
-    buffer = io.BytesIO(model.model_proto.SerializeToString())
-    write_whole(target, [buffer.getbuffer()])
+    write_whole(target, [model.model_proto.SerializeToString()])
 
 
 class _Exported(nn.Module):
@@ -118,19 +114,6 @@ def _without_checks(graph: Graph) -> Graph:
         return node.op is prims.check or any(v and v.type.number for v in node.results)
 
     return replace(graph, nodes=tuple(node for node in graph.nodes if not is_check(node)))
-
-
-def _portable(graph: Graph) -> Graph:
-    """What torch chose for the CPU goes back to the operator that its exporter knows."""
-    used = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
-    return replace(graph, nodes=tuple(_portable_node(node, used) for node in graph.nodes))
-
-
-def _portable_node(node: Node, used: set[Value]) -> Node:
-    name = str(getattr(node.op, "overloadpacket", ""))
-    if name in ("aten.view", "aten._unsafe_view") and isinstance(node.args[1], list | tuple):
-        return node
-    return node
 
 
 def _examples(program: Program, given: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ostinato._torch.ops import without_autocast
 from ostinato._torch.recording import transforms_are_active
+from ostinato._torch.tracing import UNSAFE_VIEW
 from ostinato.export.errors import ArchiveError, TraceInputError
+from ostinato.export.layouts import with_strides
 from ostinato.export.program import Program
 from ostinato.ir import prims
 from ostinato.ir.code import NUMBER_CLASSES, NUMBER_PRIMS, is_placed
@@ -21,6 +23,9 @@ from ostinato.ir.specialise import Unfit, holds, map_type
 from ostinato.passes import forward_mode
 
 aten = torch.ops.aten
+
+_AS_STRIDED = aten.as_strided.default
+_VIEWS = (aten.view.default, UNSAFE_VIEW)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +63,10 @@ class Replayer:
         self._dead: list[list[Value]] = [[] for _ in graph.nodes]
         for value in last.keys() - set(graph.outputs):
             self._dead[last[value]].append(value)
+        # Another device, release or transform may lay a result out in another way. That matters
+        # only to memory that is written or addressed; elsewhere a view may become a copy.
+        self._rigid = {value.root for node in graph.nodes for value in node.writes}
+        self._rigid |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         return self.run(inputs, self.program.bind(inputs))
@@ -70,7 +79,7 @@ class Replayer:
         If `suspicious`, each result must be just what the graph says, in the place that it says.
         """
         graph = self.program.graph
-        run = _Run(self.program, dict(zip(graph.inputs, inputs)), bindings)
+        run = _Run(self.program, dict(zip(graph.inputs, inputs)), bindings, self._rigid)
         outer = now = torch.is_grad_enabled()
         try:
             with without_autocast():
@@ -92,8 +101,14 @@ class Replayer:
 
 
 class _Run:
-    def __init__(self, program: Program, values: dict[Value, Any], bindings: dict[str, Any]):
-        self.program, self.values, self.bindings = program, values, bindings
+    def __init__(
+        self,
+        program: Program,
+        values: dict[Value, Any],
+        bindings: dict[str, Any],
+        rigid: set[Value],
+    ) -> None:
+        self.program, self.values, self.bindings, self.rigid = program, values, bindings, rigid
         self.forward = transforms_are_active()
         # At sizes of 0 and 1 an operator such as `squeeze` may give another type than in general.
         self.wary = any(type(size) is int and size < 2 for size in bindings.values())
@@ -120,7 +135,9 @@ class _Run:
         if is_placed(node):
             start = self.values[node.result.root].storage_offset()
             args[3] = start + evaluate(node.result.offset, self.bindings)
-        if self.forward and not isinstance(node.op, PythonCall):
+        if node.op in _VIEWS and node.args[0].root not in self.rigid:
+            returned = args[0].reshape(args[1])
+        elif self.forward and not isinstance(node.op, PythonCall):
             returned = forward_mode.call(node.op, args, kwargs)
         else:
             returned = node.op(*args, **kwargs)
@@ -132,9 +149,11 @@ class _Run:
             )
         for value, result in zip(node.results, found):
             if value:
-                self.values[value] = result
                 if isinstance(result, Tensor) and (self.wary or _may_vary(node)):
                     self._admit(node, value.type, result)
+                if value in self.rigid:
+                    result = with_strides(result, self._real(value.type.strides))
+                self.values[value] = result
 
     def confirm(self, node: Node) -> None:
         for value in filter(None, node.results):

@@ -56,7 +56,7 @@ def trace(
         Call.of(subject, (), inputs)
         if example_inputs is None and isinstance(inputs, Mapping)
         else Call.of(subject, _args(inputs), {} if example_inputs is None else keywords)
-        for inputs in _several(check_inputs or (), "check_inputs")
+        for inputs in _several(check_inputs, "check_inputs")
     ]
     job = _Job(example, checks if check_trace else None, dynamic, check_tolerance)
     return _module(subject, {"forward": job}, rng)
@@ -82,7 +82,7 @@ def trace_module(
         raise TypeError(f"ostinato.trace_module takes a module, not {type(mod).__name__}")
     if not isinstance(inputs, Mapping) or not inputs:
         raise TypeError("ostinato.trace_module takes a dict from method names to example inputs")
-    others = _several(check_inputs or (), "check_inputs")
+    others = _several(check_inputs, "check_inputs")
     for name in (
         n for each in (*others, {} if dynamic in (True, False) else dynamic) for n in each
     ):
@@ -214,7 +214,9 @@ def _args(inputs: Any) -> tuple[Any, ...]:
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
 
 
-def _several(inputs: Iterable[Any], what: str) -> list[Any]:
+def _several(inputs: Iterable[Any] | None, what: str) -> list[Any]:
+    if inputs is None:
+        return []
     if isinstance(inputs, torch.Tensor | Mapping | str) or not isinstance(inputs, Iterable):
         raise TypeError(f"{what} is a list with the inputs of each call, such as [(x,), (y,)]")
     return list(inputs)

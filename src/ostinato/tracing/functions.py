@@ -45,7 +45,8 @@ class Functions:
         number, tensors = len(self.calls), [arg for arg in args if isinstance(arg, Tensor)]
         self.calls.append(PythonCall(function, arguments))
         _running.functions = self
-        results = iter(apply_function(_Opaque, number, function.__name__, *tensors))
+        found = _PYTHON_CALL(number, tensors)
+        results = iter(apply_function(_Opaque, found, function.__name__, *tensors))
         returned = (self._real or self)._returned[number]
         if not isinstance(returned, tuple):
             return next(results) if returned is Tensor else returned
@@ -74,10 +75,12 @@ class Functions:
 
 
 class _Opaque(torch.autograd.Function):
+    """Gives results a history, so that they require grad as they would have."""
+
     @staticmethod
-    def forward(ctx: Any, number: int, name: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, results: list[Tensor], name: str, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.function_name = name
-        return tuple(_PYTHON_CALL(number, tensors))
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -101,4 +104,5 @@ def _run(number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 _library.impl("python_call", _run, "CompositeExplicitAutograd")
+_library.impl("python_call", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("ostinato::python_call", _run, lib=_library)

@@ -1,12 +1,13 @@
 """The module that `trace` and `load` give."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from ostinato._torch.tracing import tables, unsaved_buffers
+from ostinato._torch.tracing import TABLE_NAMES, tables, unsaved_buffers
 from ostinato.export import structure
 from ostinato.export.contents import Contents
 from ostinato.export.errors import TraceError, TracerWarning
@@ -14,6 +15,8 @@ from ostinato.export.files import Target
 from ostinato.export.replayer import PythonCall
 from ostinato.export.source import source_of
 from ostinato.ir.graph import Graph
+from ostinato.record.session import Session
+from ostinato.replay.cache import enclosing_session
 from ostinato.replay.philox import Philox, stream_for
 from ostinato.tracing.runner import Runner
 
@@ -26,6 +29,7 @@ class Part(nn.Module):
 
     def __getitem__(self, key: int | str) -> Any:
         """Reaches the items of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
+        _reveal(self)
         for table in tables(self):
             if str(key) in table:
                 return table[str(key)]
@@ -62,6 +66,7 @@ class TracedModule(Part):
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("_runners", ()):
             return TracedMethod(self, name)
+        _reveal(self)
         return super().__getattr__(name)
 
     @property
@@ -116,8 +121,6 @@ class TracedModule(Part):
         return f"original_name={self._name}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
-        import copy
-
         twin = memo[id(self)] = object.__new__(type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -133,6 +136,8 @@ class TracedModule(Part):
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
         runner = self._runner(method)
         program = runner.program
+        if session := enclosing_session():
+            self._reveal_to(session)
         tensors = program.gather(args, kwargs) + self._state(program.state)
         if not program.philox:
             outputs, bindings = runner(tensors)
@@ -143,6 +148,16 @@ class TracedModule(Part):
             return structure.build(program.result, iter(outputs), bindings), outputs[-1]
 
         return self._stream.run(draw)
+
+    def _reveal_to(self, session: Session) -> None:
+        """`jit` guards what the code that it watches names, and it does not watch this code."""
+        if isinstance(self._rng, Philox):
+            session.tape.refuse("it calls a trace that has a Philox state of its own")
+        session.experience.looks_up(self, "_runners")
+        pending: list[nn.Module] = [self]
+        while pending:
+            _reveal(part := pending.pop())
+            pending += tables(part)[2].values()
 
     def _state(self, paths: tuple[str, ...]) -> list[Tensor]:
         """Looked up at each call, so that a tensor which is assigned takes effect."""
@@ -168,6 +183,7 @@ class TracedMethod:
         self.module, self.name = module, name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _reveal(self, "module", "name")
         return self.module._call(self.name, args, kwargs)
 
     @property
@@ -192,6 +208,12 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
                 role = "constant" if name in unsaved_buffers(part) else "buffer"
                 tensors[prefix + name] = "parameter" if name in parameters else role, tensor
     return tensors, {path: part.training for path, part in parts.items()}
+
+
+def _reveal(owner: Any, *names: str) -> None:
+    if session := enclosing_session():
+        for name in names or TABLE_NAMES:
+            session.experience.looks_up(owner, name)
 
 
 def _part(root: nn.Module, path: str) -> nn.Module:

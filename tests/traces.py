@@ -1,0 +1,56 @@
+"""Makes traces for tests: each graph must read back from its text, and its code must run."""
+
+import io
+import warnings
+
+import torch
+
+import ostinato
+from ostinato import tracing
+from ostinato.export.structure import describe, is_tensor
+from ostinato.tracing.state import twin
+
+
+def traced(fn, *inputs, **options):
+    """A trace that gave no warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tracing.TracerWarning)
+        made = tracing.trace(fn, inputs, **options)
+    assert_round_trip(made.graph)
+    return made
+
+
+def assert_round_trip(graph):
+    again = ostinato.Graph.parse(str(graph))
+    assert again == graph
+    assert str(again) == str(graph)
+
+
+def from_code(trace):
+    scope = {}
+    exec(trace.code, scope)
+    return lambda *args: scope["forward"](trace, *args)
+
+
+def reloaded(trace, **options):
+    buffer = io.BytesIO()
+    trace.save(buffer)
+    buffer.seek(0)
+    return tracing.load(buffer, **options)
+
+
+def assert_same(ours, theirs, *inputs):
+    """Results, changed arguments and the generator's state."""
+    outcomes = []
+    for fn in (ours, theirs):
+        args = torch.utils._pytree.tree_map_only(torch.Tensor, twin, inputs)
+        torch.manual_seed(0)
+        result, tensors = fn(*args), []
+        tree = describe((result, args), "", tensors, is_tensor)
+        outcomes.append((tree, tensors, torch.get_rng_state()))
+    assert outcomes[0][0] == outcomes[1][0]
+    torch.testing.assert_close(outcomes[0][1:], outcomes[1][1:], equal_nan=True)
+
+
+def line_of(fn, offset=1):
+    return fn.__code__.co_firstlineno + offset
