@@ -18,6 +18,7 @@ __all__ = [
     "evaluate",
     "extent",
     "from_torch",
+    "innermost_first",
     "is_dense",
     "is_symbolic",
     "parse",
@@ -34,8 +35,9 @@ class Assumption:
     """What must hold of the sizes for a graph to be valid, and the line that required it.
 
     The condition is over the symbols in the inputs' types, and over `dimension_name`s for the
-    sizes that those types give in other terms. `why` is "len" or "int" if Python took a size's value
-    in that way, "branch" if it compared sizes, and empty for the needs of an operator.
+    sizes that those types give in other terms. `why` is "len" or "int" if Python took a size's
+    value in that way, "branch" if it compared sizes, "torch" if torch's own Python did either, and
+    empty for the needs of an operator.
     """
 
     condition: Any
@@ -58,6 +60,11 @@ def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size, ...]:
         strides.append(step)
         step = step * (max(size, 1) if isinstance(size, int) else size)
     return tuple(reversed(strides))
+
+
+def innermost_first(strides: Sequence[int]) -> list[int]:
+    """The dimensions by rising stride; of two with one stride, the later comes first."""
+    return sorted(range(len(strides)), key=lambda dim: (strides[dim], -dim))
 
 
 def extent(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:

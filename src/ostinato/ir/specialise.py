@@ -1,13 +1,14 @@
 """A graph with symbolic sizes at the sizes of one call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
 import torch
 
+from ostinato.ir.derivative import Alias, Custom, Derivative, Formula, Recomputation, Step
 from ostinato.ir.expressions import Bindings
-from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.graph import Graph, Node, Shift, Type, Value
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import (
     Assumption,
@@ -18,6 +19,8 @@ from ostinato.ir.sizes import (
     show,
     symbols_of,
 )
+
+T = TypeVar("T")
 
 
 class Unfit(Exit):
@@ -35,31 +38,48 @@ def is_general(graph: Graph) -> bool:
 
 def bind(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
     """The value of each symbol. Raises `Unfit` unless the sizes suit the graph; ignores strides."""
-    found: dict[str, Any] = {}
-    wanted: list[tuple[int, int, Any]] = []
-    for index, (value, tensor) in enumerate(zip(graph.inputs, inputs, strict=True)):
-        if value.type.number or value.type.opaque:
-            continue
-        sizes = value.type.sizes
-        if tensor.dim() != len(sizes):
-            raise Unfit(f"input {index} has {tensor.dim()} dimensions, not {len(sizes)}")
-        for dim, (size, actual) in enumerate(zip(sizes, tensor.shape)):
-            found[dimension_name(index, dim)] = actual
-            if getattr(size, "is_Symbol", False) and str(size) not in found:
-                found[str(size)] = actual
-            else:
-                wanted.append((index, dim, size))
-    for assumption in graph.assumptions:
-        if not holds(assumption, found):
-            condition = assumption.condition
-            values = ", ".join(f"{name} = {found[name]}" for name in sorted(symbols_of(condition)))
-            raise Unfit(f"it assumes {show(condition)}, but {values}", assumption)
-    for index, dim, size in wanted:
-        actual = found[dimension_name(index, dim)]
-        if actual != (expected := evaluate(size, found)):
-            formula = f"{show(size)} = " if is_symbolic(size) else ""
-            raise Unfit(f"size {dim} of input {index} is {actual}, not {formula}{expected}")
-    return found
+    return Signature(tuple(value.type for value in graph.inputs), graph.assumptions).bind(inputs)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The types of some inputs, in which each symbol stands alone as a size, and what must hold."""
+
+    types: tuple[Type, ...]
+    assumptions: tuple[Assumption, ...] = ()
+
+    def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
+        found: dict[str, Any] = {}
+        wanted: list[tuple[int, int, Any]] = []
+        for index, (type_, tensor) in enumerate(zip(self.types, inputs, strict=True)):
+            if type_.number or type_.opaque:
+                continue
+            if tensor.dim() != len(type_.sizes):
+                raise Unfit(f"input {index} has {tensor.dim()} dimensions, not {len(type_.sizes)}")
+            for dim, (size, actual) in enumerate(zip(type_.sizes, tensor.shape)):
+                found[dimension_name(index, dim)] = actual
+                if getattr(size, "is_Symbol", False) and size.name not in found:
+                    found[size.name] = actual
+                else:
+                    wanted.append((index, dim, size))
+        for assumption in self.assumptions:
+            if not holds(assumption, found):
+                names = sorted(symbols_of(assumption.condition))
+                values = ", ".join(f"{name} = {found[name]}" for name in names)
+                raise Unfit(f"it assumes {show(assumption.condition)}, but {values}", assumption)
+        for index, dim, size in wanted:
+            actual = found[dimension_name(index, dim)]
+            if actual != (expected := evaluate(size, found)):
+                formula = f"{show(size)} = " if is_symbolic(size) else ""
+                raise Unfit(f"size {dim} of input {index} is {actual}, not {formula}{expected}")
+        return found
+
+    def require_strides(self, inputs: Sequence[Any], bindings: Bindings) -> None:
+        for index, (type_, tensor) in enumerate(zip(self.types, inputs)):
+            if not (type_.number or type_.opaque):
+                strides = tuple([evaluate(stride, bindings) for stride in type_.strides])
+                if tensor.stride() != strides:
+                    raise Unfit(f"input {index} has strides {tensor.stride()}, not {strides}")
 
 
 def holds(assumption: Assumption, bindings: Bindings) -> bool:
@@ -69,8 +89,8 @@ def holds(assumption: Assumption, bindings: Bindings) -> bool:
         return False
 
 
-def specialise(graph: Graph, bindings: Bindings) -> Graph:
-    """The graph with a number for each expression."""
+def specialise(program: T, bindings: Bindings) -> T:
+    """A graph, or data made of graphs and types, with a number for each expression."""
 
     def number(thing: Any) -> Any:
         try:
@@ -78,39 +98,62 @@ def specialise(graph: Graph, bindings: Bindings) -> Graph:
         except ZeroDivisionError:
             raise Unfit(f"it computes {show(thing)}, which divides by zero") from None
 
-    return replace(map_sizes(graph, number), assumptions=())
+    found: Any = map_sizes(program, number)
+    return replace(found, assumptions=()) if isinstance(found, Graph) else found
 
 
-def map_sizes(graph: Graph, change: Callable[[Any], Any]) -> Graph:
-    """The graph with `change` applied to each size, stride, offset and constant argument."""
-    values: dict[Value, Value] = {}
+def map_sizes(program: T, change: Callable[[Any], Any]) -> T:
+    """The same with `change` applied to each size, stride, offset and other constant."""
+    return _Mapping(change).of(program)
 
-    def value(old: Value) -> Value:
-        if old not in values:
-            type_, offset = map_type(old.type, change), change(old.offset)
-            shifts = tuple(
-                replace(s, index=value(s.index), step=change(s.step), limit=change(s.limit))
-                for s in old.shifts
+
+class _Shape(tuple[Any, ...]):
+    """A `torch.Size` while it holds expressions."""
+
+    __slots__ = ()
+
+
+class _Mapping:
+    def __init__(self, change: Callable[[Any], Any]) -> None:
+        self.change = change
+        self.made: dict[int, tuple[Any, Any]] = {}
+
+    def of(self, thing: Any) -> Any:
+        kind = type(thing)
+        if kind is int or thing is None:
+            return thing
+        if kind is tuple or kind is list or kind is frozenset:
+            return kind([self.of(item) for item in thing])
+        if kind is Type:
+            return map_type(thing, self.change)
+        if kind is dict:
+            return {self.of(key): self.of(item) for key, item in thing.items()}
+        if kind is torch.Size or kind is _Shape:
+            sizes = [self.change(size) for size in thing]
+            return torch.Size(sizes) if all(type(size) is int for size in sizes) else _Shape(sizes)
+        if kind in _RECORDS:  # Most compare by identity, so each is made once.
+            if id(thing) not in self.made:
+                self.made[id(thing)] = thing, self.record(thing)
+            return self.made[id(thing)][1]
+        return Alias(*map(self.of, thing)) if kind is Alias else self.change(thing)
+
+    def record(self, old: Any) -> Any:
+        if type(old) is Value:
+            type_ = self.of(old.type)
+            offset = 0 if _is_empty(type_.sizes) else self.of(old.offset)
+            return Value(type_, self.of(old.base), offset, self.of(old.shifts))
+        if type(old) is Node:
+            args, results, writes = self.of((old.args, old.results, old.writes))
+            return Node(
+                old.op, args, results, self.of(dict(old.kwargs)), old.source, writes, old.grad
             )
-            base = old.base and value(old.base)
-            values[old] = Value(type_, base, 0 if _is_empty(type_.sizes) else offset, shifts)
-        return values[old]
+        parts = {field.name: self.of(getattr(old, field.name)) for field in fields(old)}
+        if type(old) is Custom:  # A `ctx` often keeps a shape.
+            parts["attributes"] = lambda given: self.of(old.attributes(given))
+        return type(old)(**parts)
 
-    def argument(arg: Any) -> Any:
-        if isinstance(arg, Value):
-            return value(arg)
-        if isinstance(arg, list | tuple):
-            return (list if isinstance(arg, list) else tuple)(map(argument, arg))
-        return arg if isinstance(arg, torch.Tensor) else change(arg)
 
-    def node(old: Node) -> Node:
-        args, results, writes = argument((old.args, old.results, old.writes))
-        kwargs = {name: argument(arg) for name, arg in old.kwargs.items()}
-        return replace(old, args=args, results=results, kwargs=kwargs, writes=writes)
-
-    inputs, nodes = argument(graph.inputs), tuple(map(node, graph.nodes))
-    outputs, writes = argument((graph.outputs, graph.writes))
-    return replace(graph, inputs=inputs, nodes=nodes, outputs=outputs, writes=writes)
+_RECORDS = frozenset({Graph, Node, Value, Shift, Derivative, Step, Formula, Recomputation, Custom})
 
 
 def map_type(type_: Type, change: Callable[[Any], Any]) -> Type:

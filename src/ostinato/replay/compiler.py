@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from ostinato import cpu
+from ostinato import cpu, cuda
 from ostinato.ir.graph import Graph
+from ostinato.ir.specialise import is_general
 from ostinato.passes import optimise
 from ostinato.plan import make_plan
 from ostinato.replay.draws import with_exact_draws
@@ -15,4 +16,10 @@ Runnable = Callable[..., list[Any]]
 
 def compile_graph(graph: Graph) -> Runnable:
     """Raises `Unsupported` for a graph that has no exact compiled form."""
+    if is_general(graph):
+        from ostinato.replay.general import GeneralProgram
+
+        return GeneralProgram(graph)
+    if cuda.holds_cuda(graph):
+        return cuda.Program(graph, optimise, cpu.compile_plan)
     return cpu.compile_plan(make_plan(with_exact_draws(optimise(graph))))

@@ -13,6 +13,8 @@ from ostinato.ir.graph import Type
 _WRAP_MOVED = "_Z16THPVariable_WrapON2at10TensorBaseE"
 _WRAP_COPIED = "_Z16THPVariable_WrapRKN2at10TensorBaseE"
 _REQUIRES_GRAD = "_ZNK3c1010TensorImpl13requires_gradEv"
+#: In a `Spec`, this extent stands for all sizes and strides of its rank.
+ANY_EXTENT = -1
 
 
 class Spec(enum.IntEnum):
@@ -27,12 +29,14 @@ class Spec(enum.IntEnum):
     SIZES = 6
 
 
-def spec(type_: Type, inference: bool | None = None) -> list[int]:
+def spec(type_: Type, inference: bool | None = None, any_sizes: bool = False) -> list[int]:
     """The `Spec` of plain tensors of this type; `inference` is None if either sort will do."""
     kind, normal_keys = signature(type_.dtype, type_.device, False)
     _, inference_keys = signature(type_.dtype, type_.device, True)
     mask = ~(normal_keys ^ inference_keys) if inference is None else -1
     keys = (inference_keys if inference else normal_keys) & mask
+    if any_sizes:
+        return [kind, keys, mask, type_.dtype.itemsize, ANY_EXTENT, len(type_.sizes)]
     geometry = (type_.extent, len(type_.sizes), *type_.sizes, *type_.strides)
     return [kind, keys, mask, type_.dtype.itemsize, *geometry]
 
@@ -110,17 +114,31 @@ def matches(tensor: Value, spec: Value) -> Value:
     verdict, end = b.variable(False), b.label()
     storage = read(impl, found.storage)
     b.jump_if((differences != 0) | (storage == 0), end, likely=False)
-    inline = rank <= found.inline_rank
-    sizes = b.select(inline, at(impl, found.sizes), read(impl, found.sizes, WORDS))
-    strides = sizes + b.select(inline, found.inline_rank, rank)
-    wanted = spec + Spec.SIZES
-    with b.loop(rank) as dim:
+    (sizes, strides), wanted = _sizes_and_strides(impl, rank), spec + Spec.SIZES
+    with b.loop(b.select(spec[Spec.EXTENT] == ANY_EXTENT, 0, rank)) as dim:
         differs = (sizes[dim] != wanted[dim]) | (strides[dim] != wanted[rank + dim])
         b.jump_if(differs, end, likely=False)
     needed = (read(impl, found.offset) + spec[Spec.EXTENT]) * spec[Spec.ITEMSIZE]
     verdict.value = (needed <= read(storage, found.nbytes)) | (spec[Spec.EXTENT] == 0)
     b.place(end)
     return verdict.value
+
+
+def extent(tensor: Value) -> Value:
+    """How many elements lie from its first to its last, if it has any."""
+    b, impl = tensor.b, _impl(tensor)
+    rank, found = read(impl, layout().rank), b.variable(1)
+    sizes, strides = _sizes_and_strides(impl, rank)
+    with b.loop(rank) as dim:
+        found.value += (sizes[dim] - 1) * strides[dim]
+    return b.max(found.value, 1)
+
+
+def _sizes_and_strides(impl: Value, rank: Value) -> tuple[Value, Value]:
+    b, found = impl.b, layout()
+    inline = rank <= found.inline_rank
+    sizes = b.select(inline, at(impl, found.sizes), read(impl, found.sizes, WORDS))
+    return sizes, sizes + b.select(inline, found.inline_rank, rank)
 
 
 def _geometry(spec: Value) -> tuple[Value, Value, Value]:

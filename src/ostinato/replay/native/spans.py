@@ -20,6 +20,8 @@ _NEARLY_SORTED = 16
 
 
 class Span(NamedTuple):
+    """With a negated `itemsize`, the length is measured at each call."""
+
     slot: int
     itemsize: int
     length: int
@@ -35,13 +37,23 @@ def block(spans: Sequence[Span]) -> array.array:
     return array.array("q", [len(rows), _UNKNOWN, *itertools.chain.from_iterable(rows)])
 
 
-def apart(block: Value, locate: Callable[[Value, Value], Value]) -> Value:
+def apart(
+    block: Value,
+    locate: Callable[[Value, Value], Value],
+    measure: Callable[[Value], Value] | None = None,
+) -> Value:
     """Whether no written span meets another; `locate(slot, itemsize)` gives a span's start."""
     b, block = block.b, block.to(WORDS)
     moved = b.variable(0)
     with b.loop(block[_COUNT]) as i:
         span = block + _SPANS + i * _SPAN_WORDS
-        first = locate(span[_SLOT], span[_ITEMSIZE])
+        itemsize = abs(span[_ITEMSIZE])
+        if measure:
+            with b.when(span[_ITEMSIZE] < 0, likely=False):
+                length = measure(span[_SLOT]) * itemsize
+                span[_LENGTH] = b.select(span[_LENGTH] < 0, -length, length)
+                block[_VERDICT] = _UNKNOWN
+        first = locate(span[_SLOT], itemsize)
         moved.value += (first != span[_FIRST]).to(i64)
         span[_FIRST] = first
     with b.when((moved.value != 0) | (block[_VERDICT] == _UNKNOWN)):

@@ -1,0 +1,214 @@
+"""Private names for symbolic sizes: torch's symbols, its shape rules, and tensors that carry them.
+
+Importing this takes seconds, so only a program whose sizes change does.
+"""
+
+import contextlib
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import meta_table
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import sym_node, symbolic_shapes
+from torch.utils._sympy.numbers import int_oo
+
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.recording import unseen
+
+aten = torch.ops.aten
+
+#: Told the expression, its value, and the file whose Python asked, if any did.
+#: It says whether torch may rely on it.
+Judge = Callable[[Any, Any, str | None], bool]
+
+_SYMBOLIC_FILES = (sym_node.__file__, symbolic_shapes.__file__, __file__)
+# Their fake kernels choose a backend by size, which would make a guard of each threshold.
+_PLAIN_RULES = (aten.convolution.default, aten.convolution_backward.default)
+_LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic shapes")
+
+
+class _Environment(symbolic_shapes.ShapeEnv):
+    judge: Judge
+
+    def evaluate_sym_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if not node.expr.free_symbols or self.judge(node.expr, node.hint, _asker()):
+            return super().evaluate_sym_node(node, *args, **kwargs)
+        return node.hint
+
+
+def _asker() -> str | None:
+    """`if size > 1` and `int(size)` come through the methods of `SymInt`; C++ never does."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename in _SYMBOLIC_FILES:
+        frame = frame.f_back
+    if frame.f_code.co_filename != torch.__file__:
+        return None
+    while frame.f_back and frame.f_code.co_filename == torch.__file__:
+        frame = frame.f_back
+    return frame.f_code.co_filename
+
+
+class Symbols:
+    """Symbols for sizes of at least 2, and torch's rules for the sizes of operators' results."""
+
+    def __init__(self, judge: Judge) -> None:
+        self._environment = _Environment(duck_shape=False)
+        self._environment.judge = judge
+        self._mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
+        self._mode.cache_enabled = False
+        self._examples: dict[Any, int] = {}
+
+    def new(self, name: str, example: int) -> torch.SymInt:
+        environment = self._environment
+        # Were it known to be positive, sympy would answer `size == 0` unasked.
+        made = environment.create_symbol(
+            example,
+            ConstantSource(name),
+            symbolic_shapes.DimDynamic.DYNAMIC,
+            positive=None,
+            do_not_specialize_zero_one=True,
+        )
+        self._examples[made] = example
+        environment.constrain_symbol_range(made, 2, int_oo)
+        return environment.create_symintnode(made, hint=example)  # type: ignore[return-value]
+
+    def follows(self, condition: Any) -> bool:
+        """Whether what torch already relies on implies the condition, as far as it can tell."""
+        return bool(self._environment._maybe_evaluate_static(condition))
+
+    def examples_in(self, expr: Any) -> list[tuple[Any, int]]:
+        """Each symbol of an expression, with the size that it stands for now."""
+        return [(each, self._examples[each]) for each in expr.free_symbols]
+
+    def solved(self, size: Any) -> Any:
+        """A `SymInt` in the simplest terms that torch has for it."""
+        if not isinstance(size, torch.SymInt):
+            return size
+        expr = self._environment.simplify(size.node.expr)
+        if not expr.free_symbols:
+            return int(expr)
+        return torch.SymInt(sym_node.SymNode(expr, self._environment, int, size.node.hint))
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+        end = offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+        with unseen():
+            memory = torch.empty(
+                end if example_of(end) > 0 else 0, dtype=tensor.dtype, device="meta"
+            )
+            meta = memory.as_strided(sizes, strides, offset)
+            return FakeTensor(self._mode, meta, tensor.device)
+
+    def infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The result of `op` on `fake` tensors."""
+        with self._mode, enable_python_dispatcher(), _quietly():
+            return (meta_table[op] if op in _PLAIN_RULES else op)(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Torch logs a traceback for each shape rule that raises."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was
+
+
+def example_of(size: Any) -> Any:
+    return (
+        size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
+    )
+
+
+class _Sized(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
+def over(
+    memory: Tensor, dtype: torch.dtype, sizes: Sequence[Any], strides: Sequence[Any], offset: Any
+) -> Tensor:
+    """A tensor on the storage of `memory`. With symbols in its layout, no kernel accepts it."""
+    with unseen(), no_python_dispatcher():
+        if all(type(each) is int for each in (*sizes, *strides, offset)):
+            blank = torch.empty(0, dtype=dtype, device=memory.device)
+            return blank.set_(memory.untyped_storage(), offset, sizes, strides)
+        made = Tensor._make_wrapper_subclass(
+            _Sized, sizes, strides, offset, dtype=dtype, device=memory.device
+        )
+        torch._functionalize_unsafe_set(made, memory)  # type: ignore[attr-defined]
+    made.__class__ = Tensor  # Libraries take other paths for any subclass.
+    return made
+
+
+def lay_out(tensor: Tensor, like: Tensor) -> None:
+    """Give `tensor` the storage and the layout of `like`, unseen by autograd."""
+    with unseen(), no_python_dispatcher(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with torch._C._PreserveDispatchKeyGuard():
+            torch._C._set_meta_in_tls_dispatch_include(True)
+            tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+        torch._functionalize_unsafe_set(tensor, like)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def keeping(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Put back all that can change about tensors when no kernel runs."""
+    tracked = [t for t in tensors if not t.is_inference()]
+    with unseen():
+        versions = [t._version for t in tracked]
+        leaves = [(t, t.data, t.requires_grad, t.grad) for t in tracked if t.is_leaf]
+    try:
+        yield
+    finally:
+        with unseen():
+            for tensor, data, requires_grad, grad in leaves:
+                if tensor.layout == torch.strided and not tensor.is_set_to(data):
+                    tensor.data = data
+                if tensor.is_leaf:
+                    tensor.requires_grad, tensor.grad = requires_grad, grad
+        torch._C._autograd._unsafe_set_version_counter(tuple(tracked), tuple(versions))
+
+
+def python_composites() -> contextlib.AbstractContextManager[object]:
+    """Torch's Python forms of composite operators, some of whose C++ refuses symbols."""
+    return enable_python_dispatcher()
+
+
+def lacks_symbols(error: BaseException | None) -> bool:
+    """Whether C++ that knows only integers met a symbol."""
+    return isinstance(error, RuntimeError) and bool(_LACKS_SYMBOLS.search(str(error)))
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return over(leaf, leaf.dtype, leaf.shape, leaf.stride(), leaf.storage_offset())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> None:
+        return None
+
+
+def with_history(leaf: Tensor) -> Tensor:
+    """The same tensor as the result of something, so that it may be written in place."""
+    with torch.enable_grad():
+        return _Computed.apply(leaf)
+
+
+def returns(op: OpOverload) -> list[str]:
+    """The types that its schema gives, such as "Tensor" and "List[Tensor]"."""
+    return [str(each.type) for each in op._schema.returns]
+
+
+def shares_storage(one: Tensor, other: Tensor) -> bool:
+    return one.untyped_storage()._cdata == other.untyped_storage()._cdata

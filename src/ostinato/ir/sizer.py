@@ -1,0 +1,49 @@
+"""From the tensors of a call to the values of the symbols, quickly for sizes that it has met."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ostinato.ir.sizes import symbols_of
+from ostinato.ir.specialise import Signature
+
+_MAX_REMEMBERED = 4096
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sizes:
+    """One value for each symbol; equal values are usually the same object."""
+
+    bindings: dict[str, int]
+
+
+class Sizer:
+    """Call it with tensors for the signature's types. It raises `Unfit` unless they suit it.
+
+    It is for others to check the tensors whose types have no symbols.
+    """
+
+    def __init__(self, signature: Signature, example: Sizes | None = None) -> None:
+        self.signature = signature
+        #: The sizes that it was recorded at, if known.
+        self.example = example
+        self._varying = [
+            index
+            for index, type_ in enumerate(signature.types)
+            if any(map(symbols_of, (*type_.sizes, *type_.strides)))
+        ]
+        self._names = sorted({n for t in signature.types for s in t.sizes for n in symbols_of(s)})
+        self._known: dict[Any, Sizes] = {}
+
+    def __call__(self, *tensors: Tensor) -> Sizes:
+        key = tuple([(tensors[at].shape, tensors[at].stride()) for at in self._varying])
+        return self._known.get(key) or self._learn(key, tensors)
+
+    def _learn(self, key: Any, tensors: tuple[Tensor, ...]) -> Sizes:
+        found = self.signature.bind(tensors)
+        self.signature.require_strides(tensors, found)
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        sizes = self._known[key] = Sizes({name: found[name] for name in self._names})
+        return sizes

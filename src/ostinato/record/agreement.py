@@ -1,0 +1,80 @@
+"""Whether a rehearsal recorded the same program as the real call."""
+
+from itertools import groupby, zip_longest
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.ir import prims
+from ostinato.ir.graph import Graph, Node, Type, Value
+
+aten = torch.ops.aten
+
+_COPIES = (aten.clone.default, aten.copy_.default, aten.new_empty_strided.default)
+
+
+def require_same(real: Graph, rehearsed: Graph) -> None:
+    """Both have fixed sizes. They may reach the same view of some memory by different steps."""
+    for ours, theirs in zip_longest(_lines(real), _lines(rehearsed), fillvalue=(None, None)):
+        if ours[0] != theirs[0]:
+            raise _differs(ours[1] or theirs[1])
+
+
+def require_same_path(real: Graph, rehearsed: Graph) -> None:
+    """For when torch may have split its operators up in another way: the same lines compute."""
+    for ours, theirs in zip_longest(_path(real), _path(rehearsed)):
+        if ours != theirs:
+            raise _differs(ours or theirs)
+    ends = [[(v.type.dtype, v.type.sizes) for v in g.outputs] for g in (real, rehearsed)]
+    fixed = [
+        [_constant(n.args) for n in g.nodes if n.op is prims.constant] for g in (real, rehearsed)
+    ]
+    if ends[0] != ends[1] or fixed[0] != fixed[1] or len(real.inputs) != len(rehearsed.inputs):
+        raise _differs(None)
+
+
+def _differs(source: Source | None) -> Unsupported:
+    return Unsupported("it does something else when it runs again with symbols for sizes", source)
+
+
+def _is_view(node: Node) -> bool:
+    return bool(node.results) and not node.writes and all(r and r.base for r in node.results)
+
+
+def _path(graph: Graph) -> list[Source | None]:
+    computing = (node for node in graph.nodes if not _is_view(node) and node.op not in _COPIES)
+    return [source for source, _ in groupby(node.source for node in computing)]
+
+
+def _lines(graph: Graph) -> list[tuple[Any, Source | None]]:
+    numbers: dict[Value, int] = {}
+
+    def part(arg: Any) -> Any:
+        if isinstance(arg, Value):
+            root = numbers.setdefault(arg.root, len(numbers))
+            shifts = [(part(s.index), s.step, s.limit) for s in arg.shifts]
+            return root, _layout(arg.type), arg.offset if arg.type.numel else 0, shifts
+        return list(map(part, arg)) if isinstance(arg, list | tuple) else _constant(arg)
+
+    lines: list[tuple[Any, Source | None]] = [(part(graph.inputs), None)]
+    for node in graph.nodes:
+        if not _is_view(node):
+            operands = part((node.args, sorted(node.kwargs.items()), node.writes, node.results))
+            lines.append(((node.op, operands), node.source))
+    return [*lines, (part(graph.outputs), None)]
+
+
+def _layout(type_: Type) -> Any:
+    strides = [stride for size, stride in zip(type_.sizes, type_.strides) if size > 1]
+    return type_.dtype, type_.sizes, strides if type_.numel else [], type_.conj, type_.neg
+
+
+def _constant(arg: Any) -> Any:
+    if isinstance(arg, list | tuple):
+        return list(map(_constant, arg))
+    if isinstance(arg, torch.Tensor):
+        data = arg.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
+        return arg.dtype, arg.shape, data.numpy().tobytes()
+    # Sympy may order the arithmetic on a size in another way than Python did.
+    return f"{arg:.13e}" if type(arg) is float else repr(arg)

@@ -1,0 +1,135 @@
+"""The symbols of one rehearsal, and which of the questions asked about them become assumptions.
+
+Torch takes every symbol to be at least 2. What it derives for those sizes is right for 0 and 1 too,
+except where Python or one of the operators that cut a dimension up has looked at the size.
+"""
+
+import traceback
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+
+from ostinato._torch import fake
+from ostinato._torch.ops import OpOverload
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.ir.sizes import Assumption, evaluate, from_torch, symbols_of
+from ostinato.record.sources import Owner, model_line, owner_of
+from ostinato.record.tape import Tape
+
+# Torch writes an open end of a slice as the largest int64.
+_UNBOUNDED = 2**62
+_CUTS = ("aten::squeeze", "aten::slice.", "aten::diagonal")
+
+
+class Abandoned(BaseException):
+    """Ends a rehearsal, past any `except Exception` in the user's code."""
+
+    def __init__(
+        self, reason: str, source: Source | None = None, symbols: Iterable[str] = (), why: str = ""
+    ) -> None:
+        super().__init__(reason)
+        self.error = Unsupported(reason, source or model_line())
+        #: Those that cannot vary, if that is the cause, and why as an `Assumption` says it.
+        self.symbols, self.why = set(symbols), why
+
+    @staticmethod
+    def by(error: Exception) -> "Abandoned":
+        """For an error that the real call did not raise."""
+        lines = [Source(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+        ours = [line for line in lines if owner_of(line.file) >= Owner.LIBRARY]
+        message = str(error).partition("\n")[0]
+        reason = f"with symbols for sizes it raises {type(error).__name__}: {message}"
+        return Abandoned(reason, ours[-1] if ours else None)
+
+
+class Assumptions:
+    """`exact` also keeps what only decides whether torch copies a tensor or views it."""
+
+    def __init__(self, exact: bool) -> None:
+        self.symbols = fake.Symbols(self._judge)
+        self.tape: Tape | None = None
+        #: The operator whose shape rule is running.
+        self.operator: OpOverload | None = None
+        self.why = ""
+        #: The real call's size for each symbol.
+        self.examples: dict[str, int] = {}
+        #: Whether some symbol stands for another size than the real call's.
+        self.pretends = False
+        self._exact = exact
+        self._names: dict[str, str] = {}
+        self._kept: dict[Any, Assumption] = {}
+        self._verdicts: dict[Any, bool] = {}
+
+    def new(self, name: str, example: int, pretended: int) -> torch.SymInt:
+        size = self.symbols.new(name, pretended)
+        self._names[str(size)] = name
+        self.examples[name] = example
+        self.pretends |= example != pretended
+        return size
+
+    def expression(self, thing: Any) -> Any:
+        """A size or any other constant, in terms of the symbols that are still free."""
+        return from_torch(self.symbols.solved(thing), self._names)
+
+    def example(self, thing: Any) -> Any:
+        """What it was in the real call."""
+        return evaluate(from_torch(thing, self._names), self.examples)
+
+    @property
+    def kept(self) -> list[Assumption]:
+        return list(self._kept.values())
+
+    def _judge(self, expr: Any, value: Any, asker: str | None) -> bool:
+        op, is_truth, why = self.operator, type(value) is bool, ""
+        if op is None and (self.tape is None or self.tape.busy):
+            if is_truth:
+                return False  # The recorder's own questions decide nothing for the program.
+        elif op is None and asker:
+            is_torch = owner_of(asker) is Owner.TORCH
+            why = self.why or ("torch" if is_torch else "branch" if is_truth else "int")
+        key = expr, why, op
+        if key not in self._verdicts:
+            fact = (expr if value else ~expr) if is_truth else sympy.Eq(expr, value)
+            self._verdicts[key] = self._weigh(fact, why, op)
+        return self._verdicts[key]
+
+    def _weigh(self, fact: Any, why: str, op: OpOverload | None) -> bool:
+        cuts = op is not None and op.name().startswith(_CUTS)
+        if not (why or cuts or (self._exact and op is None)):
+            if _rules_out_a_coincidence(fact):
+                return False
+            if op is not None and torch.Tag.pointwise in op.tags and _is_an_order(fact):
+                return False  # It sorts strides, and the result is laid out as recorded anyway.
+            if self.symbols.follows(fact):
+                return False
+        if any(abs(number) > _UNBOUNDED for number in fact.atoms(sympy.Integer)):
+            return False
+        self._keep(fact, why)
+        return True
+
+    def _keep(self, fact: Any, why: str) -> None:
+        try:
+            conditions = [from_torch(fact, self._names)]
+        except ValueError:
+            hints = self.symbols.examples_in(fact)
+            conditions = [from_torch(sympy.Eq(*pair), self._names) for pair in hints]
+        for condition in conditions:
+            if not evaluate(condition, self.examples):
+                raise Abandoned("it needs a size of 0 or 1", None, symbols_of(condition), why)
+            if condition is not True:
+                self._kept.setdefault(condition, Assumption(condition, model_line(), why))
+
+
+def _rules_out_a_coincidence(fact: Any) -> bool:
+    """Torch's general case also gives the right values where a special one would apply."""
+    if isinstance(fact, sympy.Not):
+        fact = sympy.to_nnf(fact, simplify=False)
+    if isinstance(fact, sympy.And | sympy.Or):
+        return all(map(_rules_out_a_coincidence, fact.args))
+    return isinstance(fact, sympy.Ne)
+
+
+def _is_an_order(fact: Any) -> bool:
+    return fact.is_Relational and fact.rel_op not in ("==", "!=")

@@ -1,0 +1,135 @@
+"""From what a rehearsal recorded, which holds torch's symbols, to plain data with expressions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.derivative import Derivative
+from ostinato.ir.expressions import plain
+from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbol, symbols_of
+from ostinato.ir.specialise import Signature, Unfit, map_sizes, specialise
+from ostinato.record.agreement import require_same, require_same_path
+from ostinato.record.assumptions import Abandoned, Assumptions
+from ostinato.record.rehearsal import MEASURES
+from ostinato.record.symbolic import SYMBOLS
+
+T = TypeVar("T")
+
+
+class Conclusion:
+    """`types` are those of the tensors that were given symbols; the free ones become s0, s1..."""
+
+    def __init__(self, assumptions: Assumptions, types: Sequence[Type]) -> None:
+        self._assumptions = assumptions
+        sizes = (assumptions.expression(size) for type_ in types for size in type_.sizes)
+        free = dict.fromkeys(size for size in sizes if is_symbolic(size) and size.is_Symbol)
+        self._names = {old: symbol(f"s{number}") for number, old in enumerate(free)}
+        self._known: dict[Any, Any] = {}
+        self.types = self.of(tuple(types))
+        self.examples = assumptions.examples | {
+            new.name: assumptions.examples[old.name] for old, new in self._names.items()
+        }
+
+    def of(self, recorded: T) -> T:
+        return map_sizes(recorded, self._expression)
+
+    def graph(self, rehearsed: Graph) -> Graph:
+        return self.of(replace(rehearsed, nodes=_without_measures(rehearsed.nodes)))
+
+    def derivative(self, rehearsed: Derivative) -> Derivative:
+        def pruned(formulas: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(replace(each, nodes=_without_measures(each.nodes)) for each in formulas)
+
+        steps = tuple(
+            replace(
+                step, formulas=pruned(step.formulas), differentiable=pruned(step.differentiable)
+            )
+            for step in rehearsed.steps
+        )
+        (forward,) = pruned([rehearsed.forward])
+        return self.of(replace(rehearsed, forward=forward, steps=steps))
+
+    def require_agreement(self, real: Graph, general: Graph, strict: bool) -> None:
+        try:
+            at_example = specialise(general, self.examples)
+            (require_same if strict else require_same_path)(real, at_example)
+        except Unfit as error:
+            raise Abandoned(str(error)) from error
+        except Unsupported as error:
+            raise Abandoned(error.refusal.reason, error.refusal.source) from error
+
+    def signature(self, programs: Sequence[Graph | Derivative], usual: bool = False) -> Signature:
+        """If `usual`, it leaves out the calls in which some size falls to 0 or 1."""
+        nodes = [node for program in programs for node in _nodes_of(program)]
+        kept = [replace(a, condition=self._renamed(a.condition)) for a in self._assumptions.kept]
+        kept += _bounds(nodes)
+        if usual:
+            kept += self._least_sizes(nodes)
+        distinct: dict[Any, Assumption] = {}
+        for assumption in kept:
+            if not evaluate(assumption.condition, self.examples):
+                raise Abandoned("it needs other sizes than it was given", assumption.source)
+            if symbols_of(assumption.condition):
+                distinct.setdefault(assumption.condition, assumption)
+        return Signature(self.types, tuple(distinct.values()))
+
+    def _least_sizes(self, nodes: Sequence[Node]) -> Iterator[Assumption]:
+        sizes = {size: None for type_ in self.types for size in type_.sizes}
+        for node in nodes:
+            for result in filter(None, node.results):
+                sizes = dict.fromkeys(result.type.sizes, node.source) | sizes
+        for size, source in sizes.items():
+            if is_symbolic(size) and (size.is_Symbol or not _grows(size)):
+                yield Assumption(size >= min(2, evaluate(size, self.examples)), source)
+
+    def _expression(self, thing: Any) -> Any:
+        if type(thing) not in SYMBOLS:
+            return thing
+        key = type(thing), thing.node.expr
+        if key not in self._known:
+            try:
+                self._known[key] = self._renamed(self._assumptions.expression(thing))
+            except ValueError as error:
+                raise Abandoned(str(error)) from error
+        return self._known[key]
+
+    def _renamed(self, expr: Any) -> Any:
+        return plain(expr.xreplace(self._names)) if is_symbolic(expr) else expr
+
+
+def _grows(size: Any) -> bool:
+    """Whether it is made of sums and products alone, and so is at least 2 if its symbols are."""
+    return size.is_polynomial() is True and all(n > 0 for n in size.atoms(sympy.Number))
+
+
+def _nodes_of(program: Graph | Derivative) -> list[Node]:
+    if isinstance(program, Graph):
+        return list(program.nodes)
+    blocks = [block for step in program.steps for block in (*step.formulas, *step.recomputations)]
+    return [node for block in (program.forward, *blocks) for node in block.nodes]
+
+
+def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """They have become assumptions, and the real call had none."""
+    measured: set[Value | None] = set()
+    kept = []
+    for node in nodes:
+        if node.op in MEASURES or not measured.isdisjoint(node.operands):
+            measured.update(node.results)
+        else:
+            kept.append(node)
+    return tuple(kept)
+
+
+def _bounds(nodes: Sequence[Node]) -> Iterator[Assumption]:
+    """`as_strided` must stay inside its memory, which torch's rule for it does not ask."""
+    for node in nodes:
+        if node.op is torch.ops.aten.as_strided.default and (view := node.result).base:
+            spare = sympy.expand(view.base.type.extent - view.offset - view.type.extent)
+            if view.type.dtype == view.base.type.dtype and not spare.is_nonnegative:
+                yield Assumption(spare >= 0, node.source)

@@ -1,0 +1,220 @@
+"""A guarded recording for any sizes, from a rehearsal of the call that has just been recorded.
+
+The state is put back to what that call found, and afterwards to what it left. So the rehearsal
+takes the same path, on which the recorder has already seen that nothing else has any effect.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.ir import recipe as r
+from ostinato.ir.diff import step_key
+from ostinato.ir.graph import leaves
+from ostinato.ir.sizer import Sizer, Sizes
+from ostinato.ir.sizes import dimension_name, is_symbolic, symbols_of
+from ostinato.ir.specialise import Signature, map_sizes, map_type, specialise
+from ostinato.record.assumptions import Abandoned, Assumptions
+from ostinato.record.conclusion import Conclusion
+from ostinato.record.frames import Frames, _is_watched
+from ostinato.record.generalise import (
+    abandoning_on_errors,
+    require_rehearsable,
+    stand_in,
+    writes_around_a_copy,
+)
+from ostinato.record.recording import Recording, constant_key
+from ostinato.record.rehearsal import Rehearsal
+from ostinato.record.session import Outcome, Session
+from ostinato.record.snapshot import Snapshot, within
+from ostinato.record.sources import Owner, owner_of
+from ostinato.record.symbolic import SYMBOLS
+
+
+def for_any_sizes(
+    real: Session,
+    recording: Recording,
+    fn: Callable[..., Any],
+    dimensions: Mapping[r.Slot, Collection[int]],
+) -> tuple[Recording, Refusal | None]:
+    """`recording`, which `real` has just made, with symbols for these dimensions of its tensors.
+
+    With it comes the reason, if some of them are fixed nonetheless. Raises `Unsupported`. The state
+    ends as `real` left it in any case.
+    """
+    require_rehearsable(recording.graph)
+    walk = real.walk
+    assert walk
+    assumptions = Assumptions(exact=writes_around_a_copy(recording.graph))
+    stand_ins = {}
+    for index, (slot, dims) in enumerate(sorted(dimensions.items())):
+        seen = next(seen for seen, at in real.slots.items() if at == slot)
+        assert seen.tensor
+        sizes = {dimension_name(index, dim): seen.tensor.type.sizes[dim] for dim in dims}
+        stand_ins[id(seen.thing)] = stand_in(seen.thing, index, sizes, assumptions)
+
+    def swap(thing: Any) -> Any:
+        return stand_ins.get(id(thing), thing)
+
+    session = _Rehearsed(real, Rehearsal(assumptions, recording.graph, real.tape.answers))
+    after = Snapshot.now(walk)
+    try:
+        with session.rehearsal.keeping(list(walk.tensors.values())):
+            Snapshot.before(walk, swap).restore()
+            kwargs = {name: within(arg, swap) for name, arg in walk.kwargs.contents.items()}
+            outcome = session.rehearse(fn, within(walk.args.thing, swap), kwargs)
+            assumptions.tape = None
+        if outcome.refusal or not outcome.recording:
+            refusal = outcome.refusal
+            raise Abandoned(refusal.reason, refusal.source) if refusal else _runs_other_code()
+        return _general(recording, outcome.recording, assumptions, sorted(dimensions))
+    except Abandoned as failure:
+        raise failure.error from failure
+    finally:
+        after.restore()
+
+
+def _runs_other_code() -> Abandoned:
+    return Abandoned("it runs other code when its sizes are symbols")
+
+
+class _Strict(Frames):
+    """Stops the rehearsal before it does anything that the real call did not."""
+
+    _skipped: FrameType | None = None
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self.tape.busy:
+            return
+        code = frame.f_code
+        if self._skipped:
+            if frame is self._skipped and event == "return":
+                self._skipped = None
+        elif event == "call" and code not in self.experience.codes and _is_watched(code):
+            if owner_of(code.co_filename) >= Owner.LIBRARY:
+                raise _runs_other_code()
+            self._skipped = frame  # It is torch's arithmetic on symbols.
+        else:
+            super()._hook(frame, event, arg)
+            if refusal := self.tape.refusal:
+                raise Abandoned(refusal.reason, refusal.source)
+
+
+class _Rehearsed(Session):
+    frames_type = _Strict
+
+    def __init__(self, real: Session, rehearsal: Rehearsal) -> None:
+        super().__init__(real.experience)
+        self.rehearsal = rehearsal
+        rehearsal.assumptions.tape = self.tape
+
+    def rehearse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
+        with contextlib.ExitStack() as stack, abandoning_on_errors():
+
+            def wanted(recording: Recording) -> bool:
+                stack.enter_context(self.rehearsal)  # The backward's formulas are recorded next.
+                return True
+
+            return self.run(fn, args, kwargs, wanted)
+
+    def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.rehearsal.substituting(), self.rehearsal:
+            return super()._watched(fn, args, kwargs)
+
+
+def _general(
+    real: Recording, rehearsed: Recording, assumptions: Assumptions, slots: list[r.Slot]
+) -> tuple[Recording, Refusal | None]:
+    recipe = rehearsed.recipe
+    types = {step.of: step.type for step in recipe.before if type(step) is r.TensorIs}
+    if not types.keys() >= set(slots):
+        raise _reads_or_changes_more()
+    conclusion = Conclusion(assumptions, [types[slot] for slot in slots])
+    graph = conclusion.graph(rehearsed.graph)
+    conclusion.require_agreement(real.graph, graph, strict=True)
+    _require_same_steps(real.recipe, recipe, assumptions)
+
+    derivative = rehearsed.derivative and conclusion.derivative(rehearsed.derivative)
+    program = derivative or graph
+    signature = conclusion.signature([program], usual=True)
+    obstacle = _obstacle(signature, assumptions.examples)
+    if obstacle and not any(is_symbolic(size) for t in signature.types for size in t.sizes):
+        raise Unsupported(obstacle.reason, obstacle.source, obstacle.advice)
+    sizer, sizes = Sizer(signature, Sizes(conclusion.examples)), recipe.slots
+
+    varying = {s for s, t in zip(slots, signature.types) if any(map(is_symbolic, t.sizes))}
+
+    def general(step: Any) -> Any:
+        if type(step) is r.TensorIs:
+            return replace(step, type=conclusion.of(step.type), any_sizes=step.of in varying)
+        if type(step) is r.Known and _holds_sizes(step.value):
+            remake = functools.partial(_at_sizes, conclusion.of(step.value))
+            return r.Apply(step.out, remake, (sizes,))
+        return step
+
+    recipe = replace(
+        recipe,
+        slots=sizes + 1,
+        before=(*map(general, recipe.before), r.Apply(sizes, sizer, tuple(slots))),
+        inputs=(*recipe.inputs, sizes),
+        after=tuple(map(general, recipe.after)),
+    )
+    labels = rehearsed.labels | {sizes: " and ".join(rehearsed.labels[slot] for slot in slots)}
+    parts = {"graph": graph, "recipe": recipe, "labels": labels, "derivative": derivative}
+    return replace(rehearsed, sizer=sizer, **parts), obstacle
+
+
+def _obstacle(signature: Signature, symbols: Collection[str]) -> Refusal | None:
+    """What first fixed one of the sizes that were given `symbols`."""
+    fixed = {
+        dimension_name(index, dim)
+        for index, type_ in enumerate(signature.types)
+        for dim, size in enumerate(type_.sizes)
+        if dimension_name(index, dim) in symbols and not is_symbolic(size)
+    }
+    fixing = [a for a in signature.assumptions if symbols_of(a.condition) <= fixed]
+    if not fixing:
+        return None
+    first = next((a for a in fixing if a.condition.is_Equality), fixing[0])
+    reason, advice = _REASONS.get(first.why, _REASONS[""])
+    return Refusal(reason, first.source, advice)
+
+
+_REASONS = {
+    "len": ("len() fixes a size", "Use x.shape[0] in place of len(x)."),
+    "int": ("Python needs the value of a size", "Leave the loop or the arithmetic to torch."),
+    "branch": ("Python branches on the value of a size", ""),
+    "": ("an operator fixes a size", ""),
+}
+
+
+def _holds_sizes(value: Any) -> bool:
+    return any(type(leaf) in SYMBOLS for leaf in leaves(value))
+
+
+def _at_sizes(value: Any, sizes: Sizes) -> Any:
+    return specialise(value, sizes.bindings)
+
+
+def _require_same_steps(real: r.Recipe, rehearsed: r.Recipe, assumptions: Assumptions) -> None:
+    """Deriving the backward may have added guards at the end."""
+
+    def key(step: Any) -> Any:
+        if type(step) is r.TensorIs:
+            step = replace(step, type=map_type(step.type, assumptions.example))
+        elif type(step) is r.Known and _holds_sizes(step.value):
+            step = replace(step, value=map_sizes(step.value, assumptions.example))
+        return step_key(step, constant_key)
+
+    ours, theirs = ([*each.before[: len(real.before)], *each.after] for each in (real, rehearsed))
+    ends = [(each.inputs, each.outputs, each.result) for each in (real, rehearsed)]
+    if ends[0] != ends[1] or list(map(key, ours)) != list(map(key, theirs)):
+        raise _reads_or_changes_more()
+
+
+def _reads_or_changes_more() -> Abandoned:
+    return Abandoned("what it reads, returns or stores differs when its sizes are symbols")

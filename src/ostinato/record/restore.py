@@ -1,0 +1,111 @@
+"""Puts back the Python state that a function can reach, for callers that do not guard it."""
+
+import collections
+import contextlib
+import functools
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from ostinato.record.sources import Owner, owner_of
+
+_MAX_OBJECTS = 200_000
+_CONTAINERS = (dict, list, set, collections.deque)
+_LEAVES = (str, bytes, int, float, type(None), types.ModuleType, types.CodeType, types.FrameType)
+
+
+@contextlib.contextmanager
+def restoring(root: Any) -> Iterator[list[Any]]:
+    """Gives the objects that `root` leads to. Afterwards they hold what they held before."""
+    found = list(_reachable(root))
+    copies = [(thing, _contents(thing)) for thing in found]
+    try:
+        yield found
+    finally:
+        for thing, before in copies:
+            if before is not None and _differs(before, _contents(thing) or []):
+                _refill(thing, before)
+
+
+def _reachable(root: Any) -> Iterator[Any]:
+    seen, pending = {id(root)}, collections.deque([root])
+    while pending and len(seen) < _MAX_OBJECTS:
+        yield (thing := pending.popleft())
+        for child in _children(thing):
+            if id(child) not in seen and not issubclass(type(child), _LEAVES):
+                seen.add(id(child))
+                pending.append(child)
+
+
+def _children(thing: Any) -> list[Any]:
+    kind = type(thing)
+    if kind is _Scope:
+        return []
+    if kind is types.FunctionType:
+        own = [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, thing.__dict__]
+        if owner_of(thing.__code__.co_filename) is not Owner.USER:
+            return own
+        names, scope = _names(thing.__code__), thing.__globals__
+        return [*own, _Scope(scope, names), *(scope.get(name) for name in names)]
+    if issubclass(kind, type):
+        members = [getattr(member, "__func__", member) for member in vars(thing).values()]
+        functions = [member for member in members if type(member) is types.FunctionType]
+        is_users = any(owner_of(f.__code__.co_filename) is Owner.USER for f in functions)
+        return [*members, *thing.__bases__] if is_users else []
+    with contextlib.suppress(AttributeError, TypeError):
+        return [object.__getattribute__(thing, "__dict__"), *gc.get_referents(thing)]
+    return gc.get_referents(thing)
+
+
+@functools.cache
+def _names(code: types.CodeType) -> frozenset[str]:
+    inner = (_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+class _Scope:
+    """The globals that one function names."""
+
+    def __init__(self, scope: dict[str, Any], names: frozenset[str]) -> None:
+        self.scope, self.names = scope, names
+
+
+def _contents(thing: Any) -> list[Any] | None:
+    """What it holds, flat; None if it is nothing that can be refilled."""
+    kind = type(thing)
+    if kind is _Scope:
+        return [x for name in thing.names & thing.scope.keys() for x in (name, thing.scope[name])]
+    if kind is types.CellType:
+        return gc.get_referents(thing)
+    if issubclass(kind, dict):
+        return [x for pair in _base(thing).items(thing) for x in pair]
+    return list(_base(thing).__iter__(thing)) if issubclass(kind, _CONTAINERS) else None
+
+
+def _base(container: Any) -> Any:
+    kinds = (collections.OrderedDict, *_CONTAINERS)
+    return next(kind for kind in kinds if issubclass(type(container), kind))
+
+
+def _differs(before: list[Any], now: list[Any]) -> bool:
+    return len(before) != len(now) or any(a is not b for a, b in zip(before, now))
+
+
+def _refill(thing: Any, contents: list[Any]) -> None:
+    if type(thing) is _Scope:
+        for name in thing.names & thing.scope.keys() - set(contents[::2]):
+            del thing.scope[name]
+        thing.scope.update(zip(contents[::2], contents[1::2]))
+    elif type(thing) is types.CellType:
+        thing.cell_contents = contents[0] if contents else None
+        if not contents:
+            del thing.cell_contents
+    else:
+        base = _base(thing)
+        base.clear(thing)
+        if issubclass(base, dict):
+            for key, value in zip(contents[::2], contents[1::2]):
+                base.__setitem__(thing, key, value)
+        else:
+            (base.update if base is set else base.extend)(thing, contents)

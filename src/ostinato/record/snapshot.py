@@ -1,0 +1,95 @@
+"""The state that a walk reached, held so that it can be put back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ostinato.ir.evaluator import attribute
+from ostinato.ir.recipe import ABSENT
+from ostinato.record import kinds
+from ostinato.record.changes import _is_unchanged as is_unchanged
+from ostinato.record.kinds import Kind
+from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.stand_ins import tuple_like
+from ostinato.record.walk import Walk
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What each container held, and each slot, cell or `.grad` that can be set."""
+
+    contents: dict[Seen, Any]
+    members: dict[tuple[Seen, Any], Any]
+
+    @staticmethod
+    def before(walk: Walk, change: Callable[[Any], Any]) -> "Snapshot":
+        """As the walk found it, with `change` applied to all that it held."""
+        contents: dict[Seen, Any] = {}
+        for seen in walk.all:
+            if seen.kind is Kind.DICT:
+                contents[seen] = {k: within(v, change) for k, v in seen.contents.items()}
+            elif seen.kind is Kind.LIST:
+                contents[seen] = [within(item, change) for item in seen.contents]
+        members = {
+            (seen, key): within(member.thing, change)
+            for seen in walk.all
+            for key, member in seen.members.items()
+        }
+        return Snapshot(contents, members)
+
+    @staticmethod
+    def now(walk: Walk) -> "Snapshot":
+        contents: dict[Seen, Any] = {}
+        for seen in walk.all:
+            if seen.kind in (Kind.DICT, Kind.LIST):
+                is_dict = seen.kind is Kind.DICT
+                contents[seen] = dict(entries(seen.thing)) if is_dict else elements(seen.thing)
+        members = {(s, key): attribute(s.thing, key) for s in walk.all for key in s.members}
+        return Snapshot(contents, members)
+
+    def restore(self) -> None:
+        for seen, contents in self.contents.items():
+            if seen.kind is Kind.DICT:
+                _refill_dict(seen, contents)
+            elif not _alike(contents, elements(seen.thing)):
+                base = list_base(seen.thing)
+                base.clear(seen.thing)
+                base.extend(seen.thing, contents)
+        for (seen, key), member in self.members.items():
+            if not is_unchanged(member, attribute(seen.thing, key)):
+                key.__delete__(seen.thing) if member is ABSENT else key.__set__(seen.thing, member)
+
+
+def within(thing: Any, change: Callable[[Any], Any]) -> Any:
+    """`change(thing)`, or for a tuple, one of changed items."""
+    if not issubclass(type(thing), tuple):
+        return change(thing)
+    items = [within(item, change) for item in elements(thing)]
+    return thing if _alike(items, elements(thing)) else tuple_like(type(thing), items)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return _alike(list(a), list(b)) and _alike(list(a.values()), list(b.values()))
+    return len(a) == len(b) and all(x is y for x, y in zip(a, b))
+
+
+def _refill_dict(seen: Seen, contents: dict[Any, Any]) -> None:
+    mapping, base = seen.thing, dict_base(seen.thing)
+    now = dict(entries(mapping))
+    if _alike(contents, now):
+        return
+    is_scope = seen.owner is mapping or kinds.kind_of(seen.owner) is Kind.MODULE
+    if not (is_scope or isinstance(seen.owner, type) or _alike(list(contents), list(now))):
+        base.clear(mapping)  # The order of the keys matters too.
+        now = {}
+    for key, value in (dict.fromkeys(now, ABSENT) | contents).items():
+        # Other threads and Python itself write to a module's globals.
+        is_ours = not is_scope or seen.whole or any(key in keys for keys in seen.watched)
+        if now.get(key, ABSENT) is value or not is_ours:
+            continue
+        if isinstance(seen.owner, type):  # Its dict is behind a cache of lookups.
+            place = seen.owner, key
+            type.__delattr__(*place) if value is ABSENT else type.__setattr__(*place, value)
+        else:
+            base.pop(mapping, key) if value is ABSENT else base.__setitem__(mapping, key, value)

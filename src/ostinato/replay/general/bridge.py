@@ -1,0 +1,112 @@
+"""The bridge to autograd for symbolic sizes: a light copy for each size, over shared programs."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ostinato.ir.derivative import Derivative, Edge
+from ostinato.ir.graph import Graph, Type
+from ostinato.ir.sizer import Sizes
+from ostinato.ir.sizes import evaluate, innermost_first
+from ostinato.ir.specialise import specialise
+from ostinato.passes.absent import Backward, join
+from ostinato.replay.autograd import Bridge
+from ostinato.replay.autograd.custom import CustomStage
+from ostinato.replay.autograd.stages import Arrivals, Stage, _blank
+from ostinato.replay.compiler import Runnable
+from ostinato.replay.general.program import GeneralProgram
+
+_MAX_SIZES = 256
+
+
+class _Resized(Stage):
+    whole: Callable[[], Derivative]
+    joined: Callable[..., tuple[Backward, Runnable]]
+
+    @property
+    def derivative(self) -> Derivative:  # type: ignore[override]
+        return self.whole()
+
+    def _joined(self, route: Any, arrivals: Arrivals) -> tuple[Backward, Runnable]:
+        return self.joined(route.steps, arrivals, route.wanted)
+
+
+class _Custom(_Resized, CustomStage):
+    pass
+
+
+class GeneralBridge:
+    """Call it with a graph's inputs and then their `Sizes`."""
+
+    def __init__(
+        self,
+        derivative: Derivative,
+        compile: Callable[[Graph], GeneralProgram],
+        example: Sizes,
+        bumps: Iterable[int],
+    ) -> None:
+        self._derivative, self._compile = derivative, compile
+        self._forward = compile(derivative.forward)
+        self._pattern = Bridge(specialise(derivative, example.bindings), lambda _: list, bumps)
+        self._backwards: dict[Any, tuple[Backward, GeneralProgram]] = {}
+        self._at = functools.lru_cache(_MAX_SIZES)(self._resized)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self._at(inputs[-1])(*inputs[:-1])
+
+    def _resized(self, sizes: Sizes) -> Bridge:
+        bridge = copy.copy(self._pattern)
+        aliases = specialise(self._derivative.aliases, sizes.bindings)
+        bridge.derivative = replace(bridge.derivative, aliases=aliases)
+        bridge.forward = _running(self._forward, sizes)
+        # Only a backward that runs an operator at a time needs the whole of it.
+        whole = functools.cache(lambda: specialise(self._derivative, sizes.bindings))
+        bridge._stages = [self._stage(stage, sizes, whole) for stage in bridge._stages]
+        return bridge
+
+    def _stage(self, pattern: Stage, sizes: Sizes, whole: Callable[[], Derivative]) -> Stage:
+        stage: Any = object.__new__(_Custom if isinstance(pattern, CustomStage) else _Resized)
+        slots = {
+            pattern._wiring.carriers[edge]: self._derivative.steps[edge.step].slots[edge.slot]
+            for edge in pattern.segment.entries
+        }
+        blanks = [
+            (at, _blank(specialise(slots[at], sizes.bindings)) if at in slots else blank)
+            for at, blank in pattern._blanks
+        ]
+        own = {"_blanks": blanks, "_variants": {}, "programs": [], "whole": whole}
+        vars(stage).update(vars(pattern), joined=functools.partial(self._backward, sizes), **own)
+        return stage
+
+    def _backward(
+        self, sizes: Sizes, steps: Sequence[int], arrivals: Arrivals, wanted: Sequence[Edge]
+    ) -> tuple[Backward, Runnable]:
+        slots = [self._derivative.steps[edge.step].slots[edge.slot] for edge, _ in arrivals]
+        types = tuple(
+            (edge, _laid_out(slot, grad.stride(), sizes))
+            for slot, (edge, grad) in zip(slots, arrivals)
+        )
+        key = tuple(steps), types, tuple(wanted)
+        if key not in self._backwards:
+            backward = join(self._derivative, steps, types, wanted)
+            self._backwards[key] = backward, self._compile(backward.graph)
+        backward, program = self._backwards[key]
+        return backward, _running(program, sizes)
+
+
+def _running(program: GeneralProgram, sizes: Sizes) -> Runnable:
+    return lambda *inputs: program.at(sizes)(*inputs)
+
+
+def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:
+    """The slot's type with these strides, as products of its sizes wherever they are such."""
+    general: list[Any] = list(strides)
+    span: Any = 1
+    for dim in innermost_first(strides):
+        if strides[dim] == evaluate(span, sizes.bindings):
+            general[dim] = span
+        if strides[dim]:
+            span = general[dim] * slot.sizes[dim]
+    return replace(slot, strides=tuple(general))

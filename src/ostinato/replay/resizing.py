@@ -1,0 +1,96 @@
+"""Notices that recordings differ only in the sizes of tensors, and which sizes keep changing."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.ir import recipe as r
+from ostinato.record.recording import Recording
+from ostinato.record.session import Session
+
+#: Two sizes are usual, as an epoch's last batch is short, and each is fastest with code of its own.
+DISTINCT_SIZES = 3
+#: A size may equal another by chance, which ties them; a later one will not.
+ATTEMPTS = 3
+_MAX_FAMILIES = 16
+
+_log = logging.getLogger("ostinato")
+
+Dimensions = dict[r.Slot, set[int]]
+
+
+@dataclass
+class _Family:
+    """Recordings whose guards are the same but for sizes."""
+
+    guards: list[Any]
+    first: dict[r.Slot, tuple[Any, ...]]
+    shapes: set[tuple[Any, ...]] = field(default_factory=set)
+    varying: Dimensions = field(default_factory=dict)
+    failures: int = 0
+
+
+class Resizing:
+    def __init__(self) -> None:
+        #: Why some size that keeps changing cannot share one program.
+        self.obstacle: Refusal | None = None
+        self._families: list[_Family] = []
+
+    def generalised(
+        self, session: Session, recording: Recording | None, fn: Callable[..., Any]
+    ) -> Recording | None:
+        """Note what `session` has just recorded; give it for any sizes, if some keep changing."""
+        dimensions = recording and self._dimensions(recording)
+        if not (recording and dimensions):
+            return None
+        general, obstacle = None, None
+        try:
+            from ostinato.record.resized import for_any_sizes
+
+            general, obstacle = for_any_sizes(session, recording, fn, dimensions)
+        except Unsupported as error:
+            obstacle = error.refusal
+        except Exception as error:
+            _log.debug("a rehearsal failed", exc_info=True)
+            obstacle = Refusal(f"the rehearsal failed with {error!r}", None, "Please report this.")
+        if obstacle:
+            self._families[0].failures += 1
+        self.obstacle = obstacle
+        return general
+
+    def _dimensions(self, recording: Recording) -> Dimensions:
+        steps = recording.recipe.before
+        sizes = {step.of: step.type.sizes for step in steps if type(step) is r.TensorIs}
+        family = self._family([_sizeless(key) for key in recording.key[1][: len(steps)]], sizes)
+        if len(family.shapes) < DISTINCT_SIZES:
+            family.shapes.add(tuple(sizes.values()))
+        for slot, now in sizes.items():
+            if now != family.first[slot]:
+                dims = (dim for dim, size in enumerate(now) if size != family.first[slot][dim])
+                family.varying.setdefault(slot, set()).update(dims)
+        if len(family.shapes) < DISTINCT_SIZES or family.failures >= ATTEMPTS:
+            return {}
+        # Torch takes other paths at 0 and 1, so such a call says nothing of larger ones.
+        large = {s: {d for d in dims if sizes[s][d] > 1} for s, dims in family.varying.items()}
+        return {slot: dims for slot, dims in large.items() if dims}
+
+    def explained(self, refusal: Refusal) -> Refusal:
+        """Why calls keep differing, with the cause if it is a size that cannot be a symbol."""
+        if not (self.obstacle and self._families[0].failures):
+            return refusal
+        reason = f"its sizes keep changing, and {self.obstacle.reason}"
+        return Refusal(reason, self.obstacle.source, self.obstacle.advice or refusal.advice)
+
+    def _family(self, guards: list[Any], sizes: dict[r.Slot, tuple[Any, ...]]) -> _Family:
+        found = next((f for f in self._families if f.guards == guards), _Family(guards, sizes))
+        others = (family for family in self._families if family is not found)
+        self._families = [found, *others][:_MAX_FAMILIES]
+        return found
+
+
+def _sizeless(key: Any) -> Any:
+    if type(key) is not r.TensorIs:
+        return key
+    return replace(key, type=(key.type.dtype, len(key.type.sizes), key.type.device))  # type: ignore[arg-type]
