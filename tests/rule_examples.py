@@ -265,6 +265,7 @@ FORWARD_ONLY = {
             aten._index_put_impl_(x * 2, [_index(1, 1)], x[0], True),
             x.new_ones(4).copy_(x[1]),
             x.clone().zero_(),
+            x.clone().fill_(x[0, 1]),
         ],
         M,
     ),

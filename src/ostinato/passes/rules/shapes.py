@@ -48,6 +48,12 @@ def fill(*args: Any, **options: Any) -> Expr:
     return filled(result(), stored(args[-1], result().dtype))
 
 
+@decomposes(aten.fill.Tensor)
+def fill_from(x: Expr, source: Expr) -> Expr:
+    """Unlike a number, a tensor is cast as `copy_` casts, whether or not it fits."""
+    return filled(result(), source)
+
+
 @decomposes(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def clone(x: Operand, **options: Any) -> Expr:
     return filled(result(), x)

@@ -1,0 +1,185 @@
+"""Calls one function eagerly and through `ostinato.jit`, and says how the two compare."""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from agreement import assert_agree, is_close, sharing, twin, with_special_values
+from torch.utils._pytree import tree_flatten
+
+import ostinato
+from ostinato.cpu.program import Program
+from ostinato.diagnostics import EagerWarning
+from ostinato.plan.steps import Call
+
+_EXTRA_RECORDINGS = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    """`make()` gives a new function of tensors, and another that lists the state it keeps.
+
+    It is called on `first`, at least `calls` times and until it is compiled, and then on `fresh`.
+    """
+
+    label: str
+    make: Callable
+    first: list
+    fresh: list
+    backward: str | None = None
+    has_values: bool = True
+    calls: int = 2
+
+
+def gradients(outputs, tensors):
+    """Of a fixed sum of the outputs, with uneven weights so that no gradient cancels."""
+    roots = [y for y in _tensors(outputs) if y.requires_grad and y.layout == torch.strided]
+    wanted = [x for x in tensors if isinstance(x, torch.Tensor) and x.requires_grad]
+    if not roots or not wanted:
+        return []
+    weights = [(torch.arange(y.numel()) % 7 - 2.5).to(y.dtype).view(y.shape) for y in roots]
+    return list(torch.autograd.grad(roots, wanted, weights, allow_unused=True))
+
+
+def _tensors(tree):
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in _tensors(branch)]
+    return [tree] if isinstance(tree, torch.Tensor) else []
+
+
+def _steps(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+
+
+def _observe(function, state, tensors, case):
+    """All that a call shows: its result or error, what it changed, and the generator."""
+    tensors = [twin(tensor) for tensor in tensors]
+    torch.manual_seed(7)
+    try:
+        outputs = function(*tensors)
+        seen = {"outputs": outputs, "sharing": sharing(tensors + _tensors(outputs))}
+        seen["requires_grad"] = [tensor.requires_grad for tensor in _tensors(outputs)]
+        seen["strides"] = [_steps(y) for y in _tensors(outputs) if y.layout == torch.strided]
+        if case.backward == "outside":
+            seen["gradients"] = gradients(outputs, (*tensors, *state()))
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+    return seen | {"inputs": tensors, "state": state(), "generator": torch.get_rng_state()}
+
+
+class _Comparison:
+    """Of one call. Where eager is not of one mind, its other answers are right too.
+
+    Its vector and scalar loops disagree on a few gradients at NaN, and its own rounding error can
+    exceed the tolerance: so it is asked again, on strided operands and in float64.
+    """
+
+    def __init__(self, case, tensors, notes):
+        self.case, self.tensors, self.notes = case, tensors, notes
+
+    def check(self, found, expected):
+        errors = found.get("error"), expected.get("error")
+        assert errors[0] == errors[1], f"{errors[0]} for {errors[1]}"
+        for what in expected:
+            (ours, shape), (theirs, their_shape) = map(tree_flatten, (found[what], expected[what]))
+            assert shape == their_shape, f"{what}: {shape} for {their_shape}"
+            for place, (a, b) in enumerate(zip(ours, theirs)):
+                if isinstance(b, torch.Tensor) and not self.case.has_values:
+                    a, b = (a.shape, a.dtype), (b.shape, b.dtype)
+                excused = functools.partial(self._excused, a, b, what, place)
+                assert_agree(a, b, f"{what}[{place}]", excused)
+
+    def _excused(self, found, expected, what, place):
+        if not (torch.is_tensor(found) and found.is_floating_point()):
+            return False
+        right = is_close(found, expected)
+        for change in (_strided, _widened) if what != "state" else ():
+            again = _observe(*self.case.make(), list(map(change, self.tensors)), self.case)
+            if what in again:
+                right |= is_close(found, tree_flatten(again[what])[0][place])
+        if right.all():
+            self.notes.add("Eager gives two answers")
+        else:
+            self.notes.add("NaN for infinity")
+        found, expected = found.to_dense(), expected.to_dense()
+        return right | (found.isnan() & expected.isinf()) | (found.isinf() & expected.isnan())
+
+
+def _strided(tensor):
+    if tensor.layout != torch.strided:
+        return tensor
+    return torch.stack([tensor.detach()] * 2, -1)[..., 0].requires_grad_(tensor.requires_grad)
+
+
+def _widened(tensor):
+    return tensor.double() if tensor.dtype == torch.float32 else tensor
+
+
+@contextlib.contextmanager
+def _plans():
+    """The plans that are compiled inside."""
+    plans, real = [], Program.__init__
+
+    def noting(self, plan, *args, **kwargs):
+        plans.append(plan)
+        real(self, plan, *args, **kwargs)
+
+    with mock.patch.object(Program, "__init__", noting):
+        yield plans
+
+
+def judge(case, notes):
+    """The outcome ("native", "call", "eager", "wrong", "crash" or "invalid"), and its detail.
+
+    Each allowance that the comparison needed is added to `notes`.
+    """
+    with _plans() as plans, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            theirs = case.make()
+        except Exception as error:
+            return "invalid", str(error)
+        function, state = case.make()
+        jitted = ostinato.jit(function)
+
+        def both(tensors):
+            expected = _observe(*theirs, tensors, case)
+            found = _observe(jitted, state, tensors, case)
+            _Comparison(case, tensors, notes).check(found, expected)
+            return expected
+
+        stage = "while recording"
+        try:
+            for call in range(case.calls + _EXTRA_RECORDINGS):
+                if call >= case.calls and jitted.stats.compiles:
+                    break
+                if error := both(case.first).get("error"):
+                    return "invalid", error
+            stage = "on fresh values"
+            both(case.fresh)
+            if not jitted.stats.replays:  # A size or a branch depends on the values.
+                stage = "on the recorded values"
+                both(case.first)
+            replayed = jitted.stats.replays > 0
+            steps = [step for plan in plans for step in plan.steps]
+            calls = sorted({str(step.node.op) for step in steps if isinstance(step, Call)})
+            if replayed and not calls:  # LAPACK may never return from a NaN
+                stage = "on special values"
+                both([with_special_values(tensor) for tensor in case.fresh])
+        except AssertionError as error:
+            return "wrong", f"{stage}: {error}"
+    reasons = [str(w.message) for w in caught if issubclass(w.category, EagerWarning)]
+    if faults := [reason for reason in reasons if "as a bug" in reason]:
+        return "crash", faults[0]
+    if not replayed:
+        return "eager", reasons[0] if reasons else "its recordings had not yet agreed"
+    return ("call", " ".join(calls)) if calls else ("native", "")
+
+
+def is_empty(case):
+    return any(math.prod(tensor.shape) == 0 for tensor in case.first)
