@@ -278,6 +278,22 @@ def test_a_write_to_an_output_reaches_the_history_of_its_kin(wrap, with_base):
 
 
 @replayed
+def test_views_that_feed_other_outputs_get_their_gradients(wrap):
+    def fn(x):
+        y = x.sin()
+        mean, spread = y[:2], y[2:]
+        first = mean[0]
+        return first, mean, spread, (mean * spread.exp() + first).square().sum()
+
+    f = wrap(fn)
+    for _ in CALLS:
+        x = leaf(4)
+        *views, loss = f(x)
+        slopes = grad(loss, [x, *views], create_graph=True)
+        yield slopes, grad(slopes[0].square().sum(), [x, *views])
+
+
+@replayed
 def test_an_output_that_views_an_input(wrap):
     f = wrap(lambda x, w: (x[1:], w.expand(2, 3), x.unbind()[0]))
     for _ in CALLS:

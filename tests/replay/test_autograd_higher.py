@@ -45,6 +45,19 @@ def test_third_derivative(wrap):
 
 
 @replayed
+def test_operators_that_save_what_they_overwrite(wrap):
+    def fn(x):
+        y = (x * 2).mul_(x.cos())
+        y[1:].sin_()
+        return y.sum()
+
+    f = wrap(fn)
+    for _ in CALLS:
+        x = leaf(3)
+        yield grad(grad(f(x), x, create_graph=True)[0].square().sum(), x)
+
+
+@replayed
 def test_an_input_that_eager_does_not_save_may_be_overwritten(wrap):
     f = wrap(lambda x, shift: (x + shift).sin())
     for _ in CALLS:

@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
+
+from ostinato._torch.recording import unseen
 
 _C = torch._C
 
@@ -112,11 +114,20 @@ def quick_apply(function: type) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def task_wants(node: Any) -> bool:
-    try:
+def task_wants(nodes: Iterable[Any]) -> tuple[bool, ...]:
+    """Whether the running backward has any use for a gradient that is sent to each node."""
+    with unseen(), torch.inference_mode(False):  # which also turns grad on
+        return tuple([node is not None and _task_wants(node) for node in nodes])
+
+
+def _task_wants(node: Any) -> bool:
+    if not is_accumulator(node):
         return _C._will_engine_execute_node(node)
-    except RuntimeError:  # It declines to answer only for a leaf that `autograd.grad` asked for.
-        return True
+    # For a leaf that `autograd.grad` wants, that raises, which is slow. A built-in node that leads
+    # to the leaf asks the engine the same question before it passes its gradient on.
+    leaf = node.variable
+    probe = leaf[...].grad_fn
+    return probe is None or probe(leaf) is not None
 
 
 def operators_are_watched() -> bool:

@@ -49,7 +49,8 @@ def derive(
     forward = [*graph.nodes, *operators.tape.nodes[start:]]
 
     tracked = {place: tensor for place, tensor in places.real.items() if tensor.requires_grad}
-    made = {p: t for p, t in tracked.items() if p >= len(inputs) and t.grad_fn is not None}
+    given = {*range(len(inputs)), *(alias.place for alias in places.aliases)}
+    made = {p: t for p, t in tracked.items() if p not in given and t.grad_fn is not None}
     outside = {place: tensor for place, tensor in tracked.items() if place not in made}
     nodes = Nodes(outside, list(made.values()), since)
     entries = {place: edge for place, tensor in made.items() if (edge := nodes.history(tensor))}

@@ -16,8 +16,8 @@ from ostinato.ir.derivative import OUTSIDE, Edge
 class Nodes:
     """`order[i]` becomes step `i`, whose gradients go to `edges[i]`.
 
-    `outside` has, by place, the tensors at which gradients leave: inputs, and leaves that the call
-    made and returned. A leaf that it made and dropped takes no gradient.
+    `outside` has, by place, the tensors at which gradients leave: inputs, aliases, and leaves that
+    the call made and returned. A leaf that it made and dropped takes no gradient.
     """
 
     def __init__(self, outside: dict[int, Tensor], outputs: Sequence[Tensor], since: int) -> None:
@@ -39,7 +39,12 @@ class Nodes:
         """Where the gradient of a tensor that requires one goes."""
         # A leaf that comes back through a checkpoint is another tensor with the same accumulator.
         edge = get_gradient_edge(tensor)
-        return self._edge(edge.node, edge.output_nr)
+        node, slot = edge.node, edge.output_nr
+        # An in-place operator saves a clone of what it overwrites, to which no result leads.
+        is_known = node in self._index or (node, slot) in self._older
+        if not is_known and node.name() == "CloneBackward0":
+            ((node, slot),) = node.next_functions
+        return self._edge(node, slot)
 
     def was_saved(self, tensor: Tensor) -> bool:
         """Whether a tensor that requires grad has that from the call, and not from a formula."""

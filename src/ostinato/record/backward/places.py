@@ -26,8 +26,9 @@ class Places:
         self._defined = {*graph.inputs, *(r for node in graph.nodes for r in node.results)}
         self.aliases = self._find_aliases()
         self._by_storage = collections.defaultdict(list)
+        made_anew = {alias.place for alias in self.aliases}
         for place, tensor in self.real.items():
-            if _has_storage(tensor):
+            if place not in made_anew and _has_storage(tensor):
                 self._by_storage[storage_of(tensor)].append(place)
 
     def value(self, place: int) -> Value:
@@ -76,21 +77,27 @@ class Places:
             # Pieces of a split must not be written, so they can do without their base.
             if origins == [private.SIBLING_VIEW] * len(group) and group[0] >= self._inputs:
                 continue
-            for place, origin in zip(group, origins):
-                if place >= self._inputs and origin is not None:
-                    aliases.append(self._as_view(place, group[0]))
+            views = [
+                p for p, origin in zip(group, origins) if p >= self._inputs and origin is not None
+            ]
+            views.sort(key=lambda place: private.sequence_number(self.real[place].grad_fn))
+            histories = {(self.real[p].grad_fn, self.real[p].output_nr): p for p in views}
+            aliases += [self._as_view(place, group[0], histories) for place in views]
             for place in group:
                 if place >= self._inputs and not self.real[place].requires_grad:
                     aliases.append(self._as_detached(place, group))
-        found = tuple(filter(None, aliases))
-        for alias in found:
-            del self.real[alias.place]
-        return found
+        return tuple(filter(None, aliases))
 
-    def _as_view(self, place: int, first: int) -> Alias | None:
+    def _as_view(self, place: int, first: int, histories: dict[Any, int]) -> Alias | None:
+        """A view of the nearest tensor that the caller can see, among those that it came from."""
         base, given = private.base_of(self.real[place]), self.real[first]
         assert base is not None
-        if first < self._inputs and (base is given or base is private.base_of(given)):
+        edge = self.real[place].grad_fn.next_functions[0]
+        while edge not in histories and edge[0] is not base.grad_fn and edge[0].next_functions:
+            edge = edge[0].next_functions[0]
+        if edge in histories:
+            at = histories[edge]
+        elif first < self._inputs and (base is given or base is private.base_of(given)):
             at = first
         elif base.grad_fn is None and not any(base is other for other in self.real.values()):
             return None  # Its base, or the view itself, became a leaf inside the call.

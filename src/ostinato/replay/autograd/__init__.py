@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ostinato._torch import autograd as private
-from ostinato.ir.derivative import OUTSIDE, Derivative, Edge
+from ostinato.ir.derivative import OUTSIDE, Alias, Derivative, Edge
 from ostinato.replay.autograd.custom import CustomStage
-from ostinato.replay.autograd.segments import Segment, partition
+from ostinato.replay.autograd.segments import Segment, makers_of, partition
 from ostinato.replay.autograd.stages import Compile, Runnable, Stage, Wiring
 from ostinato.replay.compiler import compile_graph
 
@@ -33,6 +33,11 @@ class Bridge:
         self._returned = slice(first, first + derivative.returned)
         self._room = (None,) * (size - wiring.none)
         self._bumps = tuple(bumps)
+        turns = {step: turn for turn, each in enumerate(segments, 1) for step in each.steps}
+        makers = makers_of(derivative)
+        self._due: dict[int, list[int]] = {}
+        for index, alias in enumerate(derivative.aliases):
+            self._due.setdefault(turns.get(makers[alias.place], 0), []).append(index)
 
     @property
     def backwards(self) -> list[Runnable]:
@@ -49,15 +54,20 @@ class Bridge:
         for place in self.derivative.leaves:
             if not values[place].requires_grad:
                 values[place].requires_grad_()
-        for stage in self._stages:
-            stage.attach(values)
-        for place, base, type_, offset, origin in self.derivative.aliases:
-            whole = values[base].detach() if origin is None else values[base]
-            start = whole.storage_offset() + offset
-            values[place] = whole.as_strided(type_.sizes, type_.strides, start)
-            if origin not in (None, private.ORDINARY_VIEW):
-                private.set_view_origin(values[place], origin)
+        if self.derivative.aliases:
+            self._attach_with_aliases(values)
+        else:
+            for stage in self._stages:
+                stage.attach(values)
         return values[self._returned]
+
+    def _attach_with_aliases(self, values: list[Any]) -> None:
+        """Each is made as soon as its base has a history, since a later stage may lead to it."""
+        for turn, stage in enumerate([None, *self._stages]):
+            if stage:
+                stage.attach(values)
+            for index in self._due.get(turn, ()):
+                _make(self.derivative.aliases[index], values)
 
 
 def bridge(
@@ -68,6 +78,14 @@ def bridge(
     Raises `Unsupported`, as `compile` may.
     """
     return Bridge(derivative, compile, bumps)
+
+
+def _make(alias: Alias, values: list[Any]) -> None:
+    base = values[alias.base].detach() if alias.origin is None else values[alias.base]
+    start = base.storage_offset() + alias.offset
+    values[alias.place] = base.as_strided(alias.type.sizes, alias.type.strides, start)
+    if alias.origin not in (None, private.ORDINARY_VIEW):
+        private.set_view_origin(values[alias.place], alias.origin)
 
 
 def _wire(derivative: Derivative, segments: Sequence[Segment]) -> tuple[Wiring, int]:

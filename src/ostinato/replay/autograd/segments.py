@@ -45,12 +45,20 @@ def partition(derivative: Derivative) -> list[Segment]:
         formulas = (f for i in group for f in (*steps[i].formulas, *steps[i].differentiable))
         histories = frozenset(edge for f in formulas for edge in f.histories.values() if edge)
         segments[group] = Segment(group, tuple(sorted(entries[group])), exits[group], histories)
-    below = {
-        group: {group_of[e.step] for e in (*each.exits, *each.histories) if e and e.step != OUTSIDE}
-        - {group}
-        for group, each in segments.items()
-    }
+    makers, below = makers_of(derivative), {}
+    for group, segment in segments.items():
+        edges = filter(None, (*segment.exits, *segment.histories))
+        lower = {makers.get(e.slot, OUTSIDE) if e.step == OUTSIDE else e.step for e in edges}
+        below[group] = {group_of[index] for index in lower if index != OUTSIDE} - {group}
     return [segments[group] for group in _lowest_first(below)]
+
+
+def makers_of(derivative: Derivative) -> dict[int, int]:
+    """By place, the step whose node has to exist before the tensor there has its history."""
+    makers = {place: edge.step for place, edge in derivative.entries.items()}
+    for alias in derivative.aliases:
+        makers[alias.place] = makers.get(alias.base, OUTSIDE)
+    return makers
 
 
 def _groups(derivative: Derivative) -> list[tuple[int, ...]]:

@@ -131,7 +131,9 @@ class Stage:
 
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         arrivals = self.arrivals(ctx, grads)
-        wants = None if private.task_wants_everything() else self._wants(ctx)
+        wants = None
+        if not private.task_wants_everything():
+            wants = private.task_wants(node for node, _ in ctx.next_functions)
         key = (tuple([edge for edge, _ in arrivals]), wants)
         route = self._routes.get(key) or self._route(*key)
         if route.failure or route.uses & ctx.used:
@@ -156,11 +158,6 @@ class Stage:
             (edge, grad) for edge, grad in zip(self.segment.entries, grads) if grad is not None
         ]
         return found + waiting_at(ctx)
-
-    def _wants(self, ctx: Any) -> tuple[bool, ...]:
-        return tuple(
-            [node is not None and private.task_wants(node) for node, _ in ctx.next_functions]
-        )
 
     def _route(self, edges: tuple[Edge, ...], wants: tuple[bool, ...] | None) -> _Route:
         steps, segment = self.derivative.steps, self.segment
