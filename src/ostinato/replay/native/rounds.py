@@ -8,7 +8,7 @@ be freed, and they need hold no references.
 
 import collections
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,13 +47,13 @@ def into_rounds(steps: Sequence[r.Step], known: set[r.Slot]) -> list[Round]:
     round_of = {r.ARGS: 0, r.KWARGS: 0} | dict.fromkeys(known, 1)
     loaders: dict[r.Slot, Remembered] = {}
     for step in steps:
-        given = list(reads(step))
-        settled = [slot in loaders or slot in known for slot in given]
         if isinstance(step, r.Is | r.TypeIs | r.Equals):
             loader = loaders.get(step.of)
             if loader and _holds_with(step, loader.step):
                 loader.checks.append(step)
                 continue
+        given = reads(step)
+        settled = [slot in loaders or slot in known for slot in given]
         is_remembered = _is_plain_load(step) or (_is_plain_check(step) and all(settled))
         number = max(
             (round_of[slot] + (is_remembered and not ok) for slot, ok in zip(given, settled)),
@@ -97,16 +97,24 @@ def _holds_with(check: r.Is | r.TypeIs | r.Equals, load: r.Step) -> bool:
     return type(check.value) in _ATOMS
 
 
-def reads(step: r.Step) -> Iterator[r.Slot]:
-    return _slots_in(step, ("of", "other"), ("args", "items", "slots", "written", "read"))
+def reads(step: r.Step) -> Sequence[r.Slot]:
+    match step:
+        case r.Same():
+            return step.of, step.other
+        case r.Distinct():
+            return step.slots
+        case r.Apart():
+            return (*step.written, *step.read)
+        case r.Apply():
+            return step.args
+        case r.Pack():
+            return step.items
+        case r.Known():
+            return ()
+    return (step.of,)
 
 
-def loads(step: r.Step) -> Iterator[r.Slot]:
-    lists = ("keys", "values") if isinstance(step, r.Entries) else ("outs",)
-    return _slots_in(step, ("out",), lists)
-
-
-def _slots_in(step: r.Step, singles: Sequence[str], lists: Sequence[str]) -> Iterator[r.Slot]:
-    yield from (getattr(step, name) for name in singles if hasattr(step, name))
-    for name in lists:
-        yield from getattr(step, name, ())
+def loads(step: r.Step) -> Sequence[r.Slot]:
+    if isinstance(step, r.Entries):
+        return (*step.keys, *step.values)
+    return (step.out,) if hasattr(step, "out") else getattr(step, "outs", ())
