@@ -10,6 +10,13 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m cuda` imports no other test, so it needs none of the packages that those do."""
+    if config.option.markexpr == "cuda" and collection_path.name.startswith("test_"):
+        return collection_path.parent.name != "cuda" or collection_path.name != "test_steps.py"
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("there is no GPU")

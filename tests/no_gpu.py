@@ -1,6 +1,11 @@
 """CUDA without a GPU: graphs recorded on the CPU whose devices say CUDA, and a driver's double."""
 
 import contextlib
+import json
+import os
+import pathlib
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy
@@ -16,11 +21,12 @@ from ostinato.ir.graph import CPU, Shift, Value
 from ostinato.ir.philox import philox_rand
 from ostinato.passes import optimise
 from ostinato.record import capture_with_inputs
+from ostinato.replay import compiler
 
 aten = torch.ops.aten
 
 CUDA = torch.device("cuda", 0)
-#: What a program passes as `device=` to mean the GPU. The CPU accepts it, and the recorder keeps it.
+#: A program says this to mean the GPU. The CPU accepts it, and the recorder keeps it.
 GPU = torch.device("cpu", 1)
 
 needs_interpreter = pytest.mark.skipif(
@@ -104,7 +110,12 @@ class Libdevice:
         return call
 
 
+#: Every kernel that the interpreter has run.
+LAUNCHED = set()
+
+
 def interpreted(source, operands):
+    LAUNCHED.add(source)
     kernels.load(source.text)["libdevice"] = Libdevice()
     assert tuple(operand.dtype for operand in operands) == source.dtypes
     with numpy.errstate(all="ignore"):
@@ -123,7 +134,6 @@ class Double:
     def __init__(self, host=(), waiting=()):
         self.host = {x.untyped_storage().data_ptr() for x in host}
         self.waiting = {aten._local_scalar_dense.default, aten.nonzero.default, *waiting}
-        self.sources = set()
         self.replays = self.uploads = 0
         self.registered = []
         self._recorder = None
@@ -132,7 +142,6 @@ class Double:
 
     def launch(self, source, operands):
         assert not any(x.untyped_storage().data_ptr() in self.host for x in operands)
-        self.sources.add(source)
         if self._recorder:
             self._recorder.work.append(lambda: interpreted(source, operands))
         else:
@@ -216,16 +225,51 @@ class _Recorder(_Watcher):
 
 
 def _layouts(op, args, kwargs):
-    """Results like the operator's, from operands that are all zero, with no draw."""
+    """Results like the operator's, from operands that are valid for most, with no draw."""
     with torch.random.fork_rng():
-        args, kwargs = tree_map_only(torch.Tensor, _zeros, (args, kwargs))
-        return op(*args, **{k: arg for k, arg in kwargs.items() if k != "generator"})
+        args, kwargs = tree_map_only(torch.Tensor, _harmless, (args, kwargs))
+        return op(*args, **tree_map_only(torch.Generator, lambda _: torch.Generator(), kwargs))
 
 
-def _zeros(like):
-    memory = torch.zeros(like.untyped_storage().nbytes() // like.itemsize, dtype=like.dtype)
+def _harmless(like):
+    count = like.untyped_storage().nbytes() // like.itemsize
+    memory = torch.full((count,), like.is_floating_point(), dtype=like.dtype)
     return memory.as_strided(like.shape, like.stride(), like.storage_offset())
 
 
 def _unwritten(like):
     return torch.full_like(like, torch.nan if like.is_floating_point() else 1)
+
+
+def assert_compile_for_sm90(sources, cache):
+    pointers = {
+        torch.float32: "*fp32",
+        torch.float64: "*fp64",
+        torch.int64: "*i64",
+        torch.int32: "*i32",
+        torch.bool: "*u1",
+    }
+    job = {
+        "kernels": [(s.text, [pointers[dtype] for dtype in s.dtypes]) for s in sources],
+        "options": kernels.OPTIONS,
+    }
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, pathlib.Path(__file__).with_name("compile_for_sm90.py")]
+    done = subprocess.run(
+        command, input=json.dumps(job), env=environment, capture_output=True, text=True
+    )
+    assert done.stdout.strip() == str(len(sources)), done.stderr[-4000:]
+
+
+def through_double(monkeypatch):
+    """From here on `jit` and the backend take each tensor with dimensions for one on the GPU."""
+    driver = Double()
+
+    def compile_graph(graph):
+        host = [index for index, value in enumerate(graph.inputs) if not value.type.sizes]
+        return compiler.compile_graph(on_cuda(graph, host, factories=True))
+
+    monkeypatch.setattr("ostinato.cuda.program.Driver", lambda device: driver)
+    monkeypatch.setattr("ostinato.replay.entry.compile_graph", compile_graph)
+    monkeypatch.setattr("ostinato.backend.graphs.compile_graph", compile_graph)
+    return driver

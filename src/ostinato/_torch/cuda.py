@@ -1,9 +1,12 @@
 """Private names for replaying on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -14,3 +17,8 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)
+
+
+def distinct(generators: Iterable[T]) -> tuple[T, ...]:
+    """Each generator once, though every operator is given a new object for it; and each device."""
+    return tuple({getattr(each, "_cdata", each): each for each in generators}.values())

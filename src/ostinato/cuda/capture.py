@@ -1,11 +1,12 @@
 """One capture of a planned graph: its static buffers, its CUDA graphs, and a replay of them."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ostinato._torch.cuda import distinct
 from ostinato.cuda.devices import on_gpu
 from ostinato.cuda.driver import Driver
 from ostinato.cuda.memory import Saved, blank, copy_across, span, window
@@ -17,6 +18,20 @@ from ostinato.plan.steps import Call, Step
 
 Runnable = Callable[..., list[Any]]
 Values = dict[Value, Any]
+
+
+def save_all(planned: Planned, driver: Driver, inputs: Sequence[Any]) -> Saved:
+    """Everything that a run can change."""
+    stages, roots = planned.capture_plan().stages, planned.graph.inputs
+    written = {root for stage in stages for root in stage.writes}
+    generators = distinct(generator for stage in stages for generator in stage.generators)
+    tensors = [tensor for root, tensor in zip(roots, inputs) if root in written]
+    return Saved(tensors, _generators(generators, driver))
+
+
+def _generators(named: Iterable[Any], driver: Driver) -> list[torch.Generator]:
+    defaults = {"cpu": torch.default_generator, "cuda": driver.generator}
+    return [defaults[g.type] if isinstance(g, torch.device) else g for g in named]
 
 
 class Capture:
@@ -59,17 +74,10 @@ class Capture:
         """The inputs that no longer lie where the capture uses them."""
         return [i for i, address in self._addresses.items() if inputs[i].data_ptr() != address]
 
-    def save_all(self, inputs: Sequence[Any]) -> Saved:
-        """Everything that a run can change."""
-        stages, roots = self.plan.stages, self._graph.inputs
-        written = {root for stage in stages for root in stage.writes}
-        generators = {generator: None for stage in stages for generator in stage.generators}
-        tensors = [tensor for root, tensor in zip(roots, inputs) if root in written]
-        return Saved(tensors, self._generators(generators))
-
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         plan, roots = self.plan, self._graph.inputs
-        saved = Saved([inputs[i] for i in plan.saved], self._generators(plan.saved_generators))
+        generators = _generators(plan.saved_generators, self._driver)
+        saved = Saved([inputs[i] for i in plan.saved], generators)
         values = self._begin(inputs)
         for at, (stage, action) in enumerate(zip(plan.stages, self._actions)):
             try:
@@ -124,12 +132,8 @@ class Capture:
             given.add(value)
         return found
 
-    def _generators(self, named: Any) -> list[torch.Generator]:
-        defaults = {"cpu": torch.default_generator, "cuda": self._driver.generator}
-        return [defaults[g.type] if isinstance(g, torch.device) else g for g in named]
-
     def _warm_up(self, inputs: Sequence[Any]) -> set[Step]:
-        """Run once and undo it, so that libraries and kernels are ready. Gives the calls that wait."""
+        """Run once and undo it, to make libraries and kernels ready. Gives the calls that wait."""
         waiting: set[Step] = set()
 
         def one_by_one(part: int, steps: range) -> None:
@@ -141,7 +145,7 @@ class Capture:
                 elif self._driver.waits(run):
                     waiting.add(step)
 
-        saved = self.save_all(inputs)
+        saved = save_all(self._planned, self._driver, inputs)
         try:
             values = self._begin(inputs)
             for stage in self.plan.stages:

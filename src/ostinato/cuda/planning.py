@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.cuda import distinct
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda import tiles
 from ostinato.cuda.devices import moved, on_gpu
@@ -125,7 +126,7 @@ class Planned:
             in_place=tuple(index for index in resident if index not in copied),
             copied_back=tuple(i for i in resident if i in copied and inputs[i] in written),
             saved=tuple(i for i in inputs if inputs[i] in written_early and i not in copied),
-            saved_generators=tuple({g: None for stage in early for g in stage.generators}),
+            saved_generators=distinct(g for stage in early for g in stage.generators),
             last_exit=last_exit,
         )
 
@@ -166,13 +167,13 @@ _NEVER_RAISE = frozenset({"_to_copy", "copy_", "clone", "_local_scalar_dense"})
 def _generators(
     nodes: Sequence[Node], device: torch.device | None = None
 ) -> tuple[torch.Generator | torch.device, ...]:
-    found: dict[torch.Generator | torch.device, None] = {}
+    found: list[torch.Generator | torch.device] = []
     for node in nodes:
         if node.draws:
             given = [a for a in (*node.args, *node.kwargs.values()) if type(a) is torch.Generator]
             devices = [device] if device else [v.type.device for v in _values(node)] or [CPU]
-            found.update(dict.fromkeys(given or devices))
-    return tuple(found)
+            found += given or devices
+    return distinct(found)
 
 
 def operands_of(call: Call) -> list[Ref]:

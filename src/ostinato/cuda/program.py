@@ -12,13 +12,13 @@ import torch
 from ostinato._torch.ops import below_autograd
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda import kernels, printer, tiles
-from ostinato.cuda.capture import Capture, Runnable
+from ostinato.cuda.capture import Capture, Runnable, save_all
 from ostinato.cuda.devices import device_of, moved, on_gpu
 from ostinato.cuda.driver import Driver
 from ostinato.cuda.memory import duplicate
 from ostinato.cuda.planning import Optimise, Planned, plan_part
 from ostinato.cuda.split import Part, Side, blocking, split
-from ostinato.cuda.trial import replay_if_right
+from ostinato.cuda.trial import Trial
 from ostinato.diagnostics import Refusal
 from ostinato.ir.graph import Graph
 from ostinato.ir.interpreter import interpret
@@ -105,11 +105,12 @@ class Program:
     def _capture_and_replay(self, inputs: Sequence[Any]) -> list[Any]:
         self._capture = None  # Its memory is free for the next.
         reference = functools.partial(interpret, moved(self.planned.graph, self._driver.device))
+        trial = Trial(reference, functools.partial(save_all, self.planned, self._driver), inputs)
         try:
             capture = Capture(self.planned, self._others, self._driver, inputs, self._copied)
-            outputs = replay_if_right(capture, reference, inputs)
+            outputs = trial.replay(capture)
         except Exit:
-            raise
+            outputs = None
         except Exception as error:
             _log.debug("a CUDA capture failed", exc_info=True)
             self.refusal = Refusal(f"capturing it as a CUDA graph failed with {error!r}")

@@ -1,6 +1,8 @@
 """How Triton spells each primitive: a template over the names of its operands."""
 
+import ctypes
 import math
+import sys
 
 import torch
 
@@ -108,17 +110,14 @@ def pointwise(name: str, dtype: torch.dtype, args: list[str]) -> str | None:
 
 
 def constant(number: float, dtype: torch.dtype, shape: str) -> str:
-    if dtype.is_floating_point:
-        element = torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype)
-        number = element.item()
-        # These have no literal, and `tl.full` makes every zero a positive one.
-        if not math.isfinite(number) or (number == 0 and math.copysign(1, number) < 0):
-            bits = element.view(torch.int32 if dtype is torch.float32 else torch.int64)
-            word = f"tl.full({shape}, {bits.item()}, tl.int{8 * dtype.itemsize})"
-            return f"{word}.to({DTYPES[dtype]}, bitcast=True)"
-    return (
-        f"tl.full({shape}, {number if dtype.is_floating_point else int(number)}, {DTYPES[dtype]})"
-    )
+    if not dtype.is_floating_point:
+        return f"tl.full({shape}, {int(number)}, {DTYPES[dtype]})"
+    element = (ctypes.c_float if dtype is torch.float32 else ctypes.c_double)(number)
+    if math.isfinite(element.value) and repr(element.value) != "-0.0":
+        return f"tl.full({shape}, {element.value!r}, {DTYPES[dtype]})"
+    # These have no literal, and `tl.full` makes every zero a positive one.
+    bits = int.from_bytes(bytes(element), sys.byteorder, signed=True)
+    return f"tl.full({shape}, {bits}, tl.int{8 * dtype.itemsize}).to({DTYPES[dtype]}, bitcast=True)"
 
 
 def identity(reduction: str, dtype: torch.dtype) -> float:

@@ -6,6 +6,7 @@ comes first, those values are staged together, and all the GPU's work follows as
 """
 
 import enum
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,7 @@ _TRANSFERS = frozenset({"_to_copy", "copy_", "copy", "_foreach_copy_"})
 _TAKE_COPIES = frozenset(
     {"index", "index_put", "index_put_", "_index_put_impl_", "fill", "fill_", "masked_fill_"}
 )
+_SOLVERS = re.compile(r"_?linalg_(?!vector_norm|cross)|_?cholesky|lu_|geqrf|ormqr|triangular_solve")
 
 
 class Side(enum.Enum):
@@ -174,6 +176,8 @@ def _crossing(node: Node) -> str | None:
         return None
     if not name:
         return f"{node.op} is a custom operator, which may do anything on the host"
+    if _SOLVERS.match(name):
+        return f"{node.op} belongs to a solver that works partly on the host"
     has_mask = any(value.type.dtype in (torch.bool, torch.uint8) for value in node.operands[1:])
     if torch.Tag.dynamic_output_shape in node.op.tags and (name != "index" or has_mask):
         return f"{node.op} gives a size that depends on values"

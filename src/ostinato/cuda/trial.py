@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato.cuda.capture import Capture
-from ostinato.cuda.memory import duplicate
+from ostinato.cuda.memory import Saved, duplicate
 from ostinato.ir.prims import Exit
 
 #: How far a tensor may be from the interpreter's, as a part of its norm.
@@ -19,37 +18,51 @@ _ROUNDINGS = 20
 Run = Callable[[Sequence[Any]], list[Any]]
 
 
-def replay_if_right(capture: Capture, reference: Run, inputs: Sequence[Any]) -> list[Any] | None:
-    """The outputs of a replay; or None, with nothing changed, if it differs from `reference`."""
-    before = capture.save_all(inputs)
+class Trial:
+    """Runs `reference` and undoes it; `save` takes note of all that a run can change.
 
-    def observed(run: Run, given: Sequence[Any]) -> list[Any]:
+    Raises `Exit` for a call that does not fit the graph, or for which eager has an error.
+    """
+
+    def __init__(
+        self, reference: Run, save: Callable[[Sequence[Any]], Saved], inputs: Sequence[Any]
+    ) -> None:
+        self._reference, self._save, self._inputs = reference, save, inputs
+        self._before = save(inputs)
+        self._expected = self._observe(inputs)
+
+    def replay(self, run: Run) -> list[Any] | None:
+        """The outputs of `run`; or None, with nothing changed, if it differs."""
         try:
-            outputs = [x.clone() if isinstance(x, Tensor) else x for x in run(given)]
-            after = capture.save_all(given)
-            return [*outputs, *after.contents, *after.states]
-        finally:
-            before.restore()
+            outputs = run(self._inputs)
+        except Exit:
+            return None
+        pairs = zip(self._with_state(outputs, self._inputs), self._expected, strict=True)
+        excess = [_distance(found, expected) - _allowance(expected) for found, expected in pairs]
+        if max(excess, default=0) <= 0:
+            return outputs
+        # A gradient that should be zero is all rounding, and Adam makes a whole step of it.
+        self._before.restore()
+        try:
+            nearby = self._observe([_nudged(x) for x in self._inputs])
+        except Exit:
+            return None
+        noise = map(_noise, nearby, self._expected)
+        differs = any(over > _ROUNDINGS * usual for over, usual in zip(excess, noise))
+        return None if differs else run(self._inputs)
 
-    expected = observed(reference, inputs)
-    try:
-        outputs = capture(inputs)
-    except Exit:
-        return None
-    after = capture.save_all(inputs)
-    found = [*outputs, *after.contents, *after.states]
-    excess = [_distance(a, b) - _allowance(b) for a, b in zip(found, expected, strict=True)]
-    if max(excess, default=0) <= 0:
-        return outputs
-    # A gradient that should be zero is all rounding, and Adam makes a whole step of it.
-    before.restore()
-    try:
-        nearby = observed(reference, [_nudged(x) for x in inputs])
-    except Exception:
-        return None
-    if any(over > _ROUNDINGS * _noise(a, b) for over, a, b in zip(excess, nearby, expected)):
-        return None
-    return capture(inputs)
+    def _observe(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            outputs = [x.clone() if isinstance(x, Tensor) else x for x in self._reference(inputs)]
+            return self._with_state(outputs, inputs)
+        except Exception as error:
+            raise Exit(str(error)) from error
+        finally:
+            self._before.restore()
+
+    def _with_state(self, outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+        state = self._save(inputs)
+        return [*outputs, *state.contents, *state.states]
 
 
 def _doubles(x: Any) -> Tensor:
