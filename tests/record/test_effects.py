@@ -290,3 +290,15 @@ def test_a_method_that_calls_the_one_it_overrides(wrap):
 @replays
 def test_lifting_a_known_tensor_does_not_freeze_it(wrap):
     return calls(wrap(lambda x: torch.ops.aten.lift_fresh_copy(x.clone())), 4)
+
+
+@replays
+def test_a_hook_that_lives_within_the_step(wrap):
+    weight = torch.ones(3, requires_grad=True)
+
+    def step(x):
+        hidden = weight * x
+        hidden.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        hidden.tanh().sum().backward()
+
+    return calls(wrap(step), 3), weight.grad

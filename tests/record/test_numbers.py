@@ -142,3 +142,16 @@ def test_schedulers(name, inside):
 
     (f,), _ = compare(scenario)
     assert f.stats.replays >= 10, f.explain()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[x[0].argmax()] * 2,
+        lambda x: x[x[0].argmax().item(), x[1].argmin()] * 2,
+        lambda x: x.argmax(1).tolist(),
+    ],
+)
+def test_integers_read_from_tensors_need_one_compile(fn):
+    (f,), _ = compare(lambda wrap: calls(wrap(fn), (9, 9), times=12))
+    assert (f.stats.compiles, f.stats.replays) == (1, 9), f.explain()

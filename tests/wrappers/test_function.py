@@ -327,3 +327,16 @@ def test_a_built_in_with_effects_is_not_frozen():
         f = ostinato.jit(time.get_clock_info)
         assert len({id(info) for info in [f("time") for _ in range(6)]}) == 6
     assert not f.stats.replays
+
+
+def test_no_call_keeps_its_arguments_until_a_collection():
+    f = ostinato.jit(lambda x, batch: (x * batch["weight"]).exp())
+    gc.disable()
+    try:
+        for _ in range(5):
+            x, batch = torch.randn(2), {"weight": torch.randn(2)}
+            watched = [weakref.ref(thing) for thing in (x, batch["weight"], f(x, batch))]
+            del x, batch
+            assert [reference() for reference in watched] == [None] * 3
+    finally:
+        gc.enable()

@@ -57,15 +57,21 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
             )
     changes: list[Change] = []
     for seen in walk.all:
+        if seen.tensor and seen.thing.grad_fn is not seen.tensor.grad_fn:
+            raise walk.refusal(
+                seen,
+                f"it changes {seen.path} in place, and with it that tensor's history in autograd",
+                "Use the out-of-place operator, or make the change under torch.no_grad().",
+            )
         for probe, earlier in seen.probes.items():
-            if not _is_unchanged(earlier.thing, probe(seen.thing)):
+            if not is_unchanged(earlier.thing, probe(seen.thing)):
                 raise walk.refusal(
                     seen,
                     f"it changes {seen.path}, a {type(seen.thing).__name__}",
                     "Keep that state in a tensor, a list, a dict or an attribute.",
                 )
         for descriptor, member in seen.members.items():
-            if not _is_unchanged(member.shown, now := attribute(seen.thing, descriptor)):
+            if not is_unchanged(member.shown, now := attribute(seen.thing, descriptor)):
                 changes.append(SetMember(seen, descriptor, now))
         if seen.kind is Kind.DICT and seen is not walk.kwargs:
             changes += _dict_changes(seen)
@@ -74,12 +80,12 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
     return changes
 
 
-def _is_unchanged(before: Any, now: Any) -> bool:
+def is_unchanged(before: Any, now: Any) -> bool:
     """For what C makes afresh at each read, an equal value is the same thing."""
     if before is now:
         return True
     if type(before) is tuple and type(now) is tuple:
-        return len(before) == len(now) and all(map(_is_unchanged, before, now))
+        return len(before) == len(now) and all(map(is_unchanged, before, now))
     return kinds.kind_of(before) is Kind.ATOM and equals(now, before)
 
 

@@ -56,12 +56,6 @@ def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
         tensor, before, slot = seen.thing, seen.tensor, build.guards.slots.get(seen)
         if before is None or slot is None:
             continue
-        if tensor.grad_fn is not before.grad_fn:
-            raise walk.refusal(
-                seen,
-                f"it changes {seen.path} in place, and with it that tensor's history in autograd",
-                "Use the out-of-place operator, or make the change under torch.no_grad().",
-            )
         root = roots.get(id(tensor))
         moved = _has_moved(seen, root, memory.peek(tensor))
         if moved:

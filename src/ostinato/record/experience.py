@@ -81,6 +81,12 @@ class Experience:
             if issubclass(kind, torch.Tensor) and not hasattr(kind, name):
                 self.tensor_names.add(name)
 
+    def imports_by_name(self, module: str) -> None:
+        """A module was loaded, or `import_module` asked for it."""
+        if module not in self.imports:
+            self.imports[module] = None
+            self.news.add(None)
+
     def changes(self, path: str, number: Any) -> bool:
         """Note the number now at `path`; say whether it has ever differed between recordings."""
         if path not in self._changing and len(self._numbers) < _MAX_NUMBERS:

@@ -9,6 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ostinato._torch import ambient
 from ostinato._torch import recording as private
@@ -57,6 +58,7 @@ class Frames:
         self.handlers: dict[CodeType, Handler] = {
             private.RUN_BACKWARD: self._backward,
             inspect.unwrap(torch.manual_seed).__code__: self._seed,
+            RemovableHandle.__init__.__code__: self._new_handle,
             torch.get_rng_state.__code__: self._get_generator,
             torch.set_rng_state.__code__: self._set_generator,
         }
@@ -97,13 +99,13 @@ class Frames:
         if self._importing:
             if frame is self._importing and event == "return":
                 self._importing = None
-                if arg is not None:  # The next call will find the module there.
-                    self.experience.news.add(None)
+                if arg is not None:
+                    self.experience.imports_by_name(frame.f_locals["name"])
             return
         code = frame.f_code
         watched = self._watched.get(code)
         if watched is None:
-            watched = self._watched[code] = _is_watched(code)
+            watched = self._watched[code] = is_watched(code)
         if watched:
             with tape.working():
                 self._event(frame, event, arg)
@@ -166,6 +168,12 @@ class Frames:
     def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
         raise Unsupported("it seeds torch's generators, which a replay would not", advice=_MOVE_IT)
 
+    def _new_handle(self, frame: FrameType, event: str, arg: Any) -> None:
+        """Its id only has to be new. If a hook outlives the call, no two recordings agree."""
+        if event == "return":
+            handle = frame.f_locals["self"]
+            handle.id = numbers.real(handle.id)
+
     def _get_generator(self, frame: FrameType, event: str, state: Any) -> None:
         if event == "return" and state is not None:
             self.tape.call(get_state, (), [self.memory.result(state, ())])
@@ -175,11 +183,11 @@ class Frames:
             self.tape.call(set_state, [self.memory.value_of(frame.f_locals["new_state"])], ())
 
 
-def _is_watched(code: CodeType) -> bool:
+def is_watched(code: CodeType) -> bool:
     file = code.co_filename
     owner = owner_of(file)
     if owner is Owner.TORCH:
-        return not private.is_plumbing(file)
+        return not (private.is_plumbing(file) or code.co_qualname.startswith("Sym"))
     if owner is Owner.PYTHON:
         is_callback = "weakref" in file and code.co_name in ("remove", "_remove")
         return not is_callback and not file.startswith("<frozen importlib")

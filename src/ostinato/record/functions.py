@@ -93,6 +93,8 @@ class Functions(TorchFunctionMode):
         if getattr(func, "__code__", None) is sys._getframe(1).f_code:
             # A Python method has called the C method that it overrides, which reports as itself.
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        if name in ("__getitem__", "__setitem__") and self.follows_numbers:
+            args = (args[0], self._read_positions(args[1]), *args[2:])
         is_operator = isinstance(func, private.OPERATOR_TYPES)
         if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):
             return self._with_numbers(func, "" if is_operator else name, args, kwargs)
@@ -158,6 +160,14 @@ class Functions(TorchFunctionMode):
         number, _ = self._read(func, tensor)
         return number if self.follows_numbers else numbers.pin(number)
 
+    def _read_positions(self, index: Any) -> Any:
+        """C++ would read an index of no dimensions as a number, and so fix it."""
+        if type(index) is tuple:
+            return tuple(map(self._read_positions, index))
+        is_position = type(index) is Tensor and index.dim() == 0 and index.dtype is torch.int64
+        can_read = is_position and index.is_cpu and not private.transforms_are_active()
+        return self._item(Tensor.item, index) if can_read else index
+
     def _truth(self, func: Any, tensor: Tensor) -> bool:
         return bool(self._read(func, tensor)[0])
 
@@ -167,7 +177,11 @@ class Functions(TorchFunctionMode):
         return result
 
     def _tolist(self, func: Any, tensor: Tensor) -> Any:
-        if tensor.is_floating_point() and 0 < tensor.numel() <= _MAX_LISTED:
+        if (
+            tensor.dtype is not torch.bool
+            and not tensor.is_complex()
+            and 0 < tensor.numel() <= _MAX_LISTED
+        ):
             if tensor.dim() == 0:
                 return self._item(Tensor.item, tensor)
             return [self._tolist(func, row) for row in tensor.detach().unbind()]

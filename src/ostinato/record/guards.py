@@ -140,6 +140,8 @@ class _StateGuards:
                 for cell in member.children.values():
                     self._constant(cell)
             elif not seen.tensor or self.matters(seen, descriptor):
+                if seen.tensor and member.kind is Kind.UNKNOWN:
+                    raise self.walk.refusal(seen, f"{member.path} is sparse or lazily conjugated")
                 out = self.guards.new_slot()
                 self.steps.append(r.Attribute(out, of, descriptor))
                 self._arrive(member, out, (seen, descriptor))

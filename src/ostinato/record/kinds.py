@@ -127,11 +127,14 @@ def _members(collection: Any) -> tuple[Any, ...]:
     return tuple(base.__iter__(collection))
 
 
-def _remembered(function: Any) -> tuple[Any, ...]:
-    """The keys and results in an `lru_cache`, unless it is Python's or torch's own."""
+def _is_pure_memo(function: Any) -> bool:
+    """Python's and torch's own uses of `lru_cache` hold nothing that a user changes."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None or owner_of(code.co_filename) <= Owner.TORCH:
-        return ()
+    return code is None or owner_of(code.co_filename) <= Owner.TORCH
+
+
+def _remembered(function: Any) -> tuple[Any, ...]:
+    """The keys and results in an `lru_cache`."""
     held = [found for found in gc.get_referents(function) if found is not vars(function)]
     if function.cache_parameters()["maxsize"] is None:
         return tuple(found for found in held if type(found) is dict)
@@ -228,6 +231,8 @@ def kind_of(thing: Any) -> Kind:
     if issubclass(kind, type):
         return Kind.CLASS
     if issubclass(kind, _INERT) or kind is object or kind.__module__ == "typing":
+        return Kind.INERT
+    if kind is _Memoised and _is_pure_memo(thing):
         return Kind.INERT
     base = native_base(kind)
     if base in _BY_BASE:

@@ -11,6 +11,7 @@ from ostinato._torch.recording import is_zero_tensor, storage_of, unseen
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Shift, Type, Value
+from ostinato.record.heap import Heap
 from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ class Memory:
         """`known` has, by id, the tensors that may become inputs; None lets any become one."""
         self.tape = tape
         self.known = known
+        self.heap = Heap()
         self.inputs: dict[Value, Tensor] = {}
         self.regions: dict[Value, Region] = {}
         #: Where each input's first element lay when the call first used it.
@@ -99,6 +101,8 @@ class Memory:
                 return self.bind(tensor, self._view(tensor, type_, operand.root, operand.shifts))
         if storage in self._roots:
             raise Unsupported("an operator gives memory that none of its operands holds")
+        if type(size := type_.numel * type_.dtype.itemsize) is int:
+            self.heap.note(size)
         return self.bind(tensor, self.own(tensor, Value(type_), storage))
 
     def own(self, tensor: Tensor, root: Value, storage: object = None) -> Value:

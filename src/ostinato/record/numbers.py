@@ -122,7 +122,14 @@ def is_number(thing: Any) -> bool:
 
 def real(thing: Any) -> Any:
     """The present value, for use where the recording does not come to depend on it."""
-    return thing._real if is_number(thing) else thing
+    if is_number(thing):
+        return thing._real
+    return thing.node.hint if _is_size(thing) else thing
+
+
+def _is_size(thing: Any) -> bool:
+    """A rehearsal's symbol, which is a constant in each call."""
+    return type(thing) in (torch.SymInt, torch.SymFloat) and hasattr(thing.node, "hint")
 
 
 def value_of(thing: Any) -> Value | None:
@@ -223,6 +230,8 @@ def _tape_for(*things: Any) -> Tape | None:
 
 def _as(tape: Tape, type_: Type, thing: Any) -> Any:
     value = value_of(thing)
+    if _is_size(thing):
+        return torch.sym_float(thing) if type_ == FLOAT else thing
     if value is None:
         return (float if type_ == FLOAT else int)(real(thing))
     return value if value.type == type_ else tape.prim(prims.convert, type_, value)
@@ -248,7 +257,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     else:
         recordable = type(result) in FLOATS and name not in ("floordiv", "mod")
         recordable &= name not in ("pow", "truediv") or abs(result) < math.inf
-    if not recordable:
+    if not recordable or (_is_size(right) and not right):  # Asking makes it an assumption.
         return function(pin(left), pin(right))
     with tape.working():
         type_ = INT if type(result) is int else FLOAT

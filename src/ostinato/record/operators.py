@@ -33,8 +33,10 @@ _PRINTS = ("aten::_print",)
 
 
 class Operators(private.DispatchMode):
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, records: bool = True) -> None:
+        """Without `records` it only keeps the operators' own Python from being watched."""
         super().__init__()
+        self.records = records
         self.memory, self.tape = memory, memory.tape
         #: While a list, scalars read from tensors go there; else each is pinned to its value.
         self.scalars_read: list[Any] | None = None
@@ -52,23 +54,28 @@ class Operators(private.DispatchMode):
         if private.is_composite(func):
             with self:
                 return private.decomposed(func, args, kwargs)
-        with private.unseen_by_function_modes():
-            with tape.working():
-                operands = self._operands(func, args, kwargs)
+        with tape.unwatched(), private.unseen_by_function_modes():
+            operands = None
+            if self.records or func.namespace in _COLLECTIVES:
+                with tape.working():
+                    operands = self._operands(func, args, kwargs)
             # A custom operator's Python runs again at each replay, so it needs no watching.
             tape.busy = True
             try:
-                returned = func(*_real(args), **_real(kwargs))
+                returned = (
+                    func(*_real(args), **_real(kwargs)) if tape.stand_ins else func(*args, **kwargs)
+                )
             except Exception as error:
                 tape.refuse(f"{func} raises {type(error).__name__} inside it")
                 raise
             finally:
                 tape.busy = False
-            if tape.open and self._rules.covers(func):
+            if not (tape.open and self.records):
+                return returned
+            if self._rules.covers(func):
                 return self._rules.expand(func, args, kwargs, returned)
-            if tape.open:
-                with tape.working():
-                    self._record(func, args, kwargs, operands, returned)
+            with tape.working():
+                self._record(func, args, kwargs, operands, returned)
         return returned
 
     def _operands(self, func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:

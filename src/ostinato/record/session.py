@@ -1,8 +1,7 @@
 """One real call under the recorder, from the walk before it to the recording after."""
 
-import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from ostinato.record.assembly import Assembly
 from ostinato.record.experience import Experience
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions, fused_paths_allowed
+from ostinato.record.heap import without_collections
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.recording import Recording
@@ -61,7 +61,8 @@ class Session:
     ) -> Outcome:
         tape, experience = self.tape, self.experience
         result, recording, accepted = None, None, False
-        with self._without_collections():
+        with without_collections() as collects:
+            tape.when_stopped += [gc.enable] * collects  # A refused call may run for hours.
             try:
                 with tape.working():
                     self._prepare(fn, args, dict(kwargs))
@@ -95,7 +96,7 @@ class Session:
             bool(walk) and experience.allows_stand_ins and not experience.needs_real_numbers
         )
         self.memory = Memory(tape, walk.tensors if walk else None)
-        self.operators = Operators(self.memory)
+        self.operators = Operators(self.memory, records=walk is not None)
         self.functions = Functions(self.operators, follows_numbers)
         self.shadows = Shadows(tape, experience, follows_numbers)
         self.frames = self.frames_type(self.memory, experience, self.shadows, walk)
@@ -151,15 +152,12 @@ class Session:
             stand_ins.remove_strays(self.tape)
         return result
 
-    @contextlib.contextmanager
-    def _without_collections(self) -> Iterator[None]:
-        """A collection would run finalisers, which have nothing to do with this call."""
-        if not gc.isenabled():
-            yield
-            return
-        self.tape.when_stopped.append(gc.enable)
-        gc.disable()
-        try:
-            yield
-        finally:
-            gc.enable()
+    def close(self) -> None:
+        """Let go of the call's objects now: the recorder's cycles would keep them for a while."""
+        for seen in self.walk.all if self.walk else ():
+            seen.thing = seen.contents = seen.owner = seen.tensor = None
+        if hasattr(self, "memory"):
+            self.memory.heap.trim()
+        for part in (self.walk, *map(vars(self).get, ("memory", "frames", "applications")), self):
+            if part:
+                vars(part).clear()

@@ -148,7 +148,7 @@ def _put(holder: Seen, key: Any, thing: Any) -> None:
 
 def _places(seen: Seen) -> Iterator[tuple[Any, Any, Seen | None]]:
     """Each place in `seen` that holds something other than it did at first, and what was there."""
-    for descriptor, member in seen.members.items():
+    for descriptor, member in () if seen.tensor else seen.members.items():
         if (now := attribute(seen.thing, descriptor)) is not member.thing:
             yield descriptor, now, member
     if seen.kind is Kind.DICT:

@@ -1,6 +1,7 @@
 """The nodes of one recording as they arrive, and the first reason why it cannot be replayed."""
 
 import logging
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -52,6 +53,10 @@ class Tape:
     def working(self) -> "_Working":
         """A context for the recorder's own code, whose failures must not reach the user's."""
         return _Working(self)
+
+    def unwatched(self) -> "_Unwatched":
+        """A context with no profile hook, which would slow the recorder's own code threefold."""
+        return _Unwatched()
 
     def call(
         self,
@@ -108,3 +113,17 @@ class _Working:
             tape.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")
         tape.busy = self.was_busy
         return isinstance(error, Exception)
+
+
+class _Unwatched:
+    __slots__ = ("hook",)
+
+    def __enter__(self) -> None:
+        # Later releases of Python instrument all code afresh at each change of the hook.
+        self.hook = sys.getprofile() if sys.version_info < (3, 12) else None
+        if callable(self.hook):
+            sys.setprofile(None)
+
+    def __exit__(self, *_: object) -> None:
+        if callable(self.hook):
+            sys.setprofile(self.hook)

@@ -241,7 +241,7 @@ class Walk:
         for name in kinds.MEMBERS.get(base, ()):
             self._member(seen, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
-            self._probe(seen, kinds.PROBES[base])
+            self._probe(seen, tuple if type(thing) in (set, frozenset) else kinds.PROBES[base])
         if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
             self._use(self._namespace(seen) or seen, ESCAPES)
         if type(thing) not in (dict, list, tuple) and (
@@ -338,7 +338,8 @@ class Walk:
         if use is ESCAPES:
             self.classes.add(type(tensor))
             if tensor.is_leaf or tensor.retains_grad:
-                self._member(seen, GRAD, ESCAPES)
+                grad = tensor.grad  # One that cannot be an input matters only if it is touched.
+                self._member(seen, GRAD, ESCAPES if grad is None or is_plain(grad) else _SHALLOW)
             if tensor.requires_grad:
                 for hooks in TENSOR_HOOKS:
                     self._member(seen, hooks, ESCAPES)

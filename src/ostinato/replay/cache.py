@@ -9,8 +9,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import EagerWarning, Refusal, ReplayError, Source, Unsupported
 from ostinato.record.experience import Experience
+from ostinato.record.heap import without_collections
 from ostinato.record.recording import Recording
 from ostinato.record.session import Outcome, Session
 from ostinato.record.settings import ambient_refusal
@@ -89,17 +91,21 @@ class Cache:
             self.eager_calls += 1
             self.reasons[self._resting_for] += 1
             return self.fn(*args, **kwargs)
-        if enclosing_session():
+        if enclosing_session() or in_a_trace():
             return self.fn(*args, **kwargs)
         if refusal := (self._resting_for if self._rest > 0 else ambient_refusal()):
             self._report(refusal)
         elif _turn.lock.acquire(blocking=False):
+            session = None
             try:
-                _turn.thread, _turn.session = threading.get_ident(), Session(self._experience)
-                return self._record(_turn.session, args, kwargs, exited)
+                session = _turn.session = Session(self._experience)
+                _turn.thread = threading.get_ident()
+                return self._record(session, args, kwargs, exited)
             finally:
                 _turn.thread = _turn.session = None
                 _turn.lock.release()
+                if session:
+                    session.close()
         else:
             self._count(Refusal("another thread was being recorded"))
         self.eager_calls += 1
@@ -169,7 +175,8 @@ class Cache:
     def _compile(self, recording: Recording) -> None:
         began = time.perf_counter()
         try:
-            entry = Entry(recording, self._recompiled)
+            with without_collections():
+                entry = Entry(recording, self._recompiled)
         except Unsupported as error:
             refusal = error.refusal
         except Exception as error:
