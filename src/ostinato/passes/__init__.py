@@ -11,6 +11,7 @@ from ostinato.passes.foreach import unroll_foreach
 from ostinato.passes.functionalise import functionalise
 from ostinato.passes.merge import merge_steps
 from ostinato.passes.prune import prune
+from ostinato.passes.recompute import recompute
 
 __all__ = ["optimise", "stages"]
 
@@ -21,6 +22,7 @@ _PASSES: tuple[Callable[[Graph], Graph], ...] = (
     prune,
     merge_steps,
     cheapen,
+    recompute,
 )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.polynomial import tuning
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan.stages import weight_of
@@ -31,11 +32,13 @@ class Inlining(NamedTuple):
     relaid: dict[Node, Node]
 
 
+@tuning
 def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
     """The values in `stored` do need memory, of their own layout."""
     needs_memory = {value.root for value in stored}
     elements_read: Counter[Value] = Counter()
     pointwise = []
+    coins = {node.result for node in graph.nodes if node.op is prims.bernoulli}
     for node in graph.nodes:
         op = node.op
         if op is prims.view:
@@ -44,6 +47,8 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
         if not isinstance(op, Prim) or op is prims.matmul or op.kind is Kind.DRAW:
             needs_memory.update(value.root for value in operands)
             continue
+        if op is prims.ne and operands and operands[0] in coins:
+            needs_memory.add(node.result)  # as bits, so that the floats need not be held
         if op is prims.gather:
             needs_memory.add(node.args[0].root)
         if op.kind is Kind.POINTWISE:
@@ -81,6 +86,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
     return choice
 
 
+@tuning
 def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
     """The layout with its longest dimension innermost, if its own rows are under `short`."""
     sizes = type_.sizes
