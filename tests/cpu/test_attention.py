@@ -27,7 +27,9 @@ def test_attention_and_its_gradients(isa, dtype, causal):
     check(37, 37, 12, isa=isa, dtype=dtype, is_causal=causal)
 
 
-@pytest.mark.parametrize("sizes", [(1, 20, 8), (9, 1, 3), (70, 23, 1), (18, 90, 40)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 20, 8), (2, 150, 19), (9, 1, 3), (70, 23, 1), (18, 90, 40)], ids=str
+)
 def test_other_numbers_of_queries_and_keys(sizes):
     check(*sizes, scale=0.3)
     check(*sizes, is_causal=True)

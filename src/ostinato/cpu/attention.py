@@ -12,12 +12,13 @@ from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
-from ostinato.cpu.matmul.routine import Blocks, Extent, Int, each, smaller, unravel
+from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, smaller, unravel
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.plan.forms import Attention, AttentionGradient
 
 # Up to this many queries, narrow blocks skip more above the diagonal than they cost.
 _SHORT = 256
+_STRETCH = 64
 _LEAST_LOGIT = {32: -87.0, 64: -708.0}
 
 
@@ -70,10 +71,30 @@ class _Block:
         self._multiply(self.keys, lanes, self.width, keys, queries, table)
         return table
 
+    def few_scores(self, keys: _Matrix, queries: _Matrix) -> _Matrix:
+        """As inner products, for too few queries to fill a vector. Other lanes hold zeros."""
+        table = self._table(self.form.keys)
+        self.frame.zero(table.start, self.form.keys * self.pitch)
+        tiling = costs.fringe_tiling(self.frame.element, self.form.queries)
+        left, right = (
+            Panels(*keys, tiling.rows * keys.row),
+            Panels(*queries, tiling.columns * queries.row),
+        )
+        sums = Sums(table.start, table.row)
+        tiling.multiply(self.b, (self.keys, self.queries), self.form.width, left, right, sums)
+        return table
+
     def mix(self, weights: _Matrix, values: _Matrix) -> _Matrix:
         """For each query, the sum of `values` by its `weights`."""
         out = _Matrix(self.frame.allocate(self.pitch * self.form.width), self.form.width)
-        self._multiply(self.queries, self.width, self.keys, weights.transposed, values, out)
+        # A stretch of values stays in the first cache for all the tiles that read it.
+        stretch = min(_STRETCH, self.form.keys)
+        count = ceil_div(self.keys.length, stretch) if stretch < self.form.keys else 1
+        with each(self.b, count) as n:
+            first = n * stretch
+            depth = Extent(smaller(self.keys.length - first, stretch), frozenset([stretch]))
+            operands = weights.from_row(first).transposed, values.from_row(first)
+            self._multiply(self.queries, self.width, depth, *operands, out, add=n != 0)
         return out
 
     def spread(self, weights: _Matrix, values: _Matrix, totals: _Matrix) -> None:
@@ -101,7 +122,7 @@ class _Block:
         left: _Matrix,
         right: _Matrix,
         out: _Matrix,
-        add: bool = False,
+        add: Int = False,
     ) -> None:
         sizes = (max(extent.choices) for extent in (rows, columns, depth))
         _, tiling = costs.outer_tiling(self.b.target, self.frame.element, *sizes)
@@ -119,7 +140,10 @@ def attention(module: Module, form: Attention, epilogue: Epilogue) -> list[Piece
             q, k, v, *masks, logarithms = _heads(frame, form.strides, batch)
             block = _Block(frame, form, blocks, index)
             mask = block.by_lane(masks[0], form.keys) if masks else None
-            weights = block.scores(k, block.by_lane(q, form.width))
+            if 4 * form.queries <= frame.lanes <= form.width:
+                weights = block.few_scores(k, q)
+            else:
+                weights = block.scores(k, block.by_lane(q, form.width))
             factors, shifts = frame.allocate(block.pitch), frame.allocate(block.pitch)
             with b.loop(0, block.queries.length, frame.lanes) as lane:
                 peak, total = b.variable(-math.inf, vector), b.variable(0, vector)
