@@ -1,0 +1,53 @@
+"""The parts of torch that deal with other processes or a GPU's own state, outside any operator."""
+
+import os
+import re
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ostinato.diagnostics import Unsupported
+
+#: They never change, and `refuse_call` hears of each use that does more than ask about them.
+GROUP_TYPES = (torch.distributed.ProcessGroup,) if torch.distributed.is_available() else ()
+
+_TORCH = os.path.dirname(torch.__file__)
+_PARALLEL_WRAPPERS = {
+    os.path.join(_TORCH, "nn", "parallel", "distributed.py"): "DistributedDataParallel",
+    os.path.join(_TORCH, "distributed", "fsdp", ""): "FullyShardedDataParallel",
+}
+_ASKS_ABOUT_A_GROUP = frozenset({"rank", "size", "name", "_get_backend_name", "__hash__", "__eq__"})
+_FUTURES = frozenset({"wait", "done"})
+# Waiting for the GPU is left out: a replay is ordered on the caller's stream.
+_GPU_STATE = re.compile(
+    r"record|record_event|elapsed_time|query|get_offset|graphsafe_get_state|capture_begin|replay"
+    r"|_(cuda|accelerator)_((re)?set.*|.*Stats|getMemoryInfo|memorySnapshot)|cudaMemGetInfo"
+)
+
+
+def refuse_frame(code: CodeType) -> None:
+    """A reducer works outside the dispatcher: skipping it would leave ranks apart, unnoticed."""
+    for path, name in _PARALLEL_WRAPPERS.items():
+        if code.co_filename.startswith(path):
+            raise Unsupported(
+                f"it enters {name}, whose exchange of gradients a replay would skip",
+                advice="Write DistributedDataParallel(ostinato.jit(model)), "
+                "and wrap optimizer.step by itself.",
+            )
+
+
+def refuse_call(function: Any) -> None:
+    """For a C function of torch's, or a method of one of its objects."""
+    name, module = function.__name__, function.__module__ or ""
+    distributed = module.startswith("torch._C._distributed") and name not in _ASKS_ABOUT_A_GROUP
+    if distributed or (module == "torch._C" and name in _FUTURES):
+        raise Unsupported(
+            "it calls a collective or waits for one, which cannot be undone or repeated",
+            advice="Wrap the model and the optimizer's step, and leave the collective outside.",
+        )
+    if _GPU_STATE.fullmatch(name):
+        raise Unsupported(
+            f"it uses the GPU's streams, events or allocator through {name}()",
+            advice="Move that call outside the function.",
+        )
