@@ -38,7 +38,9 @@ class _Environment(symbolic_shapes.ShapeEnv):
     judge: Judge
 
     def evaluate_sym_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
-        if not node.expr.free_symbols or self.judge(node.expr, node.hint, _asker()):
+        # A size that depends on values has no hint, and torch decides nothing about it.
+        is_open = node.expr.free_symbols and node.hint is not None
+        if not is_open or self.judge(node.expr, node.hint, _asker()):
             return super().evaluate_sym_node(node, *args, **kwargs)
         return node.hint
 

@@ -87,6 +87,8 @@ def holds(assumption: Assumption, bindings: Bindings) -> bool:
         return bool(evaluate(assumption.condition, bindings))
     except ZeroDivisionError:
         return False
+    except KeyError:  # It speaks of a size that is known only once a node has run.
+        return True
 
 
 def specialise(program: T, bindings: Bindings) -> T:

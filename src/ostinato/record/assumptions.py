@@ -57,6 +57,8 @@ class Assumptions:
         self.examples: dict[str, int] = {}
         #: Whether some symbol stands for another size than the real call's.
         self.pretends = False
+        #: If not None, each size that depends on values gets a symbol, which is kept here.
+        self.found: dict[str, torch.SymInt] | None = None
         self._exact = exact
         self._names: dict[str, str] = {}
         self._kept: dict[Any, Assumption] = {}
@@ -68,6 +70,14 @@ class Assumptions:
         self.examples[name] = example
         self.pretends |= example != pretended
         return size
+
+    def find(self, example: int) -> torch.SymInt:
+        """A symbol for a size that is known only once an operator has run."""
+        if self.found is None or example < 2:
+            raise ValueError("its result has a size that depends on values")
+        name = f"found{len(self.found)}"
+        self.found[name] = self.new(name, example, example)
+        return self.found[name]
 
     def expression(self, thing: Any) -> Any:
         """A size or any other constant, in terms of the symbols that are still free."""
@@ -87,7 +97,7 @@ class Assumptions:
             if is_truth:
                 return False  # The recorder's own questions decide nothing for the program.
         elif op is None and asker:
-            is_torch = owner_of(asker) is Owner.TORCH
+            is_torch = owner_of(asker) is Owner.TORCH or (is_truth and not owner_of(asker))
             why = self.why or ("torch" if is_torch else "branch" if is_truth else "int")
         key = expr, why, op
         if key not in self._verdicts:

@@ -26,7 +26,11 @@ class Conclusion:
 
     def __init__(self, assumptions: Assumptions, types: Sequence[Type]) -> None:
         self._assumptions = assumptions
-        sizes = (assumptions.expression(size) for type_ in types for size in type_.sizes)
+        sizes = [assumptions.expression(size) for type_ in types for size in type_.sizes]
+        found = assumptions.found or {}
+        #: No input holds a size that depends on values, so one that was solved has no name left.
+        self._found = {symbol(name): assumptions.expression(size) for name, size in found.items()}
+        sizes += self._found.values()
         free = dict.fromkeys(size for size in sizes if is_symbolic(size) and size.is_Symbol)
         self._names = {old: symbol(f"s{number}") for number, old in enumerate(free)}
         self._known: dict[Any, Any] = {}
@@ -66,7 +70,7 @@ class Conclusion:
     def signature(self, programs: Sequence[Graph | Derivative], usual: bool = False) -> Signature:
         """If `usual`, it leaves out the calls in which some size falls to 0 or 1."""
         nodes = [node for program in programs for node in _nodes_of(program)]
-        kept = [replace(a, condition=self._renamed(a.condition)) for a in self._assumptions.kept]
+        kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
         kept += _bounds(nodes)
         if usual:
             kept += self._least_sizes(nodes)
@@ -97,6 +101,14 @@ class Conclusion:
             except ValueError as error:
                 raise Abandoned(str(error)) from error
         return self._known[key]
+
+    def _condition(self, condition: Any) -> Any:
+        """A tie keeps the names of both dimensions: renamed, it could hold whatever they are."""
+        is_tie = isinstance(condition, sympy.Eq) and all(side.is_Symbol for side in condition.args)
+        if is_tie and self._found.keys().isdisjoint(condition.args):
+            return condition
+        solved = {name: sympy.sympify(size) for name, size in self._found.items()}
+        return self._renamed(condition.xreplace(solved) if is_symbolic(condition) else condition)
 
     def _renamed(self, expr: Any) -> Any:
         return plain(expr.xreplace(self._names)) if is_symbolic(expr) else expr

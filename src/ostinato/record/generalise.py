@@ -94,6 +94,7 @@ def _either_way(
 ) -> Graph:
     def attempt(in_python: bool) -> Graph:
         assumptions = Assumptions(exact=writes_around_a_copy(graph))
+        assumptions.found = {}
         given = [stand_in(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
         rehearsal = Rehearsal(assumptions, graph, answers)
         with fake.python_composites() if in_python else contextlib.nullcontext():
@@ -112,6 +113,7 @@ def _rehearse(
     rehearsal: Rehearsal, fn: Callable[..., Any], given: list[Tensor], others: Sequence[Tensor]
 ) -> Graph:
     tape = rehearsal.assumptions.tape = Tape()
+    tape.rehearsed = True
     memory = Memory(tape, known=None)
     with tape.working():
         for tensor in (*given, *others):

@@ -126,7 +126,7 @@ class Rehearsal(private.DispatchMode):
         key = self._signature(func, args, kwargs, self.assumptions.example)
         queue = self._real.get(key)
         real = queue and (queue.popleft() if len(queue) > 1 else queue[0])
-        if real and not _has_symbols(args, kwargs):
+        if real and not (_has_symbols(args, kwargs) or self._finds_sizes(func)):
             layouts = _shaped_like_schema(func, real)
         else:
             layouts = self._infer(func, args, kwargs, real or None)
@@ -138,6 +138,8 @@ class Rehearsal(private.DispatchMode):
         key = self._signature(func, args, kwargs, str, placed=True)
         if key not in self._inferred:
             try:
+                if self._finds_sizes(func):  # Each such call has symbols of its own.
+                    return self._by_rule(func, args, kwargs, real)
                 self._inferred[key] = self._by_rule(func, args, kwargs, real)
             except Exception:
                 if real is None or self.assumptions.pretends:
@@ -148,6 +150,9 @@ class Rehearsal(private.DispatchMode):
                 return _shaped_like_schema(func, real)
         return self._inferred[key]
 
+    def _finds_sizes(self, func: OpOverload) -> bool:
+        return self.assumptions.found is not None and torch.Tag.dynamic_output_shape in func.tags
+
     def _by_rule(self, func: OpOverload, args: Any, kwargs: Any, real: Any) -> Any:
         symbols = self.assumptions.symbols
         twins = {id(tensor): symbols.fake(tensor) for tensor in _tensors(args, kwargs)}
@@ -156,12 +161,20 @@ class Rehearsal(private.DispatchMode):
         with self._deciding(func):
             returned = symbols.infer(func, args, kwargs)
         recorded = iter(real or ())
+        found: dict[str, torch.SymInt] = {}
+
+        def known(size: Any, example: int) -> Any:
+            if fake.example_of(size) is None and str(size) not in found:
+                found[str(size)] = self.assumptions.find(example)
+            return found.get(str(size), size)
 
         def describe(result: Tensor | None) -> _Layout | None:
             expected = next(recorded, None)
             if result is None or (real and expected is None):
                 return None
             sizes = tuple(map(symbols.solved, result.shape))
+            if expected and None in map(fake.example_of, sizes):
+                return _Layout(_in_order(expected, tuple(map(known, sizes, expected.sizes))))
             strides = tuple(map(symbols.solved, result.stride()))
             type_ = Type(result.dtype, sizes, strides, result.device)
             if result.is_conj() or result.is_neg() or None in map(fake.example_of, sizes):
@@ -182,10 +195,7 @@ class Rehearsal(private.DispatchMode):
         pairs = zip(real.sizes, type_.strides, real.strides)
         if all(size <= 1 or example(ours) == theirs for size, ours, theirs in pairs):
             return type_
-        strides, step = [0] * len(real.sizes), 1
-        for dim in innermost_first(real.strides):
-            strides[dim], step = step, step * type_.sizes[dim]
-        return Type(type_.dtype, type_.sizes, tuple(strides), type_.device)
+        return _in_order(real, type_.sizes)
 
     def _make(self, layout: _Layout, operands: list[Tensor]) -> Tensor:
         type_ = layout.type
@@ -248,6 +258,14 @@ def blank(type_: Type) -> Tensor:
     with private.unseen():
         memory = torch.empty(extent(sizes, strides), dtype=type_.dtype, device=type_.device)
     return fake.over(memory, type_.dtype, type_.sizes, type_.strides, 0)
+
+
+def _in_order(real: Type, sizes: tuple[Any, ...]) -> Type:
+    """A dense type of these sizes, whose dimensions lie in memory as those of `real` do."""
+    strides, step = [0] * len(sizes), 1
+    for dim in innermost_first(real.strides):
+        strides[dim], step = step, step * sizes[dim]
+    return Type(real.dtype, sizes, tuple(strides), real.device)
 
 
 def _strided(func: OpOverload, x: Tensor, size: Any, stride: Any, offset: Any = None) -> _Layout:
