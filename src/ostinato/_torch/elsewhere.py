@@ -1,5 +1,6 @@
 """The parts of torch that deal with other processes or a GPU's own state, outside any operator."""
 
+import contextlib
 import os
 import re
 from types import CodeType
@@ -51,3 +52,14 @@ def refuse_call(function: Any) -> None:
             f"it uses the GPU's streams, events or allocator through {name}()",
             advice="Move that call outside the function.",
         )
+
+
+def collectives_so_far() -> int:
+    """It moves when a custom operator, inside which the recorder sees nothing, calls one."""
+    if not GROUP_TYPES:
+        return 0
+    total = 0
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
+            total += group._get_sequence_number_for_group()
+    return total
