@@ -50,10 +50,39 @@ def test_jit_replays_it_with_the_operators_own_gradient():
         y = swish(x, 0.5)
         return y.detach(), torch.autograd.grad(y.sum(), x)[0]
 
-    for _ in range(5):
+    for _ in range(7):
         x = torch.randn(5, requires_grad=True)
         torch.testing.assert_close(step(x), (swish(x, 0.5), torch.full((5,), 7.0)))
     assert step.stats.replays >= 2
+
+
+def test_a_trace_holds_the_rule_and_takes_any_size():
+    ostinato.decomposes(swish)(lambda x, beta: x * torch.sigmoid(beta * x))
+    traced, x = ostinato.trace(lambda x: swish(x, 2.0), (torch.randn(4),)), torch.randn(7)
+    assert "ostinato_tests" not in str(traced.graph)
+    torch.testing.assert_close(traced(x), swish(x, 2.0))
+
+
+SETTINGS = {"loud": False}
+
+
+@torch.library.custom_op("ostinato_tests::amplify", mutates_args=())
+def amplify(x: torch.Tensor) -> torch.Tensor:
+    return x * (3 if SETTINGS["loud"] else 1)
+
+
+def test_what_a_rule_reads_is_guarded(monkeypatch):
+    settings = SETTINGS
+    for rule in (
+        lambda x: x * (3 if SETTINGS["loud"] else 1),
+        lambda x: x * (3 if settings["loud"] else 1),
+    ):
+        ostinato.decomposes(amplify)(rule)
+        function = ostinato.jit(lambda x: torch.ops.ostinato_tests.amplify(x))
+        for gain in (1, 1, 1, 1, 1, 1, 1, 3):
+            monkeypatch.setitem(SETTINGS, "loud", gain == 3)
+            assert function(torch.ones(1)).item() == gain
+        assert function.stats.replays
 
 
 def test_a_rule_for_an_aten_operator_with_several_results():

@@ -54,6 +54,9 @@ class Operators(private.DispatchMode):
         if private.is_composite(func):
             with self:
                 return private.decomposed(func, args, kwargs)
+        by_rule = self._rules.covers(func)
+        if by_rule and tape.rehearsed:
+            return self._rules.rehearse(func, args, kwargs)
         with tape.unwatched(), private.unseen_by_function_modes():
             operands = None
             if self.records or func.namespace in _COLLECTIVES:
@@ -72,11 +75,10 @@ class Operators(private.DispatchMode):
                 tape.busy = False
             if not (tape.open and self.records):
                 return returned
-            if self._rules.covers(func):
-                return self._rules.expand(func, args, kwargs, returned)
-            with tape.working():
-                self._record(func, args, kwargs, operands, returned)
-        return returned
+            if not by_rule:
+                with tape.working():
+                    self._record(func, args, kwargs, operands, returned)
+        return self._rules.expand(func, args, kwargs, returned) if by_rule else returned
 
     def _operands(self, func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if func.namespace in _COLLECTIVES:
@@ -126,7 +128,7 @@ class Operators(private.DispatchMode):
             if torch.Tag.inplace_view in func.tags or func.name() in _RESIZES:
                 self._change_layout(func, args[0], *given)
             else:
-                self._call(func, args, kwargs, *given, returned)
+                self._call(func, args, kwargs, given[0], given[1], returned)
             if func.name() in _EMPTIES:
                 self.memory.note_blank(returned)
 
@@ -149,13 +151,14 @@ class Operators(private.DispatchMode):
                 self.pin_positions(value.root)
         found = leaves((given, tuple(options.values())))
         operands = writes + [leaf for leaf in found if isinstance(leaf, Value)]
-        results, scalars = [], []
+        results: list[Value | None] = []
+        scalars = []
         for leaf in () if returned is None else leaves(returned):
             if isinstance(leaf, Tensor):
                 results.append(memory.result(leaf, operands))
             elif type(leaf) in NUMBER_DTYPES:
-                results.append(Value(Type.of(leaf)))
-                scalars.append((results[-1], leaf))
+                results.append(number := Value(Type.of(leaf)))
+                scalars.append((number, leaf))
             elif leaf is None:
                 results.append(None)
             else:

@@ -17,7 +17,10 @@ from ostinato.record.tape import Tape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-RULES: dict[OpOverload, Callable[..., Any]] = {}
+RULES: dict[OpOverload, tuple[Callable[..., Any], Source | None]] = {}
+
+# Guards cover what watched code can name. Calling a rule by a name puts its closure among that.
+_CALLER = compile("lambda *args, **kwargs: rule(*args, **kwargs)", "<rule>", "eval")
 
 
 def decomposes(op: Any) -> Callable[[F], F]:
@@ -41,7 +44,7 @@ def decomposes(op: Any) -> Callable[[F], F]:
     def register(function: F) -> F:
         if not callable(function):
             raise TypeError(f"the rule for {pure[0]} must be a function, not {function!r}")
-        RULES.update(dict.fromkeys(pure, function))
+        RULES.update(dict.fromkeys(pure, (eval(_CALLER, {"rule": function}), _line(function))))
         return function
 
     return register
@@ -59,36 +62,50 @@ class Expander:
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any, expected: Any) -> Any:
         """The rule's results, laid out as `expected`; or, having refused, `expected` itself."""
-        tape, rule, mode = self._tape, RULES[op], self._mode()
-        assert mode
+        tape = self._tape
         with tape.working():
             state = torch.get_rng_state()
-        self._inside.add(op)
         try:
-            with mode:
-                # On copies, which the passes remove again: a rule may work in place.
-                options = {name: _copied(arg) for name, arg in kwargs.items()}
-                found = rule(*_copied(args), **options)
-            problem = ""
+            found, problem = self._apply(op, args, kwargs), ""
         except Exception as error:
-            problem = f"raises {error!r}"
-        finally:
-            self._inside.remove(op)
+            found, problem = None, f"raises {error!r}"
         with tape.working(), unseen():
             if not torch.equal(state, torch.get_rng_state()):
                 torch.set_rng_state(state)
                 problem = "draws random numbers"
             if problem := problem or _difference(found, expected):
-                raise Unsupported(f"the rule for {op} {problem}", _line(rule), "Correct the rule.")
+                reason = f"the rule for {op} {problem}"
+                raise Unsupported(reason, RULES[op][1], "Correct the rule.")
         if not tape.open:
             return expected
-        with mode:
+        with self._recording():
             return _laid_out(iter(list(leaves(found))), expected)
+
+    def rehearse(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The same operators as `expand` records, unless that had to change a layout."""
+        found = self._apply(op, args, kwargs)
+        with self._recording():
+            return _copied(found)
+
+    def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """On copies, which the passes remove again: a rule may work in place."""
+        rule, _ = RULES[op]
+        self._inside.add(op)
+        try:
+            with self._recording():
+                return rule(*_copied(args), **{k: _copied(arg) for k, arg in kwargs.items()})
+        finally:
+            self._inside.remove(op)
+
+    def _recording(self) -> AbstractContextManager[Any]:
+        mode = self._mode()
+        assert mode is not None
+        return mode
 
 
 def _copied(arg: Any) -> Any:
     if isinstance(arg, list | tuple):
-        return [_copied(item) for item in arg]
+        return (list if isinstance(arg, list) else tuple)(map(_copied, arg))
     return arg.clone() if isinstance(arg, Tensor) else arg
 
 
@@ -125,6 +142,8 @@ def _laid_out(supply: Any, model: Any) -> Any:
     found = next(supply)
     if model is None:
         return None
+    if found.stride() == model.stride():
+        return found.clone()  # Like the operator's, it shares memory with nothing.
     return found.new_empty_strided(model.shape, model.stride()).copy_(found)
 
 

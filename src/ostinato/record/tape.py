@@ -40,6 +40,8 @@ class Tape:
         self.when_stopped: list[Callable[[], Any]] = []
         #: The numbers that operators gave to Python, in order.
         self.answers: list[Any] = []
+        #: Whether the call is a rehearsal, whose tensors hold nothing.
+        self.rehearsed = False
         self._thread = threading.get_ident()
 
     @property
