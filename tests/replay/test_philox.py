@@ -310,3 +310,13 @@ def test_a_trace_takes_the_state_as_inputs_and_follows_its_sizes(tmp_path):
         assert rng.offset - before == CALLS * 4 * math.ceil((2 * x.numel() + columns + 3) / 4)
     traced.save(tmp_path / "noisy.ost")
     assert_same(ostinato.load(tmp_path / "noisy.ost")(x), slow(x))
+
+
+@pytest.mark.filterwarnings("error::ostinato.TracerWarning")
+def test_a_trace_checks_probabilities_without_freezing_them(tmp_path):
+    ostinato.trace(torch.bernoulli, (torch.rand(5),), rng="philox").save(tmp_path / "coins.ost")
+    coins = ostinato.load(tmp_path / "coins.ost")
+    for found in calls(coins, torch.tensor([0.0, 1.0, 1.0])):
+        assert found.tolist() == [0, 1, 1]
+    with pytest.raises(RuntimeError, match="p_in >= 0"):
+        coins(torch.tensor([0.0, 1.0, 1.5]))

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
+from ostinato._torch.draws import untransformed
 from ostinato._torch.ops import OpOverload
-from ostinato._torch.transforms import untransformed
 from ostinato.diagnostics import Source
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.philox_words import BLOCK

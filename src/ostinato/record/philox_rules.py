@@ -10,6 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ostinato._torch.draws import assert_true
+
 aten = torch.ops.aten
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -65,6 +67,11 @@ def _scaled(values: Tensor, scale: Any, shift: Any) -> Tensor:
     return values if shift == 0 else values + shift
 
 
+def _require(condition: Tensor, message: str) -> None:
+    """Raise eager's error. No value reaches Python, so nothing is frozen into a trace."""
+    assert_true(condition.all(), message)
+
+
 # In place
 
 
@@ -87,8 +94,9 @@ def normal(source: Source, x: Tensor, mean: float = 0, std: float = 1) -> Tensor
 @_fills(aten.bernoulli_.float, aten.bernoulli_.Tensor, dtypes=(*_FLOATS, *_INTEGERS, torch.bool))
 def bernoulli(source: Source, x: Tensor, p: float | Tensor = 0.5) -> Tensor | None:
     if isinstance(p, Tensor):
-        if p.dtype not in _FLOATS or not source.covers(p) or not ((p >= 0) & (p <= 1)).all():
+        if p.dtype not in _FLOATS or not source.covers(p):
             return None
+        _require((p >= 0) & (p <= 1), "Expected p_in >= 0 && p_in <= 1 to be true, but got false")
         chances = p.to(x.device).expand(x.shape)
         return source.take(x, "uniform", _working(p.dtype)) < chances
     if not 0 <= p <= 1:
@@ -200,7 +208,9 @@ def normal_around(
     tensors = [operand for operand in (mean, std) if isinstance(operand, Tensor)]
     if not all(x.dtype in _FLOATS and source.covers(x) for x in tensors):
         return None
-    if not ((std >= 0).all() if isinstance(std, Tensor) else std >= 0):
+    if isinstance(std, Tensor):
+        _require(std >= 0, "normal expects all elements of std >= 0.0")
+    elif not std >= 0:
         return None
     size = torch.broadcast_tensors(*tensors)[0].shape
     x = _blank(size, out, dtype=tensors[0].dtype, device=tensors[0].device)

@@ -5,6 +5,7 @@ import torch
 from draw_examples import DRAWS, chances
 from optimised import assert_as_eager, calls, optimised
 
+from ostinato._torch.draws import assert_true
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.prims import Exit
@@ -32,6 +33,7 @@ EXAMPLES = {
     aten.bernoulli.p: lambda x: torch.bernoulli(x, 0.3),
     aten.bernoulli.default: torch.bernoulli,
     aten.native_dropout: lambda x: aten.native_dropout(x, 0.3, True),
+    assert_true: lambda x: (assert_true(x.sum(), "a sum is zero"), x + 1),
     philox_rand: lambda x: philox_rand(
         x.shape, (99 * x).long().max(), x.long().sum(), "uniform", x.dtype, CPU
     ),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.draws import assert_true
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.philox import PRIMITIVES, philox_rand
@@ -110,6 +111,11 @@ def philox(
     index = iota(type_.numel).reshape(type_.sizes)
     values = emit(PRIMITIVES[distribution], (seed.value, offset.value, index.value), type_)
     return values, offset + type_.numel
+
+
+@draws(assert_true)
+def valid_parameters(condition: Expr, message: str) -> None:
+    check(condition.to(torch.bool), message)
 
 
 @decomposes(aten.native_dropout_backward)
