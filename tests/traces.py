@@ -1,6 +1,8 @@
 """Makes traces for tests: each graph must read back from its text, and its code must run."""
 
 import io
+import random
+import re
 import warnings
 
 import torch
@@ -54,3 +56,28 @@ def assert_same(ours, theirs, *inputs):
 
 def line_of(fn, offset=1):
     return fn.__code__.co_firstlineno + offset
+
+
+_ODDITIES = [
+    *"[](){},:=%#'\"\\-*/ \n\0é",
+    "0",
+    "1",
+    "-1",
+    "7",
+    "9" * 19,
+    "nan",
+    "None",
+    "s9",
+    "1e999",
+]
+
+
+def damaged(text, seed):
+    """`text` with a few of its words or signs dropped, or changed for others."""
+    rng, words = random.Random(seed), re.findall(r"[\w.%]+|.", text, re.DOTALL)
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        at = rng.randrange(len(words))
+        alike = [w for w in words if w[:1] == words[at][:1] or (w + words[at]).isdigit()]
+        other = rng.choice(rng.choice([words, alike, alike, _ODDITIES]))
+        words[at] = rng.choice(["", other, other, words[at] + other])
+    return "".join(words)

@@ -45,6 +45,15 @@ def schema_types(op: OpOverload) -> tuple[list[str], list[str]]:
     return [str(each.type) for each in schema.arguments], [str(r.type) for r in schema.returns]
 
 
+def keywords_of(op: OpOverload) -> list[str]:
+    """The names of its last arguments, which cannot go by position."""
+    return [each.name for each in op._schema.arguments if each.kwarg_only]
+
+
+def is_mutable(op: OpOverload) -> bool:
+    return bool(op._schema.is_mutable)
+
+
 def is_dispatched(op: OpOverload) -> bool:
     """The others are built-ins of the TorchScript interpreter."""
     return bool(_C._dispatch_has_kernel(op.name()))
@@ -108,11 +117,14 @@ def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def as_a_tracer(apply: Callable[..., Any], read: Callable[[Any], None]) -> Iterator[None]:
+def as_a_tracer(
+    apply: Callable[..., Any], read: Callable[[Any], None], scripted: Callable[..., Any]
+) -> Iterator[None]:
     """On this thread, torch says that it is tracing, and scripted code runs unfused.
 
     `apply(cls, ...)` takes the place of each `autograd.Function`, and `read(module)` hears of each
-    look at `module.training`.
+    look at `module.training`. `scripted(function, args, kwargs)` may give the result of a call of
+    TorchScript, or else NotImplemented.
     """
 
     def routed(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -125,6 +137,13 @@ def as_a_tracer(apply: Callable[..., Any], read: Callable[[Any], None]) -> Itera
             read(module)
         return vars(module)["training"]
 
+    def offered(original: Any) -> Any:
+        def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            found = scripted(function, args, kwargs) if in_a_trace() else NotImplemented
+            return original(function, *args, **kwargs) if found is NotImplemented else found
+
+        return call
+
     was_tracing = torch.jit.is_tracing
     training = property(get_training, lambda module, mode: vars(module).update(training=mode))
     with (
@@ -132,6 +151,8 @@ def as_a_tracer(apply: Callable[..., Any], read: Callable[[Any], None]) -> Itera
         _patched(torch.jit, "is_tracing", lambda: in_a_trace() or was_tracing()),
         _patched(_Function, "apply", classmethod(routed)),
         _patched(torch.nn.Module, "training", training),
+        _patched(torch.ScriptMethod, "__call__", offered(torch.ScriptMethod.__call__)),
+        _patched(torch.ScriptFunction, "__call__", offered(torch.ScriptFunction.__call__)),
         torch.jit.optimized_execution(False),
     ):
         token = _tracing.set(True)

@@ -145,6 +145,7 @@ def _name_ends(model: Any, program: Program, given: int) -> None:
     import onnx_ir
 
     graph = model.graph
+    axes: dict[str, str] = {}
     for name, value in list(graph.initializers.items()):
         if found := re.fullmatch(r"state\.(\d+)", name):
             value.name = program.state[int(found[1])]
@@ -156,11 +157,24 @@ def _name_ends(model: Any, program: Program, given: int) -> None:
                     f"torch's translation to ONNX fixes size {dim} of `{name}`. "
                     "Trace again with a dynamic= that leaves it out."
                 )
+            if is_symbolic(size) and size.is_Symbol:
+                axes.setdefault(str(value.shape[dim]), size.name)
+    results = (value for node in graph.all_nodes() for value in node.outputs)
+    for value in (*graph.inputs, *results):
+        if value.shape is not None:
+            value.shape = onnx_ir.Shape([_axis(size, axes) for size in value.shape])
     for value, (path, _) in zip(graph.outputs, _ends(program)):
         value.name = _plain(path.removeprefix("output") if path.startswith("output['") else path)
     onnx_ir.passes.common.NameFixPass()(model)
     assumed = "; ".join(show(each.condition) for each in program.graph.assumptions)
     model.metadata_props["ostinato.assumptions"] = assumed
+
+
+def _axis(size: Any, names: dict[str, str]) -> Any:
+    """Torch's other symbols get a prefix, so that none equals one of the trace's by chance."""
+    if isinstance(size, int) or size.value is None:
+        return size
+    return re.sub(r"\bs\d+\b", lambda found: names.get(found[0], f"_{found[0]}"), size.value)
 
 
 def _plain(path: str) -> str:

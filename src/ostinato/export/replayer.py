@@ -181,6 +181,7 @@ class _Run:
 
     def _bind(self, name: str, size: int) -> None:
         self.bindings[name] = size
+        self.wary |= type(size) is int and size < 2
         for assumption in self.program.graph.assumptions:
             used = symbols_of(assumption.condition)
             if name in used and used <= self.bindings.keys():

@@ -21,6 +21,7 @@ from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
+from ostinato.tracing import scripted
 from ostinato.tracing.functions import Functions
 from ostinato.tracing.state import Undo, named_tensors, twin
 from ostinato.tracing.subject import Call
@@ -51,7 +52,7 @@ class Run:
         functions = self.functions if is_real else Functions(notes, self.functions)
         gradients, values = Gradients(notes, tensors), self.call.values(tensors)
         torch.clear_autocast_cache()
-        with as_a_tracer(functions.apply, self.modes_read.setdefault), gradients:
+        with as_a_tracer(functions.apply, self.modes_read.setdefault, scripted.call), gradients:
             with Watcher(gradients, None if is_real else self.notes):
                 returned, offset = self.call.run(tensors, values)
             gradients.notice_seeding()
