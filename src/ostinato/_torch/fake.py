@@ -28,7 +28,7 @@ aten = torch.ops.aten
 #: It says whether torch may rely on it.
 Judge = Callable[[Any, Any, str | None], bool]
 
-_SYMBOLIC_FILES = (sym_node.__file__, symbolic_shapes.__file__, __file__)
+SYMBOLIC_FILES = (sym_node.__file__, symbolic_shapes.__file__, __file__)
 # Their fake kernels choose a backend by size, which would make a guard of each threshold.
 _PLAIN_RULES = (aten.convolution.default, aten.convolution_backward.default)
 _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic shapes")
@@ -48,7 +48,7 @@ class _Environment(symbolic_shapes.ShapeEnv):
 def _asker() -> str | None:
     """`if size > 1` and `int(size)` come through the methods of `SymInt`; C++ never does."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename in _SYMBOLIC_FILES:
+    while frame.f_back and frame.f_code.co_filename in SYMBOLIC_FILES:
         frame = frame.f_back
     if frame.f_code.co_filename != torch.__file__:
         return None

@@ -18,8 +18,8 @@ from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import PRIMS
-from ostinato.plan.axes import same_layout
 from ostinato.plan import forms
+from ostinato.plan.axes import same_layout
 from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, Ref, Workspace
 
 GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
@@ -46,6 +46,11 @@ class Launch:
     tasks: int = 1
     scratch: int = 0
 
+    @property
+    def spreads(self) -> bool:
+        """Whether it may have several tasks; their number can depend on sizes that vary."""
+        return not isinstance(self.tasks, int) or self.tasks > 1
+
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
@@ -56,12 +61,12 @@ class Compiled:
 
 
 def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
-    compiler = _Compiler({step.kernel for step in steps if isinstance(step, Loop)})
+    compiler = Compiler({step.kernel for step in steps if isinstance(step, Loop)})
     launches = [compiler.launches(step) for step in steps]
     return Compiled(launches, [code for code, _ in compiler.built.values()])
 
 
-class _Compiler:
+class Compiler:
     def __init__(self, kernels: set[Kernel]) -> None:
         self.built: dict[Hashable, tuple[engine.Code, list[Piece]]] = {}
         # Kernels that differ only in their length, as an optimizer's do, share one function.
@@ -85,7 +90,7 @@ class _Compiler:
         if general is None:
             return [launch]
         tasks = loops.count_tasks(step.kernel, target.current())
-        shape = _constant([*step.kernel.sizes, tasks], torch.int64)
+        shape = self.constant([*step.kernel.sizes, tasks], torch.int64)
         return [replace(launch, operands=(*step.operands, shape), tasks=tasks)]
 
     def product(self, step: Product) -> list[Launch]:
@@ -113,9 +118,15 @@ class _Compiler:
                 b.ret(random.draw(b, prim, out, count, *parameters, contiguous=contiguous).to(i32))
             return [Piece("draw")]
 
-        parameters = [a if isinstance(a, Ref) else _constant([a], torch.float64) for a in step.args]
-        operands = (step.out, _constant([type_.numel], torch.int64), *parameters)
+        parameters = [
+            a if isinstance(a, Ref) else self.constant([a], torch.float64) for a in step.args
+        ]
+        operands = (step.out, self.constant([type_.numel], torch.int64), *parameters)
         return self.bind((prim, dtype, contiguous), generate, operands)
+
+    def constant(self, numbers: list[Any], dtype: torch.dtype) -> Ref:
+        tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
+        return Ref(Constant(tensor), Type.of(tensor))
 
     def bind(
         self, key: Hashable, generate: Callable[[Module], list[Piece]], operands: tuple[Ref, ...]
@@ -141,8 +152,3 @@ def _build(
 
     code = engine.compile(("kernel", key), with_contents)
     return code, [Piece(*row) for row in json.loads(code.function("contents", ctypes.c_char_p)())]
-
-
-def _constant(numbers: list[Any], dtype: torch.dtype) -> Ref:
-    tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
-    return Ref(Constant(tensor), Type.of(tensor))

@@ -125,8 +125,13 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        found = leaves((self.args, tuple(self.kwargs.values())))
-        return [leaf for leaf in found if isinstance(leaf, Value)]
+        found = []
+        for arg in (*self.args, *self.kwargs.values()):
+            if type(arg) is Value:
+                found.append(arg)
+            elif isinstance(arg, list | tuple):
+                found += [leaf for leaf in leaves(arg) if type(leaf) is Value]
+        return found
 
     @property
     def draws(self) -> bool:

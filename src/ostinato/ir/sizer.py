@@ -1,5 +1,6 @@
 """From the tensors of a call to the values of the symbols, quickly for sizes that it has met."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +25,8 @@ class Sizer:
     It is for others to check the tensors whose types have no symbols.
     """
 
-    def __init__(self, signature: Signature, example: Sizes | None = None) -> None:
+    def __init__(self, signature: Signature, example: Mapping[str, int] | None = None) -> None:
         self.signature = signature
-        #: The sizes that it was recorded at, if known.
-        self.example = example
         self._varying = [
             index
             for index, type_ in enumerate(signature.types)
@@ -35,6 +34,8 @@ class Sizer:
         ]
         self._names = sorted({n for t in signature.types for s in t.sizes for n in symbols_of(s)})
         self._known: dict[Any, Sizes] = {}
+        #: The sizes that it was recorded at, if known.
+        self.example = example and Sizes({name: example[name] for name in self._names})
 
     def __call__(self, *tensors: Tensor) -> Sizes:
         key = tuple([(tensors[at].shape, tensors[at].stride()) for at in self._varying])

@@ -10,6 +10,7 @@ from ostinato._torch.schemas import aten_name
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, substitute
+from ostinato.ir.polynomial import tuning
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import Size
 from ostinato.passes.calls import Routine
@@ -150,6 +151,7 @@ class Builder:
         writes = [(target, renamed[final]) for target, final in old.writes]
         return self.finish(old, renamed.__getitem__, writes)
 
+    @tuning
     def _stands_alone(self, output: Value, contents: Callable[[Value], Value]) -> bool:
         """Whether the only output in some memory is best made a tensor of its own."""
         if output.base is None:

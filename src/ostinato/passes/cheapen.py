@@ -13,6 +13,7 @@ from collections import defaultdict
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
+from ostinato.ir.polynomial import tuning
 from ostinato.passes.expr import Expr, maximum, minimum, sqrt, where
 from ostinato.passes.rewriting import Rename, Rewrites, rewritten
 from ostinato.passes.rules.products import matmul
@@ -25,6 +26,7 @@ _LARGEST_EXPONENT = 14
 _MANY_PRODUCTS, _LEAST_COLUMNS, _MOST_ELEMENTS = 6, 16, 1 << 16
 
 
+@tuning
 def cheapen(graph: Graph) -> Graph:
     rewrites: Rewrites = {}
     readers: dict[Value, list[Node]] = defaultdict(list)
@@ -81,6 +83,7 @@ def _multiplied_out(node: Node, new: Rename) -> Expr:
     return found if exponent > 0 else 1 / found
 
 
+@tuning
 def _is_read_across(right: Value) -> bool:
     sizes, strides = right.type.sizes, right.type.strides
     fits = len(sizes) == 2 and right.type.numel <= _MOST_ELEMENTS

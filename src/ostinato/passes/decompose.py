@@ -8,6 +8,7 @@ import torch
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import functional_variant, out_names, structural
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
+from ostinato.ir.polynomial import Unknown
 from ostinato.passes.calls import OnCopies
 from ostinato.passes.expr import Decline, Expr, Site, emitting, require
 from ostinato.passes.layout import has_no_gaps, is_native
@@ -55,7 +56,7 @@ def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> 
     try:
         kwargs = {k: substitute(arg, wrap) for k, arg in node.kwargs.items() if k not in outs}
         found = rule.function(*substitute(node.args, wrap), **kwargs)
-    except Decline:
+    except (Decline, Unknown):
         return False
     for index, result in enumerate(node.results):
         if result and result.type.numel == 0:

@@ -11,6 +11,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value
+from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size, contiguous_strides
 from ostinato.passes.layout import broadcast, same_places, strides_like
@@ -19,6 +20,7 @@ from ostinato.passes.simplify import Constant, Simplifier, as_constant
 Operand: TypeAlias = "Expr | Constant"
 Dims: TypeAlias = int | Sequence[int] | None
 
+_SCALARS = NUMBER_DTYPES | VARYING
 _COMPARISONS = frozenset({prims.eq, prims.ne, prims.lt, prims.le})
 _ON_BOOLS = {
     prims.add: prims.either,
@@ -261,8 +263,8 @@ def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
             dtype = operand.dtype
             weight = 2 if operand.sizes else int(not operand.value.type.number)
         else:
-            require(type(operand) in NUMBER_DTYPES)
-            dtype, weight = NUMBER_DTYPES[type(operand)], 0
+            require(type(operand) in _SCALARS)
+            dtype, weight = _SCALARS[type(operand)], 0
         ranked.append((_category(dtype), weight, dtype.itemsize, dtype))
     _, weight, _, dtype = max(ranked, key=lambda entry: entry[:3])
     return default_float() if weight == 0 and dtype.is_floating_point else dtype
@@ -271,8 +273,8 @@ def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
 def cast(operand: Operand, dtype: torch.dtype) -> Operand:
     if isinstance(operand, Expr):
         return operand.to(dtype)
-    require(type(operand) in NUMBER_DTYPES)
-    require(dtype != torch.int64 or -(2**63) <= operand < 2**63)
+    require(type(operand) in _SCALARS)
+    require(dtype != torch.int64 or type(operand) in VARYING or -(2**63) <= operand < 2**63)
     return as_constant(operand, dtype)
 
 
@@ -329,7 +331,7 @@ def filled(type_: Type, fill: Operand) -> Expr:
     """A tensor of this type that holds `fill`, cast and broadcast."""
     if isinstance(fill, Expr):
         return fill.laid_out(type_)
-    require(type(fill) in NUMBER_DTYPES)
+    require(type(fill) in _SCALARS)
     return emit(prims.convert, (fill,), type_)
 
 

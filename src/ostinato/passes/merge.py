@@ -18,6 +18,7 @@ from typing import Any
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.polynomial import tuning
 from ostinato.passes.expr import Expr, concatenate, emit, filled
 from ostinato.passes.layout import covers_root, overlaps_itself, same_places
 from ostinato.passes.rewriting import Rename, Rewrite, Rewrites, rewritten
@@ -103,6 +104,7 @@ def _merge_sums(graph: Graph, uses: _Uses, rewrites: Rewrites) -> None:
             _rewrite_sum([adds[value] for value in reversed(tree)], merged, rewrites)
 
 
+@tuning
 def _kind(term: _Term, uses: _Uses) -> tuple[Any, ...] | None:
     """How to merge it, and what must match in the others; None if it is best left alone."""
     node, type_ = term.node, term.node.result.type
@@ -200,6 +202,7 @@ def _scatters(nodes: Sequence[Node], new: Rename) -> Expr:
 # Products with a shared right factor
 
 
+@tuning
 def _is_short(node: Node) -> bool:
     """Whether a product has so few rows that reading its right factor is much of the work."""
     if node.op is not prims.matmul:

@@ -8,6 +8,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value
+from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Kind, Prim
 from ostinato.passes.builder import Builder
 from ostinato.passes.calls import Routine
@@ -37,6 +38,8 @@ _INVOLUTIONS = frozenset({prims.neg, prims.invert})
 
 def as_constant(constant: Constant, dtype: torch.dtype) -> Constant:
     """As the kind of Python number that elements of `dtype` are."""
+    if type(constant) in VARYING:
+        return constant
     if dtype.is_floating_point:
         return float(constant)
     return bool(constant) if dtype == torch.bool else int(constant)
@@ -61,6 +64,8 @@ class Simplifier(Builder):
         return value
 
     def emit(self, op: Prim | Routine, args: tuple[Any, ...], type_: Type) -> Value:
+        if not VARYING.keys().isdisjoint(map(type, args)) and _is_pointwise(op):
+            args = self._with_numbers(op, args, type_)
         if op is prims.convert:
             return self._convert(args[0], type_)
         if isinstance(op, Routine) or op is prims.iota:
@@ -97,6 +102,18 @@ class Simplifier(Builder):
         if value.base is None or value.base in self.splats:
             return super().own(value)
         return super().emit(prims.convert, (value,), value.type)
+
+    def _with_numbers(self, op: Any, args: tuple[Any, ...], type_: Type) -> tuple[Any, ...]:
+        """What depends on sizes that vary is read from a table, which each call is given."""
+        operands = args[1:] if op is prims.where else args
+        dtype = next((arg.type.dtype for arg in operands if isinstance(arg, Value)), type_.dtype)
+
+        def number(size: Any) -> Value:
+            own = VARYING[type(size)]
+            table, place = size.domain.number(size, own)
+            return self._convert(self.view(table, Type(own), place), Type(dtype))
+
+        return tuple([number(arg) if type(arg) in VARYING else arg for arg in args])
 
     def _literal(self, literal: torch.Tensor, type_: Type) -> Value:
         if type_.device.type != "cpu":
@@ -193,6 +210,10 @@ class Simplifier(Builder):
             operands = [torch.tensor(c, dtype=dtype, device="cpu") for c in constants]
             self._known[key] = op.reference(Type(type_.dtype), *operands).item()
         return self.splat(self._known[key], type_)
+
+
+def _is_pointwise(op: Prim | Routine) -> bool:
+    return isinstance(op, Prim) and op.kind is Kind.POINTWISE
 
 
 def _has_exact_reciprocal(constant: Constant) -> bool:

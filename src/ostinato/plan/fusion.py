@@ -5,6 +5,7 @@ than all it needs. Neither move can make a cycle, so no search is needed.
 """
 
 from ostinato.ir.graph import Value
+from ostinato.ir.polynomial import tuning
 from ostinato.plan.axes import Axis, Strides, finest, pair, resolve, row_major, stride_along
 from ostinato.plan.stages import Expr, Nest, Place, Stage
 
@@ -64,6 +65,7 @@ class Schedule:
         self._writer[root] = max(parts, key=lambda part: part.time)
         self._stored.pop(root, None)
 
+    @tuning
     def fuse(self, nest: Nest, early: bool = False) -> None:
         """Add `nest`, as part of other nests where it can be. If `early`, however far back."""
         needs = self._needs(nest)
@@ -162,6 +164,7 @@ class Schedule:
         return True
 
 
+@tuning
 def _worth_merging(host: Nest, guest: Nest) -> bool:
     weight = host.weight + guest.weight
     reduces = host.reduced or guest.reduced

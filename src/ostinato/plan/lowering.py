@@ -9,6 +9,7 @@ import torch
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.polynomial import tuning
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan import products
@@ -140,6 +141,7 @@ class _Lowering:
             self.materialise(value.root)
         return nest.load(self.quickest(nest, place))
 
+    @tuning
     def quickest(self, nest: Nest, place: Place) -> Place:
         root, type_ = place.root, place.root.type
         if len(type_.sizes) < 2 or nest.volume < REREADS * type_.numel:
@@ -387,6 +389,7 @@ def _may_overlap(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
+@tuning
 def _split_for_threads(nest: Nest, results: int) -> Axis | None:
     """Take an outer part of a long reduction's axes out of it, so that threads can share that."""
     if results >= SHARES or nest.volume < SHARED_VOLUME:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from ostinato.ir.graph import Graph, Type, Value, substitute
 from ostinato.ir.prims import Prim
@@ -26,7 +27,7 @@ from ostinato.plan.steps import (
 )
 
 
-def make_plan(graph: Graph) -> Plan:
+def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -> Plan:
     lowered = lower(graph)
     shared = share_memory(graph, lowered)
     inputs = {value: Input(index, value.type) for index, value in enumerate(graph.inputs)}
@@ -43,7 +44,7 @@ def make_plan(graph: Graph) -> Plan:
             buffers[root] = Fresh(root.type)
 
     lives = _lifetimes(graph, shared)
-    regions, arena_bytes = arena.pack(
+    regions, arena_bytes = pack(
         {
             root: arena.Block(root.type.extent * root.type.dtype.itemsize, *life)
             for root, life in lives.items()

@@ -4,6 +4,7 @@ Torch takes every symbol to be at least 2. What it derives for those sizes is ri
 except where Python or one of the operators that cut a dimension up has looked at the size.
 """
 
+import os
 import traceback
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +21,12 @@ from ostinato.record.tape import Tape
 
 # Torch writes an open end of a slice as the largest int64.
 _UNBOUNDED = 2**62
-_CUTS = ("aten::squeeze", "aten::slice.", "aten::diagonal")
+_BACKWARD = os.path.join(os.path.dirname(__file__), "backward", "")
+_CUTS = tuple(
+    f"aten::{name}" for name in ("squeeze", "slice.", "select.", "diagonal", "unfold", "reflection")
+)
+# These ask whether a tensor has two elements only to lay it out.
+_LAYS_OUT = ("aten::view", "aten::_unsafe_view", "aten::clone", "aten::cat", "aten::convolution")
 
 
 class Abandoned(BaseException):
@@ -93,7 +99,8 @@ class Assumptions:
 
     def _judge(self, expr: Any, value: Any, asker: str | None) -> bool:
         op, is_truth, why = self.operator, type(value) is bool, ""
-        if op is None and (self.tape is None or self.tape.busy):
+        is_ours = self.tape is None or self.tape.busy or (asker or "").startswith(_BACKWARD)
+        if op is None and is_ours:
             if is_truth:
                 return False  # The recorder's own questions decide nothing for the program.
         elif op is None and asker:
@@ -112,6 +119,8 @@ class Assumptions:
                 return False
             if op is not None and torch.Tag.pointwise in op.tags and _is_an_order(fact):
                 return False  # It sorts strides, and the result is laid out as recorded anyway.
+            if (op is None or op.name().startswith(_LAYS_OUT)) and _rules_out_one(fact):
+                return False
             if self.symbols.follows(fact):
                 return False
         if any(abs(number) > _UNBOUNDED for number in fact.atoms(sympy.Integer)):
@@ -139,6 +148,12 @@ def _rules_out_a_coincidence(fact: Any) -> bool:
     if isinstance(fact, sympy.And | sympy.Or):
         return all(map(_rules_out_a_coincidence, fact.args))
     return isinstance(fact, sympy.Ne)
+
+
+def _rules_out_one(fact: Any) -> bool:
+    if not _is_an_order(fact):
+        return False
+    return fact.lts == (1 if fact.rel_op in ("<", ">") else 2)
 
 
 def _is_an_order(fact: Any) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+from ostinato._torch import fake
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.diff import step_key
@@ -20,7 +21,7 @@ from ostinato.ir.sizes import dimension_name, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, map_sizes, map_type, specialise
 from ostinato.record.assumptions import Abandoned, Assumptions
 from ostinato.record.conclusion import Conclusion
-from ostinato.record.frames import Frames, _is_watched
+from ostinato.record.frames import Frames, is_watched
 from ostinato.record.generalise import (
     abandoning_on_errors,
     require_rehearsable,
@@ -94,10 +95,12 @@ class _Strict(Frames):
         if self._skipped:
             if frame is self._skipped and event == "return":
                 self._skipped = None
-        elif event == "call" and code not in self.experience.codes and _is_watched(code):
+        elif event == "call" and code.co_filename in fake.SYMBOLIC_FILES:
+            self._skipped = frame
+        elif event == "call" and code not in self.experience.codes and is_watched(code):
             if owner_of(code.co_filename) >= Owner.LIBRARY:
                 raise _runs_other_code()
-            self._skipped = frame  # It is torch's arithmetic on symbols.
+            self._skipped = frame  # Such as a check that torch makes only of symbols.
         else:
             super()._hook(frame, event, arg)
             if refusal := self.tape.refusal:
@@ -111,6 +114,7 @@ class _Rehearsed(Session):
         super().__init__(real.experience)
         self.rehearsal = rehearsal
         rehearsal.assumptions.tape = self.tape
+        self.tape.rehearsed = True
 
     def rehearse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
         with contextlib.ExitStack() as stack, abandoning_on_errors():
@@ -144,7 +148,7 @@ def _general(
     obstacle = _obstacle(signature, assumptions.examples)
     if obstacle and not any(is_symbolic(size) for t in signature.types for size in t.sizes):
         raise Unsupported(obstacle.reason, obstacle.source, obstacle.advice)
-    sizer, sizes = Sizer(signature, Sizes(conclusion.examples)), recipe.slots
+    sizer, sizes = Sizer(signature, conclusion.examples), recipe.slots
 
     varying = {s for s, t in zip(slots, signature.types) if any(map(is_symbolic, t.sizes))}
 

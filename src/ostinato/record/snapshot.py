@@ -7,7 +7,7 @@ from typing import Any
 from ostinato.ir.evaluator import attribute
 from ostinato.ir.recipe import ABSENT
 from ostinato.record import kinds
-from ostinato.record.changes import _is_unchanged as is_unchanged
+from ostinato.record.changes import is_unchanged
 from ostinato.record.kinds import Kind
 from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
 from ostinato.record.stand_ins import tuple_like

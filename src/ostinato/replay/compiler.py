@@ -19,7 +19,7 @@ def compile_graph(graph: Graph) -> Runnable:
     if is_general(graph):
         from ostinato.replay.general import GeneralProgram
 
-        return GeneralProgram(graph)
+        return GeneralProgram(graph, graph.assumptions)
     if cuda.holds_cuda(graph):
         return cuda.Program(graph, optimise, cpu.compile_plan)
     return cpu.compile_plan(make_plan(with_exact_draws(optimise(graph))))

@@ -107,9 +107,10 @@ class Scope:
     def _index(self, offset: int, strides: tuple[int, ...]) -> Value:
         stride = self._stride(strides)
         lanes = memory.lane_numbers(self.count) if stride else [0]
-        return self.b.vector([offset + lane * stride for lane in lanes], i64) + self._offset(
-            strides
-        )
+        if isinstance(offset, Value) or isinstance(stride, Value):
+            return self.b.vector(lanes, i64) * stride + (self._offset(strides) + offset)
+        first = self.b.vector([offset + lane * stride for lane in lanes], i64)
+        return first + self._offset(strides)
 
     def address(self, access: Access, indices: Sequence[Value] = ()) -> Value:
         """A pointer to the first lane's element, or one for each lane if an index is a vector."""

@@ -29,7 +29,7 @@ def load(first: Value, stride: int, count: int) -> Value:
         return first.load()
     if stride == 1:
         return pad(first.load(lanes=count))
-    if abs(stride) <= MAX_SHUFFLED_STRIDE:
+    if isinstance(stride, int) and abs(stride) <= MAX_SHUFFLED_STRIDE:
         reach = (count - 1) * stride
         lowest = min(reach, 0)
         window = first.load(lowest, lanes=abs(reach) + 1)

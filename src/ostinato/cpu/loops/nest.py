@@ -30,8 +30,8 @@ def generate(module: Module, kernel: Kernel, any_size: bool = False) -> Piece:
     """With `any_size`, an int64 operand after the kernel's own holds its size and its tasks."""
     flow, layout = choose_layout(kernel, module.target, any_size)
     with kernel_function(module, "loop") as b:
-        _Nest(b, flow, layout).emit()
-    return Piece("loop", layout.tasks, _scratch_offsets(flow, layout)[1])
+        Nest(b, flow, layout).emit()
+    return Piece("loop", layout.tasks, scratch_offsets(flow, layout)[1])
 
 
 def for_any_size(kernel: Kernel) -> Kernel | None:
@@ -45,7 +45,7 @@ def count_tasks(kernel: Kernel, target: Target) -> int:
     return choose_layout(kernel, target, any_size=True)[1].tasks
 
 
-def _scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], int]:
+def scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], int]:
     """Where in scratch memory the turned lines lie, and those that later passes read; its size."""
     elements = layout.chain * padded(layout.count)
     lines = list(layout.turned)
@@ -58,12 +58,12 @@ def _scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], in
     return offsets, size
 
 
-class _Nest:
+class Nest:
     def __init__(self, b: Builder, flow: Dataflow, layout: Layout) -> None:
         self.b, self.flow, self.layout = b, flow, layout
         self.ops = flow.kernel.ops
         self.reductions = frozenset(n for n, op in enumerate(self.ops) if op.name in REDUCTIONS)
-        self.scratch_offsets, _ = _scratch_offsets(flow, layout)
+        self.scratch_offsets, _ = scratch_offsets(flow, layout)
         self.saved: set[int] = set()
         self.sizes: Sequence[Value | int] = layout.sizes
         self.tasks: Value | int = layout.tasks
@@ -90,8 +90,8 @@ class _Nest:
     def loop(self, scope: Scope, dim: int, body: Body) -> None:
         b, layout, size = self.b, self.layout, self.sizes[dim]
         count = layout.count if dim == layout.vector else 1
-        ragged = isinstance(size, Value) or size % count != 0
-        if ragged and (layout.any_size or self.flow.kernel.in_place or self.flow.kernel.ordered):
+        ragged = count > 1 and (isinstance(size, Value) or size % count != 0)
+        if layout.any_size or (ragged and (self.flow.kernel.in_place or self.flow.kernel.ordered)):
             return self.loop_with_remainder(scope, dim, count, body)
         if size == count:
             self.steps[dim] = 0

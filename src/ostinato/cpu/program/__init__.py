@@ -9,7 +9,7 @@ from ostinato.cpu import kernels
 from ostinato.cpu.program import runner
 from ostinato.cpu.program.assembler import Assembler, Launches
 from ostinato.ir.prims import Exit
-from ostinato.plan.steps import Call, Plan
+from ostinato.plan.steps import Call, Fresh, Plan, Ref
 
 
 class StepExit(Exit):
@@ -33,13 +33,16 @@ class Program:
     Native callers use `entry` and `state`: see `runner`.
     """
 
-    def __init__(self, plan: Plan, launches: Launches, code: object, timed: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, launches: Launches, code: object, assembled: Assembler | None = None
+    ) -> None:
         self.plan = plan
         self._launches, self._code = launches, code
         self.entry, make_builtin = runner.load()
-        assembled = Assembler(plan, launches, timed)
+        assembled = assembled or Assembler(plan, launches)
         self.state = (*assembled.state, code)
         self._words, self._starts, self._clock = assembled.words, assembled.starts, assembled.clock
+        self._spares = assembled.spares
         self._run = make_builtin(self.state)
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -48,6 +51,12 @@ class Program:
         if type(outputs) is int:
             raise self._exit_at(outputs)
         return outputs
+
+    def spare_for(self, output: int) -> int | None:
+        """Where native code may leave a tensor for the next run to give as this output."""
+        ref = self.plan.outputs[output]
+        is_whole = isinstance(ref.buffer, Fresh) and ref == Ref(ref.buffer, ref.buffer.type)
+        return self._spares[ref.buffer] if is_whole else None
 
     @property
     def last_exit(self) -> StepExit | None:
@@ -64,7 +73,10 @@ class Program:
 
     @functools.cached_property
     def _timed(self) -> "Program":
-        return Program(self.plan, self._launches, self._code, timed=True)
+        if self._clock:
+            return self
+        timed = Assembler(self.plan, self._launches, timed=True)
+        return Program(self.plan, self._launches, self._code, timed)
 
     def _exit_at(self, position: int) -> StepExit:
         step = bisect.bisect_right(self._starts, position) - 1

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from ostinato._torch.runtime import WORD, is_aten, keys_above_calls, without_frame
-from ostinato.cpu import threads
+from ostinato._torch.runtime import WORD, is_aten, keys_above_calls, without_frame, word_at
+from ostinato.cpu import random, threads
+from ostinato.cpu.capi import python
 from ostinato.cpu.capi.tensors import spec
 from ostinato.cpu.kernels import Launch
 from ostinato.cpu.program import runner
@@ -19,6 +20,7 @@ from ostinato.cpu.program.memory import Arena, aligned, private_copy, remake
 from ostinato.cpu.program.runner import NUMBER_KINDS, Header
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type, leaves
+from ostinato.ir.polynomial import tuning
 from ostinato.plan.steps import (
     Buffer,
     Call,
@@ -48,12 +50,20 @@ class Assembler:
     If `timed`, a run stores in `clock` the seconds and nanoseconds before and after each step.
     """
 
-    def __init__(self, plan: Plan, launches: Launches, timed: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        launches: Launches,
+        timed: bool = False,
+        table: Table | None = None,
+        arena: Arena | None = None,
+    ) -> None:
         self.starts: list[int] = []
+        self.spares: dict[Buffer, int] = {}
         self.clock = array.array("q", [0] * (_TIMESPEC_WORDS * (len(plan.steps) + 1) * timed))
         self._plan, self._launches = plan, launches
-        self._table = Table(Header.WORDS)
-        self._arena = Arena(plan.arena_bytes)
+        self._table = table or Table(Header.WORDS)
+        self._arena = arena or Arena(plan.arena_bytes)
         self._places: dict[Buffer, Place] = {}
         self._objects: dict[Buffer, int] = {}
         self._specs: dict[Type, int] = {}
@@ -123,7 +133,7 @@ class Assembler:
         buffers = (ref.buffer for launch in launches for ref in launch.operands)
         workspace = max((b.size for b in buffers if isinstance(b, Workspace)), default=0)
         self._workspace = self._arena.reserve(workspace)
-        needs = (aligned(each.scratch) * min(each.tasks, threads.CAPACITY) for each in launches)
+        needs = (aligned(each.scratch) * _most_threads(each) for each in launches)
         self._scratch = self._arena_address(self._arena.reserve(max(needs, default=0)))
 
     def _place(self, ref: Ref) -> Place:
@@ -231,7 +241,12 @@ class Assembler:
         buffers = (ref.buffer for ref in itertools.chain(self._plan.outputs, *operands))
         fresh = dict.fromkeys(buffer for buffer in buffers if isinstance(buffer, Fresh))
         self._objects.update({buffer: self._own() for buffer in fresh})
-        items = [(self._objects[b], self._new_base(b), self._spec(b.type)) for b in fresh]
+        holders = {buffer: [None] for buffer in fresh}
+        self._table.keep(holders)
+        self.spares.update((b, word_at(id(holder) + python.ITEMS)) for b, holder in holders.items())
+        items = [
+            (self._objects[b], self._new_base(b), self._spec(b.type), self.spares[b]) for b in fresh
+        ]
         self._emit_each(runner.allocate, items)
 
     def _outputs(self) -> list[int]:
@@ -245,19 +260,28 @@ class Assembler:
 
     def _save_generators(self) -> None:
         for generator in _generators(self._plan):
-            self._saved_generators.append((generator, self._invoke(generator.get_state)))
+            if _is_native(generator):
+                state = self._table.slots(random.STATE_BYTES // WORD)
+                self._emit(runner.save_draws, state)
+            else:
+                state = self._invoke(generator.get_state)
+            self._saved_generators.append((generator, state))
         self._temporaries.clear()
 
     def _restore_generators(self) -> None:
         for generator, state in self._saved_generators:
-            self._invoke(generator.set_state, state)
+            if _is_native(generator):
+                self._emit(runner.restore_draws, state)
+            else:
+                self._invoke(generator.set_state, state)
 
     # Steps
 
+    @tuning
     def _kernels(self, steps: list[Step]) -> None:
         launches = [launch for step in steps for launch in self._launches[step]]
         is_long = (
-            any(launch.tasks > 1 for launch in launches)
+            any(launch.spreads for launch in launches)
             or sum(ref.type.numel for launch in launches for ref in launch.operands) >= LONG_RUN
         )
         if is_long:
@@ -272,9 +296,9 @@ class Assembler:
     def _launch(self, step: Step) -> None:
         for launch in self._launches[step]:
             operands = [launch.address, launch.tasks, self._scratch]
-            if launch.tasks > 1:
+            if launch.spreads:
                 operands += [aligned(launch.scratch), self._limit()]
-            instruction = runner.spread if launch.tasks > 1 else runner.launch
+            instruction = runner.spread if launch.spreads else runner.launch
             places = [self._place(ref) for ref in launch.operands]
             self._emit_gathering(instruction, *operands, tail=places)
 
@@ -321,6 +345,15 @@ class Assembler:
         released = (buffer for step in steps for buffer in self._plan.releases.get(step, ()))
         self._emit_each(runner.drop, self._temporaries + [self._objects[b] for b in released])
         self._temporaries.clear()
+
+
+def _most_threads(launch: Launch) -> int:
+    is_known = isinstance(launch.tasks, int)
+    return min(launch.tasks, threads.CAPACITY) if is_known else threads.CAPACITY
+
+
+def _is_native(generator: torch.Generator) -> bool:
+    return generator is torch.default_generator and random.is_native()
 
 
 def _generators(plan: Plan) -> list[torch.Generator]:

@@ -36,11 +36,10 @@ class Arena:
         self.size = start + size
         return start
 
-    def furnish(self, frame: array.array) -> list[Any]:
-        """Allocate it for `frame`; what is returned owns the memory."""
+    def furnish(self, frame: array.array, storage: torch.UntypedStorage | None = None) -> list[Any]:
+        """Allocate it for `frame`, or use `storage`; what is returned owns the memory."""
         with plainly():
-            storage = torch.UntypedStorage(self.size + ALIGNMENT, device=CPU)
-            _ask_for_huge_pages(storage)
+            storage = allocate(self.size) if storage is None else storage
             start = -storage.data_ptr() % ALIGNMENT
             owners: list[Any] = [storage]
             for slot, offset in self.addresses.items():
@@ -49,6 +48,13 @@ class Arena:
                 owners.append(_over(storage, start, ref))
                 frame[slot] = id(owners[-1])
         return owners
+
+
+def allocate(size: int) -> torch.UntypedStorage:
+    """Memory that holds `size` aligned bytes."""
+    storage = torch.UntypedStorage(size + ALIGNMENT, device=CPU)
+    _ask_for_huge_pages(storage)
+    return storage
 
 
 def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from ostinato._torch.runtime import layout
-from ostinato.cpu import engine, threads
-from ostinato.cpu.builder import Builder, Module, Value, f64, i1, i8, i32, i64, void
+from ostinato.cpu import engine, random, threads
+from ostinato.cpu.builder import Builder, Module, Value, f64, i1, i8, i32, i64, ptr, void
 from ostinato.cpu.capi import python, tensors
 from ostinato.cpu.capi.python import WORDS, at, known, read
 from ostinato.cpu.program.machine import HEADER_WORDS, InstructionSet, Machine, table_of
@@ -105,8 +105,15 @@ def take_inputs(m: Runner) -> None:
 
 @instruction
 def allocate(m: Runner) -> None:
-    with m.each(3) as (_, out, base, spec):
-        m.fill(out, tensors.empty(spec))
+    """A `spare` is the address of a reference: to None, or to a tensor that nothing else has."""
+    b = m.b
+    with m.each(4) as (_, out, base, spec, spare):
+        with b.branch(read(spare) == python.none(b)) as (new, used):
+            with new:
+                m.fill(out, tensors.empty(spec))
+            with used:
+                m.slots[out] = read(spare)
+                at(spare).store(python.incref(python.none(b)))
         m.slots[base] = tensors.data(m.slots[out], 0)
 
 
@@ -167,8 +174,12 @@ def spread(
     m: Runner, kernel: Value, tasks: Value, scratch: Value, each: Value, limit: Value
 ) -> None:
     if threads.has_pool():
-        operands = m.operands()
-        m.fail_if(threads.spread(m.b, kernel, operands, tasks, m.slots[scratch], each, read(limit)))
+        operands, memory = m.operands(), m.slots[scratch]
+        with m.b.branch(tasks == 1) as (alone, shared):
+            with alone:
+                m.fail_if(m.b.call(kernel, i32, operands, 0, tasks, memory) != 0)
+            with shared:
+                m.fail_if(threads.spread(m.b, kernel, operands, tasks, memory, each, read(limit)))
     else:
         launch.emit(m, kernel, tasks, scratch)
 
@@ -186,6 +197,19 @@ def take_gil(m: Runner) -> None:
 @instruction
 def read_clock(m: Runner, timespec: Value) -> None:
     m.b.call("clock_gettime", i32, m.b.value(time.CLOCK_MONOTONIC, i32), timespec)
+
+
+@instruction
+def save_draws(m: Runner, first: Value) -> None:
+    """Copy the default generator's state to the slots from `first`."""
+    if random.is_native():
+        random.save(m.b, (m.slots + first).to(ptr))
+
+
+@instruction
+def restore_draws(m: Runner, first: Value) -> None:
+    if random.is_native():
+        random.restore(m.b, (m.slots + first).to(ptr))
 
 
 # Calls

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
+from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import (
     Dims,
     Expr,
@@ -170,7 +171,7 @@ def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
     require(x.rank and result().dtype != torch.bool)
     dim = x.axis(dim)
     size, rank = x.sizes[dim], x.rank + 1
-    worthwhile(size <= _SHORT or size * x.numel <= _FEW_TERMS)
+    worthwhile(typical(size) <= _SHORT or typical(size * x.numel) <= _FEW_TERMS)
     x = x.to(result().dtype)
     x = x.to(torch.float64) if x.is_float else x
     earlier = iota(size, dim, rank) <= iota(size, dim + 1, rank)
@@ -180,7 +181,7 @@ def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
 def _slices(x: Expr, dim: int) -> list[Expr]:
     require(x.rank)
     dim = x.axis(dim)
-    worthwhile(x.sizes[dim] <= _SHORT)
+    worthwhile(typical(x.sizes[dim]) <= _SHORT)
     return [x.narrow(dim, place, 1) for place in range(x.sizes[dim])]
 
 

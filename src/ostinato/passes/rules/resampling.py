@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ostinato.ir.polynomial import typical
 from ostinato.ir.sizes import Size
 from ostinato.passes.expr import Expr, filled, iota, replaced, require, result, worthwhile
 from ostinato.passes.rules.arithmetic import clamp
@@ -26,7 +27,7 @@ def _sources(
     border: Border, x: Expr, sizes: Sequence[Size], widths: Sequence[int]
 ) -> tuple[list[int | None], Indices]:
     require(min(widths) >= 0)
-    worthwhile(x.numel <= FEW_ELEMENTS)
+    worthwhile(typical(x.numel) <= FEW_ELEMENTS)
     indices = {
         dim: border(iota(sizes[dim], dim, x.rank) - before, x.sizes[dim])
         for dim, before in zip(reversed(range(x.rank)), widths[::2])
@@ -75,7 +76,7 @@ def upsample_nearest_backward(grad: Expr, large: Any, small: Sequence[int], *sca
 @decomposes(aten.unfold_backward)
 def unfold_backward(grad: Expr, sizes: Sequence[int], dim: int, size: int, step: int) -> Expr:
     require(sizes and grad.is_float)
-    worthwhile(grad.numel <= FEW_ELEMENTS)
+    worthwhile(typical(grad.numel) <= FEW_ELEMENTS)
     dim %= len(sizes)
     places = iota(grad.sizes[dim], dim, grad.rank) * step + iota(size)
     walked = [*replaced(range(len(sizes)), dim, None), None]

@@ -7,6 +7,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
+from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import (
     Expr,
     Operand,
@@ -67,7 +68,7 @@ def copy(target: Expr, source: Operand, non_blocking: bool = False) -> Expr:
 def _tabulated(factory: Callable[..., torch.Tensor], *bounds: Any) -> Expr:
     """Eager's own numbers: programs compare with points of a grid, so their last bits matter."""
     require(not any(isinstance(bound, Expr) for bound in bounds))
-    worthwhile(result().numel <= FEW_ELEMENTS)
+    worthwhile(typical(result().numel) <= FEW_ELEMENTS)
     table = factory(*bounds, dtype=result().dtype, device="cpu")
     return emit(prims.constant, (table,), Type.of(table))
 
@@ -183,7 +184,7 @@ def slice_scatter(
         return source
     size = x.sizes[dim]
     first = slice(start, end, step).indices(size)[0]
-    if source.sizes[dim] == 1 and size <= _SHORT_DIMENSION:
+    if source.sizes[dim] == 1 and typical(size) <= _SHORT_DIMENSION:
         return where(iota(size, dim, x.rank) == first, source.to(x.dtype), x)
 
     def window(whole: Expr) -> Expr:

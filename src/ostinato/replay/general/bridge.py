@@ -43,12 +43,12 @@ class GeneralBridge:
     def __init__(
         self,
         derivative: Derivative,
-        compile: Callable[[Graph], GeneralProgram],
+        compile: Callable[..., GeneralProgram],
         example: Sizes,
         bumps: Iterable[int],
     ) -> None:
         self._derivative, self._compile = derivative, compile
-        self._forward = compile(derivative.forward)
+        self._forward = compile(derivative.forward, example)
         self._pattern = Bridge(specialise(derivative, example.bindings), lambda _: list, bumps)
         self._backwards: dict[Any, tuple[Backward, GeneralProgram]] = {}
         self._at = functools.lru_cache(_MAX_SIZES)(self._resized)
@@ -90,14 +90,20 @@ class GeneralBridge:
         )
         key = tuple(steps), types, tuple(wanted)
         if key not in self._backwards:
-            backward = join(self._derivative, steps, types, wanted)
-            self._backwards[key] = backward, self._compile(backward.graph)
+            joined: list[Backward] = []
+
+            def build(source: Any) -> Graph:
+                joined[:] = [join(source[0], steps, source[1], wanted)]
+                return joined[0].graph
+
+            program = self._compile((self._derivative, types), sizes, build=build)
+            self._backwards[key] = joined[0], program
         backward, program = self._backwards[key]
         return backward, _running(program, sizes)
 
 
 def _running(program: GeneralProgram, sizes: Sizes) -> Runnable:
-    return lambda *inputs: program.at(sizes)(*inputs)
+    return lambda *inputs: program.run(sizes, inputs)
 
 
 def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ostinato.ir.graph import Graph
+from ostinato.ir.sizer import Sizes
 from ostinato.record.recording import Recording
 from ostinato.replay.compiler import Runnable
 from ostinato.replay.general.bridge import GeneralBridge
@@ -14,15 +14,15 @@ def run_at_any_sizes(
     recording: Recording, programs: list[Any], recompiled: Callable[[], None]
 ) -> Runnable:
     """It takes the graph's inputs and then their `Sizes`. What it compiles joins `programs`."""
-    example = recording.sizer.example
+    sizer = recording.sizer
 
-    def compile(graph: Graph) -> GeneralProgram:
-        program = GeneralProgram(graph, recompiled)
-        program.at(example)
+    def compile(source: Any, sizes: Sizes, **options: Any) -> GeneralProgram:
+        program = GeneralProgram(source, sizer.signature.assumptions, recompiled, **options)
+        program.at(sizes)
         programs.append(program)
         return program
 
     if recording.derivative:
-        return GeneralBridge(recording.derivative, compile, example, recording.bumps)
-    at = compile(recording.graph).at
-    return lambda *inputs: at(inputs[-1])(*inputs[:-1])
+        return GeneralBridge(recording.derivative, compile, sizer.example, recording.bumps)
+    run = compile(recording.graph, sizer.example).run
+    return lambda *inputs: run(inputs[-1], inputs[:-1])

@@ -1,0 +1,247 @@
+"""One table for every size: the words that depend on sizes are rewritten when those change."""
+
+import array
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ostinato._torch.runtime import WORD, plainly
+from ostinato.cpu import engine
+from ostinato.cpu.builder import Module, i64, void
+from ostinato.cpu.capi.python import WORDS
+from ostinato.cpu.program import Program
+from ostinato.cpu.program.assembler import Assembler
+from ostinato.cpu.program.machine import Instruction, Table, address
+from ostinato.cpu.program.memory import Arena, allocate
+from ostinato.cpu.program.runner import Header
+from ostinato.cpu.sized.kernels import SizedCompiler
+from ostinato.cpu.sized.parameters import mapped
+from ostinato.ir.graph import leaves
+from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
+from ostinato.plan.steps import Call, Plan, Ref, Region
+
+_VARYING = (Polynomial, Derived)
+_MAX_SETTINGS = 1024
+# The arena grows by this much at the least, so that rising sizes do not each allocate it anew.
+_GROWTH = 1.25
+
+
+class SizedProgram:
+    """`inputs` are a run's first ones; the rest are the domain's tables of numbers, by dtype."""
+
+    def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
+        self.plan, self.domain = plan, domain
+        self._tables = tables
+        self._steps = [step for step in plan.steps if not isinstance(step, Call)]
+        self._steps += [loop for _, loop in plan.undo]
+        self._compiler = SizedCompiler(domain, self._steps)
+        self._lock = threading.Lock()
+        #: Each call takes one for itself, so a nested or concurrent call makes another.
+        self._idle = [self._instance(timed=False)]
+
+    def run(self, key: Any, inputs: Sequence[Any]) -> list[Any]:
+        """`key.bindings` lie inside the domain. The same key gives the same sizes."""
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = self._instance(timed=False)
+        try:
+            if instance.key is not key:
+                instance.resize(key)
+            return instance.program(*inputs, *instance.tables)
+        finally:
+            self._idle.append(instance)
+
+    def profile(self, key: Any, inputs: Sequence[Any]) -> list[float]:
+        instance = self._instance(timed=True)
+        instance.resize(key)
+        return instance.program.profile(*inputs, *instance.tables)
+
+    def _instance(self, timed: bool) -> "_Instance":
+        with self._lock, plainly():
+            compiler = self._compiler
+            compiler.cells = []
+            launches = {step: compiler.launches(step) for step in self._steps}
+            tables = []
+            for dtype in self._tables:
+                numbers = self.domain.numbers[dtype]
+                spare = self.domain.tables[dtype].type.numel - len(numbers)
+                buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
+                tables.append(buffer.tensor)
+            code = [code for code, _ in compiler.built.values()]
+            return _Instance(self.plan, self.domain, launches, code, compiler.cells, tables, timed)
+
+
+@dataclass(frozen=True, slots=True)
+class _Setting:
+    """For one size: the value of each cell, and of the frame's slots, with what those refer to."""
+
+    point: Point
+    values: array.array
+    slots: dict[int, int]
+    kept: list[Any]
+
+
+class _Instance:
+    def __init__(
+        self,
+        plan: Plan,
+        domain: Domain,
+        launches: Any,
+        code: Any,
+        cells: list[tuple[int, Any, torch.dtype]],
+        tables: list[torch.Tensor],
+        timed: bool,
+    ) -> None:
+        self.key: Any = None
+        self.tables = tables
+        self._domain = domain
+        self._table, self._arena = _Table(), _Arena(plan.arena_bytes)
+        assembled = Assembler(plan, launches, timed, self._table, self._arena)
+        self.program = Program(plan, launches, code, assembled)
+        cells = [*cells, *self._table.cells()]
+        self._addresses = array.array("q", [at for at, _, _ in cells])
+        distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
+        places = {key: place for place, key in enumerate(distinct)}
+        self._numbers = list(distinct.values())
+        self._places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
+        self._settings: dict[Any, _Setting] = {}
+        self._storage, self._room = allocate(0), 0
+        self._write = _writer()
+
+    def resize(self, key: Any) -> None:
+        self.key = None
+        setting = self._settings.get(key) or self._setting(key)
+        lists = self._addresses, self._places, setting.values
+        self._write(len(self._addresses), *map(address, lists))
+        self._table.current[0] = setting
+        self._arena.fill(setting.slots)
+        self.key = key
+
+    def _setting(self, key: Any) -> _Setting:
+        point = self._domain.at(key.bindings)
+        values = array.array("q", [_word(point(number), dtype) for number, dtype in self._numbers])
+        arena = self._arena.at(point)
+        if arena.size > self._room or len(self._settings) >= _MAX_SETTINGS:
+            self._settings.clear()
+        if arena.size > self._room:
+            room = max(arena.size, int(self._room * _GROWTH))
+            self._storage, self._room = allocate(room), room
+        slots: Any = {}
+        kept = arena.furnish(slots, self._storage)
+        for slot, constant in self._table.varying.items():
+            kept.append(mapped(constant, _VARYING, point))
+            slots[slot] = id(kept[-1])
+        self._settings[key] = _Setting(point, values, slots, kept)
+        return self._settings[key]
+
+
+def _word(number: Any, dtype: torch.dtype) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0] if dtype.is_floating_point else number
+
+
+class _Table(Table):
+    """Writes zero for each polynomial, and notes where."""
+
+    def __init__(self) -> None:
+        super().__init__(Header.WORDS)
+        #: Slots for arguments of calls that hold sizes.
+        self.varying: dict[int, Any] = {}
+        self.current: list[Any] = [None]
+        self._holes: list[tuple[array.array, int, Polynomial]] = []
+
+    def cells(self) -> list[tuple[int, Any, torch.dtype]]:
+        return [(address(words) + at * WORD, size, torch.int64) for words, at, size in self._holes]
+
+    def emit(
+        self, instruction: Instruction, *operands: int, tail: Sequence[Any] | None = None
+    ) -> int:
+        return super().emit(instruction, *self._blank(self.position + 1, operands), tail=tail)
+
+    def add_tail(self, items: Sequence[Any]) -> None:
+        self.words.append(len(items))
+        self.words.extend(self._blank(self.position, list(leaves(items))))
+
+    def block(self, words: Iterable[int]) -> int:
+        words = list(words)
+        if not _varies(words):
+            return super().block(words)
+        block = array.array("q")
+        block.extend(self._blank(0, words, block))
+        self.keep(block)
+        return address(block)
+
+    def constant(self, obj: Any) -> int:
+        if not _varies(obj):
+            return super().constant(obj)
+        slot = self.slots()
+        self.varying[slot] = obj
+        return slot
+
+    def keep(self, obj: Any) -> int:
+        if isinstance(obj, functools.partial):  # Such as the one that gives a result its type.
+            obj = functools.partial(_at_current_sizes, self.current, obj)
+        return super().keep(obj)
+
+    def _blank(self, first: int, words: Sequence[Any], within: Any = None) -> list[int]:
+        within = self.words if within is None else within
+        self._holes += [
+            (within, at, w) for at, w in enumerate(words, first) if type(w) is Polynomial
+        ]
+        return [0 if type(word) is Polynomial else word for word in words]
+
+
+def _at_current_sizes(current: list[_Setting], call: functools.partial[Any], *args: Any) -> Any:
+    return call.func(*mapped(call.args, _VARYING, current[0].point), *args, **call.keywords)
+
+
+def _varies(tree: Any) -> bool:
+    return any(type(leaf) in _VARYING for leaf in leaves(tree))
+
+
+@dataclass(slots=True)
+class _Arena(Arena):
+    """An instance runs once at a time, so it has one frame, which the first run asks for."""
+
+    frame: array.array | None = None
+    pending: dict[int, int] = field(default_factory=dict)
+
+    def furnish(self, frame: array.array, storage: Any = None) -> list[Any]:
+        self.frame = frame
+        self.fill(self.pending)
+        return []
+
+    def fill(self, slots: dict[int, int]) -> None:
+        self.pending = slots
+        if (frame := self.frame) is not None:
+            for slot, value in slots.items():
+                frame[slot] = value
+
+    def at(self, point: Point) -> Arena:
+        addresses = {slot: point(offset) for slot, offset in self.addresses.items()}
+        tensors = {_placed(ref, point): slot for ref, slot in self.tensors.items()}
+        return Arena(point(self.size), addresses, tensors)
+
+
+def _placed(ref: Ref, point: Point) -> Ref:
+    assert isinstance(ref.buffer, Region)
+    region = Region(point(ref.buffer.start), point(ref.buffer.size))
+    return Ref(region, mapped(ref.type, Polynomial, point), point(ref.offset))
+
+
+@functools.cache
+def _writer() -> Callable[..., None]:
+    def generate(module: Module) -> None:
+        with module.function("write", void, [i64, WORDS, WORDS, WORDS]) as b:
+            count, addresses, places, values = b.args
+            with b.loop(count) as cell:
+                addresses[cell].to(WORDS)[0] = values[places[cell]]
+
+    code = engine.compile("write the cells of a table", generate)
+    return code.function("write", None, *[ctypes.c_int64] * 4, gil=True)

@@ -1,0 +1,326 @@
+"""Sizes that act like integers, so that the passes and the planner can work on any size at once.
+
+Each is a polynomial in a `Domain`'s variables. The domain notes every comparison that is made, so
+what is computed from them holds for just those sizes at which the comparisons come out the same.
+Two are equal only if they always are: a pass's general case must be right for equal sizes too.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: The numbers of the variables that are multiplied, in order.
+Monomial = tuple[int, ...]
+Terms = dict[Monomial, int]
+Whole = Any  # an `int` or a `Polynomial`
+
+_TUNING: set[CodeType] = set()
+
+
+class Unknown(Exception):
+    """Something needs the value of a size that varies."""
+
+
+def tuning(function: F) -> F:
+    """Marks a function whose own comparisons of sizes affect only speed, whatever they give."""
+    pending = [function.__code__]
+    while pending:
+        _TUNING.add(code := pending.pop())
+        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return function
+
+
+def typical(size: Whole) -> int:
+    """A value for a size, to tune for."""
+    return size.values[-1] if type(size) is Polynomial else size
+
+
+class Domain:
+    """Its variables are the symbols, then quotients and extremes of polynomials.
+
+    Comparisons come out as at the first of the `samples`. The others tell an identity from a
+    coincidence, and the last is the `typical` one.
+    """
+
+    def __init__(self, samples: Sequence[Mapping[str, int]]) -> None:
+        self.names = sorted(samples[0])
+        #: By their ids, the polynomials that must be at least 0.
+        self.guards: dict[int, Polynomial] = {}
+        #: Graph inputs that hold, for each dtype, the `numbers` that primitives compute with.
+        self.tables: dict[Any, Any] = {}
+        self.numbers: dict[Any, list[Any]] = {}
+        self._samples = [[sample[name] for name in self.names] for sample in samples]
+        self._derived: dict[tuple[Any, ...], Polynomial] = {}
+        self._interned: dict[frozenset[tuple[Monomial, int]], Polynomial] = {}
+
+    def symbol(self, name: str) -> "Polynomial":
+        return self.make({(self.names.index(name),): 1})
+
+    def make(self, terms: Terms) -> Whole:
+        terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        if not any(terms):
+            return terms.get((), 0)
+        key = frozenset(terms.items())
+        if key not in self._interned:
+            values = tuple(_value(terms, sample) for sample in self._samples)
+            self._interned[key] = Polynomial(self, terms, values)
+        return self._interned[key]
+
+    def variable(self, function: Callable[[int, int], int], a: Whole, b: Whole) -> "Polynomial":
+        """A new variable for `function(a, b)`."""
+        key = function, *(id(x) if type(x) is Polynomial else (x,) for x in (a, b))
+        if key not in self._derived:
+            for sample, x, y in zip(self._samples, self.values(a), self.values(b)):
+                sample.append(function(x, y))
+            self._derived[key] = self.make({(len(self._samples[0]) - 1,): 1})
+            self._derived[key].definition = function, a, b
+        return self._derived[key]
+
+    def values(self, size: Whole) -> tuple[int, ...]:
+        return size.values if type(size) is Polynomial else (size,) * len(self._samples)
+
+    def require(self, *sizes: Whole) -> None:
+        """From here on, each is taken to be at least 0."""
+        self.guards.update((id(size), size) for size in sizes if type(size) is Polynomial)
+
+    def number(self, size: Any, dtype: torch.dtype) -> tuple[Any, int]:
+        """The table that will hold the value of a `Polynomial` or a `Derived`, and its place."""
+        table, numbers = self.tables[dtype], self.numbers[dtype]
+        place = next((at for at, other in enumerate(numbers) if other is size), len(numbers))
+        if place >= table.type.numel:
+            raise Unknown
+        numbers[place : place + 1] = [size]
+        return table, place
+
+    def at(self, bindings: Mapping[str, int]) -> "Point":
+        return Point(self, bindings, [each.definition for each in self._derived.values()])
+
+
+class Point:
+    """Call it for the value, at these bindings, of a polynomial or of any other constant."""
+
+    def __init__(self, domain: Domain, bindings: Mapping[str, int], derived: Iterable[Any]) -> None:
+        self.bindings = bindings
+        self._domain = domain
+        self._variables = [bindings[name] for name in domain.names]
+        for function, a, b in derived:
+            self._variables.append(function(self(a), self(b)))
+
+    def __call__(self, size: Any) -> Any:
+        if type(size) is Polynomial:
+            return _value(size.terms, self._variables)
+        return size.compute(self) if type(size) is Derived else size
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether every comparison so far comes out the same here."""
+        variables = self._variables
+        return all(_value(guard.terms, variables) >= 0 for guard in self._domain.guards.values())
+
+
+def _value(terms: Terms, variables: Sequence[int]) -> int:
+    total = 0
+    for monomial, factor in terms.items():
+        for variable in monomial:
+            factor *= variables[variable]
+        total += factor
+    return total
+
+
+def _floor(a: int, b: int) -> int:
+    return a // b if b else 0
+
+
+def _terms(size: Whole) -> Terms:
+    return size.terms if type(size) is Polynomial else {(): size}
+
+
+def _unknown(*_: object) -> NoReturn:
+    raise Unknown
+
+
+def _inexact(function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    def method(self: Any, other: Any) -> Any:
+        if type(other) not in (int, float, Polynomial, Derived):
+            return NotImplemented
+        a, b = (other, self) if reflected else (self, other)
+        return Derived(self.domain, lambda point: float(function(point(a), point(b))))
+
+    return method
+
+
+class Derived:
+    """A float that is computed from sizes. It equals nothing else, and cannot be ordered."""
+
+    __slots__ = ("compute", "domain")
+
+    def __init__(self, domain: Domain, compute: Callable[[Point], float]) -> None:
+        self.domain, self.compute = domain, compute
+
+    __add__, __radd__ = _inexact(operator.add), _inexact(operator.add, True)
+    __sub__, __rsub__ = _inexact(operator.sub), _inexact(operator.sub, True)
+    __mul__, __rmul__ = _inexact(operator.mul), _inexact(operator.mul, True)
+    __truediv__, __rtruediv__ = _inexact(operator.truediv), _inexact(operator.truediv, True)
+    __bool__ = __float__ = __int__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
+
+    def __neg__(self) -> Any:
+        return self * -1.0
+
+
+def _order(sign: int, strict: bool) -> Any:
+    def method(self: "Polynomial", other: Any) -> Any:
+        if type(other) is float:
+            raise Unknown
+        if not self._takes(other):
+            return NotImplemented
+        margin = (self - other if sign > 0 else other - self) - strict
+        if type(margin) is int:
+            return margin >= 0
+        if sys._getframe(1).f_code in _TUNING:
+            return margin.values[-1] >= 0
+        holds = margin.values[0] >= 0
+        self.domain.require(margin if holds else -1 - margin)
+        return holds
+
+    return method
+
+
+class Polynomial:
+    """A domain makes each one once. None is constant: those are `int`s."""
+
+    __slots__ = ("definition", "domain", "terms", "values")
+    definition: tuple[Callable[[int, int], int], Whole, Whole]
+
+    def __init__(self, domain: Domain, terms: Terms, values: tuple[int, ...]) -> None:
+        self.domain, self.terms, self.values = domain, terms, values
+
+    def _takes(self, other: Any) -> bool:
+        return isinstance(other, int) or (type(other) is Polynomial and other.domain is self.domain)
+
+    def __add__(self, other: Any) -> Any:
+        if not self._takes(other):
+            return Derived.__add__(self, other)
+        terms = dict(self.terms)
+        for monomial, factor in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return self.domain.make(terms)
+
+    def __mul__(self, other: Any) -> Any:
+        if not self._takes(other):
+            return Derived.__mul__(self, other)
+        terms: Terms = {}
+        for ours, factor in self.terms.items():
+            for theirs, by in _terms(other).items():
+                monomial = tuple(sorted(ours + theirs)) if theirs else ours
+                terms[monomial] = terms.get(monomial, 0) + factor * by
+        return self.domain.make(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __truediv__, __rtruediv__ = Derived.__truediv__, Derived.__rtruediv__
+    __ge__, __gt__, __le__, __lt__ = (
+        _order(s, strict) for s in (1, -1) for strict in (False, True)
+    )
+    __index__ = __float__ = _unknown
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other if self._takes(other) else Derived.__sub__(self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) is not int or exponent < 0:
+            raise Unknown
+        return self * self ** (exponent - 1) if exponent else 1
+
+    def __floordiv__(self, other: Any) -> Any:
+        return _quotient(self.domain, self, other) if self._takes(other) else _unknown()
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return _quotient(self.domain, other, self) if self._takes(other) else _unknown()
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    def __rmod__(self, other: Any) -> Any:
+        return other - other // self * self
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not self._takes(other):
+            return self is other
+        if self.values[:-1] != self.domain.values(other)[:-1]:
+            return False
+        self.domain.require(self - other, other - self)  # type: ignore[operator]
+        return True
+
+    def __hash__(self) -> int:
+        return hash(self.values[-2])
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __repr__(self) -> str:
+        names = self.domain.names
+
+        def factors(monomial: Monomial, factor: int) -> list[str]:
+            variables = [names[v] if v < len(names) else f"q{v - len(names)}" for v in monomial]
+            return variables if factor == 1 and variables else [str(factor), *variables]
+
+        terms = sorted(self.terms.items(), reverse=True)
+        return " + ".join("*".join(factors(*term)) for term in terms).replace("+ -", "- ")
+
+
+#: The dtype of each sort of number that varies with sizes.
+VARYING: dict[type, torch.dtype] = {Polynomial: torch.int64, Derived: torch.float64}
+
+
+def _quotient(domain: Domain, top: Whole, bottom: Whole) -> Whole:
+    """Long division takes out what it can; a rest that is not always small becomes a variable."""
+    lead, leading = max(_terms(bottom).items(), key=_degree)
+    whole, rest = 0, top
+    while found := _divisible(rest, lead, leading):
+        part = domain.make(found)
+        whole, rest = whole + part, rest - part * bottom
+    if type(rest) is int and (type(bottom) is int or rest == 0):
+        return whole + (rest and rest // bottom)
+    domain.require(bottom - 1)
+    floors = set(map(_floor, domain.values(rest)[:-1], domain.values(bottom)))
+    if len(floors) > 1 or type(bottom) is int:
+        return whole + domain.variable(_floor, rest, bottom)
+    (floor,) = floors
+    domain.require(rest - floor * bottom, (floor + 1) * bottom - 1 - rest)
+    return whole + floor
+
+
+def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return len(term[0]), term[0]
+
+
+def _divisible(size: Whole, lead: Monomial, leading: int) -> Terms | None:
+    """The greatest of its terms that this one divides, divided by it."""
+    for monomial, factor in sorted(_terms(size).items(), key=_degree, reverse=True):
+        is_multiple = all(monomial.count(variable) >= lead.count(variable) for variable in lead)
+        if factor and is_multiple and factor % leading == 0:
+            left = list(monomial)
+            for variable in lead:
+                left.remove(variable)
+            return {tuple(left): factor // leading}
+    return None

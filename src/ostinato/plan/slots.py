@@ -1,0 +1,48 @@
+"""Packs blocks whose sizes are polynomials: each lies in a slot as large as its largest tenant."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ostinato.ir.polynomial import Domain, typical
+from ostinato.plan import arena
+from ostinato.plan.arena import Block, Key
+from ostinato.plan.steps import ALIGNMENT, Region
+
+
+@dataclass(slots=True)
+class _Slot:
+    typical: int = 0
+    last: int = -1
+    sizes: dict[int, Any] = field(default_factory=dict)
+    tenants: list[Any] = field(default_factory=list)
+
+
+def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, Region], Any]:
+    """As `arena.pack`, which takes the blocks of fixed size."""
+    fixed = {key: block for key, block in blocks.items() if isinstance(block.size, int)}
+    regions, end = arena.pack(fixed)
+    slots: list[_Slot] = []
+    for key in sorted(blocks.keys() - fixed.keys(), key=dict(zip(blocks, range(len(blocks)))).get):
+        block = blocks[key]
+        needed = typical(block.size)
+        free = [slot for slot in slots if slot.last < block.first]
+        # The smallest that is large enough, or else the largest.
+        slot = min(free, key=lambda s: (s.typical < needed, abs(s.typical - needed)), default=None)
+        if slot is None:
+            slots.append(slot := _Slot())
+        slot.typical, slot.last = max(slot.typical, needed), block.last
+        slot.sizes[id(block.size)] = block.size
+        slot.tenants.append(key)
+    for slot in slots:
+        size = ALIGNMENT
+        for other in slot.sizes.values():
+            size = domain.variable(_room_for, size, other)
+        regions.update((key, Region(end, size)) for key in slot.tenants)
+        end = domain.variable(operator.add, end, size)
+    return regions, end
+
+
+def _room_for(room: int, size: int) -> int:
+    return max(room, -(-size // ALIGNMENT) * ALIGNMENT)

@@ -1,0 +1,141 @@
+"""Takes a graph with symbolic sizes through the passes and the planner, in polynomials."""
+
+import functools
+import operator
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ostinato import cuda
+from ostinato.cpu.sized import SizedProgram, can_generate
+from ostinato.cpu.sized.kernels import NoKernel
+from ostinato.ir.expressions import Bindings
+from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.polynomial import Derived, Domain, Unknown
+from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbols_of
+from ostinato.ir.specialise import holds, map_sizes
+from ostinato.passes import optimise
+from ostinato.plan import make_plan, products, slots
+from ostinato.plan.steps import Call, Claim, Plan
+from ostinato.replay.draws import with_exact_draws
+
+_SAMPLES, _TRIES = 5, 60
+# Kernels are tuned as if each symbol were at least this.
+_TYPICAL = 64
+# How many numbers that depend on sizes the kernels may compute with.
+_NUMBERS = 512
+
+
+def compile_for_any_size(
+    source: Any,
+    build: Callable[[Any], Graph],
+    assumptions: Sequence[Assumption],
+    bindings: Bindings,
+) -> SizedProgram:
+    """A program for these sizes and for most others. Raises `Unknown` if a pass needs a size."""
+    domain = Domain(list(_samples(assumptions, bindings)))
+    domain.require(*(domain.symbol(name) - 2 for name in domain.names))
+    graph = replace(build(map_sizes(source, _converter(domain))), assumptions=())
+    results = [result for node in graph.nodes for result in node.results if result]
+    domain.require(*(size - 1 for value in (*graph.inputs, *results) for size in value.type.sizes))
+    if cuda.holds_cuda(graph) or not domain.at(bindings).is_inside:
+        raise Unknown
+
+    for dtype in (torch.int64, torch.float64):
+        domain.tables[dtype] = Value(Type.contiguous(dtype, (_NUMBERS,)))
+        domain.numbers[dtype] = []
+    given = graph.inputs
+    graph = with_exact_draws(optimise(replace(graph, inputs=(*given, *domain.tables.values()))))
+    tables = [dtype for dtype, numbers in domain.numbers.items() if numbers]
+    graph = replace(graph, inputs=(*given, *(domain.tables[dtype] for dtype in tables)))
+    try:
+        return SizedProgram(_plan(graph, domain, can_generate), domain, tables)
+    except NoKernel:
+        return SizedProgram(_plan(graph, domain, lambda _: False), domain, tables)
+
+
+def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[Bindings]:
+    """These sizes, then others that the graph is valid for, then the typical ones."""
+    relevant = [each for each in assumptions if symbols_of(each.condition) <= bindings.keys()]
+    chance, sample = random.Random(0), dict(bindings)
+    yield bindings
+    for _ in range(_SAMPLES):
+        for name, size in bindings.items():
+            for _ in range(_TRIES):
+                near = chance.randrange(2, 2 * size + _TYPICAL)
+                tried = sample | {name: chance.choice([near, near, size * chance.randrange(1, 5)])}
+                if all(holds(each, tried) for each in relevant):
+                    sample = tried
+                    break
+        yield sample
+    yield {name: max(size, _TYPICAL) for name, size in bindings.items()}
+
+
+def _converter(domain: Domain) -> Callable[[Any], Any]:
+    @functools.cache
+    def polynomial(expr: Any) -> Any:
+        if expr.is_Symbol:
+            return domain.symbol(expr.name)
+        if expr.is_Integer:
+            return int(expr)
+        name = type(expr).__name__
+        args = expr.args[0].as_numer_denom() if name == "floor" else expr.args
+        parts = [polynomial(arg) for arg in args]
+        if name in ("Max", "Min"):
+            extreme = max if name == "Max" else min
+            return functools.reduce(functools.partial(domain.variable, extreme), parts)
+        if name not in _OPERATIONS:
+            raise Unknown
+        return functools.reduce(_OPERATIONS[name], parts)
+
+    def convert(thing: Any) -> Any:
+        if not is_symbolic(thing):
+            return thing
+        if thing.is_Boolean or thing.is_Relational:
+            raise Unknown
+        if thing.is_integer:
+            return polynomial(thing)
+        return Derived(domain, lambda point: evaluate(thing, point.bindings))
+
+    return convert
+
+
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Pow": operator.pow,
+    "Mod": operator.mod,
+    "floor": operator.floordiv,
+}
+
+
+@dataclass(frozen=True)
+class _Unclaimed:
+    """Hides an operator from the planner's rules for products."""
+
+    op: Any
+
+
+def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:
+    def suits(node: Node) -> bool:
+        guards = dict(domain.guards)
+        try:
+            parts = products.claim(node) or ()
+            return all(allows(part.form) for part in parts if isinstance(part, Claim))
+        except Unknown:
+            return False
+        finally:
+            domain.guards = guards
+
+    nodes = (n if suits(n) else replace(n, op=_Unclaimed(n.op)) for n in graph.nodes)
+    plan = make_plan(replace(graph, nodes=tuple(nodes)), functools.partial(slots.pack, domain))
+    steps = (
+        replace(step, node=replace(step.node, op=step.node.op.op))
+        if isinstance(step, Call) and isinstance(step.node.op, _Unclaimed)
+        else step
+        for step in plan.steps
+    )
+    return replace(plan, steps=tuple(steps))
