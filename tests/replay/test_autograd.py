@@ -471,6 +471,15 @@ def test_a_write_that_changes_the_history_of_an_input(wrap):
         yield w.grad
 
 
+@refused("many results of one operator")
+def test_more_separate_results_of_one_operator_than_have_formulas(wrap):
+    f = wrap(torch._foreach_sqrt)
+    for _ in CALLS:
+        inputs = [torch.zeros(2, requires_grad=True) for _ in range(6)]
+        f(inputs)[1].sum().backward()
+        yield grads(*inputs)
+
+
 @refused("require grad, and .* fails")
 def test_an_operator_without_a_derivative(wrap):
     f = wrap(lambda x: torch.special.zeta(x.abs() + 2, 1.0))

@@ -279,6 +279,19 @@ def test_a_checkpoint_recomputes_with_its_draws_and_statistics(wrap, reentrant, 
         yield between, grads(x, *model.parameters()), list(model.buffers())
 
 
+@replayed
+def test_a_reentrant_checkpoint_reaches_the_history_of_what_it_closes_over(wrap):
+    def fn(x, w):
+        gain = w.exp()
+        return checkpoint(lambda t: (t * gain).sin(), x, use_reentrant=True)
+
+    f = wrap(fn)
+    for _ in range(7):
+        x, w = leaf(3), leaf(3)
+        f(x, w).sum().backward()
+        yield grads(x, w)
+
+
 def test_a_checkpoint_keeps_no_activation():
     f = ostinato.jit(lambda x: checkpoint(lambda t: t.sin().exp().cos(), x, use_reentrant=False))
     x = leaf(100)

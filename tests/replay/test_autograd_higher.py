@@ -49,12 +49,21 @@ def test_operators_that_save_what_they_overwrite(wrap):
     def fn(x):
         y = (x * 2).mul_(x.cos())
         y[1:].sin_()
+        y[:2] *= x[1:]
         return y.sum()
 
     f = wrap(fn)
     for _ in CALLS:
         x = leaf(3)
         yield grad(grad(f(x), x, create_graph=True)[0].square().sum(), x)
+
+
+@replayed
+def test_a_conjugate_gradient(wrap):
+    f = wrap(torch.fft.hfft)
+    for _ in CALLS:
+        x = leaf(3)
+        yield grad(grad(f(x).sin().sum(), x, create_graph=True)[0].sum(), x)
 
 
 @replayed

@@ -13,6 +13,7 @@ from torch.utils import checkpoint
 from ostinato._torch.recording import unseen
 
 _C = torch._C
+_SAVED_TENSOR: Any = _C._autograd.SavedTensor
 
 next_sequence_number = _C._autograd._get_sequence_nr
 running_task = _C._current_graph_task_id
@@ -66,8 +67,9 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 
 def saved_by(node: Any) -> list[Tensor | None]:
     """What the node shows of its saved tensors, without unpacking: None for one behind a hook."""
-    found = []
-    for name in _saved_names(type(node)):
+    found: list[Tensor | None] = []
+    kind: type = type(node)
+    for name in _saved_names(kind):
         held = getattr(node, name)
         for saved in held if isinstance(held, tuple) else (held,):
             if saved is not None and saved.unpack_hook:
@@ -180,8 +182,8 @@ class Checkpoint:
         if hasattr(self._frame, "input_saver"):  # Before torch 2.12 a node holds them.
             held = saved_by(self._frame.input_saver.grad_fn)
         else:
-            saved = (a for a in self._frame.saved_args if isinstance(a, _C._autograd.SavedTensor))
-            held = [each.data for each in saved]
+            arguments: list[Any] = self._frame.saved_args
+            held = [each.data for each in arguments if type(each) is _SAVED_TENSOR]
         return [tensor for tensor in held if isinstance(tensor, Tensor)]
 
     @contextlib.contextmanager

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from ostinato.ir.graph import Graph, Node, Type, Value
 
 T = TypeVar("T")
@@ -80,6 +82,12 @@ class Step:
     failure: str | None = None
     custom: Custom | None = None
 
+    @property
+    def histories(self) -> set[Edge]:
+        """Where the gradients of the tensors that it saved go."""
+        formulas = (*self.formulas, *self.differentiable)
+        return {edge for formula in formulas for edge in formula.histories.values() if edge}
+
     def formula_for(self, grads: Sequence[object], differentiable: bool = False) -> Formula:
         """The one that takes every present gradient, and needs the fewest zeros for the rest."""
         fitting = [
@@ -121,6 +129,12 @@ class Derivative:
     def places(self) -> dict[Value, int]:
         values = (*self.forward.inputs, *self.forward.outputs)
         return {value: place for place, value in reversed(list(enumerate(values)))}
+
+
+def zeros_of(type_: Type) -> torch.Tensor:
+    """What a formula is given for a gradient that it takes and that is absent."""
+    sizes, strides = type_.sizes, type_.strides
+    return torch.empty_strided(sizes, strides, dtype=type_.dtype, device=type_.device).zero_()
 
 
 def reached(steps: Sequence[Step], among: Sequence[int], entered: Iterable[int]) -> list[int]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.derivative import OUTSIDE, Derivative
+from ostinato.ir.derivative import OUTSIDE, Derivative, Edge
 from ostinato.ir.generator import set_state
-from ostinato.ir.graph import Graph
+from ostinato.ir.graph import Graph, Node
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.formulas import Formulas
 from ostinato.record.backward.nodes import Nodes
@@ -53,16 +53,13 @@ def derive(
     made = {p: t for p, t in tracked.items() if p not in given and t.grad_fn is not None}
     outside = {place: tensor for place, tensor in tracked.items() if place not in made}
     nodes = Nodes(outside, list(made.values()), since)
-    entries = {place: edge for place, tensor in made.items() if (edge := nodes.history(tensor))}
-    if len(set(entries.values())) < len(made) or any(e.step == OUTSIDE for e in entries.values()):
-        raise Unsupported("two of its tensors have one history")
-
-    formulas = Formulas(operators, nodes, forward)
-    if changes_python:
-        formulas.objection = "changes Python's state, which recomputing might do again"
-    elif any(node.op is set_state for node in forward):
-        formulas.objection = "sets the generator's state, which recomputing might do again"
-    steps = Steps(nodes, formulas, places, applications).make(entries)
+    while True:
+        entries = _entries(nodes, made)
+        formulas = Formulas(operators, nodes, forward, _objection(forward, changes_python))
+        steps = Steps(nodes, formulas, places, applications).make(entries)
+        if steps is not None:
+            break
+        nodes.sort()
 
     extended = tuple(places.values[len(inputs) :])
     return Derivative(
@@ -75,6 +72,20 @@ def derive(
         recomputed=formulas.recomputed,
         saved_whole=frozenset(places.whole),
     )
+
+
+def _entries(nodes: Nodes, made: dict[int, Tensor]) -> dict[int, Edge]:
+    entries = {place: edge for place, tensor in made.items() if (edge := nodes.history(tensor))}
+    if len(set(entries.values())) < len(made) or any(e.step == OUTSIDE for e in entries.values()):
+        raise Unsupported("two of its tensors have one history")
+    return entries
+
+
+def _objection(forward: Sequence[Node], changes_python: bool) -> str:
+    """What the call does that a checkpoint's recomputation might do again, unrecorded."""
+    if changes_python:
+        return "changes Python's state"
+    return "sets the generator's state" if any(node.op is set_state for node in forward) else ""
 
 
 def _refuse_new_histories(graph: Graph, inputs: Sequence[Any], since: int) -> None:

@@ -13,7 +13,7 @@ from ostinato._torch import recording
 from ostinato._torch.ops import OpOverload, without_autocast
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
-from ostinato.ir.derivative import Edge, Formula, Recomputation
+from ostinato.ir.derivative import Edge, Formula, Recomputation, zeros_of
 from ostinato.ir.generator import get_state, set_state
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.record import numbers
@@ -49,7 +49,10 @@ def as_a_backward(work: Callable[[], None]) -> None:
 class Formulas(recording.DispatchMode):
     """Stands in front of `operators`, to see the history of operands and to undo writes."""
 
-    def __init__(self, operators: Operators, nodes: Nodes, forward: Sequence[Node]) -> None:
+    def __init__(
+        self, operators: Operators, nodes: Nodes, forward: Sequence[Node], objection: str
+    ) -> None:
+        """An `objection` is something that the call does which rules out any recomputation."""
         super().__init__()
         self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
         self.recomputed: dict[Value, Recomputation] = {}
@@ -59,9 +62,7 @@ class Formulas(recording.DispatchMode):
         self.hoisted: list[Node] = []
         #: The real tensors over the forward's memory that the latest formula used.
         self.used: list[Tensor] = []
-        #: Why no checkpoint may recompute, if none may.
-        self.objection = ""
-        self._nodes = nodes
+        self._nodes, self._objection = nodes, objection
         self._older = {*self.memory.inputs, *(r for node in forward for r in node.results)}
         self._tracked: dict[Value, Tensor] = {}
         self._overwritten: list[tuple[Tensor, Tensor, Any]] | None = None
@@ -85,11 +86,11 @@ class Formulas(recording.DispatchMode):
         differentiable: bool = False,
     ) -> Formula:
         """The formula of `compute`, given a gradient of each type."""
-        grads = [slot and _zeros(slot) for slot in slots]
-        taken = tuple(
-            slot and self.memory.bind(grad, self.memory.own(grad, Value(slot)))
-            for slot, grad in zip(slots, grads)
-        )
+        grads = [zeros_of(slot) if slot else None for slot in slots]
+        taken = tuple(Value(slot) if slot else None for slot in slots)
+        for grad, value in zip(grads, taken):
+            if grad is not None and value:
+                self.memory.bind(grad, self.memory.own(grad, value))
         self._tracked, self.used = {}, []
         with self._taping() as nodes:
             with torch.set_grad_enabled(differentiable), self:
@@ -114,7 +115,8 @@ class Formulas(recording.DispatchMode):
     @contextlib.contextmanager
     def _taping(self) -> Iterator[list[Node]]:
         """Moves from the tape to this list what is recorded meanwhile."""
-        tape, nodes = self.tape, []
+        tape = self.tape
+        nodes: list[Node] = []
         start, was_busy, tape.busy = len(tape.nodes), tape.busy, False
         try:
             yield nodes
@@ -129,9 +131,11 @@ class Formulas(recording.DispatchMode):
     @contextlib.contextmanager
     def _recomputing(self, checkpoint: private.Checkpoint) -> Iterator[None]:
         source = self._sources[checkpoint]
-        if self.objection or checkpoint.has_own_context:
-            why = self.objection or "the checkpoint has a context of its own"
-            raise Unsupported(f"it uses a checkpoint, and {why}", source)
+        if self._objection:
+            reason = f"it uses a checkpoint, and {self._objection}, as recomputing might again"
+            raise Unsupported(reason, source, "Wrap a function that does only one of the two.")
+        if checkpoint.has_own_context:
+            raise Unsupported("it uses a checkpoint that has a context of its own", source)
         state, stop = checkpoint.generator_state, None
         with self._taping() as nodes, self._undoing_writes() as overwritten:
             if state is not None:  # Only the profile hook would see these calls, and it is off.
@@ -194,11 +198,6 @@ class Formulas(recording.DispatchMode):
 
     def _value_of(self, thing: Any) -> Value | None:
         return self.memory.value_of(thing) if isinstance(thing, Tensor) else numbers.value_of(thing)
-
-
-def _zeros(type_: Type) -> Any:
-    options: dict[str, Any] = {"dtype": type_.dtype, "device": type_.device}
-    return torch.empty_strided(type_.sizes, type_.strides, **options).zero_()
 
 
 def _without_checks(nodes: Sequence[Node]) -> tuple[Node, ...]:

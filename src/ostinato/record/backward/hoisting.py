@@ -37,10 +37,10 @@ def hoisted(
     nodes: Sequence[Node], grads: Collection[Value], recomputed: Collection[Value]
 ) -> list[Node]:
     """Nodes for the end of the forward that exit just when a formula's `nodes` would."""
-    fragile = {node: deciding for node in nodes if (deciding := _deciding(node))}
+    fragile = {node: values for node in nodes if (values := _deciding(node))}
     if not fragile:
         return []
-    deciding = {value for values in fragile.values() for value in values}
+    deciding = {value for each in fragile.values() for value in each}
     free = free_roots(_needed_for(nodes, deciding), deciding)
     needed = _needed_for(nodes, (), fragile)
     used = free_roots(needed)

@@ -18,6 +18,9 @@ class Nodes:
 
     `outside` has, by place, the tensors at which gradients leave: inputs, aliases, and leaves that
     the call made and returned. A leaf that it made and dropped takes no gradient.
+
+    A node may have saved a tensor to whose history no output leads, such as a view that was then
+    written. Such `strays` show only when the node runs; `sort` then takes them in.
     """
 
     def __init__(self, outside: dict[int, Tensor], outputs: Sequence[Tensor], since: int) -> None:
@@ -28,7 +31,14 @@ class Nodes:
             if not tensor.is_leaf
         }
         self._made = range(since, private.next_sequence_number())
-        self.order = self._sorted([output.grad_fn for output in outputs])
+        self._roots = [output.grad_fn for output in outputs]
+        #: By the node that saved them, and those whose node is yet to be told to `blame`.
+        self.strays: dict[Any, list[tuple[Any, int]]] = {}
+        self.unblamed: list[tuple[Any, int]] = []
+        self.sort()
+
+    def sort(self) -> None:
+        self.order = self._sorted(self._roots)
         self._index = {node: index for index, node in enumerate(self.order)}
         self.edges = [
             tuple(self._edge(*following) for following in node.next_functions)
@@ -38,13 +48,25 @@ class Nodes:
     def history(self, tensor: Tensor) -> Edge | None:
         """Where the gradient of a tensor that requires one goes."""
         # A leaf that comes back through a checkpoint is another tensor with the same accumulator.
-        edge = get_gradient_edge(tensor)
+        edge: Any = get_gradient_edge(tensor)
         node, slot = edge.node, edge.output_nr
-        # An in-place operator saves a clone of what it overwrites, to which no result leads.
+        # In-place operators save a clone of what they overwrite, which is not worth a step.
         is_known = node in self._index or (node, slot) in self._older
         if not is_known and node.name() == "CloneBackward0":
             ((node, slot),) = node.next_functions
-        return self._edge(node, slot)
+        edge = self._edge(node, slot)
+        if edge is None and not private.is_accumulator(node):
+            self.unblamed.append((node, slot))
+        return edge
+
+    def blame(self, node: Any) -> bool:
+        """Whether there are new strays, which this node then has saved."""
+        found, self.unblamed = self.unblamed, []
+        self.strays.setdefault(node, []).extend(found)
+        return bool(found)
+
+    def stray_edges(self, node: Any) -> list[Edge | None]:
+        return [self._edge(*stray) for stray in self.strays.get(node, ())]
 
     def was_saved(self, tensor: Tensor) -> bool:
         """Whether a tensor that requires grad has that from the call, and not from a formula."""
@@ -62,14 +84,12 @@ class Nodes:
             return None if place is None else Edge(OUTSIDE, place)
         if (node, slot) in self._older:
             return Edge(OUTSIDE, self._older[node, slot])
-        if node not in self._index:
-            raise Unsupported("its backward keeps a tensor with a history that no result has")
-        return Edge(self._index[node], slot)
+        return Edge(self._index[node], slot) if node in self._index else None
 
     def _children(self, node: Any) -> list[Any]:
         return [
             child
-            for child, slot in node.next_functions
+            for child, slot in (*node.next_functions, *self.strays.get(node, ()))
             if child and not private.is_accumulator(child) and (child, slot) not in self._older
         ]
 
@@ -98,4 +118,6 @@ class Nodes:
                 parents[child] -= 1
                 if not parents[child]:
                     heapq.heappush(ready, rank[child])
+        if len(order) < len(children):
+            raise Unsupported("its backward keeps a tensor that was computed from a later result")
         return order

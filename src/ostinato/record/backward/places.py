@@ -92,7 +92,8 @@ class Places:
         """A view of the nearest tensor that the caller can see, among those that it came from."""
         base, given = private.base_of(self.real[place]), self.real[first]
         assert base is not None
-        edge = self.real[place].grad_fn.next_functions[0]
+        node: Any = self.real[place].grad_fn
+        edge = node.next_functions[0]
         while edge not in histories and edge[0] is not base.grad_fn and edge[0].next_functions:
             edge = edge[0].next_functions[0]
         if edge in histories:

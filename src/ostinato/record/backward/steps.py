@@ -21,8 +21,10 @@ from ostinato.record.backward.hoisting import free_roots
 from ostinato.record.backward.nodes import Nodes
 from ostinato.record.backward.places import Places
 
-# A node with several slots gets a formula for each result's share of them, up to this many.
-_MAX_SHARES = 4
+# A node with several slots gets a formula for each set that can be filled, up to this many.
+_MAX_SHARES = 16
+# A differentiable formula this long is an unrolled recurrence: slow to record, and safe with zeros.
+_LONG_FORMULA = 200
 # The errors that every backward of every such call would raise.
 _CERTAIN_FAILURES = ("through the graph a second time", "modified by an inplace operation")
 
@@ -41,20 +43,26 @@ class Steps:
         ]
         #: For each step and slot, a bit for each output whose gradient arrives there.
         self._senders: dict[int, dict[int, int]] = collections.defaultdict(dict)
+        self._met_strays = False
 
-    def make(self, entries: dict[int, Edge]) -> tuple[Step, ...]:
+    def make(self, entries: dict[int, Edge]) -> tuple[Step, ...] | None:
+        """None if it has met strays, so that the nodes have to be sorted again."""
         for place, edge in entries.items():
             self._send(edge, 1 << place, self._places.value(place).type)
         with self._formulas.watching(self._applications.checkpoints):
             as_a_backward(self._first_pass)
+            if self._met_strays:
+                return None
             usual = [(i, frozenset(self._senders[i])) for i in self._with_formulas()]
             as_a_backward(functools.partial(self._record_each, usual, True))
-            for batch in itertools.zip_longest(*self._other_shares()):
+            saved = self._histories()
+            others = ([(i, share) for share in self._other_shares(i, saved)] for i, _ in usual)
+            for batch in itertools.zip_longest(*others):  # No node runs twice in one backward.
                 for differentiable in (False, True):
                     shares = [*filter(None, batch)]
                     as_a_backward(functools.partial(self._record_each, shares, differentiable))
-        if any(edge.step not in self._senders for edge in self._histories()):
-            raise Unsupported("its backward keeps a tensor whose own history is used up")
+        if self._nodes.unblamed or any(e.step not in self._senders for e in self._histories()):
+            raise Unsupported("its backward keeps a tensor whose own history cannot be followed")
         return self._past_failures()
 
     def _first_pass(self) -> None:
@@ -75,7 +83,10 @@ class Steps:
             step = self._steps[index]
             results = itertools.repeat(None) if step.custom else step.formulas[0].results
             for edge, result in zip(step.edges, results):
-                self._send(edge, senders, result and result.type)
+                self._send(edge, senders, result.type if result else None)
+            for edge in self._nodes.stray_edges(node):
+                self._send(edge, 0, None)
+            self._met_strays |= self._nodes.blame(node)
 
     def _send(self, edge: Edge | None, senders: int, type_: Type | None) -> None:
         """A slot takes the layout of the first gradient that reaches it, to spare a copy."""
@@ -94,32 +105,37 @@ class Steps:
         return [i for i, step in enumerate(self._steps) if step.formulas and not step.custom]
 
     def _histories(self) -> set[Edge]:
-        return {
-            edge
-            for step in self._steps
-            for formula in (*step.formulas, *step.differentiable)
-            for edge in formula.histories.values()
-            if edge and edge.step != OUTSIDE
-        }
+        return {edge for step in self._steps for edge in step.histories if edge.step != OUTSIDE}
 
-    def _other_shares(self) -> list[list[tuple[int, Slots]]]:
-        """Zeros are not always as good as nothing: `eigh` would divide them by zero."""
-        saved, found = self._histories(), []
-        for index in self._with_formulas():
-            senders, count = self._senders[index], len(self._steps[index].slots)
-            if count == 1:
-                continue
-            bits = range(max(senders.values()).bit_length())
-            shares = {frozenset(s for s in senders if senders[s] >> bit & 1) for bit in bits}
-            shares -= {frozenset(), frozenset(senders)}
-            shares = shares if len(shares) <= _MAX_SHARES else set()
-            if later := {slot for slot in range(count) if (index, slot) in saved} - set(senders):
-                shares.add(frozenset(later.union(senders)))
-            found.append([(index, share) for share in sorted(shares, key=sorted)])
-        return found
+    def _other_shares(self, index: int, saved: set[Edge]) -> list[Slots]:
+        """The other sets of a step's slots that a backward can fill.
+
+        Zeros do not always do for an absent gradient: `eigh` would divide them by zero. They do
+        for a split, which saves nothing and makes the same zeros itself.
+        """
+        step, senders = self._steps[index], self._senders[index]
+        if len(step.slots) == 1 or (len(step.edges) == 1 and not step.saves):
+            return []
+        bits = range(max(senders.values()).bit_length())
+        parts = {frozenset(slot for slot in senders if senders[slot] >> bit & 1) for bit in bits}
+        # A second derivative also brings gradients for the results that were saved.
+        parts.add(frozenset(slot for slot in range(len(step.slots)) if (index, slot) in saved))
+        shares: set[Slots] = {frozenset()}
+        for part in parts:
+            shares |= {share | part for share in shares}
+            if len(shares) > _MAX_SHARES:
+                raise Unsupported(
+                    f"it returns many results of one operator, whose backward is {step.name}",
+                    advice="Apply that operator to each tensor by itself.",
+                )
+        return sorted(shares - {frozenset(), frozenset(senders)}, key=sorted)
 
     def _record_each(self, shares: Sequence[tuple[int, Slots]], differentiable: bool) -> None:
         for index, slots in shares:
+            known = self._steps[index].differentiable if differentiable else ()
+            is_covered = known and all(known[0].grads[slot] for slot in slots)
+            if is_covered and len(known[0].nodes) > _LONG_FORMULA:
+                continue
             try:
                 self._record(index, slots, differentiable)
             except RuntimeError as error:

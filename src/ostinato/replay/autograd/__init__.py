@@ -48,7 +48,7 @@ class Bridge:
         if not torch.is_grad_enabled():  # The function turned grad on for itself.
             with torch.inference_mode(False), torch.enable_grad():
                 return self(*inputs)
-        values = [*inputs, *self.forward(*inputs), *self._room]
+        values: list[Any] = [*inputs, *self.forward(*inputs), *self._room]
         if self._bumps:
             torch.autograd.graph.increment_version([inputs[index] for index in self._bumps])
         for place in self.derivative.leaves:

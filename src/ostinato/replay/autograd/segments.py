@@ -42,13 +42,12 @@ def partition(derivative: Derivative) -> list[Segment]:
 
     segments = {}
     for group in groups:
-        formulas = (f for i in group for f in (*steps[i].formulas, *steps[i].differentiable))
-        histories = frozenset(edge for f in formulas for edge in f.histories.values() if edge)
+        histories = frozenset().union(*(steps[index].histories for index in group))
         segments[group] = Segment(group, tuple(sorted(entries[group])), exits[group], histories)
     makers, below = makers_of(derivative), {}
     for group, segment in segments.items():
-        edges = filter(None, (*segment.exits, *segment.histories))
-        lower = {makers.get(e.slot, OUTSIDE) if e.step == OUTSIDE else e.step for e in edges}
+        ends = filter(None, (*segment.exits, *segment.histories))
+        lower = {makers.get(e.slot, OUTSIDE) if e.step == OUTSIDE else e.step for e in ends}
         below[group] = {group_of[index] for index in lower if index != OUTSIDE} - {group}
     return [segments[group] for group in _lowest_first(below)]
 
@@ -72,8 +71,8 @@ def _groups(derivative: Derivative) -> list[tuple[int, ...]]:
         groups[signature].append(index)
         if step.custom:
             signature |= 2 << 2 * index
-        for edge in step.edges:
-            if edge and edge.step != OUTSIDE:
+        for edge in (*step.edges, *step.histories):
+            if edge and edge.step > index:
                 above[edge.step] = above.get(edge.step, 0) | signature
     return [tuple(group) for group in groups.values()]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato._torch.ops import without_autocast
-from ostinato.ir.derivative import Derivative, Edge, Formula, Step
+from ostinato.ir.derivative import Derivative, Edge, Formula, Step, zeros_of
 from ostinato.ir.graph import Node, Type, Value, leaves, substitute
 from ostinato.ir.interpreter import run_node
 from ostinato.ir.prims import Prim
@@ -106,9 +106,8 @@ def _view(value: Value, find: Callable[[Value], Any]) -> Tensor:
 def _fit(grad: Tensor | None, type_: Type) -> Tensor:
     """A formula was recorded for one layout, and may count on it."""
     if grad is None:
-        options: dict[str, Any] = {"dtype": type_.dtype, "device": type_.device}
-        return torch.empty_strided(type_.sizes, type_.strides, **options).zero_()
-    grad = grad.to_dense().to(type_.dtype)
+        return zeros_of(type_)
+    grad = grad.to_dense().to(type_.dtype).resolve_conj().resolve_neg()
     if grad.stride() == type_.strides:
         return grad
     order = sorted(range(grad.dim()), key=lambda dim: -type_.strides[dim])
