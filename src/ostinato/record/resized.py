@@ -6,6 +6,8 @@ takes the same path, on which the recorder has already seen that nothing else ha
 
 import contextlib
 import functools
+import itertools
+import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from types import FrameType
@@ -34,6 +36,8 @@ from ostinato.record.session import Outcome, Session
 from ostinato.record.snapshot import Snapshot, within
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.symbolic import SYMBOLS
+
+_log = logging.getLogger("ostinato")
 
 
 def for_any_sizes(
@@ -216,8 +220,10 @@ def _require_same_steps(real: r.Recipe, rehearsed: r.Recipe, assumptions: Assump
 
     ours, theirs = ([*each.before[: len(real.before)], *each.after] for each in (real, rehearsed))
     ends = [(each.inputs, each.outputs, each.result) for each in (real, rehearsed)]
-    if ends[0] != ends[1] or list(map(key, ours)) != list(map(key, theirs)):
-        raise _reads_or_changes_more()
+    for pair in itertools.zip_longest([*ours, ends[0]], [*theirs, ends[1]]):
+        if key(pair[0]) != key(pair[1]):
+            _log.debug("a rehearsal has %.300r in place of %.300r", *reversed(pair))
+            raise _reads_or_changes_more()
 
 
 def _reads_or_changes_more() -> Abandoned:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +30,7 @@ def restoring(root: Any) -> Iterator[list[Any]]:
 
 
 def _reachable(root: Any) -> Iterator[Any]:
-    seen, pending = {id(root)}, collections.deque([root])
+    seen, pending = {id(root), id(sys.modules)}, collections.deque([root])
     while pending and len(seen) < _MAX_OBJECTS:
         yield (thing := pending.popleft())
         for child in _children(thing):

@@ -1,5 +1,6 @@
 """The state that a walk reached, held so that it can be put back."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -77,7 +78,7 @@ def _alike(a: Any, b: Any) -> bool:
 def _refill_dict(seen: Seen, contents: dict[Any, Any]) -> None:
     mapping, base = seen.thing, dict_base(seen.thing)
     now = dict(entries(mapping))
-    if _alike(contents, now):
+    if mapping is sys.modules or _alike(contents, now):  # An import must never be undone.
         return
     is_scope = seen.owner is mapping or kinds.kind_of(seen.owner) is Kind.MODULE
     if not (is_scope or isinstance(seen.owner, type) or _alike(list(contents), list(now))):

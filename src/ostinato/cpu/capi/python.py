@@ -100,6 +100,11 @@ def items(sequence: Value) -> Value:
     return found.value
 
 
+def dict_place(obj: Value) -> Value:
+    """The address of its pointer to the dict of its attributes, or null if it has none."""
+    return obj.b.call("_PyObject_GetDictPtr", i64, obj)
+
+
 def as_int(number: Value) -> Value:
     """The value of an `int` that is known to fit."""
     return number.b.call("PyLong_AsLong", i64, number)

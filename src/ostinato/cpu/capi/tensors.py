@@ -3,6 +3,8 @@
 import enum
 from collections.abc import Callable
 
+import torch
+
 from ostinato._torch.runtime import KIND_MASK, layout, signature
 from ostinato.cpu import symbols
 from ostinato.cpu.builder import Builder, Operand, Value, i1, i8, i32, i64
@@ -100,6 +102,28 @@ def is_unshared(tensor: Value) -> Value:
         & (read(storage, found.references, i32) == 1)
         & read(storage, found.resizable, i1)  # as borrowed memory, such as an array's, is not
     )
+
+
+def renew(tensor: Value, spec: Value) -> Value:
+    """Say whether nobody could tell it from a new tensor of `spec`; if so, reset its version.
+
+    The caller's must be the only reference to it.
+    """
+    b, found, spec = tensor.b, layout(), spec.to(WORDS)
+    verdict, end = b.variable(False), b.label()
+    b.jump_if(read(tensor, python.TYPE) != tensor_class(b), end)
+    b.jump_if(~matches(tensor, spec), end)
+    exact = read(_storage(tensor), found.nbytes) == spec[Spec.EXTENT] * spec[Spec.ITEMSIZE]
+    unseen = read(tensor, torch.Tensor.__weakrefoffset__) == 0
+    b.jump_if(~(is_unshared(tensor) & exact & unseen) | is_lazy(tensor), end)
+    attributes, counter = python.dict_place(tensor), read(_impl(tensor), found.counter)
+    b.jump_if((attributes == 0) | (counter == 0), end)
+    with b.when(read(attributes) != 0):
+        b.jump_if(read(read(attributes), python.SIZE) != 0, end)
+    at(counter, found.version, i32).store(0)
+    verdict.value = True
+    b.place(end)
+    return verdict.value
 
 
 def matches(tensor: Value, spec: Value) -> Value:

@@ -24,7 +24,9 @@ from ostinato.replay.native import dicts, members, spans, walker
 from ostinato.replay.native.rounds import Remembered, Round, into_rounds, loads, reads
 from ostinato.replay.native.walker import Header
 
-_DESCRIPTOR_GET = 54  # Py_tp_descr_get
+_DESCRIPTOR_GET, _DESCRIPTOR_SET = 54, 55  # Py_tp_descr_get and Py_tp_descr_set
+# A larger tensor costs little to allocate beside the work of filling it, and much to keep.
+_MOST_RECYCLED_BYTES = 128 << 10
 _type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
 
 
@@ -51,6 +53,8 @@ class Assembler:
         self._run(recipe, program)
         for step in recipe.after:
             self._step(step)
+        if type(program) is Program:
+            self._recycle(recipe, program)
         table.emit(walker.give, self._slots[recipe.result])
 
         for name, sentinel in zip((Header.MISS, Header.EXITED), sentinels):
@@ -203,6 +207,11 @@ class Assembler:
         if step.function is bump_versions and all(arg in self._tensors for arg in step.args):
             self._table.emit(walker.bump_versions, tail=[self._slots[arg] for arg in step.args])
             self._constant(step.out, None)
+        elif descriptor := _assigned_by(step):
+            setter = _type_slot(type(descriptor), _DESCRIPTOR_SET)
+            operands = (self._slots[arg] for arg in step.args)
+            self._table.emit(walker.assign, setter, self._table.keep(descriptor), *operands)
+            self._constant(step.out, None)
         else:
             function = self._table.keep(step.function)
             self._gathering(walker.apply, self._out(step.out), function, of=step.args)
@@ -214,12 +223,14 @@ class Assembler:
         if unusual or not issubclass(step.kind, torch.Tensor):
             table.emit(walker.miss)
             return
-        operands = table.keep(step.kind), table.block(spec(type_, step.inference))
+        operands = table.keep(step.kind), table.block(spec(type_, step.inference, step.any_sizes))
         table.emit(walker.tensor_is, self._slots[step.of], *operands, step.requires_grad)
 
     def _span(self, slot: r.Slot, written: bool) -> spans.Span:
         type_ = self._tensors[slot]
         itemsize = type_.dtype.itemsize
+        if not isinstance(type_.extent, int):
+            return spans.Span(self._slots[slot], -itemsize, 1, written)
         return spans.Span(self._slots[slot], itemsize, type_.extent * itemsize, written)
 
     def _spans(self, instruction: Instruction, found: list[spans.Span]) -> None:
@@ -242,6 +253,22 @@ class Assembler:
             self._gathering(walker.run_python, *operands, of=recipe.inputs)
         table.add_tail([self._out(slot) for slot in recipe.outputs])
 
+    def _recycle(self, recipe: r.Recipe, program: Program) -> None:
+        """A gradient that an output replaces can be that output next time, if nothing has it."""
+        loaded = {(s.of, s.descriptor): s.out for s in recipe.before if isinstance(s, r.Attribute)}
+        outputs = {slot: number for number, slot in enumerate(recipe.outputs)}
+        for step in recipe.after:
+            if not isinstance(step, r.Apply) or _assigned_by(step) is not torch.Tensor.grad:
+                continue
+            old, number = loaded.get((step.args[0], torch.Tensor.grad)), outputs.get(step.args[1])
+            if old is None or number is None or old == recipe.result:
+                continue
+            type_, spare = program.plan.outputs[number].type, program.spare_for(number)
+            small = spare and 0 < type_.extent * type_.dtype.itemsize <= _MOST_RECYCLED_BYTES
+            if spare and small and not torch.is_inference_mode_enabled():
+                block = self._table.block(spec(type_, inference=False))
+                self._table.emit(walker.recycle, self._slots[old], block, spare)
+
     def _require_agreement(self, recipe: r.Recipe, program: Program) -> None:
         """The program will take its tensors unchecked, so the guards must be for its types."""
         plan = program.plan
@@ -251,6 +278,14 @@ class Assembler:
             unchecked = not (given.type.number or given.type.opaque)
             if unchecked and self._tensors.get(slot) != given.type:
                 raise ValueError(f"the recipe does not guard input {given.index} as {given.type}")
+
+
+def _assigned_by(step: r.Apply) -> Any:
+    """The descriptor of C's whose `__set__` this is, if it is one."""
+    descriptor = getattr(step.function, "__self__", None)
+    is_of_c = type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
+    is_set = is_of_c and len(step.args) == 2 and step.function.__name__ == "__set__"
+    return descriptor if is_set else None
 
 
 def _watch_count(step: r.Step) -> int:

@@ -189,7 +189,7 @@ def remember(m: Walker, first: Value, of: Value) -> None:
 
 @instruction
 def remember_namespace(m: Walker, first: Value, of: Value, out: Value) -> None:
-    place = m.b.call("_PyObject_GetDictPtr", i64, m.slots[of])
+    place = python.dict_place(m.slots[of])
     with m.b.when(place != 0), m.b.when(read(place) == m.slots[out]):
         m.note(first, 0, m.slots[of] + python.TYPE)
         m.note(first, 1, place)
@@ -261,7 +261,10 @@ def distinct(m: Walker, block: Value) -> None:
 
 @instruction
 def apart(m: Walker, block: Value) -> None:
-    m.fail_if(~spans.apart(block, lambda slot, itemsize: tensors.data(m.slots[slot], itemsize)))
+    def locate(slot: Value, itemsize: Value) -> Value:
+        return tensors.data(m.slots[slot], itemsize)
+
+    m.fail_if(~spans.apart(block, locate, lambda slot: tensors.extent(m.slots[slot])))
 
 
 # The program. Two tails follow: the slots of its inputs, and those of its outputs.
@@ -306,6 +309,20 @@ def run_python(m: Walker, out: Value, program: Value, exit_class: Value) -> None
 def bump_versions(m: Walker) -> None:
     with m.each() as (_, slot):
         tensors.bump_version(m.slots[slot])
+
+
+@instruction
+def assign(m: Walker, setter: Value, descriptor: Value, of: Value, value: Value) -> None:
+    m.fail_if(m.b.call(setter, i32, descriptor, m.slots[of], m.slots[value]) != 0)
+
+
+@instruction
+def recycle(m: Walker, old: Value, spec: Value, spare: Value) -> None:
+    """Leave a tensor that this call's end would free for the program's next run to fill."""
+    b = m.b
+    with b.when(read(spare) == python.none(b)), b.when(tensors.renew(m.slots[old], spec)):
+        python.at(spare).store(python.incref(m.slots[old]))
+        python.decref(python.none(b))
 
 
 @instruction
