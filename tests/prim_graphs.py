@@ -96,8 +96,9 @@ def _indexing(x: Value, dim: int, index: Value) -> tuple[list[int], list[Any]]:
 class RandomSketch(Sketch):
     """Programs over small whole numbers, so that no order of summation changes a result."""
 
-    SIZES = (1, 2, 3, 4, 6, 8, 9, 12, 16, 17, 35)
+    SIZES = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 35, 64, 70)
     LIMIT = 8
+    MOST_ELEMENTS = 20_000
 
     def __init__(self, seed: int) -> None:
         super().__init__()
@@ -105,15 +106,17 @@ class RandomSketch(Sketch):
         self.generator = torch.Generator().manual_seed(seed)
         self.dtype = self.random.choice([torch.float32, torch.float32, torch.float64, torch.int64])
         sizes = self.random.choices(self.SIZES, k=self.random.randint(1, 3))
+        sizes = sizes if math.prod(sizes) <= self.MOST_ELEMENTS else sizes[1:]
         self.pool = [self.fresh(sizes)]
 
     def draw(self, length: int) -> Graph:
         moves = [self.unary, self.binary, self.binary, self.binary, self.reduction, self.reduction]
         moves += [self.viewed, self.viewed, self.product, self.joined, self.gathered]
         moves += [self.scattered, self.assigned, self.masked, self.called, self.checked]
+        moves += [self.pairwise]
         for _ in range(length):
             value = self.random.choice(moves)(self.pick())
-            if value and 0 < value.type.numel <= 20_000:
+            if value and 0 < value.type.numel <= self.MOST_ELEMENTS:
                 self.pool.append(value)
         writes = []
         for old in self.inputs:
@@ -167,6 +170,13 @@ class RandomSketch(Sketch):
         op = self.random.choice([prims.add, prims.sub, prims.mul, prims.maximum])
         found = self.map(op, x, self.partner(x.type.sizes))
         return self.small(found) if op is prims.mul else found
+
+    def pairwise(self, x: Value) -> Value | None:
+        """Each row of `x` against each of some others, at a cost that is worth storing."""
+        if not 0 < len(x.type.sizes) < 4 or x.type.numel > 600:
+            return None
+        others = self.fresh([self.random.choice(self.SIZES), *x.type.sizes[1:]])
+        return self.small(self.small(self.map(prims.sub, self.view(x, _across), others)))
 
     def masked(self, x: Value) -> Value:
         iota = self.emit(prims.iota, Type.contiguous(torch.int64, x.type.sizes), self.dim(x))
@@ -235,6 +245,10 @@ class RandomSketch(Sketch):
 
     def checked(self, x: Value) -> None:
         self.check(self.map(prims.lt, x, 3 if self.random.random() < 0.15 else 1_000_000))
+
+
+def _across(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.unsqueeze(1)
 
 
 def _shape(value: Value) -> tuple[Any, ...]:

@@ -33,7 +33,7 @@ from ostinato.plan.steps import Claim, Matmul
 SHARED_VOLUME = 1 << 17
 SHARES = 8
 # Points of a few coordinates that a nest reads this often are read from a copy, by coordinate.
-REREADS, COORDINATES = 12, 4
+REREADS, COORDINATES = 12, 7
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,9 @@ _STEP_COSTS = {"sum": 2, "amax": 4, "amin": 4, "argmax": 10, "argmin": 10}
 # To turn a vector, and to call the routine that does; and what may be turned at once.
 TURNING_COST, CALL_COST = 7, 12
 MAX_TURNED_BYTES = 16 << 10
+CACHED_ELEMENTS = 1 << 13
+# To start an inner loop, and to work out its addresses.
+LOOP_COST = 2
 # A sum waits for the one before it, so a light loop gains from running several registers wide.
 WIDENED_WEIGHT = 48
 MAX_WIDENING = 4
@@ -69,6 +72,8 @@ def choose_layout(
     if len(kernel.sizes) > 1 and len(kernel.reduced) <= 1 and not kernel.ordered:
         rows = analyse(replace(kernel, reduced=kernel.reduced or (len(kernel.sizes) - 1,)))
         options += [(rows, layout) for layout in _turned(rows, lanes)]
+    if not kernel.ordered:
+        options += [(f, other) for f, layout in options for other in _reordered(layout)]
     cost, flow, layout = min(((_cost(*o), *o) for o in options), key=lambda triple: triple[0])
     return flow, _shared(flow, _widened(flow, replace(layout, any_size=any_size)), cost)
 
@@ -85,6 +90,17 @@ def _straight(flow: Dataflow, lanes: int) -> Iterator[Layout]:
             reduced = tuple(sorted(scalar.reduced, key=dim.__eq__))
             yield replace(scalar, reduced=reduced, vector=dim, count=min(lanes, size))
     yield scalar
+
+
+def _reordered(layout: Layout) -> Iterator[Layout]:
+    """With a loop moved inside the vector loop, which then loads less often what it has no part in.
+
+    The cache must hold all that the two loops cover, as they no longer walk it in order.
+    """
+    kept, vector = layout.kept, layout.vector
+    for at, dim in enumerate(kept[: kept.index(vector)] if vector in kept else ()):
+        if math.prod(layout.sizes[d] for d in (*kept[at:], *layout.reduced)) <= CACHED_ELEMENTS:
+            yield replace(layout, kept=(*kept[:at], *kept[at + 1 :], dim))
 
 
 def _turned(flow: Dataflow, lanes: int) -> Iterator[Layout]:
@@ -137,6 +153,7 @@ def _cost(flow: Dataflow, layout: Layout) -> float:
     rows = runs[layout.kept[-1]] if layout.kept else 1
     across = layout.vector in layout.reduced
     total = float(count + across * rows * WAITING_COST * (len(flow.passes) - 1))
+    total += LOOP_COST * sum(runs[dim] for dim in order[:-1])
     visits = flow.visits()
     for line, (op, dims) in enumerate(zip(flow.kernel.ops, flow.dims)):
         if op.name in REDUCTIONS:
