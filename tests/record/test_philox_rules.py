@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from draw_examples import DRAWS, chances
 
+from ostinato._torch.recording import DispatchMode
 from ostinato.ir.graph import Type, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
@@ -177,3 +178,17 @@ def test_other_draws_are_eagers(fn):
     found = drawn(fn)
     torch.manual_seed(0)
     assert torch.equal(found, fn())
+
+
+def test_a_mode_below_that_looks_at_the_generator_changes_nothing():
+    class Looking(DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            torch.get_rng_state()
+            return func(*args, **kwargs or {})
+
+    def fn():
+        return torch.rand(3) + torch.rand(3)
+
+    with Looking():
+        found = drawn(fn)
+    assert torch.equal(found, drawn(fn))

@@ -59,31 +59,31 @@ class _Draws(private.DispatchMode):
         self._in_operator = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with private.unseen_by_function_modes():
-            if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
-                return self._run(func, args, kwargs)
-            if func not in RULES and private.is_composite(func):
-                with self:
-                    return private.decomposed(func, args, kwargs)
-            return self._draw(func, args, kwargs)
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        # What operators and the modes below do with the generator is not the program's doing.
         was, self._in_operator = self._in_operator, True
         try:
-            return func(*args, **kwargs)
+            with private.unseen_by_function_modes():
+                return self._call(func, args, kwargs or {})
         finally:
             self._in_operator = was
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+            return func(*args, **kwargs)
+        if func not in RULES and private.is_composite(func):
+            with self:
+                return private.decomposed(func, args, kwargs)
+        return self._draw(func, args, kwargs)
 
     def _draw(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         options = dict(kwargs)
         if any(isinstance(arg, torch.Generator) for arg in (*args, options.pop("generator", None))):
-            return self._run(func, args, kwargs)
+            return func(*args, **kwargs)
         if func in RULES and not self._stands_aside:
             found = RULES[func](self, *args, **options)
             if found is not None:
                 return found
-        found = self._run(func, args, kwargs)
+        found = func(*args, **kwargs)
         noted = strays.get()
         if noted is not None and _surely_draws(func):
             why = (
