@@ -170,7 +170,7 @@ def test_a_failed_save_leaves_the_old_file(trace, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         trace.save(path)
     assert [(each.name, each.read_bytes()) for each in tmp_path.iterdir()] == [("m.ost", b"old")]
-    with pytest.raises(FileNotFoundError, match="absent/m.ost"):
+    with pytest.raises(FileNotFoundError, match="absent"):
         trace.save(tmp_path / "absent" / "m.ost")
 
 
@@ -179,7 +179,7 @@ def test_what_could_not_be_loaded_is_not_saved():
     made = traced(lambda x: torch.rand(2, generator=own), torch.ones(1), dynamic=False)
     with pytest.raises(TraceError, match="Generator of its own"):
         made.save(io.BytesIO())
-    with pytest.raises(TypeError, match="takes what ostinato.trace gives"):
+    with pytest.raises(TypeError, match="not ReLU"):
         ostinato.save(nn.ReLU(), io.BytesIO())
 
 

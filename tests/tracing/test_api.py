@@ -62,6 +62,9 @@ PROGRAMS = {
     "named results": lambda x: x.max(1).values + x.sort(1)[0][:, 0],
     "large literal": lambda x: x.sum() * torch.tensor([float(n) for n in range(100)]),
     "transposed in place": lambda x: (x * 2).t_().unsqueeze_(0) + 1,
+    "sizes as data": lambda x: (torch.tensor(x.shape), x * x.new_tensor([[x.shape[0] / 2]])),
+    "root of a size": lambda x: x / math.sqrt(x.shape[0]),
+    "a tensor as a position": lambda x: x[..., x[0].argmax() - 4] + x[x[:, 0].argmin(), None, 1],
     "no nodes": lambda x: x,
     "rows plus arange": lambda x: x + torch.arange(x.shape[0])[:, None],
     "data": lambda x: x + x.data,
@@ -88,6 +91,7 @@ def test_rows_assigned_in_a_loop():
 
     made = traced(fill, torch.randn(3, 4), check_inputs=[(torch.randn(5, 4),)])
     assert_same(made, fill, torch.randn(8, 4))
+    assert made(x := torch.ones(3, 4)) is x
     with pytest.raises(TraceInputError, match=r"x\[i, :\] = torch.zeros"):
         made(torch.randn(2, 4))
 
@@ -200,6 +204,12 @@ def test_inputs_of_other_strides():
     torch.testing.assert_close(ours, theirs)
 
 
+def test_strides_that_mean_nothing_keep_to_the_native_path():
+    made, x = traced(torch.sin, torch.randn(1, 3), dynamic=False), torch.randn(1, 9)[:, :3]
+    torch.testing.assert_close(made(x), x.sin())
+    assert made._runners["forward"].native_calls == 1
+
+
 def test_a_program_that_depends_on_strides_refuses_others():
     made = traced(lambda x: x.reshape(-1).add_(1), torch.randn(3, 4))
     with pytest.raises(TraceInputError, match="depends on its layout"):
@@ -224,8 +234,7 @@ def test_a_broken_assumption_is_named_with_its_line():
     assert str(made.graph).startswith("graph(%0: f32[s0, 4], %1: f32[4, 2]):")
     with pytest.raises(TraceInputError) as caught:
         made(torch.randn(3, 5))
-    assert "== 4" in str(caught.value)
-    assert "x.shape[1]" in str(caught.value)
+    assert "it assumes x.shape[1] == 4, but x.shape[1] = 5" in str(caught.value)
     assert f"test_api.py:{line_of(project)}  return x @ weight" in str(caught.value)
 
 
@@ -259,6 +268,17 @@ def test_scripted_traced_and_wrapped_modules_inside():
     made = traced(model, x)
     assert list(made.state_dict()) == list(model.state_dict())
     assert_same(made, model, torch.randn(5, 4))
+
+
+def test_a_trace_may_be_made_inside_another():
+    inner = []
+
+    def program(x):
+        if not inner:
+            inner.append(traced(torch.sin, x))
+        return inner[0](x) + 1
+
+    assert_same(traced(program, torch.randn(3)), program, torch.randn(5))
 
 
 class Tower(nn.Module):

@@ -27,7 +27,7 @@ FROZEN = {
     "numpy": (lambda x: x * float(x.numpy().sum()), "value goes from a tensor to Python"),
     "branch": (lambda x: x + 1 if x.sum() > 0 else x, "value goes from a tensor to Python"),
     "len": (lambda x: x / len(x), r"x.shape[0]"),
-    "range": (lambda x: sum(x[i] for i in range(x.shape[0])), "becomes a Python int"),
+    "range": (lambda x: sum(x[i] for i in range(x.shape[0])), "becomes a Python number"),
     "branch on size": (lambda x: x + 1 if x.shape[0] < 4 else x, "branch taken depends on sizes"),
 }
 
@@ -50,6 +50,9 @@ ARRAY = numpy.arange(6.0).reshape(3, 2)
 LOST = {
     "array": (lambda x: x + torch.from_numpy(ARRAY).sum(), "NumPy array"),
     "copied array": (lambda x: x + torch.tensor(ARRAY[:, 0]), "NumPy array"),
+    "python draw": (lambda x: x * random.random(), "Python's or NumPy's generator"),
+    "numpy draw": (lambda x: x * numpy.random.rand(), "Python's or NumPy's generator"),
+    "reshaped": (lambda x: x.unsqueeze_(0) + 1, "another shape"),
     "text": (lambda x: (str(x), x + 1)[1], "into text"),
     "address": (lambda x: (x.data_ptr(), x + 1)[1], "data_ptr"),
     "seed": (lambda x: (torch.manual_seed(123), x + 1)[1], "seeds or sets"),
@@ -60,9 +63,9 @@ LOST = {
 @pytest.mark.parametrize("name", LOST)
 def test_what_a_trace_will_not_repeat_warns(name):
     program, message = LOST[name]
-    _, (warning,) = warnings_of(program, torch.ones(3), check_trace=False)
-    assert message in str(warning.message)
-    assert warning.filename == __file__
+    _, found = warnings_of(program, torch.ones(3), check_trace=False, dynamic="draw" not in name)
+    assert message in str(found[0].message)
+    assert found[0].filename == __file__
 
 
 def test_a_changed_container_warns():

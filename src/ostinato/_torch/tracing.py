@@ -1,12 +1,15 @@
 """Private names for traces: operators by name, their schemas, and torch's state while tracing."""
 
 import contextlib
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ostinato._torch.ops import OpOverload
 
@@ -14,6 +17,15 @@ _C = torch._C
 SET_GRAD_MODE = _C._set_grad_enabled
 GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+#: Forward-mode differentiation asks these, whose answers depend on no element.
+COMPARE_TYPES = (
+    torch.ops.aten.is_same_size.default,
+    torch.ops.aten._has_same_storage_numel.default,
+)
+PACKING = (
+    torch.ops.aten._pack_padded_sequence.default,
+    torch.ops.aten._pad_packed_sequence.default,
+)
 ONE_HOT = _C._nn.one_hot
 UNINITIALISED = frozenset(
     f"aten::{name}"
@@ -43,6 +55,18 @@ def schema_types(op: OpOverload) -> tuple[list[str], list[str]]:
     """The types of its arguments and of its results, such as `Optional[Tensor]`."""
     schema = op._schema
     return [str(each.type) for each in schema.arguments], [str(r.type) for r in schema.returns]
+
+
+def overload_for(name: str, args: Sequence[Any]) -> OpOverload | None:
+    """The overload of an ATen operator that takes just these, judged by where the tensors are."""
+    packet = getattr(torch.ops.aten, name)
+    found = [getattr(packet, overload) for overload in packet.overloads()]
+    given = [isinstance(arg, torch.Tensor) for arg in args]
+    fitting = [op for op in found if [kind == "Tensor" for kind in schema_types(op)[0]] == given]
+    if any(op._overloadname == "vec" for op in found):  # It takes its scales as one list.
+        is_vec = not isinstance(args[-1], float) and (args[1] is None or args[-1] is None)
+        fitting = [op for op in fitting if op._overloadname == "vec" and is_vec]
+    return fitting[0] if fitting else None
 
 
 def keywords_of(op: OpOverload) -> list[str]:
@@ -85,12 +109,43 @@ def nothing_watches() -> bool:
     )
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Outside every mode but the default device's, and outside any trace that is being made."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    kept = [mode for mode in modes if type(mode) is DeviceContext]
+    for mode in kept:
+        _C._push_on_torch_function_stack(mode)
+    token = _tracing.set(False)
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        _tracing.reset(token)
+        for _ in kept:
+            _C._pop_torch_function_stack()
+        for mode in modes:
+            _C._push_on_torch_function_stack(mode)
+
+
 TABLE_NAMES = ("_parameters", "_buffers", "_modules")
 
 
 def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its own parameters, buffers and submodules."""
     return module._parameters, module._buffers, module._modules
+
+
+def tensors_at(root: Any, places: Sequence[tuple[Sequence[str], str]]) -> list[torch.Tensor]:
+    """Parameters and buffers, several times faster than `getattr` finds them."""
+    found = []
+    for owners, name in places:
+        module = root
+        for owner in owners:
+            module = module._modules[owner]
+        parameters = module._parameters
+        found.append(parameters[name] if name in parameters else module._buffers[name])
+    return found
 
 
 def unsaved_buffers(module: torch.nn.Module) -> set[str]:
@@ -120,7 +175,8 @@ def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
 def as_a_tracer(
     apply: Callable[..., Any], read: Callable[[Any], None], scripted: Callable[..., Any]
 ) -> Iterator[None]:
-    """On this thread, torch says that it is tracing, and scripted code runs unfused.
+    """On this thread, torch says that it is tracing, scripted code runs unfused, and the square
+    root of a symbolic size is symbolic.
 
     `apply(cls, ...)` takes the place of each `autograd.Function`, and `read(module)` hears of each
     look at `module.training`. `scripted(function, args, kwargs)` may give the result of a call of
@@ -153,6 +209,7 @@ def as_a_tracer(
         _patched(torch.nn.Module, "training", training),
         _patched(torch.ScriptMethod, "__call__", offered(torch.ScriptMethod.__call__)),
         _patched(torch.ScriptFunction, "__call__", offered(torch.ScriptFunction.__call__)),
+        _patched(math, "sqrt", _keeping_symbols(math.sqrt)),
         torch.jit.optimized_execution(False),
     ):
         token = _tracing.set(True)
@@ -160,6 +217,10 @@ def as_a_tracer(
             yield
         finally:
             _tracing.reset(token)
+
+
+def _keeping_symbols(sqrt: Callable[[Any], float]) -> Callable[[Any], Any]:
+    return lambda x: torch.sym_sqrt(x) if isinstance(x, torch.SymInt | torch.SymFloat) else sqrt(x)
 
 
 @contextlib.contextmanager

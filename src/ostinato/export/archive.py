@@ -47,6 +47,7 @@ def write_archive(contents: Contents, target: Target, extra: Mapping[str, str | 
     for name, program in contents.programs.items():
         try:
             require_sound(program)
+            need(parse(str(program.graph)) == program.graph, "its graph does not read back")
         except ValueError as error:
             raise TraceError(f"`{name}` cannot be saved: {error}") from None
     if not all(type(k) is str and isinstance(v, str | bytes) for k, v in extra.items()):

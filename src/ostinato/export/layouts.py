@@ -53,6 +53,18 @@ def _fitted(program: Program, at: int, tensor: Tensor, bindings: dict[str, Any])
     return copy
 
 
+def with_exact_strides(
+    program: Program, fitted: Sequence[Tensor], bindings: dict[str, Any]
+) -> list[Tensor]:
+    """Native code also compares the strides that mean nothing, those of a dimension of size 1."""
+    found = list(fitted)
+    for at, (value, tensor) in enumerate(zip(program.graph.inputs, fitted)):
+        strides = tuple([evaluate(step, bindings) for step in value.type.strides])
+        if not value.type.opaque and tensor.stride() != strides:
+            found[at] = tensor.as_strided(tensor.shape, strides)
+    return found
+
+
 def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     """The tensor itself if it has them, else a dense copy with its dimensions in their order."""
     if _has_strides(tensor, strides):

@@ -14,7 +14,7 @@ from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.printer import show_dtype
-from ostinato.ir.sizes import is_symbolic, symbols_of
+from ostinato.ir.sizes import dimension_name, is_symbolic
 from ostinato.ir.specialise import Unfit, bind
 
 PHILOX_INPUTS = ("seed", "offset")
@@ -44,10 +44,27 @@ class Program:
         return [*(PHILOX_INPUTS if self.philox else ()), *given, *self.state]
 
     @functools.cached_property
+    def places(self) -> list[tuple[list[str], str]]:
+        """Each name of `state` as the submodules that lead to it, and its last part."""
+        return [(path.split(".")[:-1], path.rpartition(".")[2]) for path in self.state]
+
+    @functools.cached_property
     def written(self) -> list[int]:
         """The indices of the inputs that it changes."""
         roots = {value.root for node in self.graph.nodes for value in node.writes}
         return [at for at, value in enumerate(self.graph.inputs) if value in roots]
+
+    @functools.cached_property
+    def returned(self) -> list[tuple[int, int]]:
+        """The index of each output that is an input itself, with the index of that input."""
+        places = {value: at for at, value in enumerate(self.graph.inputs)}
+        for node in self.graph.nodes:  # An operator that works in place gives its operand back.
+            for target, result in zip(node.writes, node.results):
+                if target in places and result and result.base is target.root:
+                    places[result] = places[target]
+        return [
+            (at, places[value]) for at, value in enumerate(self.graph.outputs) if value in places
+        ]
 
     @functools.cached_property
     def placed(self) -> set[int]:
@@ -93,24 +110,21 @@ class Program:
             raise TraceInputError(self.complaint(unfit)) from None
 
     def complaint(self, unfit: Unfit) -> str:
-        """The message of `unfit`, with inputs called by their names."""
+        """The message of `unfit`, with inputs and sizes called by their names."""
         reason, *where = str(unfit).split("\n")
+        reason = spelled_out(reason, self.graph, self.input_names)
         reason = re.sub(r"\binput (\d+)", lambda m: f"`{self.input_names[int(m[1])]}`", reason)
-        used = symbols_of(unfit.assumption.condition) if unfit.assumption else set()
-        used |= set(re.findall(r"\bs\d+\b", reason))
-        legend = [f"{name} is {self._meaning(name)}" for name in sorted(used)]
-        legend = [f" ({'; '.join(legend)})"] if legend else []
-        first = "".join(["the trace is not valid for these inputs: ", reason, *legend])
-        return "\n".join([first, *where])
+        return "\n".join([f"the trace is not valid for these inputs: {reason}", *where])
 
-    def _meaning(self, symbol: str) -> str:
-        if found := re.fullmatch(r"in(\d+)_dim(\d+)", symbol):
-            return f"{self.input_names[int(found[1])]}.shape[{found[2]}]"
-        for name, value in zip(self.input_names, self.graph.inputs):
-            for dim, size in enumerate(value.type.sizes):
-                if str(size) == symbol:
-                    return f"{name}.shape[{dim}]"
-        return "a size that depends on values"
+
+def spelled_out(text: str, graph: Graph, names: Sequence[str]) -> str:
+    """`text` with `x.shape[0]` and the like in the place of each symbol that an input gives."""
+    meanings: dict[str, str] = {}
+    for at, (name, value) in enumerate(zip(names, graph.inputs)):
+        for dim, size in enumerate(value.type.sizes):
+            meanings[dimension_name(at, dim)] = f"{name}.shape[{dim}]"
+            meanings.setdefault(str(size), f"{name}.shape[{dim}]")
+    return re.sub(r"\b(s\d+|in\d+_dim\d+)\b", lambda m: meanings.get(m[0], m[0]), text)
 
 
 def _require_kind(name: str, wanted: Type, tensor: Tensor) -> None:

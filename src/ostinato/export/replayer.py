@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ostinato._torch.ops import without_autocast
 from ostinato._torch.recording import transforms_are_active
-from ostinato._torch.tracing import UNSAFE_VIEW
+from ostinato._torch.tracing import PACKING, UNSAFE_VIEW
 from ostinato.export.errors import ArchiveError, TraceInputError
 from ostinato.export.layouts import with_strides
 from ostinato.export.program import Program
@@ -54,7 +54,7 @@ class PythonCall:
 
 
 class Replayer:
-    """`replayer(*inputs)` gives the outputs of the graph, and changes the inputs that it writes."""
+    """`run` gives the outputs of the graph, and changes the inputs that it writes."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -67,9 +67,6 @@ class Replayer:
         # only to memory that is written or addressed; elsewhere a view may become a copy.
         self._rigid = {value.root for node in graph.nodes for value in node.writes}
         self._rigid |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return self.run(inputs, self.program.bind(inputs))
 
     def run(
         self, inputs: Sequence[Tensor], bindings: dict[str, Any], suspicious: bool = False
@@ -216,7 +213,7 @@ def follows_values(node: Node) -> bool:
         return False
     if isinstance(node.op, PythonCall) or node.op.namespace != "aten":
         return True
-    return torch.Tag.dynamic_output_shape in node.op.tags
+    return torch.Tag.dynamic_output_shape in node.op.tags or node.op in PACKING
 
 
 def _may_vary(node: Node) -> bool:

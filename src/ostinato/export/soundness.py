@@ -27,7 +27,7 @@ _ARGUMENTS = _NUMERIC | {"Device", "Generator"}
 # ATen's operators that reach beyond the elements of their operands, by the starts of their names.
 _NOT_TENSOR_OPERATORS = re.compile(
     r"from_file|save|_print|warn|set_?$|set_data|resize|_resize|_backward$|backward$|requires_grad_"
-    r"|retain_grad|record_stream|_reshape_alias|_unsafe_(index|masked)|_test_|_foobar|_cufft_"
+    r"|retain_grad|record_stream|_reshape_alias|_unsafe_masked|_test_|_foobar|_cufft_"
     r"|_cudnn_init|_make_dep_token|_nested_view_from_buffer|_sparse_.*_unsafe|_fw_primal|_make_dual"
 )
 # Torch's own namespaces hold collectives, profiling, files and the insides of its compilers.

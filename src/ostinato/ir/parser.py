@@ -351,7 +351,9 @@ def _size(text: str) -> Size:
     size = int(text) if _INTEGER.fullmatch(text) else sizes.parse(text)
     if isinstance(size, int) and not 0 <= size < 2**63:
         raise ValueError(f"{size} is not a size")
-    if not isinstance(size, int) and not getattr(size, "is_integer", False):
+    # Sympy cannot tell whether `a // b` is whole, since `b` might be zero.
+    is_number = sizes.is_symbolic(size) and not (size.is_Relational or size.is_Boolean)
+    if type(size) is not int and (not is_number or size.is_integer is False):
         raise ValueError(f"`{text}` is not a size")
     return size
 

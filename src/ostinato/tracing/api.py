@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ostinato._torch.tracing import alone
 from ostinato.diagnostics import Source
 from ostinato.export.contents import Contents
 from ostinato.export.errors import TracerWarning
@@ -23,6 +24,7 @@ from ostinato.tracing.module import TracedMethod, TracedModule, describe_module
 from ostinato.tracing.recorder import record
 from ostinato.tracing.state import rebinding_undone
 from ostinato.tracing.subject import Call, Dynamic, Subject
+from ostinato.tracing.watcher import Manner, SizeInData
 
 
 def trace(
@@ -119,7 +121,7 @@ def check(
     if not calls:
         raise ValueError("ostinato.check needs at least one tuple of inputs")
     job = _Job(calls[0], calls[1:], dynamic, check_tolerance)
-    with rebinding_undone(subject.module):
+    with alone(), rebinding_undone(subject.module):
         labels = [f"inputs[{at}]" for at in range(len(calls))]
         return Report(subject.name, tuple(job.run(labels=labels)[2]))
 
@@ -168,8 +170,13 @@ class _Job:
         if not self.tolerance >= 0:
             raise ValueError(f"check_tolerance must not be negative, and {self.tolerance} is")
         self.example.free_dimensions(self.dynamic)
-        recording = record(self.example)
-        assembled = assemble(recording, self.dynamic, prefix)
+        manner, assembled = Manner(is_symbolic=self.dynamic is not False), None
+        while assembled is None:
+            recording = record(self.example, manner)
+            try:
+                assembled = assemble(recording, self.dynamic, prefix)
+            except SizeInData as again:
+                manner = again.manner
         for finding in assembled.frozen:
             _warn(finding)
         problems: list[Problem] = []
@@ -189,7 +196,7 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
     paths = {} if module is None else {part: path for path, part in module.named_modules()}
     programs, modes = {}, {}
     for name, job in jobs.items():
-        with rebinding_undone(module):
+        with alone(), rebinding_undone(module):
             assembled, read, problems = job.run("_" if name == "forward" else f"_{name}_")
         if problems:
             raise TracingCheckError(Report(job.example.subject.name, tuple(problems)))

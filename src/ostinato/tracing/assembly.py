@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ostinato._torch.tracing import COMPARE_TYPES
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.export import structure
-from ostinato.export.program import Program
+from ostinato.export.program import Program, spelled_out
 from ostinato.export.structure import LEAF, Fixed, Tree
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
@@ -22,8 +23,8 @@ Finding = tuple[Source | None, str]
 
 _REFUSES_OTHERS = "and the trace will refuse inputs for which it would differ"
 _WHY = {
-    "len": "len() fixes a size, so the trace assumes {}. Use x.shape[0], which stays symbolic.",
-    "int": "a size becomes a Python int, so the trace assumes {}. Keep to arithmetic on sizes.",
+    "len": "a call of len() fixes a size, so the trace assumes {}. x.shape[0] stays symbolic.",
+    "int": "a size becomes a Python number, so the trace assumes {}. Keep to arithmetic on sizes.",
     "branch": "the branch taken depends on sizes, so the trace assumes {}.",
 }
 
@@ -41,10 +42,10 @@ def assemble(recording: Recording, dynamic: Dynamic, prefix: str = "") -> Assemb
     run = recording.run
     graph, frozen = general_graph(recording, dynamic)
     frozen = [*run.notes.frozen, *_values_read(recording, graph), *frozen]
-    frozen += [found for each in graph.assumptions if (found := _size_read(each))]
+    for source, message in filter(None, map(_size_read, graph.assumptions)):
+        frozen.append((source, spelled_out(message, graph, recording.names)))
     graph, result = _with_numbers_inline(graph, recording)
-    graph = replace(graph, nodes=tuple(map(run.functions.resolve, graph.nodes)))
-    graph, literals = _with_large_literals_as_inputs(tidy(graph))
+    graph, literals = _with_large_literals_as_inputs(tidy(run.resolved(graph)))
     names = [*recording.names, *(f"literal{at}" for at in range(len(literals)))]
     tensors = [*recording.inputs, *literals]
     state = {
@@ -100,6 +101,8 @@ def _values_read(recording: Recording, general: Graph) -> list[Finding]:
     is_general = general is not recording.graph
     free = _sizes_from_values(general)
     for node in recording.graph.nodes:
+        if node.op in COMPARE_TYPES:
+            continue
         # A factory's sizes may be symbolic, and what it holds with them.
         is_factory = not node.operands and not isinstance(node.op, prims.Prim) and is_general
         if node.draws or is_factory or any(value.root in varying for value in node.operands):
@@ -108,7 +111,7 @@ def _values_read(recording: Recording, general: Graph) -> list[Finding]:
                 message = f"a value goes from a tensor to Python, {_REFUSES_OTHERS}"
                 found.append((recording.lines.get(node), message))
             elif node in recording.lines and _counts(node) and (node.op, node.source) not in free:
-                message = f"the size that {node.op} gives depends on values, {_REFUSES_OTHERS}"
+                message = f"the size of a result depends on values, {_REFUSES_OTHERS}"
                 found.append((recording.lines[node], message))
     return found
 

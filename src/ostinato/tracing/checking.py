@@ -1,8 +1,8 @@
 """Holds a trace against its Python: record again, run both, and compare all that they do."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,8 +20,9 @@ from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
 from ostinato.tracing.assembly import Assembled, general_graph, tidy
 from ostinato.tracing.recorder import Recording, ordinary_tensors, record
-from ostinato.tracing.state import Undo, named_tensors, twin
+from ostinato.tracing.state import Undo, named_tensors, twin, unfused_transformers
 from ostinato.tracing.subject import Call, Dynamic
+from ostinato.tracing.watcher import SizeInData
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Checker:
     def problems(self, call: Call, label: str) -> list[Problem]:
         """Raises the error of a program that fails on these inputs by itself."""
         with ordinary_tensors():
-            second = record(call)
+            second = record(call, self.first.run.manner)
             found = self._run_differences(second)
             found[:0] = self._graph_differences(second, bool(found))
         return [Problem(label, kind, message) for kind, message in found]
@@ -56,7 +57,12 @@ class Checker:
         if given[0] == given[1]:
             graphs = first.graph, second.graph
         elif failed:
-            graphs = general_graph(first, self.dynamic)[0], general_graph(second, self.dynamic)[0]
+            graphs = first.graph, second.graph
+            with contextlib.suppress(SizeInData):
+                graphs = (
+                    general_graph(first, self.dynamic)[0],
+                    general_graph(second, self.dynamic)[0],
+                )
         else:  # At other sizes or strides torch may rightly take another way to the same values.
             return []
         return checker.graph_differences(*map(_named, (first, second), graphs))
@@ -80,7 +86,7 @@ class Checker:
             return [("invalid", text[0].upper() + text[1:])]
         except Exception as error:
             return [("error", f"The trace raised {type(error).__name__}: {error}")]
-        with _unfused_transformers():
+        with unfused_transformers():
             theirs = self._outcome(second, _run_python)
         tolerance = self.tolerance
         found = checker.value_differences("output", theirs.outputs, ours.outputs, tolerance)
@@ -184,19 +190,7 @@ def _named(recording: Recording, graph: Graph) -> Named:
     names = recording.names
     held = list(zip(names, recording.inputs))[recording.given :]
     constants = {name: tensor for name, tensor in held if name not in recording.state}
-    nodes = tuple(map(recording.run.functions.resolve, graph.nodes))
-    return Named(tidy(replace(graph, nodes=nodes)), names, constants)
-
-
-@contextlib.contextmanager
-def _unfused_transformers() -> Iterator[None]:
-    """A trace holds their trainable path. The other gives zeros in the rows that are padding."""
-    was = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was)
+    return Named(tidy(recording.run.resolved(graph)), names, constants)
 
 
 class _Zeroing(private.DispatchMode):

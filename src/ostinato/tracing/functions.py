@@ -46,7 +46,7 @@ class Functions:
         self.calls.append(PythonCall(function, arguments))
         _running.functions = self
         found = _PYTHON_CALL(number, tensors)
-        results = iter(apply_function(_Opaque, found, function.__name__, *tensors))
+        results = iter(with_history(found, function.__name__, tensors))
         returned = (self._real or self)._returned[number]
         if not isinstance(returned, tuple):
             return next(results) if returned is Tensor else returned
@@ -74,9 +74,14 @@ class Functions:
         return [each.clone() for each in found if isinstance(each, Tensor)]
 
 
-class _Opaque(torch.autograd.Function):
-    """Gives results a history, so that they require grad as they would have."""
+def with_history(
+    results: list[Tensor], name: str, operands: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """The results of a call that autograd did not see, requiring grad as they would have."""
+    return tuple(apply_function(_Opaque, results, name, *operands))
 
+
+class _Opaque(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: list[Tensor], name: str, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.function_name = name

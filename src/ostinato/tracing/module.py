@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ostinato._torch.tracing import TABLE_NAMES, tables, unsaved_buffers
+from ostinato._torch.tracing import TABLE_NAMES, tables, tensors_at, unsaved_buffers
 from ostinato.export import structure
 from ostinato.export.contents import Contents
 from ostinato.export.errors import TraceError, TracerWarning
 from ostinato.export.files import Target
+from ostinato.export.program import Program
 from ostinato.export.replayer import PythonCall
 from ostinato.export.source import source_of
 from ostinato.ir.graph import Graph
@@ -99,7 +100,7 @@ class TracedModule(Part):
         from ostinato.export.onnx import export_onnx
 
         program = self._runner("forward").program
-        export_onnx(program, self._state(program.state), f, opset_version)
+        export_onnx(program, self._state(program), f, opset_version)
 
     def train(self, mode: bool = True) -> "TracedModule":
         if other := [name for name, traced in self._modes.items() if traced != mode]:
@@ -138,7 +139,7 @@ class TracedModule(Part):
         program = runner.program
         if session := enclosing_session():
             self._reveal_to(session)
-        tensors = program.gather(args, kwargs) + self._state(program.state)
+        tensors = program.gather(args, kwargs) + self._state(program)
         if not program.philox:
             outputs, bindings = runner(tensors)
             return structure.build(program.result, iter(outputs), bindings)
@@ -159,17 +160,12 @@ class TracedModule(Part):
             _reveal(part := pending.pop())
             pending += tables(part)[2].values()
 
-    def _state(self, paths: tuple[str, ...]) -> list[Tensor]:
+    def _state(self, program: Program) -> list[Tensor]:
         """Looked up at each call, so that a tensor which is assigned takes effect."""
-        found = []
-        for path in paths:
-            *owners, name = path.split(".")
-            part = self
-            for owner in owners:
-                part = tables(part)[2][owner]
-            parameters, buffers, _ = tables(part)
-            found.append(parameters[name] if name in parameters else buffers[name])
-        return found
+        try:
+            return tensors_at(self, program.places)
+        except KeyError as error:
+            raise TraceError(f"the trace needs {error}, which its module no longer has") from None
 
     def _contents(self) -> Contents:
         programs = {name: runner.program for name, runner in self._runners.items()}

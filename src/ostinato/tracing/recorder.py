@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -23,9 +23,10 @@ from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
 from ostinato.tracing import scripted
 from ostinato.tracing.functions import Functions
-from ostinato.tracing.state import Undo, named_tensors, twin
+from ostinato.tracing.state import Undo, named_tensors, twin, unfused_transformers
 from ostinato.tracing.subject import Call
-from ostinato.tracing.watcher import Gradients, Notes, Watcher
+from ostinato.tracing.watcher import Gradients, Manner, Notes, Watcher
+from ostinato.tracing.whole import Wholes
 
 aten = torch.ops.aten
 
@@ -36,8 +37,9 @@ class Run:
     Numbers among its results come out as 0-dim tensors, so that those which are sizes are traced.
     """
 
-    def __init__(self, call: Call) -> None:
-        self.call, self.notes = call, Notes()
+    def __init__(self, call: Call, manner: Manner) -> None:
+        self.call, self.manner = call, manner
+        self.notes, self.wholes = Notes(), Wholes()
         self.functions = Functions(self.notes, None)
         self.arguments = call.arguments
         self.result: Tree | None = None
@@ -51,11 +53,16 @@ class Run:
         notes = self.notes if is_real else Notes()
         functions = self.functions if is_real else Functions(notes, self.functions)
         gradients, values = Gradients(notes, tensors), self.call.values(tensors)
+        # Philox must see the dropout inside a recurrent layer.
+        keeps_whole = self.manner.is_symbolic and self.call.subject.stream is None
+        whole = (self.wholes if is_real else Wholes()).call if keeps_whole else None
+        watcher = Watcher(gradients, self.manner, None if is_real else self.notes, whole)
         torch.clear_autocast_cache()
         with as_a_tracer(functions.apply, self.modes_read.setdefault, scripted.call), gradients:
-            with Watcher(gradients, None if is_real else self.notes):
+            with unfused_transformers(), watcher:
                 returned, offset = self.call.run(tensors, values)
             gradients.notice_seeding()
+            gradients.notice_python_draws()
         found: list[Any] = []
         result = structure.describe(returned, "result", found, _is_output)
         if is_real:
@@ -64,6 +71,11 @@ class Run:
             self._note_changed_containers(tensors, values)
         with private.unseen_by_function_modes():
             return [*(gradients.operand(_as_tensor(leaf)) for leaf in found), *offset]
+
+    def resolved(self, graph: Graph) -> Graph:
+        """With the calls themselves in the place of the operators that stood for them."""
+        nodes = (self.wholes.resolve(self.functions.resolve(node)) for node in graph.nodes)
+        return replace(graph, nodes=tuple(nodes))
 
     def _note_changed_containers(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
         for (name, tree), value, first in zip(self.arguments, values, self.call.values(tensors)):
@@ -115,9 +127,9 @@ class Recording:
         return found
 
 
-def record(call: Call) -> Recording:
+def record(call: Call, manner: Manner) -> Recording:
     """Raises `TraceError` if no trace can hold the program, and the program's own errors."""
-    run, module = Run(call), call.subject.module
+    run, module = Run(call, manner), call.subject.module
     state = named_tensors(module)
     if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
         raise TraceError("the module has lazy parameters; call it once before tracing it")
@@ -135,6 +147,13 @@ def record(call: Call) -> Recording:
         lines = [f"`{call.subject.name}` cannot be traced: {refusal.reason}."]
         lines += [f"  {refusal.source}"] if refusal.source else []
         raise TraceError("\n".join([*lines, refusal.advice]).strip())
+    if any(memory.regions[root].storage in run.notes.picks for root in memory.written):
+        return record(call, replace(manner, may_copy=False))  # A write would miss the copy.
+    for name, value, tensor in zip(call.names, memory.inputs, twins):
+        if Type.of(tensor) != value.type or memory.value_of(tensor).root is not value:
+            run.notes.freeze(
+                f"the program gives `{name}` another shape or memory; the trace will not"
+            )
     _note_module(run.notes, module, state)
     graph = Graph(tuple(memory.inputs), tuple(tape.nodes), outputs)
     exact = frozenset(

@@ -1,6 +1,7 @@
 """Chooses how each call of a program runs: natively, through `jit` to train, or node by node."""
 
 import logging
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,19 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from ostinato._torch.tracing import nothing_watches
-from ostinato.diagnostics import EagerWarning, Refusal, Unsupported
+from ostinato.diagnostics import EagerWarning, Refusal, Source, Unsupported
 from ostinato.export.errors import TraceInputError
-from ostinato.export.layouts import run_in_layout
+from ostinato.export.layouts import run_in_layout, with_exact_strides
 from ostinato.export.program import Program
 from ostinato.export.replayer import PythonCall, Replayer
 from ostinato.ir.evaluator import apart
 from ostinato.ir.prims import Exit
 from ostinato.record.kinds import Sealed
+from ostinato.record.sources import user_line
 from ostinato.replay.compiler import compile_graph
 from ostinato.tracing.state import Undo
 from ostinato.wrappers import jit
 
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = frozenset({Tensor, nn.Parameter})
+_requires_grad = operator.attrgetter("requires_grad")
 _log = logging.getLogger("ostinato")
 
 
@@ -39,6 +42,9 @@ class Runner(Sealed):
         # Python's own calls need guards, which only `jit` has.
         self._needs_guards = any(isinstance(node.op, PythonCall) for node in program.graph.nodes)
         self._compiles = not self._needs_guards and not program.finds_sizes
+        self._writes_arguments = any(at < self._given for at in program.written)
+        #: Whether a call may go straight to compiled code, which checks its inputs itself.
+        self._is_warm = False
         self._lock = threading.Lock()
         self.guarded = jit(_Sealed(self.replayer, name))
 
@@ -47,11 +53,12 @@ class Runner(Sealed):
 
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
         """The outputs, and if the result needs them, the sizes."""
-        is_unseen = nothing_watches() and all(type(tensor) in _PLAIN for tensor in inputs)
-        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-        if is_unseen and not trains and self._native and not self.program.returns_sizes:
-            outputs = self._natively(inputs)
-            if outputs is not None:
+        is_unseen = nothing_watches() and _PLAIN.issuperset(map(type, inputs))
+        trains = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
+        if is_unseen and self._is_warm and not any(map(_is_lazy, inputs[: self._given])):
+            if trains and not self._writes_arguments:
+                return self.guarded(*inputs), {}
+            if not trains and (outputs := self._natively(inputs, inputs)) is not None:
                 return outputs, {}
         bindings = self.program.bind(inputs)
 
@@ -59,28 +66,36 @@ class Runner(Sealed):
             if not is_unseen or self.program.finds_sizes:
                 return self.replayer.run(fitted, bindings)
             self._vet(fitted, bindings)
+            self._is_warm = not self.program.returns_sizes
             if trains or self._needs_guards:
                 return self.guarded(*fitted)
-            outputs = self._natively(fitted) if self._compile() else None
+            restrided = with_exact_strides(self.program, fitted, bindings)
+            outputs = self._natively(restrided, fitted) if self._compile() else None
             return self._carefully(fitted, bindings) if outputs is None else outputs
 
         return run_in_layout(self.program, inputs, bindings, run, is_unseen), bindings
 
-    def _natively(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """None, with nothing changed, unless the native program takes these inputs as they are."""
-        assert self._native is not None
-        for tensor in inputs[: self._given]:
-            if tensor.is_conj() or tensor.is_neg():
-                return None
+    def _natively(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor] | None:
+        """None, with nothing changed, unless the native program takes `inputs` as they are.
+
+        They are the tensors that were `given`, or views of them.
+        """
+        if (native := self._native) is None:
+            return None
         written = self.program.written
         try:
             if written and not _can_write(inputs, written):
                 return None
-            outputs = self._native(*inputs)
+            outputs = native(*inputs)
         except Exit:
+            return None
+        except Exception as error:  # With symbolic sizes, it compiles when it is first called.
+            self._give_up(error)
             return None
         if written:
             torch.autograd.graph.increment_version([inputs[at] for at in written])
+        for output, at in self.program.returned:
+            outputs[output] = given[at]
         self.native_calls += 1
         return outputs
 
@@ -105,16 +120,16 @@ class Runner(Sealed):
                 self._compiles = False
                 try:
                     self._native = compile_graph(self.program.graph)
-                except Unsupported as error:
-                    self._warn(error.refusal)
                 except Exception as error:
-                    _log.debug("compiling %s failed", self.name, exc_info=True)
-                    advice = "Please report this as a bug."
-                    self._warn(Refusal(f"the compiler failed with {error!r}", None, advice))
+                    self._give_up(error)
         return self._native is not None
 
-    def _warn(self, refusal: Refusal) -> None:
-        warnings.warn(refusal.message(self.name), EagerWarning, stacklevel=2)
+    def _give_up(self, error: Exception) -> None:
+        _log.debug("compiling %s failed", self.name, exc_info=error)
+        bug = Refusal(f"the compiler failed with {error!r}", None, "Please report this as a bug.")
+        refusal, self._native = error.refusal if isinstance(error, Unsupported) else bug, None
+        where = refusal.source or user_line() or Source("<unknown>", 0)
+        warnings.warn_explicit(refusal.message(self.name), EagerWarning, where.file, where.line)
 
 
 class _Sealed(Sealed):
@@ -124,7 +139,14 @@ class _Sealed(Sealed):
         self._replayer, self.__name__ = replayer, name
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return self._replayer(*inputs)
+        program, run = self._replayer.program, self._replayer.run
+        bindings = program.bind(inputs)
+        return run_in_layout(program, inputs, bindings, lambda xs: run(xs, bindings), False)
+
+
+def _is_lazy(tensor: Tensor) -> bool:
+    """Native code reads a tensor's memory, which does not show these bits."""
+    return tensor.is_conj() or tensor.is_neg()
 
 
 def _can_write(inputs: Sequence[Tensor], written: Sequence[int]) -> bool:

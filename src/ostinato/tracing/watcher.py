@@ -4,9 +4,10 @@ These modes lie above the recorder's and speak to it only through operators, so 
 real call and its rehearsal over symbolic sizes alike.
 """
 
+import random
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
@@ -21,16 +22,40 @@ from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
 from ostinato.ir.graph import leaves
-from ostinato.record.sources import user_line
+from ostinato.record.sources import model_line, user_line
+from ostinato.tracing import exact
 
 aten = torch.ops.aten
 
+_TAKES_DATA = {"tensor", "as_tensor", "new_tensor", "asarray"}
 _GIVES_CONTENTS = {"numpy", "__array__"}
 _GIVES_TEXT = {"__repr__", "__format__"}
 _GIVES_ADDRESS = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__reduce_ex__"}
 _SHOWS_LAYOUT = {"stride", "storage_offset", "as_strided", "as_strided_", "as_strided_copy"}
 # Whether these copy or share depends on the layout, which matters once the memory is written.
 _MAY_SHARE = {"contiguous", "is_contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+
+
+#: Given a function's name and arguments, it may make the call, or else give NotImplemented.
+Whole = Callable[[str, Sequence[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Manner:
+    """Choices that a real call and its rehearsal must make alike."""
+
+    is_symbolic: bool
+    #: Whether a 0-dim tensor that is an index may pick a copy.
+    may_copy: bool = True
+    #: The lines that give sizes to `torch.tensor` as data.
+    sized: frozenset[Source | None] = frozenset()
+
+
+class SizeInData(BaseException):
+    """Ends a rehearsal, so that the call is recorded again in this `manner`."""
+
+    def __init__(self, manner: Manner) -> None:
+        self.manner = manner
 
 
 @dataclass
@@ -41,6 +66,8 @@ class Notes:
     #: Storages whose layout Python saw, and those which it may or may not have copied.
     layouts_seen: set[object] = field(default_factory=set)
     maybe_shared: set[object] = field(default_factory=set)
+    #: Storages from which a 0-dim tensor picked a copy, and those copies.
+    picks: set[object] = field(default_factory=set)
     #: What Python was given for each read of a tensor's memory.
     answers: list[Any] = field(default_factory=list)
 
@@ -62,12 +89,14 @@ class Gradients(private.DispatchMode):
         self._detached_from = WeakIdKeyDictionary()
         self._storages: dict[object, Tensor | None] = {_storage(t): t for t in given}
         self._generator = _generator_state()
+        self._streams = _python_streams()
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        draws = torch.Tag.nondeterministic_seeded in func.tags
+        draws = torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
         with private.unseen_by_function_modes(), torch.set_grad_enabled(self._differentiable()):
+            self.notice_python_draws()
             if draws:
                 self.notice_seeding()
             if func is not aten.lift_fresh.default:
@@ -107,6 +136,15 @@ class Gradients(private.DispatchMode):
                 "Seed it outside the traced function."
             )
 
+    def notice_python_draws(self) -> None:
+        """They show at the next operator, which is most often the one that uses them."""
+        before, self._streams = self._streams, _python_streams()
+        if before != self._streams:
+            self.notes.freeze(
+                "the program draws from Python's or NumPy's generator, and the trace keeps what "
+                "it drew this once. Draw with torch instead."
+            )
+
     def _unseen_alias(self, tensor: Tensor) -> Tensor | None:
         """`nn.Parameter(x)` and its like make a tensor over known memory with no operator."""
         storage = _storage(tensor)
@@ -128,9 +166,12 @@ class Gradients(private.DispatchMode):
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, gradients: Gradients, real: Notes | None) -> None:
+    def __init__(
+        self, gradients: Gradients, manner: Manner, real: Notes | None, whole: Whole | None
+    ) -> None:
         """`real` is given for a rehearsal, whose tensors hold nothing."""
         super().__init__()
+        self._manner, self._whole = manner, whole
         self.gradients, self.notes = gradients, gradients.notes
         self._earlier = iter(real.answers) if real else None
 
@@ -139,7 +180,17 @@ class Watcher(TorchFunctionMode):
         if func is internals.SET_GRAD_MODE:
             self._note_grad_mode(*args)
         elif func is internals.ONE_HOT:
-            return _one_hot(*args, **kwargs)
+            return exact.one_hot(*args, **kwargs)
+        elif func is torch.nn.functional.interpolate:  # It chooses one of the whole operators.
+            with self:
+                return private.call_past_overrides(func, kinds, args, kwargs)
+        elif name == "__getitem__" and self._manner.may_copy:
+            return self._index(func, *args)
+        elif name in _TAKES_DATA and len(args) == 1 + (name == "new_tensor"):
+            if model_line() in self._manner.sized:
+                return exact.of_numbers(func, args, kwargs)
+            if exact.holds_symbols(args[-1]):
+                raise SizeInData(replace(self._manner, sized=self._manner.sized | {model_line()}))
         elif name == "backward":
             raise TraceError(
                 f"a trace cannot hold backward(), which sets `.grad`\n  {user_line()}\n"
@@ -153,7 +204,17 @@ class Watcher(TorchFunctionMode):
             if name == "__deepcopy__":
                 return args[0].detach().clone()
             self._observe(name, args[0])
+            if self._whole and not kwargs:
+                found = self._whole(name.partition(".")[0], args)
+                if found is not NotImplemented:
+                    return found
         return func(*args, **kwargs)
+
+    def _index(self, func: Any, tensor: Tensor, index: Any) -> Any:
+        copy, index = exact.gathered(tensor, index)
+        if copy is not tensor:
+            self.notes.picks.update(map(_storage, (tensor, copy)))
+        return func(copy, index)
 
     def _observe(self, name: str, tensor: Tensor) -> None:
         if name == "detach_":
@@ -192,17 +253,15 @@ class Watcher(TorchFunctionMode):
                 self.gradients.contexts[key] = enabled
 
 
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Torch's own reads the extreme indices to check them, as `scatter_` does without Python."""
-    if tensor.dtype != torch.int64 or num_classes == -1:
-        return internals.ONE_HOT(tensor, num_classes)
-    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
-
-
 def _storage(tensor: Tensor) -> object:
     with private.unseen():
         is_plain = tensor.layout == torch.strided and not private.is_transformed(tensor)
         return private.storage_of(tensor) if is_plain and not tensor.is_nested else None
+
+
+def _python_streams() -> Any:
+    _, words, position, *_ = numpy.random.get_state()
+    return random.getstate(), words[:2].tobytes(), position  # type: ignore[union-attr]
 
 
 def _generator_state() -> bytes:
