@@ -302,3 +302,74 @@ def test_a_hook_that_lives_within_the_step(wrap):
         hidden.tanh().sum().backward()
 
     return calls(wrap(step), 3), weight.grad
+
+
+@replays
+def test_version_counters(wrap):
+    def fn(x, y):
+        x.add_(1).mul_(2)
+        y.data.add_(1)
+
+    f, x, y = wrap(fn), torch.zeros(2), torch.zeros(2)
+    return [(f(x, y), x._version, y._version) for _ in range(7)]
+
+
+@replays
+def test_outputs_that_are_views_share_versions(wrap):
+    def fn(x):
+        y = x * 2
+        return y, y[1:], x[0], x.detach(), x.data
+
+    f, seen = wrap(fn), []
+    for _ in range(7):
+        outputs = f(x := torch.randn(3))
+        for output in outputs:
+            output.add_(1)
+            seen.append([x._version, outputs[0]._version, output._base is x])
+    return seen
+
+
+@replays
+def test_an_argument_is_detached_in_place(wrap):
+    layer = nn.Linear(3, 3)
+    f, hidden = wrap(lambda hidden: layer(hidden.detach_()).tanh()), torch.zeros(3)
+    for _ in range(8):
+        earlier, hidden = hidden, f(hidden)
+        hidden.sum().backward()
+    return earlier, layer.weight.grad
+
+
+@runs_eagerly("whose effects cannot be undone")
+def test_a_branch_after_an_operator_with_effects(wrap):
+    log = []
+
+    @torch.library.custom_op(f"tests::logged_{id(log)}", mutates_args=())
+    def logged(x: torch.Tensor) -> torch.Tensor:
+        log.append(x.item())
+        return x.clone()
+
+    f = wrap(lambda x: x if logged(x) > 0 else -x)
+    return [f(torch.tensor(v)) for v in [1.0] * 6 + [-1.0, 1.0]], log
+
+
+@runs_eagerly("that the array")
+def test_a_write_that_an_array_sees(wrap):
+    tensor = torch.ones(1)
+    array = tensor.numpy()
+
+    def fn(x):
+        tensor.copy_(x)
+        seen = float(array[0])
+        tensor.fill_(1)
+        return seen
+
+    f = wrap(fn)
+    return [f(torch.full((1,), max(n, 5.0))) for n in range(9)]
+
+
+@runs_eagerly("a hook that was put on a node")
+def test_a_hook_on_the_node_that_accumulates(wrap):
+    weight, log = torch.ones(2, requires_grad=True), []
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_hook(lambda *_: log.append(1))
+    return calls(wrap(lambda x: (weight * x).sum().backward()), 2), log

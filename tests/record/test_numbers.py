@@ -155,3 +155,51 @@ def test_schedulers(name, inside):
 def test_integers_read_from_tensors_need_one_compile(fn):
     (f,), _ = compare(lambda wrap: calls(wrap(fn), (9, 9), times=12))
     assert (f.stats.compiles, f.stats.replays) == (1, 9), f.explain()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: torch.zeros(n, 3) + torch.ones((n, 1)) + x.new_ones(n, 1),
+        lambda x, n: x.repeat(n, 1).view(n, -1).expand(n, 3) * n,
+        lambda x, n: torch.rand(n) + torch.Size([n, 2]).numel() + len([0] * n),
+    ],
+)
+def test_a_changing_integer_may_be_a_size(fn):
+    compare(lambda wrap: [f(torch.ones(3), n) for f in [wrap(fn)] for n in range(1, 7)])
+
+
+@replays
+def test_a_noise_scale_that_decays(wrap):
+    def explore(x, scale):
+        noise = torch.normal(0.0, scale, x.shape) + torch.empty(3).uniform_(-scale, scale)
+        return torch.distributions.Normal(x, scale).sample() + noise
+
+    f = wrap(explore)
+    return [f(torch.ones(3), 0.99**n) for n in range(9)]
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}, {"lr": 0.1}])
+def test_rates_reach_every_form_of_the_optimizer(options):
+    def scenario(wrap):
+        weight = torch.ones(3, requires_grad=True)
+        rate = {"lr": torch.tensor(options["lr"])} if "lr" in options else {}
+        optimizer = torch.optim.AdamW([weight], **options | rate)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        f = wrap(lambda x: ((weight * x).sum().backward(), optimizer.step()))
+        return [(f(torch.randn(3)), schedule.step()) for _ in range(9)], weight
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays, f.explain()
+
+
+@replays
+def test_a_custom_operator_reads_the_same_changing_number(wrap):
+    state = {"gain": 1.0}
+
+    @torch.library.custom_op(f"tests::scaled_{id(state)}", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * state["gain"]
+
+    f = wrap(lambda x: scaled(x) + state["gain"])
+    return [(state.update(gain=min(n, 4) / 2), f(torch.ones(2))) for n in range(9)]

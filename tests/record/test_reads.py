@@ -1,5 +1,6 @@
 """Whatever the function reads is guarded: changing it between calls changes the answer."""
 
+import abc
 import collections
 import contextvars
 import dataclasses
@@ -7,6 +8,7 @@ import enum
 import functools
 import operator
 import os
+import sys
 import threading
 import types
 import weakref
@@ -166,6 +168,29 @@ def cached_tensor():
     return (lambda: table(3)), lambda: table(3).mul_(2)
 
 
+def abstract_class():
+    class Scaled(abc.ABC):  # noqa: B024
+        pass
+
+    box = Box(0)
+    return (lambda: 1 + isinstance(box, Scaled)), lambda: Scaled.register(Box)
+
+
+def replaced_module(read):
+    def install(value):
+        sys.modules["made_up"] = types.ModuleType("made_up")
+        sys.modules["made_up"].value = value
+
+    install(2.0)
+    return read, lambda: install(5.0)
+
+
+def imported_value():
+    from made_up import value
+
+    return value
+
+
 def module_attribute():
     module = types.ModuleType("settings")
     module.value = 2.0
@@ -192,6 +217,10 @@ WAYS = {
     ),
     "hasattr": lambda: held(Box(0), lambda b: 1 + hasattr(b, "z"), lambda b: setattr(b, "z", 0)),
     "absent key": lambda: held({}, lambda d: d.get("k", 2.0), lambda d: d.update(k=5.0)),
+    "import": lambda: replaced_module(imported_value),
+    "sys.modules": lambda: replaced_module(lambda: sys.modules.get("MADE_UP".lower()).value),
+    "abstract class": abstract_class,
+    "exception": lambda: held(KeyError(2), lambda e: e.args[0], lambda e: setattr(e, "args", [5])),
     "length": lambda: held([0], len, lambda items: items.append(0)),
     "nested": lambda: held(
         [{"a": [2.0]}], lambda n: n[0]["a"][-1], lambda n: n[0]["a"].append(5.0)
@@ -339,3 +368,12 @@ def test_what_only_the_first_call_used_is_forgotten(wrap):
 def test_storage_offset(wrap):
     f, line = wrap(lambda x: x.as_strided((2,), (1,), 2) + 0), torch.arange(8.0)
     return [f(line[at : at + 4]) for at in [0] * 6 + [1, 2]]
+
+
+@replays
+def test_patched_tensor_operator(wrap):
+    f = wrap(lambda x: x + 1)
+    seen = calls(f, 2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "__add__", torch.Tensor.__sub__)
+        return seen + calls(f, 2)

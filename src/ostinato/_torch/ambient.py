@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-_C = torch._C
+_C: Any = torch._C
 Probe = Callable[[], Any]
 
 saved_tensor_hooks: Probe = partial(_C._autograd._top_saved_tensors_default_hooks, True)

@@ -14,14 +14,16 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.runtime import layout, word_at
 
+_C: Any = torch._C
 aten = torch.ops.aten
 READ_SCALAR = aten._local_scalar_dense.default
 ZERO_TENSOR = aten._efficientzerotensor.default
 OPERATOR_TYPES = (OpOverload, torch._ops.OpOverloadPacket)
 TENSOR_HOOKS = (
-    torch._C.TensorBase._backward_hooks,
-    torch._C.TensorBase._post_accumulate_grad_hooks,
+    _C.TensorBase._backward_hooks,
+    _C.TensorBase._post_accumulate_grad_hooks,
 )
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
@@ -45,7 +47,7 @@ def is_plumbing(file: str) -> bool:
 
 def script_state(module: Any) -> tuple[Any, ...]:
     """The attributes of a TorchScript module and of all its submodules."""
-    attributes = torch._C._jit_debug_module_iterators(module)["named_attributes_r"]
+    attributes = _C._jit_debug_module_iterators(module)["named_attributes_r"]
     return tuple(value for _, value in attributes if not isinstance(value, torch.ScriptModule))
 
 
@@ -115,7 +117,8 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 def with_inference(tensor: torch.Tensor, inference: bool) -> torch.Tensor:
     """A tensor over the same memory that is, or is not, an inference tensor."""
     with torch.inference_mode(inference):
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor)
+        blank: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return blank.set_(tensor)
 
 
 def without_mkldnn() -> contextlib.AbstractContextManager[object]:
@@ -131,6 +134,16 @@ class _Switched(contextlib.AbstractContextManager[object]):
 
     def __exit__(self, *_: object) -> None:
         self.put(self.earlier)
+
+
+def address_of(tensor: Any) -> int:
+    """Unlike `data_ptr`, this does not make a lazy clone copy its memory."""
+    return getattr(tensor, "const_data_ptr", tensor.data_ptr)()
+
+
+def counter_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a version counter."""
+    return word_at(tensor._cdata + layout().counter)
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -168,6 +181,16 @@ def is_composite(op: OpOverload) -> bool:
 @functools.cache
 def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
+
+
+@functools.cache
+def takes_loose_sizes(name: str) -> bool:
+    """Whether the function of this name may be called as `zeros(2, 3)` is."""
+    for schema in _C._jit_get_schemas_for_operator(f"aten::{name}"):
+        given = [a for a in schema.arguments if not a.kwarg_only and a.name != "self"]
+        if len(given) == 1 and str(given[0].type) == "List[int]":
+            return True
+    return False
 
 
 @functools.cache

@@ -113,7 +113,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def tensor_is(found: Any, step: r.TensorIs) -> bool:
-    if type(found) is not step.kind or not is_plain(found):
+    kind: Any = type(found)
+    if kind is not step.kind or not is_plain(found):
         return False
     type_ = Type.of(found)
     if step.any_sizes and found.dim() == len(step.type.sizes):

@@ -29,6 +29,9 @@ class Assembly:
         tape, memory, frames = session.tape, session.memory, session.frames
         session.settings.require_restored()
         self.changes = find_changes(walk, frames.appended)
+        changed = {id(change.holder.thing) for change in self.changes}
+        session.operators.opaque.require_repeatable(tape.nodes, changed)
+        overlaps.require_no_array_written(walk, memory)
         guards = self.guards = Guards()
         session.settings.guard(guards, frames.asked, tape.nodes)
         guard_state(guards, walk, self.changes, self._matters)
@@ -52,7 +55,9 @@ class Assembly:
         bumps: tuple[int, ...] = ()
         if self.tracked:
             self._require_differentiable(graph)
-            bumps = tuple(at for at, slot in enumerate(slots.values()) if slot in bumped)
+            bumps = tuple(
+                map({slot: at for at, slot in enumerate(slots.values())}.__getitem__, bumped)
+            )
         else:
             effects.bump(build, bumped)
         generators = tuple(session.operators.generators)

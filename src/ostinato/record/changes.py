@@ -57,7 +57,7 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
             )
     changes: list[Change] = []
     for seen in walk.all:
-        if seen.tensor and seen.thing.grad_fn is not seen.tensor.grad_fn:
+        if seen.tensor and seen.thing.grad_fn not in (None, seen.tensor.grad_fn):
             raise walk.refusal(
                 seen,
                 f"it changes {seen.path} in place, and with it that tensor's history in autograd",

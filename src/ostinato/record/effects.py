@@ -48,7 +48,7 @@ def repeat_changes(build: Rebuilder, walk: Walk, changes: list[Change]) -> None:
 
 
 def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
-    """Their contents aside, which the graph writes. Gives those whose versions have moved."""
+    """Their contents aside, which the graph writes. Gives a slot for each step of a version."""
     memory = build.memory
     roots = {id(tensor): value for value, tensor in memory.inputs.items()}
     bumped = []
@@ -62,10 +62,12 @@ def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
             with torch.no_grad():
                 now = build.output(memory.value_of(tensor), tensor.detach())
             build.apply(_SET_DATA, slot, now)
+        if before.grad_fn and not tensor.grad_fn:
+            build.apply(Tensor.detach_, slot)
         if tensor.requires_grad != before.requires_grad:
             build.apply(Tensor.requires_grad_, slot, build.known(tensor.requires_grad))
-        if (moved or root in memory.written) and version_of(tensor) != before.version:
-            bumped.append(slot)
+        if moved or root in memory.written:
+            bumped += [slot] * (version_of(tensor) - before.version)
     return bumped
 
 

@@ -25,7 +25,9 @@ class Backward:
         accumulates = options.get("accumulate_grad", True)
         roots = given["t_outputs"]
         leaves = {id(root) for root in roots if isinstance(root, Tensor) and root.is_leaf}
-        pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+        pending: list[Any] = [
+            root.grad_fn if isinstance(root, Tensor) else root.node for root in roots
+        ]
         met, older = set(), set()
         while pending:
             node = pending.pop()

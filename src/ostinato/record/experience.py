@@ -3,7 +3,6 @@
 import dis
 import importlib.util
 import re
-import sys
 import weakref
 from types import CodeType, FrameType
 from typing import Any
@@ -20,6 +19,7 @@ from ostinato.record.sources import Owner, owner_of
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
 
 _RETURN_REAL_NUMBERS = ("__float__", "__int__", "__index__")
+_FEW_CODES = 20
 _MAX_NUMBERS = 1 << 17
 
 
@@ -33,6 +33,7 @@ class Experience:
         self.needs_real_numbers = False
         #: Whether it has just been forgotten, and so holds nothing from a call that set things up.
         self.is_recent = False
+        self._calls = 0
         self._numbers: dict[str, Any] = {}
         self._changing: set[str] = set()
         self.forget_code()
@@ -50,21 +51,39 @@ class Experience:
         self.tensor_names: set[str] = set()
         #: What has grown since this was last cleared: classes, or None for anything else.
         self.news: set[type | None] = set()
-        self._met: set[Any] = set()
+        self._learned: set[tuple[CodeType, int]] = set()
+        self.begin_call()
+
+    def begin_call(self) -> None:
+        self.news.clear()
+        self._met: dict[Any, Any] = {}
+        #: How to learn again what this one call has shown.
+        self._lessons: list[tuple[Any, ...]] = []
+
+    def end_call(self, is_complete: bool) -> None:
+        """The first call often sets things up, with code that would only cost guards afterwards."""
+        lessons, self._met, self._lessons = self._lessons, {}, []
+        self._calls += is_complete
+        ran = sum(lesson[0] == self._learn for lesson in lessons)
+        if is_complete and self._calls == 2 and len(self.codes) > 2 * ran + _FEW_CODES:
+            self.forget_code()
+            self.has_watched = True
+            for learn, *what in lessons:
+                learn(*what)
+            self._lessons = []
 
     def enter(self, frame: FrameType) -> Names:
         code, scope = frame.f_code, frame.f_globals
-        if (code, id(scope)) not in self._met:
-            self._met.add((code, id(scope)))
-            self._learn(code, scope)
-        names = self.codes[code]
+        names = self._met.get((id(code), id(scope)))  # Hashing code is slow.
+        if names is None:
+            names = self._met[id(code), id(scope)] = self._learn(code, scope)
         if names.params.items and code is not _SETS_ONE_NAME:
             given = frame.f_locals
             for name, use in names.params.items.items():
                 if use.attrs and name in given:
                     kind = _pool_of(given[name])
-                    if (id(use), weakref.ref(kind)) not in self._met:
-                        self._met.add((id(use), weakref.ref(kind)))
+                    if (id(use), id(kind)) not in self._met:
+                        self._met[id(use), id(kind)] = use
                         self._add(kind, use)
         elif code is _SETS_ONE_NAME:
             self.looks_up(frame.f_locals["self"], frame.f_locals["name"], escapes=False)
@@ -75,14 +94,13 @@ class Experience:
     def looks_up(self, owner: Any, name: str, escapes: bool = True) -> None:
         """`getattr` or one of its kin was called, with a name that may be in no bytecode."""
         kind = _pool_of(owner)
-        known = self.typed.get(kind)
-        if not (known and name in known.attrs and known.attrs[name].escapes >= escapes):
-            self._add(kind, Use(attrs={name: Use(escapes=escapes)}))
-            if issubclass(kind, torch.Tensor) and not hasattr(kind, name):
-                self.tensor_names.add(name)
+        if (id(kind), name, escapes) not in self._met:
+            self._met[id(kind), name, escapes] = kind
+            self._add(kind, Use(attrs={name: Use(escapes=escapes)}), by_name=True)
 
     def imports_by_name(self, module: str) -> None:
         """A module was loaded, or `import_module` asked for it."""
+        self._lessons.append((self.imports_by_name, module))
         if module not in self.imports:
             self.imports[module] = None
             self.news.add(None)
@@ -95,11 +113,18 @@ class Experience:
                 self._changing.add(path)
         return path in self._changing
 
-    def _add(self, kind: type, use: Use) -> None:
+    def _add(self, kind: type, use: Use, by_name: bool = False) -> None:
+        self._lessons.append((self._add, kind, use, by_name))
         if self.typed.setdefault(kind, Use()).absorb(use):
             self.news.add(kind)
+        if by_name and issubclass(kind, torch.Tensor):
+            self.tensor_names.update(name for name in use.attrs if not hasattr(kind, name))
 
-    def _learn(self, code: CodeType, scope: dict[str, Any]) -> None:
+    def _learn(self, code: CodeType, scope: dict[str, Any]) -> Names:
+        self._lessons.append((self._learn, code, scope))
+        if (code, id(scope)) in self._learned:
+            return self.codes[code]
+        self._learned.add((code, id(scope)))
         names = self.codes[code] = names_in(code)
         self.news.add(None)
         if code.co_name in _RETURN_REAL_NUMBERS and owner_of(code.co_filename) > Owner.TORCH:
@@ -110,6 +135,11 @@ class Experience:
             if level and scope.get("__package__"):
                 module = importlib.util.resolve_name("." * level + module, scope["__package__"])
             self.imports |= dict.fromkeys((module, module.partition(".")[0]))
+        return names
+
+    def has_defined(self, code: CodeType) -> bool:
+        """Whether code that has run can make a function of `code`."""
+        return any(constant is code for outer in self.codes for constant in outer.co_consts)
 
     def line_naming(self, path: str) -> Source | None:
         """A line, the user's own if possible, that names a late part of `path`."""
@@ -123,9 +153,6 @@ class Experience:
                             if line and isinstance(found.argval, str) and found.argval == name:
                                 return Source(code.co_filename, line)
         return None
-
-    def imported(self) -> list[Any]:
-        return [sys.modules[name] for name in self.imports if sys.modules.get(name)]
 
 
 def _pool_of(thing: Any) -> type:

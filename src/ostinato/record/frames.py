@@ -1,5 +1,6 @@
 """The profile hook: which Python code the call runs, and which C functions that code calls."""
 
+import abc
 import collections
 import inspect
 import sys
@@ -11,16 +12,17 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ostinato._torch import ambient
+from ostinato._torch import ambient, elsewhere
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir.generator import get_state, set_state
 from ostinato.record import calls, numbers
 from ostinato.record.engine import Backward
 from ostinato.record.experience import Experience
+from ostinato.record.kinds import Kind
 from ostinato.record.memory import Memory
 from ostinato.record.shadows import Shadows
-from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.record.sources import Owner, is_users, owner_of, user_line
 from ostinato.record.stand_ins import replace_within
 from ostinato.record.walk import Walk, advances
 
@@ -45,6 +47,9 @@ class Frames:
         self.histories = {
             s.thing.grad_fn: id(s.thing) for s in given if s.tensor and s.tensor.grad_fn
         }
+        self._functions = (
+            {s.thing.__code__ for s in given if s.kind is Kind.FUNCTION} if walk else None
+        )
         self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
@@ -59,10 +64,12 @@ class Frames:
             private.RUN_BACKWARD: self._backward,
             inspect.unwrap(torch.manual_seed).__code__: self._seed,
             RemovableHandle.__init__.__code__: self._new_handle,
+            abc.ABCMeta.__instancecheck__.__code__: self._abstract_class,
+            abc.ABCMeta.__subclasscheck__.__code__: self._abstract_class,
             torch.get_rng_state.__code__: self._get_generator,
             torch.set_rng_state.__code__: self._set_generator,
         }
-        self._watched: dict[CodeType, bool] = {}
+        self._watched: dict[int, tuple[bool, Handler | None, CodeType]] = {}
         self._heard = False
         self._paused: list[Any] = []
         self._importing: FrameType | None = None
@@ -103,10 +110,9 @@ class Frames:
                     self.experience.imports_by_name(frame.f_locals["name"])
             return
         code = frame.f_code
-        watched = self._watched.get(code)
-        if watched is None:
-            watched = self._watched[code] = is_watched(code)
-        if watched:
+        if id(code) not in self._watched:  # Hashing code is slow.
+            self._watched[id(code)] = is_watched(code), self.handlers.get(code), code
+        if self._watched[id(code)][0]:
             with tape.working():
                 self._event(frame, event, arg)
         elif event == "call" and code.co_name == "_find_and_load":
@@ -115,25 +121,41 @@ class Frames:
             self._resume(frame.f_back)
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
-        if event == "call" and self.tape.stand_ins:
+        if event == "c_call" and self.tape.stand_ins:
+            self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
+        elif event == "call" and self.tape.stand_ins:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package in _NEEDS_REAL_NUMBERS:
                 _make_real(frame)
+        handler = self._watched[id(frame.f_code)][1]
         if not self.tape.open:
             self.shadows.clear()
         elif event == "c_call":
-            if frame.f_code not in self.handlers:
+            if not handler:
                 self._c_call(arg)
         elif event in ("call", "return"):
             if frame in self._generators:
                 raise advances(self._generators[frame])
             if event == "call":
+                elsewhere.refuse_frame(frame.f_code)
+                if frame.f_back and frame.f_back.f_code is private.RUN_BACKWARD:
+                    self._require_known_hook(frame.f_code)
                 self.shadows.show(self.experience.enter(frame), frame.f_globals)
             else:
                 self._resume(frame.f_back)
-            if handler := self.handlers.get(frame.f_code):
+            if handler:
                 with private.unseen_by_function_modes():
                     handler(frame, event, arg)
+
+    def _require_known_hook(self, code: CodeType) -> None:
+        """A hook on a node of autograd is held by C++, where no walk finds what it refers to."""
+        if self._functions is not None and owner_of(code.co_filename) > Owner.TORCH:
+            if not (self.hooked or code in self._functions or self.experience.has_defined(code)):
+                if code in self.experience.codes and not self.experience.news:
+                    raise Unsupported(
+                        "its backward pass runs a hook that was put on a node of autograd",
+                        advice="Use the tensor's register_post_accumulate_grad_hook instead.",
+                    )
 
     def _resume(self, frame: FrameType | None) -> None:
         if frame and self.tape.open:
@@ -141,6 +163,8 @@ class Frames:
 
     def _c_call(self, function: Any) -> None:
         name = function.__name__
+        if calls.home_of(function) == "torch":
+            elsewhere.refuse_call(function)
         if not calls.is_harmless(function):
             reason = f"it calls {calls.describe(function)}(), which a replay would not"
             raise Unsupported(reason, advice=_MOVE_IT)
@@ -167,6 +191,11 @@ class Frames:
 
     def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
         raise Unsupported("it seeds torch's generators, which a replay would not", advice=_MOVE_IT)
+
+    def _abstract_class(self, frame: FrameType, event: str, arg: Any) -> None:
+        """`register` can change the answer. Imports call it too, so only the user's are guarded."""
+        if is_users(sys.modules.get(frame.f_locals["cls"].__module__)):
+            self.asked[abc.get_cache_token] = None
 
     def _new_handle(self, frame: FrameType, event: str, arg: Any) -> None:
         """Its id only has to be new. If a hook outlives the call, no two recordings agree."""

@@ -56,6 +56,8 @@ _TAKES_SYMBOLS = {
     *["leaky_relu", "softplus", "elu", "threshold", "hardtanh"],
     *(f"_foreach_{op}" for op in ["add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow"]),
 }
+_DRAWS = ("normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_")
+_SCALED = ("add", "sub", "addcmul", "addcdiv", "_foreach_add")
 _MAX_LISTED = 64
 _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 
@@ -81,6 +83,7 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tape = kwargs or {}, self.tape
+        tape.takes_loose_sizes = False
         if tape.busy or not tape.live:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         name = _name_of(func)
@@ -95,6 +98,11 @@ class Functions(TorchFunctionMode):
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         if name in ("__getitem__", "__setitem__") and self.follows_numbers:
             args = (args[0], self._read_positions(args[1]), *args[2:])
+        if name.removesuffix("_") in _SCALED and self.follows_numbers:
+            kwargs = {
+                key: self._read_scale(arg) if key in ("alpha", "value") else arg
+                for key, arg in kwargs.items()
+            }
         is_operator = isinstance(func, private.OPERATOR_TYPES)
         if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):
             return self._with_numbers(func, "" if is_operator else name, args, kwargs)
@@ -129,6 +137,11 @@ class Functions(TorchFunctionMode):
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         if name in positions.HANDLED:
             return positions.HANDLED[name](self.memory, func, *args, **kwargs)
+        if name in _DRAWS:
+            return self._draw(func, args, kwargs)
+        if name.startswith("_fused_") and numbers.value_of(kwargs.get("lr")):
+            rate = torch.zeros((), dtype=torch.float64).fill_(symbol_for(kwargs["lr"]))
+            kwargs = kwargs | {"lr": rate} if args[0][0].is_cpu else kwargs
         tracks = torch.is_grad_enabled() and any(
             isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args)
         )
@@ -144,9 +157,30 @@ class Functions(TorchFunctionMode):
         args, kwargs = numbers.map_numbers((args, kwargs), symbol_for)
         return func(*args, **kwargs)
 
+    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Its parameters are C doubles, which carry no symbol; they are known by value instead."""
+        given = [*args, *kwargs.values()]
+        scalars = [numbers.real(arg) for arg in given if isinstance(arg, int | float)]
+        passing = {
+            numbers.real(arg): arg
+            for arg in given
+            # 0, 0.5 and 1 are defaults, which may reach the operator too.
+            if type(arg) is numbers.Float and [*scalars, 0, 0.5, 1].count(numbers.real(arg)) == 1
+        }
+        kept = {id(number) for number in passing.values()}
+        args, kwargs = numbers.map_numbers(
+            (args, kwargs), lambda n: numbers.real(n) if id(n) in kept else numbers.pin(n)
+        )
+        self.operators.passing = passing
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.operators.passing = {}
+
     def _read(self, func: Any, tensor: Tensor) -> Any:
         """The one element of `tensor` as a stand-in, beside what `func` makes of it."""
-        self.operators.scalars_read = found = []
+        found: list[Any] = []
+        self.operators.scalars_read = found
         try:
             result = func(tensor)
         finally:
@@ -167,6 +201,12 @@ class Functions(TorchFunctionMode):
         is_position = type(index) is Tensor and index.dim() == 0 and index.dtype is torch.int64
         can_read = is_position and index.is_cpu and not private.transforms_are_active()
         return self._item(Tensor.item, index) if can_read else index
+
+    def _read_scale(self, scale: Any) -> Any:
+        """As with an index. A learning rate that is a tensor comes this way."""
+        is_number = type(scale) is Tensor and scale.dim() == 0 and scale.is_floating_point()
+        can_read = is_number and not (scale.requires_grad or private.transforms_are_active())
+        return self._item(Tensor.item, scale) if can_read else scale
 
     def _truth(self, func: Any, tensor: Tensor) -> bool:
         return bool(self._read(func, tensor)[0])
@@ -231,7 +271,7 @@ class Functions(TorchFunctionMode):
 
 def _lstm(func: Any, *args: Any, **kwargs: Any) -> Any:
     """A small LSTM is faster as fused cells than as oneDNN's one operator."""
-    sequence, state = (*numbers.pin_all(args), None, None)[:2]
+    sequence, state = args[0], args[1] if len(args) > 1 else None
     is_small = False
     if isinstance(state, list | tuple) and sequence.dtype == torch.float32:
         layers, batch, hidden = state[-1].shape
@@ -292,7 +332,7 @@ def _has_torch_function_but_ours(operands: Any) -> bool:
 def fused_paths_allowed() -> Iterator[None]:
     """`nn.Transformer` leaves its fused path, whose padded rows differ, under any function mode."""
     earlier = torch.overrides.has_torch_function
-    torch.overrides.has_torch_function = _has_torch_function_but_ours
+    torch.overrides.has_torch_function = _has_torch_function_but_ours  # type: ignore[assignment]
     try:
         yield
     finally:

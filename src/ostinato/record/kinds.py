@@ -22,6 +22,7 @@ from typing import Any
 import numpy
 import torch
 
+from ostinato._torch.elsewhere import GROUP_TYPES
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
 from ostinato.record.sources import Owner, owner_of
@@ -76,7 +77,7 @@ _INERT = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
     *(type(threading.Lock()), type(threading.RLock()), operator.itemgetter, torch.Generator),
-    *(type(collections.namedtuple("Pair", "a").a), *OPERATOR_TYPES),
+    *(type(vars(collections.namedtuple("Pair", "a"))["a"]), *OPERATOR_TYPES, *GROUP_TYPES),
     *(torch.finfo, torch.iinfo, torch.ScriptFunction, type(sys.flags), type(sys.version_info)),
 )
 _BY_BASE: dict[type, Kind] = {
@@ -241,7 +242,9 @@ def kind_of(thing: Any) -> Kind:
         return Kind.OBJECT
     if issubclass(kind, tuple):  # `torch.return_types.max` and other C records
         return Kind.TUPLE
-    if issubclass(kind, types.BuiltinFunctionType | BaseException) or stream_state(thing):
+    if issubclass(kind, BaseException):
+        return Kind.OBJECT
+    if issubclass(kind, types.BuiltinFunctionType) or stream_state(thing):
         return Kind.INERT
     return Kind.INERT if _is_inert(thing, base) else Kind.UNKNOWN
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ostinato._torch.recording import is_zero_tensor, storage_of, unseen
+from ostinato._torch.recording import address_of, is_zero_tensor, storage_of, unseen
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Shift, Type, Value
@@ -71,7 +71,7 @@ class Memory:
         region = self.regions.get(self.value_of(tensor))
         if region and tensor.is_cpu and tensor.numel():
             with unseen():
-                tensor.untyped_storage().fill_(0)
+                tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
             region.blank = True
 
     def expect_write(self, tensor: Tensor) -> None:
@@ -208,5 +208,5 @@ class Memory:
         if type_.opaque:
             return value
         with unseen():
-            self.addresses[value] = tensor.const_data_ptr()
+            self.addresses[value] = address_of(tensor)
         return self.own(tensor, value)

@@ -85,7 +85,8 @@ Instructions = Sequence[dis.Instruction]
 def names_in(code: CodeType) -> Names:
     names, instructions = Names(), _instructions(code)
     fixed = _fixed_parameters(code, instructions)
-    not_called, at = set(), 0
+    not_called: set[str] = set()
+    at = 0
     while at < len(instructions):
         start = instructions[at]
         op, name = start.opname, start.argval

@@ -6,6 +6,8 @@ be recorded *pins* a stand-in: the recording then holds for its present value al
 
 import math
 import operator
+import sys
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +43,20 @@ _COMPARISONS: dict[str, tuple[Prim, bool]] = {  # and whether to swap the operan
     "gt": (prims.lt, True),
     "ge": (prims.le, True),
 }
+
+
+class _Override:
+    """A `__torch_function__` that makes its holder pass neither for a tensor nor for a list."""
+
+    def __get__(self, number: Any, kind: type) -> Any:
+        is_size = type(number) is Int and number._tape.takes_loose_sizes
+        if is_size or sys._getframe(1).f_code is torch.overrides.is_tensor_like.__code__:
+            raise AttributeError("__torch_function__")
+        return types.MethodType(_call_pinned, kind)
+
+
+def _call_pinned(cls: type, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return func(*pin_all(args), **pin_all(kwargs or {}))
 
 
 class Number:
@@ -100,9 +116,7 @@ class Number:
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(ufunc, method)(*pin_all(args), **kwargs)
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*pin_all(args), **pin_all(kwargs or {}))
+    __torch_function__ = _Override()
 
 
 class Float(Number):

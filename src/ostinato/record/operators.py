@@ -13,6 +13,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
 from ostinato.record import numbers
 from ostinato.record.memory import Memory
+from ostinato.record.opaque import Opaque
 from ostinato.record.rules import Expander
 from ostinato.record.symbolic import SYMBOLS, number_in
 
@@ -29,6 +30,9 @@ _EMPTIES = frozenset(
 )
 _ABSOLUTE_OFFSETS = ("aten::as_strided", "aten::as_strided_", "aten::as_strided_copy")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_OWN_NAMESPACES = ("aten", "prims", "ostinato")
+# Their answers follow from types, or from layouts that a replay is free to change.
+_ASKS_ABOUT_LAYOUT = ("aten::is_same_size", "aten::_has_same_storage_numel")
 _PRINTS = ("aten::_print",)
 
 
@@ -40,9 +44,12 @@ class Operators(private.DispatchMode):
         self.memory, self.tape = memory, memory.tape
         #: While a list, scalars read from tensors go there; else each is pinned to its value.
         self.scalars_read: list[Any] | None = None
+        #: Stand-ins by their values, while a function hands those straight to its operator.
+        self.passing: dict[float, Any] = {}
         #: Inputs whose place in their storage the program depends on.
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
+        self.opaque = Opaque(self.tape)
         self._rules = Expander(self.tape, self)
 
     def __torch_dispatch__(
@@ -57,28 +64,34 @@ class Operators(private.DispatchMode):
         by_rule = self._rules.covers(func)
         if by_rule and tape.rehearsed:
             return self._rules.rehearse(func, args, kwargs)
-        with tape.unwatched(), private.unseen_by_function_modes():
+        with tape.unwatched():
             operands = None
             if self.records or func.namespace in _COLLECTIVES:
-                with tape.working():
+                with private.unseen_by_function_modes(), tape.working():
                     operands = self._operands(func, args, kwargs)
-            # A custom operator's Python runs again at each replay, so it needs no watching.
-            tape.busy = True
-            try:
-                returned = (
-                    func(*_real(args), **_real(kwargs)) if tape.stand_ins else func(*args, **kwargs)
-                )
-            except Exception as error:
-                tape.refuse(f"{func} raises {type(error).__name__} inside it")
-                raise
-            finally:
-                tape.busy = False
+            returned = self._run(func, args, kwargs)
             if not (tape.open and self.records):
                 return returned
             if not by_rule:
-                with tape.working():
+                with private.unseen_by_function_modes(), tape.working():
                     self._record(func, args, kwargs, operands, returned)
         return self._rules.expand(func, args, kwargs, returned) if by_rule else returned
+
+    def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        tape = self.tape
+        if tape.stand_ins:
+            args, kwargs = _real(args), _real(kwargs)
+        tape.busy = True
+        try:
+            if func.namespace not in _OWN_NAMESPACES:
+                return self.opaque.run(func, lambda: func(*args, **kwargs))
+            with private.unseen_by_function_modes():
+                return func(*args, **kwargs)
+        except Exception as error:
+            tape.refuse(f"{func} raises {type(error).__name__} inside it")
+            raise
+        finally:
+            tape.busy = False
 
     def _operands(self, func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if func.namespace in _COLLECTIVES:
@@ -105,6 +118,8 @@ class Operators(private.DispatchMode):
             return [self._symbolic(item) for item in arg]
         if _is_stand_in(arg):
             return numbers.operand(number_in(arg))
+        if type(arg) is float and arg in self.passing:
+            return numbers.operand(self.passing[arg])
         if isinstance(arg, torch.Generator):
             self.generators.append(arg)
         elif isinstance(arg, torch.ScriptObject | torch.UntypedStorage | torch.TypedStorage):
@@ -122,7 +137,7 @@ class Operators(private.DispatchMode):
                 self.scalars_read.append(number)
         elif func is private.ZERO_TENSOR:
             self.memory.bind(returned, self.memory.zeros(Type.of(returned)))
-        elif func is not aten.lift_fresh.default:
+        elif func is not aten.lift_fresh.default and func.name() not in _ASKS_ABOUT_LAYOUT:
             if func.name() in _ABSOLUTE_OFFSETS:
                 self.fix_place(given[0][0])
             if torch.Tag.inplace_view in func.tags or func.name() in _RESIZES:

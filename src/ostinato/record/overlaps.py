@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+import numpy
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
 from ostinato._torch.recording import storage_of
@@ -12,6 +14,7 @@ from ostinato.ir.evaluator import span
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.record.guards import Guards
 from ostinato.record.memory import Memory
+from ostinato.record.walk import Walk
 
 
 def separate(
@@ -49,6 +52,16 @@ def separate(
         others = tuple(slot for value, slot in tensors_in.items() if value not in written)
         guards.steps.append(r.Apart(changed, others))
     return (_rehomed(graph, homes, tuple(slots)) if homes else graph), slots
+
+
+def require_no_array_written(walk: Walk, memory: Memory) -> None:
+    """An array is guarded by what it held before the call, not by what a write then puts there."""
+    for seen in walk.all:
+        if seen.read and isinstance(seen.thing, numpy.ndarray):
+            low, high = byte_bounds(seen.thing)
+            spans = (_span_of(memory, value) for value in memory.written & memory.inputs.keys())
+            if any(first < high and low < last for first, last in spans):
+                raise walk.refusal(seen, f"it writes to memory that the array {seen.path} shares")
 
 
 def _overlapping(memory: Memory) -> list[list[Value]]:

@@ -18,10 +18,14 @@ def _can_move(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
 
 
+def _moves(index: Any) -> bool:
+    return type(index) is numbers.Int
+
+
 def _window(memory: Memory, tensor: Tensor, dim: int, start: Any, length: int) -> Tensor | None:
     """`tensor.narrow(dim, start, length)` with `start` left free, if it is in range."""
     size = tensor.shape[dim]
-    if type(start) is not numbers.Int or length <= 0 or tensor.numel() == 0:
+    if not _moves(start) or length <= 0 or tensor.numel() == 0:
         return None
     start = start + size if start < 0 else start
     index, now = numbers.value_of(start), numbers.real(start)
@@ -53,9 +57,10 @@ def _narrowed(memory: Memory, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     dim = 0
     for at, (part, width) in enumerate(zip(parts, widths)):
         window = None
-        if type(part) is numbers.Int:
-            window, rest = _window(memory, tensor, dim, part, 1), 0
-        elif type(part) is slice and part.step is None and type(part.start) is numbers.Int:
+        rest: Any = 0
+        if _moves(part):
+            window = _window(memory, tensor, dim, part, 1)
+        elif type(part) is slice and part.step is None and _moves(part.start):
             if part.stop is not None and part.start >= 0 and part.stop >= 0:
                 length = numbers.pin(part.stop - part.start)
                 window, rest = _window(memory, tensor, dim, part.start, length), slice(None)
@@ -85,13 +90,9 @@ def _setitem(memory: Memory, func: Any, tensor: Tensor, index: Any, value: Any) 
 
 def _narrow(memory: Memory, func: Any, *args: Any, **kwargs: Any) -> Any:
     """`narrow(tensor, dim, start, length)`, and `select`, which has no length."""
-    if not kwargs and _can_move(args[0]):
-        tensor, dim, start, *length = (
-            args[0],
-            numbers.pin(args[1]),
-            args[2],
-            *numbers.pin_all(args[3:]),
-        )
+    if not kwargs and len(args) > 2 and _can_move(args[0]):
+        tensor, start = args[0], args[2]
+        dim, *length = numbers.pin_all((args[1], *args[3:]))
         if type(dim) is int and -tensor.dim() <= dim < tensor.dim():
             window = _window(memory, tensor, dim, start, *(length or [1]))
             if window is not None:

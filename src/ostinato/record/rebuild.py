@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
+from ostinato._torch.recording import counter_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import attribute, namespace
@@ -46,6 +47,7 @@ class Rebuilder:
             if seen.kind is not Kind.ATOM and (seen.kind is not Kind.TUPLE or seen.whole)
         }
         self._alive: list[Any] = []  # so that no id is used twice
+        self._relatives: dict[Value, list[Tensor]] = {}
         self._inference = torch.is_inference_mode_enabled()
 
     def known(self, value: Any) -> r.Slot:
@@ -117,7 +119,7 @@ class Rebuilder:
             return self.apply(type(thing), *parts)
         if type(thing) in (set, frozenset):
             return self.apply(type(thing), self.pack(list, thing))
-        if type(thing) is weakref.ref and thing() is not None and not thing.__callback__:
+        if type(thing) is weakref.ref and thing() is not None and thing.__callback__ is None:
             return self.apply(weakref.ref, self.slot_for(thing()))
         if kind in (Kind.DICT, Kind.LIST) or base in (
             object,
@@ -142,7 +144,7 @@ class Rebuilder:
             self.apply(list_base(thing).extend, slot, self.pack(list, elements(thing)))
         members = kinds.slots_of(type(thing))
         members += [_CONTENTS] if base is types.CellType else []
-        members += [base.default_factory] if base is collections.defaultdict else []
+        members += [vars(base)["default_factory"]] if base is collections.defaultdict else []
         for descriptor in members:
             if (value := attribute(thing, descriptor)) is not r.ABSENT:
                 self.apply(descriptor.__set__, slot, self.slot_for(value))
@@ -168,6 +170,20 @@ class Rebuilder:
             )
         return self._with_attributes(function, slot)
 
+    def _related(self, tensor: Tensor, value: Value, slot: r.Slot) -> r.Slot:
+        """A program's outputs share memory as eager's do, but not their version counters."""
+        if tensor.is_inference() or value.type.opaque:
+            return slot
+        given = self.memory.inputs.get(value.root)
+        relatives = self._relatives.setdefault(value.root, [] if given is None else [given])
+        for other in relatives:
+            if counter_of(other) == counter_of(tensor) and other.dtype is tensor.dtype:
+                if not (tensor.is_conj() or tensor.is_neg()):
+                    is_view = private.is_view(tensor) and not other.requires_grad
+                    return self.apply(_view_like, self.slot_for(other), slot, self.known(is_view))
+        relatives.append(tensor)
+        return slot
+
     def _tensor(self, tensor: Tensor) -> r.Slot:
         if type(tensor) is not Tensor or private.is_transformed(tensor):
             raise Unsupported(f"it returns or stores a new {type(tensor).__name__}")
@@ -178,6 +194,7 @@ class Rebuilder:
         if region and region.foreign:
             raise Unsupported("it returns or stores a tensor that shares a NumPy array's memory")
         slot = self.output(value, tensor)
+        slot = slot if tensor.grad_fn else self._related(tensor, value, slot)
         if tensor.is_inference() != self._inference and value.root not in self.memory.inputs:
             slot = self.apply(private.with_inference, slot, self.known(tensor.is_inference()))
         self._made[id(tensor)] = slot
@@ -186,3 +203,8 @@ class Rebuilder:
             if tensor.grad is not None:
                 self.apply(GRAD.__set__, slot, self.slot_for(tensor.grad))
         return slot
+
+
+def _view_like(base: Tensor, alias: Tensor, is_view: bool) -> Tensor:
+    view = base.as_strided(alias.shape, alias.stride(), alias.storage_offset())
+    return view if is_view else view.detach()

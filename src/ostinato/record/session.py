@@ -24,6 +24,11 @@ from ostinato.record.shadows import Shadows
 from ostinato.record.tape import Tape
 from ostinato.record.walk import Walk
 
+_MAY_BE_OURS = (
+    "ostinato was recording this call with stand-ins for numbers that change, which some C code "
+    "rejects. Later calls will be given real numbers."
+)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -48,6 +53,7 @@ class Session:
         self.tape = Tape()
         self.walk: Walk | None = None
         self.numbers: dict[Seen, Value] = {}
+        self.ran_to_its_end = False
         self.kept: list[Seen] = []
         #: The slot in which the recording's guards hold each object.
         self.slots: dict[Seen, int] = {}
@@ -70,6 +76,7 @@ class Session:
                     args, kwargs = self.walk.args.shown, self.walk.kwargs.thing
                 result = self._watched(fn, args, kwargs) if tape.open else fn(*args, **kwargs)
                 del args, kwargs
+                self.ran_to_its_end = tape.open
                 experience.allows_stand_ins |= tape.open
                 if tape.open and self.walk and self._was_covered(self.walk):
                     with tape.working():
@@ -89,7 +96,7 @@ class Session:
     def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The first call is only watched, since nothing says yet what its code can read."""
         tape, experience = self.tape, self.experience
-        experience.news.clear()
+        experience.begin_call()
         self.settings = Settings()
         walk = self.walk = self._walk(fn, args, kwargs)
         follows_numbers = (
@@ -134,6 +141,11 @@ class Session:
                 with self.tape.working():
                     self.frames.start()
                 return fn(*args, **kwargs)
+            except TypeError as error:
+                if self.tape.stand_ins:
+                    self.experience.needs_real_numbers = True
+                    error.add_note(_MAY_BE_OURS)
+                raise
             finally:
                 self.frames.stop()
 
@@ -154,6 +166,7 @@ class Session:
 
     def close(self) -> None:
         """Let go of the call's objects now: the recorder's cycles would keep them for a while."""
+        self.experience.end_call(self.ran_to_its_end)
         for seen in self.walk.all if self.walk else ():
             seen.thing = seen.contents = seen.owner = seen.tensor = None
         if hasattr(self, "memory"):

@@ -19,7 +19,7 @@ from ostinato.record.experience import Experience
 from ostinato.record.names import Names
 from ostinato.record.tape import Tape
 
-_MATH = {
+_MATH: dict[Any, prims.Prim] = {
     math.sqrt: prims.sqrt,
     math.exp: prims.exp,
     math.expm1: prims.expm1,

@@ -5,7 +5,8 @@ import functools
 import os
 import sys
 import sysconfig
-from types import FrameType
+from types import FrameType, ModuleType
+from typing import Any
 
 import torch
 
@@ -34,6 +35,14 @@ def owner_of(file: str) -> Owner:
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY
     return Owner.PYTHON if file.startswith((_PYTHON, "<frozen ")) else Owner.USER
+
+
+def is_users(module: Any) -> bool:
+    if not issubclass(type(module), ModuleType):
+        return False
+    own = object.__getattribute__(module, "__dict__")  # A lazy module's own lookup would import.
+    file = own.get("__file__")
+    return owner_of(file) is Owner.USER if isinstance(file, str) else own.get("__spec__") is None
 
 
 def model_line() -> Source | None:

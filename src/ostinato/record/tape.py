@@ -35,6 +35,8 @@ class Tape:
         self.number_inputs: set[Value] = set()
         #: Every stand-in number made for this call, so that none outlives it.
         self.stand_ins: list[weakref.ref[Any]] = []
+        #: Whether the C function now being entered may take its sizes as separate arguments.
+        self.takes_loose_sizes = False
         #: Whether the refusal is for what the user's own code did, rather than a library's.
         self.refused_user = False
         self.when_stopped: list[Callable[[], Any]] = []

@@ -21,7 +21,7 @@ from ostinato.record.experience import Experience
 from ostinato.record.kinds import Kind, Transparent
 from ostinato.record.names import ESCAPES, Use
 from ostinato.record.seen import GRAD, Seen, TensorState, elements, entries
-from ostinato.record.sources import Owner, owner_of
+from ostinato.record.sources import Owner, is_users, owner_of
 
 MAX_OBJECTS = 200_000
 
@@ -78,8 +78,9 @@ class Walk:
             self._use(seen, use)
             built_in = {name: u for name, u in use.items.items() if name not in scope}
             self._use(self._root(vars(builtins), "builtins"), Use(items=built_in))
-        for module in experience.imported():
-            self._use(self._root(module, module.__name__), ESCAPES)
+        self._keys(
+            self._root(sys.modules, "sys.modules"), dict.fromkeys(experience.imports, ESCAPES)
+        )
         self._settle()
 
     @property
@@ -192,8 +193,11 @@ class Walk:
 
     def _container(self, seen: Seen, use: Use) -> None:
         thing = seen.thing
-        if thing is sys.modules:  # The whole process lies behind it.
+        if thing is sys.modules:  # The whole process lies behind it, so only the user's part.
             self._keys(seen, use.items)
+            if use.any_item or use.attrs or use is ESCAPES:
+                own = [name for name, module in seen.contents.items() if is_users(module)]
+                self._keys(seen, dict.fromkeys(own, ESCAPES))
             return
         is_plain_container = type(thing) is kinds.native_base(type(thing))
         methods = use.attrs.keys() - ({"append", "extend"} if seen.kind is Kind.LIST else set())
@@ -202,7 +206,7 @@ class Walk:
             if not only_indexed:
                 self._use(seen, ESCAPES)
             elif use is not ESCAPES:
-                self._member(seen, collections.defaultdict.default_factory, ESCAPES)
+                self._member(seen, vars(collections.defaultdict)["default_factory"], ESCAPES)
         if use is ESCAPES or use.any_item:
             self._whole(seen, use.any_item or ESCAPES)
         if seen.kind is Kind.DICT:
@@ -222,8 +226,8 @@ class Walk:
         if is_dict and not seen.whole:
             seen.keys = [self._reach(k, seen, f".keys()[{n}]") for n, k in enumerate(seen.contents)]
         seen.whole = True
-        for key in seen.keys:
-            self._use(key, ESCAPES)
+        for reached in seen.keys:
+            self._use(reached, ESCAPES)
         for key in seen.contents if is_dict else range(len(seen.contents)):
             self._child(seen, key, use)
 
@@ -242,6 +246,8 @@ class Walk:
             self._member(seen, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
             self._probe(seen, tuple if type(thing) in (set, frozenset) else kinds.PROBES[base])
+        if issubclass(base, BaseException):
+            self._member(seen, vars(BaseException)["args"], ESCAPES)
         if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
             self._use(self._namespace(seen) or seen, ESCAPES)
         if type(thing) not in (dict, list, tuple) and (
@@ -294,7 +300,7 @@ class Walk:
                 self._use(seen, ESCAPES)
         elif use is not _SPECIAL_USE and (own := self._own_attributes(seen)):
             self._keys(own, use.attrs)
-            if "__dict__" in use.attrs and not _is_trusted_module(thing):
+            if "__dict__" in use.attrs and (seen.kind is not Kind.MODULE or is_users(thing)):
                 self._use(own, use.attrs["__dict__"])
             if seen.kind is Kind.MODULE and "__getattr__" in own.contents:
                 self._keys(own, {"__getattr__": ESCAPES})
@@ -346,6 +352,7 @@ class Walk:
             own = self._namespace(seen)
             assert own is not None
             self._keys(own, dict.fromkeys(self.experience.tensor_names, ESCAPES))
+            self._look_up(type(tensor), _SPECIAL_USE)
             for pool in (self.experience.loose, self.experience.typed.get(type(tensor))):
                 if pool:
                     self._look_up(type(tensor), pool)
@@ -379,12 +386,6 @@ def _binds(found: Any) -> bool:
 
 def _is_slot(descriptor: Any) -> bool:
     return kinds.is_mutable_class(descriptor.__objclass__)
-
-
-def _is_trusted_module(thing: Any) -> bool:
-    if not isinstance(thing, types.ModuleType):
-        return False
-    return owner_of(namespace(thing).get("__file__") or "<frozen >") < Owner.USER
 
 
 def _tensor_state(seen: Seen) -> TensorState | None:

@@ -77,7 +77,7 @@ def _copied(tensor: Tensor) -> Tensor:
     with torch.inference_mode(tensor.is_inference()):
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return blank.set_(tensor.untyped_storage().clone(), *layout)  # type: ignore[arg-type]
+        return blank.set_(tensor.untyped_storage().clone(), *layout)
 
 
 def _agree(found: Any, expected: Any) -> bool:

@@ -4,10 +4,11 @@ import collections
 import textwrap
 from typing import Any
 
-from ostinato.diagnostics import ReplayError
+from ostinato.diagnostics import Refusal, ReplayError
 from ostinato.ir import evaluator, prims
 from ostinato.ir import recipe as r
 from ostinato.ir.printer import show_type
+from ostinato.ir.sizes import show
 from ostinato.plan.steps import Call
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
@@ -31,15 +32,21 @@ def explain(cache: Cache) -> str:
         lines += ["", f"{_count(len(cache.entries) - _LISTED, 'more recording')}."]
     if cache.last_miss:
         lines += ["", f"The last guard missed: {cache.last_miss}."]
+    if obstacle := cache.resizing.obstacle:
+        lines += ["", f"Sizes that keep changing cannot share a program: {obstacle.reason}."]
+        lines += _where_and_what(obstacle)
     reasons = dict(cache.reasons.most_common())
     if cache.last_refusal:
         reasons.setdefault(cache.last_refusal, 0)
     for refusal, times in reasons.items():
         heading = f"{_count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
         lines += ["", f"{heading}: {refusal.reason}."]
-        lines += [f"  {refusal.source}"] if refusal.source else []
-        lines += [refusal.advice] if refusal.advice else []
+        lines += _where_and_what(refusal)
     return "\n".join(lines)
+
+
+def _where_and_what(refusal: Refusal) -> list[str]:
+    return [*([f"  {refusal.source}"] if refusal.source else []), *filter(None, [refusal.advice])]
 
 
 def program_for(cache: Cache, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
@@ -48,7 +55,8 @@ def program_for(cache: Cache, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
         recipe = entry.recording.recipe
         slots = evaluator.start(recipe, args, kwargs)
         if evaluator.first_miss(recipe.before, slots) is None:
-            return entry.programs[0], [slots[slot] for slot in recipe.inputs]
+            program, inputs = entry.programs[0], [slots[slot] for slot in recipe.inputs]
+            return (program.timed(inputs.pop()) if entry.recording.sizer else program), inputs
     raise ReplayError(
         f"no compiled recording of `{cache.name}` takes these arguments. "
         "Call it with them a few times first; explain() says what has happened so far."
@@ -72,6 +80,10 @@ def _entry(entry: Entry) -> list[str]:
         *_listed("Arguments and changing numbers:", given),
         *_listed("Values are checked at:", list(dict.fromkeys(str(c.source) for c in checks))),
     ]
+    if recording.sizer:
+        assumed = recording.sizer.signature.assumptions
+        found = [f"{show(a.condition)}  {a.source or ''}".rstrip() for a in assumed]
+        lines += _listed("It serves every size at which:", found)
     for index, program in enumerate(entry.programs):
         title = "Backward" if index else "Forward" if recording.derivative else "Program"
         lines += _program(title, program)
@@ -85,10 +97,14 @@ def _program(title: str, program: Any) -> list[str]:
     calls = collections.Counter(
         f"{step.node.op} at {step.node.source}" for step in steps if isinstance(step, Call)
     )
+    arena = program.plan.arena_bytes
+    memory = (
+        f"{arena:,} bytes of working memory" if type(arena) is int else "memory to suit the sizes"
+    )
     native = len(steps) - calls.total()
     return [
         f"{title}: {_count(native, 'native kernel')} and {_count(calls.total(), 'ATen call')}; "
-        f"{program.plan.arena_bytes:,} bytes of working memory.",
+        f"{memory}.",
         *_listed("ATen calls:", [f"{times} x {call}" for call, times in calls.most_common()]),
     ]
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
@@ -71,7 +72,7 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
 
     if TYPE_CHECKING:
 
-        def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...  # type: ignore[override]
+        def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
     @property
     def stats(self) -> Stats:
@@ -95,7 +96,7 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and inspect.isfunction(inspect.unwrap(self))
-        return type(self.explain)(self, instance) if binds else self
+        return types.MethodType(self, instance) if binds else self
 
     def __reduce__(self) -> Any:
         """A decorated function is found by its name, as a plain one is; recordings are not kept."""
@@ -104,7 +105,7 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
             found = getattr(found, name, None)
         return (
             self.__qualname__ if found is self else (JitFunction, (self.__wrapped__, self._options))
-        )  # type: ignore[attr-defined]
+        )
 
     def __repr__(self) -> str:
         return f"ostinato.jit({self.__wrapped__!r})"
