@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ostinato import cpu, cuda
 from ostinato.cuda import kernels
 from ostinato.cuda.program import plan_graph
+from ostinato.cuda.quiet import warnings_from
 from ostinato.ir.graph import CPU, Shift, Value
 from ostinato.ir.philox import philox_rand
 from ostinato.passes import optimise
@@ -154,7 +155,7 @@ class Double:
 
     def waits(self, run):
         with _Watcher() as watcher:
-            run()
+            warnings_from(run)
         return not self.waiting.isdisjoint(watcher.seen)
 
     def capture(self, run, generators):

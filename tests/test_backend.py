@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from ostinato import backend
-from ostinato.backend import graphs
-from ostinato.diagnostics import EagerWarning
+from ostinato.backend import graphs, sizes
+from ostinato.diagnostics import EagerWarning, Unsupported
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
 
@@ -62,23 +62,38 @@ def test_training_replays_forward_and_backward_with_eagers_draws(compiled):
     assert [(graph.replays, len(graph.programs)) for graph in compiled] == [(2, 1), (2, 1)]
 
 
-def test_dynamic_sizes_get_a_program_once_they_recur(compiled):
-    def fn(x):
-        return (x.reshape(-1) * x.shape[0]).sin().sum() / x.numel()
+def test_one_compile_serves_every_dynamic_size(compiled):
+    def fn(x, first):
+        return (x[first:].reshape(-1) * x.shape[0]).sin().sum() / x.numel()
 
     f = jit(fn, dynamic=True, fullgraph=True)
-    for rows in (2, 3, 4, 3, 2, 3):
+    for rows, first in ((6, 2), (7, 3), (9, 2), (30, 11)):
         x = torch.randn(rows, 5, requires_grad=True)
-        assert_close(*((y, torch.autograd.grad(y, x)) for y in (f(x), fn(x))))
-    assert [(graph.replays, len(graph.programs)) for graph in compiled] == [(2, 2), (2, 2)]
+        assert_close(*((y, torch.autograd.grad(y, x)) for y in (f(x, first), fn(x, first))))
+    assert [graph.replays for graph in compiled] == [3, 3]
+    assert [[p.compiles for _, p in graph.programs.values()] for graph in compiled] == [[1], [1]]
 
 
-def test_sizes_beyond_the_limit_run_eagerly_and_say_so(compiled, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_PROGRAMS", 1)
-    f = jit(lambda x: x + 1, dynamic=True)
-    f(torch.ones(2))
-    with pytest.warns(EagerWarning, match="already has programs for 1 other"):
-        assert_close(f(torch.ones(3)), torch.full((3,), 2.0))
+def test_without_a_general_program_sizes_that_recur_get_their_own_up_to_a_limit(
+    compiled, monkeypatch
+):
+    def refuse(*_):
+        raise Unsupported("it cannot be rehearsed")
+
+    monkeypatch.setattr(sizes, "_generalised", refuse)
+    monkeypatch.setattr(graphs, "MAX_PROGRAMS", 2)
+    f = jit(lambda x: x + x.shape[0], dynamic=True)
+    assert [f(torch.ones(n))[0] for n in (2, 3, 4, 3, 2, 3)] == [3, 4, 5, 4, 3, 4]
+    assert compiled[0].replays == 2
+    with pytest.warns(EagerWarning, match="already has programs for 2 other"):
+        assert f(torch.ones(4))[0] == 5
+
+
+def test_a_graph_whose_values_keep_changing_gives_up_and_says_so(compiled, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_EXITS", 2)
+    f = jit(lambda x: x[x > 0] * 2, fullgraph=True)
+    with pytest.warns(EagerWarning, match="keep changing"):
+        assert [len(f(torch.arange(5.0) - n)) for n in range(4)] == [4, 3, 2, 1]
 
 
 def test_python_effects_happen_at_every_call(compiled, capsys):

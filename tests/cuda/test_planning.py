@@ -72,7 +72,7 @@ def test_reading_a_value_splits_the_graph_at_its_line():
         [
             "copied to static buffers: input 0",
             "captured: 2 Triton kernels",
-            "split: Python reads from the GPU",
+            "split: the host reads from the GPU",
             "if y.sum().item() > 0:",
             "on the host: 2 operations",
             "captured: 1 Triton kernel",
@@ -89,7 +89,7 @@ def test_host_work_on_a_result_lies_between_two_captures():
         [
             "copied to static buffers: input 0",
             "captured: 1 Triton kernel",
-            "split: aten._to_copy.default reads from the GPU",
+            "split: the host reads from the GPU",
             'return x.to("cpu", copy=True)',
             "on the host: 1 operation",
             "staged through pinned memory: i64[3]",
@@ -109,7 +109,6 @@ def test_host_work_that_needs_no_result_splits_nothing():
     assert text(fn, torch.ones(3), torch.tensor(2.0), host=[1]) == snapshot(
         [
             "copied to static buffers: input 0",
-            "saved in case of an exit: input 1",
             "on the host: 3 operations",
             "staged through pinned memory: f32[], f32[]",
             "captured: 1 Triton kernel",

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from ostinato.cuda import spelling, tiles
 from ostinato.cuda.quiet import warnings_from
+from ostinato.cuda.trial import unspecified
 from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
 from ostinato.record import capture_with_inputs
@@ -171,6 +172,14 @@ def test_a_result_that_is_all_rounding_does_not_count_as_different():
     x = torch.randn(100, 7, generator=torch.Generator().manual_seed(0))
     (found,) = program(recorded(fn, x))(x)
     assert not torch.equal(found, fn(x)) and found.abs().max() < 1e-4
+
+
+def test_blank_outputs_are_not_compared():
+    def fn(x):
+        attended = aten._scaled_dot_product_flash_attention_for_cpu(x, x, x)
+        return *attended, torch.empty_like(x), torch.empty_like(x).zero_()
+
+    assert unspecified(recorded(fn, torch.ones(1, 1, 2, 2))) == {1, 2}
 
 
 def test_a_failed_capture_is_undone_and_refused():

@@ -156,7 +156,7 @@ def test_explain_names_each_split_and_a_bad_value_takes_the_other_branch(device)
     for value in (1.0, 1.0, 1.0, 1.0, -1.0):
         x = torch.full((3,), value, device=device)
         assert_close(jitted(x), fn(x))
-    assert "split: Python reads from the GPU" in jitted.explain()
+    assert "split: the host reads from the GPU" in jitted.explain()
     assert "if y.sum() > 3:" in jitted.explain()
 
 

@@ -119,9 +119,10 @@ def test_an_index_out_of_range_touches_no_memory(bad):
 
     table = torch.zeros(5)
     compiled = program(recorded(fn, table, torch.tensor([0, 1])))
-    assert compiled(table, index := torch.tensor([0, -1]))[0].tolist() == [1, 0, 0, 0, 1]
+    for _ in range(2):  # By then the indices have a static buffer.
+        assert compiled(table, torch.tensor([0, -1]))[0].tolist() == [1, 0, 0, 0, 1]
     with pytest.raises(Exit, match="on the GPU"):
-        compiled(table, index.fill_(bad))
+        compiled(table, torch.tensor([0, bad]))
 
 
 def test_philox_gives_the_values_that_the_cpu_does():

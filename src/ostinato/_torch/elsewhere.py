@@ -61,5 +61,5 @@ def collectives_so_far() -> int:
     total = 0
     for group in torch.distributed.distributed_c10d._world.pg_map:
         with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts.
-            total += group._get_sequence_number_for_group()
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return total

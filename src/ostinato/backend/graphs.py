@@ -1,4 +1,4 @@
-"""One graph from AOTAutograd, with a program for each set of sizes that it is often called with."""
+"""One graph from AOTAutograd, with the programs that serve its calls."""
 
 import logging
 import warnings
@@ -9,26 +9,22 @@ from typing import Any
 from torch import fx
 
 from ostinato._torch.compile import outside_first_call_check
-from ostinato.backend.recording import (
-    WATCHERS,
-    Around,
-    Recording,
-    recipe_for,
-    record,
-    signature,
-    unrecordable,
-)
+from ostinato.backend.guards import WATCHERS, recipe_for
+from ostinato.backend.recording import Around, Recording, record, signature, unrecordable
+from ostinato.backend.sizes import dynamic_of, record_for_any_size
 from ostinato.diagnostics import EagerWarning, Refusal, Unsupported
 from ostinato.ir.recipe import TensorIs
-from ostinato.replay.compiler import Runnable, compile_graph
+from ostinato.replay.compiler import compile_graph
 from ostinato.replay.native import Dispatcher, NativeEntry
 
 #: A graph has at most this many programs.
 MAX_PROGRAMS = 64
-#: The first sizes are compiled at once, and others once they have come this often.
+#: The first call is compiled at once. Sizes or layouts that it does not serve must come this often.
 SIGHTINGS = 2
 #: A graph gives up once its programs have exited this often, and more often than not.
 MAX_EXITS = 16
+
+_ANY_SIZES = "any sizes"
 
 _log = logging.getLogger("ostinato")
 
@@ -38,11 +34,12 @@ class CompiledGraph(Dispatcher):
 
     def __init__(self, module: fx.GraphModule, around: Around, name: str) -> None:
         super().__init__(self._miss)
-        self.programs: dict[Hashable, tuple[Recording, Runnable]] = {}
+        #: By the signature of the arguments that each takes.
+        self.programs: dict[Hashable, tuple[Recording, Any]] = {}
         self.refusal: Refusal | None = None
         self._module, self._around, self._name = module, around, name
         self._sightings: Counter[Hashable] = Counter()
-        self._recipes: set[Hashable] = set()
+        self._admitted: set[Hashable] = set()
         self._exits = 0
         self._warned: set[str] = set()
         if refusal := unrecordable(module):
@@ -66,27 +63,36 @@ class CompiledGraph(Dispatcher):
         if key is None:
             self._warn(Refusal("an argument is not a plain strided tensor or a number"))
         elif key in self.programs:
-            self._admit(key, args)
-        elif self._is_worth_compiling(key):
+            if not self._admit(key, args):
+                self._warn(Refusal("an input that it writes overlaps another, or has a new offset"))
+        elif _ANY_SIZES in self.programs and self._admit(_ANY_SIZES, args):
+            pass
+        elif len(self.programs) >= MAX_PROGRAMS:
+            self._warn(Refusal(f"it already has programs for {MAX_PROGRAMS} other sets of sizes"))
+        elif self._recurs(key) or not self.programs:
             return key
         return None
 
-    def _is_worth_compiling(self, key: Hashable) -> bool:
-        if len(self.programs) >= MAX_PROGRAMS:
-            self._warn(Refusal(f"it already has programs for {MAX_PROGRAMS} other sets of sizes"))
-            return False
+    def _recurs(self, key: Hashable) -> bool:
         if len(self._sightings) > MAX_PROGRAMS**2:
             self._sightings.clear()
         self._sightings[key] += 1
-        return not self.programs or self._sightings[key] >= SIGHTINGS
+        return self._sightings[key] >= SIGHTINGS
 
     def _record(self, key: Hashable, args: Sequence[Any]) -> Sequence[Any]:
-        results, recording = record(self._module, self._around, args)
+        if dynamic := not self.programs and dynamic_of(self._module, args):
+            results, recording = record_for_any_size(self._module, self._around, args, dynamic)
+        else:
+            results, recording = record(self._module, self._around, args)
         if isinstance(recording, Refusal):
             self._give_up(recording)
             return list(results)
         try:
-            self.programs[key] = recording, compile_graph(recording.graph)
+            program: Any = compile_graph(recording.graph)
+            if recording.sizes:
+                key = _ANY_SIZES
+                program.at(recording.sizes)
+            self.programs[key] = recording, program
             self._admit(key, args)
         except Unsupported as error:
             self._give_up(error.refusal)
@@ -96,18 +102,22 @@ class CompiledGraph(Dispatcher):
             self._give_up(Refusal(reason, advice="Please report this as a bug."))
         return list(results)
 
-    def _admit(self, key: Hashable, args: Sequence[Any]) -> None:
-        """Guards also tell apart what a program does not mind, such as `requires_grad`."""
+    def _admit(self, key: Hashable, args: Sequence[Any]) -> bool:
+        """Guards also tell apart what a program does not mind, such as `requires_grad`.
+
+        Gives False if there already are guards for these kinds of tensor.
+        """
         recording, program = self.programs[key]
         recipe = recipe_for(recording, args)
         checks = key, tuple(step for step in recipe.before if isinstance(step, TensorIs))
-        if checks in self._recipes:
-            self._warn(Refusal("an input that it writes overlaps another, or lies at a new offset"))
-        else:
-            self._recipes.add(checks)
-            self.entries.append(NativeEntry(recipe, program))
+        if checks in self._admitted:
+            return False
+        self._admitted.add(checks)
+        run = (lambda sizes, *inputs: program.run(sizes, inputs)) if recording.sizes else program
+        self.entries.append(NativeEntry(recipe, run))
+        return True
 
-    def _exited(self, program: Runnable) -> None:
+    def _exited(self, program: Any) -> None:
         self._exits += 1
         if refusal := getattr(program, "refusal", None):
             self._give_up(refusal)
@@ -125,5 +135,4 @@ class CompiledGraph(Dispatcher):
     def _warn(self, refusal: Refusal) -> None:
         if refusal.reason not in self._warned:
             self._warned.add(refusal.reason)
-            message = refusal.message(self._name)
-            warnings.warn(message, EagerWarning, stacklevel=1)
+            warnings.warn(refusal.message(self._name), EagerWarning, stacklevel=1)

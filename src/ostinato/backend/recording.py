@@ -1,21 +1,19 @@
-"""Records one real run of a graph from AOTAutograd, and writes the guards for its replay.
+"""Records one real run of a graph from AOTAutograd.
 
 The graph's own notes on sizes and strides come from fake tensors. A real run has eager's.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, fx
 
-from ostinato._torch import ambient
 from ostinato._torch.compile import is_higher_order, stack_of
 from ostinato._torch.recording import is_transformed, is_zero_tensor
 from ostinato.diagnostics import Refusal, Source
-from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Type, Value
+from ostinato.ir.sizer import Sizes
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.sources import Owner, owner_of
@@ -25,11 +23,6 @@ from ostinato.record.tape import Tape
 Run = Callable[..., Sequence[Any]]
 #: Gives the results of a call from its arguments, with the help of a `Run`.
 Around = Callable[[Run, Sequence[Any]], Sequence[Any]]
-
-#: With other answers than these, something has to see each operator.
-WATCHERS = {
-    probe: ambient.QUIET[probe][0] for probe in (ambient.dispatch_mode_count, ambient.forward_level)
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +36,13 @@ class Recording:
     results: tuple[Any, ...]
     #: For the inputs whose place in their storage matters, that place.
     offsets: dict[Value, int]
+    #: The numbers that were read from tensors.
+    answers: Sequence[Any]
+    #: The arguments and results that are integers, though the graph has a carrier for each.
+    carried_in: frozenset[int] = frozenset()
+    carried_out: frozenset[int] = frozenset()
+    #: If the graph has symbolic sizes, what they were in the recorded run.
+    sizes: Sizes | None = None
 
 
 def signature(args: Sequence[Any]) -> Hashable | None:
@@ -110,7 +110,8 @@ def record(
         if is_tensor:
             memory.value_of(given[-1])
     arguments = tuple(memory.peek(x) if isinstance(x, Tensor) else None for x in given)
-    with Operators(memory) as operators:
+    operators = Operators(memory)
+    with operators:
         returned = around(_Sourced(module, tape).run, given)
     with tape.working():
         results = tuple(memory.value_of(x) if isinstance(x, Tensor) else x for x in returned)
@@ -122,46 +123,8 @@ def record(
     graph = Graph(tuple(memory.inputs), tuple(tape.nodes), tuple(dict.fromkeys(made)))
     constants = {value: x for value, x in memory.inputs.items() if value not in set(arguments)}
     offsets = {value: int(memory.inputs[value].storage_offset()) for value in operators.placed}
-    return returned, Recording(graph, arguments, constants, results, offsets)
+    return returned, Recording(graph, arguments, constants, results, offsets, tape.answers)
 
 
 def _is_whole(value: Value, root: Value) -> bool:
     return value.root is root and value.type == root.type and not value.offset
-
-
-def recipe_for(recording: Recording, args: Sequence[Any]) -> r.Recipe:
-    """The guards of a call with one list like `args`, which has the recording's signature."""
-    new = itertools.count(r.KWARGS + 1).__next__
-    graph, whole, slots = recording.graph, new(), [new() for _ in args]
-    before: list[r.Step] = [r.Items((whole,), r.ARGS), r.Items(tuple(slots), whole)]
-    for probe, answer in WATCHERS.items():
-        before += [r.Apply(slot := new(), probe, ()), r.Equals(slot, answer)]
-    found = list(zip(slots, args, recording.arguments))
-    for value, tensor in recording.constants.items():
-        before.append(r.Known(slot := new(), tensor))
-        found.append((slot, tensor, value))
-    slot_of: dict[Value, r.Slot] = {}
-    for slot, arg, given in found:
-        if given is None:
-            before.append(r.Equals(slot, arg))
-            continue
-        slot_of[given] = slot
-        before.append(
-            r.TensorIs(slot, type(arg), given.type, arg.requires_grad, arg.is_inference())
-        )
-    for value, offset in recording.offsets.items():
-        before.append(r.Apply(slot := new(), Tensor.storage_offset, (slot_of[value],)))
-        before.append(r.Equals(slot, offset))
-    roots = {value.root for node in graph.nodes for value in node.writes}
-    if written := tuple(slot for value, slot in slot_of.items() if value in roots):
-        read = tuple(slot for value, slot in slot_of.items() if value not in roots)
-        before.append(r.Apart(written, read))
-
-    inputs = tuple(slot_of[value] for value in graph.inputs)
-    outputs = tuple(slot_of.setdefault(value, new()) for value in graph.outputs)
-    known = {
-        at: r.Known(new(), x) for at, x in enumerate(recording.results) if type(x) is not Value
-    }
-    items = (known[at].out if at in known else slot_of[x] for at, x in enumerate(recording.results))
-    pack = r.Pack(new(), list, tuple(items))
-    return r.Recipe(new(), tuple(before), inputs, outputs, (*known.values(), pack), pack.out)

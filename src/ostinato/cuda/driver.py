@@ -24,6 +24,7 @@ class Driver:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._current = torch.cuda.current_device()
         self._last: torch.cuda.Stream | None = None
         self._pool: Any = None
 
@@ -34,6 +35,8 @@ class Driver:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """One call, ordered after the last, whose static buffers it shares."""
+        if torch.cuda.current_device() != self._current:
+            raise Exit('"cuda" has come to mean another GPU')
         with torch.cuda.device(self.device):
             if torch.cuda.is_current_stream_capturing():
                 raise Exit("the caller is capturing a CUDA graph itself")

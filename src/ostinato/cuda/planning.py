@@ -113,7 +113,9 @@ class Planned:
         """`waiting` are the calls that were seen to make the host wait."""
         stages = [s for index in range(len(self.parts)) for s in self._stages(index, waiting)]
         last_exit = max((at for at, stage in enumerate(stages) if stage.exits), default=-1)
-        early = stages[: last_exit + 1]
+        # A program for the host takes back its own changes when it exits.
+        undoes_itself = last_exit >= 0 and self.parts[stages[last_exit].part].side is Side.HOST
+        early = stages[: last_exit + 1 - undoes_itself]
         written, written_early = (
             {root for stage in some for root in stage.writes} for some in (stages, early)
         )

@@ -1,5 +1,6 @@
 """A capture plan as text: what happens to the inputs, then each stage and each split."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -19,13 +20,13 @@ def show(planned: Planned, plan: CapturePlan) -> str:
     groups = {
         "used in place": _inputs(plan.in_place),
         "copied to static buffers": _inputs(plan.copied),
-        "saved in case of an exit": _inputs(plan.saved) + _generators(plan.saved_generators),
+        "saved in case of an exit": _inputs(plan.saved),
     }
-    lines = [f"{what}: {_listed(names)}" for what, names in groups.items() if names]
+    lines = [f"{what}: {_listed(names, 'input')}" for what, names in groups.items() if names]
     for stage, following in zip(plan.stages, (*plan.stages[1:], None)):
         lines += _stage(planned, stage, last=following is None)
     if plan.copied_back:
-        lines.append(f"copied back: {_listed(_inputs(plan.copied_back))}")
+        lines.append(f"copied back: {_listed(_inputs(plan.copied_back), 'input')}")
     return "\n".join(lines)
 
 
@@ -45,10 +46,9 @@ def _stage(planned: Planned, stage: Stage, last: bool) -> Iterator[str]:
         return
     steps = [planned.plans[stage.part].steps[at] for at in segment.steps]
     kernels = [step for step in steps if isinstance(step, Loop)]
-    calls = [str(step.node.op) for step in steps if isinstance(step, Call)]
+    calls = Counter(str(step.node.op) for step in steps if isinstance(step, Call))
     contents = [_counted(len(kernels), "Triton kernel")] if kernels else []
-    if calls:
-        contents.append(_listed(calls, "ATen call"))
+    contents += [op if count == 1 else f"{count} x {op}" for op, count in calls.most_common()]
     yield f"captured: {', '.join(contents)}"
     if stage.generators:
         yield f"  each replay advances {_listed(_generators(stage.generators))}"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.ops import below_autograd
+from ostinato._torch.recording import unseen_by_function_modes
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda import kernels, printer, tiles
 from ostinato.cuda.capture import Capture, Runnable, save_all
@@ -18,7 +19,7 @@ from ostinato.cuda.driver import Driver
 from ostinato.cuda.memory import duplicate
 from ostinato.cuda.planning import Optimise, Planned, plan_part
 from ostinato.cuda.split import Part, Side, blocking, split
-from ostinato.cuda.trial import Trial
+from ostinato.cuda.trial import Trial, unspecified
 from ostinato.diagnostics import Refusal
 from ostinato.ir.graph import Graph
 from ostinato.ir.interpreter import interpret
@@ -79,7 +80,12 @@ class Program:
         if not self._lock.acquire(blocking=False):
             raise Exit("another call is using its static buffers")
         try:
-            with self._driver.running(), below_autograd(), torch.no_grad():
+            with (
+                self._driver.running(),
+                below_autograd(),
+                torch.no_grad(),
+                unseen_by_function_modes(),
+            ):
                 moved_inputs = self._capture.moved(inputs) if self._capture else ()
                 if self._capture and not moved_inputs:
                     return self._capture(inputs)
@@ -105,7 +111,8 @@ class Program:
     def _capture_and_replay(self, inputs: Sequence[Any]) -> list[Any]:
         self._capture = None  # Its memory is free for the next.
         reference = functools.partial(interpret, moved(self.planned.graph, self._driver.device))
-        trial = Trial(reference, functools.partial(save_all, self.planned, self._driver), inputs)
+        save = functools.partial(save_all, self.planned, self._driver)
+        trial = Trial(reference, save, inputs, unspecified(self.planned.graph))
         try:
             capture = Capture(self.planned, self._others, self._driver, inputs, self._copied)
             outputs = trial.replay(capture)

@@ -171,7 +171,8 @@ def _crossing(node: Node) -> str | None:
     """Why this node, which involves the GPU, cannot be captured."""
     name = aten_name(node.op)
     if not all(map(on_gpu, (*filter(None, node.results), *node.writes))):
-        return f"{'Python' if isinstance(node.op, Prim) else node.op} reads from the GPU"
+        is_read = isinstance(node.op, Prim) or name in _TRANSFERS
+        return "the host reads from the GPU" if is_read else f"{node.op} gives a result on the host"
     if isinstance(node.op, Prim):
         return None
     if not name:

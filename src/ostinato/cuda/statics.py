@@ -35,7 +35,7 @@ class Staging:
             end += twin.type.extent * twin.type.dtype.itemsize
         end += -end % ALIGNMENT
         self._packed = torch.zeros(end, dtype=torch.uint8, device=CPU)
-        self._bytes = self._packed.numpy()
+        self._bytes = self._packed.numpy().data
         self._uploaded = torch.zeros(end, dtype=torch.uint8, device=driver.device)
         self.on_host, self.on_gpu = (
             {v: window(memory, v.type, at // v.type.dtype.itemsize) for v, at in starts.items()}

@@ -1,13 +1,15 @@
 """Compares the first replay of a capture with the interpreter."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ostinato._torch.schemas import aten_name
 from ostinato.cuda.memory import Saved, duplicate
+from ostinato.ir.graph import Graph, Value
 from ostinato.ir.prims import Exit
 
 #: How far a tensor may be from the interpreter's, as a part of its norm.
@@ -18,6 +20,22 @@ _ROUNDINGS = 20
 Run = Callable[[Sequence[Any]], list[Any]]
 
 
+def unspecified(graph: Graph) -> set[int]:
+    """The outputs that may hold uninitialised memory.
+
+    Those are blank tensors, and the notes that cuDNN and fused attention leave for their backward.
+    """
+    written = {value.root for node in graph.nodes for value in node.writes}
+    roots: set[Value | None] = set()
+    for node in graph.nodes:
+        name = aten_name(node.op)
+        if "empty" in name:
+            roots.update(set(node.results) - written)
+        elif "cudnn" in name or "attention" in name:
+            roots.update(() if "backward" in name else node.results[1:])
+    return {index for index, value in enumerate(graph.outputs) if value.root in roots}
+
+
 class Trial:
     """Runs `reference` and undoes it; `save` takes note of all that a run can change.
 
@@ -25,9 +43,14 @@ class Trial:
     """
 
     def __init__(
-        self, reference: Run, save: Callable[[Sequence[Any]], Saved], inputs: Sequence[Any]
+        self,
+        reference: Run,
+        save: Callable[[Sequence[Any]], Saved],
+        inputs: Sequence[Any],
+        ignored: Collection[int],
     ) -> None:
         self._reference, self._save, self._inputs = reference, save, inputs
+        self._ignored = ignored
         self._before = save(inputs)
         self._expected = self._observe(inputs)
 
@@ -62,7 +85,8 @@ class Trial:
 
     def _with_state(self, outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
         state = self._save(inputs)
-        return [*outputs, *state.contents, *state.states]
+        compared = [x for index, x in enumerate(outputs) if index not in self._ignored]
+        return [*compared, *state.contents, *state.states]
 
 
 def _doubles(x: Any) -> Tensor:

@@ -1,0 +1,119 @@
+"""One program for all the sizes of a graph that Dynamo has made dynamic.
+
+Such a graph takes and gives sizes as integers, whereas the symbols of the IR are sizes of tensors.
+So each of those integers travels as the length of a carrier, a tensor with one element of memory.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ostinato._torch.runtime import plainly
+from ostinato.backend.recording import Around, Recording, Run, record
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.ir.graph import Value
+from ostinato.ir.sizer import Sizer
+from ostinato.ir.specialise import Signature, is_general
+
+
+@dataclass(frozen=True, slots=True)
+class Dynamic:
+    """For each argument its dynamic dimensions; and the results that are sizes."""
+
+    dims: tuple[tuple[int, ...], ...]
+    results: frozenset[int]
+
+
+def dynamic_of(module: fx.GraphModule, args: Sequence[Any]) -> Dynamic | None:
+    """None unless some size is dynamic, and nothing else is. `args` end with the module's own."""
+    given = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    (returned,) = module.graph.output_node().args
+    made = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in returned]  # type: ignore[union-attr]
+    if any(isinstance(x, torch.SymFloat | torch.SymBool) for x in (*given, *made)):
+        return None
+    if any(isinstance(x, Tensor) and not x.is_cpu for x in (*given, *made)):
+        return None
+    shapes = [x.shape if isinstance(x, Tensor) else [x] for x in given]
+    dims = [tuple(d for d, size in enumerate(shape) if _is_size(size)) for shape in shapes]
+    dims = [()] * (len(args) - len(dims)) + dims
+    if not any(dims) or any(some and type(x) is int and x < 0 for some, x in zip(dims, args)):
+        return None
+    return Dynamic(tuple(dims), frozenset(at for at, x in enumerate(made) if _is_size(x)))
+
+
+def _is_size(thing: Any) -> bool:
+    return isinstance(thing, torch.SymInt)
+
+
+@functools.lru_cache(maxsize=4096)
+def carrier(size: int) -> Tensor:
+    with plainly():
+        return _carrying(size)
+
+
+def _carrying(size: int) -> Tensor:
+    return torch.zeros((), dtype=torch.bool, device="cpu").expand(size)
+
+
+def record_for_any_size(
+    module: fx.GraphModule, around: Around, args: Sequence[Any], dynamic: Dynamic
+) -> tuple[Sequence[Any], Recording | Refusal]:
+    """As `record`, but the graph has symbolic sizes wherever that can be had."""
+    carried = frozenset(at for at, x in enumerate(args) if dynamic.dims[at] and type(x) is int)
+
+    def with_carriers(run: Run, given: Sequence[Any]) -> list[Any]:
+        results = around(run, [x.shape[0] if at in carried else x for at, x in enumerate(given)])
+        return [_carrying(x) if at in dynamic.results else x for at, x in enumerate(results)]
+
+    given = [carrier(x) if at in carried else x for at, x in enumerate(args)]
+    returned, real = record(module, with_carriers, given)
+    results = [len(x) if at in dynamic.results else x for at, x in enumerate(returned)]
+    if isinstance(real, Refusal):
+        return results, real
+    real = replace(real, carried_in=carried, carried_out=dynamic.results)
+    places = [at for at, value in enumerate(real.arguments) if value]
+
+    # A rehearsal saves all that it can reach, which must not be the module's fake tensors.
+    unreached: Any = weakref.ref(module)
+
+    def on_tensors(*tensors: Tensor) -> list[Any]:
+        stand_ins = dict(zip(places, tensors))
+        return with_carriers(
+            unreached().forward, [stand_ins.get(at, x) for at, x in enumerate(given)]
+        )
+
+    try:
+        tensors = [given[at].detach() for at in places]
+        return results, _generalised(real, on_tensors, tensors, [dynamic.dims[at] for at in places])
+    except Unsupported:
+        return results, real
+
+
+def _generalised(
+    real: Recording, fn: Any, tensors: list[Tensor], dims: list[tuple[int, ...]]
+) -> Recording:
+    from ostinato.record.generalise import generalise  # which takes a while to import
+
+    if real.offsets:
+        raise Unsupported("it depends on where an input lies in its storage")
+    every = replace(real.graph, outputs=tuple(x for x in real.results if type(x) is Value))
+    general = generalise(every, [*tensors, *real.constants.values()], fn, dims, real.answers)
+    if not is_general(general):
+        return real
+    types = tuple(value.type for value in general.inputs)
+    inputs, outputs = dict(zip(every.inputs, general.inputs)), iter(general.outputs)
+    results = tuple(next(outputs) if type(x) is Value else x for x in real.results)
+    made = dict.fromkeys(value for value in general.outputs if value not in inputs.values())
+    return replace(
+        real,
+        graph=replace(general, outputs=tuple(made)),
+        arguments=tuple(value and inputs[value] for value in real.arguments),
+        constants={inputs[value]: tensor for value, tensor in real.constants.items()},
+        results=results,
+        sizes=Sizer(Signature(types, general.assumptions))(*tensors, *real.constants.values()),
+    )
