@@ -142,6 +142,10 @@ def operators_are_watched() -> bool:
     )
 
 
+def is_batched(thing: Any) -> bool:
+    return isinstance(thing, Tensor) and _C._functorch.is_legacy_batchedtensor(thing)
+
+
 def is_ordinary(grad: Tensor) -> bool:
     """Whether it is strided memory and no more: not batched, sparse, lazy or of a subclass."""
     return type(grad) is Tensor and _C._dispatch_keys(grad).raw_repr() in _ordinary_keys(

@@ -140,12 +140,9 @@ class Stage:
             raise RuntimeError(route.failure or USED_UP)
         if ctx.used or private.versions_of(ctx.held[: self._watches]) != ctx.versions:
             require_unchanged(ctx, route.watched)
-        if not route.steps:
-            results: Sequence[Tensor | None] = [None] * len(self.segment.exits)
-        else:
-            results = self._compiled(ctx, route, key, arrivals) or self._stepwise(
-                ctx, route, arrivals
-            )
+        results = self._compiled(ctx, route, key, arrivals) if route.steps else None
+        if results is None:
+            results = self._stepwise(ctx, route, arrivals)
         if route.uses and not private.task_keeps_graph():
             ctx.used |= route.uses
             held = ctx.held
@@ -154,10 +151,8 @@ class Stage:
         return results
 
     def arrivals(self, ctx: Any, grads: Sequence[Tensor | None]) -> Arrivals:
-        found = [
-            (edge, grad) for edge, grad in zip(self.segment.entries, grads) if grad is not None
-        ]
-        return found + waiting_at(ctx)
+        given = zip(self.segment.entries, grads)
+        return [(edge, grad) for edge, grad in given if grad is not None] + waiting_at(ctx)
 
     def _route(self, edges: tuple[Edge, ...], wants: tuple[bool, ...] | None) -> _Route:
         steps, segment = self.derivative.steps, self.segment
@@ -165,8 +160,9 @@ class Stage:
         wanted = exits if wants is None else [e for e, is_wanted in zip(exits, wants) if is_wanted]
         visited = reached(steps, segment.steps, (edge.step for edge in edges))
         needed = leading_to(steps, visited, set(wanted))
-        ran = [steps[index] for index in (visited if wants is None else needed)]
-        saving = {i for i in (visited if wants is None else needed) if steps[i].saves}
+        # Eager would also run, and use up, the steps that lead only to a dropped leaf.
+        ran = {index: steps[index] for index in (visited if wants is None else needed)}
+        saving = {index for index, step in ran.items() if step.saves}
         rest = [steps[index] for index in segment.steps if index not in saving]
         kept = self._numbers.union(*(step.reads | step.watches for step in rest))
         frees = [index for place, index in self._index.items() if place not in kept]
@@ -176,9 +172,9 @@ class Stage:
             steps=needed,
             wanted=wanted,
             uses=sum(1 << index for index in saving),
-            watched=sorted({self._index[place] for step in ran for place in step.watches}),
+            watched=sorted({self._index[place] for step in ran.values() for place in step.watches}),
             frees=frees,
-            failure=next((step.failure for step in ran if step.failure), None),
+            failure=next((step.failure for step in ran.values() if step.failure), None),
         )
         if len(self._routes) < MAX_VARIANTS:
             self._routes[edges, wants] = route

@@ -80,6 +80,8 @@ def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> 
         return
     args = substitute(node.args, find)
     kwargs = {name: substitute(arg, find) for name, arg in node.kwargs.items()}
+    if not (node.results or node.writes) and any(map(private.is_batched, leaves(args))):
+        return  # An assertion, which `is_grads_batched` has no rule for.
     op = node.op
     if op is aten.view.default or op is private.UNCHECKED_VIEW:
         op = aten.reshape.default  # A batched gradient need not have the recorded strides.
