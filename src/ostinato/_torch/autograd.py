@@ -183,7 +183,7 @@ class Checkpoint:
     @property
     def arguments(self) -> list[Tensor]:
         """The tensors whose versions it checks before it recomputes."""
-        if hasattr(self._frame, "input_saver"):  # Before torch 2.12 a node holds them.
+        if hasattr(self._frame, "input_saver"):  # Older releases keep them in a node.
             held = saved_by(self._frame.input_saver.grad_fn)
         else:
             arguments: list[Any] = self._frame.saved_args
