@@ -9,8 +9,10 @@ from prim_graphs import Sketch
 
 from ostinato.cpu import target
 from ostinato.cpu.kernels import compile_steps
+from ostinato.cpu.loops.layout import choose_layout
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
+from ostinato.plan import make_plan
 
 LENGTHS = (1, 3, 8, 13, 16, 37, 150)
 
@@ -135,3 +137,24 @@ def test_numbers_have_the_bits_of_pythons_arithmetic():
     bias = s.map(prims.sub, 1.0, s.map(prims.power, 0.999, s.input(7.0)))
     plan = agrees(s, s.map(prims.sqrt, bias))
     assert plan.outputs[0].type == Type.of(0.0)
+
+
+@pytest.mark.parametrize(("small_steps", "spreads"), [(0, True), (90, False)])
+def test_a_plan_that_would_share_little_keeps_to_one_thread(small_steps, spreads):
+    s = Sketch()
+    h, weight = s.randn(32, 64), s.randn(64, 64)
+    for _ in range(small_steps):
+        h = s.matmul(h, weight)
+    plan = make_plan(s.graph(s.map(prims.tanh, s.randn(80_000)), s.map(prims.neg, h)))
+    launches = [launch for step in compile_steps(plan.steps).launches for launch in step]
+    assert max(launch.tasks for launch in launches) > 1
+    assert any(launch.spreads for launch in launches) == spreads
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_short_rows_are_turned_within_their_buffers(dtype):
+    s = Sketch()
+    x = whole(s, 37, 13, dtype=dtype)
+    peak = s.map(prims.sub, x, s.reduce(prims.amax, x, 1))
+    plan = agrees(s, s.map(prims.sub, peak, s.reduce(prims.total, peak, 1)))
+    assert choose_layout(plan.steps[0].kernel, target.current())[1].turned

@@ -10,7 +10,7 @@ import weakref
 import pytest
 import torch
 
-from ostinato.cpu import engine
+from ostinato.cpu import engine, threads
 from ostinato.cpu.builder import f32, i32, i64, pointer, ptr
 from ostinato.cpu.kernels import Launch
 from ostinato.cpu.program import Program, StepExit
@@ -318,6 +318,18 @@ def test_tasks_are_spread_over_threads_but_not_after_a_fork(two_threads):
     if (child := os.fork()) == 0:
         os._exit(program(given)[0].tolist() != list(range(0, 2002, 2)))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("resting", [False, True])
+def test_threads_that_have_lost_time_are_given_a_rest(two_threads, monkeypatch, resting):
+    until = 2**62 if resting else 0
+    monkeypatch.setattr(threads, "ledger", type(threads.ledger)(2, -(10**12), until))
+    given = torch.arange(1001.0)
+    x, out = Input(0, Type.of(given)), Fresh(Type.of(given))
+    assert torch.equal(build([x], [double(x, out)], [out])(given)[0], 2 * given)
+    # Only a launch that was shared settles the debt, by starting a rest.
+    assert threads.ledger[threads.BALANCE] == (-(10**12) if resting else 0)
+    assert threads.ledger[threads.REST_UNTIL] > 0
 
 
 def test_dropping_a_program_frees_what_it_holds_without_the_collector():

@@ -15,6 +15,7 @@ import torch
 from ostinato.cpu import attention, conv, engine, loops, matmul, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
+from ostinato.cpu.sharing import is_worth_threads
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import PRIMS
@@ -45,11 +46,12 @@ class Launch:
     operands: tuple[Ref, ...]
     tasks: int = 1
     scratch: int = 0
+    alone: bool = False  # the calling thread runs all the tasks
 
     @property
     def spreads(self) -> bool:
-        """Whether it may have several tasks; their number can depend on sizes that vary."""
-        return not isinstance(self.tasks, int) or self.tasks > 1
+        """Whether threads may share it; the number of tasks can depend on sizes that vary."""
+        return not self.alone and (not isinstance(self.tasks, int) or self.tasks > 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,8 @@ class Compiled:
 def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
     compiler = Compiler({step.kernel for step in steps if isinstance(step, Loop)})
     launches = [compiler.launches(step) for step in steps]
+    if not is_worth_threads(steps, [any(launch.spreads for launch in each) for each in launches]):
+        launches = [[replace(launch, alone=True) for launch in each] for each in launches]
     return Compiled(launches, [code for code, _ in compiler.built.values()])
 
 

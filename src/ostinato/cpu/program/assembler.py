@@ -297,14 +297,14 @@ class Assembler:
         for launch in self._launches[step]:
             operands = [launch.address, launch.tasks, self._scratch]
             if launch.spreads:
-                operands += [aligned(launch.scratch), self._limit()]
+                operands += [aligned(launch.scratch), self._ledger()]
             instruction = runner.spread if launch.spreads else runner.launch
             places = [self._place(ref) for ref in launch.operands]
             self._emit_gathering(instruction, *operands, tail=places)
 
-    def _limit(self) -> int:
-        self._table.keep(threads.limit)
-        return ctypes.addressof(threads.limit)
+    def _ledger(self) -> int:
+        self._table.keep(threads.ledger)
+        return ctypes.addressof(threads.ledger)
 
     def _calls(self, steps: list[Any]) -> None:
         if self._grad is None:

@@ -171,7 +171,7 @@ def launch(m: Runner, kernel: Value, tasks: Value, scratch: Value) -> None:
 
 @instruction
 def spread(
-    m: Runner, kernel: Value, tasks: Value, scratch: Value, each: Value, limit: Value
+    m: Runner, kernel: Value, tasks: Value, scratch: Value, each: Value, ledger: Value
 ) -> None:
     if threads.has_pool():
         operands, memory = m.operands(), m.slots[scratch]
@@ -179,7 +179,7 @@ def spread(
             with alone:
                 m.fail_if(m.b.call(kernel, i32, operands, 0, tasks, memory) != 0)
             with shared:
-                m.fail_if(threads.spread(m.b, kernel, operands, tasks, memory, each, read(limit)))
+                m.fail_if(threads.spread(m.b, kernel, operands, tasks, memory, each, at(ledger)))
     else:
         launch.emit(m, kernel, tasks, scratch)
 
@@ -196,7 +196,7 @@ def take_gil(m: Runner) -> None:
 
 @instruction
 def read_clock(m: Runner, timespec: Value) -> None:
-    m.b.call("clock_gettime", i32, m.b.value(time.CLOCK_MONOTONIC, i32), timespec)
+    m.b.call("clock_gettime", i32, m.b.value(time.CLOCK_MONOTONIC, i32), at(timespec))
 
 
 @instruction
