@@ -78,6 +78,7 @@ class Functions(TorchFunctionMode):
             **dict.fromkeys(("__float__", "__int__", "__index__", "__complex__"), self._convert),
             **dict.fromkeys(("tensor", "as_tensor", "new_tensor", "asarray"), self._from_data),
             "data.__set__": self._set_data,
+            **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), self._with_lengths),
             "lstm": _lstm,
         }
 
@@ -258,6 +259,17 @@ class Functions(TorchFunctionMode):
                 else:
                     result[index].fill_(symbol_for(element))
         return result.requires_grad_(requires_grad)
+
+    def _with_lengths(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        self.memory.fills_are_constant = True
+        try:
+            result = func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+            with self.tape.working():
+                for tensor in leaves(result):
+                    self.memory.value_of(tensor)
+        finally:
+            self.memory.fills_are_constant = False
+        return result
 
     def _set_data(self, func: Any, tensor: Tensor, data: Any) -> None:
         values: list[Value] = []

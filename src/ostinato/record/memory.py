@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,8 @@ class Memory:
         self.tape = tape
         self.known = known
         self.heap = Heap()
+        #: True inside a function whose C++ fills tensors only from what is pinned or constant.
+        self.fills_are_constant = False
         self.inputs: dict[Value, Tensor] = {}
         self.regions: dict[Value, Region] = {}
         #: Where each input's first element lay when the call first used it.
@@ -58,13 +61,26 @@ class Memory:
                 if not torch.equal(*region.foreign):
                     raise Unsupported("it changes a NumPy array that a tensor shares")
         if region and region.blank:
-            with unseen():
-                if tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).any():
-                    raise Unsupported(
-                        "C++ code fills a new tensor without calling an operator",
-                        advice="If an operator was given a list of numbers, give it a tensor.",
-                    )
+            self._look_for_fill(tensor, value.root, region)
         return value
+
+    def _look_for_fill(self, tensor: Tensor, root: Value, region: Region) -> None:
+        with unseen():
+            storage = tensor.untyped_storage()
+            is_filled = tensor.new_empty(0, dtype=torch.uint8).set_(storage).any().item()
+        if not is_filled:
+            return
+        if not self.fills_are_constant:
+            raise Unsupported(
+                "C++ code fills a new tensor without calling an operator",
+                advice="If an operator was given a list of numbers, give it a tensor.",
+            )
+        with unseen():
+            blank: Any = tensor.new_empty(0, dtype=root.type.dtype)
+            copy = blank.set_(storage, 0, root.type.sizes, root.type.strides).clone()
+        region.blank = False
+        literal = self.tape.prim(prims.constant, Type.of(copy), copy)
+        self.tape.call(aten.copy_.default, (root, literal), [Value(root.type, root)], {}, [root])
 
     def note_blank(self, tensor: Tensor) -> None:
         """Zero what `empty` gave, so that a write through its pointer shows."""

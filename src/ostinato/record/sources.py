@@ -42,7 +42,9 @@ def is_users(module: Any) -> bool:
         return False
     own = object.__getattribute__(module, "__dict__")  # A lazy module's own lookup would import.
     file = own.get("__file__")
-    return owner_of(file) is Owner.USER if isinstance(file, str) else own.get("__spec__") is None
+    if isinstance(file, str):
+        return owner_of(file) is Owner.USER
+    return own.get("__spec__") is None and "." not in own.get("__name__", "")  # as in a notebook
 
 
 def model_line() -> Source | None:

@@ -195,7 +195,8 @@ class Walk:
         thing = seen.thing
         if thing is sys.modules:  # The whole process lies behind it, so only the user's part.
             self._keys(seen, use.items)
-            if use.any_item or use.attrs or use is ESCAPES:
+            codes = (code for code in self.experience.codes if "modules" in code.co_names)
+            if any(owner_of(c.co_filename) is Owner.USER and "sys" in c.co_names for c in codes):
                 own = [name for name, module in seen.contents.items() if is_users(module)]
                 self._keys(seen, dict.fromkeys(own, ESCAPES))
             return
