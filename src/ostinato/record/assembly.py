@@ -80,6 +80,7 @@ class Assembly:
             changes_python=bool(self.changes),
         )
         recording.recipe = self._recipe()
+        vars(recording).pop("key", None)  # The backward pass may have added guards.
 
     def _recipe(self) -> r.Recipe:
         session, guards = self.session, self.guards
