@@ -12,6 +12,7 @@ def generate(module: Module) -> None:
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from llvmlite import ir
 
@@ -54,7 +55,7 @@ __all__ = [
     "void",
 ]
 
-Label = ir.Block
+Label: TypeAlias = ir.Block
 Arm = contextlib.AbstractContextManager[None]
 _DEFAULT_TYPES = {bool: i1, int: i64, float: f64}
 

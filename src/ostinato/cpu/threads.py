@@ -71,7 +71,7 @@ def spread(
     limit = b.select(began < ledger[REST_UNTIL], 1, ledger[LIMIT])
     workers = b.min(b.min(threads[0].to(i64), limit), tasks)
     job = b.stack(i64, _JOB_WORDS)
-    fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, 0)
+    fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
     for position, field in enumerate(fields):
         job[position] = field
     # With one worker torch calls it directly, and leaves its pool alone.

@@ -73,7 +73,7 @@ class Simplifier(Builder):
         if op.kind is Kind.POINTWISE:
             return self._pointwise(op, args, type_)
         if op is prims.cat:
-            return self._cat(*args, type_)
+            return self._cat(args[0], args[1], type_)
         if op is prims.constant and type_.numel == 1 and type_.dtype in prims.NATIVE_DTYPES:
             return self._literal(args[0], type_)
         if op in (prims.amax, prims.amin) and args[0].root in self.splats:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ostinato.ir.graph import Value
-from ostinato.plan.axes import Strides, finest, resolve, stride_along
+from ostinato.plan.axes import Axis, Strides, finest, resolve, stride_along
 from ostinato.plan.stages import Expr, Nest
 from ostinato.plan.steps import Access, Kernel, Op
 
@@ -48,7 +48,8 @@ def _fewest_loops(nest: Nest) -> _Loops:
     indices = [access.detail.at for access in (*nest.loads, *nest.stores)]
     every = [resolve(index.strides) for index in indices + [e.detail for e in nest.indices]]
     reduced = set(finest(nest.reduced))
-    loops, sizes = [], []
+    loops: list[Axis] = []
+    sizes: list[int] = []
     for axis in sorted(finest(nest.axes), key=reduced.__contains__):
         if (
             loops

@@ -103,7 +103,7 @@ def _step(
     if isinstance(node.op, Prim):
         return Draw(node.op.name, args, ref(node.result), sources)
     kwargs = {name: substitute(arg, ref) for name, arg in node.kwargs.items()}
-    results = tuple(value and returned[value] for value in node.results)
+    results = tuple(returned[value] if value else None for value in node.results)
     return Call(node, args, kwargs, results, sources)
 
 

@@ -86,7 +86,7 @@ class Scope:
             case "philox" | "philox_normal":
                 innermost = self.vector == next(reversed(self.position), None)
                 run = self.count * (innermost and self.flow.counts_up(op.args[2], self.vector))
-                found = philox.emit(op.name, element, *args, run=run)
+                found = philox.emit(op.name, element, args[0], args[1], args[2], run)
             case _:
                 found = vmath.emit(PRIMS[op.name], *args, exact=op.detail)
         self.values[line] = found

@@ -104,7 +104,7 @@ def analyse(kernel: Kernel) -> Dataflow:
     dims: list[frozenset[int]] = []
     ready: list[int] = []  # how many passes come before the line has a value
     work: dict[int, tuple[list[int], list[int]]] = {}
-    last = []
+    last: list[int] = []
     for line, op in enumerate(kernel.ops):
         own = frozenset(dim for dim, stride in enumerate(strides_of(op)) if stride)
         dims.append(every if op.name == "product" else own.union(*(dims[arg] for arg in op.args)))

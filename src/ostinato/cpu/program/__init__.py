@@ -40,7 +40,7 @@ class Program:
         self._launches, self._code = launches, code
         self.entry, make_builtin = runner.load()
         assembled = assembled or Assembler(plan, launches)
-        self.state = (*assembled.state, code)
+        self.state: tuple[Any, ...] = (*assembled.state, code)
         self._words, self._starts, self._clock = assembled.words, assembled.starts, assembled.clock
         self._spares = assembled.spares
         self._run = make_builtin(self.state)

@@ -1,11 +1,11 @@
 """What the elementary functions share: a float's fields, polynomials, and the C library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import Operand, Value, i32
 
-Table = dict[int, tuple[float, ...]]
+Table = Mapping[int, tuple[float, ...]]
 
 
 @dataclass(frozen=True, slots=True)

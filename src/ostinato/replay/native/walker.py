@@ -7,6 +7,7 @@ steps load (see `rounds`), only the objects that other steps use are held.
 
 import enum
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +85,7 @@ def attribute(m: Walker, out: Value, of: Value, getter: Value, descriptor: Value
     found = b.variable(b.call(getter, i64, descriptor, owner, read(owner, python.TYPE)))
     with b.when(found.value == 0, likely=False):
         errors = (read(known(b, name)) for name in ("PyExc_AttributeError", "PyExc_ValueError"))
-        m.fail_if(~functools.reduce(Value.__or__, map(python.error_is, errors)))
+        m.fail_if(~functools.reduce(operator.or_, map(python.error_is, errors)))
         b.call("PyErr_Clear", void)
         found.value = python.incref(m.table[Header.ABSENT])
     m.keep(out, found.value)
