@@ -7,9 +7,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from optimised import optimised
 from product_checks import assert_native_as_eager, every_target, steps, whole, with_gradients
 
-from ostinato.cpu import target
+from ostinato.cpu import compile_plan, target
+from ostinato.plan import make_plan
 
 # The image's sizes, the weight's, and the settings.
 CONVOLUTIONS = {
@@ -135,6 +137,24 @@ def test_batch_norm_shortcut_and_relu_are_part_of_the_convolution():
     tensors = whole(1, 8, 7, 7), whole(8, 8, 3, 3), *(torch.rand(8) + 1 for _ in range(4))
     assert steps(block, *tensors)[-1] == "Convolution"
     assert_native_as_eager(block, *tensors, exact=False)
+
+
+def test_the_number_of_threads_changes_no_bit_of_a_training_step():
+    def layers(image, dense, depthwise):
+        mixed = F.conv2d(F.conv2d(image, dense, padding=1).relu(), depthwise, groups=32)
+        return F.max_pool2d(mixed, 2)
+
+    sizes = (8, 32, 24, 24), (32, 32, 3, 3), (32, 1, 3, 3)
+    tensors = torch.randn(8, 32, 11, 11), *(torch.randn(each, requires_grad=True) for each in sizes)
+    program = compile_plan(make_plan(optimised(with_gradients(layers), *tensors)))
+    found, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 2, 2, 3):
+            torch.set_num_threads(threads)
+            found.append(program(*map(torch.detach, tensors)))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(found[1:], found[:-1], rtol=0, atol=0)
 
 
 POOLS = {

@@ -1,7 +1,9 @@
 """The matrix product, in every layout and at each vector width."""
 
+import dataclasses
 import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -9,7 +11,8 @@ import torch.nn.functional as F
 from optimised import optimised
 from product_checks import assert_native_as_eager, every_target, steps, whole
 
-from ostinato.cpu import compile_plan
+from ostinato.cpu import compile_plan, target
+from ostinato.cpu.kernels import compile_steps
 from ostinato.plan import make_plan
 
 LAYOUTS = {
@@ -69,6 +72,34 @@ def test_a_few_columns_past_a_whole_vector(isa, dtype, columns):
         return a @ b, (a.neg() @ b).abs()
 
     assert_native_as_eager(both, *operands(50, 700, columns, ("rows", "rows"), dtype), isa=isa)
+
+
+def on_cores(monkeypatch, cores):
+    current = target.current
+    monkeypatch.setattr(target, "current", lambda: dataclasses.replace(current(), cores=cores))
+
+
+def test_work_is_cut_for_every_core_of_a_large_machine(monkeypatch):
+    on_cores(monkeypatch, 12)
+    tensors = operands(192, 1024, 192, ("columns", "rows"))
+    ((launch,),) = compile_steps(make_plan(optimised(torch.mm, *tensors)).steps).launches
+    assert launch.tasks >= 12
+    assert_native_as_eager(torch.mm, *tensors)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(250))
+def test_random_products(seed, monkeypatch):
+    def both(a, b, c):
+        return a @ b, (a.neg() @ b + c).abs()
+
+    rng = random.Random(seed)
+    on_cores(monkeypatch, rng.choice([1, 2, 6, 32]))
+    m, k, n = (rng.randint(2, rng.choice([20, 70, 300, 1100])) for _ in range(3))
+    dtype = rng.choice([torch.float32, torch.float64])
+    tensors = operands(m, k, n, rng.choice(DENSE), dtype)
+    added = LAYOUTS[rng.choice(list(LAYOUTS))](m, n, dtype)
+    assert_native_as_eager(both, *tensors, added, isa=rng.choice(target.ISAS))
 
 
 def test_batches_that_broadcast():

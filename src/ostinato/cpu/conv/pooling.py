@@ -17,7 +17,7 @@ def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> list[Piece]:
     """Takes the images, and fills the indices if they are wanted."""
     window, element = form.window, DTYPES[form.dtype]
     images, channels = form.planes
-    work = images * channels * window.pixels * window.taps / 2
+    work = images * channels * window.pixels * window.taps * 2
     with kernel(module, "max_pool", element) as frame:
         b, finish = frame.b, epilogue.bind(frame.b)
         padded = round_up(window.pixels, frame.lanes)
@@ -71,7 +71,7 @@ def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue)
     """Takes the dense gradient of the maxima, and their indices."""
     images, channels = form.planes
     whole = Extent.of(form.size)
-    work = images * channels * (2 * form.pixels + form.size / 4)
+    work = images * channels * (3 * form.pixels + form.size / 2)
     with kernel(module, "max_pool_gradient", DTYPES[form.dtype]) as frame:
         b, finish = frame.b, epilogue.bind(frame.b)
         sums = frame.allocate(form.size)

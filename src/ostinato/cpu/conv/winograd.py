@@ -17,7 +17,7 @@ from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums, Tiling
 from ostinato.cpu.target import Target
 from ostinato.plan.forms import Convolution, Slide
 
-_TILES = 96  # in a band: enough to repay transforming the filters
+_TILES = 112  # in a band: enough to repay transforming the filters
 _DEPTH = 64
 _LEAST_CHANNELS = 16
 # Below this many multiply-adds, the transforms take longer to compile than they will ever save.
@@ -159,7 +159,7 @@ class _Winograd:
     def _next_filters(self, weights: Value, layer: Int, point: Value, tiles: Extent) -> Ahead:
         """Each point's product fetches one of the filters that will be transformed next."""
         depths, k = self.depths, self.product.k
-        following = self.width * k
+        following: Int = self.width * k
         if depths.count > 1:
             following = self.b.select(layer == depths.count - 1, following, 0)
             following += (layer + 1) % depths.count * (depths.size * TAPS)

@@ -93,6 +93,13 @@ class Blocks:
         count = ceil_div(total, max(unit, limit // unit * unit))
         return Blocks(total, round_up(ceil_div(total, count), unit), least)
 
+    def levelled(self, unit: int) -> "Blocks":
+        """As many blocks, one `unit` smaller if the last is then at most that much larger."""
+        size = self.size - unit
+        spare = self.total - self.count * size
+        levels = self.count > 1 and 0 < spare <= unit < size
+        return Blocks(self.total, size, spare + 1) if levels else self
+
     @property
     def count(self) -> int:
         return max(0, self.total - self.least) // self.size + 1

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ostinato.cpu.builder import Type
@@ -209,11 +209,15 @@ def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:
     if parallel and batch < tasks and left.lines < min(tasks * _STRIP, right.lines):
         # Each block of columns packs the left again, so then there are only as many as cores.
         widest = min(widest, max(_STRIP, right.lines // (cores if pack_left else tasks)))
-    columns = Blocks.even(right.lines, widest, tiling.columns, lanes)
+    if parallel and (shares := batch * ceil_div(left.lines, _STRIP)) < cores:
+        # Strips alone would be too thin to repay packing the right for each.
+        widest = min(widest, max(_STRIP, right.lines * shares // cores))
+    columns = Blocks.even(right.lines, widest, tiling.columns, lanes).levelled(tiling.columns)
     if method.finish is Finish.DIRECT and not (parallel or pack_left or left.taps):
         tallest = left.lines + unit
     elif parallel:
-        tallest = min(_STRIP, left.lines * columns.count * batch // tasks)
+        wanted = tasks if depths.count * problem.repeats == 1 else cores
+        tallest = min(_STRIP, left.lines * columns.count * batch // wanted)
     else:
         tallest = max(_STRIP, costs.L1_BYTES // (2 * element.bytes * columns.size))
     strips = Blocks.even(left.lines, tallest, unit, lanes)
@@ -225,5 +229,14 @@ def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:
         groups = ceil_div(left.lines * columns.size, budget)
         if parallel and batch * columns.count < tasks:
             groups = round_up(groups, cores // math.gcd(cores, batch * columns.count))
+        strips = _dividing(strips, groups, unit)
         group = ceil_div(strips.count, groups)
     return Schedule(method, pack_left, depths, columns, strips, group, parallel)
+
+
+def _dividing(strips: Blocks, groups: int, unit: int) -> Blocks:
+    """Strips of up to that size, and over a third of it, that `groups` share most evenly."""
+    if groups == 1:
+        return strips
+    options = [replace(strips, size=size) for size in range(strips.size, strips.size // 3, -unit)]
+    return min(options, key=lambda each: ceil_div(each.count, groups) * (each.size + 1))
