@@ -1,0 +1,1 @@
+"""Measures ostinato beside its peers. Run `python -m benchmarks --help`."""

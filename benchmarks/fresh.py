@@ -1,0 +1,94 @@
+"""Start-up time and peak memory, each measured in a process of its own. Memory needs Linux."""
+
+import functools
+import gc
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.speed import FIRST_CALLS, Started
+from benchmarks.workloads import WORKLOADS
+
+
+def start_up(name, engine):
+    """Seconds with an empty disk cache, and then with the cache that this left."""
+    with tempfile.TemporaryDirectory() as cache:
+        return {state: _ask(cache, "seconds", name, engine) for state in ("cold", "warm")}
+
+
+def memory(name, engine, **sizes):
+    with tempfile.TemporaryDirectory() as cache:
+        return _ask(cache, "bytes", name, engine, **sizes)
+
+
+def scaling(steps):
+    """The cold start-up of an unrolled LSTM's training step."""
+    with tempfile.TemporaryDirectory() as cache:
+        seconds = _ask(cache, "seconds", "lstm_train", "ostinato", steps=steps)
+    return {"seconds": seconds, "bytes": memory("lstm_train", "ostinato", steps=steps)["first"]}
+
+
+def _ask(cache, *question, **sizes):
+    folders = {"OSTINATO_CACHE_DIR": f"{cache}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/theirs"}
+    done = subprocess.run(
+        [sys.executable, "-m", __spec__.name, *question, json.dumps(sizes)],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | folders,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        cause = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        raise RuntimeError(cause[-1])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _seconds(engine, make):
+    """Importing, wrapping and the first calls, less as many steady ones."""
+    Started("eager", make)  # torch's own first calls import and set up much
+    started = _replaying(engine, make)
+    return max(0, started.seconds - FIRST_CALLS * started.time_calls(0.1))
+
+
+def _bytes(engine, make):
+    """Peaks above what was resident before the model was made: in `first` calls and `steady` ones.
+
+    What an engine takes for any function at all, such as LLVM, is apart as `fixed`.
+    """
+    Started("eager", WORKLOADS["ppo_train"])
+    bare = _reset_peak()
+    Started(engine, WORKLOADS["policy_act"])
+    before = _reset_peak()
+    started = _replaying(engine, make)
+    first = _resident("VmHWM")
+    _reset_peak()
+    for _ in range(3):
+        started.step(*started.inputs)
+    return {"fixed": before - bare, "first": first - before, "steady": _resident("VmHWM") - before}
+
+
+def _replaying(engine, make):
+    started = Started(engine, make)
+    if engine == "ostinato" and not started.step.stats.replays:
+        raise RuntimeError(f"not replayed within {FIRST_CALLS} calls")
+    return started
+
+
+def _reset_peak():
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return _resident("VmRSS")
+
+
+def _resident(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+if __name__ == "__main__":
+    what, name, engine, sizes = sys.argv[1:]
+    measure = {"seconds": _seconds, "bytes": _bytes}[what]
+    print(json.dumps(measure(engine, functools.partial(WORKLOADS[name], **json.loads(sizes)))))

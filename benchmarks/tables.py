@@ -1,0 +1,85 @@
+"""Results as Markdown."""
+
+import statistics
+
+from benchmarks.engines import ENGINES, PEERS
+from benchmarks.workloads import GROUPS
+
+
+def markdown(results):
+    machine = results["machine"]
+    sections = [
+        f"{machine['cpu']} ({machine['isa']}), threads: {machine['threads']}, "
+        f"torch {machine['torch']}. Measured peaks: {machine['flops'] / 1e9:.0f} GFLOP/s in "
+        f"float32, {machine['bandwidth'] / 1e9:.0f} GB/s from main memory."
+    ]
+    for part, write in _WRITERS.items():
+        if results.get(part):
+            sections.append(write(results[part], machine))
+    sections.append("\n".join(f"- Left out: {note}" for note in results["notes"]))
+    sections.append("\n".join(f"- Failed: {error}" for error in results["errors"]))
+    return "\n\n".join(filter(None, sections))
+
+
+def lead(seconds, engine="ostinato"):
+    """The fastest peer's time over the engine's, which is 0 if the engine failed."""
+    best = min(time for name, time in seconds.items() if name in PEERS)
+    return best / seconds[engine] if engine in seconds else 0.0
+
+
+def _speed(rows, machine):
+    engines = [e for e in ENGINES if any(e in row["seconds"] for row in rows.values())]
+    lines, means = [], []
+    for name, row in rows.items():
+        seconds, shares = row["seconds"], ["-", "-"]
+        if ours := seconds.get("ostinato"):
+            rates = row["flops"] / machine["flops"], row["bytes"] / machine["bandwidth"]
+            shares = [f"{rate / ours:.0%}" for rate in rates]
+        times = [_cell(seconds.get(engine), 1e6, ",.1f") for engine in engines]
+        lines.append([name, *times, f"{lead(seconds):.2f}x", *shares])
+    for group, members in GROUPS.items():
+        leads = [lead(rows[m.__name__]["seconds"]) for m in members if m.__name__ in rows]
+        if len(leads) == len(members):
+            mean = statistics.geometric_mean(leads) if all(leads) else 0
+            means.append(f"- {group}: geometric mean {mean:.2f}x, least {min(leads):.2f}x")
+    head = ["µs a call", *engines, "lead over best peer", "of FMA peak", "of memory peak"]
+    return "\n\n".join(filter(None, [_table(head, lines), "\n".join(means)]))
+
+
+def _start_up(rows, machine):
+    return _by_engine("start-up, s", rows, ("cold", "warm"), 1, ".2f")
+
+
+def _memory(rows, machine):
+    return _by_engine("peak memory, MB", rows, ("steady", "first", "fixed"), 1e-6, ".0f")
+
+
+def _scaling(rows, machine):
+    lines = [[steps, f"{r['seconds']:.2f}", f"{r['bytes'] / 1e6:.0f}"] for steps, r in rows.items()]
+    if len(rows) == 2:
+        few, many = rows.values()
+        lines.append(["ratio", *(f"{many[key] / few[key]:.1f}x" for key in ("seconds", "bytes"))])
+    return _table(["LSTM steps", "cold start-up, s", "peak memory, MB"], lines)
+
+
+def _by_engine(title, rows, fields, scale, style):
+    engines = [e for e in ENGINES if any(e in row for row in rows.values())]
+    columns = [(engine, field) for engine in engines for field in fields]
+    lines = [
+        [name, *(_cell(row.get(e, {}).get(field), scale, style) for e, field in columns)]
+        for name, row in rows.items()
+    ]
+    return _table([title, *map(" ".join, columns)], lines)
+
+
+def _cell(number, scale, style):
+    return "-" if number is None else format(number * scale, style)
+
+
+def _table(head, lines):
+    rule = ["---", *["---:"] * (len(head) - 1)]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (head, rule, *lines))
+
+
+_WRITERS = {"speed": _speed, "startup": _start_up, "memory": _memory, "scaling": _scaling}
+PARTS = tuple(_WRITERS)

@@ -1,0 +1,74 @@
+"""The benchmarks count only right answers, and report what they measured. Nothing here is timed."""
+
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent)
+    return lambda name: importlib.import_module(f"benchmarks.{name}")
+
+
+@pytest.fixture
+def main(load, monkeypatch):
+    monkeypatch.setattr(load("peaks"), "_TURNS", 1000)
+    monkeypatch.setattr(load("peaks"), "_STREAMED_BYTES", 1 << 20)
+    return load("__main__").main
+
+
+SPEED_ONLY = ["policy_act", "--quick", "--parts", "speed", "--peers", "eager"]
+
+
+def test_it_prints_a_table_and_writes_json(main, tmp_path, capsys):
+    assert main([*SPEED_ONLY, "--json", str(tmp_path / "found.json")]) == 0
+    row = json.loads((tmp_path / "found.json").read_text())["speed"]["policy_act"]
+    assert set(row["seconds"]) == {"eager", "ostinato"}
+    assert row["flops"] == 2 * (17 * 64 + 64 * 64 + 64 * 6) + 2 * (64 + 64) + 6
+    assert f"| policy_act | {row['seconds']['eager'] * 1e6:,.1f} |" in capsys.readouterr().out
+
+
+def test_a_wrong_answer_is_a_failure_and_gets_no_time(main, load, monkeypatch, capsys):
+    engines = load("engines")
+
+    def wrong(work):
+        torch.nn.init.zeros_(work.model[0].weight)
+        return engines.ostinato(work)
+
+    monkeypatch.setitem(engines.ENGINES, "ostinato", wrong)
+    assert main(SPEED_ONLY) == 1
+    printed = capsys.readouterr().out
+    assert "| 0.00x | - | - |" in printed
+    assert "- Failed: speed policy_act ostinato: AssertionError" in printed
+
+
+@pytest.mark.parametrize("arguments", [["nothing"], ["--peers", "jax"], ["--json", "no/such/file"]])
+def test_bad_arguments_are_named_before_anything_runs(main, arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert arguments[-1] in capsys.readouterr().err
+
+
+def test_leads_shares_and_ratios(load):
+    machine = {"cpu": "c", "isa": "i", "threads": 2, "torch": "t", "flops": 1e11, "bandwidth": 1e10}
+    seconds = {"eager": 8e-3, "trace": 4e-3, "ostinato": 1e-3, "philox": 5e-4}
+    results = {
+        "machine": machine,
+        "errors": [],
+        "notes": [],
+        "speed": {"w": {"seconds": seconds, "flops": 5e7, "bytes": 1e6}},
+        "scaling": {24: {"seconds": 1, "bytes": 2e7}, 240: {"seconds": 9, "bytes": 1e8}},
+    }
+    lines = load("tables").markdown(results).splitlines()
+    assert "| w | 8,000.0 | 4,000.0 | 1,000.0 | 500.0 | 4.00x | 50% | 10% |" in lines
+    assert "| ratio | 9.0x | 5.0x |" in lines
+
+
+@pytest.mark.slow
+def test_every_workload_replays_with_eagers_answers(load):
+    for make in load("workloads").WORKLOADS.values():
+        assert load("speed").race(make, ["eager"], rounds=1, seconds=1e-3)["errors"] == {}
