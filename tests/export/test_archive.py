@@ -160,6 +160,21 @@ def test_a_file_from_a_gpu_needs_map_location(model, data):
         assert_same(load(from_gpu, map_location="cpu"), load(data), torch.tensor([1, 2]))
 
 
+def test_a_gpus_own_kernels_give_way_on_the_cpu():
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).transpose(1, 2)
+
+    def to_gpu(text):
+        text = text.replace("flash_attention_for_cpu", "flash_attention")
+        return text.replace("]):", "] on cuda:0):")
+
+    buffer, x = io.BytesIO(), torch.randn(2, 3, 4, 8)
+    traced(attend, x, dynamic=False).save(buffer)
+    loaded = load(resealed(buffer.getvalue(), "graphs/0.txt", to_gpu), map_location="cpu")
+    assert "flash" not in str(loaded.graph)
+    assert_same(loaded, attend, x)
+
+
 def test_a_failed_save_leaves_the_old_file(trace, tmp_path, monkeypatch):
     def full(descriptor):
         raise OSError(28, "No space left on device")

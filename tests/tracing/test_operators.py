@@ -34,12 +34,14 @@ def through_a_trace(op, sample):
 
 
 @pytest.mark.slow
-def test_operators_are_traced_or_refused_and_never_wrong():
-    from torch.testing._internal.common_methods_invocations import op_db
+def test_operators_are_traced_or_refused_and_never_wrong(monkeypatch):
+    from torch.testing._internal import common_methods_invocations as database
 
+    # The database seeds the generator inside each random call, which no trace repeats.
+    monkeypatch.setattr(database, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
     passed, refused, wrong = [], {}, {}
-    for op in op_db:
-        if torch.float32 not in op.supported_dtypes("cpu"):
+    for op in database.op_db:
+        if torch.float32 not in op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
             continue
         sample = next(iter(op.sample_inputs("cpu", torch.float32)), None)
         try:
@@ -53,4 +55,4 @@ def test_operators_are_traced_or_refused_and_never_wrong():
             passed.append(op.full_name)
     print(len(passed), *refused.items(), *wrong.items(), sep="\n")
     assert not wrong
-    assert len(refused) <= 0.03 * len(passed), refused
+    assert len(refused) <= 0.01 * len(passed), refused

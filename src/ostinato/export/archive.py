@@ -147,7 +147,7 @@ class _Zip:
         need(head == _ZIP, _PICKLE if head[:2] == b"\x80\x02" else "it is not an archive")
         length = stream.seek(0, os.SEEK_END)
         with _zip_errors():
-            self._archive = zipfile.ZipFile(_Rationed(stream, MAX_DIRECTORY))  # type: ignore[call-overload]
+            self._archive = zipfile.ZipFile(_Rationed(stream, MAX_DIRECTORY))
         self._archive.fp = stream
         self._members = {info.filename: info for info in self._archive.infolist()}
         total = sum(info.compress_size for info in self._archive.infolist())

@@ -1,16 +1,21 @@
 """A program with all its tensors on another device."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ostinato._torch.recording import argument_names
+from ostinato.export.fields import need
 from ostinato.export.program import Program
 from ostinato.ir.graph import Node, Value
 
+aten = torch.ops.aten
+
 
 def on_device(program: Program, device: torch.device) -> Program:
-    """Operators stay as recorded, so one that has no kernel on `device` raises when it runs."""
+    """An operator that has no kernel on `device`, and no counterpart here, raises when it runs."""
     values: dict[Value, Value] = {}
 
     def moved(arg: Any) -> Any:
@@ -28,12 +33,37 @@ def on_device(program: Program, device: torch.device) -> Program:
         kwargs = {name: moved(arg) for name, arg in old.kwargs.items()}
         if kwargs.get("pin_memory") and device.type != "cpu":
             kwargs["pin_memory"] = False
-        return replace(old, args=args, results=results, kwargs=kwargs, writes=writes)
+        new = replace(old, args=args, results=results, kwargs=kwargs, writes=writes)
+        is_moved = any(value.type.device.type != device.type for value in old.operands)
+        return _for_any_device(new) if is_moved and used.isdisjoint(old.results[1:]) else new
 
     graph = program.graph
+    used = {*graph.outputs, *(value for each in graph.nodes for value in each.operands)}
     if program.philox:  # A stream keeps its seed and offset on the host.
         values.update((value, value) for value in graph.inputs[:2])
     inputs, nodes = moved(graph.inputs), tuple(map(node, graph.nodes))
     return replace(
         program, graph=replace(graph, inputs=inputs, nodes=nodes, outputs=moved(graph.outputs))
     )
+
+
+def _for_any_device(node: Node) -> Node:
+    """Torch picks a kernel for attention and for batch normalisation before a recorder looks.
+
+    Only the first result is kept; the others serve that kernel's own backward.
+    """
+    name = str(node.op).removeprefix("aten.").removesuffix(".default")
+    if name in ("cudnn_batch_norm", "miopen_batch_norm") and len(node.args) == 8:
+        return replace(
+            node, op=aten.native_batch_norm.default, results=(node.results[0], None, None)
+        )
+    if not re.fullmatch(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?", name):
+        return node
+    given = dict(zip(argument_names(node.op), node.args)) | dict(node.kwargs)
+    query, key, value = (given[each] for each in ("query", "key", "value"))
+    need(all(isinstance(each, Value) for each in (query, key, value)), "attention is malformed")
+    options = {each: given[each] for each in ("dropout_p", "is_causal", "scale") if each in given}
+    options["attn_mask"] = given.get("attn_mask") or given.get("attn_bias")
+    options["enable_gqa"] = query.type.sizes[1:2] != key.type.sizes[1:2]
+    op = aten.scaled_dot_product_attention.default
+    return replace(node, op=op, args=(query, key, value), kwargs=options, results=node.results[:1])

@@ -157,8 +157,8 @@ def _name_ends(model: Any, program: Program, given: int) -> None:
                     f"torch's translation to ONNX fixes size {dim} of `{name}`. "
                     "Trace again with a dynamic= that leaves it out."
                 )
-            if is_symbolic(size) and size.is_Symbol:
-                axes.setdefault(str(value.shape[dim]), size.name)
+            if getattr(size, "is_Symbol", False):
+                axes.setdefault(str(value.shape[dim]), str(size))
     results = (value for node in graph.all_nodes() for value in node.outputs)
     for value in (*graph.inputs, *results):
         if value.shape is not None:

@@ -16,7 +16,7 @@ from ostinato.export.layouts import with_strides
 from ostinato.export.program import Program
 from ostinato.ir import prims
 from ostinato.ir.code import NUMBER_CLASSES, NUMBER_PRIMS, is_placed
-from ostinato.ir.graph import NUMBER_DTYPES, Node, Type, Value, leaves
+from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.printer import show_type
 from ostinato.ir.sizes import evaluate, is_symbolic, show, symbols_of
 from ostinato.ir.specialise import Unfit, holds, map_type
@@ -195,7 +195,7 @@ class _Run:
 
 
 def _is_as_said(found: Any, wanted: Type) -> bool:
-    if not isinstance(found, (Tensor, *NUMBER_DTYPES)):  # Some workspaces exist only under grad.
+    if not isinstance(found, Tensor | int | float):  # Some workspaces exist only under grad.
         return found is None
     actual = Type.of(found)
     return replace(actual, strides=()) == replace(wanted, strides=())

@@ -116,7 +116,8 @@ def _is_sound_primitive(node: Node) -> bool:
 
 def _require_bound(program: Program) -> None:
     """Each symbol gets its value, from an input or from a result, before it is needed."""
-    graph, bound = program.graph, set()
+    graph = program.graph
+    bound: set[str] = set()
 
     def bring(value: Value) -> None:
         bound.update(str(size) for size in value.type.sizes if getattr(size, "is_Symbol", False))

@@ -154,10 +154,9 @@ class _Reader:
             self._expect("=")
         op = _operator(self._match(_OPERATOR, "an operator"))
         self._expect("(")
-        if op is prims.constant:
-            args, kwargs = (self._literal(results),), {}
-        else:
-            args, kwargs = self._arguments()
+        args, kwargs = (
+            ((self._literal(results),), {}) if op is prims.constant else self._arguments()
+        )
         writes = self._several(self._value) if self._take("writes") else []
         grad = self._grad and not isinstance(op, prims.Prim)
         return Node(op, args, tuple(results), kwargs, self._source, tuple(writes), grad)
@@ -348,7 +347,7 @@ def _operator(name: str) -> Any:
 
 
 def _size(text: str) -> Size:
-    size = int(text) if _INTEGER.fullmatch(text) else sizes.parse(text)
+    size: Any = int(text) if _INTEGER.fullmatch(text) else sizes.parse(text)
     if isinstance(size, int) and not 0 <= size < 2**63:
         raise ValueError(f"{size} is not a size")
     # Sympy cannot tell whether `a // b` is whole, since `b` might be zero.

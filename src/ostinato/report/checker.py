@@ -184,7 +184,7 @@ def _constants(named: Named) -> dict[tuple[Source | None, str, int], Any]:
                 if isinstance(arg, float):
                     add(node, "A constant number", arg)
         for value in node.operands:
-            if (name := held.pop(value, None)) in named.constants:
+            if (name := held.pop(value, "")) in named.constants:
                 add(node, "A captured tensor", named.constants[name])
     return found
 

@@ -86,7 +86,7 @@ def trace_module(
         raise TypeError("ostinato.trace_module takes a dict from method names to example inputs")
     others = _several(check_inputs, "check_inputs")
     for name in (
-        n for each in (*others, {} if dynamic in (True, False) else dynamic) for n in each
+        n for each in (*others, {} if isinstance(dynamic, bool) else dynamic) for n in each
     ):
         if name not in inputs:
             raise ValueError(f"`{name}` is not among the methods to trace, {list(inputs)}")
@@ -194,7 +194,8 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
     module = subject.module
     tensors, modules = ({}, {"": False}) if module is None else describe_module(module)
     paths = {} if module is None else {part: path for path, part in module.named_modules()}
-    programs, modes = {}, {}
+    programs = {}
+    modes: dict[str, bool] = {}
     for name, job in jobs.items():
         with alone(), rebinding_undone(module):
             assembled, read, problems = job.run("_" if name == "forward" else f"_{name}_")

@@ -14,7 +14,7 @@ from ostinato.export.structure import LEAF, Fixed, Tree
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
-from ostinato.ir.sizes import Assumption, is_symbolic, show
+from ostinato.ir.sizes import Assumption, show
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.recorder import Recording, ordinary_tensors
 from ostinato.tracing.subject import Dynamic
@@ -129,7 +129,7 @@ def _sizes_from_values(graph: Graph) -> set[tuple[object, Source | None]]:
     found = set()
     for node in graph.nodes:
         sizes = {size for value in node.results if value for size in value.type.sizes}
-        if any(is_symbolic(size) and size.is_Symbol for size in sizes - known):
+        if any(getattr(size, "is_Symbol", False) for size in sizes - known):
             found.add((node.op, node.source))
         known |= sizes
     return found

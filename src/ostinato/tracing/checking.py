@@ -95,8 +95,8 @@ class Checker:
         if isinstance(theirs.gradients, dict) and isinstance(ours.gradients, str):
             found.append(("gradient", f"The trace's backward raised {ours.gradients}"))
         elif isinstance(theirs.gradients, dict) and isinstance(ours.gradients, dict):
-            pair = _with_zeros(theirs.gradients, ours.gradients)
-            found += checker.value_differences("gradient", *pair, tolerance)
+            expected, given = _with_zeros(theirs.gradients, ours.gradients)
+            found += checker.value_differences("gradient", expected, given, tolerance)
         if not all(map(torch.equal, ours.generators, theirs.generators)):
             message = "The trace leaves the generator in another state than Python does."
             found.append(("generator", message))

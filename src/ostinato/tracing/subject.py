@@ -33,9 +33,10 @@ class Subject:
         return str(getattr(self.fn, "original_name", None) or type(self.fn).__name__)
 
     def parameter_names(self) -> list[str]:
-        fn = self.fn.forward if isinstance(self.fn, nn.Module) else self.fn
+        fn: Any = self.fn.forward if isinstance(self.fn, nn.Module) else self.fn
         if isinstance(fn, torch.ScriptFunction | torch.ScriptMethod):
-            return [each.name for each in fn.schema.arguments if each.name != "self"]
+            schema: Any = fn.schema
+            return [each.name for each in schema.arguments if each.name != "self"]
         try:
             parameters = inspect.signature(fn).parameters.values()
         except (TypeError, ValueError):

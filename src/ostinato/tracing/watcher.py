@@ -260,8 +260,8 @@ def _storage(tensor: Tensor) -> object:
 
 
 def _python_streams() -> Any:
-    _, words, position, *_ = numpy.random.get_state()
-    return random.getstate(), words[:2].tobytes(), position  # type: ignore[union-attr]
+    state: Any = numpy.random.get_state()
+    return random.getstate(), state[1][:2].tobytes(), state[2:]
 
 
 def _generator_state() -> bytes:
