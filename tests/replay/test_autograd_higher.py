@@ -67,6 +67,16 @@ def test_a_conjugate_gradient(wrap):
 
 
 @replayed
+def test_real_eigenvalues_of_a_complex_matrix(wrap):
+    f = wrap(lambda x: torch.linalg.eigh(x + x.mH))
+    for _ in CALLS:
+        x = leaf(3, 3, dtype=torch.complex128)
+        values, vectors = f(x)
+        (slope,) = grad(values.sin().sum() + vectors.abs().sum(), x, create_graph=True)
+        yield grad(slope.abs().sum(), x)
+
+
+@replayed
 def test_an_input_that_eager_does_not_save_may_be_overwritten(wrap):
     f = wrap(lambda x, shift: (x + shift).sin())
     for _ in CALLS:

@@ -85,6 +85,8 @@ def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> 
     op = node.op
     if op is aten.view.default or op is private.UNCHECKED_VIEW:
         op = aten.reshape.default  # A batched gradient need not have the recorded strides.
+    elif op is aten.diagonal_scatter.default:  # Its own derivative forgets this cast.
+        args = (args[0], args[1].to(args[0].dtype), *args[2:])
     elif op is aten.as_strided.default and node.args[0].base is None and args[3:]:
         args = (*args[:3], args[0].storage_offset() + node.result.offset)
     with torch.set_grad_enabled(node.grad):
