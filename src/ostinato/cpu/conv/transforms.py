@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from ostinato.cpu.builder import Builder, Type, Value
 from ostinato.cpu.matmul import packing
 from ostinato.cpu.matmul.routine import Routine
+from ostinato.cpu.shuffles import across
 
 TAPS = 9
 POINTS = 16
@@ -45,14 +46,14 @@ class Pixels(Routine):
     element: Type
 
     def define(self, b: Builder) -> None:
-        rows, columns, channels, source, down, across, target, point, tile = b.args
+        rows, columns, channels, source, down, beside, target, point, tile = b.args
         lanes = b.target.lanes(self.element)
         with b.loop(rows) as i, b.loop(columns) as j:
-            corner = source + 2 * (i * down + j * across)
+            corner = source + 2 * (i * down + j * beside)
             there = target + (i * columns + j) * tile
             with b.loop(0, channels, lanes) as channel:
                 lines = [corner + channel + y * down for y in range(4)]
-                square = [[line.load(x * across, lanes) for x in range(4)] for line in lines]
+                square = [[line.load(x * beside, lanes) for x in range(4)] for line in lines]
                 at = there + channel
                 for value in _both_ways(_of_pixels, square):
                     at.store(value)
@@ -79,7 +80,7 @@ class Taps(Routine):
             with b.loop(chunk, b.min(chunk + _CHUNK, channels)) as channel:
                 found: dict[int, Value] = {}
                 for tap in (TAPS - run, *range(0, TAPS - run, run)):
-                    found.update(enumerate(packing.across(lines, channel * TAPS + tap, run), tap))
+                    found.update(enumerate(across(lines, channel * TAPS + tap, run), tap))
                 taps = [found[tap] for tap in sorted(found, reverse=self.flipped)]
                 there = target + (channel * self.width + first)
                 for n, value in enumerate(_both_ways(_of_taps, [taps[:3], taps[3:6], taps[6:]])):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ostinato.cpu.builder import Builder, Type, Value
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, round_up
 from ostinato.cpu.matmul.tiles import SHUFFLE_BITS, Panels
+from ostinato.cpu.shuffles import across
 
 _AHEAD = 16  # depths; the processor does not foresee short runs that are far apart
 
@@ -60,12 +61,6 @@ class Transpose(Routine):
                 tile.value, within.value = tile.value + target.tile, 0
 
 
-def across(lines: list[Value], at: Int, run: int) -> list[Value]:
-    """For each of `run` adjacent depths from `at`, a vector with a lane for each line."""
-    runs = [line.load(at, run) for line in lines]
-    return _transposed([_joined(runs[i::run]) for i in range(run)])
-
-
 def run_length(element: Type, depth_step: int, depth: int) -> int:
     """How many depths `Transpose` takes at a time from an operand at least `depth` deep."""
     run = SHUFFLE_BITS // element.bits
@@ -100,26 +95,3 @@ def _widened(vector: Value, lanes: int) -> Value:
     if count == 1:
         return vector.splat(lanes)
     return vector.shuffle([min(lane, count) for lane in range(lanes)], b.value(0, vector.type))
-
-
-def _joined(pieces: list[Value]) -> Value:
-    if pieces[0].type.lanes == 1:
-        vector = pieces[0].splat(len(pieces))
-        for lane, piece in enumerate(pieces[1:], 1):
-            vector = vector.with_lane(lane, piece)
-        return vector
-    while len(pieces) > 1:
-        both = range(2 * pieces[0].type.lanes)
-        pieces = [x.shuffle(both, y) for x, y in zip(pieces[::2], pieces[1::2])]
-    return pieces[0]
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transpose each square of as many lanes as there are vectors, by rounds of interleaving."""
-    size, lanes = len(vectors), vectors[0].type.lanes
-    low = [i // size * size + i % size // 2 + i % 2 * lanes for i in range(lanes)]
-    high = [lane + size // 2 for lane in low]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(vectors[: size // 2], vectors[size // 2 :])
-        vectors = [x.shuffle(half, y) for x, y in pairs for half in (low, high)]
-    return vectors
