@@ -7,6 +7,7 @@ element `i` of each row is in the `i`-th vector.
 from collections.abc import Callable
 
 from ostinato.cpu.builder import Builder, Value, void
+from ostinato.cpu.shuffles import joined, transposed
 
 # Shuffles within this many bytes are the cheap ones, so rows move in runs of that length.
 RUN_BYTES = 16
@@ -41,31 +42,13 @@ def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch:
 
 def _move_in(rows: list[Value], scratch: Value, run: int) -> None:
     runs = [row.load(lanes=run) for row in rows]
-    for i, vector in enumerate(_transposed([_joined(runs[i::run]) for i in range(run)])):
+    for i, vector in enumerate(transposed([joined(runs[i::run]) for i in range(run)])):
         scratch.store(vector, i * len(rows))
 
 
 def _move_out(rows: list[Value], scratch: Value, run: int) -> None:
     count = len(rows)
-    vectors = _transposed([scratch.load(i * count, count) for i in range(run)])
+    vectors = transposed([scratch.load(i * count, count) for i in range(run)])
     for number, row in enumerate(rows):
         start = number // run * run
         row.store(vectors[number % run].shuffle(range(start, start + run)))
-
-
-def _joined(pieces: list[Value]) -> Value:
-    while len(pieces) > 1:
-        both = range(2 * pieces[0].type.lanes)
-        pieces = [low.shuffle(both, high) for low, high in zip(pieces[::2], pieces[1::2])]
-    return pieces[0]
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transpose each square of as many lanes as there are vectors, by rounds of interleaving."""
-    size, lanes = len(vectors), vectors[0].type.lanes
-    low = [i // size * size + i % size // 2 + i % 2 * lanes for i in range(lanes)]
-    high = [lane + size // 2 for lane in low]
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(vectors[: size // 2], vectors[size // 2 :])
-        vectors = [x.shuffle(half, y) for x, y in pairs for half in (low, high)]
-    return vectors

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import Builder, Operand, Type, Value
+from ostinato.cpu.shuffles import joined
 from ostinato.cpu.vmath import exponential, logarithm, trigonometry
 from ostinato.cpu.vmath.floats import libm
 from ostinato.ir import prims
@@ -65,7 +66,7 @@ class Elementary:
         for start in range(0, type.lanes, width):
             lanes = [min(lane, type.lanes - 1) for lane in range(start, start + width)]
             results.append(self(*(operand.shuffle(lanes) for operand in operands)))
-        return _joined(results).shuffle(range(type.lanes))
+        return joined(results).shuffle(range(type.lanes))
 
     def _write(self, b: Builder) -> None:
         b.ret(self.formula(*b.args))
@@ -74,14 +75,6 @@ class Elementary:
         if self is sigmoid:
             return 1 / (1 + exp.exact(-operands[0]))
         return libm(self.name, *operands)
-
-
-def _joined(vectors: list[Value]) -> Value:
-    """The lanes of `vectors` in order, followed by some more if their number is no power of two."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
-        vectors = [low.shuffle(range(2 * low.type.lanes), high) for low, high in pairs]
-    return vectors[0]
 
 
 exp = Elementary("exp", exponential.exp, hot=True)
