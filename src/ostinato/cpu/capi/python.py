@@ -17,7 +17,7 @@ TYPE = 8
 SIZE = 16  # of a tuple, a list or a dict
 FLOAT_BITS = 16
 ITEMS = 24  # a tuple's items lie here, and a list's pointer to its own
-TYPE_FLAGS = 168
+TYPE_ITEMSIZE, TYPE_FLAGS = 40, 168
 
 LIST_FLAG, TUPLE_FLAG, DICT_FLAG, TYPE_FLAG = 1 << 25, 1 << 26, 1 << 29, 1 << 31
 VARARGS_AND_KEYWORDS, FASTCALL = 0x3, 0x80
@@ -41,6 +41,7 @@ def verify() -> None:
         (id(pair) + TYPE, id(tuple)),
         (id(pair) + ITEMS + WORD, id(number)),
         (id(number) + FLOAT_BITS, float_bits(number)),
+        (id(tuple) + TYPE_ITEMSIZE, tuple.__itemsize__),
         (id(dict) + TYPE_FLAGS, dict.__flags__),
         *((id(container) + SIZE, 2) for container in (pair, row, table)),
     ]

@@ -191,7 +191,9 @@ def remember(m: Walker, first: Value, of: Value) -> None:
 @instruction
 def remember_namespace(m: Walker, first: Value, of: Value, out: Value) -> None:
     place = python.dict_place(m.slots[of])
-    with m.b.when(place != 0), m.b.when(read(place) == m.slots[out]):
+    # Where objects of one type differ in size, their dicts lie in different places.
+    is_fixed = read(read(m.slots[of], python.TYPE), python.TYPE_ITEMSIZE) == 0
+    with m.b.when(is_fixed & (place != 0)), m.b.when(read(place) == m.slots[out]):
         m.note(first, 0, m.slots[of] + python.TYPE)
         m.note(first, 1, place)
 
