@@ -4,9 +4,10 @@ Torch takes every symbol to be at least 2. What it derives for those sizes is ri
 except where Python or one of the operators that cut a dimension up has looked at the size.
 """
 
+import contextlib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -65,7 +66,7 @@ class Assumptions:
         self.pretends = False
         #: If not None, each size that depends on values gets a symbol, which is kept here.
         self.found: dict[str, torch.SymInt] | None = None
-        self._exact = exact
+        self._exact, self._requiring = exact, False
         self._names: dict[str, str] = {}
         self._kept: dict[Any, Assumption] = {}
         self._verdicts: dict[Any, bool] = {}
@@ -93,6 +94,15 @@ class Assumptions:
         """What it was in the real call."""
         return evaluate(from_torch(thing, self._names), self.examples)
 
+    @contextlib.contextmanager
+    def requiring(self, op: OpOverload) -> Iterator[None]:
+        """Every comparison made meanwhile is something that `op` needs."""
+        self.operator, self._requiring = op, True
+        try:
+            yield
+        finally:
+            self.operator, self._requiring = None, False
+
     @property
     def kept(self) -> list[Assumption]:
         return list(self._kept.values())
@@ -106,14 +116,14 @@ class Assumptions:
         elif op is None and asker:
             is_torch = owner_of(asker) is Owner.TORCH or (is_truth and not owner_of(asker))
             why = self.why or ("torch" if is_torch else "branch" if is_truth else "int")
-        key = expr, why, op
+        key = expr, why, op, self._requiring
         if key not in self._verdicts:
             fact = (expr if value else ~expr) if is_truth else sympy.Eq(expr, value)
             self._verdicts[key] = self._weigh(fact, why, op)
         return self._verdicts[key]
 
     def _weigh(self, fact: Any, why: str, op: OpOverload | None) -> bool:
-        cuts = op is not None and op.name().startswith(_CUTS)
+        cuts = self._requiring or (op is not None and op.name().startswith(_CUTS))
         if not (why or cuts or (self._exact and op is None)):
             if _rules_out_a_coincidence(fact):
                 return False

@@ -19,6 +19,7 @@ from ostinato._torch.ops import OpOverload
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves
 from ostinato.ir.sizes import extent, innermost_first
 from ostinato.record.assumptions import Abandoned, Assumptions
+from ostinato.record.requirements import REQUIREMENTS
 from ostinato.record.symbolic import SYMBOLS
 
 aten = torch.ops.aten
@@ -126,6 +127,9 @@ class Rehearsal(private.DispatchMode):
         key = self._signature(func, args, kwargs, self.assumptions.example)
         queue = self._real.get(key)
         real = queue and (queue.popleft() if len(queue) > 1 else queue[0])
+        if requirement := REQUIREMENTS.get(func):
+            with self.assumptions.requiring(func):
+                requirement(*args, **kwargs)
         if real and not (_has_symbols(args, kwargs) or self._finds_sizes(func)):
             layouts = _shaped_like_schema(func, real)
         else:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import logging
 import sys
 import types
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ from ostinato.record.sources import Owner, owner_of
 
 _MAX_OBJECTS = 200_000
 _CONTAINERS = (dict, list, set, collections.deque)
-_LEAVES = (str, bytes, int, float, type(None), types.ModuleType, types.CodeType, types.FrameType)
+_LEAVES = (
+    *(str, bytes, int, float, type(None)),
+    *(types.ModuleType, types.CodeType, types.FrameType, logging.Logger),
+)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The state that a walk reached, held so that it can be put back."""
 
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +51,8 @@ class Snapshot:
 
     def restore(self) -> None:
         for seen, contents in self.contents.items():
+            if _is_registry(seen):
+                continue
             if seen.kind is Kind.DICT:
                 _refill_dict(seen, contents)
             elif not _alike(contents, elements(seen.thing)):
@@ -69,6 +72,15 @@ def within(thing: Any, change: Callable[[Any], Any]) -> Any:
     return thing if _alike(items, elements(thing)) else tuple_like(type(thing), items)
 
 
+def _is_registry(seen: Seen | None) -> bool:
+    """Torch's symbolic machinery imports modules and makes loggers, which must not be undone."""
+    while seen:
+        if seen.thing is sys.modules or type(seen.thing) is logging.Manager:
+            return True
+        seen = seen.parent
+    return False
+
+
 def _alike(a: Any, b: Any) -> bool:
     if isinstance(a, dict):
         return _alike(list(a), list(b)) and _alike(list(a.values()), list(b.values()))
@@ -78,7 +90,7 @@ def _alike(a: Any, b: Any) -> bool:
 def _refill_dict(seen: Seen, contents: dict[Any, Any]) -> None:
     mapping, base = seen.thing, dict_base(seen.thing)
     now = dict(entries(mapping))
-    if mapping is sys.modules or _alike(contents, now):  # An import must never be undone.
+    if _alike(contents, now):
         return
     is_scope = seen.owner is mapping or kinds.kind_of(seen.owner) is Kind.MODULE
     if not (is_scope or isinstance(seen.owner, type) or _alike(list(contents), list(now))):

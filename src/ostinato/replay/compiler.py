@@ -17,9 +17,9 @@ Runnable = Callable[..., list[Any]]
 def compile_graph(graph: Graph) -> Runnable:
     """Raises `Unsupported` for a graph that has no exact compiled form."""
     if is_general(graph):
-        from ostinato.replay.general import GeneralProgram
+        from ostinato.replay.general import compile_general
 
-        return GeneralProgram(graph, graph.assumptions)
+        return compile_general(graph)
     if cuda.holds_cuda(graph):
         return cuda.Program(graph, optimise, cpu.compile_plan)
     return cpu.compile_plan(make_plan(with_exact_draws(optimise(graph))))

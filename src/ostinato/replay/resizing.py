@@ -1,20 +1,23 @@
 """Notices that recordings differ only in the sizes of tensors, and which sizes keep changing."""
 
 import logging
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import recipe as r
-from ostinato.record.recording import Recording
+from ostinato.record.recording import Recording, constant_key
 from ostinato.record.session import Session
 
 #: Two sizes are usual, as an epoch's last batch is short, and each is fastest with code of its own.
 DISTINCT_SIZES = 3
 #: A size may equal another by chance, which ties them; a later one will not.
 ATTEMPTS = 3
-_MAX_FAMILIES = 16
+_MAX_FAMILIES, _MAX_GENERAL = 16, 16
+
+_REHEARSES = "ostinato.record.resized"
 
 _log = logging.getLogger("ostinato")
 
@@ -23,13 +26,15 @@ Dimensions = dict[r.Slot, set[int]]
 
 @dataclass
 class _Family:
-    """Recordings whose guards are the same but for sizes."""
+    """Recordings that take the same tensors and arguments, but for sizes."""
 
     guards: list[Any]
-    first: dict[r.Slot, tuple[Any, ...]]
+    #: These are by each tensor's place among the guarded ones.
+    first: dict[int, tuple[Any, ...]]
     shapes: set[tuple[Any, ...]] = field(default_factory=set)
     varying: Dimensions = field(default_factory=dict)
     failures: int = 0
+    successes: int = 0
 
 
 class Resizing:
@@ -45,7 +50,8 @@ class Resizing:
         dimensions = recording and self._dimensions(recording)
         if not (recording and dimensions):
             return None
-        general, obstacle = None, None
+        # The first import adds to state that the call may read, such as the loggers.
+        general, obstacle, is_first = None, None, _REHEARSES not in sys.modules
         try:
             from ostinato.record.resized import for_any_sizes
 
@@ -55,15 +61,16 @@ class Resizing:
         except Exception as error:
             _log.debug("a rehearsal failed", exc_info=True)
             obstacle = Refusal(f"the rehearsal failed with {error!r}", None, "Please report this.")
-        if obstacle:
-            self._families[0].failures += 1
+        self._families[0].failures += bool(obstacle) and not is_first
+        self._families[0].successes += bool(general)
         self.obstacle = obstacle
         return general
 
     def _dimensions(self, recording: Recording) -> Dimensions:
         steps = recording.recipe.before
-        sizes = {step.of: step.type.sizes for step in steps if type(step) is r.TensorIs}
-        family = self._family([_sizeless(key) for key in recording.key[1][: len(steps)]], sizes)
+        tensors = [step for step in steps if type(step) is r.TensorIs]
+        sizes = dict(enumerate(step.type.sizes for step in tensors))
+        family = self._family(_outline(recording), sizes)
         if len(family.shapes) < DISTINCT_SIZES:
             family.shapes.add(tuple(sizes.values()))
         for slot, now in sizes.items():
@@ -72,9 +79,11 @@ class Resizing:
                 family.varying.setdefault(slot, set()).update(dims)
         if len(family.shapes) < DISTINCT_SIZES or family.failures >= ATTEMPTS:
             return {}
+        if family.successes >= _MAX_GENERAL:
+            return {}
         # Torch takes other paths at 0 and 1, so such a call says nothing of larger ones.
         large = {s: {d for d in dims if sizes[s][d] > 1} for s, dims in family.varying.items()}
-        return {slot: dims for slot, dims in large.items() if dims}
+        return {tensors[at].of: dims for at, dims in large.items() if dims}
 
     def explained(self, refusal: Refusal) -> Refusal:
         """Why calls keep differing, with the cause if it is a size that cannot be a symbol."""
@@ -90,7 +99,14 @@ class Resizing:
         return found
 
 
-def _sizeless(key: Any) -> Any:
-    if type(key) is not r.TensorIs:
-        return key
-    return replace(key, type=(key.type.dtype, len(key.type.sizes), key.type.device))  # type: ignore[arg-type]
+def _outline(recording: Recording) -> list[Any]:
+    """What is required of tensors, but for their sizes, and of the call's other arguments."""
+    found: list[Any] = []
+    for step in recording.recipe.before:
+        if type(step) is r.TensorIs:
+            type_, label = step.type, recording.labels.get(step.of)
+            found.append((label, type_.dtype, len(type_.sizes), step.requires_grad, step.inference))
+        elif type(step) is r.Equals or type(step) is r.Is:
+            if (label := recording.labels.get(step.of, "")).startswith(("args", "kwargs")):
+                found.append((label, constant_key(step.value)))
+    return found

@@ -6,7 +6,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ _GROWTH = 1.25
 
 
 class SizedProgram:
-    """`inputs` are a run's first ones; the rest are the domain's tables of numbers, by dtype."""
+    """The plan's last inputs, which a caller leaves out, are the domain's `tables` of numbers."""
 
     def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
         self.plan, self.domain = plan, domain
@@ -58,10 +58,11 @@ class SizedProgram:
         finally:
             self._idle.append(instance)
 
-    def profile(self, key: Any, inputs: Sequence[Any]) -> list[float]:
+    def timed(self, key: Any) -> "Timed":
         instance = self._instance(timed=True)
         instance.resize(key)
-        return instance.program.profile(*inputs, *instance.tables)
+        steps = mapped(self.plan.steps, _VARYING, self.domain.at(key.bindings))
+        return Timed(replace(self.plan, steps=steps), instance)
 
     def _instance(self, timed: bool) -> "_Instance":
         with self._lock, plainly():
@@ -76,6 +77,17 @@ class SizedProgram:
                 tables.append(buffer.tensor)
             code = [code for code, _ in compiler.built.values()]
             return _Instance(self.plan, self.domain, launches, code, compiler.cells, tables, timed)
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """What a profile needs of a program, at one size."""
+
+    plan: Plan
+    instance: "_Instance"
+
+    def profile(self, *inputs: Any) -> list[float]:
+        return self.instance.program.profile(*inputs, *self.instance.tables)
 
 
 @dataclass(frozen=True, slots=True)

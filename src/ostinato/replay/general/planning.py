@@ -4,7 +4,7 @@ import functools
 import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from ostinato.passes import optimise
 from ostinato.plan import make_plan, products, slots
 from ostinato.plan.steps import Call, Claim, Plan
 from ostinato.replay.draws import with_exact_draws
+from ostinato.replay.general.checked import Opaque
 
 _SAMPLES, _TRIES = 5, 60
 # Kernels are tuned as if each symbol were at least this.
@@ -96,11 +97,20 @@ def _converter(domain: Domain) -> Callable[[Any], Any]:
             return thing
         if thing.is_Boolean or thing.is_Relational:
             raise Unknown
-        if thing.is_integer:
+        if thing.is_integer or _is_whole(thing):
             return polynomial(thing)
         return Derived(domain, lambda point: evaluate(thing, point.bindings))
 
     return convert
+
+
+def _is_whole(expr: Any) -> bool:
+    """Sympy doubts it of a quotient whose divisor could be zero."""
+    if type(expr).__name__ == "floor" or expr.is_integer:
+        return True
+    return type(expr).__name__ in ("Add", "Mul", "Mod", "Max", "Min") and all(
+        map(_is_whole, expr.args)
+    )
 
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -110,13 +120,6 @@ _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Mod": operator.mod,
     "floor": operator.floordiv,
 }
-
-
-@dataclass(frozen=True)
-class _Unclaimed:
-    """Hides an operator from the planner's rules for products."""
-
-    op: Any
 
 
 def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:
@@ -130,11 +133,11 @@ def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:
         finally:
             domain.guards = guards
 
-    nodes = (n if suits(n) else replace(n, op=_Unclaimed(n.op)) for n in graph.nodes)
+    nodes = (n if suits(n) else replace(n, op=Opaque(n.op)) for n in graph.nodes)
     plan = make_plan(replace(graph, nodes=tuple(nodes)), functools.partial(slots.pack, domain))
     steps = (
         replace(step, node=replace(step.node, op=step.node.op.op))
-        if isinstance(step, Call) and isinstance(step.node.op, _Unclaimed)
+        if isinstance(step, Call) and isinstance(step.node.op, Opaque)
         else step
         for step in plan.steps
     )

@@ -16,6 +16,7 @@ from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption
 from ostinato.ir.specialise import Signature, specialise
 from ostinato.replay.compiler import Runnable, compile_graph
+from ostinato.replay.general.checked import left_to_aten
 from ostinato.replay.general.planning import compile_for_any_size
 
 #: Programs that each serve a range of sizes, and programs for one size that are kept.
@@ -41,6 +42,8 @@ class GeneralProgram:
         recompiled: Callable[[], None] = lambda: None,
         build: Callable[[Any], Graph] = lambda graph: graph,
     ) -> None:
+        if isinstance(source, Graph):
+            source = left_to_aten(source)
         self._source, self._build = source, build
         self.ranges: list[SizedProgram] = []
         self.compiles = 0
@@ -85,6 +88,11 @@ class GeneralProgram:
                 del kept[next(iter(kept))]
             kept[sizes] = found
             return found
+
+    def timed(self, sizes: Sizes) -> Any:
+        """The program for these sizes, as a profile takes it."""
+        program = self.at(sizes)
+        return program.timed(sizes) if type(program) is SizedProgram else program
 
     def _range_for(self, sizes: Sizes) -> SizedProgram | None:
         return next((p for p in self.ranges if p.domain.at(sizes.bindings).is_inside), None)

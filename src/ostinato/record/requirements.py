@@ -1,0 +1,46 @@
+"""What kernels require of their operands' sizes, where torch's rules for shapes do not ask.
+
+Each function makes the comparisons, and so the assumptions; the real call has passed them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _convolution(image: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> bool:
+    transposed, groups = settings[3], settings[5]
+    taken, given = weight.shape[1] * groups, weight.shape[0]
+    taken, given = (given, taken) if transposed else (taken, given)
+    fits = bool(image.shape[1] == taken) and bool(weight.shape[0] % groups == 0)
+    return fits and (bias is None or bool(bias.shape[0] == given))
+
+
+def _batch_norm(x: Tensor, *rest: Any) -> bool:
+    return all(each.numel() == x.shape[1] for each in rest[:4] if each is not None)
+
+
+def _cross(a: Tensor, b: Tensor, dim: int = -1) -> bool:
+    """Given no dimension, `cross` takes the first whose size is 3."""
+    return not any([bool(size == 3) for size in a.shape[: max(dim, 0)]])
+
+
+def _solve(a: Tensor, b: Tensor, **_: Any) -> bool:
+    """Whether `b` is a batch of vectors or a matrix depends on its sizes."""
+    return b.dim() == a.dim() - 1 and _same(b.shape, a.shape[:-1])
+
+
+def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    return all(a == b for a, b in zip(left, right))
+
+
+REQUIREMENTS: dict[Any, Callable[..., bool]] = {
+    aten.convolution.default: _convolution,
+    aten.native_batch_norm.default: _batch_norm,
+    aten.linalg_cross.default: _cross,
+    torch.ops.aten._linalg_solve_ex.default: _solve,
+}

@@ -1,0 +1,62 @@
+"""Leaves to ATen the operators whose operands might not fit each other at other sizes.
+
+Their kernels raise an error then, but torch's rules for shapes made no assumption of it, and a
+decomposition would read outside its operands.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ostinato._torch.schemas import aten_name
+from ostinato.ir.graph import Graph, Node
+from ostinato.ir.sizes import is_symbolic
+
+# Their rules, or `record.requirements`, ask all that their kernels do.
+_ASKING = frozenset(
+    """mm bmm addmm baddbmm mv addmv dot vdot cat stack copy where masked_fill fill lerp embedding
+    index index_select gather convolution native_batch_norm native_layer_norm native_group_norm
+    nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy
+    binary_cross_entropy_with_logits _scaled_dot_product_flash_attention_for_cpu
+    _native_multi_head_attention _transformer_encoder_layer_fwd _prelu_kernel linalg_cross
+    scatter scatter_add""".split()
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Opaque:
+    """An operator that no pass and no rule of the planner recognises."""
+
+    op: Any
+
+    @property
+    def tags(self) -> Any:
+        return self.op.tags
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.op(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return str(self.op)
+
+
+def left_to_aten(graph: Graph) -> Graph:
+    """The graph's sizes are expressions."""
+    nodes = (replace(n, op=Opaque(n.op)) if _is_unchecked(n) else n for n in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _is_unchecked(node: Node) -> bool:
+    name = aten_name(node.op)
+    tensors = [value for value in node.operands if value.type.sizes]
+    if (
+        not name
+        or len(tensors) < 2
+        or not any(is_symbolic(s) for v in tensors for s in v.type.sizes)
+    ):
+        return False
+    # The operands of a gradient's formula fit if those of its forward did.
+    is_trusted = "backward" in name or name.startswith("_foreach") or name.rstrip("_") in _ASKING
+    is_view = bool(node.results) and not node.writes and all(r and r.base for r in node.results)
+    return not (is_trusted or is_view or torch.Tag.pointwise in node.op.tags)
