@@ -263,7 +263,7 @@ def assert_compile_for_sm90(sources, cache):
 
 
 def through_double(monkeypatch):
-    """From here on `jit` and the backend take each tensor with dimensions for one on the GPU."""
+    """From here on all wrappers take each tensor with dimensions for one on the GPU."""
     driver = Double()
 
     def compile_graph(graph):
@@ -273,4 +273,5 @@ def through_double(monkeypatch):
     monkeypatch.setattr("ostinato.cuda.program.Driver", lambda device: driver)
     monkeypatch.setattr("ostinato.replay.entry.compile_graph", compile_graph)
     monkeypatch.setattr("ostinato.backend.graphs.compile_graph", compile_graph)
+    monkeypatch.setattr("ostinato.tracing.runner.compile_graph", compile_graph)
     return driver

@@ -80,6 +80,14 @@ def test_a_weight_is_used_where_it_lies_until_it_moves():
     assert "copied back: input 0" in run.explain()
 
 
+@pytest.mark.parametrize("other", [torch.ones(1, 2), torch.ones(2, 2).t(), torch.ones(2, 2).long()])
+def test_an_argument_of_another_type_exits_rather_than_be_cast_into_the_buffer(other):
+    run = program(recorded(torch.neg, torch.ones(2, 2)))
+    run(torch.ones(2, 2)), run(torch.ones(2, 2))
+    with pytest.raises(Exit, match="not of the recorded type"):
+        run(other)
+
+
 def test_arguments_with_gaps_or_repeats_keep_their_layout_and_their_gaps():
     def fn(x, y):
         return x.add_(y) * 1

@@ -5,6 +5,7 @@ So each of those integers travels as the length of a carrier, a tensor with one 
 """
 
 import functools
+import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -90,7 +91,8 @@ def record_for_any_size(
     try:
         tensors = [given[at].detach() for at in places]
         return results, _generalised(real, on_tensors, tensors, [dynamic.dims[at] for at in places])
-    except Unsupported:
+    except Exception:  # The call has happened, and its own recording is good.
+        logging.getLogger("ostinato").debug("a graph keeps its sizes", exc_info=True)
         return results, real
 
 

@@ -70,6 +70,9 @@ class Program:
             for index, part in enumerate(self.planned.parts)
             if part.side is not Side.GPU
         }
+        self._reference = moved(self.planned.graph, self._driver.device)
+        # A program that does nothing still checks the types of its inputs, and natively.
+        self._check_types = compile_for_host(make_plan(Graph(self._reference.inputs, (), ())))
         self._capture: Capture | None = None
         self._copied: set[int] = set()
         self._lock = threading.Lock()
@@ -77,6 +80,7 @@ class Program:
     def __call__(self, *inputs: Any) -> list[Any]:
         if self.refusal:
             raise Exit(self.refusal.reason)
+        self._check_types(*inputs)
         if not self._lock.acquire(blocking=False):
             raise Exit("another call is using its static buffers")
         try:
@@ -110,7 +114,7 @@ class Program:
 
     def _capture_and_replay(self, inputs: Sequence[Any]) -> list[Any]:
         self._capture = None  # Its memory is free for the next.
-        reference = functools.partial(interpret, moved(self.planned.graph, self._driver.device))
+        reference = functools.partial(interpret, self._reference)
         save = functools.partial(save_all, self.planned, self._driver)
         trial = Trial(reference, save, inputs, unspecified(self.planned.graph))
         try:
