@@ -6,10 +6,11 @@ from ostinato.cpu.builder import Operand, Value
 def across(lines: list[Value], at: Operand, run: int) -> list[Value]:
     """For each of `run` adjacent depths from `at`, a vector with a lane for each line."""
     runs = [line.load(at, run) for line in lines]
-    return transposed([_joined(runs[i::run]) for i in range(run)])
+    return transposed([joined(runs[i::run]) for i in range(run)])
 
 
-def _joined(pieces: list[Value]) -> Value:
+def joined(pieces: list[Value]) -> Value:
+    """The lanes of `pieces` in order, followed by some more if their number is no power of two."""
     if pieces[0].type.lanes == 1:
         vector = pieces[0].splat(len(pieces))
         for lane, piece in enumerate(pieces[1:], 1):
@@ -17,7 +18,7 @@ def _joined(pieces: list[Value]) -> Value:
         return vector
     while len(pieces) > 1:
         both = range(2 * pieces[0].type.lanes)
-        pieces = [x.shuffle(both, y) for x, y in zip(pieces[::2], pieces[1::2])]
+        pieces = [x.shuffle(both, y) for x, y in zip(pieces[::2], [*pieces[1::2], pieces[-1]])]
     return pieces[0]
 
 
