@@ -9,7 +9,7 @@ import pytest
 import torch
 from elementwise import native_map
 
-from ostinato.cpu import target, vmath
+from ostinato.cpu import philox, target, vmath
 from ostinato.cpu.builder import DTYPES
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
@@ -30,7 +30,7 @@ ELEMENTARY = {
     "pow": (mpmath.power, 1),
     "atan2": (mpmath.atan2, 2.5),
 }
-BINARY = "add sub mul div pow atan2 maximum minimum and or xor eq ne lt le floordiv mod".split()  # noqa: SIM905
+BINARY = "add sub mul div pow atan2 maximum minimum and or xor eq ne lt le floordiv mod".split()
 EXACT = {
     torch.float32: "neg abs sqrt floor ceil trunc round add sub mul div maximum minimum "
     "eq ne lt le",
@@ -218,4 +218,5 @@ def test_numbers_have_the_bits_of_the_math_module(name):
 
 def test_every_pointwise_primitive_has_a_rule():
     pointwise = {prim for prim in prims.PRIMS.values() if prim.kind is prims.Kind.POINTWISE}
-    assert pointwise - set(vmath.RULES) == {prims.where, prims.convert, prims.iota}
+    elsewhere = {"where", "convert", "iota", *philox.NAMES}
+    assert {prim.name for prim in pointwise - set(vmath.RULES)} == elsewhere

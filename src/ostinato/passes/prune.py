@@ -19,7 +19,7 @@ _NEVER_RAISE = frozenset(
     empty_strided fill full full_like max_pool2d_with_indices
     max_pool2d_with_indices_backward mean mm native_layer_norm new_empty new_empty_strided new_full
     new_ones new_zeros ones ones_like scalar_tensor stack sum zero zeros zeros_like
-    """.split()  # noqa: SIM905
+    """.split()
 )
 _RAISE_ON_INTEGERS = frozenset({"div", "floor_divide", "fmod", "remainder"})
 
