@@ -233,6 +233,8 @@ def kind_of(thing: Any) -> Kind:
         return Kind.CLASS
     if issubclass(kind, _INERT) or kind is object or kind.__module__ == "typing":
         return Kind.INERT
+    if thing is torch.autograd.function.AUTOGRAD_FUNCTION_COUNTER:  # It only numbers new classes.
+        return Kind.INERT
     if kind is _Memoised and _is_pure_memo(thing):
         return Kind.INERT
     base = native_base(kind)

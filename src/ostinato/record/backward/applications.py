@@ -28,9 +28,10 @@ class Applications:
         self.unmaterialised: set[int] = set()
         #: What rules out a derivative, though not a replay whose results need none.
         self.obstacle: Refusal | None = None
+        self._defined: weakref.WeakSet[type] = weakref.WeakSet()
         self._checkpoints: list[tuple[weakref.ref[Any], Source | None]] = []
         self.handlers: dict[CodeType, Callable[[FrameType, str, Any], None]] = {
-            torch.autograd.Function.apply.__code__: self._apply,
+            private.APPLIES_FUNCTION: self._apply,
             FunctionCtx.set_materialize_grads.__code__: self._materialise,
             FunctionCtx.mark_dirty.__code__: self._dirty,
             FunctionMeta.__init__.__code__: self._define,
@@ -46,6 +47,8 @@ class Applications:
     def _apply(self, frame: FrameType, event: str, returned: Any) -> None:
         if event != "return":
             return
+        if frame.f_locals["cls"] in self._defined:
+            self._rule_out("it defines an autograd.Function", "Define the class once, outside.")
         outputs = returned if isinstance(returned, tuple) else (returned,)
         types = tuple(Type.of(out) if isinstance(out, Tensor) else None for out in outputs)
         for node in (out.grad_fn for out in outputs if isinstance(out, Tensor)):
@@ -61,7 +64,7 @@ class Applications:
             self._rule_out("a custom Function writes to a view", "Let it return a new tensor.")
 
     def _define(self, frame: FrameType, event: str, arg: Any) -> None:
-        self._rule_out("it defines an autograd.Function", "Define the class once, outside.")
+        self._defined.add(frame.f_locals["cls"])
 
     def _hooks(self, frame: FrameType, event: str, arg: Any) -> None:
         if not isinstance(frame.f_locals["self"], private.CHECKPOINT_HOOKS):
