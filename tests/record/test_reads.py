@@ -377,3 +377,18 @@ def test_patched_tensor_operator(wrap):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "__add__", torch.Tensor.__sub__)
         return seen + calls(f, 2)
+
+
+@replays
+def test_closure_of_a_custom_functions_forward(wrap):
+    gain = [2.0]
+
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * gain[0]
+
+    f = wrap(Scale.apply)
+    seen = calls(f, 2)
+    gain[0] = 5.0
+    return seen + calls(f, 2)

@@ -158,7 +158,8 @@ def test_a_function_that_never_settles_is_seldom_recorded():
 
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
-def test_it_tries_again_after_a_rest():
+def test_it_tries_again_after_a_rest(monkeypatch):
+    monkeypatch.setattr(cache, "REST_RATIO", 0)
     verbose = [True]
     f = ostinato.jit(lambda x: x + (verbose[0] and time.time() < 0))
     calls(f, 2)

@@ -209,3 +209,27 @@ class Checkpoint:
             frame.recompute_fn = rerun
             for task in set(frame.recomputed) - tasks:
                 del frame.recomputed[task]
+
+
+_APPLY: Any = vars(torch.autograd.Function)["apply"]
+
+
+def _apply_in_python(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    return _APPLY.__get__(None, cls)(*args, **kwargs)
+
+
+#: The code that gives the results of a custom Function, within `applications_visible`.
+APPLIES_FUNCTION = getattr(_APPLY, "__func__", _apply_in_python).__code__
+
+
+@contextlib.contextmanager
+def applications_visible() -> Iterator[None]:
+    """In later releases of torch `apply` is C, whose results a profile hook is not shown."""
+    is_hidden = not isinstance(_APPLY, classmethod)
+    if is_hidden:
+        type.__setattr__(torch.autograd.Function, "apply", classmethod(_apply_in_python))
+    try:
+        yield
+    finally:
+        if is_hidden:
+            type.__setattr__(torch.autograd.Function, "apply", _APPLY)

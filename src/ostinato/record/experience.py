@@ -139,7 +139,7 @@ class Experience:
 
     def has_defined(self, code: CodeType) -> bool:
         """Whether code that has run can make a function of `code`."""
-        return any(constant is code for outer in self.codes for constant in outer.co_consts)
+        return any(code in outer.co_consts for outer in self.codes)
 
     def line_naming(self, path: str) -> Source | None:
         """A line, the user's own if possible, that names a late part of `path`."""

@@ -48,7 +48,7 @@ class Frames:
             s.thing.grad_fn: id(s.thing) for s in given if s.tensor and s.tensor.grad_fn
         }
         self._functions = (
-            {s.thing.__code__ for s in given if s.kind is Kind.FUNCTION} if walk else None
+            {id(s.thing.__code__) for s in given if s.kind is Kind.FUNCTION} if walk else None
         )
         self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
@@ -111,7 +111,8 @@ class Frames:
             return
         code = frame.f_code
         if id(code) not in self._watched:  # Hashing code is slow.
-            self._watched[id(code)] = is_watched(code), self.handlers.get(code), code
+            handler = self.handlers.get(code)
+            self._watched[id(code)] = bool(handler) or is_watched(code), handler, code
         if self._watched[id(code)][0]:
             with tape.working():
                 self._event(frame, event, arg)
@@ -138,8 +139,7 @@ class Frames:
                 raise advances(self._generators[frame])
             if event == "call":
                 elsewhere.refuse_frame(frame.f_code)
-                if frame.f_back and frame.f_back.f_code is private.RUN_BACKWARD:
-                    self._require_known_hook(frame.f_code)
+                self._require_reached(frame)
                 self.shadows.show(self.experience.enter(frame), frame.f_globals)
             else:
                 self._resume(frame.f_back)
@@ -147,15 +147,23 @@ class Frames:
                 with private.unseen_by_function_modes():
                     handler(frame, event, arg)
 
-    def _require_known_hook(self, code: CodeType) -> None:
-        """A hook on a node of autograd is held by C++, where no walk finds what it refers to."""
-        if self._functions is not None and owner_of(code.co_filename) > Owner.TORCH:
-            if not (self.hooked or code in self._functions or self.experience.has_defined(code)):
-                if code in self.experience.codes and not self.experience.news:
-                    raise Unsupported(
-                        "its backward pass runs a hook that was put on a node of autograd",
-                        advice="Use the tensor's register_post_accumulate_grad_hook instead.",
-                    )
+    def _require_reached(self, frame: FrameType) -> None:
+        """A function that only C holds, as a node of autograd holds a hook, has no guards."""
+        code, experience = frame.f_code, self.experience
+        if self._functions is None or id(code) in self._functions or experience.news:
+            return
+        self._functions.add(id(code))
+        is_hook = frame.f_back is not None and frame.f_back.f_code is private.RUN_BACKWARD
+        owner, is_closure = owner_of(code.co_filename), {*code.co_freevars} - {"__class__"}
+        is_suspect = (is_hook and owner > Owner.TORCH) or (is_closure and owner is Owner.USER)
+        if not is_suspect or code not in experience.codes or experience.has_defined(code):
+            return
+        if is_hook:
+            raise Unsupported(
+                "its backward pass runs a hook that was put on a node of autograd",
+                advice="Use the tensor's register_post_accumulate_grad_hook instead.",
+            )
+        raise Unsupported(f"C code calls {code.co_qualname}, whose variables cannot be guarded")
 
     def _resume(self, frame: FrameType | None) -> None:
         if frame and self.tape.open:

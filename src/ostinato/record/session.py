@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.autograd import applications_visible
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir.graph import Value
 from ostinato.record import backward, stand_ins
@@ -134,6 +135,7 @@ class Session:
             torch.jit.optimized_execution(False),
             torch.autograd.set_multithreading_enabled(False),
             fused_paths_allowed(),
+            applications_visible(),
             self.operators,
             self.functions,
         ):

@@ -247,6 +247,8 @@ class Walk:
             self._member(seen, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
             self._probe(seen, tuple if type(thing) in (set, frozenset) else kinds.PROBES[base])
+        if seen.kind is Kind.CLASS and issubclass(thing, torch.autograd.Function):
+            self._look_up(thing, _FUNCTION_USE)
         if issubclass(base, BaseException):
             self._member(seen, vars(BaseException)["args"], ESCAPES)
         if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
@@ -362,6 +364,8 @@ class Walk:
             self._keys(own, {k: use.attrs[k] for k in own.contents if k in use.attrs})
 
 
+# Autograd's C++ looks these up.
+_FUNCTION_USE = Use(attrs=dict.fromkeys(("forward", "setup_context", "jvp"), ESCAPES))
 _SPECIAL_USE = Use(attrs=dict.fromkeys(sorted(_SPECIAL), ESCAPES))
 
 

@@ -27,6 +27,8 @@ MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
 PATIENCE, REFUSALS = 12, 3
 #: The first rest, in calls. Each is twice the last, so that recording costs a vanishing share.
 FIRST_REST = 1000
+#: A rest also lasts at least this many times as long as the recordings that led to it.
+REST_RATIO = 30
 #: A program that exits this often with no replay in between only wastes time.
 MAX_EXITS = 16
 _MAX_REASONS = 32
@@ -72,31 +74,41 @@ class Cache:
         self.recordings = self.eager_calls = self.compiles = 0
         self.compile_seconds = 0.0
         self.last_miss: str | None = None
+        #: How many calls have missed for each reason.
+        self.misses: collections.Counter[str] = collections.Counter()
         self.last_refusal: Refusal | None = None
-        #: How many calls have run eagerly for each reason.
-        self.reasons: collections.Counter[Refusal] = collections.Counter()
+        self._reasons: collections.Counter[Refusal] = collections.Counter()
         self.resizing = Resizing()
         self._experience = Experience()
         self._candidates: list[Recording] = []
         self._warned: set[Any] = set()
         self._fruitless = self._refusals = self._replays_seen = 0
         self._rest, self._next_rest = 0.0, FIRST_REST
-        self._resting_for = Refusal("")
+        self._resting_for, self._rested = Refusal(""), 0
+        self._wasted_seconds = self._rest_ends = 0.0
+
+    @property
+    def reasons(self) -> collections.Counter[Refusal]:
+        """How many calls have run eagerly for each reason."""
+        if self._rested:
+            self._reasons[self._resting_for] += self._rested
+            self._rested = 0
+        return self._reasons
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
         if exited:
             self._note_exits(exited)
-        if self._rest > 0 and not self.strict:
+        if not self.strict and (self._rest > 0 or self._rests_on()):
             self._rest -= 1
+            self._rested += 1
             self.eager_calls += 1
-            self.reasons[self._resting_for] += 1
             return self.fn(*args, **kwargs)
         if enclosing_session() or in_a_trace():
             return self.fn(*args, **kwargs)
         if refusal := (self._resting_for if self._rest > 0 else ambient_refusal()):
             self._report(refusal)
         elif _turn.lock.acquire(blocking=False):
-            session = None
+            session, began = None, time.perf_counter()
             try:
                 session = _turn.session = Session(self._experience)
                 _turn.thread = threading.get_ident()
@@ -106,6 +118,7 @@ class Cache:
                 _turn.lock.release()
                 if session:
                     session.close()
+                self._wasted_seconds += time.perf_counter() - began if self._fruitless else 0
         else:
             self._count(Refusal("another thread was being recorded"))
         self.eager_calls += 1
@@ -119,7 +132,7 @@ class Cache:
         if self.entries and not exited:
             misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
             if closest := max(filter(None, misses), key=lambda m: m.progress, default=None):
-                self.last_miss = str(closest)
+                self._missed(str(closest))
         # Only the last recording before a rest needs to say why it differs from the one before.
         previous = self._candidates[-1] if self._candidates else None
         is_last = self._fruitless + 1 >= PATIENCE
@@ -187,7 +200,7 @@ class Cache:
         else:
             self.entries.insert(0, entry)
             self._candidates = [c for c in self._candidates if c.key != recording.key]
-            self._fruitless, self._next_rest = 0, FIRST_REST
+            self._fruitless, self._next_rest, self._wasted_seconds = 0, FIRST_REST, 0.0
             self.compiles += 1
             self.compile_seconds += time.perf_counter() - began
             _log.info("compiled %s in %.2f s", self.name, time.perf_counter() - began)
@@ -218,11 +231,19 @@ class Cache:
             self._count(refusal)
 
     def _start_rest(self, refusal: Refusal, forever: bool = False) -> None:
+        self._reasons = self.reasons  # The calls of the last rest are counted under its own reason.
         self._resting_for = self.last_refusal = self._located(refusal)
+        self._rest_ends = time.perf_counter() + REST_RATIO * self._wasted_seconds
+        self._wasted_seconds = 0.0
         self._rest = float("inf") if forever else self._next_rest
         self._next_rest *= 2
         # After the rest there is time for a recording to be made twice, and for little more.
         self._fruitless, self._refusals = PATIENCE - 4, REFUSALS - 1
+
+    def _rests_on(self) -> bool:
+        if time.perf_counter() < self._rest_ends:
+            self._rest = FIRST_REST
+        return self._rest > 0
 
     def _note_exits(self, exited: list[Entry]) -> None:
         if self.replays() != self._replays_seen:
@@ -232,7 +253,7 @@ class Cache:
         for entry in exited:
             entry.exits += 1
             if exit_ := entry.programs and getattr(entry.programs[0], "last_exit", None):
-                self.last_miss = str(exit_)
+                self._missed(str(exit_))
             if (entry.exits >= MAX_EXITS or entry.refusal) and entry in self.entries:
                 self.entries.remove(entry)
             if entry.refusal:
@@ -242,7 +263,16 @@ class Cache:
     def _located(self, refusal: Refusal) -> Refusal:
         return Refusal(refusal.reason, refusal.source or self.source, refusal.advice)
 
+    def _missed(self, why: str) -> None:
+        if why not in self.misses:
+            _log.info("%s missed a guard: %s", self.name, why)
+        self.last_miss = why
+        if why in self.misses or len(self.misses) < _MAX_REASONS:
+            self.misses[why] += 1
+
     def _count(self, refusal: Refusal) -> None:
+        if refusal not in self.reasons:
+            _log.info("%s ran eagerly: %s (%s)", self.name, refusal.reason, refusal.source)
         self.last_refusal = refusal
         if refusal in self.reasons or len(self.reasons) < _MAX_REASONS:
             self.reasons[refusal] += 1

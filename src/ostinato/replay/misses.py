@@ -12,6 +12,7 @@ from ostinato.ir import recipe as r
 from ostinato.ir.diff import first_different_nodes, step_key
 from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
+from ostinato.ir.sizer import Sizer
 from ostinato.record.experience import Experience
 from ostinato.record.kinds import Kind, kind_of
 from ostinato.record.recording import Recording, constant_key
@@ -40,6 +41,10 @@ def find_miss(recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _describe(step: r.Step, slots: list[Any], labels: dict[r.Slot, str]) -> tuple[str, str]:
     match step:
+        case r.Apply(function=Sizer() as sizer):
+            return labels[
+                step.out
+            ], f"has other sizes: {sizer.objection([slots[s] for s in step.args])}"
         case r.Apply():
             return labels[step.out], "can no longer be read"
         case r.Distinct():
@@ -52,15 +57,15 @@ def _describe(step: r.Step, slots: list[Any], labels: dict[r.Slot, str]) -> tupl
     path, found = labels.get(step.of, "an object"), slots[step.of]
     match step:
         case r.Is() | r.Equals():
-            before, now = _show(step.value), _show(found)
+            before, now = show_value(step.value), show_value(found)
             return path, f"was {before}, is now {'another' if now == before else now}"
         case r.TypeIs():
-            return path, f"was of type {step.kind.__name__}, is now {_show(found)}"
+            return path, f"was of type {step.kind.__name__}, is now {show_value(found)}"
         case r.Same():
             return path, f"is no longer the same object as {labels[step.other]}"
         case r.TensorIs():
             before = _tensor(step.kind, step.type, step.requires_grad, step.inference)
-            return path, f"was {before}, is now {_show(found)}"
+            return path, f"was {before}, is now {show_value(found)}"
         case r.Fields():
             present = dict.keys(found) & step.watched
             new, lost = sorted(present - set(step.keys)), sorted(set(step.keys) - present)
@@ -77,7 +82,7 @@ def _tensor(kind: type, type_: Type, requires_grad: bool, inference: bool) -> st
     return f"a {kind.__name__} {show_type(type_)}{flags}"
 
 
-def _show(thing: Any) -> str:
+def show_value(thing: Any) -> str:
     """Runs none of the user's code."""
     kind = kind_of(thing)
     if type(thing) in (torch.Tensor, torch.nn.Parameter):
@@ -110,7 +115,7 @@ def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Exp
             steps[1], r.Known
         ):
             return Refusal(
-                f"it returns or stores something new at every call ({_show(steps[1].value)})",
+                f"it returns or stores something new at every call ({show_value(steps[1].value)})",
                 advice="Make that outside the function.",
             )
     return Refusal("what it returns or stores differs at every call")

@@ -41,7 +41,7 @@ class Attributes:
 
     def _maker(self, thing: Any) -> Maker:
         kind = type(thing)
-        if isinstance(thing, Tensor) or numbers.value_of(thing):
+        if isinstance(thing, Tensor | torch.SymInt | torch.SymFloat) or numbers.value_of(thing):
             self.parts.append(thing)
             return functools.partial(_part, len(self.parts) - 1)
         if numbers.is_number(thing):

@@ -197,6 +197,8 @@ class Formulas(recording.DispatchMode):
         return {value: self._nodes.history(tensor) for value, tensor in tracked.items()}
 
     def _value_of(self, thing: Any) -> Value | None:
+        if isinstance(thing, torch.SymInt | torch.SymFloat):  # A rehearsal's size.
+            return self.tape.prim(prims.convert, Type.of(numbers.real(thing)), thing)
         return self.memory.value_of(thing) if isinstance(thing, Tensor) else numbers.value_of(thing)
 
 
