@@ -19,6 +19,7 @@ from traces import assert_same, damaged, reloaded, traced
 import ostinato
 from ostinato import ArchiveError, TraceError
 from ostinato.export import archive
+from ostinato.tracing.module import TracedMethod
 
 VERSION_1 = pathlib.Path(__file__).with_name("version_1.ost")
 
@@ -344,7 +345,8 @@ def test_a_forged_archive_is_refused_or_is_a_module(data, name, damage, count):
         except ArchiveError:
             refused += 1
             continue
-        compile(loaded.code, "code", "exec")
+        for method in loaded._runners:
+            compile(TracedMethod(loaded, method).code, "code", "exec")
         assert repr(loaded)
         if count > 100:  # A call may fail as a program's own would, but the process lives.
             with torch.no_grad(), contextlib.suppress(RuntimeError, IndexError, TypeError):

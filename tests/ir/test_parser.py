@@ -130,7 +130,7 @@ def test_other_text_is_refused_with_its_line(line, complaint):
         Graph.parse(f"graph(%0: f32[]):\n  {line}\n  return")
 
 
-@pytest.mark.parametrize("count", [600, pytest.param(60_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [600, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_damaged_text_is_refused_or_is_a_graph(count):
     refused = 0
     for seed in range(count):

@@ -79,6 +79,17 @@ def test_a_loaded_trace_trains_as_its_model_does_and_natively():
     assert loaded._runners["forward"].guarded.stats.replays >= 2
 
 
+def test_training_at_many_batch_sizes_shares_its_compiles():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+    made = traced(model, torch.randn(3, 4))
+    for rows in range(2, 14):
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(gradient(made, x), gradient(model, x))
+    stats = made._runners["forward"].guarded.stats
+    assert stats.replays >= 6
+    assert stats.compiles <= 2
+
+
 def test_parameters_that_a_function_reaches_are_the_traces():
     layer = nn.Linear(2, 1)
     made = traced(lambda x: layer(x).sum(), torch.ones(2), dynamic=False)

@@ -63,9 +63,6 @@ def overload_for(name: str, args: Sequence[Any]) -> OpOverload | None:
     found = [getattr(packet, overload) for overload in packet.overloads()]
     given = [isinstance(arg, torch.Tensor) for arg in args]
     fitting = [op for op in found if [kind == "Tensor" for kind in schema_types(op)[0]] == given]
-    if any(op._overloadname == "vec" for op in found):  # It takes its scales as one list.
-        is_vec = not isinstance(args[-1], float) and (args[1] is None or args[-1] is None)
-        fitting = [op for op in fitting if op._overloadname == "vec" and is_vec]
     return fitting[0] if fitting else None
 
 

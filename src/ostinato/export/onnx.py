@@ -30,7 +30,7 @@ def export_onnx(
     program: Program, state: Sequence[Tensor], target: Target, opset_version: int | None
 ) -> None:
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
-        raise ImportError('export_onnx needs ONNX: pip install "ostinato[onnx]"')
+        raise ImportError("export_onnx needs ONNX: pip install onnx onnxscript")
     _require_exportable(program, state)
     graph = propagate_constants(_without_checks(program.graph))
     given = len(graph.inputs) - len(state)
@@ -163,7 +163,13 @@ def _name_ends(model: Any, program: Program, given: int) -> None:
     for value in (*graph.inputs, *results):
         if value.shape is not None:
             value.shape = onnx_ir.Shape([_axis(size, axes) for size in value.shape])
-    for value, (path, _) in zip(graph.outputs, _ends(program)):
+    types = (value.type for value in program.graph.outputs)
+    for value, (path, part) in zip(graph.outputs, _ends(program)):
+        if part is structure.LEAF:  # Torch gives a recurrent layer the length of its example.
+            sizes = next(types).sizes
+            value.shape = onnx_ir.Shape(
+                [show(size) if is_symbolic(size) else size for size in sizes]
+            )
         value.name = _plain(path.removeprefix("output") if path.startswith("output['") else path)
     onnx_ir.passes.common.NameFixPass()(model)
     assumed = "; ".join(show(each.condition) for each in program.graph.assumptions)

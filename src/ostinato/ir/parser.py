@@ -3,6 +3,7 @@
 import ast
 import base64
 import contextlib
+import functools
 import math
 import re
 import warnings
@@ -142,7 +143,7 @@ class _Reader:
 
     def _assumption(self) -> Assumption:
         text, _, note = self.line[self.at :].partition("#")
-        condition, self.at = sizes.parse(text), len(self.line)
+        condition, self.at = _expression(text), len(self.line)
         why = _WHY.match(note := note.strip())
         source = parse_source(note[why.end() :] if why else note)
         return Assumption(condition, source, why[1] if why else "")
@@ -190,12 +191,12 @@ class _Reader:
             if self._take(opening):
                 with self._deeper():
                     return make(self._until(")", self._argument))
-        text = self._expression()
+        text = self._stretch()
         if text in _WORDS or text in _ENUMS:
             return _WORDS[text] if text in _WORDS else _ENUMS[text]
         if _INTEGER.fullmatch(text):
             return int(text)
-        return float(text) if _FLOAT.fullmatch(text) else sizes.parse(text)
+        return float(text) if _FLOAT.fullmatch(text) else _expression(text)
 
     def _literal(self, results: list[Value | None]) -> torch.Tensor:
         self._expect("tensor(")
@@ -251,7 +252,7 @@ class _Reader:
         return Type(DTYPES[name], shape, strides, device, opaque=opaque, conj=conj, neg=neg)
 
     def _sizes(self, closing: str) -> tuple[Size, ...]:
-        found = self._until(closing, lambda: _size(self._expression()))
+        found = self._until(closing, lambda: _size(self._stretch()))
         if len(found) > _MAX_RANK:
             raise ValueError(f"a tensor has at most {_MAX_RANK} dimensions")
         return tuple(found)
@@ -259,11 +260,11 @@ class _Reader:
     def _term(self) -> Size:
         if not self._take("("):
             return _size(self._optional(_INTEGER) or self._match(_WORD, "a size"))
-        text = self._expression()
+        text = self._stretch()
         self._expect(")")
         return int(text) if _INTEGER.fullmatch(text) else _size(text)
 
-    def _expression(self) -> str:
+    def _stretch(self) -> str:
         """The text up to the next comma or closing bracket that it did not open."""
         depth, start, end = 0, self.at, len(self.line)
         for bracket in _BRACKET.finditer(self.line, start):
@@ -346,8 +347,15 @@ def _operator(name: str) -> Any:
     return known or Named(name)
 
 
+@functools.lru_cache(maxsize=1024)
+def _expression(text: str) -> Any:
+    """A graph repeats a few expressions many times, and sympy is slow to make them."""
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+        return sizes.parse(text)
+
+
 def _size(text: str) -> Size:
-    size: Any = int(text) if _INTEGER.fullmatch(text) else sizes.parse(text)
+    size: Any = int(text) if _INTEGER.fullmatch(text) else _expression(text)
     if isinstance(size, int) and not 0 <= size < 2**63:
         raise ValueError(f"{size} is not a size")
     # Sympy cannot tell whether `a // b` is whole, since `b` might be zero.

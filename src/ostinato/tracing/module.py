@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ostinato._torch.tracing import TABLE_NAMES, tables, tensors_at, unsaved_buffers
@@ -135,6 +136,8 @@ class TracedModule(Part):
         return self._runners[method]
 
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It has been compiled already.
+            return torch.compiler.disable(self._call)(method, args, kwargs)
         runner = self._runner(method)
         program = runner.program
         if session := enclosing_session():
@@ -154,7 +157,7 @@ class TracedModule(Part):
         """`jit` guards what the code that it watches names, and it does not watch this code."""
         if isinstance(self._rng, Philox):
             session.tape.refuse("it calls a trace that has a Philox state of its own")
-        session.experience.looks_up(self, "_runners")
+        _reveal(self, "_runners")
         pending: list[nn.Module] = [self]
         while pending:
             _reveal(part := pending.pop())
@@ -208,8 +211,9 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
 
 def _reveal(owner: Any, *names: str) -> None:
     if session := enclosing_session():
-        for name in names or TABLE_NAMES:
-            session.experience.looks_up(owner, name)
+        with session.tape.working():
+            for name in names or TABLE_NAMES:
+                session.experience.looks_up(owner, name)
 
 
 def _part(root: nn.Module, path: str) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from ostinato.ir.evaluator import apart
 from ostinato.ir.prims import Exit
 from ostinato.record.kinds import Sealed
 from ostinato.record.sources import user_line
+from ostinato.replay.cache import enclosing_session
 from ostinato.replay.compiler import compile_graph
 from ostinato.tracing.state import Undo
 from ostinato.wrappers import jit
@@ -46,7 +48,7 @@ class Runner(Sealed):
         #: Whether a call may go straight to compiled code, which checks its inputs itself.
         self._is_warm = False
         self._lock = threading.Lock()
-        self.guarded = jit(_Sealed(self.replayer, name))
+        self.guarded = jit(_Sealed(self.replayer, name, self._needs_guards))
 
     def __deepcopy__(self, memo: Any) -> "Runner":
         return self
@@ -60,11 +62,13 @@ class Runner(Sealed):
                 return self.guarded(*inputs), {}
             if not trains and (outputs := self._natively(inputs, inputs)) is not None:
                 return outputs, {}
+        if not is_unseen:
+            return _replay(self.replayer, inputs, self._needs_guards)
         bindings = self.program.bind(inputs)
 
         def run(fitted: Sequence[Tensor]) -> list[Tensor]:
-            if not is_unseen or self.program.finds_sizes:
-                return self.replayer.run(fitted, bindings)
+            if self.program.finds_sizes:
+                return self._carefully(fitted, bindings)
             self._vet(fitted, bindings)
             self._is_warm = not self.program.returns_sizes
             if trains or self._needs_guards:
@@ -73,7 +77,7 @@ class Runner(Sealed):
             outputs = self._natively(restrided, fitted) if self._compile() else None
             return self._carefully(fitted, bindings) if outputs is None else outputs
 
-        return run_in_layout(self.program, inputs, bindings, run, is_unseen), bindings
+        return run_in_layout(self.program, inputs, bindings, run), bindings
 
     def _natively(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor] | None:
         """None, with nothing changed, unless the native program takes `inputs` as they are.
@@ -88,6 +92,8 @@ class Runner(Sealed):
                 return None
             outputs = native(*inputs)
         except Exit:
+            if refusal := getattr(native, "refusal", None):  # A GPU's first replay is compared.
+                self._give_up(Unsupported(refusal.reason, refusal.source, refusal.advice))
             return None
         except Exception as error:  # With symbolic sizes, it compiles when it is first called.
             self._give_up(error)
@@ -135,13 +141,32 @@ class Runner(Sealed):
 class _Sealed(Sealed):
     """A replayer, as a function that `jit` need not look into."""
 
-    def __init__(self, replayer: Replayer, name: str) -> None:
-        self._replayer, self.__name__ = replayer, name
+    def __init__(self, replayer: Replayer, name: str, calls_python: bool) -> None:
+        self._replayer, self.__name__, self._calls_python = replayer, name, calls_python
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        program, run = self._replayer.program, self._replayer.run
-        bindings = program.bind(inputs)
-        return run_in_layout(program, inputs, bindings, lambda xs: run(xs, bindings), False)
+        return _replay(self._replayer, inputs, self._calls_python)[0]
+
+
+def _replay(
+    replayer: Replayer, inputs: Sequence[Tensor], calls_python: bool
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """Where something sees each operator. If that is `jit`, it has only the user's code to watch."""
+    hook = sys.getprofile() if enclosing_session() else None
+
+    def run(fitted: Sequence[Tensor]) -> list[Tensor]:
+        if hook and calls_python:
+            sys.setprofile(hook)
+        return replayer.run(fitted, bindings)
+
+    try:
+        if hook:
+            sys.setprofile(None)
+        bindings = replayer.program.bind(inputs)
+        return run_in_layout(replayer.program, inputs, bindings, run, False), bindings
+    finally:
+        if hook:
+            sys.setprofile(hook)
 
 
 def _is_lazy(tensor: Tensor) -> bool:

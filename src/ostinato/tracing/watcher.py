@@ -181,9 +181,6 @@ class Watcher(TorchFunctionMode):
             self._note_grad_mode(*args)
         elif func is internals.ONE_HOT:
             return exact.one_hot(*args, **kwargs)
-        elif func is torch.nn.functional.interpolate:  # It chooses one of the whole operators.
-            with self:
-                return private.call_past_overrides(func, kinds, args, kwargs)
         elif name == "__getitem__" and self._manner.may_copy:
             return self._index(func, *args)
         elif name in _TAKES_DATA and len(args) == 1 + (name == "new_tensor"):

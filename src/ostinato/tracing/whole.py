@@ -39,15 +39,11 @@ def _padded(x: Tensor, counts: Tensor, batch_first: bool, _: Any, steps: int) ->
     return [x.new_empty(*leading, *x.shape[1:]), counts.new_empty(batch)]
 
 
-#: By name, each with the rule for its results' sizes; None stands for torch's own rule.
-_RULES: dict[str, Callable[..., Sequence[Tensor]] | None] = {
+#: By name, each with the rule for its results' sizes.
+_RULES: dict[str, Callable[..., Sequence[Tensor]]] = {
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
     "_pack_padded_sequence": _packed,
     "_pad_packed_sequence": _padded,
-    **dict.fromkeys(f"upsample_nearest{n}d" for n in (1, 2, 3)),
-    **dict.fromkeys(f"_upsample_nearest_exact{n}d" for n in (1, 2, 3)),
-    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")),
-    **dict.fromkeys(("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")),
 }
 
 
@@ -79,7 +75,7 @@ class Wholes:
         _running.calls = self.calls
         stand_in = _COUNTING if _RULES[name] in (_packed, _padded) else _WHOLE
         results = with_history(stand_in(len(self.calls) - 1, tensors, integers), name, tensors)
-        return results[0] if len(results) == 1 else results
+        return results
 
     def resolve(self, node: Node) -> Node:
         if node.op not in (_WHOLE, _COUNTING):
@@ -110,8 +106,8 @@ def _run(number: int, tensors: Sequence[Tensor], integers: Sequence[int]) -> lis
 
 def _infer(number: int, tensors: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
     call = _running.calls[number]
-    rule = _RULES[call.op.overloadpacket.__name__] or call.op
-    return list(leaves(rule(*call.filled(tensors, integers))))
+    rule = _RULES[call.op.overloadpacket.__name__]
+    return list(rule(*call.filled(tensors, integers)))
 
 
 for _name in ("whole", "whole_counting"):
