@@ -28,3 +28,25 @@ def temporary_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OSTINATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_graph_reads_back():
+    """Whatever a test has the passes work on, and what they make of it, must survive printing."""
+    from ostinato import Graph, passes
+    from ostinato.ir.polynomial import Polynomial
+
+    def read_back(graph):
+        # While it is compiled for all sizes at once, its sizes are no expressions and have no text.
+        if not any(isinstance(n, Polynomial) for value in graph.inputs for n in value.type.sizes):
+            assert Graph.parse(str(graph)) == graph
+
+    def stages(graph, original=passes.stages):
+        read_back(graph)
+        for stage in original(graph):
+            yield stage
+        read_back(stage[1])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "stages", stages)
+        yield
