@@ -4,6 +4,7 @@ Importing this takes seconds, so only a program whose sizes change does.
 """
 
 import contextlib
+import functools
 import logging
 import re
 import sys
@@ -31,6 +32,14 @@ Judge = Callable[[Any, Any, str | None], bool]
 SYMBOLIC_FILES = (sym_node.__file__, symbolic_shapes.__file__, __file__)
 # Their fake kernels choose a backend by size, which would make a guard of each threshold.
 _PLAIN_RULES = (aten.convolution.default, aten.convolution_backward.default)
+_UPSAMPLERS = (
+    *(
+        f"{kind}{rank}d"
+        for kind in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in (1, 2, 3)
+    ),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
 _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic shapes")
 
 
@@ -184,6 +193,32 @@ def keeping(tensors: Sequence[Tensor]) -> Iterator[None]:
 def python_composites() -> contextlib.AbstractContextManager[object]:
     """Torch's Python forms of composite operators, some of whose C++ refuses symbols."""
     return enable_python_dispatcher()
+
+
+@contextlib.contextmanager
+def upsampling_symbolically() -> Iterator[None]:
+    """The C++ behind `interpolate` takes the value of every size, if only to pass it on."""
+    originals = {name: getattr(torch._C._nn, name) for name in _UPSAMPLERS}
+    try:
+        for name, original in originals.items():
+            setattr(torch._C._nn, name, functools.partial(_upsample, name, original))
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(torch._C._nn, name, original)
+
+
+def _upsample(name: str, original: Any, x: Tensor, sizes: Any, *rest: Any) -> Tensor:
+    if not any(isinstance(size, torch.SymInt) for size in (*x.shape, *(sizes or ()))):
+        return original(x, sizes, *rest)
+    *corners, scales = rest
+    if sizes is None:
+        # Only a simple factor gives the same whole part in fractions as it does in floats.
+        sizes = [
+            size * int(scale * 64) // 64 if scale * 64 % 1 == 0 else int(int(size) * scale)
+            for size, scale in zip(x.shape[2:], scales)
+        ]
+    return getattr(aten, name).default(x, sizes, *corners, *(scales or ()))
 
 
 def lacks_symbols(error: BaseException | None) -> bool:

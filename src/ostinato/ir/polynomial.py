@@ -7,6 +7,7 @@ Two are equal only if they always are: a pass's general case must be right for e
 
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import CodeType
 from typing import Any, NoReturn, TypeVar
@@ -50,6 +51,8 @@ class Domain:
 
     def __init__(self, samples: Sequence[Mapping[str, int]]) -> None:
         self.names = sorted(samples[0])
+        #: The thread that is compiling with it, if one still is.
+        self.thread: int | None = threading.get_ident()
         #: By their ids, the polynomials that must be at least 0.
         self.guards: dict[int, Polynomial] = {}
         #: Graph inputs that hold, for each dtype, the `numbers` that primitives compute with.
@@ -267,6 +270,8 @@ class Polynomial:
         if self is other or not self._takes(other):
             return self is other
         if self.values[:-1] != self.domain.values(other)[:-1]:
+            return False
+        if self.domain.thread != threading.get_ident():  # It lingers as the key of some cache.
             return False
         self.domain.require(self - other, other - self)  # type: ignore[operator]
         return True

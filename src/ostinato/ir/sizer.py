@@ -1,13 +1,13 @@
 """From the tensors of a call to the values of the symbols, quickly for sizes that it has met."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ostinato.ir.sizes import symbols_of
-from ostinato.ir.specialise import Signature
+from ostinato.ir.specialise import Signature, Unfit
 
 _MAX_REMEMBERED = 4096
 
@@ -40,6 +40,14 @@ class Sizer:
     def __call__(self, *tensors: Tensor) -> Sizes:
         key = tuple([(tensors[at].shape, tensors[at].stride()) for at in self._varying])
         return self._known.get(key) or self._learn(key, tensors)
+
+    def objection(self, tensors: Sequence[Tensor]) -> str:
+        """Why they do not suit it, in one line."""
+        try:
+            self(*tensors)
+        except Unfit as error:
+            return str(error).replace("\n  ", ", at ")
+        return ""
 
     def _learn(self, key: Any, tensors: tuple[Tensor, ...]) -> Sizes:
         found = self.signature.bind(tensors)

@@ -150,8 +150,6 @@ class _Mapping:
                 old.op, args, results, self.of(dict(old.kwargs)), old.source, writes, old.grad
             )
         parts = {field.name: self.of(getattr(old, field.name)) for field in fields(old)}
-        if type(old) is Custom:  # A `ctx` often keeps a shape.
-            parts["attributes"] = lambda given: self.of(old.attributes(given))
         return type(old)(**parts)
 
 

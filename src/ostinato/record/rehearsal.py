@@ -72,6 +72,7 @@ class Rehearsal(private.DispatchMode):
 
     @contextlib.contextmanager
     def substituting(self) -> Iterator[None]:
+        """Notices `len`, and replaces what would fix sizes needlessly."""
         original, thread = Tensor.__len__, threading.get_ident()
 
         def __len__(tensor: Tensor) -> int:
@@ -86,7 +87,8 @@ class Rehearsal(private.DispatchMode):
 
         Tensor.__len__ = __len__  # type: ignore[method-assign, assignment]
         try:
-            yield
+            with fake.upsampling_symbolically():
+                yield
         finally:
             Tensor.__len__ = original  # type: ignore[method-assign]
 

@@ -24,6 +24,12 @@ def _batch_norm(x: Tensor, *rest: Any) -> bool:
     return all(each.numel() == x.shape[1] for each in rest[:4] if each is not None)
 
 
+def _labels(x: Tensor, labels: Tensor, weight: Tensor | None, *_: Any) -> bool:
+    classes = min(1, x.dim() - 1)
+    fits = _same(labels.shape, (*x.shape[:classes], *x.shape[classes + 1 :]))
+    return fits and (weight is None or bool(weight.numel() == x.shape[classes]))
+
+
 def _cross(a: Tensor, b: Tensor, dim: int = -1) -> bool:
     """Given no dimension, `cross` takes the first whose size is 3."""
     return not any([bool(size == 3) for size in a.shape[: max(dim, 0)]])
@@ -41,6 +47,8 @@ def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
 REQUIREMENTS: dict[Any, Callable[..., bool]] = {
     aten.convolution.default: _convolution,
     aten.native_batch_norm.default: _batch_norm,
+    aten.nll_loss_forward.default: _labels,
+    aten.nll_loss2d_forward.default: _labels,
     aten.linalg_cross.default: _cross,
     torch.ops.aten._linalg_solve_ex.default: _solve,
 }

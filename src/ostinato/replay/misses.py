@@ -1,5 +1,6 @@
 """Says in words which guard a call missed, and why recordings do not agree."""
 
+import re
 import reprlib
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from ostinato.diagnostics import Refusal
-from ostinato.ir import evaluator
+from ostinato.ir import evaluator, prims
 from ostinato.ir import recipe as r
 from ostinato.ir.diff import first_different_nodes, step_key
 from ostinato.ir.graph import Node, Type
@@ -16,6 +17,11 @@ from ostinato.ir.sizer import Sizer
 from ostinato.record.experience import Experience
 from ostinato.record.kinds import Kind, kind_of
 from ostinato.record.recording import Recording, constant_key
+
+_ARRAY_BYTES = re.compile(r"\(\)\[3\]$")  # the last of what `kinds` probes of an array
+_KEEP_IN_TENSORS = (
+    "Keep such values in tensors: torch.where can replace a branch, and a mask an index."
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,16 @@ def show_value(thing: Any) -> str:
 
 def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Experience) -> Refusal:
     """Why two recordings differ; `miss` is how the second call missed the first's guards."""
+    if miss and miss.path in old.pins:
+        reason = f"this line needs the exact value of a number that keeps changing ({miss})"
+        return Refusal(reason, old.pins[miss.path], _KEEP_IN_TENSORS)
+    if miss and _ARRAY_BYTES.search(miss.path):
+        path = _ARRAY_BYTES.sub("", miss.path)
+        return Refusal(
+            f"the NumPy array {path} holds other values at every call",
+            experience.line_naming(path),
+            "Turn it into a tensor outside the function.",
+        )
     if miss:
         return Refusal(
             f"what it reads differs at every call ({miss})",
@@ -105,11 +121,10 @@ def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Exp
     if nodes := first_different_nodes(old.graph, new.graph):
         source = next((node.source for node in reversed(nodes) if node), None)
         before, now = (_operator(node) for node in nodes)
-        return Refusal(
-            f"its operators depend on values that keep changing ({before}, then {now})",
-            source,
-            "Keep those values in tensors: torch.where can replace a branch, and a mask an index.",
-        )
+        reason = f"its operators depend on values that keep changing ({before}, then {now})"
+        if all(node and node.op is prims.eq for node in nodes):
+            reason = "this line needs the exact value of a number that keeps changing"
+        return Refusal(reason, source, _KEEP_IN_TENSORS)
     for steps in zip(old.recipe.after, new.recipe.after):
         if len({step_key(step, constant_key) for step in steps}) > 1 and isinstance(
             steps[1], r.Known

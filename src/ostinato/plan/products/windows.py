@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Value
+from ostinato.ir.polynomial import tuning
 from ostinato.ir.sizes import contiguous_strides
 from ostinato.plan import forms
 from ostinato.plan.forms import Slide, Window
@@ -171,6 +172,7 @@ def _times(left: Sequence[int], right: Sequence[int]) -> list[int]:
     return [x * y for x, y in zip(left, right)]
 
 
+@tuning
 def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings) -> bool:
     """Its vectors run along channels, which wins where a step leaves ours empty or needs a copy."""
     pixels, (_, channels, *taps) = math.prod(result.type.sizes[2:]), weight.type.sizes
@@ -178,6 +180,7 @@ def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings)
     return large and max(settings.steps) > 1 and (pixels < _FEW_PIXELS or not _has_rows(image))
 
 
+@tuning
 def _is_mostly_weights(image: Value, weight: Value) -> bool:
     """Whether reordering the weight would take as long as multiplying by it."""
     uses = image.type.numel // image.type.sizes[1]
@@ -243,6 +246,8 @@ def _filter_gradient(
     m, n, k = filters // groups, channels * window.taps, window.pixels
     most = min(_SHARES, _SHARED_BYTES // (result.type.numel * result.type.dtype.itemsize))
     shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
+    if not isinstance(images, int) and result.type.numel <= 4 * (m + channels) * groups * k:
+        shares = images  # The batch varies, and a sum for each image is small beside the image.
     each, steps = images // shares, (filters * k, image.type.strides[0])
     strides = (each * steps[0], m * k, k, 1), (each * steps[1], channels * window.channel, 0, 0)
     product = Matmul(result.type.dtype, (shares, groups), m, n, k, *strides)

@@ -38,8 +38,14 @@ def compile_for_any_size(
 ) -> SizedProgram:
     """A program for these sizes and for most others. Raises `Unknown` if a pass needs a size."""
     domain = Domain(list(_samples(assumptions, bindings)))
+    try:
+        return _compiled(build(map_sizes(source, _converter(domain))), domain, bindings)
+    finally:
+        domain.thread = None
+
+
+def _compiled(graph: Graph, domain: Domain, bindings: Bindings) -> SizedProgram:
     domain.require(*(domain.symbol(name) - 2 for name in domain.names))
-    graph = replace(build(map_sizes(source, _converter(domain))), assumptions=())
     results = [result for node in graph.nodes for result in node.results if result]
     domain.require(*(size - 1 for value in (*graph.inputs, *results) for size in value.type.sizes))
     if cuda.holds_cuda(graph) or not domain.at(bindings).is_inside:
@@ -49,7 +55,9 @@ def compile_for_any_size(
         domain.tables[dtype] = Value(Type.contiguous(dtype, (_NUMBERS,)))
         domain.numbers[dtype] = []
     given = graph.inputs
-    graph = with_exact_draws(optimise(replace(graph, inputs=(*given, *domain.tables.values()))))
+    graph = with_exact_draws(
+        optimise(replace(graph, inputs=(*given, *domain.tables.values()), assumptions=()))
+    )
     tables = [dtype for dtype, numbers in domain.numbers.items() if numbers]
     graph = replace(graph, inputs=(*given, *(domain.tables[dtype] for dtype in tables)))
     try:

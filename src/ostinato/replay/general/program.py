@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ostinato.cpu.sized import SizedProgram
-from ostinato.diagnostics import Unsupported
+from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Exit
@@ -120,9 +120,15 @@ class GeneralProgram:
             self._recompiled()
 
     @property
-    def plan(self) -> Any:
-        """That of its first program."""
-        return next(iter((*self.ranges, *self._specialised.values()))).plan
+    def refusal(self) -> Refusal | None:
+        found = (getattr(program, "refusal", None) for program in self._specialised.values())
+        return next(filter(None, found), None)
+
+    def __getattr__(self, name: str) -> Any:
+        """Reports see the `plan` or the `explain` of its first program."""
+        if name not in ("plan", "explain"):
+            raise AttributeError(name)
+        return getattr(next(iter((*self.ranges, *self._specialised.values())), None), name)
 
 
 def _is_testing() -> bool:
