@@ -5,12 +5,20 @@ import random
 import re
 import warnings
 
+import pytest
 import torch
 
 import ostinato
 from ostinato import tracing
 from ostinato.export.structure import describe, is_tensor
 from ostinato.tracing.state import twin
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this release of torch has no TorchScript"
+)
+needs_symbolic_attention = pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="the attention of this release of torch fixes the length"
+)
 
 
 def traced(fn, *inputs, **options):

@@ -14,7 +14,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
-from traces import assert_same, damaged, reloaded, traced
+from traces import assert_same, damaged, needs_torchscript, reloaded, traced
 
 import ostinato
 from ostinato import ArchiveError, TraceError
@@ -125,7 +125,9 @@ gradients = [torch.autograd.grad(y.sum(), loaded.head.weight) for y in (found["l
 torch.testing.assert_close(*gradients)
 assert loaded.columns[0].tolist() == [4, 12, 20, 28] and loaded.calls == 1
 """
-    finished = subprocess.run([sys.executable, "-c", script, VERSION_1], capture_output=True)
+    env = os.environ | {"PYTHONPATH": str(pathlib.Path(ostinato.__file__).parents[1])}
+    command = [sys.executable, "-c", script, VERSION_1]
+    finished = subprocess.run(command, capture_output=True, env=env)
     assert finished.returncode == 0, finished.stderr.decode()
 
 
@@ -199,6 +201,7 @@ def test_what_could_not_be_loaded_is_not_saved():
         ostinato.save(nn.ReLU(), io.BytesIO())
 
 
+@needs_torchscript
 def test_a_torchscript_file_says_how_to_convert_it(tmp_path):
     class Scaled(nn.Linear):
         def forward(self, x):

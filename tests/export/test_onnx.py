@@ -3,7 +3,7 @@ import io
 import pytest
 import torch
 from torch import nn
-from traces import traced
+from traces import needs_symbolic_attention, traced
 
 import ostinato
 from ostinato.export.constants import propagate_constants
@@ -39,6 +39,7 @@ class Attending(nn.Module):
         return {"hidden": hidden, "tokens": x.shape[0] * x.shape[1]}
 
 
+@needs_symbolic_attention
 def test_symbolic_sizes_become_dynamic_axes():
     model = Attending().eval()
     file = exported(traced(model, torch.randn(1, 3, 8), {"first": torch.randn(8)}))

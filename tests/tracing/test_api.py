@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from traces import assert_same, from_code, line_of, reloaded, traced
+from traces import assert_same, from_code, line_of, needs_torchscript, reloaded, traced
 
 import ostinato
 from ostinato.tracing import TraceError, TraceInputError, TracerWarning, trace, trace_module
@@ -259,6 +259,7 @@ def test_a_bad_dynamic_is_refused(dynamic):
         trace(lambda x: x, torch.randn(3, 4), dynamic=dynamic)
 
 
+@needs_torchscript
 def test_scripted_traced_and_wrapped_modules_inside():
     x = torch.randn(3, 4)
     with warnings.catch_warnings():

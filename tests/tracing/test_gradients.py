@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from traces import from_code, reloaded, traced
+from traces import from_code, needs_symbolic_attention, reloaded, traced
 
 from ostinato.tracing import TraceError, trace
 
@@ -98,6 +98,7 @@ def test_parameters_that_a_function_reaches_are_the_traces():
     assert set(made.parameters()) == set(layer.parameters())
 
 
+@needs_symbolic_attention
 def test_transforms_work_through_a_trace():
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     made, (x, tangent) = traced(model, torch.randn(2, 3, 8)), torch.randn(2, 4, 5, 8)

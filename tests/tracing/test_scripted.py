@@ -4,13 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from traces import assert_same, traced
+from traces import assert_same, needs_torchscript, traced
 
 from ostinato import TraceInputError, TracerWarning, trace
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
-)
+pytestmark = [
+    needs_torchscript,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"),
+]
 
 
 class Net(nn.Module):
@@ -27,10 +28,12 @@ class Net(nn.Module):
         return self.head(rows).softmax(-1), [F.pad(x, [1, 0])[:, :, 2:] + steps]
 
 
-@pytest.mark.parametrize("make", [torch.jit.trace, lambda model, x: torch.jit.script(model)])
+@pytest.mark.parametrize("make", ["trace", "script"])
 def test_sizes_stay_symbolic_through_torchscript(make):
     model, x, buffer = Net().eval(), torch.randn(3, 2, 6), io.BytesIO()
-    torch.jit.save(make(model, x), buffer)
+    torch.jit.save(
+        torch.jit.trace(model, x) if make == "trace" else torch.jit.script(model), buffer
+    )
     buffer.seek(0)
     made = traced(torch.jit.load(buffer), x)
     assert_same(made, model, torch.randn(5, 2, 9))

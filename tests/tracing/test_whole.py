@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import rnn
-from traces import assert_same, reloaded, traced
+from traces import assert_same, needs_symbolic_attention, reloaded, traced
 
 from ostinato import TraceInputError, TracerWarning, trace
 
@@ -56,6 +56,7 @@ def test_a_write_through_a_position_still_reaches_its_tensor():
         made(torch.zeros(3, 2), torch.tensor(2))
 
 
+@needs_symbolic_attention
 def test_a_transformer_takes_any_padding():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
     model = nn.TransformerEncoder(layer, 1).eval()

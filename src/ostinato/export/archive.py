@@ -34,7 +34,8 @@ _SEAL = b"sha256:"
 _DIGITS = 64
 _CHUNK = 1 << 20
 
-_CONVERT = """it is a TorchScript file. If you trust it, convert it once:
+_CONVERT = """it is a TorchScript file. If you trust it, convert it under a torch that still has \
+torch.jit.load:
   scripted = torch.jit.load(path)
   ostinato.trace(scripted, example_inputs).save(new_path)"""
 _PICKLE = (

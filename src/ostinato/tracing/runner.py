@@ -151,7 +151,7 @@ class _Sealed(Sealed):
 def _replay(
     replayer: Replayer, inputs: Sequence[Tensor], calls_python: bool
 ) -> tuple[list[Tensor], dict[str, Any]]:
-    """Where something sees each operator. If that is `jit`, it has only the user's code to watch."""
+    """Where something sees each operator. `jit` then has only the user's code to watch."""
     hook = sys.getprofile() if enclosing_session() else None
 
     def run(fitted: Sequence[Tensor]) -> list[Tensor]:
