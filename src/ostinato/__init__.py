@@ -7,6 +7,7 @@ from ostinato.diagnostics import EagerWarning, ReplayError
 from ostinato.wrappers import jit
 
 if TYPE_CHECKING:
+    from ostinato import testing as testing
     from ostinato.ir.graph import Graph as Graph
     from ostinato.record.rules import decomposes as decomposes
     from ostinato.replay.philox import Philox as Philox
@@ -20,10 +21,12 @@ _TRACING = (
 _HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.rules"}
 _HOMES |= dict.fromkeys(_TRACING, "tracing")
 
-__all__ = ["EagerWarning", "ReplayError", "jit", *_HOMES]
+__all__ = ["EagerWarning", "ReplayError", "jit", "testing", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("ostinato.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'ostinato' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ostinato.{_HOMES[name]}"), name)

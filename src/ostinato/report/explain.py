@@ -1,22 +1,58 @@
 """The text of `explain()`: what was recorded, how much is native, and why calls were eager."""
 
 import collections
+import os
 import textwrap
 from typing import Any
 
-from ostinato.diagnostics import Refusal, ReplayError
-from ostinato.ir import evaluator, prims
+from ostinato.diagnostics import Refusal
+from ostinato.export.files import write_whole
+from ostinato.ir import prims
 from ostinato.ir import recipe as r
 from ostinato.ir.printer import show_type
 from ostinato.ir.sizes import show
 from ostinato.plan.steps import Call
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
+from ostinato.report.summary import refusals
 
 _LISTED = 8
 
 
-def explain(cache: Cache) -> str:
+class Explanation(str):
+    """The text of `explain()`, which can also make a page of the wrapper as it is by then."""
+
+    _call: tuple[Cache, tuple[Any, ...], dict[str, Any]]
+
+    def html(self) -> str:
+        """A page that needs no other file: source, graph, kernels, memory, guards and misses."""
+        from ostinato.report.page import page
+
+        return page(*self._call)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        write_whole(path, [self.html().encode()])
+
+    def _repr_html_(self) -> str:
+        from ostinato.report.page import framed
+
+        return framed(self.html())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is the text alone."""
+        return str, (str(self),)
+
+
+def explain(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+    explanation = Explanation(_text(cache))
+    explanation._call = cache, args, kwargs
+    return explanation
+
+
+def _text(cache: Cache) -> str:
     calls = cache.replays() + cache.recordings + cache.eager_calls
     lines = [
         f"`{cache.name}`: {_count(calls, 'call')}; {cache.replays():,} replayed, "
@@ -35,10 +71,7 @@ def explain(cache: Cache) -> str:
     if obstacle := cache.resizing.obstacle:
         lines += ["", f"Sizes that keep changing cannot share a program: {obstacle.reason}."]
         lines += _where_and_what(obstacle)
-    reasons = dict(cache.reasons.most_common())
-    if cache.last_refusal:
-        reasons.setdefault(cache.last_refusal, 0)
-    for refusal, times in reasons.items():
+    for refusal, times in refusals(cache).items():
         heading = f"{_count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
         lines += ["", f"{heading}: {refusal.reason}."]
         lines += _where_and_what(refusal)
@@ -47,20 +80,6 @@ def explain(cache: Cache) -> str:
 
 def _where_and_what(refusal: Refusal) -> list[str]:
     return [*([f"  {refusal.source}"] if refusal.source else []), *filter(None, [refusal.advice])]
-
-
-def program_for(cache: Cache, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
-    """The forward program that a call would replay, and its inputs."""
-    for entry in cache.entries:
-        recipe = entry.recording.recipe
-        slots = evaluator.start(recipe, args, kwargs)
-        if evaluator.first_miss(recipe.before, slots) is None:
-            program, inputs = entry.programs[0], [slots[slot] for slot in recipe.inputs]
-            return (program.timed(inputs.pop()) if entry.recording.sizer else program), inputs
-    raise ReplayError(
-        f"no compiled recording of `{cache.name}` takes these arguments. "
-        "Call it with them a few times first; explain() says what has happened so far."
-    )
 
 
 def _entry(entry: Entry) -> list[str]:

@@ -18,10 +18,14 @@ from ostinato.replay.cache import Cache, enclosing_session
 from ostinato.replay.native import Dispatcher
 
 if TYPE_CHECKING:
+    from ostinato.report.explain import Explanation
     from ostinato.report.profile import Profile
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+#: Each is given the cache of every new wrapper, which is how `ostinato run` finds them.
+observers: list[Callable[[Cache], None]] = []
 
 
 @dataclass(frozen=True)
@@ -59,8 +63,10 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
             self._stream = stream_for(options.rng)
             target = functional(fn) if self._stream else fn
         cache = self._cache = Cache(target, name, _definition(fn), options.strict)
-        dispatcher = Dispatcher(cache.miss)
+        dispatcher = Dispatcher(cache.miss, name)
         cache.entries, cache.replays = dispatcher.entries, lambda: dispatcher.replays
+        for observer in observers:
+            observer(cache)
         if os.environ.get("OSTINATO_DISABLE", "0") not in ("", "0"):
             cache.disable(Refusal("OSTINATO_DISABLE is set"))
         call = (
@@ -79,20 +85,24 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
         cache = self._cache
         return Stats(cache.replays(), cache.recordings, cache.eager_calls, cache.compiles)
 
-    def explain(self) -> str:
-        """What was recorded, how much is native, the last miss, and why calls were eager."""
+    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
+        """What was recorded, how much is native, the last miss, and why calls were eager.
+
+        It is a string that can also make a page, which has times if a call's arguments are given.
+        """
         from ostinato.report.explain import explain
 
-        return explain(self._cache)
+        return explain(self._cache, self._with_example(args), kwargs)
 
     def profile(self, *args: Any, **kwargs: Any) -> "Profile":
         """Time each kernel of the replay that these arguments lead to, changing nothing."""
-        from ostinato.report.explain import program_for
+        from ostinato.report.matching import program_for
         from ostinato.report.profile import profile
 
-        if self._stream:
-            args = (*self._stream.example(), *args)
-        return profile(*program_for(self._cache, args, kwargs))
+        return profile(*program_for(self._cache, self._with_example(args), kwargs))
+
+    def _with_example(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*self._stream.example(), *args) if self._stream else args
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and inspect.isfunction(inspect.unwrap(self))

@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ostinato._torch.modules import OVERRIDDEN, has_hooks
 from ostinato.record.kinds import Transparent
 from ostinato.wrappers.function import JitFunction, Options, Stats
+
+if TYPE_CHECKING:
+    from ostinato.report.explain import Explanation
 
 
 class JitModule(torch.nn.Module, Transparent):
@@ -26,9 +29,9 @@ class JitModule(torch.nn.Module, Transparent):
     def stats(self) -> Stats:
         return self._function.stats
 
-    def explain(self) -> str:
+    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
         """What was recorded, how much is native, the last miss, and why calls were eager."""
-        return self._function.explain()
+        return self._function.explain(*args, **kwargs)
 
     def profile(self, *args: Any, **kwargs: Any) -> Any:
         """Time each kernel of the replay that these arguments lead to, changing nothing."""

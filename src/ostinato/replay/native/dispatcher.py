@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any, Self
 
+from ostinato._torch import profiling
 from ostinato.cpu.builder import Builder, Module, Value, i32, i64
 from ostinato.cpu.capi import python
 from ostinato.cpu.capi.python import read
@@ -15,7 +16,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.replay.native.entry import EXITED, MISS
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any], list[Any]], Any]
-_ENTRIES, _FALLBACK, _CALL, _MISS, _EXITED = range(1, 6)  # in the builtin's state
+_ENTRIES, _FALLBACK, _CALL, _MISS, _EXITED, _FLAGS, _FLAG, _PROFILED = range(1, 9)  # in its state
 
 
 class Dispatcher(functools.partial):
@@ -24,7 +25,7 @@ class Dispatcher(functools.partial):
     An entry that hits moves to the front. If none does, the result is that of
     `fallback(args, kwargs, exited)`, where `exited` lists the entries whose programs exited.
     `entries` may be changed in place at any time. Where there is no native code, every call goes
-    to `fallback`.
+    to `fallback`. While `torch.profiler` runs, each call is a range that has the `name`.
 
     It is a `partial` because that is the one subclassable type whose call is written in C.
     """
@@ -35,12 +36,14 @@ class Dispatcher(functools.partial):
         # The function comes in `__init__`, so that `fallback` can be a method of a subclass.
         return super().__new__(cls, type(None))
 
-    def __init__(self, fallback: Fallback) -> None:
+    def __init__(self, fallback: Fallback, name: str = "call") -> None:
         self._entries: list[Any] = []
         self._replays = array.array("q", [0])
         state = (address(self._replays), self._entries, fallback, "call", MISS, EXITED)
         try:
-            function = _load()((*state, self._replays))
+            unmarked = _load()((*state, {}, profiling.FLAG, None, self._replays))
+            profiled = functools.partial(_marked, name, unmarked)
+            function = _load()((*state, profiling.FLAGS, profiling.FLAG, profiled, self._replays))
         except Unsupported:
             function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
         functools.partial.__setstate__(self, (function, (), {}, vars(self)))  # type: ignore[attr-defined]
@@ -56,6 +59,11 @@ class Dispatcher(functools.partial):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+
+def _marked(name: str, dispatch: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with profiling.marked(name):
+        return dispatch(*args, **kwargs)
 
 
 @functools.cache
@@ -75,7 +83,13 @@ def _generate(module: Module) -> None:
                 python.incref(given)
         result = b.variable(0)
         with b.when((kwargs.value != 0) & (exited != 0), likely=True):
-            result.value = _choose(b, state, args, kwargs.value, exited)
+            held = python.tuple_items(state)
+            flag = b.call("PyDict_GetItemWithError", i64, held[_FLAGS], held[_FLAG])
+            with b.branch(flag == python.known(b, "_Py_TrueStruct")) as (profiled, usual):
+                with profiled:
+                    result.value = python.call(held[_PROFILED], args, kwargs.value)
+                with usual:
+                    result.value = _choose(b, state, args, kwargs.value, exited)
         python.xdecref(kwargs.value)
         python.xdecref(exited)
         b.ret(result.value)

@@ -1,0 +1,82 @@
+"""The command line."""
+
+import argparse
+import contextlib
+import json
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+
+from ostinato.cli import arguments, scripts
+from ostinato.cli.outcome import COULD_NOT_RUN, INTERRUPTED, CommandError
+from ostinato.diagnostics import ReplayError
+from ostinato.export.errors import TraceError
+from ostinato.export.files import write_whole
+from ostinato.record.sources import Owner, owner_of
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = arguments.parser().parse_args(argv)
+    try:
+        with _logging(options.verbose):
+            return _perform(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # The reader has had enough, and Python must not flush to it again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return COULD_NOT_RUN
+    except (Exception, SystemExit) as error:
+        if options.verbose:
+            traceback.print_exc()
+        message = " ".join(_message(error).split())
+        print(f"ostinato: {message}", file=sys.stderr)
+        if options.json and options.command is not scripts.run:
+            print(json.dumps({"error": message}))
+        return COULD_NOT_RUN
+
+
+def _perform(options: argparse.Namespace) -> int:
+    """Standard output belongs to a script that is run, and otherwise to the report alone."""
+    runs_script = options.command is scripts.run
+    for path in filter(None, map(vars(options).get, ("html", "onnx", "report"))):
+        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+            raise CommandError(f"{path} is not a file in a folder that exists")
+    for name in filter(vars(options).get, ("html", "report")):  # The user's code may change folder.
+        setattr(options, name, os.path.abspath(getattr(options, name)))
+    with contextlib.nullcontext() if runs_script else contextlib.redirect_stdout(sys.stderr):
+        outcome = options.command(options)
+    report = json.dumps(outcome.data, indent=2) if options.json else outcome.text
+    if runs_script and options.report:
+        write_whole(options.report, [f"{report}\n".encode(errors="backslashreplace")])
+    else:
+        print(report, file=sys.stderr if runs_script else sys.stdout, flush=True)
+    return int(outcome.status)
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, CommandError | TraceError | ReplayError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if owner_of(frame.filename) is Owner.USER]
+    if isinstance(error, OSError) and error.filename and not own:
+        return f"{error.filename}: {error.strerror}"
+    where = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
+    what = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}{where}: {what} (-v shows the traceback)"
+
+
+@contextlib.contextmanager
+def _logging(verbose: bool) -> Iterator[None]:
+    log, handler = logging.getLogger("ostinato"), logging.StreamHandler()
+    level = log.level
+    if verbose:
+        handler.setFormatter(logging.Formatter("ostinato: %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,85 @@
+"""`ostinato inspect` and `ostinato export`."""
+
+import argparse
+import os
+import textwrap
+from typing import Any
+
+from ostinato import tracing
+from ostinato.cli.outcome import CommandError, Outcome, progress, table
+from ostinato.export.archive import read_archive
+from ostinato.export.program import Program, spelled_out
+from ostinato.ir import prims
+from ostinato.ir.graph import Type
+from ostinato.ir.printer import show_type
+from ostinato.ir.sizes import show
+
+_LISTED = 20
+
+
+def inspect(options: argparse.Namespace) -> Outcome:
+    contents, extra = read_archive(options.file, None)
+    tensors = [
+        {"name": name, "role": role, "type": show_type(Type.of(tensor))}
+        for name, (role, tensor) in contents.tensors.items()
+    ]
+    distinct = {id(tensor): tensor for _, tensor in contents.tensors.values()}
+    data: dict[str, Any] = {
+        "name": contents.name,
+        "bytes": os.path.getsize(options.file),
+        "rng": contents.rng and str(contents.rng),
+        "elements": sum(tensor.numel() for tensor in distinct.values()),
+        "methods": [_method(name, p, options.graph) for name, p in contents.programs.items()],
+        "tensors": tensors,
+        "extra_files": {name: len(content) for name, content in extra.items()},
+    }
+    return Outcome(_printable(_text(data)), data)
+
+
+def export(options: argparse.Namespace) -> Outcome:
+    if os.path.exists(options.onnx) and os.path.samefile(options.file, options.onnx):
+        raise CommandError(f"--onnx would overwrite the archive {options.file}")
+    loaded = tracing.load(options.file, map_location="cpu")
+    try:
+        with progress("translating to ONNX"):
+            loaded.export_onnx(options.onnx, opset_version=options.opset)
+    except ImportError as error:
+        raise CommandError(str(error)) from error
+    size = os.path.getsize(options.onnx)
+    return Outcome(f"Wrote {options.onnx}, {size:,} bytes.", {"onnx": options.onnx, "bytes": size})
+
+
+def _method(name: str, program: Program, with_graph: bool) -> dict[str, Any]:
+    graph, names = program.graph, program.input_names
+    given = names[: len(names) - len(program.state)]
+    found = {
+        "name": name,
+        "inputs": {name: show_type(value.type) for name, value in zip(given, graph.inputs)},
+        "outputs": [show_type(value.type) for value in graph.outputs],
+        "operators": sum(not isinstance(node.op, prims.Prim) for node in graph.nodes),
+        "assumes": [spelled_out(show(each.condition), graph, names) for each in graph.assumptions],
+    }
+    return found | ({"graph": str(graph)} if with_graph else {})
+
+
+def _text(data: dict[str, Any]) -> str:
+    lines = [f"{data['name']}: {data['bytes']:,} bytes"]
+    lines += [f"draws from {data['rng']}"] * bool(data["rng"])
+    for method in data["methods"]:
+        inputs = ", ".join(f"{name}: {type_}" for name, type_ in method["inputs"].items())
+        lines += ["", f"{method['name']}({inputs}) -> {', '.join(method['outputs']) or 'nothing'}"]
+        lines.append(f"  operators: {method['operators']:,}")
+        lines += [f"  assumes {condition}" for condition in method["assumes"]]
+        lines += textwrap.indent(method.get("graph", ""), "  ").splitlines()
+    tensors = data["tensors"]
+    lines += ["", f"tensors: {len(tensors):,}, with {data['elements']:,} elements"]
+    lines += table([(f"  {t['name']}", f"{t['role']:9}  {t['type']}") for t in tensors[:_LISTED]])
+    if len(tensors) > _LISTED:
+        lines.append(f"  and {len(tensors) - _LISTED:,} more, which --json lists")
+    lines += [f"extra file {name}: {size:,} bytes" for name, size in data["extra_files"].items()]
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """Names in a stranger's file must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -1,0 +1,67 @@
+"""`ostinato check` and `ostinato explain`, and bringing a target to the point of replaying."""
+
+import argparse
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ostinato import comparison, tracing
+from ostinato.cli import targets
+from ostinato.cli.outcome import FOUND_A_FAULT, OK, CommandError, Outcome, progress
+from ostinato.diagnostics import EagerWarning
+from ostinato.report.summary import summary
+from ostinato.wrappers import JitFunction, JitModule, jit
+
+
+def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:
+    """`fn` under `jit`, unless it is already, once each of `inputs` replays or is given up."""
+    wrapper = fn if isinstance(fn, JitFunction | JitModule) else jit(fn)
+    with progress("recording and compiling"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", EagerWarning)  # The command's own report has them.
+        for args in inputs:
+            before = wrapper.stats.replays
+            for _ in range(comparison.PATIENCE):
+                wrapper(*args)
+                if wrapper.stats.replays > before:
+                    break
+    return wrapper
+
+
+def explain(options: argparse.Namespace) -> Outcome:
+    example = targets.find(options.target).make()
+    wrapper = wrapped(example.fn, example.inputs)
+    explanation = wrapper.explain(*example.inputs[0])
+    text, data = str(explanation), summary(wrapper._cache) | {"text": str(explanation)}
+    if options.html:
+        with progress("timing the kernels"):
+            explanation.save_html(options.html)
+        text += f"\n\nWrote {options.html}."
+    return Outcome(text, data)
+
+
+def check(options: argparse.Namespace) -> Outcome:
+    example = targets.find(options.target).make()
+    with progress("checking"):
+        text, problems = (_check_replays if options.jit else _check_trace)(example, options)
+    data = {"target": options.target, "ok": not problems, "problems": problems}
+    return Outcome(text, data, FOUND_A_FAULT if problems else OK)
+
+
+def _check_trace(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:
+    given = {} if options.tolerance is None else {"check_tolerance": options.tolerance}
+    try:
+        report = tracing.check(comparison.unwrapped(example.fn), example.inputs, **given)
+    except tracing.TraceError as error:
+        raise CommandError(f"{error} (--jit checks what cannot be traced)") from error
+    return str(report), [dataclasses.asdict(problem) for problem in report.problems]
+
+
+def _check_replays(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:
+    tolerance = comparison.TOLERANCE if options.tolerance is None else options.tolerance
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", EagerWarning)
+        problem = comparison.replay_problem(example.fn, example.inputs, tolerance, must_replay=True)
+    if problem:
+        return problem, [{"inputs": "inputs", "kind": "replay", "message": problem}]
+    return f"Replays of {options.target} agree with eager.", []

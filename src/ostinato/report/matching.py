@@ -1,0 +1,37 @@
+"""Finds the compiled recording that a call would replay, without making the call."""
+
+from typing import Any
+
+from ostinato.diagnostics import ReplayError
+from ostinato.ir import evaluator
+from ostinato.replay.cache import Cache
+from ostinato.replay.entry import Entry
+
+
+def entry_for(cache: Cache, args: Any, kwargs: Any) -> Entry | None:
+    return _match(cache, args, kwargs)[0]
+
+
+def program_for(cache: Cache, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """The forward program that a call would replay, and its inputs."""
+    entry, inputs = _match(cache, args, kwargs)
+    if entry is None:
+        raise ReplayError(
+            f"no compiled recording of `{cache.name}` takes these arguments. "
+            "Call it with them a few times first; explain() says what has happened so far."
+        )
+    program = entry.programs[0]
+    if entry.recording.sizer:
+        program = program.timed(inputs.pop())
+    if not hasattr(program, "profile"):
+        raise ReplayError("profile() times CPU kernels only; use torch.profiler on a GPU.")
+    return program, inputs
+
+
+def _match(cache: Cache, args: Any, kwargs: Any) -> tuple[Entry | None, list[Any]]:
+    for entry in cache.entries:
+        recipe = entry.recording.recipe
+        slots = evaluator.start(recipe, args, kwargs)
+        if evaluator.first_miss(recipe.before, slots) is None:
+            return entry, [slots[slot] for slot in recipe.inputs]
+    return None, []

@@ -1,0 +1,34 @@
+"""One self-contained HTML page about a wrapped function."""
+
+import base64
+import hashlib
+import html
+import json
+import string
+from importlib import resources
+from typing import Any
+
+from ostinato.replay.cache import Cache
+from ostinato.report.page.contents import contents
+
+
+def page(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """The user's text travels only as JSON, which the script only ever shows as text."""
+    files = resources.files(__name__)
+    template, style, script = (
+        files.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+    )
+    # With no "<", nothing in the data can end its element or begin a comment.
+    data = json.dumps(contents(cache, args, kwargs), separators=(",", ":")).replace("<", "\\u003c")
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return string.Template(template).substitute(
+        style=style, script=script, digest=digest, data=data
+    )
+
+
+def framed(page: str) -> str:
+    """For a notebook, whose own styles and scripts must not mix with the page's."""
+    return (
+        '<iframe sandbox="allow-scripts" title="ostinato" '
+        f'style="width:100%;height:820px;border:0" srcdoc="{html.escape(page)}"></iframe>'
+    )

@@ -1,0 +1,176 @@
+"""What the page shows, as JSON. Everything refers to a line of source by its index in `lines`."""
+
+import linecache
+from collections.abc import Hashable
+from typing import Any
+
+from ostinato.diagnostics import ReplayError, Source
+from ostinato.ir.graph import leaves
+from ostinato.ir.printer import Printer
+from ostinato.ir.sizes import show
+from ostinato.plan.printer import show_kernel
+from ostinato.plan.steps import Call, Draw, Loop, Plan, Product, Ref, Region, Step
+from ostinato.record.sources import owner_of
+from ostinato.replay.cache import Cache
+from ostinato.replay.entry import Entry
+from ostinato.report import work
+from ostinato.report.guards import describe_guards
+from ostinato.report.matching import entry_for, program_for
+from ostinato.report.profile import profile
+from ostinato.report.summary import refusals, summary
+
+#: Lines around each that the page refers to. The rest of a file stays out of it.
+_CONTEXT = 3
+_MAX_RECORDINGS, _MAX_TEXT = 8, 400
+
+#: The mean seconds of the steps that have one name, arithmetic and traffic.
+Times = dict[Hashable, float]
+
+
+class _Lines:
+    """Numbers the lines of source that are referred to."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Source, int] = {}
+
+    def __call__(self, source: Source | None) -> int | None:
+        return None if source is None else self._numbers.setdefault(source, len(self._numbers))
+
+    def listing(self) -> list[dict[str, Any]]:
+        """Each file's lines with their context; the user's own files come first."""
+        files: dict[str, set[int]] = {}
+        for source in self._numbers:
+            last = max(source.line, len(linecache.getlines(source.file)))
+            around = range(max(source.line - _CONTEXT, 1), min(source.line + _CONTEXT, last) + 1)
+            files.setdefault(source.file, set()).update(around)
+        return [
+            {"file": file, "lines": [self._line(file, number) for number in sorted(files[file])]}
+            for file in sorted(files, key=owner_of, reverse=True)
+        ]
+
+    def _line(self, file: str, number: int) -> tuple[int, str, int | None]:
+        text = _short(linecache.getline(file, number).rstrip())
+        return number, text, self._numbers.get(Source(file, number))
+
+
+def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    lines, data = _Lines(), summary(cache)
+    lines(cache.source)
+    for shown, refusal in zip(data["refusals"], refusals(cache)):
+        shown["line"] = lines(refusal.source)
+    timed = entry_for(cache, args, kwargs)
+    entries = sorted(cache.entries, key=lambda entry: entry is not timed)[:_MAX_RECORDINGS]
+    recordings = []
+    for entry in entries:
+        first, times, note = None, {}, "For times, give explain() the arguments of a call."
+        if entry is timed:
+            first, times, note = _timing(cache, args, kwargs)
+        recordings.append(_recording(entry, first, times, lines) | {"note": note})
+    omitted = len(cache.entries) - len(entries)
+    return data | {"compiled": recordings, "omitted": omitted, "files": lines.listing()}
+
+
+def _timing(cache: Cache, args: Any, kwargs: Any) -> tuple[Plan | None, Times, str]:
+    """The forward plan at the sizes of these arguments, its times, and why there are none."""
+    try:
+        program, inputs = program_for(cache, args, kwargs)
+        rows = profile(program, inputs).rows
+    except ReplayError as error:
+        return None, {}, f"There are no times: {error}"
+    # A row's totals are over steps that do the same work.
+    times: Times = {
+        (r.name, r.flops and r.flops // r.calls, r.bytes // r.calls): r.seconds / r.calls
+        for r in rows
+    }
+    return program.plan, times, ""
+
+
+def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) -> dict[str, Any]:
+    recording, printer = entry.recording, Printer(literals=False)
+    graph, recipe = recording.graph, recording.recipe
+    nodes: list[tuple[str, int | None]] = [
+        (_short(f"{printer.declare(value)} = {recording.labels[slot]}"), None)
+        for slot, value in zip(recipe.inputs, graph.inputs)
+    ]
+    nodes += [(_short(printer.node(node)), lines(node.source)) for node in graph.nodes]
+    nodes.append((_short(f"return {', '.join(map(printer.name, graph.outputs))}"), None))
+    guards = [(_short(text), None) for text in describe_guards(recording)]
+    assumed = recording.sizer.signature.assumptions if recording.sizer else ()
+    programs = []
+    for index, program in enumerate(entry.programs):
+        title = f"backward {index}" if index else "forward" if recording.derivative else "program"
+        if recording.sizer:
+            program = program.timed(recording.sizer.example)
+        if not hasattr(program, "plan"):
+            programs.append({"title": title, "steps": [], "text": program.explain()})
+            continue
+        plan = first if first and not index else program.plan
+        programs.append({"title": title} | _plan(plan, {} if index else times, lines))
+    return {
+        "inputs": len(graph.inputs),
+        "nodes": nodes,
+        "guards": [*((f"sizes: {show(a.condition)}", lines(a.source)) for a in assumed), *guards],
+        "programs": programs,
+    }
+
+
+def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:
+    texts: dict[str, int] = {}
+    known: dict[Hashable, dict[str, Any]] = {}
+    steps = []
+    for step in plan.steps:
+        key = _code(step)
+        if key not in known:
+            name, flops, traffic = work.name(step), work.flops(step), work.traffic(step)
+            known[key] = {
+                "name": name,
+                "native": not isinstance(step, Call),
+                "seconds": times.get((name, flops, traffic)),
+                "flops": flops,
+                "bytes": traffic,
+                "code": texts.setdefault(_text(step), len(texts)),
+            }
+        steps.append(known[key] | {"lines": [lines(source) for source in step.sources]})
+    return {"steps": steps, "code": list(texts), "blocks": _blocks(plan)}
+
+
+def _code(step: Step) -> Hashable:
+    """Equal for the loops that run one kernel, which an unrolled program has thousands of."""
+    return step.kernel if isinstance(step, Loop) else step
+
+
+def _text(step: Step) -> str:
+    match step:
+        case Loop():
+            return show_kernel(step.kernel)
+        case Product():
+            return show_kernel(step.epilogue, form=step.form)
+        case Call():
+            return f"ATen runs {_short(Printer(literals=False).node(step.node))}"
+        case Draw():
+            return f"{step.name}, from torch's generator"
+
+
+def _blocks(plan: Plan) -> list[list[int]]:
+    """The start, the size, and the first and last step of each region of the arena."""
+    blocks: dict[Region, list[int]] = {}
+    for at, step in enumerate(plan.steps):
+        for ref in _references(step):
+            if isinstance(region := ref.buffer, Region):
+                blocks.setdefault(region, [region.start, region.size, at, at])[3] = at
+    return list(blocks.values())
+
+
+def _references(step: Step) -> list[Ref]:
+    match step:
+        case Call():
+            given = [step.args, list(step.kwargs.values())]
+        case Draw():
+            given = [step.args, [step.out]]
+        case _:
+            given = [step.operands]
+    return [each for each in leaves(given) if isinstance(each, Ref)]
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 3]}..."
