@@ -373,3 +373,23 @@ def test_a_hook_on_the_node_that_accumulates(wrap):
     node = torch.autograd.graph.get_gradient_edge(weight).node
     node.register_hook(lambda *_: log.append(1))
     return calls(wrap(lambda x: (weight * x).sum().backward()), 2), log
+
+
+@runs_eagerly("a torch.Generator that it makes")
+def test_a_generator_made_inside(wrap):
+    return calls(wrap(lambda x: x + torch.rand(2, generator=torch.Generator())), 2)
+
+
+@runs_eagerly("set the state of a generator")
+def test_numpy_is_seeded_inside(wrap):
+    f = wrap(lambda x: numpy.random.seed(3) or -x)
+    return calls(f, 2), numpy.random.rand(), calls(f, 2), numpy.random.rand()
+
+
+@replays
+def test_what_an_argument_holds_besides(wrap):
+    def fn(batch, history):
+        history.append(batch["x"].sum())
+
+    f, history = wrap(fn), []
+    return [f({"x": torch.randn(2), "file": f"{n}.png"}, history) for n in range(7)], history

@@ -7,7 +7,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from same import calls, compare, outcome, replays
+from same import calls, compare, outcome, replays, runs_eagerly
 from torch import nn
 
 USES = {
@@ -19,6 +19,8 @@ USES = {
     "finite": lambda x, t: x if math.isfinite(t) and not math.isnan(t) else -x,
     "factories": lambda x, t: torch.full((3,), t) + torch.tensor([t, 1.0, 2 * t]) + torch.tensor(t),
     "masks": lambda x, t: torch.where(x > t, x, t).masked_fill(x < -t, t),
+    "numpy": lambda x, t: x * numpy.exp(-t) + numpy.float64(2) * numpy.cos(t),
+    "spellings": lambda x, t: torch.mul(t, x) + x % t + torch.full((3,), fill_value=t),
     "softmax": lambda x, t: F.softmax(x / t, 0),
     "types": lambda x, t: x * t + isinstance(t, float) + (type(t) is float),
     "conversions": lambda x, t: x * float(t) + int(t),
@@ -203,3 +205,16 @@ def test_a_custom_operator_reads_the_same_changing_number(wrap):
 
     f = wrap(lambda x: scaled(x) + state["gain"])
     return [(state.update(gain=min(n, 4) / 2), f(torch.ones(2))) for n in range(9)]
+
+
+@replays
+def test_sampling_from_a_buffer_that_fills(wrap):
+    buffer = torch.randn(40, 2)
+    f = wrap(lambda size: buffer[torch.randint(0, size, (4,))])
+    return [f(size) for size in range(5, 15)]
+
+
+@runs_eagerly('lambda x, t: x + len(f"{t}")')
+def test_the_line_that_needs_a_value_is_named(wrap):
+    f = wrap(lambda x, t: x + len(f"{t}"))
+    return [f(torch.ones(2), n / 7) for n in range(20)]

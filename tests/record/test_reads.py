@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import enum
 import functools
+import logging
 import operator
 import os
 import sys
@@ -18,6 +19,8 @@ import pytest
 import torch
 from same import calls, compare, replays
 from torch import nn
+
+import ostinato
 
 SCALE = 2.0
 
@@ -221,6 +224,14 @@ WAYS = {
     "sys.modules": lambda: replaced_module(lambda: sys.modules.get("MADE_UP".lower()).value),
     "abstract class": abstract_class,
     "exception": lambda: held(KeyError(2), lambda e: e.args[0], lambda e: setattr(e, "args", [5])),
+    "template": lambda: held(
+        ("{0.value}", Box(2.0)),
+        lambda t: float(t[0].format(t[1])),
+        lambda t: setattr(t[1], "value", 5.0),
+    ),
+    "function name": lambda: held(
+        lambda: 0, lambda f: len(f.__name__), lambda f: setattr(f, "__name__", "f")
+    ),
     "length": lambda: held([0], len, lambda items: items.append(0)),
     "nested": lambda: held(
         [{"a": [2.0]}], lambda n: n[0]["a"][-1], lambda n: n[0]["a"].append(5.0)
@@ -392,3 +403,18 @@ def test_closure_of_a_custom_functions_forward(wrap):
     seen = calls(f, 2)
     gain[0] = 5.0
     return seen + calls(f, 2)
+
+
+def test_logging_is_guarded_by_its_answer_alone(caplog):
+    def fn(x):
+        logging.getLogger("tests.quiet").debug("called")
+        return x + 1
+
+    f = ostinato.jit(fn)
+    for n in range(8):
+        logging.getLogger(f"tests.other{n}").info("elsewhere")
+        f(torch.ones(2))
+    assert (f.stats.replays, f.stats.compiles) == (5, 1)
+    with caplog.at_level(logging.DEBUG, "tests"), pytest.warns(ostinato.EagerWarning):
+        calls(f, 2, times=3)
+    assert caplog.messages.count("called") == 3

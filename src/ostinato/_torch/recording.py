@@ -146,6 +146,11 @@ def counter_of(tensor: torch.Tensor) -> int:
     return word_at(tensor._cdata + layout().counter)
 
 
+def identity_of(generator: Any) -> int:
+    """Each operator is given a new wrapper of its generator."""
+    return generator._cdata
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
@@ -61,7 +62,9 @@ class Assembly:
         else:
             effects.bump(build, bumped)
         generators = tuple(session.operators.generators)
-        self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps)
+        self._require_known(generators)
+        pins = {s.path: tape.pinned[v] for s, v in session.numbers.items() if v in tape.pinned}
+        self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps, pins)
 
     def differentiate(self) -> None:
         """Add the backward pass, if gradients can flow out of the call."""
@@ -147,6 +150,15 @@ class Assembly:
         if identified and any(type(n) is int and n > 2**32 and n % 8 == 0 for n in held):
             by_id = self.walk.by_id
             self.session.kept += [seen for key, seen in by_id.items() if key in identified]
+
+    def _require_known(self, generators: tuple[torch.Generator, ...]) -> None:
+        guarded = [seen.thing for seen in self.walk.all if isinstance(seen.thing, torch.Generator)]
+        known = {*map(private.identity_of, (torch.default_generator, *guarded))}
+        if not known.issuperset(map(private.identity_of, generators)):
+            raise Unsupported(
+                "it draws from a torch.Generator that it makes",
+                advice="Make the generator once, outside the function.",
+            )
 
     def _require_differentiable(self, graph: Graph) -> None:
         if self.session.frames.hooked:

@@ -17,7 +17,7 @@ _PURE_FUNCTIONS = {
     "sys": {"exc_info", "exception", "_getframe", "_getframemodulename", "intern", "audit"}
     | {"getrecursionlimit", "getsizeof", "is_finalizing", "getfilesystemencoding"},
     "_thread": {"get_ident", "allocate_lock", "acquire", "release", "__enter__", "__exit__"}
-    | {"locked", "_is_owned"},
+    | {"_is_owned"},
     "_warnings": {"_filters_mutated", "_filters_mutated_lock_held"},
     "_imp": {"acquire_lock", "release_lock"},
     "posix": {"fspath"},
@@ -27,7 +27,14 @@ _IMPURE_FUNCTIONS = {
     "builtins": {"print", "open", "input", "breakpoint", "globals", "eval", "exec"},
     "numpy": {"fromfile", "tofile", "dump", "seterrobj"},
     "torch": {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "set_offset"}
-    | {"graphsafe_set_state", "from_file", "set_flush_denormal", "_from_dlpack", "frombuffer"}
+    | {
+        "graphsafe_set_state",
+        "clone_state",
+        "from_file",
+        "set_flush_denormal",
+        "_from_dlpack",
+        "frombuffer",
+    }
     | {"numpy", "data_ptr", "const_data_ptr", "_swap_tensor_impl", "apply_", "map_", "map2_"},
 }
 

@@ -44,6 +44,7 @@ class Experience:
         #: Each dict of globals in which code has run, by id, with the names that it uses.
         self.scopes: dict[int, tuple[dict[str, Any], Use]] = {}
         self.imports: dict[str, None] = {}
+        self.found: dict[int, Any] = {}
         self.loose = Use()
         #: Uses of the instances of a class, and of the class itself.
         self.typed: weakref.WeakKeyDictionary[type, Use] = weakref.WeakKeyDictionary()
@@ -104,6 +105,19 @@ class Experience:
         if module not in self.imports:
             self.imports[module] = None
             self.news.add(None)
+
+    def finds(self, thing: Any) -> None:
+        """A registry gave it, and will always give the same."""
+        self._lessons.append((self.finds, thing))
+        if id(thing) not in self.found:
+            self.found[id(thing)] = thing
+            self.news.add(None)
+
+    def may_format(self, names: list[str]) -> None:
+        """A template that the code can reach names these attributes, as "{0.rate}" does."""
+        if names and "format" in self.loose.attrs:
+            if self.loose.absorb(Use(attrs={name: Use(escapes=True) for name in names})):
+                self.news.add(None)
 
     def changes(self, path: str, number: Any) -> bool:
         """Note the number now at `path`; say whether it has ever differed between recordings."""

@@ -3,10 +3,11 @@
 import abc
 import collections
 import inspect
+import logging
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any
 
 import torch
@@ -21,16 +22,19 @@ from ostinato.record.engine import Backward
 from ostinato.record.experience import Experience
 from ostinato.record.kinds import Kind
 from ostinato.record.memory import Memory
+from ostinato.record.names import Names
+from ostinato.record.obstacles import advances
 from ostinato.record.shadows import Shadows
 from ostinato.record.sources import Owner, is_users, owner_of, user_line
 from ostinato.record.stand_ins import replace_within
-from ostinato.record.walk import Walk, advances
+from ostinato.record.walk import Walk
 
 _MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
 
 # These hand their arguments to C code that insists on real numbers.
 _NEEDS_REAL_NUMBERS = ("json", "pickle", "numpy", "decimal", "fractions", "statistics", "yaml")
 _ADDS_HOOK = {"register_hook", "register_prehook", "retain_grad", "_register_hook_dict"}
+_GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledFor.__code__
 _UNCOUNTED = 1 << 40
 
 Handler = Callable[[FrameType, str, Any], None]
@@ -72,7 +76,8 @@ class Frames:
         self._watched: dict[int, tuple[bool, Handler | None, CodeType]] = {}
         self._heard = False
         self._paused: list[Any] = []
-        self._importing: FrameType | None = None
+        #: A call that only consults and fills a registry, so that its answer is all that matters.
+        self._passed_over: FrameType | None = None
 
     def start(self) -> None:
         """Raises `Unsupported` where no hook can be set."""
@@ -103,23 +108,35 @@ class Frames:
         tape = self.tape
         if tape.busy or event == "c_return":
             return
-        if self._importing:
-            if frame is self._importing and event == "return":
-                self._importing = None
+        if self._passed_over:
+            if frame is self._passed_over and event == "return":
+                self._passed_over = None
                 if arg is not None:
-                    self.experience.imports_by_name(frame.f_locals["name"])
+                    self._take_answer(frame, arg)
             return
         code = frame.f_code
         if id(code) not in self._watched:  # Hashing code is slow.
             handler = self.handlers.get(code)
             self._watched[id(code)] = bool(handler) or is_watched(code), handler, code
-        if self._watched[id(code)][0]:
+        if event == "call" and (code is _GET_LOGGER or code is _IS_ENABLED):
+            self.experience.codes.setdefault(code, Names())
+            self._passed_over = frame
+        elif self._watched[id(code)][0]:
             with tape.working():
                 self._event(frame, event, arg)
         elif event == "call" and code.co_name == "_find_and_load":
-            self._importing = frame
+            self._passed_over = frame
         elif event == "return":
             self._resume(frame.f_back)
+
+    def _take_answer(self, frame: FrameType, answer: Any) -> None:
+        given = frame.f_locals
+        if frame.f_code is _GET_LOGGER:
+            self.experience.finds(answer)
+        elif frame.f_code is _IS_ENABLED:
+            self.asked[MethodType(given["self"].isEnabledFor, given["level"])] = None
+        else:
+            self.experience.imports_by_name(given["name"])
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "c_call" and self.tape.stand_ins:

@@ -53,7 +53,7 @@ _ARITHMETIC = {
 _TAKES_SYMBOLS = {
     *"rsub addcmul addcdiv lerp clamp clip clamp_min clamp_max fill masked_fill where".split(),
     *"eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ scalar_tensor full_like".split(),
-    *["leaky_relu", "softplus", "elu", "threshold", "hardtanh"],
+    *"leaky_relu softplus elu threshold hardtanh remainder fmod index_fill randint".split(),
     *(f"_foreach_{op}" for op in ["add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow"]),
 }
 _DRAWS = ("normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_")
@@ -146,6 +146,8 @@ class Functions(TorchFunctionMode):
         tracks = torch.is_grad_enabled() and any(
             isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args)
         )
+        if name in ("add", "mul") and len(args) == 2 and numbers.is_number(args[0]) and not kwargs:
+            args = args[::-1]
         is_method = len(args) == 2 and isinstance(args[0], Tensor) and set(kwargs) <= {"alpha"}
         if name in _ARITHMETIC and is_method:
             func = func if isinstance(args[1], Tensor) else _ARITHMETIC[name].Scalar
@@ -320,7 +322,15 @@ def _varying(data: Any, index: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...
 
 def _filled(func: Any, args: Any, kwargs: Any) -> Tensor:
     """`full` infers its dtype from the number, which it can do from a zero of the same type."""
-    if not numbers.is_number(args[-1]) or kwargs.get("requires_grad") or "fill_value" in kwargs:
+    if "fill_value" in kwargs and "size" not in kwargs:
+        kwargs = dict(kwargs)
+        args = (*args, kwargs.pop("fill_value"))
+    if (
+        not args
+        or not numbers.is_number(args[-1])
+        or kwargs.get("requires_grad")
+        or "fill_value" in kwargs
+    ):
         return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
     zero = type(numbers.real(args[-1]))(0)
     blank = func(*numbers.pin_all(args[:-1]), zero, **numbers.pin_all(kwargs))

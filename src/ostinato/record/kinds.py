@@ -22,7 +22,7 @@ from typing import Any
 import numpy
 import torch
 
-from ostinato._torch.elsewhere import GROUP_TYPES
+from ostinato._torch.elsewhere import GROUP_TYPES, SHARED_TYPES
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
 from ostinato.record.sources import Owner, owner_of
@@ -113,7 +113,7 @@ def _array_state(array: Any) -> Any:
             "it can read a NumPy array that is too large to compare at each call, or holds objects",
             advice="Turn the array into a tensor outside the function.",
         )
-    return array.dtype.str, array.shape, array.strides, array.tobytes()
+    return array.dtype.str, array.shape, array.strides, numpy.ndarray.tobytes(array)
 
 
 def _context_value(variable: contextvars.ContextVar[Any]) -> tuple[Any, ...]:
@@ -252,11 +252,13 @@ def kind_of(thing: Any) -> Kind:
 
 
 def _is_inert(thing: Any, base: type) -> bool:
+    if isinstance(thing, SHARED_TYPES):
+        return False
     if isinstance(thing, io.IOBase):  # Its methods show as calls; iterating over it would not.
         return thing is sys.stdin or thing.closed or not thing.readable() or _is_output(thing)
     if base.__name__ in ("cython_function_or_method", "fused_cython_function"):
         return thing.__module__.startswith("numpy")
-    is_binding = base.__name__ in ("instancemethod", "pybind11_static_property")
+    is_binding = base.__name__ in ("instancemethod", "pybind11_static_property", "PyCapsule")
     return is_binding or base.__module__.partition(".")[0] == "torch"
 
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+from ostinato.ir.graph import leaves
+
 
 @dataclass(eq=False, slots=True)
 class Use:
@@ -61,6 +63,8 @@ class Names:
     loose: Use = field(default_factory=Use)
     #: (module, level) of each import statement.
     imports: list[tuple[str, int]] = field(default_factory=list)
+    #: The parameters whose every use `params` has.
+    plain_params: set[str] = field(default_factory=set)
     #: Global names that are only ever called.
     called: set[str] = field(default_factory=set)
 
@@ -76,7 +80,8 @@ _NAMES_AN_ATTRIBUTE = _ATTRS | {"STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", 
 
 # Through these, C code reads attributes whose names no bytecode shows.
 _READS_EVERYTHING = {"attrgetter", "methodcaller", "__reduce_ex__", "__getstate__", "MATCH_CLASS"}
-_FORMAT_FIELD = re.compile(r"\.([A-Za-z_]\w*)[^{}]*\}")
+_SEES_VARIABLES = {"super", "locals", "vars", "_getframe", "currentframe", "__getattribute__"}
+FORMAT_FIELD = re.compile(r"\.([A-Za-z_]\w*)[^{}]*\}")
 
 Instructions = Sequence[dis.Instruction]
 
@@ -105,6 +110,11 @@ def names_in(code: CodeType) -> Names:
             _single(instructions, at, names)
             at += 1
     names.called -= not_called
+    if _SEES_VARIABLES.isdisjoint(code.co_names):
+        otherwise = [
+            i.argval for i in instructions if "FAST" in i.opname and i.opname not in _LOCALS
+        ]
+        names.plain_params = fixed - {*code.co_cellvars, *leaves(otherwise)}
     _indirect(code, instructions, names)
     return names
 
@@ -195,7 +205,7 @@ def _indirect(code: CodeType, instructions: Instructions, names: Names) -> None:
             for name, use in names_in(constant).cells.items.items():
                 names.cells.item(name).absorb(use)
         elif isinstance(constant, str) and "format" in code.co_names:
-            for name in _FORMAT_FIELD.findall(constant):
+            for name in FORMAT_FIELD.findall(constant):
                 names.loose.attr(name).escapes = True
     if _READS_EVERYTHING & {*code.co_names, *(i.opname for i in instructions)}:
         names.loose.attr("__dict__").escapes = True

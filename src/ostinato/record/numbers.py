@@ -18,6 +18,7 @@ import torch
 from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.prims import Prim
+from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
 
 FLOAT, INT, BOOL = Type.of(0.0), Type.of(0), Type.of(False)
@@ -42,6 +43,12 @@ _COMPARISONS: dict[str, tuple[Prim, bool]] = {  # and whether to swap the operan
     "le": (prims.le, False),
     "gt": (prims.lt, True),
     "ge": (prims.le, True),
+}
+_UFUNCS: dict[Any, Prim] = {
+    getattr(numpy, name): prims.PRIMS[
+        {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow"}.get(name, name)
+    ]
+    for name in "add subtract multiply divide power maximum minimum sqrt exp log sin cos tanh".split()
 }
 
 
@@ -114,6 +121,9 @@ class Number:
         return numpy.array(pin(self), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        is_plain = method == "__call__" and not kwargs and ufunc in _UFUNCS
+        if is_plain and any(type(real(arg)) in FLOATS for arg in args):
+            return real_function(ufunc, _UFUNCS[ufunc], *args)
         return getattr(ufunc, method)(*pin_all(args), **kwargs)
 
     __torch_function__ = _Override()
@@ -189,7 +199,7 @@ def map_numbers(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 def require_equal(tape: Tape, value: Value, expected: Any) -> None:
     if value in tape.number_inputs:
-        tape.pinned.add(value)
+        tape.pinned.setdefault(value, user_line())
         return
     what = f"a number that Python reads, which was {expected!r}"
     if expected != expected:
@@ -262,6 +272,8 @@ def _attempt(function: Callable[..., Any], *things: Any) -> Any:
 
 def arithmetic(name: str, left: Any, right: Any) -> Any:
     function, prim = getattr(operator, name), _ARITHMETIC[name]
+    if name == "pow" and type(left) is Int and type(right) is int and right == 2:
+        return left * left
     tape = _tape_for(left, right)
     if tape is None:
         return function(pin(left), pin(right))

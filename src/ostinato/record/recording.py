@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ostinato.diagnostics import Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
 from ostinato.ir.recipe import Recipe, Slot
@@ -23,6 +24,8 @@ class Recording:
     generators: tuple[torch.Generator, ...] = ()
     #: The inputs, by index, whose version counters the backward's bridge must move.
     bumps: tuple[int, ...] = ()
+    #: By path, the line that needed the exact value of a number that keeps changing.
+    pins: dict[str, Source | None] = field(default_factory=dict)
     #: How gradients flow back, if some output has a history and the recording is to be compiled.
     derivative: Any = field(default=None, repr=False)
     #: If sizes are symbolic, what finds their values; the recipe's last input is its result.

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ostinato.ir.evaluator import items
+from ostinato._torch.recording import version_of
+from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
 from ostinato.record.kinds import Kind
 from ostinato.record.names import Use
@@ -85,3 +86,14 @@ def entries(mapping: Any) -> list[tuple[Any, Any]]:
 def elements(sequence: Any) -> list[Any]:
     is_deque = list_base(sequence) is collections.deque
     return list(collections.deque.__iter__(sequence)) if is_deque else items(sequence)
+
+
+def tensor_state(seen: Seen) -> TensorState | None:
+    """None for a tensor that cannot be an input; that matters only if the call can use it."""
+    tensor = seen.thing
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
+        seen.kind = Kind.UNKNOWN
+        return None
+    flags = tensor.requires_grad, tensor.is_inference()
+    state = version_of(tensor), tensor.grad_fn, tensor.storage_offset()
+    return TensorState(Type.of(tensor), *flags, *state)

@@ -122,6 +122,10 @@ class Shadows:
         self._wanted: dict[Names, dict[str, Any]] = {}
         self._placed: dict[int, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {}
 
+    def add(self, name: str, shadow: Callable[..., Any]) -> None:
+        """Shadow one more built-in."""
+        self._reflection[name] = shadow
+
     def show(self, names: Names | None, scope: dict[str, Any]) -> None:
         """Give `scope` the shadows, and only those, that suit the code about to run in it."""
         placed = self._placed.get(id(scope))

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.diagnostics import Refusal, Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.prims import Prim
@@ -30,8 +30,8 @@ class Tape:
         #: True while the recorder's own code runs, which must not be taken for the user's.
         self.busy = False
         self.operators = 0
-        #: Number inputs whose exact value the program turned out to depend on.
-        self.pinned: set[Value] = set()
+        #: Number inputs whose exact value the program turned out to depend on, and where.
+        self.pinned: dict[Value, Source | None] = {}
         self.number_inputs: set[Value] = set()
         #: Every stand-in number made for this call, so that none outlives it.
         self.stand_ins: list[weakref.ref[Any]] = []

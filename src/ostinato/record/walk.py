@@ -4,6 +4,8 @@ import builtins
 import collections
 import enum
 import functools
+import logging
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -11,16 +13,16 @@ from typing import Any
 
 import torch
 
-from ostinato._torch.recording import TENSOR_HOOKS, version_of
+from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
-from ostinato.ir.graph import Type
 from ostinato.record import kinds
 from ostinato.record.calls import describe, is_harmless
 from ostinato.record.experience import Experience
 from ostinato.record.kinds import Kind, Transparent
-from ostinato.record.names import ESCAPES, Use
-from ostinato.record.seen import GRAD, Seen, TensorState, elements, entries
+from ostinato.record.names import ESCAPES, FORMAT_FIELD, Use
+from ostinato.record.obstacles import reseeds, unknown
+from ostinato.record.seen import GRAD, Seen, elements, entries, tensor_state
 from ostinato.record.sources import Owner, is_users, owner_of
 
 MAX_OBJECTS = 200_000
@@ -28,6 +30,9 @@ MAX_OBJECTS = 200_000
 _FUNCTION = vars(types.FunctionType)
 _CONTENTS = vars(types.CellType)["cell_contents"]
 _SHALLOW = Use()
+# No hook sees NumPy's methods called, and after these a generator may be where it was before.
+_RESEEDS = frozenset({"seed", "set_state", "state", "bit_generator"})
+_FUNCTION_TEXTS = ("__name__", "__qualname__", "__doc__", "__module__")
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 # Python looks these up by itself, so no bytecode names them.
 _SPECIAL = frozenset(
@@ -67,7 +72,8 @@ class Walk:
             self._reach(args, None, "args"),
             self._reach(kwargs, None, "kwargs"),
         )
-        for seen in (self.args, self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
+        self._arguments(fn)
+        for seen in (self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
             self._use(seen, ESCAPES)
         if isinstance(fn, types.BuiltinFunctionType) and not is_harmless(fn):
             raise Unsupported(f"it is {describe(fn)}(), which a replay would not call")
@@ -81,11 +87,28 @@ class Walk:
         self._keys(
             self._root(sys.modules, "sys.modules"), dict.fromkeys(experience.imports, ESCAPES)
         )
+        for thing in experience.found.values():
+            self._use(self._root(thing, type(thing).__name__), ESCAPES)
         self._settle()
 
     @property
     def tensors(self) -> dict[int, torch.Tensor]:
         return {id(seen.thing): seen.thing for seen in self.all if seen.tensor}
+
+    def _arguments(self, fn: Any) -> None:
+        """A plain function's own code says how it uses each: a batch may hold more than it reads."""
+        names = self.experience.codes.get(fn.__code__) if type(fn) is types.FunctionType else None
+        if names is None or self.args.kind is Kind.ATOM:
+            self._use(self.args, ESCAPES)
+            return
+        self.args.whole = True
+        parameters = dict(enumerate(fn.__code__.co_varnames[: fn.__code__.co_argcount]))
+        for at, argument in enumerate(self.args.contents):
+            name = parameters.get(at)
+            is_narrow = name in names.plain_params and type(argument) in (dict, list)
+            self._child(
+                self.args, at, names.params.items.get(name, _SHALLOW) if is_narrow else ESCAPES
+            )
 
     def _settle(self) -> None:
         while self._pending:
@@ -103,6 +126,8 @@ class Walk:
         if not (use.escapes or use.attrs or use.items or use.any_item):
             return
         seen.read = True
+        if type(seen.thing) is str and "{" in seen.thing:
+            self.experience.may_format(FORMAT_FIELD.findall(seen.thing))
         if seen.kind is not Kind.ATOM and use not in seen.applied:
             seen.applied.append(use)
             self._pending.append((seen, use))
@@ -133,7 +158,7 @@ class Walk:
             case Kind.LIST:
                 seen.contents = elements(thing)
             case Kind.TENSOR:
-                seen.tensor = _tensor_state(seen)
+                seen.tensor = tensor_state(seen)
             case Kind.INERT if type(thing) is types.GeneratorType:
                 self.generators[thing.gi_frame] = seen
             case Kind.INERT if state := kinds.stream_state(thing):
@@ -174,14 +199,17 @@ class Walk:
     def _apply(self, seen: Seen, use: Use) -> None:
         thing = seen.thing
         if seen.kind is Kind.UNKNOWN:
-            raise _unknown(seen)
+            raise unknown(seen)
         if use.escapes and use is not ESCAPES:
             self._use(seen, ESCAPES)
         if isinstance(thing, Transparent) and seen.kind is not Kind.CLASS:
             self._probe(seen, _wrapped, use)
         elif seen.kind is Kind.TENSOR:
             self._tensor(seen, use)
-        elif seen.kind is not Kind.INERT:
+        elif seen.kind is Kind.INERT:
+            if kinds.stream_state(thing) and not _RESEEDS.isdisjoint(use.attrs):
+                raise reseeds(seen)
+        else:
             if seen.contents is not None:
                 self._container(seen, use)
             elif use.items or use.any_item or kinds.native_base(type(thing)) in kinds.PROBES:
@@ -243,6 +271,11 @@ class Walk:
         elif base is types.BuiltinMethodType and _is_unbound(thing):
             self._builtin(seen)
             return
+        if base in (types.BuiltinMethodType, types.MethodType) and kinds.stream_state(
+            thing.__self__
+        ):
+            if thing.__name__ in _RESEEDS and not isinstance(thing.__self__, random.Random):
+                raise reseeds(seen)
         for name in kinds.MEMBERS.get(base, ()):
             self._member(seen, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
@@ -312,6 +345,9 @@ class Walk:
                 self._member(seen, found, sub_use)
             elif _binds(found):
                 self._use(seen, ESCAPES)
+        if seen.kind is Kind.FUNCTION and not seen.fixed:
+            for name in filter(use.attrs.__contains__, _FUNCTION_TEXTS):
+                self._member(seen, _FUNCTION[name], ESCAPES)
         if "__class__" in use.attrs:
             self._use(self._root(type(thing), type(thing).__name__), use.attrs["__class__"])
         if seen.kind is not Kind.MODULE and hasattr(type(thing), "__getattr__"):
@@ -375,8 +411,8 @@ def _is_fixed(seen: Seen) -> bool:
         is_defined = isinstance(holder, type | types.ModuleType) or seen.parent is None
         return is_defined or "<" not in seen.thing.__code__.co_qualname
     is_builtin = type(seen.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
-    is_enum = issubclass(type(seen.thing), enum.Enum)
-    return is_builtin or is_enum or seen.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
+    is_unique = issubclass(type(seen.thing), enum.Enum | logging.Logger)
+    return is_builtin or is_unique or seen.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
 
 
 def _is_unbound(builtin: Any) -> bool:
@@ -391,34 +427,3 @@ def _binds(found: Any) -> bool:
 
 def _is_slot(descriptor: Any) -> bool:
     return kinds.is_mutable_class(descriptor.__objclass__)
-
-
-def _tensor_state(seen: Seen) -> TensorState | None:
-    """None for a tensor that cannot be an input; that matters only if the call can use it."""
-    tensor = seen.thing
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
-        seen.kind = Kind.UNKNOWN
-        return None
-    flags = tensor.requires_grad, tensor.is_inference()
-    state = version_of(tensor), tensor.grad_fn, tensor.storage_offset()
-    return TensorState(Type.of(tensor), *flags, *state)
-
-
-def advances(iterator: Seen) -> Unsupported:
-    return Unsupported(
-        f"it can advance the iterator {iterator.path}, which a replay would not",
-        advice="Call next() outside the function, and pass in what it gives.",
-    )
-
-
-def _unknown(seen: Seen) -> Unsupported:
-    name = type(seen.thing).__name__
-    if isinstance(seen.thing, torch.Tensor):
-        what = "a sparse, nested, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"
-        return Unsupported(f"{seen.path} is {what}, which cannot be an input")
-    if hasattr(type(seen.thing), "__next__"):
-        return advances(seen)
-    return Unsupported(
-        f"it can use {seen.path}, a {name} whose state cannot be guarded",
-        advice="Use that object outside the function, and pass in what it gives.",
-    )
