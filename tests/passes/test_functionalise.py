@@ -175,6 +175,11 @@ def test_a_read_of_what_was_just_stored_needs_no_scatter():
     assert prims.scatter not in [node.op for node in graph.nodes]
 
 
+def test_an_augmented_assignment_is_one_scatter():
+    graph = assert_as_eager(lambda x: next_row(x, 1), matrix(), exact=True)
+    assert [node.op for node in graph.nodes].count(prims.scatter) == 1
+
+
 def test_a_literal_starts_afresh_at_each_run():
     graph = optimised(a_literal_is_written, matrix())
     first, second = (interpret(graph, [matrix()])[0] for _ in range(2))

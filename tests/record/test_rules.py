@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from optimised import assert_as_eager, calls
 
 import ostinato
-from optimised import assert_as_eager, calls
 from ostinato.record import rules
 
 
@@ -137,5 +137,5 @@ def test_a_wrong_rule_is_named_and_not_used(rule, problem):
     ],
 )
 def test_what_cannot_have_a_rule(op, error):
-    with pytest.raises(error, match="operator|cannot have a rule"):
+    with pytest.raises(error, match=r"operator|cannot have a rule"):
         ostinato.decomposes(op)

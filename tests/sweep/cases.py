@@ -152,6 +152,7 @@ def _operator(op, dtype, count):
             yield case(
                 f"{label}, in place", _stateless(_applying(op.inplace_variant, rebuild)), *plain
             )
+        forward = _followed_by(forward, pair[0].output_process_fn_grad)
         if grad and turn // 2 % 2:
             inside = _stateless(_differentiating(forward, ()))
             yield case(f"{label}, backward inside", inside, first, fresh, backward="inside")
@@ -166,6 +167,11 @@ def _applying(op, rebuild):
         return op(*args, **kwargs)
 
     return forward
+
+
+def _followed_by(forward, process):
+    """A sample says which function of its results has a gradient: no eigenvector's phase does."""
+    return lambda *tensors: process(forward(*tensors))
 
 
 def _differentiating(forward, parameters):
@@ -230,7 +236,9 @@ def _train(info, settings, dtype):
     sparse = info.only_supports_sparse_grads
     table, weight = (torch.randn(3, size, dtype=dtype, requires_grad=True) for size in (3, 5))
     parameters = [table] if sparse else [table, weight]
-    optimizer = info.optim_cls(parameters, **copy.deepcopy(settings))
+    # L-BFGS would otherwise run thousands of operators in a step.
+    limits = {"max_iter": 2} if info.step_requires_closure else {}
+    optimizer = info.optim_cls(parameters, **limits | copy.deepcopy(settings))
 
     def step(x, rows):
         def closure():

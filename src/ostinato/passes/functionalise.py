@@ -70,6 +70,8 @@ class _Memory:
             return
         for view in views:
             self._admit(view, node)
+        if _copies_onto_itself(node):
+            return
         if node.writes:
             self._run_on_copies(node)
         elif isinstance(node.op, Prim):
@@ -245,6 +247,14 @@ class _Memory:
 def _reach(type_: Type, period: Size) -> Size:
     """How far its addresses run on from the first, modulo `period`."""
     return sum((size - 1) * (stride % period) for size, stride in zip(type_.sizes, type_.strides))
+
+
+def _copies_onto_itself(node: Node) -> bool:
+    """As Python does at the end of `x[i] += y`."""
+    if node.op is not aten.copy_.default or not isinstance(node.args[1], Value):
+        return False
+    target, source = node.args[:2]
+    return target.root is source.root and layout.same_view(target, source)
 
 
 def _is_addressable(view: Value) -> bool:
