@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 import torch
+from optimised import twin
 
 from ostinato.cpu.kernels import Launch, compile_steps
 from ostinato.ir.graph import Graph, Type, leaves
@@ -104,6 +105,12 @@ class GuardedRun:
         offset = memory.storage_offset() + ref.offset
         return memory.as_strided(ref.type.sizes, ref.type.strides, offset)
 
+    def has_untouched_gaps(self, buffer: Any) -> bool:
+        type_, memory = buffer.type, self.bytes(buffer).clone()
+        size = type_.dtype.itemsize
+        memory.as_strided((*type_.sizes, size), (*(size * s for s in type_.strides), 1)).fill_(0xFF)
+        return bool((memory == 0xFF).all())
+
     def value(self, ref: Ref) -> Any:
         return self.tensor(ref).item() if ref.type.number else self.tensor(ref)
 
@@ -111,7 +118,7 @@ class GuardedRun:
 def assert_runs_as_interpreted(graph: Graph, inputs: Sequence[Any], exact: bool = False) -> Plan:
     """The plan gives the graph's outputs and writes, or exits as it does with no input changed."""
     plan = make_plan(graph)
-    finals = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
+    finals = [twin(x) if isinstance(x, torch.Tensor) else x for x in inputs]
     state, expected = torch.get_rng_state(), None
     with contextlib.suppress(Exit):
         expected = interpret(graph, finals)
@@ -126,4 +133,5 @@ def assert_runs_as_interpreted(graph: Graph, inputs: Sequence[Any], exact: bool 
             torch.testing.assert_close(run.run(), expected, equal_nan=True, **tolerance)
         found = [run.value(Ref(buffer, buffer.type)) for buffer in plan.inputs]
         torch.testing.assert_close(found, finals, equal_nan=True, **tolerance)
+        assert all(map(run.has_untouched_gaps, plan.inputs))
     return plan

@@ -133,6 +133,8 @@ class RandomSketch(Sketch):
 
     def fresh(self, sizes: Sequence[int]) -> Value:
         example = torch.randint(-3, 4, tuple(sizes), generator=self.generator).to(self.dtype)
+        if sizes and self.random.random() < 0.15:  # with gaps between its elements
+            example = torch.stack([example, example], -1)[..., 0]
         return self.input(example)
 
     def partner(self, sizes: Sequence[int]) -> Value:
@@ -162,6 +164,8 @@ class RandomSketch(Sketch):
         if self.dtype.is_floating_point and self.random.random() < 0.4:
             # Costly, and yet exact.
             return self.map(prims.absolute, self.map(prims.sqrt, self.map(prims.mul, x, x)))
+        if x.base is None and self.random.random() < 0.3:
+            return self.emit(prims.neg, x.type, x)
         order = self.random.sample(range(len(x.type.sizes)), len(x.type.sizes))
         layout = torch.empty_permuted(x.type.sizes, order, dtype=self.dtype)
         return self.emit(self.random.choice([prims.neg, prims.convert]), Type.of(layout), x)

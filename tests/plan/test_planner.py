@@ -123,3 +123,11 @@ def test_pairwise_differences_are_laid_out_along_the_points():
     ]
     accesses = [op.detail.strides for op in pairs.ops if op.name in ("load", "store")]
     assert not any(3 in strides for strides in accesses[:3])
+
+
+def test_an_update_of_a_column_leaves_its_neighbours_alone():
+    s = Sketch()
+    column = s.input(torch.randn(6, 2)[:, 0])
+    negated = s.emit(prims.neg, column.type, column)
+    marked = s.assign(s.view(negated, lambda t: t[:1]), s.randn(1))
+    planned(s, s.reduce(prims.total, negated, 0), writes=[(column, marked)])

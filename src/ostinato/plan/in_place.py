@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.prims import Prim
+from ostinato.ir.sizes import is_dense
 from ostinato.plan.axes import ZERO, Index, finest, resolve, row_major, span
 from ostinato.plan.lowering import Lowered, Scatter, copy_nest, is_native
 from ostinato.plan.stages import Invocation, Nest, Place, Stage, literal
@@ -48,6 +50,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             shared.owners[base] = final
             dropped.add(scatter.copy)
 
+    scattered = {node.result for node in graph.nodes if node.op is prims.scatter}
     saves: dict[Stage, Nest] = {}
     copies: list[Stage] = []
     for old, new in lowered.updates.items():
@@ -66,7 +69,9 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             first = writers[start][0]
             read_until = last_read.get(old, -1)
             reads_in_step = read_until == first.time and _updates_in_step(first, old, start)
-            if first.time <= last_exit or not (read_until < first.time or reads_in_step):
+            # A scatter begins with a copy of all the memory that its base spans, gaps included.
+            spills = start in scattered and not is_dense(old.type.sizes, old.type.strides)
+            if spills or first.time <= last_exit or not (read_until < first.time or reads_in_step):
                 copies.append(copy_nest(old, new))
                 continue
         shared.owners.update(dict.fromkeys((new, *taken), old))
