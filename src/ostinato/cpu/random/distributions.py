@@ -3,10 +3,14 @@
 Each function fills `count` floats at `out`, in memory order. Its parameters are float64.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
+import torch
+
 from ostinato._torch.generator import HAS_SPARE, SPARE
+from ostinato._torch.runtime import plainly
 from ostinato.cpu.builder import Operand, Type, Value, f32, f64, i1, i32, i64
 from ostinato.cpu.random.twister import take, temper
 from ostinato.cpu.vmath.floats import libm
@@ -57,6 +61,16 @@ def _unit(words: Value, element: Type) -> Value:
     return words.b.fma(_high(words).to(f64), 2.0**-_HIGH_BITS, low)
 
 
+@functools.cache
+def _excludes_bound() -> bool:
+    """Whether this torch gives the lower bound for a value that rounds up to the upper."""
+    high = 1 + torch.finfo(torch.float32).eps
+    with plainly():
+        sample = torch.empty(64, dtype=torch.float32, device="cpu")
+        sample.uniform_(1, high, generator=torch.Generator().manual_seed(0))
+        return high not in sample.tolist()
+
+
 def uniform(state: Value, out: Value, count: Value, low: Value, high: Value) -> None:
     b, element = out.b, _element(out)
     lanes = b.target.lanes(i32)
@@ -65,7 +79,7 @@ def uniform(state: Value, out: Value, count: Value, low: Value, high: Value) -> 
 
     def make(words: Value) -> Value:
         values = b.intrinsic("fma", _unit(words, element), span, low)
-        return b.select(values == high, low, values)
+        return b.select(values == high, low, values) if _excludes_bound() else values
 
     _fill(state, out, count, lanes, element.bits // 32, make)
 
