@@ -8,6 +8,7 @@ import logging
 import random
 import time
 import types
+import warnings
 
 import numpy
 import torch
@@ -393,3 +394,20 @@ def test_what_an_argument_holds_besides(wrap):
 
     f, history = wrap(fn), []
     return [f({"x": torch.randn(2), "file": f"{n}.png"}, history) for n in range(7)], history
+
+
+@replays
+def test_a_warning_is_given_at_each_call(wrap):
+    total = torch.zeros(())
+
+    def fn(x):
+        warnings.warn("old argument", FutureWarning, stacklevel=1)
+        return total.add_(1) + x
+
+    f = wrap(fn)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FutureWarning)
+        seen = calls(f, 2)
+        warnings.simplefilter("error", FutureWarning)
+        seen.append(outcome(f, torch.ones(2)))
+    return seen, total, [(str(w.message), w.lineno) for w in caught if w.category is FutureWarning]

@@ -86,8 +86,9 @@ def call_past_overrides(func: Callable[..., Any], kinds: Any, args: Any, kwargs:
     """Call `func` itself, while what it calls in turn still reaches the active function mode."""
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(func, kinds, args, kwargs)
-    if isinstance(func, types.FunctionType) and set(_OVERRIDE_CHECKS) & set(func.__code__.co_names):
-        return _without_override_checks(func)(*args, **kwargs)
+    if isinstance(func, types.FunctionType):
+        if set(_OVERRIDE_CHECKS) & set(func.__code__.co_names) & func.__globals__.keys():
+            return _without_override_checks(func)(*args, **kwargs)
     with torch.overrides._pop_mode_temporarily():
         return func(*args, **kwargs)
 

@@ -39,6 +39,7 @@ class Assembly:
 
         build = self.build = Rebuilder(guards, session.operators, session.numbers)
         effects.repeat_changes(build, walk, self.changes)
+        session.warned.repeat(guards, build)
         self.result = build.slot_for(result)
         bumped = effects.repeat_tensor_changes(build, walk)
         self.tracked = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)

@@ -115,9 +115,8 @@ class Experience:
 
     def may_format(self, names: list[str]) -> None:
         """A template that the code can reach names these attributes, as "{0.rate}" does."""
-        if names and "format" in self.loose.attrs:
-            if self.loose.absorb(Use(attrs={name: Use(escapes=True) for name in names})):
-                self.news.add(None)
+        if self.loose.absorb(Use(attrs={name: Use(escapes=True) for name in names})):
+            self.news.add(None)
 
     def changes(self, path: str, number: Any) -> bool:
         """Note the number now at `path`; say whether it has ever differed between recordings."""

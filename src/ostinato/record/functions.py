@@ -53,10 +53,10 @@ _ARITHMETIC = {
 _TAKES_SYMBOLS = {
     *"rsub addcmul addcdiv lerp clamp clip clamp_min clamp_max fill masked_fill where".split(),
     *"eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ scalar_tensor full_like".split(),
-    *"leaky_relu softplus elu threshold hardtanh remainder fmod index_fill randint".split(),
+    *"leaky_relu softplus elu threshold hardtanh remainder fmod index_fill".split(),
     *(f"_foreach_{op}" for op in ["add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow"]),
 }
-_DRAWS = ("normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_")
+_DRAWS = ("normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_", "randint")
 _SCALED = ("add", "sub", "addcmul", "addcdiv", "_foreach_add")
 _MAX_LISTED = 64
 _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
@@ -161,14 +161,15 @@ class Functions(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Its parameters are C doubles, which carry no symbol; they are known by value instead."""
+        """Its parameters are C numbers, which carry no symbol; they are known by value instead."""
         given = [*args, *kwargs.values()]
-        scalars = [numbers.real(arg) for arg in given if isinstance(arg, int | float)]
+        scalars = [numbers.real(arg) for arg in leaves(given) if isinstance(arg, int | float)]
         passing = {
             numbers.real(arg): arg
             for arg in given
             # 0, 0.5 and 1 are defaults, which may reach the operator too.
-            if type(arg) is numbers.Float and [*scalars, 0, 0.5, 1].count(numbers.real(arg)) == 1
+            if type(arg) is (numbers.Int if func is torch.randint else numbers.Float)
+            and [*scalars, 0, 0.5, 1].count(numbers.real(arg)) == 1
         }
         kept = {id(number) for number in passing.values()}
         args, kwargs = numbers.map_numbers(

@@ -251,12 +251,16 @@ def kind_of(thing: Any) -> Kind:
     return Kind.INERT if _is_inert(thing, base) else Kind.UNKNOWN
 
 
+def is_cython(thing: Any) -> bool:
+    return type(thing).__name__ in ("cython_function_or_method", "fused_cython_function")
+
+
 def _is_inert(thing: Any, base: type) -> bool:
     if isinstance(thing, SHARED_TYPES):
         return False
     if isinstance(thing, io.IOBase):  # Its methods show as calls; iterating over it would not.
         return thing is sys.stdin or thing.closed or not thing.readable() or _is_output(thing)
-    if base.__name__ in ("cython_function_or_method", "fused_cython_function"):
+    if is_cython(thing):
         return thing.__module__.startswith("numpy")
     is_binding = base.__name__ in ("instancemethod", "pybind11_static_property", "PyCapsule")
     return is_binding or base.__module__.partition(".")[0] == "torch"

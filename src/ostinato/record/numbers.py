@@ -45,10 +45,12 @@ _COMPARISONS: dict[str, tuple[Prim, bool]] = {  # and whether to swap the operan
     "ge": (prims.le, True),
 }
 _UFUNCS: dict[Any, Prim] = {
-    getattr(numpy, name): prims.PRIMS[
-        {"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow"}.get(name, name)
-    ]
-    for name in "add subtract multiply divide power maximum minimum sqrt exp log sin cos tanh".split()
+    **{numpy.subtract: prims.sub, numpy.multiply: prims.mul},
+    **{numpy.divide: prims.div, numpy.power: prims.power},
+    **{
+        getattr(numpy, name): prims.PRIMS[name]
+        for name in "add maximum minimum sqrt exp log sin cos tanh".split()
+    },
 }
 
 

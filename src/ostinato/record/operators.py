@@ -118,7 +118,7 @@ class Operators(private.DispatchMode):
             return [self._symbolic(item) for item in arg]
         if _is_stand_in(arg):
             return numbers.operand(number_in(arg))
-        if type(arg) is float and arg in self.passing:
+        if type(arg) in (int, float) and arg in self.passing:
             return numbers.operand(self.passing[arg])
         if isinstance(arg, torch.Generator):
             self.generators.append(arg)

@@ -24,6 +24,7 @@ from ostinato.record.settings import Settings
 from ostinato.record.shadows import Shadows
 from ostinato.record.tape import Tape
 from ostinato.record.walk import Walk
+from ostinato.record.warned import Warned
 
 _MAY_BE_OURS = (
     "ostinato was recording this call with stand-ins for numbers that change, which some C code "
@@ -52,6 +53,7 @@ class Session:
     def __init__(self, experience: Experience) -> None:
         self.experience = experience
         self.tape = Tape()
+        self.tape.is_running = False
         self.walk: Walk | None = None
         self.numbers: dict[Seen, Value] = {}
         self.ran_to_its_end = False
@@ -98,7 +100,7 @@ class Session:
         """The first call is only watched, since nothing says yet what its code can read."""
         tape, experience = self.tape, self.experience
         experience.begin_call()
-        self.settings = Settings()
+        self.settings, self.warned = Settings(), Warned(tape)
         walk = self.walk = self._walk(fn, args, kwargs)
         follows_numbers = (
             bool(walk) and experience.allows_stand_ins and not experience.needs_real_numbers
@@ -136,10 +138,12 @@ class Session:
             torch.autograd.set_multithreading_enabled(False),
             fused_paths_allowed(),
             applications_visible(),
+            self.warned.listening(),
             self.operators,
             self.functions,
         ):
             try:
+                self.tape.is_running = True
                 with self.tape.working():
                     self.frames.start()
                 return fn(*args, **kwargs)
@@ -150,6 +154,7 @@ class Session:
                 raise
             finally:
                 self.frames.stop()
+                self.tape.is_running = False
 
     def _was_covered(self, walk: Walk) -> bool:
         return self.experience.news.isdisjoint({None, *walk.classes})

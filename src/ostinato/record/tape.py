@@ -29,6 +29,8 @@ class Tape:
         self.open = True
         #: True while the recorder's own code runs, which must not be taken for the user's.
         self.busy = False
+        #: False before and after the call, when the stack shows only who called the function.
+        self.is_running = True
         self.operators = 0
         #: Number inputs whose exact value the program turned out to depend on, and where.
         self.pinned: dict[Value, Source | None] = {}
@@ -111,7 +113,13 @@ class _Working:
         tape = self.tape
         if isinstance(error, Unsupported):
             found = error.refusal
-            tape.stop(Refusal(found.reason, found.source or user_line(), found.advice))
+            tape.stop(
+                Refusal(
+                    found.reason,
+                    found.source or (user_line() if tape.is_running else None),
+                    found.advice,
+                )
+            )
         elif isinstance(error, Exception):
             _log.debug("the recorder failed", exc_info=error)
             tape.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")

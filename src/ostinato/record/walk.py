@@ -96,7 +96,7 @@ class Walk:
         return {id(seen.thing): seen.thing for seen in self.all if seen.tensor}
 
     def _arguments(self, fn: Any) -> None:
-        """A plain function's own code says how it uses each: a batch may hold more than it reads."""
+        """A plain function's code says how it uses each: a batch may hold more than it reads."""
         names = self.experience.codes.get(fn.__code__) if type(fn) is types.FunctionType else None
         if names is None or self.args.kind is Kind.ATOM:
             self._use(self.args, ESCAPES)
@@ -207,6 +207,8 @@ class Walk:
         elif seen.kind is Kind.TENSOR:
             self._tensor(seen, use)
         elif seen.kind is Kind.INERT:
+            if kinds.is_cython(thing) and thing.__name__ in _RESEEDS:
+                raise reseeds(seen)
             if kinds.stream_state(thing) and not _RESEEDS.isdisjoint(use.attrs):
                 raise reseeds(seen)
         else:
