@@ -45,6 +45,7 @@ POSITIONS = {
     "window": lambda x, n: x[n : n + 2].sum(0),
     "write": lambda x, n: x.__setitem__((n, 1), n) or x.sum(0),
     "range": lambda x, n: torch.arange(n, n + 3) * n,
+    "narrow": lambda x, n: x.narrow(0, n, 2) + torch.select(x, 0, n),
     "modulo": lambda x, n: x[n % 3] * (n // 2),
 }
 

@@ -139,8 +139,10 @@ class Frames:
             self.experience.imports_by_name(given["name"])
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+        self.tape.tries_integers = False
         if event == "c_call" and self.tape.stand_ins:
             self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
+            self.tape.tries_integers = _tries_integers(arg)
         elif event == "call" and self.tape.stand_ins:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package in _NEEDS_REAL_NUMBERS:
@@ -246,6 +248,13 @@ def is_watched(code: CodeType) -> bool:
         is_callback = "weakref" in file and code.co_name in ("remove", "_remove")
         return not is_callback and not file.startswith("<frozen importlib")
     return owner is not Owner.OSTINATO
+
+
+def _tries_integers(function: Any) -> bool:
+    is_torchs = (
+        function.__name__ in ("randint", "narrow", "select") and calls.home_of(function) == "torch"
+    )
+    return is_torchs and private.function_mode_is_on()
 
 
 def _make_real(frame: FrameType) -> None:

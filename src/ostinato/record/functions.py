@@ -84,7 +84,7 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tape = kwargs or {}, self.tape
-        tape.takes_loose_sizes = False
+        tape.takes_loose_sizes = tape.tries_integers = False
         if tape.busy or not tape.live:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         name = _name_of(func)

@@ -139,7 +139,7 @@ class Int(Number):
     __slots__ = ()
 
     def __index__(self) -> int:
-        return pin(self)
+        return self._real if self._tape.tries_integers else pin(self)
 
 
 def is_number(thing: Any) -> bool:

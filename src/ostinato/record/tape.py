@@ -39,6 +39,8 @@ class Tape:
         self.stand_ins: list[weakref.ref[Any]] = []
         #: Whether the C function now being entered may take its sizes as separate arguments.
         self.takes_loose_sizes = False
+        #: Whether it tries its integers before it hands them to the function mode.
+        self.tries_integers = False
         #: Whether the refusal is for what the user's own code did, rather than a library's.
         self.refused_user = False
         self.when_stopped: list[Callable[[], Any]] = []
