@@ -17,7 +17,8 @@ from torch._decomp import meta_table
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental import sym_node, symbolic_shapes
+from torch.fx.experimental import sym_node as nodes
+from torch.fx.experimental import symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 
 from ostinato._torch.ops import OpOverload
@@ -29,7 +30,7 @@ aten = torch.ops.aten
 #: It says whether torch may rely on it.
 Judge = Callable[[Any, Any, str | None], bool]
 
-SYMBOLIC_FILES = (sym_node.__file__, symbolic_shapes.__file__, __file__)
+SYMBOLIC_FILES = (nodes.__file__, symbolic_shapes.__file__, __file__)
 # Their fake kernels choose a backend by size, which would make a guard of each threshold.
 _PLAIN_RULES = (aten.convolution.default, aten.convolution_backward.default)
 _UPSAMPLERS = (
@@ -46,12 +47,12 @@ _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic
 class _Environment(symbolic_shapes.ShapeEnv):
     judge: Judge
 
-    def evaluate_sym_node(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         # A size that depends on values has no hint, and torch decides nothing about it.
-        is_open = node.expr.free_symbols and node.hint is not None
-        if not is_open or self.judge(node.expr, node.hint, _asker()):
-            return super().evaluate_sym_node(node, *args, **kwargs)
-        return node.hint
+        is_open = sym_node.expr.free_symbols and sym_node.hint is not None
+        if not is_open or self.judge(sym_node.expr, sym_node.hint, _asker()):
+            return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        return sym_node.hint
 
 
 def _asker() -> str | None:
@@ -105,7 +106,7 @@ class Symbols:
         expr = self._environment.simplify(size.node.expr)
         if not expr.free_symbols:
             return int(expr)
-        return torch.SymInt(sym_node.SymNode(expr, self._environment, int, size.node.hint))
+        return torch.SymInt(nodes.SymNode(expr, self._environment, int, size.node.hint))
 
     def fake(self, tensor: Tensor) -> Tensor:
         sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -154,10 +155,10 @@ def over(
         if all(type(each) is int for each in (*sizes, *strides, offset)):
             blank = torch.empty(0, dtype=dtype, device=memory.device)
             return blank.set_(memory.untyped_storage(), offset, sizes, strides)
-        made = Tensor._make_wrapper_subclass(
+        made: Any = Tensor._make_wrapper_subclass(
             _Sized, sizes, strides, offset, dtype=dtype, device=memory.device
         )
-        torch._functionalize_unsafe_set(made, memory)  # type: ignore[attr-defined]
+        torch._functionalize_unsafe_set(made, memory)
     made.__class__ = Tensor  # Libraries take other paths for any subclass.
     return made
 
@@ -168,7 +169,7 @@ def lay_out(tensor: Tensor, like: Tensor) -> None:
         with torch._C._PreserveDispatchKeyGuard():
             torch._C._set_meta_in_tls_dispatch_include(True)
             tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
-        torch._functionalize_unsafe_set(tensor, like)  # type: ignore[attr-defined]
+        torch._functionalize_unsafe_set(tensor, like)
 
 
 @contextlib.contextmanager

@@ -273,7 +273,7 @@ class Polynomial:
             return False
         if self.domain.thread != threading.get_ident():  # It lingers as the key of some cache.
             return False
-        self.domain.require(self - other, other - self)  # type: ignore[operator]
+        self.domain.require(self - other, other - self)
         return True
 
     def __hash__(self) -> int:

@@ -58,8 +58,8 @@ class Signature:
                 raise Unfit(f"input {index} has {tensor.dim()} dimensions, not {len(type_.sizes)}")
             for dim, (size, actual) in enumerate(zip(type_.sizes, tensor.shape)):
                 found[dimension_name(index, dim)] = actual
-                if getattr(size, "is_Symbol", False) and size.name not in found:
-                    found[size.name] = actual
+                if getattr(size, "is_Symbol", False) and str(size) not in found:
+                    found[str(size)] = actual
                 else:
                     wanted.append((index, dim, size))
         for assumption in self.assumptions:
@@ -101,7 +101,7 @@ def specialise(program: T, bindings: Bindings) -> T:
             raise Unfit(f"it computes {show(thing)}, which divides by zero") from None
 
     found: Any = map_sizes(program, number)
-    return replace(found, assumptions=()) if isinstance(found, Graph) else found
+    return replace(found, assumptions=()) if type(found) is Graph else found  # type: ignore[return-value]
 
 
 def map_sizes(program: T, change: Callable[[Any], Any]) -> T:

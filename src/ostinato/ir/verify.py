@@ -7,6 +7,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value
+from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.printer import Printer
 from ostinato.ir.sizes import Size, extent, is_dense
@@ -101,7 +102,8 @@ def _verify_pointwise(op: Prim, result: Type, args: Sequence[Any]) -> None:
         if isinstance(arg, Value):
             _need(_broadcasts(arg.type.sizes, result.sizes), "an operand does not broadcast")
         else:
-            _need(type(arg) in NUMBER_DTYPES, "an argument is neither a value nor a number")
+            is_number = type(arg) in NUMBER_DTYPES or type(arg) in VARYING
+            _need(is_number, "an argument is neither a value nor a number")
     if op is prims.convert:
         return
     if op is prims.where:

@@ -22,10 +22,11 @@ class _Slot:
 def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, Region], Any]:
     """As `arena.pack`, which takes the blocks of fixed size."""
     fixed = {key: block for key, block in blocks.items() if isinstance(block.size, int)}
+    end: Any
     regions, end = arena.pack(fixed)
     slots: list[_Slot] = []
-    for key in sorted(blocks.keys() - fixed.keys(), key=dict(zip(blocks, range(len(blocks)))).get):
-        block = blocks[key]
+    varying = [(key, block) for key, block in blocks.items() if key not in fixed]
+    for key, block in sorted(varying, key=lambda pair: pair[1].first):
         needed = typical(block.size)
         free = [slot for slot in slots if slot.last < block.first]
         # The smallest that is large enough, or else the largest.
@@ -36,7 +37,7 @@ def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, Region]
         slot.sizes[id(block.size)] = block.size
         slot.tenants.append(key)
     for slot in slots:
-        size = ALIGNMENT
+        size: Any = ALIGNMENT
         for other in slot.sizes.values():
             size = domain.variable(_room_for, size, other)
         regions.update((key, Region(end, size)) for key in slot.tenants)

@@ -76,5 +76,7 @@ def _constant(arg: Any) -> Any:
     if isinstance(arg, torch.Tensor):
         data = arg.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
         return arg.dtype, arg.shape, data.numpy().tobytes()
+    if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
+        return torch.Generator
     # Sympy may order the arithmetic on a size in another way than Python did.
     return f"{arg:.13e}" if type(arg) is float else repr(arg)

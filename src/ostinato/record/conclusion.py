@@ -83,7 +83,7 @@ class Conclusion:
         return Signature(self.types, tuple(distinct.values()))
 
     def _least_sizes(self, nodes: Sequence[Node]) -> Iterator[Assumption]:
-        sizes = {size: None for type_ in self.types for size in type_.sizes}
+        sizes: dict[Any, Any] = {size: None for type_ in self.types for size in type_.sizes}
         for node in nodes:
             for result in filter(None, node.results):
                 sizes = dict.fromkeys(result.type.sizes, node.source) | sizes
@@ -122,7 +122,9 @@ def _grows(size: Any) -> bool:
 def _nodes_of(program: Graph | Derivative) -> list[Node]:
     if isinstance(program, Graph):
         return list(program.nodes)
-    blocks = [block for step in program.steps for block in (*step.formulas, *step.recomputations)]
+    blocks: list[Any] = [
+        block for step in program.steps for block in (*step.formulas, *step.recomputations)
+    ]
     return [node for block in (program.forward, *blocks) for node in block.nodes]
 
 

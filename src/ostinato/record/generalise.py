@@ -166,7 +166,7 @@ def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assu
         made.requires_grad_(tensor.requires_grad)
         made = made if tensor.is_leaf else fake.with_history(made)
     if has_symbols:  # The recorder asks where inputs lie, and torch's method refuses symbols.
-        made.const_data_ptr = made.untyped_storage().data_ptr  # type: ignore[method-assign]
+        made.const_data_ptr = made.untyped_storage().data_ptr  # type: ignore[attr-defined]
     return made
 
 

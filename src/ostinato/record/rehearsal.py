@@ -19,6 +19,7 @@ from ostinato._torch.ops import OpOverload
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves
 from ostinato.ir.sizes import extent, innermost_first
 from ostinato.record.assumptions import Abandoned, Assumptions
+from ostinato.record.disguise import symbols_as_numbers
 from ostinato.record.requirements import REQUIREMENTS
 from ostinato.record.symbolic import SYMBOLS
 
@@ -56,7 +57,7 @@ class Rehearsal(private.DispatchMode):
         for node in real.nodes:
             if not node.writes and not any(r and r.base for r in node.results):
                 key = self._signature(node.op, node.args, node.kwargs, self.assumptions.example)
-                types = [result and result.type for result in node.results]
+                types = [result.type if result else None for result in node.results]
                 self._real.setdefault(key, collections.deque()).append(types)
 
     @contextlib.contextmanager
@@ -85,9 +86,9 @@ class Rehearsal(private.DispatchMode):
             finally:
                 self.assumptions.why = ""
 
-        Tensor.__len__ = __len__  # type: ignore[method-assign, assignment]
+        Tensor.__len__ = __len__  # type: ignore[method-assign]
         try:
-            with fake.upsampling_symbolically():
+            with fake.upsampling_symbolically(), symbols_as_numbers():
                 yield
         finally:
             Tensor.__len__ = original  # type: ignore[method-assign]
@@ -248,7 +249,7 @@ class Rehearsal(private.DispatchMode):
             if isinstance(arg, Tensor | Value):
                 type_ = arg.type if isinstance(arg, Value) else Type.of(arg)
                 sizes, strides = part(type_.sizes), part(type_.strides)
-                if placed:
+                if placed and isinstance(arg, Tensor):
                     offset = part(arg.storage_offset())
                     return type_.dtype, type_.device, sizes, strides, offset
                 return type_.dtype, sizes, tuple(t for s, t in zip(sizes, strides) if s[1] > 1)

@@ -32,7 +32,7 @@ def _labels(x: Tensor, labels: Tensor, weight: Tensor | None, *_: Any) -> bool:
 
 def _cross(a: Tensor, b: Tensor, dim: int = -1) -> bool:
     """Given no dimension, `cross` takes the first whose size is 3."""
-    return not any([bool(size == 3) for size in a.shape[: max(dim, 0)]])
+    return not any(size == 3 for size in a.shape[: max(dim, 0)])
 
 
 def _solve(a: Tensor, b: Tensor, **_: Any) -> bool:

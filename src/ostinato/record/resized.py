@@ -8,10 +8,13 @@ import contextlib
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from types import FrameType
 from typing import Any
+
+import torch
 
 from ostinato._torch import fake
 from ostinato.diagnostics import Refusal, Unsupported
@@ -19,8 +22,8 @@ from ostinato.ir import recipe as r
 from ostinato.ir.diff import step_key
 from ostinato.ir.graph import leaves
 from ostinato.ir.sizer import Sizer, Sizes
-from ostinato.ir.sizes import dimension_name, is_symbolic, symbols_of
-from ostinato.ir.specialise import Signature, map_sizes, map_type, specialise
+from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
+from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specialise
 from ostinato.record.assumptions import Abandoned, Assumptions
 from ostinato.record.conclusion import Conclusion
 from ostinato.record.frames import Frames, is_watched
@@ -36,6 +39,9 @@ from ostinato.record.session import Outcome, Session
 from ostinato.record.snapshot import Snapshot, within
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.symbolic import SYMBOLS
+
+# A program for no more sizes than this would not repay its compile.
+_FEW_SIZES = 3
 
 _log = logging.getLogger("ostinato")
 
@@ -130,8 +136,14 @@ class _Rehearsed(Session):
             return self.run(fn, args, kwargs, wanted)
 
     def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.shadows.add("len", _length)
         with self.rehearsal.substituting(), self.rehearsal:
             return super()._watched(fn, args, kwargs)
+
+
+def _length(thing: Any, /) -> Any:
+    """The built-in `len` would have to take the value of a tensor's first size."""
+    return thing.shape[0] if type(thing) is torch.Tensor and thing.dim() else len(thing)
 
 
 def _general(
@@ -149,6 +161,11 @@ def _general(
     derivative = rehearsed.derivative and conclusion.derivative(rehearsed.derivative)
     program = derivative or graph
     signature = conclusion.signature([program], usual=True)
+    if narrow := next(
+        (a for a in signature.assumptions if _is_narrow(a, conclusion.examples)), None
+    ):
+        reason, advice = _REASONS.get(narrow.why, _REASONS[""])
+        raise Unsupported(reason, narrow.source, advice)
     obstacle = _obstacle(signature, assumptions.examples)
     if obstacle and not any(is_symbolic(size) for t in signature.types for size in t.sizes):
         raise Unsupported(obstacle.reason, obstacle.source, obstacle.advice)
@@ -172,8 +189,23 @@ def _general(
         after=tuple(map(general, recipe.after)),
     )
     labels = rehearsed.labels | {sizes: " and ".join(rehearsed.labels[slot] for slot in slots)}
-    parts = {"graph": graph, "recipe": recipe, "labels": labels, "derivative": derivative}
+    parts: dict[str, Any] = {
+        "graph": graph,
+        "recipe": recipe,
+        "labels": labels,
+        "derivative": derivative,
+    }
     return replace(rehearsed, sizer=sizer, **parts), obstacle
+
+
+def _is_narrow(assumption: Assumption, examples: Mapping[str, int]) -> bool:
+    """Whether it fixes something that grows with a free size, such as `int(0.7 * size)`."""
+    condition = assumption.condition
+    free = [name for name in symbols_of(condition) if re.fullmatch(r"s\d+", name)]
+    if not (condition.is_Equality and condition.rhs.is_number and free):
+        return False
+    near = ({**examples, name: examples[name] + more} for name in free for more in range(-8, 64))
+    return sum(holds(assumption, sizes) for sizes in near) <= _FEW_SIZES * len(free)
 
 
 def _obstacle(signature: Signature, symbols: Collection[str]) -> Refusal | None:

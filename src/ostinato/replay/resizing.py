@@ -61,7 +61,9 @@ class Resizing:
         except Exception as error:
             _log.debug("a rehearsal failed", exc_info=True)
             obstacle = Refusal(f"the rehearsal failed with {error!r}", None, "Please report this.")
-        self._families[0].failures += bool(obstacle) and not is_first
+        self._families[0].failures += bool(obstacle) and not (
+            is_first and _REHEARSES in sys.modules
+        )
         self._families[0].successes += bool(general)
         self.obstacle = obstacle
         return general

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ostinato.cpu.builder import Module
 from ostinato.cpu.loops import Piece, kernel_function
@@ -60,8 +61,11 @@ def generate(module: Module, kernel: Kernel, layout: Layout, short: bool, operan
 
         def emit(layout: Layout) -> int:
             flow = analyse(replace(kernel, reduced=tuple(sorted(layout.reduced))))
-            fields = {name: getattr(layout, name) for name in Layout.__dataclass_fields__}
-            sized = _Layout(**fields | {"sizes": kernel.sizes})
+            fields: dict[str, Any] = {
+                name: getattr(layout, name) for name in Layout.__dataclass_fields__
+            }
+            fields["sizes"] = kernel.sizes
+            sized = _Layout(**fields)
             nest = Nest(b, flow, sized)
             nest.tasks = parameters.tasks
             nest.emit()

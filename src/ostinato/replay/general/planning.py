@@ -74,9 +74,10 @@ def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[
     for _ in range(_SAMPLES):
         for name, size in bindings.items():
             for _ in range(_TRIES):
-                near = chance.randrange(2, 2 * size + _TYPICAL)
-                tried = sample | {name: chance.choice([near, near, size * chance.randrange(1, 5)])}
-                if all(holds(each, tried) for each in relevant):
+                far, near = chance.randrange(2 * size + _TYPICAL), size + chance.randrange(-8, 9)
+                other = chance.choice([far, far, near, size * chance.randrange(2, 5)])
+                tried = sample | {name: other}
+                if 2 <= other != sample[name] and all(holds(each, tried) for each in relevant):
                     sample = tried
                     break
         yield sample

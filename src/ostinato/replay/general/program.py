@@ -15,7 +15,7 @@ from ostinato.ir.prims import Exit
 from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption
 from ostinato.ir.specialise import Signature, specialise
-from ostinato.replay.compiler import Runnable, compile_graph
+from ostinato.replay.compiler import compile_graph
 from ostinato.replay.general.checked import left_to_aten
 from ostinato.replay.general.planning import compile_for_any_size
 
@@ -49,7 +49,7 @@ class GeneralProgram:
         self.compiles = 0
         self._assumptions = assumptions
         self._recompiled = recompiled
-        self._shared: dict[Sizes, Runnable] = {}
+        self._shared: dict[Sizes, Any] = {}
         self._specialised: dict[Sizes, Any] = {}
         self._lock = threading.RLock()
 
