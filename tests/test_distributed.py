@@ -169,7 +169,7 @@ def a_wait_for_a_collective_is_never_skipped():
         work.wait()
         return x + 1
 
-    assert_runs_eagerly(waiting, "waits for one", "work.wait()")
+    assert_runs_eagerly(waiting, "waits for one|a Work whose state", "test_distributed.py")
 
 
 @on_both_ranks

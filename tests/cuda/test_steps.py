@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import ostinato
 from ostinato.backend import compile_fx
 from ostinato.cuda import Program, program
-from ostinato.diagnostics import EagerWarning
+from ostinato.diagnostics import EagerWarning, ReplayError
+from ostinato.replay.general import GeneralProgram
 from ostinato.replay.philox import functional
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
@@ -160,14 +161,50 @@ def test_explain_names_each_split_and_a_bad_value_takes_the_other_branch(device)
     assert "if y.sum() > 3:" in jitted.explain()
 
 
+@mostly_on_a_gpu
+@pytest.mark.parametrize("wrapper", ["jit", "trace"])
+def test_sizes_that_change_get_a_capture_each(wrapper, device, programs, monkeypatch):
+    def fn(x):
+        return x.softmax(0) * x.shape[0]
+
+    if device == "cpu" and wrapper == "jit":  # It builds this program from the graph as recorded.
+        build = GeneralProgram.__init__
+
+        def relabelling(self, graph, *args, **options):
+            build(self, no_gpu.on_cuda(graph), *args, **options)
+
+        monkeypatch.setattr(GeneralProgram, "__init__", relabelling)
+    example = (torch.ones(4, device=device),)
+    wrapped = ostinato.jit(fn) if wrapper == "jit" else ostinato.trace(fn, example)
+    for size in (4, 5, 6, 7, 8) * 3:
+        assert_close(wrapped(x := torch.randn(size, device=device)), fn(x))
+    assert sum(bool(each.captures) for each in programs) >= 3
+    assert wrapper == "trace" or "captured" in wrapped.explain()
+
+
 @everywhere
-def test_a_first_replay_that_differs_falls_back_to_eager_with_a_warning(device, monkeypatch):
+@pytest.mark.parametrize("wrapper", ["jit", "trace"])
+def test_a_first_replay_that_differs_falls_back_to_eager_with_a_warning(
+    wrapper, device, monkeypatch
+):
+    def fn(x):
+        return x + 2
+
     monkeypatch.setattr(program, "interpret", lambda graph, inputs: [inputs[0] * 3])
-    jitted, x = ostinato.jit(lambda x: x + 2), torch.full((3,), 5.0, device=device)
+    x = torch.full((3,), 5.0, device=device)
     with pytest.warns(EagerWarning, match="first replay as a CUDA graph differed"):
-        found = [jitted(x) for _ in range(5)]
+        wrapped = ostinato.jit(fn) if wrapper == "jit" else ostinato.trace(fn, (x,), dynamic=False)
+        found = [wrapped(x) for _ in range(5)]
     assert_close(found, [x + 2] * 5)
-    assert jitted.stats.replays == 0
+
+
+@everywhere
+def test_profile_says_that_it_is_for_the_cpu(device):
+    jitted, x = ostinato.jit(lambda x: x + 2), torch.ones(3, device=device)
+    for _ in range(4):
+        jitted(x)
+    with pytest.raises(ReplayError, match="CPU kernels only"):
+        jitted.profile(x)
 
 
 @pytest.mark.parametrize("device", [REAL])

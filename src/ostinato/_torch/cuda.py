@@ -16,7 +16,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def share_memory(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def distinct(generators: Iterable[T]) -> tuple[T, ...]:

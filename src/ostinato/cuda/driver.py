@@ -24,7 +24,7 @@ class Driver:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._current = torch.cuda.current_device()
+        self._was_current = torch.cuda.current_device() == device.index
         self._last: torch.cuda.Stream | None = None
         self._pool: Any = None
 
@@ -35,7 +35,7 @@ class Driver:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """One call, ordered after the last, whose static buffers it shares."""
-        if torch.cuda.current_device() != self._current:
+        if self._was_current and torch.cuda.current_device() != self.device.index:
             raise Exit('"cuda" has come to mean another GPU')
         with torch.cuda.device(self.device):
             if torch.cuda.is_current_stream_capturing():

@@ -266,7 +266,9 @@ class _Writer:
                     return self._say(f"tl.store({at}, {args[0]}{mask})")
                 if op.dtype is torch.bool:
                     return self._say(f"tl.store({at}, {args[0]}{mask} & {args[0]})")
-                return self._say(f'tl.atomic_add({at}, {args[0]}{mask}, sem="relaxed")')
+                # A whole tile, since older interpreters misread one that is broadcast.
+                added = f"tl.where(x_in, {args[0]}, 0)"
+                return self._say(f'tl.atomic_add({at}, {added}{mask}, sem="relaxed")')
             case "load":
                 text = "tl.load({}{})".format(*self._address(line, op.detail, args))
                 text += " != 0" * (op.dtype is torch.bool)  # which lies in memory as a byte
