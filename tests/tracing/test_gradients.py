@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import warnings
 
 import numpy
 import pytest
@@ -139,13 +140,20 @@ reverse = Reversed.apply
 
 def test_an_autograd_function_keeps_its_backward():
     def program(x):
-        return reverse(x * 2, 0.5).sin()
+        return Reversed.apply(x * 2, 0.5).sin()
 
     made, x = traced(program, torch.randn(3, requires_grad=True)), torch.randn(5)
     for runnable in (made, made, made, made, from_code(made)):
         torch.testing.assert_close(gradient(runnable, x), gradient(program, x))
-    with pytest.raises(TraceError, match=r"autograd.Function Reversed(.|\n)*return reverse"):
+    with pytest.raises(TraceError, match=r"autograd.Function Reversed(.|\n)*return Reversed"):
         reloaded(made)
+
+
+def test_an_apply_that_was_bound_earlier_is_kept_or_warned_of():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        made = trace(lambda x: reverse(x, 1.0), torch.ones(1), check_trace=False, dynamic=False)
+    assert ("python(Reversed)" in str(made.graph)) != any("backward" in str(w) for w in caught)
 
 
 def test_an_autograd_function_may_leave_torch():

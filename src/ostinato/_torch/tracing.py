@@ -94,6 +94,11 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """An `autograd.Function` turns both modes of differentiation off for its `forward`."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or in_backward())
+
+
 def nothing_watches() -> bool:
     """Whether no mode, transform or tracer needs to see each operator."""
     return not (
@@ -154,6 +159,9 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 _Function: Any = torch.autograd.function._SingleLevelFunction
+# Where `Function.apply` is Python, it hands on to its base; so it is caught even if bound earlier.
+_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_APPLIES = _Function if _IS_PYTHON else torch.autograd.Function
 _patching = threading.RLock()
 _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
@@ -202,7 +210,7 @@ def as_a_tracer(
     with (
         _patching,
         _patched(torch.jit, "is_tracing", lambda: in_a_trace() or was_tracing()),
-        _patched(_Function, "apply", classmethod(routed)),
+        _patched(_APPLIES, "apply", classmethod(routed)),
         _patched(torch.nn.Module, "training", training),
         _patched(torch.ScriptMethod, "__call__", offered(torch.ScriptMethod.__call__)),
         _patched(torch.ScriptFunction, "__call__", offered(torch.ScriptFunction.__call__)),

@@ -177,6 +177,11 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if internals.in_function_forward():
+            self.notes.freeze(
+                "an autograd.Function is called through an `apply` that was looked up earlier, so "
+                "the trace lacks its backward. Write MyFunction.apply(...) at the call."
+            )
         if func is internals.SET_GRAD_MODE:
             self._note_grad_mode(*args)
         elif func is internals.ONE_HOT:
