@@ -1,6 +1,7 @@
 """Private names for traces: operators by name, their schemas, and torch's state while tracing."""
 
 import contextlib
+import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -130,6 +131,17 @@ def alone() -> Iterator[None]:
             _C._push_on_torch_function_stack(mode)
 
 
+@contextlib.contextmanager
+def quiet_onnx_registry() -> Iterator[None]:
+    """It logs each operator of torchvision that it cannot find, whatever the model."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    was, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was
+
+
 TABLE_NAMES = ("_parameters", "_buffers", "_modules")
 
 
@@ -173,7 +185,7 @@ def in_a_trace() -> bool:
 
 def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
     """What an `autograd.Function` does when nothing intercepts it."""
-    return super(_Function, kind).apply(*args, **kwargs)  # type: ignore[arg-type]
+    return super(_Function, kind).apply(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -62,7 +62,9 @@ def _for_any_device(node: Node) -> Node:
     given = dict(zip(argument_names(node.op), node.args)) | dict(node.kwargs)
     query, key, value = (given[each] for each in ("query", "key", "value"))
     need(all(isinstance(each, Value) for each in (query, key, value)), "attention is malformed")
-    options = {each: given[each] for each in ("dropout_p", "is_causal", "scale") if each in given}
+    options: dict[str, Any] = {
+        each: given[each] for each in ("dropout_p", "is_causal", "scale") if each in given
+    }
     options["attn_mask"] = given.get("attn_mask") or given.get("attn_bias")
     options["enable_gqa"] = query.type.sizes[1:2] != key.type.sizes[1:2]
     op = aten.scaled_dot_product_attention.default

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ostinato._torch.tracing import quiet_onnx_registry
 from ostinato.export import structure
 from ostinato.export.constants import propagate_constants
 from ostinato.export.errors import TraceError, TracerWarning
@@ -42,7 +43,7 @@ def export_onnx(
         for value in graph.inputs[:given]
     ]
     try:
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings(), quiet_onnx_registry():
             warnings.simplefilter("ignore")  # They speak of torch's insides, not of this program.
             shapes = (tuple(dynamic),) if any(dynamic) else None
             exported = torch.export.export(module, examples, dynamic_shapes=shapes, strict=False)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ostinato._torch import profiling
 from ostinato._torch.tracing import nothing_watches
 from ostinato.diagnostics import EagerWarning, Refusal, Source, Unsupported
 from ostinato.export.errors import TraceInputError
@@ -90,7 +91,11 @@ class Runner(Sealed):
         try:
             if written and not _can_write(inputs, written):
                 return None
-            outputs = native(*inputs)
+            if profiling.FLAGS[profiling.FLAG]:
+                with profiling.marked(self.name):
+                    outputs = native(*inputs)
+            else:
+                outputs = native(*inputs)
         except Exit:
             if refusal := getattr(native, "refusal", None):  # A GPU's first replay is compared.
                 self._give_up(Unsupported(refusal.reason, refusal.source, refusal.advice))
