@@ -36,8 +36,8 @@ def run(options: argparse.Namespace) -> Outcome:
     accounts: weakref.WeakSet[_Account] = weakref.WeakSet()
 
     def note(cache: Cache) -> None:
-        entries.append(entry := {})
-        accounts.add(vars(cache).setdefault("_account", _Account(cache, entry)))
+        entries.append({})
+        accounts.add(vars(cache).setdefault("_account", _Account(cache, entries[-1])))
 
     function.observers.append(note)
     try:

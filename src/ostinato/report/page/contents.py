@@ -22,6 +22,7 @@ from ostinato.report.summary import refusals, summary
 #: Lines around each that the page refers to. The rest of a file stays out of it.
 _CONTEXT = 3
 _MAX_RECORDINGS, _MAX_TEXT = 8, 400
+_UNTIMED = "For times, give explain() the arguments of a call."
 
 #: The mean seconds of the steps that have one name, arithmetic and traffic.
 Times = dict[Hashable, float]
@@ -62,9 +63,9 @@ def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     entries = sorted(cache.entries, key=lambda entry: entry is not timed)[:_MAX_RECORDINGS]
     recordings = []
     for entry in entries:
-        first, times, note = None, {}, "For times, give explain() the arguments of a call."
-        if entry is timed:
-            first, times, note = _timing(cache, args, kwargs)
+        first, times, note = (
+            _timing(cache, args, kwargs) if entry is timed else (None, {}, _UNTIMED)
+        )
         recordings.append(_recording(entry, first, times, lines) | {"note": note})
     omitted = len(cache.entries) - len(entries)
     return data | {"compiled": recordings, "omitted": omitted, "files": lines.listing()}

@@ -198,7 +198,7 @@ function drawArena() {
     const sides = [(last - first + 1) * across, bytes * up].map((side) => Math.max(side - 1, 1));
     pen.fillRect(first * across, height - (start + bytes) * up, ...sides);
   });
-  if (state.step !== null) {
+  if (top && state.step !== null) {
     [pen.fillStyle, pen.globalAlpha] = [style.color, 1];
     pen.fillRect((state.step + 0.5) * across, 0, 1, height);
   }
