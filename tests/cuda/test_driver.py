@@ -67,6 +67,18 @@ def test_a_failed_capture_is_ended_and_leaves_the_callers_stream_current(cuda):
     assert len(cuda.streams) == 1 and gc.isenabled()
 
 
+def test_an_empty_capture_frees_the_generators_of_a_spoilt_one(cuda):
+    gpu, generator = driver.Driver(CUDA), object()
+    cuda.graph.capture_end.side_effect = [RuntimeError("a previous error during capture"), None]
+    with pytest.raises(RuntimeError, match="previous error"), gpu.running(), gpu.aside():
+        gpu.capture(lambda: None, [generator])
+    assert cuda.graph.mock_calls[3:] == [
+        mock.call.register_generator_state(generator),
+        mock.call.capture_begin(pool=(0, 1), capture_error_mode="thread_local"),
+        mock.call.capture_end(),
+    ]
+
+
 def test_a_call_on_another_stream_waits_for_the_last(cuda):
     gpu, first, second = driver.Driver(CUDA), cuda.streams[0], mock.Mock()
     for cuda.streams[0] in (first, first, second):

@@ -77,13 +77,26 @@ class Driver:
 
         `torch.cuda.graph` would stay on the side stream if the capture failed.
         """
-        graph = torch.cuda.CUDAGraph()
-        for generator in generators:
-            graph.register_generator_state(generator)
-        with collecting_no_garbage():
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-            try:
-                run()
-            finally:
-                warnings_from(graph.capture_end)  # such as that it holds no kernel
-        return graph.replay
+        try:
+            return _record(run, generators, self._pool).replay
+        except BaseException:
+            # In torch 2.11 a spoilt capture leaves its generators refusing to draw, even eagerly,
+            # until a capture of them ends well.
+            with contextlib.suppress(RuntimeError):
+                _record(lambda: None, generators, torch.cuda.graph_pool_handle())
+            raise
+
+
+def _record(
+    run: Callable[[], None], generators: Sequence[torch.Generator], pool: Any
+) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    for generator in generators:
+        graph.register_generator_state(generator)
+    with collecting_no_garbage():
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            warnings_from(graph.capture_end)  # such as that it holds no kernel
+    return graph
