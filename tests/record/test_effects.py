@@ -411,3 +411,12 @@ def test_a_warning_is_given_at_each_call(wrap):
         warnings.simplefilter("error", FutureWarning)
         seen.append(outcome(f, torch.ones(2)))
     return seen, total, [(str(w.message), w.lineno) for w in caught if w.category is FutureWarning]
+
+
+@replays
+def test_a_later_branch_reaches_many_new_tensors(wrap):
+    critic = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5))).requires_grad_(False)
+    f = wrap(lambda x, learn: critic(x) if learn else -x)
+    seen = [f(torch.randn(2), n >= 2) for n in range(8)]
+    assert not hasattr(f, "stats") or f.stats.eager_calls == 0
+    return seen

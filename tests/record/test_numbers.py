@@ -1,5 +1,6 @@
 """Numbers that keep changing are inputs: one compile serves all their values."""
 
+import functools
 import json
 import math
 
@@ -219,3 +220,38 @@ def test_sampling_from_a_buffer_that_fills(wrap):
 def test_the_line_that_needs_a_value_is_named(wrap):
     f = wrap(lambda x, t: x + len(f"{t}"))
     return [f(torch.ones(2), n / 7) for n in range(20)]
+
+
+@pytest.mark.parametrize("period", [4, 5])
+def test_a_checkpoint_saved_now_and_then_holds_real_numbers(tmp_path, period):
+    def scenario(wrap):
+        def fn(x, step):
+            loss = x.sum().item()
+            if step % period == 0:
+                torch.save({"step": step, "loss": loss}, tmp_path / "saved.pt")
+
+        f = wrap(fn)
+        for step in range(1, period + 1):
+            f(torch.randn(2), step)
+        return torch.load(tmp_path / "saved.pt")
+
+    compare(scenario)
+
+
+def test_stand_ins_leave_by_no_other_way():
+    def scenario(wrap):
+        def fn(x, step):
+            if step == 3:
+                raise ArithmeticError(x.sum().item())
+            return {step: 0}, {step}, slice(step), functools.partial(max, step)
+
+        f, seen = wrap(fn), []
+        for step in range(6):
+            try:
+                keyed, members, part, bound = f(torch.randn(2), step)
+                seen.append([*keyed, *members, part.stop, *bound.args])
+            except ArithmeticError as error:
+                seen.append(error.args)
+        return seen
+
+    compare(scenario)

@@ -97,7 +97,7 @@ class Experience:
         kind = _pool_of(owner)
         if (id(kind), name, escapes) not in self._met:
             self._met[id(kind), name, escapes] = kind
-            self._add(kind, Use(attrs={name: Use(escapes=escapes)}), by_name=True)
+            self._add(kind, Use(attrs={name: Use(escapes=escapes)}))
 
     def imports_by_name(self, module: str) -> None:
         """A module was loaded, or `import_module` asked for it."""
@@ -126,11 +126,11 @@ class Experience:
                 self._changing.add(path)
         return path in self._changing
 
-    def _add(self, kind: type, use: Use, by_name: bool = False) -> None:
-        self._lessons.append((self._add, kind, use, by_name))
+    def _add(self, kind: type, use: Use) -> None:
+        self._lessons.append((self._add, kind, use))
         if self.typed.setdefault(kind, Use()).absorb(use):
             self.news.add(kind)
-        if by_name and issubclass(kind, torch.Tensor):
+        if issubclass(kind, torch.Tensor):
             self.tensor_names.update(name for name in use.attrs if not hasattr(kind, name))
 
     def _learn(self, code: CodeType, scope: dict[str, Any]) -> Names:
@@ -142,6 +142,8 @@ class Experience:
         self.news.add(None)
         if code.co_name in _RETURN_REAL_NUMBERS and owner_of(code.co_filename) > Owner.TORCH:
             self.needs_real_numbers = True
+        if "type" in names.scope.items.keys() - names.called:  # and so cannot be shadowed
+            self.needs_real_numbers |= owner_of(code.co_filename) is Owner.USER
         self.loose.absorb(names.loose)
         self.scopes.setdefault(id(scope), (scope, Use()))[1].absorb(names.scope)
         for module, level in names.imports:

@@ -26,7 +26,7 @@ from ostinato.record.names import Names
 from ostinato.record.obstacles import advances
 from ostinato.record.shadows import Shadows
 from ostinato.record.sources import Owner, is_users, owner_of, user_line
-from ostinato.record.stand_ins import replace_within
+from ostinato.record.stand_ins import replace_variables
 from ostinato.record.walk import Walk
 
 _MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
@@ -144,9 +144,9 @@ class Frames:
             self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
             self.tape.tries_integers = _tries_integers(arg)
         elif event == "call" and self.tape.stand_ins:
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package in _NEEDS_REAL_NUMBERS:
-                _make_real(frame)
+            module = str(frame.f_globals.get("__name__"))
+            if module.partition(".")[0] in _NEEDS_REAL_NUMBERS or module == "torch.serialization":
+                replace_variables(frame, numbers.pin, set())
         handler = self._watched[id(frame.f_code)][1]
         if not self.tape.open:
             self.shadows.clear()
@@ -255,12 +255,3 @@ def _tries_integers(function: Any) -> bool:
         function.__name__ in ("randint", "narrow", "select") and calls.home_of(function) == "torch"
     )
     return is_torchs and private.function_mode_is_on()
-
-
-def _make_real(frame: FrameType) -> None:
-    """Replace the stand-ins among a frame's arguments, which a profile hook may do."""
-    variables = frame.f_locals
-    for name, thing in list(variables.items()):
-        replaced = replace_within(thing, numbers.pin, set())
-        if replaced is not thing:
-            variables[name] = replaced

@@ -1,7 +1,7 @@
 """Which value of the graph each real tensor is, judged by the memory that it looks at."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,8 @@ class Memory:
         """`known` has, by id, the tensors that may become inputs; None lets any become one."""
         self.tape = tape
         self.known = known
+        #: Whether new code has run, which may have reached tensors that `known` lacks.
+        self.is_outdated: Callable[[], bool] = lambda: False
         self.heap = Heap()
         #: True inside a function whose C++ fills tensors only from what is pinned or constant.
         self.fills_are_constant = False
@@ -204,7 +206,7 @@ class Memory:
                     break
                 if self.fits(tensor, root) and (not given or root.type == type_):
                     return self.fixed_view(tensor, root)
-        if self.known is None:
+        if self.known is None or self.is_outdated():
             return self._input(tensor, type_)
         raise Unsupported(
             "it uses a tensor that none of its arguments, variables or attributes leads to",

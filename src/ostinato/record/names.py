@@ -207,6 +207,8 @@ def _indirect(code: CodeType, instructions: Instructions, names: Names) -> None:
         elif isinstance(constant, str) and "format" in code.co_names:
             for name in FORMAT_FIELD.findall(constant):
                 names.loose.attr(name).escapes = True
+    if "get" in code.co_names:  # `_follow` takes it for a dict's, which it need not be.
+        names.loose.attr("get").escapes = True
     if _READS_EVERYTHING & {*code.co_names, *(i.opname for i in instructions)}:
         names.loose.attr("__dict__").escapes = True
     if "__getattribute__" in code.co_names and code.co_argcount:

@@ -1,6 +1,7 @@
 """One real call under the recorder, from the walk before it to the recording after."""
 
 import gc
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from ostinato.record.tape import Tape
 from ostinato.record.walk import Walk
 from ostinato.record.warned import Warned
 
+_OURS = re.compile(r"\b(Int|Float)\b(?! *Tensor)|(?i:type|not|got)\W+(int|float)\b")
 _MAY_BE_OURS = (
     "ostinato was recording this call with stand-ins for numbers that change, which some C code "
     "rejects. Later calls will be given real numbers."
@@ -114,6 +116,8 @@ class Session:
         self.frames.handlers |= self.applications.handlers
         self.since = backward.mark()
         if walk:
+            self.memory.is_outdated = lambda: not self._was_covered(walk)
+            tape.when_stopped.append(self._retire_early)
             changing = stand_ins.changing_numbers(walk)
             self.numbers = stand_ins.install(tape, walk, changing if follows_numbers else [])
 
@@ -147,8 +151,8 @@ class Session:
                 with self.tape.working():
                     self.frames.start()
                 return fn(*args, **kwargs)
-            except TypeError as error:
-                if self.tape.stand_ins:
+            except Exception as error:
+                if self.tape.stand_ins and _OURS.search(repr(error)):
                     self.experience.needs_real_numbers = True
                     error.add_note(_MAY_BE_OURS)
                 raise
@@ -164,6 +168,16 @@ class Session:
         if seen:
             self.kept.append(seen)
         return seen is not None
+
+    def _retire_early(self) -> None:
+        """What a refused call does next, such as saving or logging, may need real numbers."""
+        if self.walk and self.tape.stand_ins and self.tape.is_running:
+            was_busy, self.tape.busy = self.tape.busy, True
+            try:
+                stand_ins.remove(self.walk, None)
+                stand_ins.remove_from_stack(Session._watched.__code__, self.walk)
+            finally:
+                self.tape.busy = was_busy
 
     def _retire_stand_ins(self, result: Any) -> Any:
         if self.walk and self.tape.stand_ins:

@@ -1,7 +1,10 @@
 """Puts stand-ins in place of the numbers that keep changing, and takes every one out again."""
 
 import collections
+import ctypes
+import functools
 import gc
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +14,7 @@ from ostinato.ir.graph import Type, Value
 from ostinato.record import numbers
 from ostinato.record.kinds import Kind, kind_of, native_base, slots_of
 from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.sources import Owner, owner_of
 from ostinato.record.tape import Tape
 from ostinato.record.walk import Walk
 
@@ -53,6 +57,24 @@ def remove(walk: Walk, result: Any) -> Any:
     return replace_within(result, numbers.real, done)
 
 
+def remove_from_stack(outermost: types.CodeType, walk: Walk) -> None:
+    """Make real the variables of the running frames, out to the one that runs `outermost`."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not outermost:
+        if owner_of(frame.f_code.co_filename) is not Owner.OSTINATO:
+            replace_variables(frame, numbers.real, set(walk.by_id))
+        frame = frame.f_back
+
+
+def replace_variables(frame: types.FrameType, change: Callable[[Any], Any], done: set[int]) -> None:
+    variables = frame.f_locals
+    for name, thing in list(variables.items()):
+        if (replaced := replace_within(thing, change, done)) is not thing:
+            variables[name] = replaced
+    if sys.version_info < (3, 13):  # where `f_locals` is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
 def remove_strays(tape: Tape) -> None:
     """Search the heap for holders that the guards do not cover, such as a library's own caches."""
     strays = [number for reference in tape.stand_ins if (number := reference()) is not None]
@@ -77,9 +99,14 @@ def replace_within(
         items = [_within(item, change, done, only_tuples) for item in elements(thing)]
         unchanged = all(new is old for new, old in zip(items, elements(thing)))
         return thing if unchanged else tuple_like(type(thing), items)
-    if kind not in (Kind.DICT, Kind.LIST, Kind.OBJECT) or id(thing) in done:
+    if type(thing) is slice:
+        return numbers.map_numbers(thing, change)
+    if kind not in (Kind.DICT, Kind.LIST, Kind.OBJECT, Kind.FUNCTION) or id(thing) in done:
         return thing
     done.add(id(thing))
+    _replace_fixed_parts(thing, kind, change)
+    if kind is Kind.FUNCTION:
+        return thing
     holder = Seen(thing, kind, None, "")
     found: list[tuple[Any, Any]] = [
         (slot, attribute(thing, slot)) for slot in slots_of(type(thing))
@@ -95,6 +122,34 @@ def replace_within(
     if type(thing).__dictoffset__:
         replace_within(namespace(thing), change, done, only_tuples)
     return thing
+
+
+def _replace_fixed_parts(thing: Any, kind: Kind, change: Callable[[Any], Any]) -> None:
+    """Keys, members of sets and the tuples inside C objects, which cannot be assigned one by one."""
+
+    def replaced(part: Any) -> Any:
+        return (
+            replace_within(part, change, set(), only_tuples=True)
+            if isinstance(part, tuple) or numbers.is_number(part)
+            else part
+        )
+
+    if kind is Kind.DICT and any(replaced(key) is not key for key in dict.keys(thing)):
+        base, pairs = dict_base(thing), entries(thing)
+        base.clear(thing)
+        for key, value in pairs:
+            base.__setitem__(thing, replaced(key), value)
+    elif type(thing) is set and any(replaced(member) is not member for member in thing):
+        members = [*map(replaced, thing)]
+        thing.clear()
+        thing.update(members)
+    elif type(thing) is functools.partial and replaced(thing.args) is not thing.args:
+        state = thing.func, replaced(thing.args), thing.keywords, vars(thing)
+        thing.__setstate__(state)  # type: ignore[attr-defined]
+    elif kind is Kind.FUNCTION or issubclass(type(thing), BaseException):
+        name = "__defaults__" if kind is Kind.FUNCTION else "args"
+        if (parts := replaced(getattr(thing, name))) is not getattr(thing, name):
+            setattr(thing, name, parts)
 
 
 def tuple_like(kind: type, items: Any) -> Any:

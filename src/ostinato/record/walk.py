@@ -44,7 +44,9 @@ _SPECIAL = frozenset(
     for name in (
         "call getattr getattribute setattr delattr get set delete getitem setitem delitem "
         "missing iter next reversed len contains bool int float index hash eq ne lt le gt ge "
-        "neg pos abs invert enter exit init new str repr format instancecheck subclasscheck "
+        "neg pos abs "
+        "round trunc floor ceil divmod complex bytes fspath array copy deepcopy "
+        "invert enter exit init new str repr format instancecheck subclasscheck "
         "torch_function"
     ).split()
 }
@@ -87,6 +89,8 @@ class Walk:
         self._keys(
             self._root(sys.modules, "sys.modules"), dict.fromkeys(experience.imports, ESCAPES)
         )
+        for use in (experience.loose, _SPECIAL_USE):  # for the tensors that the call makes
+            self._look_up(torch.Tensor, use)
         for thing in experience.found.values():
             self._use(self._root(thing, type(thing).__name__), ESCAPES)
         self._settle()
@@ -338,7 +342,7 @@ class Walk:
                 self._use(seen, ESCAPES)
         elif use is not _SPECIAL_USE and (own := self._own_attributes(seen)):
             self._keys(own, use.attrs)
-            if "__dict__" in use.attrs and (seen.kind is not Kind.MODULE or is_users(thing)):
+            if "__dict__" in use.attrs and _may_be_read_whole(seen):
                 self._use(own, use.attrs["__dict__"])
             if seen.kind is Kind.MODULE and "__getattr__" in own.contents:
                 self._keys(own, {"__getattr__": ESCAPES})
@@ -399,7 +403,14 @@ class Walk:
                     self._look_up(type(tensor), pool)
                     self._keys(own, {k: pool.attrs[k] for k in own.contents if k in pool.attrs})
         elif own := self._namespace(seen):
-            self._keys(own, {k: use.attrs[k] for k in own.contents if k in use.attrs})
+            self._keys(
+                own,
+                {
+                    k: u
+                    for k, u in use.attrs.items()
+                    if k in own.contents or not hasattr(torch.Tensor, k)
+                },
+            )
 
 
 # Autograd's C++ looks these up.
@@ -425,6 +436,13 @@ def _is_unbound(builtin: Any) -> bool:
 def _binds(found: Any) -> bool:
     """Whether looking it up on an object hands that object to code."""
     return isinstance(found, _METHODS) or hasattr(type(found), "__get__")
+
+
+def _may_be_read_whole(seen: Seen) -> bool:
+    """Behind a logger or a library's module lies a registry of the whole process."""
+    if seen.kind is Kind.MODULE:
+        return is_users(seen.thing)
+    return not issubclass(type(seen.thing), logging.Logger)
 
 
 def _is_slot(descriptor: Any) -> bool:

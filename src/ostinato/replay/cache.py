@@ -5,33 +5,27 @@ import logging
 import os
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from ostinato._torch.tracing import in_a_trace
-from ostinato.diagnostics import EagerWarning, Refusal, ReplayError, Source, Unsupported
+from ostinato.diagnostics import Refusal, Source, Unsupported
 from ostinato.record.experience import Experience
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Recording
 from ostinato.record.session import Outcome, Session
 from ostinato.record.settings import ambient_refusal
 from ostinato.replay.entry import Entry
+from ostinato.replay.history import History
 from ostinato.replay.misses import Miss, find_miss, unsettled
+from ostinato.replay.patience import Patience
 from ostinato.replay.resizing import Resizing
 
 MAX_ENTRIES = 64
 #: Recordings that wait for a second one to agree, and the operators that they may hold in all.
 MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
-#: After this many recordings in a row that lead to nothing, or this many refusals, it rests.
-PATIENCE, REFUSALS = 12, 3
-#: The first rest, in calls. Each is twice the last, so that recording costs a vanishing share.
-FIRST_REST = 1000
-#: A rest also lasts at least this many times as long as the recordings that led to it.
-REST_RATIO = 30
 #: A program that exits this often with no replay in between only wastes time.
 MAX_EXITS = 16
-_MAX_REASONS = 32
 
 _log = logging.getLogger("ostinato")
 
@@ -61,7 +55,7 @@ def enclosing_session() -> Session | None:
     return _turn.session if _turn.thread == threading.get_ident() else None
 
 
-class Cache:
+class Cache(History):
     """`entries` and `replays` belong to the native dispatcher that calls `miss`."""
 
     entries: list[Entry]
@@ -70,55 +64,51 @@ class Cache:
     def __init__(
         self, fn: Callable[..., Any], name: str, source: Source | None, strict: bool
     ) -> None:
-        self.fn, self.name, self.source, self.strict = fn, name, source, strict
-        self.recordings = self.eager_calls = self.compiles = 0
-        self.compile_seconds = 0.0
-        self.last_miss: str | None = None
-        #: How many calls have missed for each reason.
-        self.misses: collections.Counter[str] = collections.Counter()
-        self.last_refusal: Refusal | None = None
-        self._reasons: collections.Counter[Refusal] = collections.Counter()
+        super().__init__(name, source, strict)
+        self.fn = fn
         self.resizing = Resizing()
         self._experience = Experience()
         self._candidates: list[Recording] = []
-        self._warned: set[Any] = set()
-        self._fruitless = self._refusals = self._replays_seen = 0
-        self._rest, self._next_rest = 0.0, FIRST_REST
-        self._resting_for, self._rested = Refusal(""), 0
-        self._wasted_seconds = self._rest_ends = 0.0
+        # Apart, so that a branch that prints now and then does not keep a new size from compiling.
+        self._with_misses, self._with_exits = Patience(), Patience()
+        self._replays_seen = 0
 
     @property
     def reasons(self) -> collections.Counter[Refusal]:
         """How many calls have run eagerly for each reason."""
-        if self._rested:
-            self._reasons[self._resting_for] += self._rested
-            self._rested = 0
+        for patience in (self._with_misses, self._with_exits):
+            if patience.rested:
+                self._reasons[patience.reason] += patience.rested
+                patience.rested = 0
         return self._reasons
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
+        patience = self._with_misses
         if exited:
             self._note_exits(exited)
-        if not self.strict and (self._rest > 0 or self._rests_on()):
-            self._rest -= 1
-            self._rested += 1
+            patience = self._with_exits
+        if not self.strict and (patience.calls_left > 0 or patience.rests_on()):
+            patience.calls_left -= 1
+            patience.rested += 1
             self.eager_calls += 1
             return self.fn(*args, **kwargs)
         if enclosing_session() or in_a_trace():
             return self.fn(*args, **kwargs)
-        if refusal := (self._resting_for if self._rest > 0 else ambient_refusal()):
+        if refusal := (patience.reason if patience.calls_left > 0 else ambient_refusal()):
+            self._count(refusal)
             self._report(refusal)
         elif _turn.lock.acquire(blocking=False):
             session, began = None, time.perf_counter()
             try:
                 session = _turn.session = Session(self._experience)
                 _turn.thread = threading.get_ident()
-                return self._record(session, args, kwargs, exited)
+                return self._record(session, args, kwargs, patience)
             finally:
                 _turn.thread = _turn.session = None
                 _turn.lock.release()
                 if session:
                     session.close()
-                self._wasted_seconds += time.perf_counter() - began if self._fruitless else 0
+                patience.wasted_seconds += time.perf_counter() - began if patience.fruitless else 0
         else:
             self._count(Refusal("another thread was being recorded"))
         self.eager_calls += 1
@@ -126,33 +116,36 @@ class Cache:
 
     def disable(self, refusal: Refusal) -> None:
         self.strict = False
-        self._start_rest(refusal, forever=True)
+        self._stop_recording(refusal)
 
-    def _record(self, session: Session, args: Any, kwargs: Any, exited: list[Entry]) -> Any:
-        if self.entries and not exited:
+    def _record(self, session: Session, args: Any, kwargs: Any, patience: Patience) -> Any:
+        if self.entries and patience is self._with_misses:
             misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
             if closest := max(filter(None, misses), key=lambda m: m.progress, default=None):
                 self._missed(str(closest))
+        patience.fruitless += 1
         # Only the last recording before a rest needs to say why it differs from the one before.
-        previous = self._candidates[-1] if self._candidates else None
-        is_last = self._fruitless + 1 >= PATIENCE
-        miss = find_miss(previous, args, kwargs) if previous and is_last else None
-        self._fruitless += 1
+        previous = self._candidates[-1] if self._candidates and patience.is_spent else None
+        miss = find_miss(previous, args, kwargs) if previous else None
         try:
             outcome = session.run(self.fn, args, kwargs, self._has_twin)
         except BaseException:
             self.eager_calls += 1
             self._count(Refusal("it raised an exception"))
-            if is_last:
-                self._start_rest(Refusal("it kept raising exceptions", self.source))
+            patience.fruitless -= 1  # An error says nothing of the calls that succeed.
             raise
         if outcome.refusal:
-            self._refused(outcome.refusal, outcome.refused_user)
+            self._refused(patience, self._located(outcome.refusal), outcome.refused_user)
+            return outcome.result
+        self.recordings += 1
+        if general := self.resizing.generalised(session, outcome.recording, self.fn):
+            outcome = Outcome(outcome.result, general, wanted=True)
+        if outcome.recording:
+            patience.refusals = 0
+        if outcome.recording and outcome.wanted:
+            self._compile(outcome.recording, patience)
         else:
-            self.recordings += 1
-            if general := self.resizing.generalised(session, outcome.recording, self.fn):
-                outcome = Outcome(outcome.result, general, wanted=True)
-            self._accept(outcome, previous, miss)
+            self._keep_waiting(outcome.recording, previous, miss, patience)
         return outcome.result
 
     def _recompiled(self) -> None:
@@ -164,28 +157,23 @@ class Cache:
             return False
         return any(candidate.key == recording.key for candidate in self._candidates)
 
-    def _accept(self, outcome: Outcome, previous: Recording | None, miss: Miss | None) -> None:
-        recording = outcome.recording
-        self._refusals = 0 if recording else self._refusals
-        if recording and outcome.wanted:
-            self._compile(recording)
-            return
-        if recording:
-            self._candidates.append(recording)
+    def _keep_waiting(
+        self, new: Recording | None, old: Recording | None, miss: Miss | None, patience: Patience
+    ) -> None:
+        if new:
+            self._candidates.append(new)
             while len(self._candidates) > MAX_CANDIDATES or self._holds_too_much():
                 del self._candidates[0]
-        if self._fruitless >= PATIENCE:
+        if patience.is_spent:
             refusal = Refusal("it runs new code at every call")
-            if previous and recording:
-                refusal = unsettled(previous, recording, miss, self._experience)
-                refusal = self.resizing.explained(refusal)
-            self._start_rest(refusal)
-            self._report(self._resting_for, count=False)
+            if old and new:
+                refusal = self.resizing.explained(unsettled(old, new, miss, self._experience))
+            self._report(self._rest(patience, refusal))
 
     def _holds_too_much(self) -> bool:
         return sum(len(c.graph.nodes) for c in self._candidates[1:]) > MAX_CANDIDATE_OPERATORS
 
-    def _compile(self, recording: Recording) -> None:
+    def _compile(self, recording: Recording, patience: Patience) -> None:
         began = time.perf_counter()
         try:
             with without_collections():
@@ -194,23 +182,21 @@ class Cache:
             refusal = error.refusal
         except Exception as error:
             _log.debug("compiling %s failed", self.name, exc_info=True)
-            refusal = Refusal(
-                f"the compiler failed with {error!r}", None, "Please report this as a bug."
-            )
+            advice = "Please report this as a bug."
+            refusal = Refusal(f"the compiler failed with {error!r}", advice=advice)
         else:
             self.entries.insert(0, entry)
             self._candidates = [c for c in self._candidates if c.key != recording.key]
-            self._fruitless, self._next_rest, self._wasted_seconds = 0, FIRST_REST, 0.0
+            patience.renew()
             self.compiles += 1
             self.compile_seconds += time.perf_counter() - began
             _log.info("compiled %s in %.2f s", self.name, time.perf_counter() - began)
             if self.compiles >= MAX_ENTRIES:
-                self._start_rest(self._too_many(), forever=True)
+                refusal = self._stop_recording(self._too_many())
                 if not self.strict:
-                    self._report(self._resting_for, count=False)
+                    self._report(refusal)
             return
-        self._start_rest(refusal)
-        self._report(self._resting_for, count=False)
+        self._report(self._rest(patience, refusal))
 
     def _too_many(self) -> Refusal:
         return Refusal(
@@ -218,32 +204,25 @@ class Cache:
             advice="Pad inputs to a few sizes, and pass what changes as a tensor.",
         )
 
-    def _refused(self, refusal: Refusal, by_user: bool) -> None:
+    def _refused(self, patience: Patience, refusal: Refusal, by_user: bool) -> None:
         """A library's first call often logs or sets itself up, which says nothing of later ones."""
         self.eager_calls += 1
-        self._refusals += 1
-        refusal = self._located(refusal)
-        if self._refusals >= REFUSALS or self._fruitless >= PATIENCE:
-            self._start_rest(refusal)
-        if by_user or self._refusals > 1 or self._rest:
+        self._count(refusal)
+        patience.refusals += 1
+        if patience.is_refused_too_often:
+            self._rest(patience, refusal)
+        if by_user or patience.refusals > 1:
             self._report(refusal)
-        else:
-            self._count(refusal)
 
-    def _start_rest(self, refusal: Refusal, forever: bool = False) -> None:
+    def _rest(self, patience: Patience, refusal: Refusal, forever: bool = False) -> Refusal:
         self._reasons = self.reasons  # The calls of the last rest are counted under its own reason.
-        self._resting_for = self.last_refusal = self._located(refusal)
-        self._rest_ends = time.perf_counter() + REST_RATIO * self._wasted_seconds
-        self._wasted_seconds = 0.0
-        self._rest = float("inf") if forever else self._next_rest
-        self._next_rest *= 2
-        # After the rest there is time for a recording to be made twice, and for little more.
-        self._fruitless, self._refusals = PATIENCE - 4, REFUSALS - 1
+        located = self.last_refusal = self._located(refusal)
+        patience.rest(located, forever)
+        return located
 
-    def _rests_on(self) -> bool:
-        if time.perf_counter() < self._rest_ends:
-            self._rest = FIRST_REST
-        return self._rest > 0
+    def _stop_recording(self, refusal: Refusal) -> Refusal:
+        self._rest(self._with_exits, refusal, forever=True)
+        return self._rest(self._with_misses, refusal, forever=True)
 
     def _note_exits(self, exited: list[Entry]) -> None:
         if self.replays() != self._replays_seen:
@@ -257,34 +236,4 @@ class Cache:
             if (entry.exits >= MAX_EXITS or entry.refusal) and entry in self.entries:
                 self.entries.remove(entry)
             if entry.refusal:
-                self._start_rest(entry.refusal, forever=True)
-                self._report(self._resting_for, count=False)
-
-    def _located(self, refusal: Refusal) -> Refusal:
-        return Refusal(refusal.reason, refusal.source or self.source, refusal.advice)
-
-    def _missed(self, why: str) -> None:
-        if why not in self.misses:
-            _log.info("%s missed a guard: %s", self.name, why)
-        self.last_miss = why
-        if why in self.misses or len(self.misses) < _MAX_REASONS:
-            self.misses[why] += 1
-
-    def _count(self, refusal: Refusal) -> None:
-        if refusal not in self.reasons:
-            _log.info("%s ran eagerly: %s (%s)", self.name, refusal.reason, refusal.source)
-        self.last_refusal = refusal
-        if refusal in self.reasons or len(self.reasons) < _MAX_REASONS:
-            self.reasons[refusal] += 1
-
-    def _report(self, refusal: Refusal, count: bool = True) -> None:
-        """Raise under `strict`; otherwise warn, once for each line."""
-        if count:
-            self._count(refusal)
-        message = refusal.message(self.name)
-        if self.strict:
-            raise ReplayError(message.replace("runs", "would run", 1))
-        if refusal.source not in self._warned and len(self._warned) < _MAX_REASONS:
-            self._warned.add(refusal.source)
-            where = refusal.source or Source("<unknown>", 0)
-            warnings.warn_explicit(message, EagerWarning, where.file, where.line)
+                self._report(self._stop_recording(entry.refusal))

@@ -62,6 +62,12 @@ class JitModule(torch.nn.Module, Transparent):
     def __getitem__(self, index: Any) -> Any:
         return self.__wrapped__[index]
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.__wrapped__[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self.__wrapped__[index]
+
     def __iter__(self) -> Iterator[Any]:
         return iter(self.__wrapped__)
 
