@@ -30,8 +30,8 @@ CAPACITY = max(os.cpu_count() or 1, torch.get_num_threads())
 #: What all launches share: the most threads, the balance, and until when to use one thread.
 ledger = (ctypes.c_int64 * 3)(CAPACITY, _MOST_CREDIT, 0)
 LIMIT, BALANCE, REST_UNTIL = range(3)
-# OpenMP's pool hangs in a forked child.
-os.register_at_fork(after_in_child=lambda: ledger.__setitem__(LIMIT, 1))
+if hasattr(os, "register_at_fork"):  # OpenMP's pool hangs in a forked child.
+    os.register_at_fork(after_in_child=lambda: ledger.__setitem__(LIMIT, 1))
 
 
 def has_pool() -> bool:
