@@ -125,7 +125,7 @@ def replace_within(
 
 
 def _replace_fixed_parts(thing: Any, kind: Kind, change: Callable[[Any], Any]) -> None:
-    """Keys, members of sets and the tuples inside C objects, which cannot be assigned one by one."""
+    """Keys, members of sets and the tuples in C objects, which cannot be assigned one by one."""
 
     def replaced(part: Any) -> Any:
         return (

@@ -44,10 +44,8 @@ _SPECIAL = frozenset(
     for name in (
         "call getattr getattribute setattr delattr get set delete getitem setitem delitem "
         "missing iter next reversed len contains bool int float index hash eq ne lt le gt ge "
-        "neg pos abs "
-        "round trunc floor ceil divmod complex bytes fspath array copy deepcopy "
-        "invert enter exit init new str repr format instancecheck subclasscheck "
-        "torch_function"
+        "neg pos abs round trunc floor ceil divmod complex bytes fspath array copy deepcopy "
+        "invert enter exit init new str repr format instancecheck subclasscheck torch_function"
     ).split()
 }
 

@@ -132,7 +132,8 @@ class Cache(History):
         except BaseException:
             self.eager_calls += 1
             self._count(Refusal("it raised an exception"))
-            patience.fruitless -= 1  # An error says nothing of the calls that succeed.
+            if patience.is_spent and not self.strict:
+                self._report(self._rest(patience, Refusal("it keeps raising exceptions")))
             raise
         if outcome.refusal:
             self._refused(patience, self._located(outcome.refusal), outcome.refused_user)
