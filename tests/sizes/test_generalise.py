@@ -87,7 +87,7 @@ def test_a_size_may_fall_to_one_or_zero_inside():
 def test_a_deep_product_with_every_size_varying():
     sizes = [(2, 3, 5, 7), (3, 101, 600, 131), (2, 9, 2, 17)]
     shapes = [[(b, m, k), (b, n, k)] for b, m, k, n in sizes]
-    program = agrees(lambda a, b: (a @ b.mT / 30).tanh(), shapes[0], shapes)
+    program = agrees(lambda a, b: (a.bmm(b.mT) / 30).tanh(), shapes[0], shapes)
     assert program.compiles == 1
 
 

@@ -1,6 +1,7 @@
 """`jit` with sizes that keep changing, against the same calls in eager."""
 
 import logging
+import os
 import random
 import subprocess
 import sys
@@ -94,7 +95,7 @@ def test_a_backward_outside_the_call(kind):
         @wrap
         def attend(x):
             y = layer(x)
-            y = (y @ x.mT).softmax(-1) @ y + x
+            y = y.bmm(x.mT).softmax(-1).bmm(y) + x
             return Scaled.apply(y) if kind == "custom" else y
 
         def call(size):
@@ -226,7 +227,6 @@ def test_fixed_sizes_import_no_sympy():
         "[f(torch.ones(3)) for _ in range(4)]\n"
         "print(f.stats.replays, 'sympy' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        "1",
-        "False",
-    ]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
+    assert printed.split() == ["1", "False"]
