@@ -47,7 +47,8 @@ def _after_fork() -> None:
         _turn.__init__()  # type: ignore[misc]
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def enclosing_session() -> Session | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ostinato import cpu, cuda
+from ostinato.cpu.program import runner
 from ostinato.ir.graph import Graph
 from ostinato.ir.specialise import is_general
 from ostinato.passes import optimise
@@ -19,6 +20,7 @@ def compile_graph(graph: Graph) -> Runnable:
     if is_general(graph):
         from ostinato.replay.general import compile_general
 
+        runner.load()  # Its kernels come later, too late to say that no machine code can run.
         return compile_general(graph)
     if cuda.holds_cuda(graph):
         return cuda.Program(graph, optimise, cpu.compile_plan)
