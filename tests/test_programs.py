@@ -5,6 +5,7 @@ import collections
 import pytest
 from programs.search import for_programs
 from programs.stages import check
+from programs.writer import Program
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -12,3 +13,17 @@ def test_generated_programs(seed):
     outcomes = collections.Counter()
     for_programs(lambda program: outcomes.update([check(program)]), 100, seed)
     assert outcomes["replayed"] >= 0.9 * outcomes.total(), outcomes
+
+
+def test_writes_to_a_column_leave_its_neighbours_alone():
+    source = """
+def arguments(seed):
+    return [values(seed, (4, 2), torch.float32)[:, 1]]
+def f(column, count):
+    column.add_(0)
+    least = column.min(0)[0]
+    column[0] += 1
+    column[1] += least
+    return [least]
+"""
+    assert check(Program(source)) == "replayed"

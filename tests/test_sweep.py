@@ -12,7 +12,7 @@ from sweep import table
 def test_a_slice_of_the_sweep(tmp_path):
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
     page.write_text("before\n<!-- sweep: start -->\nold\n<!-- sweep: end -->\nafter\n")
-    options = ["--every=25", "--samples=1", "--jobs=1", f"--results={results}", f"--docs={page}"]
+    options = ["--every=41", "--samples=1", "--jobs=1", f"--results={results}", f"--docs={page}"]
     path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     run = subprocess.run(
         [sys.executable, "-m", "sweep", *options],
