@@ -84,6 +84,7 @@ def test_bench_against_the_real_inductor(cli):
     assert [engine["agrees"] for engine in result.json["engines"]] == [True] * 3
 
 
+@pytest.mark.filterwarnings("ignore::ostinato.TracerWarning")
 def test_check(cli):
     assert cli("check", "models.py:mlp").out == "The trace of `Sequential` agrees with Python.\n"
     result = cli("check", "models.py:branching", "--json")

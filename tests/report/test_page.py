@@ -6,6 +6,7 @@ import json
 import pickle
 from html.parser import HTMLParser
 
+import no_gpu
 import pytest
 import torch
 from pages import HOSTILE, hostile_function, warmed
@@ -137,3 +138,10 @@ def test_arguments_that_leave_the_recorded_path():
 
     (recording,) = data_of(warmed(branch, torch.ones(3)).explain(-torch.ones(3)))["compiled"]
     assert "leave the recorded path" in recording["note"]
+
+
+def test_a_program_for_a_gpu_is_described_and_not_timed(monkeypatch):
+    no_gpu.through_double(monkeypatch)
+    x = torch.ones(8)
+    (recording,) = data_of(warmed(lambda x: x.sin() + 1, x).explain(x))["compiled"]
+    assert "torch.profiler" in recording["note"] and recording["programs"][0]["text"]
