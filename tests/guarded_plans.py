@@ -15,7 +15,7 @@ from ostinato.ir.graph import Graph, Type, leaves
 from ostinato.ir.interpreter import conform, interpret
 from ostinato.ir.prims import Exit
 from ostinato.plan import Plan, make_plan
-from ostinato.plan.steps import Buffer, Call, Constant, Ref, Region, Workspace
+from ostinato.plan.steps import Buffer, Call, Constant, Input, Ref, Region, Workspace
 
 _KERNEL = ctypes.CFUNCTYPE(
     ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
@@ -33,6 +33,11 @@ def guarded_bytes(size: int, at_end: bool) -> torch.Tensor:
         assert _mprotect(memory.data_ptr() + guard, page, 0) == 0
     start = page + (inner - size if at_end else 0)
     return memory[start : start + size].fill_(0xFF)
+
+
+def _junk_of(buffer: Buffer) -> int:
+    """Each input has its own, so that a copy of other junk into its gaps shows."""
+    return 0xFE - buffer.index % 64 if isinstance(buffer, Input) else 0xFF
 
 
 class GuardedRun:
@@ -98,6 +103,7 @@ class GuardedRun:
 
     def fill(self, buffer: Buffer, type_: Type, given: Any) -> None:
         self.allocate(buffer, type_)
+        self.memory[buffer].fill_(_junk_of(buffer))
         self.tensor(Ref(buffer, type_)).copy_(torch.as_tensor(given, dtype=type_.dtype))
 
     def tensor(self, ref: Ref) -> torch.Tensor:
@@ -107,9 +113,9 @@ class GuardedRun:
 
     def has_untouched_gaps(self, buffer: Any) -> bool:
         type_, memory = buffer.type, self.bytes(buffer).clone()
-        size = type_.dtype.itemsize
-        memory.as_strided((*type_.sizes, size), (*(size * s for s in type_.strides), 1)).fill_(0xFF)
-        return bool((memory == 0xFF).all())
+        size, junk = type_.dtype.itemsize, _junk_of(buffer)
+        memory.as_strided((*type_.sizes, size), (*(size * s for s in type_.strides), 1)).fill_(junk)
+        return bool((memory == junk).all())
 
     def value(self, ref: Ref) -> Any:
         return self.tensor(ref).item() if ref.type.number else self.tensor(ref)

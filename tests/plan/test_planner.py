@@ -3,6 +3,7 @@
 import pytest
 import torch
 from guarded_plans import assert_runs_as_interpreted
+from optimised import optimised
 from prim_graphs import RandomSketch, Sketch
 
 from ostinato.cpu import compile_plan, target
@@ -126,8 +127,10 @@ def test_pairwise_differences_are_laid_out_along_the_points():
 
 
 def test_an_update_of_a_column_leaves_its_neighbours_alone():
-    s = Sketch()
-    column = s.input(torch.randn(6, 2)[:, 0])
-    negated = s.emit(prims.neg, column.type, column)
-    marked = s.assign(s.view(negated, lambda t: t[:1]), s.randn(1))
-    planned(s, s.reduce(prims.total, negated, 0), writes=[(column, marked)])
+    def update(column):
+        least = column.add_(0).amin()
+        column[0] += 1
+        column[1] += least
+
+    column = torch.randn(4, 2)[:, 1]
+    assert_runs_as_interpreted(optimised(update, column), [column])
