@@ -95,7 +95,7 @@ class MaxPoolGradient:
 class Attention:
     """`softmax(scale * q @ k.T + mask) @ v`, over `[*batch, queries, width]`.
 
-    `strides` are those of q, k, v, the mask if `masked`, and the logarithms of the softmax's sums,
+    `strides` are those of q, k, v, the mask if any, and the logarithms of the softmax's sums,
     which it fills. All but the mask are adjacent along the width.
     """
 
@@ -106,7 +106,6 @@ class Attention:
     width: int
     scale: float
     causal: bool
-    masked: bool
     strides: tuple[tuple[int, ...], ...]
 
 

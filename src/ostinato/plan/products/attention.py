@@ -36,7 +36,7 @@ def _attention_form(
         strides.append(_by_query_head([0, 0, *spread][-4:], sharing))
     strides.append(_by_query_head(sums.type.strides, sharing))
     scale = 1 / math.sqrt(width) if scale is None else float(scale)
-    batch, settings = (images, shared_heads, sharing), (scale, causal, bool(mask), tuple(strides))
+    batch, settings = (images, shared_heads, sharing), (scale, causal, tuple(strides))
     return forms.Attention(query.type.dtype, batch, queries, keys, width, *settings)
 
 
