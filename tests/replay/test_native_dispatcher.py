@@ -85,9 +85,10 @@ def test_a_subclass_has_attributes_binds_as_a_method_and_is_collected():
     assert alive() is None
 
 
-def test_without_native_code_every_call_falls_back(monkeypatch):
+@pytest.mark.parametrize("error", [Unsupported, AttributeError])
+def test_without_native_code_every_call_falls_back(monkeypatch, error):
     def refuse():
-        raise Unsupported("no native code")
+        raise error("no native code")
 
     monkeypatch.setattr(dispatcher, "_load", refuse)
     assert Dispatcher(echo)(1, a=2) == ((1,), {"a": 2}, [])

@@ -12,7 +12,6 @@ from ostinato.cpu.capi import python
 from ostinato.cpu.capi.python import read
 from ostinato.cpu.program.machine import address, table_of
 from ostinato.cpu.program.runner import compile_glue
-from ostinato.diagnostics import Unsupported
 from ostinato.replay.native.entry import EXITED, MISS
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any], list[Any]], Any]
@@ -44,7 +43,7 @@ class Dispatcher(functools.partial):
             unmarked = _load()((*state, {}, profiling.FLAG, None, self._replays))
             profiled = functools.partial(_marked, name, unmarked)
             function = _load()((*state, profiling.FLAGS, profiling.FLAG, profiled, self._replays))
-        except Unsupported:
+        except Exception:  # Compiling a recording will fail likewise, and say why.
             function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
         functools.partial.__setstate__(self, (function, (), {}, vars(self)))  # type: ignore[attr-defined]
 
