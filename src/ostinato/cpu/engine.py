@@ -61,9 +61,10 @@ class Code:
 
 # A fork waits for this lock, so no child starts with LLVM in the middle of a compilation.
 _lock = threading.RLock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 # Code outlives its last program for a while, since the next recording tends to need it again.
 _recent: collections.deque[Code] = collections.deque(maxlen=512)
@@ -94,14 +95,6 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
                 if _means_the_same_elsewhere(description) and not module.embeds_addresses:
                     cache.write(description, assembled.pack())
         return code
-
-
-def assembly(generate: Generator) -> str:
-    """What `generate` compiles to, for reading."""
-    chosen = target.current()
-    with _lock:
-        machine = _machine(chosen, False)
-        return machine.emit_assembly(_optimised(_generated(generate, chosen), machine))
 
 
 def _routine(name: str) -> Hashable:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import platform
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -84,6 +85,10 @@ def using(isa: str) -> Iterator[Target]:
 
 @functools.cache
 def _target(isa: str | None) -> Target:
+    # Generated code takes for granted this calling convention, a 64-bit `long` and POSIX clocks.
+    system = f"{platform.machine()} {platform.system()}"
+    if system != "x86_64 Linux":
+        raise Unsupported(f"machine code is generated for x86_64 Linux only, and this is {system}")
     host = llvm.get_host_cpu_features()
     if not isa:
         isa = next(n for n, s in _INSTRUCTION_SETS.items() if all(map(host.get, s.needs)))
