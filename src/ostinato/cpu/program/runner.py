@@ -250,7 +250,7 @@ def adopt(m: Runner, slot: Value, base: Value, spec: Value, remake: Value) -> No
     """Make sure that a result has its recorded type, and memory that nothing else can reach."""
     b, found, adopted = m.b, m.slots[slot], m.b.label()
     with b.when((read(found, python.TYPE) == tensors.tensor_class(b)) & m.matches(found, spec)):
-        b.jump_if(tensors.is_unshared(found), adopted)
+        b.jump_if(tensors.is_unshared(found) & ~tensors.is_lazy(found), adopted)
     m.fill(slot, python.call(remake, found))
     python.xdecref(found)
     m.fail_if(~m.matches(m.slots[slot], spec))
