@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
-from ostinato.record.restore import restoring
+from ostinato.record.state.restore import restoring
 from ostinato.tracing.state import Undo, named_tensors
 from ostinato.wrappers import JitFunction, JitModule, jit
 

@@ -11,9 +11,9 @@ from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import show
 from ostinato.ir.specialise import Unfit, bind
 from ostinato.record.functions import Functions
-from ostinato.record.generalise import generalise
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
+from ostinato.record.sizes.generalise import generalise
 from ostinato.record.tape import Tape
 from ostinato.replay.compiler import compile_graph
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.runtime import layout, word_at
+from ostinato._torch.schemas import out_names
 
 _C: Any = torch._C
 aten = torch.ops.aten
@@ -197,11 +198,6 @@ def takes_loose_sizes(name: str) -> bool:
         if len(given) == 1 and str(given[0].type) == "List[int]":
             return True
     return False
-
-
-@functools.cache
-def out_names(op: OpOverload) -> frozenset[str]:
-    return frozenset(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
 # These update running statistics in training, which their schemas do not say.

@@ -99,7 +99,7 @@ def record_for_any_size(
 def _generalised(
     real: Recording, fn: Any, tensors: list[Tensor], dims: list[tuple[int, ...]]
 ) -> Recording:
-    from ostinato.record.generalise import generalise  # which takes a while to import
+    from ostinato.record.sizes.generalise import generalise  # which takes a while to import
 
     if real.offsets:
         raise Unsupported("it depends on where an input lies in its storage")

@@ -9,13 +9,14 @@ from ostinato._torch import recording as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Value
-from ostinato.record import backward, effects, overlaps
-from ostinato.record.changes import find_changes
-from ostinato.record.guards import Guards, guard_state
-from ostinato.record.rebuild import Rebuilder
+from ostinato.record import backward
 from ostinato.record.recording import Recording
-from ostinato.record.seen import GRAD, Seen
-from ostinato.record.walk import Walk
+from ostinato.record.state import effects, overlaps
+from ostinato.record.state.changes import find_changes
+from ostinato.record.state.guards import Guards, guard_state
+from ostinato.record.state.rebuild import Rebuilder
+from ostinato.record.state.seen import GRAD, Seen
+from ostinato.record.state.walk import Walk
 
 if TYPE_CHECKING:
     from ostinato.record.session import Session

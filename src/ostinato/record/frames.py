@@ -17,17 +17,18 @@ from ostinato._torch import ambient, elsewhere
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir.generator import get_state, set_state
-from ostinato.record import calls, numbers
 from ostinato.record.engine import Backward
-from ostinato.record.experience import Experience
-from ostinato.record.kinds import Kind
 from ostinato.record.memory import Memory
-from ostinato.record.names import Names
-from ostinato.record.obstacles import advances
+from ostinato.record.scalars import numbers
+from ostinato.record.scalars.stand_ins import replace_variables
 from ostinato.record.shadows import Shadows
 from ostinato.record.sources import Owner, is_users, owner_of, user_line
-from ostinato.record.stand_ins import replace_variables
-from ostinato.record.walk import Walk
+from ostinato.record.state import calls
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.names import Names
+from ostinato.record.state.obstacles import advances
+from ostinato.record.state.walk import Walk
 
 _MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
 

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from ostinato._torch import recording as private
 from ostinato.ir.graph import Value, leaves
-from ostinato.record import numbers, positions
 from ostinato.record.operators import Operators
-from ostinato.record.symbolic import symbol_for
+from ostinato.record.scalars import numbers, positions
+from ostinato.record.scalars.symbolic import symbol_for
 
 aten = torch.ops.aten
 

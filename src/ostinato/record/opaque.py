@@ -15,10 +15,10 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.graph import Node
-from ostinato.record import calls, kinds
-from ostinato.record.kinds import Kind
-from ostinato.record.seen import elements, entries
 from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state import calls, kinds
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.seen import elements, entries
 from ostinato.record.tape import Tape
 
 _MAX_WATCHED = 1000

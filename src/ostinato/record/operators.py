@@ -8,14 +8,15 @@ from torch import Tensor
 
 from ostinato._torch import recording as private
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
-from ostinato.record import numbers
 from ostinato.record.memory import Memory
 from ostinato.record.opaque import Opaque
 from ostinato.record.rules import Expander
-from ostinato.record.symbolic import SYMBOLS, number_in
+from ostinato.record.scalars import numbers
+from ostinato.record.scalars.symbolic import SYMBOLS, number_in
 
 aten = torch.ops.aten
 
@@ -151,7 +152,7 @@ class Operators(private.DispatchMode):
         self, func: OpOverload, args: Any, kwargs: Any, given: Any, options: Any, returned: Any
     ) -> None:
         memory = self.memory
-        for name in private.out_names(func) & kwargs.keys():
+        for name in out_names(func) & kwargs.keys():
             options[name] = self._resized_outs(kwargs[name], options[name])
         targets = [
             t for t in leaves(private.written_arguments(func, args, kwargs)) if t is not None

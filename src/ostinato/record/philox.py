@@ -19,9 +19,9 @@ from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.philox_words import BLOCK
-from ostinato.record.kinds import Transparent
 from ostinato.record.philox_rules import RULES
 from ostinato.record.sources import user_line
+from ostinato.record.state.kinds import Transparent
 
 _STATE_METHODS = frozenset({"get_state", "set_state", "manual_seed", "seed"})
 

@@ -11,7 +11,7 @@ from ostinato.diagnostics import Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
 from ostinato.ir.recipe import Recipe, Slot
-from ostinato.record.kinds import Kind, kind_of
+from ostinato.record.state.kinds import Kind, kind_of
 
 
 @dataclass(eq=False)

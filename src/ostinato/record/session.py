@@ -11,21 +11,22 @@ import torch
 from ostinato._torch.autograd import applications_visible
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir.graph import Value
-from ostinato.record import backward, stand_ins
+from ostinato.record import backward
 from ostinato.record.assembly import Assembly
-from ostinato.record.experience import Experience
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions, fused_paths_allowed
 from ostinato.record.heap import without_collections
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.recording import Recording
-from ostinato.record.seen import Seen
-from ostinato.record.settings import Settings
+from ostinato.record.scalars import stand_ins
 from ostinato.record.shadows import Shadows
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.seen import Seen
+from ostinato.record.state.settings import Settings
+from ostinato.record.state.walk import Walk
+from ostinato.record.state.warned import Warned
 from ostinato.record.tape import Tape
-from ostinato.record.walk import Walk
-from ostinato.record.warned import Warned
 
 _OURS = re.compile(r"\b(Int|Float)\b(?! *Tensor)|(?i:type|not|got)\W+(int|float)\b")
 _MAY_BE_OURS = (

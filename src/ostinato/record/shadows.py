@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.record import numbers
-from ostinato.record.experience import Experience
-from ostinato.record.names import Names
+from ostinato.record.scalars import numbers
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.names import Names
 from ostinato.record.tape import Tape
 
 _MATH: dict[Any, prims.Prim] = {

@@ -10,11 +10,11 @@ from typing import Any
 
 from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, Unsupported
-from ostinato.record.experience import Experience
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Recording
 from ostinato.record.session import Outcome, Session
-from ostinato.record.settings import ambient_refusal
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.settings import ambient_refusal
 from ostinato.replay.entry import Entry
 from ostinato.replay.history import History
 from ostinato.replay.misses import Miss, find_miss, unsettled

@@ -14,9 +14,9 @@ from ostinato.ir.diff import first_different_nodes, step_key
 from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
 from ostinato.ir.sizer import Sizer
-from ostinato.record.experience import Experience
-from ostinato.record.kinds import Kind, kind_of
 from ostinato.record.recording import Recording, constant_key
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.kinds import Kind, kind_of
 
 _ARRAY_BYTES = re.compile(r"\(\)\[3\]$")  # the last of what `kinds` probes of an array
 _KEEP_IN_TENSORS = (

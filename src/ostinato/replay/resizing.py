@@ -17,7 +17,7 @@ DISTINCT_SIZES = 3
 ATTEMPTS = 3
 _MAX_FAMILIES, _MAX_GENERAL = 16, 16
 
-_REHEARSES = "ostinato.record.resized"
+_REHEARSES = "ostinato.record.sizes.resized"
 
 _log = logging.getLogger("ostinato")
 
@@ -53,7 +53,7 @@ class Resizing:
         # The first import adds to state that the call may read, such as the loggers.
         general, obstacle, is_first = None, None, _REHEARSES not in sys.modules
         try:
-            from ostinato.record.resized import for_any_sizes
+            from ostinato.record.sizes.resized import for_any_sizes
 
             general, obstacle = for_any_sizes(session, recording, fn, dimensions)
         except Unsupported as error:

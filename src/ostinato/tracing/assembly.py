@@ -68,7 +68,7 @@ def general_graph(recording: Recording, dynamic: Dynamic) -> tuple[Graph, list[F
     free = recording.run.call.free_dimensions(dynamic)
     if not any(t.dim() and (dims is None or dims) for t, dims in zip(recording.inputs, free)):
         return recording.graph, []
-    from ostinato.record.generalise import generalise
+    from ostinato.record.sizes.generalise import generalise
 
     try:
         with ordinary_tensors():

@@ -20,8 +20,8 @@ from ostinato.export.program import Program
 from ostinato.export.replayer import PythonCall, Replayer
 from ostinato.ir.evaluator import apart
 from ostinato.ir.prims import Exit
-from ostinato.record.kinds import Sealed
 from ostinato.record.sources import user_line
+from ostinato.record.state.kinds import Sealed
 from ostinato.replay.cache import enclosing_session
 from ostinato.replay.compiler import compile_graph
 from ostinato.tracing.state import Undo

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 import torch
 
 from ostinato.diagnostics import Refusal, Source
-from ostinato.record.kinds import Transparent
 from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.record.state.kinds import Transparent
 from ostinato.replay.cache import Cache, enclosing_session
 from ostinato.replay.native import Dispatcher
 
@@ -63,11 +63,12 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
             self._stream = stream_for(options.rng)
             target = functional(fn) if self._stream else fn
         cache = self._cache = Cache(target, name, _definition(fn), options.strict)
-        dispatcher = Dispatcher(cache.miss, name)
+        is_disabled = os.environ.get("OSTINATO_DISABLE", "0") not in ("", "0")
+        dispatcher = Dispatcher(cache.miss, name, native=not is_disabled)
         cache.entries, cache.replays = dispatcher.entries, lambda: dispatcher.replays
         for observer in observers:
             observer(cache)
-        if os.environ.get("OSTINATO_DISABLE", "0") not in ("", "0"):
+        if is_disabled:
             cache.disable(Refusal("OSTINATO_DISABLE is set"))
         call = (
             functools.partial(_with_stream, self._stream, dispatcher)

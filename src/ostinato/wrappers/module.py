@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ostinato._torch.modules import OVERRIDDEN, has_hooks
-from ostinato.record.kinds import Transparent
+from ostinato.record.state.kinds import Transparent
 from ostinato.wrappers.function import JitFunction, Options, Stats
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Source, Unsupported
-from ostinato.record import numbers
-from ostinato.record.kinds import native_base
+from ostinato.record.scalars import numbers
+from ostinato.record.state.kinds import native_base
 
 Maker = Callable[[Sequence[Any]], Any]
 

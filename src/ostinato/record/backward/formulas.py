@@ -16,11 +16,11 @@ from ostinato.ir import prims
 from ostinato.ir.derivative import Edge, Formula, Recomputation, zeros_of
 from ostinato.ir.generator import get_state, set_state
 from ostinato.ir.graph import Node, Type, Value, leaves
-from ostinato.record import numbers
 from ostinato.record.backward import hoisting
 from ostinato.record.backward.nodes import Nodes
 from ostinato.record.functions import Functions
 from ostinato.record.operators import Operators
+from ostinato.record.scalars import numbers
 
 
 class _Task(torch.autograd.Function):

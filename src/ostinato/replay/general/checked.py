@@ -13,7 +13,7 @@ from ostinato._torch.schemas import aten_name
 from ostinato.ir.graph import Graph, Node
 from ostinato.ir.sizes import is_symbolic
 
-# Their rules, or `record.requirements`, ask all that their kernels do.
+# Their rules, or `record.sizes.requirements`, ask all that their kernels do.
 _ASKING = frozenset(
     """mm bmm addmm baddbmm mv addmv dot vdot cat stack copy where masked_fill fill lerp embedding
     index index_select gather convolution native_batch_norm native_layer_norm native_group_norm

@@ -1,6 +1,7 @@
 """The native front of a wrapped function."""
 
 import array
+import contextlib
 import functools
 import types
 from collections.abc import Callable
@@ -35,16 +36,17 @@ class Dispatcher(functools.partial):
         # The function comes in `__init__`, so that `fallback` can be a method of a subclass.
         return super().__new__(cls, type(None))
 
-    def __init__(self, fallback: Fallback, name: str = "call") -> None:
+    def __init__(self, fallback: Fallback, name: str = "call", native: bool = True) -> None:
         self._entries: list[Any] = []
         self._replays = array.array("q", [0])
         state = (address(self._replays), self._entries, fallback, "call", MISS, EXITED)
-        try:
-            unmarked = _load()((*state, {}, profiling.FLAG, None, self._replays))
-            profiled = functools.partial(_marked, name, unmarked)
-            function = _load()((*state, profiling.FLAGS, profiling.FLAG, profiled, self._replays))
-        except Exception:  # Compiling a recording will fail likewise, and say why.
-            function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
+        function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
+        if native:
+            with contextlib.suppress(Exception):  # A compile will fail too, and say why.
+                unmarked = _load()((*state, {}, profiling.FLAG, None, self._replays))
+                profiled = functools.partial(_marked, name, unmarked)
+                flags = profiling.FLAGS, profiling.FLAG
+                function = _load()((*state, *flags, profiled, self._replays))
         functools.partial.__setstate__(self, (function, (), {}, vars(self)))  # type: ignore[attr-defined]
 
     @property

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ostinato.ir import recipe as r
-from ostinato.record.changes import Change, SetEntry, SetMember
-from ostinato.record.kinds import Kind
-from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
-from ostinato.record.walk import Walk
+from ostinato.record.state.changes import Change, SetEntry, SetMember
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.state.walk import Walk
 
 _CLOSURE = vars(types.FunctionType)["__closure__"]
 

@@ -10,8 +10,8 @@ import torch
 from ostinato._torch.recording import version_of
 from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
-from ostinato.record.kinds import Kind
-from ostinato.record.names import Use
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.names import Use
 
 GRAD: Any = torch.Tensor.grad
 

@@ -22,7 +22,7 @@ from ostinato.record.tape import Tape
 
 # Torch writes an open end of a slice as the largest int64.
 _UNBOUNDED = 2**62
-_BACKWARD = os.path.join(os.path.dirname(__file__), "backward", "")
+_BACKWARD = os.path.join(os.path.dirname(os.path.dirname(__file__)), "backward", "")
 _CUTS = tuple(
     f"aten::{name}" for name in ("squeeze", "slice.", "select.", "diagonal", "unfold", "reflection")
 )

@@ -13,10 +13,10 @@ from ostinato.ir.expressions import plain
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbol, symbols_of
 from ostinato.ir.specialise import Signature, Unfit, map_sizes, specialise
-from ostinato.record.agreement import require_same, require_same_path
-from ostinato.record.assumptions import Abandoned, Assumptions
-from ostinato.record.rehearsal import MEASURES
-from ostinato.record.symbolic import SYMBOLS
+from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.sizes.agreement import require_same, require_same_path
+from ostinato.record.sizes.assumptions import Abandoned, Assumptions
+from ostinato.record.sizes.rehearsal import MEASURES
 
 T = TypeVar("T")
 

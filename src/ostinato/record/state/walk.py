@@ -16,14 +16,14 @@ import torch
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
-from ostinato.record import kinds
-from ostinato.record.calls import describe, is_harmless
-from ostinato.record.experience import Experience
-from ostinato.record.kinds import Kind, Transparent
-from ostinato.record.names import ESCAPES, FORMAT_FIELD, Use
-from ostinato.record.obstacles import reseeds, unknown
-from ostinato.record.seen import GRAD, Seen, elements, entries, tensor_state
 from ostinato.record.sources import Owner, is_users, owner_of
+from ostinato.record.state import kinds
+from ostinato.record.state.calls import describe, is_harmless
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.kinds import Kind, Transparent
+from ostinato.record.state.names import ESCAPES, FORMAT_FIELD, Use
+from ostinato.record.state.obstacles import reseeds, unknown
+from ostinato.record.state.seen import GRAD, Seen, elements, entries, tensor_state
 
 MAX_OBJECTS = 200_000
 

@@ -12,9 +12,9 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import span
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.record.guards import Guards
 from ostinato.record.memory import Memory
-from ostinato.record.walk import Walk
+from ostinato.record.state.guards import Guards
+from ostinato.record.state.walk import Walk
 
 
 def separate(

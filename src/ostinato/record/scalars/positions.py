@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ostinato.ir.graph import Shift
-from ostinato.record import numbers
 from ostinato.record.memory import Memory
-from ostinato.record.symbolic import symbol_for
+from ostinato.record.scalars import numbers
+from ostinato.record.scalars.symbolic import symbol_for
 
 
 def _can_move(tensor: Any) -> bool:

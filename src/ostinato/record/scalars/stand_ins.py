@@ -11,12 +11,12 @@ from typing import Any
 
 from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.graph import Type, Value
-from ostinato.record import numbers
-from ostinato.record.kinds import Kind, kind_of, native_base, slots_of
-from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state.kinds import Kind, kind_of, native_base, slots_of
+from ostinato.record.state.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.state.walk import Walk
 from ostinato.record.tape import Tape
-from ostinato.record.walk import Walk
 
 _CONTENTS = vars(types.CellType)["cell_contents"]
 

@@ -3,7 +3,7 @@
 import types
 from typing import Any
 
-from ostinato.record.kinds import native_base
+from ostinato.record.state.kinds import native_base
 
 _PURE_MODULES = frozenset(
     (

@@ -17,12 +17,13 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.graph import Value
-from ostinato.record import kinds, numbers
-from ostinato.record.guards import Guards
-from ostinato.record.kinds import Kind
 from ostinato.record.operators import Operators
-from ostinato.record.seen import GRAD, Seen, dict_base, elements, entries, list_base
-from ostinato.record.symbolic import SYMBOLS
+from ostinato.record.scalars import numbers
+from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.state import kinds
+from ostinato.record.state.guards import Guards
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.seen import GRAD, Seen, dict_base, elements, entries, list_base
 
 _CONTENTS = vars(types.CellType)["cell_contents"]
 #: C types that are made from these attributes of theirs.

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from ostinato.record.guards import Guards
-from ostinato.record.rebuild import Rebuilder
+from ostinato.record.state.guards import Guards
+from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.tape import Tape
 
 _WARN = warnings.warn

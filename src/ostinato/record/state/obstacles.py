@@ -3,7 +3,7 @@
 import torch
 
 from ostinato.diagnostics import Unsupported
-from ostinato.record.seen import Seen
+from ostinato.record.state.seen import Seen
 
 
 def advances(iterator: Seen) -> Unsupported:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ostinato.record import numbers
+from ostinato.record.scalars import numbers
 
 SYMBOLS = (torch.SymFloat, torch.SymInt, torch.SymBool)
 

@@ -9,11 +9,11 @@ from ostinato._torch.recording import TENSOR_HOOKS, version_of
 from ostinato._torch.runtime import bump_versions
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.recipe import ABSENT, Slot
-from ostinato.record.changes import Append, Change, Clear, SetEntry, SetMember
-from ostinato.record.kinds import Kind
-from ostinato.record.rebuild import Rebuilder
-from ostinato.record.seen import Seen, dict_base, list_base
-from ostinato.record.walk import Walk
+from ostinato.record.state.changes import Append, Change, Clear, SetEntry, SetMember
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.rebuild import Rebuilder
+from ostinato.record.state.seen import Seen, dict_base, list_base
+from ostinato.record.state.walk import Walk
 
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ostinato.ir.evaluator import attribute, equals
 from ostinato.ir.recipe import ABSENT
-from ostinato.record import kinds
-from ostinato.record.kinds import Kind
-from ostinato.record.seen import Seen, elements, entries, list_base
-from ostinato.record.walk import Walk
+from ostinato.record.state import kinds
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.seen import Seen, elements, entries, list_base
+from ostinato.record.state.walk import Walk
 
 
 @dataclass(frozen=True)

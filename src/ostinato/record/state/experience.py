@@ -11,9 +11,9 @@ import torch
 
 from ostinato.diagnostics import Source
 from ostinato.ir.evaluator import equals
-from ostinato.record.kinds import Transparent
-from ostinato.record.names import Names, Use, names_in
 from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state.kinds import Transparent
+from ostinato.record.state.names import Names, Use, names_in
 
 # It passes `self.__dict__` to a helper, but only to drop the name that is being set.
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__

@@ -24,21 +24,21 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specialise
-from ostinato.record.assumptions import Abandoned, Assumptions
-from ostinato.record.conclusion import Conclusion
 from ostinato.record.frames import Frames, is_watched
-from ostinato.record.generalise import (
+from ostinato.record.recording import Recording, constant_key
+from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.session import Outcome, Session
+from ostinato.record.sizes.assumptions import Abandoned, Assumptions
+from ostinato.record.sizes.conclusion import Conclusion
+from ostinato.record.sizes.generalise import (
     abandoning_on_errors,
     require_rehearsable,
     stand_in,
     writes_around_a_copy,
 )
-from ostinato.record.recording import Recording, constant_key
-from ostinato.record.rehearsal import Rehearsal
-from ostinato.record.session import Outcome, Session
-from ostinato.record.snapshot import Snapshot, within
+from ostinato.record.sizes.rehearsal import Rehearsal
 from ostinato.record.sources import Owner, owner_of
-from ostinato.record.symbolic import SYMBOLS
+from ostinato.record.state.snapshot import Snapshot, within
 
 # A program for no more sizes than this would not repay its compile.
 _FEW_SIZES = 3

@@ -8,12 +8,12 @@ from typing import Any
 
 from ostinato.ir.evaluator import attribute
 from ostinato.ir.recipe import ABSENT
-from ostinato.record import kinds
-from ostinato.record.changes import is_unchanged
-from ostinato.record.kinds import Kind
-from ostinato.record.seen import Seen, dict_base, elements, entries, list_base
-from ostinato.record.stand_ins import tuple_like
-from ostinato.record.walk import Walk
+from ostinato.record.scalars.stand_ins import tuple_like
+from ostinato.record.state import kinds
+from ostinato.record.state.changes import is_unchanged
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.state.walk import Walk
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,14 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Type, Value, leaves
 from ostinato.ir.sizes import Assumption, dimension_name, innermost_first, symbol
-from ostinato.record.assumptions import Abandoned, Assumptions
-from ostinato.record.conclusion import Conclusion
 from ostinato.record.functions import Functions, fused_paths_allowed
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
-from ostinato.record.rehearsal import Rehearsal, blank
-from ostinato.record.restore import restoring
-from ostinato.record.symbolic import SYMBOLS
+from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.sizes.assumptions import Abandoned, Assumptions
+from ostinato.record.sizes.conclusion import Conclusion
+from ostinato.record.sizes.rehearsal import Rehearsal, blank
+from ostinato.record.state.restore import restoring
 from ostinato.record.tape import Tape
 
 aten = torch.ops.aten

@@ -7,8 +7,8 @@ from ostinato._torch.ambient import Probe
 from ostinato._torch.recording import default_devices
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir.graph import Node
-from ostinato.record.guards import Guards
 from ostinato.record.sources import user_line
+from ostinato.record.state.guards import Guards
 
 _ADVICE = "Calls made outside that context are still replayed."
 

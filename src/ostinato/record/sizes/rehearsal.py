@@ -18,10 +18,10 @@ from ostinato._torch import recording as private
 from ostinato._torch.ops import OpOverload
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves
 from ostinato.ir.sizes import extent, innermost_first
-from ostinato.record.assumptions import Abandoned, Assumptions
-from ostinato.record.disguise import symbols_as_numbers
-from ostinato.record.requirements import REQUIREMENTS
-from ostinato.record.symbolic import SYMBOLS
+from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.sizes.assumptions import Abandoned, Assumptions
+from ostinato.record.sizes.disguise import symbols_as_numbers
+from ostinato.record.sizes.requirements import REQUIREMENTS
 
 aten = torch.ops.aten
 

@@ -1,0 +1,1 @@
+"""Python numbers that change between calls, followed as values of the graph."""
