@@ -275,7 +275,7 @@ def _attempt(function: Callable[..., Any], *things: Any) -> Any:
 def arithmetic(name: str, left: Any, right: Any) -> Any:
     function, prim = getattr(operator, name), _ARITHMETIC[name]
     if name == "pow" and type(left) is Int and type(right) is int and right == 2:
-        return left * left
+        return arithmetic("mul", left, left)
     tape = _tape_for(left, right)
     if tape is None:
         return function(pin(left), pin(right))

@@ -25,7 +25,7 @@ class Warned:
         if warnings.warn is not _WARN:
             yield
             return
-        warnings.warn = self._warn  # type: ignore[assignment]
+        warnings.warn = self._warn
         try:
             yield
         finally:
