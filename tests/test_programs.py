@@ -27,3 +27,18 @@ def f(column, count):
     return [least]
 """
     assert check(Program(source)) == "replayed"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "statement"),
+    [("int64", "x.copy_(float('inf'))"), ("int32", "x.expand(2, 3).zero_()")],
+)
+def test_unusual_fills_of_integers(dtype, statement):
+    source = f"""
+def arguments(seed):
+    return [values(seed, (3,), torch.{dtype})]
+def f(x, count):
+    {statement}
+    return [x + 0]
+"""
+    assert check(Program(source)) == "replayed"

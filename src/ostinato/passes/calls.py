@@ -100,5 +100,8 @@ def read_window(base: Tensor, window: Sequence[Any]) -> Tensor:
 def write_window(base: Tensor, window: Sequence[Any], source: Tensor) -> Tensor:
     """A copy of `base` with `source` stored through a view, where `prims.scatter` cannot."""
     copy = _copy(base)
-    _window(copy, *window).copy_(source)
+    target = _window(copy, *window)
+    # Only a fill may write through an expanded view, and its repeats are all equal.
+    once = tuple(slice(None if stride else 1) for stride in target.stride())
+    target[once].copy_(source.expand_as(target)[once])
     return copy

@@ -137,6 +137,8 @@ class Simplifier(Builder):
         return self.conform(self.view(first, Type(type_.dtype, type_.sizes, strides)), type_)
 
     def _convert(self, operand: Value | Constant, type_: Type) -> Value:
+        if type(operand) is float and type_.dtype == torch.int64:  # Python's cast is not C's.
+            return self._fold(prims.convert, (operand,), torch.float64, type_)
         if not isinstance(operand, Value):
             return self.splat(operand, type_)
         own = operand.type
