@@ -420,3 +420,14 @@ def test_a_later_branch_reaches_many_new_tensors(wrap):
     seen = [f(torch.randn(2), n >= 2) for n in range(8)]
     assert not hasattr(f, "stats") or f.stats.eager_calls == 0
     return seen
+
+
+@runs_eagerly("a view that autograd no longer accepts")
+def test_a_piece_of_what_was_then_changed(wrap):
+    def fn(x):
+        whole = x * torch.ones(2, requires_grad=True)
+        piece = whole.unbind()[0]
+        whole.mul_(2)
+        return piece
+
+    return [piece.shape for piece in calls(wrap(fn), 2)]

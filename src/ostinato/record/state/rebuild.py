@@ -195,7 +195,7 @@ class Rebuilder:
         if region and region.foreign:
             raise Unsupported("it returns or stores a tensor that shares a NumPy array's memory")
         slot = self.output(value, tensor)
-        slot = slot if tensor.grad_fn else self._related(tensor, value, slot)
+        slot = slot if _has_history(tensor) else self._related(tensor, value, slot)
         if tensor.is_inference() != self._inference and value.root not in self.memory.inputs:
             slot = self.apply(private.with_inference, slot, self.known(tensor.is_inference()))
         self._made[id(tensor)] = slot
@@ -204,6 +204,16 @@ class Rebuilder:
             if tensor.grad is not None:
                 self.apply(GRAD.__set__, slot, self.slot_for(tensor.grad))
         return slot
+
+
+def _has_history(tensor: Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:
+        raise Unsupported(
+            "it returns a view that autograd no longer accepts, as its base was changed in place",
+            advice="Clone the piece before changing what it was split from.",
+        ) from None
 
 
 def _view_like(base: Tensor, alias: Tensor, is_view: bool) -> Tensor:
