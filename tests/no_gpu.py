@@ -8,13 +8,13 @@ import subprocess
 import sys
 from dataclasses import replace
 
-import numpy
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ostinato import cpu, cuda
+from ostinato._numpy import numpy
 from ostinato.cuda import kernels
 from ostinato.cuda.program import plan_graph
 from ostinato.cuda.quiet import warnings_from

@@ -40,3 +40,41 @@ def test_a_lazy_copy_does_not_see_a_later_write():
         x = torch.zeros(4)
         assert (advance(x).tolist(), x.tolist()) == ([0] * 4, [1] * 4)
     assert advance.stats.replays
+
+
+WITH_ONLY_TORCH_AND_LLVMLITE = """
+import sys
+sys.modules["numpy"] = sys.modules["safetensors"] = None
+import torch, ostinato
+import benchmarks.cuda, no_gpu, seven_programs
+from ostinato.backend import compile_fx
+
+def training(wrap):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        optimizer.zero_grad()
+        loss = (model(x) * torch.tensor([1.0, 2.0])).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    step = wrap(step)
+    return [step(torch.randn(3 + max(0, at - 6), 4)) for at in range(14)]
+
+torch.testing.assert_close(training(ostinato.jit(strict=True)), training(lambda step: step))
+x = torch.arange(3.0)
+double = lambda x: x * 2
+for doubled in ostinato.trace(double, (x,)), torch.compile(double, backend=compile_fx):
+    assert [doubled(x).tolist() for _ in range(6)] == [[0, 2, 4]] * 6
+"""
+
+
+def test_what_runs_on_a_gpu_needs_neither_numpy_nor_safetensors():
+    root = os.path.dirname(os.path.dirname(__file__))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([root, *sys.path])}
+    subprocess.run(
+        [sys.executable, "-c", WITH_ONLY_TORCH_AND_LLVMLITE], env=environment, check=True
+    )

@@ -102,6 +102,8 @@ def _discover() -> Layout:
 
     nbytes = _find(memory, base.nbytes)
     flags, views = nbytes + WORD, []
+    over_a_buffer = torch.frombuffer(bytearray(1), dtype=torch.uint8)
+    borrowed = over_a_buffer.untyped_storage()._cdata
     found = Layout(
         impl=_find(id(view), impl),
         references=_changed(memory, 0, lambda: views.append(base.data)),
@@ -117,7 +119,7 @@ def _discover() -> Layout:
         version=_changed(counter, 0, lambda: bump_versions(base), span=3 * WORD),
         data=_find(memory, base.data_ptr()),
         nbytes=nbytes,
-        resizable=_changed(memory, flags, base.numpy),
+        resizable=flags + _first_difference(*(_bytes_at(at + flags) for at in (memory, borrowed))),
         lazy=_changed(memory, flags, lambda: views.append(torch._lazy_clone(base))),
     )
     require(word_at(deep._cdata + found.references) & 0xFFFFFFFF == 1, "reference counts")
@@ -134,11 +136,18 @@ def _find(address: int, *words: int) -> int:
 
 def _changed(address: int, start: int, action: Callable[[], object], span: int = 4 * WORD) -> int:
     """The offset of the first byte from `start` that `action` changes."""
-    before = ctypes.string_at(address + start, span)
+    before = _bytes_at(address + start, span)
     action()
-    after = ctypes.string_at(address + start, span)
-    require(before != after, "tensors")
-    return start + next(at for at in range(span) if before[at] != after[at])
+    return start + _first_difference(before, _bytes_at(address + start, span))
+
+
+def _bytes_at(address: int, span: int = WORD) -> bytes:
+    return ctypes.string_at(address, span)
+
+
+def _first_difference(one: bytes, other: bytes) -> int:
+    require(one != other, "tensors")
+    return next(at for at in range(len(one)) if one[at] != other[at])
 
 
 @functools.cache

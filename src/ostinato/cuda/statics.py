@@ -1,5 +1,6 @@
 """Runs the steps of one plan on buffers whose addresses never change."""
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,7 +36,7 @@ class Staging:
             end += twin.type.extent * twin.type.dtype.itemsize
         end += -end % ALIGNMENT
         self._packed = torch.zeros(end, dtype=torch.uint8, device=CPU)
-        self._bytes = self._packed.numpy().data
+        self._bytes = (ctypes.c_char * end).from_address(self._packed.data_ptr())
         self._uploaded = torch.zeros(end, dtype=torch.uint8, device=driver.device)
         self.on_host, self.on_gpu = (
             {v: window(memory, v.type, at // v.type.dtype.itemsize) for v, at in starts.items()}

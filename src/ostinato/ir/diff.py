@@ -9,6 +9,7 @@ import torch
 
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Node, Value
+from ostinato.ir.printer import bytes_of
 
 Key = Callable[[Any], Any]
 
@@ -30,7 +31,7 @@ def node_keys(graph: Graph) -> Iterator[Any]:
         if isinstance(arg, list | tuple):
             return tuple(map(key, arg))
         if isinstance(arg, torch.Tensor):
-            return arg.dtype, arg.shape, arg.reshape(-1).cpu().view(torch.uint8).numpy().tobytes()
+            return arg.dtype, arg.shape, bytes_of(arg)
         if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
             return torch.Generator
         return type(arg), repr(arg) if isinstance(arg, float | complex) else arg

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.runtime import plainly
 from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value
@@ -130,9 +131,12 @@ _PLAIN = (int, str, torch.dtype, torch.layout, torch.memory_format)
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
     """Its elements in row-major order."""
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    if not tensor.numel():
+        return b""
+    memory = bytearray(tensor.numel() * tensor.element_size())
+    with plainly():
+        torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return bytes(memory)
 
 
 def _one_line(source: Source | None) -> str:

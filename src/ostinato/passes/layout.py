@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterable
+from operator import index
 
-import numpy
 import torch
 
-from ostinato.ir.graph import Type, Value
+from ostinato._torch.runtime import plainly
+from ostinato.ir.graph import CPU, Type, Value
 from ostinato.ir.prims import NATIVE_DTYPES
 from ostinato.ir.sizes import Size, is_dense
 
@@ -91,7 +92,8 @@ def overlaps_itself(type_: Type) -> bool:
     reach = 0
     for stride, size in sorted(zip(type_.strides, type_.sizes)):
         if size > 1 and stride <= reach:
-            return len(numpy.unique(_addresses(type_))) != type_.numel
+            with plainly():
+                return len(_addresses(type_).unique()) != type_.numel
         reach += (size - 1) * stride
     return False
 
@@ -124,7 +126,8 @@ def overlap(a: Value, b: Value) -> bool:
         return False
     if a.type.dtype.itemsize != b.type.dtype.itemsize:
         return True
-    return bool(numpy.isin(_addresses(a.type) + a.offset, _addresses(b.type) + b.offset).any())
+    with plainly():
+        return bool(torch.isin(_addresses(a.type, a.offset), _addresses(b.type, b.offset)).any())
 
 
 def lies_in_root(value: Value) -> bool:
@@ -139,7 +142,8 @@ def shows_gaps(value: Value) -> bool:
         return False
     if own.dtype.itemsize != whole.dtype.itemsize:
         return True
-    return not numpy.isin(_addresses(own) + value.offset, _addresses(whole)).all()
+    with plainly():
+        return not torch.isin(_addresses(own, value.offset), _addresses(whole)).all()
 
 
 def _phases(value: Value, period: Size) -> tuple[Size, Size]:
@@ -154,8 +158,8 @@ def _byte_range(value: Value) -> tuple[Size, Size]:
     return value.offset * width, (value.offset + value.type.extent) * width
 
 
-def _addresses(type_: Type) -> numpy.ndarray:
-    found = numpy.zeros((), dtype=numpy.int64)
+def _addresses(type_: Type, offset: Size = 0) -> torch.Tensor:
+    found = torch.tensor(index(offset), device=CPU)
     for size, stride in zip(type_.sizes, type_.strides):
-        found = found[..., None] + numpy.arange(size) * stride
+        found = found[..., None] + torch.arange(index(size), device=CPU) * index(stride)
     return found.ravel()

@@ -10,18 +10,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ostinato._numpy import numpy
 from ostinato._torch import recording as private
 from ostinato._torch import tracing as internals
 from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
 from ostinato.ir.graph import leaves
+from ostinato.ir.printer import bytes_of
 from ostinato.record.sources import model_line, user_line
 from ostinato.tracing import exact
 
@@ -234,7 +235,7 @@ class Watcher(TorchFunctionMode):
             with private.unseen():
                 answer = func(*args, **kwargs)
                 contents = args[0].detach().clone() if name in _GIVES_CONTENTS else None
-            kept = answer.copy() if isinstance(answer, numpy.ndarray) else answer
+            kept = answer.copy() if numpy and isinstance(answer, numpy.ndarray) else answer
             self.notes.answers.append((kept, contents))
         if contents is not None:
             torch.equal(args[0], aten.lift_fresh_copy(contents))
@@ -262,10 +263,12 @@ def _storage(tensor: Tensor) -> object:
 
 
 def _python_streams() -> Any:
-    state: Any = numpy.random.get_state()
+    if not numpy:
+        return random.getstate()
+    state = numpy.random.get_state()
     return random.getstate(), state[1][:2].tobytes(), state[2:]
 
 
 def _generator_state() -> bytes:
     with private.unseen():
-        return torch.default_generator.get_state().numpy().tobytes()
+        return bytes_of(torch.default_generator.get_state())

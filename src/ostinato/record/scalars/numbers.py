@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy
 import torch
 
+from ostinato._numpy import numpy, numpy_types
 from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.prims import Prim
@@ -22,7 +22,7 @@ from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
 
 FLOAT, INT, BOOL = Type.of(0.0), Type.of(0), Type.of(False)
-FLOATS = (float, numpy.float64)
+FLOATS = (float, *numpy_types("float64"))
 
 # Below this an int is exact as a float, and no sum of two overflows. Every `Int` is checked for it.
 INT_LIMIT = 2**53
@@ -44,14 +44,11 @@ _COMPARISONS: dict[str, tuple[Prim, bool]] = {  # and whether to swap the operan
     "gt": (prims.lt, True),
     "ge": (prims.le, True),
 }
-_UFUNCS: dict[Any, Prim] = {
-    **{numpy.subtract: prims.sub, numpy.multiply: prims.mul},
-    **{numpy.divide: prims.div, numpy.power: prims.power},
-    **{
-        getattr(numpy, name): prims.PRIMS[name]
-        for name in "add maximum minimum sqrt exp log sin cos tanh".split()
-    },
+_NUMPY_NAMES = {
+    **{"subtract": prims.sub, "multiply": prims.mul, "divide": prims.div, "power": prims.power},
+    **{name: prims.PRIMS[name] for name in "add maximum minimum sqrt exp log sin cos tanh".split()},
 }
+_UFUNCS = {getattr(numpy, name): prim for name, prim in _NUMPY_NAMES.items() if numpy}
 
 
 class _Override:

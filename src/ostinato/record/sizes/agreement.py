@@ -8,6 +8,7 @@ import torch
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.printer import bytes_of
 
 aten = torch.ops.aten
 
@@ -74,8 +75,7 @@ def _constant(arg: Any) -> Any:
     if isinstance(arg, list | tuple):
         return list(map(_constant, arg))
     if isinstance(arg, torch.Tensor):
-        data = arg.detach().cpu().reshape(-1).contiguous().view(torch.uint8)
-        return arg.dtype, arg.shape, data.numpy().tobytes()
+        return arg.dtype, arg.shape, bytes_of(arg)
     if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
         return torch.Generator
     # Sympy may order the arithmetic on a size in another way than Python did.

@@ -19,9 +19,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy
 import torch
 
+from ostinato._numpy import ARRAYS, numpy, numpy_types
 from ostinato._torch.elsewhere import GROUP_TYPES, SHARED_TYPES
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
@@ -64,16 +64,10 @@ _ATOMS = {
     *(type(NotImplemented), torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(torch.Size, decimal.Decimal, datetime.date, datetime.datetime, datetime.timedelta),
 }
+_NUMPY_NUMBERS = numpy_types("number", "bool_")
 _INERT = (
-    *(
-        Sealed,
-        types.GeneratorType,
-        types.CodeType,
-        re.Pattern,
-        numpy.dtype,
-        numpy.ufunc,
-        type(numpy.sum),
-    ),
+    *(Sealed, types.GeneratorType, types.CodeType, re.Pattern),
+    *((numpy.dtype, numpy.ufunc, type(numpy.sum)) if numpy else ()),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
     *(type(threading.Lock()), type(threading.RLock()), operator.itemgetter, torch.Generator),
@@ -164,7 +158,7 @@ PROBES: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
     int: int.__int__,
     float: float.__float__,
-    numpy.ndarray: _array_state,
+    **dict.fromkeys(ARRAYS, _array_state),
     torch.ScriptModule: script_state,
     torch.ScriptMethod: lambda method: script_state(method.owner),
 }
@@ -223,7 +217,7 @@ def native_base(kind: type) -> type:
 
 def kind_of(thing: Any) -> Kind:
     kind = type(thing)
-    if kind in _ATOMS or issubclass(kind, numpy.number | numpy.bool_):
+    if kind in _ATOMS or issubclass(kind, _NUMPY_NUMBERS):
         return Kind.ATOM
     if kind is frozenset and all(type(member) in _ATOMS for member in thing):
         return Kind.ATOM

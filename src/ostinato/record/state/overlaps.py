@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-import numpy
 import torch
-from numpy.lib.array_utils import byte_bounds
 from torch import Tensor
 
+from ostinato._numpy import ARRAYS, numpy
 from ostinato._torch.recording import storage_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
@@ -57,8 +56,8 @@ def separate(
 def require_no_array_written(walk: Walk, memory: Memory) -> None:
     """An array is guarded by what it held before the call, not by what a write then puts there."""
     for seen in walk.all:
-        if seen.read and isinstance(seen.thing, numpy.ndarray):
-            low, high = byte_bounds(seen.thing)
+        if seen.read and isinstance(seen.thing, ARRAYS):
+            low, high = numpy.lib.array_utils.byte_bounds(seen.thing)
             spans = (_span_of(memory, value) for value in memory.written & memory.inputs.keys())
             if any(first < high and low < last for first, last in spans):
                 raise walk.refusal(seen, f"it writes to memory that the array {seen.path} shares")
