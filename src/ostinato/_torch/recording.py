@@ -173,12 +173,17 @@ def forward_level() -> int:
 
 def decomposed(op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run torch's own C++ composite for `op`, never a Python decomposition registered for it."""
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
+    # A function mode that heard of this call would make it again as a plain call of `op`, without
+    # end. Other libraries' composites may be Python, whose own calls that mode must still hear.
+    if op.namespace != "aten" and hasattr(torch.overrides, "redispatch_function"):
+        return call_past_overrides(op._op_dk, (), (_COMPOSITE, *args), kwargs)
+    with unseen_by_function_modes():
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 @functools.cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether eager runs `op` as other operators. It arrives whole only under inference mode."""
+    """Whether eager runs `op` as other operators. It arrives whole only if autograd is skipped."""
     name, has = op.name(), torch._C._dispatch_has_kernel_for_dispatch_key
     if not torch._C._dispatch_has_kernel(name):
         return False

@@ -1,0 +1,52 @@
+"""Operators that are made of others, and reach the recorder whole because autograd is skipped."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from same import calls, compare, replays, runs_eagerly
+
+LIBRARY = torch.library.Library("composite_tests", "DEF")
+LIBRARY.define("scaled(Tensor x) -> Tensor")
+LIBRARY.impl("scaled", lambda x: x * x.sum(), "CompositeImplicitAutograd")
+LIBRARY.define("summed(Tensor x) -> Tensor")
+LIBRARY.impl("summed", lambda x: x * float(x.numpy().sum()), "CompositeImplicitAutograd")
+
+
+def on_a_default_device(x):
+    with torch.device("cpu"):
+        return torch.ops.aten.linear(x, x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.ops.aten.linear(x, x),
+        lambda x: torch.ops.aten.linear.default(x, x),
+        lambda x: torch.ops.composite_tests.scaled(x),
+        on_a_default_device,
+    ],
+)
+def test_one_that_is_called_by_name_under_inference_mode(fn):
+    (f,), _ = compare(torch.inference_mode()(lambda wrap: calls(wrap(fn), (3, 3))))
+    assert f.stats.replays
+
+
+@runs_eagerly("numpy")
+def test_the_python_in_one_is_watched(wrap):
+    with torch.inference_mode():
+        return calls(wrap(lambda x: torch.ops.composite_tests.summed(x)), (3, 3))
+
+
+@replays
+def test_derivatives_that_are_known_to_be_zero(wrap):
+    """The derivative of `sign` is a tensor without memory, whose arithmetic calls `to`."""
+
+    @wrap
+    def f(x):
+        x = x.clone().requires_grad_()
+        y = x.abs().square() + F.l1_loss(x, x.detach() / 2)
+        for _ in range(3):
+            (y,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return y.detach()
+
+    return calls(f, ()), calls(f, (5,))
