@@ -34,6 +34,10 @@ CHECKPOINT_HOOKS = (checkpoint._checkpoint_hook, checkpoint._recomputation_hook)
 # Nodes
 
 
+def running_node() -> Any:
+    return _C._current_autograd_node()
+
+
 def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 

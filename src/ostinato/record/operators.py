@@ -17,6 +17,7 @@ from ostinato.record.opaque import Opaque
 from ostinato.record.rules import Expander
 from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import SYMBOLS, number_in
+from ostinato.record.ties import Ties, written_into_zeros
 
 aten = torch.ops.aten
 
@@ -51,6 +52,7 @@ class Operators(private.DispatchMode):
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
         self.opaque = Opaque(self.tape)
+        self.ties = Ties()
         self._rules = Expander(self.tape, self)
 
     def __torch_dispatch__(
@@ -62,6 +64,9 @@ class Operators(private.DispatchMode):
         if private.is_composite(func):
             with self:
                 return private.decomposed(func, args, kwargs)
+        if self.ties.is_masking(func, args):
+            with private.unseen_by_function_modes(), self:
+                return written_into_zeros(*args)
         by_rule = self._rules.covers(func)
         if by_rule and tape.rehearsed:
             return self._rules.rehearse(func, args, kwargs)
