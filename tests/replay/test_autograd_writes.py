@@ -116,3 +116,19 @@ def test_a_detached_output_shares_the_version_of_its_source(wrap):
         loss = y.square().sum()
         detached.add_(1)
         yield y, outcome(loss.backward)
+
+
+@replayed
+def test_a_view_of_a_view_whose_base_was_written_in_between(wrap):
+    @wrap
+    def f(x):
+        whole = x * 2
+        row = whole[1]
+        whole.mul_(3)
+        return row, row[:, None]
+
+    for _ in CALLS:
+        x = leaf(4, 3)
+        row, column = f(x)
+        (row.sum() + column.square().sum()).backward()
+        yield row, column, x.grad

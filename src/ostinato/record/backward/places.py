@@ -86,7 +86,7 @@ class Places:
             for place in group:
                 if place >= self._inputs and not self.real[place].requires_grad:
                     aliases.append(self._as_detached(place, group))
-        return tuple(filter(None, aliases))
+        return _bases_first([*filter(None, aliases)])
 
     def _as_view(self, place: int, first: int, histories: dict[Any, int]) -> Alias | None:
         """A view of the nearest tensor that the caller can see, among those that it came from."""
@@ -130,6 +130,18 @@ class Places:
         if is_lazy or view.type.dtype != whole.type.dtype or view.root is not whole.root:
             return None
         return Alias(place, base, view.type, view.offset - whole.offset, origin)
+
+
+def _bases_first(aliases: Sequence[Alias]) -> tuple[Alias, ...]:
+    """After a write, a view's node is made anew when it is next used: later than its user's."""
+    waiting, ordered = {alias.place: alias for alias in aliases}, []
+    for alias in aliases:
+        chain, place = [], alias.place
+        while place in waiting:
+            chain.append(waiting.pop(place))
+            place = chain[-1].base
+        ordered += reversed(chain)
+    return tuple(ordered)
 
 
 def _has_storage(tensor: Tensor) -> bool:
