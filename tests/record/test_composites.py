@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from same import calls, compare, replays, runs_eagerly
+from same import CALLS, calls, compare, replays, runs_eagerly
+
+import ostinato
 
 LIBRARY = torch.library.Library("composite_tests", "DEF")
 LIBRARY.define("scaled(Tensor x) -> Tensor")
@@ -50,3 +52,38 @@ def test_derivatives_that_are_known_to_be_zero(wrap):
         return y.detach()
 
     return calls(f, ()), calls(f, (5,))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.einsum("ij,jk->ik", x, x),
+        lambda x: torch.linalg.multi_dot([x, x, x]),
+        lambda x: F.linear(x, x),
+        lambda x: torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"),
+    ],
+)
+@pytest.mark.parametrize("rng", ["eager", "philox"])
+def test_autocast_reaches_their_parts_under_inference_mode(fn, rng):
+    f = ostinato.jit(fn, rng=rng, strict=True)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        for x in calls(torch.round, (4, 4)):
+            torch.testing.assert_close(f(x), fn(x))
+    assert f.stats.replays
+
+
+@replays
+def test_a_view_that_one_gives_under_inference_mode_is_tracked(wrap):
+    f, found = wrap(lambda x: x.flatten().multiply_(2)), []
+    for x in calls(torch.neg, (2, 3)):
+        with torch.inference_mode():
+            y = f(x)
+        found.append((y, y.is_inference(), y._base is x, x._version))
+    return found
+
+
+@replays
+def test_their_parts_may_conjugate(wrap):
+    f = wrap(lambda z: (torch.fft.hfft(z), torch.linalg.vecdot(z, z.roll(1))))
+    with torch.inference_mode():
+        return [f(torch.randn(5, dtype=torch.complex128)) for _ in range(CALLS)]

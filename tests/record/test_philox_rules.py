@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from draw_examples import DRAWS, chances
 
-from ostinato._torch.recording import DispatchMode
+from ostinato._torch.modes import DispatchMode
 from ostinato.ir.graph import Type, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
@@ -182,9 +182,9 @@ def test_other_draws_are_eagers(fn):
 
 def test_a_mode_below_that_looks_at_the_generator_changes_nothing():
     class Looking(DispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def dispatch(self, func, args, kwargs):
             torch.get_rng_state()
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
 
     def fn():
         return torch.rand(3) + torch.rand(3)

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sweep.judge import Case, gradients
 
-DTYPES = (torch.float32, torch.float64, torch.int64, torch.bfloat16)
+DTYPES = (torch.float32, torch.float64, torch.int64, torch.bfloat16, torch.complex64)
 # The sweep picks among this many of an entry's samples; a few entries have thousands.
 _CONSIDERED = 300
 _UNINITIALISED = ("empty", "resize_")
@@ -136,7 +136,7 @@ def _operator(op, dtype, count):
     if dtype not in op.supported_dtypes("cpu"):
         return
     grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    grad = grad and dtype.is_floating_point
+    grad = grad and (dtype.is_floating_point or dtype.is_complex)
     samples = _twice(lambda: op.sample_inputs_func(op, "cpu", dtype, grad))
     shift = DTYPES.index(dtype)
     has_values = not any(word in op.name for word in _UNINITIALISED)
@@ -148,6 +148,8 @@ def _operator(op, dtype, count):
         plain = _without_grad(first), _without_grad(fresh)
         if turn == shift or not grad:
             yield case(label, _stateless(forward), *plain)
+        if turn == shift + 2:
+            yield case(f"{label}, inference", _stateless(torch.inference_mode()(forward)), *plain)
         if turn == shift + 1 and op.inplace_variant and not pair[0].broadcasts_input:
             yield case(
                 f"{label}, in place", _stateless(_applying(op.inplace_variant, rebuild)), *plain

@@ -8,7 +8,7 @@ import textwrap
 import torch
 
 _START, _END = "<!-- sweep: start -->", "<!-- sweep: end -->"
-_DTYPES = ("float32", "float64", "int64", "bfloat16")
+_DTYPES = ("float32", "float64", "int64", "bfloat16", "complex64")
 _KINDS = ("operator", "module", "optimizer")
 _GRADES = ("native", "partly native", "ATen call", "eager")
 
@@ -51,7 +51,7 @@ def summary(results):
                 share = f"{1 - len(grades['eager']) / total:.1%}"
                 counts = [len(grades[name]) for name in _GRADES]
                 counts = counts if dtype else ["", "", "", counts[-1]]
-                rows.append([f"{kind}s", dtype or "all four", total, *counts, share])
+                rows.append([f"{kind}s", dtype or "all", total, *counts, share])
     outcomes = collections.Counter(row["outcome"] for rows in results.values() for row in rows)
     return (
         _table(["entries", "dtype", "count", *_GRADES, "replay"], rows)

@@ -11,7 +11,6 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.runtime import layout, word_at
@@ -30,7 +29,6 @@ RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _PLUMBING = tuple(
     os.path.join(os.path.dirname(torch.__file__), *name.split("/"))
@@ -50,21 +48,6 @@ def script_state(module: Any) -> tuple[Any, ...]:
     """The attributes of a TorchScript module and of all its submodules."""
     attributes = _C._jit_debug_module_iterators(module)["named_attributes_r"]
     return tuple(value for _, value in attributes if not isinstance(value, torch.ScriptModule))
-
-
-class DispatchMode(TorchDispatchMode):
-    """A dispatch mode that neither imports Dynamo nor raises torch's process-wide mode flags."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __enter__(self) -> "DispatchMode":
-        torch._C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 @contextlib.contextmanager
@@ -169,25 +152,6 @@ def transforms_are_active() -> bool:
 
 def forward_level() -> int:
     return torch.autograd.forward_ad._current_level
-
-
-def decomposed(op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Run torch's own C++ composite for `op`, never a Python decomposition registered for it."""
-    # A function mode that heard of this call would make it again as a plain call of `op`, without
-    # end. Other libraries' composites may be Python, whose own calls that mode must still hear.
-    if op.namespace != "aten" and hasattr(torch.overrides, "redispatch_function"):
-        return call_past_overrides(op._op_dk, (), (_COMPOSITE, *args), kwargs)
-    with unseen_by_function_modes():
-        return op._op_dk(_COMPOSITE, *args, **kwargs)
-
-
-@functools.cache
-def is_composite(op: OpOverload) -> bool:
-    """Whether eager runs `op` as other operators. It arrives whole only if autograd is skipped."""
-    name, has = op.name(), torch._C._dispatch_has_kernel_for_dispatch_key
-    if not torch._C._dispatch_has_kernel(name):
-        return False
-    return has(name, _COMPOSITE) and not has(name, torch._C.DispatchKey.CPU)
 
 
 @functools.cache

@@ -7,6 +7,13 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
+from ostinato._torch.modes import (
+    DispatchMode,
+    calls_other_operators,
+    decomposed,
+    is_composite,
+    is_under_autocast,
+)
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
@@ -36,9 +43,11 @@ _OWN_NAMESPACES = ("aten", "prims", "ostinato")
 # Their answers follow from types, or from layouts that a replay is free to change.
 _ASKS_ABOUT_LAYOUT = ("aten::is_same_size", "aten::_has_same_storage_numel")
 _PRINTS = ("aten::_print",)
+_UNFUSED = "Call torch.backends.mha.set_fastpath_enabled(False)."
+_WITH_A_RULE = "Give it a rule with torch.library.register_autocast, or turn autocast off for it."
 
 
-class Operators(private.DispatchMode):
+class Operators(DispatchMode):
     def __init__(self, memory: Memory, records: bool = True) -> None:
         """Without `records` it only keeps the operators' own Python from being watched."""
         super().__init__()
@@ -55,15 +64,13 @@ class Operators(private.DispatchMode):
         self.ties = Ties()
         self._rules = Expander(self.tape, self)
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, tape = kwargs or {}, self.tape
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        tape = self.tape
         if tape.busy or not tape.live or func.namespace == "profiler":
             return func(*_real(args), **_real(kwargs))
-        if private.is_composite(func):
+        if is_composite(func):
             with self:
-                return private.decomposed(func, args, kwargs)
+                return decomposed(func, args, kwargs)
         if self.ties.is_masking(func, args):
             with private.unseen_by_function_modes(), self:
                 return written_into_zeros(*args)
@@ -105,6 +112,9 @@ class Operators(private.DispatchMode):
                 "it calls a collective, which cannot be undone or repeated",
                 advice="Wrap the model and the optimizer's step, and leave the collective outside.",
             )
+        if calls_other_operators(func) and is_under_autocast():
+            advice = _UNFUSED if func.namespace == "aten" else _WITH_A_RULE
+            raise Unsupported(f"autocast can act inside {func}", advice=advice)
         if func.name() in _PRINTS:
             raise Unsupported("it prints")
         if func in _LITERALS and not self.memory.knows(args[0]):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ostinato._torch import recording as private
 from ostinato._torch.draws import untransformed
+from ostinato._torch.modes import DispatchMode, decomposed, is_composite
 from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.ir.philox import philox_rand
@@ -47,7 +48,7 @@ class Functional(Transparent):
             return result, (draws.offset + (BLOCK - 1)) & -BLOCK
 
 
-class _Draws(private.DispatchMode):
+class _Draws(DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, seed: Tensor, offset: Tensor) -> None:
@@ -58,21 +59,21 @@ class _Draws(private.DispatchMode):
         self._stands_aside = False
         self._in_operator = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         # What operators and the modes below do with the generator is not the program's doing.
         was, self._in_operator = self._in_operator, True
         try:
             with private.unseen_by_function_modes():
-                return self._call(func, args, kwargs or {})
+                return self._call(func, args, kwargs)
         finally:
             self._in_operator = was
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
-        if func not in RULES and private.is_composite(func):
+        if func not in RULES and is_composite(func):
             with self:
-                return private.decomposed(func, args, kwargs)
+                return decomposed(func, args, kwargs)
         return self._draw(func, args, kwargs)
 
     def _draw(self, func: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch import recording as private
+from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.tracing import UNINITIALISED
 from ostinato.export import structure
@@ -193,11 +193,9 @@ def _named(recording: Recording, graph: Graph) -> Named:
     return Named(tidy(recording.run.resolved(graph)), names, constants)
 
 
-class _Zeroing(private.DispatchMode):
+class _Zeroing(DispatchMode):
     """What `torch.empty` holds is no difference between two runs."""
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         return result.zero_() if func.name().split(".")[0] in UNINITIALISED else result

@@ -230,10 +230,8 @@ class _Operators(Operators):
         super().__init__(memory)
         self._undo = undo
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, memory = kwargs or {}, self.memory
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        memory = self.memory
         if not self.tape.busy:
             with self.tape.working(), private.unseen_by_function_modes():
                 for tensor in leaves(private.written_arguments(func, args, kwargs)):
@@ -243,7 +241,7 @@ class _Operators(Operators):
                 for arg in (*args, *kwargs.values()):
                     if isinstance(arg, torch.Generator):
                         self._undo.keep_generator(arg)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        return super().dispatch(func, args, kwargs)
 
 
 def _is_output(thing: Any) -> bool:

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ostinato._numpy import numpy
 from ostinato._torch import recording as private
 from ostinato._torch import tracing as internals
+from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
@@ -76,7 +77,7 @@ class Notes:
         self.frozen[source or user_line(), message] = None
 
 
-class Gradients(private.DispatchMode):
+class Gradients(DispatchMode):
     """Shows the recorder operators that, run again with autograd on, give eager's gradients."""
 
     def __init__(self, notes: Notes, given: Sequence[Tensor]) -> None:
@@ -92,9 +93,7 @@ class Gradients(private.DispatchMode):
         self._generator = _generator_state()
         self._streams = _python_streams()
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         draws = torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
         with private.unseen_by_function_modes(), torch.set_grad_enabled(self._differentiable()):
             self.notice_python_draws()
@@ -102,7 +101,7 @@ class Gradients(private.DispatchMode):
                 self.notice_seeding()
             if func is not aten.lift_fresh.default:
                 args = self.operand(args)
-            returned = func(*args, **{k: self.operand(v) for k, v in (kwargs or {}).items()})
+            returned = func(*args, **{k: self.operand(v) for k, v in kwargs.items()})
             if draws:
                 self._generator = _generator_state()
             for leaf in leaves(returned):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato._torch import recording
+from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload, without_autocast
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
@@ -46,7 +47,7 @@ def as_a_backward(work: Callable[[], None]) -> None:
         _Task.apply(anchor, work).backward(retain_graph=True)
 
 
-class Formulas(recording.DispatchMode):
+class Formulas(DispatchMode):
     """Stands in front of `operators`, to see the history of operands and to undo writes."""
 
     def __init__(
@@ -68,16 +69,14 @@ class Formulas(recording.DispatchMode):
         self._overwritten: list[tuple[Tensor, Tensor, Any]] | None = None
         self._sources: dict[private.Checkpoint, Source | None] = {}
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.tape.live and not self.tape.busy:
             with recording.unseen_by_function_modes(), self.tape.working():
                 if self._overwritten is None:
-                    self._note(leaves((args, tuple((kwargs or {}).values()))))
+                    self._note(leaves((args, tuple(kwargs.values()))))
                 else:
-                    self._back_up(recording.written_arguments(func, args, kwargs or {}))
-        return self.operators.__torch_dispatch__(func, types, args, kwargs)
+                    self._back_up(recording.written_arguments(func, args, kwargs))
+        return self.operators.dispatch(func, args, kwargs)
 
     def record(
         self,

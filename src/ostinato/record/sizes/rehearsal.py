@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ostinato._torch import fake
 from ostinato._torch import recording as private
+from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves
 from ostinato.ir.sizes import extent, innermost_first
@@ -45,7 +46,7 @@ class _Layout(NamedTuple):
     is_operand: bool = False
 
 
-class Rehearsal(private.DispatchMode):
+class Rehearsal(DispatchMode):
     def __init__(self, assumptions: Assumptions, real: Graph, answers: Sequence[Any]) -> None:
         super().__init__()
         self.assumptions = assumptions
@@ -93,10 +94,7 @@ class Rehearsal(private.DispatchMode):
         finally:
             Tensor.__len__ = original  # type: ignore[method-assign]
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace == "profiler" or func is aten.lift_fresh.default:
             with private.unseen():
                 return func(*args, **kwargs)

@@ -1,0 +1,96 @@
+"""A dispatch mode under which operators compute what they do with no mode.
+
+Torch calls a mode with every dispatch key above it switched off, for all that the mode calls in
+turn. Eager's kernels run with some of those keys on, and count on them.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ostinato._torch.ops import OpOverload
+
+_C: Any = torch._C
+_KEY = _C.DispatchKey
+# Without these, a kernel that calls `conj()` goes on with the values from before.
+_LAZY = (_KEY.Conjugate, _KEY.Negative, _KEY.ZeroTensor)
+_AUTOCAST = (_KEY.AutocastCPU, _KEY.AutocastCUDA)
+_KNOWN = ("aten", "prims", "ostinato", "profiler")
+_FUSED_LAYERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+_set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
+
+
+class DispatchMode(TorchDispatchMode):
+    """It also neither imports Dynamo nor raises torch's process-wide mode flags."""
+
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for key in _LAZY:
+            _set_excluded(key, False)
+        if is_composite(func) and torch.is_inference_mode_enabled():
+            return self._with_keys((*_AUTOCAST, _KEY.ADInplaceOrView), func, args, kwargs or {})
+        if calls_other_operators(func):
+            return self._with_keys(_AUTOCAST, func, args, kwargs or {})
+        return self.dispatch(func, args, kwargs or {})
+
+    def _with_keys(self, keys: Any, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Those that the caller had on act on the parts, unless they have acted on the whole."""
+        included = _C._dispatch_tls_local_include_set()
+        # With this key on, each part notes its own caller's keys.
+        excluded = _C._dispatch_tls_local_exclude_set().remove(_KEY.PythonTLSSnapshot)
+        with _C._RestorePythonTLSSnapshot():
+            for key in keys:
+                if not (_C._dispatch_tls_is_dispatch_key_excluded(key) or _has_kernel(func, key)):
+                    excluded = excluded.remove(key)
+            with _C._ForceDispatchKeyGuard(included, excluded):
+                return self.dispatch(func, args, kwargs)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> "DispatchMode":
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@functools.cache
+def _has_kernel(op: OpOverload, key: Any) -> bool:
+    name = op.name()
+    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs `op` as other operators. It arrives whole only if autograd is skipped."""
+    return _has_kernel(op, _KEY.CompositeImplicitAutograd) and not _has_kernel(op, _KEY.CPU)
+
+
+@functools.cache
+def calls_other_operators(op: OpOverload) -> bool:
+    """Whether its kernel may, as a program does, so that autocast acts where no mode can see."""
+    return op.name() in _FUSED_LAYERS or op.namespace not in _KNOWN
+
+
+def is_under_autocast() -> bool:
+    return not all(map(_C._dispatch_tls_is_dispatch_key_excluded, _AUTOCAST))
+
+
+def decomposed(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Run torch's own C++ composite for `op`, never a Python decomposition registered for it."""
+    # A function mode that heard of this call would make it again as a plain call of `op`, without
+    # end. Other libraries' composites may be Python, whose own calls that mode must still hear.
+    args = (_KEY.CompositeImplicitAutograd, *args)
+    if op.namespace != "aten" and hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(op._op_dk, (), args, kwargs)
+    with _C.DisableTorchFunction():
+        return op._op_dk(*args, **kwargs)
