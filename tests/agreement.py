@@ -73,5 +73,6 @@ def is_close(found, expected):
 
 
 def _plain(tensor):
-    tensor = tensor.detach().to_dense().resolve_conj()
+    with torch.inference_mode(tensor.is_inference()):
+        tensor = tensor.detach().to_dense().resolve_conj()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

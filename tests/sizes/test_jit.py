@@ -230,3 +230,14 @@ def test_fixed_sizes_import_no_sympy():
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
     assert printed.split() == ["1", "False"]
+
+
+def fill_the_rest(x):
+    x = x.tanh()
+    x[2:] = 2
+    return x
+
+
+@pytest.mark.parametrize("fn", [lambda x: x.tanh()[2:], lambda x: x.tanh()[2:5], fill_the_rest])
+def test_a_slice_that_was_empty_when_its_size_became_a_symbol(fn):
+    assert both(of_a_matrix(fn), [6, 7, 2, 2, 2, 3, 3, 6, 7, 4, 4, 9]).stats.replays

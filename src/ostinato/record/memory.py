@@ -179,7 +179,7 @@ class Memory:
         return view
 
     def _view(self, tensor: Tensor, type_: Type, root: Value, shifts: tuple[Shift, ...]) -> Value:
-        if type_.numel == 0:
+        if any(type(size) is int and not size for size in type_.sizes):  # A symbol may grow.
             return Value(type_, root)
         if not self.fits(tensor, root):
             raise Unsupported("it looks at memory outside the tensor that it was given")

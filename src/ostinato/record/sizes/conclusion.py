@@ -68,7 +68,7 @@ class Conclusion:
             raise Abandoned(error.refusal.reason, error.refusal.source) from error
 
     def signature(self, programs: Sequence[Graph | Derivative], usual: bool = False) -> Signature:
-        """If `usual`, it leaves out the calls in which some size falls to 0 or 1."""
+        """If `usual`, each size is at least 2, or else is the 0 or 1 that it was in the real call."""
         nodes = [node for program in programs for node in _nodes_of(program)]
         kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
         kept += _bounds(nodes)
@@ -89,7 +89,8 @@ class Conclusion:
                 sizes = dict.fromkeys(result.type.sizes, node.source) | sizes
         for size, source in sizes.items():
             if is_symbolic(size) and (size.is_Symbol or not _grows(size)):
-                yield Assumption(size >= min(2, evaluate(size, self.examples)), source)
+                example = evaluate(size, self.examples)
+                yield Assumption(size >= 2 if example >= 2 else sympy.Eq(size, example), source)
 
     def _expression(self, thing: Any) -> Any:
         if type(thing) not in SYMBOLS:

@@ -92,21 +92,23 @@ def _either_way(
     answers: Sequence[Any],
     pretended: Pretended,
 ) -> Graph:
-    def attempt(in_python: bool) -> Graph:
-        assumptions = Assumptions(exact=writes_around_a_copy(graph))
+    def attempt(in_python: bool, exact: bool) -> Graph:
+        assumptions = Assumptions(exact)
         assumptions.found = {}
         given = [stand_in(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
         rehearsal = Rehearsal(assumptions, graph, answers)
         with fake.python_composites() if in_python else contextlib.nullcontext():
             rehearsed = _rehearse(rehearsal, fn, given, inputs[count:])
+        if not exact and writes_around_a_copy(rehearsed):  # At a size of 1, the real call viewed.
+            return attempt(in_python, exact=True)
         return _conclude(graph, rehearsed, assumptions, not (in_python or assumptions.pretends))
 
     try:
-        return attempt(in_python=False)
+        return attempt(in_python=False, exact=writes_around_a_copy(graph))
     except Abandoned as failure:
         if not fake.lacks_symbols(failure.__cause__):
             raise
-    return attempt(in_python=True)
+    return attempt(in_python=True, exact=writes_around_a_copy(graph))
 
 
 def _rehearse(

@@ -30,6 +30,13 @@ def _labels(x: Tensor, labels: Tensor, weight: Tensor | None, *_: Any) -> bool:
     return fits and (weight is None or bool(weight.numel() == x.shape[classes]))
 
 
+def _positions(x: Tensor, dim: int, index: Tensor, source: Any = None, **_: Any) -> bool:
+    """Torch's rules do ask this, but take a symbol to be at least 2."""
+    others = [pair for at, pair in enumerate(zip(index.shape, x.shape)) if at != dim % x.dim()]
+    given = zip(index.shape, source.shape) if isinstance(source, Tensor) else ()
+    return all(taken <= held for taken, held in (*others, *given))
+
+
 def _cross(a: Tensor, b: Tensor, dim: int = -1) -> bool:
     """Given no dimension, `cross` takes the first whose size is 3."""
     return not any(size == 3 for size in a.shape[: max(dim, 0)])
@@ -49,6 +56,9 @@ REQUIREMENTS: dict[Any, Callable[..., bool]] = {
     aten.native_batch_norm.default: _batch_norm,
     aten.nll_loss_forward.default: _labels,
     aten.nll_loss2d_forward.default: _labels,
+    **dict.fromkeys((aten.gather.default, aten.scatter_add.default), _positions),
+    **dict.fromkeys((aten.scatter.src, aten.scatter.value, aten.scatter_add_.default), _positions),
+    **dict.fromkeys((aten.scatter_.src, aten.scatter_.value), _positions),
     aten.linalg_cross.default: _cross,
     torch.ops.aten._linalg_solve_ex.default: _solve,
 }

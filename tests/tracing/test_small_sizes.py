@@ -1,0 +1,44 @@
+"""Sizes of 0 and 1, in the example or in a call, at which torch does something else."""
+
+import pytest
+import torch
+from traces import assert_same, traced
+
+import ostinato
+
+
+def test_a_slice_that_is_empty_in_the_example():
+    def rest(x):
+        return x.tanh()[2:]
+
+    assert_same(traced(rest, torch.randn(2, 3)), rest, torch.randn(5, 3))
+
+
+def test_a_write_to_what_is_a_copy_only_at_other_sizes():
+    def doubled(x):
+        y = x.tanh()
+        y.t().contiguous().mul_(2)
+        return y
+
+    trace = traced(doubled, torch.randn(3, 1))
+    assert_same(trace, doubled, torch.randn(3, 1))
+    with pytest.raises(ostinato.TraceInputError):
+        trace(torch.randn(3, 2))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, at: x.gather(0, at),
+        lambda x, at: x.scatter(0, at, 1.0),
+        lambda x, at: torch.zeros(4, 4).scatter_add_(0, at, x),
+    ],
+)
+def test_an_index_that_is_wider_than_its_tensor(fn):
+    def picked(x):
+        return fn(x, torch.tensor([[0, 1], [1, 0]]))
+
+    trace = traced(picked, torch.randn(3, 3))
+    assert_same(trace, picked, torch.randn(4, 2))
+    with pytest.raises(ostinato.TraceInputError):
+        trace(torch.randn(4, 1))
