@@ -68,7 +68,7 @@ class Conclusion:
             raise Abandoned(error.refusal.reason, error.refusal.source) from error
 
     def signature(self, programs: Sequence[Graph | Derivative], usual: bool = False) -> Signature:
-        """If `usual`, each size is at least 2, or else is the 0 or 1 that it was in the real call."""
+        """If `usual`, each size is at least 2, or stays the 0 or 1 that it was."""
         nodes = [node for program in programs for node in _nodes_of(program)]
         kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
         kept += _bounds(nodes)
