@@ -241,3 +241,16 @@ def fill_the_rest(x):
 @pytest.mark.parametrize("fn", [lambda x: x.tanh()[2:], lambda x: x.tanh()[2:5], fill_the_rest])
 def test_a_slice_that_was_empty_when_its_size_became_a_symbol(fn):
     assert both(of_a_matrix(fn), [6, 7, 2, 2, 2, 3, 3, 6, 7, 4, 4, 9]).stats.replays
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_size_at_which_a_formula_divides_by_zero():
+    def spread(x):
+        return x.var(0, correction=2)
+
+    wrapped = ostinato.jit(spread)
+    for size in (5, 6, 7, 8, 2, 9):
+        x = torch.randn(size, 3, requires_grad=True)
+        found, expected = (torch.autograd.grad(f(x).sum(), x) for f in (wrapped, spread))
+        torch.testing.assert_close(found, expected)
+    assert wrapped.stats.replays

@@ -10,7 +10,7 @@ import torch
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import Derivative
 from ostinato.ir.expressions import plain
-from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbol, symbols_of
 from ostinato.ir.specialise import Signature, Unfit, map_sizes, specialise
 from ostinato.record.scalars.symbolic import SYMBOLS
@@ -73,7 +73,7 @@ class Conclusion:
         kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
         kept += _bounds(nodes)
         if usual:
-            kept += self._least_sizes(nodes)
+            kept += [*self._least_sizes(nodes), *_divisors(nodes)]
         distinct: dict[Any, Assumption] = {}
         for assumption in kept:
             if not evaluate(assumption.condition, self.examples):
@@ -139,6 +139,15 @@ def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
         else:
             kept.append(node)
     return tuple(kept)
+
+
+def _divisors(nodes: Sequence[Node]) -> Iterator[Assumption]:
+    """At a division by zero Python raises an error, where torch's C++ goes on with infinity."""
+    for node in nodes:
+        for arg in filter(is_symbolic, leaves((node.args, tuple(node.kwargs.values())))):
+            for power in arg.atoms(sympy.Pow):
+                if power.exp.is_negative and not _grows(power.base):
+                    yield Assumption(sympy.Ne(power.base, 0), node.source)
 
 
 def _bounds(nodes: Sequence[Node]) -> Iterator[Assumption]:
