@@ -13,6 +13,7 @@ from agreement import assert_agree, is_close, sharing, twin, with_special_values
 from torch.utils._pytree import tree_flatten
 
 import ostinato
+from ostinato._torch.modes import DispatchMode
 from ostinato.cpu.program import Program
 from ostinato.diagnostics import EagerWarning
 from ostinato.plan.forms import Convolution
@@ -89,6 +90,9 @@ class _Comparison:
         for what in expected:
             (ours, shape), (theirs, their_shape) = map(tree_flatten, (found[what], expected[what]))
             assert shape == their_shape, f"{what}: {shape} for {their_shape}"
+            if what == "strides" and ours != theirs:
+                theirs = tree_flatten(self._under_a_mode()[what])[0]
+                self.notes.add("Other strides")
             for place, (a, b) in enumerate(zip(ours, theirs)):
                 if isinstance(b, torch.Tensor) and not self.case.has_values:
                     a, b = (a.shape, a.dtype), (b.shape, b.dtype)
@@ -96,6 +100,11 @@ class _Comparison:
                 assert_agree(a, b, f"{what}[{place}]", excused)
 
     def _excused(self, found, expected, what, place):
+        if torch.is_tensor(found) and found.is_complex() and what != "state":
+            again = _observe(*self.case.make(), list(map(_widened, self.tensors)), self.case)
+            exact = tree_flatten(again[what])[0][place]
+            self.notes.add("Nearer the exact answer")
+            return (found - exact).abs().max() <= (expected - exact).abs().max()
         if not (torch.is_tensor(found) and found.is_floating_point()):
             return False
         right = is_close(found, expected)
@@ -115,10 +124,19 @@ class _Comparison:
             right |= found.isnan()
         return right
 
+    def _under_a_mode(self):
+        with _Passive():
+            return _observe(*self.case.make(), self.tensors, self.case)
+
     def _convolves_a_weight_that_is_not_finite(self):
         forms = [getattr(step, "form", None) for plan in self.plans for step in plan.steps]
         convolves = any(isinstance(form, Convolution) for form in forms)
         return convolves and len(self.tensors) > 1 and not self.tensors[1].isfinite().all()
+
+
+class _Passive(DispatchMode):
+    def dispatch(self, func, args, kwargs):
+        return func(*args, **kwargs)
 
 
 def _strided(tensor):
@@ -128,7 +146,8 @@ def _strided(tensor):
 
 
 def _widened(tensor):
-    return tensor.double() if tensor.dtype == torch.float32 else tensor
+    wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    return tensor.to(wider.get(tensor.dtype, tensor.dtype))
 
 
 @contextlib.contextmanager
