@@ -1,7 +1,7 @@
 """Data-parallel training in two gloo processes that talk over loopback."""
 
+import contextlib
 import datetime
-import multiprocessing
 import os
 import pathlib
 import socket
@@ -22,7 +22,7 @@ from ostinato.diagnostics import EagerWarning
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not dist.is_available(),
-    reason="it forks, and names Linux's loopback",
+    reason="it names Linux's loopback",
 )
 
 WORLD = 2
@@ -219,13 +219,11 @@ def work(rank, folder):
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torch.optim.SGD([torch.ones(1)])  # Its imports take seconds, which the ranks then share.
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=work, args=(rank, folder)) for rank in range(WORLD)]
+    # No fork: in a build of torch for GPUs, a child of a process that ran a backward cannot.
+    ranks = [subprocess.Popen([sys.executable, __file__, str(n), folder]) for n in range(WORLD)]
     for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(240)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(240)
         process.kill()
     return folder
 
@@ -248,3 +246,7 @@ def test_the_example_runs_under_torchrun():
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert "x on 2 processes" in done.stdout and "replays=0" not in done.stdout, done.stderr
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[1]), pathlib.Path(sys.argv[2]))

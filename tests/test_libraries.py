@@ -1,5 +1,6 @@
 """Other people's programs, unmodified, at tiny sizes and with random weights."""
 
+import pytest
 import torch
 from same import CALLS, replays
 from torch import nn
@@ -46,6 +47,7 @@ def test_transformers_generation_with_a_static_cache(wrap):
     return model.generate(**tokens(), **options, cache_implementation="static")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="Pyro needs TorchScript to import")
 @replays
 def test_pyro_inference(wrap):
     import pyro

@@ -1,7 +1,7 @@
 """What autograd's graph does not show of a call: its custom Functions, checkpoints and hooks."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -14,6 +14,9 @@ from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.graph import Type
 from ostinato.record.sources import user_line
 
+#: The type of each output of a custom Function, and where it was used.
+_Applied = tuple[tuple[Type | None, ...], Source | None]
+
 
 class Applications:
     """`handlers` are for the profile hook. Nothing here keeps a tensor or a node alive.
@@ -23,8 +26,7 @@ class Applications:
 
     def __init__(self, keep: Callable[[Any], bool] = lambda thing: False) -> None:
         self.keep = keep
-        #: By sequence number, the type of each output of a custom Function, and where it was used.
-        self.applied: dict[int, tuple[tuple[Type | None, ...], Source | None]] = {}
+        self._applied: dict[int, _Applied] = {}  # by sequence number
         self.unmaterialised: set[int] = set()
         #: What rules out a derivative, though not a replay whose results need none.
         self.obstacle: Refusal | None = None
@@ -44,6 +46,15 @@ class Applications:
         alive = ((frame(), source) for frame, source in self._checkpoints)
         return {private.Checkpoint(frame): source for frame, source in alive if frame}
 
+    def outputs_of(self, node: Any, slots: Sequence[Type]) -> _Applied:
+        """In later releases of torch, an `apply` that was bound before the call goes unseen.
+
+        The node's `slots` then do, unless it has several, some of which may not be tensors.
+        """
+        is_plain = len(slots) == 1 and private.function_of(node) not in self._defined
+        unseen = tuple(slots) if is_plain else (), None
+        return self._applied.get(private.sequence_number(node), unseen)
+
     def _apply(self, frame: FrameType, event: str, returned: Any) -> None:
         if event != "return":
             return
@@ -53,7 +64,7 @@ class Applications:
         types = tuple(Type.of(out) if isinstance(out, Tensor) else None for out in outputs)
         for node in (out.grad_fn for out in outputs if isinstance(out, Tensor)):
             if private.function_of(node) is frame.f_locals["cls"]:
-                self.applied[private.sequence_number(node)] = types, user_line()
+                self._applied[private.sequence_number(node)] = types, user_line()
 
     def _materialise(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call" and not frame.f_locals["value"]:

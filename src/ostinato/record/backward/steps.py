@@ -175,7 +175,7 @@ class Steps:
     def _record_custom(self, index: int) -> None:
         node, applications = self._nodes.order[index], self._applications
         function, number = private.function_of(node), private.sequence_number(node)
-        types, source = applications.applied.get(number, ((), None))
+        types, source = applications.outputs_of(node, self._steps[index].slots)
         if not types or getattr(function, "clear_saved_tensors_on_access", False):
             raise Unsupported(f"the backward of {function.__name__} cannot be kept", source)
         attributes = Attributes(node, applications.keep, source)

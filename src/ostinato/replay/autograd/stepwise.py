@@ -111,7 +111,8 @@ def _fit(grad: Tensor | None, type_: Type) -> Tensor:
     """A formula was recorded for one layout, and may count on it."""
     if grad is None:
         return zeros_of(type_)
-    grad = grad.to_dense().to(type_.dtype).resolve_conj().resolve_neg()
+    grad = grad if grad.layout == torch.strided else grad.to_dense()
+    grad = grad.to(type_.dtype).resolve_conj().resolve_neg()
     if grad.stride() == type_.strides:
         return grad
     order = sorted(range(grad.dim()), key=lambda dim: -type_.strides[dim])
