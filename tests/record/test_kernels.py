@@ -53,3 +53,10 @@ def test_a_fused_layer_under_autocast(wrap):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     with torch.no_grad(), torch.autocast("cpu"):
         return calls(wrap(lambda x: layer(x)), (2, 3, 8))
+
+
+@replays
+def test_the_gradient_of_a_distance_from_nan(wrap):
+    f, others = wrap(lambda a, b: torch.cdist(a, b, 1).sum()), torch.randn(4, 3)
+    points = [torch.tensor([[1, torch.nan, n]], requires_grad=True) for n in range(CALLS)]
+    return [torch.autograd.grad(f(a, others), a) for a in points]

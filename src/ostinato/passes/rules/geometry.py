@@ -56,7 +56,9 @@ def cdist(a: Expr, b: Expr, order: float, mode: int | None) -> Expr:
 def cdist_backward(grad: Expr, a: Expr, b: Expr, order: float, distances: Expr) -> Expr:
     require(order in (1, 2))
     apart, grad, distances = _differences(a, b), grad.unsqueeze(-1), distances.unsqueeze(-1)
-    pulls = grad * sign(apart) if order == 1 else where(distances == 0, 0, grad * apart / distances)
+    if order == 1:  # Unlike `sign`, the kernel keeps a NaN.
+        return (grad * where(apart != apart, apart, sign(apart))).sum(-2, keepdim=False)
+    pulls = where(distances == 0, 0, grad * apart / distances)
     return pulls.sum(-2, keepdim=False)
 
 
