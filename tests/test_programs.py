@@ -3,6 +3,7 @@
 import collections
 
 import pytest
+from programs.resizing import check_at_other_sizes
 from programs.search import for_programs
 from programs.stages import check
 from programs.writer import Program
@@ -42,3 +43,9 @@ def f(x, count):
     return [x + 0]
 """
     assert check(Program(source)) == "replayed"
+
+
+def test_at_other_sizes():
+    outcomes = []
+    for_programs(lambda program: outcomes.append(check_at_other_sizes(program)), 40, seed=0)
+    assert outcomes.count("replayed") > len(outcomes) / 3

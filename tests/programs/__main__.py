@@ -8,6 +8,7 @@ import traceback
 
 import torch
 
+from programs.resizing import check_at_other_sizes
 from programs.search import for_programs
 from programs.stages import check
 
@@ -19,7 +20,9 @@ def main():
     parser.add_argument("count", type=int, help="how many different programs to run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shrink", action="store_true", help="stop at a fault and minimise it")
+    parser.add_argument("--sizes", action="store_true", help="run each at a dozen other sizes")
     options = parser.parse_args()
+    judge = check_at_other_sizes if options.sizes else check
     faulthandler.enable()
     torch.set_num_threads(1)
     outcomes, seen = collections.Counter(), set()
@@ -29,7 +32,7 @@ def main():
             return
         seen.add(program)
         try:
-            outcomes[check(program)] += 1
+            outcomes[judge(program)] += 1
         except Exception:
             if options.shrink:
                 seen.remove(program)

@@ -18,21 +18,28 @@ from ostinato.record import capture
 _RECORDED_ON, _FRESH = 10, 0
 
 
-def _observe(run, arguments):
+def observe(run, arguments):
     torch.manual_seed(0)
     outputs = run(*arguments)
     return outputs, arguments, torch.get_rng_state()
 
 
-def _compare(stage, found, expected):
+def _steps(tensor):
+    """The strides that place elements. Torch picks others for a gradient under a dispatch mode."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+
+
+def compare(stage, found, expected, strides):
+    """Without `strides`, only values are compared, and neither layouts nor aliasing."""
     (ours, our_arguments, our_state), (theirs, their_arguments, their_state) = found, expected
     assert len(ours) == len(theirs), stage
     for place, (a, b) in enumerate(zip(ours, theirs)):
         assert_agree(a, b, f"{stage}: output {place}")
-        assert a.stride() == b.stride(), f"{stage}: the strides of output {place}"
+        assert not strides or strides(a) == strides(b), f"{stage}: the strides of output {place}"
     for place, (a, b) in enumerate(zip(our_arguments, their_arguments)):
         assert_agree(_storage(a), _storage(b), f"{stage}: the memory of argument {place}")
-    assert sharing(our_arguments + ours) == sharing(their_arguments + theirs), f"{stage}: aliasing"
+    shared = sharing([*our_arguments, *ours]), sharing(their_arguments + theirs)
+    assert not strides or shared[0] == shared[1], f"{stage}: aliasing"
     assert torch.equal(our_state, their_state), f"{stage}: the generator"
 
 
@@ -58,10 +65,11 @@ def check(program):
     """Raises if a stage differs from eager. Otherwise says how `jit` ran it."""
     counted, arguments = program.load()
     function = functools.partial(counted, count=0)
+    strides = _steps if "autograd.grad" in program.source else torch.Tensor.stride
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            expected = _observe(function, arguments(_FRESH))
+            expected = observe(function, arguments(_FRESH))
         except (RuntimeError, IndexError):  # A statement that did not fit had changed a tensor.
             return "invalid"
         # A graph's inputs are apart; it is `jit` that turns aliased arguments into views of one.
@@ -70,7 +78,7 @@ def check(program):
             try:
                 for stage, run in _graph_stages(function, arguments(_RECORDED_ON)):
                     detached = [tensor.detach() for tensor in arguments(_FRESH)]
-                    _compare(stage, _observe(run, detached), expected)
+                    compare(stage, observe(run, detached), expected, strides)
             except Unsupported:
                 pass
         jitted = ostinato.jit(counted)
@@ -79,9 +87,9 @@ def check(program):
                 break
             with contextlib.suppress(RuntimeError):  # At this count, a write may meet its source.
                 jitted(*arguments(_RECORDED_ON), count)
-        found = _observe(lambda *tensors: jitted(*tensors, 0), arguments(_FRESH))
-        _compare("jit", found, expected)
-        _compare_gradients(found, expected)
+        found = observe(lambda *tensors: jitted(*tensors, 0), arguments(_FRESH))
+        compare("jit", found, expected, strides)
+        compare_gradients(found, expected)
     reasons = [str(w.message) for w in caught if issubclass(w.category, ostinato.EagerWarning)]
     assert not any("as a bug" in reason for reason in reasons), reasons
     if jitted.stats.replays:
@@ -95,7 +103,7 @@ def _gradients(outputs, arguments):
     return torch.autograd.grad(roots, leaves, allow_unused=True) if roots and leaves else ()
 
 
-def _compare_gradients(found, expected):
+def compare_gradients(found, expected):
     ours, theirs = ([t.requires_grad for t in (*seen[0], *seen[1])] for seen in (found, expected))
     assert ours == theirs, "jit: requires_grad"
     try:

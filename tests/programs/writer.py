@@ -24,8 +24,8 @@ class Program:
 
     source: str
 
-    def load(self):
-        names = {"torch": torch, "F": torch.nn.functional, "values": values}
+    def load(self, other_values=None):
+        names = {"torch": torch, "F": torch.nn.functional, "values": other_values or values}
         exec(compile(self.source, "<program>", "exec"), names)
         return names["f"], names["arguments"]
 
