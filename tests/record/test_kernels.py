@@ -5,6 +5,8 @@ import torch
 from same import CALLS, calls, compare, replays, runs_eagerly
 from torch import nn
 
+import ostinato
+
 
 @torch.library.custom_op("kernel_tests::squared", mutates_args=())
 def squared(x: torch.Tensor) -> torch.Tensor:
@@ -60,3 +62,15 @@ def test_the_gradient_of_a_distance_from_nan(wrap):
     f, others = wrap(lambda a, b: torch.cdist(a, b, 1).sum()), torch.randn(4, 3)
     points = [torch.tensor([[1, torch.nan, n]], requires_grad=True) for n in range(CALLS)]
     return [torch.autograd.grad(f(a, others), a) for a in points]
+
+
+@pytest.mark.parametrize("rng", ["eager", "philox"])
+def test_an_operator_that_takes_functions(rng):
+    def chosen(x):
+        return torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+    f = ostinato.jit(chosen, rng=rng)
+    with pytest.warns(ostinato.EagerWarning):
+        for x in torch.randn(CALLS, 3):
+            assert torch.equal(f(x), chosen(x))
+    assert not f.stats.replays

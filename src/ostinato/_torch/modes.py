@@ -31,6 +31,8 @@ class DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if not isinstance(func, OpOverload):  # Python sends `cond` and its kin, with no key off.
+            return self.dispatch(func, args, kwargs or {})
         for key in _LAZY:
             _set_excluded(key, False)
         if is_composite(func) and torch.is_inference_mode_enabled():

@@ -48,6 +48,8 @@ _WITH_A_RULE = "Give it a rule with torch.library.register_autocast, or turn aut
 
 
 class Operators(DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, memory: Memory, records: bool = True) -> None:
         """Without `records` it only keeps the operators' own Python from being watched."""
         super().__init__()
@@ -66,6 +68,8 @@ class Operators(DispatchMode):
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
+        if tape.live and not tape.busy and not isinstance(func, OpOverload):
+            tape.refuse(f"it calls {func}, an operator that takes functions")
         if tape.busy or not tape.live or func.namespace == "profiler":
             return func(*_real(args), **_real(kwargs))
         if is_composite(func):
