@@ -34,6 +34,11 @@ def with_special_values(tensor, seed=0):
     return copy
 
 
+def steps(tensor):
+    """The strides that place elements."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+
+
 def sharing(tensors):
     """For each tensor that has memory, the first one with the same."""
     dense = [tensor for tensor in tensors if not Type.of(tensor).opaque and tensor.numel()]

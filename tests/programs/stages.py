@@ -5,7 +5,7 @@ import functools
 import warnings
 
 import torch
-from agreement import assert_agree, sharing
+from agreement import assert_agree, sharing, steps
 
 import ostinato
 from ostinato import cpu, passes
@@ -22,11 +22,6 @@ def observe(run, arguments):
     torch.manual_seed(0)
     outputs = run(*arguments)
     return outputs, arguments, torch.get_rng_state()
-
-
-def _steps(tensor):
-    """The strides that place elements. Torch picks others for a gradient under a dispatch mode."""
-    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
 
 
 def compare(stage, found, expected, strides):
@@ -65,7 +60,8 @@ def check(program):
     """Raises if a stage differs from eager. Otherwise says how `jit` ran it."""
     counted, arguments = program.load()
     function = functools.partial(counted, count=0)
-    strides = _steps if "autograd.grad" in program.source else torch.Tensor.stride
+    # Under a dispatch mode, torch gives a gradient's sizes of 1 other strides.
+    strides = steps if "autograd.grad" in program.source else torch.Tensor.stride
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from agreement import assert_agree, is_close, sharing, twin, with_special_values
+from agreement import assert_agree, is_close, sharing, steps, twin, with_special_values
 from torch.utils._pytree import tree_flatten
 
 import ostinato
@@ -54,10 +54,6 @@ def _tensors(tree):
     return [tree] if isinstance(tree, torch.Tensor) else []
 
 
-def _steps(tensor):
-    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
-
-
 def _observe(function, state, tensors, case):
     """All that a call shows: its result or error, what it changed, and the generator."""
     tensors = [twin(tensor) for tensor in tensors]
@@ -66,7 +62,7 @@ def _observe(function, state, tensors, case):
         outputs = function(*tensors)
         seen = {"outputs": outputs, "sharing": sharing(tensors + _tensors(outputs))}
         seen["requires_grad"] = [tensor.requires_grad for tensor in _tensors(outputs)]
-        seen["strides"] = [_steps(y) for y in _tensors(outputs) if y.layout == torch.strided]
+        seen["strides"] = [steps(y) for y in _tensors(outputs) if y.layout == torch.strided]
         if case.backward == "outside":
             seen["gradients"] = gradients(outputs, (*tensors, *state()))
     except Exception as error:
@@ -90,7 +86,7 @@ class _Comparison:
         for what in expected:
             (ours, shape), (theirs, their_shape) = map(tree_flatten, (found[what], expected[what]))
             assert shape == their_shape, f"{what}: {shape} for {their_shape}"
-            if what == "strides" and ours != theirs:
+            if what == "strides" and ours != theirs and self.case.backward:
                 theirs = tree_flatten(self._under_a_mode()[what])[0]
                 self.notes.add("Other strides")
             for place, (a, b) in enumerate(zip(ours, theirs)):
@@ -196,8 +192,8 @@ def judge(case, notes):
                 stage = "on the recorded values"
                 both(case.first)
             replayed = jitted.stats.replays > 0
-            steps = [step for plan in plans for step in plan.steps]
-            calls = sorted({str(step.node.op) for step in steps if isinstance(step, Call)})
+            planned = [step for plan in plans for step in plan.steps]
+            calls = sorted({str(step.node.op) for step in planned if isinstance(step, Call)})
             if replayed and not calls:  # LAPACK may never return from a NaN
                 stage = "on special values"
                 both([with_special_values(tensor) for tensor in case.fresh])

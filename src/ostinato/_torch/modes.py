@@ -17,7 +17,8 @@ _KEY = _C.DispatchKey
 # Without these, a kernel that calls `conj()` goes on with the values from before.
 _LAZY = (_KEY.Conjugate, _KEY.Negative, _KEY.ZeroTensor)
 _AUTOCAST = (_KEY.AutocastCPU, _KEY.AutocastCUDA)
-_KNOWN = ("aten", "prims", "ostinato", "profiler")
+#: The operators of any other namespace are custom ones.
+OWN_NAMESPACES = ("aten", "prims", "ostinato")
 _FUSED_LAYERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
 _set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
 
@@ -80,7 +81,7 @@ def is_composite(op: OpOverload) -> bool:
 @functools.cache
 def calls_other_operators(op: OpOverload) -> bool:
     """Whether its kernel may, as a program does, so that autocast acts where no mode can see."""
-    return op.name() in _FUSED_LAYERS or op.namespace not in _KNOWN
+    return op.name() in _FUSED_LAYERS or op.namespace not in (*OWN_NAMESPACES, "profiler")
 
 
 def is_under_autocast() -> bool:

@@ -30,17 +30,22 @@ def node_keys(graph: Graph) -> Iterator[Any]:
             return numbers[arg]
         if isinstance(arg, list | tuple):
             return tuple(map(key, arg))
-        if isinstance(arg, torch.Tensor):
-            return arg.dtype, arg.shape, bytes_of(arg)
-        if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
-            return torch.Generator
-        return type(arg), repr(arg) if isinstance(arg, float | complex) else arg
+        return literal_key(arg)
 
     yield tuple(map(declared, graph.inputs))
     for node in graph.nodes:
         given = key(node.args), key(tuple(node.kwargs.items())), key(node.writes)
         yield node.op, given, node.grad, tuple(map(declared, node.results))
     yield key(graph.outputs)
+
+
+def literal_key(arg: Any) -> Any:
+    """Equal for equal arguments of nodes, other than values and lists."""
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype, arg.shape, bytes_of(arg)
+    if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
+        return torch.Generator
+    return type(arg), repr(arg) if isinstance(arg, float | complex) else arg
 
 
 def step_key(step: r.Step, constant: Key) -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ostinato._torch import recording as private
 from ostinato._torch.modes import (
+    OWN_NAMESPACES,
     DispatchMode,
     calls_other_operators,
     decomposed,
@@ -39,7 +40,6 @@ _EMPTIES = frozenset(
 )
 _ABSOLUTE_OFFSETS = ("aten::as_strided", "aten::as_strided_", "aten::as_strided_copy")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
-_OWN_NAMESPACES = ("aten", "prims", "ostinato")
 # Their answers follow from types, or from layouts that a replay is free to change.
 _ASKS_ABOUT_LAYOUT = ("aten::is_same_size", "aten::_has_same_storage_numel")
 _PRINTS = ("aten::_print",)
@@ -100,7 +100,7 @@ class Operators(DispatchMode):
             args, kwargs = _real(args), _real(kwargs)
         tape.busy = True
         try:
-            if func.namespace not in _OWN_NAMESPACES:
+            if func.namespace not in OWN_NAMESPACES:
                 return self.opaque.run(func, lambda: func(*args, **kwargs))
             with private.unseen_by_function_modes():
                 return func(*args, **kwargs)

@@ -7,8 +7,8 @@ import torch
 
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
+from ostinato.ir.diff import literal_key
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.printer import bytes_of
 
 aten = torch.ops.aten
 
@@ -74,9 +74,7 @@ def _layout(type_: Type) -> Any:
 def _constant(arg: Any) -> Any:
     if isinstance(arg, list | tuple):
         return list(map(_constant, arg))
-    if isinstance(arg, torch.Tensor):
-        return arg.dtype, arg.shape, bytes_of(arg)
-    if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
-        return torch.Generator
+    if isinstance(arg, torch.Tensor | torch.Generator):
+        return literal_key(arg)
     # Sympy may order the arithmetic on a size in another way than Python did.
     return f"{arg:.13e}" if type(arg) is float else repr(arg)

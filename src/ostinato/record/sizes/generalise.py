@@ -103,12 +103,13 @@ def _either_way(
             return attempt(in_python, exact=True)
         return _conclude(graph, rehearsed, assumptions, not (in_python or assumptions.pretends))
 
+    exact = writes_around_a_copy(graph)
     try:
-        return attempt(in_python=False, exact=writes_around_a_copy(graph))
+        return attempt(in_python=False, exact=exact)
     except Abandoned as failure:
         if not fake.lacks_symbols(failure.__cause__):
             raise
-    return attempt(in_python=True, exact=writes_around_a_copy(graph))
+    return attempt(in_python=True, exact=exact)
 
 
 def _rehearse(
