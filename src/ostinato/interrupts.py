@@ -1,0 +1,55 @@
+"""Tells an exception that a signal handler raised from a failure of the code that it interrupted.
+
+Python runs a handler between any two instructions, so a timeout can surface inside the recorder or
+the compiler. Such an exception belongs to the caller. Each `except` that turns a failure into a
+fallback therefore begins with `reraise_interrupt`.
+"""
+
+import functools
+import inspect
+import signal
+import traceback
+from types import CodeType, FrameType
+from typing import Any
+
+
+def reraise_interrupt(error: BaseException) -> None:
+    """Raise `error`, or the exception that it wraps, if that came from outside the running code."""
+    if found := interrupt_in(error):
+        raise found
+
+
+def interrupt_in(error: BaseException) -> BaseException | None:
+    """Return the interrupt that `error` is or was raised from, if any."""
+    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    cause: BaseException | None = error
+    met = set()
+    while cause is not None and id(cause) not in met:
+        met.add(id(cause))
+        frames = (frame for frame, _ in traceback.walk_tb(cause.__traceback__))
+        if isinstance(cause, KeyboardInterrupt | SystemExit) or any(
+            frame.f_code in handlers or _was_given_a_signal(frame) for frame in frames
+        ):
+            return cause
+        cause = cause.__cause__
+    return None
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    if callable(handler) and not inspect.isroutine(handler):
+        handler = type(handler).__call__
+    return getattr(handler, "__code__", None)
+
+
+def _was_given_a_signal(frame: FrameType) -> bool:
+    """Whether its arguments are a handler's, which finds one that has since been uninstalled."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    given = [values.get(name) for name in names]
+    if rest and type(values.get(rest)) is tuple:
+        given += values[rest]
+    return frame.f_back is not None and any(
+        type(number) is int and interrupted is frame.f_back
+        for number, interrupted in zip(given, given[1:])
+    )
