@@ -1,45 +1,57 @@
 """Writes a whole file or none of it."""
 
+import contextlib
+import errno
+import io
 import os
-import secrets
 import shutil
 from collections.abc import Iterable
 from typing import IO, TypeAlias
+
+from ostinato.export.drafts import Draft
+from ostinato.interrupts import reraise_interrupt
 
 Target: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
 
 def write_whole(target: Target, pieces: Iterable[bytes | memoryview]) -> None:
-    """A path keeps what it had until the new file is complete and on the disk."""
+    """Write all of `pieces`, or raise. A path keeps its old file until the new one is on disk."""
     if not isinstance(target, str | os.PathLike):
         for piece in pieces:
             _write_all(target, piece)
         return
-    path = os.path.realpath(target)
-    if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device cannot be replaced.
-        with open(path, "wb") as stream:
-            return write_whole(stream, pieces)
-    temporary = os.path.join(os.path.dirname(path), f".ostinato-{secrets.token_hex(8)}.tmp")
     try:
-        file = open(temporary, "xb")  # noqa: SIM115
+        if os.path.exists(target) and not os.path.isfile(target):
+            with open(target, "wb") as stream:  # A pipe or a device cannot be replaced.
+                write_whole(stream, pieces)
+        else:
+            _replace(os.path.realpath(target), pieces)
     except OSError as error:
+        reraise_interrupt(error)
+        if error.errno is None:
+            raise
         raise type(error)(error.errno, error.strerror, os.fspath(target)) from None
-    try:
-        with file:
-            write_whole(file, pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        if os.path.exists(path):
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
+
+
+def _replace(path: str, pieces: Iterable[bytes | memoryview]) -> None:
+    with contextlib.closing(Draft(os.path.dirname(path))) as draft:
+        file = draft.open()
+        if os.path.exists(path):  # First, so that a private file's contents are never readable.
+            shutil.copymode(path, draft.address)
+        write_whole(file, pieces)
+        os.fsync(file.fileno())
+        draft.move_to(path)
 
 
 def _write_all(stream: IO[bytes], piece: bytes | memoryview) -> None:
-    """An unbuffered stream may take only part of what it is given."""
+    """Write `piece` to a stream that, if it is unbuffered, may take only a part at a time."""
     rest = memoryview(piece)
     while rest:
         taken = stream.write(rest)
-        rest = rest[len(rest) if taken is None else taken :]
+        if taken is None and not isinstance(stream, io.RawIOBase):
+            return  # A plain object with a `write` method need not count.
+        if not taken:
+            raise BlockingIOError(
+                errno.EAGAIN, "the stream takes no more bytes for now, so the file is incomplete"
+            )
+        rest = rest[taken:]

@@ -1,7 +1,7 @@
 """Named tensors as safetensors, with their ties, strides and shared memory."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from ostinato.export.contents import ROLES
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
+from ostinato.export.program import Program
+from ostinato.export.reach import Part, needed_parts
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Type
 from ostinato.ir.parser import DTYPES
 from ostinato.ir.printer import show_dtype
@@ -20,35 +23,47 @@ Named = dict[str, tuple[str, Tensor]]
 # Every release of safetensors knows these. Others are stored as bytes.
 _COMMON = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
 _COMMON |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
-_ALIGNMENT = 16
 
 
-def pack(named: Named) -> tuple[list[dict[str, Any]], bytes]:
-    """An entry for each distinct tensor, and a file with a block for each piece of memory."""
-    entries: dict[int, dict[str, Any]] = {}
-    sharing: dict[Any, list[tuple[dict[str, Any], Tensor]]] = {}
+class _Member(NamedTuple):
+    """A distinct tensor, its entry in the manifest, and the parts of it that are stored."""
+
+    entry: dict[str, Any]
+    data: Tensor
+    parts: list[Part]
+
+
+def pack(
+    named: Named, programs: Iterable[Program] | None = None
+) -> tuple[list[dict[str, Any]], bytes]:
+    """Return an entry for each distinct tensor, and a file with a block for each run of memory."""
+    dense = {name: (role, _data(name, tensor)) for name, (role, tensor) in named.items()}
+    needed = needed_parts(dense, programs or ())
+    members: dict[int, _Member] = {}
     for name, (role, tensor) in named.items():
-        if id(tensor) not in entries:
-            data = _data(name, tensor)
-            entry = entries[id(tensor)] = {
-                "names": {},
-                "dtype": show_dtype(data.dtype),
-                "sizes": list(data.shape),
-                "strides": list(data.stride()),
-                "device": str(data.device),
-                "requires_grad": tensor.requires_grad,
-            }
-            key = (data.device, data.untyped_storage().data_ptr()) if data.numel() else name
-            sharing.setdefault(key, []).append((entry, data))
-        entries[id(tensor)]["names"][name] = role
-    blocks = dict(map(_block, sharing.values()))
-    return list(entries.values()), safetensors.torch.save(blocks)
+        data = dense[name][1]
+        entry = {
+            "names": {},
+            "dtype": show_dtype(data.dtype),
+            "sizes": list(data.shape),
+            "strides": list(data.stride()),
+            "device": str(data.device),
+            "requires_grad": tensor.requires_grad,
+        }
+        member = members.setdefault(id(tensor), _Member(entry, data, []))
+        member.entry["names"][name] = role
+        # The graph's views of a lazily conjugated tensor are not of this copy.
+        is_copy = tensor.is_conj() or tensor.is_neg() or programs is None
+        member.parts.extend([Part.of(Type.of(data))] if is_copy else needed[name])
+    blocks = dict(map(_block, _sharing_memory(list(members.values()))))
+    return [member.entry for member in members.values()], safetensors.torch.save(blocks)
 
 
 def unpack(entries: Any, raw: bytes, device: torch.device | None) -> Named:
     try:
         blocks = safetensors.torch.load(raw)
     except Exception as error:
+        reraise_interrupt(error)
         raise ValueError(f"its tensors cannot be read ({error})") from None
     placed: dict[tuple[str, torch.device], Tensor] = {}
     named: Named = {}
@@ -75,21 +90,56 @@ def _data(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg()
 
 
-def _block(members: list[tuple[dict[str, Any], Tensor]]) -> tuple[str, Tensor]:
-    """Only the span that the tensors cover is stored. A lone, plain one keeps its form."""
-    first = members[0][1]
-    name = "tensor:" + next(iter(members[0][0]["names"]))
-    starts = [int(data.storage_offset()) * data.itemsize for _, data in members]
-    if not first.numel() or (len(members) == 1 and first.is_contiguous()):
-        low, block = starts[0], first if first.dtype in _COMMON else _bytes(first)
-    else:
-        ends = [at + Type.of(data).extent * data.itemsize for at, (_, data) in zip(starts, members)]
-        low = min(starts) // _ALIGNMENT * _ALIGNMENT
-        block = first.new_empty(0, dtype=torch.uint8)
-        block.set_(first.untyped_storage(), low, (max(ends) - low,), (1,))
-    for start, (entry, data) in zip(starts, members):
-        entry.update(block=name, offset=(start - low) // data.itemsize)
-    return name, block.cpu().contiguous()
+def _sharing_memory(members: list[_Member]) -> list[list[_Member]]:
+    """Group tensors whose storages overlap, as distinct ones over one NumPy array can."""
+
+    def span(member: _Member) -> tuple[str, int, int]:
+        storage = member.data.untyped_storage()
+        return str(storage.device), storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    leaders: dict[int, int] = {}
+    leader, reached = 0, ("", 0)
+    for member in sorted((each for each in members if each.data.numel()), key=span):
+        device, start, end = span(member)
+        if (device, start) >= reached:
+            leader = id(member)
+        leaders[id(member)], reached = leader, max(reached, (device, end))
+    groups: dict[int, list[_Member]] = {}
+    for member in members:
+        groups.setdefault(leaders.get(id(member), id(member)), []).append(member)
+    return list(groups.values())
+
+
+def _block(members: list[_Member]) -> tuple[str, Tensor]:
+    """Return the span that the tensors cover, with zeros outside their parts, and its name.
+
+    A lone, plain tensor keeps its form.
+    """
+    entry, first, parts = members[0]
+    name = "tensor:" + next(iter(entry["names"]))
+    is_plain = len(members) == 1 and first.is_contiguous() and Part.of(Type.of(first)) in parts
+    if is_plain or not first.numel():
+        entry.update(block=name, offset=0)
+        return name, (first if first.dtype in _COMMON else _bytes(first)).cpu().contiguous()
+    tensors = [member.data for member in members]
+    widest, low = max(tensors, key=Tensor.element_size), min(map(Tensor.data_ptr, tensors))
+    low -= (low - widest.data_ptr()) % widest.itemsize
+    high = max(data.data_ptr() + Type.of(data).extent * data.itemsize for data in tensors)
+    block = first.new_zeros(high - low, dtype=torch.uint8)
+    for entry, data, parts in members:
+        start = data.data_ptr() - low
+        if start % data.itemsize:
+            raise TraceError(
+                f"`{next(iter(entry['names']))}` shares memory with a tensor whose elements lie "
+                "across its own, which an archive cannot hold. Clone one of them."
+            )
+        entry.update(block=name, offset=start // data.itemsize)
+        memory = block.new_empty(0).set_(data.untyped_storage())
+        for sizes, strides, offset in parts:
+            there = int(data.storage_offset()) * data.itemsize + offset
+            source = memory.as_strided(sizes, strides, there)
+            block.as_strided(sizes, strides, start + offset).copy_(source)
+    return name, block.cpu()
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -112,13 +162,15 @@ def _view(entry: Mapping[str, Any], memory: Tensor) -> Tensor:
             memory.untyped_storage(), offset, sizes, strides
         )
     except RuntimeError as error:
+        reraise_interrupt(error)
         raise ValueError(f"a tensor has a bad layout ({error})") from None
 
 
 def _device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
-    except Exception:
+    except Exception as error:
+        reraise_interrupt(error)
         raise ValueError(
             f"it has tensors on {name[:40]!r}, which this machine lacks; pass map_location"
         ) from None

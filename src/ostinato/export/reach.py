@@ -1,0 +1,84 @@
+"""Which elements of a trace's tensors an archive must hold. It stores zeros for all others."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ostinato._torch.schemas import aten_name
+from ostinato.export.program import Program
+from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.sizes import is_symbolic
+
+# These can address the gaps between their operand's elements.
+_BY_STRIDES = ("as_strided", "_reshape_alias")
+
+
+class Part(NamedTuple):
+    """A strided view, in bytes from a tensor's first. Its last dimension is one element."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @staticmethod
+    def of(type_: Type, offset: int = 0) -> "Part":
+        size = type_.dtype.itemsize
+        distinct = [(n, step) for n, step in zip(type_.sizes, type_.strides) if step or not n]
+        sizes, strides = [int(n) for n, _ in distinct], [int(step) * size for _, step in distinct]
+        return Part((*sizes, size), (*strides, 1), int(offset) * size)
+
+
+def needed_parts(
+    named: Mapping[str, tuple[str, Tensor]], programs: Iterable[Program]
+) -> dict[str, list[Part]]:
+    """Return for each name what the programs can read, and what the module shows its user.
+
+    That is every element, except of a private constant, such as a tensor that a function captured.
+    """
+    parts = {
+        name: [] if _is_private(name, role) else [Part.of(Type.of(tensor))]
+        for name, (role, tensor) in named.items()
+    }
+    for program in programs:
+        names = dict(zip(reversed(program.graph.inputs), reversed(program.state)))
+        for root, part in _reads(program.graph, names):
+            parts[names[root]].append(part)
+    return {name: list(dict.fromkeys(found)) for name, found in parts.items()}
+
+
+def _is_private(name: str, role: str) -> bool:
+    return role == "constant" and name.rpartition(".")[2].startswith("_")
+
+
+def _reads(graph: Graph, roots: Mapping[Value, str]) -> Iterator[tuple[Value, Part]]:
+    used = list(graph.outputs)
+    for node in graph.nodes:
+        is_view = _only_views(node)
+        used += [] if is_view else node.operands
+        if aten_name(node.op).startswith(_BY_STRIDES):
+            if not is_view or not _is_fixed(node.result):
+                yield from ((x.root, _span(x.root)) for x in node.operands if x.root in roots)
+            else:
+                used.append(node.result)
+    for value in used:
+        if value.root in roots:
+            fixed = value if _is_fixed(value) else value.root
+            yield value.root, Part.of(fixed.type, fixed.offset)
+
+
+def _only_views(node: Node) -> bool:
+    """Whether it gives views of its only tensor, and so reads no element."""
+    tensors = [value for value in node.operands if not value.type.number]
+    if node.writes or len(tensors) != 1 or not node.results or not aten_name(node.op):
+        return False
+    return all(result and result.base is tensors[0].root for result in node.results)
+
+
+def _is_fixed(value: Value) -> bool:
+    numbers = *value.type.sizes, *value.type.strides, value.offset
+    return not (value.shifts or value.type.opaque or any(map(is_symbolic, numbers)))
+
+
+def _span(root: Value) -> Part:
+    return Part((int(root.type.extent) * root.type.dtype.itemsize,), (1,))
