@@ -14,6 +14,7 @@ from ostinato.ir.sizes import show
 from ostinato.plan.steps import Call
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
+from ostinato.report.redaction import Redactor
 from ostinato.report.summary import refusals
 
 _LISTED = 8
@@ -39,7 +40,8 @@ class Explanation(str):
         return framed(self.html())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(self)
+        """A notebook saves this text beside the page, so it is redacted as the page is."""
+        printer.text("\n".join(map(Redactor((), ()).message, self.split("\n"))))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is the text alone."""

@@ -1,6 +1,7 @@
 """What the page shows, as JSON. Everything refers to a line of source by its index in `lines`."""
 
 import linecache
+import os
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,6 +18,7 @@ from ostinato.report import work
 from ostinato.report.guards import describe_guards
 from ostinato.report.matching import entry_for, program_for
 from ostinato.report.profile import profile
+from ostinato.report.redaction import Redactor
 from ostinato.report.summary import refusals, summary
 
 #: Lines around each that the page refers to. The rest of a file stays out of it.
@@ -32,33 +34,37 @@ class _Lines:
     """Numbers the lines of source that are referred to."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Source, int] = {}
+        self.numbers: dict[Source, int] = {}
 
     def __call__(self, source: Source | None) -> int | None:
-        return None if source is None else self._numbers.setdefault(source, len(self._numbers))
+        return None if source is None else self.numbers.setdefault(source, len(self.numbers))
 
-    def listing(self) -> list[dict[str, Any]]:
+    def listing(self, redactor: Redactor) -> list[dict[str, Any]]:
         """Each file's lines with their context; the user's own files come first."""
         files: dict[str, set[int]] = {}
-        for source in self._numbers:
+        for source in self.numbers:
             last = max(source.line, len(linecache.getlines(source.file)))
             around = range(max(source.line - _CONTEXT, 1), min(source.line + _CONTEXT, last) + 1)
             files.setdefault(source.file, set()).update(around)
+
+        def line(source: Source) -> tuple[int, str, int | None]:
+            return source.line, _short(redactor.line(source)), self.numbers.get(source)
+
         return [
-            {"file": file, "lines": [self._line(file, number) for number in sorted(files[file])]}
+            {
+                "file": redactor.name(os.path.basename(file)),
+                "lines": [line(Source(file, number)) for number in sorted(files[file])],
+            }
             for file in sorted(files, key=owner_of, reverse=True)
         ]
 
-    def _line(self, file: str, number: int) -> tuple[int, str, int | None]:
-        text = _short(linecache.getline(file, number).rstrip())
-        return number, text, self._numbers.get(Source(file, number))
-
 
 def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the page's data, all of whose text has been redacted."""
     lines, data = _Lines(), summary(cache)
     lines(cache.source)
     for shown, refusal in zip(data["refusals"], refusals(cache)):
-        shown["line"] = lines(refusal.source)
+        shown.update(line=lines(refusal.source), source=refusal.source)
     timed = entry_for(cache, args, kwargs)
     entries = sorted(cache.entries, key=lambda entry: entry is not timed)[:_MAX_RECORDINGS]
     recordings = []
@@ -67,8 +73,23 @@ def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
             _timing(cache, args, kwargs) if entry is timed else (None, {}, _UNTIMED)
         )
         recordings.append(_recording(entry, first, times, lines) | {"note": note})
-    omitted = len(cache.entries) - len(entries)
-    return data | {"compiled": recordings, "omitted": omitted, "files": lines.listing()}
+    data.update(source=cache.source, compiled=recordings, omitted=len(cache.entries) - len(entries))
+    redactor = Redactor((entry.recording.recipe for entry in cache.entries), lines.numbers)
+    own = {"name": redactor.name(cache.name), "files": lines.listing(redactor)}
+    return {key: _redacted(part, redactor) for key, part in data.items()} | own
+
+
+def _redacted(part: Any, redactor: Redactor) -> Any:
+    match part:
+        case str():
+            return "\n".join(_short(line) for line in redactor.message(part).split("\n"))
+        case Source():
+            return {"line": part.line, "text": _short(redactor.line(part).strip())}
+        case dict():
+            return {key: _redacted(each, redactor) for key, each in part.items()}
+        case list() | tuple():
+            return [_redacted(each, redactor) for each in part]
+    return part
 
 
 def _timing(cache: Cache, args: Any, kwargs: Any) -> tuple[Plan | None, Times, str]:
@@ -90,12 +111,12 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     recording, printer = entry.recording, Printer(literals=False)
     graph, recipe = recording.graph, recording.recipe
     nodes: list[tuple[str, int | None]] = [
-        (_short(f"{printer.declare(value)} = {recording.labels[slot]}"), None)
+        (f"{printer.declare(value)} = {recording.labels[slot]}", None)
         for slot, value in zip(recipe.inputs, graph.inputs)
     ]
-    nodes += [(_short(printer.node(node)), lines(node.source)) for node in graph.nodes]
-    nodes.append((_short(f"return {', '.join(map(printer.name, graph.outputs))}"), None))
-    guards = [(_short(text), None) for text in describe_guards(recording)]
+    nodes += [(printer.node(node), lines(node.source)) for node in graph.nodes]
+    nodes.append((f"return {', '.join(map(printer.name, graph.outputs))}", None))
+    guards = [(text, None) for text in describe_guards(recording)]
     assumed = recording.sizer.signature.assumptions if recording.sizer else ()
     programs = []
     for index, program in enumerate(entry.programs):
@@ -147,7 +168,7 @@ def _text(step: Step) -> str:
         case Product():
             return show_kernel(step.epilogue, form=step.form)
         case Call():
-            return f"ATen runs {_short(Printer(literals=False).node(step.node))}"
+            return f"ATen runs {Printer(literals=False).node(step.node)}"
         case Draw():
             return f"{step.name}, from torch's generator"
 

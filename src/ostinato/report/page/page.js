@@ -128,7 +128,7 @@ function showSource() {
   const refused = new Set(data.refusals.flatMap((refusal) => linesOf(refusal.line)));
   const items = [];
   for (const { file, lines } of data.files) {
-    items.push({ text: file.split(/[\\/]/).pop(), title: file, kind: "file", lines: [] });
+    items.push({ text: file, kind: "file", lines: [] });
     lines.forEach(([at, text, line], index) => {
       if (index && lines[index - 1][0] < at - 1) items.push({ number: "...", text: "", lines: [] });
       const kind = refused.has(line) ? "warn" : "";
