@@ -69,6 +69,11 @@ def worthwhile(condition: object) -> None:
     require(SITE.get().at_any_cost or condition)
 
 
+def is_at_most(size: Size, most: int) -> bool:
+    """Whether a size is always small. One that varies may become as large as any."""
+    return type(size) is int and size <= most
+
+
 def result(index: int = 0) -> Type:
     """The recorded type of a result of the call that is being decomposed."""
     found = SITE.get().results[index]
@@ -229,10 +234,21 @@ class Expr:
 
     def sum(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
         summable = self.to(torch.int64) if self.dtype == torch.bool else self
+        if self.is_float and self.count(dims) == 1:
+            summable += 0  # A sum starts from zero, and so is never -0.0.
         return summable.reduce(prims.total, dims, keepdim)
 
     def mean(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
         return self.sum(dims, keepdim) / self.count(dims)
+
+    def centre(self, dims: Dims = None) -> "Expr":
+        """Return the mean, for subtracting: of equal elements it is exactly their value."""
+        if self.dtype == torch.float32:
+            return self.to(torch.float64).mean(dims).to(self.dtype)
+        share = 1 / self.count(dims)
+        rough = (self * share).sum(dims)
+        error = (self - rough).mean(dims)
+        return where(abs(error) < math.inf, rough + error, rough)
 
     def amax(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
         return self.reduce(prims.amax, dims, keepdim)

@@ -29,6 +29,12 @@ class Slide(NamedTuple):
         """The lowest position in the first result's window."""
         return self.origin - (self.reach if self.dilation < 0 else 0)
 
+    @property
+    def pads(self) -> bool:
+        """Whether any window reaches outside the image."""
+        highest = self.lowest + (self.results - 1) * self.step + self.reach
+        return self.lowest < 0 or highest >= self.size
+
     def past_lowest(self, tap: Any) -> Any:
         return tap * self.dilation + (self.origin - self.lowest)
 
@@ -46,6 +52,10 @@ class Window(NamedTuple):
     @property
     def pixels(self) -> int:
         return self.axes[0].results * self.axes[1].results
+
+    @property
+    def pads(self) -> bool:
+        return any(axis.pads for axis in self.axes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,3 +128,8 @@ class AttentionGradient:
 
     forward: Attention
     strides: tuple[tuple[int, ...], ...]
+
+
+def can_exit(form: Any) -> bool:
+    """Whether its kernel exits where it would multiply padding by an infinity or a NaN."""
+    return isinstance(form, Convolution | FilterGradient) and form.window.pads

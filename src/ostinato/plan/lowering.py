@@ -12,7 +12,7 @@ from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import tuning
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
-from ostinato.plan import products
+from ostinato.plan import forms, products
 from ostinato.plan.axes import (
     ZERO,
     Axis,
@@ -307,6 +307,7 @@ class _Lowering:
     def product(self, claim: Claim, source: Source | None) -> None:
         axes, position = span(claim.sizes)
         nest = Nest(axes=axes, claim=claim, alone=claim.result is None)
+        nest.exits = forms.can_exit(claim.form)
         nest.note(source)
         if claim.result:
             place = Place(claim.result, address(position, claim.strides))

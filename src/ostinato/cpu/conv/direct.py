@@ -7,6 +7,7 @@ remainder modulo the step. Then what any tap covers at a vector of results is on
 import math
 
 from ostinato.cpu.builder import DTYPES, Module, Value
+from ostinato.cpu.conv import padding
 from ostinato.cpu.loops import Epilogue, Piece, memory
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
@@ -111,6 +112,8 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[P
                 ):
                     for n, total in enumerate(_window_sums(bands, weights, row, column)):
                         sums.store(total, (row + n) * length + column)
+                if window.pads:
+                    padding.check_filters(b, 1, sums, 1, weights, product.k)
                 with frame.vectors(rows * Extent.of(length)) as (at, lanes):
                     finish([*batch, filter_, first + at], 3, sums.load(at, lanes))
     return [frame.piece]
@@ -153,6 +156,9 @@ def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) ->
                     gradient = frame.operand(0) + offset([*batch, filter_], product.a_strides) + at
                     rows = bands.blocks.extent(band).length
                     _correlate(bands, gradient, rows, sums + filter_ * each_filter)
+            if window.pads:
+                with each(b, product.m) as filter_:
+                    padding.check_finite(b, sums + filter_ * each_filter, frame.lanes)
             with each(b, product.m) as filter_, each(b, window.taps) as tap:
                 total = sums.load(filter_ * each_filter + tap * frame.lanes, frame.lanes).sum()
                 finish([*batch, filter_, channel * window.taps + tap], 3, total)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
-from ostinato.cpu.conv import direct, winograd
+from ostinato.cpu.conv import direct, padding, winograd
 from ostinato.cpu.conv.window import Taps, visit
 from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul.driver import Driver
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
 from ostinato.cpu.matmul.schedule import Problem, sides
-from ostinato.cpu.matmul.tiles import Panels
+from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.plan.forms import Convolution, FilterGradient, Window
 
 _MAX_UNROLLED = 7
@@ -64,6 +64,11 @@ class _Convolving(_Windowed):
         source = image, depth // taps, column, columns.length
         self.unfold(self.b, *source, target.start, target.depth, target.tile)
 
+    def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
+        if self.window.pads:
+            k = self.method.left.line
+            padding.check_filters(self.b, rows, sums.start, sums.pitch, left_start + row * k, k)
+
 
 class _Correlating(_Windowed):
     """The unfolded image is broadcast over vectors of the gradient's channels."""
@@ -79,6 +84,10 @@ class _Correlating(_Windowed):
         image = start + channel * self.window.channel
         self.unfold(self.b, image, channels, k, depth, target, pitch, 0)
         return Panels(target + row % taps * pitch, pitch, 1, self.tiling.rows * pitch)
+
+    def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
+        if self.window.pads:
+            padding.check_finite(self.b, sums.start, columns)
 
 
 def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:

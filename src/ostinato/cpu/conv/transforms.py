@@ -1,20 +1,26 @@
 """Winograd's F(2x2, 3x3): four results from 16 products of transformed pixels and taps, not 36.
 
-Each result depends only on the pixels of its own window, and every factor is 1 or 1/2, so the
-error is that of a reordered sum. Larger tiles save more and have neither property.
+Each result depends only on the pixels of its own window, and every factor is 1 or 1/2. Larger tiles
+save more and have neither property. But each pixel is multiplied by taps that do not cover it, and
+those products must cancel. So `Taps` reports a zero tap, and `Results` marks what cancels too much.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ostinato.cpu.builder import Builder, Type, Value
+from ostinato.cpu.builder import Builder, Type, Value, i32, i64
 from ostinato.cpu.matmul import packing
-from ostinato.cpu.matmul.routine import Routine
+from ostinato.cpu.matmul.routine import Int, Routine
 from ostinato.cpu.shuffles import across
+from ostinato.cpu.types import integer
 
 TAPS = 9
 POINTS = 16
 _CHUNK = 16  # channels whose transformed taps stay in the first cache until their lines are full
+# A result that is less than this share of its terms has lost too many bits. About one in 700 is.
+_LEAST_SHARE = 2.0**-11
 
 Line = Sequence[Value]
 
@@ -31,6 +37,20 @@ def _of_taps(g: Line) -> Line:
 def _of_sums(m: Line) -> Line:
     b = m[0].b
     return b.fma(m[1] + m[2], 0.5, m[0]), b.fma(m[1] - m[2], 0.5, m[3])
+
+
+def _of_sizes(m: Line) -> Line:
+    """`_of_sums` with nothing subtracted."""
+    middle = m[1] + m[2]
+    return middle.b.fma(middle, 0.5, m[0]), middle.b.fma(middle, 0.5, m[3])
+
+
+def load_taps(lines: list[Value], at: Int, element: Type, flipped: bool) -> list[Value]:
+    """Return a vector for each of the taps from `at`, with a lane for each line."""
+    run, found = packing.run_length(element, 1, TAPS), dict[int, Value]()
+    for tap in (TAPS - run, *range(0, TAPS - run, run)):
+        found.update(enumerate(across(lines, at + tap, run), tap))
+    return [found[tap] for tap in sorted(found, reverse=flipped)]
 
 
 def _both_ways(transform: Callable[[Line], Line], square: Sequence[Line]) -> list[Value]:
@@ -65,6 +85,7 @@ class Taps(Routine):
     """From `[filter][channel][tap]` to `[point][channel][filter]`, for a panel of `width` filters.
 
     Copies of the last filter fill the panel. If `flipped`, the taps are taken last first.
+    It stores at `masked` whether any tap is zero.
     """
 
     element: Type
@@ -73,34 +94,34 @@ class Taps(Routine):
     flipped: bool
 
     def define(self, b: Builder) -> None:
-        filters, channels, source, line, target = b.args
-        lanes, run = b.target.lanes(self.element), packing.run_length(self.element, 1, TAPS)
+        filters, channels, source, line, target, masked = b.args
+        lanes = b.target.lanes(self.element)
+        least = b.variable(1, self.element.vector(lanes))
         with b.loop(0, channels, _CHUNK) as chunk, b.loop(0, self.width, lanes) as first:
             lines = [source + b.min(first + lane, filters - 1) * line for lane in range(lanes)]
             with b.loop(chunk, b.min(chunk + _CHUNK, channels)) as channel:
-                found: dict[int, Value] = {}
-                for tap in (TAPS - run, *range(0, TAPS - run, run)):
-                    found.update(enumerate(across(lines, channel * TAPS + tap, run), tap))
-                taps = [found[tap] for tap in sorted(found, reverse=self.flipped)]
+                taps = load_taps(lines, channel * TAPS, self.element, self.flipped)
+                least.value = b.min(functools.reduce(b.min, map(abs, taps)), least.value)
                 there = target + (channel * self.width + first)
                 for n, value in enumerate(_both_ways(_of_taps, [taps[:3], taps[3:6], taps[6:]])):
                     there.store(value, n * self.point)
+        masked[0] = (least.value == 0).any()
 
 
 @dataclass(frozen=True)
 class Results(Routine):
     """From `[point][tile][filter]` to `[pixel][filter]`, with rows of `length` pixels.
 
-    It may spill a row and a pixel past the end. It stores at `finite` whether all results are.
+    It may spill a row and a pixel past the end. A result that cancels too much, or is not finite,
+    is stored as NaN.
     """
 
     element: Type
     width: int
 
     def define(self, b: Builder) -> None:
-        rows, length, source, point, target, finite = b.args
+        rows, length, source, point, target = b.args
         lanes, columns, down = b.target.lanes(self.element), (length + 1) >> 1, length * self.width
-        poison = b.variable(0, self.element.vector(lanes))
         # Right to left, so that what spills from a row of odd length is overwritten.
         with b.loop(rows) as i, b.loop(columns - 1, -1, -1) as j:
             tile = source + (i * columns + j) * self.width
@@ -108,8 +129,44 @@ class Results(Routine):
             with b.loop(0, self.width, lanes) as first:
                 lines = [tile + first + y * 4 * point for y in range(4)]
                 square = [[line.load(x * point, lanes) for x in range(4)] for line in lines]
-                found = _both_ways(_of_sums, square)
-                for n, value in enumerate(found):
+                sizes = _both_ways(_of_sizes, [[*map(abs, line)] for line in square])
+                for n, (value, size) in enumerate(zip(_both_ways(_of_sums, square), sizes)):
+                    value = b.select(b.fma(size, -_LEAST_SHARE, abs(value)) >= 0, value, math.nan)
                     (corner + first + n // 2 * down).store(value, n % 2 * self.width)
-                poison.value = b.fma((found[0] + found[1]) + (found[2] + found[3]), 0, poison.value)
-        finite[0] = (poison.value == 0).all()
+
+
+@dataclass(frozen=True)
+class Repair(Routine):
+    """Replaces each NaN among a row of results, `[pixel][filter]`, by the sum over its window.
+
+    The image is `[row][column][channel]`, with at least a vector of channels.
+    """
+
+    element: Type
+    width: int
+    flipped: bool
+
+    def define(self, b: Builder) -> None:
+        results, length, filters, weights, channels, image, down, beside = b.args
+        with b.loop(length) as pixel:
+            found = results.load(pixel * self.width, self.width)
+            marks = b.variable((found != found).bitcast(integer(self.width)).to(i64, unsigned=True))
+            with b.while_(lambda: marks.value != 0):
+                filter_ = b.call("llvm.cttz.i64", i64, marks.value, True)
+                marks.value &= marks.value - 1
+                with b.when(filter_ < filters):
+                    taps, corner = weights + filter_ * channels * TAPS, image + pixel * beside
+                    pixels = [corner + (y * down + x * beside) for y in range(3) for x in range(3)]
+                    results[pixel * self.width + filter_] = self._sum(taps, pixels, channels)
+
+    def _sum(self, weights: Value, pixels: list[Value], channels: Value) -> Value:
+        b, lanes = weights.b, weights.b.target.lanes(self.element)
+        total = b.variable(0, self.element.vector(lanes))
+        with b.loop(0, channels, lanes) as planned:
+            first = b.min(planned, channels - lanes)
+            lines = [weights + (first + lane) * TAPS for lane in range(lanes)]
+            part = b.value(0, total.type)
+            for tap, pixel in zip(load_taps(lines, 0, self.element, self.flipped), pixels):
+                part = b.fma(tap, pixel.load(first, lanes), part)
+            total.value += b.select(b.iota(lanes, i32) >= (planned - first).to(i32), part, 0)
+        return total.value.sum()

@@ -2,18 +2,22 @@
 
 Vectors run along channels and filters, so the size of the image leaves no lane empty. Filters are
 transformed anew in each run, as nothing may keep a copy of a weight.
+
+The transform is used only where it is safe, which each run decides from the values. A panel that
+has a zero tap is summed directly, so that the tap hides its pixel to the bit. So is each result
+that cancels too much, which its own window alone decides.
 """
 
 import math
 
 from ostinato.cpu.builder import DTYPES, Module, Value, i1
-from ostinato.cpu.conv import transforms
+from ostinato.cpu.conv import padding, transforms
 from ostinato.cpu.conv.transforms import POINTS, TAPS
 from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
-from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums, Tiling
+from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
 from ostinato.cpu.target import Target
 from ostinato.plan.forms import Convolution, Slide
 
@@ -104,11 +108,17 @@ class _Winograd:
                     self._transform_pixels(image, tile_rows.length)
             at = offset([group, self.panels.start(panel)], product.a_strides[1:])
             weights, filters = self.frame.operand(0) + at, self.panels.extent(panel)
-            self._multiply(weights, filters.length, (images * tile_rows) * Extent.of(self.columns))
+            tiles = (images * tile_rows) * Extent.of(self.columns)
+            masked = self._multiply(weights, filters.length, tiles)
             with each(b, images.length) as image:
-                finite = self._transform_sums(image, tile_rows.length)
-                with b.when(~finite, likely=False):
-                    self._convolve_directly(weights, filters.length, image, rows.length)
+                with b.branch(masked) as (directly, by_transform):
+                    with directly:
+                        self._convolve_directly(weights, filters.length, image, rows.length)
+                    with by_transform:
+                        self._transform_sums(image, tile_rows.length)
+                        self._repair(weights, filters.length, image, rows.length)
+                if self.window.pads:
+                    padding.check_filters(b, filters.length, self.results, 1, weights, product.k)
                 pixel = top * self.window.axes[1].results
                 self._finish([first + image, group, self.panels.start(panel), pixel], filters, rows)
 
@@ -142,12 +152,15 @@ class _Winograd:
                 self.b, *sizes, source, self.down, self.across, target, *steps
             )
 
-    def _multiply(self, weights: Value, filters: Int, tiles: Extent) -> None:
+    def _multiply(self, weights: Value, filters: Int, tiles: Extent) -> Value:
+        """Sum the products at each point. Return whether a zero tap made it give up."""
         b, depths, width, element = self.b, self.depths, self.width, self.frame.element
         transform = transforms.Taps(element, width, self.tap_point, self.flipped)
+        masked, end = b.stack(i1), b.label()
         with each(b, depths.count) as layer:
             depth, source = depths.extent(layer).length, weights + depths.start(layer) * TAPS
-            transform(b, filters, depth, source, self.product.k, self.taps)
+            transform(b, filters, depth, source, self.product.k, self.taps, masked)
+            b.jump_if(masked[0], end)
             with b.loop(POINTS) as point:
                 pixels = self.pixels + (layer * POINTS + point) * self.pixel_point
                 left = Panels(pixels, depths.size, 1, self.tiling.rows * depths.size)
@@ -155,6 +168,8 @@ class _Winograd:
                 sums = Sums(self.sums + point * self.sum_point, width, layer != 0)
                 ahead = self._next_filters(weights, layer, point, tiles)
                 self.tiling.multiply(b, (tiles, Extent.of(width)), depth, left, right, sums, ahead)
+        b.place(end)
+        return masked[0]
 
     def _next_filters(self, weights: Value, layer: Int, point: Value, tiles: Extent) -> Ahead:
         """Each point's product fetches one of the filters that will be transformed next."""
@@ -167,17 +182,23 @@ class _Winograd:
         step = ceil_div(TAPS * self.frame.element.bytes, row_tiles)
         return Ahead(weights + (following + point * k), step * depths.size, step)
 
-    def _transform_sums(self, image: Int, tile_rows: Int) -> Value:
-        finite, length = self.b.stack(i1), self.window.axes[1].results
+    def _transform_sums(self, image: Int, tile_rows: Int) -> None:
+        length = self.window.axes[1].results
         source = self.sums + image * tile_rows * (self.columns * self.width)
         transform = transforms.Results(self.frame.element, self.width)
-        transform(self.b, tile_rows, length, source, self.sum_point, self.results, finite)
-        return finite[0]
+        transform(self.b, tile_rows, length, source, self.sum_point, self.results)
+
+    def _repair(self, weights: Value, filters: Int, image: Int, rows: Int) -> None:
+        repair = transforms.Repair(self.frame.element, self.width, self.flipped)
+        length = self.window.axes[1].results
+        with self.b.loop(rows) as row:
+            results = self.results + row * (length * self.width)
+            pixels = self.padded + (image * self.image + row * self.down), self.down, self.across
+            repair(self.b, results, length, filters, weights, self.channels, *pixels)
 
     def _convolve_directly(self, weights: Value, filters: Int, image: Int, rows: Int) -> None:
-        """The transforms turn an infinity into NaN, so results that are not finite are redone."""
         b, depths, width, element = self.b, self.depths, self.width, self.frame.element
-        length, tiling = self.window.axes[1].results, Tiling(element, 1, width)
+        length, tiling = self.window.axes[1].results, self.tiling
         with each(b, depths.count) as layer:
             first, depth = depths.start(layer), depths.extent(layer).length
             source = Panels(weights + first * TAPS, self.product.k, 1, 0)
@@ -185,7 +206,8 @@ class _Winograd:
             packing.transpose(b, filters, depth * TAPS, source, Panels(self.taps, 1, width, 0), run)
             with b.loop(rows) as row, b.loop(TAPS) as tap:
                 at = (row + tap // 3) * self.down + tap % 3 * self.across
-                left = Panels(self.padded + (image * self.image + first + at), 0, 1, self.across)
+                start = self.padded + (image * self.image + first + at)
+                left = Panels(start, self.across, 1, tiling.rows * self.across)
                 taps = self.taps + (TAPS - 1 - tap if self.flipped else tap) * width
                 sums = Sums(self.results + row * (length * width), width, layer + tap != 0)
                 extents = Extent.of(length), Extent.of(width)

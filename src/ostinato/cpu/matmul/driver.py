@@ -69,6 +69,9 @@ class Driver:
             run = packing.run_length(self.frame.element, side.depth, self.schedule.depths.last)
             packing.transpose(self.b, columns.length, depth, source, target, run)
 
+    def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
+        """Exit if a finished block of sums shows that the call must be left to eager."""
+
     def _layer(self, batch: list[Int], block: Int, group: Int, layer: Int, identity: Int) -> None:
         """One block of depth of one unit of work. Units of one `identity` read the same columns."""
         b, schedule, method = self.b, self.schedule, self.method
@@ -108,8 +111,9 @@ class Driver:
             if method.fringe:
                 with self._when(block == schedule.columns.count - 1):
                     self._multiply_fringe(rows, depth, left, fringe, sums)
-            if not self.direct:
-                with self._when(layer == self.layers - 1):
+            with self._when(layer == self.layers - 1):
+                self.check(sums, left_start, row, rows.length, columns.length)
+                if not self.direct:
                     self._finish(sums, [*batch, row, column], rows, columns)
 
     def _fringe(self, columns: Int) -> Int:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import (
     Expr,
     concatenate,
     full,
+    is_at_most,
     require,
     result,
     sqrt,
@@ -83,5 +83,5 @@ def trilinear(a: Expr, b: Expr, c: Expr, *dims: Any) -> Expr:
 
     a, b, c = map(spread, (a, b, c), dims)
     require(dims[3] and a.dtype == b.dtype == c.dtype)
-    worthwhile(typical(math.prod(broadcast((a.sizes, b.sizes, c.sizes)))) <= _FEW_PRODUCTS)
+    worthwhile(is_at_most(math.prod(broadcast((a.sizes, b.sizes, c.sizes))), _FEW_PRODUCTS))
     return (a * b * c).sum(dims[3]).reshape(result().sizes)

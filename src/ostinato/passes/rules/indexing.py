@@ -7,7 +7,6 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
-from ostinato.ir.polynomial import typical
 from ostinato.ir.sizes import Size
 from ostinato.passes.expr import (
     SITE,
@@ -17,6 +16,7 @@ from ostinato.passes.expr import (
     filled,
     floordiv,
     full,
+    is_at_most,
     minimum,
     replaced,
     require,
@@ -231,7 +231,7 @@ def searchsorted(
 ) -> Expr:
     """Eager's own bisection, so that edges with NaNs or out of order give its answer too."""
     require(sorter is None and edges.dtype == x.dtype)
-    worthwhile(typical(x.numel) <= FEW_ELEMENTS)
+    worthwhile(is_at_most(x.numel, FEW_ELEMENTS))
     size = edges.sizes[-1]
     start, stop = (full(x.sizes, bound, torch.int64) for bound in (0, size))
     for _ in range(int(size).bit_length()):

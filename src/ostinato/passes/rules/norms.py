@@ -10,7 +10,7 @@ Maybe = Expr | None
 
 
 def _moments(x: Expr, dims: Sequence[int]) -> tuple[Expr, Expr]:
-    mean = x.mean(dims)
+    mean = x.centre(dims)
     return mean, ((x - mean) * (x - mean)).mean(dims)
 
 
@@ -83,8 +83,12 @@ def batch_norm(
         mean, variance = running_mean, running_var
     rstd = 1 / sqrt(variance + eps)
     scale = _affine(rstd, weight, None)
-    shift = _affine(-mean, scale, bias)
-    return [x * scale.along(1, x.rank) + shift.along(1, x.rank), mean, rstd, *running]
+    if training:  # Centred first, so that a constant channel gives exactly its bias.
+        x, shift = x - mean.along(1, x.rank), bias
+    else:
+        shift = _affine(-mean, scale, bias)
+    y = _affine(x, scale.along(1, x.rank), None if shift is None else shift.along(1, x.rank))
+    return [y, mean, rstd, *running]
 
 
 @decomposes(aten._native_batch_norm_legit.no_stats)

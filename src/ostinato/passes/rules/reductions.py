@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import (
     Dims,
     Expr,
     exp,
     iota,
+    is_at_most,
     log,
     power,
     require,
@@ -124,8 +124,8 @@ def var(x: Expr, dims: Dims = None, correction: Any = None, keepdim: bool = Fals
     """In float64, as eager's is: a large mean must not swamp a small variance."""
     freedom = x.count(dims) - (1 if correction is None else correction)
     require(freedom > 0)  # or eager warns
-    x = x.to(torch.float64)
-    centred = x - x.mean(dims)
+    wide = x.to(torch.float64)
+    centred = wide - (x.centre(dims) if x.dtype == torch.float64 else wide.mean(dims))
     return (centred * centred).sum(dims, keepdim) / freedom
 
 
@@ -171,7 +171,7 @@ def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
     require(x.rank and result().dtype != torch.bool)
     dim = x.axis(dim)
     size, rank = x.sizes[dim], x.rank + 1
-    worthwhile(typical(size) <= _SHORT or typical(size * x.numel) <= _FEW_TERMS)
+    worthwhile(is_at_most(size, _SHORT) or is_at_most(size * x.numel, _FEW_TERMS))
     x = x.to(result().dtype)
     x = x.to(torch.float64) if x.is_float else x
     earlier = iota(size, dim, rank) <= iota(size, dim + 1, rank)
@@ -181,7 +181,7 @@ def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
 def _slices(x: Expr, dim: int) -> list[Expr]:
     require(x.rank)
     dim = x.axis(dim)
-    worthwhile(typical(x.sizes[dim]) <= _SHORT)
+    worthwhile(is_at_most(x.sizes[dim], _SHORT))
     return [x.narrow(dim, place, 1) for place in range(x.sizes[dim])]
 
 

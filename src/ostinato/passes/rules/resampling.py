@@ -4,9 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ostinato.ir.polynomial import typical
 from ostinato.ir.sizes import Size
-from ostinato.passes.expr import Expr, filled, iota, replaced, require, result, worthwhile
+from ostinato.passes.expr import (
+    Expr,
+    filled,
+    iota,
+    is_at_most,
+    replaced,
+    require,
+    result,
+    worthwhile,
+)
 from ostinato.passes.rules.arithmetic import clamp
 from ostinato.passes.rules.indexing import FEW_ELEMENTS, Indices, read, write
 from ostinato.passes.rules.table import aten, decomposes
@@ -27,7 +35,7 @@ def _sources(
     border: Border, x: Expr, sizes: Sequence[Size], widths: Sequence[int]
 ) -> tuple[list[int | None], Indices]:
     require(min(widths) >= 0)
-    worthwhile(typical(x.numel) <= FEW_ELEMENTS)
+    worthwhile(is_at_most(x.numel, FEW_ELEMENTS))
     indices = {
         dim: border(iota(sizes[dim], dim, x.rank) - before, x.sizes[dim])
         for dim, before in zip(reversed(range(x.rank)), widths[::2])
@@ -76,7 +84,7 @@ def upsample_nearest_backward(grad: Expr, large: Any, small: Sequence[int], *sca
 @decomposes(aten.unfold_backward)
 def unfold_backward(grad: Expr, sizes: Sequence[int], dim: int, size: int, step: int) -> Expr:
     require(sizes and grad.is_float)
-    worthwhile(typical(grad.numel) <= FEW_ELEMENTS)
+    worthwhile(is_at_most(grad.numel, FEW_ELEMENTS))
     dim %= len(sizes)
     places = iota(grad.sizes[dim], dim, grad.rank) * step + iota(size)
     walked = [*replaced(range(len(sizes)), dim, None), None]

@@ -7,7 +7,6 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
-from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import (
     Expr,
     Operand,
@@ -16,6 +15,7 @@ from ostinato.passes.expr import (
     emit,
     filled,
     iota,
+    is_at_most,
     replaced,
     require,
     result,
@@ -68,7 +68,7 @@ def copy(target: Expr, source: Operand, non_blocking: bool = False) -> Expr:
 def _tabulated(factory: Callable[..., torch.Tensor], *bounds: Any) -> Expr:
     """Eager's own numbers: programs compare with points of a grid, so their last bits matter."""
     require(not any(isinstance(bound, Expr) for bound in bounds))
-    worthwhile(typical(result().numel) <= FEW_ELEMENTS)
+    worthwhile(is_at_most(result().numel, FEW_ELEMENTS))
     table = factory(*bounds, dtype=result().dtype, device="cpu")
     return emit(prims.constant, (table,), Type.of(table))
 
@@ -78,9 +78,19 @@ def arange(*bounds: Operand, **options: Any) -> Expr:
     require(not any(isinstance(bound, Expr) for bound in bounds))  # they decide the size
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
-    if not (float(start).is_integer() and float(step).is_integer()):
+    if not _counts_exactly(start, step):
         return _tabulated(torch.arange, *bounds)
     return iota(result().numel) * cast(step, torch.int64) + cast(start, torch.int64)
+
+
+def _counts_exactly(start: Any, step: Any) -> bool:
+    """Whether the range is of whole numbers that eager reaches with no rounding."""
+    if not (float(start).is_integer() and float(step).is_integer()) or repr(start) == "-0.0":
+        return False
+    dtype = result().dtype
+    if not dtype.is_floating_point:
+        return True
+    return abs(int(start)) + abs(int(step)) * result().numel <= int(2 / torch.finfo(dtype).eps)
 
 
 @decomposes(aten.linspace.default)
@@ -184,7 +194,7 @@ def slice_scatter(
         return source
     size = x.sizes[dim]
     first = slice(start, end, step).indices(size)[0]
-    if source.sizes[dim] == 1 and typical(size) <= _SHORT_DIMENSION:
+    if source.sizes[dim] == 1 and is_at_most(size, _SHORT_DIMENSION):
         return where(iota(size, dim, x.rank) == first, source.to(x.dtype), x)
 
     def window(whole: Expr) -> Expr:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import (
     Expr,
     Operand,
@@ -18,6 +17,7 @@ from ostinato.passes.expr import (
     cos,
     floor,
     full,
+    is_at_most,
     log,
     log1p,
     maximum,
@@ -58,7 +58,7 @@ def _turn(x: Expr) -> Expr:
 @pointwise(aten.lgamma, floats=True)
 def lgamma(x: Expr) -> Expr:
     """Stirling's series after a shift, reflected for negative arguments."""
-    worthwhile(typical(x.numel) <= _FEW_ELEMENTS)
+    worthwhile(is_at_most(x.numel, _FEW_ELEMENTS))
     x = _widened(x)
     positive = where(x < 0, 1 - x, x)
     z = positive + _SHIFT
@@ -109,7 +109,7 @@ def entr(x: Expr) -> Expr:
 
 @pointwise(aten.exp2, floats=True)
 def exp2(x: Expr) -> Expr:
-    worthwhile(typical(x.numel) <= _FEW_ELEMENTS)
+    worthwhile(is_at_most(x.numel, _FEW_ELEMENTS))
     return power(2, x)
 
 

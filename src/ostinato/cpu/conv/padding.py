@@ -1,0 +1,28 @@
+"""Exits from a convolution that has multiplied its padding by an infinity or a NaN.
+
+That gives NaN, as it does in some of ATen's kernels, while others skip the padding. So only eager
+knows eager's answer. Such a factor spoils every sum that it is part of, so one sum reveals it.
+"""
+
+import math
+
+from ostinato.cpu.builder import Builder, Value
+from ostinato.cpu.matmul.routine import Int, each
+
+
+def check_filters(
+    b: Builder, filters: Int, sums: Value, apart: Int, weights: Value, taps: int
+) -> None:
+    """Exit unless each row of `weights` is finite. `sums` has a result of each, `apart` apart."""
+    with each(b, filters) as filter_, b.when(_is_spoilt(sums[filter_ * apart]), likely=False):
+        check_finite(b, weights + filter_ * taps, taps)
+
+
+def check_finite(b: Builder, start: Value, count: Int) -> None:
+    """Exit unless `count` adjacent numbers are finite."""
+    with each(b, count) as at, b.when(_is_spoilt(start[at]), likely=False):
+        b.ret(1)
+
+
+def _is_spoilt(number: Value) -> Value:
+    return ~(abs(number) < math.inf)
