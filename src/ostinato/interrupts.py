@@ -7,6 +7,7 @@ fallback therefore begins with `reraise_interrupt`.
 
 import functools
 import inspect
+import itertools
 import signal
 import traceback
 from types import CodeType, FrameType
@@ -51,5 +52,5 @@ def _was_given_a_signal(frame: FrameType) -> bool:
         given += values[rest]
     return frame.f_back is not None and any(
         type(number) is int and interrupted is frame.f_back
-        for number, interrupted in zip(given, given[1:])
+        for number, interrupted in itertools.pairwise(given)
     )

@@ -12,10 +12,6 @@ from ostinato.diagnostics import Unsupported
 
 #: They never change, and `refuse_call` hears of each use that does more than ask about them.
 GROUP_TYPES = (torch.distributed.ProcessGroup,) if torch.distributed.is_available() else ()
-#: Early releases of Python 3.12 tell no profile hook of calls to their methods.
-SHARED_TYPES = (torch._C.Future,) + (
-    (torch.distributed.Work, torch.distributed.Store) if GROUP_TYPES else ()
-)
 
 _TORCH = os.path.dirname(torch.__file__)
 _PARALLEL_WRAPPERS = {

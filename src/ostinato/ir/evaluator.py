@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.recording import is_transformed, is_zero_tensor
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Type
 
@@ -24,7 +25,8 @@ def first_miss(steps: Iterable[r.Step], slots: list[Any]) -> r.Step | None:
         try:
             if not run_step(step, slots):
                 return step
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             if not isinstance(step, r.Apply):
                 raise
             return step

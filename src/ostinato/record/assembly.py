@@ -12,6 +12,7 @@ from ostinato.ir.graph import Graph, Value
 from ostinato.record import backward
 from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps
+from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import find_changes
 from ostinato.record.state.guards import Guards, guard_state
 from ostinato.record.state.rebuild import Rebuilder
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 _TENSOR: Any = Tensor
 _HISTORY = (_TENSOR.is_leaf, _TENSOR.retains_grad)
+# A step of a guard takes a few nanoseconds, an operator a microsecond or more, and a call of a
+# function in Python some tens of nanoseconds.
+_FREE_STEPS, _STEPS_PER_OPERATOR, _STEPS_PER_EVENT = 2000, 500, 20
 
 
 class Assembly:
@@ -30,12 +34,14 @@ class Assembly:
         self.session, self.walk = session, walk
         tape, memory, frames = session.tape, session.memory, session.frames
         session.settings.require_restored()
-        self.changes = find_changes(walk, frames.appended)
+        self.changes = find_changes(walk, frames.c_calls.appended)
+        session.experience.shares_state |= bool(self.changes)
         changed = {id(change.holder.thing) for change in self.changes}
         session.operators.opaque.require_repeatable(tape.nodes, changed)
         overlaps.require_no_array_written(walk, memory)
         guards = self.guards = Guards()
-        session.settings.guard(guards, frames.asked, tape.nodes)
+        session.settings.guard(guards, frames.c_calls.asked, tape.nodes)
+        guard_abstract_classes(guards, walk)
         guard_state(guards, walk, self.changes, self._matters)
 
         build = self.build = Rebuilder(guards, session.operators, session.numbers)
@@ -52,7 +58,10 @@ class Assembly:
         outputs = tuple(value for value, _, _ in build.outputs)
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
-        self._guard_identities()
+        constants = [s.value for s in (*guards.steps, *build.steps) if hasattr(s, "value")]
+        constants += [seen.thing for seen in session.numbers]
+        session.kept += session.shadows.identities.guard(guards, constants)
+        self._require_cheap_guards()
         graph, self.slots = overlaps.separate(recorded, slots, memory, guards)
 
         bumps: tuple[int, ...] = ()
@@ -142,16 +151,19 @@ class Assembly:
                 for descriptor in _HISTORY[: 1 if tensor.is_leaf else 2]:
                     guards.require_attribute(seen, descriptor, descriptor.__get__(tensor))
 
-    def _guard_identities(self) -> None:
-        """If the state holds what look like ids, then which object has which id matters."""
-        identified = self.session.shadows.identified
-        held = [
-            step.value for step in (*self.guards.steps, *self.build.steps) if hasattr(step, "value")
-        ]
-        held += [seen.thing for seen in self.session.numbers]
-        if identified and any(type(n) is int and n > 2**32 and n % 8 == 0 for n in held):
-            by_id = self.walk.by_id
-            self.session.kept += [seen for key, seen in by_id.items() if key in identified]
+    def _require_cheap_guards(self) -> None:
+        """Refuse a call that would take longer to check than to run."""
+        session, guards = self.session, self.guards
+        tensor_work = session.tape.operators + len(session.memory.inputs)
+        affordable = _FREE_STEPS + _STEPS_PER_OPERATOR * tensor_work
+        if len(guards.steps) > affordable + _STEPS_PER_EVENT * session.frames.events:
+            largest = max(self.walk.all, key=lambda seen: len(seen.children))
+            raise self.walk.refusal(
+                largest,
+                f"checking all that it can read, such as the {len(largest.children):,} items of "
+                f"{largest.path}, would take longer than running it",
+                "Pass it the elements that it needs, rather than the whole collection.",
+            )
 
     def _require_known(self, generators: tuple[torch.Generator, ...]) -> None:
         guarded = [seen.thing for seen in self.walk.all if isinstance(seen.thing, torch.Generator)]
@@ -163,10 +175,10 @@ class Assembly:
             )
 
     def _require_differentiable(self, graph: Graph) -> None:
-        if self.session.frames.hooked:
+        if hooked := self.session.frames.c_calls.hooked:
             raise Unsupported(
                 "it puts a hook on a tensor that gradients will flow through after the call",
-                self.session.frames.hooked,
+                hooked,
                 "Register the hook outside the function, or call backward() inside it.",
             )
         if graph is not self.recorded:

@@ -1,47 +1,61 @@
-"""The profile hook: which Python code the call runs, and which C functions that code calls."""
+"""The hooks on Python: which code the call runs, and what that code calls."""
 
 import abc
-import collections
 import inspect
 import logging
 import sys
-import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from types import CodeType, FrameType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ostinato._torch import ambient, elsewhere
+from ostinato._torch import elsewhere
 from ostinato._torch import recording as private
-from ostinato.diagnostics import Source, Unsupported
+from ostinato.diagnostics import Unsupported
 from ostinato.ir.generator import get_state, set_state
+from ostinato.record import threads
+from ostinato.record.bytecode.sites import Site, SiteTracer, sites_in
+from ostinato.record.c_calls import CCalls
 from ostinato.record.engine import Backward
 from ostinato.record.memory import Memory
+from ostinato.record.operands import Operands, make_real
 from ostinato.record.scalars import numbers
-from ostinato.record.scalars.stand_ins import replace_variables
 from ostinato.record.shadows import Shadows
-from ostinato.record.sources import Owner, is_users, owner_of, user_line
-from ostinato.record.state import calls
+from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state import obstacles
+from ostinato.record.state.calls import home_of
 from ostinato.record.state.experience import Experience
 from ostinato.record.state.kinds import Kind
 from ostinato.record.state.names import Names
-from ostinato.record.state.obstacles import advances
 from ostinato.record.state.walk import Walk
 
-_MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
+#: Calls, returns and sites in one call. Watching this many takes some ten seconds.
+MAX_EVENTS = 5_000_000
 
-# These hand their arguments to C code that insists on real numbers.
-_NEEDS_REAL_NUMBERS = ("json", "pickle", "numpy", "decimal", "fractions", "statistics", "yaml")
-_ADDS_HOOK = {"register_hook", "register_prehook", "retain_grad", "_register_hook_dict"}
 _GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledFor.__code__
-_UNCOUNTED = 1 << 40
+_IS_INSTANCE = abc.ABCMeta.__instancecheck__.__code__
+_IS_SUBCLASS = abc.ABCMeta.__subclasscheck__.__code__
+# Torch's own code is most of what runs, so its sites are visited only where it names one of these.
+_REFLECTION = frozenset(
+    ("__getattribute__", "__setattr__", "__delattr__", "attrgetter", "methodcaller", "pickle")
+)
 
 Handler = Callable[[FrameType, str, Any], None]
 
 
+class _Code(NamedTuple):
+    is_watched: bool
+    handler: Handler | None
+    has_sites: bool
+    code: CodeType  # It is held so that its id stays its own.
+
+
 class Frames:
+    """Runs one call under a profile hook, and stops at its sites to see their operands."""
+
     def __init__(
         self, memory: Memory, experience: Experience, shadows: Shadows, walk: Walk | None
     ) -> None:
@@ -58,48 +72,62 @@ class Frames:
         self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
-        #: How many items were appended to each deque, by id: a full one does not show it.
-        self.appended: collections.Counter[int] = collections.Counter()
-        #: Where a hook was put on a tensor or on a node of autograd.
-        self.hooked: Source | None = None
-        #: Getters of ambient state that the code consulted.
-        self.asked: dict[Callable[[], Any], None] = {}
+        self.c_calls = CCalls(walk)
+        #: How many calls, returns and sites it has seen: a measure of the call's work in Python.
+        self.events = 0
         #: Functions of torch that mean something of their own; each is told of its call and return.
         self.handlers: dict[CodeType, Handler] = {
             private.RUN_BACKWARD: self._backward,
             inspect.unwrap(torch.manual_seed).__code__: self._seed,
             RemovableHandle.__init__.__code__: self._new_handle,
-            abc.ABCMeta.__instancecheck__.__code__: self._abstract_class,
-            abc.ABCMeta.__subclasscheck__.__code__: self._abstract_class,
+            _IS_INSTANCE: self._abstract_class,
+            _IS_SUBCLASS: self._abstract_class,
             torch.get_rng_state.__code__: self._get_generator,
             torch.set_rng_state.__code__: self._set_generator,
         }
-        self._watched: dict[int, tuple[bool, Handler | None, CodeType]] = {}
+        self._operands = Operands(self.tape, experience, self.c_calls, shadows.identities)
+        self._tracer = SiteTracer(self._site, self._raised)
+        self._codes: dict[int, _Code] = {}
+        self._sites: dict[int, Mapping[int, Site]] = {}
         self._heard = False
-        self._paused: list[Any] = []
         #: A call that only consults and fills a registry, so that its answer is all that matters.
         self._passed_over: FrameType | None = None
+        #: A call that a subclass hides from the hooks.
+        self._skipped: FrameType | None = None
 
-    def start(self) -> None:
-        """Raises `Unsupported` where no hook can be set."""
-        earlier = sys.getprofile()
+    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call `fn`, watched if that is possible.
+
+        The hook is set and taken off in this one frame, since a profiler that it displaces pairs
+        each call with a return.
+        """
+        tape, earlier = self.tape, sys.getprofile()
         if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
-            raise Unsupported("a profiler that cannot be paused is running")
-        self._paused = [earlier]
-        sys.setprofile(self._listen)
-        sys.getprofile()
-        if not self._heard:
-            raise Unsupported("it is called from inside a debugger or another tracing hook")
-        sys.setprofile(self._hook)
+            tape.refuse("a profiler that cannot be paused is running")
+            return fn(*args, **kwargs)
+        try:
+            sys.setprofile(self._listen)
+            with tape.working():
+                if not self._heard:
+                    raise Unsupported("it is called from inside a debugger or another tracing hook")
+                self._tracer.start()
+            sys.setprofile(self._hook)
+            return fn(*args, **kwargs)
+        finally:
+            now = sys.getprofile()
+            if now in (None, self._listen, self._hook):  # or else the call has started a profiler
+                sys.setprofile(earlier if callable(earlier) else None)
+                if earlier is not None and not callable(earlier):
+                    earlier.enable()
+            if not (self._tracer.stop() and now == self._hook):
+                tape.refuse("a profiler or a debugger stopped the recorder from watching it")
+            self.shadows.clear()
 
     def stop(self) -> None:
-        if self._paused:
-            was_watching, earlier = sys.getprofile() == self._hook, self._paused.pop()
-            sys.setprofile(earlier if callable(earlier) else None)
-            if earlier is not None and not callable(earlier):
-                earlier.enable()
-            if not was_watching:
-                self.tape.refuse("a profiler or an interrupt stopped the recorder from watching it")
+        """Take off what an interrupt has kept `run` from taking off."""
+        if sys.getprofile() in (self._listen, self._hook):
+            sys.setprofile(None)
+        self._tracer.stop()
         self.shadows.clear()
 
     def _listen(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -109,6 +137,9 @@ class Frames:
         tape = self.tape
         if tape.busy or event == "c_return":
             return
+        if not tape.open:
+            self._leave()
+            return
         if self._passed_over:
             if frame is self._passed_over and event == "return":
                 self._passed_over = None
@@ -116,56 +147,102 @@ class Frames:
                     self._take_answer(frame, arg)
             return
         code = frame.f_code
-        if id(code) not in self._watched:  # Hashing code is slow.
-            handler = self.handlers.get(code)
-            self._watched[id(code)] = bool(handler) or is_watched(code), handler, code
+        known = self._codes.get(id(code)) or self._meet(code)  # Hashing code is slow.
         if event == "call" and (code is _GET_LOGGER or code is _IS_ENABLED):
             self.experience.codes.setdefault(code, Names())
             self._passed_over = frame
-        elif self._watched[id(code)][0]:
+        elif known.is_watched:
             with tape.working():
-                self._event(frame, event, arg)
+                self._event(frame, event, arg, known)
         elif event == "call" and code.co_name == "_find_and_load":
             self._passed_over = frame
         elif event == "return":
             self._resume(frame.f_back)
+
+    def _leave(self) -> None:
+        """Let a refused call run at full speed. Frames that have begun may still hold stand-ins."""
+        sys.setprofile(None)
+        self.shadows.clear()
+        if not self.tape.stand_ins:
+            self._tracer.stop()
+
+    def _meet(self, code: CodeType) -> _Code:
+        handler = self.handlers.get(code)
+        is_torchs = owner_of(code.co_filename) is Owner.TORCH
+        has_sites = not handler and not (is_torchs and _REFLECTION.isdisjoint(code.co_names))
+        known = _Code(bool(handler) or is_watched(code), handler, has_sites, code)
+        self._codes[id(code)] = known
+        return known
 
     def _take_answer(self, frame: FrameType, answer: Any) -> None:
         given = frame.f_locals
         if frame.f_code is _GET_LOGGER:
             self.experience.finds(answer)
         elif frame.f_code is _IS_ENABLED:
-            self.asked[MethodType(given["self"].isEnabledFor, given["level"])] = None
+            self.c_calls.asked[MethodType(given["self"].isEnabledFor, given["level"])] = None
         else:
             self.experience.imports_by_name(given["name"])
 
-    def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+    def _count(self) -> None:
+        self.events += 1
+        if not self.events % 256:
+            threads.require_paused()
+            if self.events > MAX_EVENTS + 100 * self.tape.operators:
+                raise Unsupported(
+                    "it runs too much Python for the recorder to watch",
+                    advice="Wrap only the part that works on tensors.",
+                )
+
+    def _event(self, frame: FrameType, event: str, arg: Any, known: _Code) -> None:
+        self._count()
         self.tape.tries_integers = False
-        if event == "c_call" and self.tape.stand_ins:
-            self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
-            self.tape.tries_integers = _tries_integers(arg)
-        elif event == "call" and self.tape.stand_ins:
-            module = str(frame.f_globals.get("__name__"))
-            if module.partition(".")[0] in _NEEDS_REAL_NUMBERS or module == "torch.serialization":
-                replace_variables(frame, numbers.pin, set())
-        handler = self._watched[id(frame.f_code)][1]
-        if not self.tape.open:
-            self.shadows.clear()
-        elif event == "c_call":
-            if not handler:
-                self._c_call(arg)
+        if event == "c_call":
+            if self.tape.stand_ins:
+                self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
+                self.tape.tries_integers = _tries_integers(arg)
+            if not known.handler:
+                self.c_calls.judge(frame, arg)
         elif event in ("call", "return"):
-            if frame in self._generators:
-                raise advances(self._generators[frame])
             if event == "call":
-                elsewhere.refuse_frame(frame.f_code)
-                self._require_reached(frame)
-                self.shadows.show(self.experience.enter(frame), frame.f_globals)
+                self._begin(frame, known)
             else:
                 self._resume(frame.f_back)
-            if handler:
+            if frame in self._generators:
+                raise obstacles.advances(self._generators[frame])
+            if known.handler:
                 with private.unseen_by_function_modes():
-                    handler(frame, event, arg)
+                    known.handler(frame, event, arg)
+
+    def _begin(self, frame: FrameType, known: _Code) -> None:
+        code = frame.f_code
+        if known.has_sites:
+            if id(code) not in self._sites:
+                self._sites[id(code)] = sites_in(code)
+                if "f_back" in code.co_names and owner_of(code.co_filename) > Owner.TORCH:
+                    raise obstacles.inspects_the_stack()
+            self._tracer.watch(frame, self._sites[id(code)])
+        elsewhere.refuse_frame(code)
+        self._require_reached(frame)
+        self.shadows.show(self.experience.enter(frame), frame.f_globals)
+
+    def _site(self, frame: FrameType, site: Site) -> None:
+        tape = self.tape
+        if tape.busy or self._passed_over or self._skipped:
+            return
+        with tape.working():
+            if tape.open:
+                self._count()
+                self._operands.visit(frame, site)
+        if tape.stand_ins and not tape.open:
+            with tape.working():
+                make_real(frame, site)
+
+    def _raised(self, error: BaseException) -> None:
+        """A tensor's own attributes are guarded as absent only where code has found them so."""
+        if type(error) is AttributeError and issubclass(type(error.obj), torch.Tensor):
+            if self.tape.open and not self.tape.busy and error.name:
+                with self.tape.working():
+                    self.experience.looks_up(error.obj, error.name)
 
     def _require_reached(self, frame: FrameType) -> None:
         """A function that only C holds, as a node of autograd holds a hook, has no guards."""
@@ -189,41 +266,23 @@ class Frames:
         if frame and self.tape.open:
             self.shadows.show(self.experience.codes.get(frame.f_code), frame.f_globals)
 
-    def _c_call(self, function: Any) -> None:
-        name = function.__name__
-        if calls.home_of(function) == "torch":
-            elsewhere.refuse_call(function)
-        if not calls.is_harmless(function):
-            reason = f"it calls {calls.describe(function)}(), which a replay would not"
-            raise Unsupported(reason, advice=_MOVE_IT)
-        if name == "run_backward":
-            raise Unsupported("it calls the autograd engine directly")
-        if isinstance(function.__self__, collections.deque):
-            self.appended[id(function.__self__)] += 1 if name == "append" else _UNCOUNTED
-        elif name in _ADDS_HOOK:
-            self.hooked = self.hooked or user_line() or Source("<unknown>", 0)
-        elif name == "tolist" and isinstance(function.__self__, torch.Tensor):
-            if not private.function_mode_is_on():
-                raise Unsupported("it calls tolist() where the recorder cannot see it")
-        elif name == "get_ident":
-            self.asked[threading.get_ident] = None
-        elif calls.is_torch_function(function):
-            known = [probes for part, probes in ambient.ASKED.items() if part in name]
-            if not known and name.lstrip("_").startswith("set_"):
-                raise Unsupported(f"it changes a setting through torch's {name}()", advice=_MOVE_IT)
-            self.asked |= dict.fromkeys(probe for probes in known for probe in probes)
-
     def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":
             self.backwards.append(Backward.starting_in(frame, self.histories))
 
     def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
-        raise Unsupported("it seeds torch's generators, which a replay would not", advice=_MOVE_IT)
+        reason = "it seeds torch's generators, which a replay would not"
+        raise Unsupported(reason, advice=obstacles.MOVE_IT)
 
     def _abstract_class(self, frame: FrameType, event: str, arg: Any) -> None:
-        """`register` can change the answer. Imports call it too, so only the user's are guarded."""
-        if is_users(sys.modules.get(frame.f_locals["cls"].__module__)):
-            self.asked[abc.get_cache_token] = None
+        """Note the question. Those that answering it raises are asked only until it is cached."""
+        is_inner = frame.f_back and frame.f_back.f_code in (_IS_INSTANCE, _IS_SUBCLASS)
+        if event == "call" and not is_inner and not self.tape.rehearsed:
+            given = frame.f_locals
+            is_instance = frame.f_code is _IS_INSTANCE
+            kind = type(numbers.real(given["instance"])) if is_instance else given["subclass"]
+            if issubclass(type(kind), type):
+                self.experience.abstract.setdefault(given["cls"], weakref.WeakSet()).add(kind)
 
     def _new_handle(self, frame: FrameType, event: str, arg: Any) -> None:
         """Its id only has to be new. If a hook outlives the call, no two recordings agree."""
@@ -253,6 +312,6 @@ def is_watched(code: CodeType) -> bool:
 
 def _tries_integers(function: Any) -> bool:
     is_torchs = (
-        function.__name__ in ("randint", "narrow", "select") and calls.home_of(function) == "torch"
+        function.__name__ in ("randint", "narrow", "select") and home_of(function) == "torch"
     )
     return is_torchs and private.function_mode_is_on()

@@ -5,8 +5,12 @@ import ctypes
 import gc
 import sys
 from collections.abc import Iterator
+from typing import Any
+
+from ostinato.record.tape import Tape
 
 _TRIM_EVERY = 32 << 20
+_NEVER = 2**31 - 1
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -29,12 +33,51 @@ class Heap:
 
 
 @contextlib.contextmanager
-def without_collections() -> Iterator[bool]:
-    """Says whether they were on. One would run finalisers, and scan a heap that only grows."""
+def without_collections() -> Iterator[None]:
+    """Turn the cycle collector off. It would run finalisers, and scan a heap that only grows."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
-        yield was_enabled
+        gc.disable()
+        yield
     finally:
         if was_enabled:
             gc.enable()
+
+
+class Collections:
+    """Lets the cycle collector free the garbage of one recorded call, and nothing older.
+
+    The finaliser of an older object would pass for a part of the call.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape, self._thresholds = tape, gc.get_threshold()
+        self._is_held = self._marked_busy = False
+
+    def hold(self) -> None:
+        """Turn it off, once all that exists has been moved to the oldest generation."""
+        if gc.isenabled():
+            gc.collect(1)
+            self._is_held = True
+            gc.disable()
+            gc.set_threshold(*self._thresholds[:2], _NEVER)
+            gc.callbacks.append(self._around)
+
+    def allow(self, is_allowed: bool) -> None:
+        """Turn it on or off for the young generations."""
+        if self._is_held:
+            gc.enable() if is_allowed else gc.disable()
+
+    def release(self) -> None:
+        """Leave it as it was found."""
+        if self._is_held:
+            gc.callbacks[:] = [found for found in gc.callbacks if found != self._around]
+            gc.set_threshold(*self._thresholds)
+            gc.enable()
+            self._is_held = False
+
+    def _around(self, phase: str, info: Any) -> None:
+        if phase == "start" and self._tape.live and not self._tape.busy:
+            self._tape.busy = self._marked_busy = True
+        elif self._marked_busy:
+            self._tape.busy = self._marked_busy = False

@@ -11,7 +11,7 @@ from ostinato.diagnostics import Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
 from ostinato.ir.recipe import Recipe, Slot
-from ostinato.record.state.kinds import Kind, kind_of
+from ostinato.record.state.kinds import Kind, fingerprint, kind_of
 
 
 @dataclass(eq=False)
@@ -45,4 +45,6 @@ def constant_key(value: Any) -> Any:
         return tuple(map(constant_key, value))
     if kind_of(value) is not Kind.ATOM:
         return id(value)
-    return type(value), repr(value) if value != value or value == 0 else value
+    return type(value), fingerprint(value) or (
+        repr(value) if value != value or value == 0 else value
+    )

@@ -1,6 +1,5 @@
 """One real call under the recorder, from the walk before it to the recording after."""
 
-import gc
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +10,11 @@ import torch
 from ostinato._torch.autograd import applications_visible
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir.graph import Value
-from ostinato.record import backward
+from ostinato.record import backward, threads
 from ostinato.record.assembly import Assembly
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions, fused_paths_allowed
-from ostinato.record.heap import without_collections
+from ostinato.record.heap import Collections
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.recording import Recording
@@ -63,6 +62,8 @@ class Session:
         self.kept: list[Seen] = []
         #: The slot in which the recording's guards hold each object.
         self.slots: dict[Seen, int] = {}
+        self._collections = Collections(self.tape)
+        self._is_retired = False
 
     def run(
         self,
@@ -73,28 +74,29 @@ class Session:
     ) -> Outcome:
         tape, experience = self.tape, self.experience
         result, recording, accepted = None, None, False
-        with without_collections() as collects:
-            tape.when_stopped += [gc.enable] * collects  # A refused call may run for hours.
-            try:
+        tape.when_stopped.append(self._step_aside)
+        try:
+            with tape.working():
+                self._prepare(fn, args, dict(kwargs))
+            if self.walk:
+                args, kwargs = self.walk.args.shown, self.walk.kwargs.thing
+            result = self._watched(fn, args, kwargs) if tape.open else fn(*args, **kwargs)
+            del args, kwargs
+            self.ran_to_its_end = tape.open
+            experience.allows_stand_ins |= tape.open
+            if tape.open and self.walk and self._was_covered(self.walk):
                 with tape.working():
-                    self._prepare(fn, args, dict(kwargs))
-                if self.walk:
-                    args, kwargs = self.walk.args.shown, self.walk.kwargs.thing
-                result = self._watched(fn, args, kwargs) if tape.open else fn(*args, **kwargs)
-                del args, kwargs
-                self.ran_to_its_end = tape.open
-                experience.allows_stand_ins |= tape.open
-                if tape.open and self.walk and self._was_covered(self.walk):
-                    with tape.working():
-                        assembly = Assembly(self, self.walk, result)
-                        recording, self.slots = assembly.recording, assembly.guards.slots
-                        if tape.open and wanted(recording):
-                            assembly.differentiate()
-                            accepted = True
-                    assembly = None  # type: ignore[assignment]
-            finally:
-                refusal, tape.open = tape.refusal, False
-                result = self._retire_stand_ins(result)
+                    assembly = Assembly(self, self.walk, result)
+                    recording, self.slots = assembly.recording, assembly.guards.slots
+                    if tape.open and wanted(recording):
+                        assembly.differentiate()
+                        accepted = True
+                    threads.require_paused()
+                assembly = None  # type: ignore[assignment]
+        finally:
+            refusal, tape.open = tape.refusal, False
+            result = self._retire_stand_ins(result)
+            self._collections.release()
         if refusal:
             return Outcome(result, refusal=refusal, refused_user=tape.refused_user)
         return Outcome(result, recording, wanted=accepted)
@@ -103,8 +105,18 @@ class Session:
         """The first call is only watched, since nothing says yet what its code can read."""
         tape, experience = self.tape, self.experience
         experience.begin_call()
+        self._collections.hold()
+        if experience.shares_state:
+            threads.pause()
         self.settings, self.warned = Settings(), Warned(tape)
-        walk = self.walk = self._walk(fn, args, kwargs)
+        walk = self._walk(fn, args, kwargs)
+        changing = stand_ins.changing_numbers(walk) if walk else []
+        if walk and any(seen.parent not in (walk.args, walk.kwargs) for seen in changing):
+            experience.shares_state = True
+            if threads.pause():  # They may have changed what the walk found.
+                walk = Walk(experience, fn, args, kwargs)
+                changing = stand_ins.changing_numbers(walk)
+        self.walk = walk
         follows_numbers = (
             bool(walk) and experience.allows_stand_ins and not experience.needs_real_numbers
         )
@@ -118,8 +130,6 @@ class Session:
         self.since = backward.mark()
         if walk:
             self.memory.is_outdated = lambda: not self._was_covered(walk)
-            tape.when_stopped.append(self._retire_early)
-            changing = stand_ins.changing_numbers(walk)
             self.numbers = stand_ins.install(tape, walk, changing if follows_numbers else [])
 
     def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk | None:
@@ -149,16 +159,15 @@ class Session:
         ):
             try:
                 self.tape.is_running = True
-                with self.tape.working():
-                    self.frames.start()
-                return fn(*args, **kwargs)
+                self._collections.allow(True)
+                return self.frames.run(fn, args, kwargs)
             except Exception as error:
                 if self.tape.stand_ins and _OURS.search(repr(error)):
                     self.experience.needs_real_numbers = True
                     error.add_note(_MAY_BE_OURS)
                 raise
             finally:
-                self.frames.stop()
+                self._collections.allow(False)
                 self.tape.is_running = False
 
     def _was_covered(self, walk: Walk) -> bool:
@@ -170,21 +179,35 @@ class Session:
             self.kept.append(seen)
         return seen is not None
 
-    def _retire_early(self) -> None:
-        """What a refused call does next, such as saving or logging, may need real numbers."""
-        if self.walk and self.tape.stand_ins and self.tape.is_running:
-            was_busy, self.tape.busy = self.tape.busy, True
-            try:
+    def _step_aside(self) -> None:
+        """Give a refused call its real numbers, its threads and its collector. It may run long."""
+        tape = self.tape
+        was_busy, tape.busy = tape.busy, True
+        try:
+            if self.walk and tape.stand_ins and tape.is_running:
                 stand_ins.remove(self.walk, None)
                 stand_ins.remove_from_stack(Session._watched.__code__, self.walk)
-            finally:
-                self.tape.busy = was_busy
+            if not tape.rehearsed and (tape.is_running or not tape.stand_ins):
+                threads.resume()
+            self._collections.release()
+        finally:
+            tape.busy = was_busy
 
     def _retire_stand_ins(self, result: Any) -> Any:
-        if self.walk and self.tape.stand_ins:
+        if self.walk and self.tape.stand_ins and not self._is_retired:
             result = stand_ins.remove(self.walk, result)
             stand_ins.remove_strays(self.tape)
+        self._is_retired = True
         return result
+
+    def undo(self) -> None:
+        """Take out all that the recorder put in. An interrupt may have cut `run` short of that."""
+        self.tape.open = False
+        if hasattr(self, "frames"):
+            self.frames.stop()
+        self._retire_stand_ins(None)
+        self._collections.release()
+        threads.resume()
 
     def close(self) -> None:
         """Let go of the call's objects now: the recorder's cycles would keep them for a while."""

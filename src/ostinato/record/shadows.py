@@ -15,7 +15,9 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.record.scalars import numbers
+from ostinato.record.sources import owner_of
 from ostinato.record.state.experience import Experience
+from ostinato.record.state.identities import Identities
 from ostinato.record.state.names import Names
 from ostinato.record.tape import Tape
 
@@ -112,8 +114,7 @@ _MISSING = object()
 class Shadows:
     def __init__(self, tape: Tape, experience: Experience, lifts_numbers: bool) -> None:
         self.tape, self.experience, self.lifts_numbers = tape, experience, lifts_numbers
-        #: What `id` was asked about.
-        self.identified: set[int] = set()
+        self.identities = Identities()
         self._reflection = {
             **{name: self._by_name(name) for name in ("getattr", "hasattr", "setattr", "delattr")},
             **{name: self._by_namespace(name) for name in ("vars", "dir")},
@@ -189,7 +190,8 @@ class Shadows:
         return shadow
 
     def _id(self, thing: Any, /) -> int:
-        self.identified.add(id(thing))
+        if self.tape.live and not self.tape.busy:
+            self.identities.note_id(thing, owner_of(sys._getframe(1).f_code.co_filename))
         return id(thing)
 
     def _note(self, owner: Any, name: Any, escapes: bool) -> None:

@@ -51,6 +51,14 @@ def is_users(module: Any) -> bool:
     return own.get("__spec__") is None and "." not in own.get("__name__", "")  # as in a notebook
 
 
+def is_users_class(kind: type) -> bool:
+    """Whether the user defined it. A module that was never registered counts as the user's."""
+    name = vars(type)["__dict__"].__get__(kind).get("__module__")
+    if not isinstance(name, str):
+        return False
+    return is_users(sys.modules[name]) if name in sys.modules else "." not in name
+
+
 def model_line() -> Source | None:
     """The innermost line outside torch, which may be in a library's model."""
     return _innermost(Owner.LIBRARY)

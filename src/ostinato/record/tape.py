@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from ostinato.diagnostics import Refusal, Source, Unsupported
+from ostinato.interrupts import interrupt_in
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.prims import Prim
+from ostinato.record.bytecode.sites import IDLE
 from ostinato.record.sources import Owner, innermost_owner, model_line, user_line
 
 MAX_OPERATORS = 200_000
@@ -55,6 +57,10 @@ class Tape:
         """Whether what this thread does now belongs on the tape."""
         return self.open and threading.get_ident() == self._thread
 
+    @property
+    def is_too_long(self) -> bool:
+        return self.operators > MAX_OPERATORS
+
     def refuse(self, reason: str, advice: str = "") -> None:
         self.stop(Refusal(reason, user_line(), advice))
 
@@ -63,8 +69,17 @@ class Tape:
         return _Working(self)
 
     def unwatched(self) -> "_Unwatched":
-        """A context with no profile hook, which would slow the recorder's own code threefold."""
+        """A context without the hooks, which would slow the recorder's own code threefold."""
         return _Unwatched()
+
+    def count(self) -> None:
+        """Count one operator. Raise `Unsupported` if that is one too many."""
+        self.operators += 1
+        if self.is_too_long:
+            raise Unsupported(
+                f"it runs more than {MAX_OPERATORS:,} operators",
+                advice="Wrap the body of its loop instead.",
+            )
 
     def call(
         self,
@@ -74,12 +89,7 @@ class Tape:
         kwargs: dict[str, Any] | None = None,
         writes: Sequence[Value] = (),
     ) -> None:
-        self.operators += 1
-        if self.operators > MAX_OPERATORS:
-            raise Unsupported(
-                f"it runs more than {MAX_OPERATORS:,} operators",
-                advice="Wrap the body of its loop instead.",
-            )
+        self.count()
         source, grad = model_line(), torch.is_grad_enabled()
         node = Node(op, tuple(args), tuple(results), kwargs or {}, source, tuple(writes), grad)
         self.nodes.append(node)
@@ -112,32 +122,42 @@ class _Working:
         self.was_busy, self.tape.busy = self.tape.busy, True
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        try:
+            return error is not None and self._absorbs(error)
+        finally:
+            self.tape.busy = self.was_busy
+
+    def _absorbs(self, error: BaseException) -> bool:
         tape = self.tape
+        if interrupt := interrupt_in(error):
+            tape.refuse("it was interrupted")
+            if interrupt is not error:
+                raise interrupt
+            return False
         if isinstance(error, Unsupported):
             found = error.refusal
-            tape.stop(
-                Refusal(
-                    found.reason,
-                    found.source or (user_line() if tape.is_running else None),
-                    found.advice,
-                )
-            )
+            source = found.source or (user_line() if tape.is_running else None)
+            tape.stop(Refusal(found.reason, source, found.advice))
         elif isinstance(error, Exception):
             _log.debug("the recorder failed", exc_info=error)
             tape.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")
-        tape.busy = self.was_busy
         return isinstance(error, Exception)
 
 
 class _Unwatched:
-    __slots__ = ("hook",)
+    __slots__ = ("hook", "is_tracing")
 
     def __enter__(self) -> None:
         # Later releases of Python instrument all code afresh at each change of the hook.
         self.hook = sys.getprofile() if sys.version_info < (3, 12) else None
         if callable(self.hook):
             sys.setprofile(None)
+        self.is_tracing = sys.gettrace() is IDLE
+        if self.is_tracing:
+            sys.settrace(None)
 
     def __exit__(self, *_: object) -> None:
+        if self.is_tracing:
+            sys.settrace(IDLE)
         if callable(self.hook):
             sys.setprofile(self.hook)

@@ -10,6 +10,8 @@ from typing import Any
 
 from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, Unsupported
+from ostinato.interrupts import reraise_interrupt
+from ostinato.record import threads
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Recording
 from ostinato.record.session import Outcome, Session
@@ -18,7 +20,7 @@ from ostinato.record.state.settings import ambient_refusal
 from ostinato.replay.entry import Entry
 from ostinato.replay.history import History
 from ostinato.replay.misses import Miss, find_miss, unsettled
-from ostinato.replay.patience import Patience
+from ostinato.replay.patience import REFUSALS, Patience
 from ostinato.replay.resizing import Resizing
 
 MAX_ENTRIES = 64
@@ -105,8 +107,12 @@ class Cache(History):
                 _turn.thread = threading.get_ident()
                 return self._record(session, args, kwargs, patience)
             finally:
-                _turn.thread = _turn.session = None
-                _turn.lock.release()
+                try:
+                    if session:
+                        session.undo()
+                finally:
+                    _turn.thread = _turn.session = None
+                    _turn.lock.release()
                 if session:
                     session.close()
                 patience.wasted_seconds += time.perf_counter() - began if patience.fruitless else 0
@@ -137,11 +143,14 @@ class Cache(History):
                 self._report(self._rest(patience, Refusal("it keeps raising exceptions")))
             raise
         if outcome.refusal:
+            if session.tape.is_too_long:  # Another try would cost as much again.
+                patience.refusals = REFUSALS
             self._refused(patience, self._located(outcome.refusal), outcome.refused_user)
             return outcome.result
         self.recordings += 1
         if general := self.resizing.generalised(session, outcome.recording, self.fn):
             outcome = Outcome(outcome.result, general, wanted=True)
+        threads.resume()
         if outcome.recording:
             patience.refusals = 0
         if outcome.recording and outcome.wanted:
@@ -181,8 +190,10 @@ class Cache(History):
             with without_collections():
                 entry = Entry(recording, self._recompiled)
         except Unsupported as error:
+            reraise_interrupt(error)
             refusal = error.refusal
         except Exception as error:
+            reraise_interrupt(error)
             _log.debug("compiling %s failed", self.name, exc_info=True)
             advice = "Please report this as a bug."
             refusal = Refusal(f"the compiler failed with {error!r}", advice=advice)

@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 import gc
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -75,6 +76,26 @@ def replace_variables(frame: types.FrameType, change: Callable[[Any], Any], done
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def replace_in_containers(thing: Any, change: Callable[[Any], Any], depth: int = 8) -> Any:
+    """Return `thing` with `change` made to the stand-ins in its lists, tuples and dicts.
+
+    Lists, dicts and sets are changed in place, as the callee may be about to change them too.
+    """
+    kind = type(thing)
+    if kind is slice or numbers.is_number(thing):
+        return numbers.map_numbers(thing, change)
+    if not (depth and issubclass(kind, tuple | list | dict | set | frozenset | collections.deque)):
+        return thing
+    base: Any = native_base(kind)
+    old = entries(thing) if issubclass(kind, dict) else list(base.__iter__(thing))
+    new = [replace_in_containers(item, change, depth - 1) for item in old]
+    if all(map(operator.is_, new, old)):
+        return thing
+    if issubclass(kind, tuple):
+        return tuple_like(kind, new)
+    return kind(new) if kind is frozenset else replace_within(thing, change, set())
+
+
 def remove_strays(tape: Tape) -> None:
     """Search the heap for holders that the guards do not cover, such as a library's own caches."""
     strays = [number for reference in tape.stand_ins if (number := reference()) is not None]
@@ -83,9 +104,16 @@ def remove_strays(tape: Tape) -> None:
             [found for found in gc.get_referrers(*strays) if found is not strays] if strays else []
         )
         for holder in holders:
-            if not isinstance(holder, tuple):
+            if type(holder) is types.GeneratorType:
+                _replace_in_generator(holder)
+            elif not isinstance(holder, tuple):
                 replace_within(holder, numbers.real, set(), only_tuples=True)
         strays = [holder for holder in holders if isinstance(holder, tuple)]
+
+
+def _replace_in_generator(generator: Any) -> None:
+    if generator.gi_frame and not generator.gi_running:
+        replace_variables(generator.gi_frame, numbers.real, set())
 
 
 def replace_within(

@@ -24,6 +24,7 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specialise
+from ostinato.record import threads
 from ostinato.record.frames import Frames, is_watched
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
@@ -72,6 +73,7 @@ def for_any_sizes(
         return stand_ins.get(id(thing), thing)
 
     session = _Rehearsed(real, Rehearsal(assumptions, recording.graph, real.tape.answers))
+    threads.pause(is_patient=True)
     after = Snapshot.now(walk)
     try:
         with session.rehearsal.keeping(list(walk.tensors.values())):
@@ -95,8 +97,6 @@ def _runs_other_code() -> Abandoned:
 
 class _Strict(Frames):
     """Stops the rehearsal before it does anything that the real call did not."""
-
-    _skipped: FrameType | None = None
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if self.tape.busy:

@@ -1,71 +1,193 @@
-"""The allow-list of C functions: those whose result and effects the guards account for."""
+"""The allow-lists of C callables: those whose results and effects the guards account for."""
 
+import collections
+import functools
 import types
 from typing import Any
 
-from ostinato.record.state.kinds import native_base
+from ostinato._torch import allowed
+from ostinato.record.state.kinds import LOCKS, Transparent, find_in_class, is_cython, native_base
 
-_PURE_MODULES = frozenset(
-    (
-        "builtins math cmath _operator operator itertools _functools functools _collections "
-        "collections _abc _bisect _heapq _struct _sre re _weakref weakref _contextvars "
-        "_typing typing types _string _codecs unicodedata _json _hashlib binascii _decimal "
-        "decimal numpy torch"
-    ).split()
+
+class _AllBut(frozenset[str]):
+    """Every name of a module or type that is pure as a whole, but for these."""
+
+    def __contains__(self, name: object) -> bool:
+        return not super().__contains__(name)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ALL = _AllBut()
+
+#: Functions, by their top-level module. `getattr`, `vars`, `id` and their kin are missing because
+#: the recorder must hear what they are given: it shadows them, or sees the call's operands.
+_FUNCTIONS: dict[str, frozenset[str]] = {
+    "builtins": _names(
+        """abs aiter all anext any ascii bin callable chr divmod format hash hex isinstance
+        issubclass iter len locals max min next oct ord pow repr round sorted sum __build_class__"""
+    ),
+    **dict.fromkeys(("math", "cmath", "_bisect", "_heapq", "_struct", "_sre", "_string"), _ALL),
+    **dict.fromkeys(("itertools", "_functools", "_collections", "_json", "binascii"), _ALL),
+    **dict.fromkeys(("unicodedata", "_hashlib", "_typing", "_statistics"), _ALL),
+    "_operator": _AllBut({"call"}),
+    "_abc": _names("get_cache_token _abc_init _abc_instancecheck _abc_subclasscheck"),
+    "_codecs": _AllBut({"register", "unregister", "register_error"}),
+    "_weakref": _names("proxy _remove_dead_weakref"),
+    "sys": _names(
+        """exc_info exception _getframe _getframemodulename intern audit getrecursionlimit
+        is_finalizing getfilesystemencoding"""
+    ),
+    "_thread": _names("get_ident allocate_lock"),
+    "_warnings": _names("_filters_mutated _filters_mutated_lock_held _acquire_lock _release_lock"),
+    "_imp": _names("acquire_lock release_lock"),
+    "posix": _names("fspath _path_normpath _path_splitroot_ex"),
+    "nt": _names("fspath _path_normpath _path_splitroot_ex"),
+    "numpy": _names(
+        """array asarray asanyarray ascontiguousarray asfortranarray arange zeros empty empty_like
+        copyto count_nonzero where lexsort putmask fromiter frombuffer concatenate inner dot vdot
+        c_einsum correlate correlate2 can_cast promote_types min_scalar_type result_type bincount
+        interp interp_complex ravel_multi_index unravel_index packbits unpackbits scalar _place
+        normalize_axis_index dragon4_positional dragon4_scientific _monotonicity _reconstruct
+        _unique_hash _make_extobj _get_extobj_dict _get_implementing_args"""
+    ),
+}
+
+#: Methods, by the top-level module of their type, or by that and the type's name.
+_METHODS: dict[str, frozenset[str]] = {
+    **dict.fromkeys(("builtins", "collections", "_collections", "itertools", "re"), _ALL),
+    **dict.fromkeys(("_struct", "_hashlib", "weakref", "types", "typing", "operator"), _ALL),
+    "builtins.type": _AllBut({"__subclasses__"}),
+    **dict.fromkeys(("builtins.frame", "builtins.PyCapsule"), frozenset()),
+    "functools": _AllBut({"cache_info"}),
+    "_contextvars.ContextVar": _ALL,
+    "datetime": _AllBut({"now", "utcnow", "today", "fromtimestamp", "astimezone", "timestamp"}),
+    "_thread": _ALL,  # A lock that outlives the call is refused where it is taken.
+    "numpy": _AllBut({"tofile", "dump", "__dlpack__"}),
+}
+
+#: Modules whose C classes make objects from their arguments alone. For other callable objects,
+#: such as a `ufunc`, the module is that of their type.
+_CONSTRUCTORS = _names(
+    """builtins collections _collections itertools functools operator types typing weakref re
+    _struct _json datetime _thread _contextvars _random numpy torch"""
 )
-_PURE_FUNCTIONS = {
-    "sys": {"exc_info", "exception", "_getframe", "_getframemodulename", "intern", "audit"}
-    | {"getrecursionlimit", "getsizeof", "is_finalizing", "getfilesystemencoding"},
-    "_thread": {"get_ident", "allocate_lock", "acquire", "release", "__enter__", "__exit__"}
-    | {"_is_owned"},
-    "_warnings": {"_filters_mutated", "_filters_mutated_lock_held"},
-    "_imp": {"acquire_lock", "release_lock"},
-    "posix": {"fspath"},
-    "nt": {"fspath"},
+# `datetime64("now")` reads a clock.
+_IMPURE_CLASSES = _names("numpy.datetime64")
+_IN_MEMORY = _names("_io.StringIO _io.BytesIO")
+_UNBOUND = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
+_SLOTS = (types.WrapperDescriptorType, types.MethodWrapperType)
+
+#: By name, the C functions that take an object and an attribute's name, and whether each reads.
+REFLECTS = {
+    **dict.fromkeys(("getattr", "__getattribute__"), True),
+    **dict.fromkeys(("hasattr", "setattr", "delattr", "__setattr__", "__delattr__"), False),
 }
-_IMPURE_FUNCTIONS = {
-    "builtins": {"print", "open", "input", "breakpoint", "globals", "eval", "exec"},
-    "numpy": {"fromfile", "tofile", "dump", "seterrobj"},
-    "torch": {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "set_offset"}
-    | {
-        "graphsafe_set_state",
-        "clone_state",
-        "from_file",
-        "set_flush_denormal",
-        "_from_dlpack",
-        "frombuffer",
-    }
-    | {"numpy", "data_ptr", "const_data_ptr", "_swap_tensor_impl", "apply_", "map_", "map2_"},
-}
+#: Methods of torch's that put a hook on a tensor or on a node of autograd.
+ADDS_HOOK = _names("register_hook register_prehook retain_grad _register_hook_dict")
+# These are harmless only where the recorder hears of the call, and notes what it does.
+_HEEDED = _names("get_ident _getframe run_backward tolist") | {*ADDS_HOOK, *REFLECTS}
+# No comparison shows that a full deque was appended to, or that a lock was taken.
+_SEEN_BY_CALLS = (collections.deque, *LOCKS)
+# After these, a generator of NumPy's may be where it was before, or depend on where it is.
+_SETS_A_GENERATOR = _names("seed set_state get_state set_bit_generator spawn advance jumped")
 
 
 def home_of(function: Any) -> str:
-    """The top-level module that defines a C function or the type of which it is a method."""
-    owner = function.__self__
-    if isinstance(owner, types.ModuleType):
-        module = owner.__name__
-    elif owner is None or function.__module__:
-        module = function.__module__ or "torch"
+    """Return the top-level module that defines a C callable, or the type whose method it is."""
+    if kind := owner_type(function):
+        module = kind.__module__
+    elif not isinstance(function, types.BuiltinFunctionType):
+        is_named = isinstance(function, type) or is_cython(function)
+        module = (function if is_named else type(function)).__module__ or ""
+    elif isinstance(function.__self__, types.ModuleType):
+        module = function.__self__.__name__
     else:
-        module = native_base(owner if isinstance(owner, type) else type(owner)).__module__
+        module = function.__module__ or "torch"
     return module.partition(".")[0]
 
 
+def owner_type(function: Any) -> type | None:
+    """Return the C type of which `function` is a method, bound or not."""
+    if isinstance(function, (*_UNBOUND, *_SLOTS)):
+        return function.__objclass__
+    if not isinstance(function, types.BuiltinFunctionType) or function.__module__:
+        return None
+    owner = function.__self__
+    if owner is None:  # A static method does not show its type, but has it in its name.
+        return {"str": str, "bytes": bytes}.get(function.__qualname__.partition(".")[0])
+    if not isinstance(owner, type):
+        return None if isinstance(owner, types.ModuleType) else native_base(type(owner))
+    is_of_classes = function.__name__ in vars(type) and function.__name__ != "__new__"
+    return type if is_of_classes else native_base(owner)
+
+
 def is_harmless(function: Any) -> bool:
-    home, name = home_of(function), function.__name__
-    if home in _PURE_MODULES:
-        return name not in _IMPURE_FUNCTIONS.get(home, ())
-    return name in _PURE_FUNCTIONS.get(home, ())
+    """Whether a replay may leave out a call of this C function, method, class or object."""
+    function = native_base(function) if isinstance(function, type) else function
+    home, kind = home_of(function), owner_type(function)
+    if home == "numpy" and getattr(function, "__name__", "") in _SETS_A_GENERATOR:
+        return False
+    if isinstance(function, _SLOTS):
+        return home in _CONSTRUCTORS or home in _METHODS
+    if kind is None and not isinstance(function, types.BuiltinFunctionType):
+        name = f"{home}.{function.__name__}" if isinstance(function, type) else ""
+        return (home in _CONSTRUCTORS or name in _IN_MEMORY) and name not in _IMPURE_CLASSES
+    if home == "torch":
+        return isinstance(function, _UNBOUND) or allowed.is_allowed(function)
+    if kind is None:
+        return function.__name__ in _FUNCTIONS.get(home, ())
+    return function.__name__ in _METHODS.get(f"{home}.{kind.__name__}", _METHODS.get(home, ()))
+
+
+def can_run_unheard(function: Any) -> bool:
+    """Whether C code may call it, as `map` and `partial` do. No hook hears of such a call."""
+    function, _ = innermost(function, [])
+    if not (callable(function) and is_in_c(function)):
+        return True
+    if not is_harmless(function):
+        return False
+    if not isinstance(function, (types.BuiltinFunctionType, *_UNBOUND, *_SLOTS)):
+        return True
+    if owner_type(function) in _SEEN_BY_CALLS and not isinstance(function, _SLOTS):
+        return False
+    is_torchs = isinstance(function, types.BuiltinFunctionType) and home_of(function) == "torch"
+    return function.__name__ not in _HEEDED and not (
+        is_torchs and allowed.settings_read_by(function)
+    )
+
+
+def innermost(callee: Any, args: list[Any]) -> tuple[Any, list[Any]]:
+    """Return what a bound method or a `partial` calls in its turn, with all of the arguments."""
+    while True:
+        if type(callee) is types.MethodType:
+            callee, args = callee.__func__, [callee.__self__, *args]
+        elif type(callee) is functools.partial:
+            callee, args = callee.func, [*callee.args, *args, *callee.keywords.values()]
+        elif type(callee).__name__ == "instancemethod":  # as pybind binds its functions
+            callee = callee.__func__
+        else:
+            return callee, args
+
+
+def is_in_c(callee: Any) -> bool:
+    """Whether C code is given the arguments of a call, rather than a Python function."""
+    kind = type(callee)
+    if kind is types.FunctionType or issubclass(kind, Transparent):
+        return False
+    starts = [find_in_class(kind, "__call__")]
+    if issubclass(kind, type):
+        starts += [find_in_class(callee, name) for name in ("__new__", "__init__")]
+    return not any(type(s) in (types.FunctionType, staticmethod, classmethod) for s in starts)
 
 
 def describe(function: Any) -> str:
-    """As the user would write it: `print`, `time.time`, `Generator.manual_seed`."""
+    """Return its name as the user would write it: `print`, `time.time`, `Generator.manual_seed`."""
+    function, _ = innermost(function, [])
     home = home_of(function).lstrip("_")
-    if "." in function.__qualname__ and "pybind" not in function.__qualname__:
-        return str(function.__qualname__)
-    return function.__name__ if home in ("builtins", "io") else f"{home}.{function.__name__}"
-
-
-def is_torch_function(function: Any) -> bool:
-    """Whether it is one of torch's functions, as opposed to the methods of its objects."""
-    return (function.__module__ or "").startswith("torch")
+    named = function if hasattr(function, "__qualname__") else type(function)
+    if "." in named.__qualname__ and "pybind" not in named.__qualname__:
+        return str(named.__qualname__)
+    return named.__name__ if home in ("builtins", "io") else f"{home}.{named.__name__}"

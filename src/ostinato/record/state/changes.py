@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ostinato.ir.evaluator import attribute, equals
+from ostinato.ir.evaluator import attribute
 from ostinato.ir.recipe import ABSENT
 from ostinato.record.state import kinds
 from ostinato.record.state.kinds import Kind
@@ -86,7 +86,7 @@ def is_unchanged(before: Any, now: Any) -> bool:
         return True
     if type(before) is tuple and type(now) is tuple:
         return len(before) == len(now) and all(map(is_unchanged, before, now))
-    return kinds.kind_of(before) is Kind.ATOM and equals(now, before)
+    return kinds.kind_of(before) is Kind.ATOM and kinds.is_same_atom(now, before)
 
 
 def _dict_changes(seen: Seen) -> Iterator[Change]:

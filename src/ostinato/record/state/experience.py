@@ -1,24 +1,30 @@
 """What earlier recordings of one function have shown: which code runs, and which numbers change."""
 
+import builtins
 import dis
 import importlib.util
 import re
+import sys
 import weakref
-from types import CodeType, FrameType
+from collections.abc import Iterable
+from types import CodeType, FrameType, GenericAlias, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from ostinato.diagnostics import Source
 from ostinato.ir.evaluator import equals
-from ostinato.record.sources import Owner, owner_of
+from ostinato.record.sources import Owner, is_users, owner_of
 from ostinato.record.state.kinds import Transparent
 from ostinato.record.state.names import Names, Use, names_in
 
 # It passes `self.__dict__` to a helper, but only to drop the name that is being set.
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
 
-_RETURN_REAL_NUMBERS = ("__float__", "__int__", "__index__")
+# Their attributes are those of another object.
+_FORWARDS = (MethodType, super, GenericAlias, *weakref.ProxyTypes)
+_RETURN_REAL_NUMBERS = ("__float__", "__int__", "__index__", "__hash__")
+_LEN = len
 _FEW_CODES = 20
 _MAX_NUMBERS = 1 << 17
 
@@ -33,6 +39,8 @@ class Experience:
         self.needs_real_numbers = False
         #: Whether it has just been forgotten, and so holds nothing from a call that set things up.
         self.is_recent = False
+        #: Whether it changes state, or reads a changing number, that another thread could reach.
+        self.shares_state = False
         self._calls = 0
         self._numbers: dict[str, Any] = {}
         self._changing: set[str] = set()
@@ -48,8 +56,14 @@ class Experience:
         self.loose = Use()
         #: Uses of the instances of a class, and of the class itself.
         self.typed: weakref.WeakKeyDictionary[type, Use] = weakref.WeakKeyDictionary()
-        #: Names that `getattr` and its kin have looked for on tensors.
+        #: Names whose absence from a tensor the code can notice, as `getattr` and its kin do.
         self.tensor_names: set[str] = set()
+        #: The global names and the attributes that the code assigns or deletes.
+        self.stored: set[str] = set()
+        #: For each abstract class, the classes that `isinstance` or `issubclass` has tried on it.
+        self.abstract: weakref.WeakKeyDictionary[type, weakref.WeakSet[type]] = (
+            weakref.WeakKeyDictionary()
+        )
         #: What has grown since this was last cleared: classes, or None for anything else.
         self.news: set[type | None] = set()
         self._learned: set[tuple[CodeType, int]] = set()
@@ -106,6 +120,17 @@ class Experience:
             self.imports[module] = None
             self.news.add(None)
 
+    def looks_in(self, registry: dict[str, Any], key: Any) -> None:
+        """`sys.modules` or a module's globals were asked for a key that may be in no bytecode."""
+        if not isinstance(key, str):
+            return
+        if registry is sys.modules:
+            self.imports_by_name(key)
+            return
+        self._lessons.append((self.looks_in, registry, key))
+        if self._uses_in(registry).absorb(Use(items={key: Use(escapes=True)})):
+            self.news.add(None)
+
     def finds(self, thing: Any) -> None:
         """A registry gave it, and will always give the same."""
         self._lessons.append((self.finds, thing))
@@ -113,10 +138,32 @@ class Experience:
             self.found[id(thing)] = thing
             self.news.add(None)
 
-    def may_format(self, names: list[str]) -> None:
-        """A template that the code can reach names these attributes, as "{0.rate}" does."""
+    def may_read(self, names: Iterable[str]) -> None:
+        """C code may read these attributes of any object, as it does for "{0.rate}"."""
         if self.loose.absorb(Use(attrs={name: Use(escapes=True) for name in names})):
             self.news.add(None)
+
+    def loosen_globals(self) -> None:
+        """Take each attribute that is named on the way from a global for a loose use.
+
+        Inside a library's module, as for `torch.nn.functional.relu`, a step runs no code and leads
+        to a known object, so those names stay narrow.
+        """
+        pending = [(scope, use.items) for scope, use in self.scopes.values()]
+        while pending:
+            held, uses = pending.pop()
+            for name, use in uses.items():
+                found = held.get(name)
+                is_module = type(found) is ModuleType and name not in self.stored
+                if is_module and not (is_users(found) or use.items or use.any_item):
+                    pending.append((vars(found), use.attrs))
+                else:
+                    self.loose.absorb_every_step(use)
+
+    def has_its_own_len(self) -> bool:
+        """Whether the name `len` may mean something other than the built-in."""
+        is_shadowed = any("len" in scope for scope, _ in self.scopes.values())
+        return is_shadowed or "len" in self.stored or builtins.len is not _LEN
 
     def changes(self, path: str, number: Any) -> bool:
         """Note the number now at `path`; say whether it has ever differed between recordings."""
@@ -128,6 +175,8 @@ class Experience:
 
     def _add(self, kind: type, use: Use) -> None:
         self._lessons.append((self._add, kind, use))
+        if issubclass(kind, _FORWARDS) and self.loose.absorb(Use(attrs=use.attrs)):
+            self.news.add(None)
         if self.typed.setdefault(kind, Use()).absorb(use):
             self.news.add(kind)
         if issubclass(kind, torch.Tensor):
@@ -137,20 +186,25 @@ class Experience:
         self._lessons.append((self._learn, code, scope))
         if (code, id(scope)) in self._learned:
             return self.codes[code]
-        self._learned.add((code, id(scope)))
         names = self.codes[code] = names_in(code)
+        self._learned.add((code, id(scope)))
         self.news.add(None)
         if code.co_name in _RETURN_REAL_NUMBERS and owner_of(code.co_filename) > Owner.TORCH:
             self.needs_real_numbers = True
-        if "type" in names.scope.items.keys() - names.called:  # and so cannot be shadowed
+        if "type" in names.scope.items.keys() - names.called:  # as in `map(type, numbers)`
             self.needs_real_numbers |= owner_of(code.co_filename) is Owner.USER
         self.loose.absorb(names.loose)
-        self.scopes.setdefault(id(scope), (scope, Use()))[1].absorb(names.scope)
+        self.stored |= names.stored
+        self.tensor_names.update(name for name in names.matched if not hasattr(torch.Tensor, name))
+        self._uses_in(scope).absorb(names.scope)
         for module, level in names.imports:
             if level and scope.get("__package__"):
                 module = importlib.util.resolve_name("." * level + module, scope["__package__"])
             self.imports |= dict.fromkeys((module, module.partition(".")[0]))
         return names
+
+    def _uses_in(self, scope: dict[str, Any]) -> Use:
+        return self.scopes.setdefault(id(scope), (scope, Use()))[1]
 
     def has_defined(self, code: CodeType) -> bool:
         """Whether code that has run can make a function of `code`."""

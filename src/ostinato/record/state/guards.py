@@ -7,7 +7,7 @@ from typing import Any
 
 from ostinato.ir import recipe as r
 from ostinato.record.state.changes import Change, SetEntry, SetMember
-from ostinato.record.state.kinds import Kind
+from ostinato.record.state.kinds import Kind, fingerprint, is_same_atom
 from ostinato.record.state.seen import Seen, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 
@@ -36,12 +36,25 @@ class Guards:
     def require(self, label: str, function: Callable[..., Any], value: Any, *args: r.Slot) -> None:
         """`function(*args)` must give `value`."""
         out = self.load(label, lambda out: r.Apply(out, function, args))
-        self.steps.append(_value_check(out, value))
+        self.require_value(out, value)
 
     def require_attribute(self, seen: Seen, descriptor: Any, value: Any) -> None:
         label = f"{seen.path}.{descriptor.__name__}"
         out = self.load(label, lambda out: r.Attribute(out, self.slots[seen], descriptor))
-        self.steps.append(_value_check(out, value))
+        self.require_value(out, value)
+
+    def require_value(self, slot: r.Slot, value: Any) -> None:
+        """The slot must hold `value`, or something that cannot be told from it."""
+        if value is None or type(value) is bool:
+            self.steps.append(r.Is(slot, value))
+        elif fingerprint(value) is None:
+            self.steps.append(r.Equals(slot, value))
+        else:
+            if value == value:  # This check gives the better message.
+                self.steps.append(r.Equals(slot, value))
+            known = self.load("", lambda out: r.Known(out, value))
+            label = f"whether {self.labels[slot]} is exactly as it was"
+            self.require(label, is_same_atom, True, slot, known)
 
 
 def guard_state(
@@ -112,7 +125,7 @@ class _StateGuards:
         else:
             self.slots[seen] = slot
             if seen.kind is Kind.ATOM and seen.stand_in is None:
-                self.steps.append(_value_check(slot, seen.thing))
+                self.guards.require_value(slot, seen.thing)
             elif not is_unread:
                 self._check_type(seen, slot)
                 self._pending.append(seen)
@@ -147,6 +160,8 @@ class _StateGuards:
                 self._arrive(member, out, (seen, descriptor))
         for probe, found in seen.probes.items():
             self._arrive(found, self._applied(probe, of))
+        if seen.sized and not seen.whole:
+            self.guards.require(f"len({seen.path})", len, len(seen.contents), of)
         if seen.whole:
             self._whole(seen, of)
         elif seen.watched:
@@ -218,11 +233,6 @@ class _StateGuards:
 
 def _has_parts(seen: Seen) -> bool:
     return bool(seen.namespace or seen.members or seen.probes or seen.whole or seen.watched)
-
-
-def _value_check(slot: r.Slot, value: Any) -> r.Check:
-    is_unique = value is None or type(value) is bool
-    return r.Is(slot, value) if is_unique else r.Equals(slot, value)
 
 
 def _keys_and_values(mapping: Any) -> list[Any]:

@@ -1,9 +1,9 @@
 """The allow-list of types: how much of each object's state can be seen, and so guarded."""
 
+import abc
 import collections
 import contextvars
 import datetime
-import decimal
 import enum
 import functools
 import gc
@@ -22,13 +22,17 @@ from typing import Any
 import torch
 
 from ostinato._numpy import ARRAYS, numpy, numpy_types
-from ostinato._torch.elsewhere import GROUP_TYPES, SHARED_TYPES
+from ostinato._torch import allowed
+from ostinato._torch.elsewhere import GROUP_TYPES
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
+from ostinato.ir.evaluator import equals, namespace
 from ostinato.record.sources import Owner, owner_of
 
 MAX_ARRAY_BYTES = 1 << 20
 
+MRO = vars(type)["__mro__"]
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _Memoised = type(functools.cache(len))
 
 
@@ -62,17 +66,23 @@ class Kind(enum.Enum):
 _ATOMS = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(...)),
     *(type(NotImplemented), torch.dtype, torch.device, torch.layout, torch.memory_format),
-    *(torch.Size, decimal.Decimal, datetime.date, datetime.datetime, datetime.timedelta),
+    *(torch.Size, datetime.date, datetime.datetime, datetime.timedelta),
 }
 _NUMPY_NUMBERS = numpy_types("number", "bool_")
+# Two of these can be equal and yet tell apart, as `range(0, 10, 4)` and `range(0, 12, 4)` do.
+_LOOSELY_EQUAL = (
+    *(complex, range, frozenset, datetime.datetime),
+    *numpy_types("inexact", "timedelta64"),
+)
 _INERT = (
     *(Sealed, types.GeneratorType, types.CodeType, re.Pattern),
     *((numpy.dtype, numpy.ufunc, type(numpy.sum)) if numpy else ()),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
-    *(type(threading.Lock()), type(threading.RLock()), operator.itemgetter, torch.Generator),
+    *(*LOCKS, operator.itemgetter),
     *(type(vars(collections.namedtuple("Pair", "a"))["a"]), *OPERATOR_TYPES, *GROUP_TYPES),
-    *(torch.finfo, torch.iinfo, torch.ScriptFunction, type(sys.flags), type(sys.version_info)),
+    *(*allowed.STATELESS_TYPES, type(sys.flags), type(sys.version_info)),
+    type(vars(abc.ABC)["_abc_impl"]),
 )
 _BY_BASE: dict[type, Kind] = {
     **dict.fromkeys((dict, collections.OrderedDict, collections.defaultdict), Kind.DICT),
@@ -245,23 +255,42 @@ def kind_of(thing: Any) -> Kind:
     return Kind.INERT if _is_inert(thing, base) else Kind.UNKNOWN
 
 
+def has_hidden_state(thing: Any) -> bool:
+    """Whether C code answers for it from something other than its attributes."""
+    base = native_base(type(thing))
+    return base in PROBES or bool(MEMBERS.get(base))
+
+
+def fingerprint(atom: Any) -> str | None:
+    """Return text that tells `atom` from the values that equal it, if there can be any."""
+    return repr(atom) if isinstance(atom, _LOOSELY_EQUAL) and not isinstance(atom, float) else None
+
+
+def is_same_atom(found: Any, expected: Any) -> bool:
+    """Whether nothing but `is` can tell the two apart."""
+    if found is expected or type(found) is not type(expected):
+        return found is expected
+    text = fingerprint(expected)
+    return equals(found, expected) if text is None else text == fingerprint(found)
+
+
+def find_in_class(kind: type, name: str) -> Any:
+    """Return what the class or a base holds under `name`, unbound, or None."""
+    held = (namespace(base) for base in MRO.__get__(kind))
+    return next((own[name] for own in held if name in own), None)
+
+
 def is_cython(thing: Any) -> bool:
     return type(thing).__name__ in ("cython_function_or_method", "fused_cython_function")
 
 
 def _is_inert(thing: Any, base: type) -> bool:
-    if isinstance(thing, SHARED_TYPES):
-        return False
     if isinstance(thing, io.IOBase):  # Its methods show as calls; iterating over it would not.
-        return thing is sys.stdin or thing.closed or not thing.readable() or _is_output(thing)
+        return thing is sys.stdout or thing is sys.stderr or thing.closed or not thing.readable()
     if is_cython(thing):
         return thing.__module__.startswith("numpy")
     is_binding = base.__name__ in ("instancemethod", "pybind11_static_property", "PyCapsule")
-    return is_binding or base.__module__.partition(".")[0] == "torch"
-
-
-def _is_output(stream: Any) -> bool:
-    return stream is sys.stdout or stream is sys.stderr or stream.writable()
+    return is_binding or (base.__module__.partition(".")[0] == "torch" and allowed.is_enum(base))
 
 
 def slots_of(kind: type) -> list[Any]:

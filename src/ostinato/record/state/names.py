@@ -2,17 +2,23 @@
 
 This interprets nothing. It follows straight runs such as `self.log["loss"].append`, and wherever a
 run ends in anything that it does not know, the object *escapes*: any code may then have it.
+
+Any step of a run may itself run code, such as a property, and so lead to any object that has
+escaped. Each attribute that a run names is therefore also a *loose* use, which applies to all of
+those. Only two kinds of step are proved narrower: the first on a parameter, whose class is seen as
+its frame starts, and one inside a library's module (`Experience.loosen_globals`).
 """
 
 import dis
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 from ostinato.ir.graph import leaves
+from ostinato.record.bytecode import opcodes
 
 
 @dataclass(eq=False, slots=True)
@@ -23,6 +29,8 @@ class Use:
     items: dict[Any, "Use"] = field(default_factory=dict)
     any_item: "Use | None" = None
     escapes: bool = False
+    #: Whether it is given to `len`.
+    length: bool = False
 
     def attr(self, name: str) -> "Use":
         return self.attrs.get(name) or self.attrs.setdefault(name, Use())
@@ -34,10 +42,17 @@ class Use:
         self.any_item = self.any_item or Use()
         return self.any_item
 
+    def steps(self) -> Iterator["Use"]:
+        """Yield the uses of what is taken from the object."""
+        yield from (*self.attrs.values(), *self.items.values())
+        if self.any_item:
+            yield self.any_item
+
     def absorb(self, other: "Use") -> bool:
-        """Add the uses of `other`; say whether any was new."""
-        grew = other.escapes and not self.escapes
+        """Add the uses of `other`. Return whether any was new."""
+        grew = other.escapes > self.escapes or other.length > self.length
         self.escapes |= other.escapes
+        self.length |= other.length
         for mine, theirs in ((self.attrs, other.attrs), (self.items, other.items)):
             for key, use in theirs.items():
                 if key not in mine:
@@ -47,6 +62,13 @@ class Use:
             grew |= self.any_item is None
             grew |= self.each_item().absorb(other.any_item)
         return grew
+
+    def absorb_every_step(self, other: "Use") -> None:
+        """Add each attribute that `other` names, at any depth, as one of this object's own."""
+        if other.attrs:
+            self.absorb(Use(attrs=other.attrs))
+        for step in other.steps():
+            self.absorb_every_step(step)
 
 
 ESCAPES = Use(escapes=True)
@@ -59,7 +81,7 @@ class Names:
     scope: Use = field(default_factory=Use)
     cells: Use = field(default_factory=Use)
     params: Use = field(default_factory=Use)
-    #: Uses of locals and of the results of expressions, which may be any object that escaped.
+    #: Uses of what may be any object that has escaped. Those in `scope` are not yet among them.
     loose: Use = field(default_factory=Use)
     #: (module, level) of each import statement.
     imports: list[tuple[str, int]] = field(default_factory=list)
@@ -67,65 +89,66 @@ class Names:
     plain_params: set[str] = field(default_factory=set)
     #: Global names that are only ever called.
     called: set[str] = field(default_factory=set)
+    #: The global names and the attributes that it assigns or deletes.
+    stored: set[str] = field(default_factory=set)
+    #: The attributes that its class patterns ask for, whose absence raises nothing.
+    matched: set[str] = field(default_factory=set)
 
 
-_GLOBALS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_CELLS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
-_LOCALS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"}
-_ATTRS = {"LOAD_ATTR", "LOAD_METHOD"}
-_CALLS = {"PRECALL", "CALL"}
-_CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
-_PADDING = {"EXTENDED_ARG", "NOP", "CACHE"}
-_NAMES_AN_ATTRIBUTE = _ATTRS | {"STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
-
-# Through these, C code reads attributes whose names no bytecode shows.
-_READS_EVERYTHING = {"attrgetter", "methodcaller", "__reduce_ex__", "__getstate__", "MATCH_CLASS"}
-_SEES_VARIABLES = {"super", "locals", "vars", "_getframe", "currentframe", "__getattribute__"}
-FORMAT_FIELD = re.compile(r"\.([A-Za-z_]\w*)[^{}]*\}")
+# Through these, C code reads every attribute that an object holds.
+_COPIES_STATE = {"__reduce_ex__", "__reduce__", "__getstate__"}
+_SEES_VARIABLES = {"super", "locals", "vars", "_getframe", "currentframe"}
+FORMAT_FIELD = re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 
 Instructions = Sequence[dis.Instruction]
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def names_in(code: CodeType) -> Names:
+    """Raises `Unsupported` if `code` has an instruction that is not known."""
     names, instructions = Names(), _instructions(code)
     fixed = _fixed_parameters(code, instructions)
     not_called: set[str] = set()
+    unknown = Use()  # of locals and the results of expressions
     at = 0
     while at < len(instructions):
         start = instructions[at]
         op, name = start.opname, start.argval
-        if op in _GLOBALS:
+        if op in opcodes.LOADS_GLOBAL:
             is_call = op == "LOAD_GLOBAL" and (start.arg or 0) & 1
             (names.called if is_call else not_called).add(name)
             at = _follow(instructions, at + 1, names.scope.item(name))
-        elif op in _CELLS:  # The cell may be one that this very call has made.
-            _follow(instructions, at + 1, names.loose)
+        elif op in opcodes.LOADS_CELL:
             at = _follow(instructions, at + 1, names.cells.item(name))
-        elif op in _LOCALS and name in fixed:
+        elif op in opcodes.LOADS_LOCAL and name in fixed:
             at = _follow(instructions, at + 1, names.params.item(name))
-        elif op in _ATTRS:
-            at = _follow(instructions, at + 1, names.loose.attr(name))
+        elif op in opcodes.LOADS_ATTRIBUTE:
+            at = _follow(instructions, at + 1, unknown.attr(name))
         else:
             _single(instructions, at, names)
             at += 1
     names.called -= not_called
     if _SEES_VARIABLES.isdisjoint(code.co_names):
         otherwise = [
-            i.argval for i in instructions if "FAST" in i.opname and i.opname not in _LOCALS
+            i.argval
+            for i in instructions
+            if "FAST" in i.opname and i.opname not in opcodes.LOADS_LOCAL
         ]
         names.plain_params = fixed - {*code.co_cellvars, *leaves(otherwise)}
-    _indirect(code, instructions, names)
+    later = (step for parameter in names.params.steps() for step in parameter.steps())
+    for use in (unknown, names.cells, *later):
+        names.loose.absorb_every_step(use)
+    _indirect(code, names)
     return names
 
 
 def _instructions(code: CodeType) -> Instructions:
-    """Without padding; an instruction that a jump can reach comes after a `None`-like barrier."""
+    """Without padding; an instruction that a jump can reach comes after a barrier."""
     found = []
-    for instruction in dis.get_instructions(code):
+    for instruction in opcodes.known_instructions(code):
         if instruction.is_jump_target:
             found.append(instruction._replace(opname="BARRIER"))
-        if instruction.opname not in _PADDING:
+        if instruction.opname not in opcodes.PADDING:
             found.append(instruction)
     return found
 
@@ -140,76 +163,85 @@ def _fixed_parameters(code: CodeType, instructions: Instructions) -> set[str]:
 
 
 def _follow(instructions: Instructions, at: int, use: Use) -> int:
-    """Follow the run that starts at `at` from the object just loaded; give where it ends."""
+    """Follow the run that starts at `at` from the object just loaded. Return where it ends."""
     before = instructions[at - 2] if at >= 2 else None
+    if instructions[at - 1].opname in opcodes.LOADS_ATTRIBUTE:
+        before = None  # That is what the attribute was taken from.
     while True:
         ahead = instructions[at : at + 4]
-        ops = [_operation(instruction) for instruction in ahead] + [""] * 4
-        keyed = ops[1] in _CONSTANTS and isinstance(ahead[1].argval, str)
-        if ops[0] in _ATTRS and ahead[0].argval == "get" and keyed and _ends_call(ops[2:]):
+        ops = [instruction.opname for instruction in ahead] + [""] * 4
+        is_attribute = ops[0] in opcodes.LOADS_ATTRIBUTE
+        if is_attribute and ahead[0].argval == "get" and _is_one_key(ahead[1:], ops[1:]):
             use.item(ahead[1].argval).escapes = True
             return at + 2
-        if ops[0] in _ATTRS:
+        if is_attribute:
             use, at = use.attr(ahead[0].argval), at + 1
-        elif (
-            ops[0] in _CONSTANTS and ops[1] == "BINARY_SUBSCR" and isinstance(ahead[0].argval, str)
-        ):
+        elif ops[1] == "BINARY_SUBSCR" and _is_text(ahead[0]):
             use, at = use.item(ahead[0].argval), at + 2
-        elif ops[0] in _CONSTANTS | _LOCALS and ops[1] == "BINARY_SUBSCR":
-            use.each_item().escapes |= ops[0] in _LOCALS and _may_slice(ahead, ops)
+        elif ops[1] == "BINARY_SUBSCR" and ops[0] in ("LOAD_CONST", *opcodes.LOADS_LOCAL):
+            use.each_item().escapes |= ops[0] != "LOAD_CONST" and _may_slice(ahead, ops)
             use, at = use.each_item(), at + 2
         elif ops[0] == "CONTAINS_OP" and before and _is_text(before):
             use.item(before.argval)
+            return at
+        elif ops[0] in ("PRECALL", "CALL") and ahead[0].arg == 1 and _calls_len(before):
+            use.length = True
             return at
         else:
             use.escapes = True
             return at
 
 
-def _operation(instruction: dis.Instruction) -> str:
-    is_subscript = instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"
-    return "BINARY_SUBSCR" if is_subscript else instruction.opname
+def _is_one_key(ahead: Instructions, ops: list[str]) -> bool:
+    """Whether the arguments that start here are a constant key, and at most a constant default."""
+    ends = ops[1] in opcodes.CALLS or (ops[1] == "LOAD_CONST" and ops[2] in opcodes.CALLS)
+    return ends and _is_text(ahead[0])
 
 
-def _ends_call(ops: list[str]) -> bool:
-    return ops[0] in _CALLS or (ops[0] in _CONSTANTS and ops[1] in _CALLS)
+def _calls_len(instruction: dis.Instruction | None) -> bool:
+    if instruction is None or instruction.opname != "LOAD_GLOBAL":
+        return False
+    return instruction.argval == "len" and bool((instruction.arg or 0) & 1)
 
 
 def _may_slice(ahead: Instructions, ops: list[str]) -> bool:
     """A variable index may be a slice, whose result is a new list and not one item."""
-    return not (ops[2] in _ATTRS and ahead[2].argval == "append")
+    return not (ops[2] in opcodes.LOADS_ATTRIBUTE and ahead[2].argval == "append")
 
 
 def _is_text(instruction: dis.Instruction) -> bool:
-    return instruction.opname in _CONSTANTS and isinstance(instruction.argval, str)
+    return instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
 
 
 def _single(instructions: Instructions, at: int, names: Names) -> None:
     """A store counts as a shallow read: storing what is already there leaves no trace to replay."""
     op, name = instructions[at].opname, instructions[at].argval
-    if op in _NAMES_AN_ATTRIBUTE:
-        names.loose.attr(name).escapes |= op not in ("STORE_ATTR", "DELETE_ATTR")
-    elif op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+    if op in opcodes.FINDS_ATTRIBUTE:
+        names.loose.attr(name).escapes = True
+    elif op in opcodes.STORES_ATTRIBUTE:
+        names.loose.attr(name)
+        names.stored.add(name)
+    elif op in opcodes.STORES_GLOBAL:
         names.scope.item(name)
-    elif op in ("STORE_DEREF", "DELETE_DEREF"):
+        names.stored.add(name)
+    elif op in opcodes.STORES_CELL:
         names.cells.item(name)
+    elif op == "MATCH_CLASS":  # The walk adds the names of positional patterns.
+        for attribute in ("__match_args__", *instructions[at - 1].argval):
+            names.loose.attr(attribute).escapes = True
+        names.matched.update(instructions[at - 1].argval)
     elif op == "IMPORT_NAME":
         level = instructions[at - 2].argval
         names.imports.append((name, level if isinstance(level, int) else 0))
 
 
-def _indirect(code: CodeType, instructions: Instructions, names: Names) -> None:
-    """Uses that belong to nested functions, or that happen inside C."""
+def _indirect(code: CodeType, names: Names) -> None:
+    """Add the uses that belong to nested functions, or that happen inside C."""
     for constant in code.co_consts:
-        if isinstance(constant, CodeType):
+        if isinstance(constant, CodeType) and constant.co_freevars:
             for name, use in names_in(constant).cells.items.items():
                 names.cells.item(name).absorb(use)
-        elif isinstance(constant, str) and "format" in code.co_names:
-            for name in FORMAT_FIELD.findall(constant):
-                names.loose.attr(name).escapes = True
     if "get" in code.co_names:  # `_follow` takes it for a dict's, which it need not be.
         names.loose.attr("get").escapes = True
-    if _READS_EVERYTHING & {*code.co_names, *(i.opname for i in instructions)}:
+    if not _COPIES_STATE.isdisjoint(code.co_names):
         names.loose.attr("__dict__").escapes = True
-    if "__getattribute__" in code.co_names and code.co_argcount:
-        names.params.item(code.co_varnames[0]).attr("__dict__").escapes = True

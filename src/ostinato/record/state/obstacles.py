@@ -1,9 +1,18 @@
-"""Refusals for objects that a walk reaches and cannot guard."""
+"""Refusals for objects and calls that cannot be guarded or repeated."""
+
+from typing import Any
 
 import torch
 
 from ostinato.diagnostics import Unsupported
+from ostinato.record.state.calls import describe
 from ostinato.record.state.seen import Seen
+
+MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
+
+
+def impure_call(function: Any) -> Unsupported:
+    return Unsupported(f"it calls {describe(function)}(), which a replay would not", advice=MOVE_IT)
 
 
 def advances(iterator: Seen) -> Unsupported:
@@ -13,11 +22,29 @@ def advances(iterator: Seen) -> Unsupported:
     )
 
 
-def reseeds(seen: Seen) -> Unsupported:
+def takes_a_lock() -> Unsupported:
     return Unsupported(
-        f"it can set the state of a generator through {seen.path}, which a replay would not",
-        advice="Seed outside the function.",
+        "it uses a lock, which a replay would not",
+        advice="Take the lock outside the function.",
     )
+
+
+def inspects_the_stack() -> Unsupported:
+    return Unsupported(
+        "it inspects the stack, whose frames cannot be guarded",
+        advice="Pass it what it needs as an argument.",
+    )
+
+
+def reads_a_generator(stream: Seen) -> Unsupported:
+    return Unsupported(
+        f"it can read or set the state of {stream.path}, which a replay would not", advice=MOVE_IT
+    )
+
+
+def unheard(function: Any, how: str) -> Unsupported:
+    reason = f"it can call {describe(function)}() through {how}, where the recorder cannot see it"
+    return Unsupported(reason, advice=MOVE_IT)
 
 
 def unknown(seen: Seen) -> Unsupported:

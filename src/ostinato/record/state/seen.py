@@ -48,7 +48,9 @@ class Seen:
     #: Whether the code could see which elements there are. A dict's keys are then reached too.
     whole: bool = False
     keys: list["Seen"] = field(default_factory=list)
-    #: Otherwise, collections of the keys that it could ask for.
+    #: Whether it could see how many there are.
+    sized: bool = False
+    #: Unless it is whole, collections of the keys that it could ask for.
     watched: list[Any] = field(default_factory=list)
     #: For the dict of an instance, a module or a class: that object.
     owner: Any = None

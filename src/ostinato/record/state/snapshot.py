@@ -50,6 +50,14 @@ class Snapshot:
         return Snapshot(contents, members)
 
     def restore(self) -> None:
+        """Put it all back, even if an interrupt comes half-way."""
+        try:
+            self._restore()
+        except BaseException:
+            self._restore()
+            raise
+
+    def _restore(self) -> None:
         for seen, contents in self.contents.items():
             if _is_registry(seen):
                 continue

@@ -3,12 +3,12 @@
 import builtins
 import collections
 import enum
-import functools
+import io
 import logging
-import random
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +16,11 @@ import torch
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
-from ostinato.record.sources import Owner, is_users, owner_of
-from ostinato.record.state import kinds
-from ostinato.record.state.calls import describe, is_harmless
+from ostinato.record.sources import Owner, is_users, is_users_class, owner_of
+from ostinato.record.state import calls, implicit, kinds, obstacles
 from ostinato.record.state.experience import Experience
 from ostinato.record.state.kinds import Kind, Transparent
 from ostinato.record.state.names import ESCAPES, FORMAT_FIELD, Use
-from ostinato.record.state.obstacles import reseeds, unknown
 from ostinato.record.state.seen import GRAD, Seen, elements, entries, tensor_state
 
 MAX_OBJECTS = 200_000
@@ -30,24 +28,8 @@ MAX_OBJECTS = 200_000
 _FUNCTION = vars(types.FunctionType)
 _CONTENTS = vars(types.CellType)["cell_contents"]
 _SHALLOW = Use()
-# No hook sees NumPy's methods called, and after these a generator may be where it was before.
-_RESEEDS = frozenset({"seed", "set_state", "state", "bit_generator"})
-_FUNCTION_TEXTS = ("__name__", "__qualname__", "__doc__", "__module__")
+_IS_CLOSED = operator.attrgetter("closed")
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
-# Python looks these up by itself, so no bytecode names them.
-_SPECIAL = frozenset(
-    f"__{name}__"
-    for plain in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
-    for name in (plain, f"r{plain}", f"i{plain}")
-) | {
-    f"__{name}__"
-    for name in (
-        "call getattr getattribute setattr delattr get set delete getitem setitem delitem "
-        "missing iter next reversed len contains bool int float index hash eq ne lt le gt ge "
-        "neg pos abs round trunc floor ceil divmod complex bytes fspath array copy deepcopy "
-        "invert enter exit init new str repr format instancecheck subclasscheck torch_function"
-    ).split()
-}
 
 
 def _wrapped(wrapper: Transparent) -> Any:
@@ -68,15 +50,15 @@ class Walk:
         self.classes: set[type] = set()
         self._pending: collections.deque[tuple[Seen, Use]] = collections.deque()
         self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
-        self.args, self.kwargs = (
-            self._reach(args, None, "args"),
-            self._reach(kwargs, None, "kwargs"),
-        )
+        experience.loosen_globals()
+        self._trusts_len = not experience.has_its_own_len()
+        self.args = self._reach(args, None, "args")
+        self.kwargs = self._reach(kwargs, None, "kwargs")
         self._arguments(fn)
         for seen in (self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
             self._use(seen, ESCAPES)
-        if isinstance(fn, types.BuiltinFunctionType) and not is_harmless(fn):
-            raise Unsupported(f"it is {describe(fn)}(), which a replay would not call")
+        if not calls.can_run_unheard(fn):
+            raise Unsupported(f"it is {calls.describe(fn)}(), which a replay would not call")
         self._settle()
         for scope, use in list(experience.scopes.values()):
             seen = self._root(scope, str(scope.get("__name__", "globals")))
@@ -87,7 +69,7 @@ class Walk:
         self._keys(
             self._root(sys.modules, "sys.modules"), dict.fromkeys(experience.imports, ESCAPES)
         )
-        for use in (experience.loose, _SPECIAL_USE):  # for the tensors that the call makes
+        for use in (experience.loose, implicit.SPECIAL):  # for the tensors that the call makes
             self._look_up(torch.Tensor, use)
         for thing in experience.found.values():
             self._use(self._root(thing, type(thing).__name__), ESCAPES)
@@ -125,11 +107,11 @@ class Walk:
         return Unsupported(reason, self.experience.line_naming(seen.path), advice)
 
     def _use(self, seen: Seen, use: Use) -> None:
-        if not (use.escapes or use.attrs or use.items or use.any_item):
+        if not (use.escapes or use.attrs or use.items or use.any_item or use.length):
             return
         seen.read = True
         if type(seen.thing) is str and "{" in seen.thing:
-            self.experience.may_format(FORMAT_FIELD.findall(seen.thing))
+            self.experience.may_read(FORMAT_FIELD.findall(seen.thing))
         if seen.kind is not Kind.ATOM and use not in seen.applied:
             seen.applied.append(use)
             self._pending.append((seen, use))
@@ -201,7 +183,7 @@ class Walk:
     def _apply(self, seen: Seen, use: Use) -> None:
         thing = seen.thing
         if seen.kind is Kind.UNKNOWN:
-            raise unknown(seen)
+            raise obstacles.unknown(seen)
         if use.escapes and use is not ESCAPES:
             self._use(seen, ESCAPES)
         if isinstance(thing, Transparent) and seen.kind is not Kind.CLASS:
@@ -209,29 +191,37 @@ class Walk:
         elif seen.kind is Kind.TENSOR:
             self._tensor(seen, use)
         elif seen.kind is Kind.INERT:
-            if kinds.is_cython(thing) and thing.__name__ in _RESEEDS:
-                raise reseeds(seen)
-            if kinds.stream_state(thing) and not _RESEEDS.isdisjoint(use.attrs):
-                raise reseeds(seen)
+            self._inert(seen, use)
         else:
             if seen.contents is not None:
                 self._container(seen, use)
-            elif use.items or use.any_item or kinds.native_base(type(thing)) in kinds.PROBES:
+            elif use.items or use.any_item or use.length or kinds.has_hidden_state(thing):
                 self._use(seen, ESCAPES)
             if use is ESCAPES:
                 self._escape(seen)
             if use.attrs and type(thing) not in (dict, list, tuple):
                 self._attributes(seen, use)
 
+    def _inert(self, seen: Seen, use: Use) -> None:
+        """Its methods show as calls, but no hook sees an attribute of a C object being read."""
+        thing, experience = seen.thing, self.experience
+        if issubclass(type(thing), io.IOBase):
+            self._probe(seen, _IS_CLOSED)
+        elif kinds.stream_state(thing):
+            uses = (use, experience.loose, experience.typed.get(type(thing), use))
+            names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
+            if any(name in each.attrs for name in names for each in uses):
+                raise obstacles.reads_a_generator(seen)
+
     def _container(self, seen: Seen, use: Use) -> None:
         thing = seen.thing
-        if thing is sys.modules:  # The whole process lies behind it, so only the user's part.
+        if thing is sys.modules:  # The whole process lies behind it. `Operands` sees each key.
             self._keys(seen, use.items)
-            codes = (code for code in self.experience.codes if "modules" in code.co_names)
-            if any(owner_of(c.co_filename) is Owner.USER and "sys" in c.co_names for c in codes):
-                own = [name for name, module in seen.contents.items() if is_users(module)]
-                self._keys(seen, dict.fromkeys(own, ESCAPES))
             return
+        if use.length:
+            seen.sized = True
+            if not (self._trusts_len and type(thing) in (dict, list, tuple)):
+                self._use(seen, ESCAPES)
         is_plain_container = type(thing) is kinds.native_base(type(thing))
         methods = use.attrs.keys() - ({"append", "extend"} if seen.kind is Kind.LIST else set())
         if methods or not is_plain_container or isinstance(thing, collections.defaultdict):
@@ -239,7 +229,7 @@ class Walk:
             if not only_indexed:
                 self._use(seen, ESCAPES)
             elif use is not ESCAPES:
-                self._member(seen, vars(collections.defaultdict)["default_factory"], ESCAPES)
+                self._called_by_c(seen, vars(collections.defaultdict)["default_factory"])
         if use is ESCAPES or use.any_item:
             self._whole(seen, use.any_item or ESCAPES)
         if seen.kind is Kind.DICT:
@@ -273,19 +263,16 @@ class Walk:
         if seen.kind is Kind.FUNCTION:
             self._function(seen)
         elif base is types.BuiltinMethodType and _is_unbound(thing):
-            self._builtin(seen)
             return
-        if base in (types.BuiltinMethodType, types.MethodType) and kinds.stream_state(
-            thing.__self__
-        ):
-            if thing.__name__ in _RESEEDS and not isinstance(thing.__self__, random.Random):
-                raise reseeds(seen)
         for name in kinds.MEMBERS.get(base, ()):
-            self._member(seen, vars(base)[name], ESCAPES)
+            if name in implicit.CALLED_MEMBERS:
+                self._called_by_c(seen, vars(base)[name])
+            else:
+                self._member(seen, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
             self._probe(seen, tuple if type(thing) in (set, frozenset) else kinds.PROBES[base])
-        if seen.kind is Kind.CLASS and issubclass(thing, torch.autograd.Function):
-            self._look_up(thing, _FUNCTION_USE)
+        if seen.kind is Kind.CLASS:
+            self._class(thing)
         if issubclass(base, BaseException):
             self._member(seen, vars(BaseException)["args"], ESCAPES)
         if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
@@ -293,16 +280,24 @@ class Walk:
         if type(thing) not in (dict, list, tuple) and (
             type(thing).__dictoffset__ or pool is not base
         ):
-            for use in (self.experience.loose, self.experience.typed.get(pool), _SPECIAL_USE):
+            for use in (self.experience.loose, self.experience.typed.get(pool), implicit.SPECIAL):
                 if use and use.attrs:
                     self._attributes(seen, use)
 
-    def _builtin(self, seen: Seen) -> None:
-        """C code may call it, as `partial` does, and no hook would show that."""
-        called_by_c = seen.parent and isinstance(seen.parent.thing, functools.partial)
-        reflects = seen.thing in (getattr, hasattr, vars, setattr)
-        if called_by_c and (reflects or not is_harmless(seen.thing)):
-            raise Unsupported(f"it can call {seen.thing.__name__}() through {seen.path}")
+    def _class(self, kind: type) -> None:
+        if issubclass(kind, torch.autograd.Function):
+            self._look_up(kind, implicit.AUTOGRAD_FUNCTION)
+        uses = self.experience.loose, self.experience.typed.get(kind, _SHALLOW)
+        if any(name in use.attrs for name in implicit.LEADS_TO_BASES for use in uses):
+            for base in kinds.MRO.__get__(kind)[1:]:
+                self._use(self._root(base, base.__name__), ESCAPES)
+        if "__match_args__" in self.experience.loose.attrs:
+            self.experience.may_read(kinds.find_in_class(kind, "__match_args__") or ())
+
+    def _called_by_c(self, seen: Seen, descriptor: Any) -> None:
+        self._member(seen, descriptor, ESCAPES)
+        if not calls.can_run_unheard(function := seen.members[descriptor].thing):
+            raise obstacles.unheard(function, seen.path)
 
     def _function(self, seen: Seen) -> None:
         function = seen.thing
@@ -333,29 +328,41 @@ class Walk:
                 self._use(cell.members[_CONTENTS], use)
 
     def _attributes(self, seen: Seen, use: Use) -> None:
-        thing = seen.thing
+        thing, kind = seen.thing, type(seen.thing)
+        is_missing = True
         if seen.kind is Kind.CLASS:
-            self._look_up(thing, use)
-            if thing.__mro__[0] is thing and any(map(_binds, self._found(thing, use))):
+            if any(_binds(found) for found, _ in self._look_up(thing, use)):
                 self._use(seen, ESCAPES)
-        elif use is not _SPECIAL_USE and (own := self._own_attributes(seen)):
+        elif use is not implicit.SPECIAL and (own := self._own_attributes(seen)):
             self._keys(own, use.attrs)
-            if "__dict__" in use.attrs and _may_be_read_whole(seen):
-                self._use(own, use.attrs["__dict__"])
-            if seen.kind is Kind.MODULE and "__getattr__" in own.contents:
-                self._keys(own, {"__getattr__": ESCAPES})
-        for found, sub_use in self._look_up(type(thing), use):
-            if type(found) is types.MemberDescriptorType and _is_slot(found):
+            if seen.kind is Kind.MODULE:
+                self._keys(own, implicit.MODULE.attrs)
+                is_missing = not own.contents.keys() >= use.attrs.keys()
+        if "__dict__" in use.attrs:
+            self._every_attribute(seen, use.attrs["__dict__"])
+        for found, sub_use in self._look_up(kind, use):
+            if implicit.holds_state(found, thing):
                 self._member(seen, found, sub_use)
             elif _binds(found):
                 self._use(seen, ESCAPES)
-        if seen.kind is Kind.FUNCTION and not seen.fixed:
-            for name in filter(use.attrs.__contains__, _FUNCTION_TEXTS):
-                self._member(seen, _FUNCTION[name], ESCAPES)
         if "__class__" in use.attrs:
-            self._use(self._root(type(thing), type(thing).__name__), use.attrs["__class__"])
-        if seen.kind is not Kind.MODULE and hasattr(type(thing), "__getattr__"):
-            self._use(seen, ESCAPES)
+            self._use(self._root(kind, kind.__name__), use.attrs["__class__"])
+        for found, _ in self._look_up(kind, implicit.INTERCEPTS):
+            is_late = found is kinds.find_in_class(kind, "__getattr__")
+            if type(found) is not types.WrapperDescriptorType and (is_missing or not is_late):
+                self._use(seen, ESCAPES)
+
+    def _every_attribute(self, seen: Seen, use: Use) -> None:
+        """Apply a use of `__dict__`. Copying and `dir` count as such, and see slots as well."""
+        if seen.kind is Kind.CLASS:
+            for base in filter(kinds.is_mutable_class, kinds.MRO.__get__(seen.thing)):
+                own = self._namespace(self._root(base, base.__name__))
+                assert own is not None
+                self._use(own, use) if is_users_class(base) else self._keys(own, use.items)
+        elif own := self._own_attributes(seen):
+            self._use(own, use) if _may_be_read_whole(seen) else self._keys(own, use.items)
+        for slot in kinds.slots_of(type(seen.thing)) if use.escapes else ():
+            self._member(seen, slot, ESCAPES)
 
     def _own_attributes(self, seen: Seen) -> Seen | None:
         if seen.kind is Kind.FUNCTION and seen.thing.__code__ not in self.experience.codes:
@@ -364,21 +371,33 @@ class Walk:
                 return None
         return self._namespace(seen)
 
-    def _found(self, kind: type, use: Use) -> Iterator[Any]:
-        return (found for found, _ in self._look_up(kind, use))
-
     def _look_up(self, kind: type, use: Use) -> list[tuple[Any, Use]]:
         """What the class and its bases hold under the names of `use`, all of it now watched."""
         if (kind, use) not in self._lookups:
             found = self._lookups[kind, use] = []
-            for base in type.mro(kind) if kind is not type else kind.__mro__:
+            if kinds.is_mutable_class(kind):  # A change of any base's bases makes a new tuple.
+                self._member(self._root(kind, kind.__name__), kinds.MRO, _SHALLOW)
+            for base in kinds.MRO.__get__(kind):
                 held = namespace(base)
-                found += [(held[name], use.attrs[name]) for name in held if name in use.attrs]
+                few, many = sorted((held, use.attrs), key=len)
+                names = [name for name in few if name in many]
+                found += [(held[name], use.attrs[name]) for name in names]
                 if kinds.is_mutable_class(base):
                     own = self._namespace(self._root(base, base.__name__))
                     assert own is not None
                     self._keys(own, use.attrs)
+                    for name in names:
+                        self._class_attribute(own, name)
         return self._lookups[kind, use]
+
+    def _class_attribute(self, own: Seen, name: str) -> None:
+        """Looking a descriptor up hands it to its own code, and Python calls special methods."""
+        found = own.contents[name]
+        if _binds(found):
+            self._child(own, name, ESCAPES)
+        if name in implicit.SPECIAL.attrs and implicit.is_borrowed(found):
+            if not calls.can_run_unheard(function := getattr(found, "__func__", found)):
+                raise obstacles.unheard(function, own.children[name].path)
 
     def _tensor(self, seen: Seen, use: Use) -> None:
         tensor = seen.thing
@@ -395,7 +414,7 @@ class Walk:
             own = self._namespace(seen)
             assert own is not None
             self._keys(own, dict.fromkeys(self.experience.tensor_names, ESCAPES))
-            self._look_up(type(tensor), _SPECIAL_USE)
+            self._look_up(type(tensor), implicit.SPECIAL)
             for pool in (self.experience.loose, self.experience.typed.get(type(tensor))):
                 if pool:
                     self._look_up(type(tensor), pool)
@@ -409,11 +428,6 @@ class Walk:
                     if k in own.contents or not hasattr(torch.Tensor, k)
                 },
             )
-
-
-# Autograd's C++ looks these up.
-_FUNCTION_USE = Use(attrs=dict.fromkeys(("forward", "setup_context", "jvp"), ESCAPES))
-_SPECIAL_USE = Use(attrs=dict.fromkeys(sorted(_SPECIAL), ESCAPES))
 
 
 def _is_fixed(seen: Seen) -> bool:
@@ -441,7 +455,3 @@ def _may_be_read_whole(seen: Seen) -> bool:
     if seen.kind is Kind.MODULE:
         return is_users(seen.thing)
     return not issubclass(type(seen.thing), logging.Logger)
-
-
-def _is_slot(descriptor: Any) -> bool:
-    return kinds.is_mutable_class(descriptor.__objclass__)

@@ -1,0 +1,183 @@
+"""Finds the instructions whose operands the recorder must see, and stops at each as it runs."""
+
+import enum
+import functools
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from ostinato.diagnostics import Unsupported
+from ostinato.record.bytecode.stack import positions_in, variable_count
+
+
+class Action(enum.Enum):
+    """What an instruction does with its operands, which are listed from the lowest."""
+
+    CALL = enum.auto()  # the callee and its arguments, with an empty slot among the first two
+    UNPACKED_CALL = enum.auto()  # likewise, with the arguments in a sequence and a dict
+    ITEM = enum.auto()  # a container and a key
+    CONTAINS = enum.auto()  # a key and a container
+    ITERATE = enum.auto()  # a container
+    ENTER = enum.auto()  # a context manager
+    IDENTITY = enum.auto()  # the two sides of `is`
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """An action on `count` slots of the frame, starting at `first`."""
+
+    action: Action
+    first: int
+    count: int
+
+
+_FIXED = {
+    **dict.fromkeys(("BINARY_SUBSCR", "STORE_SUBSCR", "DELETE_SUBSCR"), (Action.ITEM, 2)),
+    **dict.fromkeys(("GET_ITER", "LIST_EXTEND", "DICT_UPDATE", "DICT_MERGE"), (Action.ITERATE, 1)),
+    "CONTAINS_OP": (Action.CONTAINS, 2),
+    "BEFORE_WITH": (Action.ENTER, 1),
+    "IS_OP": (Action.IDENTITY, 2),
+}
+_CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
+
+Visitor = Callable[[FrameType, Site], None]
+#: Is told of each exception that a watched frame meets.
+Listener = Callable[[BaseException], None]
+
+#: A trace function that does nothing, in C. Frames are chosen one by one, through their own.
+IDLE: Any = (0).__init__  # type: ignore[misc]
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def sites_in(code: CodeType) -> Mapping[int, Site]:
+    """Return the sites of `code` by their offsets."""
+    sites, prefixes, below = {}, [], variable_count(code)
+    for position in positions_in(code):
+        step = position.instruction
+        name, arg, top = step.opname, step.arg or 0, below + position.depth
+        prefixes.append(step.offset)  # A long argument's first byte is where tracing stops.
+        if name == "EXTENDED_ARG":
+            continue
+        site = None
+        if name in (_CALL, "CALL_KW"):
+            site = Site(Action.CALL, top - (name == "CALL_KW") - arg - 2, arg + 2)
+        elif name == "CALL_FUNCTION_EX":
+            site = Site(Action.UNPACKED_CALL, top - 3 - (arg & 1), 3 + (arg & 1))
+        elif name in _FIXED:
+            action, count = _FIXED[name]
+            site = Site(action, top - count, count)
+        if site:
+            sites |= dict.fromkeys(prefixes, site)
+        prefixes = []
+    return sites
+
+
+class _TraceFunction:
+    """Stops at sites through `sys.settrace`. A debugger or coverage tool keeps its events."""
+
+    def __init__(self, visit: Visitor, raised: Listener) -> None:
+        self._visit, self._raised = visit, raised
+        self._earlier: Any = sys.gettrace()
+        self._hook: Any = self._pass_on if self._earlier else IDLE
+        self._is_on = self._is_lost = False
+
+    def start(self) -> None:
+        self._is_on = True
+        sys.settrace(self._hook)
+
+    def stop(self) -> bool:
+        """Return whether it stopped at every site since it started."""
+        if self._is_on:
+            self._is_lost |= sys.gettrace() is not self._hook
+            if not self._is_lost or sys.gettrace() is None:
+                sys.settrace(self._earlier)
+            self._is_on = False
+        return not self._is_lost
+
+    def watch(self, frame: FrameType, sites: Mapping[int, Site]) -> None:
+        """Visit the sites of a frame that is starting or resuming."""
+        theirs = frame.f_trace if self._earlier else None
+        theirs = getattr(theirs, "theirs", theirs)
+        wants_opcodes = theirs is not None and frame.f_trace_opcodes
+
+        def alone(frame: FrameType, event: str, arg: Any) -> None:
+            if event == "opcode":
+                if frame.f_lasti in sites and self._is_on:
+                    self._visit(frame, sites[frame.f_lasti])
+            elif event == "exception" and self._is_on:
+                self._raised(arg[1])
+
+        def shared(frame: FrameType, event: str, arg: Any) -> None:
+            alone(frame, event, arg)
+            if theirs and (event != "opcode" or wants_opcodes):
+                theirs(frame, event, arg)
+
+        shared.theirs = theirs  # type: ignore[attr-defined]
+        frame.f_trace = shared if theirs else alone
+        frame.f_trace_opcodes = wants_opcodes or bool(sites)
+        frame.f_trace_lines &= theirs is not None
+
+    def _pass_on(self, frame: FrameType, event: str, arg: Any) -> Any:
+        found = self._earlier(frame, event, arg)
+        if self._is_on and sys.gettrace() is self._earlier:  # One in C installs itself again.
+            sys.settrace(self._hook)
+        return found
+
+
+class _Monitor:
+    """Stops at sites through `sys.monitoring`, which leaves other tools alone."""
+
+    def __init__(self, visit: Visitor, raised: Listener) -> None:
+        self._visit, self._raised, self._thread = visit, raised, threading.get_ident()
+        self._api: Any = getattr(sys, "monitoring")  # noqa: B009
+        self._watched: dict[int, tuple[CodeType, Mapping[int, Site]]] = {}
+        self._is_on = False
+
+    def start(self) -> None:
+        api, self._tool, self._is_on = self._api, self._claim_tool(), True
+        api.register_callback(self._tool, api.events.INSTRUCTION, self._instruction)
+        api.register_callback(self._tool, api.events.RAISE, self._raise)
+        api.set_events(self._tool, api.events.RAISE)
+
+    def stop(self) -> bool:
+        """Return whether it stopped at every site since it started."""
+        if self._is_on:
+            for code, _ in self._watched.values():
+                self._api.set_local_events(self._tool, code, 0)
+            self._api.set_events(self._tool, 0)
+            for event in (self._api.events.INSTRUCTION, self._api.events.RAISE):
+                self._api.register_callback(self._tool, event, None)
+            self._api.free_tool_id(self._tool)
+            self._is_on = False
+        return True
+
+    def watch(self, frame: FrameType, sites: Mapping[int, Site]) -> None:
+        """Visit the sites of a frame that is starting or resuming."""
+        if id(code := frame.f_code) not in self._watched and self._is_on:
+            self._watched[id(code)] = code, sites
+            self._api.set_local_events(self._tool, code, self._api.events.INSTRUCTION)
+
+    def _instruction(self, code: CodeType, offset: int) -> Any:
+        _, sites = self._watched.get(id(code), (code, None))
+        if sites is not None and offset not in sites:
+            return self._api.DISABLE
+        if sites is not None and threading.get_ident() == self._thread:
+            self._visit(sys._getframe(1), sites[offset])
+        return None
+
+    def _raise(self, code: CodeType, offset: int, error: BaseException) -> None:
+        if id(code) in self._watched and threading.get_ident() == self._thread:
+            self._raised(error)
+
+    def _claim_tool(self) -> int:
+        for tool in (4, 3, 5, 1, 0):  # The first two are set aside for no kind of tool.
+            if self._api.get_tool(tool) is None:
+                self._api.use_tool_id(tool, "ostinato")
+                return tool
+        raise Unsupported("other tools have taken every id of sys.monitoring")
+
+
+SiteTracer = _TraceFunction if sys.version_info < (3, 12) else _Monitor

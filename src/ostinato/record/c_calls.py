@@ -1,0 +1,89 @@
+"""Judges each call of a C function: it is harmless, or is noted for the guards, or is refused."""
+
+import collections
+import functools
+import inspect
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ostinato._torch import allowed, elsewhere
+from ostinato._torch import recording as private
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.record.state import calls, kinds, obstacles
+from ostinato.record.state.walk import Walk
+
+_UNCOUNTED = 1 << 40
+
+
+class CCalls:
+    """What the C functions of one call have done that no comparison of its state would show."""
+
+    def __init__(self, walk: Walk | None) -> None:
+        self._walk = walk
+        #: How many items were appended to each deque, by id: a full one does not show it.
+        self.appended: collections.Counter[int] = collections.Counter()
+        #: Where a hook was put on a tensor or on a node of autograd.
+        self.hooked: Source | None = None
+        #: Getters of ambient state that the code consulted.
+        self.asked: dict[Callable[[], Any], None] = {}
+        #: A call of `getattr` or its kin whose operands have been seen, and that is about to start.
+        self.understood: Any = None
+        self._settled: set[Any] = set()
+
+    def judge(self, frame: FrameType, function: Any) -> None:
+        """Note a call of a built-in function or method from `frame`, or raise `Unsupported`."""
+        owner, name = function.__self__, function.__name__
+        is_method = function.__module__ is None and not issubclass(type(owner), type)
+        key = (type(owner), function.__qualname__) if is_method else function
+        if key in self._settled:
+            return
+        if function is self.understood:
+            self.understood = None
+            return
+        is_torchs = calls.home_of(function) == "torch"
+        if is_torchs:
+            elsewhere.refuse_call(function)
+        if not calls.is_harmless(function):
+            raise obstacles.impure_call(function)
+        if name == "run_backward":
+            raise Unsupported("it calls the autograd engine directly")
+        if issubclass(type(owner), collections.deque):
+            self.appended[id(owner)] += 1 if name == "append" else _UNCOUNTED
+        elif type(owner) in kinds.LOCKS:
+            self.require_unshared(frame, owner)
+        elif name in calls.ADDS_HOOK:
+            self.hooked = self.hooked or user_line() or Source("<unknown>", 0)
+        elif name == "tolist" and issubclass(type(owner), torch.Tensor):
+            if not private.function_mode_is_on():
+                raise Unsupported("it calls tolist() where the recorder cannot see it")
+        elif name == "_getframe":
+            _require_no_inspection(frame)
+        else:
+            self._settled.add(key)
+            if name == "get_ident":
+                self.asked[threading.get_ident] = None
+            elif is_torchs:
+                self.asked |= dict.fromkeys(allowed.settings_read_by(function))
+
+    def require_unshared(self, frame: FrameType, thing: Any) -> None:
+        """Refuse the use of a lock that other threads may have.
+
+        Those of torch and of `functools` only protect caches.
+        """
+        if type(thing) in kinds.LOCKS and self._walk and id(thing) in self._walk.by_id:
+            file = frame.f_code.co_filename
+            if owner_of(file) is not Owner.TORCH and file != functools.__file__:
+                raise obstacles.takes_a_lock()
+
+
+def _require_no_inspection(frame: FrameType) -> None:
+    """Python's library and torch look at a frame only to name its module or its line."""
+    file = frame.f_code.co_filename
+    if owner_of(file) > Owner.TORCH or file in (inspect.__file__, traceback.__file__):
+        raise obstacles.inspects_the_stack()

@@ -1,0 +1,235 @@
+"""Looks at the operands of calls, subscripts and `with`, for what no name in the bytecode shows."""
+
+import builtins
+import collections
+import functools
+import operator
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ostinato._numpy import numpy_types
+from ostinato.diagnostics import Unsupported
+from ostinato.record.bytecode.sites import Action, Site
+from ostinato.record.bytecode.stack import NULL, Slots
+from ostinato.record.c_calls import CCalls
+from ostinato.record.scalars import numbers, stand_ins
+from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state import calls, kinds, obstacles
+from ostinato.record.state.experience import Experience
+from ostinato.record.state.identities import Identities
+from ostinato.record.state.kinds import Kind
+from ostinato.record.state.names import FORMAT_FIELD
+from ostinato.record.tape import Tape
+
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_FUNCTIONS = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType)
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_BY_KEY = frozenset({"get", "__getitem__", "__contains__", "pop", "setdefault", "__setitem__"})
+#: These never call an argument, by id.
+_INSPECTS = frozenset(map(id, (isinstance, issubclass, callable, type, repr, str)))
+#: These store a number, or use it only through its special methods.
+_TAKES_STAND_INS = {
+    *(abs, all, any, bool, callable, dict, divmod, enumerate, filter, float, format, frozenset),
+    *(int, isinstance, iter, len, list, map, max, min, next, pow, range, repr, reversed, round),
+    *(set, slice, sorted, str, sum, super, tuple, zip, getattr, setattr, hasattr),
+    *(collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, functools.partial),
+    functools.reduce,
+}
+_HOLD_STAND_INS = (
+    *(object, type, list, tuple, dict, set, collections.deque, collections.OrderedDict),
+    *(collections.defaultdict, types.SimpleNamespace, types.GeneratorType, BaseException, *_SLOTS),
+)
+_ROUNDS = frozenset({"floor", "ceil", "trunc", "prod"})
+_UFUNCS = numpy_types("ufunc")
+
+
+class Operands:
+    """Learns from each site that runs, or refuses the call before the instruction does."""
+
+    def __init__(
+        self, tape: Tape, experience: Experience, c_calls: CCalls, identities: Identities
+    ) -> None:
+        self.tape, self.experience = tape, experience
+        self.c_calls, self.identities = c_calls, identities
+
+    def visit(self, frame: types.FrameType, site: Site) -> None:
+        slots = Slots(frame, site.first, site.count)
+        match site.action, slots.values:
+            case Action.CALL | Action.UNPACKED_CALL, _:
+                self._call(frame, slots, site.action is Action.UNPACKED_CALL)
+            case (Action.ITEM, [container, key]) | (Action.CONTAINS, [key, container]):
+                self._look_in(container, key)
+            case Action.ITERATE, [container]:
+                self._read_whole(frame, container)
+            case Action.ENTER, [manager]:
+                self.c_calls.require_unshared(frame, manager)
+            case Action.IDENTITY, [_, right] if right is not None:
+                self._compare(frame, slots)
+
+    def _call(self, frame: types.FrameType, slots: Slots, is_unpacked: bool) -> None:
+        outer, *args = [value for value in slots.values if value is not NULL]
+        if _is_followed(outer):
+            return
+        if is_unpacked:
+            given = list(args[0]) if type(args[0]) in (tuple, list) else []
+            args = given + [value for more in args[1:] for value in more.values()]
+        callee, args = calls.innermost(outer, args)
+        _require_no_finaliser(frame, callee, args)
+        if not calls.is_in_c(callee):
+            if not _is_followed(callee):
+                _require_unheard_calls_harmless(args)
+            return
+        if self.tape.stand_ins and not _takes_stand_ins(callee):
+            _replace_numbers(slots, numbers.pin)
+        elif self.tape.stand_ins and callee is type and len(args) == 1:
+            slots.replace(-1, numbers.real(slots.values[-1]))
+        if id(callee) not in _INSPECTS and not self._is_understood(callee, args):
+            self._judge(frame, outer, callee)
+            _require_unheard_calls_harmless(args)
+            if callee is hash and args and kinds.kind_of(args[0]) is not Kind.ATOM:
+                self.identities.note_id(args[0], owner_of(frame.f_code.co_filename))
+            for arg in (callee.__self__, *args) if type(callee) in _BOUND else args:
+                self._read_whole(frame, arg)
+
+    def _is_understood(self, callee: Any, args: list[Any]) -> bool:
+        """Learn what a call reads by name or by key. Return whether that is all that it does."""
+        if callee is operator.attrgetter or callee is operator.methodcaller:
+            texts = [arg for arg in args if isinstance(arg, str)]
+            self.experience.may_read([name for text in texts for name in text.split(".")])
+            return True
+        if type(callee) not in _FUNCTIONS:
+            return False
+        name = callee.__name__
+        if type(callee) in _BOUND and callee.__self__ is not builtins:
+            args = [callee.__self__, *args]
+        first, second, *_ = *args, None, None
+        if name in calls.REFLECTS and isinstance(second, str):
+            self.experience.looks_up(first, str.__str__(second), calls.REFLECTS[name])
+            self.c_calls.understood = callee
+        elif name in ("__get__", "__set__", "__delete__") and type(first) in _SLOTS:
+            self.experience.looks_up(second, first.__name__, name == "__get__")
+        elif name in ("format", "format_map") and isinstance(first, str):
+            self.experience.may_read(FORMAT_FIELD.findall(first))
+        else:
+            return name in _BY_KEY and self._look_in(first, second)
+        return True
+
+    def _judge(self, frame: types.FrameType, outer: Any, callee: Any) -> None:
+        """The profile hook hears of a built-in function or method that is called directly."""
+        is_builtin = isinstance(callee, types.BuiltinFunctionType)
+        if callee is outer and (is_builtin or type(callee) is types.MethodDescriptorType):
+            return
+        if is_builtin and type(outer) is not functools.partial:  # as a method of pybind's is
+            self.c_calls.judge(frame, callee)
+        elif not calls.is_harmless(callee):
+            raise obstacles.impure_call(callee)
+        elif callee is not outer and not calls.can_run_unheard(callee):
+            raise obstacles.unheard(callee, "another callable")
+
+    def _look_in(self, container: Any, key: Any) -> bool:
+        """Note a key of what is guarded only key by key. Return whether `container` is such."""
+        if type(container) is types.MappingProxyType and type(key) is str:  # a class's attributes
+            self.experience.may_read([key])
+        elif _is_registry(container):
+            self.experience.looks_in(container, key)
+        else:
+            return False
+        return True
+
+    def _read_whole(self, frame: types.FrameType, container: Any) -> None:
+        if _is_registry(container) and owner_of(frame.f_code.co_filename) > Owner.TORCH:
+            if container is sys.modules:
+                raise Unsupported("it goes through sys.modules", advice="Name the module it needs.")
+            self.experience.finds(container)
+
+    def _compare(self, frame: types.FrameType, slots: Slots) -> None:
+        """Note the operands of `is`. Python keeps one object for each small integer."""
+        sides = slots.values
+        if any(map(numbers.is_number, sides)):
+            if type(numbers.real(sides[0])) is type(numbers.real(sides[1])):
+                _replace_numbers(slots, numbers.pin)
+        if owner_of(frame.f_code.co_filename) > Owner.TORCH and _look_alike(*sides):
+            self.identities.compared.update(map(id, sides))
+
+
+def make_real(frame: types.FrameType, site: Site) -> None:
+    """Replace the stand-ins among the operands of a site, once the call has been refused."""
+    _replace_numbers(Slots(frame, site.first, site.count), numbers.real)
+
+
+def _require_unheard_calls_harmless(args: Sequence[Any]) -> None:
+    """No hook hears of a call that C makes, as `map(print, names)` does."""
+    for arg in args:
+        if callable(arg) and not calls.can_run_unheard(arg):
+            raise obstacles.unheard(arg, "the code that it hands it to")
+
+
+def _require_no_finaliser(frame: types.FrameType, callee: Any, args: list[Any]) -> None:
+    """A replay makes only the objects that outlive the call, so it would run no other's."""
+    is_new = type(callee) is types.BuiltinMethodType and callee.__name__ == "__new__"
+    kind = args[0] if is_new and args else callee
+    if not issubclass(type(kind), type):
+        return
+    code = getattr(kinds.find_in_class(kind, "__del__"), "__code__", None)
+    has_callback = kind is weakref.ref and len(args) > 1 and args[1] is not None
+    if has_callback:
+        code = frame.f_code
+    if code and owner_of(code.co_filename) > Owner.TORCH:
+        raise Unsupported(
+            f"it makes a {kind.__name__}, whose finaliser a replay would not run",
+            advice="Make that object outside the function, or give it a close() to call.",
+        )
+
+
+def _is_registry(container: Any) -> bool:
+    """Whether it is `sys.modules` or a module's globals, which are guarded only key by key."""
+    return type(container) is dict and (
+        container is sys.modules or ("__builtins__" in container and "__name__" in container)
+    )
+
+
+def _is_followed(callee: Any) -> bool:
+    """Whether its own sites will be visited."""
+    if type(callee) is not types.FunctionType:
+        return False
+    return owner_of(callee.__code__.co_filename) is not Owner.TORCH
+
+
+def _takes_stand_ins(callee: Any) -> bool:
+    if isinstance(callee, type):
+        base = kinds.native_base(callee)
+        if base is type or base is object or base in _TAKES_STAND_INS:
+            return callee is base or base not in (int, float, str)
+        return issubclass(base, BaseException) or calls.home_of(base) == "itertools"
+    if type(callee) in _UFUNCS or (type(callee) in _BOUND and callee in _TAKES_STAND_INS):
+        return True
+    home, owner = calls.home_of(callee), calls.owner_type(callee)
+    if home == "torch":  # The function mode is given them.
+        return owner is not torch.Generator and calls.is_harmless(callee)
+    is_arithmetic = home == "_operator" or (home == "math" and callee.__name__ in _ROUNDS)
+    return is_arithmetic or owner in _HOLD_STAND_INS
+
+
+def _replace_numbers(slots: Slots, change: Callable[[Any], Any]) -> None:
+    for at, value in enumerate(slots.values):
+        if (new := stand_ins.replace_in_containers(value, change)) is not value:
+            slots.replace(at, new)
+
+
+def _look_alike(left: Any, right: Any) -> bool:
+    """Whether guards on types and contents would not tell one of these objects from two."""
+    kind = type(left)
+    if kind is not type(right) or kind is bool:
+        return False
+    if kind in (str, bytes, float, int):
+        is_unique = kind is int and -5 <= left <= 256
+        return not is_unique and (left == right or left != left)
+    if kinds.kind_of(left) in (Kind.TUPLE, Kind.LIST, Kind.DICT):
+        length = kinds.native_base(kind).__len__  # type: ignore[attr-defined]
+        return length(left) == length(right) and (isinstance(left, tuple) or not length(left))
+    return False

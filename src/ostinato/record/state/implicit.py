@@ -1,0 +1,72 @@
+"""What Python and its C code read or call by themselves, so that no bytecode names it."""
+
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from ostinato.record.sources import Owner, is_users_class, owner_of
+from ostinato.record.state.kinds import is_mutable_class
+from ostinato.record.state.names import ESCAPES, Use
+
+
+def _escaping(names: Iterable[str]) -> Use:
+    return Use(attrs=dict.fromkeys(sorted(names), ESCAPES))
+
+
+_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift".split()
+_PROTOCOLS = """
+    call class getattr getattribute setattr delattr dir get set delete set_name getitem setitem
+    delitem missing iter next reversed len length_hint contains bool int float index complex bytes
+    hash eq ne lt le gt ge neg pos abs invert round trunc floor ceil str repr format fspath buffer
+    enter exit aiter anext await aenter aexit init new del init_subclass class_getitem mro_entries
+    instancecheck subclasscheck subclasshook copy deepcopy reduce reduce_ex getstate setstate
+    getnewargs getnewargs_ex array array_ufunc array_function array_interface array_priority
+    torch_function torch_dispatch
+    """.split()
+
+#: What C code can look up in the class of any object that has escaped.
+SPECIAL = _escaping(
+    [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")]
+    + [f"__{name}__" for name in _PROTOCOLS]
+    + ["keys", "get", "items"]  # for `**mapping` and a mapping pattern
+)
+#: What can answer for any attribute of an instance, and of a module.
+INTERCEPTS = _escaping(("__getattr__", "__getattribute__"))
+MODULE = _escaping(("__getattr__",))
+#: What autograd's C++ looks up.
+AUTOGRAD_FUNCTION = _escaping(("forward", "setup_context", "jvp"))
+
+LEADS_TO_BASES = ("__mro__", "mro", "__bases__", "__base__")
+#: Attributes of NumPy's generators that show where they are.
+GENERATOR_STATE = ("bit_generator", "_bit_generator", "state")
+#: The members of C objects, among `kinds.MEMBERS`, that those objects call.
+CALLED_MEMBERS = frozenset({"func", "fget", "fset", "fdel", "default_factory"})
+
+_OF_CLASSES = ("__name__", "__qualname__")
+_OF_FUNCTIONS = (*_OF_CLASSES, "__doc__", "__module__")
+_OF_USERS_FUNCTIONS = (
+    *(*_OF_FUNCTIONS, "__code__", "__defaults__", "__kwdefaults__"),
+    *("__closure__", "__annotations__"),
+)
+
+
+def holds_state(descriptor: Any, thing: Any) -> bool:
+    """Whether it is a C descriptor that gives a part of `thing` which can be assigned."""
+    if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
+        return False
+    kind, name = descriptor.__objclass__, descriptor.__name__
+    if kind is type:
+        return name in _OF_CLASSES and is_users_class(thing)
+    if kind is types.FunctionType:
+        code = thing.__code__
+        if owner_of(code.co_filename) is Owner.USER:
+            return name in _OF_USERS_FUNCTIONS
+        return name in _OF_FUNCTIONS and "<" in code.co_qualname
+    is_slot = is_mutable_class(kind) and type(descriptor) is types.MemberDescriptorType
+    return is_slot or (issubclass(kind, BaseException) and name not in ("__dict__", "__weakref__"))
+
+
+def is_borrowed(method: Any) -> bool:
+    """Whether a class holds a built-in function as a method, as in `__call__ = time.time`."""
+    function = method.__func__ if type(method) in (staticmethod, classmethod) else method
+    return type(function) is types.BuiltinFunctionType and not isinstance(function.__self__, type)
