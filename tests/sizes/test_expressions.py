@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -21,6 +22,13 @@ TEXTS = [
     "s0//s1",
     "s0*(s1 % 3)",
     "int(s0*1.5//1)",
+    "math.ceil(s0/100*25)",
+    "s0//3//-2",
+    "round(s0*0.1 + 0.5) % -3",
+    "round(s0/3, 1)//0.1",
+    "2*(s0 + 1)*(s1 + 1)*(s0//2)",
+    "2**(s0 - 1).bit_length() ^ s1",
+    "1/2*s0",
     "s0 > 1 and not s1 == 2 or s0 == 3",
 ]
 
@@ -31,8 +39,8 @@ def test_an_expression_means_what_python_does_and_reads_back(text):
     assert parse(show(expr)) == expr
     for s0, s1 in itertools.product((1, 4, 7), (2, 3)):
         sizes = {"s0": s0, "s1": s1}
-        expected = eval(text, dict(sizes))
-        assert evaluate(expr, sizes) == expected == eval(show(expr), dict(sizes))
+        expected = eval(text, {"math": math, **sizes})
+        assert evaluate(expr, sizes) == expected == eval(show(expr), {"math": math, **sizes})
         assert type(evaluate(expr, sizes)) is type(expected)
 
 

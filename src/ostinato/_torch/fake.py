@@ -29,6 +29,8 @@ aten = torch.ops.aten
 #: Told the expression, its value, and the file whose Python asked, if any did.
 #: It says whether torch may rely on it.
 Judge = Callable[[Any, Any, str | None], bool]
+#: Given the name of one of Python's operations, and symbols or numbers, it returns the result.
+Compute = Callable[..., Any]
 
 SYMBOLIC_FILES = (nodes.__file__, symbolic_shapes.__file__, __file__)
 # Their fake kernels choose a backend by size, which would make a guard of each threshold.
@@ -46,13 +48,89 @@ _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic
 
 class _Environment(symbolic_shapes.ShapeEnv):
     judge: Judge
+    compute: Compute
+    #: The symbols that stand for results of `compute`.
+    opaque: set[Any]
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        expr = sym_node.expr
         # A size that depends on values has no hint, and torch decides nothing about it.
-        is_open = sym_node.expr.free_symbols and sym_node.hint is not None
-        if not is_open or self.judge(sym_node.expr, sym_node.hint, _asker()):
+        if not expr.free_symbols or sym_node.hint is None:
             return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        may_rely = self.judge(expr, sym_node.hint, _asker())
+        if may_rely and all(each.is_integer for each in expr.free_symbols):
+            super().evaluate_sym_node(sym_node, *args, **kwargs)
         return sym_node.hint
+
+    def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
+        """An opaque symbol replaces no other, since it may have been computed from that one."""
+        if self.opaque.isdisjoint(tgt.free_symbols):
+            super()._set_replacement(a, tgt, *args, **kwargs)
+
+    def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
+        made = super().create_symintnode(*args, **kwargs)
+        if isinstance(made, torch.SymInt):
+            made.node.__class__ = _Node
+        return made
+
+
+class _Node(nodes.SymNode):
+    """A symbol's arithmetic, which leaves to `compute` all that torch's would simplify wrongly."""
+
+    def int_floordiv(self, other: Any) -> Any:
+        if other.hint is not None and other.hint < 0:  # Torch's rules are for positive divisors.
+            return self.neg().int_floordiv(other.neg())
+        return _adopted(super().int_floordiv(other))
+
+    def mod(self, other: Any) -> Any:
+        if self.is_float() or other.is_float():
+            return self._computed("mod", "mod", other)
+        if other.hint is not None and other.hint < 0:
+            return self.neg().mod(other.neg()).neg()
+        return _adopted(super().mod(other))
+
+    def round(self, ndigits: Any = None) -> Any:
+        if ndigits is None:
+            return self._computed("round", "round")
+        return self._computed("round", "round_to", self.wrap_int(ndigits))
+
+    def _computed(self, method: str, name: str, *others: Any) -> Any:
+        operands = self, *others
+        if any(each.hint is None or each.is_bool() for each in operands):
+            return _adopted(getattr(super(), method)(*others))
+        environment: Any = self.shape_env
+        return nodes.to_node(self, environment.compute(name, *map(nodes.wrap_node, operands)))
+
+
+def _adopted(node: Any) -> Any:
+    node.__class__ = _Node
+    return node
+
+
+def _node_method(method: str, name: str | None, only_floats: bool) -> Callable[..., Any]:
+    original = getattr(nodes.SymNode, method)
+
+    def call(node: _Node, *others: Any) -> Any:
+        if name and (not only_floats or any(each.is_float() for each in (node, *others))):
+            return node._computed(method, name, *others)
+        return _adopted(original(node, *others))
+
+    return call
+
+
+_ON_FLOATS = {name: name.removeprefix("sym_") for name in "add sub mul neg sym_min sym_max".split()}
+_ON_ALL = {
+    **{name: name for name in ("abs", "floor", "ceil", "trunc", "lshift", "rshift")},
+    **{f"sym_{name}": name for name in "float sqrt log2 sin cos tan".split()},
+    **{f"sym_{name}": name for name in "sinh cosh tanh asin acos atan".split()},
+    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
+    **dict.fromkeys(("float_truediv", "int_truediv"), "truediv"),
+    **dict.fromkeys(("float_pow", "pow_by_natural"), "pow"),
+}
+for _method in (*_ON_FLOATS, *_ON_ALL, "pos", "sym_sum", "wrap_int", "wrap_float"):
+    if hasattr(nodes.SymNode, _method):
+        _name = (_ON_FLOATS | _ON_ALL).get(_method)
+        setattr(_Node, _method, _node_method(_method, _name, _method in _ON_FLOATS))
 
 
 def _asker() -> str | None:
@@ -70,17 +148,29 @@ def _asker() -> str | None:
 class Symbols:
     """Symbols for sizes of at least 2, and torch's rules for the sizes of operators' results."""
 
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Judge, compute: Compute) -> None:
         self._environment = _Environment(duck_shape=False)
-        self._environment.judge = judge
+        self._environment.judge, self._environment.compute = judge, compute
+        self._environment.opaque = set()
         self._mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
         self._mode.cache_enabled = False
-        self._examples: dict[Any, int] = {}
+        self._examples: dict[Any, Any] = {}
 
     def new(self, name: str, example: int) -> torch.SymInt:
-        environment = self._environment
+        """Return a symbol for a size."""
+        made = self._symbol(name, example)
+        self._environment.constrain_symbol_range(made, 2, int_oo)
+        return torch.SymInt(_Node(made, self._environment, int, example))
+
+    def opaque(self, example: int | float) -> Any:
+        """Return a symbol for a number of which torch knows nothing more."""
+        made = self._symbol(f"computed{len(self._examples)}", example)
+        self._environment.opaque.add(made)
+        return nodes.wrap_node(_Node(made, self._environment, type(example), example))
+
+    def _symbol(self, name: str, example: Any) -> Any:
         # Were it known to be positive, sympy would answer `size == 0` unasked.
-        made = environment.create_symbol(
+        made = self._environment.create_symbol(
             example,
             ConstantSource(name),
             symbolic_shapes.DimDynamic.DYNAMIC,
@@ -88,15 +178,19 @@ class Symbols:
             do_not_specialize_zero_one=True,
         )
         self._examples[made] = example
-        environment.constrain_symbol_range(made, 2, int_oo)
-        return environment.create_symintnode(made, hint=example)  # type: ignore[return-value]
+        return made
+
+    def owns(self, symbol: Any) -> bool:
+        """Whether one of torch's symbolic numbers comes from here, and has an example."""
+        node = vars(symbol).get("node")
+        return getattr(node, "shape_env", None) is self._environment and node.has_hint()
 
     def follows(self, condition: Any) -> bool:
         """Whether what torch already relies on implies the condition, as far as it can tell."""
         return bool(self._environment._maybe_evaluate_static(condition))
 
-    def examples_in(self, expr: Any) -> list[tuple[Any, int]]:
-        """Each symbol of an expression, with the size that it stands for now."""
+    def examples_in(self, expr: Any) -> list[tuple[Any, Any]]:
+        """Each symbol of an expression, with the number that it stands for now."""
         return [(each, self._examples[each]) for each in expr.free_symbols]
 
     def solved(self, size: Any) -> Any:
@@ -106,7 +200,7 @@ class Symbols:
         expr = self._environment.simplify(size.node.expr)
         if not expr.free_symbols:
             return int(expr)
-        return torch.SymInt(nodes.SymNode(expr, self._environment, int, size.node.hint))
+        return torch.SymInt(_Node(expr, self._environment, int, size.node.hint))
 
     def fake(self, tensor: Tensor) -> Tensor:
         sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from ostinato._torch.runtime import plainly
 from ostinato.backend.recording import Around, Recording, Run, record
 from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
 from ostinato.ir.sizer import Sizer
 from ostinato.ir.specialise import Signature, is_general
@@ -91,7 +92,8 @@ def record_for_any_size(
     try:
         tensors = [given[at].detach() for at in places]
         return results, _generalised(real, on_tensors, tensors, [dynamic.dims[at] for at in places])
-    except Exception:  # The call has happened, and its own recording is good.
+    except Exception as error:  # The call has happened, and its own recording is good.
+        reraise_interrupt(error)
         logging.getLogger("ostinato").debug("a graph keeps its sizes", exc_info=True)
         return results, real
 

@@ -16,6 +16,7 @@ import torch
 from ostinato._torch.tracing import find_operator
 from ostinato.diagnostics import Source
 from ostinato.ir import generator, prims, sizes
+from ostinato.ir.expressions import kind_of
 from ostinato.ir.graph import CPU, NUMBER_DTYPES, Graph, Node, Shift, Type, Value, leaves
 from ostinato.ir.printer import NO_SOURCE, show_dtype
 from ostinato.ir.sizes import Assumption, Size, contiguous_strides, is_dense
@@ -358,9 +359,7 @@ def _size(text: str) -> Size:
     size: Any = int(text) if _INTEGER.fullmatch(text) else _expression(text)
     if isinstance(size, int) and not 0 <= size < 2**63:
         raise ValueError(f"{size} is not a size")
-    # Sympy cannot tell whether `a // b` is whole, since `b` might be zero.
-    is_number = sizes.is_symbolic(size) and not (size.is_Relational or size.is_Boolean)
-    if type(size) is not int and (not is_number or size.is_integer is False):
+    if kind_of(size) is not int:
         raise ValueError(f"`{text}` is not a size")
     return size
 

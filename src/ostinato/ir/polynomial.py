@@ -43,7 +43,7 @@ def typical(size: Whole) -> int:
 
 
 class Domain:
-    """Its variables are the symbols, then quotients and extremes of polynomials.
+    """Its variables are the symbols, then the integers that other operations make of them.
 
     Comparisons come out as at the first of the `samples`. The others tell an identity from a
     coincidence, and the last is the `typical` one.
@@ -75,14 +75,15 @@ class Domain:
             self._interned[key] = Polynomial(self, terms, values)
         return self._interned[key]
 
-    def variable(self, function: Callable[[int, int], int], a: Whole, b: Whole) -> "Polynomial":
-        """A new variable for `function(a, b)`."""
-        key = function, *(id(x) if type(x) is Polynomial else (x,) for x in (a, b))
+    def variable(self, function: Callable[..., int], *operands: Whole) -> "Polynomial":
+        """A new variable for `function(*operands)`."""
+        key = function, *(id(x) if type(x) is Polynomial else (x,) for x in operands)
         if key not in self._derived:
-            for sample, x, y in zip(self._samples, self.values(a), self.values(b)):
-                sample.append(function(x, y))
+            values = list(map(function, *map(self.values, operands)))
+            for sample, value in zip(self._samples, values):
+                sample.append(value)
             self._derived[key] = self.make({(len(self._samples[0]) - 1,): 1})
-            self._derived[key].definition = function, a, b
+            self._derived[key].definition = function, *operands
         return self._derived[key]
 
     def values(self, size: Whole) -> tuple[int, ...]:
@@ -112,8 +113,8 @@ class Point:
         self.bindings = bindings
         self._domain = domain
         self._variables = [bindings[name] for name in domain.names]
-        for function, a, b in derived:
-            self._variables.append(function(self(a), self(b)))
+        for function, *operands in derived:
+            self._variables.append(function(*map(self, operands)))
 
     def __call__(self, size: Any) -> Any:
         if type(size) is Polynomial:
@@ -198,7 +199,7 @@ class Polynomial:
     """A domain makes each one once. None is constant: those are `int`s."""
 
     __slots__ = ("definition", "domain", "terms", "values")
-    definition: tuple[Callable[[int, int], int], Whole, Whole]
+    definition: tuple[Callable[..., int], *tuple[Whole, ...]]
 
     def __init__(self, domain: Domain, terms: Terms, values: tuple[int, ...]) -> None:
         self.domain, self.terms, self.values = domain, terms, values

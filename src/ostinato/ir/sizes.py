@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ostinato.diagnostics import Source
-from ostinato.ir.expressions import evaluate, from_torch, is_symbolic, parse, show, symbol
+from ostinato.ir.expressions import evaluate, is_symbolic, symbol
+from ostinato.ir.notation import parse, show
 
 if TYPE_CHECKING:  # Importing sympy takes a third of a second, which fixed sizes need not pay.
     import sympy
@@ -17,7 +18,6 @@ __all__ = [
     "dimension_name",
     "evaluate",
     "extent",
-    "from_torch",
     "innermost_first",
     "is_dense",
     "is_symbolic",

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.derivative import Alias, Custom, Derivative, Formula, Recomputation, Step
-from ostinato.ir.expressions import Bindings
+from ostinato.ir.expressions import UNDEFINED, Bindings
 from ostinato.ir.graph import Graph, Node, Shift, Type, Value
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import (
@@ -69,7 +70,7 @@ class Signature:
                 raise Unfit(f"it assumes {show(assumption.condition)}, but {values}", assumption)
         for index, dim, size in wanted:
             actual = found[dimension_name(index, dim)]
-            if actual != (expected := evaluate(size, found)):
+            if actual != (expected := value_at(size, found)):
                 formula = f"{show(size)} = " if is_symbolic(size) else ""
                 raise Unfit(f"size {dim} of input {index} is {actual}, not {formula}{expected}")
         return found
@@ -85,22 +86,26 @@ class Signature:
 def holds(assumption: Assumption, bindings: Bindings) -> bool:
     try:
         return bool(evaluate(assumption.condition, bindings))
-    except ZeroDivisionError:
+    except UNDEFINED as error:
+        reraise_interrupt(error)
         return False
     except KeyError:  # It speaks of a size that is known only once a node has run.
         return True
 
 
+def value_at(thing: Any, bindings: Bindings) -> Any:
+    """The value of an expression. Raises `Unfit` where Python would raise an error."""
+    try:
+        return evaluate(thing, bindings)
+    except UNDEFINED as error:
+        reraise_interrupt(error)
+        raise Unfit(f"it computes {show(thing)}, which fails: {error}") from None
+
+
 def specialise(program: T, bindings: Bindings) -> T:
     """A graph, or data made of graphs and types, with a number for each expression."""
 
-    def number(thing: Any) -> Any:
-        try:
-            return evaluate(thing, bindings)
-        except ZeroDivisionError:
-            raise Unfit(f"it computes {show(thing)}, which divides by zero") from None
-
-    found: Any = map_sizes(program, number)
+    found: Any = map_sizes(program, lambda thing: value_at(thing, bindings))
     return replace(found, assumptions=()) if type(found) is Graph else found  # type: ignore[return-value]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import recipe as r
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.session import Session
@@ -59,6 +60,7 @@ class Resizing:
         except Unsupported as error:
             obstacle = error.refusal
         except Exception as error:
+            reraise_interrupt(error)
             _log.debug("a rehearsal failed", exc_info=True)
             obstacle = Refusal(f"the rehearsal failed with {error!r}", None, "Please report this.")
         self._families[0].failures += bool(obstacle) and not (

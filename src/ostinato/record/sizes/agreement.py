@@ -76,5 +76,5 @@ def _constant(arg: Any) -> Any:
         return list(map(_constant, arg))
     if isinstance(arg, torch.Tensor | torch.Generator):
         return literal_key(arg)
-    # Sympy may order the arithmetic on a size in another way than Python did.
+    # Torch's C++ takes the root of a symbol as a power, which may round in another way.
     return f"{arg:.13e}" if type(arg) is float else repr(arg)

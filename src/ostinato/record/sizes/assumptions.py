@@ -13,10 +13,13 @@ from typing import Any
 import sympy
 import torch
 
-from ostinato._torch import fake
 from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source, Unsupported
-from ostinato.ir.sizes import Assumption, evaluate, from_torch, symbols_of
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.expressions import always, apply
+from ostinato.ir.sizes import Assumption, evaluate, symbols_of
+from ostinato.ir.specialise import holds
+from ostinato.record.sizes.arithmetic import Arithmetic
 from ostinato.record.sources import Owner, model_line, owner_of
 from ostinato.record.tape import Tape
 
@@ -55,25 +58,23 @@ class Assumptions:
     """`exact` also keeps what only decides whether torch copies a tensor or views it."""
 
     def __init__(self, exact: bool) -> None:
-        self.symbols = fake.Symbols(self._judge)
+        self.arithmetic = Arithmetic(self._judge, self._require)
+        self.symbols = self.arithmetic.symbols
         self.tape: Tape | None = None
         #: The operator whose shape rule is running.
         self.operator: OpOverload | None = None
-        self.why = ""
         #: The real call's size for each symbol.
         self.examples: dict[str, int] = {}
         #: Whether some symbol stands for another size than the real call's.
         self.pretends = False
         #: If not None, each size that depends on values gets a symbol, which is kept here.
         self.found: dict[str, torch.SymInt] | None = None
-        self._exact, self._requiring = exact, False
-        self._names: dict[str, str] = {}
+        self._exact, self._requiring, self._why = exact, False, ""
         self._kept: dict[Any, Assumption] = {}
         self._verdicts: dict[Any, bool] = {}
 
     def new(self, name: str, example: int, pretended: int) -> torch.SymInt:
-        size = self.symbols.new(name, pretended)
-        self._names[str(size)] = name
+        size = self.arithmetic.new(name, pretended)
         self.examples[name] = example
         self.pretends |= example != pretended
         return size
@@ -88,11 +89,20 @@ class Assumptions:
 
     def expression(self, thing: Any) -> Any:
         """A size or any other constant, in terms of the symbols that are still free."""
-        return from_torch(self.symbols.solved(thing), self._names)
+        return self.arithmetic.solved(thing)
 
     def example(self, thing: Any) -> Any:
         """What it was in the real call."""
-        return evaluate(from_torch(thing, self._names), self.examples)
+        return evaluate(self.arithmetic.expression(thing), self.examples)
+
+    @contextlib.contextmanager
+    def asking(self, why: str) -> Iterator[None]:
+        """What Python asks of a size meanwhile is assumed for this reason."""
+        earlier, self._why = self._why, why
+        try:
+            yield
+        finally:
+            self._why = earlier
 
     @contextlib.contextmanager
     def requiring(self, op: OpOverload) -> Iterator[None]:
@@ -115,7 +125,7 @@ class Assumptions:
                 return False  # The recorder's own questions decide nothing for the program.
         elif op is None and asker:
             is_torch = owner_of(asker) is Owner.TORCH or (is_truth and not owner_of(asker))
-            why = self.why or ("torch" if is_torch else "branch" if is_truth else "int")
+            why = self._why or ("torch" if is_torch else "branch" if is_truth else "int")
         key = expr, why, op, self._requiring
         if key not in self._verdicts:
             fact = (expr if value else ~expr) if is_truth else sympy.Eq(expr, value)
@@ -133,22 +143,28 @@ class Assumptions:
                 return False
             if self.symbols.follows(fact):
                 return False
-        if any(abs(number) > _UNBOUNDED for number in fact.atoms(sympy.Integer)):
+        if why in ("", "torch") and any(abs(n) > _UNBOUNDED for n in fact.atoms(sympy.Integer)):
             return False
         self._keep(fact, why)
         return True
 
     def _keep(self, fact: Any, why: str) -> None:
+        expression = self.arithmetic.expression
         try:
-            conditions = [from_torch(fact, self._names)]
-        except ValueError:
-            hints = self.symbols.examples_in(fact)
-            conditions = [from_torch(sympy.Eq(*pair), self._names) for pair in hints]
+            conditions = [expression(fact)]
+        except ValueError as error:
+            reraise_interrupt(error)
+            examples = self.symbols.examples_in(fact)
+            conditions = [apply("eq", expression(each), value) for each, value in examples]
         for condition in conditions:
-            if not evaluate(condition, self.examples):
+            self._require(condition, why)
+
+    def _require(self, condition: Any, why: str = "") -> None:
+        if condition not in self._kept and not always(condition):
+            assumption = Assumption(condition, model_line(), why)
+            if not holds(assumption, self.examples):
                 raise Abandoned("it needs a size of 0 or 1", None, symbols_of(condition), why)
-            if condition is not True:
-                self._kept.setdefault(condition, Assumption(condition, model_line(), why))
+            self._kept[condition] = assumption
 
 
 def _rules_out_a_coincidence(fact: Any) -> bool:

@@ -9,10 +9,10 @@ import torch
 
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import Derivative
-from ostinato.ir.expressions import plain
-from ostinato.ir.graph import Graph, Node, Type, Value, leaves
+from ostinato.ir.expressions import always, apply, parts, plain, substitute
+from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbol, symbols_of
-from ostinato.ir.specialise import Signature, Unfit, map_sizes, specialise
+from ostinato.ir.specialise import Signature, Unfit, holds, map_sizes, specialise
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.agreement import require_same, require_same_path
 from ostinato.record.sizes.assumptions import Abandoned, Assumptions
@@ -29,14 +29,14 @@ class Conclusion:
         sizes = [assumptions.expression(size) for type_ in types for size in type_.sizes]
         found = assumptions.found or {}
         #: No input holds a size that depends on values, so one that was solved has no name left.
-        self._found = {symbol(name): assumptions.expression(size) for name, size in found.items()}
+        self._found = {name: assumptions.expression(size) for name, size in found.items()}
         sizes += self._found.values()
         free = dict.fromkeys(size for size in sizes if is_symbolic(size) and size.is_Symbol)
-        self._names = {old: symbol(f"s{number}") for number, old in enumerate(free)}
+        self._names = {old.name: symbol(f"s{number}") for number, old in enumerate(free)}
         self._known: dict[Any, Any] = {}
         self.types = self.of(tuple(types))
         self.examples = assumptions.examples | {
-            new.name: assumptions.examples[old.name] for old, new in self._names.items()
+            new.name: assumptions.examples[old] for old, new in self._names.items()
         }
 
     def of(self, recorded: T) -> T:
@@ -73,12 +73,12 @@ class Conclusion:
         kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
         kept += _bounds(nodes)
         if usual:
-            kept += [*self._least_sizes(nodes), *_divisors(nodes)]
+            kept += self._least_sizes(nodes)
         distinct: dict[Any, Assumption] = {}
         for assumption in kept:
-            if not evaluate(assumption.condition, self.examples):
+            if not holds(assumption, self.examples):
                 raise Abandoned("it needs other sizes than it was given", assumption.source)
-            if symbols_of(assumption.condition):
+            if not always(assumption.condition):
                 distinct.setdefault(assumption.condition, assumption)
         return Signature(self.types, tuple(distinct.values()))
 
@@ -90,7 +90,9 @@ class Conclusion:
         for size, source in sizes.items():
             if is_symbolic(size) and (size.is_Symbol or not _grows(size)):
                 example = evaluate(size, self.examples)
-                yield Assumption(size >= 2 if example >= 2 else sympy.Eq(size, example), source)
+                yield Assumption(
+                    apply("ge" if example >= 2 else "eq", size, min(example, 2)), source
+                )
 
     def _expression(self, thing: Any) -> Any:
         if type(thing) not in SYMBOLS:
@@ -105,19 +107,22 @@ class Conclusion:
 
     def _condition(self, condition: Any) -> Any:
         """A tie keeps the names of both dimensions: renamed, it could hold whatever they are."""
-        is_tie = isinstance(condition, sympy.Eq) and all(side.is_Symbol for side in condition.args)
-        if is_tie and self._found.keys().isdisjoint(condition.args):
+        name, sides = parts(condition)
+        is_tie = name == "eq" and all(is_symbolic(side) and side.is_Symbol for side in sides)
+        if is_tie and self._found.keys().isdisjoint(symbols_of(condition)):
             return condition
-        solved = {name: sympy.sympify(size) for name, size in self._found.items()}
-        return self._renamed(condition.xreplace(solved) if is_symbolic(condition) else condition)
+        return self._renamed(substitute(condition, self._found))
 
     def _renamed(self, expr: Any) -> Any:
-        return plain(expr.xreplace(self._names)) if is_symbolic(expr) else expr
+        return substitute(expr, self._names)
 
 
 def _grows(size: Any) -> bool:
     """Whether it is made of sums and products alone, and so is at least 2 if its symbols are."""
-    return size.is_polynomial() is True and all(n > 0 for n in size.atoms(sympy.Number))
+    if not is_symbolic(size):
+        return size > 0
+    name, operands = parts(size)
+    return not name or (name in ("add", "mul", "pow") and all(map(_grows, operands)))
 
 
 def _nodes_of(program: Graph | Derivative) -> list[Node]:
@@ -141,19 +146,10 @@ def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
     return tuple(kept)
 
 
-def _divisors(nodes: Sequence[Node]) -> Iterator[Assumption]:
-    """At a division by zero Python raises an error, where torch's C++ goes on with infinity."""
-    for node in nodes:
-        for arg in filter(is_symbolic, leaves((node.args, tuple(node.kwargs.values())))):
-            for power in arg.atoms(sympy.Pow):
-                if power.exp.is_negative and not _grows(power.base):
-                    yield Assumption(sympy.Ne(power.base, 0), node.source)
-
-
 def _bounds(nodes: Sequence[Node]) -> Iterator[Assumption]:
     """`as_strided` must stay inside its memory, which torch's rule for it does not ask."""
     for node in nodes:
         if node.op is torch.ops.aten.as_strided.default and (view := node.result).base:
             spare = sympy.expand(view.base.type.extent - view.offset - view.type.extent)
-            if view.type.dtype == view.base.type.dtype and not spare.is_nonnegative:
-                yield Assumption(spare >= 0, node.source)
+            if view.type.dtype == view.base.type.dtype:
+                yield Assumption(apply("ge", plain(spare), 0), node.source)

@@ -10,14 +10,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from ostinato._torch import fake
 from ostinato._torch.recording import unseen
 from ostinato.diagnostics import Unsupported
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
+from ostinato.ir.expressions import apply
 from ostinato.ir.graph import Graph, Type, Value, leaves
 from ostinato.ir.sizes import Assumption, dimension_name, innermost_first, symbol
 from ostinato.record.functions import Functions, fused_paths_allowed
@@ -70,7 +71,7 @@ def generalise(
                 raise failure.error from failure
             inner = {name for name in small if not name.endswith("_dim0")}
             for name in sorted(small & failure.symbols or inner or small):
-                condition = sympy.Eq(symbol(name), examples[name])
+                condition = apply("eq", symbol(name), examples[name])
                 fixed.append(Assumption(condition, failure.error.refusal.source, failure.why))
                 del pretended[name]
     return replace(graph, assumptions=tuple(fixed))
@@ -149,6 +150,7 @@ def abandoning_on_errors() -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     except Exception as error:
+        reraise_interrupt(error)
         raise Abandoned.by(error) from error
 
 

@@ -17,6 +17,7 @@ from ostinato._torch import fake
 from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves
 from ostinato.ir.sizes import extent, innermost_first
 from ostinato.record.scalars.symbolic import SYMBOLS
@@ -81,15 +82,12 @@ class Rehearsal(DispatchMode):
             size = original(tensor)
             if threading.get_ident() != thread:
                 return size
-            self.assumptions.why = "len"
-            try:
+            with self.assumptions.asking("len"):
                 return int(size)
-            finally:
-                self.assumptions.why = ""
 
         Tensor.__len__ = __len__  # type: ignore[method-assign]
         try:
-            with fake.upsampling_symbolically(), symbols_as_numbers():
+            with fake.upsampling_symbolically(), symbols_as_numbers(self.assumptions):
                 yield
         finally:
             Tensor.__len__ = original  # type: ignore[method-assign]
@@ -108,6 +106,7 @@ class Rehearsal(DispatchMode):
             with private.unseen_by_function_modes():
                 return self._results(func, args, kwargs)
         except Exception as error:
+            reraise_interrupt(error)
             first_line = str(error).partition("\n")[0]
             raise Abandoned(f"{func} has no rule for these sizes ({first_line})") from error
 
@@ -146,7 +145,8 @@ class Rehearsal(DispatchMode):
                 if self._finds_sizes(func):  # Each such call has symbols of its own.
                     return self._by_rule(func, args, kwargs, real)
                 self._inferred[key] = self._by_rule(func, args, kwargs, real)
-            except Exception:
+            except Exception as error:
+                reraise_interrupt(error)
                 if real is None or self.assumptions.pretends:
                     raise
                 # Torch has no rule, or the result's size depends on values: the sizes stay.

@@ -20,6 +20,7 @@ from ostinato._torch import fake
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.diff import step_key
+from ostinato.ir.expressions import parts
 from ostinato.ir.graph import leaves
 from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
@@ -29,6 +30,7 @@ from ostinato.record.frames import Frames, is_watched
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.session import Outcome, Session
+from ostinato.record.sizes import disguise
 from ostinato.record.sizes.assumptions import Abandoned, Assumptions
 from ostinato.record.sizes.conclusion import Conclusion
 from ostinato.record.sizes.generalise import (
@@ -43,6 +45,7 @@ from ostinato.record.state.snapshot import Snapshot, within
 
 # A program for no more sizes than this would not repay its compile.
 _FEW_SIZES = 3
+_SYMBOLIC_FILES = (*fake.SYMBOLIC_FILES, disguise.__file__)
 
 _log = logging.getLogger("ostinato")
 
@@ -105,7 +108,7 @@ class _Strict(Frames):
         if self._skipped:
             if frame is self._skipped and event == "return":
                 self._skipped = None
-        elif event == "call" and code.co_filename in fake.SYMBOLIC_FILES:
+        elif event == "call" and code.co_filename in _SYMBOLIC_FILES:
             self._skipped = frame
         elif event == "call" and code not in self.experience.codes and is_watched(code):
             if owner_of(code.co_filename) >= Owner.LIBRARY:
@@ -130,7 +133,9 @@ class _Rehearsed(Session):
         with contextlib.ExitStack() as stack, abandoning_on_errors():
 
             def wanted(recording: Recording) -> bool:
-                stack.enter_context(self.rehearsal)  # The backward's formulas are recorded next.
+                # The backward's formulas are recorded next.
+                stack.enter_context(self.rehearsal.substituting())
+                stack.enter_context(self.rehearsal)
                 return True
 
             return self.run(fn, args, kwargs, wanted)
@@ -189,20 +194,21 @@ def _general(
         after=tuple(map(general, recipe.after)),
     )
     labels = rehearsed.labels | {sizes: " and ".join(rehearsed.labels[slot] for slot in slots)}
-    parts: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "graph": graph,
         "recipe": recipe,
         "labels": labels,
         "derivative": derivative,
     }
-    return replace(rehearsed, sizer=sizer, **parts), obstacle
+    return replace(rehearsed, sizer=sizer, **fields), obstacle
 
 
 def _is_narrow(assumption: Assumption, examples: Mapping[str, int]) -> bool:
     """Whether it fixes something that grows with a free size, such as `int(0.7 * size)`."""
     condition = assumption.condition
     free = [name for name in symbols_of(condition) if re.fullmatch(r"s\d+", name)]
-    if not (condition.is_Equality and condition.rhs.is_number and free):
+    name, sides = parts(condition)
+    if name != "eq" or is_symbolic(sides[1]) or not free:
         return False
     near = ({**examples, name: examples[name] + more} for name in free for more in range(-8, 64))
     return sum(holds(assumption, sizes) for sizes in near) <= _FEW_SIZES * len(free)
@@ -219,7 +225,7 @@ def _obstacle(signature: Signature, symbols: Collection[str]) -> Refusal | None:
     fixing = [a for a in signature.assumptions if symbols_of(a.condition) <= fixed]
     if not fixing:
         return None
-    first = next((a for a in fixing if a.condition.is_Equality), fixing[0])
+    first = next((a for a in fixing if parts(a.condition)[0] == "eq"), fixing[0])
     reason, advice = _REASONS.get(first.why, _REASONS[""])
     return Refusal(reason, first.source, advice)
 

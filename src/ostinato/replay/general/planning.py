@@ -12,11 +12,11 @@ import torch
 from ostinato import cuda
 from ostinato.cpu.sized import SizedProgram, can_generate
 from ostinato.cpu.sized.kernels import NoKernel
-from ostinato.ir.expressions import Bindings
+from ostinato.ir.expressions import Bindings, kind_of, parts
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import Derived, Domain, Unknown
-from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbols_of
-from ostinato.ir.specialise import holds, map_sizes
+from ostinato.ir.sizes import Assumption, is_symbolic, symbols_of
+from ostinato.ir.specialise import Unfit, holds, map_sizes, value_at
 from ostinato.passes import optimise
 from ostinato.plan import make_plan, products, slots
 from ostinato.plan.steps import Call, Claim, Plan
@@ -87,47 +87,40 @@ def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[
 def _converter(domain: Domain) -> Callable[[Any], Any]:
     @functools.cache
     def polynomial(expr: Any) -> Any:
-        if expr.is_Symbol:
-            return domain.symbol(expr.name)
-        if expr.is_Integer:
-            return int(expr)
-        name = type(expr).__name__
-        args = expr.args[0].as_numer_denom() if name == "floor" else expr.args
-        parts = [polynomial(arg) for arg in args]
-        if name in ("Max", "Min"):
-            extreme = max if name == "Max" else min
-            return functools.reduce(functools.partial(domain.variable, extreme), parts)
-        if name not in _OPERATIONS:
-            raise Unknown
-        return functools.reduce(_OPERATIONS[name], parts)
+        if not is_symbolic(expr):
+            return expr
+        name, operands = parts(expr)
+        if not name:
+            return domain.symbol(*operands)
+        if name in ("max", "min"):
+            return domain.variable(max if name == "max" else min, *map(polynomial, operands))
+        if name in _OF_POLYNOMIALS and (name != "pow" or expr.is_Pow):
+            return functools.reduce(_OF_POLYNOMIALS[name], map(polynomial, operands))
+        names = sorted(symbols_of(expr))
+        return domain.variable(functools.partial(_or_zero, expr, names), *map(domain.symbol, names))
 
     def convert(thing: Any) -> Any:
         if not is_symbolic(thing):
             return thing
-        if thing.is_Boolean or thing.is_Relational:
+        if kind_of(thing) is bool:
             raise Unknown
-        if thing.is_integer or _is_whole(thing):
+        if kind_of(thing) is int:
             return polynomial(thing)
-        return Derived(domain, lambda point: evaluate(thing, point.bindings))
+        return Derived(domain, lambda point: value_at(thing, point.bindings))
 
     return convert
 
 
-def _is_whole(expr: Any) -> bool:
-    """Sympy doubts it of a quotient whose divisor could be zero."""
-    if type(expr).__name__ == "floor" or expr.is_integer:
-        return True
-    return type(expr).__name__ in ("Add", "Mul", "Mod", "Max", "Min") and all(
-        map(_is_whole, expr.args)
-    )
+def _or_zero(expr: Any, names: Sequence[str], *sizes: int) -> int:
+    """Where it has no value, the graph's assumptions fail and nothing runs."""
+    try:
+        return value_at(expr, dict(zip(names, sizes)))
+    except Unfit:
+        return 0
 
 
-_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "Pow": operator.pow,
-    "Mod": operator.mod,
-    "floor": operator.floordiv,
+_OF_POLYNOMIALS = {
+    name: getattr(operator, name) for name in ("add", "mul", "pow", "mod", "floordiv")
 }
 
 
@@ -135,8 +128,8 @@ def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:
     def suits(node: Node) -> bool:
         guards = dict(domain.guards)
         try:
-            parts = products.claim(node) or ()
-            return all(allows(part.form) for part in parts if isinstance(part, Claim))
+            claimed = products.claim(node) or ()
+            return all(allows(part.form) for part in claimed if isinstance(part, Claim))
         except Unknown:
             return False
         finally:

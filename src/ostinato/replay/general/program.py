@@ -9,6 +9,7 @@ from typing import Any
 
 from ostinato.cpu.sized import SizedProgram
 from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Exit
@@ -106,6 +107,7 @@ class GeneralProgram:
                 self._source, self._build, self._assumptions, sizes.bindings
             )
         except Exception as error:
+            reraise_interrupt(error)
             _log.debug("a graph cannot be compiled for all sizes at once", exc_info=True)
             if not isinstance(error, Unknown | Unsupported) and _is_testing():
                 raise

@@ -1,0 +1,169 @@
+"""Expressions over sizes as text: Python that computes them, which reads back without running."""
+
+import ast
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.expressions import apply, is_symbolic, kind_of, parts, plain, symbol
+from ostinato.ir.operations import ELEMENTARY
+
+_MAX_TEXT = 10_000
+_MAX_DEPTH = 96
+_MAX_BITS = 256
+
+# How tightly each kind of operator binds.
+_OR, _AND, _NOT, _COMPARISON, _BIT_OR, _BIT_XOR, _BIT_AND, _SUM, _PRODUCT, _POWER, _ATOM = range(11)
+
+_INFIX: dict[str, tuple[str, int, type]] = {
+    "add": (" + ", _SUM, ast.Add),
+    "sub": (" - ", _SUM, ast.Sub),
+    "mul": ("*", _PRODUCT, ast.Mult),
+    "truediv": ("/", _PRODUCT, ast.Div),
+    "floordiv": ("//", _PRODUCT, ast.FloorDiv),
+    "mod": (" % ", _PRODUCT, ast.Mod),
+    "pow": ("**", _POWER, ast.Pow),
+    "and": (" & ", _BIT_AND, ast.BitAnd),
+    "or": (" | ", _BIT_OR, ast.BitOr),
+    "xor": (" ^ ", _BIT_XOR, ast.BitXor),
+    "eq": (" == ", _COMPARISON, ast.Eq),
+    "ne": (" != ", _COMPARISON, ast.NotEq),
+    "lt": (" < ", _COMPARISON, ast.Lt),
+    "le": (" <= ", _COMPARISON, ast.LtE),
+    "gt": (" > ", _COMPARISON, ast.Gt),
+    "ge": (" >= ", _COMPARISON, ast.GtE),
+}
+_OF_NODE = {node: name for name, (_, _, node) in _INFIX.items()}
+_FUNCTIONS = {
+    **{name: name for name in ("max", "min", "abs", "float", "round")},
+    **{name: f"math.{name}" for name in ("floor", "ceil", "isfinite", *ELEMENTARY)},
+    "trunc": "int",
+}
+_OF_FUNCTION = {text: name for name, text in _FUNCTIONS.items()}
+
+
+def show(expr: Any) -> str:
+    """Python that computes it, with `math`, `max`, `min`, `abs`, `round`, `int` and `float`."""
+    return _shown(expr)[0]
+
+
+def _within(expr: Any, least: int) -> str:
+    text, strength = _shown(expr)
+    return text if strength >= least else f"({text})"
+
+
+def _shown(expr: Any) -> tuple[str, int]:
+    """The text, and how tightly its outermost operator binds."""
+    if not is_symbolic(expr := plain(expr)):
+        return repr(expr), _SUM if repr(expr).startswith("-") else _ATOM
+    name, operands = parts(expr)
+    if not name:
+        return operands[0], _ATOM
+    if expr.is_Add:
+        first, *rest = expr.as_ordered_terms()
+        signed = [("-", -t) if _is_negated(t) else ("+", t) for t in rest]
+        tail = "".join(f" {sign} {_within(term, _PRODUCT)}" for sign, term in signed)
+        return _within(first, _SUM) + tail, _SUM
+    if name == "neg" or _is_negated(expr):
+        return f"-{_within(operands[0] if name == 'neg' else -expr, _POWER)}", _SUM
+    if expr.is_Mul:
+        return "*".join(_within(arg, _POWER) for arg in expr.as_ordered_factors()), _PRODUCT
+    if name == "not":
+        return f"not {_within(operands[0], _COMPARISON)}", _NOT
+    if name in ("and", "or") and kind_of(expr) is bool:
+        strength = _AND if name == "and" else _OR
+        left, right = _within(operands[0], strength), _within(operands[1], strength + 1)
+        return f"{left} {name} {right}", strength
+    if name == "bit_length":
+        return f"{_within(operands[0], _ATOM)}.bit_length()", _ATOM
+    if name in _INFIX:
+        sign, strength, _ = _INFIX[name]
+        left = _within(operands[0], strength + (strength in (_POWER, _COMPARISON)))
+        return f"{left}{sign}{_within(operands[1], strength + 1)}", strength
+    return f"{_FUNCTIONS[name.removesuffix('_to')]}({', '.join(map(show, operands))})", _ATOM
+
+
+def _is_negated(term: Any) -> bool:
+    return bool(term.as_coeff_Mul()[0] < 0)
+
+
+def parse(text: str) -> Any:
+    """What `show` wrote. Nothing in the text is run; anything else raises ValueError."""
+    try:
+        if len(text) > _MAX_TEXT:
+            raise ValueError("it is too long")
+        return _read(ast.parse(text.strip(), mode="eval").body, 0)
+    except (SyntaxError, TypeError, ValueError, ArithmeticError, RecursionError, MemoryError) as e:
+        reraise_interrupt(e)
+        raise ValueError(f"{text[:80]!r} is not an expression over sizes: {e}") from None
+
+
+def _read(tree: ast.AST, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise ValueError("it is nested too deeply")
+    found = _read_node(tree, lambda child: _read(child, depth + 1))
+    if type(found) is float and not math.isfinite(found):
+        raise ValueError("it is not finite")
+    numbers = map(plain, found.atoms()) if is_symbolic(found) else [found]
+    if any(type(number) is int and number.bit_length() > _MAX_BITS for number in numbers):
+        raise ValueError("a number in it is too large")
+    return found
+
+
+def _read_node(tree: ast.AST, read: Callable[[ast.AST], Any]) -> Any:
+    match tree:
+        case ast.Name(id=name):
+            return symbol(name)
+        case ast.Constant(value=int() | float() as number):
+            return number
+        case ast.UnaryOp(ast.USub() | ast.Not() as op, operand):
+            return apply("neg" if isinstance(op, ast.USub) else "not", read(operand))
+        case ast.BinOp(op=ast.Mult()):
+            return _product(list(map(read, _factors(tree))))
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OF_NODE:
+            a, b = read(left), read(right)
+            if isinstance(op, ast.Pow) and type(b) is int and b < 0:
+                a = apply("float", a)
+            return apply(_OF_NODE[type(op)], a, b)
+        case ast.BoolOp(op, values):
+            conditions = list(map(read, values))
+            if len(values) <= _MAX_DEPTH and all(kind_of(each) is bool for each in conditions):
+                return _folded("and" if isinstance(op, ast.And) else "or", conditions)
+        case ast.Call(ast.Attribute(operand, "bit_length"), [], []):
+            return apply("bit_length", read(operand))
+        case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as function, args, []) if args:
+            name = _OF_FUNCTION.get(ast.unparse(function), "")
+            if name in ("max", "min") and 2 <= len(args) <= 8:
+                return _folded(name, list(map(read, args)))
+            if name == "round" and len(args) == 2:
+                number, digits = map(read, args)
+                return apply("round_to", apply("float", number), digits)
+            if name:
+                return apply(name, *map(read, args))
+    raise ValueError(f"it has a {type(tree).__name__} that sizes never need")
+
+
+def _factors(tree: ast.AST) -> list[ast.AST]:
+    factors = []
+    while isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Mult):
+        factors.append(tree.right)
+        tree = tree.left
+    if len(factors) > _MAX_DEPTH:
+        raise ValueError("it has too many factors")
+    return [tree, *reversed(factors)]
+
+
+def _product(factors: list[Any]) -> Any:
+    """The leading integers are multiplied at once. In pairs, sympy would expand `2*(a + 1)*b`."""
+    import sympy
+
+    whole = list(itertools.takewhile(lambda factor: kind_of(factor) is int, factors))
+    leading = [plain(sympy.Mul(*whole))] if whole else []
+    return _folded("mul", [*leading, *factors[len(whole) :]])
+
+
+def _folded(name: str, operands: list[Any]) -> Any:
+    return functools.reduce(functools.partial(apply, name), operands)
