@@ -42,9 +42,9 @@ def from_code(trace):
     return lambda *args: scope["forward"](trace, *args)
 
 
-def reloaded(trace, **options):
+def reloaded(trace, source=False, **options):
     buffer = io.BytesIO()
-    trace.save(buffer)
+    trace.save(buffer, source=source)
     buffer.seek(0)
     return tracing.load(buffer, **options)
 

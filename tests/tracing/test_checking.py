@@ -43,7 +43,7 @@ def test_what_is_frozen_warns_at_its_line_and_is_then_checked(name):
         assert_same(runnable, program, x)
         with pytest.raises((TraceInputError, AssertionError)) as caught:
             runnable(other)
-        assert caught.type is AssertionError or f":{line_of(program, 0)}  " in str(caught.value)
+        assert caught.type is AssertionError or f":{line_of(program, 0)}" in str(caught.value)
 
 
 ARRAY = numpy.arange(6.0).reshape(3, 2)

@@ -217,11 +217,10 @@ def as_a_tracer(
 
         return call
 
-    was_tracing = torch.jit.is_tracing
     training = property(get_training, lambda module, mode: vars(module).update(training=mode))
     with (
         _patching,
-        _patched(torch.jit, "is_tracing", lambda: in_a_trace() or was_tracing()),
+        _answering(torch.jit.is_tracing, lambda: in_a_trace() or _C._is_tracing()),
         _patched(_APPLIES, "apply", classmethod(routed)),
         _patched(torch.nn.Module, "training", training),
         _patched(torch.ScriptMethod, "__call__", offered(torch.ScriptMethod.__call__)),
@@ -238,6 +237,22 @@ def as_a_tracer(
 
 def _keeping_symbols(sqrt: Callable[[Any], float]) -> Callable[[Any], Any]:
     return lambda x: torch.sym_sqrt(x) if isinstance(x, torch.SymInt | torch.SymFloat) else sqrt(x)
+
+
+@contextlib.contextmanager
+def _answering(function: Any, answer: Callable[[], Any]) -> Iterator[None]:
+    """Change what a function without arguments does, and not which object it is.
+
+    A module that is imported meanwhile may keep the function, as Dynamo does in its tables.
+    """
+    code, defaults = function.__code__, function.__kwdefaults__
+    try:
+        function.__kwdefaults__ = {"answer": answer}
+        function.__code__ = (lambda *, answer: answer()).__code__
+        yield
+    finally:
+        function.__code__ = code
+        function.__kwdefaults__ = defaults
 
 
 @contextlib.contextmanager

@@ -17,13 +17,15 @@ from ostinato.export.devices import on_device
 from ostinato.export.errors import ArchiveError, TraceError
 from ostinato.export.fields import field, items, need
 from ostinato.export.files import Target, write_whole
-from ostinato.export.manifest import program_from_json, program_to_json
+from ostinato.export.manifest import holds_digest, program_from_json, program_to_json
+from ostinato.export.privacy import for_sharing
 from ostinato.export.program import Program
 from ostinato.export.soundness import require_sound
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.parser import parse
 from ostinato.replay.philox import Philox
 
-FORMAT, VERSION = "ostinato", 1
+FORMAT, VERSION = "ostinato", 2
 MANIFEST, TENSORS = "manifest.json", "tensors.safetensors"
 #: Limits in bytes. The tensors have none but the file's own size, since nothing is compressed.
 MAX_MANIFEST, MAX_GRAPHS, MAX_DIRECTORY = 16 << 20, 64 << 20, 1 << 20
@@ -43,30 +45,35 @@ _PICKLE = (
 )
 
 
-def write_archive(contents: Contents, target: Target, extra: Mapping[str, str | bytes]) -> None:
-    """The same contents always give the same bytes."""
+def write_archive(
+    contents: Contents, target: Target, extra: Mapping[str, str | bytes], source: bool
+) -> None:
+    """Write the same bytes for the same contents, in the earliest version that can hold them."""
+    programs = {}
     for name, program in contents.programs.items():
         try:
             require_sound(program)
-            need(parse(str(program.graph)) == program.graph, "its graph does not read back")
+            shared = programs[name] = for_sharing(program, source)
+            need(parse(str(shared.graph)) == program.graph, "its graph does not read back")
         except ValueError as error:
             raise TraceError(f"`{name}` cannot be saved: {error}") from None
     if not all(type(k) is str and isinstance(v, str | bytes) for k, v in extra.items()):
         raise TypeError("_extra_files maps names to strings or bytes")
-    entries, blocks = tensors.pack(contents.tensors)
+    entries, blocks = tensors.pack(contents.tensors, programs.values())
+    has_digests = any(holds_digest(tree) for p in programs.values() for _, tree in p.arguments)
     rng = contents.rng
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if has_digests else 1,
         "name": contents.name,
-        "methods": [{"name": name} | program_to_json(p) for name, p in contents.programs.items()],
+        "methods": [{"name": name} | program_to_json(p) for name, p in programs.items()],
         "tensors": entries,
         "modules": contents.modules,
         "modes": contents.modes,
         "rng": {"seed": rng.seed, "offset": rng.offset} if isinstance(rng, Philox) else rng,
         "extra": list(extra),
     }
-    graphs = [_encoded(f"{program.graph}\n") for program in contents.programs.values()]
+    graphs = [_encoded(f"{program.graph}\n") for program in programs.values()]
     members = {MANIFEST: json.dumps(manifest, indent=1).encode()}
     if len(members[MANIFEST]) > MAX_MANIFEST or sum(map(len, graphs)) > MAX_GRAPHS:
         raise TraceError("the trace is too large for an archive; trace a smaller part")
@@ -203,6 +210,7 @@ def _zip_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Damage shows as a dozen kinds of error, OSError among them.
+        reraise_interrupt(error)
         raise ValueError(f"it is truncated or damaged ({str(error)[:120]})") from None
 
 

@@ -9,7 +9,7 @@ from ostinato.export import structure
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
 from ostinato.export.program import Program
-from ostinato.export.structure import LEAF, Branch, Fixed, Tree
+from ostinato.export.structure import LEAF, Branch, Digest, Fixed, Tree
 from ostinato.ir import sizes
 from ostinato.ir.graph import Graph
 from ostinato.ir.parser import DTYPES
@@ -34,15 +34,22 @@ def program_from_json(found: Mapping[str, Any], graph: Graph) -> Program:
         (field(each, "name", str), _read_tree(each.get("value"), 0))
         for each in items(found.get("arguments"), dict)
     )
+    result = _read_tree(found.get("result"), 0)
+    need(not holds_digest(result), "its result is malformed")
     return Program(
         graph,
         arguments,
-        _read_tree(found.get("result"), 0),
+        result,
         tuple(items(found.get("state"), str)),
         field(found, "philox", bool),
         frozenset(items(found.get("exact"), int)),
         tuple(tuple(items(shape, int)) for shape in items(found.get("example"), list)),
     )
+
+
+def holds_digest(tree: Tree) -> bool:
+    parts = (part for _, part in structure.walk(tree, ""))
+    return any(isinstance(part, Fixed) and type(part.value) is Digest for part in parts)
 
 
 def _tree(tree: Tree) -> Any:
@@ -67,7 +74,7 @@ def _read_tree(found: Any, depth: int) -> Tree:
     has_keys = kind in (*structure.MAPPINGS, "fields")
     need(has_keys or kind in structure.SEQUENCES, "a container is of an unknown kind")
     need(len(set(keys)) == len(keys) == len(children) * has_keys, "a container has the wrong keys")
-    need(not any(map(sizes.is_symbolic, keys)), "a container has the wrong keys")
+    need(all(isinstance(k, structure.CONSTANTS) for k in keys), "a container has the wrong keys")
     return Branch(kind, children, keys, ordered=found.get("ordered") is True)
 
 
@@ -81,6 +88,8 @@ def _constant(value: Any) -> Any:
         return {"dtype": show_dtype(value)}
     if isinstance(value, torch.device):
         return {"device": str(value)}
+    if isinstance(value, Digest):
+        return {"sha256": value.sha256}
     if sizes.is_symbolic(value):
         return {"size": sizes.show(value)}
     raise TraceError(
@@ -95,6 +104,7 @@ _READERS: dict[str, Any] = {
     "dtype": DTYPES.__getitem__,
     "device": torch.device,
     "size": sizes.parse,
+    "sha256": Digest,
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ostinato.export import structure
+from ostinato.export.aliases import Aliases
 from ostinato.export.errors import TraceInputError
 from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
@@ -55,16 +56,8 @@ class Program:
         return [at for at, value in enumerate(self.graph.inputs) if value in roots]
 
     @functools.cached_property
-    def returned(self) -> list[tuple[int, int]]:
-        """The index of each output that is an input itself, with the index of that input."""
-        places = {value: at for at, value in enumerate(self.graph.inputs)}
-        for node in self.graph.nodes:  # An operator that works in place gives its operand back.
-            for target, result in zip(node.writes, node.results):
-                if target in places and result and result.base is target.root:
-                    places[result] = places[target]
-        return [
-            (at, places[value]) for at, value in enumerate(self.graph.outputs) if value in places
-        ]
+    def aliases(self) -> Aliases:
+        return Aliases(self.graph)
 
     @functools.cached_property
     def placed(self) -> set[int]:

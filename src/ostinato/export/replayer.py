@@ -68,6 +68,15 @@ class Replayer:
         self._rigid = {value.root for node in graph.nodes for value in node.writes}
         self._rigid |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
 
+    def with_viewed(self, fitted: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return `fitted`, but with each input itself where an output would view a copy of it."""
+        values = self.program.graph.inputs
+        viewed = (at for at in self.program.aliases.viewed if values[at] not in self._rigid)
+        copied = {at for at in viewed if fitted[at] is not inputs[at]}
+        if not copied:
+            return fitted
+        return [inputs[at] if at in copied else tensor for at, tensor in enumerate(fitted)]
+
     def run(
         self, inputs: Sequence[Tensor], bindings: dict[str, Any], suspicious: bool = False
     ) -> list[Tensor]:

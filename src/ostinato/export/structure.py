@@ -1,6 +1,7 @@
 """The containers around the tensors that a trace takes and gives."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato.export.errors import TraceError, TraceInputError
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.evaluator import equals
 from ostinato.ir.sizes import evaluate
 
@@ -20,6 +22,20 @@ MAPPINGS = ("dict", "record")
 @dataclass(frozen=True, slots=True)
 class Leaf:
     """The next tensor."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Digest:
+    """Stands for the text that an argument must be, in a file that must not show it."""
+
+    sha256: str
+
+    @staticmethod
+    def of(text: str) -> "Digest":
+        return Digest(hashlib.sha256(str.encode(text, errors="surrogatepass")).hexdigest())
+
+    def __repr__(self) -> str:
+        return "the text that it was traced with"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -112,7 +128,8 @@ def gather(tree: Tree, thing: Any, path: str, found: list[Tensor]) -> None:
             raise TraceInputError(f"`{path}` is {_brief(thing)}, but was traced as a tensor")
         found.append(thing)
     elif isinstance(tree, Fixed):
-        if not equals(thing, tree.value):
+        is_hidden = type(tree.value) is Digest and isinstance(thing, str)
+        if not equals(Digest.of(thing) if is_hidden else thing, tree.value):
             raise TraceInputError(
                 f"`{path}` is {_brief(thing)}, but the trace assumes that it is {tree.value!r}. "
                 "Only tensors can change between calls."
@@ -194,7 +211,8 @@ def _can_remake(branch: Branch, items: list[Any]) -> bool:
         return True
     try:
         _, keys, again = _open(make(branch, items))
-    except Exception:
+    except Exception as error:
+        reraise_interrupt(error)
         return False
     return keys == branch.keys and all(a is b for a, b in zip(again, items))
 

@@ -126,14 +126,20 @@ def check(
         return Report(subject.name, tuple(job.run(labels=labels)[2]))
 
 
-def save(m: TracedModule, f: Target, _extra_files: Mapping[str, str | bytes] | None = None) -> None:
+def save(
+    m: TracedModule,
+    f: Target,
+    _extra_files: Mapping[str, str | bytes] | None = None,
+    *,
+    source: bool = False,
+) -> None:
     """Write a trace to a path or a binary file, as `m.save(f)` does."""
     if not isinstance(m, TracedModule):
         raise TypeError(
             f"ostinato.save takes what ostinato.trace gives, not {type(m).__name__}. "
             "Scripted modules can be traced too."
         )
-    m.save(f, _extra_files)
+    m.save(f, _extra_files, source=source)
 
 
 def load(
@@ -206,7 +212,13 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
         for path, tensor in assembled.state.items():
             is_parameter = module is None and isinstance(tensor, nn.Parameter)
             tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
-    return TracedModule(Contents(subject.name, programs, tensors, modules, modes, rng))
+    contents = Contents(subject.name, programs, tensors, modules, modes, rng)
+    if "forward" not in jobs:
+        return TracedModule(contents)
+    with alone():
+        given = jobs["forward"].example.tensors[2 * programs["forward"].philox :]
+        example = [tensor.detach().clone() for tensor in given]
+    return TracedModule(contents, example=example)
 
 
 def _subject(fn: Any, rng: Any) -> Subject:

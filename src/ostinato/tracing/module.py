@@ -44,7 +44,10 @@ class Part(nn.Module):
 class TracedModule(Part):
     """A fixed program with its parameters. It refuses the inputs that it is not valid for."""
 
-    def __init__(self, contents: Contents, trusted: bool = True) -> None:
+    def __init__(
+        self, contents: Contents, trusted: bool = True, example: list[Tensor] | None = None
+    ) -> None:
+        """`example` has the tensors that `forward` was traced with, for checking an export."""
         super().__init__()
         for path, training in contents.modules.items():
             _part(self, path).training = training
@@ -60,7 +63,7 @@ class TracedModule(Part):
         }
         # These go past `__setattr__`, which refuses a name that a submodule has too.
         vars(self).update(_runners=runners, _modes=contents.modes, _name=contents.name)
-        vars(self).update(_rng=contents.rng, _stream=stream_for(contents.rng))
+        vars(self).update(_rng=contents.rng, _stream=stream_for(contents.rng), _example=example)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call("forward", args, kwargs)
@@ -90,11 +93,20 @@ class TracedModule(Part):
         """Python that defines `forward(self, ...)`, to be called with this module as `self`."""
         return TracedMethod(self, "forward").code
 
-    def save(self, f: Target, _extra_files: Mapping[str, str | bytes] | None = None) -> None:
-        """Write an archive for `ostinato.load`. A path keeps its old file until all is written."""
+    def save(
+        self,
+        f: Target,
+        _extra_files: Mapping[str, str | bytes] | None = None,
+        *,
+        source: bool = False,
+    ) -> None:
+        """Write an archive for `ostinato.load`. A path keeps its old file until all is written.
+
+        The archive names files and lines. With `source` it also holds the text of those lines.
+        """
         from ostinato.export.archive import write_archive
 
-        write_archive(self._contents(), f, _extra_files or {})
+        write_archive(self._contents(), f, _extra_files or {}, source)
 
     def export_onnx(self, f: Target, *, opset_version: int | None = None) -> None:
         """Write an ONNX model, with a dynamic axis for each symbolic size."""

@@ -18,6 +18,7 @@ from ostinato.export.errors import TraceInputError
 from ostinato.export.layouts import run_in_layout, with_exact_strides
 from ostinato.export.program import Program
 from ostinato.export.replayer import PythonCall, Replayer
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.evaluator import apart
 from ostinato.ir.prims import Exit
 from ostinato.record.sources import user_line
@@ -45,6 +46,7 @@ class Runner(Sealed):
         # Python's own calls need guards, which only `jit` has.
         self._needs_guards = any(isinstance(node.op, PythonCall) for node in program.graph.nodes)
         self._compiles = not self._needs_guards and not program.finds_sizes
+        self._compiles &= program.aliases.can_link
         self._writes_arguments = any(at < self._given for at in program.written)
         #: Whether a call may go straight to compiled code, which checks its inputs itself.
         self._is_warm = False
@@ -68,8 +70,9 @@ class Runner(Sealed):
         bindings = self.program.bind(inputs)
 
         def run(fitted: Sequence[Tensor]) -> list[Tensor]:
-            if self.program.finds_sizes:
-                return self._carefully(fitted, bindings)
+            loose = self.replayer.with_viewed(fitted, inputs)
+            if self.program.finds_sizes or loose is not fitted:
+                return self._carefully(loose, bindings)
             self._vet(fitted, bindings)
             self._is_warm = not self.program.returns_sizes
             if trains or self._needs_guards:
@@ -101,14 +104,13 @@ class Runner(Sealed):
                 self._give_up(Unsupported(refusal.reason, refusal.source, refusal.advice))
             return None
         except Exception as error:  # With symbolic sizes, it compiles when it is first called.
+            reraise_interrupt(error)
             self._give_up(error)
             return None
         if written:
             torch.autograd.graph.increment_version([inputs[at] for at in written])
-        for output, at in self.program.returned:
-            outputs[output] = given[at]
         self.native_calls += 1
-        return outputs
+        return self.program.aliases.link(given, outputs)
 
     def _carefully(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> list[Tensor]:
         """Node by node, which raises what eager would. A refused call changes nothing."""
@@ -128,11 +130,12 @@ class Runner(Sealed):
     def _compile(self) -> bool:
         with self._lock:
             if self._compiles:
-                self._compiles = False
                 try:
                     self._native = compile_graph(self.program.graph)
                 except Exception as error:
+                    reraise_interrupt(error)
                     self._give_up(error)
+                self._compiles = False
         return self._native is not None
 
     def _give_up(self, error: Exception) -> None:
@@ -162,7 +165,7 @@ def _replay(
     def run(fitted: Sequence[Tensor]) -> list[Tensor]:
         if hook and calls_python:
             sys.setprofile(hook)
-        return replayer.run(fitted, bindings)
+        return replayer.run(replayer.with_viewed(fitted, inputs), bindings)
 
     try:
         if hook:
