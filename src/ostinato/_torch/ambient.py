@@ -1,10 +1,13 @@
 """The state of torch that changes what a call computes, as functions that take no arguments."""
 
+import struct
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+
+from ostinato.interrupts import reraise_interrupt
 
 _C: Any = torch._C
 Probe = Callable[[], Any]
@@ -13,6 +16,31 @@ saved_tensor_hooks: Probe = partial(_C._autograd._top_saved_tensors_default_hook
 function_mode_count: Probe = _C._len_torch_function_stack
 dispatch_mode_count: Probe = _C._len_torch_dispatch_stack
 forward_level: Probe = partial(vars(torch.autograd.forward_ad).__getitem__, "_current_level")
+#: torch has no getter for `set_flush_denormal`. While it is on, the least float passes for zero.
+keeps_denormals: Probe = struct.unpack("d", struct.pack("q", 1))[0].__bool__
+
+
+@cache
+def _precision(backend: str, operator: str) -> Probe:
+    return partial(_C._get_fp32_precision_getter, backend, operator)
+
+
+def _precisions(*operators: str, backend: str = "mkldnn") -> tuple[Probe, ...]:
+    return tuple(_precision(backend, operator) for operator in operators)
+
+
+def _attention_order() -> tuple[int, ...]:
+    return tuple(_C._get_sdp_priority_order())
+
+
+def _float32_matmul_precision() -> str | None:
+    """What `torch.get_float32_matmul_precision` says; None if `fp32_precision` makes it raise."""
+    try:
+        return _C._get_float32_matmul_precision()
+    except RuntimeError as error:
+        reraise_interrupt(error)
+        return None
+
 
 #: With another answer than this, something must see each operator, so the call is eager.
 QUIET: dict[Probe, tuple[Any, str]] = {
@@ -32,7 +60,22 @@ GUARDED: tuple[Probe, ...] = (
     _C.is_inference_mode_enabled,
     _C.get_default_dtype,
     _C._is_any_autocast_enabled,
+    keeps_denormals,
+    _C._get_deterministic_algorithms,
 )
+
+#: C functions, of no arguments and a `bool` result, that say what these probes do and sooner.
+SYMBOLS: dict[Probe, str] = {
+    _C.is_grad_enabled: "aoti_torch_grad_mode_is_enabled",
+    _C.is_inference_mode_enabled: "_ZN3c1013InferenceMode10is_enabledEv",
+}
+
+#: Guarded as well when only deterministic algorithms are allowed.
+DETERMINISM: tuple[Probe, ...] = (
+    _C._get_deterministic_algorithms_warn_only,
+    _C._get_deterministic_fill_uninitialized_memory,
+)
+is_deterministic: Probe = _C._get_deterministic_algorithms
 
 #: Guarded as well when autocast is on.
 AUTOCAST: tuple[Probe, ...] = tuple(
@@ -42,29 +85,60 @@ AUTOCAST: tuple[Probe, ...] = tuple(
 )
 any_autocast: Probe = _C._is_any_autocast_enabled
 
-#: Switches that torch's C++ consults above the recorder, by the operators whose choice they steer.
-SWITCHES: dict[str, tuple[Probe, ...]] = {
-    "scaled_dot_product": (_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled),
-    "_safe_softmax": (_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled),
-}
-
 _ATTENTION: tuple[Probe, ...] = (
     _C._get_flash_sdp_enabled,
     _C._get_math_sdp_enabled,
     _C._get_mem_efficient_sdp_enabled,
     _C._get_cudnn_sdp_enabled,
     _C._get_overrideable_sdp_enabled,
+    _C._get_math_sdp_allow_fp16_bf16_reduction,
+)
+_ONEDNN: Probe = _C._get_mkldnn_enabled
+_PRECISIONS: tuple[Probe, ...] = (
+    *_precisions("all", backend="generic"),
+    *_precisions("all", "matmul", "conv", "rnn"),
+    *_precisions("all", "matmul", "conv", "rnn", backend="cuda"),
+)
+_PRODUCTS = r"(mm|mv|dot)_?\.|matmul|linear\.|attention|transformer"
+
+#: Switches that only some operators consult, by a pattern for the names that those are recorded
+#: under. A recurrent layer that oneDNN does not take is recorded as products.
+SWITCHES: dict[str, tuple[Probe, ...]] = {
+    "scaled_dot_product|_safe_softmax|attention|transformer": _ATTENTION,
+    _PRODUCTS: (_ONEDNN, *_precisions("matmul")),
+    r"convolution|conv\dd": (_ONEDNN, _C._get_nnpack_enabled, *_precisions("conv")),
+    "rnn|lstm": (_ONEDNN, *_precisions("rnn")),
+    "gelu": (_ONEDNN,),
+    "quantize": (_C._get_qengine,),
+    "sparse": (_C._check_sparse_tensor_invariants,),
+}
+#: Guarded as well when there are values in half precision.
+HALF: tuple[Probe, ...] = (_C._get_cpu_allow_fp16_reduced_precision_reduction,)
+#: Guarded as well when there are values on a GPU, since a capture keeps the kernels that it chose.
+CUDA: tuple[Probe, ...] = (
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_deterministic,
+    _attention_order,
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    *_precisions("matmul", "conv", "rnn", backend="cuda"),
 )
 
 #: Settings that are guarded only if the call reads or sets them, by a part of the function's name.
 ASKED: dict[str, tuple[Probe, ...]] = {
     "autocast": AUTOCAST,
     "num_threads": (_C.get_num_threads,),
-    "deterministic_algorithms": (_C._get_deterministic_algorithms,),
+    "deterministic_algorithms": (is_deterministic, *DETERMINISM),
+    "get_deterministic_fill_uninitialized_memory": DETERMINISM,
     "mkldnn_enabled": (_C._get_mkldnn_enabled,),
     "cudnn_enabled": (_C._get_cudnn_enabled,),
-    "float32_matmul_precision": (_C._get_float32_matmul_precision,),
-    "sdp_": _ATTENTION,
+    "float32_matmul_precision": (_float32_matmul_precision, *_PRECISIONS),
+    "get_fp32_precision": _PRECISIONS,
+    "get_cublas_allow_tf32": _PRECISIONS,
+    "get_cudnn_allow_tf32": _PRECISIONS,
+    "get_nnpack_enabled": (_C._get_nnpack_enabled,),
+    "get_qengine": (_C._get_qengine,),
+    "sdp_": (*_ATTENTION, _attention_order),
     "grad_enabled": (),
     "default_dtype": (),
     "multithreading_enabled": (),

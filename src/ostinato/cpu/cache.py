@@ -8,12 +8,14 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 import torch
+
+from ostinato.interrupts import reraise_interrupt
 
 LIMIT_BYTES = 128 << 20
 # Entries are spread over buckets by their first byte, and each bucket keeps to its own share of
@@ -33,32 +35,47 @@ def folder() -> Path | None:
 
 def read(description: str) -> bytes | None:
     """What was written for `description` by this user, with these sources and versions."""
-    with contextlib.suppress(OSError):
+    with _despite_the_disk():
         if path := _path(description):
             with path.open("rb") as file:
                 if not _is_private(os.fstat(file.fileno())):
                     return None
                 checksum, content = file.read(_CHECKSUM_BYTES), file.read()
             if checksum == _checksum(path, content):
-                with contextlib.suppress(OSError):
+                with _despite_the_disk():
                     os.utime(path)  # the least recently used go first
                 return content
     return None
 
 
 def write(description: str, content: bytes) -> None:
-    with contextlib.suppress(OSError):
+    with _despite_the_disk():
         path = _path(description)
         if path is None or not _sources_are_as_imported():
             return
         for directory in reversed(path.parents[:3]):
-            directory.mkdir(0o700, parents=True, exist_ok=True)
+            with _despite_the_disk():  # It usually exists.
+                os.makedirs(directory, 0o700)
         # A reader sees a whole entry or none. What a crash leaves behind ages out like an entry.
-        descriptor, draft = tempfile.mkstemp(dir=path.parent)
-        with open(descriptor, "wb") as file:
-            file.write(_checksum(path, content) + content)
-        os.replace(draft, path)
+        draft = path.with_name(f"draft-{os.urandom(8).hex()}")
+        try:
+            with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
+                file.write(_checksum(path, content) + content)
+            os.replace(draft, path)
+        except BaseException:
+            with _despite_the_disk():
+                draft.unlink()
+            raise
         _trim(path.parent)
+
+
+@contextlib.contextmanager
+def _despite_the_disk() -> Iterator[None]:
+    """Ignore a fault of the disk, but not a timeout's `TimeoutError`, which is an `OSError` too."""
+    try:
+        yield
+    except OSError as error:
+        reraise_interrupt(error)
 
 
 def _path(description: str) -> Path | None:
@@ -106,7 +123,7 @@ def _sources_are_as_imported() -> bool:
 
 
 def _list_sources() -> dict[str, int]:
-    with contextlib.suppress(OSError):
+    with _despite_the_disk():
         paths = sorted(map(str, Path(__file__).parents[1].rglob("*.py")))
         return {path: os.stat(path).st_mtime_ns for path in paths}
     return {}

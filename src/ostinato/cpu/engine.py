@@ -1,6 +1,7 @@
 """Turns generators of LLVM IR into machine code in this process, once for each description."""
 
 import collections
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -8,18 +9,23 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from ostinato.cpu import cache, symbols, target
+from ostinato._torch.ambient import keeps_denormals
+from ostinato.cpu import cache, headroom, symbols, target
 from ostinato.cpu.builder import Module
 from ostinato.cpu.target import Target
 from ostinato.diagnostics import Unsupported
+from ostinato.interrupts import reraise_interrupt
 
 Generator = Callable[[Module], None]
+
+# The memory that LLVM may take, with a wide margin: to compile, for each byte of IR, and to link.
+_TO_COMPILE, _PER_BYTE, _TO_LINK = 48 << 20, 256, 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +87,9 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
     sooner, and runs slower.
     """
     chosen = target.current()
-    with _lock:
-        _unused.clear()
+    with _lock, _llvm_unlocked_on_failure():
+        while _unused:
+            _unused.pop().close()
         code = None if key is None else _find(key, chosen)
         if code is None:
             module = _generated(generate, chosen)
@@ -97,13 +104,25 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
         return code
 
 
+@contextlib.contextmanager
+def _llvm_unlocked_on_failure() -> Iterator[None]:
+    """llvmlite takes and frees a lock in Python code, so an interrupt can leave it taken."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(RuntimeError, AttributeError):  # This thread does not hold it.
+            llvm.ffi.lib._lock._lock.release()
+        raise
+
+
 def _routine(name: str) -> Hashable:
     return ("routine", name)
 
 
 def _describe(key: Hashable, chosen: Target) -> str:
     # Equality alone would take -0.0 for 0.0, and True for 1.
-    return f"{key!r} for {chosen.fingerprint}"
+    # A thread that flushes denormals also does so in the constants that it writes or folds.
+    return f"{key!r} for {chosen.fingerprint}, keeping denormals: {keeps_denormals()}"
 
 
 def _means_the_same_elsewhere(description: str) -> bool:
@@ -136,23 +155,46 @@ def _generated(generate: Generator, chosen: Target) -> Module:
 
 
 def _assemble(module: Module, quick: bool) -> Object:
+    headroom.require(_TO_COMPILE)
     machine = _machine(module.target, quick)
-    image = machine.emit_object(_optimised(module, machine))
+    module.ir.triple, module.ir.data_layout = machine.triple, _data_layout(machine)
+    text = str(module)
+    headroom.require(_TO_COMPILE + _PER_BYTE * len(text))
+    # A context frees its modules, so one that went first would have them freed twice. After a
+    # failure the traceback may hold a module, and then the context is never freed.
+    context = llvm.create_context()
+    try:
+        with llvm.parse_assembly(text, context) as parsed:
+            _optimise(parsed, machine)
+            image = machine.emit_object(parsed)
+    except BaseException:
+        context.detach()
+        raise
+    context.close()
     return Object(image, tuple(module.exports), tuple(module.imports), tuple(module.routines))
 
 
-def _optimised(module: Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module.ir.triple, module.ir.data_layout = machine.triple, str(machine.target_data)
-    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+@functools.cache
+def _data_layout(machine: llvm.TargetMachine) -> str:
+    with machine.target_data as layout:
+        return str(layout)
+
+
+def _optimise(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     parsed.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
-    return parsed
+    # Each is closed here, since Python drops an interrupt that comes inside a finaliser.
+    with (
+        llvm.create_pipeline_tuning_options(0) as options,
+        llvm.create_pass_builder(machine, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(parsed, builder)
 
 
 def _load(code: Object, callees: list[Code]) -> Code:
+    headroom.require(_TO_LINK)
     library = llvm.JITLibraryBuilder().add_object_img(code.image).add_current_process()
     for name in code.imports:
         library.import_symbol(name, symbols.address(name))
@@ -163,6 +205,7 @@ def _load(code: Object, callees: list[Code]) -> Code:
     try:
         return Code(library.link(_linker(), f"ostinato{next(_serial)}"), code.exports, callees)
     except RuntimeError as error:
+        reraise_interrupt(error)
         raise Unsupported(f"its machine code cannot be loaded ({error})") from error
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ostinato.diagnostics import Unsupported
+from ostinato.interrupts import reraise_interrupt
 
 _provided: dict[str, Callable[[], int]] = {}
 
@@ -42,6 +43,8 @@ def _libraries() -> list[ctypes.CDLL]:
     # A library also answers for those that it depends on, libm among them.
     for stem in ("torch_cpu", "torch_python"):
         for path in folder.glob(f"*{stem}.*"):
-            with contextlib.suppress(OSError):
+            try:
                 libraries.append(ctypes.CDLL(str(path)))
+            except OSError as error:
+                reraise_interrupt(error)
     return libraries

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from ostinato.cpu import openmp
 from ostinato.cpu.types import Type
 from ostinato.diagnostics import Unsupported
 
@@ -64,6 +65,8 @@ _INSTRUCTION_SETS = {
     "generic": _InstructionSet(128, 16, (), ("avx", "fma")),
 }
 ISAS = tuple(_INSTRUCTION_SETS)
+# Work that was cut for more threads would make tasks that are too small.
+_MOST_CORES = 32
 
 _override: ContextVar[str | None] = ContextVar("isa", default=None)
 
@@ -102,11 +105,5 @@ def _target(isa: str | None) -> Target:
             for name, present in host.items()
         )
     )
-    name = llvm.get_host_cpu_name()
-    return Target(isa, chosen.vector_bits, chosen.registers, name, features, _cores())
-
-
-def _cores() -> int:
-    """How many threads to cut work for. More than 32 would make the tasks too small."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, 32)
+    name, cores = llvm.get_host_cpu_name(), min(openmp.cores(), _MOST_CORES)
+    return Target(isa, chosen.vector_bits, chosen.registers, name, features, cores)

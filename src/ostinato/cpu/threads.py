@@ -7,18 +7,20 @@ The tasks are the same either way, and so are the results.
 
 import ctypes
 import os
+import threading
 import time
 
 import torch
 
-from ostinato.cpu import symbols
-from ostinato.cpu.builder import Builder, Module, Value, i32, i64, void
+from ostinato.cpu import headroom, openmp, symbols
+from ostinato.cpu.builder import Builder, Module, Value, i32, i64, ptr, void
 from ostinato.cpu.capi.python import WORDS, address_of, known
 
 _PARALLEL_FOR, _THREAD_COUNT = "torch_parallel_for", "torch_get_num_threads"
 _WORKER = "work"
-_KERNEL, _OPERANDS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _ALONE = range(8)
-_JOB_WORDS = 8
+_KERNEL, _OPERANDS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _FLAGS, _ALONE = range(9)
+_JOB_WORDS = 9
+_STACK_BYTES = 8 << 20  # of a worker, under the usual limit
 # In nanoseconds: the gains that can be saved up against a passing hitch, and the longest rest.
 _MOST_CREDIT, _LONGEST_REST = 50_000_000, 1_000_000_000
 # A rest is this many times the debt, so trying again takes a small share of the time.
@@ -28,10 +30,29 @@ _REST_PER_LOSS = 16
 CAPACITY = max(os.cpu_count() or 1, torch.get_num_threads())
 
 #: What all launches share: the most threads, the balance, and until when to use one thread.
-ledger = (ctypes.c_int64 * 3)(CAPACITY, _MOST_CREDIT, 0)
+ledger = (ctypes.c_int64 * 3)(1 if openmp.may_have_lost_workers() else CAPACITY, _MOST_CREDIT, 0)
 LIMIT, BALANCE, REST_UNTIL = range(3)
-if hasattr(os, "register_at_fork"):  # OpenMP's pool hangs in a forked child.
-    os.register_at_fork(after_in_child=lambda: ledger.__setitem__(LIMIT, 1))
+# For each thread that is forking: whether its child will be able to open a pool.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # Closing a pool that has lost its workers would wait for them.
+    _forking.is_closed = ledger[LIMIT] > 1 and openmp.close_pool()
+
+
+def _in_child() -> None:
+    if not getattr(_forking, "is_closed", False):
+        ledger[LIMIT] = 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+
+
+def can_start() -> bool:
+    """Whether there is memory for the stacks of the workers."""
+    return headroom.is_free(torch.get_num_threads() * _STACK_BYTES)
 
 
 def has_pool() -> bool:
@@ -47,8 +68,12 @@ def define_worker(module: Module) -> None:
         is_timed = (first == 0) & (job[_WORKERS] > 1)
         with b.when(is_timed):
             job[_ALONE] = _now(b, time.CLOCK_THREAD_CPUTIME_ID)
+        # Whether denormals are flushed is a flag of each thread, and the caller's counts.
+        own_flags = _float_flags(b)
+        _set_float_flags(job[_FLAGS])
         with b.when(b.call(job[_KERNEL], i32, job[_OPERANDS], begin, end, scratch) != 0):
             job[_FAILED] = 1
+        _set_float_flags(own_flags)
         with b.when(is_timed):  # How long would all the tasks have taken this thread?
             spent = _now(b, time.CLOCK_THREAD_CPUTIME_ID) - job[_ALONE]
             job[_ALONE] = spent * job[_TASKS] // end
@@ -72,7 +97,7 @@ def spread(
     workers = b.min(b.min(threads[0].to(i64), limit), tasks)
     job = b.stack(i64, _JOB_WORDS)
     fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
-    for position, field in enumerate(fields):
+    for position, field in enumerate((*fields, _float_flags(b))):
         job[position] = field
     # With one worker torch calls it directly, and leaves its pool alone.
     error = b.call(_PARALLEL_FOR, i32, 0, workers, 1, known(b, _WORKER), job)
@@ -82,6 +107,18 @@ def spread(
         ledger[BALANCE] = b.min(b.max(balance, 0), _MOST_CREDIT)
         ledger[REST_UNTIL] = ended + b.min(-balance * _REST_PER_LOSS, _LONGEST_REST)
     return (error != 0) | (job[_FAILED] != 0)
+
+
+def _float_flags(b: Builder) -> Value:
+    flags = b.stack(i32)
+    b.call("llvm.x86.sse.stmxcsr", void, flags.to(ptr))
+    return flags[0].to(i64)
+
+
+def _set_float_flags(flags: Value) -> None:
+    place = flags.b.stack(i32)
+    place[0] = flags.to(i32)
+    flags.b.call("llvm.x86.sse.ldmxcsr", void, place.to(ptr))
 
 
 def _now(b: Builder, clock: int) -> Value:

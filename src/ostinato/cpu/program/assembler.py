@@ -70,6 +70,7 @@ class Assembler:
         self._owned: list[int] = []
         self._temporaries: list[int] = []
         self._widest = 0
+        self._has_threads = threads.can_start()
         self._grad: bool | None = None
         self._saved_generators: list[tuple[torch.Generator, int]] = []
         self._zero = self._table.slots()
@@ -296,9 +297,10 @@ class Assembler:
     def _launch(self, step: Step) -> None:
         for launch in self._launches[step]:
             operands = [launch.address, launch.tasks, self._scratch]
-            if launch.spreads:
+            spreads = launch.spreads and self._has_threads
+            if spreads:
                 operands += [aligned(launch.scratch), self._ledger()]
-            instruction = runner.spread if launch.spreads else runner.launch
+            instruction = runner.spread if spreads else runner.launch
             places = [self._place(ref) for ref in launch.operands]
             self._emit_gathering(instruction, *operands, tail=places)
 

@@ -1,6 +1,10 @@
 """Guards on torch's ambient state, and the states under which nothing is recorded."""
 
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import torch
 
 from ostinato._torch import ambient
 from ostinato._torch.ambient import Probe
@@ -11,6 +15,10 @@ from ostinato.record.sources import user_line
 from ostinato.record.state.guards import Guards
 
 _ADVICE = "Calls made outside that context are still replayed."
+_DESCRIPTIONS = {
+    ambient.forward_level: "the level of forward-mode differentiation",
+    ambient.keeps_denormals: "whether denormals are kept (set_flush_denormal)",
+}
 
 
 def ambient_refusal() -> Refusal | None:
@@ -43,13 +51,28 @@ class Settings:
             probes |= dict.fromkeys(ambient.AUTOCAST)
         if self._values[ambient.function_mode_count]:
             probes[default_devices] = None
-        names = " ".join(map(str, {node.op for node in nodes}))
-        for part, switches in ambient.SWITCHES.items():
-            probes |= dict.fromkeys(switches if part in names else ())
+        if self._values[ambient.is_deterministic]:
+            probes |= dict.fromkeys(ambient.DETERMINISM)
+        probes |= dict.fromkeys(switches_for(nodes))
         for probe in probes:
             guards.require(_name(probe), probe, probe())
 
 
+def switches_for(nodes: Sequence[Node]) -> Iterator[Probe]:
+    """The settings that these operators consult, beyond those that every recording guards."""
+    names = " ".join(map(str, {node.op for node in nodes}))
+    for pattern, switches in ambient.SWITCHES.items():
+        if re.search(pattern, names):
+            yield from switches
+    types = [value.type for node in nodes for value in node.results if value]
+    if any(type_.dtype is torch.float16 for type_ in types):
+        yield from ambient.HALF
+    if any(device.type == "cuda" for device in {type_.device for type_ in types}):
+        yield from ambient.CUDA
+
+
 def _name(probe: Any) -> str:
+    if probe in _DESCRIPTIONS:
+        return _DESCRIPTIONS[probe]
     name = getattr(probe, "func", probe).__name__.lstrip("_")
-    return "the level of forward-mode differentiation" if name == "getitem__" else f"{name}()"
+    return f"{name}({', '.join(map(str, getattr(probe, 'args', ())))})"

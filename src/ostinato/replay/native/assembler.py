@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 
+from ostinato._torch import ambient
 from ostinato._torch.runtime import bump_versions
+from ostinato.cpu import symbols
 from ostinato.cpu.capi import python
 from ostinato.cpu.capi.tensors import spec
 from ostinato.cpu.program import Program
@@ -207,6 +209,8 @@ class Assembler:
         if step.function is bump_versions and all(arg in self._tensors for arg in step.args):
             self._table.emit(walker.bump_versions, tail=[self._slots[arg] for arg in step.args])
             self._constant(step.out, None)
+        elif function := _in_c(step):
+            self._table.emit(walker.ask, self._out(step.out), function)
         elif descriptor := _assigned_by(step):
             setter = _type_slot(type(descriptor), _DESCRIPTOR_SET)
             operands = (self._slots[arg] for arg in step.args)
@@ -286,6 +290,12 @@ def _assigned_by(step: r.Apply) -> Any:
     is_of_c = type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
     is_set = is_of_c and len(step.args) == 2 and step.function.__name__ == "__set__"
     return descriptor if is_set else None
+
+
+def _in_c(step: r.Apply) -> int | None:
+    """The address of a C function that answers as this probe of torch's settings does."""
+    names = (name for probe, name in ambient.SYMBOLS.items() if probe is step.function)
+    return next(map(symbols.find, names), None)
 
 
 def _watch_count(step: r.Step) -> int:

@@ -147,6 +147,12 @@ def apply(m: Walker, out: Value, function: Value) -> None:
 
 
 @instruction
+def ask(m: Walker, out: Value, function: Value) -> None:
+    """Load the answer of a C function, as a `bool`."""
+    m.load(out, python.boolean(m.b.call(function, i8) != 0))
+
+
+@instruction
 def pack(m: Walker, out: Value, is_list: Value) -> None:
     m.fill(out, python.pack(is_list != 0, m.arguments, m.gather(m.arguments)))
 

@@ -1,0 +1,61 @@
+"""What the process needs of the OpenMP runtime under torch: its cores, and a pool that can fork.
+
+The runtime keeps a pool of workers for each thread that has shared work. A forked child inherits
+the pool but not the workers, and would wait for them for ever. So the pool is closed before a fork,
+and each side opens a new one when it next has work to share.
+"""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from ostinato.cpu import symbols
+
+_PAUSE_SOFT = 1  # omp_pause_soft
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
+_TLS_DATA = 10  # RTLD_DI_TLS_DATA
+_PTHREAD_KEYS, _TLS_BYTES = 1024, 256
+
+
+def cores() -> int:
+    """How many cores the process may use.
+
+    The runtime is asked first, since `OMP_PROC_BIND` makes it pin this thread to one of them.
+    """
+    if count := symbols.find("omp_get_num_procs"):
+        return ctypes.CFUNCTYPE(ctypes.c_int)(count)()
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return usable or 1
+
+
+def close_pool() -> bool:
+    """End this thread's workers, and return whether the runtime could."""
+    pause = symbols.find("omp_pause_resource_all")
+    return pause is not None and not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause)(
+        _PAUSE_SOFT
+    )
+
+
+def may_have_lost_workers() -> bool:
+    """Whether this process is a fork, and this thread has a pool that may be older than that."""
+    stat = Path("/proc/self/stat")
+    if sys.platform != "linux" or not stat.exists():
+        return False
+    flags = int(stat.read_bytes().rpartition(b")")[2].split()[6])
+    return bool(flags & _FORKED_WITHOUT_EXEC) and _has_pool()
+
+
+def _has_pool() -> bool:
+    """GNU's runtime files a thread's own state under a pthread key when it opens a pool for it."""
+    process, state = ctypes.CDLL(None), ctypes.c_void_p()
+    for path in (Path(torch.__file__).parent / "lib").glob("libgomp*"):
+        handle = ctypes.c_void_p(ctypes.CDLL(str(path))._handle)
+        process.dlinfo(handle, _TLS_DATA, ctypes.byref(state))
+    if not state.value:
+        return True  # Another runtime, which cannot be asked.
+    process.pthread_getspecific.restype = ctypes.c_size_t
+    filed = map(process.pthread_getspecific, range(_PTHREAD_KEYS))
+    return any(0 <= address - state.value < _TLS_BYTES for address in filed)
