@@ -243,7 +243,7 @@ def hardshrink(x: Expr, limit: Operand = 0.5) -> Expr:
 
 @decomposes(aten.softshrink)
 def softshrink(x: Expr, limit: float = 0.5) -> Expr:
-    return where(x > float(limit), x - limit, where(x < -limit, x + limit, x * 0))
+    return where(x > float(limit), x - limit, where(x < -limit, x + limit, abs(x) * 0))
 
 
 @decomposes(aten.hardshrink_backward, aten.softshrink_backward)

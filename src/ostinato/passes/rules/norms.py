@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ostinato.passes.expr import Expr, Operand, require, result, sqrt
+from ostinato.passes.expr import Expr, Operand, full, require, result, sqrt
 from ostinato.passes.rules.table import aten, decomposes
 
 Maybe = Expr | None
@@ -17,6 +17,11 @@ def _moments(x: Expr, dims: Sequence[int]) -> tuple[Expr, Expr]:
 def _affine(x: Expr, weight: Maybe, bias: Maybe) -> Expr:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+def _or_zeros(bias: Maybe, like: Expr) -> Expr:
+    """Batch and group norm add zeros in place of a bias, which leaves no result -0.0."""
+    return full(like.sizes, 0, like.dtype) if bias is None else bias
 
 
 def _through_statistics(grad: Expr, normal: Expr, rstd: Expr, dims: Sequence[int]) -> Expr:
@@ -83,12 +88,12 @@ def batch_norm(
         mean, variance = running_mean, running_var
     rstd = 1 / sqrt(variance + eps)
     scale = _affine(rstd, weight, None)
+    shift = _or_zeros(bias, scale)
     if training:  # Centred first, so that a constant channel gives exactly its bias.
-        x, shift = x - mean.along(1, x.rank), bias
+        x -= mean.along(1, x.rank)
     else:
-        shift = _affine(-mean, scale, bias)
-    y = _affine(x, scale.along(1, x.rank), None if shift is None else shift.along(1, x.rank))
-    return [y, mean, rstd, *running]
+        shift -= mean * scale
+    return [x * scale.along(1, x.rank) + shift.along(1, x.rank), mean, rstd, *running]
 
 
 @decomposes(aten._native_batch_norm_legit.no_stats)
@@ -144,7 +149,8 @@ def group_norm(
     split = x.reshape((batch, groups, channels // groups, pixels))
     mean, variance = _moments(split, (2, 3))
     rstd = 1 / sqrt(variance + eps)
-    y = _affine((split - mean) * rstd, _grouped(weight, groups), _grouped(bias, groups))
+    y = _affine((split - mean) * rstd, _grouped(weight, groups), None)
+    y += _or_zeros(_grouped(bias, groups), mean)
     return y.reshape(x.sizes), mean.reshape(result(1).sizes), rstd.reshape(result(2).sizes)
 
 

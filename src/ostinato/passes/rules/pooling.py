@@ -1,9 +1,7 @@
 """Average pooling over small windows, one strided view for each place in the window."""
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +42,7 @@ def avg_pool(
     kernel, padding = _pair(kernel), _pair(padding)
     require(not ceil and (counts_padding or divisor or not any(padding)))
     taps = _taps(x, kernel, _pair(stride or kernel), padding)
-    return functools.reduce(operator.add, taps) / (divisor or len(taps))
+    return sum(taps[1:], taps[0] + 0) / (divisor or len(taps))
 
 
 @decomposes(aten.avg_pool2d_backward)

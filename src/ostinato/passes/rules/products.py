@@ -13,8 +13,8 @@ def matmul(a: Expr, b: Expr) -> Expr:
     require(a.is_float and a.dtype == b.dtype)
     *batch, rows, inner = a.sizes
     columns = b.sizes[-1]
-    if inner == 1:
-        return a * b
+    if inner == 1:  # BLAS starts from zero, and so loses -0.0, except in a plain outer product.
+        return a * b + 0 if batch or rows == 1 or columns == 1 else a * b
     if rows == columns == 1:
         return (a * b.transposed).sum(-1)
     type_ = Type.contiguous(a.dtype, (*batch, rows, columns))
