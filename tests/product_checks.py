@@ -5,7 +5,7 @@ import torch
 from guarded_plans import GuardedRun
 from optimised import optimised, twin
 
-from ostinato.cpu import target
+from ostinato.cpu import compile_plan, target
 from ostinato.ir.graph import leaves
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Product
@@ -48,6 +48,12 @@ def _name(step) -> str:
     if isinstance(step, Call):
         return str(step.node.op)
     return type(step.form if isinstance(step, Product) else step).__name__
+
+
+def compiled(fn, *tensors):
+    """`fn` as native code for tensors like these. It gives a list, or raises `Exit`."""
+    program = compile_plan(make_plan(optimised(fn, *tensors)))
+    return lambda *given: program(*map(torch.detach, given))
 
 
 def run_guarded(fn, *tensors, isa="avx2", at_end=True):

@@ -8,9 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from optimised import optimised
-from product_checks import assert_native_as_eager, every_target, steps, whole, with_gradients
+from product_checks import (
+    assert_native_as_eager,
+    compiled,
+    every_target,
+    steps,
+    whole,
+    with_gradients,
+)
 
+import ostinato
 from ostinato.cpu import compile_plan, target
+from ostinato.ir.prims import Exit
 from ostinato.plan import make_plan
 
 # The image's sizes, the weight's, and the settings.
@@ -127,6 +136,59 @@ def test_nan_reaches_only_the_pixels_whose_windows_cover_it():
     image = whole(1, 2, 6, 7)
     image[0, 1, 2, -1] = math.nan
     assert_native_as_eager(functools.partial(F.conv2d, padding=1), image, whole(4, 2, 3, 3))
+
+
+PADDED = {
+    "unfolded": ((2, 4, 6, 6), (9, 4, 3, 3), {}),
+    "depthwise": ((2, 4, 6, 6), (4, 1, 3, 3), {"groups": 4}),
+    "transformed": ((2, 32, 16, 16), (32, 32, 3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("case", PADDED)
+@pytest.mark.parametrize("odd", [math.inf, math.nan])
+def test_padding_is_never_multiplied_by_what_is_not_finite(case, odd):
+    *sizes, settings = PADDED[case]
+    convolve = functools.partial(F.conv2d, padding=1, **settings)
+    image, weight = map(torch.randn, sizes)
+    gradient = torch.randn_like(convolve(image, weight))
+
+    def spoilt(tensor):
+        copy = tensor.clone()
+        copy[-1, -1, 0, 0] = odd
+        return copy
+
+    def backward(*wanted):
+        options = None, [1, 1], [1, 1], [1, 1], False, [0, 0], settings.get("groups", 1), wanted
+        call = torch.ops.aten.convolution_backward
+        return compiled(lambda *x: call(*x, *options)[wanted.index(True)], gradient, image, weight)
+
+    forward = compiled(convolve, image, weight)
+    expected = convolve(spoilt(image), weight)
+    assert torch.equal(forward(spoilt(image), weight)[0].isfinite(), expected.isfinite())
+    with pytest.raises(Exit):
+        forward(image, spoilt(weight))
+    with pytest.raises(Exit):
+        backward(True, False, False)(gradient, image, spoilt(weight))
+    with pytest.raises(Exit):
+        backward(False, True, False)(spoilt(gradient), image, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_weight_that_becomes_infinite_gives_what_eager_gives(dtype):
+    """Eager skips the padding in float32, and multiplies it in float64."""
+
+    def step(image, weight, count):
+        count += 1
+        return F.conv2d(image, weight, padding=1)
+
+    image, weight = torch.ones(2, 4, 6, 6, dtype=dtype), torch.ones(4, 4, 3, 3, dtype=dtype)
+    fast, count = ostinato.jit(step), torch.zeros(2)
+    for first in [1, 1, 1, 1, 1, math.inf, 1]:
+        weight[0, 0, 0, 0] = first
+        expected = F.conv2d(image, weight, padding=1)
+        torch.testing.assert_close(fast(image, weight, count), expected, equal_nan=True)
+    assert fast.stats.replays and count.tolist() == [7, 7]
 
 
 def test_batch_norm_shortcut_and_relu_are_part_of_the_convolution():

@@ -19,8 +19,8 @@ from ostinato.cpu.types import integer
 TAPS = 9
 POINTS = 16
 _CHUNK = 16  # channels whose transformed taps stay in the first cache until their lines are full
-# A result that is less than this share of its terms has lost too many bits. About one in 700 is.
-_LEAST_SHARE = 2.0**-11
+# A result that is less than this share of its terms has lost too many bits. About one in 300 is.
+_LEAST_SHARE = 2.0**-10
 
 Line = Sequence[Value]
 

@@ -20,7 +20,7 @@ def _affine(x: Expr, weight: Maybe, bias: Maybe) -> Expr:
 
 
 def _or_zeros(bias: Maybe, like: Expr) -> Expr:
-    """Batch and group norm add zeros in place of a bias, which leaves no result -0.0."""
+    """Return what eager adds: zeros in place of a bias, which leave no result -0.0."""
     return full(like.sizes, 0, like.dtype) if bias is None else bias
 
 
@@ -150,7 +150,8 @@ def group_norm(
     mean, variance = _moments(split, (2, 3))
     rstd = 1 / sqrt(variance + eps)
     y = _affine((split - mean) * rstd, _grouped(weight, groups), None)
-    y += _or_zeros(_grouped(bias, groups), mean)
+    if weight is not None or bias is not None:
+        y += _or_zeros(_grouped(bias, groups), mean)
     return y.reshape(x.sizes), mean.reshape(result(1).sizes), rstd.reshape(result(2).sizes)
 
 
