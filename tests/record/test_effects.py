@@ -381,7 +381,7 @@ def test_a_generator_made_inside(wrap):
     return calls(wrap(lambda x: x + torch.rand(2, generator=torch.Generator())), 2)
 
 
-@runs_eagerly("set the state of a generator")
+@runs_eagerly("seed()")
 def test_numpy_is_seeded_inside(wrap):
     f = wrap(lambda x: numpy.random.seed(3) or -x)
     return calls(f, 2), numpy.random.rand(), calls(f, 2), numpy.random.rand()

@@ -20,6 +20,7 @@ from ostinato.record import threads
 from ostinato.record.bytecode.sites import Site, SiteTracer, sites_in
 from ostinato.record.c_calls import CCalls
 from ostinato.record.engine import Backward
+from ostinato.record.heap import Collections
 from ostinato.record.memory import Memory
 from ostinato.record.operands import Operands, make_real
 from ostinato.record.scalars import numbers
@@ -95,7 +96,7 @@ class Frames:
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
 
-    def run(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, collections: Collections) -> Any:
         """Call `fn`, watched if that is possible.
 
         The hook is set and taken off in this one frame, since a profiler that it displaces pairs
@@ -112,7 +113,8 @@ class Frames:
                     raise Unsupported("it is called from inside a debugger or another tracing hook")
                 self._tracer.start()
             sys.setprofile(self._hook)
-            return fn(*args, **kwargs)
+            with collections:
+                return fn(*args, **kwargs)
         finally:
             now = sys.getprofile()
             if now in (None, self._listen, self._hook):  # or else the call has started a profiler

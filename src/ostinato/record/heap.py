@@ -63,10 +63,14 @@ class Collections:
             gc.set_threshold(*self._thresholds[:2], _NEVER)
             gc.callbacks.append(self._around)
 
-    def allow(self, is_allowed: bool) -> None:
-        """Turn it on or off for the young generations."""
+    def __enter__(self) -> None:
+        """Turn it on for the young generations."""
         if self._is_held:
-            gc.enable() if is_allowed else gc.disable()
+            gc.enable()
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_held:
+            gc.disable()
 
     def release(self) -> None:
         """Leave it as it was found."""

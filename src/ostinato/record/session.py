@@ -159,15 +159,13 @@ class Session:
         ):
             try:
                 self.tape.is_running = True
-                self._collections.allow(True)
-                return self.frames.run(fn, args, kwargs)
+                return self.frames.run(fn, args, kwargs, self._collections)
             except Exception as error:
                 if self.tape.stand_ins and _OURS.search(repr(error)):
                     self.experience.needs_real_numbers = True
                     error.add_note(_MAY_BE_OURS)
                 raise
             finally:
-                self._collections.allow(False)
                 self.tape.is_running = False
 
     def _was_covered(self, walk: Walk) -> bool:
