@@ -38,7 +38,7 @@ def test_guards_effects_misses_and_source(tmp_path, monkeypatch):
     monkeypatch.setenv("SWORDFISH7", "swordfish8")
     (tmp_path / "script.py").write_text(SCRIPT)
     step, x = ostinato.jit(runpy.run_path(str(tmp_path / "script.py"))["step"]), torch.ones(3)
-    for token in ["swordfish9"] * 5 + ["it's \"swordfish\" " * 9]:
+    for token in ["swordfish9"] * 5 + ['it\'s "swordfish" ' * 9]:
         step(x, {"token": token, "scale": 2, "table": {"swordfish0": x, b"swordfish": 1}}, [])
     assert step.stats.replays
     text = shared_text(step.explain())
@@ -47,6 +47,14 @@ def test_guards_effects_misses_and_source(tmp_path, monkeypatch):
         assert str(path) not in text
     for kept in ("script.py", "GAIN", "args[1]['scale']", "was \\u003ctext>, is now \\u003ctext>"):
         assert kept in text
+
+
+@pytest.mark.parametrize("value", ["908172", "0.7312"])
+def test_a_number_read_from_the_environment(value, monkeypatch):
+    monkeypatch.setenv("GAIN", value)
+    wrapper = warmed(lambda x: x * float(os.environ["GAIN"]), torch.ones(3))
+    text = shared_text(wrapper.explain())
+    assert "aten.mul" in text and f", {value}" not in text
 
 
 def test_a_refusal_names_no_key():

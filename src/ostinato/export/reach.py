@@ -1,17 +1,23 @@
 """Which elements of a trace's tensors an archive must hold. It stores zeros for all others."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
 from ostinato.export.program import Program
-from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.sizes import is_symbolic
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves
+from ostinato.ir.sizes import is_dense, is_symbolic
 
 # These can address the gaps between their operand's elements.
 _BY_STRIDES = ("as_strided", "_reshape_alias")
+# These take only the type and the sizes of their first operand.
+_BY_TYPE = re.compile(
+    r"(empty|zeros|ones|full|rand|randn|randint)_like|new_(empty|zeros|ones|full).*"
+)
 
 
 class Part(NamedTuple):
@@ -55,7 +61,12 @@ def _reads(graph: Graph, roots: Mapping[Value, str]) -> Iterator[tuple[Value, Pa
     used = list(graph.outputs)
     for node in graph.nodes:
         is_view = _only_views(node)
-        used += [] if is_view else node.operands
+        if _BY_TYPE.fullmatch(aten_name(node.op)):
+            used += [
+                x for x in leaves((node.args[1:], [*node.kwargs.values()])) if type(x) is Value
+            ]
+        elif not is_view:
+            used += node.operands
         if aten_name(node.op).startswith(_BY_STRIDES):
             if not is_view or not _is_fixed(node.result):
                 yield from ((x.root, _span(x.root)) for x in node.operands if x.root in roots)
@@ -63,8 +74,27 @@ def _reads(graph: Graph, roots: Mapping[Value, str]) -> Iterator[tuple[Value, Pa
                 used.append(node.result)
     for value in used:
         if value.root in roots:
-            fixed = value if _is_fixed(value) else value.root
-            yield value.root, Part.of(fixed.type, fixed.offset)
+            widest = _widest(value)
+            yield value.root, Part.of(widest.type, widest.offset)
+
+
+def _widest(value: Value) -> Value:
+    """Return a fixed view that covers `value` at every size: `t[:, 0]` for `t[:n, 0]`."""
+    type_, root = value.type, value.root
+    varying = [dim for dim, size in enumerate(type_.sizes) if is_symbolic(size)]
+    if len(varying) != 1:
+        return value if _is_fixed(value) else root
+    (dim,) = varying
+
+    def resized(size: int) -> Value:
+        sizes = (*type_.sizes[:dim], size, *type_.sizes[dim + 1 :])
+        return Value(replace(type_, sizes=sizes), root, value.offset, value.shifts)
+
+    first = resized(1)
+    if not (_is_fixed(first) and is_dense(root.type.sizes, root.type.strides)):
+        return root
+    room, step = root.type.extent - first.offset - first.type.extent, type_.strides[dim]
+    return resized(max(room // step + 1, 0)) if step else first
 
 
 def _only_views(node: Node) -> bool:

@@ -1,6 +1,6 @@
 """Named tensors as safetensors, with their ties, strides and shared memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -33,12 +33,19 @@ class _Member(NamedTuple):
     parts: list[Part]
 
 
-def pack(
-    named: Named, programs: Iterable[Program] | None = None
-) -> tuple[list[dict[str, Any]], bytes]:
-    """Return an entry for each distinct tensor, and a file with a block for each run of memory."""
+def pack(named: Named, programs: Collection[Program]) -> tuple[list[dict[str, Any]], bytes]:
+    """Return an entry for each distinct tensor, and a file with a block for each run of memory.
+
+    A buffer that `state_dict` leaves out is left out here too, unless a program uses it.
+    """
+    used = {id(named[name][1]) for program in programs for name in program.state}
+    named = {
+        name: (role, tensor)
+        for name, (role, tensor) in named.items()
+        if role != "constant" or id(tensor) in used
+    }
     dense = {name: (role, _data(name, tensor)) for name, (role, tensor) in named.items()}
-    needed = needed_parts(dense, programs or ())
+    needed = needed_parts(dense, programs)
     members: dict[int, _Member] = {}
     for name, (role, tensor) in named.items():
         data = dense[name][1]
@@ -53,7 +60,7 @@ def pack(
         member = members.setdefault(id(tensor), _Member(entry, data, []))
         member.entry["names"][name] = role
         # The graph's views of a lazily conjugated tensor are not of this copy.
-        is_copy = tensor.is_conj() or tensor.is_neg() or programs is None
+        is_copy = tensor.is_conj() or tensor.is_neg()
         member.parts.extend([Part.of(Type.of(data))] if is_copy else needed[name])
     blocks = dict(map(_block, _sharing_memory(list(members.values()))))
     return [member.entry for member in members.values()], safetensors.torch.save(blocks)

@@ -16,6 +16,8 @@ from ostinato.ir import recipe as r
 HIDDEN = "<text>"
 # A shorter value, such as "1" or "true", turns up everywhere by chance.
 _LEAST_LENGTH = 8
+# A program can turn such a value into a number, which then shows in its graph.
+_NUMERAL = re.compile(r"[\d.]{4,}")
 
 # An apostrophe inside a word neither opens a string nor closes one.
 _OPENING = r"""(?<![\w'"])[rbfuRBFU]{0,2}(?P<quote>\"{3}|'{3}|['"])"""
@@ -78,8 +80,13 @@ def _is_subscript(match: re.Match[str]) -> bool:
 
 
 def _pattern(texts: Iterable[str]) -> re.Pattern[str]:
-    long = sorted({text for text in texts if len(text) >= _LEAST_LENGTH}, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, long)) or "(?!)")
+    """Match a long text anywhere, and a shorter numeral where it is a whole number."""
+    choices = [
+        re.escape(text) if len(text) >= _LEAST_LENGTH else rf"(?<![\w.%]){re.escape(text)}(?!\d)"
+        for text in sorted(set(texts), key=len, reverse=True)
+        if len(text) >= _LEAST_LENGTH or _NUMERAL.fullmatch(text)
+    ]
+    return re.compile("|".join(choices) or "(?!)")
 
 
 def _texts_of(recipe: r.Recipe) -> Iterator[str]:

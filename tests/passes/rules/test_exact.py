@@ -1,4 +1,4 @@
-"""Results that must be eager's to the bit: the signs of zeros, and ranges."""
+"""Results that must be eager's to the bit: the signs of zeros, ranges and whole numbers."""
 
 import pytest
 import torch
@@ -49,6 +49,10 @@ def test_negative_zeros(name):
 )
 def test_ranges_of_floats(bounds, dtype):
     assert_as_eager(lambda: torch.arange(*bounds, dtype=dtype), native=True, exact=True)
+
+
+def test_a_fractional_factor_of_integers_is_truncated():
+    assert_as_eager(lambda x: x.addcmul(x, x, value=1.5), torch.tensor([2, 3]), exact=True)
 
 
 def test_a_scan_of_a_length_that_varies_is_left_to_aten():

@@ -204,6 +204,7 @@ def pow_tensor(x: Operand, exponent: Expr) -> Expr:
 
 @pointwise(aten.addcmul)
 def addcmul(x: Expr, a: Expr, b: Expr, value: Operand = 1) -> Expr:
+    require(common_dtype((x, value)) == x.dtype)  # or eager truncates the factor
     return x + scaled(a, value) * b
 
 
