@@ -15,7 +15,20 @@ from ostinato.cpu.builder import f32, i32, i64, pointer, ptr
 from ostinato.cpu.kernels import Launch
 from ostinato.cpu.program import Program, StepExit
 from ostinato.ir.graph import Node, Type
-from ostinato.plan.steps import Call, Constant, Fresh, Input, Loop, Plan, Ref, Region, Returned
+from ostinato.plan.steps import (
+    Access,
+    Call,
+    Constant,
+    Fresh,
+    Input,
+    Kernel,
+    Loop,
+    Op,
+    Plan,
+    Ref,
+    Region,
+    Returned,
+)
 
 aten = torch.ops.aten
 ROW = Type.contiguous(torch.float32, [4])
@@ -43,7 +56,8 @@ def ref(buffer, type_=None, offset=0):
 
 
 def double(source, target):
-    return Loop(None, (ref(source), ref(target)))
+    store = Op("store", torch.float32, (), Access(1, (1,)))
+    return Loop(Kernel((4,), (store,)), (ref(source), ref(target)))
 
 
 def call(op, args, *results, grad=False, **kwargs):

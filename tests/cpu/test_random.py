@@ -10,7 +10,8 @@ import torch
 
 from ostinato._torch import generator as generators
 from ostinato.cpu import engine, random, symbols, target
-from ostinato.cpu.builder import DTYPES, f64, i32, i64, pointer, ptr, void
+from ostinato.cpu.builder import DTYPES, f64, i32, i64, pointer, void
+from ostinato.cpu.random import rewinding
 from ostinato.ir import prims
 
 FLOATS = [torch.float32, torch.float64]
@@ -105,15 +106,17 @@ def test_parameters_that_eager_rejects_draw_nothing(prim, parameters):
 
 def test_save_and_restore_include_the_spare_normal():
     def generate(module):
-        for step in (random.save, random.restore):
-            with module.function(step.__name__, void, [ptr]) as b:
-                step(b, *b.args)
+        for step in (rewinding.save, rewinding.before_call, rewinding.restore):
+            with module.function(step.__name__, void, [pointer(i64)]) as b:
+                step(*b.args)
 
-    code, saved = engine.compile(None, generate), ctypes.create_string_buffer(random.STATE_BYTES)
+    code = engine.compile(None, generate)
+    saved = (ctypes.c_int64 * rewinding.LOG_WORDS)(*rewinding.new_log(torch.default_generator))
     torch.manual_seed(0)
     torch.randn(1)
     before = torch.get_rng_state()
     code.function("save", None, ctypes.c_void_p)(saved)
+    code.function("before_call", None, ctypes.c_void_p)(saved)
     torch.rand(1000), torch.randn(1)
     code.function("restore", None, ctypes.c_void_p)(saved)
     assert torch.equal(torch.get_rng_state(), before)

@@ -19,6 +19,14 @@ def provide(name: str, locate: Callable[[], int]) -> None:
     _provided[name] = locate
 
 
+def reserve(name: str, size: int) -> int:
+    """Provide `size` bytes of zeros, and give their address. They outlive even this module."""
+    memory = ctypes.create_string_buffer(size)
+    ctypes.pythonapi["Py_IncRef"](ctypes.py_object(memory))
+    provide(name, lambda: ctypes.addressof(memory))
+    return ctypes.addressof(memory)
+
+
 def find(name: str) -> int | None:
     """The address of a symbol, or None if this process has none by that name."""
     if name in _provided:

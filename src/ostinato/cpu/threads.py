@@ -20,6 +20,7 @@ _PARALLEL_FOR, _THREAD_COUNT = "torch_parallel_for", "torch_get_num_threads"
 _WORKER = "work"
 _KERNEL, _OPERANDS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _FLAGS, _ALONE = range(9)
 _JOB_WORDS = 9
+_COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _STACK_BYTES = 8 << 20  # of a worker, under the usual limit
 # In nanoseconds: the gains that can be saved up against a passing hitch, and the longest rest.
 _MOST_CREDIT, _LONGEST_REST = 50_000_000, 1_000_000_000
@@ -67,7 +68,7 @@ def define_worker(module: Module) -> None:
         scratch = job[_SCRATCH] + first * job[_SCRATCH_BYTES]
         is_timed = (first == 0) & (job[_WORKERS] > 1)
         with b.when(is_timed):
-            job[_ALONE] = _now(b, time.CLOCK_THREAD_CPUTIME_ID)
+            job[_ALONE] = now(b, time.CLOCK_THREAD_CPUTIME_ID)
         # Whether denormals are flushed is a flag of each thread, and the caller's counts.
         own_flags = _float_flags(b)
         _set_float_flags(job[_FLAGS])
@@ -75,7 +76,7 @@ def define_worker(module: Module) -> None:
             job[_FAILED] = 1
         _set_float_flags(own_flags)
         with b.when(is_timed):  # How long would all the tasks have taken this thread?
-            spent = _now(b, time.CLOCK_THREAD_CPUTIME_ID) - job[_ALONE]
+            spent = now(b, time.CLOCK_THREAD_CPUTIME_ID) - job[_ALONE]
             job[_ALONE] = spent * job[_TASKS] // end
 
 
@@ -92,7 +93,7 @@ def spread(
     threads = b.stack(i32)
     threads[0] = 1
     b.call(_THREAD_COUNT, i32, threads)
-    began = _now(b, time.CLOCK_MONOTONIC)
+    began = now(b, time.CLOCK_MONOTONIC)
     limit = b.select(began < ledger[REST_UNTIL], 1, ledger[LIMIT])
     workers = b.min(b.min(threads[0].to(i64), limit), tasks)
     job = b.stack(i64, _JOB_WORDS)
@@ -102,7 +103,7 @@ def spread(
     # With one worker torch calls it directly, and leaves its pool alone.
     error = b.call(_PARALLEL_FOR, i32, 0, workers, 1, known(b, _WORKER), job)
     with b.when((workers > 1) & (error == 0)):
-        ended = _now(b, time.CLOCK_MONOTONIC)
+        ended = now(b, time.CLOCK_MONOTONIC)
         balance = ledger[BALANCE] + job[_ALONE] - (ended - began)
         ledger[BALANCE] = b.min(b.max(balance, 0), _MOST_CREDIT)
         ledger[REST_UNTIL] = ended + b.min(-balance * _REST_PER_LOSS, _LONGEST_REST)
@@ -121,7 +122,8 @@ def _set_float_flags(flags: Value) -> None:
     flags.b.call("llvm.x86.sse.ldmxcsr", void, place.to(ptr))
 
 
-def _now(b: Builder, clock: int) -> Value:
+def now(b: Builder, clock: int = _COARSE_CLOCK) -> Value:
+    """The time in nanoseconds. By default it is read in a few, and moves in milliseconds."""
     timespec = b.stack(i64, 2)
     b.call("clock_gettime", i32, b.value(clock, i32), timespec)
     return timespec[0] * 10**9 + timespec[1]

@@ -1,14 +1,11 @@
 """A recording, compiled."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from ostinato.diagnostics import Refusal
 from ostinato.ir.graph import Graph
-from ostinato.ir.prims import Exit
 from ostinato.record.recording import Recording
 from ostinato.replay.compiler import Runnable, compile_graph
 from ostinato.replay.native import NativeEntry
@@ -34,8 +31,6 @@ class Entry:
             from ostinato.replay.autograd import bridge
 
             run = bridge(recording.derivative, self._compile, bumps=recording.bumps)
-        if recording.generators:
-            run = _restoring(recording.generators, run)
         self.call = NativeEntry(recording.recipe, run).call
 
     @property
@@ -51,18 +46,3 @@ class Entry:
 
             return verified(graph, self.programs[-1])
         return self.programs[-1]
-
-
-def _restoring(generators: Sequence[torch.Generator], run: Runnable) -> Callable[..., Any]:
-    """A program puts back only the default generator when it exits."""
-
-    def restoring(*inputs: Any) -> list[Any]:
-        states = [generator.get_state() for generator in generators]
-        try:
-            return run(*inputs)
-        except Exit:
-            for generator, state in zip(generators, states):
-                generator.set_state(state)
-            raise
-
-    return restoring

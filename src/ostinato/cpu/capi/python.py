@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ostinato._torch.runtime import WORD, require, word_at
+from ostinato.cpu import symbols
 from ostinato.cpu.builder import Builder, Operand, Type, Value, i32, i64, pointer, void
 from ostinato.cpu.engine import Code
+from ostinato.interrupts import reraise_interrupt
 
 # Byte offsets, which `verify` holds against live objects.
 TYPE = 8
@@ -23,6 +25,7 @@ LIST_FLAG, TUPLE_FLAG, DICT_FLAG, TYPE_FLAG = 1 << 25, 1 << 26, 1 << 29, 1 << 31
 VARARGS_AND_KEYWORDS, FASTCALL = 0x3, 0x80
 WORDS = pointer(i64)
 _EQUAL = 2  # Py_EQ
+_RERAISE = "ostinato.reraise_interrupt"
 
 
 @functools.cache
@@ -183,10 +186,18 @@ def error_is(kind: Value) -> Value:
     return kind.b.call("PyErr_ExceptionMatches", i32, kind) != 0
 
 
-def clear_exception(b: Builder) -> Value:
-    """Clear a pending `Exception`, and say whether nothing, such as an interrupt, is left."""
+def clear_failure(b: Builder) -> Value:
+    """Clear a pending `Exception`, unless a signal handler raised it; say whether none is left."""
     with b.when(error_is(read(known(b, "PyExc_Exception")))):
-        b.call("PyErr_Clear", void)
+        parts = b.stack(i64, 3)
+        kind, error, traceback = (parts + n for n in range(3))
+        b.call("PyErr_Fetch", void, kind, error, traceback)
+        b.call("PyErr_NormalizeException", void, kind, error, traceback)
+        with b.when(traceback[0] != 0):
+            b.call("PyException_SetTraceback", i32, error[0], traceback[0])
+        xdecref(call(known(b, _RERAISE), error[0]))
+        for part in (kind, error, traceback):
+            xdecref(part[0])
     return b.call("PyErr_Occurred", i64) == 0
 
 
@@ -204,14 +215,22 @@ def api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
+def _lasting(obj: object) -> int:
+    """Keep an object for ever, since native code may outlive the modules at shutdown."""
+    api("Py_IncRef", None, ctypes.py_object)(obj)
+    return id(obj)
+
+
+symbols.provide(_RERAISE, lambda: _lasting(reraise_interrupt))
+
+
 def builtin_maker(code: Code, name: str, flags: int) -> Callable[[tuple[Any, ...]], Any]:
     """Makes builtins of a generated function, each with a tuple as its first argument.
 
     The collector sees through a tuple and never clears one, so what it holds outlives the builtin.
     """
     definition = _Definition(name.encode(), code.address(name), flags, None)
-    # Builtins may outlive this module at shutdown.
-    api("Py_IncRef", None, ctypes.py_object)((definition, code))
+    _lasting((definition, code))
     new = api(
         "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )

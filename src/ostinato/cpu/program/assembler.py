@@ -9,15 +9,18 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.generator import address as identity
 from ostinato._torch.runtime import WORD, is_aten, keys_above_calls, without_frame, word_at
-from ostinato.cpu import random, threads
+from ostinato.cpu import threads
 from ostinato.cpu.capi import python
 from ostinato.cpu.capi.tensors import spec
 from ostinato.cpu.kernels import Launch
-from ostinato.cpu.program import runner
+from ostinato.cpu.program import pauses, runner
+from ostinato.cpu.program.arenas import Arena
 from ostinato.cpu.program.machine import Instruction, Table, address
-from ostinato.cpu.program.memory import Arena, aligned, private_copy, remake
+from ostinato.cpu.program.memory import aligned, private_copy, remake
 from ostinato.cpu.program.runner import NUMBER_KINDS, Header
+from ostinato.cpu.random import rewinding
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type, leaves
 from ostinato.ir.polynomial import tuning
@@ -72,7 +75,11 @@ class Assembler:
         self._widest = 0
         self._has_threads = threads.can_start()
         self._grad: bool | None = None
-        self._saved_generators: list[tuple[torch.Generator, int]] = []
+        #: By their identities: the logs of generators, and the states of those that can have none.
+        self._logs: dict[int, int] = {}
+        self._states: list[tuple[torch.Generator, int]] = []
+        self._pauses = pauses.choose(plan)
+        self._located = 0  # the address of what a pause checks of the inputs
         self._zero = self._table.slots()
         self._base = self._arena_address(0)
         self._reserve_shared_memory()
@@ -88,7 +95,10 @@ class Assembler:
         self._bind_inputs()
         self._allocate_outputs()
         self._save_generators()
+        copies = self._save_inputs()
         first_step = table.position
+        if self._pauses.steps:
+            self._emit(runner.pause, self._located)
         for is_call, run in itertools.groupby(plan.steps, lambda step: isinstance(step, Call)):
             (self._calls if is_call else self._kernels)(list(run))
         self._next_step()
@@ -96,6 +106,11 @@ class Assembler:
         self._emit(runner.stop, tail=self._owned)
 
         table.words[Header.ON_EXIT] = table.position
+        for buffer, index in self._pauses.saved.items():
+            skip = self._emit(runner.skip_unless_reached, 0, self.starts[index + 1])
+            size = pauses.bytes_of(buffer)
+            self._emit(runner.copy, *self._places[buffer], *copies[buffer], size)
+            table.words[skip] = table.position
         for index, loop in reversed(plan.undo):
             skip = self._emit(runner.skip_unless_reached, 0, self.starts[index + 1])
             self._launch(loop)
@@ -121,6 +136,8 @@ class Assembler:
             offset = len(self.starts) * _TIMESPEC_WORDS * WORD
             self._emit(runner.read_clock, address(self.clock) + offset)
         self.starts.append(self._table.position)
+        if len(self.starts) - 1 in self._pauses.steps:
+            self._emit(runner.pause, self._located)
 
     # Memory
 
@@ -226,6 +243,13 @@ class Assembler:
         self._emit_each(runner.prepare_writes, [i.index for i in plan.written if not i.type.opaque])
         located = [(i.index, self._new_base(i), i.type.dtype.itemsize) for i in strided]
         self._emit_each(runner.locate_inputs, located)
+        if self._pauses.steps:
+            checks = [(i.index, self._spec(i.type), self._places[i][0]) for i in strided]
+            self._located = self._table.block([len(checks), *leaves(checks)])
+        self._arena.slot = self._table.slots()
+        self._emit(
+            runner.borrow_arena, self._own(), self._arena.slot, self._table.keep(Arena.place)
+        )
 
         calls = (step for step in plan.steps if isinstance(step, Call))
         trees = [plan.outputs, *((call.args, list(call.kwargs.values())) for call in calls)]
@@ -259,22 +283,34 @@ class Assembler:
             given.add(slots[-1])
         return slots
 
+    def _save_inputs(self) -> dict[Input, Place]:
+        copies = {}
+        for buffer in self._pauses.saved:
+            size = pauses.bytes_of(buffer)
+            copies[buffer] = self._base, self._arena.reserve(size)
+            self._emit(runner.copy, *copies[buffer], *self._places[buffer], size)
+        return copies
+
     def _save_generators(self) -> None:
-        for generator in _generators(self._plan):
-            if _is_native(generator):
-                state = self._table.slots(random.STATE_BYTES // WORD)
-                self._emit(runner.save_draws, state)
+        found = {identity(g): g for step in self._plan.steps for g in _generators(step)}
+        for key, generator in found.items():
+            if words := rewinding.new_log(generator):
+                log = self._logs[key] = self._table.slots(rewinding.LOG_WORDS)
+                self._table.frame[log : log + len(words)] = array.array("q", words)
+                self._table.keep(generator)
+                self._emit(runner.save_draws, log)
             else:
-                state = self._invoke(generator.get_state)
-            self._saved_generators.append((generator, state))
+                self._states.append((generator, self._invoke(generator.get_state)))
         self._temporaries.clear()
 
     def _restore_generators(self) -> None:
-        for generator, state in self._saved_generators:
-            if _is_native(generator):
-                self._emit(runner.restore_draws, state)
-            else:
-                self._invoke(generator.set_state, state)
+        for log in self._logs.values():
+            self._emit(runner.restore_draws, log)
+        for generator, state in self._states:
+            self._invoke(generator.set_state, state)
+
+    def _logs_of(self, step: Step) -> list[int]:
+        return [self._logs[key] for key in map(identity, _generators(step)) if key in self._logs]
 
     # Steps
 
@@ -297,10 +333,13 @@ class Assembler:
     def _launch(self, step: Step) -> None:
         for launch in self._launches[step]:
             operands = [launch.address, launch.tasks, self._scratch]
-            spreads = launch.spreads and self._has_threads
-            if spreads:
+            instruction = runner.launch
+            if isinstance(step, Draw):
+                instruction = runner.draw
+                operands += self._logs_of(step)
+            elif launch.spreads and self._has_threads:
+                instruction = runner.spread
                 operands += [aligned(launch.scratch), self._ledger()]
-            instruction = runner.spread if spreads else runner.launch
             places = [self._place(ref) for ref in launch.operands]
             self._emit_gathering(instruction, *operands, tail=places)
 
@@ -324,7 +363,12 @@ class Assembler:
         # Other code might keep an operand, and an opaque result might be made of one.
         private = not is_aten(node.op) or any(r and r.type.opaque for r in step.results)
         arguments = [self._argument(arg, private) for arg in (*step.args, *step.kwargs.values())]
+        logs, habit = self._logs_of(step), rewinding.DRAWS if node.draws else rewinding.UNKNOWN
+        for log in logs:
+            self._emit(runner.before_drawing_call, log)
         returned = self._invoke(without_frame(node.op), *arguments, names=tuple(step.kwargs))
+        for log in logs:
+            self._emit(runner.after_drawing_call, habit, log)
         if not step.results:
             return
         first = self._own(len(step.results))
@@ -354,19 +398,13 @@ def _most_threads(launch: Launch) -> int:
     return min(launch.tasks, threads.CAPACITY) if is_known else threads.CAPACITY
 
 
-def _is_native(generator: torch.Generator) -> bool:
-    return generator is torch.default_generator and random.is_native()
-
-
-def _generators(plan: Plan) -> list[torch.Generator]:
-    """The generators that a run may advance."""
-    found = {}
-    for step in plan.steps:
-        if isinstance(step, Draw):
-            found[id(torch.default_generator)] = torch.default_generator
-        elif isinstance(step, Call) and step.node.draws:
-            if any(r and r.type.device.type not in ("cpu", "meta") for r in step.results):
-                raise Unsupported("it draws random numbers on another device", step.node.source)
-            given = [a for a in (*step.args, *step.kwargs.values()) if type(a) is torch.Generator]
-            found.update({id(g): g for g in given or [torch.default_generator]})
-    return list(found.values())
+def _generators(step: Step) -> list[torch.Generator]:
+    """The generators that a step may advance. A custom operator need not say that it draws."""
+    if not isinstance(step, Call):
+        return [torch.default_generator] if isinstance(step, Draw) else []
+    node = step.node
+    if node.draws and any(r and r.type.device.type not in ("cpu", "meta") for r in step.results):
+        raise Unsupported("it draws random numbers on another device", node.source)
+    given = [a for a in (*step.args, *step.kwargs.values()) if isinstance(a, torch.Generator)]
+    may_draw = node.draws or not is_aten(getattr(node.op, "op", node.op))
+    return given or ([torch.default_generator] if may_draw else [])

@@ -14,16 +14,22 @@ from typing import Any
 import torch
 
 from ostinato._torch.runtime import layout
-from ostinato.cpu import engine, random, threads
+from ostinato.cpu import engine, threads
 from ostinato.cpu.builder import Builder, Module, Value, f64, i1, i8, i32, i64, ptr, void
 from ostinato.cpu.capi import python, tensors
 from ostinato.cpu.capi.python import WORDS, at, known, read
+from ostinato.cpu.program import arenas
 from ostinato.cpu.program.machine import HEADER_WORDS, InstructionSet, Machine, table_of
+from ostinato.cpu.random import rewinding
 
 DONE, EXITED, RAISED = range(3)
 NUMBER_KINDS = {torch.float64: 0, torch.int64: 1, torch.bool: 2}
 _EXCLUDE_KEYS = "_ZN3c104impl23ExcludeDispatchKeyGuardC1ENS_14DispatchKeySetE"
 _STOP_EXCLUDING = "_ZN3c104impl23ExcludeDispatchKeyGuardD1Ev"
+_GETTID = 186  # a system call
+# In nanoseconds, the least and the most between two pauses. Between those it is this many times the
+# wait for the GIL, so that a busy Python thread costs the run little.
+_SOONEST, _LATEST, _WORK_PER_WAIT = 10_000_000, 200_000_000, 16
 
 
 class Header(enum.IntEnum):
@@ -42,11 +48,15 @@ class Runner(Machine):
         super().__init__(b, table, start, if_no_frame=RAISED)
         self.arguments = self.slots + table[Header.ARGUMENTS]
         self.status = b.variable(DONE)
+        self.interrupted = b.variable(False)
         self.failed_at = b.variable(0)
         self.thread = b.variable(0)  # this thread's state, while the GIL is released
         self.error = b.stack(i64, 3)  # what is being raised, while the run is undone
         self.key_guard = b.stack(i64, 4)
         self.outer_grad = b.variable(-1, i8)  # the caller's grad mode, while below autograd
+        self.keys = b.variable(0)  # those that are excluded there
+        self.level = b.variable(-1)  # see `arenas`
+        self.next_pause = b.variable(0)
 
     def fill(self, slot: Value, obj: Value) -> None:
         self.fail_if(obj == 0)
@@ -72,6 +82,41 @@ class Runner(Machine):
             self.b.call("PyEval_RestoreThread", void, self.thread.value)
             self.thread.value = 0
 
+    def go_below_autograd(self) -> None:
+        self.outer_grad.value = _grad_mode(self.b)
+        self.b.call(_EXCLUDE_KEYS, void, self.key_guard, self.keys.value)
+
+    def return_to_callers_mode(self) -> None:
+        with self.b.when(self.outer_grad.value >= 0):
+            self.b.call(_STOP_EXCLUDING, void, self.key_guard)
+            set_grad_mode.emit(self, self.outer_grad.value.to(i64))
+
+    def run_handlers(self, inputs: Value) -> None:
+        """Handle signals in the caller's mode. `inputs` is a tail of `(index, spec, base)`."""
+        b, grad = self.b, _grad_mode(self.b)
+        self.return_to_callers_mode()
+        raised = b.call("PyErr_CheckSignals", i32) != 0
+        with b.when(self.outer_grad.value >= 0):
+            self.go_below_autograd()
+            set_grad_mode.emit(self, grad.to(i64))
+        self.interrupted.value = raised
+        with b.loop(inputs[0]) as i:
+            index, spec, base = (inputs[1 + 3 * i + k] for k in range(3))
+            tensor, moved, stayed = self.inputs[index], b.label(), b.label()
+            b.jump_if(~self.matches(tensor, spec), moved)
+            itemsize = spec.to(WORDS)[tensors.Spec.ITEMSIZE]
+            b.jump_if(tensors.data(tensor, itemsize) == self.slots[base], stayed)
+            b.place(moved)
+            # Its old memory may be gone, so the run fails as if at its start, and undoes nothing.
+            self.current.value = self.table
+            b.jump(self.failure)
+            b.place(stayed)
+        self.fail_if(raised)
+
+
+def _grad_mode(b: Builder) -> Value:
+    return b.call("aoti_torch_grad_mode_is_enabled", i8)
+
 
 INSTRUCTIONS = InstructionSet()
 instruction = INSTRUCTIONS.define
@@ -95,6 +140,34 @@ def prepare_writes(m: Runner) -> None:
 def locate_inputs(m: Runner) -> None:
     with m.each(3) as (_, index, base, itemsize):
         m.slots[base] = tensors.data(m.inputs[index], itemsize)
+
+
+@instruction
+def borrow_arena(m: Runner, out: Value, handle: Value, place: Value) -> None:
+    """Take a level until `stop`, and fill the slots that point into its block."""
+    b, taken, level = m.b, m.b.symbol(arenas.TAKEN), m.b.variable(0)
+    with b.while_(lambda: taken[level.value] != 0):
+        level.value += 1
+        m.fail_if(level.value == arenas.LEVELS)
+    taken[level.value], m.level.value = 1, level.value
+    placements, arena = (python.tuple_items(m.slots[handle])[k] for k in range(2))
+    m.fill(out, key := b.call("PyLong_FromLong", i64, level.value))
+    found = b.variable(b.call("PyDict_GetItemWithError", i64, placements, key))
+    with b.branch(found.value != 0, likely=True) as (placed, unplaced):
+        with placed:
+            python.incref(found.value)
+        with unplaced:
+            found.value = python.call(place, arena, key)
+    m.release(out)
+    m.fill(out, found.value)
+    words = python.as_int(python.tuple_items(found.value)[0]).to(WORDS)
+    with b.loop(words[0]) as i:
+        m.slots[words[1 + 2 * i]] = words[2 + 2 * i]
+
+
+@instruction
+def copy(m: Runner, to: Value, to_offset: Value, of: Value, offset: Value, size: Value) -> None:
+    m.b.copy((m.slots[to] + to_offset).to(ptr), (m.slots[of] + offset).to(ptr), size)
 
 
 @instruction
@@ -200,16 +273,54 @@ def read_clock(m: Runner, timespec: Value) -> None:
 
 
 @instruction
-def save_draws(m: Runner, first: Value) -> None:
-    """Copy the default generator's state to the slots from `first`."""
-    if random.is_native():
-        random.save(m.b, (m.slots + first).to(ptr))
+def pause(m: Runner, inputs: Value) -> None:
+    """If it is time, let signal handlers run. The first pause only starts the clock."""
+    b, now = m.b, threads.now(m.b)
+    with b.when(m.next_pause.value == 0):
+        m.next_pause.value = now + _SOONEST
+    with b.when(now >= m.next_pause.value, likely=False):
+        waited, had_gil = b.variable(0), m.thread.value == 0
+        # Only the main thread handles signals, so no other takes the GIL for them.
+        with b.when(had_gil | (b.call("syscall", i64, _GETTID).to(i32) == b.call("getpid", i32))):
+            m.take_gil()
+            waited.value = threads.now(b) - now
+            m.run_handlers(at(inputs))
+            with b.when(~had_gil):
+                release_gil.emit(m)
+        rest = b.min(b.max(waited.value * _WORK_PER_WAIT, _SOONEST), _LATEST)
+        m.next_pause.value = threads.now(b) + rest
+
+
+# Draws. A `log` is the first of the slots in which `rewinding` keeps track of a generator.
 
 
 @instruction
-def restore_draws(m: Runner, first: Value) -> None:
-    if random.is_native():
-        random.restore(m.b, (m.slots + first).to(ptr))
+def save_draws(m: Runner, log: Value) -> None:
+    rewinding.save(m.slots + log)
+
+
+@instruction
+def draw(m: Runner, kernel: Value, tasks: Value, scratch: Value, log: Value) -> None:
+    operands = m.operands()
+    with rewinding.drawing(m.slots + log):
+        failed = m.b.call(kernel, i32, operands, 0, tasks, m.slots[scratch]) != 0
+    m.fail_if(failed)
+
+
+@instruction
+def before_drawing_call(m: Runner, log: Value) -> None:
+    rewinding.before_call(m.slots + log)
+
+
+@instruction
+def after_drawing_call(m: Runner, habit: Value, log: Value) -> None:
+    """It rewrites its first operand with what it learns."""
+    rewinding.after_call(m.slots + log, m.current.value + 1)
+
+
+@instruction
+def restore_draws(m: Runner, log: Value) -> None:
+    rewinding.restore(m.slots + log)
 
 
 # Calls
@@ -217,8 +328,8 @@ def restore_draws(m: Runner, first: Value) -> None:
 
 @instruction
 def go_below_autograd(m: Runner, keys: Value) -> None:
-    m.outer_grad.value = m.b.call("aoti_torch_grad_mode_is_enabled", i8)
-    m.b.call(_EXCLUDE_KEYS, void, m.key_guard, keys)
+    m.keys.value = keys
+    m.go_below_autograd()
 
 
 @instruction
@@ -277,9 +388,9 @@ def skip_unless_reached(m: Runner, otherwise: Value, position: Value) -> None:
 def stop(m: Runner) -> None:
     b = m.b
     drop.emit(m)
-    with b.when(m.outer_grad.value >= 0):
-        b.call(_STOP_EXCLUDING, void, m.key_guard)
-        set_grad_mode.emit(m, m.outer_grad.value.to(i64))
+    m.return_to_callers_mode()
+    with b.when(m.level.value >= 0):
+        b.symbol(arenas.TAKEN)[m.level.value] = 0
     with b.when(m.status.value != DONE, likely=False):
         m.table[Header.LAST_EXIT] = m.failed_at.value
         b.call("PyErr_Restore", void, m.error[0], m.error[1], m.error[2])
@@ -294,10 +405,12 @@ def _define_run(module: Module) -> None:
         m.walk(INSTRUCTIONS)
         b.place(m.failure)
         m.take_gil()
-        is_exit = python.clear_exception(b)
+        is_exit = b.variable(False)
+        with b.when(~m.interrupted.value):
+            is_exit.value = python.clear_failure(b)
         with b.branch(m.status.value == DONE) as (first, while_undoing):
             with first:
-                m.status.value = b.select(is_exit, EXITED, RAISED)
+                m.status.value = b.select(is_exit.value, EXITED, RAISED)
                 m.failed_at.value = m.position
                 b.call("PyErr_Fetch", void, m.error, m.error + 1, m.error + 2)
                 m.go_to(m.table[Header.ON_EXIT])

@@ -4,10 +4,9 @@ They work on the generator's own state, under its own lock, so they mix freely w
 Each is compared with eager, on a private generator, before its first use.
 """
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -22,7 +21,6 @@ from ostinato.cpu.builder import (
     Type,
     Value,
     f64,
-    i32,
     i64,
     pointer,
     ptr,
@@ -32,10 +30,8 @@ from ostinato.cpu.random import distributions
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 
-STATE_BYTES = generators.STATE_BYTES
-
-# Code names these, and so holds neither an address nor an offset that was discovered.
-_STATE, _MUTEX = "ostinato.generator.state", "ostinato.generator.mutex"
+# Code names this, and so holds neither an address nor an offset that was discovered.
+_STATE = "ostinato.generator.state"
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +61,7 @@ _METHODS = {
 
 
 def is_native() -> bool:
-    """Whether native code can reach the default generator, as `save` and `restore` do."""
+    """Whether native code can reach the default generator."""
     return generators.layout() is not None
 
 
@@ -86,14 +82,15 @@ def draw(
 ) -> Value:
     """Fill the dense tensor at `out`, whose strides matter only in being `contiguous` or not.
 
-    The result is true, and nothing has been drawn, if eager would reject the parameters.
+    The result is true, and nothing has been drawn, if eager would reject the parameters. The
+    caller holds the default generator's lock: see `rewinding.drawing`.
     """
     size = b.value(count, i64)
     numbers = [b.value(parameter, f64) for parameter in parameters]
     assert out.type.pointee is not None
     valid = _VALID[prim](out.type.pointee, *numbers)
-    with b.when(valid, likely=True), _default_state(b) as state:
-        arguments = (state, out, size, *numbers)
+    with b.when(valid, likely=True):
+        arguments = (b.symbol(_STATE), out, size, *numbers)
         if prim is prims.normal:
             with b.branch((size >= distributions.NORMAL_BLOCK) & contiguous) as arms:
                 for arm, method in zip(arms, (_BLOCKS, _PAIRS)):
@@ -104,24 +101,6 @@ def draw(
     return ~valid
 
 
-def save(b: Builder, destination: Value) -> None:
-    """Copy the default generator's state, of `STATE_BYTES`, for `restore`."""
-    with _default_state(b) as state:
-        b.copy(destination, state, STATE_BYTES)
-
-
-def restore(b: Builder, source: Value) -> None:
-    with _default_state(b) as state:
-        b.copy(state, source, STATE_BYTES)
-
-
-@contextlib.contextmanager
-def _default_state(b: Builder) -> Iterator[Value]:
-    b.call("pthread_mutex_lock", i32, b.symbol(_MUTEX))
-    yield b.symbol(_STATE)
-    b.call("pthread_mutex_unlock", i32, b.symbol(_MUTEX))
-
-
 def _layout() -> generators.Layout:
     layout = generators.layout()
     if layout is None:
@@ -130,7 +109,6 @@ def _layout() -> generators.Layout:
 
 
 symbols.provide(_STATE, lambda: generators.address(torch.default_generator) + _layout().state)
-symbols.provide(_MUTEX, lambda: generators.address(torch.default_generator) + _layout().mutex)
 
 
 def _valid_bounds(element: Type, low: Value, high: Value) -> Value:

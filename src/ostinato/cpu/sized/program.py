@@ -16,9 +16,9 @@ from ostinato.cpu import engine
 from ostinato.cpu.builder import Module, i64, void
 from ostinato.cpu.capi.python import WORDS
 from ostinato.cpu.program import Program
+from ostinato.cpu.program.arenas import Arena
 from ostinato.cpu.program.assembler import Assembler
 from ostinato.cpu.program.machine import Instruction, Table, address
-from ostinato.cpu.program.memory import Arena, allocate
 from ostinato.cpu.program.runner import Header
 from ostinato.cpu.sized.kernels import SizedCompiler
 from ostinato.cpu.sized.parameters import mapped
@@ -28,8 +28,6 @@ from ostinato.plan.steps import Call, Plan, Ref, Region
 
 _VARYING = (Polynomial, Derived)
 _MAX_SETTINGS = 1024
-# The arena grows by this much at the least, so that rising sizes do not each allocate it anew.
-_GROWTH = 1.25
 
 
 class SizedProgram:
@@ -124,7 +122,6 @@ class _Instance:
         self._numbers = list(distinct.values())
         self._places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
         self._settings: dict[Any, _Setting] = {}
-        self._storage, self._room = allocate(0), 0
         self._write = _writer()
 
     def resize(self, key: Any) -> None:
@@ -139,14 +136,10 @@ class _Instance:
     def _setting(self, key: Any) -> _Setting:
         point = self._domain.at(key.bindings)
         values = array.array("q", [_word(point(number), dtype) for number, dtype in self._numbers])
-        arena = self._arena.at(point)
-        if arena.size > self._room or len(self._settings) >= _MAX_SETTINGS:
+        if len(self._settings) >= _MAX_SETTINGS:
             self._settings.clear()
-        if arena.size > self._room:
-            room = max(arena.size, int(self._room * _GROWTH))
-            self._storage, self._room = allocate(room), room
-        slots: Any = {}
-        kept = arena.furnish(slots, self._storage)
+        slots: dict[int, int] = {}
+        kept = [self._arena.at(point).furnish(slots)]
         for slot, constant in self._table.varying.items():
             kept.append(mapped(constant, _VARYING, point))
             slots[slot] = id(kept[-1])
@@ -217,17 +210,17 @@ def _varies(tree: Any) -> bool:
     return any(type(leaf) in _VARYING for leaf in leaves(tree))
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class _Arena(Arena):
     """An instance runs once at a time, so it has one frame, which the first run asks for."""
 
     frame: array.array | None = None
     pending: dict[int, int] = field(default_factory=dict)
 
-    def furnish(self, frame: array.array, storage: Any = None) -> list[Any]:
+    def furnish(self, frame: Any) -> object:
         self.frame = frame
         self.fill(self.pending)
-        return []
+        return None
 
     def fill(self, slots: dict[int, int]) -> None:
         self.pending = slots
@@ -238,7 +231,7 @@ class _Arena(Arena):
     def at(self, point: Point) -> Arena:
         addresses = {slot: point(offset) for slot, offset in self.addresses.items()}
         tensors = {_placed(ref, point): slot for ref, slot in self.tensors.items()}
-        return Arena(point(self.size), addresses, tensors)
+        return Arena(point(self.size), addresses, tensors, self.slot)
 
 
 def _placed(ref: Ref, point: Point) -> Ref:

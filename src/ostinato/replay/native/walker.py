@@ -352,7 +352,7 @@ def _define_replay(module: Module) -> None:
         m.walk(INSTRUCTIONS)
 
         b.place(m.failure)
-        with b.when(~m.started.value), b.when(python.clear_exception(b)):
+        with b.when(~m.started.value), b.when(python.clear_failure(b)):
             m.give(m.table[Header.MISS])
 
         b.place(m.end)
