@@ -3,19 +3,17 @@
 An empty `OSTINATO_CACHE_DIR` turns it off. No fault of the disk is an error: it costs a compile.
 """
 
-import contextlib
 import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 import torch
 
-from ostinato.interrupts import reraise_interrupt
+from ostinato.interrupts import interrupt_in
 
 LIMIT_BYTES = 128 << 20
 # Entries are spread over buckets by their first byte, and each bucket keeps to its own share of
@@ -35,26 +33,26 @@ def folder() -> Path | None:
 
 def read(description: str) -> bytes | None:
     """What was written for `description` by this user, with these sources and versions."""
-    with _despite_the_disk():
+    with _IgnoringFaults():
         if path := _path(description):
             with path.open("rb") as file:
                 if not _is_private(os.fstat(file.fileno())):
                     return None
                 checksum, content = file.read(_CHECKSUM_BYTES), file.read()
             if checksum == _checksum(path, content):
-                with _despite_the_disk():
+                with _IgnoringFaults():
                     os.utime(path)  # the least recently used go first
                 return content
     return None
 
 
 def write(description: str, content: bytes) -> None:
-    with _despite_the_disk():
+    with _IgnoringFaults():
         path = _path(description)
         if path is None or not _sources_are_as_imported():
             return
         for directory in reversed(path.parents[:3]):
-            with _despite_the_disk():  # It usually exists.
+            with _IgnoringFaults():  # It usually exists.
                 os.makedirs(directory, 0o700)
         # A reader sees a whole entry or none. What a crash leaves behind ages out like an entry.
         draft = path.with_name(f"draft-{os.urandom(8).hex()}")
@@ -63,19 +61,20 @@ def write(description: str, content: bytes) -> None:
                 file.write(_checksum(path, content) + content)
             os.replace(draft, path)
         except BaseException:
-            with _despite_the_disk():
+            with _IgnoringFaults():
                 draft.unlink()
             raise
         _trim(path.parent)
 
 
-@contextlib.contextmanager
-def _despite_the_disk() -> Iterator[None]:
-    """Ignore a fault of the disk, but not a timeout's `TimeoutError`, which is an `OSError` too."""
-    try:
-        yield
-    except OSError as error:
-        reraise_interrupt(error)
+class _IgnoringFaults:
+    """Ignores a disk's fault, but not a timeout's `TimeoutError`, which is an `OSError` too."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, OSError) and not interrupt_in(error)
 
 
 def _path(description: str) -> Path | None:
@@ -123,7 +122,7 @@ def _sources_are_as_imported() -> bool:
 
 
 def _list_sources() -> dict[str, int]:
-    with _despite_the_disk():
+    with _IgnoringFaults():
         paths = sorted(map(str, Path(__file__).parents[1].rglob("*.py")))
         return {path: os.stat(path).st_mtime_ns for path in paths}
     return {}
