@@ -20,6 +20,7 @@ running_task = _C._current_graph_task_id
 task_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 #: Whether the running backward was given no `inputs`, and so visits every node that it reaches.
 task_wants_everything = torch.autograd._is_checkpoint_valid
+is_functorch_active = _C._are_functorch_transforms_active
 view_origin = _C._autograd._get_creation_meta
 set_view_origin = _C._autograd._set_creation_meta
 ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
@@ -69,6 +70,24 @@ def _saved_names(kind: type) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
+def saved_as(node: Any, name: str) -> Tensor | None:
+    """The tensor that the node saved under this name; None if it is freed or behind a hook."""
+    saved = getattr(node, f"_raw_saved_{name}")
+    return None if saved.unpack_hook else saved.data
+
+
+def nodes_below(roots: Iterable[Any]) -> set[Any]:
+    """The nodes that these tensors or gradient edges lead to."""
+    pending = [r.grad_fn if isinstance(r, Tensor) else getattr(r, "node", None) for r in roots]
+    met = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in met:
+            met.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return met
+
+
 def saved_by(node: Any) -> list[Tensor | None]:
     """What the node shows of its saved tensors, without unpacking: None for one behind a hook."""
     found: list[Tensor | None] = []
@@ -115,6 +134,17 @@ def negated(tensor: Tensor) -> Tensor:
 # The engine
 
 
+class WithoutGrad:
+    """Like `torch.no_grad`, with no frame of torch's for the recorder to take for the call's."""
+
+    def __enter__(self) -> None:
+        self._earlier = _C.is_grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *_: object) -> None:
+        _C._set_grad_enabled(self._earlier)
+
+
 def quick_apply(function: type) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -141,7 +171,7 @@ def operators_are_watched() -> bool:
     return bool(
         _C._len_torch_dispatch_stack()
         or _C._is_any_autocast_enabled()
-        or _C._are_functorch_transforms_active()
+        or is_functorch_active()
         or torch.autograd.forward_ad._current_level >= 0
     )
 

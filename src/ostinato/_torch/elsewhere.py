@@ -1,4 +1,4 @@
-"""The parts of torch that deal with other processes or a GPU's own state, outside any operator."""
+"""The parts of torch that deal with other processes, Dynamo or a GPU's own state, not operators."""
 
 import contextlib
 import os
@@ -14,6 +14,8 @@ from ostinato.diagnostics import Unsupported
 GROUP_TYPES = (torch.distributed.ProcessGroup,) if torch.distributed.is_available() else ()
 
 _TORCH = os.path.dirname(torch.__file__)
+_DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+_HIGHER_ORDER = os.path.join(_TORCH, "_higher_order_ops", "utils.py")
 _PARALLEL_WRAPPERS = {
     os.path.join(_TORCH, "nn", "parallel", "distributed.py"): "DistributedDataParallel",
     os.path.join(_TORCH, "distributed", "fsdp", ""): "FullyShardedDataParallel",
@@ -27,8 +29,20 @@ _GPU_STATE = re.compile(
 )
 
 
+def starts_dynamo(code: CodeType) -> bool:
+    """Whether Dynamo is about to run, which would trace the recorder's modes if they stayed on."""
+    file = code.co_filename
+    is_entry = file == _DYNAMO and code.co_name == "compile_wrapper"
+    return is_entry or (file == _HIGHER_ORDER and "compil" in code.co_name)
+
+
 def refuse_frame(code: CodeType) -> None:
     """A reducer works outside the dispatcher: skipping it would leave ranks apart, unnoticed."""
+    if starts_dynamo(code):
+        raise Unsupported(
+            "it starts torch.compile, or an operator that takes functions, such as torch.cond",
+            advice="Call the plain function, and write `if` or `while` for control flow.",
+        )
     for path, name in _PARALLEL_WRAPPERS.items():
         if code.co_filename.startswith(path):
             raise Unsupported(

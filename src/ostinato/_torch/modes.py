@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.stacks import Leavable
 
 _C: Any = torch._C
 _KEY = _C.DispatchKey
@@ -19,11 +20,13 @@ _LAZY = (_KEY.Conjugate, _KEY.Negative, _KEY.ZeroTensor)
 _AUTOCAST = (_KEY.AutocastCPU, _KEY.AutocastCUDA)
 #: The operators of any other namespace are custom ones.
 OWN_NAMESPACES = ("aten", "prims", "ostinato")
-_FUSED_LAYERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+FUSED_LAYERS = ("aten::_transformer_encoder_layer_fwd", "aten::_native_multi_head_attention")
+# Their kernels multiply matrices through operators on which autocast acts.
+_MULTIPLY_INSIDE = ("aten::_trilinear", "aten::linalg_pinv")
 _set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(Leavable, TorchDispatchMode):
     """It also neither imports Dynamo nor raises torch's process-wide mode flags."""
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -58,13 +61,6 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __enter__(self) -> "DispatchMode":
-        _C._push_on_torch_dispatch_stack(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _C._pop_torch_dispatch_stack(None)
-
 
 @functools.cache
 def _has_kernel(op: OpOverload, key: Any) -> bool:
@@ -81,7 +77,8 @@ def is_composite(op: OpOverload) -> bool:
 @functools.cache
 def calls_other_operators(op: OpOverload) -> bool:
     """Whether its kernel may, as a program does, so that autocast acts where no mode can see."""
-    return op.name() in _FUSED_LAYERS or op.namespace not in (*OWN_NAMESPACES, "profiler")
+    is_listed = op._schema.name in (*FUSED_LAYERS, *_MULTIPLY_INSIDE)
+    return is_listed or op.namespace not in (*OWN_NAMESPACES, "profiler")
 
 
 def is_under_autocast() -> bool:

@@ -27,6 +27,7 @@ TENSOR_HOOKS = (
 )
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
+without_dispatch_modes = torch._C._DisableTorchDispatch
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
 
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -119,6 +120,11 @@ class _Switched(contextlib.AbstractContextManager[object]):
 
     def __exit__(self, *_: object) -> None:
         self.put(self.earlier)
+
+
+def fills_new_memory() -> bool:
+    """Whether `empty` and `resize_` give NaN, or an integer type's largest value."""
+    return _C._get_deterministic_algorithms() and _C._get_deterministic_fill_uninitialized_memory()
 
 
 def address_of(tensor: Any) -> int:

@@ -1,12 +1,16 @@
 """What a run of the autograd engine inside the call can reach."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
 
-from ostinato.diagnostics import Unsupported
+from ostinato._torch import accumulators
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.record.sources import user_line
+from ostinato.record.state.guards import Guards
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Backward:
     #: Ids of the leaves that it reaches.
     leaves: frozenset[int]
     accumulates: bool
+    source: Source | None
 
     @staticmethod
     def starting_in(frame: FrameType, histories: dict[Any, int]) -> "Backward":
@@ -49,4 +54,21 @@ class Backward:
                 "its backward pass goes on into operators that ran before the call",
                 advice="Compute that tensor inside the function, or detach it.",
             )
-        return Backward(frozenset(leaves), accumulates)
+        return Backward(frozenset(leaves), accumulates, user_line())
+
+
+def guard_accumulators(guards: Guards, runs: Sequence[Backward]) -> None:
+    """Require that no hook is on a node that added to a `.grad`: a replay has no such nodes."""
+    reached = {leaf: run for run in runs if run.accumulates for leaf in run.leaves}
+    leaves = [s for s in guards.slots if id(s.thing) in reached and s.thing.requires_grad]
+    for seen in leaves:
+        accumulators.renew(seen.thing)
+        if accumulators.are_hooked(seen.thing):
+            raise Unsupported(
+                f"its backward pass runs a hook that was put on a node of {seen.path}",
+                reached[id(seen.thing)].source,
+                "Use the tensor's register_post_accumulate_grad_hook instead.",
+            )
+    if slots := [guards.slots[seen] for seen in leaves if seen.read]:
+        label = "whether a node that accumulates a gradient has hooks"
+        guards.require(label, accumulators.are_hooked, False, *slots)

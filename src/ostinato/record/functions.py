@@ -1,6 +1,7 @@
 """The function mode: uses of tensors that reach no operator, and stand-in numbers as arguments."""
 
 import contextlib
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ostinato._torch import ambient
 from ostinato._torch import recording as private
+from ostinato._torch.stacks import Leavable
+from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves
 from ostinato.record.operators import Operators
 from ostinato.record.scalars import numbers, positions
@@ -58,11 +62,14 @@ _TAKES_SYMBOLS = {
 }
 _DRAWS = ("normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_", "randint")
 _SCALED = ("add", "sub", "addcmul", "addcdiv", "_foreach_add")
+_C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType)
+_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
+_dispatch_modes = functools.partial(ambient.dispatch_mode_count)  # The profile hook misses it so.
 _MAX_LISTED = 64
 _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 
 
-class Functions(TorchFunctionMode):
+class Functions(Leavable, TorchFunctionMode):
     def __init__(self, operators: Operators, follows_numbers: bool) -> None:
         super().__init__()
         self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
@@ -70,6 +77,9 @@ class Functions(TorchFunctionMode):
         #: Ids of tensors whose `.grad` the code touched, and of those whose history it asked about.
         self.grads_touched: set[int] = set()
         self.histories_asked: set[int] = set()
+        #: In a call that is only watched, the C functions that have passed inspection, and whether
+        #: each works in place.
+        self._ordinary: dict[Any, bool] = {}
         self._special: dict[str, Callable[..., Any]] = {
             "item": self._item,
             "tolist": self._tolist,
@@ -84,6 +94,10 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tape = kwargs or {}, self.tape
+        if type(func) in _C_FUNCTIONS and func in self._ordinary and tape.open and not tape.busy:
+            is_plain = {*map(type, args), *map(type, kwargs and kwargs.values())} <= _PLAIN
+            if is_plain and _dispatch_modes() == 1 and ambient.saved_tensor_hooks() is None:
+                return self._only_count(func, args, kwargs)
         tape.takes_loose_sizes = tape.tries_integers = False
         if tape.busy or not tape.live:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
@@ -94,6 +108,8 @@ class Functions(TorchFunctionMode):
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         if name in self._special:
             return self._special[name](func, *args, **kwargs)
+        if not self.operators.records and type(func) in _C_FUNCTIONS:
+            self._ordinary[func] = name.endswith("_")
         if getattr(func, "__code__", None) is sys._getframe(1).f_code:
             # A Python method has called the C method that it overrides, which reports as itself.
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
@@ -107,7 +123,28 @@ class Functions(TorchFunctionMode):
         is_operator = isinstance(func, private.OPERATOR_TYPES)
         if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):
             return self._with_numbers(func, "" if is_operator else name, args, kwargs)
-        if type(func) is types.FunctionType or is_operator:
+        run = functools.partial(self._call, func, kinds, args, kwargs)
+        return self.operators.eager_formulas.call(func, name, args, kwargs, run)
+
+    def _only_count(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call `func` past the dispatch mode, for which a call that is only watched has no use."""
+        tape = self.tape
+        tape.busy = True
+        try:
+            with private.without_dispatch_modes():
+                result = func(*args, **kwargs)
+            if type(result) is Tensor and (
+                self._ordinary[func] or not args or result is not args[0]
+            ):
+                tape.count()
+        except Unsupported as error:
+            tape.refuse(error.refusal.reason, error.refusal.advice)
+        finally:
+            tape.busy = False
+        return result
+
+    def _call(self, func: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
+        if type(func) is types.FunctionType or isinstance(func, private.OPERATOR_TYPES):
             with self:
                 return private.call_past_overrides(func, kinds, args, kwargs)
         return func(*args, **kwargs)

@@ -1,5 +1,6 @@
 """Which value of the graph each real tensor is, judged by the memory that it looks at."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch.recording import address_of, is_zero_tensor, storage_of, unseen
+from ostinato._torch.recording import (
+    address_of,
+    fills_new_memory,
+    is_zero_tensor,
+    storage_of,
+    unseen,
+)
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Shift, Type, Value
@@ -26,8 +33,8 @@ class Region:
     start: int
     #: For memory that NumPy can change unseen, a tensor over it and what it held at first.
     foreign: tuple[Tensor, Tensor] | None = None
-    #: Whether it was left empty, and so holds the zeros of `note_blank` until an operator writes.
-    blank: bool = False
+    #: If it was left empty, the bytes that it holds until an operator writes: one, or all of them.
+    blank: Tensor | None = None
     #: Positions of run-time views into it.
     positions: list[tuple[Value, int]] = field(default_factory=list)
 
@@ -62,14 +69,14 @@ class Memory:
             with unseen():
                 if not torch.equal(*region.foreign):
                     raise Unsupported("it changes a NumPy array that a tensor shares")
-        if region and region.blank:
+        if region and region.blank is not None:
             self._look_for_fill(tensor, value.root, region)
         return value
 
     def _look_for_fill(self, tensor: Tensor, root: Value, region: Region) -> None:
         with unseen():
             storage = tensor.untyped_storage()
-            is_filled = tensor.new_empty(0, dtype=torch.uint8).set_(storage).any().item()
+            is_filled = (_bytes_of(tensor) != region.blank).any().item()
         if not is_filled:
             return
         if not self.fills_are_constant:
@@ -80,21 +87,25 @@ class Memory:
         with unseen():
             blank: Any = tensor.new_empty(0, dtype=root.type.dtype)
             copy = blank.set_(storage, 0, root.type.sizes, root.type.strides).clone()
-        region.blank = False
+        region.blank = None
         literal = self.tape.prim(prims.constant, Type.of(copy), copy)
         self.tape.call(aten.copy_.default, (root, literal), [Value(root.type, root)], {}, [root])
 
     def note_blank(self, tensor: Tensor) -> None:
-        """Zero what `empty` gave, so that a write through its pointer shows."""
-        region = self.regions.get(self.value_of(tensor))
-        if region and tensor.is_cpu and tensor.numel():
+        """Give what `empty` made known contents, so that a write through its pointer shows."""
+        value, is_filled = self.value_of(tensor), fills_new_memory()
+        region = self.regions.get(value.root)
+        if region and is_filled:
+            fill = (value, _unset_element(value.type.dtype))
+            self.tape.call(aten.fill_.Scalar, fill, [Value(value.type, value.root)], {}, [value])
+        if region and not value.base and tensor.is_cpu and tensor.numel():
             with unseen():
-                tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
-            region.blank = True
+                held = _bytes_of(tensor)
+                region.blank = held.clone() if is_filled else held.zero_().new_zeros(())
 
     def expect_write(self, tensor: Tensor) -> None:
         if region := self.regions.get(self.value_of(tensor).root):
-            region.blank = False
+            region.blank = None
 
     def peek(self, tensor: Tensor) -> Value | None:
         entry = self._values.get(id(tensor))
@@ -228,3 +239,14 @@ class Memory:
         with unseen():
             self.addresses[value] = address_of(tensor)
         return self.own(tensor, value)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def _unset_element(dtype: torch.dtype) -> Any:
+    """What torch fills new memory with, when it is asked to be deterministic."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return True if dtype is torch.bool else torch.iinfo(dtype).max

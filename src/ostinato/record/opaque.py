@@ -1,20 +1,31 @@
 """Notices whether a custom operator does more than compute its results.
 
-Its Python runs again at each replay, which is right unless the call then exits and starts over.
+Its Python runs again at each replay, which is right unless the call then exits and starts over. So
+nothing that can fail may follow an effect. Native code inside an operator cannot be watched, and is
+taken at the word of the operator's schema unless a check follows it.
 """
 
+import dis
+import logging
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ostinato._torch import elsewhere
+from ostinato._torch import recording as private
+from ostinato._torch.modes import DispatchMode, decomposed, is_composite
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.schemas import aten_name
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.evaluator import namespace
-from ostinato.ir.graph import Node
+from ostinato.ir.graph import Node, Type, leaves
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import calls, kinds
 from ostinato.record.state.kinds import Kind
@@ -22,6 +33,24 @@ from ostinato.record.state.seen import elements, entries
 from ostinato.record.tape import Tape
 
 _MAX_WATCHED = 1000
+_ADVICE = "Move what it does besides computing out of the operator."
+# Besides views, pointwise operators and reductions, those that no value of an operand makes fail.
+_SAFE = frozenset(
+    """_local_scalar_dense _log_softmax _softmax _to_copy _unsafe_view addmm arange bmm cat clone
+    copy cumsum dot empty empty_like fill flip full full_like lift_fresh mm mv ones
+    ones_like native_batch_norm native_layer_norm new_ones new_zeros rand randn scalar_tensor sort
+    stack zero zeros zeros_like""".split()
+)
+_IO = {
+    "builtins": ("print",),
+    "_io": ("write", "writelines", "truncate"),
+    "posix": ("write", "system", "mkdir", "remove", "unlink", "rename", "replace", "putenv"),
+    "_socket": ("send", "sendall", "sendto"),
+}
+_LOGS, _RAISE = logging.Logger.handle.__code__, dis.opmap["RAISE_VARARGS"]
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+#: The operators that have been seen to have effects, and whose own operators are therefore watched.
+_known_for_effects: set[OpOverload] = set()
 
 
 @dataclass
@@ -29,60 +58,123 @@ class Opaque:
     """What the custom operators of one recording have done."""
 
     tape: Tape
-    #: The first that had effects, with the number of nodes before it.
-    first: tuple[Any, int] | None = None
+    #: By the position of its node, each call that had effects or ran native code.
+    calls: dict[int, "_Watcher"] = field(default_factory=dict)
     #: Ids of the containers that they changed.
     changed: set[int] = field(default_factory=set)
 
-    def run(self, op: Any, call: Callable[[], Any]) -> Any:
-        watcher, earlier = _Watcher(), sys.getprofile()
+    def run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        watcher, earlier = _Watcher(op), sys.getprofile()
         collectives = elsewhere.collectives_so_far()
         sys.setprofile(watcher.hook)
         try:
-            return call()
+            return op(*args, **kwargs)
         finally:
             sys.setprofile(earlier if callable(earlier) else None)
             self.changed |= watcher.changed
-            if watcher.has_effects and not self.first:
-                self.first = op, len(self.tape.nodes)
+            if watcher.has_effects:
+                _known_for_effects.add(op)
+            if watcher.has_effects or watcher.runs_native_code:
+                self.calls[len(self.tape.nodes)] = watcher
             if collectives != elsewhere.collectives_so_far():
                 self.tape.refuse(f"{op} calls a collective, which cannot be undone or repeated")
 
-    def require_repeatable(self, nodes: list[Node], changed: set[int]) -> None:
+    def require_repeatable(self, nodes: Sequence[Node], changed: set[int]) -> None:
         """`changed` has the ids of the containers whose changes the recipe will repeat."""
-        if self.first is None:
-            return
-        op, position = self.first
-        advice = "Move what it does besides computing out of the operator."
-        if changed & self.changed:
-            reason = f"{op} changes Python state that the function also uses"
-            raise Unsupported(reason, nodes[position].source, advice)
-        if check := next((node for node in nodes[position:] if node.op is prims.check), None):
-            reason = f"it depends on a value after calling {op}, whose effects cannot be undone"
-            raise Unsupported(reason, check.source, advice)
+        first = effect = None
+        for position, node in enumerate(nodes if self.calls else ()):
+            call = self.calls.get(position)
+            if first and node.op is prims.check:
+                reason = f"it depends on a value after calling {first}"
+                raise Unsupported(f"{reason}, whose effects cannot be undone", node.source, _ADVICE)
+            first = first or (call and call.op)
+            if call and call.has_effects:
+                effect = call.op
+                if changed & self.changed:
+                    reason = f"{effect} changes Python state that the function also uses"
+                    raise Unsupported(reason, node.source, _ADVICE)
+            if effect and (call.can_fail if call else _can_fail(node)):
+                reason = f"{node.op} can fail once {effect} has had effects, which cannot be undone"
+                raise Unsupported(reason, node.source, _ADVICE)
+
+
+def _can_fail(node: Node) -> bool:
+    dtypes = [result.type.dtype for result in node.results if result]
+    return isinstance(node.op, OpOverload) and _fails_on_some_values(node.op, dtypes)
+
+
+def _fails_on_some_values(op: OpOverload, dtypes: Sequence[torch.dtype]) -> bool:
+    """Whether it may, given the dtypes of its results."""
+    name = aten_name(op).removesuffix("_")
+    if name in _DIVISIONS:
+        return not all(dtype.is_floating_point for dtype in dtypes)
+    is_tagged = any(tag.name in ("pointwise", "reduction") for tag in op.tags)
+    return not (name and (name in _SAFE or op.is_view or is_tagged))
+
+
+class _Inside(DispatchMode):
+    """Notes whether one of a custom operator's own operators can fail."""
+
+    supports_higher_order_operators = True
+    can_fail = False
+
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(func, OpOverload):
+            self.can_fail = True
+            return func(*args, **kwargs)
+        if is_composite(func):
+            with self:
+                return decomposed(func, args, kwargs)
+        returned = func(*args, **kwargs)
+        dtypes = [leaf.dtype for leaf in leaves(returned) if isinstance(leaf, Tensor)]
+        self.can_fail |= _fails_on_some_values(func, dtypes)
+        return returned
 
 
 class _Watcher:
-    """Compares what the user's frames name, as each begins and as it ends."""
+    """Compares what the frames of users and libraries name, as each begins and as it ends."""
 
-    def __init__(self) -> None:
-        self.has_effects = False
+    def __init__(self, op: OpOverload) -> None:
+        self.op = op
+        self.has_effects = self.runs_native_code = self._raises = False
+        self._inside = _Inside() if op in _known_for_effects else None
         self.changed: set[int] = set()
         self._before: dict[FrameType, dict[Any, Any]] = {}
 
+    @property
+    def can_fail(self) -> bool:
+        return self._raises or self._inside is None or self._inside.can_fail
+
     def hook(self, frame: FrameType, event: str, arg: Any) -> None:
-        if owner_of(frame.f_code.co_filename) is not Owner.USER:
+        code = frame.f_code
+        if event == "call" and code is _LOGS:
+            self.has_effects = True
+        owner = owner_of(code.co_filename)
+        if event == "c_call" and owner is Owner.PYTHON and _is_io(arg):
+            self.has_effects = True
+        if owner < Owner.LIBRARY:
             return
         if event == "c_call":
-            self.has_effects |= calls.home_of(arg) != "torch" and not calls.is_harmless(arg)
+            self.has_effects |= _is_io(arg)
+            is_native = calls.home_of(arg) != "torch" and not calls.is_harmless(arg)
+            self.runs_native_code |= is_native and owner is Owner.USER
         elif event == "call":
+            if self._inside and not self._before:
+                self._inside.__enter__()
             self._before[frame] = _state(frame)
+            self._raises |= _RAISE in code.co_code[::2]
         elif event == "return":
             before, after = self._before.pop(frame, {}), _state(frame)
+            if self._inside and not self._before:
+                self._inside.__exit__()
             for key, earlier in before.items():
                 if key in after and not _same(earlier, after[key]):
                     self.has_effects = True
                     self.changed.add(key)
+
+
+def _is_io(function: Any) -> bool:
+    return function.__name__ in _IO.get(calls.home_of(function), ())
 
 
 def _state(frame: FrameType) -> dict[Any, list[Any]]:
@@ -109,9 +201,18 @@ def _state(frame: FrameType) -> dict[Any, list[Any]]:
             state[id(thing)] = []
         elif type(thing) is types.MethodType:
             pending.append(thing.__self__)
+        elif kind is Kind.TENSOR:
+            state[id(thing)] = [_digest(thing)]
         elif read := kinds.stream_state(thing):
             state[id(thing)] = [hash(read(thing))]
     return state
+
+
+def _digest(tensor: Tensor) -> int:
+    """A number that moves when the tensor is written, as its version does not below autograd."""
+    with private.unseen():
+        is_plain = tensor.is_cpu and not Type.of(tensor).opaque and tensor.itemsize != 1
+        return hash(repr(tensor.detach().sum().item())) if is_plain else 0
 
 
 def _same(before: list[Any], after: list[Any]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ostinato._torch import recording as private
 from ostinato._torch.modes import (
+    FUSED_LAYERS,
     OWN_NAMESPACES,
     DispatchMode,
     calls_other_operators,
@@ -20,6 +21,7 @@ from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
+from ostinato.record.eager_formulas import EagerFormulas
 from ostinato.record.memory import Memory
 from ostinato.record.opaque import Opaque
 from ostinato.record.rules import Expander
@@ -44,6 +46,7 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional
 _ASKS_ABOUT_LAYOUT = ("aten::is_same_size", "aten::_has_same_storage_numel")
 _PRINTS = ("aten::_print",)
 _UNFUSED = "Call torch.backends.mha.set_fastpath_enabled(False)."
+_WITHOUT_AUTOCAST = "Call it in a block of torch.autocast(device, enabled=False)."
 _WITH_A_RULE = "Give it a rule with torch.library.register_autocast, or turn autocast off for it."
 
 
@@ -64,7 +67,12 @@ class Operators(DispatchMode):
         self.generators: list[torch.Generator] = []
         self.opaque = Opaque(self.tape)
         self.ties = Ties()
+        self.eager_formulas = EagerFormulas(self.tape)
         self._rules = Expander(self.tape, self)
+
+    def call_node(self, node: Any, *grads: Tensor | None) -> Any:
+        """Call a node of autograd by itself, with the formula that it has in eager."""
+        return self.eager_formulas.call_node(node, lambda: self.ties.call(node, *grads))
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
@@ -86,6 +94,9 @@ class Operators(DispatchMode):
             if self.records or func.namespace in _COLLECTIVES:
                 with private.unseen_by_function_modes(), tape.working():
                     operands = self._operands(func, args, kwargs)
+            else:
+                with tape.working():
+                    tape.count()
             returned = self._run(func, args, kwargs)
             if not (tape.open and self.records):
                 return returned
@@ -101,7 +112,7 @@ class Operators(DispatchMode):
         tape.busy = True
         try:
             if func.namespace not in OWN_NAMESPACES:
-                return self.opaque.run(func, lambda: func(*args, **kwargs))
+                return self.opaque.run(func, args, kwargs)
             with private.unseen_by_function_modes():
                 return func(*args, **kwargs)
         except Exception as error:
@@ -117,7 +128,8 @@ class Operators(DispatchMode):
                 advice="Wrap the model and the optimizer's step, and leave the collective outside.",
             )
         if calls_other_operators(func) and is_under_autocast():
-            advice = _UNFUSED if func.namespace == "aten" else _WITH_A_RULE
+            advice = _WITHOUT_AUTOCAST if func.namespace == "aten" else _WITH_A_RULE
+            advice = _UNFUSED if func.name() in FUSED_LAYERS else advice
             raise Unsupported(f"autocast can act inside {func}", advice=advice)
         if func.name() in _PRINTS:
             raise Unsupported("it prints")
@@ -166,6 +178,8 @@ class Operators(DispatchMode):
                 self._call(func, args, kwargs, given[0], given[1], returned)
             if func.name() in _EMPTIES:
                 self.memory.note_blank(returned)
+            elif func.name() in _RESIZES and private.fills_new_memory():
+                raise Unsupported("it resizes a tensor while torch fills uninitialised memory")
 
     def _call(
         self, func: OpOverload, args: Any, kwargs: Any, given: Any, options: Any, returned: Any

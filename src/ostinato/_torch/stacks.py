@@ -1,0 +1,135 @@
+"""Takes modes off torch's stacks: for the rest of a call, or only out of the sight of its C++.
+
+Some of torch's C++ asks whether a dispatch mode is on, and then uses another formula or skips a
+check. `hide` gives it the answer no, and still brings each operator to the modes, through a
+fallback on a dispatch key that torch leaves unused.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ostinato._torch.ops import OpOverload
+
+_C: Any = torch._C
+_KEY_NAME = "Fake"  # It lies below autograd, next to the key of the modes.
+_KEY = _C._parse_dispatch_key(_KEY_NAME)
+# Like the stacks, this is state that autograd's engine puts back after each node.
+_HIDDEN = "ostinato.hidden_modes"
+
+
+class Stack:
+    """One of this thread's two stacks of modes."""
+
+    def __init__(self, size: Any, at: Any, push: Any, pop: Any) -> None:
+        self.size, self.at, self.push, self.pop = size, at, push, pop
+
+    def modes(self) -> list[Any]:
+        """The innermost comes last."""
+        return [self.at(index) for index in range(self.size())]
+
+    def remove(self, mode: Any) -> None:
+        """Remove the innermost entry of `mode`, if it has one."""
+        if mode in self.modes():
+            above = []
+            while (top := self.pop()) is not mode:
+                above.append(top)
+            for other in reversed(above):
+                self.push(other)
+
+
+DISPATCH = Stack(
+    _C._len_torch_dispatch_stack,
+    _C._get_dispatch_stack_at,
+    _C._push_on_torch_dispatch_stack,
+    functools.partial(_C._pop_torch_dispatch_stack, None),
+)
+FUNCTION = Stack(
+    _C._len_torch_function_stack,
+    _C._get_function_stack_at,
+    _C._push_on_torch_function_stack,
+    _C._pop_torch_function_stack,
+)
+
+
+class Leavable:
+    """A mode that `leave` may take off before its `with` block ends."""
+
+    #: How many of its `with` blocks are open. A handler opens one to see the calls that it makes.
+    depth = 0
+
+    @property
+    def stack(self) -> Stack:
+        return FUNCTION if isinstance(self, TorchFunctionMode) else DISPATCH
+
+    def __enter__(self) -> Any:
+        self.stack.push(self)
+        self.depth += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+        self.stack.remove(self)
+
+
+def leave(*modes: Leavable) -> bool:
+    """Take the modes off, if all are on. Return whether they will stay off.
+
+    Torch puts a mode back after its handler, and after each node of a backward.
+    """
+    if not all(mode in mode.stack.modes() for mode in modes):
+        return False
+    for mode in modes:
+        mode.stack.remove(mode)
+    return all(mode.depth == 1 for mode in modes) and _C._current_graph_task_id() < 0
+
+
+def hide() -> list[Any]:
+    """Hide the dispatch modes until `reveal`, or until the running node of a backward ends.
+
+    Return them. They stay if one is the user's, under which eager runs too. Unless `can_hide`,
+    they see nothing meanwhile.
+    """
+    modes = DISPATCH.modes()
+    if not modes or not all(isinstance(mode, Leavable) for mode in modes):
+        return []
+    for _ in modes:
+        DISPATCH.pop()
+    if can_hide():
+        _C._stash_obj_in_tls(_HIDDEN, modes)
+        _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+    return modes
+
+
+def reveal(modes: list[Any]) -> None:
+    """Undo the `hide` that returned `modes`."""
+    if modes and can_hide():
+        _C._dispatch_tls_set_dispatch_key_included(_KEY, False)
+        _C._stash_obj_in_tls(_HIDDEN, [])
+    for mode in modes:
+        DISPATCH.push(mode)
+
+
+def can_hide() -> bool:
+    """Whether the dispatch key is free, or already ours."""
+    return _fallback() is not None
+
+
+@functools.cache
+def _fallback() -> torch.library.Library | None:
+    if _KEY is None or _C._dispatch_has_backend_fallback(_KEY):
+        return None
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(_through_hidden_modes, _KEY_NAME)
+    return library
+
+
+def _through_hidden_modes(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    reveal(_C._get_obj_in_tls(_HIDDEN))
+    try:
+        with _C._AutoDispatchBelowADInplaceOrView(), _C.DisableTorchFunction():
+            return op(*args, **kwargs)
+    finally:
+        hide()

@@ -1,0 +1,159 @@
+"""Keeps eager's formulas where torch has others for use under a dispatch mode.
+
+Most of the others only spare an in-place write. Those listed here can give other values or
+strides, or skip a check. Each has a test of whether it will do for this call. If not, the modes are
+hidden, and eager's formula is recorded with its branches on values as checks. The mode's formula is
+preferred because it has no such branches, and is the one that a rehearsal of sizes gets.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import autograd as private
+from ostinato._torch import stacks
+from ostinato._torch.recording import unseen_by_function_modes
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.graph import leaves
+from ostinato.record.tape import Tape
+
+
+def _never(*_: Any, **__: Any) -> bool:
+    return False
+
+
+def _is_normal(result: Tensor) -> Tensor:
+    """Eager divides a product by each factor, which is the same unless it has left the range."""
+    limits, size = torch.finfo(result.dtype), result.abs()
+    return ((size >= limits.tiny) & (size <= limits.max)).all()
+
+
+def _product(x: Tensor, result: Tensor) -> Any:
+    has_one_zero = (x == 0).sum() == 1
+    return has_one_zero | _is_normal(result) if x.is_contiguous() else has_one_zero
+
+
+def _products(x: Tensor, result: Tensor) -> Any:
+    has_zeros = (x == 0).any()
+    return has_zeros | _is_normal(result) if x.is_contiguous() else has_zeros
+
+
+def _quantiles_in_range(input: Any, q: Any, *_: Any, **__: Any) -> Any:
+    return not isinstance(q, Tensor) or ((q >= 0) & (q <= 1)).all()
+
+
+def _bias_fits(input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> bool:
+    return bias is None or (bias.dtype == weight.dtype and bias.shape == weight.shape[:-1])
+
+
+def _mask_fits(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *_: Any, **__: Any
+) -> bool:
+    if attn_mask is None or query.is_nested:
+        return True
+    if attn_mask.dim() > max(query.dim(), key.dim()):
+        return False
+    ones = (1,) * attn_mask.dim()
+    by_query = (*ones, *query.shape[:-1], 1)[::-1]
+    by_key = (*ones, *key.shape[:-2], 1, key.shape[-2])[::-1]
+    sizes = zip(attn_mask.shape[::-1], by_query, by_key)
+    # A rehearsal's sizes are symbols, and the real call has passed this test.
+    return not any(all(type(n) is int for n in s) and s[0] > max(1, *s[1:]) for s in sizes)
+
+
+#: By a node's name, the saved tensors that its test takes, and the test.
+_NODES: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    "ProdBackward0": (("self", "result"), _product),
+    "ProdBackward1": (("self", "result"), _products),
+    "CumprodBackward0": (("self", "result"), _products),
+    "MaskedSelectBackward0": (("self",), Tensor.is_contiguous),
+    "LinalgDetBackward0": ((), _never),
+    "LinalgEigBackward0": ((), _never),
+    "LinalgEighBackward0": (("eigenvectors",), lambda vectors: not vectors.is_complex()),
+    "LinalgHouseholderProductBackward0": ((), _never),
+    "OrmqrBackward0": ((), _never),
+}
+_DIFFER_ONLY_WITH_GRAD = ("CumprodBackward0", "LinalgDetBackward0")
+
+#: By a function's name, the test, which takes its arguments.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "quantile": _quantiles_in_range,
+    "nanquantile": _quantiles_in_range,
+    "linear": _bias_fits,
+    "scaled_dot_product_attention": _mask_fits,
+    # It turns autocast off for `linalg_pinv`, which a mode in plain sight cannot tell.
+    "pinverse": lambda *_, **__: not torch.is_autocast_enabled("cpu"),
+}
+_BACKWARDS = {torch.autograd.grad: "outputs", torch.autograd.backward: "tensors"}
+
+
+class EagerFormulas:
+    """Runs functions, backwards and single nodes so that they compute what they do in eager."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    def call(self, func: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        """Return `run()`, which calls `func`."""
+        if name in ("grad", "backward") and func in _BACKWARDS:
+            return self._backward(args[0] if args else kwargs.get(_BACKWARDS[func]), run)
+        test = _FUNCTIONS.get(name.partition(".")[0])
+        if test is None or self._passes(test, *args, **kwargs):
+            return run()
+        return self._hidden(run)
+
+    def call_node(self, node: Any, run: Callable[[], Any]) -> Any:
+        """Return `run()`, which calls `node` outside the engine."""
+        return self._hidden(run) if self._differs(node) else run()
+
+    def _backward(self, roots: Any, run: Callable[[], Any]) -> Any:
+        handles = []
+        with self._tape.working(), unseen_by_function_modes():
+            for node in private.nodes_below(leaves(roots)):
+                if node.name() in _NODES:
+                    handles.append(node.register_prehook(functools.partial(self._before, node)))
+        try:
+            return run()
+        finally:
+            with self._tape.working():
+                for handle in handles:
+                    handle.remove()
+
+    def _before(self, node: Any, grads: Any) -> None:
+        if self._differs(node):
+            self._hide()
+
+    def _differs(self, node: Any) -> bool:
+        name = node.name()
+        if name not in _NODES or (name in _DIFFER_ONLY_WITH_GRAD and not torch.is_grad_enabled()):
+            return False
+        names, test = _NODES[name]
+        saved = [private.saved_as(node, each) for each in names]
+        return any(tensor is None for tensor in saved) or not self._passes(test, *saved)
+
+    def _passes(self, test: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+        """A test that reads values is recorded, and so becomes a check."""
+        if private.is_functorch_active():  # Its tensors get the other formula in eager too.
+            return True
+        with unseen_by_function_modes(), private.WithoutGrad():
+            try:
+                return bool(test(*args, **kwargs))
+            except (TypeError, AttributeError, IndexError) as error:  # The call itself will fail.
+                reraise_interrupt(error)
+                return False
+
+    def _hidden(self, run: Callable[[], Any]) -> Any:
+        modes = self._hide()
+        try:
+            return run()
+        finally:
+            stacks.reveal(modes)
+
+    def _hide(self) -> list[Any]:
+        with self._tape.working():
+            if not stacks.can_hide():
+                self._tape.refuse("it uses an operator that computes otherwise when it is recorded")
+        return stacks.hide()
