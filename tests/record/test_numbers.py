@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from same import calls, compare, outcome, replays, runs_eagerly
 from torch import nn
 
+import ostinato
+
 USES = {
     "operand": lambda x, t: (x * t + t - x / t) * (t - x) / (t / x),
     "power": lambda x, t: x.abs() ** t + t**x + t**2,
@@ -255,3 +257,33 @@ def test_stand_ins_leave_by_no_other_way():
         return seen
 
     compare(scenario)
+
+
+BIG = [2**60 - 7 * n for n in range(8)]
+SMALL_THEN_BIG = [*range(3, 10), 2**53 + 1, 2**60 + 1, 2**62 - 1, 2**63 - 1, 2**64, -(2**63)]
+OUT_OF_RANGE = [0.3, 0.7, 1.3, 2.2, 0.9, 0.6, 1e19, 1e39, 0.4, -1e39, math.inf, math.nan]
+EDGES = {
+    "large operand": (lambda x, n: x.long() + 2**60 - n, BIG),
+    "large arithmetic": (lambda x, n: (n + n, n * 3 // -7, -n % 1000), SMALL_THEN_BIG),
+    "large quotient": (lambda x, n: repr(n / 3 == 3002399751580331.0), SMALL_THEN_BIG),
+    "large comparison": (lambda x, n: n == 2.0**53, SMALL_THEN_BIG),
+    "power's type": (lambda x, k: x.long() * 2**k, range(-8, 4)),
+    "root": (lambda x, n: math.ceil(n**0.5) + int(math.log(n) / math.log(3)), range(18, 30)),
+    "scale": (lambda x, s: x.addcmul(x, x, value=s), OUT_OF_RANGE),
+    "fill": (lambda x, s: x.long().fill_(s), OUT_OF_RANGE),
+    "data": (lambda x, s: torch.tensor([s, 1]), OUT_OF_RANGE),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_numbers_at_the_edges_of_their_types(name):
+    fn, values = EDGES[name]
+    f = ostinato.jit(fn)
+    for value in values:
+        found, expected = (outcome(each, torch.ones(2), value) for each in (f, fn))
+        assert repr(found) == repr(expected), value
+    assert f.stats.replays, f.explain()
+
+
+def test_a_power_with_a_modulus():
+    compare(lambda wrap: [f(n) for f in [wrap(lambda n: pow(n, 3, 7))] for n in range(6)])

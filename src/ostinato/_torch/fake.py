@@ -42,6 +42,7 @@ _UPSAMPLERS = (
         for rank in (1, 2, 3)
     ),
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
 _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic shapes")
 
@@ -230,9 +231,8 @@ def _quietly() -> Iterator[None]:
 
 
 def example_of(size: Any) -> Any:
-    return (
-        size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) else size
-    )
+    is_symbol = type(size) in (torch.SymInt, torch.SymFloat, torch.SymBool)
+    return getattr(size.node, "hint", size) if is_symbol else size
 
 
 class _Sized(Tensor):
@@ -245,7 +245,7 @@ def over(
     memory: Tensor, dtype: torch.dtype, sizes: Sequence[Any], strides: Sequence[Any], offset: Any
 ) -> Tensor:
     """A tensor on the storage of `memory`. With symbols in its layout, no kernel accepts it."""
-    with unseen(), no_python_dispatcher():
+    with in_mode_of(memory), unseen(), no_python_dispatcher():
         if all(type(each) is int for each in (*sizes, *strides, offset)):
             blank = torch.empty(0, dtype=dtype, device=memory.device)
             return blank.set_(memory.untyped_storage(), offset, sizes, strides)
@@ -255,6 +255,15 @@ def over(
         torch._functionalize_unsafe_set(made, memory)
     made.__class__ = Tensor  # Libraries take other paths for any subclass.
     return made
+
+
+def in_mode_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """What is made in it is an inference tensor just if `tensor` is, as a view of that would be."""
+    with unseen():
+        is_inference = tensor.is_inference()
+    if is_inference == torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch._C._InferenceMode(is_inference)
 
 
 def lay_out(tensor: Tensor, like: Tensor) -> None:

@@ -18,7 +18,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves
 from ostinato.record.operators import Operators
 from ostinato.record.scalars import numbers, positions
-from ostinato.record.scalars.symbolic import symbol_for
+from ostinato.record.scalars.symbolic import store, symbol_for
 
 aten = torch.ops.aten
 
@@ -297,7 +297,7 @@ class Functions(Leavable, TorchFunctionMode):
                 if isinstance(element, Tensor):
                     result[index].copy_(element.reshape(()))
                 else:
-                    result[index].fill_(symbol_for(element))
+                    store(result[index], element)
         return result.requires_grad_(requires_grad)
 
     def _with_lengths(self, func: Any, *args: Any, **kwargs: Any) -> Any:

@@ -42,13 +42,15 @@ class Loaded(Value):
 
 
 def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> T:
-    """Nested tuples and dataclasses with `change` applied to each part that is of this kind."""
+    """Nested containers and dataclasses with `change` applied to each part of this kind."""
     found: Any = tree
     if isinstance(tree, kind):
         found = change(tree)
     elif isinstance(tree, tuple | list):
         items = [mapped(item, kind, change) for item in tree]
         found = type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    elif type(tree) is dict:
+        found = {key: mapped(item, kind, change) for key, item in tree.items()}
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         parts = (getattr(tree, field.name) for field in dataclasses.fields(tree))
         found = type(tree)(*(mapped(part, kind, change) for part in parts))

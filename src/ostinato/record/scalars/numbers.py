@@ -24,8 +24,12 @@ from ostinato.record.tape import Tape
 FLOAT, INT, BOOL = Type.of(0.0), Type.of(0), Type.of(False)
 FLOATS = (float, *numpy_types("float64"))
 
-# Below this an int is exact as a float, and no sum of two overflows. Every `Int` is checked for it.
-INT_LIMIT = 2**53
+#: No sum of two integers below this overflows an int64. Every `Int` is checked for it.
+INT_LIMIT = 2**62
+# Below this an integer is exact as a float.
+_EXACT_LIMIT = 2**53
+# An operator may raise an error for a float beyond either: it is too large for int64, or float32.
+_RANGES = (math.nextafter(2.0**63, 0), torch.finfo(torch.float32).max)
 
 _ARITHMETIC: dict[str, Prim] = {
     "add": prims.add,
@@ -215,7 +219,7 @@ def stand_in(tape: Tape, value: Value, number: Any) -> Any:
     """`number` as a stand-in for `value` if it can be one, else pinned."""
     if type(number) in FLOATS:
         return Float(tape, value, number)
-    if type(number) is int and abs(number) < INT_LIMIT:
+    if type(number) is int and _is_below(number, INT_LIMIT):
         _require_small(tape, tape.prim(prims.convert, FLOAT, value))
         return Int(tape, value, number)
     require_equal(tape, value, number)
@@ -230,9 +234,39 @@ def item(tape: Tape, tensor: Value, number: Any) -> Any:
     return stand_in(tape, tape.prim(prims.convert, Type.of(number), tensor), number)
 
 
-def _require_small(tape: Tape, as_float: Value) -> None:
+def _is_below(number: int, limit: int) -> bool:
+    """Whether `_require_small` passes it, as the nearest float."""
+    return abs(number) < limit and abs(float(number)) < limit
+
+
+def _require_small(tape: Tape, as_float: Value, limit: int = INT_LIMIT) -> None:
     size = tape.prim(prims.absolute, FLOAT, as_float)
-    tape.check(tape.prim(prims.lt, BOOL, size, float(INT_LIMIT)), "an integer stays below 2**53")
+    what = f"an integer stays below 2**{limit.bit_length() - 1}"
+    tape.check(tape.prim(prims.lt, BOOL, size, float(limit)), what)
+
+
+def _require_exact(tape: Tape, *things: Any) -> None:
+    """Python divides integers, and compares one with a float, without rounding them first."""
+    for thing in things:
+        if type(thing) is Int and value_of(thing):
+            _require_small(tape, _as(tape, FLOAT, thing), _EXACT_LIMIT)
+
+
+def _are_exact(*things: Any) -> bool:
+    return all(type(each) is not int or abs(each) < _EXACT_LIMIT for each in map(real, things))
+
+
+def require_in_range(number: Any) -> None:
+    """Require that a float fits each dtype that it fits now, before an operator converts it."""
+    if type(number) is not Float or not (value := value_of(number)):
+        return
+    tape, size = number._tape, abs(number._real)
+    if not math.isfinite(size):
+        pin(number)
+    elif limit := next((limit for limit in _RANGES if size <= limit), None):
+        with tape.working():
+            fits = tape.prim(prims.le, BOOL, tape.prim(prims.absolute, FLOAT, value), limit)
+            tape.check(fits, f"an operator's number stays within {limit:.2g}")
 
 
 def _require_finite(tape: Tape, value: Value) -> None:
@@ -245,7 +279,7 @@ def _tape_for(*things: Any) -> Tape | None:
     """The tape, if one of `things` varies and all are numbers that it can hold."""
     for thing in map(real, things):
         if type(thing) not in FLOATS and not (
-            type(thing) in (int, bool) and abs(thing) < INT_LIMIT
+            type(thing) in (int, bool) and _is_below(thing, INT_LIMIT)
         ):
             return None
     return next((thing._tape for thing in things if value_of(thing)), None)
@@ -277,14 +311,22 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     if tape is None:
         return function(pin(left), pin(right))
     result = _attempt(function, left, right)
+    of_integers = not any(type(real(side)) in FLOATS for side in (left, right))
     if type(result) is int:
-        recordable = name != "pow" and abs(result) < INT_LIMIT
+        recordable = name != "pow" and _is_below(result, INT_LIMIT)
+        recordable &= name != "mul" or abs(float(real(left)) * real(right)) < INT_LIMIT
+    elif of_integers and not _are_exact(left, right):
+        recordable = False
     else:
         recordable = type(result) in FLOATS and name not in ("floordiv", "mod")
         recordable &= name not in ("pow", "truediv") or abs(result) < math.inf
     if not recordable or (_is_size(right) and not right):  # Asking makes it an assumption.
         return function(pin(left), pin(right))
+    if name == "pow" and of_integers:
+        bool(right < 0)  # Only then is the power a float. Asking makes it a check.
     with tape.working():
+        if name == "truediv" and of_integers:
+            _require_exact(tape, left, right)
         type_ = INT if type(result) is int else FLOAT
         a, b = _as(tape, type_, left), _as(tape, type_, right)
         if name in ("truediv", "floordiv", "mod") and isinstance(b, Value):
@@ -302,11 +344,13 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
 def compare(name: str, left: Any, right: Any) -> Any:
     function, (prim, swap) = getattr(operator, name), _COMPARISONS[name]
     tape = _tape_for(left, right)
-    if tape is None:
+    type_ = FLOAT if any(type(real(side)) in FLOATS for side in (left, right)) else INT
+    if tape is None or (type_ is FLOAT and not _are_exact(left, right)):
         return function(pin(left), pin(right))
     result = function(real(left), real(right))
     with tape.working():
-        type_ = FLOAT if any(type(real(side)) in FLOATS for side in (left, right)) else INT
+        if type_ == FLOAT:
+            _require_exact(tape, left, right)
         sides = [_as(tape, type_, side) for side in ((right, left) if swap else (left, right))]
         holds = tape.prim(prim, BOOL, *sides)
         holds = holds if result else tape.prim(prims.invert, BOOL, holds)
@@ -351,7 +395,9 @@ def to_int(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
 
 
 def _method(handler: Callable[[str, Any, Any], Any], name: str, reflected: bool = False) -> Any:
-    def method(self: Number, other: Any) -> Any:
+    def method(self: Number, other: Any, *modulus: Any) -> Any:
+        if modulus:
+            return pow(*pin_all((other, self, *modulus) if reflected else (self, other, *modulus)))
         if isinstance(other, torch.Tensor):
             return NotImplemented
         return handler(name, other, self) if reflected else handler(name, self, other)

@@ -15,9 +15,19 @@ SYMBOLS = (torch.SymFloat, torch.SymInt, torch.SymBool)
 
 
 def symbol_for(number: Any) -> Any:
+    numbers.require_in_range(number)
     if numbers.value_of(number) is None:
         return numbers.real(number)
     return (torch.SymInt if type(number) is numbers.Int else torch.SymFloat)(_Node(number))
+
+
+def store(element: torch.Tensor, number: Any) -> None:
+    """Write a number as `torch.tensor` does: one too large for a float's dtype becomes infinite."""
+    if element.is_floating_point() or element.is_complex():
+        wide = torch.zeros((), dtype=torch.float64, device="cpu")
+        element.copy_(wide.fill_(symbol_for(number)))
+    else:
+        element.fill_(symbol_for(number))
 
 
 def number_in(symbol: Any) -> Any:

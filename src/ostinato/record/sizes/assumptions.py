@@ -16,7 +16,7 @@ import torch
 from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.expressions import always, apply
+from ostinato.ir.expressions import UNDEFINED, always, apply, is_symbolic, kind_of
 from ostinato.ir.sizes import Assumption, evaluate, symbols_of
 from ostinato.ir.specialise import holds
 from ostinato.record.sizes.arithmetic import Arithmetic
@@ -25,6 +25,7 @@ from ostinato.record.tape import Tape
 
 # Torch writes an open end of a slice as the largest int64.
 _UNBOUNDED = 2**62
+_LARGEST = {int: 2**63 - 1, float: torch.finfo(torch.float32).max}
 _BACKWARD = os.path.join(os.path.dirname(os.path.dirname(__file__)), "backward", "")
 _CUTS = tuple(
     f"aten::{name}" for name in ("squeeze", "slice.", "select.", "diagonal", "unfold", "reflection")
@@ -113,6 +114,16 @@ class Assumptions:
         finally:
             self.operator, self._requiring = None, False
 
+    def require_in_range(self, number: Any) -> None:
+        """Assume that an operator's number fits an int64 or a float32, if sizes can make it not."""
+        expr = self.arithmetic.expression(number)
+        if not is_symbolic(expr) or kind_of(expr) is bool:
+            return
+        fits = Assumption(apply("le", apply("abs", expr), _LARGEST[kind_of(expr)]))
+        ends = (self.examples | {name: size} for name in symbols_of(expr) for size in (2, 2**31))
+        if holds(fits, self.examples) and any(_exceeds(fits, sizes) for sizes in ends):
+            self._require(fits.condition)
+
     @property
     def kept(self) -> list[Assumption]:
         return list(self._kept.values())
@@ -165,6 +176,14 @@ class Assumptions:
             if not holds(assumption, self.examples):
                 raise Abandoned("it needs a size of 0 or 1", None, symbols_of(condition), why)
             self._kept[condition] = assumption
+
+
+def _exceeds(bound: Assumption, sizes: dict[str, int]) -> bool:
+    try:
+        return not evaluate(bound.condition, sizes)
+    except UNDEFINED as error:
+        reraise_interrupt(error)
+        return type(error) is OverflowError
 
 
 def _rules_out_a_coincidence(fact: Any) -> bool:

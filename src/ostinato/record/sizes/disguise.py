@@ -6,10 +6,12 @@ belong to no rehearsal see no change.
 """
 
 import contextlib
+import functools
 import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +20,9 @@ from ostinato._numpy import numpy_types
 from ostinato._torch import fake
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.operations import COMPARISONS
+from ostinato.record import shadows
+from ostinato.record.bytecode.sites import Action, Site
+from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.scalars.numbers import is_number
 from ostinato.record.sizes.arithmetic import pin
 from ostinato.record.sizes.assumptions import Assumptions
@@ -33,6 +38,7 @@ _NUMERIC = (numbers.Number, *numpy_types("generic", "ndarray"))
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
 _IN_PYTHON: dict[str, Callable[..., Any]] = {"pow": pow, "divmod": divmod}
+_READ_THE_TYPE = frozenset(map(id, (type, isinstance, hasattr)))
 
 Method = Callable[..., Any]
 
@@ -73,13 +79,43 @@ def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
         del removed
 
 
+def hide_type(frame: FrameType, site: Site) -> None:
+    """Give plain numbers in place of symbols to an instruction that no method of theirs can fool.
+
+    Call it at each site of the user's code, and of a library's, before the instruction runs.
+    """
+    slots = Slots(frame, site.first, site.count)
+    given = [value for value in slots.values if value is not NULL]
+    if site.action is Action.IDENTITY:
+        kinds = {type(fake.example_of(value)) for value in given}
+        change = pin if len(kinds) == 1 else None
+    else:
+        is_call = site.action in (Action.CALL, Action.UNPACKED_CALL)
+        callee = given[1] if is_call and given[0] is map and len(given) > 1 else given[0]
+        change = fake.example_of if is_call and id(callee) in _READ_THE_TYPE else None
+        if callee is not given[0] or site.action is Action.UNPACKED_CALL:
+            change = change and functools.partial(_within, change)
+    for at, value in enumerate(slots.values if change else ()):
+        if change and (new := change(value)) is not value:
+            slots.replace(at, new)
+
+
+def _within(change: Method, items: Any) -> Any:
+    has_symbols = type(items) in (tuple, list, torch.Size) and _PLAIN.keys() & map(type, items)
+    return tuple(map(change, items)) if has_symbols else items
+
+
 def _user_asks() -> bool:
     """Whether the caller's caller is the user's code or a library's, or Python's on its behalf."""
     frame = sys._getframe(2)
-    while frame.f_back and owner_of(frame.f_code.co_filename) is Owner.PYTHON:
+    while frame.f_back and _is_built_in(frame.f_code.co_filename):
         frame = frame.f_back
     is_users = owner_of(frame.f_code.co_filename) >= Owner.LIBRARY
     return is_users and not str(frame.f_globals.get("__name__")).startswith("sympy.")
+
+
+def _is_built_in(file: str) -> bool:
+    return owner_of(file) is Owner.PYTHON or file == shadows.__file__
 
 
 def _torch_errs(name: str, *operands: Any) -> bool:

@@ -164,10 +164,11 @@ def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assu
         if (name := dimension_name(index, dim)) in pretended:
             sizes[dim] = assumptions.new(name, size, pretended[name])
     if has_symbols := any(isinstance(size, SYMBOLS) for size in sizes):
-        made = blank(replace(type_, sizes=tuple(sizes), strides=_strides(type_, sizes)))
+        with fake.in_mode_of(tensor):
+            made = blank(replace(type_, sizes=tuple(sizes), strides=_strides(type_, sizes)))
     else:
         made = fake.over(tensor, type_.dtype, type_.sizes, type_.strides, tensor.storage_offset())
-    with unseen():
+    with fake.in_mode_of(tensor), unseen():
         made.requires_grad_(tensor.requires_grad)
         made = made if tensor.is_leaf else fake.with_history(made)
     if has_symbols:  # The recorder asks where inputs lie, and torch's method refuses symbols.

@@ -127,6 +127,9 @@ class Rehearsal(DispatchMode):
         key = self._signature(func, args, kwargs, self.assumptions.example)
         queue = self._real.get(key)
         real = queue and (queue.popleft() if len(queue) > 1 else queue[0])
+        for arg in (*args, *kwargs.values()):
+            if type(arg) in SYMBOLS:
+                self.assumptions.require_in_range(arg)
         if requirement := REQUIREMENTS.get(func):
             with self.assumptions.requiring(func):
                 requirement(*args, **kwargs)

@@ -26,6 +26,7 @@ from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specialise
 from ostinato.record import threads
+from ostinato.record.bytecode.sites import Site
 from ostinato.record.frames import Frames, is_watched
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
@@ -118,6 +119,12 @@ class _Strict(Frames):
             super()._hook(frame, event, arg)
             if refusal := self.tape.refusal:
                 raise Abandoned(refusal.reason, refusal.source)
+
+    def _site(self, frame: FrameType, site: Site) -> None:
+        is_users = owner_of(frame.f_code.co_filename) >= Owner.LIBRARY
+        if is_users and not (self.tape.busy or self._skipped):
+            disguise.hide_type(frame, site)
+        super()._site(frame, site)
 
 
 class _Rehearsed(Session):

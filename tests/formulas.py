@@ -1,14 +1,16 @@
 """Seeded integer and float expressions of a size, compared with Python at many sizes.
 
-`python tests/sizes/formulas.py 0 200 jit trace archive onnx` tries those seeds in those ways.
+`python tests/formulas.py 0 200 jit trace archive onnx` tries those seeds in those ways.
 """
 
+import copy
 import io
 import math
 import random
 import sys
 import warnings
 
+import numpy
 import torch
 
 import ostinato
@@ -73,12 +75,14 @@ def formulas(seed, count=3):
 
 def program(texts):
     """It uses each value as an operand, and each integer as a length too."""
-    compute = eval(f"lambda n: [{', '.join(texts)}]", {"math": math, "torch": torch})
+    compute = eval(
+        f"lambda n: [{', '.join(texts)}]", {m.__name__: m for m in (copy, math, numpy, torch)}
+    )
 
     def fn(x):
         found = []
         for value in compute(x.shape[0]):
-            if isinstance(value, int):
+            if isinstance(value, int | numpy.integer):
                 found += [x.long() * value, x.new_ones(value % 11 + 2)]
             else:
                 found.append(x * value)
