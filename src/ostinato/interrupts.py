@@ -5,10 +5,12 @@ the compiler. Such an exception belongs to the caller. Each `except` that turns 
 fallback therefore begins with `reraise_interrupt`.
 """
 
+import _signal  # type: ignore[import-not-found]
 import functools
 import inspect
 import itertools
 import signal
+import sys
 import traceback
 from types import CodeType, FrameType
 from typing import Any
@@ -22,12 +24,15 @@ def reraise_interrupt(error: BaseException) -> None:
 
 def interrupt_in(error: BaseException) -> BaseException | None:
     """Return the interrupt that `error` is or was raised from, if any."""
-    handlers = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    installed = map(_signal.getsignal, range(1, signal.NSIG))  # `signal`'s own is far slower.
+    handlers = {_code_of(handler) for handler in installed if callable(handler)}
+    # Reading the variables of a running frame would tie the error into a cycle with it.
+    running = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
     cause: BaseException | None = error
     met = set()
     while cause is not None and id(cause) not in met:
         met.add(id(cause))
-        frames = (frame for frame, _ in traceback.walk_tb(cause.__traceback__))
+        frames = {frame for frame, _ in traceback.walk_tb(cause.__traceback__)} - running
         if isinstance(cause, KeyboardInterrupt | SystemExit) or any(
             frame.f_code in handlers or _was_given_a_signal(frame) for frame in frames
         ):

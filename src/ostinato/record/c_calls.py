@@ -14,8 +14,9 @@ import torch
 from ostinato._torch import allowed, elsewhere
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
-from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.record.sources import Owner, innermost_owner, owner_of, user_line
 from ostinato.record.state import calls, kinds, obstacles
+from ostinato.record.state.experience import Experience
 from ostinato.record.state.walk import Walk
 
 _UNCOUNTED = 1 << 40
@@ -24,8 +25,8 @@ _UNCOUNTED = 1 << 40
 class CCalls:
     """What the C functions of one call have done that no comparison of its state would show."""
 
-    def __init__(self, walk: Walk | None) -> None:
-        self._walk = walk
+    def __init__(self, experience: Experience, walk: Walk | None) -> None:
+        self._experience, self._walk = experience, walk
         #: How many items were appended to each deque, by id: a full one does not show it.
         self.appended: collections.Counter[int] = collections.Counter()
         #: Where a hook was put on a tensor or on a node of autograd.
@@ -62,6 +63,8 @@ class CCalls:
         elif name == "tolist" and issubclass(type(owner), torch.Tensor):
             if not private.function_mode_is_on():
                 raise Unsupported("it calls tolist() where the recorder cannot see it")
+        elif name in calls.FORMATS and issubclass(type(owner), str):
+            self._experience.may_read(calls.FORMAT_FIELD.findall(owner))
         elif name == "_getframe":
             _require_no_inspection(frame)
         else:
@@ -85,5 +88,6 @@ class CCalls:
 def _require_no_inspection(frame: FrameType) -> None:
     """Python's library and torch look at a frame only to name its module or its line."""
     file = frame.f_code.co_filename
-    if owner_of(file) > Owner.TORCH or file in (inspect.__file__, traceback.__file__):
+    gives_it_away = owner_of(file) > Owner.TORCH or file in (inspect.__file__, traceback.__file__)
+    if gives_it_away and innermost_owner() > Owner.TORCH:
         raise obstacles.inspects_the_stack()

@@ -73,7 +73,7 @@ class Frames:
         self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
-        self.c_calls = CCalls(walk)
+        self.c_calls = CCalls(experience, walk)
         #: How many calls, returns and sites it has seen: a measure of the call's work in Python.
         self.events = 0
         #: Functions of torch that mean something of their own; each is told of its call and return.

@@ -23,7 +23,6 @@ from ostinato.record.state import calls, kinds, obstacles
 from ostinato.record.state.experience import Experience
 from ostinato.record.state.identities import Identities
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.names import FORMAT_FIELD
 from ostinato.record.tape import Tape
 
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
@@ -113,8 +112,6 @@ class Operands:
             self.c_calls.understood = callee
         elif name in ("__get__", "__set__", "__delete__") and type(first) in _SLOTS:
             self.experience.looks_up(second, first.__name__, name == "__get__")
-        elif name in ("format", "format_map") and isinstance(first, str):
-            self.experience.may_read(FORMAT_FIELD.findall(first))
         else:
             return name in _BY_KEY and self._look_in(first, second)
         return True

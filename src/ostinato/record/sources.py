@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import sysconfig
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -57,6 +57,14 @@ def is_users_class(kind: type) -> bool:
     if not isinstance(name, str):
         return False
     return is_users(sys.modules[name]) if name in sys.modules else "." not in name
+
+
+def is_users_function(function: FunctionType) -> bool:
+    """Whether the user defined it. Generated code, as a dataclass has, belongs to its module."""
+    file = function.__code__.co_filename
+    if file.startswith("<") and isinstance(module := function.__globals__.get("__file__"), str):
+        file = module
+    return owner_of(file) is Owner.USER
 
 
 def model_line() -> Source | None:

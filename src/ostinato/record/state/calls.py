@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import types
 from typing import Any
 
@@ -26,7 +27,7 @@ _ALL = _AllBut()
 #: the recorder must hear what they are given: it shadows them, or sees the call's operands.
 _FUNCTIONS: dict[str, frozenset[str]] = {
     "builtins": _names(
-        """abs aiter all anext any ascii bin callable chr divmod format hash hex isinstance
+        """abs aiter all anext any ascii bin callable chr compile divmod format hash hex isinstance
         issubclass iter len locals max min next oct ord pow repr round sorted sum __build_class__"""
     ),
     **dict.fromkeys(("math", "cmath", "_bisect", "_heapq", "_struct", "_sre", "_string"), _ALL),
@@ -87,6 +88,8 @@ REFLECTS = {
 }
 #: Methods of torch's that put a hook on a tensor or on a node of autograd.
 ADDS_HOOK = _names("register_hook register_prehook retain_grad _register_hook_dict")
+#: Methods of `str` that read the attributes which the text names, as in "{0.rate}".
+FORMATS, FORMAT_FIELD = _names("format format_map"), re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 # These are harmless only where the recorder hears of the call, and notes what it does.
 _HEEDED = _names("get_ident _getframe run_backward tolist") | {*ADDS_HOOK, *REFLECTS}
 # No comparison shows that a full deque was appended to, or that a lock was taken.
@@ -153,6 +156,8 @@ def can_run_unheard(function: Any) -> bool:
         return True
     if owner_type(function) in _SEEN_BY_CALLS and not isinstance(function, _SLOTS):
         return False
+    if function.__name__ in FORMATS and owner_type(function) is str:
+        return not FORMAT_FIELD.search(getattr(function, "__self__", "{0.any}"))
     is_torchs = isinstance(function, types.BuiltinFunctionType) and home_of(function) == "torch"
     return function.__name__ not in _HEEDED and not (
         is_torchs and allowed.settings_read_by(function)

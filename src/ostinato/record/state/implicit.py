@@ -4,9 +4,10 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from ostinato.record.sources import Owner, is_users_class, owner_of
+from ostinato.record.sources import is_users_class, is_users_function
 from ostinato.record.state.kinds import is_mutable_class
 from ostinato.record.state.names import ESCAPES, Use
+from ostinato.record.state.seen import Seen
 
 
 def _escaping(names: Iterable[str]) -> Use:
@@ -50,18 +51,17 @@ _OF_USERS_FUNCTIONS = (
 )
 
 
-def holds_state(descriptor: Any, thing: Any) -> bool:
-    """Whether it is a C descriptor that gives a part of `thing` which can be assigned."""
+def holds_state(descriptor: Any, seen: Seen) -> bool:
+    """Whether it is a C descriptor that gives a part of the object which can be assigned."""
     if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return False
     kind, name = descriptor.__objclass__, descriptor.__name__
     if kind is type:
-        return name in _OF_CLASSES and is_users_class(thing)
+        return name in _OF_CLASSES and is_users_class(seen.thing)
     if kind is types.FunctionType:
-        code = thing.__code__
-        if owner_of(code.co_filename) is Owner.USER:
+        if is_users_function(seen.thing):
             return name in _OF_USERS_FUNCTIONS
-        return name in _OF_FUNCTIONS and "<" in code.co_qualname
+        return name in _OF_FUNCTIONS and not seen.fixed
     is_slot = is_mutable_class(kind) and type(descriptor) is types.MemberDescriptorType
     return is_slot or (issubclass(kind, BaseException) and name not in ("__dict__", "__weakref__"))
 

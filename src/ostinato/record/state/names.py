@@ -11,7 +11,6 @@ its frame starts, and one inside a library's module (`Experience.loosen_globals`
 
 import dis
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -98,7 +97,6 @@ class Names:
 # Through these, C code reads every attribute that an object holds.
 _COPIES_STATE = {"__reduce_ex__", "__reduce__", "__getstate__"}
 _SEES_VARIABLES = {"super", "locals", "vars", "_getframe", "currentframe"}
-FORMAT_FIELD = re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 
 Instructions = Sequence[dis.Instruction]
 

@@ -16,11 +16,11 @@ import torch
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
-from ostinato.record.sources import Owner, is_users, is_users_class, owner_of
+from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
 from ostinato.record.state import calls, implicit, kinds, obstacles
 from ostinato.record.state.experience import Experience
 from ostinato.record.state.kinds import Kind, Transparent
-from ostinato.record.state.names import ESCAPES, FORMAT_FIELD, Use
+from ostinato.record.state.names import ESCAPES, Use
 from ostinato.record.state.seen import GRAD, Seen, elements, entries, tensor_state
 
 MAX_OBJECTS = 200_000
@@ -110,8 +110,6 @@ class Walk:
         if not (use.escapes or use.attrs or use.items or use.any_item or use.length):
             return
         seen.read = True
-        if type(seen.thing) is str and "{" in seen.thing:
-            self.experience.may_read(FORMAT_FIELD.findall(seen.thing))
         if seen.kind is not Kind.ATOM and use not in seen.applied:
             seen.applied.append(use)
             self._pending.append((seen, use))
@@ -341,7 +339,7 @@ class Walk:
         if "__dict__" in use.attrs:
             self._every_attribute(seen, use.attrs["__dict__"])
         for found, sub_use in self._look_up(kind, use):
-            if implicit.holds_state(found, thing):
+            if implicit.holds_state(found, seen):
                 self._member(seen, found, sub_use)
             elif _binds(found):
                 self._use(seen, ESCAPES)
@@ -366,8 +364,7 @@ class Walk:
 
     def _own_attributes(self, seen: Seen) -> Seen | None:
         if seen.kind is Kind.FUNCTION and seen.thing.__code__ not in self.experience.codes:
-            is_library = owner_of(seen.thing.__code__.co_filename) < Owner.USER
-            if is_library and not vars(seen.thing):
+            if not (is_users_function(seen.thing) or vars(seen.thing)):
                 return None
         return self._namespace(seen)
 
