@@ -10,6 +10,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Value
 from ostinato.record import backward
+from ostinato.record.engine import guard_accumulators
 from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps
 from ostinato.record.state.abstract import guard_abstract_classes
@@ -58,6 +59,7 @@ class Assembly:
         outputs = tuple(value for value, _, _ in build.outputs)
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
+        guard_accumulators(guards, frames.backwards)
         constants = [s.value for s in (*guards.steps, *build.steps) if hasattr(s, "value")]
         constants += [seen.thing for seen in session.numbers]
         session.kept += session.shadows.identities.guard(guards, constants)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ostinato._torch import elsewhere
+from ostinato._torch import elsewhere, stacks
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.generator import get_state, set_state
@@ -74,6 +74,8 @@ class Frames:
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
         self.c_calls = CCalls(experience, walk)
+        #: The recorder's modes, which come off with the hook once the call is refused.
+        self.modes: tuple[stacks.Leavable, ...] = ()
         #: How many calls, returns and sites it has seen: a measure of the call's work in Python.
         self.events = 0
         #: Functions of torch that mean something of their own; each is told of its call and return.
@@ -163,8 +165,10 @@ class Frames:
 
     def _leave(self) -> None:
         """Let a refused call run at full speed. Frames that have begun may still hold stand-ins."""
-        sys.setprofile(None)
         self.shadows.clear()
+        if not (self.tape.rehearsed or stacks.leave(*self.modes)):
+            return
+        sys.setprofile(None)
         if not self.tape.stand_ins:
             self._tracer.stop()
 
@@ -305,7 +309,8 @@ def is_watched(code: CodeType) -> bool:
     file = code.co_filename
     owner = owner_of(file)
     if owner is Owner.TORCH:
-        return not (private.is_plumbing(file) or code.co_qualname.startswith("Sym"))
+        is_plumbing = private.is_plumbing(file) and not elsewhere.starts_dynamo(code)
+        return not (is_plumbing or code.co_qualname.startswith("Sym"))
     if owner is Owner.PYTHON:
         is_callback = "weakref" in file and code.co_name in ("remove", "_remove")
         return not is_callback and not file.startswith("<frozen importlib")

@@ -125,6 +125,7 @@ class Session:
         self.functions = Functions(self.operators, follows_numbers)
         self.shadows = Shadows(tape, experience, follows_numbers)
         self.frames = self.frames_type(self.memory, experience, self.shadows, walk)
+        self.frames.modes = self.operators, self.functions
         self.applications = backward.Applications(self._keep)
         self.frames.handlers |= self.applications.handlers
         self.since = backward.mark()

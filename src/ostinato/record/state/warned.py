@@ -1,11 +1,16 @@
 """Warnings that the call gives, which a replay gives again after its program has run."""
 
 import contextlib
+import functools
 import sys
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
+from ostinato._torch.recording import is_plumbing
+from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.tape import Tape
@@ -13,23 +18,49 @@ from ostinato.record.tape import Tape
 _WARN = warnings.warn
 
 
+class _Filter(type):
+    """The pattern and the category of a filter that hears each warning which C code gives.
+
+    C does not call `warnings.warn`, but it does ask the filters: first about the text, and then
+    about the category. The filter matches, and so ignores, a warning that `hear` has given anew.
+    """
+
+    hear: Callable[[str, type[Warning], FrameType], bool]
+    _texts = threading.local()
+
+    def match(cls, text: str) -> bool:
+        cls._texts.latest = text
+        return True
+
+    def __subclasscheck__(cls, category: type) -> bool:
+        return cls.hear(cls._texts.latest, category, sys._getframe(1))
+
+
 class Warned:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self._given: list[tuple[Any, ...]] = []
-        self._filters = list(warnings.filters)
+        self._filters: list[Any] = []
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Code that holds the built-in itself, or has replaced it, is refused as for any I/O."""
-        if warnings.warn is not _WARN:
-            yield
-            return
-        warnings.warn = self._warn
+        filters: Any = warnings.filters
+        listener = _Filter("Listener", (Warning,), {})
+        listener.hear = self._hear
+        entry, is_plain = ("ignore", listener, listener, None, 0), warnings.warn is _WARN
+        self._filters = [entry, *filters]
         try:
+            filters.insert(0, entry)
+            if is_plain:
+                warnings.warn = self._warn
             yield
         finally:
-            warnings.warn = _WARN
+            if is_plain:
+                warnings.warn = _WARN
+            if entry in filters:
+                filters.remove(entry)
+            listener.hear = lambda *_: False  # The call may have copied the filters.
 
     def repeat(self, guards: Guards, build: Rebuilder) -> None:
         if self._given:
@@ -47,19 +78,40 @@ class Warned:
         for _ in range(level - 1):
             frame = frame.f_back or frame
         kind = type(message) if isinstance(message, Warning) else category or UserWarning
+        give = functools.partial(_WARN, message, category, level + 2, *rest, **options)
+        self._give(give, _arguments(str(message), kind, frame))
+
+    def _hear(self, text: str, kind: type[Warning], frame: FrameType) -> bool:
+        """Give a warning from C code at the line where eager does. Return whether it was given."""
+        if self.tape.busy or not self.tape.live:  # A custom operator warns again in a replay.
+            return False
+        while frame.f_back and _only_passes_on(frame.f_code.co_filename):
+            frame = frame.f_back
+        arguments = _arguments(text, kind, frame)
+        self._give(functools.partial(_warn_at, *arguments), arguments)
+        return True
+
+    def _give(self, give: Callable[[], None], arguments: tuple[Any, ...]) -> None:
+        tape = self.tape
         tape.busy = True
         try:
             if warnings.filters != self._filters:
                 tape.refuse("it gives a warning under filters of its own", "Remove its cause.")
-            self._given.append(
-                (str(message), kind, frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
-            )
-            return _WARN(message, category, level + 1, *rest, **options)
+            self._given.append(arguments)
+            give()
         except Warning:
             tape.refuse("a warning inside it is raised as an error")
             raise
         finally:
             tape.busy = False
+
+
+def _only_passes_on(file: str) -> bool:
+    return owner_of(file) is Owner.OSTINATO or is_plumbing(file)
+
+
+def _arguments(text: str, kind: type[Warning], frame: FrameType) -> tuple[Any, ...]:
+    return text, kind, frame.f_code.co_filename, frame.f_lineno, frame.f_globals
 
 
 def _errors() -> tuple[Any, ...]:
