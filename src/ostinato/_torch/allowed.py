@@ -74,7 +74,7 @@ _METHODS = frozenset(
     __getitem__ __iter__ __contains__ __repr__ __str__ __reduce__ __reduce_ex__ __or__ __and__
     __sub__ __init_subclass__ __subclasshook__ count index numel has add remove key level lower
     highestPriorityTypeId batchSize randomness prevGradMode prevFwdGradMode
-    functionalizeAddBackViews
+    functionalizeAddBackViews unpack register_hooks
     apply name _register_hook register_hook register_prehook _register_hook_dict run_backward
     maybe_clear_saved_tensors _sequence_nr rank size _get_backend_name to_real to_complex
     """.split()
@@ -109,7 +109,8 @@ def is_allowed(function: Any) -> bool:
         return not _NOT_TRANSFORMS.fullmatch(name)
     if name in _FUNCTIONS or any(part in name for part in ambient.ASKED):
         return True
-    return name in _METHODS or _is_setting(function)
+    is_property = not name  # of an object whose type is judged for itself
+    return is_property or name in _METHODS or _is_setting(function)
 
 
 def settings_read_by(function: Any) -> list[Callable[[], Any]]:
