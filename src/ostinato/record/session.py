@@ -138,7 +138,11 @@ class Session:
         experience = self.experience
         was_recent, experience.is_recent = experience.is_recent, False
         try:
-            return Walk(experience, fn, args, kwargs) if experience.has_watched else None
+            walk = Walk(experience, fn, args, kwargs) if experience.has_watched else None
+            while walk and experience.news:  # It has met an object that names attributes.
+                experience.news.clear()
+                walk = Walk(experience, fn, args, kwargs)
+            return walk
         except Unsupported:
             if was_recent:
                 raise

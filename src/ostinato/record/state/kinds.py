@@ -79,7 +79,7 @@ _INERT = (
     *((numpy.dtype, numpy.ufunc, type(numpy.sum)) if numpy else ()),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
-    *(*LOCKS, operator.itemgetter),
+    *(*LOCKS, operator.itemgetter, operator.attrgetter),
     *(type(vars(collections.namedtuple("Pair", "a"))["a"]), *OPERATOR_TYPES, *GROUP_TYPES),
     *(*allowed.STATELESS_TYPES, type(sys.flags), type(sys.version_info)),
     type(vars(abc.ABC)["_abc_impl"]),

@@ -205,6 +205,8 @@ class Walk:
         thing, experience = seen.thing, self.experience
         if issubclass(type(thing), io.IOBase):
             self._probe(seen, _IS_CLOSED)
+        elif type(thing) is operator.attrgetter:
+            experience.may_read(".".join(thing.__reduce__()[1]).split("."))
         elif kinds.stream_state(thing):
             uses = (use, experience.loose, experience.typed.get(type(thing), use))
             names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
@@ -416,7 +418,9 @@ class Walk:
                 if pool:
                     self._look_up(type(tensor), pool)
                     self._keys(own, {k: pool.attrs[k] for k in own.contents if k in pool.attrs})
+                    self._use(own, pool.attrs.get("__dict__", _SHALLOW))
         elif own := self._namespace(seen):
+            self._use(own, use.attrs.get("__dict__", _SHALLOW))
             self._keys(
                 own,
                 {

@@ -1,0 +1,202 @@
+"""What only C calls, locks, finalisers and stand-ins in C: eager's behaviour, or a refusal."""
+
+import collections
+import contextlib
+import ctypes
+import datetime
+import decimal
+import fractions
+import functools
+import gc
+import io
+import itertools
+import json
+import os
+import struct
+import threading
+import time
+import weakref
+
+import numpy
+import pytest
+import torch
+from same import CALLS, calls, compare, replays, runs_eagerly
+
+import ostinato
+
+
+@runs_eagerly("print()")
+def test_print_through_map(wrap):
+    f = wrap(lambda x: list(map(print, ["done"])) and x + 1)
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        calls(f, 3)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lambda: collections.defaultdict(time.time)["now"],
+        lambda: functools.partial(time.time),
+        lambda: type("Clock", (), {"__call__": time.time})(),
+        lambda: lambda: next(iter(time.time, 0)),
+        lambda: lambda: next(itertools.starmap(os.getpid, [()])),
+        lambda: lambda: datetime.datetime.now().second,
+        lambda: lambda: float(numpy.datetime64("now").astype(int)),
+        lambda: lambda: numpy.random.default_rng().random(),
+        lambda: lambda: len(io.FileIO(__file__).name),
+        lambda: lambda: ctypes.pythonapi.Py_IsInitialized(),
+        lambda: lambda: len(object.__subclasses__()),
+        lambda: lambda: torch.initial_seed(),
+    ],
+)
+def test_a_c_function_that_is_on_no_list(make):
+    read = make()
+    f = ostinato.jit(lambda x: x * (read() > -1))
+    with pytest.warns(ostinato.EagerWarning, match="test_hidden_effects.py"):
+        calls(f, 3)
+    assert not f.stats.replays
+
+
+@runs_eagerly("uses a lock")
+def test_a_lock_in_a_with_block(wrap):
+    lock = threading.Lock()
+
+    def fn(x):
+        with lock:
+            return x + 1
+
+    return calls(wrap(fn), 3)
+
+
+@runs_eagerly("uses a lock")
+def test_a_semaphore(wrap):
+    semaphore = threading.Semaphore(0)
+    return calls(wrap(lambda x: semaphore.release() or x + 1), 3), semaphore._value
+
+
+@replays
+def test_a_lock_that_the_call_makes(wrap):
+    def fn(x):
+        with threading.Lock():
+            return x + 1
+
+    return calls(wrap(fn), 3)
+
+
+@runs_eagerly("spawn()")
+def test_a_generator_of_numpy_spawns_another(wrap):
+    rng = numpy.random.default_rng(0)
+    return calls(wrap(lambda x: x * 2 if rng.spawn(1)[0].random() > 0.1 else x), 3, times=30)
+
+
+@runs_eagerly("finaliser")
+def test_a_finaliser_in_a_cycle(wrap):
+    released = []
+
+    class Lease:
+        def __del__(self):
+            released.append(True)
+
+    def fn(x):
+        lease = Lease()
+        lease.owner = lease
+        return x + 1
+
+    calls(wrap(fn), 3)
+    gc.collect()
+    return released
+
+
+@runs_eagerly("finaliser")
+def test_a_callback_of_a_weak_reference(wrap):
+    def fn(x):
+        y = x + 1
+        return y * bool(weakref.ref(y, lambda _: None))
+
+    return calls(wrap(fn), 3)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda n: torch.Generator().manual_seed(n).initial_seed(),
+        lambda n: int(decimal.Decimal(n)),
+        lambda n: int(fractions.Fraction(n, 1)),
+        lambda n: len(json.dumps({"step": [n]})),
+        lambda n: struct.pack("q", *[n])[0],
+        lambda n: datetime.timedelta(seconds=n).seconds,
+        lambda n: numpy.random.default_rng(n).integers(100).item(),
+        lambda n: int.bit_length(n),
+        lambda n: len(bytes(n)),
+        lambda n: (n % 10 + 0) is int("9"),
+        lambda n: next(map(int.bit_length, [n])),
+        lambda n: functools.reduce(int.__add__, [n, 1]),
+        lambda n: sorted([n, 1], key=int.bit_length)[0],
+        lambda n: n.__class__.__name__ == type(n).__name__ == "int",
+    ],
+)
+def test_a_late_branch_gives_a_changing_number_to_c(use):
+    def scenario(wrap):
+        f = wrap(lambda x, n: x + use(n) if n % 10 == 9 else x * n)
+        return [f(torch.ones(3), n) for n in range(21)]
+
+    (wrapper,), _ = compare(scenario)
+    assert wrapper.stats.replays
+
+
+def test_a_returned_generator_holds_no_stand_in():
+    def scenario(wrap):
+        def later(n):
+            yield type(n).__name__
+
+        f = wrap(lambda x, n: later(n) if n == 9 else [x * n])
+        return [list(f(torch.ones(3), n)) for n in range(10)]
+
+    compare(scenario)
+
+
+def test_garbage_is_collected_during_a_recording():
+    most, alive = [0], weakref.WeakSet()
+
+    class Node:
+        def __init__(self):
+            self.root, self.children = self, [[] for _ in range(100)]
+
+    def fn(x):
+        for _ in range(300):
+            alive.add(Node())
+            most[0] = max(most[0], len(alive))
+        return x + 1
+
+    before = gc.get_threshold(), list(gc.callbacks)
+    ostinato.jit(fn)(torch.ones(3))
+    assert most[0] < 150
+    assert (gc.get_threshold(), gc.callbacks, gc.isenabled()) == (*before, True)
+
+
+def test_a_call_may_turn_the_collector_off():
+    try:
+        with pytest.warns(ostinato.EagerWarning):
+            ostinato.jit(lambda: gc.disable())()
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+def test_a_call_that_is_too_long_is_tried_once(monkeypatch):
+    monkeypatch.setattr("ostinato.record.tape.MAX_OPERATORS", 50)
+    hooks = []
+
+    def fn(x):
+        for _ in range(60):
+            x = x + 1
+        return x
+
+    def scenario(wrap):
+        return calls(wrap(lambda x: hooks.append(0) or fn(x)), 3, times=CALLS)
+
+    (wrapper,), messages = compare(scenario)
+    assert "more than 50 operators" in messages[0]
+    assert wrapper.stats.eager_calls == CALLS
+    assert wrapper._cache._with_misses.calls_left == 1000 - (CALLS - 1)

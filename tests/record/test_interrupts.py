@@ -1,0 +1,96 @@
+"""An exception from a signal handler reaches the caller, wherever in a recording it comes."""
+
+import gc
+import profile
+import signal
+import sys
+import warnings
+
+import pytest
+import torch
+from same import calls
+
+import ostinato
+from ostinato.record import assembly, frames, session
+from ostinato.record.scalars import stand_ins
+from ostinato.replay import entry
+
+
+@pytest.fixture
+def timeout():
+    def handler(number, frame):
+        raise TimeoutError
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    yield lambda: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, earlier)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (session.Session, "_walk"),
+        (stand_ins, "_put"),
+        (frames.Frames, "_begin"),
+        (frames.Operands, "visit"),
+        (assembly.Assembly, "_guard_tensors"),
+        (stand_ins, "remove"),
+        (entry.Entry, "__init__"),
+    ],
+)
+def test_a_timeout_inside_the_recorder(timeout, monkeypatch, owner, name):
+    state, original = {"rate": 1.0}, getattr(owner, name)
+    f = ostinato.jit(lambda x: x.mul(state["rate"]))
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        timeout()
+        return original(*args)
+
+    def step():
+        state["rate"] += 1
+        assert f(torch.ones(1)).item() == state["rate"]
+
+    for _ in range(2):
+        step()
+    hooks = sys.getprofile(), sys.gettrace(), gc.get_threshold(), list(warnings.filters)
+    monkeypatch.setattr(owner, name, interrupted)
+    with pytest.raises(TimeoutError):
+        for _ in range(6):
+            step()
+    assert (sys.getprofile(), sys.gettrace(), gc.get_threshold(), warnings.filters) == hooks
+    assert (type(state["rate"]), gc.isenabled()) == (float, True)
+    for _ in range(6):
+        step()
+    assert f.stats.replays
+
+
+def test_the_profiler_that_is_written_in_python():
+    f = ostinato.jit(torch.nn.Linear(3, 3))
+    profiler = profile.Profile()
+    profiler.runcall(calls, f, 3)
+    profiler.create_stats()
+    assert f.stats.replays
+    assert any(name == "calls" for _, _, name in profiler.stats)
+
+
+def test_a_tracer_keeps_its_events():
+    def fn(x):
+        y = x + 1
+        return y * 2
+
+    lines, earlier, f = [], sys.gettrace(), ostinato.jit(fn)
+
+    def tracer(frame, event, arg):
+        if frame.f_code is fn.__code__:
+            lines.append(event)
+            return tracer
+
+    sys.settrace(tracer)
+    try:
+        calls(f, 3)
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(earlier)
+    assert f.stats.replays
+    assert lines == ["call", "line", "line", "return"] * f.stats.recordings
