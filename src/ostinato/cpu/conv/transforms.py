@@ -2,7 +2,7 @@
 
 Each result depends only on the pixels of its own window, and every factor is 1 or 1/2. Larger tiles
 save more and have neither property. But each pixel is multiplied by taps that do not cover it, and
-those products must cancel. So `Taps` reports a zero tap, and `Results` marks what cancels too much.
+those products must cancel. So `Taps` reports a mask, and `Results` marks what cancels too much.
 """
 
 import functools
@@ -21,6 +21,7 @@ POINTS = 16
 _CHUNK = 16  # channels whose transformed taps stay in the first cache until their lines are full
 # A result that is less than this share of its terms has lost too many bits. About one in 300 is.
 _LEAST_SHARE = 2.0**-10
+_LEAST_TAP = 2.0**-24
 
 Line = Sequence[Value]
 
@@ -85,7 +86,7 @@ class Taps(Routine):
     """From `[filter][channel][tap]` to `[point][channel][filter]`, for a panel of `width` filters.
 
     Copies of the last filter fill the panel. If `flipped`, the taps are taken last first.
-    It stores at `masked` whether any tap is zero.
+    It stores at `masked` whether any tap is zero, or is lost beside another of its nine.
     """
 
     element: Type
@@ -96,16 +97,18 @@ class Taps(Routine):
     def define(self, b: Builder) -> None:
         filters, channels, source, line, target, masked = b.args
         lanes = b.target.lanes(self.element)
-        least = b.variable(1, self.element.vector(lanes))
+        margin = b.variable(1, self.element.vector(lanes))
         with b.loop(0, channels, _CHUNK) as chunk, b.loop(0, self.width, lanes) as first:
             lines = [source + b.min(first + lane, filters - 1) * line for lane in range(lanes)]
             with b.loop(chunk, b.min(chunk + _CHUNK, channels)) as channel:
                 taps = load_taps(lines, channel * TAPS, self.element, self.flipped)
-                least.value = b.min(functools.reduce(b.min, map(abs, taps)), least.value)
+                sizes = [*map(abs, taps)]
+                least, most = (functools.reduce(pick, sizes) for pick in (b.min, b.max))
+                margin.value = b.min(b.fma(most, -_LEAST_TAP, least), margin.value)
                 there = target + (channel * self.width + first)
                 for n, value in enumerate(_both_ways(_of_taps, [taps[:3], taps[3:6], taps[6:]])):
                     there.store(value, n * self.point)
-        masked[0] = (least.value == 0).any()
+        masked[0] = (margin.value <= 0).any()
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ class _Winograd:
             )
 
     def _multiply(self, weights: Value, filters: Int, tiles: Extent) -> Value:
-        """Sum the products at each point. Return whether a zero tap made it give up."""
+        """Sum the products at each point. Return whether a masked tap made it give up."""
         b, depths, width, element = self.b, self.depths, self.width, self.frame.element
         transform = transforms.Taps(element, width, self.tap_point, self.flipped)
         masked, end = b.stack(i1), b.label()

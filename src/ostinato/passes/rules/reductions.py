@@ -26,6 +26,7 @@ from ostinato.passes.rules.table import aten, decomposes
 
 # Scans cost the square of their length, and products a node for each factor.
 _SHORT, _FEW_TERMS = 8, 1 << 15
+_SHORT_MEAN = 16
 
 
 @decomposes(aten.sum)
@@ -41,7 +42,10 @@ def nansum(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None)
 
 @decomposes(aten.mean)
 def mean(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
-    return x.to(result().dtype).mean(dims, keepdim)
+    """A long one adds up in float64: programs subtract it, and repeated terms round one way."""
+    x = x.to(result().dtype)
+    is_short = is_at_most(x.count(dims), _SHORT_MEAN)
+    return (x if is_short else x.to(torch.float64)).mean(dims, keepdim).to(x.dtype)
 
 
 @decomposes(aten.amax, aten.max.default)
