@@ -49,7 +49,7 @@ def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any])
     elif isinstance(tree, tuple | list):
         items = [mapped(item, kind, change) for item in tree]
         found = type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    elif type(tree) is dict:
+    elif isinstance(tree, dict):
         found = {key: mapped(item, kind, change) for key, item in tree.items()}
     elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         parts = (getattr(tree, field.name) for field in dataclasses.fields(tree))
