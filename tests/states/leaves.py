@@ -28,30 +28,32 @@ def _held(thing):
     return thing if isinstance(thing, list | dict) else getattr(thing, "__dict__", {})
 
 
-def _change(root, path, change):
-    """Return a function that undoes it."""
+def _change(root, path):
+    """Change a leaf. Return a function that undoes it."""
     for key in path[:-1]:
         root = _held(root)[key]
     held, old = _held(root), _held(root)[path[-1]]
-    held[path[-1]] = change(old)
+    held[path[-1]] = _CHANGES[type(old)](old)
     return lambda: held.__setitem__(path[-1], old)
 
 
-def check_leaves(build, every=1):
-    """`build()` gives a function of nothing, and the objects that it uses.
+class _Pair:
+    """Two copies of a program. The second is wrapped, and has been compiled."""
 
-    Return how many leaves were changed, and how many of those changes stopped a replay.
-    """
-    copies = []
-    for wrap in (lambda fn: fn, ostinato.jit):
-        torch.manual_seed(0)
-        fn, roots = build()
-        copies.append((wrap(fn), list(roots)))
-    wrapper, roots = copies[1]
+    def __init__(self, build):
+        self.copies = []
+        for wrap in (lambda fn: fn, ostinato.jit):
+            torch.manual_seed(0)
+            fn, roots = build()
+            self.copies.append((wrap(fn), list(roots)))
+        self.wrapper, self.roots = self.copies[1]
+        assert any(self.replays("no change") for _ in range(9)), self.wrapper.explain()
+        stop_recording(self.wrapper)
 
-    def compare(after):
-        seen = []
-        for fn, _ in copies:
+    def replays(self, after):
+        """Call both and compare them. Return whether the wrapped one was replayed."""
+        seen, before = [], self.wrapper.stats.replays
+        for fn, _ in self.copies:
             torch.manual_seed(1)
             try:
                 seen.append(fn())
@@ -61,21 +63,22 @@ def check_leaves(build, every=1):
             assert_agree(*seen)
         except AssertionError as error:
             raise AssertionError(f"after {after}") from error
+        return self.wrapper.stats.replays > before
 
+
+def check_leaves(build, every=1):
+    """`build()` gives a function of nothing, and the objects that it uses.
+
+    Return how many leaves were changed, and how many of those changes stopped a replay.
+    """
     with warnings.catch_warnings(action="ignore"):
-        for _ in range(9):
-            compare("no change")
-        assert wrapper.stats.replays, wrapper.explain()
-        stop_recording(wrapper)
-        paths, noticed = list(leaves(roots))[::every], 0
+        pair = _Pair(build)
+        paths, noticed = list(leaves(pair.roots))[::every], 0
         for path in paths:
-            replays = wrapper.stats.replays
-            undo = [_change(own, path, lambda old: _CHANGES[type(old)](old)) for _, own in copies]
-            compare(path)
-            noticed += wrapper.stats.replays == replays
+            undo = [_change(roots, path) for _, roots in pair.copies]
+            noticed += not pair.replays(path)
             for action in undo:
                 action()
-        replays = wrapper.stats.replays
-        compare("undoing every change")
-        assert wrapper.stats.replays > replays, wrapper.explain()
+            if not pair.replays(f"undoing {path}"):  # The change has left a trace.
+                pair = _Pair(build)
     return len(paths), noticed

@@ -83,7 +83,7 @@ class Operands:
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)
             return
-        if self.tape.stand_ins and not _takes_stand_ins(callee):
+        if self.tape.stand_ins and not _all_take_stand_ins(callee, args):
             _replace_numbers(slots, numbers.pin)
         elif self.tape.stand_ins and callee is type and len(args) == 1:
             slots.replace(-1, numbers.real(slots.values[-1]))
@@ -121,7 +121,7 @@ class Operands:
         is_builtin = isinstance(callee, types.BuiltinFunctionType)
         if callee is outer and (is_builtin or type(callee) is types.MethodDescriptorType):
             return
-        if is_builtin and type(outer) is not functools.partial:  # as a method of pybind's is
+        if is_builtin and not isinstance(outer, functools.partial):  # as a method of pybind's is
             self.c_calls.judge(frame, callee)
         elif not calls.is_harmless(callee):
             raise obstacles.impure_call(callee)
@@ -195,6 +195,16 @@ def _is_followed(callee: Any) -> bool:
     if type(callee) is not types.FunctionType:
         return False
     return owner_of(callee.__code__.co_filename) is not Owner.TORCH
+
+
+def _all_take_stand_ins(callee: Any, args: list[Any]) -> bool:
+    """Whether `callee` does, and so does each C function that it is given to call."""
+    given = () if id(callee) in _INSPECTS else filter(_is_c_callable, args)
+    return _takes_stand_ins(callee) and all(map(_takes_stand_ins, given))
+
+
+def _is_c_callable(thing: Any) -> bool:
+    return callable(thing) and calls.is_in_c(calls.innermost(thing, [])[0])
 
 
 def _takes_stand_ins(callee: Any) -> bool:

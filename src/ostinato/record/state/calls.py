@@ -104,7 +104,7 @@ def home_of(function: Any) -> str:
         module = kind.__module__
     elif not isinstance(function, types.BuiltinFunctionType):
         is_named = isinstance(function, type) or is_cython(function)
-        module = (function if is_named else type(function)).__module__ or ""
+        module = (function if is_named else native_base(type(function))).__module__ or ""
     elif isinstance(function.__self__, types.ModuleType):
         module = function.__self__.__name__
     else:
@@ -169,9 +169,9 @@ def innermost(callee: Any, args: list[Any]) -> tuple[Any, list[Any]]:
     while True:
         if type(callee) is types.MethodType:
             callee, args = callee.__func__, [callee.__self__, *args]
-        elif type(callee) is functools.partial:
+        elif issubclass(type(callee), functools.partial) and is_in_c(callee):
             callee, args = callee.func, [*callee.args, *args, *callee.keywords.values()]
-        elif type(callee).__name__ == "instancemethod":  # as pybind binds its functions
+        elif type(callee).__name__ in ("staticmethod", "instancemethod"):  # The second is pybind's.
             callee = callee.__func__
         else:
             return callee, args
