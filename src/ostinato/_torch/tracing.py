@@ -1,7 +1,6 @@
 """Private names for traces: operators by name, their schemas, and torch's state while tracing."""
 
 import contextlib
-import logging
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -129,17 +128,6 @@ def alone() -> Iterator[None]:
             _C._pop_torch_function_stack()
         for mode in modes:
             _C._push_on_torch_function_stack(mode)
-
-
-@contextlib.contextmanager
-def quiet_onnx_registry() -> Iterator[None]:
-    """It logs each operator of torchvision that it cannot find, whatever the model."""
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    was, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was
 
 
 TABLE_NAMES = ("_parameters", "_buffers", "_modules")

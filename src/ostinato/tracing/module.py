@@ -108,12 +108,24 @@ class TracedModule(Part):
 
         write_archive(self._contents(), f, _extra_files or {}, source)
 
-    def export_onnx(self, f: Target, *, opset_version: int | None = None) -> None:
-        """Write an ONNX model, with a dynamic axis for each symbolic size."""
+    def export_onnx(
+        self, f: Target, *, opset_version: int | None = None, check_inputs: Any = None
+    ) -> None:
+        """Write an ONNX model that agrees with the trace in ONNX Runtime, or raise `TraceError`.
+
+        They are compared on the example, on made-up inputs of several sizes, and on `check_inputs`:
+        a list of tuples of arguments, or of dicts of keywords.
+        """
         from ostinato.export.onnx import export_onnx
 
         program = self._runner("forward").program
-        export_onnx(program, self._state(program), f, opset_version)
+        state, examples = self._state(program), [] if self._example is None else [self._example]
+        for inputs in check_inputs or ():
+            args = inputs if isinstance(inputs, tuple | list) else (inputs,)
+            call = ((), inputs) if isinstance(inputs, Mapping) else (args, {})
+            program.bind([*(tensors := program.gather(*call)), *state])
+            examples.append(tensors)
+        export_onnx(program, state, f, opset_version, examples)
 
     def train(self, mode: bool = True) -> "TracedModule":
         if other := [name for name, traced in self._modes.items() if traced != mode]:

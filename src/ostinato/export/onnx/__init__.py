@@ -1,0 +1,77 @@
+"""Exports a program as an ONNX model that agrees with it in ONNX Runtime, or refuses.
+
+`translator` walks the graph. It gives each call to one of our `decompositions` or `rules`, else to
+onnxscript's translation, else to torch's decomposition. `model` makes the nodes a model, and
+`verification` runs that before anything is written.
+"""
+
+import importlib.util
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ostinato.export.errors import TraceError
+from ostinato.export.files import Target, write_whole
+from ostinato.export.program import Program
+
+DEFAULT_OPSET = 20
+
+
+def export_onnx(
+    program: Program,
+    state: Sequence[Tensor],
+    target: Target,
+    opset_version: int | None,
+    examples: Sequence[Sequence[Tensor]],
+) -> None:
+    """Write the model, once it has agreed with the program on `examples` and on made-up inputs."""
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise ImportError("export_onnx needs ONNX: pip install onnx onnxscript onnxruntime")
+    opset = DEFAULT_OPSET if opset_version is None else opset_version
+    if type(opset) is not int or opset < 1:
+        raise ValueError(f"opset_version must be a positive integer, not {opset_version!r}")
+    _require_exportable(program)
+    write_whole(target, [_model(program, state, opset, examples)])
+
+
+def _model(
+    program: Program, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
+) -> bytes:
+    from ostinato._torch.onnx import quietly
+    from ostinato._torch.ops import without_autocast
+    from ostinato.export.onnx import runtime
+    from ostinato.export.onnx.model import Recipe
+    from ostinato.export.onnx.preparation import prepare
+    from ostinato.export.onnx.verification import verified_model
+
+    devices = {
+        value.type.device for value in program.graph.inputs if value.type.device.type == "cuda"
+    }
+    with (
+        quietly(),
+        runtime.running(),
+        warnings.catch_warnings(action="ignore"),  # They speak of made-up inputs and of libraries.
+        torch.random.fork_rng(devices),
+        torch.no_grad(),
+        without_autocast(),
+    ):
+        recipe = Recipe(*prepare(program, state), opset)
+        return verified_model(program, state, recipe, examples)
+
+
+def _require_exportable(program: Program) -> None:
+    if program.philox:
+        raise TraceError("ONNX has no Philox; trace again without rng=")
+    if program.written:
+        name = program.input_names[program.written[0]]
+        raise TraceError(
+            f"the trace changes `{name}` in place, which an ONNX model cannot. "
+            "Trace a module in eval mode, and clone an argument before writing to it."
+        )
+    for name, value in zip(program.input_names, program.graph.inputs):
+        if value.type.opaque:
+            raise TraceError(f"`{name}` is sparse, nested or quantised, and ONNX's tensors are not")
+    if not (program.graph.outputs or program.returns_sizes):
+        raise TraceError("the trace returns no tensor, and an ONNX model needs an output")

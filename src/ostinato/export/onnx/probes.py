@@ -1,0 +1,153 @@
+"""Made-up inputs on which to compare a model with its trace: other sizes and awkward values."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ostinato.export.program import Program
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.expressions import UNDEFINED, fold
+from ostinato.ir.graph import Graph, Type
+from ostinato.ir.sizes import evaluate, is_symbolic
+from ostinato.ir.specialise import Unfit, bind
+
+Sizes = dict[str, int]
+
+#: The kinds of values. Each later one is valid for programs that reject an earlier one.
+KINDS = ("signed", "tied", "positive", "zero")
+#: Integers that a float32 cannot hold.
+LARGE = "large"
+
+# How far from the example to look for sizes that the assumptions allow.
+_REACH = 64
+# How many symbols are each tried alone at 0 and 1.
+_SYMBOLS = 4
+
+
+def example_sizes(program: Program) -> Sizes:
+    found = bind(program.graph, [torch.empty(shape, device="meta") for shape in program.example])
+    return {name: found[name] for name in _symbols(program.graph)}
+
+
+def other_sizes(program: Program) -> list[Sizes]:
+    """Sizes that the trace accepts: larger and smaller ones, odd and even, then 1 and 0."""
+    graph, example = program.graph, example_sizes(program)
+    limits = sorted(_limits(graph))
+    found = [
+        _moved(graph, example, {n: range(s + step, s + _REACH) for n, s in example.items()})
+        for step in (1, 2, 5)
+    ]
+    found.append(_moved(graph, example, {n: range(s // 2 + 1, s) for n, s in example.items()}))
+    found.append(_moved(graph, example, {n: range(1, s) for n, s in example.items()}))
+    near = {n: [x for x in limits if s + 5 < x < 2 * s + _REACH] for n, s in example.items()}
+    found += [_moved(graph, example, {name: near[name]}) for name in list(example)[:_SYMBOLS]]
+    if all(sizes == example for sizes in found):  # They may be able to change only together.
+        found.append({name: 2 * size for name, size in example.items()})
+    for size, name in itertools.product((1, 0), list(example)[:_SYMBOLS]):
+        found.append(found[3] | {name: size})
+    distinct = {tuple(sizes.values()): sizes for sizes in found if sizes != example}
+    return [sizes for sizes in distinct.values() if _fits(graph, sizes)]
+
+
+def unfit_sizes(program: Program) -> list[Sizes]:
+    """For each symbol, the nearest size that breaks an assumption, if one is near."""
+    graph, example, found = program.graph, example_sizes(program), []
+    for name in list(example)[:_SYMBOLS] if graph.assumptions else ():
+        size = example[name]
+        near = sorted(range(max(size - 8, 1), size + 9), key=lambda other: abs(other - size))
+        options = (example | {name: other} for other in near)
+        found += itertools.islice(
+            (s for s in options if _shapes(graph, s) and not _fits(graph, s)), 1
+        )
+    return found
+
+
+def _symbols(graph: Graph) -> list[str]:
+    sizes = (size for value in graph.inputs for size in value.type.sizes)
+    return list(dict.fromkeys(str(size) for size in sizes if getattr(size, "is_Symbol", False)))
+
+
+def _limits(graph: Graph) -> set[int]:
+    """The sizes just beyond the constants in the graph's expressions, where a formula may turn."""
+    found: set[int] = set()
+
+    def note(name: str, kind: type, *operands: object) -> None:
+        found.update(abs(operand) + 1 for operand in operands if type(operand) is int)
+
+    sizes = {s for node in graph.nodes for v in node.results if v for s in v.type.sizes}
+    for size in filter(is_symbolic, sizes):
+        fold(size, lambda _: None, note)
+    return found
+
+
+def _moved(graph: Graph, start: Sizes, choices: Mapping[str, Sequence[int]]) -> Sizes:
+    """Give each symbol in turn its first choice that the assumptions allow."""
+    sizes = start
+    for name, wanted in choices.items():
+        options = (sizes | {name: size} for size in wanted[:_REACH])
+        sizes = next((option for option in options if _fits(graph, option)), sizes)
+    return sizes
+
+
+def _shapes(graph: Graph, sizes: Sizes) -> list[list[int]] | None:
+    """The sizes of each input, if tensors can have them."""
+    try:
+        shapes = [[evaluate(size, sizes) for size in value.type.sizes] for value in graph.inputs]
+    except UNDEFINED as error:
+        reraise_interrupt(error)
+        return None
+    return None if any(size < 0 for shape in shapes for size in shape) else shapes
+
+
+def _fits(graph: Graph, sizes: Sizes) -> bool:
+    if (shapes := _shapes(graph, sizes)) is None:
+        return False
+    try:
+        bind(graph, [torch.empty(shape, device="meta") for shape in shapes])
+    except Unfit:
+        return False
+    return True
+
+
+def made_up(
+    types: Sequence[Type], sizes: Sizes, kind: str, generator: torch.Generator
+) -> list[Tensor]:
+    return [_tensor(type_, sizes, kind, generator).to(type_.device) for type_ in types]
+
+
+def _tensor(type_: Type, sizes: Sizes, kind: str, generator: torch.Generator) -> Tensor:
+    shape, dtype = [evaluate(size, sizes) for size in type_.sizes], type_.dtype
+
+    def integers(low: int, high: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, device="cpu")
+
+    if dtype.is_floating_point or dtype.is_complex:
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        draw = torch.rand if kind in ("positive", "zero") else torch.randn
+        found = draw(shape, generator=generator, dtype=wide, device="cpu")
+        found = integers(-4, 5) / 2 if kind == "tied" else found
+    elif kind == "zero":
+        found = integers(0, 1)
+    elif kind == "positive":
+        found = integers(1, 2)
+    elif kind == "tied" or dtype == torch.bool:
+        found = integers(0, 2)
+    else:
+        limit = min(torch.iinfo(dtype).max, 2**40) if kind == LARGE else 9
+        found = integers(-limit if dtype.is_signed else 0, limit)
+        found = found + (found == 0)  # It may be a divisor.
+    found = found.to(dtype)
+    strides = [evaluate(stride, sizes) for stride in type_.strides]
+    if found.stride() == tuple(strides):
+        return found
+    memory = found.new_zeros(Type(dtype, tuple(shape), tuple(strides)).extent)
+    places = torch.arange(len(memory), device="cpu").as_strided(shape, strides)
+    memory[places] = found
+    return memory.as_strided(shape, strides)
+
+
+def kinds_from(start: int) -> Iterator[str]:
+    """Every kind, beginning with another one each time."""
+    return itertools.chain(KINDS[start % 2 :], KINDS[: start % 2])
