@@ -105,19 +105,18 @@ def optimizer_step():
     return step, [optimizer]
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        bert,
-        lambda: bert(training=True),
-        gpt2,
-        actor_critic,
-        pyro_loss,
-        ode,
-        encoder,
-        optimizer_step,
-    ],
-)
+def bert_in_training():
+    return bert(training=True)
+
+
+@pytest.mark.parametrize("build", [actor_critic, pyro_loss, ode, encoder, optimizer_step])
 def test_each_leaf_of_a_real_model(build):
     changed, noticed = check_leaves(build)
+    assert changed >= noticed > 0
+
+
+@pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("build", [bert, bert_in_training, gpt2])
+def test_leaves_of_a_transformer(build, every):
+    changed, noticed = check_leaves(build, every)
     assert changed >= noticed > 0

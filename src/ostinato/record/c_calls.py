@@ -2,9 +2,7 @@
 
 import collections
 import functools
-import inspect
 import threading
-import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,7 +12,7 @@ import torch
 from ostinato._torch import allowed, elsewhere
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
-from ostinato.record.sources import Owner, innermost_owner, owner_of, user_line
+from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls, kinds, obstacles
 from ostinato.record.state.experience import Experience
 from ostinato.record.state.walk import Walk
@@ -65,8 +63,6 @@ class CCalls:
                 raise Unsupported("it calls tolist() where the recorder cannot see it")
         elif name in calls.FORMATS and issubclass(type(owner), str):
             self._experience.may_read(calls.FORMAT_FIELD.findall(owner))
-        elif name == "_getframe":
-            _require_no_inspection(frame)
         else:
             self._settled.add(key)
             if name == "get_ident":
@@ -83,11 +79,3 @@ class CCalls:
             file = frame.f_code.co_filename
             if owner_of(file) is not Owner.TORCH and file != functools.__file__:
                 raise obstacles.takes_a_lock()
-
-
-def _require_no_inspection(frame: FrameType) -> None:
-    """Python's library and torch look at a frame only to name its module or its line."""
-    file = frame.f_code.co_filename
-    gives_it_away = owner_of(file) > Owner.TORCH or file in (inspect.__file__, traceback.__file__)
-    if gives_it_away and innermost_owner() > Owner.TORCH:
-        raise obstacles.inspects_the_stack()

@@ -88,7 +88,9 @@ class Frames:
             torch.get_rng_state.__code__: self._get_generator,
             torch.set_rng_state.__code__: self._set_generator,
         }
-        self._operands = Operands(self.tape, experience, self.c_calls, shadows.identities)
+        self._operands = Operands(
+            self.tape, experience, self.c_calls, shadows.identities, Frames.run.__code__
+        )
         self._tracer = SiteTracer(self._site, self._raised)
         self._codes: dict[int, _Code] = {}
         self._sites: dict[int, Mapping[int, Site]] = {}
@@ -224,8 +226,6 @@ class Frames:
         if known.has_sites:
             if id(code) not in self._sites:
                 self._sites[id(code)] = sites_in(code)
-                if "f_back" in code.co_names and owner_of(code.co_filename) > Owner.TORCH:
-                    raise obstacles.inspects_the_stack()
             self._tracer.watch(frame, self._sites[id(code)])
         elsewhere.refuse_frame(code)
         self._require_reached(frame)

@@ -5,6 +5,7 @@ import collections
 import functools
 import operator
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
 from ostinato.record.scalars import numbers, stand_ins
-from ostinato.record.sources import Owner, owner_of
+from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
 from ostinato.record.state.experience import Experience
 from ostinato.record.state.identities import Identities
@@ -51,8 +52,15 @@ class Operands:
     """Learns from each site that runs, or refuses the call before the instruction does."""
 
     def __init__(
-        self, tape: Tape, experience: Experience, c_calls: CCalls, identities: Identities
+        self,
+        tape: Tape,
+        experience: Experience,
+        c_calls: CCalls,
+        identities: Identities,
+        base: types.CodeType,
     ) -> None:
+        """`base` is the code of the frame from which the call is made."""
+        self._base = base
         self.tape, self.experience = tape, experience
         self.c_calls, self.identities = c_calls, identities
 
@@ -69,6 +77,8 @@ class Operands:
                 self.c_calls.require_unshared(frame, manager)
             case Action.IDENTITY, [_, right] if right is not None:
                 self._compare(frame, slots)
+            case Action.CALLER, [callee] if type(callee) is types.FrameType:
+                self._require_inside(callee, 1)
 
     def _call(self, frame: types.FrameType, slots: Slots, is_unpacked: bool) -> None:
         outer, *args = [value for value in slots.values if value is not NULL]
@@ -90,6 +100,8 @@ class Operands:
         if id(callee) not in _INSPECTS and not self._is_understood(callee, args):
             self._judge(frame, outer, callee)
             _require_unheard_calls_harmless(args)
+            if callee is sys._getframe and args:
+                self._require_inside(frame, args[0])
             if callee is hash and args and kinds.kind_of(args[0]) is not Kind.ATOM:
                 self.identities.note_id(args[0], owner_of(frame.f_code.co_filename))
             for arg in (callee.__self__, *args) if type(callee) in _BOUND else args:
@@ -143,6 +155,12 @@ class Operands:
             if container is sys.modules:
                 raise Unsupported("it goes through sys.modules", advice="Name the module it needs.")
             self.experience.finds(container)
+
+    def _require_inside(self, frame: types.FrameType, depth: int) -> None:
+        """Refuse a look at a frame from before the call. Torch only looks to name a line."""
+        codes = [found.f_code for found, _ in traceback.walk_stack(frame)]
+        if self._base not in codes[depth + 1 :] and innermost_owner() > Owner.TORCH:
+            raise obstacles.inspects_the_stack()
 
     def _compare(self, frame: types.FrameType, slots: Slots) -> None:
         """Note the operands of `is`. Python keeps one object for each small integer."""

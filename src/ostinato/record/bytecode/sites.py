@@ -23,6 +23,7 @@ class Action(enum.Enum):
     ITERATE = enum.auto()  # a container
     ENTER = enum.auto()  # a context manager
     IDENTITY = enum.auto()  # the two sides of `is`
+    CALLER = enum.auto()  # a frame, whose `f_back` is read
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,8 @@ def sites_in(code: CodeType) -> Mapping[int, Site]:
             site = Site(Action.CALL, top - (name == "CALL_KW") - arg - 2, arg + 2)
         elif name == "CALL_FUNCTION_EX":
             site = Site(Action.UNPACKED_CALL, top - 3 - (arg & 1), 3 + (arg & 1))
+        elif name == "LOAD_ATTR" and step.argval == "f_back":
+            site = Site(Action.CALLER, top - 1, 1)
         elif name in _FIXED:
             action, count = _FIXED[name]
             site = Site(action, top - count, count)

@@ -31,7 +31,7 @@ def takes_a_lock() -> Unsupported:
 
 def inspects_the_stack() -> Unsupported:
     return Unsupported(
-        "it inspects the stack, whose frames cannot be guarded",
+        "it inspects the stack of its caller, which cannot be guarded",
         advice="Pass it what it needs as an argument.",
     )
 
