@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep programs bench
+.PHONY: demo test lint sweep programs states bench
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -21,6 +21,9 @@ sweep: .venv/dev
 
 programs: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m programs 20000
+
+states: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m states 20000
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks

@@ -128,6 +128,16 @@ def test_a_setting_that_steers_no_operator(wrap):
         return seen + calls(f, 3)
 
 
+@replays
+def test_the_exception_that_the_caller_is_handling(wrap):
+    f = wrap(lambda x: x * 2 if sys.exc_info()[0] else x * 3)
+    seen = calls(f, 3)
+    try:
+        raise KeyError
+    except KeyError:
+        return seen + calls(f, 3)
+
+
 @pytest.mark.parametrize(
     ("first", "second"),
     [

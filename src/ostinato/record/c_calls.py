@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -18,6 +19,11 @@ from ostinato.record.state.experience import Experience
 from ostinato.record.state.walk import Walk
 
 _UNCOUNTED = 1 << 40
+#: For each function that reads the thread's state, one that a guard can ask.
+_AMBIENT: dict[Any, Callable[[], Any]] = {
+    **{same: same for same in (threading.get_ident, sys.getrecursionlimit, sys.exception)},
+    sys.exc_info: sys.exception,
+}
 
 
 class CCalls:
@@ -65,8 +71,8 @@ class CCalls:
             self._experience.may_read(calls.FORMAT_FIELD.findall(owner))
         else:
             self._settled.add(key)
-            if name == "get_ident":
-                self.asked[threading.get_ident] = None
+            if function in _AMBIENT:
+                self.asked[_AMBIENT[function]] = None
             elif is_torchs:
                 self.asked |= dict.fromkeys(allowed.settings_read_by(function))
 

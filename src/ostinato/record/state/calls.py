@@ -91,7 +91,10 @@ ADDS_HOOK = _names("register_hook register_prehook retain_grad _register_hook_di
 #: Methods of `str` that read the attributes which the text names, as in "{0.rate}".
 FORMATS, FORMAT_FIELD = _names("format format_map"), re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
 # These are harmless only where the recorder hears of the call, and notes what it does.
-_HEEDED = _names("get_ident _getframe run_backward tolist") | {*ADDS_HOOK, *REFLECTS}
+_HEEDED = {
+    *_names("get_ident getrecursionlimit exc_info exception _getframe run_backward tolist"),
+    *(*ADDS_HOOK, *REFLECTS),
+}
 # No comparison shows that a full deque was appended to, or that a lock was taken.
 _SEEN_BY_CALLS = (collections.deque, *LOCKS)
 # After these, a generator of NumPy's may be where it was before, or depend on where it is.
