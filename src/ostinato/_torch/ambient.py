@@ -64,6 +64,13 @@ GUARDED: tuple[Probe, ...] = (
     _C._get_deterministic_algorithms,
 )
 
+#: The settings that compiled kernels hold fast. An ATen call reads the others as it runs.
+NUMERIC: tuple[Probe, ...] = (
+    keeps_denormals,
+    _C._get_deterministic_algorithms,
+    _C._get_deterministic_fill_uninitialized_memory,
+)
+
 #: C functions, of no arguments and a `bool` result, that say what these probes do and sooner.
 SYMBOLS: dict[Probe, str] = {
     _C.is_grad_enabled: "aoti_torch_grad_mode_is_enabled",

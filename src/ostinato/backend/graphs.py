@@ -13,9 +13,11 @@ from ostinato.backend.guards import WATCHERS, recipe_for
 from ostinato.backend.recording import Around, Recording, record, signature, unrecordable
 from ostinato.backend.sizes import dynamic_of, record_for_any_size
 from ostinato.diagnostics import EagerWarning, Refusal, Unsupported
-from ostinato.ir.recipe import TensorIs
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.recipe import Apart, TensorIs
 from ostinato.replay.compiler import compile_graph
 from ostinato.replay.native import Dispatcher, NativeEntry
+from ostinato.replay.native.updates import Updates
 
 #: A graph has at most this many programs.
 MAX_PROGRAMS = 64
@@ -97,6 +99,7 @@ class CompiledGraph(Dispatcher):
         except Unsupported as error:
             self._give_up(error.refusal)
         except Exception as error:
+            reraise_interrupt(error)
             _log.debug("compiling failed", exc_info=True)
             reason = f"compiling it failed with {error!r}"
             self._give_up(Refusal(reason, advice="Please report this as a bug."))
@@ -114,7 +117,8 @@ class CompiledGraph(Dispatcher):
             return False
         self._admitted.add(checks)
         run = (lambda sizes, *inputs: program.run(sizes, inputs)) if recording.sizes else program
-        self.entries.append(NativeEntry(recipe, run))
+        written = [s for step in recipe.before if isinstance(step, Apart) for s in step.written]
+        self.entries.append(NativeEntry(recipe, run, Updates(written)))
         return True
 
     def _exited(self, program: Any) -> None:

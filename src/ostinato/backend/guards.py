@@ -31,7 +31,7 @@ def recipe_for(recording: Recording, args: Sequence[Any]) -> r.Recipe:
         before.append(r.Apply(out := new(), function, operands))
         return out
 
-    for probe, answer in WATCHERS.items():
+    for probe, answer in (*WATCHERS.items(), *zip(ambient.NUMERIC, recording.settings)):
         before.append(r.Equals(applied(probe), answer))
     tensors: dict[Value, tuple[r.Slot, Tensor]] = {}
     slot_of: dict[Value, r.Slot] = {}

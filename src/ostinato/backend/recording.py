@@ -4,11 +4,12 @@ The graph's own notes on sizes and strides come from fake tensors. A real run ha
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, fx
 
+from ostinato._torch import ambient
 from ostinato._torch.compile import is_higher_order, stack_of
 from ostinato._torch.recording import is_transformed, is_zero_tensor
 from ostinato.diagnostics import Refusal, Source
@@ -23,6 +24,10 @@ from ostinato.record.tape import Tape
 Run = Callable[..., Sequence[Any]]
 #: Gives the results of a call from its arguments, with the help of a `Run`.
 Around = Callable[[Run, Sequence[Any]], Sequence[Any]]
+
+
+def _settings() -> tuple[Any, ...]:
+    return tuple(probe() for probe in ambient.NUMERIC)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +48,13 @@ class Recording:
     carried_out: frozenset[int] = frozenset()
     #: If the graph has symbolic sizes, what they were in the recorded run.
     sizes: Sizes | None = None
+    #: The answer of each of `ambient.NUMERIC` when it was made.
+    settings: tuple[Any, ...] = field(default_factory=_settings)
 
 
 def signature(args: Sequence[Any]) -> Hashable | None:
     """What a recording depends on, or None if one of the arguments allows no replay."""
-    found: list[Hashable] = []
+    found: list[Hashable] = [_settings()]
     for arg in args:
         if isinstance(arg, Tensor) and _is_plain(arg):
             found.append(Type.of(arg))

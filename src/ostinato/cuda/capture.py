@@ -12,6 +12,7 @@ from ostinato.cuda.driver import Driver
 from ostinato.cuda.memory import Saved, blank, copy_across, span, window
 from ostinato.cuda.planning import Planned, Stage
 from ostinato.cuda.statics import StaticPlan
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
 from ostinato.ir.prims import Exit
 from ostinato.plan.steps import Call, Step
@@ -82,10 +83,11 @@ class Capture:
         for at, (stage, action) in enumerate(zip(plan.stages, self._actions)):
             try:
                 self._run(stage, action, values)
-            except Exception as error:
+            except BaseException as error:
                 if at > plan.last_exit:
                     raise
                 saved.restore()
+                reraise_interrupt(error)
                 raise error if isinstance(error, Exit) else Exit(str(error)) from None
         changed = [self._memory[roots[index]] for index in plan.copied_back]
         copy_across([inputs[index] for index in plan.copied_back], changed)

@@ -21,6 +21,7 @@ from ostinato.cuda.planning import Optimise, Planned, plan_part
 from ostinato.cuda.split import Part, Side, blocking, split
 from ostinato.cuda.trial import Trial, unspecified
 from ostinato.diagnostics import Refusal
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
@@ -123,6 +124,7 @@ class Program:
         except Exit:
             outputs = None
         except Exception as error:
+            reraise_interrupt(error)
             _log.debug("a CUDA capture failed", exc_info=True)
             self.refusal = Refusal(f"capturing it as a CUDA graph failed with {error!r}")
             raise Exit(self.refusal.reason) from error

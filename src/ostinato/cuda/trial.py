@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda.memory import Saved, duplicate
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Value
 from ostinato.ir.prims import Exit
 
@@ -79,6 +80,7 @@ class Trial:
             outputs = [x.clone() if isinstance(x, Tensor) else x for x in self._reference(inputs)]
             return self._with_state(outputs, inputs)
         except Exception as error:
+            reraise_interrupt(error)
             raise Exit(str(error)) from error
         finally:
             self._before.restore()

@@ -9,6 +9,7 @@ from ostinato.ir.graph import Graph
 from ostinato.record.recording import Recording
 from ostinato.replay.compiler import Runnable, compile_graph
 from ostinato.replay.native import NativeEntry
+from ostinato.replay.native.updates import find_updates
 
 
 class Entry:
@@ -31,7 +32,8 @@ class Entry:
             from ostinato.replay.autograd import bridge
 
             run = bridge(recording.derivative, self._compile, bumps=recording.bumps)
-        self.call = NativeEntry(recording.recipe, run).call
+        updates = find_updates(recording.recipe, recording.graph)
+        self.call = NativeEntry(recording.recipe, run, updates).call
 
     @property
     def refusal(self) -> Refusal | None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ostinato._torch.draws import untransformed
 from ostinato.cpu import philox as native
+from ostinato.cpu.forks import new_lock
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import philox as operators
 from ostinato.record.philox import Functional, strays
@@ -57,8 +58,9 @@ class Philox(Stream):
     """
 
     def __init__(self, seed: int, offset: int = 0) -> None:
-        self._lock = threading.RLock()
-        self._running = False
+        self._lock = new_lock()
+        #: The thread that is inside a call. After a fork, that may be one that has gone.
+        self._runner: int | None = None
         self.seed, self.offset = seed, offset
 
     @property
@@ -80,7 +82,7 @@ class Philox(Stream):
             self._offset = self._assigned("offset", offset)
 
     def _assigned(self, name: str, number: int) -> Tensor:
-        if self._running:
+        if self._runner == threading.get_ident():
             raise RuntimeError(f"a Philox {name} cannot be set inside a call that draws from it")
         return _scalar(_unsigned(name, number))
 
@@ -98,15 +100,17 @@ class Philox(Stream):
             _warn("this call is inside a checkpoint, which must repeat its draws", user_line())
             return _FromDefaultGenerator().run(call, *args, **kwargs)
         with self._lock:
-            if self._running:  # The enclosing call answers the draw of a seed from this stream.
+            # An enclosing call answers the draw of a seed from this stream.
+            if self._runner == threading.get_ident():
                 return _FromDefaultGenerator().run(call, *args, **kwargs)
             noted: dict[tuple[str, Source | None], None] = {}
-            token, self._running = strays.set(noted), True
+            token = strays.set(noted)
             try:
+                self._runner = threading.get_ident()
                 result, offset = call(self._seed, self._offset, *args, **kwargs)
             finally:
+                self._runner = None
                 strays.reset(token)
-                self._running = False
             self._offset = _scalar(int(offset)) if offset.is_inference() else offset
         for why, source in noted:
             _warn(why, source)

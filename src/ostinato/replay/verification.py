@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato.diagnostics import ReplayError
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
@@ -65,7 +66,8 @@ def _observed(
         seen = {f"output {at}": output for at, output in enumerate(run(*copies))}
         seen |= {f"input {at}": copy for at, copy in enumerate(copies)}
         return seen | {"the generator's state": torch.get_rng_state()}
-    except (Exit, RuntimeError, IndexError, ValueError):
+    except (Exit, RuntimeError, IndexError, ValueError) as error:
+        reraise_interrupt(error)
         return None
     finally:
         for generator, state in zip(generators, states):

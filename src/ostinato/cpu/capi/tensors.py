@@ -51,7 +51,7 @@ def _impl(tensor: Value) -> Value:
     return read(tensor, layout().impl)
 
 
-def _storage(tensor: Value) -> Value:
+def storage_of(tensor: Value) -> Value:
     return read(_impl(tensor), layout().storage)
 
 
@@ -62,12 +62,12 @@ def _handle(tensor: Value) -> Value:
 
 def data(tensor: Value, itemsize: Operand) -> Value:
     """The address of the first element."""
-    return read(_storage(tensor), layout().data) + read(_impl(tensor), layout().offset) * itemsize
+    return read(storage_of(tensor), layout().data) + read(_impl(tensor), layout().offset) * itemsize
 
 
 def is_lazy(tensor: Value) -> Value:
     """Whether it may share its memory with a copy until `materialise` is called."""
-    return read(_storage(tensor), layout().lazy, i1)
+    return read(storage_of(tensor), layout().lazy, i1)
 
 
 def materialise(tensor: Value) -> Value:
@@ -94,7 +94,7 @@ def bump_version(tensor: Value) -> None:
 
 def is_unshared(tensor: Value) -> Value:
     """Whether the one reference to this plain tensor is the only way to its memory."""
-    found, impl, storage = layout(), _impl(tensor), _storage(tensor)
+    found, impl, storage = layout(), _impl(tensor), storage_of(tensor)
     return (
         (read(tensor) == 1)
         & (read(impl, found.references, i32) == 1)
@@ -113,7 +113,7 @@ def renew(tensor: Value, spec: Value) -> Value:
     verdict, end = b.variable(False), b.label()
     b.jump_if(read(tensor, python.TYPE) != tensor_class(b), end)
     b.jump_if(~matches(tensor, spec), end)
-    exact = read(_storage(tensor), found.nbytes) == spec[Spec.EXTENT] * spec[Spec.ITEMSIZE]
+    exact = read(storage_of(tensor), found.nbytes) == spec[Spec.EXTENT] * spec[Spec.ITEMSIZE]
     unseen = read(tensor, torch.Tensor.__weakrefoffset__) == 0
     b.jump_if(~(is_unshared(tensor) & exact & unseen) | is_lazy(tensor), end)
     attributes, counter = python.dict_place(tensor), read(_impl(tensor), found.counter)

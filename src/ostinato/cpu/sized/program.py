@@ -4,7 +4,6 @@ import array
 import ctypes
 import functools
 import struct
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,6 +14,7 @@ from ostinato._torch.runtime import WORD, plainly
 from ostinato.cpu import engine
 from ostinato.cpu.builder import Module, i64, void
 from ostinato.cpu.capi.python import WORDS
+from ostinato.cpu.forks import new_lock
 from ostinato.cpu.program import Program
 from ostinato.cpu.program.arenas import Arena
 from ostinato.cpu.program.assembler import Assembler
@@ -39,7 +39,7 @@ class SizedProgram:
         self._steps = [step for step in plan.steps if not isinstance(step, Call)]
         self._steps += [loop for _, loop in plan.undo]
         self._compiler = SizedCompiler(domain, self._steps)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
 

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,8 +23,9 @@ from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
-from ostinato.replay.native import dicts, members, spans, walker
+from ostinato.replay.native import dicts, members, spans, turns, walker
 from ostinato.replay.native.rounds import Remembered, Round, into_rounds, loads, reads
+from ostinato.replay.native.updates import Updates
 from ostinato.replay.native.walker import Header
 
 _DESCRIPTOR_GET, _DESCRIPTOR_SET = 54, 55  # Py_tp_descr_get and Py_tp_descr_set
@@ -35,7 +37,9 @@ _type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, cty
 class Assembler:
     """After `__init__`, `state` is the finished table."""
 
-    def __init__(self, recipe: r.Recipe, program: Callable[..., Any], sentinels: Any) -> None:
+    def __init__(
+        self, recipe: r.Recipe, program: Callable[..., Any], updates: Updates, sentinels: Any
+    ) -> None:
         table = self._table = Table(Header.WORDS)
         table.slots(2)
         self._slots = {r.ARGS: walker.ARGS_SLOT, r.KWARGS: walker.KWARGS_SLOT}
@@ -46,15 +50,21 @@ class Assembler:
         self._zero = table.words[Header.ZERO] = table.block([0])
         rounds = into_rounds([s for s in recipe.before if not self._fold(s)], set(self._known))
         self._needed = {recipe.result, *recipe.inputs}
-        self._needed.update(slot for step in recipe.after for slot in reads(step))
+        late = (
+            *updates.rechecks,
+            *recipe.after,
+            *(s for u in updates.sums.values() for s in u.current),
+        )
+        self._needed.update(slot for step in late for slot in reads(step))
+        self._needed.update(place.holder for place in updates.places)
         self._needed.update(slot for each in rounds for s in each.others for slot in reads(s))
         for number, each in enumerate(rounds):
             self._remembered(each.remembered, rounds[number + 1 :])
             for step in each.others:
                 self._step(step)
+        self._take_turn(updates)
         self._run(recipe, program)
-        for step in recipe.after:
-            self._step(step)
+        self._effects(recipe, updates, exited=table.keep(sentinels[1]))
         if type(program) is Program:
             self._recycle(recipe, program)
         table.emit(walker.give, self._slots[recipe.result])
@@ -242,6 +252,35 @@ class Assembler:
         self._table.keep(block)
         self._table.emit(instruction, address(block))
 
+    def _take_turn(self, updates: Updates) -> None:
+        keys = [(self._slots[slot], True, 0) for slot in updates.tensors]
+        keys += [
+            (self._slots[place.holder], False, _salt(place.name) + turns.COMMUTES * place.commutes)
+            for place in updates.places
+        ]
+        if keys:
+            commute = all(salt & turns.COMMUTES for _, _, salt in keys)
+            kind = turns.Kind.SUMS if commute else turns.Kind.REPLAY
+            self._table.emit(walker.take_turn, kind, tail=keys)
+
+    def _effects(self, recipe: r.Recipe, updates: Updates, exited: int) -> None:
+        emit = self._table.emit
+        if updates.rechecks:
+            emit(walker.fail_with, exited)
+            for step in updates.rechecks:
+                self._step(step)
+            emit(walker.fail_with, 0)
+        for step in recipe.after:
+            if isinstance(step, r.Apply) and (found := updates.sums.get(step.out)):
+                for load in found.current:
+                    self._step(load)
+                (current,) = loads(found.current[-1])
+                operands = [self._slots[slot] for slot in (step.args[-1], found.old, current)]
+                self._held += 1  # the difference
+                emit(walker.rebase, self._out(current), *operands)
+                step = replace(step, args=(*step.args[:-1], current))
+            self._step(step)
+
     def _run(self, recipe: r.Recipe, program: Callable[..., Any]) -> None:
         table = self._table
         ints = {s.of for s in recipe.before if isinstance(s, r.TypeIs) and s.kind is int}
@@ -290,6 +329,12 @@ def _assigned_by(step: r.Apply) -> Any:
     is_of_c = type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
     is_set = is_of_c and len(step.args) == 2 and step.function.__name__ == "__set__"
     return descriptor if is_set else None
+
+
+def _salt(name: Any) -> int:
+    """An even number that tells a key of a dict from most others."""
+    is_simple = type(name) is tuple and type(name[0]) in (str, int)
+    return hash(name) % 2**60 * 2 if is_simple else 0
 
 
 def _in_c(step: r.Apply) -> int | None:

@@ -1,7 +1,6 @@
 """The native front of a wrapped function."""
 
 import array
-import contextlib
 import functools
 import types
 from collections.abc import Callable
@@ -13,6 +12,8 @@ from ostinato.cpu.capi import python
 from ostinato.cpu.capi.python import read
 from ostinato.cpu.program.machine import address, table_of
 from ostinato.cpu.program.runner import compile_glue
+from ostinato.interrupts import reraise_interrupt
+from ostinato.replay.native import turns
 from ostinato.replay.native.entry import EXITED, MISS
 
 Fallback = Callable[[tuple[Any, ...], dict[str, Any], list[Any]], Any]
@@ -26,6 +27,7 @@ class Dispatcher(functools.partial):
     `fallback(args, kwargs, exited)`, where `exited` lists the entries whose programs exited.
     `entries` may be changed in place at any time. Where there is no native code, every call goes
     to `fallback`. While `torch.profiler` runs, each call is a range that has the `name`.
+    Calls that update the same state take `turns`.
 
     It is a `partial` because that is the one subclassable type whose call is written in C.
     """
@@ -42,11 +44,13 @@ class Dispatcher(functools.partial):
         state = (address(self._replays), self._entries, fallback, "call", MISS, EXITED)
         function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
         if native:
-            with contextlib.suppress(Exception):  # A compile will fail too, and say why.
+            try:
                 unmarked = _load()((*state, {}, profiling.FLAG, None, self._replays))
                 profiled = functools.partial(_marked, name, unmarked)
                 flags = profiling.FLAGS, profiling.FLAG
                 function = _load()((*state, *flags, profiled, self._replays))
+            except Exception as error:  # A compile will fail too, and say why.
+                reraise_interrupt(error)
         functools.partial.__setstate__(self, (function, (), {}, vars(self)))  # type: ignore[attr-defined]
 
     @property
@@ -74,6 +78,7 @@ def _load() -> Callable[[tuple[Any, ...]], Any]:
 
 
 def _generate(module: Module) -> None:
+    turns.define(module)
     with module.function("dispatch", i64, [i64, i64, i64]) as b:
         state, args, given = b.args
         kwargs, exited = b.variable(given), b.call("PyList_New", i64, 0)
@@ -99,9 +104,11 @@ def _generate(module: Module) -> None:
 def _choose(b: Builder, state: Value, args: Value, kwargs: Value, exited: Value) -> Value:
     held = python.tuple_items(state)
     entries, index, result, end = held[_ENTRIES], b.variable(0), b.variable(0), b.label()
+    call = b.stack(i64, turns.CALL_WORDS)
+    call[turns.FUNCTION], call[turns.TURN], call[turns.VERDICT] = entries, 0, turns.Verdict.GO.value
     with b.while_(lambda: index.value < read(entries, python.SIZE)):
         entry = python.incref(python.list_items(entries)[index.value])
-        outcome = result.value = _try(entry, held[_CALL], args, kwargs)
+        outcome = result.value = _try(entry, held[_CALL], args, kwargs, call)
         with b.when((outcome != held[_MISS]) & (outcome != held[_EXITED]), likely=True):
             with b.when(outcome != 0):
                 table_of(state)[0] += 1
@@ -116,17 +123,26 @@ def _choose(b: Builder, state: Value, args: Value, kwargs: Value, exited: Value)
         result.value = 0
         b.jump_if(~noted.value, end)
         index.value += 1
+        # Other calls have run in the meantime, so any entry may fit now.
+        with b.when(call[turns.VERDICT] == turns.Verdict.WAITED.value, likely=False):
+            index.value, call[turns.VERDICT] = 0, turns.Verdict.GO.value
+    b.jump_if(turns.join(call, turns.Kind.PYTHON.value, 0) == 0, end)
+    b.jump_if(turns.wait(call) == turns.Verdict.RAISED.value, end)
     result.value = python.call(held[_FALLBACK], args, kwargs, exited)
     b.place(end)
+    turns.leave(call)
     return result.value
 
 
-def _try(entry: Value, name: Value, args: Value, kwargs: Value) -> Value:
+def _try(entry: Value, name: Value, args: Value, kwargs: Value, call: Value) -> Value:
     b = entry.b
-    call, outcome = b.call("PyObject_GetAttr", i64, entry, name), b.variable(0)
-    with b.when(call != 0, likely=True):
-        outcome.value = python.call(call, args, kwargs)
-        python.xdecref(call)
+    function, outcome = b.call("PyObject_GetAttr", i64, entry, name), b.variable(0)
+    with b.when(function != 0, likely=True):
+        is_native = read(function, python.TYPE) == python.known(b, "PyCFunction_Type")
+        turns.hand_over(b.select(is_native, python.address_of(call), 0))
+        outcome.value = python.call(function, args, kwargs)
+        turns.hand_over(b.value(0))
+        python.xdecref(function)
     return outcome.value
 
 

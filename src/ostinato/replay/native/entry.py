@@ -7,6 +7,7 @@ from typing import Any
 from ostinato.ir.recipe import Recipe
 from ostinato.replay.native import walker
 from ostinato.replay.native.assembler import Assembler
+from ostinato.replay.native.updates import Updates
 
 
 class Outcome(enum.Enum):
@@ -23,13 +24,18 @@ class NativeEntry:
     """`call(args, kwargs)` is a builtin that gives the result of a replay, or an `Outcome`.
 
     `program` is a `cpu.Program`, or any callable from inputs to outputs that may raise `Exit`.
+    `updates` says what other threads must not change under it.
     """
 
-    def __init__(self, recipe: Recipe, program: Callable[..., Any]) -> None:
+    def __init__(
+        self, recipe: Recipe, program: Callable[..., Any], updates: Updates | None = None
+    ) -> None:
         self.recipe = recipe
         self.program = program
         make_builtin = walker.load()
-        self.call = make_builtin(Assembler(recipe, program, (MISS, EXITED)).state)
+        self.call = make_builtin(
+            Assembler(recipe, program, updates or Updates(), (MISS, EXITED)).state
+        )
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.call(args, kwargs)

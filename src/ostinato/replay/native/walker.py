@@ -17,7 +17,7 @@ from ostinato.cpu.capi import python, tensors
 from ostinato.cpu.capi.python import WORDS, known, read
 from ostinato.cpu.program import runner
 from ostinato.cpu.program.machine import HEADER_WORDS, InstructionSet, Machine, table_of
-from ostinato.replay.native import dicts, spans
+from ostinato.replay.native import dicts, spans, turns
 
 ARGS_SLOT, KWARGS_SLOT = 1, 2
 
@@ -36,11 +36,13 @@ class Walker(Machine):
     """A failure is a miss until the program starts, and an error from then on."""
 
     def __init__(self, b: Builder, table: Value) -> None:
+        self.call, self.changes = turns.take_over(b), turns.changes(b)
         super().__init__(b, table, Header.WORDS.value, if_no_frame=0)
         self.arguments = self.slots + table[Header.ARGUMENTS]
         self.bottom = self.slots + table[Header.HELD]
         self.top = b.variable(self.bottom)
-        self.started = b.variable(False)
+        #: The sentinel that a failure gives, or null if it is an error.
+        self.outcome = b.variable(table[Header.MISS])
         self.result = b.variable(0)
         self.end = b.label()
 
@@ -276,13 +278,62 @@ def apart(m: Walker, block: Value) -> None:
     m.fail_if(~spans.apart(block, locate, lambda slot: tensors.extent(m.slots[slot])))
 
 
+# Other threads: see `updates`
+
+
+@instruction
+def take_turn(m: Walker, kind: Value) -> None:
+    """Miss unless it is this call's turn at once. A key is an object, or a storage, plus a salt."""
+    b, (count, words) = m.b, m.tail(3)
+    with b.when(m.call != 0, likely=True):
+        call = m.call.to(WORDS)
+        m.fail_if(call[turns.VERDICT] == turns.Verdict.GAVE_UP.value)
+        # A guard that is written in Python may have let a whole call of another thread go by.
+        is_stale = (call[turns.TURN] == 0) & (turns.changes(b) != m.changes)
+        keys = turns.join(call, kind, count)
+        m.fail_if(keys == 0)
+        with b.loop(count) as i:
+            slot, is_tensor, salt = (words[3 * i + k] for k in range(3))
+            key = b.variable(m.slots[slot])
+            with b.when(is_tensor != 0):
+                key.value = tensors.storage_of(key.value)
+            keys.to(WORDS)[i] = key.value + salt
+        verdict = turns.wait(call)
+        b.jump_if(verdict == turns.Verdict.RAISED.value, m.end, likely=False)
+        m.fail_if(verdict != turns.Verdict.GO.value)
+        with b.when(is_stale, likely=False):
+            call[turns.VERDICT] = turns.Verdict.WAITED.value
+            b.jump(m.failure)
+
+
+@instruction
+def fail_with(m: Walker, outcome: Value) -> None:
+    m.outcome.value = outcome
+
+
+@instruction
+def rebase(m: Walker, out: Value, new: Value, old: Value, current: Value) -> None:
+    """Load `current + (new - old)`, which is `new` unless another thread has changed the number."""
+    b, new, old, current = m.b, m.slots[new], m.slots[old], m.slots[current]
+    kinds = (read(current, python.TYPE) == known(b, f"Py{name}_Type") for name in ("Long", "Float"))
+    with b.branch((current != old) & operator.or_(*kinds), likely=False) as (changed, unchanged):
+        with changed, b.branch(python.equal(new, old)) as (by_nothing, by_something):
+            with by_nothing:  # as when both are infinite
+                m.load(out, current)
+            with by_something:
+                m.fill(out, b.call("PyNumber_Subtract", i64, new, old))
+                m.fill(out, b.call("PyNumber_Add", i64, current, m.slots[out]))
+        with unchanged:
+            m.load(out, new)
+
+
 # The program. Two tails follow: the slots of its inputs, and those of its outputs.
 
 
 @instruction
 def run_native(m: Walker, entry: Value, table: Value) -> None:
     b, program = m.b, table.to(WORDS)
-    m.started.value = True
+    m.outcome.value = 0
     m.gather(m.arguments)
     outputs = m.top.value
     status = b.call(entry, i64, program, m.arguments, outputs, program[runner.Header.START])
@@ -296,7 +347,7 @@ def run_native(m: Walker, entry: Value, table: Value) -> None:
 @instruction
 def run_python(m: Walker, out: Value, program: Value, exit_class: Value) -> None:
     b = m.b
-    m.started.value = True
+    m.outcome.value = 0
     returned = python.vectorcall(program, m.arguments, m.gather(m.arguments))
     with b.when(returned == 0), b.when(python.error_is(exit_class)):
         b.call("PyErr_Clear", void)
@@ -352,8 +403,8 @@ def _define_replay(module: Module) -> None:
         m.walk(INSTRUCTIONS)
 
         b.place(m.failure)
-        with b.when(~m.started.value), b.when(python.clear_failure(b)):
-            m.give(m.table[Header.MISS])
+        with b.when(m.outcome.value != 0), b.when(python.clear_failure(b)):
+            m.give(m.outcome.value)
 
         b.place(m.end)
         with b.while_(lambda: m.top.value != m.bottom):
@@ -369,6 +420,7 @@ def _define_replay(module: Module) -> None:
 def _generate(module: Module) -> None:
     dicts.define_holds_no_more(module)
     spans.define_sweep(module)
+    turns.define(module)
     _define_replay(module)
 
 
