@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ostinato._torch import ambient
+from ostinato._torch import accumulators, ambient
 from ostinato._torch.runtime import bump_versions
 from ostinato.cpu import symbols
 from ostinato.cpu.capi import python
@@ -221,6 +221,10 @@ class Assembler:
             self._constant(step.out, None)
         elif function := _in_c(step):
             self._table.emit(walker.ask, self._out(step.out), function)
+        elif step.function is accumulators.are_hooked and set(step.args) <= self._tensors.keys():
+            found, leaves = accumulators.offsets(), [self._slots[arg] for arg in step.args]
+            self._table.emit(walker.unhooked, found.node, *found.hooks, tail=leaves)
+            self._constant(step.out, False)
         elif descriptor := _assigned_by(step):
             setter = _type_slot(type(descriptor), _DESCRIPTOR_SET)
             operands = (self._slots[arg] for arg in step.args)

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ostinato._torch.runtime import WORD
+from ostinato._torch.runtime import WORD, layout
 from ostinato.cpu.builder import Builder, Module, Operand, Value, i8, i32, i64, void
 from ostinato.cpu.capi import python, tensors
 from ostinato.cpu.capi.python import WORDS, known, read
@@ -263,6 +263,16 @@ def tensor_is(m: Walker, of: Value, kind: Value, spec: Value, requires_grad: Val
     type_is.emit(m, of, kind)
     m.fail_if(~tensors.matches(m.slots[of], spec))
     m.fail_if(tensors.requires_grad(m.slots[of]) != (requires_grad != 0))
+
+
+@instruction
+def unhooked(m: Walker, node_offset: Value, before: Value, after: Value) -> None:
+    """Miss if `accumulators.are_hooked`, which is only ever required to be false."""
+    with m.each() as (_, slot):
+        meta = read(read(m.slots[slot], layout().impl), layout().autograd)
+        with m.b.when(meta != 0), m.b.when((node := read(meta, node_offset)) != 0):
+            for hooks in (before, after):
+                m.fail_if(read(node, hooks) != read(node, hooks + WORD))
 
 
 @instruction
