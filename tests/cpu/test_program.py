@@ -322,7 +322,7 @@ def two_threads():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_tasks_are_spread_over_threads_but_not_after_a_fork(two_threads):
+def test_tasks_are_spread_over_threads_before_and_after_a_fork(two_threads):
     given = torch.arange(1001.0)
     x, out = Input(0, Type.of(given)), Fresh(Type.of(given))
     program = build([x], [double(x, out)], [out])

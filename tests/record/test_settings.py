@@ -1,0 +1,99 @@
+"""A recording holds only under the settings of torch that it was made under."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import ostinato
+
+
+@contextlib.contextmanager
+def setting(owner, name, value):
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def switched(switch):
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
+
+
+def warmed(function, x, wrap=ostinato.jit):
+    f = wrap(function)
+    for _ in range(5):
+        f(x)
+    return f
+
+
+def through_the_backend(function):
+    return torch.compile(function, backend="ostinato")
+
+
+@pytest.mark.parametrize("wrap", [ostinato.jit, through_the_backend])
+@pytest.mark.parametrize("first", [False, True])
+def test_flushing_denormals_is_followed_both_ways(first, wrap):
+    def logarithm(p):
+        return (p + 1e-40).log()
+
+    f, p = wrap(logarithm), torch.tensor([0.0, 0.5])
+    for flush in (first, not first):
+        with switched(torch.set_flush_denormal) if flush else contextlib.nullcontext():
+            for _ in range(5):
+                torch.testing.assert_close(f(p), logarithm(p))
+
+
+def test_an_operator_that_determinism_forbids_raises():
+    f = warmed(lambda x: x.clone().put_(torch.tensor([0, 0]), x[:2]), torch.ones(3))
+    assert f.stats.replays
+    with switched(torch.use_deterministic_algorithms), pytest.raises(RuntimeError, match="determ"):
+        f(torch.ones(3))
+
+
+def product(x):
+    return x @ x
+
+
+def convolution(x):
+    return F.conv2d(x, x)
+
+
+def attention(x):
+    return F.scaled_dot_product_attention(x, x, x)
+
+
+onednn = torch.backends.mkldnn
+
+
+@pytest.mark.parametrize(
+    ("function", "change"),
+    [
+        (product, lambda: setting(onednn.matmul, "fp32_precision", "bf16")),
+        (product, lambda: setting(onednn, "enabled", False)),
+        (convolution, lambda: setting(onednn.conv, "fp32_precision", "bf16")),
+        (convolution, lambda: torch.backends.nnpack.flags(enabled=False)),
+        (attention, lambda: switched(torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp)),
+    ],
+)
+def test_a_switch_is_guarded_only_where_an_operator_consults_it(function, change):
+    x = torch.ones(1, 1, 4, 4)
+    wrappers = warmed(function, x), warmed(torch.sin, x)
+    before = [f.stats.replays for f in wrappers]
+    with change():
+        for f in wrappers:
+            f(x)
+    assert all(before) and [f.stats.replays for f in wrappers] == [before[0], before[1] + 1]
+
+
+def test_the_new_way_to_set_a_precision_does_not_stop_replay():
+    with setting(torch.backends.cuda.matmul, "fp32_precision", "tf32"):
+        assert warmed(product, torch.ones(4, 4)).stats.replays
