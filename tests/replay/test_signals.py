@@ -33,13 +33,12 @@ def time_out(number, frame):
 
 
 def long_step(x, w, early, late, counts):
-    early += 1
+    counts["calls"] += 1
     x = x + torch.rand(1) * torch.linalg.det(w[:2, :2]) * 0
-    early *= 2
+    early += x[0, :3]
     for _ in range(100):
         x = (x @ w).tanh()
     late += x
-    counts["calls"] += 1
     return x
 
 

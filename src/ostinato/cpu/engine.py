@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
     sooner, and runs slower.
     """
     chosen = target.current()
-    with _lock, _llvm_unlocked_on_failure():
+    with _lock, _mending_llvmlite():
         while _unused:
             _unused.pop().close()
         code = None if key is None else _find(key, chosen)
@@ -105,13 +106,22 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
 
 
 @contextlib.contextmanager
-def _llvm_unlocked_on_failure() -> Iterator[None]:
-    """llvmlite takes and frees a lock in Python code, so an interrupt can leave it taken."""
+def _mending_llvmlite() -> Iterator[None]:
+    """Finish what llvmlite was doing when an exception came, such as a signal handler's.
+
+    It takes its lock and frees its objects in Python code. So the lock may stay taken, and the
+    collector may free an object for the second time.
+    """
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(RuntimeError, AttributeError):  # This thread does not hold it.
             llvm.ffi.lib._lock._lock.release()
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is llvm.ffi.OutputString.close.__code__:
+                frame.f_locals["self"]._ptr = None
+            elif frame.f_code is llvm.ffi.ObjectRef.close.__code__:
+                frame.f_locals["self"]._closed = True
         raise
 
 

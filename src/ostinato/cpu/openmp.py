@@ -12,12 +12,14 @@ from pathlib import Path
 
 import torch
 
+from ostinato._torch.runtime import word_at
 from ostinato.cpu import symbols
 
 _PAUSE_SOFT = 1  # omp_pause_soft
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 _TLS_DATA = 10  # RTLD_DI_TLS_DATA
 _PTHREAD_KEYS, _TLS_BYTES = 1024, 256
+_POOL = 96  # the offset of `thread_pool` in a `gomp_thread`
 
 
 def cores() -> int:
@@ -49,7 +51,7 @@ def may_have_lost_workers() -> bool:
 
 
 def _has_pool() -> bool:
-    """GNU's runtime files a thread's own state under a pthread key when it opens a pool for it."""
+    """GNU's runtime keeps a thread's state in its own TLS, and the address under a pthread key."""
     process, state = ctypes.CDLL(None), ctypes.c_void_p()
     for path in (Path(torch.__file__).parent / "lib").glob("libgomp*"):
         handle = ctypes.c_void_p(ctypes.CDLL(str(path))._handle)
@@ -58,4 +60,5 @@ def _has_pool() -> bool:
         return True  # Another runtime, which cannot be asked.
     process.pthread_getspecific.restype = ctypes.c_size_t
     filed = map(process.pthread_getspecific, range(_PTHREAD_KEYS))
-    return any(0 <= address - state.value < _TLS_BYTES for address in filed)
+    own = (address for address in filed if 0 <= address - state.value < _TLS_BYTES)
+    return any(word_at(address + _POOL) for address in own)
