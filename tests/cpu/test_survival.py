@@ -140,7 +140,7 @@ def test_little_memory_never_ends_the_process(spare, monkeypatch):
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
         try:
             for _ in range(5):
-                torch.testing.assert_close(f(x), torch.full((13, 13), 1 / 13))
+                assert torch.allclose(f(x), torch.full((13, 13), 1 / 13))
         except MemoryError:
             assert spare < 16
         assert f.stats.replays or spare < 64

@@ -101,6 +101,7 @@ def twice(x: torch.Tensor) -> torch.Tensor:
 
 def test_a_timeout_inside_a_custom_operator_is_no_exit(handle):
     f, x = ostinato.jit(lambda x: twice(x + 1)), torch.ones(2)
+    twice(x)  # Its first call imports much.
     while not f.stats.replays:
         f(x)
     stats = f.stats

@@ -210,6 +210,7 @@ def test_an_exit_takes_back_the_draws_of_a_custom_operator():
         y = noisy(x)
         return y if y.sum() > 0 else -y
 
+    noisy(X)  # Its first call imports much.
     f, x = warmed(step, torch.ones(2)), torch.full((2,), -5.0)
     torch.manual_seed(0)
     found = f(x)

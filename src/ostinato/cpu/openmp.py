@@ -17,7 +17,7 @@ from ostinato.cpu import symbols
 
 _PAUSE_SOFT = 1  # omp_pause_soft
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
-_TLS_DATA = 10  # RTLD_DI_TLS_DATA
+_TLS_MODULE = 9  # RTLD_DI_TLS_MODID
 _PTHREAD_KEYS, _TLS_BYTES = 1024, 256
 _POOL = 96  # the offset of `thread_pool` in a `gomp_thread`
 
@@ -52,13 +52,14 @@ def may_have_lost_workers() -> bool:
 
 def _has_pool() -> bool:
     """GNU's runtime keeps a thread's state in its own TLS, and the address under a pthread key."""
-    process, state = ctypes.CDLL(None), ctypes.c_void_p()
+    process, place = ctypes.CDLL(None), (ctypes.c_size_t * 2)()  # a module, and an offset
     for path in (Path(torch.__file__).parent / "lib").glob("libgomp*"):
         handle = ctypes.c_void_p(ctypes.CDLL(str(path))._handle)
-        process.dlinfo(handle, _TLS_DATA, ctypes.byref(state))
-    if not state.value:
+        process.dlinfo(handle, _TLS_MODULE, place)
+    if not place[0]:
         return True  # Another runtime, which cannot be asked.
-    process.pthread_getspecific.restype = ctypes.c_size_t
+    process.pthread_getspecific.restype = process.__tls_get_addr.restype = ctypes.c_size_t
+    start = process.__tls_get_addr(place)
     filed = map(process.pthread_getspecific, range(_PTHREAD_KEYS))
-    own = (address for address in filed if 0 <= address - state.value < _TLS_BYTES)
+    own = (address for address in filed if 0 <= address - start < _TLS_BYTES)
     return any(word_at(address + _POOL) for address in own)
