@@ -128,7 +128,7 @@ def test_a_child_does_not_wait_for_a_call_of_a_thread_that_it_lacks():
     assert survived
 
 
-@pytest.mark.parametrize("spare", [4, 24, 80])
+@pytest.mark.parametrize("spare", [4, 24, 128])
 def test_little_memory_never_ends_the_process(spare, monkeypatch):
     monkeypatch.setenv("OSTINATO_CACHE_DIR", "")
     f, x = ostinato.jit(lambda x: (x @ x.t()).erf().softmax(0)), torch.ones(13, 11)

@@ -26,7 +26,7 @@ from ostinato.interrupts import reraise_interrupt
 Generator = Callable[[Module], None]
 
 # The memory that LLVM may take, with a wide margin: to compile, for each byte of IR, and to link.
-_TO_COMPILE, _PER_BYTE, _TO_LINK = 48 << 20, 256, 16 << 20
+_TO_COMPILE, _PER_BYTE, _TO_LINK = 32 << 20, 128, 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
