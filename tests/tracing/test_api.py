@@ -12,7 +12,7 @@ from torch import nn
 from traces import assert_same, from_code, line_of, needs_torchscript, reloaded, traced
 
 import ostinato
-from ostinato.tracing import TraceError, TraceInputError, TracerWarning, trace, trace_module
+from ostinato.tracing import TraceError, TraceInputError, trace, trace_module
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 
@@ -344,14 +344,6 @@ def test_a_copy_has_its_own_parameters():
     assert made.weight.any()
     with pytest.raises(TraceError, match="save"):
         pickle.dumps(made)
-
-
-def test_changing_a_mode_that_was_read_warns():
-    x = torch.randn(3, 4)
-    with pytest.warns(TracerWarning, match="keeps behaving as in training mode"):
-        traced(nn.Dropout(), x, dynamic=False).eval()
-    with warnings.catch_warnings(action="error"):
-        assert not traced(nn.Linear(4, 4), x, dynamic=False).eval().training
 
 
 def test_torch_says_that_it_is_tracing():

@@ -57,13 +57,18 @@ def test_a_write_through_a_position_still_reaches_its_tensor():
 
 
 @needs_symbolic_attention
-def test_a_transformer_takes_any_padding():
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_gives_eagers_rows_for_any_padding_in_either_grad_mode():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    model = nn.TransformerEncoder(layer, 1).eval()
+    model = nn.TransformerEncoder(layer, 1, nn.LayerNorm(8)).eval()
+    nn.init.normal_(model.norm.bias)
 
     def encode(x, padding):
-        return model(x, src_key_padding_mask=padding).masked_fill(padding[..., None], 0)
+        return model(x, src_key_padding_mask=padding)
 
-    with torch.no_grad():
-        made = traced(encode, torch.randn(2, 3, 8), torch.arange(3) > torch.tensor([[2], [1]]))
-        assert_same(made, encode, torch.randn(3, 5, 8), torch.arange(5) > torch.arange(3)[:, None])
+    made = traced(encode, torch.randn(2, 3, 8), torch.zeros(2, 3, dtype=torch.bool))
+    at_the_end, loaded = torch.arange(5) > torch.arange(3)[:, None], reloaded(made)
+    for padding in (at_the_end, at_the_end.flip(1)):
+        for mode in (torch.enable_grad, torch.no_grad):
+            with mode():
+                assert_same(loaded, encode, torch.randn(3, 5, 8), padding)

@@ -1,14 +1,13 @@
 """Private names for traces: operators by name, their schemas, and torch's state while tracing."""
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
+from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ostinato._torch.ops import OpOverload
@@ -31,6 +30,48 @@ UNINITIALISED = frozenset(
     f"aten::{name}"
     for name in "empty empty_like empty_strided empty_permuted new_empty new_empty_strided".split()
 )
+
+
+#: By the id of a function that reads a setting, the question of `export.conditions` that it asks.
+SETTINGS_READ = {
+    id(getattr(torch, name)): question
+    for question, names in {
+        "grad": "is_grad_enabled",
+        "inference": "is_inference_mode_enabled",
+        "anomaly": "is_anomaly_enabled",
+        "threads": "get_num_threads",
+        "deterministic": "are_deterministic_algorithms_enabled get_deterministic_debug_mode",
+        "precision": "get_float32_matmul_precision",
+        "default_dtype": "get_default_dtype",
+        "default_device": "get_default_device",
+        "autocast": "is_autocast_enabled is_autocast_cpu_enabled get_autocast_dtype "
+        "get_autocast_cpu_dtype get_autocast_gpu_dtype",
+    }.items()
+    for name in names.split()
+    if hasattr(torch, name)
+} | {id(_C._is_any_autocast_enabled): "autocast"}
+
+
+def takes_default_device(function: Any) -> bool:
+    return function in _device_constructors()
+
+
+def has_autocast_rule(op: Any, device: str) -> bool:
+    key = f"Autocast{device.upper()}"
+    if not isinstance(op, OpOverload) or key not in _C.DispatchKey.__members__:
+        return False
+    return is_dispatched(op) and bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def starts_a_history(tensor: torch.Tensor) -> bool:
+    """Whether it is a leaf that requires grad, and no mere view of one taken under `no_grad`."""
+    if not tensor.requires_grad or tensor.grad_fn is not None:
+        return False
+    return tensor._base is None or not tensor._base.requires_grad
 
 
 def find_operator(name: str) -> OpOverload | None:
@@ -162,7 +203,8 @@ _Function: Any = torch.autograd.function._SingleLevelFunction
 # Where `Function.apply` is Python, it hands on to its base; so it is caught even if bound earlier.
 _IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 _APPLIES = _Function if _IS_PYTHON else torch.autograd.Function
-_patching = threading.RLock()
+#: Held while torch's classes are patched, which is for one thread's trace at a time.
+PATCHING = threading.RLock()
 _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
 
@@ -178,14 +220,16 @@ def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def as_a_tracer(
-    apply: Callable[..., Any], read: Callable[[Any], None], scripted: Callable[..., Any]
+    apply: Callable[..., Any],
+    read: Callable[[Any, bool], None],
+    wrote: Callable[[Any], None],
+    scripted: Callable[..., Any],
 ) -> Iterator[None]:
-    """On this thread, torch says that it is tracing, scripted code runs unfused, and the square
-    root of a symbolic size is symbolic.
+    """On this thread, torch says that it is tracing, and scripted code runs unfused.
 
-    `apply(cls, ...)` takes the place of each `autograd.Function`, and `read(module)` hears of each
-    look at `module.training`. `scripted(function, args, kwargs)` may give the result of a call of
-    TorchScript, or else NotImplemented.
+    `apply(cls, ...)` takes the place of each `autograd.Function`. `read(module, mode)` and
+    `wrote(module)` hear of each use of `module.training`. `scripted(function, args, kwargs)` may
+    give the result of a call of TorchScript, or else NotImplemented.
     """
 
     def routed(kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -195,8 +239,13 @@ def as_a_tracer(
         if "training" not in vars(module):  # A scripted module then looks further.
             raise AttributeError("training")
         if in_a_trace():
-            read(module)
+            read(module, vars(module)["training"])
         return vars(module)["training"]
+
+    def set_training(module: Any, mode: Any) -> None:
+        if in_a_trace():
+            wrote(module)
+        vars(module)["training"] = mode
 
     def offered(original: Any) -> Any:
         def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -205,15 +254,14 @@ def as_a_tracer(
 
         return call
 
-    training = property(get_training, lambda module, mode: vars(module).update(training=mode))
+    training = property(get_training, set_training)
     with (
-        _patching,
+        PATCHING,
         _answering(torch.jit.is_tracing, lambda: in_a_trace() or _C._is_tracing()),
-        _patched(_APPLIES, "apply", classmethod(routed)),
-        _patched(torch.nn.Module, "training", training),
-        _patched(torch.ScriptMethod, "__call__", offered(torch.ScriptMethod.__call__)),
-        _patched(torch.ScriptFunction, "__call__", offered(torch.ScriptFunction.__call__)),
-        _patched(math, "sqrt", _keeping_symbols(math.sqrt)),
+        patched(_APPLIES, "apply", classmethod(routed)),
+        patched(torch.nn.Module, "training", training),
+        patched(torch.ScriptMethod, "__call__", offered(torch.ScriptMethod.__call__)),
+        patched(torch.ScriptFunction, "__call__", offered(torch.ScriptFunction.__call__)),
         torch.jit.optimized_execution(False),
     ):
         token = _tracing.set(True)
@@ -221,10 +269,6 @@ def as_a_tracer(
             yield
         finally:
             _tracing.reset(token)
-
-
-def _keeping_symbols(sqrt: Callable[[Any], float]) -> Callable[[Any], Any]:
-    return lambda x: torch.sym_sqrt(x) if isinstance(x, torch.SymInt | torch.SymFloat) else sqrt(x)
 
 
 @contextlib.contextmanager
@@ -244,10 +288,13 @@ def _answering(function: Any, answer: Callable[[], Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _patched(owner: Any, name: str, new: Any) -> Iterator[None]:
+def patched(owner: Any, name: str, new: Any) -> Iterator[None]:
     old = vars(owner).get(name)
-    setattr(owner, name, new)
     try:
+        setattr(owner, name, new)
         yield
     finally:
-        delattr(owner, name) if old is None else setattr(owner, name, old)
+        if old is not None:
+            setattr(owner, name, old)
+        elif name in vars(owner):
+            delattr(owner, name)

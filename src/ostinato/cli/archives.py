@@ -58,6 +58,7 @@ def _method(name: str, program: Program, with_graph: bool) -> dict[str, Any]:
         "outputs": [show_type(value.type) for value in graph.outputs],
         "operators": sum(not isinstance(node.op, prims.Prim) for node in graph.nodes),
         "assumes": [spelled_out(show(each.condition), graph, names) for each in graph.assumptions],
+        "cases": [[each.show(names) for each in case] for case in program.cases],
     }
     return found | ({"graph": str(graph)} if with_graph else {})
 
@@ -70,6 +71,13 @@ def _text(data: dict[str, Any]) -> str:
         lines += ["", f"{method['name']}({inputs}) -> {', '.join(method['outputs']) or 'nothing'}"]
         lines.append(f"  operators: {method['operators']:,}")
         lines += [f"  assumes {condition}" for condition in method["assumes"]]
+        cases = (
+            " and ".join(case[:_LISTED]) + " and more" * (len(case) > _LISTED)
+            for case in method["cases"]
+        )
+        lines += [
+            f"  {'or' if at else 'assumes'} that {case}" for at, case in enumerate(cases) if case
+        ]
         lines += textwrap.indent(method.get("graph", ""), "  ").splitlines()
     tensors = data["tensors"]
     lines += ["", f"tensors: {len(tensors):,}, with {data['elements']:,} elements"]

@@ -7,12 +7,14 @@ import json
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import IO, Any
 
 import torch
 
 from ostinato.export import tensors
-from ostinato.export.contents import Contents
+from ostinato.export.conditions import Case, Condition
+from ostinato.export.contents import Contents, method_of
 from ostinato.export.devices import on_device
 from ostinato.export.errors import ArchiveError, TraceError
 from ostinato.export.fields import field, items, need
@@ -53,15 +55,18 @@ def write_archive(
     for name, program in contents.programs.items():
         try:
             require_sound(program)
-            shared = programs[name] = for_sharing(program, source)
+            shared = for_sharing(_alone(program, contents), source)
             need(parse(str(shared.graph)) == program.graph, "its graph does not read back")
+            programs[name] = shared
         except ValueError as error:
-            raise TraceError(f"`{name}` cannot be saved: {error}") from None
+            reraise_interrupt(error)
+            if name == method_of(name):  # Without a variant, a loaded trace refuses that mode.
+                raise TraceError(f"`{name}` cannot be saved: {error}") from None
     if not all(type(k) is str and isinstance(v, str | bytes) for k, v in extra.items()):
         raise TypeError("_extra_files maps names to strings or bytes")
     entries, blocks = tensors.pack(contents.tensors, programs.values())
     has_digests = any(holds_digest(tree) for p in programs.values() for _, tree in p.arguments)
-    rng = contents.rng
+    rng, conditions = contents.rng, [each for p in programs.values() for each in p.cases[0]]
     manifest = {
         "format": FORMAT,
         "version": 2 if has_digests else 1,
@@ -69,7 +74,7 @@ def write_archive(
         "methods": [{"name": name} | program_to_json(p) for name, p in programs.items()],
         "tensors": entries,
         "modules": contents.modules,
-        "modes": contents.modes,
+        "modes": {c.operands[0]: c.answer for c in conditions if c.question == "training"},
         "rng": {"seed": rng.seed, "offset": rng.offset} if isinstance(rng, Philox) else rng,
         "extra": list(extra),
     }
@@ -80,6 +85,20 @@ def write_archive(
     members |= {f"graphs/{at}.txt": text for at, text in enumerate(graphs)}
     members |= {f"extra/{at}": _encoded(data) for at, data in enumerate(extra.values())}
     write_whole(target, sealed(members | {TENSORS: blocks}))
+
+
+def _alone(program: Program, contents: Contents) -> Program:
+    """Return `program` with the modules outside the trace fixed in the modes that it first saw."""
+
+    def split(case: Case) -> tuple[set[Condition], Case]:
+        outer = {
+            c for c in case if c.question == "training" and c.operands[0] in contents.outsiders
+        }
+        return outer, tuple(each for each in case if each not in outer)
+
+    first = split(program.cases[0])[0]
+    cases = [inner for outer, inner in map(split, program.cases) if outer <= first]
+    return replace(program, cases=tuple(dict.fromkeys(cases)))
 
 
 def sealed(members: Mapping[str, bytes]) -> list[bytes | memoryview]:
@@ -128,22 +147,27 @@ def _read(stream: IO[bytes], device: torch.device | None) -> tuple[Contents, dic
     methods = items(manifest.get("methods"), dict)
     texts = [f"graphs/{at}.txt" for at in range(len(methods))]
     need(sum(map(archive.size, texts)) <= MAX_GRAPHS, "its graphs are too large")
+    modules = _flags(manifest, "modules")
+    # A file without cases may have been saved after a change of mode, which its trace ignored.
+    modes = dict(pair for pair in _flags(manifest, "modes").items() if pair in modules.items())
     programs: dict[str, Program] = {}
     for method, text in zip(methods, texts):
-        program = program_from_json(method, parse(archive.read(text).decode()))
+        program = program_from_json(method, parse(archive.read(text).decode()), modes)
         require_sound(program)
         programs[field(method, "name", str)] = on_device(program, device) if device else program
+    need(set(map(method_of, programs)) <= programs.keys(), "a variant belongs to no method")
     need(methods and len(programs) == len(methods), "its methods are missing or repeated")
     named = tensors.unpack(manifest.get("tensors"), archive.read(TENSORS), device)
-    modules, modes = (_flags(manifest, name) for name in ("modules", "modes"))
     _require_names(named, modules)
     rng = _rng(manifest.get("rng"))
     for program in programs.values():
         need(set(program.state) <= named.keys(), "a tensor that its graph uses is missing")
+        read = {c.operands[0] for case in program.cases for c in case if c.question == "training"}
+        need(read <= modules.keys(), "a module whose mode it reads is missing")
         need(program.philox == isinstance(rng, Philox) or rng == "philox", "it has the wrong rng")
     names = items(manifest.get("extra"), str)
     extra = {name: archive.read(f"extra/{at}") for at, name in enumerate(names)}
-    return Contents(field(manifest, "name", str), programs, named, modules, modes, rng), extra
+    return Contents(field(manifest, "name", str), programs, named, modules, rng), extra
 
 
 class _Zip:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ostinato.export.program import Program
 
@@ -20,7 +20,16 @@ class Contents:
     tensors: dict[str, tuple[str, Tensor]]
     #: Whether each submodule is in training mode; the module itself is "".
     modules: dict[str, bool]
-    #: The mode that the programs assume of each submodule whose mode they read.
-    modes: dict[str, bool] = field(default_factory=dict)
     #: What `rng=` was: None, "philox" or a `Philox`.
     rng: Any = None
+    #: The modules outside it whose mode a program read. An archive has none.
+    outsiders: dict[str, nn.Module] = field(default_factory=dict)
+
+
+def variant_name(method: str, number: int) -> str:
+    """Return the key in `programs` of a method's program. Its later ones serve other modes."""
+    return f"{method}/{number}" if number else method
+
+
+def method_of(name: str) -> str:
+    return name.partition("/")[0]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.recording import argument_names
+from ostinato.export.conditions import Case, has_autocast
 from ostinato.export.fields import need
 from ostinato.export.program import Program
 from ostinato.ir.graph import Node, Value
@@ -42,9 +43,16 @@ def on_device(program: Program, device: torch.device) -> Program:
     if program.philox:  # A stream keeps its seed and offset on the host.
         values.update((value, value) for value in graph.inputs[:2])
     inputs, nodes = moved(graph.inputs), tuple(map(node, graph.nodes))
-    return replace(
-        program, graph=replace(graph, inputs=inputs, nodes=nodes, outputs=moved(graph.outputs))
-    )
+    graph = replace(graph, inputs=inputs, nodes=nodes, outputs=moved(graph.outputs))
+    return replace(program, graph=graph, cases=tuple(_case_on(c, device) for c in program.cases))
+
+
+def _case_on(case: Case, device: torch.device) -> Case:
+    """The autocast that matters is now that of `device`, and the default device no longer does."""
+    kept = [each for each in case if each.question not in ("autocast", "default_device")]
+    casts = [each for each in case if each.question == "autocast" and has_autocast(device.type)]
+    casts.sort(key=lambda each: each.answer == "off")
+    return (*kept, *(replace(each, operands=(device.type,)) for each in casts[:1]))
 
 
 def _for_any_device(node: Node) -> Node:

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.tracing import has_autocast_rule
 from ostinato.export import structure
+from ostinato.export.conditions import Case, Condition
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
 from ostinato.export.program import Program
 from ostinato.export.structure import LEAF, Branch, Digest, Fixed, Tree
 from ostinato.ir import sizes
 from ostinato.ir.graph import Graph
-from ostinato.ir.parser import DTYPES
+from ostinato.ir.parser import DTYPES, parse_source
 from ostinato.ir.printer import show_dtype
 
 _MAX_DEPTH = 64
@@ -26,10 +28,13 @@ def program_to_json(program: Program) -> dict[str, Any]:
         "philox": program.philox,
         "exact": sorted(program.exact),
         "example": [list(shape) for shape in program.example],
+        "cases": [list(map(_condition, case)) for case in program.cases],
+        "marked": list(program.marked),
     }
 
 
-def program_from_json(found: Mapping[str, Any], graph: Graph) -> Program:
+def program_from_json(found: Mapping[str, Any], graph: Graph, modes: dict[str, bool]) -> Program:
+    """`modes` stand in for the cases of a method that has none."""
     arguments = tuple(
         (field(each, "name", str), _read_tree(each.get("value"), 0))
         for each in items(found.get("arguments"), dict)
@@ -44,7 +49,36 @@ def program_from_json(found: Mapping[str, Any], graph: Graph) -> Program:
         field(found, "philox", bool),
         frozenset(items(found.get("exact"), int)),
         tuple(tuple(items(shape, int)) for shape in items(found.get("example"), list)),
+        _read_cases(found["cases"]) if "cases" in found else (_evident_case(graph, modes),),
+        tuple(items(found.get("marked", []), int)),
     )
+
+
+def _condition(condition: Condition) -> dict[str, Any]:
+    found = {"question": condition.question, "of": condition.operands, "answer": condition.answer}
+    return found | ({"source": str(condition.source)} if condition.source else {})
+
+
+def _read_cases(found: Any) -> tuple[Case, ...]:
+    return tuple(tuple(map(_read_condition, items(case, dict))) for case in items(found, list))
+
+
+def _read_condition(found: dict[str, Any]) -> Condition:
+    need(type(found.get("answer")) in (bool, int, str), "a condition is malformed")
+    source = parse_source(field(found, "source", str)) if "source" in found else None
+    operands = tuple(field(found, "of", list))
+    return Condition(field(found, "question", str), operands, found["answer"], source)
+
+
+def _evident_case(graph: Graph, modes: dict[str, bool]) -> Case:
+    """Return what a file without cases shows: its modes, and whether autocast would change it."""
+    case = [Condition("training", (name,), mode) for name, mode in modes.items()]
+    types = [value.type for node in graph.nodes for value in node.results if value]
+    if not any(each.dtype in (torch.bfloat16, torch.float16) for each in types):
+        for device in sorted({each.device.type for each in types} & {"cpu", "cuda"}):
+            if any(has_autocast_rule(node.op, device) for node in graph.nodes):
+                case.append(Condition("autocast", (device,), "off"))
+    return tuple(case)
 
 
 def holds_digest(tree: Tree) -> bool:

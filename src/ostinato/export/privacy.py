@@ -39,7 +39,8 @@ def for_sharing(program: Program, with_source: bool) -> Program:
         assumptions=tuple(replace(a, source=place(a.source)) for a in program.graph.assumptions),
     )
     arguments = tuple((n, structure.map_parts(tree, _digested)) for n, tree in program.arguments)
-    return replace(program, graph=graph, arguments=arguments)
+    cases = tuple(tuple(replace(c, source=place(c.source)) for c in case) for case in program.cases)
+    return replace(program, graph=graph, arguments=arguments, cases=cases)
 
 
 def _digested(part: Tree) -> Tree:

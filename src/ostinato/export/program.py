@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ostinato.export import structure
 from ostinato.export.aliases import Aliases
+from ostinato.export.conditions import Case, Situation, complaint, holds_in
 from ostinato.export.errors import TraceInputError
 from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
@@ -38,6 +39,15 @@ class Program:
     exact: frozenset[int] = frozenset()
     #: The sizes of the inputs that it was traced with.
     example: tuple[tuple[int, ...], ...] = ()
+    #: It serves a call in which one of these holds. The first is the one that it was traced in.
+    cases: tuple[Case, ...] = ((),)
+    #: The indices of the arguments that it makes require grad before it runs.
+    marked: tuple[int, ...] = ()
+
+    @property
+    def tied(self) -> list[tuple[int | str, ...]]:
+        """The pairs of inputs that it takes to be one tensor."""
+        return [each.operands for each in self.cases[0] if each.question == "same" and each.answer]
 
     @functools.cached_property
     def input_names(self) -> list[str]:
@@ -92,6 +102,17 @@ class Program:
         for (name, tree), arg in zip(self.arguments, args):
             structure.gather(tree, arg, name, found)
         return found
+
+    def serves(self, situation: Situation) -> bool:
+        for case in self.cases:  # noqa: SIM110
+            if holds_in(case, situation):
+                return True
+        return False
+
+    def refusal(self, situation: Situation) -> TraceInputError:
+        """Return the error for a call that it does not serve, by the case that comes closest."""
+        closest = min(self.cases, key=lambda c: sum(x.found(situation) != x.answer for x in c))
+        return TraceInputError(complaint(closest, situation, self.input_names))
 
     def bind(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         """The value of each symbol. Raises `TraceInputError` unless types and sizes suit."""

@@ -9,6 +9,7 @@ from ostinato._torch import tracing as internals
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import written_arguments
 from ostinato.export import structure
+from ostinato.export.conditions import QUESTIONS, has_autocast
 from ostinato.export.fields import need
 from ostinato.export.program import Program
 from ostinato.export.replayer import PythonCall, follows_values
@@ -58,6 +59,7 @@ def require_sound(program: Program) -> None:
         except ValueError as error:
             raise ValueError(f"{error}" + (f"\n  {node.source}" if node.source else "")) from None
     _require_bound(program)
+    _require_cases(program)
 
 
 def is_tensor_operator(op: OpOverload) -> bool:
@@ -72,6 +74,20 @@ def is_tensor_operator(op: OpOverload) -> bool:
     takes, gives = (set(re.findall(r"\w+", " ".join(t))) for t in internals.schema_types(op))
     is_plain = takes <= _ARGUMENTS | ({"str"} if is_aten else set()) and gives <= _NUMERIC
     return is_plain and ("Tensor" in takes | gives)
+
+
+def _require_cases(program: Program) -> None:
+    def kind(operand: Any) -> str:
+        is_index = type(operand) is int and 2 * program.philox <= operand < len(program.input_names)
+        return "i" if is_index else "s" if type(operand) is str else "?"
+
+    need(program.cases and set(map(kind, program.marked)) <= {"i"}, "its cases are malformed")
+    for each in (condition for case in program.cases for condition in case):
+        need(each.question in QUESTIONS, "it has a condition that this release does not know")
+        is_sound = "".join(map(kind, each.operands)) == QUESTIONS[each.question].operands
+        need(is_sound, "a condition is malformed")
+        if each.question == "autocast":
+            need(has_autocast(str(each.operands[0])), "a condition is malformed")
 
 
 def _require_node(node: Node) -> None:

@@ -27,7 +27,7 @@ def source_of(program: Program, name: str, shadowed: Collection[str]) -> str:
         inputs += structure.paths(tree, parameter)
     inputs += [_reach(path, shadowed) for path in program.state]
     writer = Writer(program.graph, inputs, parameters)
-    lines = writer.statements()
+    lines = [*(f"{inputs[at]}.requires_grad_()" for at in program.marked), *writer.statements()]
     outputs = iter([writer.argument(value) for value in program.graph.outputs])
     returned = [_built(program.result, outputs), *outputs]
     body = "".join(f"    {line}\n" for line in (*lines, f"return {', '.join(returned)}"))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ostinato.diagnostics import Source
+from ostinato.export.errors import TraceError
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node
 from ostinato.ir.printer import Printer, show_type
@@ -22,7 +23,11 @@ _MAX_LISTED = 5
 
 @dataclass(frozen=True)
 class Problem:
-    """`kind` is graph, node, constant, invalid, error, output, mutation, gradient or generator."""
+    """One finding of a check.
+
+    `kind` is graph, node, constant, invalid, error, output, mutation, gradient, generator or
+    frozen.
+    """
 
     inputs: str
     kind: str
@@ -53,7 +58,7 @@ class Report:
         return "\n".join(lines)
 
 
-class TracingCheckError(RuntimeError):
+class TracingCheckError(TraceError):
     """A trace differs from the program that it was made of; `report` says how."""
 
     def __init__(self, report: Report) -> None:
@@ -90,6 +95,16 @@ def graph_differences(first: Named, second: Named) -> list[Difference]:
             found.append(("node", _section("The first node that differs:", lines)))
             break
     return [*found, *_constant_differences(first, second)]
+
+
+def frozen_differences(faults: Sequence[tuple[Source | None, str]]) -> list[Difference]:
+    """What a trace neither checks nor repeats, each with its line."""
+    found = [
+        ("frozen", f"{text[0].upper()}{text[1:].rstrip('.')}." + (f"\n  {source}" * bool(source)))
+        for source, text in faults[:_MAX_LISTED]
+    ]
+    advice = "Move that outside the traced function. If it does not matter, pass check_trace=False."
+    return [*found[:-1], ("frozen", f"{found[-1][1]}\n{advice}")] if found else []
 
 
 def value_differences(

@@ -12,16 +12,19 @@ from torch import nn
 
 from ostinato._torch.tracing import alone
 from ostinato.diagnostics import Source
-from ostinato.export.contents import Contents
+from ostinato.export.contents import Contents, variant_name
 from ostinato.export.errors import TracerWarning
 from ostinato.export.files import Target
+from ostinato.export.program import Program
 from ostinato.record.sources import user_line
 from ostinato.replay.philox import stream_for
 from ostinato.report.checker import Problem, Report, TracingCheckError
-from ostinato.tracing.assembly import Assembled, Finding, assemble
+from ostinato.tracing.assembly import Assembled, assemble
 from ostinato.tracing.checking import Checker
+from ostinato.tracing.modes import Explorer, Variant
 from ostinato.tracing.module import TracedMethod, TracedModule, describe_module
-from ostinato.tracing.recorder import record
+from ostinato.tracing.notes import Finding
+from ostinato.tracing.recorder import Recording, record
 from ostinato.tracing.state import rebinding_undone
 from ostinato.tracing.subject import Call, Dynamic, Subject
 from ostinato.tracing.watcher import Manner, SizeInData
@@ -43,7 +46,8 @@ def trace(
 
     `example_inputs` is a tuple of arguments, or a single one. Each of `check_inputs` is another
     such tuple, or a dict if the example has only keywords. Unless `check_trace` is off, the trace
-    is compared with Python on all of them, and a difference raises `TracingCheckError`.
+    is compared with Python on all of them. A difference raises `TracingCheckError`, and so does
+    whatever the trace could neither check nor repeat, such as a draw from Python's generator.
 
     Sizes are symbolic; `dynamic=False` fixes them all, and `{argument: [dims]}` frees only those.
     `strict` has no effect, since lists and dicts are traced exactly. `rng` is as for `jit`.
@@ -171,8 +175,8 @@ class _Job:
 
     def run(
         self, prefix: str = "", labels: Sequence[str] = ()
-    ) -> tuple[Assembled, list[nn.Module], list[Problem]]:
-        """The program, the modules whose mode it read, and what the check found."""
+    ) -> tuple[Recording, Assembled, list[Problem]]:
+        """Return the recording, its program, and what the check found."""
         if not self.tolerance >= 0:
             raise ValueError(f"check_tolerance must not be negative, and {self.tolerance} is")
         self.example.free_dimensions(self.dynamic)
@@ -185,34 +189,50 @@ class _Job:
                 manner = again.manner
         for finding in assembled.frozen:
             _warn(finding)
-        problems: list[Problem] = []
-        if self.checks is not None:
-            checker = Checker(recording, assembled, self.dynamic, self.tolerance)
-            others = (f"check_inputs[{at}]" for at in range(len(self.checks)))
-            for call, label in zip(
-                (self.example, *self.checks), labels or ("the example", *others)
-            ):
-                problems += checker.problems(call, label)
-        return assembled, list(recording.run.modes_read), problems
+        return recording, assembled, self._problems(recording, assembled, labels)
+
+    def variants(self, prefix: str) -> list[Variant]:
+        """Return a program for each grad mode that needs one. Raises `TracingCheckError`."""
+        recording, assembled, problems = self.run(prefix)
+        if problems:
+            raise TracingCheckError(Report(self.example.subject.name, tuple(problems)))
+        explorer = Explorer(
+            lambda other, number: assemble(other, self.dynamic, f"{prefix}{number}_"),
+            None if self.checks is None else lambda *made: not self._problems(*made),
+        )
+        return explorer.variants(recording, assembled)
+
+    def _problems(
+        self, recording: Recording, assembled: Assembled, labels: Sequence[str] = ()
+    ) -> list[Problem]:
+        if self.checks is None:
+            return []
+        checker = Checker(recording, assembled, self.dynamic, self.tolerance)
+        others = (f"check_inputs[{at}]" for at in range(len(self.checks)))
+        calls = zip((recording.run.call, *self.checks), labels or ("the example", *others))
+        return [problem for call, label in calls for problem in checker.problems(call, label)]
 
 
 def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModule:
     module = subject.module
     tensors, modules = ({}, {"": False}) if module is None else describe_module(module)
-    paths = {} if module is None else {part: path for path, part in module.named_modules()}
-    programs = {}
-    modes: dict[str, bool] = {}
+    programs: dict[str, Program] = {}
+    outsiders: dict[str, nn.Module] = {}
     for name, job in jobs.items():
         with alone(), rebinding_undone(module):
-            assembled, read, problems = job.run("_" if name == "forward" else f"_{name}_")
-        if problems:
-            raise TracingCheckError(Report(job.example.subject.name, tuple(problems)))
-        programs[name] = assembled.program
-        modes |= {paths.get(part, type(part).__name__): part.training for part in read}
-        for path, tensor in assembled.state.items():
-            is_parameter = module is None and isinstance(tensor, nn.Parameter)
-            tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
-    contents = Contents(subject.name, programs, tensors, modules, modes, rng)
+            variants = job.variants("_" if name == "forward" else f"_{name}_")
+        for at, variant in enumerate(variants):
+            state = variant.assembled.state
+            # A variant must see a tensor that is assigned to the first program's name for it.
+            known = {id(t): path for path, t in variants[0].assembled.state.items() if at}
+            paths = tuple(known.get(id(tensor), path) for path, tensor in state.items())
+            program = replace(variant.assembled.program, state=paths, cases=tuple(variant.cases))
+            programs[variant_name(name, at)] = program
+            outsiders |= {n: part for n, part in variant.readers.items() if n not in modules}
+            for path, tensor in zip(paths, state.values()):
+                is_parameter = module is None and isinstance(tensor, nn.Parameter)
+                tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
+    contents = Contents(subject.name, programs, tensors, modules, rng, outsiders)
     if "forward" not in jobs:
         return TracedModule(contents)
     with alone():

@@ -16,10 +16,9 @@ from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
 from ostinato.ir.sizes import Assumption, show
 from ostinato.record.sources import Owner, owner_of
+from ostinato.tracing.notes import Finding
 from ostinato.tracing.recorder import Recording, ordinary_tensors
 from ostinato.tracing.subject import Dynamic
-
-Finding = tuple[Source | None, str]
 
 _REFUSES_OTHERS = "and the trace will refuse inputs for which it would differ"
 _WHY = {
@@ -60,6 +59,8 @@ def assemble(recording: Recording, dynamic: Dynamic, prefix: str = "") -> Assemb
         philox=run.call.subject.stream is not None,
         exact=recording.exact,
         example=tuple(() if t.is_nested else tuple(t.shape) for t in tensors),
+        cases=(recording.case,),
+        marked=recording.marked,
     )
     return Assembled(program, state, list(dict.fromkeys(frozen)))
 

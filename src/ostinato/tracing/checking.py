@@ -12,15 +12,18 @@ from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.tracing import UNINITIALISED
 from ostinato.export import structure
+from ostinato.export.conditions import Situation
 from ostinato.export.errors import TraceInputError
 from ostinato.export.layouts import run_in_layout
 from ostinato.export.replayer import Replayer
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
 from ostinato.tracing.assembly import Assembled, general_graph, tidy
+from ostinato.tracing.encoders import unfused_transformers
 from ostinato.tracing.recorder import Recording, ordinary_tensors, record
-from ostinato.tracing.state import Undo, named_tensors, twin, unfused_transformers
+from ostinato.tracing.state import Undo, named_tensors, twin
 from ostinato.tracing.subject import Call, Dynamic
 from ostinato.tracing.watcher import SizeInData
 
@@ -46,9 +49,11 @@ class Checker:
     def problems(self, call: Call, label: str) -> list[Problem]:
         """Raises the error of a program that fails on these inputs by itself."""
         with ordinary_tensors():
-            second = record(call, self.first.run.manner)
+            is_example = call is self.first.run.call
+            second = record(call, self.first.run.manner, audited=is_example)
             found = self._run_differences(second)
             found[:0] = self._graph_differences(second, bool(found))
+            found = found or checker.frozen_differences(second.faults)
         return [Problem(label, kind, message) for kind, message in found]
 
     def _graph_differences(self, second: Recording, failed: bool) -> list[Difference]:
@@ -85,6 +90,7 @@ class Checker:
             text = str(error)
             return [("invalid", text[0].upper() + text[1:])]
         except Exception as error:
+            reraise_interrupt(error)
             return [("error", f"The trace raised {type(error).__name__}: {error}")]
         with unfused_transformers():
             theirs = self._outcome(second, _run_python)
@@ -102,12 +108,20 @@ class Checker:
             found.append(("generator", message))
         return found
 
-    def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    def _inputs(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         program, values = self.assembled.program, call.values(tensors)
         split = len(values) - call.keywords
         kwargs = dict(zip((name for name, _ in call.arguments[split:]), values[split:]))
-        inputs = [*tensors[: 2 * program.philox], *program.gather(values[:split], kwargs)]
-        inputs += self.assembled.state.values()
+        given = [*tensors[: 2 * program.philox], *program.gather(values[:split], kwargs)]
+        return [*given, *self.assembled.state.values()]
+
+    def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        program, inputs = self.assembled.program, self._inputs(call, tensors)
+        situation = Situation(self._inputs(call, call.tensors), self.first.readers)
+        if not program.serves(situation):
+            raise program.refusal(situation)
+        for at in program.marked:
+            inputs[at].requires_grad_()
         bindings, replayer = program.bind(inputs), Replayer(program)
         outputs = run_in_layout(program, inputs, bindings, lambda xs: replayer.run(xs, bindings))
         supply = iter(outputs)
@@ -117,7 +131,7 @@ class Checker:
         self, second: Recording, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
     ) -> _Outcome:
         call, module = second.run.call, second.run.call.subject.module
-        tensors = [twin(tensor) for tensor in call.tensors]
+        tensors = second.run.manner.tie([twin(tensor) for tensor in call.tensors])
         given = dict(zip(call.names, tensors))
         written = [*self.first.written, *second.written]
         held = {**self.assembled.state, **named_tensors(module)}
@@ -174,6 +188,7 @@ def _gradients(results: Sequence[Any], edges: dict[str, Any]) -> dict[str, Tenso
     try:
         found = torch.autograd.grad(outputs, list(edges.values()), weights, allow_unused=True)
     except Exception as error:
+        reraise_interrupt(error)
         return f"{type(error).__name__}: {error}"
     return {name: grad for name, grad in zip(edges, found) if grad is not None}
 

@@ -14,7 +14,7 @@ from ostinato.export.errors import TraceError
 from ostinato.export.replayer import PythonCall
 from ostinato.export.structure import CONSTANTS
 from ostinato.ir.graph import Node, leaves
-from ostinato.tracing.watcher import Notes
+from ostinato.tracing.notes import Notes
 
 _library = torch.library.Library("ostinato", "FRAGMENT")
 _library.define("python_call(int number, Tensor[] tensors) -> Tensor[]")
@@ -40,7 +40,8 @@ class Functions:
         arguments = tuple(Tensor if isinstance(arg, Tensor) else _settled(arg) for arg in args)
         if not all(leaf is Tensor or isinstance(leaf, CONSTANTS) for leaf in leaves(arguments)):
             self.notes.freeze(
-                f"the trace will give {function.__name__} these very Python objects at each call"
+                f"the trace will give {function.__name__} these very Python objects at each call",
+                fails=False,
             )
         number, tensors = len(self.calls), [arg for arg in args if isinstance(arg, Tensor)]
         self.calls.append(PythonCall(function, arguments))

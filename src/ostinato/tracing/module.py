@@ -1,17 +1,19 @@
 """The module that `trace` and `load` give."""
 
 import copy
-import warnings
+import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ostinato._torch.tracing import TABLE_NAMES, tables, tensors_at, unsaved_buffers
+from ostinato._torch.tracing import TABLE_NAMES, in_a_trace, tables, tensors_at, unsaved_buffers
 from ostinato.export import structure
-from ostinato.export.contents import Contents
-from ostinato.export.errors import TraceError, TracerWarning
+from ostinato.export.conditions import Situation
+from ostinato.export.contents import Contents, method_of
+from ostinato.export.errors import TraceError
 from ostinato.export.files import Target
 from ostinato.export.program import Program
 from ostinato.export.replayer import PythonCall
@@ -20,7 +22,16 @@ from ostinato.ir.graph import Graph
 from ostinato.record.session import Session
 from ostinato.replay.cache import enclosing_session
 from ostinato.replay.philox import Philox, stream_for
+from ostinato.tracing.notes import current_notes
 from ostinato.tracing.runner import Runner
+
+#: No condition is about a seed or an offset, so these only keep the other inputs' indices.
+_NO_STREAM: Any = (torch.empty(0, device="meta"),) * 2
+#: The questions whose answers `jit` guards for a trace that it calls.
+_GUARDED = frozenset(
+    "training autocast grad inference anomaly deterministic default_dtype default_device "
+    "requires_grad is_leaf is_inference is_parameter same hooked".split()
+)
 
 
 class Part(nn.Module):
@@ -58,11 +69,18 @@ class TracedModule(Part):
             if role == "constant":
                 unsaved_buffers(part).add(name)
         runners = {
-            name: Runner(program, contents.name if name == "forward" else name, trusted)
+            name: Runner(program, contents.name if method_of(name) == "forward" else name, trusted)
             for name, program in contents.programs.items()
         }
+        variants = {
+            name: tuple(r for n, r in runners.items() if method_of(n) == name) for name in runners
+        }
+        cases = (case for program in contents.programs.values() for case in program.cases)
+        read = {str(c.operands[0]) for case in cases for c in case if c.question == "training"}
+        readers = {name: _part(self, name) for name in read - contents.outsiders.keys()}
         # These go past `__setattr__`, which refuses a name that a submodule has too.
-        vars(self).update(_runners=runners, _modes=contents.modes, _name=contents.name)
+        vars(self).update(_runners=runners, _variants=variants, _name=contents.name)
+        vars(self).update(_readers=readers | contents.outsiders, _outsiders=contents.outsiders)
         vars(self).update(_rng=contents.rng, _stream=stream_for(contents.rng), _example=example)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +136,7 @@ class TracedModule(Part):
         """
         from ostinato.export.onnx import export_onnx
 
+        self._require_modes("forward")
         program = self._runner("forward").program
         state, examples = self._state(program), [] if self._example is None else [self._example]
         for inputs in check_inputs or ():
@@ -126,17 +145,6 @@ class TracedModule(Part):
             program.bind([*(tensors := program.gather(*call)), *state])
             examples.append(tensors)
         export_onnx(program, state, f, opset_version, examples)
-
-    def train(self, mode: bool = True) -> "TracedModule":
-        if other := [name for name, traced in self._modes.items() if traced != mode]:
-            was, reader = "eval" if mode else "training", f"`{other[0] or self._name}`"
-            warnings.warn(
-                f"{reader} read its mode when it was traced, so the trace keeps behaving as in "
-                f"{was} mode. Trace the model once in each mode.",
-                TracerWarning,
-                stacklevel=2 if mode else 3,
-            )
-        return super().train(mode)
 
     def python_call(self, number: int) -> PythonCall:
         """How `code` reaches an `autograd.Function`."""
@@ -148,6 +156,8 @@ class TracedModule(Part):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
         twin = memo[id(self)] = object.__new__(type(self))
+        for module in self._outsiders.values():
+            memo.setdefault(id(module), module)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -156,17 +166,19 @@ class TracedModule(Part):
 
     def _runner(self, method: str) -> Runner:
         if method not in self._runners:
-            raise TraceError(f"`{method}` was not traced; the methods are {list(self._runners)}")
+            methods = list(dict.fromkeys(map(method_of, self._runners)))
+            raise TraceError(f"`{method}` was not traced; the methods are {methods}")
         return self._runners[method]
 
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It has been compiled already.
             return torch.compiler.disable(self._call)(method, args, kwargs)
-        runner = self._runner(method)
-        program = runner.program
         if session := enclosing_session():
             self._reveal_to(session)
-        tensors = program.gather(args, kwargs) + self._state(program)
+        runner, tensors = self._choose(method, args, kwargs, session)
+        program = runner.program
+        for at in program.marked:
+            tensors[at - 2 * program.philox].requires_grad_()
         if not program.philox:
             outputs, bindings = runner(tensors)
             return structure.build(program.result, iter(outputs), bindings)
@@ -177,11 +189,40 @@ class TracedModule(Part):
 
         return self._stream.run(draw)
 
+    def _choose(
+        self, method: str, args: Any, kwargs: Any, session: Session | None
+    ) -> tuple[Runner, list[Tensor]]:
+        """Return the runner whose program serves this call, and the tensors to give it."""
+        refusal = None
+        for runner in self._variants.get(method) or [self._runner(method)]:
+            program = runner.program
+            tensors = program.gather(args, kwargs) + self._state(program)
+            situation = Situation(
+                [*_NO_STREAM, *tensors] if program.philox else tensors, self._readers
+            )
+            if session or in_a_trace():
+                _pass_on(program, situation, session)
+            if program.serves(situation):
+                return runner, tensors
+            refusal = refusal or functools.partial(program.refusal, situation)
+        assert refusal is not None
+        raise refusal()
+
+    def _require_modes(self, method: str) -> None:
+        """Raise unless the modules' modes are ones that the method's first program serves."""
+        program = self._runner(method).program
+        cases = tuple(tuple(c for c in case if c.question == "training") for case in program.cases)
+        program, situation = replace(program, cases=cases), Situation((), self._readers)
+        if not program.serves(situation):
+            raise program.refusal(situation)
+
     def _reveal_to(self, session: Session) -> None:
         """`jit` guards what the code that it watches names, and it does not watch this code."""
         if isinstance(self._rng, Philox):
             session.tape.refuse("it calls a trace that has a Philox state of its own")
-        _reveal(self, "_runners")
+        _reveal(self, "_runners", "_readers")
+        for reader in self._readers.values():
+            _reveal(reader, "training")
         pending: list[nn.Module] = [self]
         while pending:
             _reveal(part := pending.pop())
@@ -196,7 +237,7 @@ class TracedModule(Part):
 
     def _contents(self) -> Contents:
         programs = {name: runner.program for name, runner in self._runners.items()}
-        return Contents(self._name, programs, *describe_module(self), self._modes, self._rng)
+        return Contents(self._name, programs, *describe_module(self), self._rng, self._outsiders)
 
 
 class TracedMethod:
@@ -231,6 +272,20 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
                 role = "constant" if name in unsaved_buffers(part) else "buffer"
                 tensors[prefix + name] = "parameter" if name in parameters else role, tensor
     return tensors, {path: part.training for path, part in parts.items()}
+
+
+def _pass_on(program: Program, situation: Situation, session: Session | None) -> None:
+    """Make what `program` assumes an assumption of the recording that is calling it."""
+    notes = current_notes()
+    for each in dict.fromkeys(condition for case in program.cases for condition in case):
+        if notes and each.question != "training":  # The outer trace sees those reads itself.
+            operands = [situation.inputs[x] if isinstance(x, int) else x for x in each.operands]
+            notes.ask(each.question, *operands, in_python=each.source is not None)
+        elif session and each.question not in _GUARDED:
+            if each.question != "feeds" or not all(t.is_leaf for t in situation.inputs):
+                session.tape.refuse(
+                    f"it calls a trace that assumes {each.show(program.input_names)}"
+                )
 
 
 def _reveal(owner: Any, *names: str) -> None:

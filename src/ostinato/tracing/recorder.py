@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from ostinato._torch import recording as private
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.tracing import as_a_tracer, has_backward_hooks
-from ostinato.diagnostics import Source
+from ostinato.diagnostics import Source, Unsupported
 from ostinato.export import structure
+from ostinato.export.aliases import Aliases
+from ostinato.export.conditions import Case
 from ostinato.export.errors import TraceError
 from ostinato.export.structure import Tree
 from ostinato.ir.graph import Graph, Type, Value, leaves
@@ -20,12 +22,19 @@ from ostinato.record.functions import Functions as FunctionMode
 from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.sources import user_line
+from ostinato.record.state.settings import Settings
 from ostinato.record.tape import Tape
 from ostinato.tracing import scripted
+from ostinato.tracing.answers import Answers
+from ostinato.tracing.effects import Snapshot
+from ostinato.tracing.encoders import unfused_transformers
 from ostinato.tracing.functions import Functions
-from ostinato.tracing.state import Undo, named_tensors, twin, unfused_transformers
+from ostinato.tracing.gradients import Gradients
+from ostinato.tracing.notes import Finding, Notes
+from ostinato.tracing.observer import Observer
+from ostinato.tracing.state import Undo, named_tensors, twin
 from ostinato.tracing.subject import Call
-from ostinato.tracing.watcher import Gradients, Manner, Notes, Watcher
+from ostinato.tracing.watcher import Manner, Watcher
 from ostinato.tracing.whole import Wholes
 
 aten = torch.ops.aten
@@ -45,30 +54,38 @@ class Run:
         self.result: Tree | None = None
         #: Which of the outputs stand for numbers.
         self.numbers: list[int] = []
-        #: The modules whose `training` the program read.
-        self.modes_read: dict[nn.Module, None] = {}
+        #: What watched the real run.
+        self.gradients: Gradients
+        self.observer: Observer
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         is_real = self.result is None
         notes = self.notes if is_real else Notes()
         functions = self.functions if is_real else Functions(notes, self.functions)
-        gradients, values = Gradients(notes, tensors), self.call.values(tensors)
+        tensors = self.manner.tie(tensors)
+        observer, values = Observer(notes, tensors, is_real), self.call.values(tensors)
+        gradients = Gradients(notes, tensors, observer.paused)
         # Philox must see the dropout inside a recurrent layer.
         keeps_whole = self.manner.is_symbolic and self.call.subject.stream is None
         whole = (self.wholes if is_real else Wholes()).call if keeps_whole else None
         watcher = Watcher(gradients, self.manner, None if is_real else self.notes, whole)
         torch.clear_autocast_cache()
-        with as_a_tracer(functions.apply, self.modes_read.setdefault, scripted.call), gradients:
+        tracer = as_a_tracer(functions.apply, notes.read_mode, notes.modes_set.add, scripted.call)
+        with tracer, notes.current(), gradients:
             with unfused_transformers(), watcher:
-                returned, offset = self.call.run(tensors, values)
+                returned, offset = observer.run(self.call.run, tensors, values)
             gradients.notice_seeding()
             gradients.notice_python_draws()
+        if observer.blindness and not is_real:
+            raise TraceError(observer.blindness)
         found: list[Any] = []
         result = structure.describe(returned, "result", found, _is_output)
         if is_real:
             self.result, self.arguments = result, self.call.as_used(values)
             self.numbers = [at for at, leaf in enumerate(found) if not isinstance(leaf, Tensor)]
+            self.gradients, self.observer = gradients, observer
             self._note_changed_containers(tensors, values)
+            self._note_results(tensors, [leaf for leaf in found if isinstance(leaf, Tensor)])
         with private.unseen_by_function_modes():
             return [*(gradients.operand(_as_tensor(leaf)) for leaf in found), *offset]
 
@@ -76,6 +93,14 @@ class Run:
         """With the calls themselves in the place of the operators that stood for them."""
         nodes = (self.wholes.resolve(self.functions.resolve(node)) for node in graph.nodes)
         return replace(graph, nodes=tuple(nodes))
+
+    def _note_results(self, given: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+        with private.unseen():
+            for result in results:
+                self.gradients.notice_history(result)
+            for tensor in (*given, *filter(self.gradients.has_made, results)):
+                for name in (name for name in vars(tensor) if not name.startswith("_")):
+                    self.notes.freeze(f"the program sets `{name}` on a tensor; the trace will not")
 
     def _note_changed_containers(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> None:
         for (name, tree), value, first in zip(self.arguments, values, self.call.values(tensors)):
@@ -104,6 +129,18 @@ class Recording:
     lines: dict[Any, Source | None]
     #: The indices of the inputs whose layout the program depends on.
     exact: frozenset[int]
+    #: What else it depends on, and by name the modules whose mode is among that.
+    case: Case
+    readers: dict[str, nn.Module]
+    #: The indices of the arguments that the program makes require grad.
+    marked: tuple[int, ...]
+    #: Its lost effects and impure calls, if it was `audited`.
+    lost: list[Finding]
+
+    @property
+    def faults(self) -> list[Finding]:
+        """What a trace of it would neither check nor repeat."""
+        return [*(each for each, fails in self.run.notes.frozen.items() if fails), *self.lost]
 
     @property
     def given(self) -> int:
@@ -127,15 +164,20 @@ class Recording:
         return found
 
 
-def record(call: Call, manner: Manner) -> Recording:
-    """Raises `TraceError` if no trace can hold the program, and the program's own errors."""
+def record(call: Call, manner: Manner, audited: bool = False) -> Recording:
+    """Raises `TraceError` if no trace can hold the program, and the program's own errors.
+
+    A first call fills caches and loads modules, so only a later one is worth being `audited`.
+    """
     run, module = Run(call, manner), call.subject.module
     state = named_tensors(module)
     if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
         raise TraceError("the module has lazy parameters; call it once before tracing it")
     tape, twins = _Tape(), [twin(tensor) for tensor in call.tensors]
     memory = _Memory(tape, run.notes)
+    before = Snapshot(call.subject.fn) if audited else None
     with ordinary_tensors(), Undo() as undo:
+        settings = Settings()
         for tensor in twins:
             memory.value_of(tensor)
         operators = _Operators(memory, undo)
@@ -143,31 +185,71 @@ def record(call: Call, manner: Manner) -> Recording:
             returned = run(*twins)
             with tape.working():
                 outputs = tuple(memory.value_of(tensor) for tensor in returned)
+        try:
+            settings.require_restored()
+        except Unsupported as error:
+            run.notes.freeze(f"the trace will not do what the program does: {error}")
     if refusal := tape.refusal:
         lines = [f"`{call.subject.name}` cannot be traced: {refusal.reason}."]
         lines += [f"  {refusal.source}"] if refusal.source else []
         raise TraceError("\n".join([*lines, refusal.advice]).strip())
     if any(memory.regions[root].storage in run.notes.picks for root in memory.written):
-        return record(call, replace(manner, may_copy=False))  # A write would miss the copy.
+        return record(call, replace(manner, may_copy=False), audited)  # A write would miss it.
     for name, value, tensor in zip(call.names, memory.inputs, twins):
         if Type.of(tensor) != value.type or memory.value_of(tensor).root is not value:
             run.notes.freeze(
                 f"the program gives `{name}` another shape or memory; the trace will not"
             )
     _note_module(run.notes, module, state)
+    answers, readers = Answers(memory, run.gradients, call.tensors), _readers(run.notes, module)
+    with ordinary_tensors():
+        case = answers.case(manner.tied, readers)
+    if tied := _tied(case, call):
+        return record(call, replace(manner, tied=(*manner.tied, *tied)), audited)
     graph = Graph(tuple(memory.inputs), tuple(tape.nodes), outputs)
-    exact = frozenset(
-        at
-        for at, value in enumerate(graph.inputs)
-        if (region := memory.regions.get(value))
-        and (
-            region.storage in run.notes.layouts_seen
-            or value in operators.placed
-            or (region.storage in run.notes.maybe_shared and value in memory.written)
-        )
-    )
-    inputs, answers = list(memory.inputs.values()), tape.answers
-    return Recording(run, graph, inputs, answers, state, undo.generators, tape.lines, exact)
+    exact = frozenset({*answers.exact, *_laid_out(graph, memory, operators, run.notes)})
+    marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in run.notes.marked)
+    lost = list(run.notes.calls) if before else []
+    if before:
+        lost += before.changes(answers.varies, run.observer.touched, run.observer.codes.values())
+        lost += before.arrays_among(run.notes.arrays)
+    inputs, rest = list(memory.inputs.values()), (exact, case, readers, marked, lost)
+    return Recording(run, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest)
+
+
+def _laid_out(graph: Graph, memory: Memory, operators: Operators, notes: Notes) -> Iterator[int]:
+    """Yield the inputs for which a copy with other strides cannot stand."""
+    viewed = Aliases(graph).viewed
+    for at, value in enumerate(graph.inputs):
+        if region := memory.regions.get(value):
+            storage, is_written = region.storage, value in memory.written
+            if (
+                storage in notes.layouts_seen
+                or value in operators.placed
+                or (is_written and (storage in notes.maybe_shared or at in viewed))
+                or (at in viewed and storage in notes.made_contiguous)
+            ):
+                yield at
+
+
+def _tied(case: Case, call: Call) -> list[tuple[int, int]]:
+    """Return the pairs of arguments that the program told apart, though they are one tensor."""
+    pairs = [each.operands for each in case if each.question == "same" and not each.answer]
+    return [
+        (at, other)
+        for other, tensor in enumerate(call.tensors)
+        for at in range(other)
+        if call.tensors[at] is tensor and ((at, other) in pairs or (other, at) in pairs)
+    ]
+
+
+def _readers(notes: Notes, module: nn.Module | None) -> dict[str, nn.Module]:
+    """Name the modules whose mode was read. TorchScript reads its modules' modes unseen."""
+    paths = {} if module is None else {part: path for path, part in module.named_modules()}
+    for part in paths:
+        if isinstance(part, torch.jit.ScriptModule) and hasattr(part, "training"):
+            notes.read_mode(part, part.training)
+    return {paths.get(part, f"<{type(part).__name__} {id(part):#x}>"): part for part in notes.modes}
 
 
 @contextlib.contextmanager
@@ -214,11 +296,13 @@ class _Memory(Memory):
 
     def literal(self, tensor: Tensor) -> Value:
         with private.unseen():
-            is_array = not tensor.untyped_storage().resizable()
+            is_array, address = not tensor.untyped_storage().resizable(), tensor.data_ptr()
         if is_array:
+            self._notes.arrays[address] = user_line()
             self._notes.freeze(
                 "a NumPy array becomes a constant of the trace, whatever it holds at later calls. "
-                "If it may change, pass it as a tensor."
+                "If it may change, pass it as a tensor.",
+                fails=False,
             )
         return super().literal(tensor)
 

@@ -85,14 +85,3 @@ def rebinding_undone(module: nn.Module | None) -> Iterator[None]:
                 for now, then in (*pairs, (vars(part), attributes)):
                     now.clear()
                     now.update(then)
-
-
-@contextlib.contextmanager
-def unfused_transformers() -> Iterator[None]:
-    """A trace holds their trainable path. The other gives zeros in the rows that are padding."""
-    was = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(was)

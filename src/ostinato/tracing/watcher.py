@@ -1,31 +1,28 @@
-"""What a trace must notice beyond the operators: where gradients stop, and what gets frozen.
+"""The function mode of a trace: what the program asks of tensors, and what gets frozen.
 
-These modes lie above the recorder's and speak to it only through operators, so they serve the
-real call and its rehearsal over symbolic sizes alike.
+It lies above the recorder's and speaks to it only through operators, so it serves the real call
+and its rehearsal over symbolic sizes alike.
 """
 
-import random
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ostinato._numpy import numpy
 from ostinato._torch import recording as private
 from ostinato._torch import tracing as internals
-from ostinato._torch.modes import DispatchMode
-from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
 from ostinato.ir.graph import leaves
-from ostinato.ir.printer import bytes_of
-from ostinato.record.sources import model_line, user_line
+from ostinato.record.sources import Owner, model_line, owner_of, user_line
 from ostinato.tracing import exact
+from ostinato.tracing.gradients import Gradients
+from ostinato.tracing.notes import Notes, storage_key
 
 aten = torch.ops.aten
 
@@ -36,6 +33,16 @@ _GIVES_ADDRESS = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__red
 _SHOWS_LAYOUT = {"stride", "storage_offset", "as_strided", "as_strided_", "as_strided_copy"}
 # Whether these copy or share depends on the layout, which matters once the memory is written.
 _MAY_SHARE = {"contiguous", "is_contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+#: By a property or method of tensors, the question that it answers.
+_ASKS = {
+    "requires_grad.__get__": "requires_grad",
+    "is_leaf.__get__": "is_leaf",
+    "grad_fn.__get__": "is_leaf",
+    "is_inference": "is_inference",
+}
+#: What these tell of a tensor that outlives the call, no condition covers.
+_UNCHECKED = {f"{name}.__get__" for name in ("grad", "_grad", "_base", "retains_grad")}
+_UNCHECKED |= {"_is_view", "is_shared", "is_pinned"}
 
 
 #: Given a function's name and arguments, it may make the call, or else give NotImplemented.
@@ -51,6 +58,14 @@ class Manner:
     may_copy: bool = True
     #: The lines that give sizes to `torch.tensor` as data.
     sized: frozenset[Source | None] = frozenset()
+    #: Pairs of arguments, by index, that are one tensor and that the program tells apart.
+    tied: tuple[tuple[int, int], ...] = ()
+
+    def tie(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        found = list(tensors)
+        for first, second in sorted(self.tied):
+            found[second] = found[first]
+        return tuple(found)
 
 
 class SizeInData(BaseException):
@@ -58,111 +73,6 @@ class SizeInData(BaseException):
 
     def __init__(self, manner: Manner) -> None:
         self.manner = manner
-
-
-@dataclass
-class Notes:
-    """What the real call found out. Its rehearsal reads `answers`, and its own notes are unused."""
-
-    frozen: dict[tuple[Source | None, str], None] = field(default_factory=dict)
-    #: Storages whose layout Python saw, and those which it may or may not have copied.
-    layouts_seen: set[object] = field(default_factory=set)
-    maybe_shared: set[object] = field(default_factory=set)
-    #: Storages from which a 0-dim tensor picked a copy, and those copies.
-    picks: set[object] = field(default_factory=set)
-    #: What Python was given for each read of a tensor's memory.
-    answers: list[Any] = field(default_factory=list)
-
-    def freeze(self, message: str, source: Source | None = None) -> None:
-        self.frozen[source or user_line(), message] = None
-
-
-class Gradients(DispatchMode):
-    """Shows the recorder operators that, run again with autograd on, give eager's gradients."""
-
-    def __init__(self, notes: Notes, given: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.notes = notes
-        #: The mode that each open `no_grad` or `enable_grad` asks for, by its id.
-        self.contexts: dict[int, bool] = {}
-        self._ambient = torch.is_grad_enabled()
-        #: For each tensor that has been seen, another that stands for it, or None.
-        self._stands_for = WeakIdKeyDictionary(dict.fromkeys(given))
-        self._detached_from = WeakIdKeyDictionary()
-        self._storages: dict[object, Tensor | None] = {_storage(t): t for t in given}
-        self._generator = _generator_state()
-        self._streams = _python_streams()
-
-    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        draws = torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
-        with private.unseen_by_function_modes(), torch.set_grad_enabled(self._differentiable()):
-            self.notice_python_draws()
-            if draws:
-                self.notice_seeding()
-            if func is not aten.lift_fresh.default:
-                args = self.operand(args)
-            returned = func(*args, **{k: self.operand(v) for k, v in kwargs.items()})
-            if draws:
-                self._generator = _generator_state()
-            for leaf in leaves(returned):
-                if isinstance(leaf, Tensor):
-                    self._stands_for.setdefault(leaf, None)
-                    self._storages.setdefault(_storage(leaf), None)
-            if func is aten.detach.default:
-                self._detached_from[returned] = self._detached_from.get(args[0], args[0])
-        return returned
-
-    def operand(self, arg: Any) -> Any:
-        if type(arg) is list or type(arg) is tuple:
-            return type(arg)([self.operand(item) for item in arg])
-        if not isinstance(arg, Tensor):
-            return arg
-        if arg.grad_fn is not None and arg in self._detached_from and internals.in_backward():
-            return self._detached_from[arg]  # Autograd detaches what it saves, and rejoins it.
-        if arg not in self._stands_for:
-            self._stands_for[arg] = self._unseen_alias(arg)
-        other = self._stands_for[arg]
-        return arg if other is None else other
-
-    def cut(self, tensor: Tensor) -> None:
-        """From now on no gradient passes through `tensor` to its history."""
-        with private.unseen_by_function_modes():
-            self._stands_for[tensor] = aten.detach.default(tensor)
-
-    def notice_seeding(self) -> None:
-        if self._generator != _generator_state():
-            self.notes.freeze(
-                "the program seeds or sets torch's generator, which the trace will not do. "
-                "Seed it outside the traced function."
-            )
-
-    def notice_python_draws(self) -> None:
-        """They show at the next operator, which is most often the one that uses them."""
-        before, self._streams = self._streams, _python_streams()
-        if before != self._streams:
-            self.notes.freeze(
-                "the program draws from Python's or NumPy's generator, and the trace keeps what "
-                "it drew this once. Draw with torch instead."
-            )
-
-    def _unseen_alias(self, tensor: Tensor) -> Tensor | None:
-        """`nn.Parameter(x)` and its like make a tensor over known memory with no operator."""
-        storage = _storage(tensor)
-        if storage is None or storage not in self._storages:
-            return None
-        given = self._storages[storage]
-        found = aten.detach.default(tensor if given is None else given)
-        if given is not None and (given.shape, given.stride()) != (tensor.shape, tensor.stride()):
-            found = aten.as_strided(found, tensor.shape, tensor.stride(), tensor.storage_offset())
-        self._stands_for[found] = None
-        return found
-
-    def _differentiable(self) -> bool:
-        """The caller's `no_grad` is no part of the program; the program's own is."""
-        if self._ambient or torch.is_grad_enabled() or internals.in_backward():
-            return torch.is_grad_enabled()
-        asked = next(reversed(self.contexts.values()), True)
-        return asked and not torch.is_inference_mode_enabled()
 
 
 class Watcher(TorchFunctionMode):
@@ -182,6 +92,8 @@ class Watcher(TorchFunctionMode):
                 "an autograd.Function is called through an `apply` that was looked up earlier, so "
                 "the trace lacks its backward. Write MyFunction.apply(...) at the call."
             )
+        if not self._earlier:
+            self._note_questions(func, name, args, kwargs)
         if func is internals.SET_GRAD_MODE:
             self._note_grad_mode(*args)
         elif func is internals.ONE_HOT:
@@ -212,19 +124,69 @@ class Watcher(TorchFunctionMode):
                     return found
         return func(*args, **kwargs)
 
+    def _note_questions(self, func: Any, name: str, args: Any, kwargs: Any) -> None:
+        notes = self.notes
+        if internals.takes_default_device(func) and kwargs.get("device") is None:
+            notes.ask("default_device", in_python=False)
+        if name in _TAKES_DATA and name != "new_tensor" and kwargs.get("dtype") is None:
+            if any(type(leaf) in (float, complex) for leaf in leaves(args)):
+                notes.ask("default_dtype", in_python=False)
+        elif func is torch.autograd.grad:
+            self._note_gradient(args[1] if len(args) > 1 else kwargs["inputs"])
+        elif args and isinstance(tensor := args[0], Tensor):
+            if name in ("__get__", "__set__", "__delete__"):
+                name = f"{getattr(func.__self__, '__name__', '')}.{name}"
+            if name in ("requires_grad_", "requires_grad.__set__"):
+                self._note_mark(tensor, (*args, *kwargs.values(), True)[1])
+            elif name in _ASKS and _is_asked_by(Owner.TORCH):
+                notes.ask(_ASKS[name], tensor)
+            elif name in ("stride", "is_contiguous") and _is_asked_by(Owner.LIBRARY):
+                notes.ask("layout", tensor)
+            elif name.endswith(("grad.__set__", "grad.__delete__", "data.__set__")):
+                self._note_unchecked(tensor, f"sets `{name.partition('.')[0]}` of")
+            elif name in _UNCHECKED and _is_asked_by(Owner.LIBRARY):
+                self._note_unchecked(tensor, f"reads `{name.partition('.')[0]}` of")
+
+    def _note_unchecked(self, tensor: Tensor, what: str) -> None:
+        if not self.gradients.has_made(tensor):
+            self.notes.freeze(
+                f"the program {what} a tensor that it did not make, which the trace will not do"
+            )
+
+    def _note_gradient(self, targets: Any) -> None:
+        """The recorded backward follows only the paths that lie inside the program."""
+        for target in leaves(list(targets.values()) if isinstance(targets, dict) else targets):
+            if isinstance(target, Tensor):
+                self.notes.ask("feeds", target)
+                self.notes.ask("hooked", target)
+            else:
+                self.notes.freeze("the trace cannot tell which inputs lead to a GradientEdge")
+
+    def _note_mark(self, tensor: Tensor, wanted: bool) -> None:
+        if private.is_transformed(tensor) or self.gradients.has_made(tensor):
+            return
+        if wanted and id(tensor) in self.gradients.unused:
+            self.notes.marked.add(id(tensor))
+        elif wanted == tensor.requires_grad:
+            self.notes.ask("requires_grad", tensor)
+        else:
+            self._note_unchecked(tensor, "changes `requires_grad` of")
+
     def _index(self, func: Any, tensor: Tensor, index: Any) -> Any:
         copy, index = exact.gathered(tensor, index)
         if copy is not tensor:
-            self.notes.picks.update(map(_storage, (tensor, copy)))
+            self.notes.picks.update(map(storage_key, (tensor, copy)))
         return func(copy, index)
 
     def _observe(self, name: str, tensor: Tensor) -> None:
         if name == "detach_":
             self.gradients.cut(tensor)
         elif name in _SHOWS_LAYOUT:
-            self.notes.layouts_seen.add(_storage(tensor))
+            self.notes.layouts_seen.add(storage_key(tensor))
         elif name in _MAY_SHARE:
-            self.notes.maybe_shared.add(_storage(tensor))
+            self.notes.maybe_shared.add(storage_key(tensor))
+            if name == "contiguous":
+                self.notes.made_contiguous.add(storage_key(tensor))
 
     def _read(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         """Memory that Python reads directly. Contents that it may compute with are checked."""
@@ -253,21 +215,14 @@ class Watcher(TorchFunctionMode):
             self.gradients.contexts.pop(key, None)
             if context.f_code.co_name in ("__init__", "__enter__"):
                 self.gradients.contexts[key] = enabled
+                if enabled:
+                    self.gradients.may_track = True
+                    self.notes.ask("grad")
 
 
-def _storage(tensor: Tensor) -> object:
-    with private.unseen():
-        is_plain = tensor.layout == torch.strided and not private.is_transformed(tensor)
-        return private.storage_of(tensor) if is_plain and not tensor.is_nested else None
-
-
-def _python_streams() -> Any:
-    if not numpy:
-        return random.getstate()
-    state = numpy.random.get_state()
-    return random.getstate(), state[1][:2].tobytes(), state[2:]
-
-
-def _generator_state() -> bytes:
-    with private.unseen():
-        return bytes_of(torch.default_generator.get_state())
+def _is_asked_by(least: Owner) -> bool:
+    """Whether the code that called the function mode is of this owner or further out."""
+    frame = sys._getframe(3)
+    while frame.f_back and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
+        frame = frame.f_back
+    return owner_of(frame.f_code.co_filename) >= least

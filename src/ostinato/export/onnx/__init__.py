@@ -64,6 +64,11 @@ def _model(
 def _require_exportable(program: Program) -> None:
     if program.philox:
         raise TraceError("ONNX has no Philox; trace again without rng=")
+    if program.tied:
+        raise TraceError(
+            "the trace assumes that two of its arguments are one tensor, which an ONNX model "
+            "cannot check. Trace a function that takes that tensor once."
+        )
     if program.written:
         name = program.input_names[program.written[0]]
         raise TraceError(

@@ -24,12 +24,12 @@ _LEAVES = (
 def restoring(root: Any) -> Iterator[list[Any]]:
     """Gives the objects that `root` leads to. Afterwards they hold what they held before."""
     found = list(_reachable(root))
-    copies = [(thing, _contents(thing)) for thing in found]
+    copies = [(thing, contents_of(thing)) for thing in found]
     try:
         yield found
     finally:
         for thing, before in copies:
-            if before is not None and _differs(before, _contents(thing) or []):
+            if before is not None and _differs(before, contents_of(thing) or []):
                 _refill(thing, before)
 
 
@@ -37,22 +37,22 @@ def _reachable(root: Any) -> Iterator[Any]:
     seen, pending = {id(root), id(sys.modules)}, collections.deque([root])
     while pending and len(seen) < _MAX_OBJECTS:
         yield (thing := pending.popleft())
-        for child in _children(thing):
+        for child in children_of(thing):
             if id(child) not in seen and not issubclass(type(child), _LEAVES):
                 seen.add(id(child))
                 pending.append(child)
 
 
-def _children(thing: Any) -> list[Any]:
+def children_of(thing: Any) -> list[Any]:
     kind = type(thing)
-    if kind is _Scope:
+    if kind is Scope:
         return []
     if kind is types.FunctionType:
         own = [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, thing.__dict__]
         if owner_of(thing.__code__.co_filename) is not Owner.USER:
             return own
         names, scope = _names(thing.__code__), thing.__globals__
-        return [*own, _Scope(scope, names), *(scope.get(name) for name in names)]
+        return [*own, Scope(scope, names), *(scope.get(name) for name in names)]
     if issubclass(kind, type):
         members = [getattr(member, "__func__", member) for member in vars(thing).values()]
         functions = [member for member in members if type(member) is types.FunctionType]
@@ -69,17 +69,17 @@ def _names(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
-class _Scope:
+class Scope:
     """The globals that one function names."""
 
     def __init__(self, scope: dict[str, Any], names: frozenset[str]) -> None:
         self.scope, self.names = scope, names
 
 
-def _contents(thing: Any) -> list[Any] | None:
+def contents_of(thing: Any) -> list[Any] | None:
     """What it holds, flat; None if it is nothing that can be refilled."""
     kind = type(thing)
-    if kind is _Scope:
+    if kind is Scope:
         return [x for name in thing.names & thing.scope.keys() for x in (name, thing.scope[name])]
     if kind is types.CellType:
         return gc.get_referents(thing)
@@ -98,7 +98,7 @@ def _differs(before: list[Any], now: list[Any]) -> bool:
 
 
 def _refill(thing: Any, contents: list[Any]) -> None:
-    if type(thing) is _Scope:
+    if type(thing) is Scope:
         for name in thing.names & thing.scope.keys() - set(contents[::2]):
             del thing.scope[name]
         thing.scope.update(zip(contents[::2], contents[1::2]))

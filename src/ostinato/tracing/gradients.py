@@ -1,0 +1,176 @@
+"""The dispatch mode of a trace: where gradients start and stop, and which generators move.
+
+It lies above the recorder's and speaks to it only through operators, so it serves the real call
+and its rehearsal over symbolic sizes alike.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ostinato._numpy import numpy
+from ostinato._torch import recording as private
+from ostinato._torch import tracing as internals
+from ostinato._torch.modes import DispatchMode
+from ostinato._torch.ops import OpOverload
+from ostinato.export.conditions import leaf_of
+from ostinato.ir.graph import leaves
+from ostinato.ir.printer import bytes_of
+from ostinato.tracing.notes import Notes, storage_key
+
+aten = torch.ops.aten
+
+
+class Gradients(DispatchMode):
+    """Shows the recorder operators that, run again with autograd on, give eager's gradients."""
+
+    def __init__(
+        self,
+        notes: Notes,
+        given: Sequence[Tensor],
+        unobserved: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        super().__init__()
+        self.notes, self._unobserved = notes, unobserved
+        #: The mode that each open `no_grad` or `enable_grad` asks for, by its id.
+        self.contexts: dict[int, bool] = {}
+        self._ambient = torch.is_grad_enabled()
+        #: Whether grad mode has been on at any time.
+        self.may_track = self._ambient
+        #: The ids of the arguments that no operator has used yet.
+        self.unused = {id(tensor) for tensor in given}
+        self._made = WeakIdKeyDictionary()
+        #: For each tensor that has been seen, another that stands for it, or None.
+        self._stands_for = WeakIdKeyDictionary(dict.fromkeys(given))
+        self._detached_from = WeakIdKeyDictionary()
+        self._storages: dict[object, Tensor | None] = {storage_key(t): t for t in given}
+        self._generator = _generator_state()
+        self._streams = _python_streams()
+
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self._unobserved():
+            return self._dispatch(func, args, kwargs)
+
+    def _dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        draws = torch.Tag.nondeterministic_seeded in func.tags or func.namespace != "aten"
+        with private.unseen_by_function_modes(), torch.set_grad_enabled(self._differentiable()):
+            self.notice_python_draws()
+            if draws:
+                self.notice_seeding()
+            if func is not aten.lift_fresh.default:
+                args = self.operand(args)
+            returned = func(*args, **{k: self.operand(v) for k, v in kwargs.items()})
+            if draws:
+                self._generator = _generator_state()
+            for leaf in leaves(returned):
+                if isinstance(leaf, Tensor):
+                    if leaf not in self._stands_for:
+                        self._stands_for[leaf] = self._made[leaf] = None
+                    self._storages.setdefault(storage_key(leaf), None)
+            if func is aten.detach.default:
+                self._detached_from[returned] = self._detached_from.get(args[0], args[0])
+        return returned
+
+    def operand(self, arg: Any) -> Any:
+        if type(arg) is list or type(arg) is tuple:
+            return type(arg)([self.operand(item) for item in arg])
+        if not isinstance(arg, Tensor):
+            return arg
+        if arg.grad_fn is not None and arg in self._detached_from and internals.in_backward():
+            return self._detached_from[arg]  # Autograd detaches what it saves, and rejoins it.
+        if arg not in self._stands_for:
+            self._stands_for[arg] = self._unseen_alias(arg)
+        self.unused.discard(id(arg))
+        if internals.starts_a_history(arg) and self.has_made(arg):
+            self.notes.ask("grad")
+        other = self._stands_for[arg]
+        return arg if other is None else other
+
+    def has_made(self, tensor: Tensor) -> bool:
+        """Whether it is new in this call, as an operator's result or an alias of known memory."""
+        if tensor in self._stands_for:
+            return tensor in self._made or self._stands_for[tensor] is not None
+        return (storage := storage_key(tensor)) is not None and storage in self._storages
+
+    def notice_history(self, result: Tensor) -> None:
+        """A trace's result has a history only from its inputs, and only if grad mode is on."""
+        if not (result.requires_grad and self.has_made(result)):
+            return
+        if result.grad_fn is None:
+            is_own = [True] * internals.starts_a_history(result)
+        else:
+            is_own = [self.has_made(leaf) for leaf in _leaves_under(result.grad_fn)]
+        if any(is_own):
+            self.notes.ask("requires_grad", result)
+        if is_own and (all(is_own) or not self._ambient):
+            self.notes.freeze(
+                "a result requires grad only because of a requires_grad_() or an enable_grad() "
+                "inside the program, and the trace's will not. Return it detached."
+            )
+
+    def cut(self, tensor: Tensor) -> None:
+        """From now on no gradient passes through `tensor` to its history."""
+        with private.unseen_by_function_modes():
+            self._stands_for[tensor] = aten.detach.default(tensor)
+
+    def notice_seeding(self) -> None:
+        if self._generator != _generator_state():
+            self.notes.freeze(
+                "the program seeds or sets torch's generator, which the trace will not do. "
+                "Seed it outside the traced function."
+            )
+
+    def notice_python_draws(self) -> None:
+        """They show at the next operator, which is most often the one that uses them."""
+        before, self._streams = self._streams, _python_streams()
+        if before != self._streams:
+            self.notes.freeze(
+                "the program draws from Python's or NumPy's generator, and the trace keeps what "
+                "it drew this once. Draw with torch instead."
+            )
+
+    def _unseen_alias(self, tensor: Tensor) -> Tensor | None:
+        """`nn.Parameter(x)` and its like make a tensor over known memory with no operator."""
+        storage = storage_key(tensor)
+        if storage is None or storage not in self._storages:
+            return None
+        given = self._storages[storage]
+        found = aten.detach.default(tensor if given is None else given)
+        if given is not None and (given.shape, given.stride()) != (tensor.shape, tensor.stride()):
+            found = aten.as_strided(found, tensor.shape, tensor.stride(), tensor.storage_offset())
+        self._stands_for[found] = self._made[found] = None
+        return found
+
+    def _differentiable(self) -> bool:
+        """The caller's `no_grad` is no part of the program; the program's own is."""
+        if self._ambient or torch.is_grad_enabled() or internals.in_backward():
+            return torch.is_grad_enabled()
+        asked = next(reversed(self.contexts.values()), True)
+        return asked and not torch.is_inference_mode_enabled()
+
+
+def _leaves_under(node: Any) -> Iterator[Tensor]:
+    pending, seen = [node], {node, None}
+    while pending:
+        if (leaf := leaf_of(node := pending.pop())) is not None:
+            yield leaf
+        following = {each for each, _ in node.next_functions} - seen
+        seen |= following
+        pending += following
+
+
+def _python_streams() -> Any:
+    if not numpy:
+        return random.getstate()
+    state = numpy.random.get_state()
+    return random.getstate(), state[1][:2].tobytes(), state[2:]
+
+
+def _generator_state() -> bytes:
+    with private.unseen():
+        return bytes_of(torch.default_generator.get_state())

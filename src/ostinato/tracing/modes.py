@@ -1,0 +1,219 @@
+"""Records a program again in other modes than its example's, so that its trace may serve them.
+
+Much code reads a mode and then does the same in each, as a dropout of zero does. A mode in which
+the program is the same becomes one more case of it. Only the other grad mode may get a program of
+its own, since one trace is meant both to train and to infer.
+"""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ostinato._numpy import numpy
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.recording import argument_names
+from ostinato._torch.tracing import has_autocast_rule
+from ostinato.export import structure
+from ostinato.export.conditions import Case
+from ostinato.export.replayer import PythonCall
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.graph import Graph, Node
+from ostinato.record.state.restore import restoring
+from ostinato.tracing.assembly import Assembled, tidy
+from ostinato.tracing.recorder import Recording, ordinary_tensors, record
+from ostinato.tracing.subject import Call
+from ostinato.tracing.watcher import SizeInData
+
+_MAX_RECORDINGS = 12
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer")
+
+
+@dataclass(frozen=True)
+class _Mode:
+    """How a call differs from the example. None leaves a setting as it is."""
+
+    grad: bool | None = None
+    #: Of the arguments that are floats.
+    requires_grad: bool | None = None
+    training: bool | None = None
+    autocast: bool | None = None
+
+
+@dataclass
+class Variant:
+    """A program, with the recording that it was made of and each case that it serves."""
+
+    recording: Recording
+    assembled: Assembled
+    cases: list[Case] = field(default_factory=list)
+    #: By name, the modules whose mode some case depends on.
+    readers: dict[str, nn.Module] = field(default_factory=dict)
+
+    def serving(self, recording: Recording) -> "Variant":
+        self.cases.append(recording.case)
+        self.readers |= recording.readers
+        return self
+
+
+@dataclass(frozen=True)
+class Explorer:
+    """`assemble` makes a program of a recording, and `passes` checks one; None if nothing does."""
+
+    assemble: Callable[[Recording, int], Assembled]
+    passes: Callable[[Recording, Assembled], bool] | None
+
+    def variants(self, first: Recording, assembled: Assembled) -> list[Variant]:
+        """Return the program as it was traced, then any for the other grad mode."""
+        found, pending = [Variant(first, assembled).serving(first)], [(_Mode(), first)]
+        tried = {_Mode()}
+        while pending:
+            for mode in _neighbours(*pending.pop(0)):
+                if mode not in tried and len(tried) <= _MAX_RECORDINGS:
+                    tried.add(mode)
+                    if recording := self._try(mode, found):
+                        pending.append((mode, recording))
+        return found
+
+    def _try(self, mode: _Mode, found: list[Variant]) -> Recording | None:
+        """Add the mode to `found` and return its recording, unless no trace can serve it."""
+        first = found[0].recording
+        try:
+            with _leaving_no_mark(first.run.call), _entered(mode, first) as call:
+                recording = record(call, first.run.manner, audited=self.passes is not None)
+                faults = {text for _, text in recording.faults} - {text for _, text in first.faults}
+                return recording if not faults and self._add(mode, recording, found) else None
+        except (Exception, SizeInData) as error:
+            reraise_interrupt(error)
+            return None
+
+    def _add(self, mode: _Mode, recording: Recording, found: list[Variant]) -> bool:
+        alike = [each for each in found if _record_alike(each.recording, recording)]
+        is_asked = any(each.question == "autocast" and each.source for each in recording.case)
+        if alike and mode == _Mode(autocast=mode.autocast) and not is_asked:
+            alike[0].serving(recording)  # Python cannot have done anything else.
+            return True
+        may_be_new = mode == _Mode(grad=mode.grad)
+        if not (alike or may_be_new):
+            return False
+        assembled = self.assemble(recording, len(found))
+        for each in alike:
+            if _run_alike(each.assembled, assembled):
+                each.serving(recording)
+                return True
+        if may_be_new and (self.passes is None or self.passes(recording, assembled)):
+            found.append(Variant(recording, assembled).serving(recording))
+            return True
+        return False
+
+
+def _neighbours(mode: _Mode, recording: Recording) -> Iterator[_Mode]:
+    """Yield the modes that differ from `mode` in one setting which `recording` depends on."""
+    for each in recording.case:
+        name, answer = each.question, not each.answer
+        if name == "autocast":
+            device, answer = str(each.operands[0]), each.answer == "off"
+            if any(has_autocast_rule(node.op, device) for node in recording.graph.nodes):
+                continue
+        elif name == "requires_grad" and int(each.operands[0]) >= recording.given:
+            continue
+        if name in ("grad", "requires_grad", "training", "autocast"):
+            if getattr(mode, name) is None:
+                yield replace(mode, **{name: answer})
+
+
+@contextlib.contextmanager
+def _entered(mode: _Mode, first: Recording) -> Iterator[Call]:
+    """Put the process in `mode`, and give the example as it then is."""
+    call = first.run.call
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ordinary_tensors())
+        if mode.grad is not None:
+            stack.enter_context(torch.set_grad_enabled(mode.grad))
+        if mode.autocast is not None:
+            for device in {str(c.operands[0]) for c in first.case if c.question == "autocast"}:
+                stack.enter_context(torch.autocast(device, enabled=mode.autocast))
+        if mode.training is not None:
+            parts = call.subject.module.modules() if call.subject.module is not None else ()
+            for part in dict.fromkeys((*parts, *first.readers.values())):
+                stack.callback(_set_mode, part, part.training)
+                _set_mode(part, mode.training)
+        if mode.requires_grad is not None:
+            given = {id(t): _requiring(t, mode.requires_grad) for t in call.tensors}
+            call = replace(call, tensors=tuple(given[id(tensor)] for tensor in call.tensors))
+        yield call
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """Unlike `train`, which a class may override, this does only what it does to a trace."""
+    module.training = training
+
+
+def _requiring(tensor: Tensor, wanted: bool) -> Tensor:
+    can = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.detach().clone().requires_grad_(wanted) if can else tensor
+
+
+@contextlib.contextmanager
+def _leaving_no_mark(call: Call) -> Iterator[None]:
+    """The user has not asked for this call, so it gives no warning and its effects are undone."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(restoring(call.subject.fn))
+        stack.callback(random.setstate, random.getstate())
+        if numpy:
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        yield
+
+
+def _record_alike(one: Recording, other: Recording) -> bool:
+    graphs = [_essence(tidy(each.run.resolved(each.graph))) for each in (one, other)]
+    return (
+        graphs[0] == graphs[1]
+        and (one.exact, one.marked) == (other.exact, other.marked)
+        and one.run.result == other.run.result
+        and _python_calls(graphs[0]) == _python_calls(graphs[1])
+        and all(map(_is_alike, one.inputs[one.given :], other.inputs[one.given :]))
+    )
+
+
+def _run_alike(one: Assembled, other: Assembled) -> bool:
+    """Whether two programs that are alike at the example's sizes are alike at all."""
+    ours, theirs = one.program, other.program
+    ends = [
+        (each.result, [getattr(part, "ordered", None) for part in _parts(each.arguments)])
+        for each in (ours, theirs)
+    ]
+    return _essence(ours.graph) == _essence(theirs.graph) and ends[0] == ends[1]
+
+
+def _parts(arguments: Sequence[tuple[str, structure.Tree]]) -> list[structure.Tree]:
+    return [part for name, tree in arguments for _, part in structure.walk(tree, name)]
+
+
+def _is_alike(one: Tensor, other: Tensor) -> bool:
+    return one is other or one.is_set_to(other)
+
+
+def _python_calls(graph: Graph) -> list[Any]:
+    calls = (node.op for node in graph.nodes if isinstance(node.op, PythonCall))
+    return [(call.function, call.arguments) for call in calls]
+
+
+def _essence(graph: Graph) -> Graph:
+    return replace(graph, nodes=tuple(map(_without_idle_mode, graph.nodes)))
+
+
+def _without_idle_mode(node: Node) -> Node:
+    """On the CPU, a recurrent layer uses its mode only for dropout."""
+    if not isinstance(node.op, OpOverload) or node.op.overloadpacket.__name__ not in _RECURRENT:
+        return node
+    given = dict(zip(argument_names(node.op), node.args))
+    if "train" not in given or given.get("dropout") or node.args[0].type.device.type != "cpu":
+        return node
+    return replace(node, args=tuple((given | {"train": False}).values()))

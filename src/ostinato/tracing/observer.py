@@ -1,0 +1,251 @@
+"""Watches a traced program's Python for what no mode of torch's sees.
+
+That is which settings it reads, which tensors it tells apart with `is`, and which C functions it
+calls that a trace would not.
+"""
+
+import builtins
+import contextlib
+import logging
+import math
+import operator
+import random
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ostinato._torch.tracing import SETTINGS_READ
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.graph import leaves
+from ostinato.record.bytecode.sites import Action, Site, SiteTracer, sites_in
+from ostinato.record.bytecode.stack import NULL, Slots
+from ostinato.record.sources import Owner, owner_of, user_line
+from ostinato.record.state import calls
+from ostinato.tracing.notes import Notes, current_notes
+
+#: These only look at Python's state, or change what a comparison of that state shows.
+_REFLECTION = {
+    id(getattr(builtins, name))
+    for name in "getattr hasattr setattr delattr vars dir id globals eval exec compile".split()
+} | {id(warnings.warn), id(warnings.warn_explicit), id(operator.call)}
+#: These call their first argument from C, where nothing sees it.
+_CALLS_FIRST = {id(each) for each in (map, filter, iter, operator.call)}
+#: Packages that only report, or that compute on a rehearsal's symbols.
+_IGNORED = ("logging", "warnings", "sympy", "mpmath")
+_LOGS = vars(logging.Logger)["_log"].__code__
+_HASHES = Tensor.__hash__.__code__
+_GLOBAL_STREAM = getattr(random.random, "__self__", None)
+
+
+class Observer:
+    """Runs one call under Python's hooks. In a rehearsal it only makes sizes pass for numbers."""
+
+    def __init__(self, notes: Notes, given: Sequence[Tensor], is_real: bool) -> None:
+        self._notes, self._given, self._is_real = notes, {id(t) for t in given}, is_real
+        self._tracer = SiteTracer(self._site, lambda error: None)
+        #: By id, the last line that called a method of each container, or indexed it.
+        self.touched: dict[int, Source] = {}
+        #: The code that has run, apart from torch's and Python's own.
+        self.codes: dict[int, types.CodeType] = {}
+        #: Why it may have missed something, if it may.
+        self.blindness = ""
+        self._watched: set[FrameType] = set()
+        self._importing: FrameType | None = None
+        self._identified: dict[int, Tensor] = {}
+        self._seeded: dict[int, Any] = {}
+        self._is_paused = self._has_heard = False
+
+    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call `fn`. The hook is set and taken off in this one frame, as a profiler needs."""
+        earlier, hook = sys.getprofile(), self._hook
+        if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
+            self._lose_sight("a profiler that cannot be paused is running")
+            return fn(*args)
+        try:
+            sys.setprofile(hook)
+            with self._safely():
+                self._tracer.start()
+            return fn(*args)
+        finally:
+            now = sys.getprofile()
+            if now is None or now is hook:
+                sys.setprofile(earlier if callable(earlier) else None)
+                if earlier is not None and not callable(earlier):
+                    earlier.enable()
+            if not (self._tracer.stop() and now is hook and self._has_heard):
+                self._lose_sight("a profiler or a debugger is in the way")
+            self._watched.clear()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What an operator runs, such as a custom one's Python, runs at each call of the trace."""
+        was, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was
+
+    @contextlib.contextmanager
+    def _safely(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reraise_interrupt(error)
+            self._lose_sight(str(error) if isinstance(error, Unsupported) else repr(error))
+
+    def _lose_sight(self, why: str) -> None:
+        self.blindness = self.blindness or why
+        self._notes.freeze(f"the trace may miss what the program reads or does, because {why}")
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "call":
+            self._has_heard = True
+            if not (self._is_paused or self._importing):
+                self._begin(frame)
+        elif event == "return":
+            self._watched.discard(frame)
+            if frame is self._importing:
+                self._importing = None
+
+    def _begin(self, frame: FrameType) -> None:
+        code, is_called = frame.f_code, frame.f_back in self._watched
+        owner = owner_of(code.co_filename)
+        if code.co_name == "_find_and_load" and owner is Owner.PYTHON:
+            self._importing = frame
+        elif code is _HASHES and is_called:
+            self._identify(frame.f_locals["self"])
+        elif code is _LOGS and frame.f_back and _is_users(frame.f_back.f_back):
+            self._note_call("writes to a log")
+        elif owner >= Owner.LIBRARY or (owner is Owner.PYTHON and is_called):
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _IGNORED and current_notes() is self._notes:
+                self._watched.add(frame)
+                if owner >= Owner.LIBRARY:
+                    self.codes[id(code)] = code
+                with self._safely():
+                    self._tracer.watch(frame, sites_in(code))
+
+    def _site(self, frame: FrameType, site: Site) -> None:
+        if frame not in self._watched:
+            return
+        with self._safely():
+            if not self._is_real:
+                self._disguise(frame, site)
+            slots = Slots(frame, site.first, site.count)
+            if site.action is Action.CALL or site.action is Action.UNPACKED_CALL:
+                outer, *args = [value for value in slots.values if value is not NULL]
+                if site.action is Action.UNPACKED_CALL:
+                    args = list(args[0]) if type(args[0]) in (tuple, list) else []
+                if self._is_real:
+                    self._call(frame, *calls.innermost(outer, args))
+                elif outer is math.sqrt and args and _is_symbol(args[0]):
+                    slots.replace(int(slots.values[0] is NULL), torch.sym_sqrt)
+            elif site.action is Action.IDENTITY:
+                self._compare(*slots.values)
+            elif site.action is Action.ITEM:
+                self._touch(frame, slots.values[0])
+
+    def _disguise(self, frame: FrameType, site: Site) -> None:
+        # Only a rehearsal pays the seconds that this module takes to import.
+        from ostinato.record.sizes.disguise import hide_type
+
+        hide_type(frame, site)
+
+    def _call(self, frame: FrameType, callee: Any, args: list[Any]) -> None:
+        notes = self._notes
+        if question := SETTINGS_READ.get(id(callee)):
+            devices = [arg for arg in args if type(arg) is str] or ["cpu", "cuda"]
+            for operands in [(each,) for each in devices] if question == "autocast" else [()]:
+                notes.ask(question, *operands)
+        elif type(callee) is types.FunctionType:
+            if callee.__module__ == "torch.random":
+                self._note_call(f"calls torch.{callee.__name__}()")
+        elif callable(callee) and calls.is_in_c(callee):
+            if type(callee) is types.BuiltinMethodType and calls.owner_type(callee):
+                args = [callee.__self__, *args]
+            if args:
+                self._look_at(frame, callee, *args)
+            self._judge(callee, args)
+            if id(callee) in _CALLS_FIRST and args and callable(args[0]):
+                self._call(frame, *calls.innermost(args[0], []))
+
+    def _look_at(self, frame: FrameType, callee: Any, first: Any, *rest: Any) -> None:
+        """Note what a built-in function tells of a tensor without calling it."""
+        if not _is_tensor(first):
+            if calls.owner_type(callee):
+                self._touch(frame, first)
+        elif callee is id:
+            self._identify(first)
+        elif (callee is operator.is_ or callee is operator.is_not) and rest:
+            self._compare(first, rest[0])
+        elif id(first) not in self._given:
+            return
+        elif callee is type or (callee is isinstance and _names_parameter(rest)):
+            self._notes.ask("is_parameter", first)
+        elif (callee is getattr or callee is hasattr) and rest and type(rest[0]) is str:
+            if not hasattr(Tensor, rest[0]):
+                self._notes.ask("attribute", first, rest[0])
+
+    def _judge(self, callee: Any, args: list[Any]) -> None:
+        home, owner = calls.home_of(callee), calls.owner_type(callee)
+        if home == "torch":  # The modes see the rest.
+            is_harmless = torch.Generator not in (owner, callee)
+        elif home == "_random" and owner:
+            is_harmless = self._is_seeded(callee, args)
+        else:
+            is_harmless = id(callee) in _REFLECTION or calls.is_harmless(callee)
+        if not is_harmless:
+            self._note_call(f"calls {calls.describe(callee)}()")
+
+    def _is_seeded(self, method: Any, args: list[Any]) -> bool:
+        """Whether this method is of a `random.Random` that the call itself has seeded."""
+        generator, *rest = args or [None]
+        if method.__name__ == "seed" and rest and rest[0] is not None:
+            self._seeded[id(generator)] = generator
+        return generator is not _GLOBAL_STREAM and id(generator) in self._seeded
+
+    def _note_call(self, what: str) -> None:
+        message = f"the program {what}, which the trace will not do again"
+        self._notes.calls[user_line(), message] = None
+
+    def _touch(self, frame: FrameType, container: Any) -> None:
+        if owner_of(frame.f_code.co_filename) >= Owner.LIBRARY:
+            self.touched[id(container)] = Source(frame.f_code.co_filename, frame.f_lineno)
+
+    def _compare(self, one: Any, other: Any) -> None:
+        if _is_tensor(one) and _is_tensor(other) and self._given & {id(one), id(other)}:
+            self._notes.ask("same", one, other)
+
+    def _identify(self, tensor: Tensor) -> None:
+        """An id or a hash tells a tensor from each other one whose id or hash is taken."""
+        if self._is_real and id(tensor) not in self._identified:
+            for other in self._identified.values():
+                self._compare(other, tensor)
+            self._identified[id(tensor)] = tensor
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    """Whether it runs the user's code, or the logging that the user's code called."""
+    while frame and owner_of(frame.f_code.co_filename) is Owner.PYTHON:
+        frame = frame.f_back
+    return frame is not None and owner_of(frame.f_code.co_filename) is Owner.USER
+
+
+def _is_tensor(thing: Any) -> bool:
+    return issubclass(type(thing), Tensor)
+
+
+def _is_symbol(thing: Any) -> bool:
+    return type(thing) is torch.SymInt or type(thing) is torch.SymFloat
+
+
+def _names_parameter(classes: Any) -> bool:
+    unions = [getattr(each, "__args__", each) for each in leaves(classes)]
+    return any(each is nn.Parameter for each in leaves(unions))
