@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.derivative import Alias, Custom, Derivative, Formula, Recomputation, Rerun, Step
+from ostinato.ir.derivative import Alias, Custom, Derivative, Formula, Recomputation, Step
 from ostinato.ir.expressions import UNDEFINED, Bindings
 from ostinato.ir.graph import Graph, Node, Shift, Type, Value
 from ostinato.ir.prims import Exit
@@ -142,7 +142,7 @@ class _Mapping:
             if id(thing) not in self.made:
                 self.made[id(thing)] = thing, self.record(thing)
             return self.made[id(thing)][1]
-        return kind(*map(self.of, thing)) if kind in (Alias, Rerun) else self.change(thing)
+        return Alias(*map(self.of, thing)) if kind is Alias else self.change(thing)
 
     def record(self, old: Any) -> Any:
         if type(old) is Value:
