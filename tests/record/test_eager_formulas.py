@@ -98,10 +98,11 @@ def test_a_loss_on_the_phase_of_eigenvectors(solve, inside):
         a = torch.randn(3, 3, dtype=torch.complex128, requires_grad=True)
         phases = [torch.tensor(p, requires_grad=True) for p in [0.0] * CALLS + [1.0]]
         found = [outcome(f, a, phase) for phase in phases]
-        assert "phase" in found[-1][1] or "multiplication by" in found[-1][1]
+        assert found[-1][0] == "RuntimeError"
         return found
 
-    compare(scenario)
+    (f,), _ = compare(scenario)
+    assert f.stats.replays
 
 
 @replays
@@ -135,3 +136,14 @@ def test_autocast_inside_a_kernel(function):
             return [f(a) for _ in range(CALLS)]
 
     compare(scenario)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_one_program_has_the_gradient_of_products_at_all_sizes(inside):
+    def scenario(wrap):
+        f = gradient_of(lambda x: x.prod(1), wrap, inside)
+        found = [f(torch.randn(rows, 3, requires_grad=True)) for rows in range(2, 12)]
+        return found, f(torch.full((12, 3), math.inf, requires_grad=True))
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays >= 5

@@ -1,5 +1,9 @@
 """Calls that the recorder must leave alone: once refused, they run with none of its modes."""
 
+import importlib
+import sys
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -70,3 +74,14 @@ def test_a_hook_put_on_an_accumulator_after_compiling(register):
     (f,), (message,) = compare(scenario)
     assert "a hook that was put on a node" in message
     assert f.stats.replays >= 6
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_a_module_that_the_call_imports_keeps_no_patch(tmp_path, monkeypatch):
+    text = "from torch.overrides import has_torch_function\nfrom warnings import warn\n"
+    (tmp_path / "imported_meanwhile.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    ostinato.jit(lambda: importlib.import_module("imported_meanwhile") and None)()
+    module = sys.modules.pop("imported_meanwhile")
+    assert module.has_torch_function is has_torch_function
+    assert module.warn is warnings.warn

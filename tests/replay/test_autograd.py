@@ -374,3 +374,27 @@ def test_an_operator_without_a_derivative(wrap):
     for _ in CALLS:
         y = f(leaf(3))
         yield y, outcome(y.sum().backward)
+
+
+@pytest.mark.parametrize(
+    "fn", [torch.sin, torch.sum, lambda x: x.t().exp().mean(0), lambda x: (x[:1] * x).relu()]
+)
+@replayed
+def test_a_gradient_has_eagers_strides(wrap, fn):
+    f = wrap(fn)
+    for n in range(9):
+        x = torch.randn(3, 4).t().requires_grad_()
+        y = f(x)
+        incoming = [torch.ones(()).expand(y.shape), torch.randn(y.shape), torch.randn_like(y)]
+        (slope,) = grad(y, x, incoming[n % 3], create_graph=n > 6)
+        yield slope, str(slope.stride())
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+@replayed
+def test_a_returned_piece_cannot_be_written(wrap, kept):
+    f = wrap(lambda x: x.sin().chunk(2)[:kept])
+    for _ in CALLS:
+        x = leaf(4)
+        piece, *_ = f(x)
+        yield outcome(piece.mul_, 2), grad(piece.sum(), x)

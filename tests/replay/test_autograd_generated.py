@@ -84,6 +84,10 @@ def scenario(wrap, seed):
     for call in range(9):
         leaves = [leaf(2, 2, dtype=torch.float64).requires_grad_(flag) for flag in tracked]
         inputs = [tensor.cos() if rng.random() < 0.5 else tensor for tensor in leaves]
+        visits = []
+        for index, tensor in enumerate(inputs):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _, index=index, visits=visits: visits.append(index))
         outputs = f(*inputs)
         yield outputs
         for _ in range(3 if call > 2 else 0):
@@ -91,7 +95,7 @@ def scenario(wrap, seed):
             if isinstance(seen, str):
                 yield "raised"  # Which of several errors comes first is the engine's choice.
                 break
-            yield seen, grads(*leaves)
+            yield seen, grads(*leaves), sorted(visits)
 
 
 @pytest.mark.parametrize(

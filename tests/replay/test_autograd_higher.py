@@ -151,3 +151,46 @@ def test_torchs_own_numerical_checks():
     assert torch.autograd.gradcheck(f, inputs, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(f, inputs, check_batched_grad=True)
     assert f.stats.replays > f.stats.recordings
+
+
+class Noting(torch.autograd.Function):
+    runs = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, incoming):
+        Noting.runs += 1
+        return incoming
+
+
+@pytest.mark.parametrize("made", ["outside", "inside", "by a returned result"])
+@replayed
+def test_a_penalty_reaches_only_what_the_slope_depends_on(wrap, made):
+    def critic(x, w, shift):
+        hidden = (x @ w).tanh()
+        shift = Noting.apply(shift) if made == "inside" else shift
+        score = (hidden @ w).sin() + shift
+        return (score, hidden.exp() + shift) if made == "by a returned result" else (score,)
+
+    f, w, bias, hooked = wrap(critic), leaf(2, 2), leaf(2), []
+    bias.register_hook(hooked.append)
+    for _ in CALLS:
+        x, Noting.runs = leaf(3, 2), 0
+        shift = Noting.apply(bias)
+        score, *_ = f(x, w, shift)
+        (slope,) = grad(score.sum(), x, create_graph=True)
+        del score, _
+        slope.square().sum().backward()
+        yield grads(x, w, bias), len(hooked), Noting.runs
+
+
+@replayed
+def test_a_second_derivative_of_the_part_that_a_backward_left(wrap):
+    f = wrap(lambda a, b: a.tanh().sum() + b.tanh().sum())
+    for _ in CALLS:
+        a, b = leaf(3), leaf(3)
+        y = f(a, b)
+        yield grad(y, a), grad(grad(y, b, create_graph=True)[0].sum(), b)

@@ -43,6 +43,11 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def set_sequence_number(node: Any, number: int) -> None:
+    """Of the nodes that are ready, the engine first runs the one with the highest number."""
+    node._set_sequence_nr(number)
+
+
 def slots_of(node: Any) -> list[tuple[torch.dtype, tuple[int, ...], torch.device]] | None:
     """What each gradient that the node takes must be like; None if one is a nested tensor."""
     slots = node._input_metadata
@@ -127,6 +132,21 @@ def count_versions_together(first: Tensor, second: Tensor) -> bool:
         return second._version != before
 
 
+def history_alone(tensor: Tensor) -> Tensor:
+    """Return a tensor whose gradient goes to the present history of `tensor`, with no memory."""
+    with torch.enable_grad():
+        alias = UNCHECKED_VIEW(tensor, tensor.shape)
+    alias.data = tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+    return alias
+
+
+def as_a_piece(tensor: Tensor) -> Tensor:
+    """Return a view of it that rejects writes, as one piece of a `split` does."""
+    piece = tensor[...]
+    set_view_origin(piece, SIBLING_VIEW)
+    return piece
+
+
 def negated(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
@@ -148,6 +168,10 @@ class WithoutGrad:
 def quick_apply(function: type) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def after_the_task(action: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def task_wants(nodes: Iterable[Any]) -> tuple[bool, ...]:
@@ -224,16 +248,35 @@ class Checkpoint:
             held = [each.data for each in arguments if type(each) is _SAVED_TENSOR]
         return [tensor for tensor in held if isinstance(tensor, Tensor)]
 
+    @property
+    def stops_early(self) -> bool:
+        """Whether a recomputation ends as soon as it has saved all that the forward did."""
+        return self._frame.early_stop
+
+    def detach_recomputed(self) -> list[Tensor | None]:
+        """Make each tensor that this backward has recomputed one of its own, and return them.
+
+        They come in the order of saving, with None where the node that saved one is gone.
+        """
+        task, found = running_task(), []
+        recomputed = self._frame.recomputed[task]
+        for holder in (reference() for reference in self._frame.weak_holders):
+            handle = holder and holder.handles.get(task)
+            if handle:
+                recomputed[handle] = recomputed[handle].detach()
+            found.append(recomputed[handle] if handle else None)
+        return found
+
     @contextlib.contextmanager
     def recomputing_within(
-        self, context: Callable[["Checkpoint"], contextlib.AbstractContextManager[None]]
+        self, context: Callable[..., contextlib.AbstractContextManager[None]]
     ) -> Iterator[None]:
-        """Each recomputation runs in `context`, and the checkpoint forgets them afterwards."""
+        """Run each recomputation in `context(self, function, args)`, and forget them afterwards."""
         frame, rerun = self._frame, self._frame.recompute_fn
         tasks = set(frame.is_recomputed)
 
         def recompute(*args: Any) -> None:
-            with context(self):
+            with context(self, rerun, args):
                 rerun(*args)
 
         frame.recompute_fn = recompute

@@ -26,11 +26,24 @@ class Edge(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Recomputation:
-    """Recorded nodes that a checkpoint runs again, before any formula that uses their results."""
+    """Recorded nodes that a checkpoint runs again, before any formula that uses their results.
+
+    From `parts` on, it says how to make the checkpointed function again and run it as Python.
+    """
 
     nodes: tuple[Node, ...]
     #: Whether running it twice would show: it writes older memory, or moves a generator.
     has_effects: bool
+    #: The values that the function holds or is given, and whether each requires grad.
+    parts: tuple[Any, ...]
+    tracked: tuple[bool, ...]
+    #: The slots, in the call's recipe, of the older objects that it holds.
+    slots: tuple[int, ...]
+    #: Gives the function and its arguments, from the parts followed by those objects by slot.
+    make: Callable[[Sequence[Any]], tuple[Callable[..., Any], tuple[Any, ...]]]
+    #: What each tensor that it saves stands for, in order, if a formula can use it.
+    saved: tuple[Value | None, ...]
+    stops_early: bool
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -124,6 +137,8 @@ class Derivative:
     recomputed: Mapping[Value, Recomputation]
     #: Places of tensors that a step saved themselves, and not only through a view.
     saved_whole: frozenset[int]
+    #: Places of outputs that are pieces of a split, which autograd allows nobody to write.
+    pieces: frozenset[int]
 
     @functools.cached_property
     def places(self) -> dict[Value, int]:

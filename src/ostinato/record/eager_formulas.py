@@ -15,10 +15,11 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato._torch import stacks
-from ostinato._torch.recording import unseen_by_function_modes
+from ostinato._torch.recording import unseen, unseen_by_function_modes
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
-from ostinato.record.tape import Tape
+from ostinato.record.memory import Memory
+from ostinato.record.scalars import numbers
 
 
 def _never(*_: Any, **__: Any) -> bool:
@@ -88,26 +89,50 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pinverse": lambda *_, **__: not torch.is_autocast_enabled("cpu"),
 }
 _BACKWARDS = {torch.autograd.grad: "outputs", torch.autograd.backward: "tensors"}
+_SOLVERS = {"LinalgEigBackward0": torch.linalg.eig, "LinalgEighBackward0": torch.linalg.eigh}
+
+
+@functools.cache
+def rejection(node_name: str) -> str | None:
+    """The error of a node that reads its gradient's values only to reject some, if it is one."""
+    if solve := _SOLVERS.get(node_name):
+        with unseen(), torch.enable_grad():
+            matrix = torch.eye(1, dtype=torch.complex64, device="cpu", requires_grad=True)
+            try:
+                solve(matrix)[1].imag.sum().backward()  # It depends on the eigenvector's phase.
+            except RuntimeError as error:
+                reraise_interrupt(error)
+                return str(error)
+    return None
 
 
 class EagerFormulas:
     """Runs functions, backwards and single nodes so that they compute what they do in eager."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._tape = memory, memory.tape
 
     def call(self, func: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Return `run()`, which calls `func`."""
         if name in ("grad", "backward") and func in _BACKWARDS:
             return self._backward(args[0] if args else kwargs.get(_BACKWARDS[func]), run)
         test = _FUNCTIONS.get(name.partition(".")[0])
-        if test is None or self._passes(test, *args, **kwargs):
+        if test is None or self._passes(lambda: bool(test(*args, **kwargs))):
             return run()
         return self._hidden(run)
 
     def call_node(self, node: Any, run: Callable[[], Any]) -> Any:
         """Return `run()`, which calls `node` outside the engine."""
-        return self._hidden(run) if self._differs(node) else run()
+        read = self._assumed if self._tape.rehearsed else bool
+        return self._hidden(run) if self._differs(node, read) else run()
+
+    def _assumed(self, verdict: Any) -> bool:
+        """A rehearsal has no values, nor a real backward to ask. The check will tell."""
+        if not isinstance(verdict, Tensor):
+            return verdict
+        with self._tape.working():
+            numbers.pin(numbers.item(self._tape, self._memory.value_of(verdict), True))
+        return True
 
     def _backward(self, roots: Any, run: Callable[[], Any]) -> Any:
         handles = []
@@ -123,24 +148,25 @@ class EagerFormulas:
                     handle.remove()
 
     def _before(self, node: Any, grads: Any) -> None:
-        if self._differs(node):
+        if self._differs(node, bool):
             self._hide()
 
-    def _differs(self, node: Any) -> bool:
+    def _differs(self, node: Any, read: Callable[[Any], bool]) -> bool:
         name = node.name()
         if name not in _NODES or (name in _DIFFER_ONLY_WITH_GRAD and not torch.is_grad_enabled()):
             return False
         names, test = _NODES[name]
         saved = [private.saved_as(node, each) for each in names]
-        return any(tensor is None for tensor in saved) or not self._passes(test, *saved)
+        is_unseen = any(tensor is None for tensor in saved)
+        return is_unseen or not self._passes(lambda: read(test(*saved)))
 
-    def _passes(self, test: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    def _passes(self, test: Callable[[], bool]) -> bool:
         """A test that reads values is recorded, and so becomes a check."""
         if private.is_functorch_active():  # Its tensors get the other formula in eager too.
             return True
         with unseen_by_function_modes(), private.WithoutGrad():
             try:
-                return bool(test(*args, **kwargs))
+                return test()
             except (TypeError, AttributeError, IndexError) as error:  # The call itself will fail.
                 reraise_interrupt(error)
                 return False

@@ -17,6 +17,7 @@ from ostinato._torch.stacks import Leavable
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves
 from ostinato.record.operators import Operators
+from ostinato.record.patches import patched
 from ostinato.record.scalars import numbers, positions
 from ostinato.record.scalars.symbolic import store, symbol_for
 
@@ -388,12 +389,6 @@ def _has_torch_function_but_ours(operands: Any) -> bool:
     return _has_torch_function(operands)
 
 
-@contextlib.contextmanager
-def fused_paths_allowed() -> Iterator[None]:
+def fused_paths_allowed() -> contextlib.AbstractContextManager[None]:
     """`nn.Transformer` leaves its fused path, whose padded rows differ, under any function mode."""
-    earlier = torch.overrides.has_torch_function
-    torch.overrides.has_torch_function = _has_torch_function_but_ours  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.overrides.has_torch_function = earlier
+    return patched(torch.overrides, "has_torch_function", _has_torch_function_but_ours)

@@ -76,7 +76,7 @@ class Memory:
     def _look_for_fill(self, tensor: Tensor, root: Value, region: Region) -> None:
         with unseen():
             storage = tensor.untyped_storage()
-            is_filled = (_bytes_of(tensor) != region.blank).any().item()
+            is_filled = region.blank is not None and _bytes_of(tensor).ne(region.blank).any().item()
         if not is_filled:
             return
         if not self.fills_are_constant:

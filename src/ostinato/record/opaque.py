@@ -208,7 +208,7 @@ def _state(frame: FrameType) -> dict[Any, list[Any]]:
     return state
 
 
-def _digest(tensor: Tensor) -> int:
+def _digest(tensor: Any) -> int:
     """A number that moves when the tensor is written, as its version does not below autograd."""
     with private.unseen():
         is_plain = tensor.is_cpu and not Type.of(tensor).opaque and tensor.itemsize != 1

@@ -67,7 +67,7 @@ class Operators(DispatchMode):
         self.generators: list[torch.Generator] = []
         self.opaque = Opaque(self.tape)
         self.ties = Ties()
-        self.eager_formulas = EagerFormulas(self.tape)
+        self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
 
     def call_node(self, node: Any, *grads: Tensor | None) -> Any:

@@ -14,7 +14,7 @@ from ostinato.ir.graph import Graph, Node
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.formulas import Formulas
 from ostinato.record.backward.nodes import Nodes
-from ostinato.record.backward.places import Places
+from ostinato.record.backward.places import Places, is_piece
 from ostinato.record.backward.steps import Steps
 from ostinato.record.operators import Operators
 
@@ -72,6 +72,7 @@ def derive(
         aliases=places.aliases,
         recomputed=formulas.recomputed,
         saved_whole=frozenset(places.whole),
+        pieces=frozenset(place for place, tensor in made.items() if is_piece(tensor)),
     )
 
 

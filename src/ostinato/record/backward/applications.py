@@ -22,10 +22,15 @@ class Applications:
     """`handlers` are for the profile hook. Nothing here keeps a tensor or a node alive.
 
     `keep(thing)` guards an object by identity and gives True, or gives False if the call made it.
+    `slot_of(thing)` gives the slot into which the guards load an object, if they do.
     """
 
-    def __init__(self, keep: Callable[[Any], bool] = lambda thing: False) -> None:
-        self.keep = keep
+    def __init__(
+        self,
+        keep: Callable[[Any], bool] = lambda thing: False,
+        slot_of: Callable[[Any], int | None] = lambda thing: None,
+    ) -> None:
+        self.keep, self.slot_of = keep, slot_of
         self._applied: dict[int, _Applied] = {}  # by sequence number
         self.unmaterialised: set[int] = set()
         #: What rules out a derivative, though not a replay whose results need none.

@@ -1,4 +1,4 @@
-"""What a custom Function left on its `ctx`, as a way to make the same for another call."""
+"""Makes again, for another call, a custom Function's `ctx` or a checkpointed function."""
 
 import enum
 import functools
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Source, Unsupported
+from ostinato.record.backward.applications import Applications
 from ostinato.record.scalars import numbers
 from ostinato.record.state.kinds import native_base
 
@@ -22,22 +23,20 @@ _CONSTANTS = (
     *(type, types.ModuleType, torch.dtype, torch.device, torch.layout, torch.memory_format),
     *private.OPERATOR_CONSTANTS,
 )
-_ADVICE = "Keep only tensors, numbers and objects that outlive the call on ctx."
 
 
-class Attributes:
-    """`make(parts)` gives the attributes; `parts` are those tensors and numbers that vary."""
+class Copier:
+    """Describes objects as makers, which are given the `parts`: the tensors and numbers that vary.
 
-    def __init__(self, ctx: Any, keep: Callable[[Any], bool], source: Source | None) -> None:
+    `keep(thing)` says whether an object is the same one at every call.
+    """
+
+    advice = "Pass that object to the wrapped function, or make it outside."
+
+    def __init__(self, name: str, keep: Callable[[Any], bool], source: Source | None) -> None:
         self.parts: list[Any] = []
-        self._keep, self._source = keep, source
-        self._name = private.function_of(ctx).__name__
+        self._name, self._keep, self._source = name, keep, source
         self._copied: dict[int, Any] = {}
-        self.make = self._entries(vars(ctx))
-        for key in self._copied:
-            # One reference is its holder's, one this table's, and one the argument.
-            if sys.getrefcount(self._copied[key]) > 3:
-                raise self._unsupported(self._copied[key], "that the call makes and shares")
 
     def _maker(self, thing: Any) -> Maker:
         kind = type(thing)
@@ -58,6 +57,8 @@ class Attributes:
             return functools.partial(_constant, thing)
         if kind is types.FunctionType:
             return self._function(thing)
+        if kind is types.CellType:
+            return self._cell(thing)
         if kind is functools.partial:
             return self._built(_partial, thing.func, thing.args, tuple(thing.keywords.items()))
         return self._copy(thing)
@@ -71,7 +72,8 @@ class Attributes:
             return self._built(lambda *items: kind(items), *thing)
         if kind is dict:
             return self._entries(thing)
-        if native_base(kind) is object and not hasattr(kind, "__slots__"):
+        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+        if native_base(kind) is object and hasattr(thing, "__dict__") and not has_slots:
             return self._built(functools.partial(_instance, kind), tuple(vars(thing).items()))
         raise self._unsupported(thing, "that the call makes")
 
@@ -86,19 +88,65 @@ class Attributes:
         if id(function) in self._copied:
             raise self._unsupported(function, "that refers to itself")
         self._copied[id(function)] = function
-        try:
-            cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
-        except ValueError:
-            raise self._unsupported(function, "with an unset variable") from None
+        cells = function.__closure__ or ()
         build = functools.partial(_closure, function.__code__, function.__globals__)
         keywords = tuple((function.__kwdefaults__ or {}).items())
         maker = self._built(build, cells, function.__defaults__, keywords)
         del self._copied[id(function)]
         return maker
 
+    def _cell(self, cell: types.CellType) -> Maker:
+        try:
+            contents = cell.cell_contents
+        except ValueError:
+            return lambda parts: types.CellType()
+        return self._built(types.CellType, contents)
+
     def _unsupported(self, thing: Any, why: str) -> Unsupported:
         reason = f"{self._name} keeps for its backward a {type(thing).__name__} {why}"
-        return Unsupported(reason, self._source, _ADVICE)
+        return Unsupported(reason, self._source, self.advice)
+
+
+class Attributes(Copier):
+    """`make(parts)` gives the attributes that a custom Function left on its `ctx`."""
+
+    advice = "Keep only tensors, numbers and objects that outlive the call on ctx."
+
+    def __init__(self, ctx: Any, keep: Callable[[Any], bool], source: Source | None) -> None:
+        super().__init__(private.function_of(ctx).__name__, keep, source)
+        self.make = self._entries(vars(ctx))
+        for key in self._copied:
+            # One reference is its holder's, one this table's, and one the argument.
+            if sys.getrefcount(self._copied[key]) > 3:
+                raise self._unsupported(self._copied[key], "that the call makes and shares")
+
+
+class Checkpointed(Copier):
+    """`make([*parts, objects])` gives a checkpoint's function and its arguments.
+
+    `objects` has what the recipe's `slots` held at that call, so they need not stay the same ones.
+    """
+
+    def __init__(
+        self, function: Any, args: Any, applications: Applications, source: Source | None
+    ) -> None:
+        super().__init__("a checkpoint", applications.keep, source)
+        self.slots: list[int] = []
+        self._slot_of = applications.slot_of
+        self.make = self._maker((function, args))
+
+    def _maker(self, thing: Any) -> Maker:
+        slot = None if isinstance(thing, _CONSTANTS) else self._slot_of(thing)
+        if slot is None:
+            return super()._maker(thing)
+        self.slots.append(slot)
+        return lambda parts: parts[-1][slot]
+
+    def _copy(self, thing: Any) -> Maker:
+        """What two variables share is made twice, which only a change to it could show."""
+        maker = super()._copy(thing)
+        del self._copied[id(thing)]
+        return maker
 
 
 def _is_global(thing: Any) -> bool:
@@ -126,6 +174,6 @@ def _instance(kind: type, entries: Any) -> Any:
 
 
 def _closure(code: types.CodeType, scope: Any, cells: Any, defaults: Any, keywords: Any) -> Any:
-    function = types.FunctionType(code, scope, None, defaults, tuple(map(types.CellType, cells)))
+    function = types.FunctionType(code, scope, None, defaults, cells)
     function.__kwdefaults__ = dict(keywords) or None
     return function

@@ -1,6 +1,7 @@
 """Calls single nodes of the real call's autograd graph under the recorder, and leaves no trace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from ostinato.ir.derivative import Edge, Formula, Recomputation, zeros_of
 from ostinato.ir.generator import get_state, set_state
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.record.backward import hoisting
+from ostinato.record.backward.applications import Applications
+from ostinato.record.backward.attributes import Checkpointed
 from ostinato.record.backward.nodes import Nodes
 from ostinato.record.functions import Functions
 from ostinato.record.operators import Operators
@@ -67,7 +70,6 @@ class Formulas(DispatchMode):
         self._older = {*self.memory.inputs, *(r for node in forward for r in node.results)}
         self._tracked: dict[Value, Tensor] = {}
         self._overwritten: list[tuple[Tensor, Tensor, Any]] | None = None
-        self._sources: dict[private.Checkpoint, Source | None] = {}
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.tape.live and not self.tape.busy:
@@ -83,8 +85,12 @@ class Formulas(DispatchMode):
         compute: Callable[..., Sequence[Any]],
         slots: Sequence[Type | None],
         differentiable: bool = False,
+        rejection: str | None = None,
     ) -> Formula:
-        """The formula of `compute`, given a gradient of each type."""
+        """The formula of `compute`, given a gradient of each type.
+
+        With a `rejection`, its checks stay in it, and one that fails raises that error.
+        """
         grads = [zeros_of(slot) if slot else None for slot in slots]
         taken = tuple(Value(slot) if slot else None for slot in slots)
         for grad, value in zip(grads, taken):
@@ -96,19 +102,24 @@ class Formulas(DispatchMode):
                 returned = compute(*grads)
             self._note(returned)
             results = tuple(map(self._value_of, returned))
+        if rejection:
+            kept = [
+                replace(n, args=(n.args[0], rejection)) if n.op is prims.check else n for n in nodes
+            ]
+            return Formula(taken, tuple(kept), results, self._histories())
         self.hoisted += hoisting.hoisted(nodes, [*filter(None, taken)], self.recomputed)
         return Formula(taken, _without_checks(nodes), results, self._histories())
 
     @contextlib.contextmanager
-    def watching(self, checkpoints: dict[private.Checkpoint, Source | None]) -> Iterator[None]:
+    def watching(self, applications: Applications) -> Iterator[None]:
         """Within it, checkpoints record what they recompute; after it, generators are put back."""
-        self._sources = checkpoints
         generators = [torch.default_generator, *self.operators.generators]
         with contextlib.ExitStack() as stack:
             for generator in dict.fromkeys(generators):
                 stack.callback(generator.set_state, generator.get_state())
-            for checkpoint in checkpoints:
-                stack.enter_context(checkpoint.recomputing_within(self._recomputing))
+            for checkpoint, source in applications.checkpoints.items():
+                context = functools.partial(self._recomputing, applications, source)
+                stack.enter_context(checkpoint.recomputing_within(context))
             yield
 
     @contextlib.contextmanager
@@ -128,14 +139,22 @@ class Formulas(DispatchMode):
                 raise Unsupported(f"in its backward, {found.reason}", found.source, found.advice)
 
     @contextlib.contextmanager
-    def _recomputing(self, checkpoint: private.Checkpoint) -> Iterator[None]:
-        source = self._sources[checkpoint]
+    def _recomputing(
+        self,
+        applications: Applications,
+        source: Source | None,
+        checkpoint: private.Checkpoint,
+        function: Callable[..., None],
+        args: tuple[Any, ...],
+    ) -> Iterator[None]:
         if self._objection:
             reason = f"it uses a checkpoint, and {self._objection}, as recomputing might again"
             raise Unsupported(reason, source, "Wrap a function that does only one of the two.")
         if checkpoint.has_own_context:
             raise Unsupported("it uses a checkpoint that has a context of its own", source)
         state, stop = checkpoint.generator_state, None
+        copy = Checkpointed(function, args, applications, source)
+        parts = tuple(map(self._value_of, copy.parts))
         with self._taping() as nodes, self._undoing_writes() as overwritten:
             if state is not None:  # Only the profile hook would see these calls, and it is off.
                 outer = Value(Type.of(state))
@@ -148,12 +167,23 @@ class Formulas(DispatchMode):
                 stop = error
             if state is not None:
                 self.tape.call(set_state, [outer], ())
+            saved = tuple(map(self._value_of, checkpoint.detach_recomputed()))
         try:
             self.hoisted += hoisting.hoisted_from_recomputation(nodes, self.recomputed)
         except Unsupported as error:
             raise Unsupported(error.refusal.reason, source, error.refusal.advice) from None
         draws = state is None and any(node.draws for node in nodes)
-        block = Recomputation(_without_checks(nodes), draws or bool(overwritten))
+        tracked = tuple(getattr(part, "requires_grad", False) for part in copy.parts)
+        block = Recomputation(
+            nodes=_without_checks(nodes),
+            has_effects=draws or bool(overwritten),
+            parts=parts,
+            tracked=tracked,
+            slots=tuple(copy.slots),
+            make=copy.make,
+            saved=saved,
+            stops_early=checkpoint.stops_early,
+        )
         self.arguments[block] = checkpoint.arguments
         self.recomputed.update((r, block) for node in nodes for r in node.results if r)
         if stop:

@@ -144,6 +144,11 @@ def _bases_first(aliases: Sequence[Alias]) -> tuple[Alias, ...]:
     return tuple(ordered)
 
 
+def is_piece(tensor: Tensor) -> bool:
+    """Whether it is one of several views that one operator gave."""
+    return _origin(tensor) == private.SIBLING_VIEW
+
+
 def _has_storage(tensor: Tensor) -> bool:
     return not Type.of(tensor).opaque and not is_zero_tensor(tensor)
 

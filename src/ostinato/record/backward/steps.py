@@ -20,6 +20,7 @@ from ostinato.record.backward.formulas import Formulas, as_a_backward
 from ostinato.record.backward.hoisting import free_roots
 from ostinato.record.backward.nodes import Nodes
 from ostinato.record.backward.places import Places
+from ostinato.record.eager_formulas import rejection
 
 # A node with several slots gets a formula for each set that can be filled, up to this many.
 _MAX_SHARES = 16
@@ -49,7 +50,7 @@ class Steps:
         """None if it has met strays, so that the nodes have to be sorted again."""
         for place, edge in entries.items():
             self._send(edge, 1 << place, self._places.value(place).type)
-        with self._formulas.watching(self._applications.checkpoints):
+        with self._formulas.watching(self._applications):
             as_a_backward(self._first_pass)
             if self._met_strays:
                 return None
@@ -149,7 +150,7 @@ class Steps:
             returned = leaves(self._formulas.operators.call_node(node, *grads))
             return [self._fitted(grad, edge) for grad, edge in zip(returned, step.edges)]
 
-        formula = self._formulas.record(compute, slots, differentiable)
+        formula = self._formulas.record(compute, slots, differentiable, rejection(step.name))
         if differentiable:
             step = replace(step, differentiable=(*step.differentiable, formula))
         else:
@@ -204,7 +205,7 @@ class Steps:
                 roots.add(root)
             elif recomputed[root] not in blocks:
                 blocks.add(recomputed[root])
-                pending |= self._used_by(recomputed[root].nodes)
+                pending |= self._used_by(recomputed[root].nodes, recomputed[root].parts)
         for nodes in (formula.nodes, *(block.nodes for block in blocks)):
             places.note_whole(operand for node in nodes for operand in node.operands)
         places.note_whole(formula.results)

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from ostinato._torch.recording import is_plumbing
+from ostinato.record.patches import patched
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.rebuild import Rebuilder
@@ -48,16 +49,14 @@ class Warned:
         filters: Any = warnings.filters
         listener = _Filter("Listener", (Warning,), {})
         listener.hear = self._hear
-        entry, is_plain = ("ignore", listener, listener, None, 0), warnings.warn is _WARN
+        entry = ("ignore", listener, listener, None, 0)
+        is_plain = warnings.warn is _WARN
         self._filters = [entry, *filters]
         try:
             filters.insert(0, entry)
-            if is_plain:
-                warnings.warn = self._warn
-            yield
+            with patched(warnings, "warn", self._warn) if is_plain else contextlib.nullcontext():
+                yield
         finally:
-            if is_plain:
-                warnings.warn = _WARN
             if entry in filters:
                 filters.remove(entry)
             listener.hear = lambda *_: False  # The call may have copied the filters.

@@ -8,6 +8,7 @@ import torch
 from ostinato._torch import autograd as private
 from ostinato.ir.derivative import OUTSIDE, Alias, Derivative, Edge
 from ostinato.replay.autograd.custom import CustomStage
+from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
 from ostinato.replay.autograd.stages import Compile, Runnable, Stage, Wiring
 from ostinato.replay.compiler import compile_graph
@@ -93,12 +94,20 @@ def _wire(derivative: Derivative, segments: Sequence[Segment]) -> tuple[Wiring, 
     carriers = {Edge(OUTSIDE, place): place for place in range(none)}
     carriers.update((edge, place) for place, edge in derivative.entries.items())
     size, tokens = none + 1, {}
+    inner = inner_edges(derivative, (edge for each in segments for edge in each.histories))
+    if inner:
+        inner |= inner_edges(derivative, (edge for each in segments for edge in each.entries))
     for edge in (edge for segment in segments for edge in segment.entries):
         if edge not in carriers:
             carriers[edge], size = size, size + 1
-    inner = {edge.step for each in segments for edge in each.histories if edge not in carriers}
+    entered = {
+        edge.step
+        for each in segments
+        for edge in each.histories
+        if edge not in carriers and not (edge in inner and edge.step in each.steps)
+    }
     for segment in segments:
-        if not inner.isdisjoint(segment.steps):
+        if not entered.isdisjoint(segment.steps):
             tokens.update(dict.fromkeys(segment.steps, size))
             size += 1
-    return Wiring(none, carriers, tokens), size
+    return Wiring(none, carriers, tokens, inner), size

@@ -54,7 +54,7 @@ class CustomStage(Stage):
         finally:
             ctx.context._unpack = None
         if not private.task_keeps_graph():
-            ctx.used, ctx.held = 1, None
+            ctx.used, ctx.held, ctx.call = 1, None, None
         return [grad if edge else None for edge, grad in zip(self.segment.exits, returned)]
 
     def _incoming(self, ctx: Any, custom: Custom, grads: Sequence[Tensor | None]) -> list[Any]:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import autograd as private
-from ostinato.ir.derivative import Edge
 
 if TYPE_CHECKING:
     from ostinato.replay.autograd.stages import Stage
@@ -34,33 +33,6 @@ class Replay(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         found = ctx.stage.backward(ctx, grads)
         return (None, *found, None)  # The last is for a drain; without one, autograd drops it.
-
-
-class Saved(torch.autograd.Function):
-    """Gives a saved tensor its history back, which `anchor` stands for.
-
-    Either `anchor` has that very history, or it is the token of the `Replay` node within which
-    `edge` lies. The gradient then waits at that node, which the engine is sure to run afterwards.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, contents: Tensor, edge: Edge | None) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.edge = edge
-        return contents.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        if ctx.edge is None or grad is None:
-            return grad, None, None
-        waiting = vars(ctx.next_functions[0][0]).setdefault("waiting", {})
-        waiting.setdefault(private.running_task(), []).append((ctx.edge, grad))
-        return None, None, None
-
-
-def waiting_at(ctx: Any) -> list[tuple[Edge, Tensor]]:
-    """The gradients of saved tensors that the running backward has left for a `Replay` node."""
-    return vars(ctx)["waiting"].pop(private.running_task(), []) if "waiting" in vars(ctx) else []
 
 
 def require_unchanged(ctx: Any, watched: Sequence[int]) -> None:

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import EagerWarning
-from ostinato.ir.derivative import OUTSIDE, Derivative, Edge, flow, leading_to, reached
+from ostinato.ir.derivative import Derivative, Edge, flow, leading_to, reached
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.prims import Exit
 from ostinato.passes.absent import Backward, join
-from ostinato.replay.autograd import stepwise
-from ostinato.replay.autograd.pending import USED_UP, Replay, Saved, require_unchanged, waiting_at
+from ostinato.replay.autograd import checkpoints, stepwise, strides
+from ostinato.replay.autograd.pending import USED_UP, Replay, require_unchanged
+from ostinato.replay.autograd.revival import Revival, outlets_below, waiting_at
 from ostinato.replay.autograd.segments import Segment
 
 #: A stage compiles its backward for this many sets and layouts of gradients; others run stepwise.
@@ -27,6 +28,8 @@ MAX_VARIANTS = 32
 Runnable = Callable[..., list[Any]]
 Compile = Callable[[Graph], Runnable]
 Arrivals = list[tuple[Edge, Tensor]]
+#: Whether the running backward has a use for each exit's gradient; None if it has for all.
+Wants = tuple[bool, ...] | None
 
 _log = logging.getLogger("ostinato")
 _apply = private.quick_apply(Replay)
@@ -44,6 +47,8 @@ class Wiring:
     carriers: dict[Edge, int]
     #: For each step whose segment has one, a tensor that leads to the segment's node and no more.
     tokens: dict[int, int]
+    #: The edges that a second derivative enters through outlets.
+    inner: set[Edge]
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,8 @@ class _Route:
     watched: list[int]
     frees: list[int]
     failure: str | None
+    #: Whether it leaves no step that has saved anything.
+    is_last: bool
 
 
 class Stage:
@@ -69,8 +76,15 @@ class Stage:
         self._variants: dict[Any, Callable[[Sequence[Tensor], list[Any]], list[Any]] | None] = {}
         #: The backwards compiled so far, for reports.
         self.programs: list[Runnable] = []
+        self.inner = wiring.inner
+        self.outlets = outlets_below(derivative, segment, wiring.inner) if self._has_inner else {}
+        self._recomputes = any(derivative.steps[index].recomputations for index in segment.steps)
         self._plan_outputs()
         self._plan_holding()
+
+    @property
+    def _has_inner(self) -> bool:
+        return not {edge.step for edge in self.inner}.isdisjoint(self.segment.steps)
 
     def _plan_outputs(self) -> None:
         segment, wiring, steps = self.segment, self._wiring, self.derivative.steps
@@ -83,6 +97,7 @@ class Stage:
             types[wiring.tokens[segment.steps[0]]] = Type(torch.float32)
         self._own = list(types)
         self._outputs = _picker(self._own)
+        self._pieces = [place for place in self._own if place in self.derivative.pieces]
         self._blanks = [(at, _blank(type_)) for at, type_ in types.items() if at > wiring.none]
 
     def _plan_holding(self) -> None:
@@ -90,13 +105,18 @@ class Stage:
         derivative, steps = self.derivative, [self.derivative.steps[i] for i in self.segment.steps]
         watches = sorted(frozenset().union(*(step.watches for step in steps)))
         reads = sorted(frozenset().union(*(step.reads for step in steps)).difference(watches))
-        anchors = sorted({self._anchor(edge) for edge in self.segment.histories})
+        histories = [edge for edge in self.segment.histories if edge.step not in self.outlets]
+        saved = set(map(self._anchor, histories))
+        exits = {self._anchor(edge) for edge in self.segment.exits if edge and self.outlets}
+        anchors = sorted(saved | exits)
         self._own_anchors = [at for at in anchors if at in self._own]
         others = [at for at in anchors if at not in self._own]
         self._index = {place: index for index, place in enumerate([*watches, *reads])}
         self._anchor_index = {at: len(self._index) + index for index, at in enumerate(others)}
         self._hold, self._watches = _picker([*self._index, *others]), len(watches)
         self._save = _picker(self._own_anchors)
+        #: Eager does not keep these tensors, so only their histories are held.
+        self._unsaved = [self._anchor_index[at] for at in exits - saved if at < self._wiring.none]
 
         inputs, values = len(derivative.forward.inputs), list(derivative.places.items())
         self._numbers = {place for value, place in values if value.type.number}
@@ -113,6 +133,8 @@ class Stage:
 
     def attach(self, values: list[Any]) -> None:
         _apply((self, values), *self._sources(values), *self._drain)
+        for place in self._pieces:
+            values[place] = private.as_a_piece(values[place])
 
     def begin(self, ctx: Any, values: list[Any]) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -121,7 +143,12 @@ class Stage:
         held = list(self._hold(values))
         for index in self._detached:
             held[index] = held[index].detach()
+        for index in self._unsaved:
+            if not held[index].is_leaf:
+                held[index] = private.history_alone(held[index])
         ctx.stage, ctx.held, ctx.used = self, held, 0
+        if self._recomputes:
+            ctx.call = checkpoints.current.get()
         ctx.versions = private.versions_of(held[: self._watches])
         if self._own_anchors:
             ctx.save_for_backward(*self._save(values))
@@ -130,10 +157,13 @@ class Stage:
     # Backward
 
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        arrivals = self.arrivals(ctx, grads)
         wants = None
         if not private.task_wants_everything():
             wants = private.task_wants(node for node, _ in ctx.next_functions)
+        return self.run(ctx, self.arrivals(ctx, grads), wants)
+
+    def run(self, ctx: Any, arrivals: Arrivals, wants: Wants) -> Sequence[Tensor | None]:
+        """Return the gradients for each exit, given those that arrive at any of its steps."""
         key = (tuple([edge for edge, _ in arrivals]), wants)
         route = self._routes.get(key) or self._route(*key)
         if route.failure or route.uses & ctx.used:
@@ -143,18 +173,28 @@ class Stage:
         results = self._compiled(ctx, route, key, arrivals) if route.steps else None
         if results is None:
             results = self._stepwise(ctx, route, arrivals)
+        if wants is not None:  # `backward()` lays each `.grad` out for itself.
+            results = self._laid_out(ctx, route, key, arrivals, results)
         if route.uses and not private.task_keeps_graph():
-            ctx.used |= route.uses
-            held = ctx.held
-            for index in route.frees:
-                held[index] = None
+            if "outlets" in vars(ctx):  # The same backward may bring it more gradients.
+                private.after_the_task(lambda: self._use_up(ctx, route))
+            else:
+                self._use_up(ctx, route)
         return results
+
+    def _use_up(self, ctx: Any, route: _Route) -> None:
+        ctx.used |= route.uses
+        held = ctx.held
+        for index in route.frees:
+            held[index] = None
+        if route.is_last:
+            ctx.call = None
 
     def arrivals(self, ctx: Any, grads: Sequence[Tensor | None]) -> Arrivals:
         given = zip(self.segment.entries, grads)
         return [(edge, grad) for edge, grad in given if grad is not None] + waiting_at(ctx)
 
-    def _route(self, edges: tuple[Edge, ...], wants: tuple[bool, ...] | None) -> _Route:
+    def _route(self, edges: tuple[Edge, ...], wants: Wants) -> _Route:
         steps, segment = self.derivative.steps, self.segment
         exits = [edge for edge in segment.exits if edge]
         wanted = exits if wants is None else [e for e, is_wanted in zip(exits, wants) if is_wanted]
@@ -166,7 +206,7 @@ class Stage:
         rest = [steps[index] for index in segment.steps if index not in saving]
         kept = self._numbers.union(*(step.reads | step.watches for step in rest))
         frees = [index for place, index in self._index.items() if place not in kept]
-        if not any(step.saves for step in rest):
+        if is_last := not any(step.saves for step in rest):
             frees += self._anchor_index.values()
         route = _Route(
             steps=needed,
@@ -175,6 +215,7 @@ class Stage:
             watched=sorted({self._index[place] for step in ran.values() for place in step.watches}),
             frees=frees,
             failure=next((step.failure for step in ran.values() if step.failure), None),
+            is_last=is_last,
         )
         if len(self._routes) < MAX_VARIANTS:
             self._routes[edges, wants] = route
@@ -183,6 +224,8 @@ class Stage:
     def _compiled(self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals) -> list[Any] | None:
         """The gradients for each exit, or None if they have to be computed stepwise."""
         if torch.is_grad_enabled() or private.operators_are_watched():
+            return None
+        if self._recomputes and self._changed_call(ctx):
             return None
         grads = [grad for _, grad in arrivals]
         if not all(map(private.is_ordinary, grads)):
@@ -215,27 +258,59 @@ class Stage:
         backward = join(self.derivative, route.steps, types, route.wanted)
         return backward, self._compile(backward.graph)
 
+    def _laid_out(
+        self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals, results: list[Any]
+    ) -> list[Tensor | None]:
+        """The results, with eager's strides."""
+        if not all(private.is_ordinary(grad) for _, grad in arrivals):
+            return results
+        key = (key, *[grad.stride() for _, grad in arrivals])
+        if key not in self._strides:
+            if len(self._strides) == MAX_VARIANTS:
+                return results
+            found = strides.in_eager(self.derivative, route.steps, self._held(ctx), arrivals)
+            self._strides[key] = [edge and found.get(edge) for edge in self.segment.exits]
+        return list(map(strides.laid_out, results, self._strides[key]))
+
+    @functools.cached_property
+    def _strides(self) -> dict[Any, list[Any]]:
+        """Made when first needed, so that each size's copy of a stage has its own."""
+        return {}
+
+    def _held(self, ctx: Any) -> dict[int, Any]:
+        return {place: ctx.held[index] for place, index in self._index.items()}
+
     def _stepwise(self, ctx: Any, route: _Route, arrivals: Arrivals) -> list[Tensor | None]:
         run = self.stepwise(ctx).run
         left = flow(self.derivative.steps, route.steps, arrivals, run, stepwise.add)
         return [edge and left.get(edge) for edge in self.segment.exits]
 
     def stepwise(self, ctx: Any) -> stepwise.Stepwise:
-        held = {place: ctx.held[index] for place, index in self._index.items()}
-        return stepwise.Stepwise(self.derivative, held, functools.partial(self._revive, ctx))
+        call, in_python = self._changed_call(ctx), None
+        if call:
+            in_python = functools.partial(checkpoints.saved_in_python, objects=call.objects)
+        return stepwise.Stepwise(self.derivative, self._held(ctx), Revival(ctx), in_python)
 
-    def _revive(self, ctx: Any, contents: Tensor, edge: Edge | None) -> Tensor:
-        if edge is None:
-            return contents.detach().requires_grad_()
+    def _changed_call(self, ctx: Any) -> checkpoints.Call | None:
+        """The call, if its checkpoints would now find another state than its forward did."""
+        call = ctx.call if self._recomputes else None
+        return call if call and call.has_changed() else None
+
+    # Second derivatives
+
+    def anchor(self, ctx: Any, edge: Edge) -> Tensor:
+        """Return a tensor that has `edge` as its history if `carries(edge)`, or else its node."""
         at = self._anchor(edge)
         if at in self._anchor_index:
-            anchor = ctx.held[self._anchor_index[at]]
-        else:
-            anchor = ctx.saved_tensors[self._own_anchors.index(at)]
-        if edge.step == OUTSIDE and anchor.is_set_to(contents):
-            return anchor
-        with torch.enable_grad():
-            return Saved.apply(anchor, contents, None if edge in self._wiring.carriers else edge)
+            return ctx.held[self._anchor_index[at]]
+        return ctx.saved_tensors[self._own_anchors.index(at)]
+
+    def carries(self, edge: Edge) -> bool:
+        return edge in self._wiring.carriers
+
+    def has_anchors(self, ctx: Any) -> bool:
+        """Whether no backward has freed them."""
+        return not self._anchor_index or ctx.held[-1] is not None
 
 
 def _picker(indices: Iterable[int]) -> Callable[[Sequence[Any]], Any]:

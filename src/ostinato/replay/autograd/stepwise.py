@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato._torch.ops import without_autocast
-from ostinato.ir.derivative import Derivative, Edge, Formula, Step, zeros_of
+from ostinato.ir import prims
+from ostinato.ir.derivative import Derivative, Edge, Formula, Recomputation, Step, zeros_of
 from ostinato.ir.graph import Node, Type, Value, leaves, substitute
 from ostinato.ir.interpreter import run_node
 from ostinato.ir.prims import Prim
@@ -21,13 +22,22 @@ aten = torch.ops.aten
 
 #: Gives a tensor with the contents of the first argument, whose gradient goes to the edge.
 Revive = Callable[[Tensor, Edge | None], Tensor]
+#: Calls a checkpointed function, given its parts, and gives the tensors that it saves.
+InPython = Callable[[Recomputation, list[Any]], Mapping[Value, Tensor]]
 
 
 class Stepwise:
     """One backward's values. `held` has what the forward kept, by place."""
 
-    def __init__(self, derivative: Derivative, held: Mapping[int, Any], revive: Revive) -> None:
-        self._derivative, self._held, self._revive = derivative, held, revive
+    def __init__(
+        self,
+        derivative: Derivative,
+        held: Mapping[int, Any],
+        revive: Revive,
+        in_python: InPython | None,
+    ) -> None:
+        self._in_python = in_python
+        self.derivative, self._held, self._revive = derivative, held, revive
         self._differentiable = torch.is_grad_enabled()
         self._values: dict[Value, Any] = {}
 
@@ -36,33 +46,49 @@ class Stepwise:
         return self.evaluate(formula, grads)
 
     def evaluate(self, formula: Formula, grads: Iterable[Tensor | None] = ()) -> list[Any]:
-        own = {t: _fit(grad, t.type) for t, grad in zip(formula.grads, grads) if t}
+        own = {t: self.fit(grad, t.type) for t, grad in zip(formula.grads, grads) if t}
         unrevived = dict(formula.histories)
 
         def find(value: Value) -> Any:
             if value in unrevived:
                 own[value] = self._with_history(value, own.get(value), unrevived.pop(value))
-            return own[value] if value in own else self._older(value)
+            return own[value] if value in own else self.older(value)
 
         for node in formula.nodes:
             _run(node, find, own)
         return [result and find(result) for result in formula.results]
 
-    def _with_history(self, value: Value, found: Tensor | None, edge: Edge | None) -> Tensor:
-        return self._revive(self._older(value) if found is None else found, edge)
+    def fit(self, grad: Tensor | None, type_: Type) -> Tensor:
+        """A formula was recorded for one layout, and may count on it."""
+        if grad is None:
+            return zeros_of(type_)
+        grad = grad if grad.layout == torch.strided else grad.to_dense()
+        grad = grad.to(type_.dtype).resolve_conj().resolve_neg()
+        if grad.stride() == type_.strides:
+            return grad
+        order = sorted(range(grad.dim()), key=lambda dim: -type_.strides[dim])
+        return grad.permute(order).contiguous().permute([order.index(d) for d in range(grad.dim())])
 
-    def _older(self, value: Value) -> Any:
+    def _with_history(self, value: Value, found: Tensor | None, edge: Edge | None) -> Tensor:
+        return self._revive(self.older(value) if found is None else found, edge)
+
+    def older(self, value: Value) -> Any:
         """A value of the forward or of a recomputation, without history."""
         if value in self._values:
             return self._values[value]
-        if block := self._derivative.recomputed.get(value):
+        block = self.derivative.recomputed.get(value)
+        if block and self._in_python:
+            parts = [self.older(part) for part in block.parts]
+            saved = self._in_python(block, parts)
+            self._values.update((each, self.fit(found, each.type)) for each, found in saved.items())
+        elif block:
             with without_autocast():
                 for node in block.nodes:
-                    _run(node, self._older, self._values)
+                    _run(node, self.older, self._values)
         elif value.base:
-            self._values[value] = _view(value, self._older)
+            self._values[value] = _view(value, self.older)
         else:
-            found = self._held[self._derivative.places[value]]
+            found = self._held[self.derivative.places[value]]
             self._values[value] = found.detach() if isinstance(found, Tensor) else found
         return self._values[value]
 
@@ -72,6 +98,10 @@ def add(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> None:
+    if node.op is prims.check:
+        if not find(node.args[0]):
+            raise RuntimeError(node.args[1])
+        return
     if isinstance(node.op, Prim):
         operands = {operand: find(operand) for operand in node.operands}
         with torch.no_grad():
@@ -82,6 +112,9 @@ def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> 
     kwargs = {name: substitute(arg, find) for name, arg in node.kwargs.items()}
     if not (node.results or node.writes) and any(map(private.is_batched, leaves(args))):
         return  # An assertion, which `is_grads_batched` has no rule for.
+    if node.op is aten.allclose.default and not private.is_ordinary(args[0]):
+        values[node.result] = True  # Nor does eager check such a gradient.
+        return
     op = node.op
     if op is aten.view.default or op is private.UNCHECKED_VIEW:
         op = aten.reshape.default  # A batched gradient need not have the recorded strides.
@@ -105,15 +138,3 @@ def _view(value: Value, find: Callable[[Value], Any]) -> Tensor:
         view.set_(root.untyped_storage(), offset, type_.sizes, type_.strides)
     view = view.conj() if type_.conj else view
     return private.negated(view) if type_.neg else view
-
-
-def _fit(grad: Tensor | None, type_: Type) -> Tensor:
-    """A formula was recorded for one layout, and may count on it."""
-    if grad is None:
-        return zeros_of(type_)
-    grad = grad if grad.layout == torch.strided else grad.to_dense()
-    grad = grad.to(type_.dtype).resolve_conj().resolve_neg()
-    if grad.stride() == type_.strides:
-        return grad
-    order = sorted(range(grad.dim()), key=lambda dim: -type_.strides[dim])
-    return grad.permute(order).contiguous().permute([order.index(d) for d in range(grad.dim())])
