@@ -7,6 +7,9 @@ import torch
 from torch.nn import functional as F
 
 import ostinato
+from ostinato._torch import ambient
+from ostinato.ir import recipe as r
+from ostinato.replay.native import NativeEntry, shortcuts
 
 
 @contextlib.contextmanager
@@ -92,6 +95,33 @@ def test_a_switch_is_guarded_only_where_an_operator_consults_it(function, change
         for f in wrappers:
             f(x)
     assert all(before) and [f.stats.replays for f in wrappers] == [before[0], before[1] + 1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: switched(torch.use_deterministic_algorithms),
+        lambda: setting(onednn, "enabled", False),
+        lambda: torch.backends.nnpack.flags(enabled=False),
+        lambda: setting(torch.backends, "fp32_precision", "tf32"),
+        lambda: setting(onednn.matmul, "fp32_precision", "bf16"),
+        lambda: setting(onednn.conv, "fp32_precision", "bf16"),
+        lambda: setting(onednn.rnn, "fp32_precision", "bf16"),
+    ],
+)
+def test_each_shortcut_says_what_its_getter_does(change):
+    probes = list(ambient.WITNESSES)
+    slots = range(2, 2 + len(probes))
+    steps = tuple(r.Apply(slot, probe, ()) for slot, probe in zip(slots, probes))
+    recipe = r.Recipe(100, steps, (), (), (r.Pack(99, list, tuple(slots)),), 99)
+    read = NativeEntry(recipe, tuple).call
+    assert all(map(shortcuts.find, probes))
+    before = read((), {})
+    with change():
+        assert read((), {}) == [probe() for probe in probes] != before
 
 
 def test_the_new_way_to_set_a_precision_does_not_stop_replay():

@@ -2,8 +2,9 @@
 
 import struct
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache, partial, reduce
+from operator import or_
+from typing import Any, NamedTuple
 
 import torch
 
@@ -70,12 +71,6 @@ NUMERIC: tuple[Probe, ...] = (
     _C._get_deterministic_algorithms,
     _C._get_deterministic_fill_uninitialized_memory,
 )
-
-#: C functions, of no arguments and a `bool` result, that say what these probes do and sooner.
-SYMBOLS: dict[Probe, str] = {
-    _C.is_grad_enabled: "aoti_torch_grad_mode_is_enabled",
-    _C.is_inference_mode_enabled: "_ZN3c1013InferenceMode10is_enabledEv",
-}
 
 #: Guarded as well when only deterministic algorithms are allowed.
 DETERMINISM: tuple[Probe, ...] = (
@@ -152,6 +147,43 @@ ASKED: dict[str, tuple[Probe, ...]] = {
     "view_replay_enabled": (),
     "requires_grad_allowed": (),
     "autograd_function_allowed": (),
+}
+
+
+class Witness(NamedTuple):
+    """A C function whose result, a byte, decides the answer of a probe."""
+
+    symbol: str
+    arguments: tuple[int, ...] = ()
+    #: Whether it is a method of what the function `CONTEXT` gives.
+    of_context: bool = False
+    only_if_true: bool = False
+
+
+def _autocast_keys() -> int:
+    keys = (key for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast"))
+    return reduce(or_, (_C.DispatchKeySet(key).raw_repr() for key in keys))
+
+
+CONTEXT = "_ZN2at13globalContextEv"
+_FLOAT32_PRECISION = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
+_MKLDNN, _OPERATORS = 2, {"conv": 1, "rnn": 2, "matmul": 3}  # Float32Backend and Float32Op
+
+WITNESSES: dict[Probe, Witness] = {
+    _C.is_grad_enabled: Witness("aoti_torch_grad_mode_is_enabled"),
+    _C.is_inference_mode_enabled: Witness("_ZN3c1013InferenceMode10is_enabledEv"),
+    any_autocast: Witness(
+        "_ZN3c104impl31tls_is_dispatch_keyset_excludedENS_14DispatchKeySetE",
+        (_autocast_keys(),),
+        only_if_true=True,
+    ),
+    is_deterministic: Witness("_ZNK2at7Context23deterministicAlgorithmsEv", of_context=True),
+    _ONEDNN: Witness("_ZNK2at7Context17userEnabledMkldnnEv", of_context=True),
+    _C._get_nnpack_enabled: Witness("_ZNK2at7Context17userEnabledNNPACKEv", of_context=True),
+    **{
+        _precision("mkldnn", name): Witness(_FLOAT32_PRECISION, (_MKLDNN, number), of_context=True)
+        for name, number in _OPERATORS.items()
+    },
 }
 
 #: Process-wide settings that a call must leave as it found them.

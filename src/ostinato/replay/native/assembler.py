@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from ostinato._torch import accumulators, ambient
+from ostinato._torch import accumulators
 from ostinato._torch.runtime import bump_versions
-from ostinato.cpu import symbols
 from ostinato.cpu.capi import python
 from ostinato.cpu.capi.tensors import spec
 from ostinato.cpu.program import Program
@@ -23,7 +22,7 @@ from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
-from ostinato.replay.native import dicts, members, spans, turns, walker
+from ostinato.replay.native import dicts, members, shortcuts, spans, turns, walker
 from ostinato.replay.native.rounds import Remembered, Round, into_rounds, loads, reads
 from ostinato.replay.native.updates import Updates
 from ostinato.replay.native.walker import Header
@@ -219,8 +218,12 @@ class Assembler:
         if step.function is bump_versions and all(arg in self._tensors for arg in step.args):
             self._table.emit(walker.bump_versions, tail=[self._slots[arg] for arg in step.args])
             self._constant(step.out, None)
-        elif function := _in_c(step):
-            self._table.emit(walker.ask, self._out(step.out), function)
+        elif not step.args and (shortcut := shortcuts.find(step.function)):
+            function, arguments, byte, answer = shortcut
+            probe, known = map(self._table.keep, (step.function, answer))
+            self._table.emit(
+                walker.ask, self._out(step.out), probe, function, byte, known, tail=arguments
+            )
         elif step.function is accumulators.are_hooked and set(step.args) <= self._tensors.keys():
             found, leaves = accumulators.offsets(), [self._slots[arg] for arg in step.args]
             self._table.emit(walker.unhooked, found.node, *found.hooks, tail=leaves)
@@ -339,12 +342,6 @@ def _salt(name: Any) -> int:
     """An even number that tells a key of a dict from most others."""
     is_simple = type(name) is tuple and type(name[0]) in (str, int)
     return hash(name) % 2**60 * 2 if is_simple else 0
-
-
-def _in_c(step: r.Apply) -> int | None:
-    """The address of a C function that answers as this probe of torch's settings does."""
-    names = (name for probe, name in ambient.SYMBOLS.items() if probe is step.function)
-    return next(map(symbols.find, names), None)
 
 
 def _watch_count(step: r.Step) -> int:

@@ -17,7 +17,7 @@ from ostinato.cpu.capi import python, tensors
 from ostinato.cpu.capi.python import WORDS, known, read
 from ostinato.cpu.program import runner
 from ostinato.cpu.program.machine import HEADER_WORDS, InstructionSet, Machine, table_of
-from ostinato.replay.native import dicts, spans, turns
+from ostinato.replay.native import dicts, shortcuts, spans, turns
 
 ARGS_SLOT, KWARGS_SLOT = 1, 2
 
@@ -149,9 +149,15 @@ def apply(m: Walker, out: Value, function: Value) -> None:
 
 
 @instruction
-def ask(m: Walker, out: Value, function: Value) -> None:
-    """Load the answer of a C function, as a `bool`."""
-    m.load(out, python.boolean(m.b.call(function, i8) != 0))
+def ask(m: Walker, out: Value, probe: Value, function: Value, byte: Value, answer: Value) -> None:
+    """Load what a probe says, by one of the `shortcuts` if that holds. Its arguments follow."""
+    b, (_, arguments) = m.b, m.tail()
+    found = b.call(function, i8, *(arguments[i] for i in range(shortcuts.ARGUMENTS)))
+    with b.branch(found == byte.to(i8), likely=True) as (as_before, changed):
+        with as_before:
+            m.slots[out] = answer
+        with changed:
+            m.fill(out, python.call(probe))
 
 
 @instruction
