@@ -117,9 +117,22 @@ def test_a_callback_of_a_weak_reference(wrap):
     return calls(wrap(fn), 3)
 
 
+class Step:
+    def __init__(self, number):
+        self.number = number
+
+    def __index__(self):
+        return self.number
+
+    def __hash__(self):
+        return self.number
+
+
 @pytest.mark.parametrize(
     "use",
     [
+        lambda n: len(range(Step(n))),
+        lambda n: len({Step(n)}),
         lambda n: torch.Generator().manual_seed(n).initial_seed(),
         lambda n: int(decimal.Decimal(n)),
         lambda n: int(fractions.Fraction(n, 1)),

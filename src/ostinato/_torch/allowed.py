@@ -109,8 +109,7 @@ def is_allowed(function: Any) -> bool:
         return not _NOT_TRANSFORMS.fullmatch(name)
     if name in _FUNCTIONS or any(part in name for part in ambient.ASKED):
         return True
-    is_property = not name  # of an object whose type is judged for itself
-    return is_property or name in _METHODS or _is_setting(function)
+    return name in _METHODS or _is_setting(function)
 
 
 def settings_read_by(function: Any) -> list[Callable[[], Any]]:

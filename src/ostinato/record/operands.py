@@ -77,6 +77,8 @@ class Operands:
                 self.c_calls.require_unshared(frame, manager)
             case Action.IDENTITY, [_, right] if right is not None:
                 self._compare(frame, slots)
+            case Action.CONVERT, _:
+                _replace_numbers(slots, numbers.pin)
             case Action.CALLER, [callee] if type(callee) is types.FrameType:
                 self._require_inside(callee, 1)
 

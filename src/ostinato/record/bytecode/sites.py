@@ -24,6 +24,7 @@ class Action(enum.Enum):
     ENTER = enum.auto()  # a context manager
     IDENTITY = enum.auto()  # the two sides of `is`
     CALLER = enum.auto()  # a frame, whose `f_back` is read
+    CONVERT = enum.auto()  # what a method such as `__float__` returns to C
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ _FIXED = {
     "BEFORE_WITH": (Action.ENTER, 1),
     "IS_OP": (Action.IDENTITY, 2),
 }
+_CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__hash__")
 _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
 
 Visitor = Callable[[FrameType, Site], None]
@@ -69,6 +71,8 @@ def sites_in(code: CodeType) -> Mapping[int, Site]:
             site = Site(Action.UNPACKED_CALL, top - 3 - (arg & 1), 3 + (arg & 1))
         elif name == "LOAD_ATTR" and step.argval == "f_back":
             site = Site(Action.CALLER, top - 1, 1)
+        elif name == "RETURN_VALUE" and code.co_name in _CONVERSIONS:
+            site = Site(Action.CONVERT, top - 1, 1)
         elif name in _FIXED:
             action, count = _FIXED[name]
             site = Site(action, top - count, count)

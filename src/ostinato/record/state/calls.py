@@ -136,6 +136,8 @@ def is_harmless(function: Any) -> bool:
     home, kind = home_of(function), owner_type(function)
     if home == "numpy" and getattr(function, "__name__", "") in _SETS_A_GENERATOR:
         return False
+    if home == "pybind11_builtins" and getattr(function, "__name__", None) == "":
+        return True  # A property, of an object whose type is judged for itself.
     if isinstance(function, _SLOTS):
         return home in _CONSTRUCTORS or home in _METHODS
     if kind is None and not isinstance(function, types.BuiltinFunctionType):

@@ -23,7 +23,6 @@ _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
 
 # Their attributes are those of another object.
 _FORWARDS = (MethodType, super, GenericAlias, *weakref.ProxyTypes)
-_RETURN_REAL_NUMBERS = ("__float__", "__int__", "__index__", "__hash__")
 _LEN = len
 _FEW_CODES = 20
 _MAX_NUMBERS = 1 << 17
@@ -189,8 +188,6 @@ class Experience:
         names = self.codes[code] = names_in(code)
         self._learned.add((code, id(scope)))
         self.news.add(None)
-        if code.co_name in _RETURN_REAL_NUMBERS and owner_of(code.co_filename) > Owner.TORCH:
-            self.needs_real_numbers = True
         if "type" in names.scope.items.keys() - names.called:  # as in `map(type, numbers)`
             self.needs_real_numbers |= owner_of(code.co_filename) is Owner.USER
         self.loose.absorb(names.loose)

@@ -394,7 +394,7 @@ class Walk:
         found = own.contents[name]
         if _binds(found):
             self._child(own, name, ESCAPES)
-        if name in implicit.SPECIAL.attrs and implicit.is_borrowed(found):
+        if name.startswith("__") and name in implicit.SPECIAL.attrs and implicit.is_borrowed(found):
             if not calls.can_run_unheard(function := getattr(found, "__func__", found)):
                 raise obstacles.unheard(function, own.children[name].path)
 
