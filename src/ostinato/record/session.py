@@ -126,7 +126,7 @@ class Session:
         self.shadows = Shadows(tape, experience, follows_numbers)
         self.frames = self.frames_type(self.memory, experience, self.shadows, walk)
         self.frames.modes = self.operators, self.functions
-        self.applications = backward.Applications(self._keep)
+        self.applications = backward.Applications(self._keep, self._slot_of)
         self.frames.handlers |= self.applications.handlers
         self.since = backward.mark()
         if walk:
@@ -175,6 +175,10 @@ class Session:
 
     def _was_covered(self, walk: Walk) -> bool:
         return self.experience.news.isdisjoint({None, *walk.classes})
+
+    def _slot_of(self, thing: Any) -> int | None:
+        seen = self.walk.by_id.get(id(thing)) if self.walk else None
+        return self.slots.get(seen) if seen else None
 
     def _keep(self, thing: Any) -> bool:
         seen = self.walk.by_id.get(id(thing)) if self.walk else None
