@@ -188,6 +188,15 @@ def test_garbage_is_collected_during_a_recording():
     assert (gc.get_threshold(), gc.callbacks, gc.isenabled()) == (*before, True)
 
 
+@replays
+def test_a_callback_of_the_collector_is_no_part_of_the_call(wrap):
+    gc.callbacks.append(lambda *_: time.time())
+    try:
+        return calls(wrap(lambda x: x * len([[] for _ in range(3000)])), 3)
+    finally:
+        gc.callbacks.pop()
+
+
 def test_a_call_may_turn_the_collector_off():
     try:
         with pytest.warns(ostinato.EagerWarning):

@@ -61,7 +61,7 @@ class Collections:
             self._is_held = True
             gc.disable()
             gc.set_threshold(*self._thresholds[:2], _NEVER)
-            gc.callbacks.append(self._around)
+            gc.callbacks[:] = [self._before, *gc.callbacks, self._after]
 
     def __enter__(self) -> None:
         """Turn it on for the young generations."""
@@ -75,13 +75,16 @@ class Collections:
     def release(self) -> None:
         """Leave it as it was found."""
         if self._is_held:
-            gc.callbacks[:] = [found for found in gc.callbacks if found != self._around]
+            gc.callbacks[:] = [f for f in gc.callbacks if f not in (self._before, self._after)]
             gc.set_threshold(*self._thresholds)
             gc.enable()
             self._is_held = False
 
-    def _around(self, phase: str, info: Any) -> None:
+    def _before(self, phase: str, info: Any) -> None:
+        """Hide a collection from the recorder, with its finalisers and the other callbacks."""
         if phase == "start" and self._tape.live and not self._tape.busy:
             self._tape.busy = self._marked_busy = True
-        elif self._marked_busy:
+
+    def _after(self, phase: str, info: Any) -> None:
+        if phase == "stop" and self._marked_busy:
             self._tape.busy = self._marked_busy = False
