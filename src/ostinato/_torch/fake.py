@@ -68,6 +68,9 @@ class _Environment(symbolic_shapes.ShapeEnv):
         if self.opaque.isdisjoint(tgt.free_symbols):
             super()._set_replacement(a, tgt, *args, **kwargs)
 
+    def _get_user_frame(self) -> None:
+        """Torch's search for a line to log imports much of its compiler, which takes a second."""
+
     def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
         made = super().create_symintnode(*args, **kwargs)
         if isinstance(made, torch.SymInt):
