@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from formulas import SIZES, formulas
 from same import calls, compare, outcome, replays, runs_eagerly
 from torch import nn
 
@@ -283,6 +284,16 @@ def test_numbers_at_the_edges_of_their_types(name):
         found, expected = (outcome(each, torch.ones(2), value) for each in (f, fn))
         assert repr(found) == repr(expected), value
     assert f.stats.replays, f.explain()
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+@pytest.mark.parametrize("seed", range(6))
+def test_generated_expressions_of_a_changing_integer(seed):
+    texts = [text for text in formulas(seed) if "torch." not in text]
+    fn = eval(f"lambda n: [{', '.join(texts)}]", {"math": math})
+    f = ostinato.jit(fn)
+    for n in [*SIZES, -7, 2**31 + 1, 2**53 + 1, 2**61 + 3]:
+        assert repr(outcome(f, n)) == repr(outcome(fn, n)), (texts, n)
 
 
 def test_a_power_with_a_modulus():

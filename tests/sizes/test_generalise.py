@@ -128,6 +128,11 @@ def test_interpolation_keeps_its_sizes_free(mode):
     agrees(fn, [(2, 3, 4, 4)], [[(3, 2, 5, 6)]])
 
 
+def test_interpolation_rounds_any_factor_as_eager_does():
+    sizes = [[(2, 3, n)] for n in (10, 17, 30, 90, 170)]
+    agrees(lambda x: F.interpolate(x, scale_factor=0.7), [(2, 3, 20)], sizes)
+
+
 @pytest.mark.parametrize(
     ("fn", "why", "condition"),
     [

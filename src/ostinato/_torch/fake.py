@@ -6,6 +6,7 @@ Importing this takes seconds, so only a program whose sizes change does.
 import contextlib
 import functools
 import logging
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -322,7 +323,7 @@ def _upsample(name: str, original: Any, x: Tensor, sizes: Any, *rest: Any) -> Te
     if sizes is None:
         # Only a simple factor gives the same whole part in fractions as it does in floats.
         sizes = [
-            size * int(scale * 64) // 64 if scale * 64 % 1 == 0 else int(int(size) * scale)
+            size * int(scale * 64) // 64 if scale * 64 % 1 == 0 else math.trunc(size * scale)
             for size, scale in zip(x.shape[2:], scales)
         ]
     return getattr(aten, name).default(x, sizes, *corners, *(scales or ()))
