@@ -270,6 +270,7 @@ EDGES = {
     "large comparison": (lambda x, n: n == 2.0**53, SMALL_THEN_BIG),
     "power's type": (lambda x, k: x.long() * 2**k, range(-8, 4)),
     "root": (lambda x, n: math.ceil(n**0.5) + int(math.log(n) / math.log(3)), range(18, 30)),
+    "extremes": (lambda x, n: torch.sym_max(n, 2) + torch.sym_min(n, 9), range(14)),
     "scale": (lambda x, s: x.addcmul(x, x, value=s), OUT_OF_RANGE),
     "fill": (lambda x, s: x.long().fill_(s), OUT_OF_RANGE),
     "data": (lambda x, s: torch.tensor([s, 1]), OUT_OF_RANGE),
@@ -289,8 +290,8 @@ def test_numbers_at_the_edges_of_their_types(name):
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 @pytest.mark.parametrize("seed", range(6))
 def test_generated_expressions_of_a_changing_integer(seed):
-    texts = [text for text in formulas(seed) if "torch." not in text]
-    fn = eval(f"lambda n: [{', '.join(texts)}]", {"math": math})
+    texts = formulas(seed)
+    fn = eval(f"lambda n: [{', '.join(texts)}]", {"math": math, "torch": torch})
     f = ostinato.jit(fn)
     for n in [*SIZES, -7, 2**31 + 1, 2**53 + 1, 2**61 + 3]:
         assert repr(outcome(f, n)) == repr(outcome(fn, n)), (texts, n)

@@ -382,7 +382,7 @@ _has_torch_function = torch.overrides.has_torch_function
 def _has_torch_function_but_ours(operands: Any) -> bool:
     modes = private.function_modes()
     if modes and all(type(mode) is Functions for mode in modes):
-        plain = (Tensor, torch.nn.Parameter, type(None))
+        plain = (Tensor, torch.nn.Parameter, type(None), numbers.Float, numbers.Int)
         return any(
             type(o) not in plain and hasattr(type(o), "__torch_function__") for o in operands
         )

@@ -6,7 +6,6 @@ belong to no rehearsal see no change.
 """
 
 import contextlib
-import functools
 import numbers
 import operator
 import sys
@@ -85,24 +84,26 @@ def hide_type(frame: FrameType, site: Site) -> None:
     Call it at each site of the user's code, and of a library's, before the instruction runs.
     """
     slots = Slots(frame, site.first, site.count)
-    given = [value for value in slots.values if value is not NULL]
-    if site.action is Action.IDENTITY:
-        kinds = {type(fake.example_of(value)) for value in given}
-        change = pin if len(kinds) == 1 else None
-    else:
-        is_call = site.action in (Action.CALL, Action.UNPACKED_CALL)
-        callee = given[1] if is_call and given[0] is map and len(given) > 1 else given[0]
-        change = fake.example_of if is_call and id(callee) in _READ_THE_TYPE else None
-        if callee is not given[0] or site.action is Action.UNPACKED_CALL:
-            change = change and functools.partial(_within, change)
-    for at, value in enumerate(slots.values if change else ()):
-        if change and (new := change(value)) is not value:
-            slots.replace(at, new)
+    if change := _change_for(site.action, [value for value in slots.values if value is not NULL]):
+        for at, value in enumerate(slots.values):
+            if (new := change(value)) is not value:
+                slots.replace(at, new)
 
 
-def _within(change: Method, items: Any) -> Any:
+def _change_for(action: Action, operands: list[Any]) -> Method | None:
+    if action is Action.IDENTITY:
+        return pin if len({type(fake.example_of(each)) for each in operands}) == 1 else None
+    if action not in (Action.CALL, Action.UNPACKED_CALL):
+        return None
+    is_mapped = operands[0] is map and len(operands) > 1
+    if id(operands[is_mapped]) not in _READ_THE_TYPE:
+        return None
+    return _examples_in if is_mapped or action is Action.UNPACKED_CALL else fake.example_of
+
+
+def _examples_in(items: Any) -> Any:
     has_symbols = type(items) in (tuple, list, torch.Size) and _PLAIN.keys() & map(type, items)
-    return tuple(map(change, items)) if has_symbols else items
+    return tuple(map(fake.example_of, items)) if has_symbols else items
 
 
 def _user_asks() -> bool:
