@@ -92,7 +92,9 @@ def hide_type(frame: FrameType, site: Site) -> None:
 
 def _change_for(action: Action, operands: list[Any]) -> Method | None:
     if action is Action.IDENTITY:
-        return pin if len({type(fake.example_of(each)) for each in operands}) == 1 else None
+        left, right = operands
+        is_open = left is not right and type(fake.example_of(left)) is type(fake.example_of(right))
+        return pin if is_open else None
     if action not in (Action.CALL, Action.UNPACKED_CALL):
         return None
     is_mapped = operands[0] is map and len(operands) > 1
