@@ -13,7 +13,6 @@ from agreement import assert_agree, is_close, sharing, steps, twin, with_special
 from torch.utils._pytree import tree_flatten
 
 import ostinato
-from ostinato._torch.modes import DispatchMode
 from ostinato.cpu.program import Program
 from ostinato.diagnostics import EagerWarning
 from ostinato.plan.forms import Convolution
@@ -86,9 +85,6 @@ class _Comparison:
         for what in expected:
             (ours, shape), (theirs, their_shape) = map(tree_flatten, (found[what], expected[what]))
             assert shape == their_shape, f"{what}: {shape} for {their_shape}"
-            if what == "strides" and ours != theirs and self.case.backward:
-                theirs = tree_flatten(self._under_a_mode()[what])[0]
-                self.notes.add("Other strides")
             for place, (a, b) in enumerate(zip(ours, theirs)):
                 if isinstance(b, torch.Tensor) and not self.case.has_values:
                     a, b = (a.shape, a.dtype), (b.shape, b.dtype)
@@ -120,19 +116,10 @@ class _Comparison:
             right |= found.isnan()
         return right
 
-    def _under_a_mode(self):
-        with _Passive():
-            return _observe(*self.case.make(), self.tensors, self.case)
-
     def _convolves_a_weight_that_is_not_finite(self):
         forms = [getattr(step, "form", None) for plan in self.plans for step in plan.steps]
         convolves = any(isinstance(form, Convolution) for form in forms)
         return convolves and len(self.tensors) > 1 and not self.tensors[1].isfinite().all()
-
-
-class _Passive(DispatchMode):
-    def dispatch(self, func, args, kwargs):
-        return func(*args, **kwargs)
 
 
 def _strided(tensor):

@@ -114,10 +114,14 @@ class _Draws(DispatchMode):
         chained = earlier if callable(earlier) else None
 
         def hook(frame: FrameType, event: Any, arg: Any) -> None:
+            nonlocal chained
             if event == "c_call" and arg.__name__ in _STATE_METHODS and not self._in_operator:
                 self._stands_aside |= arg.__self__ is torch.default_generator
             if chained:
                 chained(frame, event, arg)
+                if sys.getprofile() is None:  # It meant to take itself off.
+                    chained = None
+                    sys.setprofile(hook)
 
         sys.setprofile(hook)
         try:
