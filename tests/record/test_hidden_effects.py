@@ -133,6 +133,8 @@ class Step:
     [
         lambda n: len(range(Step(n))),
         lambda n: len({Step(n)}),
+        lambda n: len(json.dumps(Step(n), default=lambda step: {"step": step.number})),
+        lambda n: sum(map(int.bit_length, (n + k for k in range(2)))),
         lambda n: torch.Generator().manual_seed(n).initial_seed(),
         lambda n: int(decimal.Decimal(n)),
         lambda n: int(fractions.Fraction(n, 1)),

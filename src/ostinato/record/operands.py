@@ -83,7 +83,8 @@ class Operands:
                 self._require_inside(callee, 1)
 
     def _call(self, frame: types.FrameType, slots: Slots, is_unpacked: bool) -> None:
-        outer, *args = [value for value in slots.values if value is not NULL]
+        args: list[Any] = [value for value in slots.values if value is not NULL]
+        outer = args.pop(0)
         if _is_followed(outer):
             return
         if is_unpacked:
@@ -95,10 +96,8 @@ class Operands:
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)
             return
-        if self.tape.stand_ins and not _all_take_stand_ins(callee, args):
-            _replace_numbers(slots, numbers.pin)
-        elif self.tape.stand_ins and callee is type and len(args) == 1:
-            slots.replace(-1, numbers.real(slots.values[-1]))
+        if self.tape.stand_ins:
+            self._give_real_numbers(slots, callee, args)
         if id(callee) not in _INSPECTS and not self._is_understood(callee, args):
             self._judge(frame, outer, callee)
             _require_unheard_calls_harmless(args)
@@ -108,6 +107,20 @@ class Operands:
                 self.identities.note_id(args[0], owner_of(frame.f_code.co_filename))
             for arg in (callee.__self__, *args) if type(callee) in _BOUND else args:
                 self._read_whole(frame, arg)
+
+    def _give_real_numbers(self, slots: Slots, callee: Any, args: list[Any]) -> None:
+        """Keep stand-ins from C code that may accept only a true number."""
+        given = [] if id(callee) in _INSPECTS else list(filter(_is_c_callable, args))
+        if any(calls.owner_type(function) in (int, float) for function in given):
+            self.experience.needs_real_numbers = True  # An iterator may feed it any number.
+            raise Unsupported("it hands a method of int or float to C code")
+        if callee is type and len(args) == 1:
+            slots.replace(-1, numbers.real(slots.values[-1]))
+        elif not all(map(_takes_stand_ins, (callee, *given))):
+            _replace_numbers(slots, numbers.pin)
+            # An object such as JSON's encoder can call back for the attributes of an argument.
+            if type(callee) not in _FUNCTIONS and not isinstance(callee, type):
+                stand_ins.replace_within(args, numbers.pin, set())
 
     def _is_understood(self, callee: Any, args: list[Any]) -> bool:
         """Learn what a call reads by name or by key. Return whether that is all that it does."""
@@ -215,12 +228,6 @@ def _is_followed(callee: Any) -> bool:
     if type(callee) is not types.FunctionType:
         return False
     return owner_of(callee.__code__.co_filename) is not Owner.TORCH
-
-
-def _all_take_stand_ins(callee: Any, args: list[Any]) -> bool:
-    """Whether `callee` does, and so does each C function that it is given to call."""
-    given = () if id(callee) in _INSPECTS else filter(_is_c_callable, args)
-    return _takes_stand_ins(callee) and all(map(_takes_stand_ins, given))
 
 
 def _is_c_callable(thing: Any) -> bool:

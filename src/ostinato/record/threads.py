@@ -49,7 +49,7 @@ class _Pause:
         _trace_other_threads(self.wait)
 
     def end(self) -> None:
-        threading.settrace(self.earlier)  # type: ignore[arg-type]
+        threading.settrace(self.earlier)
         for frame, trace, traces_opcodes in self.frames:
             frame.f_trace, frame.f_trace_opcodes = trace, traces_opcodes
         _trace_other_threads(self.earlier)

@@ -57,7 +57,8 @@ IDLE: Any = (0).__init__  # type: ignore[misc]
 @functools.lru_cache(maxsize=1 << 12)
 def sites_in(code: CodeType) -> Mapping[int, Site]:
     """Return the sites of `code` by their offsets."""
-    sites, prefixes, below = {}, [], variable_count(code)
+    sites: dict[int, Site] = {}
+    prefixes, below = [], variable_count(code)
     for position in positions_in(code):
         step = position.instruction
         name, arg, top = step.opname, step.arg or 0, below + position.depth

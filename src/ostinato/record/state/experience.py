@@ -22,7 +22,7 @@ from ostinato.record.state.names import Names, Use, names_in
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
 
 # Their attributes are those of another object.
-_FORWARDS = (MethodType, super, GenericAlias, *weakref.ProxyTypes)
+_FORWARDS: tuple[Any, ...] = (MethodType, super, GenericAlias, *weakref.ProxyTypes)
 _LEN = len
 _FEW_CODES = 20
 _MAX_NUMBERS = 1 << 17
