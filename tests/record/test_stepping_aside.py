@@ -85,3 +85,13 @@ def test_a_module_that_the_call_imports_keeps_no_patch(tmp_path, monkeypatch):
     module = sys.modules.pop("imported_meanwhile")
     assert module.has_torch_function is has_torch_function
     assert module.warn is warnings.warn
+
+
+@runs_eagerly("swaps two tensors")
+def test_swapping_tensors(wrap):
+    def swapped(x):
+        a, b = x + 1, x * 3
+        torch.utils.swap_tensors(a, b)
+        return a
+
+    return calls(wrap(swapped), 3)

@@ -1,4 +1,4 @@
-"""The parts of torch that deal with other processes, Dynamo or a GPU's own state, not operators."""
+"""The parts of torch that deal with other processes, Dynamo or other state, outside operators."""
 
 import contextlib
 import os
@@ -43,6 +43,8 @@ def refuse_frame(code: CodeType) -> None:
             "it starts torch.compile, or an operator that takes functions, such as torch.cond",
             advice="Call the plain function, and write `if` or `while` for control flow.",
         )
+    if code is torch.utils.swap_tensors.__code__:
+        raise Unsupported("it swaps two tensors", advice="Move that call outside the function.")
     for path, name in _PARALLEL_WRAPPERS.items():
         if code.co_filename.startswith(path):
             raise Unsupported(
@@ -50,6 +52,13 @@ def refuse_frame(code: CodeType) -> None:
                 advice="Write DistributedDataParallel(ostinato.jit(model)), "
                 "and wrap optimizer.step by itself.",
             )
+
+
+def refuse_callee(callee: Any) -> None:
+    """Refuse to make a subclass of `Tensor`, whose constructor fails under a dispatch mode."""
+    if issubclass(type(callee), type) and issubclass(callee, torch.Tensor):
+        if callee not in (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer):
+            raise Unsupported(f"it makes the tensor subclass {callee.__name__}")
 
 
 def refuse_call(function: Any) -> None:

@@ -58,6 +58,7 @@ class Memory:
         self.written: set[Value] = set()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._roots: dict[object, list[Value]] = {}
+        tape.when_stopped.append(self._values.clear)  # `swap_tensors` allows no weak reference.
 
     def value_of(self, tensor: Tensor) -> Value:
         value = self.peek(tensor)
@@ -180,7 +181,8 @@ class Memory:
     def forget(self, root: Value) -> None:
         """The storage of `root` has been reallocated; older views of it are no longer known."""
         self._roots[self.regions[root].storage].remove(root)
-        self._values = {key: pair for key, pair in self._values.items() if pair[1].root is not root}
+        for key in [key for key, (_, value) in self._values.items() if value.root is root]:
+            del self._values[key]
 
     def fixed_view(self, tensor: Tensor, root: Value) -> Value:
         """A new value for the part of `root` that `tensor` looks at now."""
