@@ -22,6 +22,7 @@ from traces import assert_same, line_of, traced
 
 import ostinato
 from ostinato import TraceError, TraceInputError, check, trace
+from ostinato.report import checker
 
 pytestmark = pytest.mark.filterwarnings("ignore::ostinato.TracerWarning")
 
@@ -65,6 +66,7 @@ UNREPEATABLE = {
     "full deque": lambda x: RECENT.append(x * 2) is None,
     "store": lambda x: CACHE.update(last=x * 2) is None,
     "attribute": lambda x: setattr(STATE, "calls", STATE.calls + 1) is None,
+    "the same value": lambda x: setattr(STATE, "rows", x.shape) is None,
     "slot": lambda x: setattr(SLOTTED, "calls", SLOTTED.calls + 1) is None,
     "class attribute": lambda x: setattr(Slotted, "total", Slotted.total + 1) is None,
     "attribute of a tensor": lambda x: setattr(x, "seen", True) is None,
@@ -90,7 +92,7 @@ def test_what_cannot_be_repeated_fails_the_check(name):
     assert unchecked(torch.ones(4)).tolist() == [1] * 4
 
 
-def test_a_lost_effect_is_named_with_its_line():
+def test_a_lost_effect_is_named_with_its_line(monkeypatch):
     seen, history = 0, []
 
     class Model(nn.Module):
@@ -101,10 +103,14 @@ def test_a_lost_effect_is_named_with_its_line():
             seen += 1
             self.last = x * 2
             history.append(1)
+            self.has_run = True
+            CACHE["rows"] = x.shape[0]
             return x + 1
 
+    monkeypatch.setattr(checker, "_MAX_LISTED", 6)
     text = str(check(Model(), [torch.ones(2)], dynamic=False))
-    for offset, what in enumerate(("`calls`", "`seen`", "`last`", "a list"), 3):
+    changed = "`calls`", "`seen`", "`last`", "a list", "`has_run`", "`rows`"
+    for offset, what in enumerate(changed, 3):
         where = f"test_frozen.py:{line_of(Model.forward, offset)}"
         assert f"changes {what}, which the trace will not do.\n    {where}" in text
 
@@ -135,6 +141,9 @@ class Ordinary(nn.Module):
         warnings.warn("deprecated", stacklevel=1)
         logging.getLogger(__name__).debug("no handler hears this")
         self.stack.append(x)
+        self.is_busy = True
+        self.is_busy = False
+        self.layer = self.layer.to(x.device)
         self.shape = [4, {"dtype": x.dtype}]
         order = random.Random(0).sample(range(4), 4)
         weights = torch.from_numpy(numpy.arange(4.0, dtype="f")) + torch.tensor(table(4))

@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import dis
 import gc
 import itertools
 import logging
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -19,12 +18,14 @@ from ostinato.ir.evaluator import equals
 from ostinato.record.sources import is_users, is_users_class
 from ostinato.record.state.restore import Scope, children_of, contents_of
 from ostinato.tracing.notes import Finding
+from ostinato.tracing.stores import Stores
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ARRAY_BYTES = 200_000, 8, 1 << 20
-_ATOMS = (str, bytes, int, float, complex, type(None), *numpy_types("generic"))
-_UNFOLLOWED = (*_ATOMS, types.CodeType, types.FrameType, logging.Logger, Tensor)
-_ITERATORS = tuple({type(iter(each)) for each in ([], (), range(0), "", "é", {}, set())})
-_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "DELETE_ATTR", "DELETE_GLOBAL")
+_ATOMS: tuple[type, ...] = (str, bytes, int, float, complex, type(None), *numpy_types("generic"))
+_UNFOLLOWED: tuple[type, ...] = (*_ATOMS, types.CodeType, types.FrameType, logging.Logger, Tensor)
+_ITERABLES: tuple[Any, ...] = ([], (), range(0), "", "é", {}, set())
+_ITERATORS = {type(iter(each)) for each in _ITERABLES}
+_LOST = "the program changes {}, which the trace will not do"
 
 
 class Snapshot:
@@ -34,27 +35,27 @@ class Snapshot:
         self._parents: dict[int, Any] = {id(fn): None}
         self._states = [(thing, _state(thing)) for thing in self._reach(fn)]
 
-    def changes(
-        self,
-        varies: Callable[[Tensor], bool],
-        touched: Mapping[int, Source],
-        codes: Iterable[types.CodeType],
-    ) -> Iterator[Finding]:
+    def changes(self, varies: Callable[[Tensor], bool], stores: Stores) -> Iterator[Finding]:
         """Yield what the call has changed, at the line that is likeliest to have done it.
 
         An object that gives way to an equal one is no change, so a weight may be normalised anew
         at each call. A tensor is equal to no other if `varies` says that a call's inputs shape it.
         """
+        lines = set()
         for thing, before in self._states:
             if before is not None and not _all_alike(before, now := _state(thing) or [], varies, 0):
                 name = self._changed_name(thing, before, now, varies)
                 what = f"`{name}`" if name else self._describe(thing)
-                source = _store_of(name, codes) or touched.get(id(thing))
-                yield source, f"the program changes {what}, which the trace will not do"
+                source = stores.lines.get(name) or stores.lines.get(id(thing))
+                lines.add(source)
+                yield source, _LOST.format(what)
+        for source, key in stores.lasting(self._parents.__contains__):
+            if source not in lines:
+                yield source, _LOST.format(f"`{key}`")
 
     def arrays_among(self, addresses: Mapping[int, Source | None]) -> Iterator[Finding]:
         """Yield the lines that made a constant of an array which others may change afterwards."""
-        arrays = [t for t, _ in self._states if isinstance(t, ARRAYS) and t.flags.writeable]
+        arrays = [t for t, _ in self._states if issubclass(type(t), ARRAYS) and t.flags.writeable]
         bounds = [numpy.lib.array_utils.byte_bounds(array) for array in arrays if addresses]
         for address, source in addresses.items():
             if any(low <= address < high for low, high in bounds):
@@ -172,13 +173,3 @@ def _alike(old: Any, new: Any, varies: Callable[[Tensor], bool], depth: int) -> 
     if not any(parts):
         return kind.__repr__ is object.__repr__ or repr(old) == repr(new)
     return _all_alike(parts[0], parts[1], varies, depth + 1)
-
-
-def _store_of(name: str, codes: Iterable[types.CodeType]) -> Source | None:
-    """Return the first line of `codes` that assigns to a variable or attribute of this name."""
-    for code in codes if name else ():
-        if name in code.co_names or name in code.co_freevars:
-            for step in dis.get_instructions(code):
-                if step.opname in _STORES and step.argval == name and step.positions:
-                    return Source(code.co_filename, step.positions.lineno or code.co_firstlineno)
-    return None

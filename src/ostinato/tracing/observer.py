@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from ostinato._torch.tracing import SETTINGS_READ
-from ostinato.diagnostics import Source, Unsupported
+from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
 from ostinato.record.bytecode.sites import Action, Site, SiteTracer, sites_in
@@ -29,6 +29,7 @@ from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls
 from ostinato.tracing.notes import Notes, current_notes
+from ostinato.tracing.stores import Stores, StoreSite, sites_and_stores_in
 
 #: These only look at Python's state, or change what a comparison of that state shows.
 _REFLECTION = {
@@ -50,10 +51,7 @@ class Observer:
     def __init__(self, notes: Notes, given: Sequence[Tensor], is_real: bool) -> None:
         self._notes, self._given, self._is_real = notes, {id(t) for t in given}, is_real
         self._tracer = SiteTracer(self._site, lambda error: None)
-        #: By id, the last line that called a method of each container, or indexed it.
-        self.touched: dict[int, Source] = {}
-        #: The code that has run, apart from torch's and Python's own.
-        self.codes: dict[int, types.CodeType] = {}
+        self.stores = Stores()
         #: Why it may have missed something, if it may.
         self.blindness = ""
         self._watched: set[FrameType] = set()
@@ -127,22 +125,26 @@ class Observer:
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package not in _IGNORED and current_notes() is self._notes:
                 self._watched.add(frame)
-                if owner >= Owner.LIBRARY:
-                    self.codes[id(code)] = code
                 with self._safely():
-                    self._tracer.watch(frame, sites_in(code))
+                    self._tracer.watch(
+                        frame, (sites_and_stores_in if self._is_real else sites_in)(code)
+                    )
 
     def _site(self, frame: FrameType, site: Site) -> None:
         if frame not in self._watched:
             return
         with self._safely():
+            if type(site) is StoreSite:
+                self.stores.visit(frame, site)
+                return
             if not self._is_real:
                 self._disguise(frame, site)
             slots = Slots(frame, site.first, site.count)
             if site.action is Action.CALL or site.action is Action.UNPACKED_CALL:
+                args: list[Any]
                 outer, *args = [value for value in slots.values if value is not NULL]
                 if site.action is Action.UNPACKED_CALL:
-                    args = list(args[0]) if type(args[0]) in (tuple, list) else []
+                    args = [*args[0]] if isinstance(args[0], tuple | list) else []
                 if self._is_real:
                     self._call(frame, *calls.innermost(outer, args))
                 elif outer is math.sqrt and args and _is_symbol(args[0]):
@@ -150,7 +152,7 @@ class Observer:
             elif site.action is Action.IDENTITY:
                 self._compare(*slots.values)
             elif site.action is Action.ITEM:
-                self._touch(frame, slots.values[0])
+                self.stores.touch(frame, slots.values[0])
 
     def _disguise(self, frame: FrameType, site: Site) -> None:
         # Only a rehearsal pays the seconds that this module takes to import.
@@ -178,9 +180,11 @@ class Observer:
 
     def _look_at(self, frame: FrameType, callee: Any, first: Any, *rest: Any) -> None:
         """Note what a built-in function tells of a tensor without calling it."""
-        if not _is_tensor(first):
+        if callee is setattr and len(rest) == 2 and type(rest[0]) is str:
+            self.stores.assign(frame, id(first), *rest)
+        elif not _is_tensor(first):
             if calls.owner_type(callee):
-                self._touch(frame, first)
+                self.stores.touch(frame, first)
         elif callee is id:
             self._identify(first)
         elif (callee is operator.is_ or callee is operator.is_not) and rest:
@@ -214,10 +218,6 @@ class Observer:
     def _note_call(self, what: str) -> None:
         message = f"the program {what}, which the trace will not do again"
         self._notes.calls[user_line(), message] = None
-
-    def _touch(self, frame: FrameType, container: Any) -> None:
-        if owner_of(frame.f_code.co_filename) >= Owner.LIBRARY:
-            self.touched[id(container)] = Source(frame.f_code.co_filename, frame.f_lineno)
 
     def _compare(self, one: Any, other: Any) -> None:
         if _is_tensor(one) and _is_tensor(other) and self._given & {id(one), id(other)}:

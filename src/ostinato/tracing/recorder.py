@@ -211,7 +211,7 @@ def record(call: Call, manner: Manner, audited: bool = False) -> Recording:
     marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in run.notes.marked)
     lost = list(run.notes.calls) if before else []
     if before:
-        lost += before.changes(answers.varies, run.observer.touched, run.observer.codes.values())
+        lost += before.changes(answers.varies, run.observer.stores)
         lost += before.arrays_among(run.notes.arrays)
     inputs, rest = list(memory.inputs.values()), (exact, case, readers, marked, lost)
     return Recording(run, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest)
