@@ -1,6 +1,8 @@
 """What a trace can neither check nor repeat fails the default check, and nothing else does."""
 
 import collections
+import contextvars
+import dataclasses
 import functools
 import itertools
 import logging
@@ -30,7 +32,7 @@ STREAM, NUMPY_STREAM, TABLE = random.Random(0), numpy.random.default_rng(0), num
 STEPS, TICKS, ITEMS = itertools.count(), (n for n in range(999)), iter(range(999))
 LOG, RECENT, CACHE, STATE = [], collections.deque([0], 1), {}, types.SimpleNamespace(calls=0)
 WEIGHT, LOGGER = torch.ones(4, requires_grad=True), logging.Logger("frozen")
-calls = 0
+SEEN, CONTEXT, calls = set(), contextvars.ContextVar("frozen", default=0), 0
 
 
 class Slotted:
@@ -67,6 +69,10 @@ UNREPEATABLE = {
     "store": lambda x: CACHE.update(last=x * 2) is None,
     "attribute": lambda x: setattr(STATE, "calls", STATE.calls + 1) is None,
     "the same value": lambda x: setattr(STATE, "rows", x.shape) is None,
+    "the same member": lambda x: SEEN.add(1) is None,
+    "context variable": lambda x: CONTEXT.set(CONTEXT.get() + 1) is None,
+    "apply_": lambda x: x.clone().apply_(abs),
+    "dlpack": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x * 2)),
     "slot": lambda x: setattr(SLOTTED, "calls", SLOTTED.calls + 1) is None,
     "class attribute": lambda x: setattr(Slotted, "total", Slotted.total + 1) is None,
     "attribute of a tensor": lambda x: setattr(x, "seen", True) is None,
@@ -118,6 +124,9 @@ def test_a_lost_effect_is_named_with_its_line(monkeypatch):
 def test_a_changed_argument_fails_the_check():
     with pytest.raises(TraceError, match="changes the container `cache`"):
         trace(lambda x, cache: cache.append(x * 2) or x + 1, (torch.ones(2), [torch.ones(2)]))
+    box = dataclasses.make_dataclass("Box", ["x"])(torch.ones(2))
+    with pytest.raises(TraceError, match="sets `y` on an argument"):
+        trace(lambda box: setattr(box, "y", box.x * 2) or box.x, (box,), dynamic=False)
 
 
 @functools.lru_cache

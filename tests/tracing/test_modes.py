@@ -55,7 +55,8 @@ def test_a_mode_that_matters_only_at_other_sizes_or_to_python_is_assumed():
         steps = 0
 
         def forward(self, x):
-            self.steps += self.training
+            if self.training:
+                self.steps += 1
             return x * 3
 
     for model in (Sized(), Counting()):
@@ -125,6 +126,10 @@ SETTINGS = {
         lambda x: x + torch.are_deterministic_algorithms_enabled(),
         lambda: setting(torch.set_deterministic_debug_mode, 2, 0),
     ),
+    "backend": (
+        lambda x: x + torch.backends.cuda.math_sdp_enabled(),
+        lambda: nn.attention.sdpa_kernel([]),
+    ),
     "factory": (lambda x: x + torch.ones(4), in_float64),
     "literal": (lambda x: x + torch.tensor([0.1]), in_float64),
     "promotion": (lambda x: x.long() / 3, in_float64),
@@ -183,6 +188,8 @@ def test_a_question_whose_answer_changes_nothing_is_not():
         (lambda x: x.is_leaf, lambda: ones(True) * 1),
         (lambda x: isinstance(x, nn.Parameter), lambda: nn.Parameter(ones())),
         (lambda x: (x + 1).is_contiguous(), lambda: torch.ones(2, 2).t()),
+        (lambda x: x[1:].storage_offset(), lambda: torch.ones(5)[1:]),
+        (lambda x: x.detach_().sum(), lambda: ones(True) * 1),
         (lambda x: x.contiguous() is x, lambda: torch.ones(2, 2).t()),
         (lambda x: getattr(x, "scale", 0), lambda: (x := ones(), setattr(x, "scale", 2))[0]),
     ],
@@ -213,6 +220,14 @@ def test_an_identity_that_was_read_is_assumed(is_same):
     for made, args in ((apart, (x, x)), (tied, (x, y))):
         with pytest.raises(TraceInputError, match=r"\(q is k\)"):
             made(*args)
+
+
+def test_the_type_of_a_sequence_is_assumed_only_if_it_was_read():
+    asking = reloaded(fixed(lambda xs: xs[0] + isinstance(xs, list), [ones()]))
+    either = reloaded(fixed(lambda xs: xs[0] + isinstance(xs, list | tuple), [ones()]))
+    assert asking([ones()]).tolist() == either((ones(),)).tolist() == [2] * 4
+    with pytest.raises(TraceInputError, match="asks for the type of `xs`"):
+        asking((ones(),))
 
 
 def test_an_argument_is_assumed_not_to_be_a_tensor_that_it_was_compared_with():

@@ -67,3 +67,20 @@ def test_torchscript_runs_what_only_it_knows():
     made = traced(torch.jit.script(without_grad), torch.ones(2, requires_grad=True), dynamic=False)
     x = torch.zeros(2, requires_grad=True)
     assert torch.autograd.grad(made(x).sum(), x)[0].tolist() == [1, 1]
+
+
+def inquiring(x, other: torch.Tensor | None):
+    if other is None or x is other or x.requires_grad:
+        return x
+    return x * 2 if torch.is_grad_enabled() else x * 3
+
+
+def test_what_scripted_code_asks_is_assumed():
+    x, y = torch.ones(2), torch.ones(2)
+    made = traced(torch.jit.script(inquiring), x, y, dynamic=False)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            assert_same(made, inquiring, x, y)
+    for args in ((x, x), (torch.ones(2, requires_grad=True), y)):
+        with pytest.raises(TraceInputError):
+            made(*args)

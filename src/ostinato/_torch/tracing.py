@@ -52,6 +52,16 @@ SETTINGS_READ = {
 } | {id(_C._is_any_autocast_enabled): "autocast"}
 
 
+#: The switches of `torch.backends`, by name.
+BACKEND_FLAGS: dict[str, Callable[[], bool]] = {
+    name: getattr(_C, f"_get_{name}")
+    for name in """mkldnn_enabled mkldnn_deterministic nnpack_enabled cudnn_enabled cudnn_benchmark
+    cudnn_deterministic flash_sdp_enabled math_sdp_enabled mem_efficient_sdp_enabled
+    cudnn_sdp_enabled""".split()
+    if hasattr(_C, f"_get_{name}")
+}
+
+
 def takes_default_device(function: Any) -> bool:
     return function in _device_constructors()
 

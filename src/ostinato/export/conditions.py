@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ostinato._torch import ambient
 from ostinato._torch.recording import default_devices
-from ostinato._torch.tracing import has_tensor_hooks
+from ostinato._torch.tracing import BACKEND_FLAGS, has_tensor_hooks
 from ostinato.diagnostics import Source
 from ostinato.interrupts import reraise_interrupt
 
@@ -141,11 +141,16 @@ QUESTIONS: dict[str, Question] = {
     "threads": _setting("torch.get_num_threads()", torch.get_num_threads),
     "deterministic": _setting("the use of deterministic algorithms", ambient.is_deterministic),
     "precision": _setting("the precision of float32 products", torch.get_float32_matmul_precision),
+    "backend": Question("s", "the setting {}", lambda _, name: bool(BACKEND_FLAGS[name]())),
     "default_dtype": Question("", "the default dtype", lambda _: str(torch.get_default_dtype())),
     "default_device": Question("", "the default device", _default_device),
     "requires_grad": Question("i", "{}.requires_grad", lambda c, at: c.inputs[at].requires_grad),
     "is_leaf": Question("i", "{}.is_leaf", lambda c, at: c.inputs[at].is_leaf),
     "is_inference": Question("i", "{}.is_inference()", lambda c, at: c.inputs[at].is_inference()),
+    "is_conj": Question("i", "{}.is_conj()", lambda c, at: c.inputs[at].is_conj()),
+    "storage_offset": Question(
+        "i", "{}.storage_offset()", lambda c, at: c.inputs[at].storage_offset()
+    ),
     "is_parameter": Question(
         "i", "isinstance({}, nn.Parameter)", lambda c, at: isinstance(c.inputs[at], nn.Parameter)
     ),

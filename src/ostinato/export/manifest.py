@@ -93,7 +93,7 @@ def _tree(tree: Tree) -> Any:
         return "tensor"
     found = {"kind": tree.kind, "items": [_tree(child) for child in tree.children]}
     keys = {"keys": [_constant(key) for key in tree.keys], "ordered": tree.ordered}
-    return found | keys if tree.keys else found
+    return found | (keys if tree.keys else {}) | ({"typed": True} if tree.typed else {})
 
 
 def _read_tree(found: Any, depth: int) -> Tree:
@@ -109,7 +109,7 @@ def _read_tree(found: Any, depth: int) -> Tree:
     need(has_keys or kind in structure.SEQUENCES, "a container is of an unknown kind")
     need(len(set(keys)) == len(keys) == len(children) * has_keys, "a container has the wrong keys")
     need(all(isinstance(k, structure.CONSTANTS) for k in keys), "a container has the wrong keys")
-    return Branch(kind, children, keys, ordered=found.get("ordered") is True)
+    return Branch(kind, children, keys, found.get("ordered") is True, found.get("typed") is True)
 
 
 def _constant(value: Any) -> Any:

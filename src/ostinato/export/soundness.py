@@ -86,7 +86,9 @@ def _require_cases(program: Program) -> None:
         need(each.question in QUESTIONS, "it has a condition that this release does not know")
         is_sound = "".join(map(kind, each.operands)) == QUESTIONS[each.question].operands
         need(is_sound, "a condition is malformed")
-        if each.question == "autocast":
+        if each.question == "backend":
+            need(each.operands[0] in internals.BACKEND_FLAGS, "it assumes an unknown setting")
+        elif each.question == "autocast":
             need(has_autocast(str(each.operands[0])), "a condition is malformed")
 
 

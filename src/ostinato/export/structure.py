@@ -56,13 +56,15 @@ class Branch:
     """A container. `fields` is a named tuple, and `record` a dataclass or a subclass of dict.
 
     `maker` is the class of those two, which a file does not hold. `ordered` says that the program
-    went through the entries of a mapping, so their order matters.
+    went through the entries of a mapping, so their order matters. `typed` says that it asked
+    whether a sequence is a list or a tuple.
     """
 
     kind: str
     children: tuple["Tree", ...]
     keys: tuple[Any, ...] = ()
     ordered: bool = field(default=False, compare=False)
+    typed: bool = field(default=False, compare=False)
     maker: type | None = field(default=None, compare=False)
 
 
@@ -223,6 +225,11 @@ def _items_as(branch: Branch, thing: Any, path: str) -> list[Any]:
         if kind not in SEQUENCES or len(items) != len(branch.children):
             wanted = f"a sequence of {len(branch.children)}"
             raise TraceInputError(f"`{path}` is {_brief(thing)}, but was traced as {wanted}")
+        if branch.typed and kind != branch.kind:
+            raise TraceInputError(
+                f"the program asks for the type of `{path}`, so the trace assumes that it is the "
+                f"one that it was traced with, and no {type(thing).__name__}"
+            )
         return items
     if kind not in MAPPINGS or set(keys) != set(branch.keys):
         wanted = f"a dict with the keys {list(branch.keys)}"

@@ -16,7 +16,14 @@ from ostinato.tracing.gradients import Gradients
 from ostinato.tracing.notes import Asked, storage_key
 
 #: The program ran on twins of its arguments, of which these are false whatever the example.
-_FALSE_OF_TWINS = ("attribute", "is_parameter", "is_inference", "hooked")
+_FALSE_OF_TWINS = (
+    "attribute",
+    "is_parameter",
+    "is_inference",
+    "is_conj",
+    "storage_offset",
+    "hooked",
+)
 
 
 class Answers:
@@ -46,6 +53,7 @@ class Answers:
             is_twin = question in _FALSE_OF_TWINS and operands[0] < len(self._given)
             is_false = is_twin or question in ("same", "feeds")
             answer = not is_false and QUESTIONS[question].answer(situation, *operands)
+            answer = int(answer) if question == "storage_offset" else answer
             found.append(Condition(question, operands, answer, source))
         for name, module in readers.items():
             found.append(Condition("training", (name,), *self._notes.modes[module]))
@@ -83,6 +91,10 @@ class Answers:
             yield from self._history(tensors[0], source)
         elif question == "is_inference":
             yield Asked("inference", (), source)
+        elif question in ("is_conj", "storage_offset"):
+            value = self._memory.peek(tensors[0])
+            if value is not None and (viewed := self._memory.inputs.get(value.root)) is not None:
+                yield Asked(question, (self._places[id(viewed)],), source)
 
     def _history(self, tensor: Tensor, source: Source | None) -> Iterator[Asked]:
         """Yield the questions that settle whether a computed tensor has a history."""

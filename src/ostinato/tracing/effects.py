@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import gc
 import itertools
 import logging
@@ -18,7 +19,7 @@ from ostinato.ir.evaluator import equals
 from ostinato.record.sources import is_users, is_users_class
 from ostinato.record.state.restore import Scope, children_of, contents_of
 from ostinato.tracing.notes import Finding
-from ostinato.tracing.stores import Stores
+from ostinato.tracing.stores import CONTENTS, Stores
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ARRAY_BYTES = 200_000, 8, 1 << 20
 _ATOMS: tuple[type, ...] = (str, bytes, int, float, complex, type(None), *numpy_types("generic"))
@@ -51,7 +52,7 @@ class Snapshot:
                 yield source, _LOST.format(what)
         for source, key in stores.lasting(self._parents.__contains__):
             if source not in lines:
-                yield source, _LOST.format(f"`{key}`")
+                yield source, _LOST.format("a container" if key is CONTENTS else f"`{key}`")
 
     def arrays_among(self, addresses: Mapping[int, Source | None]) -> Iterator[Finding]:
         """Yield the lines that made a constant of an array which others may change afterwards."""
@@ -144,6 +145,8 @@ def _state(thing: Any) -> list[Any] | None:
     if kind is types.GeneratorType:
         frame = thing.gi_frame
         return [frame.f_lasti, *frame.f_locals.values()] if frame else []
+    if kind is contextvars.ContextVar:
+        return [thing.get(None)]
     if kind in _ITERATORS:
         return [operator.length_hint(thing)]
     if kind is itertools.count or kind is bytearray:

@@ -110,7 +110,8 @@ class Gradients(DispatchMode):
         if is_own and (all(is_own) or not self._ambient):
             self.notes.freeze(
                 "a result requires grad only because of a requires_grad_() or an enable_grad() "
-                "inside the program, and the trace's will not. Return it detached."
+                "inside the program, and the trace's will not. Return it detached, or give an "
+                "example that requires grad."
             )
 
     def cut(self, tensor: Tensor) -> None:

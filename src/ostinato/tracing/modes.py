@@ -186,14 +186,15 @@ def _run_alike(one: Assembled, other: Assembled) -> bool:
     """Whether two programs that are alike at the example's sizes are alike at all."""
     ours, theirs = one.program, other.program
     ends = [
-        (each.result, [getattr(part, "ordered", None) for part in _parts(each.arguments)])
+        (each.result, [(part.ordered, part.typed) for part in _branches(each.arguments)])
         for each in (ours, theirs)
     ]
     return _essence(ours.graph) == _essence(theirs.graph) and ends[0] == ends[1]
 
 
-def _parts(arguments: Sequence[tuple[str, structure.Tree]]) -> list[structure.Tree]:
-    return [part for name, tree in arguments for _, part in structure.walk(tree, name)]
+def _branches(arguments: Sequence[tuple[str, structure.Tree]]) -> list[structure.Branch]:
+    parts = (part for name, tree in arguments for _, part in structure.walk(tree, name))
+    return [part for part in parts if isinstance(part, structure.Branch)]
 
 
 def _is_alike(one: Tensor, other: Tensor) -> bool:

@@ -30,7 +30,7 @@ _NO_STREAM: Any = (torch.empty(0, device="meta"),) * 2
 #: The questions whose answers `jit` guards for a trace that it calls.
 _GUARDED = frozenset(
     "training autocast grad inference anomaly deterministic default_dtype default_device "
-    "requires_grad is_leaf is_inference is_parameter same hooked".split()
+    "requires_grad is_leaf is_inference is_parameter same hooked is_conj".split()
 )
 
 

@@ -39,6 +39,8 @@ class Notes:
     modes_set: set[nn.Module] = field(default_factory=set)
     #: The ids of the arguments that the program makes require grad before it uses them.
     marked: set[int] = field(default_factory=set)
+    #: The ids of the objects of which the program asked whether they are lists or tuples.
+    kinds_seen: set[int] = field(default_factory=set)
     #: Storages whose layout Python saw, and those which it may or may not have copied.
     layouts_seen: set[object] = field(default_factory=set)
     maybe_shared: set[object] = field(default_factory=set)

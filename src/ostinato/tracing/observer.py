@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ostinato._torch.tracing import SETTINGS_READ
+from ostinato._torch.tracing import BACKEND_FLAGS, SETTINGS_READ
 from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
@@ -40,6 +40,7 @@ _REFLECTION = {
 _CALLS_FIRST = {id(each) for each in (map, filter, iter, operator.call)}
 #: Packages that only report, or that compute on a rehearsal's symbols.
 _IGNORED = ("logging", "warnings", "sympy", "mpmath")
+_FLAGS = {id(getter): name for name, getter in BACKEND_FLAGS.items()}
 _LOGS = vars(logging.Logger)["_log"].__code__
 _HASHES = Tensor.__hash__.__code__
 _GLOBAL_STREAM = getattr(random.random, "__self__", None)
@@ -48,8 +49,12 @@ _GLOBAL_STREAM = getattr(random.random, "__self__", None)
 class Observer:
     """Runs one call under Python's hooks. In a rehearsal it only makes sizes pass for numbers."""
 
-    def __init__(self, notes: Notes, given: Sequence[Tensor], is_real: bool) -> None:
-        self._notes, self._given, self._is_real = notes, {id(t) for t in given}, is_real
+    def __init__(
+        self, notes: Notes, given: Sequence[Tensor], containers: Sequence[Any], is_real: bool
+    ) -> None:
+        """The call is `given` tensors, some of which lie in `containers`."""
+        self._notes, self._is_real = notes, is_real
+        self._given, self._containers = set(map(id, given)), set(map(id, containers))
         self._tracer = SiteTracer(self._site, lambda error: None)
         self.stores = Stores()
         #: Why it may have missed something, if it may.
@@ -107,6 +112,9 @@ class Observer:
             self._has_heard = True
             if not (self._is_paused or self._importing):
                 self._begin(frame)
+        elif event == "c_call":
+            if id(arg) in _FLAGS and (frame in self._watched or frame.f_back in self._watched):
+                self._notes.ask("backend", _FLAGS[id(arg)])
         elif event == "return":
             self._watched.discard(frame)
             if frame is self._importing:
@@ -184,14 +192,18 @@ class Observer:
             self.stores.assign(frame, id(first), *rest)
         elif not _is_tensor(first):
             if calls.owner_type(callee):
-                self.stores.touch(frame, first)
+                self.stores.touch(frame, first, callee.__name__)
+            elif callee is type or (
+                callee is isinstance and len({list, tuple} & _classes_in(rest)) == 1
+            ):
+                self._notes.kinds_seen.add(id(first))
         elif callee is id:
             self._identify(first)
         elif (callee is operator.is_ or callee is operator.is_not) and rest:
             self._compare(first, rest[0])
         elif id(first) not in self._given:
             return
-        elif callee is type or (callee is isinstance and _names_parameter(rest)):
+        elif callee is type or (callee is isinstance and nn.Parameter in _classes_in(rest)):
             self._notes.ask("is_parameter", first)
         elif (callee is getattr or callee is hasattr) and rest and type(rest[0]) is str:
             if not hasattr(Tensor, rest[0]):
@@ -199,8 +211,10 @@ class Observer:
 
     def _judge(self, callee: Any, args: list[Any]) -> None:
         home, owner = calls.home_of(callee), calls.owner_type(callee)
-        if home == "torch":  # The modes see the rest.
-            is_harmless = torch.Generator not in (owner, callee)
+        if torch.Generator in (owner, callee):
+            is_harmless = False
+        elif owner and issubclass(Tensor, owner):  # The function mode sees these.
+            is_harmless = True
         elif home == "_random" and owner:
             is_harmless = self._is_seeded(callee, args)
         else:
@@ -222,6 +236,8 @@ class Observer:
     def _compare(self, one: Any, other: Any) -> None:
         if _is_tensor(one) and _is_tensor(other) and self._given & {id(one), id(other)}:
             self._notes.ask("same", one, other)
+        elif one is not other and {id(one), id(other)} <= self._containers:
+            self._notes.freeze("the trace cannot check whether two arguments are one container")
 
     def _identify(self, tensor: Tensor) -> None:
         """An id or a hash tells a tensor from each other one whose id or hash is taken."""
@@ -246,6 +262,7 @@ def _is_symbol(thing: Any) -> bool:
     return type(thing) is torch.SymInt or type(thing) is torch.SymFloat
 
 
-def _names_parameter(classes: Any) -> bool:
-    unions = [getattr(each, "__args__", each) for each in leaves(classes)]
-    return any(each is nn.Parameter for each in leaves(unions))
+def _classes_in(classes: Any) -> set[type]:
+    """Return those that the second argument of `isinstance` names."""
+    unions = [each.__args__ if type(each) is types.UnionType else each for each in leaves(classes)]
+    return {each for each in leaves(unions) if isinstance(each, type)}

@@ -63,7 +63,10 @@ class Run:
         notes = self.notes if is_real else Notes()
         functions = self.functions if is_real else Functions(notes, self.functions)
         tensors = self.manner.tie(tensors)
-        observer, values = Observer(notes, tensors, is_real), self.call.values(tensors)
+        values = self.call.values(tensors)
+        containers = self.call.containers(values)
+        observer = Observer(notes, tensors, containers, is_real)
+        attributes = [set(getattr(each, "__dict__", ())) for each in containers]
         gradients = Gradients(notes, tensors, observer.paused)
         # Philox must see the dropout inside a recurrent layer.
         keeps_whole = self.manner.is_symbolic and self.call.subject.stream is None
@@ -81,10 +84,13 @@ class Run:
         found: list[Any] = []
         result = structure.describe(returned, "result", found, _is_output)
         if is_real:
-            self.result, self.arguments = result, self.call.as_used(values)
+            self.result, self.arguments = result, self.call.as_used(values, notes.kinds_seen)
             self.numbers = [at for at, leaf in enumerate(found) if not isinstance(leaf, Tensor)]
             self.gradients, self.observer = gradients, observer
             self._note_changed_containers(tensors, values)
+            for each, before in zip(containers, attributes):
+                for name in set(getattr(each, "__dict__", ())) - before - {"gone_through"}:
+                    notes.freeze(f"the program sets `{name}` on an argument; the trace will not")
             self._note_results(tensors, [leaf for leaf in found if isinstance(leaf, Tensor)])
         with private.unseen_by_function_modes():
             return [*(gradients.operand(_as_tensor(leaf)) for leaf in found), *offset]

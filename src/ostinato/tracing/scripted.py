@@ -11,6 +11,7 @@ from torch import Tensor
 from ostinato._torch import tracing as internals
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen
+from ostinato.tracing.notes import current_notes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,18 @@ def _divide(a: Any, b: Any, mode: str | None = None) -> Any:
     if mode is None:
         return a / b
     return a // b if mode == "floor" or (a >= 0 and b > 0) else NotImplemented
+
+
+def _is(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor) and (notes := current_notes()):
+        notes.ask("same", one, other)
+    return one is other
+
+
+def _requires_grad(tensor: Any) -> bool:
+    if isinstance(tensor, Tensor) and (notes := current_notes()):
+        notes.ask("requires_grad", tensor)
+    return isinstance(tensor, Tensor) and tensor.requires_grad
 
 
 #: Operators on numbers and lists, by name. Their overloads for tensors are called as such.
@@ -44,8 +57,6 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "format": lambda text, *args: text.format(*args),
     "__getitem__": operator.getitem,
     "__not__": operator.not_,
-    "__is__": operator.is_,
-    "__isnot__": operator.is_not,
     "append": lambda items, item: items.append(item) or items,
     "_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
 }
@@ -56,7 +67,7 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     "aten::len": lambda x: x.shape[0],
     "prim::shape": lambda x: list(x.shape),
 }
-#: Nodes that have no schema, each as a function from operands to results.
+#: Nodes that are no operators, each as a function from operands to results.
 _STRUCTURAL: dict[str, Callable[..., Sequence[Any]]] = {
     "prim::ListConstruct": lambda *items: [list(items)],
     "prim::TupleConstruct": lambda *items: [items],
@@ -68,6 +79,14 @@ _STRUCTURAL: dict[str, Callable[..., Sequence[Any]]] = {
     "prim::Uninitialized": lambda: [None],
     "prim::NumToTensor": lambda number: [_Boxed(number)],
     "aten::warn": lambda *_: [],
+    "aten::__is__": lambda one, other: [_is(one, other)],
+    "aten::__isnot__": lambda one, other: [not _is(one, other)],
+    "prim::requires_grad": lambda tensor: [_requires_grad(tensor)],
+}
+_SETTINGS = {
+    "aten::is_grad_enabled": ("grad",),
+    "aten::is_autocast_enabled": ("autocast", "cuda"),
+    "aten::is_autocast_cpu_enabled": ("autocast", "cpu"),
 }
 _CONTROL = ("Constant", "GetAttr", "CallMethod", "If", "Loop", "RaiseException")
 
@@ -75,6 +94,9 @@ _CONTROL = ("Constant", "GetAttr", "CallMethod", "If", "Loop", "RaiseException")
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """NotImplemented, before anything has run, if it has a node that only TorchScript knows."""
     graph = function.inlined_graph
+    if notes := current_notes():
+        for question in filter(None, (_SETTINGS.get(node.kind()) for node in _nodes(graph))):
+            notes.ask(*question)
     own = [function.owner] if isinstance(function, torch.ScriptMethod) else []
     given = [*own, *args]
     rest = function.schema.arguments[len(given) :]

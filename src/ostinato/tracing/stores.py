@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from ostinato._numpy import ARRAYS
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import leaves
 from ostinato.record.bytecode.sites import Action, Site, sites_in
@@ -15,6 +16,9 @@ from ostinato.record.sources import Owner, owner_of
 #: How many operands each takes, of which the lowest is the value.
 _OPERANDS = {"STORE_ATTR": 2, "STORE_SUBSCR": 3, "STORE_GLOBAL": 1, "STORE_DEREF": 1}
 _PLAIN = (bool, int, float, str, type(None))
+_CHANGES = frozenset("add append clear discard extend fill insert pop remove update".split())
+#: The key of a change to a container as a whole.
+CONTENTS = object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +57,8 @@ class Stores:
             self.touch(frame, rest[0])
             if type(rest[1]) in _PLAIN:
                 self._note(frame, id(rest[0]), rest[1], value)
+            elif issubclass(type(rest[0]), ARRAYS):
+                self._note(frame, id(rest[0]), CONTENTS, None)
         elif site.opname == "STORE_GLOBAL":
             self.assign(frame, None, site.name, value)
         else:
@@ -65,7 +71,9 @@ class Stores:
             self.lines[name] = _line(frame)
             self._note(frame, owner, name, value)
 
-    def touch(self, frame: FrameType, container: Any) -> None:
+    def touch(self, frame: FrameType, container: Any, method: str = "") -> None:
+        if method in _CHANGES:
+            self._note(frame, id(container), CONTENTS, None)
         if owner_of(frame.f_code.co_filename) >= Owner.LIBRARY:
             self.lines[id(container)] = _line(frame)
 

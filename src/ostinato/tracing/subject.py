@@ -1,7 +1,7 @@
 """What is to be traced, and one set of inputs for it."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -91,10 +91,18 @@ class Call:
         result, offset = fn(tensors[0], tensors[1], *values[:split], **kwargs)
         return result, [offset]
 
-    def as_used(self, values: Sequence[Any]) -> tuple[tuple[str, Tree], ...]:
-        """`arguments`, with each dict marked whose order the program saw."""
+    def containers(self, values: Sequence[Any]) -> list[Any]:
+        """The containers among fresh `values`, however deep."""
+        return [
+            x for (_, tree), value in zip(self.arguments, values) for x in _containers(tree, value)
+        ]
+
+    def as_used(
+        self, values: Sequence[Any], kinds_seen: Collection[int]
+    ) -> tuple[tuple[str, Tree], ...]:
+        """`arguments`, with each container marked whose order or type the program saw."""
         pairs = zip(self.arguments, values)
-        return tuple((name, _as_used(tree, value)) for (name, tree), value in pairs)
+        return tuple((name, _as_used(tree, value, kinds_seen)) for (name, tree), value in pairs)
 
     def free_dimensions(self, dynamic: Dynamic) -> list[Sequence[int] | None]:
         """For each of `tensors`, the dimensions that may vary; None stands for all."""
@@ -150,14 +158,30 @@ def _build(tree: Tree, supply: Any) -> Any:
     return _Entries(made) if tree.kind == "dict" else made
 
 
-def _as_used(tree: Tree, value: Any) -> Tree:
-    if not isinstance(tree, Branch) or not isinstance(value, dict | list | tuple):
+def _items(branch: Branch, value: Any) -> list[Any]:
+    """What a container holds now, without going through an `_Entries`."""
+    if isinstance(value, dict):
+        return list(dict.values(value))
+    if isinstance(value, Mapping):
+        return list(value.values())
+    is_sequence = isinstance(value, list | tuple)
+    return list(value) if is_sequence else [getattr(value, str(key), None) for key in branch.keys]
+
+
+def _containers(tree: Tree, value: Any) -> Iterator[Any]:
+    if isinstance(tree, Branch):
+        yield value
+        for child, item in zip(tree.children, _items(tree, value)):
+            yield from _containers(child, item)
+
+
+def _as_used(tree: Tree, value: Any, kinds_seen: Collection[int]) -> Tree:
+    if not isinstance(tree, Branch) or len(items := _items(tree, value)) != len(tree.children):
         return tree
-    items = list(dict.values(value)) if isinstance(value, dict) else list(value)
-    if len(items) != len(tree.children):
-        return tree
+    children = tuple(_as_used(child, item, kinds_seen) for child, item in zip(tree.children, items))
     ordered = isinstance(value, _Entries) and value.gone_through
-    return replace(tree, children=tuple(map(_as_used, tree.children, items)), ordered=ordered)
+    typed = tree.kind in structure.SEQUENCES and id(value) in kinds_seen
+    return replace(tree, children=children, ordered=ordered, typed=typed)
 
 
 def _unused(name: str, taken: Sequence[str]) -> str:

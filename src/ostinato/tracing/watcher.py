@@ -30,6 +30,7 @@ _TAKES_DATA = {"tensor", "as_tensor", "new_tensor", "asarray"}
 _GIVES_CONTENTS = {"numpy", "__array__"}
 _GIVES_TEXT = {"__repr__", "__format__"}
 _GIVES_ADDRESS = {"data_ptr", "untyped_storage", "storage", "__dlpack__", "__reduce_ex__"}
+_CALLS_PYTHON = {"apply_", "map_", "map2_"}
 _SHOWS_LAYOUT = {"stride", "storage_offset", "as_strided", "as_strided_", "as_strided_copy"}
 # Whether these copy or share depends on the layout, which matters once the memory is written.
 _MAY_SHARE = {"contiguous", "is_contiguous", "reshape", "reshape_as", "flatten", "ravel"}
@@ -38,7 +39,7 @@ _ASKS = {
     "requires_grad.__get__": "requires_grad",
     "is_leaf.__get__": "is_leaf",
     "grad_fn.__get__": "is_leaf",
-    "is_inference": "is_inference",
+    **{name: name for name in ("is_inference", "is_conj", "storage_offset")},
 }
 #: What these tell of a tensor that outlives the call, no condition covers.
 _UNCHECKED = {f"{name}.__get__" for name in ("grad", "_grad", "_base", "retains_grad")}
@@ -142,7 +143,13 @@ class Watcher(TorchFunctionMode):
                 notes.ask(_ASKS[name], tensor)
             elif name in ("stride", "is_contiguous") and _is_asked_by(Owner.LIBRARY):
                 notes.ask("layout", tensor)
-            elif name.endswith(("grad.__set__", "grad.__delete__", "data.__set__")):
+            elif name == "detach_":
+                self._note_mark(tensor, False)
+            elif name in _CALLS_PYTHON:
+                notes.freeze(f"the program calls {name}(), whose work the trace will not repeat")
+            elif name.endswith(("grad.__set__", "grad.__delete__")) or (
+                name == "data.__set__" and args[1] is not tensor
+            ):
                 self._note_unchecked(tensor, f"sets `{name.partition('.')[0]}` of")
             elif name in _UNCHECKED and _is_asked_by(Owner.LIBRARY):
                 self._note_unchecked(tensor, f"reads `{name.partition('.')[0]}` of")
