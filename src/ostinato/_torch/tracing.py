@@ -189,15 +189,18 @@ def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dic
     return module._parameters, module._buffers, module._modules
 
 
-def tensors_at(root: Any, places: Sequence[tuple[Sequence[str], str]]) -> list[torch.Tensor]:
+def tensors_at(
+    root: Any, places: Sequence[tuple[Sequence[str], Sequence[str]]]
+) -> list[torch.Tensor]:
     """Parameters and buffers, several times faster than `getattr` finds them."""
     found = []
-    for owners, name in places:
+    for owners, names in places:
         module = root
         for owner in owners:
             module = module._modules[owner]
         parameters = module._parameters
-        found.append(parameters[name] if name in parameters else module._buffers[name])
+        for name in names:
+            found.append(parameters[name] if name in parameters else module._buffers[name])
     return found
 
 

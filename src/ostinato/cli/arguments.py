@@ -69,7 +69,7 @@ def parser() -> argparse.ArgumentParser:
     add = command(archives.export, "convert a saved trace to ONNX")
     add("file", metavar="FILE")
     add("--onnx", metavar="OUT", required=True, help="the file to write")
-    add("--opset", type=_positive(int), help="ONNX's operator set (default: torch's choice)")
+    add("--opset", type=_positive(int), help="ONNX's operator set (default: 20)")
 
     add = command(machine.cache, "show or empty the cache of machine code")
     add("action", choices=["info", "clear"])

@@ -19,7 +19,7 @@ from ostinato.cpu import symbols, target, threads
 from ostinato.diagnostics import EagerWarning, Unsupported
 
 _PACKAGES = ("ostinato", "torch", "llvmlite", "numpy")
-_OPTIONAL = ("onnx", "onnxscript", "triton")
+_OPTIONAL = ("onnx", "onnxruntime", "onnxscript", "triton")
 _FEATURES = ("sse4.2", "avx", "avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl", "neon")
 #: What every replay calls in libtorch. The self-test meets the rest.
 _SYMBOLS = (

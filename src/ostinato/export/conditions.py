@@ -17,6 +17,7 @@ from ostinato.diagnostics import Source
 from ostinato.interrupts import reraise_interrupt
 
 Answer = bool | int | str
+_OFF = "off"
 
 
 class Situation(NamedTuple):
@@ -58,11 +59,35 @@ class Condition:
 Case = tuple[Condition, ...]
 
 
-def holds_in(case: Case, situation: Situation) -> bool:
-    for condition in case:
-        if QUESTIONS[condition.question].answer(situation, *condition.operands) != condition.answer:
-            return False
-    return True
+def checker_of(
+    cases: Sequence[Case],
+) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
+    """Return a function of a situation's two parts that says whether one of `cases` holds.
+
+    It runs at every call, so the conditions that most programs have take a short way.
+    """
+    prepared = []
+    for case in cases:
+        modes = [(str(c.operands[0]), c.answer) for c in case if c.question == "training"]
+        others = [c for c in case if c.question != "training"]
+        prepared.append((modes, others, [c for c in others if c.answer != _OFF]))
+
+    def holds(inputs: Sequence[Tensor], modules: Mapping[str, nn.Module]) -> bool:
+        for modes, with_autocast, without in prepared:
+            for name, mode in modes:
+                if modules[name].training != mode:
+                    break
+            else:
+                others = with_autocast if ambient.any_autocast() else without
+                if not others or _all_hold(others, Situation(inputs, modules)):
+                    return True
+        return False
+
+    return holds
+
+
+def _all_hold(conditions: Sequence[Condition], situation: Situation) -> bool:
+    return all(each.found(situation) == each.answer for each in conditions)
 
 
 def complaint(case: Case, situation: Situation, names: Sequence[str]) -> str:
@@ -86,7 +111,7 @@ def has_autocast(device: str) -> bool:
 
 
 def _autocast(_: Situation, device: str) -> str:
-    return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else "off"
+    return str(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else _OFF
 
 
 def _default_device(_: Situation) -> str:

@@ -1,16 +1,17 @@
 """One traced function: its graph, and how a call's arguments and results map onto that."""
 
 import functools
+import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ostinato.export import structure
 from ostinato.export.aliases import Aliases
-from ostinato.export.conditions import Case, Situation, complaint, holds_in
+from ostinato.export.conditions import Case, Situation, checker_of, complaint
 from ostinato.export.errors import TraceInputError
 from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
@@ -55,9 +56,10 @@ class Program:
         return [*(PHILOX_INPUTS if self.philox else ()), *given, *self.state]
 
     @functools.cached_property
-    def places(self) -> list[tuple[list[str], str]]:
-        """Each name of `state` as the submodules that lead to it, and its last part."""
-        return [(path.split(".")[:-1], path.rpartition(".")[2]) for path in self.state]
+    def places(self) -> list[tuple[list[str], list[str]]]:
+        """Each run of `state` that has one owner: the submodules that lead there, and names."""
+        runs = itertools.groupby((path.split(".") for path in self.state), lambda parts: parts[:-1])
+        return [(owners, [parts[-1] for parts in run]) for owners, run in runs]
 
     @functools.cached_property
     def written(self) -> list[int]:
@@ -103,11 +105,10 @@ class Program:
             structure.gather(tree, arg, name, found)
         return found
 
-    def serves(self, situation: Situation) -> bool:
-        for case in self.cases:  # noqa: SIM110
-            if holds_in(case, situation):
-                return True
-        return False
+    @functools.cached_property
+    def serves(self) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
+        """Says whether one of its cases holds for these inputs and modules."""
+        return checker_of(self.cases)
 
     def refusal(self, situation: Situation) -> TraceInputError:
         """Return the error for a call that it does not serve, by the case that comes closest."""

@@ -118,7 +118,7 @@ class Checker:
     def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
         program, inputs = self.assembled.program, self._inputs(call, tensors)
         situation = Situation(self._inputs(call, call.tensors), self.first.readers)
-        if not program.serves(situation):
+        if not program.serves(*situation):
             raise program.refusal(situation)
         for at in program.marked:
             inputs[at].requires_grad_()

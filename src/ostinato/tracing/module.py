@@ -1,7 +1,6 @@
 """The module that `trace` and `load` give."""
 
 import copy
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -193,27 +192,25 @@ class TracedModule(Part):
         self, method: str, args: Any, kwargs: Any, session: Session | None
     ) -> tuple[Runner, list[Tensor]]:
         """Return the runner whose program serves this call, and the tensors to give it."""
-        refusal = None
+        refused, readers = None, self._readers
         for runner in self._variants.get(method) or [self._runner(method)]:
             program = runner.program
             tensors = program.gather(args, kwargs) + self._state(program)
-            situation = Situation(
-                [*_NO_STREAM, *tensors] if program.philox else tensors, self._readers
-            )
+            inputs = [*_NO_STREAM, *tensors] if program.philox else tensors
             if session or in_a_trace():
-                _pass_on(program, situation, session)
-            if program.serves(situation):
+                _pass_on(program, inputs, session)
+            if program.serves(inputs, readers):
                 return runner, tensors
-            refusal = refusal or functools.partial(program.refusal, situation)
-        assert refusal is not None
-        raise refusal()
+            refused = refused or (program, inputs)
+        assert refused is not None
+        raise refused[0].refusal(Situation(refused[1], readers))
 
     def _require_modes(self, method: str) -> None:
         """Raise unless the modules' modes are ones that the method's first program serves."""
         program = self._runner(method).program
         cases = tuple(tuple(c for c in case if c.question == "training") for case in program.cases)
         program, situation = replace(program, cases=cases), Situation((), self._readers)
-        if not program.serves(situation):
+        if not program.serves(*situation):
             raise program.refusal(situation)
 
     def _reveal_to(self, session: Session) -> None:
@@ -274,15 +271,15 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
     return tensors, {path: part.training for path, part in parts.items()}
 
 
-def _pass_on(program: Program, situation: Situation, session: Session | None) -> None:
+def _pass_on(program: Program, inputs: list[Tensor], session: Session | None) -> None:
     """Make what `program` assumes an assumption of the recording that is calling it."""
     notes = current_notes()
     for each in dict.fromkeys(condition for case in program.cases for condition in case):
         if notes and each.question != "training":  # The outer trace sees those reads itself.
-            operands = [situation.inputs[x] if isinstance(x, int) else x for x in each.operands]
+            operands = [inputs[x] if isinstance(x, int) else x for x in each.operands]
             notes.ask(each.question, *operands, in_python=each.source is not None)
         elif session and each.question not in _GUARDED:
-            if each.question != "feeds" or not all(t.is_leaf for t in situation.inputs):
+            if each.question != "feeds" or not all(t.is_leaf for t in inputs):
                 session.tape.refuse(
                     f"it calls a trace that assumes {each.show(program.input_names)}"
                 )
