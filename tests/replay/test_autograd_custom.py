@@ -8,7 +8,11 @@ from scenarios import CALLS, grads, leaf, outcome, refused, replayed
 from torch import nn
 from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
 
 import ostinato
 
@@ -373,3 +377,47 @@ def test_a_selective_checkpoint(wrap):
     for _ in CALLS:
         x = leaf(2, 2)
         yield grad(f(x).sum(), x)
+
+
+@pytest.mark.parametrize("change", ["number", "tensor", "variable", "argument", "mode", "size"])
+@replayed
+def test_a_checkpoint_sees_a_change_made_before_its_backward(wrap, change):
+    layer, drop, offset = nn.Linear(3, 3), nn.Dropout(0.5), 1.0
+    state = {"gain": 2.0, "mask": torch.rand(3), "rows": 2}
+
+    def fn(x, options):
+        def part(t):
+            t = drop(layer(t[: state["rows"]]) * state["gain"] + offset)
+            return (t * state["mask"] * options["scale"] * made).sin()
+
+        made = x[0].cos()
+        return checkpoint(part, x * 2, use_reentrant=False)
+
+    f = wrap(fn)
+    for n in range(8):
+        x, options = leaf(2, 3), {"scale": 0.5}
+        y, before = f(x, options), dict(state)
+        if n in (5, 6):
+            changes = {
+                "number": {"gain": 3.0},
+                "tensor": {"mask": torch.rand(3)},
+                "size": {"rows": 1},
+            }
+            state.update(changes.get(change, {}))
+            offset += change == "variable"
+            options["scale"] += change == "argument"
+            drop.train(change != "mode")
+        yield outcome(y.sum().backward), grads(x, *layer.parameters())
+        state.update(before)
+        offset, drop.training = 1.0, True
+
+
+def test_a_checkpoint_whose_state_stays_runs_no_python_in_its_backward(monkeypatch):
+    from ostinato.replay.autograd import stepwise
+
+    model = block()
+    f = ostinato.jit(lambda x: checkpoint_sequential(model, 2, x, use_reentrant=False))
+    monkeypatch.delattr(stepwise, "Stepwise")
+    for rows in (2, 2, 2, 2, 2, 3, 4, 5, 6, 7):
+        f(leaf(rows, 4)).sum().backward()
+    assert f.stats.replays > 3

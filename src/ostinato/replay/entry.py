@@ -32,8 +32,12 @@ class Entry:
             from ostinato.replay.autograd import bridge
 
             run = bridge(recording.derivative, self._compile, bumps=recording.bumps)
-        updates = find_updates(recording.recipe, recording.graph)
-        self.call = NativeEntry(recording.recipe, run, updates).call
+        recipe, updates = recording.recipe, find_updates(recording.recipe, recording.graph)
+        if recording.derivative and recording.derivative.recomputed:
+            from ostinato.replay.autograd.checkpoints import remembering
+
+            recipe, run = remembering(recipe, run, recording.derivative)
+        self.call = NativeEntry(recipe, run, updates).call
 
     @property
     def refusal(self) -> Refusal | None:
