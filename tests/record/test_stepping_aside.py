@@ -95,3 +95,11 @@ def test_swapping_tensors(wrap):
         return a
 
     return calls(wrap(swapped), 3)
+
+
+@runs_eagerly("makes the tensor subclass")
+def test_constructing_a_subclass(wrap):
+    class Tagged(torch.Tensor):
+        pass
+
+    return calls(wrap(lambda x: Tagged(x + 1).sum().item()), 3)

@@ -242,6 +242,8 @@ class Frames:
         if tape.stand_ins and not tape.open:
             with tape.working():
                 make_real(frame, site)
+        if not tape.open:  # The instruction may be one that fails under the modes.
+            self._leave()
 
     def _raised(self, error: BaseException) -> None:
         """A tensor's own attributes are guarded as absent only where code has found them so."""

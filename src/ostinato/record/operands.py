@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ostinato._numpy import numpy_types
+from ostinato._torch import elsewhere
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
@@ -92,6 +93,7 @@ class Operands:
             args = given + [value for more in args[1:] for value in more.values()]
         callee, args = calls.innermost(outer, args)
         _require_no_finaliser(frame, callee, args)
+        elsewhere.refuse_callee(callee)
         if not calls.is_in_c(callee):
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)
