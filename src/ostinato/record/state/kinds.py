@@ -174,6 +174,15 @@ PROBES: dict[type, Callable[[Any], Any]] = {
 }
 
 
+def probe_for(thing: Any) -> Callable[[Any], Any]:
+    """Return the function that shows its state: one in C where that serves, as guards call it."""
+    if type(thing) in (set, frozenset):
+        return tuple
+    if type(thing) is contextvars.ContextVar and _context_value(thing):
+        return contextvars.ContextVar.get
+    return PROBES[native_base(type(thing))]
+
+
 def _numpy_stream(generator: Any) -> Any:
     bits = getattr(generator, "bit_generator", generator)
     state = bits.get_state(legacy=False) if hasattr(bits, "get_state") else bits.state

@@ -270,7 +270,7 @@ class Walk:
             else:
                 self._member(seen, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
-            self._probe(seen, tuple if type(thing) in (set, frozenset) else kinds.PROBES[base])
+            self._probe(seen, kinds.probe_for(thing))
         if seen.kind is Kind.CLASS:
             self._class(thing)
         if issubclass(base, BaseException):
