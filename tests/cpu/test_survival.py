@@ -176,6 +176,17 @@ def test_a_timeout_is_no_fault_of_the_disk(tmp_path, monkeypatch, function, use)
     assert sum(path.is_file() for path in tmp_path.rglob("*")) == 1
 
 
+def test_ctrl_c_in_a_finaliser_of_the_compiler_is_not_dropped():
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    hook = sys.unraisablehook
+    with pytest.raises(KeyboardInterrupt):
+        engine.compile(None, lambda module: Interrupted() and one(module))
+    assert sys.unraisablehook is hook
+
+
 def test_ctrl_c_after_any_call_into_llvm_leaves_it_usable():
     def work():
         countdown = 0

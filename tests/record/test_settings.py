@@ -55,6 +55,21 @@ def test_flushing_denormals_is_followed_both_ways(first, wrap):
                 torch.testing.assert_close(f(p), logarithm(p))
 
 
+def test_code_compiled_while_flushing_is_not_run_without():
+    def logarithm(p):
+        return (p + 1e-40).log()
+
+    p = torch.tensor([0.0, 0.5], requires_grad=True)
+    traced = ostinato.trace(logarithm, (p.detach(),))
+    f = warmed(lambda p: (p * 1e-40 * 1e30).sum(), p)
+    loss = f(p)
+    with switched(torch.set_flush_denormal):
+        assert [traced(p.detach())[0] for _ in range(3)] == [-torch.inf] * 3
+        loss.backward()
+    torch.testing.assert_close(traced(p.detach()), logarithm(p.detach()))
+    assert torch.autograd.grad(f(p), p)[0].all()
+
+
 def test_an_operator_that_determinism_forbids_raises():
     f = warmed(lambda x: x.clone().put_(torch.tensor([0, 0]), x[:2]), torch.ones(3))
     assert f.stats.replays

@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import sys
 import threading
 import traceback
 import weakref
@@ -21,7 +22,7 @@ from ostinato.cpu import cache, headroom, symbols, target
 from ostinato.cpu.builder import Module
 from ostinato.cpu.target import Target
 from ostinato.diagnostics import Unsupported
-from ostinato.interrupts import reraise_interrupt
+from ostinato.interrupts import interrupt_in, reraise_interrupt
 
 Generator = Callable[[Module], None]
 
@@ -88,21 +89,25 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -
     sooner, and runs slower.
     """
     chosen = target.current()
-    with _lock, _mending_llvmlite():
+    with _lock, _mending_llvmlite(), _keeping_interrupts():
         while _unused:
             _unused.pop().close()
-        code = None if key is None else _find(key, chosen)
-        if code is None:
-            module = _generated(generate, chosen)
-            callees = [compile(_routine(name), write) for name, write in module.routines.items()]
-            assembled = _assemble(module, quick)
-            code = _load(assembled, callees)
-            if key is not None:
-                description = _describe(key, chosen)
-                _remember(key, description, code)
-                if _means_the_same_elsewhere(description) and not module.embeds_addresses:
-                    cache.write(description, assembled.pack())
-        return code
+        return _compile(key, generate, chosen, quick)
+
+
+def _compile(key: Hashable | None, generate: Generator, chosen: Target, quick: bool) -> Code:
+    code = None if key is None else _find(key, chosen)
+    if code is None:
+        module = _generated(generate, chosen)
+        callees = [compile(_routine(name), write) for name, write in module.routines.items()]
+        assembled = _assemble(module, quick)
+        code = _load(assembled, callees)
+        if key is not None:
+            description = _describe(key, chosen)
+            _remember(key, description, code)
+            if _means_the_same_elsewhere(description) and not module.embeds_addresses:
+                cache.write(description, assembled.pack())
+    return code
 
 
 @contextlib.contextmanager
@@ -123,6 +128,32 @@ def _mending_llvmlite() -> Iterator[None]:
             elif frame.f_code is llvm.ffi.ObjectRef.close.__code__:
                 frame.f_locals["self"]._closed = True
         raise
+
+
+@contextlib.contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """Raise, at the end, an interrupt that came in one of llvmlite's many finalisers.
+
+    Python would only print it.
+    """
+    thread, earlier = threading.get_ident(), sys.unraisablehook
+    dropped: list[BaseException] = []
+
+    def keep(report: Any) -> None:
+        is_own = threading.get_ident() == thread and report.exc_value is not None
+        if is_own and (found := interrupt_in(report.exc_value)):
+            dropped.append(found)
+        else:
+            earlier(report)
+
+    try:
+        sys.unraisablehook = keep
+        yield
+    finally:
+        if sys.unraisablehook is keep:
+            sys.unraisablehook = earlier
+    if dropped:
+        raise dropped.pop()
 
 
 def _routine(name: str) -> Hashable:
@@ -192,7 +223,6 @@ def _data_layout(machine: llvm.TargetMachine) -> str:
 
 def _optimise(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
     parsed.verify()
-    # Each is closed here, since Python drops an interrupt that comes inside a finaliser.
     with (
         llvm.create_pipeline_tuning_options(0) as options,
         llvm.create_pass_builder(machine, options) as builder,

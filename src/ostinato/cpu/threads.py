@@ -7,6 +7,7 @@ The tasks are the same either way, and so are the results.
 
 import ctypes
 import os
+import sys
 import threading
 import time
 
@@ -20,6 +21,7 @@ _PARALLEL_FOR, _THREAD_COUNT = "torch_parallel_for", "torch_get_num_threads"
 _WORKER = "work"
 _KERNEL, _OPERANDS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _FLAGS, _ALONE = range(9)
 _JOB_WORDS = 9
+_DENORMALS_ARE_ZERO = 1 << 6  # in MXCSR
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _STACK_BYTES = 8 << 20  # of a worker, under the usual limit
 # In nanoseconds: the gains that can be saved up against a passing hitch, and the longest rest.
@@ -47,7 +49,7 @@ def _in_child() -> None:
         ledger[LIMIT] = 1
 
 
-if hasattr(os, "register_at_fork"):
+if sys.platform == "linux":
     os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
@@ -108,6 +110,10 @@ def spread(
         ledger[BALANCE] = b.min(b.max(balance, 0), _MOST_CREDIT)
         ledger[REST_UNTIL] = ended + b.min(-balance * _REST_PER_LOSS, _LONGEST_REST)
     return (error != 0) | (job[_FAILED] != 0)
+
+
+def flushes_denormals(b: Builder) -> Value:
+    return (_float_flags(b) & _DENORMALS_ARE_ZERO) != 0
 
 
 def _float_flags(b: Builder) -> Value:

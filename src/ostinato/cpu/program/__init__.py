@@ -18,7 +18,9 @@ class StepExit(Exit):
     def __init__(self, plan: Plan, step: int | None) -> None:
         self.step = step
         if step is None:
-            super().__init__("an input is not of the recorded type, or memory ran out")
+            super().__init__(
+                "an input is not of the recorded type, a setting differs, or memory ran out"
+            )
             return
         failed = plan.steps[step]
         what = "a check failed"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.ambient import keeps_denormals
 from ostinato._torch.generator import address as identity
 from ostinato._torch.runtime import WORD, is_aten, keys_above_calls, without_frame, word_at
 from ostinato.cpu import threads
@@ -240,6 +241,8 @@ class Assembler:
         strided = [i for i in plan.inputs if not (i.type.number or i.type.opaque)]
         self._emit_each(runner.check_inputs, [(i.index, self._spec(i.type)) for i in strided])
         self._table.words[Header.START] = self._table.position
+        if not keeps_denormals():  # Its constants have been flushed.
+            self._emit(runner.require_flushing)
         self._emit_each(runner.prepare_writes, [i.index for i in plan.written if not i.type.opaque])
         located = [(i.index, self._new_base(i), i.type.dtype.itemsize) for i in strided]
         self._emit_each(runner.locate_inputs, located)

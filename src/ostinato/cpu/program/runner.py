@@ -131,6 +131,11 @@ def check_inputs(m: Runner) -> None:
 
 
 @instruction
+def require_flushing(m: Runner) -> None:
+    m.fail_if(~threads.flushes_denormals(m.b))
+
+
+@instruction
 def prepare_writes(m: Runner) -> None:
     with m.each() as (_, index), m.b.when(tensors.is_lazy(m.inputs[index]), likely=False):
         m.fail_if(~tensors.materialise(m.inputs[index]))

@@ -140,7 +140,8 @@ class _Finder:
                 yield step
             elif isinstance(step, r.Apply) and step.args == (holder,):  # It lists a container.
                 if items := [s for s in self._readers[step.out] if isinstance(s, r.Items)]:
-                    yield from (step, *items)
+                    yield step
+                    yield from items
 
     def _entry(self, holder: r.Slot, key_slot: r.Slot) -> Place | None:
         key, whole = self._values.get(key_slot, r.ABSENT), tuple(self._contents(holder))
