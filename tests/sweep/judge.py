@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_flatten
 import ostinato
 from ostinato.cpu.program import Program
 from ostinato.diagnostics import EagerWarning
-from ostinato.plan.forms import Convolution
 from ostinato.plan.steps import Call
 
 _EXTRA_RECORDINGS = 4
@@ -76,8 +75,8 @@ class _Comparison:
     exceed the tolerance: so it is asked again, on strided operands and in float64.
     """
 
-    def __init__(self, case, tensors, notes, plans):
-        self.case, self.tensors, self.notes, self.plans = case, tensors, notes, plans
+    def __init__(self, case, tensors, notes):
+        self.case, self.tensors, self.notes = case, tensors, notes
 
     def check(self, found, expected):
         errors = found.get("error"), expected.get("error")
@@ -111,15 +110,7 @@ class _Comparison:
         right |= (found.isnan() & expected.isinf()) | (found.isinf() & expected.isnan())
         if right.all():
             self.notes.add("NaN for infinity")
-        elif self._convolves_a_weight_that_is_not_finite():
-            self.notes.add("NaN from padding")
-            right |= found.isnan()
         return right
-
-    def _convolves_a_weight_that_is_not_finite(self):
-        forms = [getattr(step, "form", None) for plan in self.plans for step in plan.steps]
-        convolves = any(isinstance(form, Convolution) for form in forms)
-        return convolves and len(self.tensors) > 1 and not self.tensors[1].isfinite().all()
 
 
 def _strided(tensor):
@@ -163,7 +154,7 @@ def judge(case, notes):
         def both(tensors):
             expected = _observe(*theirs, tensors, case)
             found = _observe(jitted, state, tensors, case)
-            _Comparison(case, tensors, notes, plans).check(found, expected)
+            _Comparison(case, tensors, notes).check(found, expected)
             return expected
 
         stage = "while recording"
