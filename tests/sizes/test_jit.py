@@ -220,6 +220,13 @@ def test_threads_at_different_sizes_share_no_memory():
     assert "matmul" in str(wrapped.profile(inputs[0])).lower()
 
 
+def test_a_rehearsal_puts_no_attribute_on_a_tensor():
+    f = ostinato.jit(lambda x: x * (2 + len(vars(x))))
+    for n in range(2, 9):
+        assert f(torch.ones(n)).tolist() == [2] * n
+    assert f.stats.replays, f.explain()
+
+
 def test_fixed_sizes_import_no_sympy():
     code = (
         "import sys, torch, ostinato\n"

@@ -129,6 +129,8 @@ def fills_new_memory() -> bool:
 
 def address_of(tensor: Any) -> int:
     """Unlike `data_ptr`, this does not make a lazy clone copy its memory."""
+    if getattr(tensor, "_has_symbolic_sizes_strides", False):  # Torch's methods refuse symbols.
+        return tensor.untyped_storage().data_ptr()
     return getattr(tensor, "const_data_ptr", tensor.data_ptr)()
 
 

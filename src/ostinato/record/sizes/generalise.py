@@ -163,7 +163,7 @@ def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assu
     for dim, size in enumerate(type_.sizes):
         if (name := dimension_name(index, dim)) in pretended:
             sizes[dim] = assumptions.new(name, size, pretended[name])
-    if has_symbols := any(isinstance(size, SYMBOLS) for size in sizes):
+    if any(isinstance(size, SYMBOLS) for size in sizes):
         with fake.in_mode_of(tensor):
             made = blank(replace(type_, sizes=tuple(sizes), strides=_strides(type_, sizes)))
     else:
@@ -171,8 +171,6 @@ def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assu
     with fake.in_mode_of(tensor), unseen():
         made.requires_grad_(tensor.requires_grad)
         made = made if tensor.is_leaf else fake.with_history(made)
-    if has_symbols:  # The recorder asks where inputs lie, and torch's method refuses symbols.
-        made.const_data_ptr = made.untyped_storage().data_ptr  # type: ignore[attr-defined]
     return made
 
 
