@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import EagerWarning
+from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.derivative import Derivative, Edge, flow, leading_to, reached
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.prims import Exit
@@ -243,6 +244,7 @@ class Stage:
         try:
             backward, program = self._joined(route, arrivals)
         except Exception as error:
+            reraise_interrupt(error)
             _log.debug("a backward could not be compiled", exc_info=True)
             message = f"ostinato runs a backward an operator at a time: {error}"
             warnings.warn(message, EagerWarning, stacklevel=2)
