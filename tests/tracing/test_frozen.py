@@ -20,6 +20,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from traces import assert_same, line_of, traced
 
 import ostinato
@@ -140,6 +141,7 @@ class Ordinary(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer, self.scale, self.stack = nn.utils.weight_norm(nn.Linear(4, 4)), None, []
+        prune.l1_unstructured(self.layer, "bias", 0.5)
 
     def forward(self, x):
         import json

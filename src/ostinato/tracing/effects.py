@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import contextvars
-import gc
 import itertools
 import logging
 import operator
@@ -100,8 +99,8 @@ def _is_followed(thing: Any) -> bool:
 
 
 def _is_private(module: Any) -> bool:
-    """Whether its objects only count and cache: those of this package, and torch's insides."""
-    return f"{module}.".startswith(("ostinato.", "torch._"))
+    """Whether its objects only count and cache, or change whenever garbage is collected."""
+    return f"{module}.".startswith(("ostinato.", "torch._", "weakref.", "_weakrefset."))
 
 
 def _is_users_namespace(thing: Any) -> bool:
@@ -151,9 +150,19 @@ def _state(thing: Any) -> list[Any] | None:
         return [operator.length_hint(thing)]
     if kind is itertools.count or kind is bytearray:
         return [repr(thing)]
-    if _is_private(kind.__module__) or not hasattr(kind, "__slots__"):
+    if _is_private(kind.__module__) or not any("__slots__" in vars(base) for base in kind.__mro__):
         return None
-    return gc.get_referents(thing)
+    members = (each for base in kind.__mro__[:-1] for each in vars(base).values())
+    slots = [each for each in members if type(each) is types.MemberDescriptorType]
+    return [_slot(each, thing) for each in slots if not each.__name__.startswith("__")]
+
+
+def _slot(member: types.MemberDescriptorType, thing: Any) -> Any:
+    """Return what a slot holds; the slot itself if it is empty."""
+    try:
+        return member.__get__(thing)
+    except AttributeError:
+        return member
 
 
 def _all_alike(old: list[Any], new: list[Any], varies: Any, depth: int) -> bool:
