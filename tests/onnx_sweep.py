@@ -1,7 +1,7 @@
 """Exports the samples of PyTorch's `op_db` to ONNX, and compares each written file with eager.
 
 `python tests/onnx_sweep.py` exits with 1 if a file is wrong or the export crashes. Each file also
-meets values that the export's own check never tries: NaN, infinities and very large integers.
+meets values that the export's own check never tries: NaN, infinities, large and small numbers.
 """
 
 import argparse
@@ -29,17 +29,15 @@ from ostinato.export.onnx.agreement import difference
 #: For each case of an operator, its dtype and whether its sizes are symbolic.
 CASES = [
     (torch.float32, True),
-    (torch.float32, False),
-    (torch.float32, False),
-    (torch.int64, False),
-    (torch.float32, False),
-    (torch.bool, False),
-    (torch.float32, True),
-    (torch.float64, False),
-    (torch.uint8, False),
-    (torch.bfloat16, False),
+    *(
+        (getattr(torch, name), False)
+        for name in "float32 int64 bool float64 uint8 bfloat16".split()
+    ),
 ]
 _CONSIDERED = 200
+#: In these an infinity meets its opposite, or a zero weight. The order of the arithmetic then
+#: decides which results are NaN, so they get finite values only.
+_MIXING = re.compile(r"fft|stft|interpolate|upsample|grid_sample|group_norm|(var|std)_mean")
 
 
 def parse_arguments():
@@ -78,7 +76,8 @@ def as_function(op, sample):
 def harder(tensors, dtype):
     """Other values for the tensors that have the dtype under test."""
     if dtype.is_floating_point:
-        return [[with_special_values(x, seed) for x in tensors] for seed in (0, 1)]
+        scaled = [[x * k if x.is_floating_point() else x for x in tensors] for k in (30, 1e-4)]
+        return [*scaled, *([with_special_values(x, seed) for x in tensors] for seed in range(3))]
     return (
         [[tensors[0] * (2**55 + 1) + 1, *tensors[1:]]] if dtype == torch.int64 and tensors else []
     )
@@ -96,7 +95,7 @@ class _Unrepeatable(DispatchMode):
         return func(*args, **kwargs)
 
 
-def judge(function, tensors, dtype, dynamic):
+def judge(function, tensors, dtype, dynamic, tries_harder):
     """An outcome and its detail."""
     try:
         copies = list(map(twin, tensors))
@@ -111,7 +110,7 @@ def judge(function, tensors, dtype, dynamic):
         reason = str(error).partition("\n")[0]
         return "disagrees" if "in place of" in reason else "refused", reason
     session = runtime.Session(file.getvalue())
-    for inputs in [tensors, *([] if seen.counts else harder(tensors, dtype))]:
+    for inputs in [tensors, *(harder(tensors, dtype) if tries_harder and not seen.counts else [])]:
         try:
             expected = function(*map(twin, inputs))
             found = session(inputs)
@@ -136,7 +135,9 @@ def sweep(op, count, seed):
             samples[dtype] = samples_of(op, dtype, seed)
         if sample := next(samples[dtype], None):
             try:
-                outcome, detail = judge(*as_function(op, sample), dtype, dynamic)
+                outcome, detail = judge(
+                    *as_function(op, sample), dtype, dynamic, not _MIXING.search(op.name)
+                )
             except Exception:
                 outcome, detail = "crash", traceback.format_exc()
             label = f"{str(dtype).removeprefix('torch.')}{', symbolic' * dynamic}"

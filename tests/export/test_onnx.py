@@ -181,7 +181,11 @@ def test_a_crash_of_the_runtime_is_a_refusal(monkeypatch):
 
 @pytest.mark.parametrize("opset", [11, 13, 17, 18, 21, None])
 def test_the_opset_is_the_one_asked_for(opset):
-    model, x = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Softmax(-1)), torch.randn(5, 4)
+    layer, x = nn.Linear(4, 3), torch.randn(5, 4)
+
+    def model(x):
+        return layer(x).relu().mean(-1)
+
     file = exported(traced(model, torch.randn(2, 4)), opset_version=opset)
     (written,) = onnx.load_from_string(file).opset_import
     assert (written.domain, written.version) == ("", opset or 20)

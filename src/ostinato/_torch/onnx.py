@@ -55,7 +55,8 @@ class _NoSharing(dict[Any, Any]):
 @contextlib.contextmanager
 def recording_nodes() -> Iterator[Any]:
     """Calls of onnxscript's operators add to the `nodes` and `functions` of what this gives."""
-    recorder = _building.OpRecorder(onnxscript.opset18, _NoSharing())
+    kind: Any = _building.OpRecorder
+    recorder = kind(onnxscript.opset18, _NoSharing())
     with onnxscript.evaluator.default_as(recorder):
         yield recorder
 
@@ -134,7 +135,7 @@ class Fakes:
 
     def tensor(self, sizes: Sequence[Any], dtype: torch.dtype) -> Tensor:
         with self._mode:
-            return torch.empty(sizes, dtype=dtype)
+            return torch.empty(sizes, dtype=dtype, device="cpu")
 
     @property
     def guards(self) -> list[Any]:
@@ -149,7 +150,7 @@ class Fakes:
     @contextlib.contextmanager
     def running(self, call: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
         """`call(op, args, kwargs)` takes the place of each operator."""
-        with torch.no_grad(), enable_python_dispatcher(), self._mode, _Calling(call):
+        with torch.device("cpu"), enable_python_dispatcher(), self._mode, _Calling(call):
             yield
 
 

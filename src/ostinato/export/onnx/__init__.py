@@ -54,6 +54,7 @@ def _model(
         runtime.running(),
         warnings.catch_warnings(action="ignore"),  # They speak of made-up inputs and of libraries.
         torch.random.fork_rng(devices),
+        torch.inference_mode(False),
         torch.no_grad(),
         without_autocast(),
     ):

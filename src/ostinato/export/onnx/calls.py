@@ -9,7 +9,15 @@ import torch
 
 from ostinato._torch import onnx as internals
 from ostinato._torch.schemas import aten_name
-from ostinato.export.onnx import indexing, pointwise, recurrent, reductions, shapes, windows
+from ostinato.export.onnx import (
+    attention,
+    indexing,
+    pointwise,
+    recurrent,
+    reductions,
+    shapes,
+    windows,
+)
 from ostinato.export.onnx.errors import Untranslatable, first_line
 from ostinato.export.onnx.rules import RULES, Call
 from ostinato.export.onnx.values import constant, converted, op, type_of
@@ -18,6 +26,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Node, leaves
 
 __all__ = [
+    "attention",
     "indexing",
     "pointwise",
     "recurrent",
@@ -27,9 +36,15 @@ __all__ = [
 ]  # They fill `RULES`.
 
 #: Onnxscript's translations of these disagree with torch, so torch's decompositions serve.
-DISTRUSTED = frozenset("".split())
+DISTRUSTED = frozenset(
+    "_log_softmax angle heaviside lerp logaddexp logaddexp2 logcumsumexp logit logsumexp "
+    "xlogy".split()
+)
 #: Every translation of these disagrees with torch for some input.
-REFUSED = frozenset("_unsafe_masked_index multilabel_margin_loss_forward as_strided_copy".split())
+REFUSED = frozenset(
+    "_unsafe_masked_index as_strided_copy multi_margin_loss multilabel_margin_loss_forward "
+    "unique_dim".split()
+)
 #: The operators of ONNX that draw numbers.
 DRAWS = frozenset(
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
@@ -105,7 +120,7 @@ def translate(
             if (found := rule.function(call, *named.values())) is not NotImplemented:
                 return list(leaves(found))
     function = internals.translation_of(operator, is_complex)
-    if not function or name in DISTRUSTED or name.startswith("prims."):
+    if not function or (name in DISTRUSTED and not is_complex) or name.startswith("prims."):
         return None
     given = [_for_onnxscript(arg) for arg in list(named.values())[: len(args)]]
     options = {key: _for_onnxscript(named[key]) for key in kwargs}

@@ -39,38 +39,6 @@ def decomposition(names: str, when: Callable[[Node], bool] = lambda _: True) -> 
     return register
 
 
-@decomposition("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: bool, mask: Any, scale: Any
-) -> Any:
-    dtype = q.dtype
-    q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
-    if not statically_known_true(k.shape[1] == q.shape[1]):
-        heads = torch.arange(q.shape[1]) * k.shape[1] // q.shape[1]
-        k, v = k.index_select(1, heads), v.index_select(1, heads)
-    if scale is None:
-        scale = torch.scalar_tensor(q.shape[-1], dtype=torch.float64).rsqrt()
-    scores = _batched_product(q * scale, k.transpose(-2, -1))
-    if causal:
-        is_ahead = torch.arange(k.shape[-2]) > torch.arange(q.shape[-2]).unsqueeze(1)
-        scores = scores.masked_fill(is_ahead, -math.inf)
-    if mask is not None:
-        scores = scores + mask
-    weights = scores.softmax(-1) if mask is None else _safe_softmax(scores, -1, None)
-    return _batched_product(weights, v).to(dtype), scores.logsumexp(-1)
-
-
-def _batched_product(a: Tensor, b: Tensor) -> Tensor:
-    found = torch.bmm(a.flatten(0, 1), b.flatten(0, 1))
-    return found.view(*a.shape[:-1], b.shape[-1])
-
-
-@decomposition("_safe_softmax")
-def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
-    """A row that sees nothing gives zeros."""
-    return x.softmax(dim, dtype).masked_fill((x == -math.inf).all(dim, keepdim=True), 0)
-
-
 @decomposition("var")
 def _variance(x: Tensor, dims: Any, correction: Any, keep: bool) -> Any:
     return _variance_and_mean(x, dims, correction, keep)[0]
@@ -121,11 +89,16 @@ def _adaptive_max(x: Tensor, counts: list[Any]) -> tuple[Tensor, Tensor]:
     return _largest_in(x, [places.minimum(ends - 1) for places, ends in windows])
 
 
-@decomposition("max_pool2d_with_indices", when=lambda node: node.results[1] is not None)
+def _needs_windows(node: Node) -> bool:
+    """ONNX's own pool gives other indices, and takes no int64."""
+    return node.results[1] is not None or node.args[0].type.dtype == torch.int64
+
+
+@decomposition("max_pool2d_with_indices", when=_needs_windows)
 def _max_pool(
     x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, rank: int = 2
 ) -> tuple[Tensor, Tensor]:
-    """A rule serves for the values alone. Here a tap in the padding repeats a real one."""
+    """A tap in the padding repeats a real one."""
     options = (per_axis(each, rank) for each in (window, stride or window, padding, dilation))
     windows = []
     for size, width, step, pad, gap in zip(x.shape[-rank:], *options):
@@ -137,7 +110,7 @@ def _max_pool(
     return _largest_in(x, windows)
 
 
-@decomposition("max_pool3d_with_indices", when=lambda node: node.results[1] is not None)
+@decomposition("max_pool3d_with_indices", when=_needs_windows)
 def _max_pool3d(*args: Any) -> tuple[Tensor, Tensor]:
     return _max_pool(*args, rank=3)  # type: ignore[misc]
 
@@ -226,19 +199,6 @@ def _diagonal_scatter(x: Tensor, source: Tensor, offset: Any, first: int, second
     found = x.clone()
     found.diagonal(offset, first, second).copy_(source)
     return found
-
-
-@decomposition("searchsorted")
-def _searchsorted(edges: Tensor, x: Any, _: bool, right: bool, side: Any, order: Any) -> Tensor:
-    """Count the edges that lie before each element."""
-    x = (x if isinstance(x, Tensor) else torch.full((), x)).unsqueeze(-1)
-    edges = edges.unsqueeze(-2) if edges.dim() > 1 else edges
-    return (~(edges > x) if right or side == "right" else ~(edges >= x)).sum(-1)
-
-
-@decomposition("bucketize")
-def _bucketize(x: Any, edges: Tensor, narrow: bool, right: bool) -> Tensor:
-    return _searchsorted(edges, x, narrow, right, None, None)
 
 
 @decomposition("linalg_vector_norm")

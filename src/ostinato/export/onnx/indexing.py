@@ -4,12 +4,14 @@ import functools
 import math
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from ostinato.export.onnx.errors import Untranslatable
 from ostinato.export.onnx.rules import Call, rule
 from ostinato.export.onnx.values import (
     cast,
+    constant,
     converted,
     flat,
     op,
@@ -20,6 +22,7 @@ from ostinato.export.onnx.values import (
     vector,
 )
 
+_SIZE_BITS = 32
 _FAR_OUT = 2**31 - 1
 _REDUCTIONS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
@@ -58,6 +61,42 @@ def _gather(call: Call, x: Any, dim: int, index: Any, *_: Any) -> Any:
 def _nonzero(call: Call, x: Any) -> Any:
     places = op.Transpose(op.NonZero(_with_a_dimension(converted(x, torch.bool))))
     return places if sizes_of(x) else op.Slice(places, [0], [0], [1])
+
+
+@rule("_unique _unique2")
+def _unique(call: Call, x: Any, *_: Any) -> Any:
+    """Onnxscript's translation, for which all NaNs are one value."""
+    if _is_float(x):
+        call.require(op.Not(op.IsNaN(x)), "that unique gets no NaN")
+    return NotImplemented
+
+
+@rule("searchsorted")
+def _search(call: Call, edges: Any, x: Any, _: bool, right: bool, side: Any, order: Any) -> Any:
+    """Torch's own bisection, so that even edges which are not sorted give its answer."""
+    x = x if isinstance(x, ir.Value) else constant(x)
+    dtype = torch.promote_types(type_of(edges).dtype, type_of(x).dtype)
+    dtype = type_of(edges).dtype if _is_float(edges) and not sizes_of(x) else dtype
+    length, is_row = sizes_of(edges)[-1], len(sizes_of(edges)) == 1
+    pick = op.Gather if is_row else functools.partial(op.GatherElements, axis=-1)
+    edges, x = converted(edges, dtype), converted(x, dtype)
+    edges = edges if order is None else pick(edges, order)
+    low, high = (op.Expand(n, call.shape()) for n in (0, call.sizes.value(length, is_size=True)))
+    is_past = op.Greater if right or side == "right" else op.GreaterOrEqual
+    for _step in range(length.bit_length() if type(length) is int else _SIZE_BITS):
+        is_open = op.Less(low, high)
+        middle = op.Where(is_open, op.Div(op.Add(low, high), 2), 0)
+        goes_down = is_past(pick(edges, middle), x)
+        high = op.Where(op.And(is_open, goes_down), middle, high)
+        low = op.Where(op.And(is_open, op.Not(goes_down)), op.Add(middle, 1), low)
+    if type(length) is not int:
+        call.require(op.Equal(low, high), "that a search has ended")
+    return low
+
+
+@rule("bucketize")
+def _bucketize(call: Call, x: Any, edges: Any, narrow: bool, right: bool) -> Any:
+    return _search(call, edges, x, narrow, right, None, None)
 
 
 @rule("take")
@@ -157,6 +196,21 @@ def _index_put(call: Call, x: Any, indices: list[Any], values: Any, adds: bool, 
         return op.Where(op.Unsqueeze(mask, list(rest)) if rest else mask, values, whole)
     positions = _indexed(positions_in(whole), rank, indices)
     return scattered(whole, positions, values, "add" if adds else "none")
+
+
+@rule("_grouped_mm")
+def _grouped_product(call: Call, x: Any, weights: Any, ends: Any, bias: Any, *_: Any) -> Any:
+    """Each run of rows times its own matrix, as in a mixture of experts. Later rows give zeros."""
+    if (len(sizes_of(x)), len(sizes_of(weights))) != (2, 3) or ends is None or bias is not None:
+        return NotImplemented
+    if type(count := sizes_of(weights)[0]) is not int:
+        raise Untranslatable("its number of groups is symbolic")
+    edges = [vector([0]), *(op.Gather(cast(ends, torch.int64), [at]) for at in range(count))]
+    parts = [
+        op.MatMul(op.Slice(x, *edges[at : at + 2]), op.Gather(weights, at)) for at in range(count)
+    ]
+    rest = op.Sub(op.Shape(x, end=1), edges[-1])
+    return op.Pad(op.Concat(*parts, axis=0), op.Concat(vector([0, 0]), rest, vector([0]), axis=0))
 
 
 @rule("slice_scatter")

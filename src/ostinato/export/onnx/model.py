@@ -26,7 +26,7 @@ from ostinato.ir.sizes import is_symbolic, show
 from ostinato.ir.specialise import bind
 
 # Protocol buffers end at 2 GiB.
-MAX_BYTES = 2**31 - 2**26
+_MAX_BYTES = 2**31 - 2**26
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ def build(recipe: Recipe, shows_steps: bool = False) -> Model:
     model.metadata_props["ostinato.assumptions"] = "; ".join(
         show(each.condition) for each in graph.assumptions
     )
-    if sum(v.const_value.nbytes for v in model.graph.initializers.values()) > MAX_BYTES:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_BYTES:
         raise refusal("the tensors of the trace exceed the 2 GiB that one ONNX file holds")
     return Model(ir.to_proto(model).SerializeToString(), owners, draws, list(steps))
 
@@ -118,11 +119,11 @@ def _translate(
     for node in graph.nodes:
         translator.run(node, recipe.filled)
         results = [value for value in node.results if value in read and value]
-        if missing := [value for value in results if not translator.gives(value)]:
+        if missing := [value for value in results if value not in translator.memory]:
             place = node.results.index(missing[0])
             raise cannot_translate(node, f"its translation leaves out result {place}")
         for value in (node.writes or results) if shows_steps else ():
-            steps[node, value] = translator.read(value)
+            steps[node, value] = translator.memory.read(value)
     return steps
 
 
@@ -134,7 +135,7 @@ def _outputs(translator: Translator, program: Program, is_checked: bool) -> list
             number = translator.number(part.value)
             found.append(converted(number, NUMBER_DTYPES[kind_of(part.value)]))
         else:
-            found.append(translator.read(next(values)))
+            found.append(translator.memory.read(next(values)))
     if not (is_checked and translator.checks):
         return [typed(op.Identity(value), type_of(value)) for value in found]
     zero = functools.reduce(op.Add, translator.checks)
@@ -187,7 +188,7 @@ def _simplify(model: Any, weights: Collection[Any]) -> None:
         passes.RemoveUnusedNodesPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.LiftSubgraphInitializersToMainGraphPass(),
-        _ShareConstants(named),
+        functools.partial(_share_constants, weights=named),
         passes.CommonSubexpressionEliminationPass(),
         passes.RemoveUnusedNodesPass(),
         passes.OutputFixPass(),
@@ -196,20 +197,15 @@ def _simplify(model: Any, weights: Collection[Any]) -> None:
         step(model)
 
 
-@dataclass(frozen=True)
-class _ShareConstants:
-    """Keeps one of each small constant. Weights stay apart, even if they are equal."""
-
-    weights: Collection[Any]
-
-    def __call__(self, model: Any) -> None:
-        kept: dict[Any, Any] = {}
-        for value in list(model.graph.initializers.values()):
-            tensor = value.const_value
-            if value not in self.weights and not value.is_graph_output() and tensor.size <= 1024:
-                key = tensor.dtype, tuple(tensor.shape), tensor.tobytes()
-                if kept.setdefault(key, value) is not value:
-                    value.replace_all_uses_with(kept[key])
+def _share_constants(model: Any, weights: Collection[Any]) -> None:
+    """Keep one of each small constant. Weights stay apart, even if they are equal."""
+    kept: dict[Any, Any] = {}
+    for value in list(model.graph.initializers.values()):
+        tensor = value.const_value
+        if value not in weights and not value.is_graph_output() and tensor.size <= 1024:
+            key = tensor.dtype, tuple(tensor.shape), tensor.tobytes()
+            if kept.setdefault(key, value) is not value:
+                value.replace_all_uses_with(kept[key])
 
 
 def _strip(model: Any) -> None:

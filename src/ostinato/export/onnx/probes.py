@@ -10,7 +10,7 @@ from ostinato.export.program import Program
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.expressions import UNDEFINED, fold
 from ostinato.ir.graph import Graph, Type
-from ostinato.ir.sizes import evaluate, is_symbolic
+from ostinato.ir.sizes import evaluate, is_dense, symbols_of
 from ostinato.ir.specialise import Unfit, bind
 
 Sizes = dict[str, int]
@@ -34,14 +34,15 @@ def example_sizes(program: Program) -> Sizes:
 def other_sizes(program: Program) -> list[Sizes]:
     """Sizes that the trace accepts: larger and smaller ones, odd and even, then 1 and 0."""
     graph, example = program.graph, example_sizes(program)
-    limits = sorted(_limits(graph))
     found = [
         _moved(graph, example, {n: range(s + step, s + _REACH) for n, s in example.items()})
         for step in (1, 2, 5)
     ]
     found.append(_moved(graph, example, {n: range(s // 2 + 1, s) for n, s in example.items()}))
     found.append(_moved(graph, example, {n: range(1, s) for n, s in example.items()}))
-    near = {n: [x for x in limits if s + 5 < x < 2 * s + _REACH] for n, s in example.items()}
+    near = {
+        n: [x for x in _limits(graph, n) if s + 5 < x < 2 * s + _REACH] for n, s in example.items()
+    }
     found += [_moved(graph, example, {name: near[name]}) for name in list(example)[:_SYMBOLS]]
     if all(sizes == example for sizes in found):  # They may be able to change only together.
         found.append({name: 2 * size for name, size in example.items()})
@@ -53,7 +54,8 @@ def other_sizes(program: Program) -> list[Sizes]:
 
 def unfit_sizes(program: Program) -> list[Sizes]:
     """For each symbol, the nearest size that breaks an assumption, if one is near."""
-    graph, example, found = program.graph, example_sizes(program), []
+    graph, example = program.graph, example_sizes(program)
+    found: list[Sizes] = []
     for name in list(example)[:_SYMBOLS] if graph.assumptions else ():
         size = example[name]
         near = sorted(range(max(size - 8, 1), size + 9), key=lambda other: abs(other - size))
@@ -69,17 +71,17 @@ def _symbols(graph: Graph) -> list[str]:
     return list(dict.fromkeys(str(size) for size in sizes if getattr(size, "is_Symbol", False)))
 
 
-def _limits(graph: Graph) -> set[int]:
-    """The sizes just beyond the constants in the graph's expressions, where a formula may turn."""
+def _limits(graph: Graph, symbol: str) -> list[int]:
+    """The sizes just beyond the constants in expressions over `symbol`, where one may turn."""
     found: set[int] = set()
 
     def note(name: str, kind: type, *operands: object) -> None:
         found.update(abs(operand) + 1 for operand in operands if type(operand) is int)
 
     sizes = {s for node in graph.nodes for v in node.results if v for s in v.type.sizes}
-    for size in filter(is_symbolic, sizes):
+    for size in (size for size in sizes if symbol in symbols_of(size)):
         fold(size, lambda _: None, note)
-    return found
+    return sorted(found)
 
 
 def _moved(graph: Graph, start: Sizes, choices: Mapping[str, Sequence[int]]) -> Sizes:
@@ -138,14 +140,18 @@ def _tensor(type_: Type, sizes: Sizes, kind: str, generator: torch.Generator) ->
         limit = min(torch.iinfo(dtype).max, 2**40) if kind == LARGE else 9
         found = integers(-limit if dtype.is_signed else 0, limit)
         found = found + (found == 0)  # It may be a divisor.
-    found = found.to(dtype)
-    strides = [evaluate(stride, sizes) for stride in type_.strides]
-    if found.stride() == tuple(strides):
-        return found
-    memory = found.new_zeros(Type(dtype, tuple(shape), tuple(strides)).extent)
-    places = torch.arange(len(memory), device="cpu").as_strided(shape, strides)
-    memory[places] = found
-    return memory.as_strided(shape, strides)
+    return laid_out(found.to(dtype), type_, sizes)
+
+
+def laid_out(tensor: Tensor, type_: Type, sizes: Sizes) -> Tensor:
+    """A copy with the strides that the trace assumes. A model's inputs have none of their own."""
+    shape, strides = tuple(tensor.shape), tuple(evaluate(step, sizes) for step in type_.strides)
+    memory = tensor.new_zeros(Type(tensor.dtype, shape, strides).extent)
+    found = memory.as_strided(shape, strides)
+    if is_dense(shape, strides):
+        return found.copy_(tensor)
+    memory[torch.arange(len(memory), device=tensor.device).as_strided(shape, strides)] = tensor
+    return found
 
 
 def kinds_from(start: int) -> Iterator[str]:

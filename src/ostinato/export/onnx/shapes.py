@@ -12,11 +12,6 @@ from ostinato.export.onnx.rules import Call, rule
 from ostinato.export.onnx.values import cast, constant, converted, op, sizes_of, type_of, vector
 from ostinato.ir.sizes import is_symbolic
 
-#: The views that keep every element, in row-major order.
-RESHAPES = frozenset(
-    "view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias detach lift_fresh".split()
-)
-
 
 @rule("alias detach clone lift_fresh lift_fresh_copy _to_copy", takes_complex=True)
 @rule("prims.convert_element_type prims.clone prims.view_of", takes_complex=True)
@@ -72,6 +67,23 @@ def _split(call: Call, x: Any, _: Any, dim: int) -> Any:
 @rule("unbind", takes_complex=True)
 def _unbind(call: Call, x: Any, dim: int) -> Any:
     return [op.Gather(x, at, axis=dim % len(sizes_of(x))) for at in range(len(call.node.results))]
+
+
+@rule("diagonal diagonal_copy")
+def _diagonal(call: Call, x: Any, offset: Any, first: int, second: int) -> Any:
+    if type(offset) is not int:
+        raise Untranslatable("its offset is symbolic")
+    sizes = sizes_of(x)
+    first, second = first % len(sizes), second % len(sizes)
+    others = [dim for dim in range(len(sizes)) if dim not in (first, second)]
+    shape = call.shape([*call.type.sizes[:-1], sizes[first] * sizes[second]])
+    planes = op.Reshape(op.Transpose(x, perm=[*others, first, second]), shape, allowzero=1)
+    width, length = (
+        call.sizes.value(n, is_size=True) for n in (sizes[second], call.type.sizes[-1])
+    )
+    call.require(op.GreaterOrEqual(length, 0), "that a diagonal lies within its matrix")
+    rows = op.Add(op.Range(0, length, 1), max(-offset, 0))
+    return op.Gather(planes, op.Add(op.Mul(rows, width), op.Add(rows, offset)), axis=-1)
 
 
 @rule("cat", takes_complex=True)

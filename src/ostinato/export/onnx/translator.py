@@ -1,13 +1,9 @@
-"""Translates a recorded graph to ONNX nodes, one call after another.
-
-ONNX has no memory, so a write makes a new version of its root, and a view that is read after a
-write is taken again from that version.
-"""
+"""Translates a recorded graph to ONNX nodes, one call after another."""
 
 import itertools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,24 +16,22 @@ from ostinato.export.onnx import calls
 from ostinato.export.onnx.decompositions import DECOMPOSITIONS
 from ostinato.export.onnx.errors import Untranslatable, cannot_translate, first_line, refusal
 from ostinato.export.onnx.expansion import expand
+from ostinato.export.onnx.memory import Memory
 from ostinato.export.onnx.preparation import counts, needed
 from ostinato.export.onnx.rules import Call
-from ostinato.export.onnx.shapes import RESHAPES
 from ostinato.export.onnx.sizes import Sizes
 from ostinato.export.onnx.values import (
     after,
     cast,
-    constant,
     converted,
     onnx_sizes,
     op,
-    positions_in,
-    scattered,
     typed,
 )
+from ostinato.export.replayer import PythonCall
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
-from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.graph import Node, Value
 from ostinato.ir.sizes import (
     Assumption,
     dimension_name,
@@ -55,6 +49,7 @@ _FUNCTIONAL = {
     aten.bernoulli_.float: aten.bernoulli.p,
     aten.bernoulli_.Tensor: aten.bernoulli.Tensor,
 }
+_FIX_SIZES = "If the model need not serve other sizes, trace again with dynamic=False."
 
 
 @dataclass(frozen=True)
@@ -78,10 +73,7 @@ class Translator:
         #: For each check, a value that is zero and cannot be computed if the check fails.
         self.checks: list[Any] = []
         self._recorder, self._example, self._spell = recorder, dict(example), spell
-        self._contents: dict[Value, tuple[Any, int]] = {}
-        self._versions: dict[Value, int] = {}
-        self._makers: dict[Value, Node] = {}
-        self._aliases: dict[Value, Value] = {}
+        self.memory = Memory(self.sizes, self._call)
         self._waiting: list[Assumption] = []
         self._names = (f"d{number}" for number in itertools.count())
         self._expanding: list[Any] = []
@@ -97,7 +89,7 @@ class Translator:
         """Take the graph's inputs, and check their sizes. Nothing `filled` is empty."""
         wanted = []
         for index, (value, given) in enumerate(inputs.items()):
-            self._set(value, given)
+            self.memory.define(value, given)
             for dim, size in enumerate(value.type.sizes):
                 actual = _size_of(given, dim) if is_symbolic(size) else size
                 self.sizes.bind(name := dimension_name(index, dim), actual)
@@ -147,25 +139,12 @@ class Translator:
         self.checks.append(zero)
         return zero
 
-    def read(self, value: Value) -> Any:
-        """What `value` holds now."""
-        value = self._aliases.get(value, value)
-        if value not in self._contents:
-            raise Untranslatable("it needs a result that an earlier call does not give in ONNX")
-        if self._contents[value][1] != self._versions.get(value.root, 0):
-            maker = self._view_maker(value)
-            for view, found in zip(maker.results, self._call(maker)):
-                if view and view.base:
-                    self._set(view, found)
-        return self._contents[value][0]
-
-    def gives(self, value: Value) -> bool:
-        return value in self._contents or value in self._aliases
-
     def _require_elements(self, value: Value) -> None:
         """Nothing that reads it runs before this check, since a runtime might crash."""
-        zero = self.require(op.Greater(op.Size(self.read(value)), 0), "that a tensor is not empty")
-        self._set(self._aliases.get(value, value), after(zero, self.read(value)))
+        zero = self.require(
+            op.Greater(op.Size(self.memory.read(value)), 0), "that a tensor is not empty"
+        )
+        self.memory.define(value, after(zero, self.memory.read(value)))
 
     def _assume(self) -> None:
         """Check each assumption whose symbols have values by now."""
@@ -182,19 +161,17 @@ class Translator:
             self.sizes.bind(str(size), actual)
         return is_new
 
-    def _set(self, value: Value, contents: Any) -> None:
-        self._contents[value] = contents, self._versions.get(value.root, 0)
-
     def _run(self, node: Node) -> None:
         if node.op is prims.check:
-            self.require(self.read(node.args[0]), "the values that Python read when it was traced")
+            self.require(
+                self.memory.read(node.args[0]), "the values that Python read when it was traced"
+            )
         elif node.writes:
             self._run_in_place(node)
         else:
             for value, found in zip(node.results, self._call(node)):
                 if value and found is not None:
-                    self._set(value, found)
-                    self._makers[value] = node
+                    self.memory.define(value, found, node)
 
     def _run_in_place(self, node: Node) -> None:
         variant = _FUNCTIONAL.get(node.op) or (aten_name(node.op) and functional_variant(node.op))
@@ -204,90 +181,10 @@ class Translator:
         fresh = tuple(Value(target.type) for target in node.writes)
         found = self._call(Node(variant, node.args, fresh, kwargs))
         for target, contents in zip(node.writes, found, strict=True):
-            self._write(self._aliases.get(target, target), contents)
+            self.memory.write(target, contents)
         for result, target in zip(node.results, node.writes):
             if result:
-                self._aliases[result] = self._aliases.get(target, target)
-
-    def _write(self, target: Value, contents: Any) -> None:
-        root = target.root
-        if self._is_reshaped_root(target):
-            whole = (
-                contents
-                if target is root
-                else op.Reshape(contents, op.Shape(self.read(root)), allowzero=1)
-            )
-        elif root.type.dtype.is_complex or target.type.dtype != root.type.dtype:
-            raise Untranslatable("it writes through a view of complex numbers or of another dtype")
-        else:
-            whole = scattered(self.read(root), self._positions(target), contents)
-        self._versions[root] = self._versions.get(root, 0) + 1
-        self._set(root, typed(whole, root.type))
-
-    def _view_maker(self, view: Value) -> Node:
-        maker = self._makers[view]
-        if not aten_name(maker.op) and getattr(maker.op, "namespace", "") != "prims":
-            raise Untranslatable(f"it uses memory that {maker.op} shares, across a write")
-        return maker
-
-    def _parent(self, view: Value) -> Value:
-        parent = self._view_maker(view).operands[0]
-        return self._aliases.get(parent, parent)
-
-    def _is_reshaped_root(self, value: Value) -> bool:
-        while value.base and calls.name_of(self._view_maker(value).op) in RESHAPES:
-            value = self._parent(value)
-        return not value.base
-
-    def _positions(self, value: Value) -> Any:
-        """For each element of a view, where it lies in its root, counted in row-major order."""
-        type_ = replace(value.type, dtype=torch.int64)
-        if not value.base:
-            return typed(positions_in(self.read(value)), type_)
-        maker = self._view_maker(value)
-        if maker.op is aten.as_strided.default:
-            return typed(self._strided(self._positions(value.root), value), type_)
-        parent = Value(replace(maker.operands[0].type, dtype=torch.int64))
-        self._set(parent, self._positions(self._parent(value)))
-        results = tuple(v and Value(replace(v.type, dtype=torch.int64)) for v in maker.results)
-        found = self._call(replace(maker.with_operands(lambda _: parent), results=results))
-        return found[maker.results.index(value)]
-
-    def _strided(self, whole: Any, view: Value) -> Any:
-        """The elements that `view` addresses in the memory of its root, which holds `whole`."""
-        root, type_ = view.root.type, view.type
-        if type_.dtype != root.dtype or (type_.conj, type_.neg) != (root.conj, root.neg):
-            raise Untranslatable("it reads memory as another dtype, or with another sign")
-        pair = [2] * (len(whole.shape) - len(root.sizes))
-        addresses = self._addresses(type_, view.offset)
-        if (order := _dense_order(root)) is None:
-            held = self._addresses(root, 0)
-            blank = op.Expand(
-                constant(2**62), self.sizes.shape([root.extent])
-            )  # A gap is an error.
-            places = op.Reshape(op.Range(0, op.Size(held), 1), op.Shape(held), allowzero=1)
-            addresses = op.Gather(scattered(blank, held, places), addresses)
-        elif order != sorted(order):
-            whole = op.Transpose(whole, perm=order + [len(order)] * len(pair))
-        is_whole = view.offset == 0 and type_.numel == root.numel and order is not None
-        if is_whole and (steps := _dense_order(type_)) is not None:
-            found = op.Reshape(
-                whole, self.sizes.shape([*(type_.sizes[d] for d in steps), *pair]), allowzero=1
-            )
-            back = [steps.index(dim) for dim in range(len(steps))]
-            return (
-                found
-                if back == sorted(back)
-                else op.Transpose(found, perm=back + [len(back)] * len(pair))
-            )
-        return op.Gather(op.Reshape(whole, [-1, *pair]), addresses)
-
-    def _addresses(self, type_: Type, offset: Any) -> Any:
-        found = converted(self.sizes.value(offset, is_size=True), torch.int64)
-        for size, stride in zip(type_.sizes, type_.strides):
-            size, stride = (self.sizes.value(n, is_size=True) for n in (size, stride))
-            found = op.Add(op.Unsqueeze(found, [-1]), op.Mul(op.Range(0, size, 1), stride))
-        return found
+                self.memory.alias(result, target)
 
     def _call(self, node: Node) -> list[Any]:
         """The typed results of a call that writes nothing, with None for any that is left out."""
@@ -299,16 +196,16 @@ class Translator:
             for at, value in enumerate(node.results)
         ]
         found = [] if is_empty and all(is_empty) else self._results(node)
+        follows_values = counts(node) or isinstance(node.op, PythonCall)
         results: list[Any] = []
         for value, made, empty in zip(node.results, [*found, *[None] * len(is_empty)], is_empty):
             if value and empty:
                 made = op.ConstantOfShape(self.sizes.shape(onnx_sizes(value.type)))
-            elif value and made is not None and counts(node):
+            elif value and made is not None and follows_values:
                 made = self._with_sizes_taken(node, value, made)
-            is_given = value and made is not None
-            results.append(
-                typed(cast(made, value.type.dtype), value.type) if value and is_given else None
-            )
+            if value and made is not None:
+                made = typed(cast(made, value.type.dtype), value.type)
+            results.append(made)
         return results
 
     def _with_sizes_taken(self, node: Node, value: Value, made: Any) -> Any:
@@ -324,12 +221,9 @@ class Translator:
                 made = op.Reshape(made, op.Add(op.Shape(made), zero), allowzero=1)
         return made
 
-    def _is_given(self, size: Any) -> bool:
-        return symbols_of(size) <= self._example.keys()
-
     def _results(self, node: Node) -> list[Any]:
         if node.op is aten.as_strided.default and node.result.base:
-            return [self._strided(self.read(node.result.root), node.result)]
+            return [self.memory.strided(node.result, self.memory.read(node.result.root))]
         if isinstance(node.op, prims.Prim):
             return [calls.primitive(node, self._argument(node.args))]
         if not isinstance(node.op, OpOverload):
@@ -356,7 +250,7 @@ class Translator:
 
     def _argument(self, arg: Any, is_size: bool = False) -> Any:
         if isinstance(arg, Value):
-            return self.read(arg)
+            return self.memory.read(arg)
         if isinstance(arg, list | tuple):
             return [self._argument(item, is_size=True) for item in arg]
         return self.sizes.value(arg, is_size)
@@ -365,10 +259,10 @@ class Translator:
         parts = expand(node, function, self._example, self._names)
         for name, meaning in parts.meanings.items():
             self.sizes.bind(name, meaning)
-            if self._is_given(meaning):
+            if symbols_of(meaning) <= self._example.keys():
                 self._example[name] = evaluate(meaning, self._example)
         for value, arg in parts.inputs.items():
-            self._set(value, self._argument(arg))
+            self.memory.define(value, self._argument(arg))
         outputs = [
             output if result else None for output, result in zip(parts.outputs, node.results)
         ]
@@ -381,25 +275,7 @@ class Translator:
         for guard in parts.guards:
             condition = converted(self.sizes.value(guard), torch.bool)
             self.require(condition, f"sizes for which {node.op} was translated")
-        return [self.read(v) if v and self.gives(v) else None for v in outputs]
-
-
-_FIX_SIZES = "If the model need not serve other sizes, trace again with dynamic=False."
-
-
-def _dense_order(type_: Type) -> list[int] | None:
-    """Its dimensions from the outermost in memory, if its elements are known to fill their span."""
-    order = [dim for dim, size in enumerate(type_.sizes) if size == 1]
-    rest = [dim for dim in range(len(type_.sizes)) if dim not in order]
-    step: Any = 1
-    inner: list[int] = []
-    while rest:
-        if (dim := next((dim for dim in rest if type_.strides[dim] == step), None)) is None:
-            return None
-        rest.remove(dim)
-        inner.insert(0, dim)
-        step = step * type_.sizes[dim]
-    return sorted(order + inner) if inner == sorted(inner) else order + inner
+        return [self.memory.read(v) if v and v in self.memory else None for v in outputs]
 
 
 def _size_of(value: Any, dim: int) -> Any:

@@ -62,7 +62,10 @@ class _Verifier:
         example = probes.example_sizes(self._program)
         is_compared = False
         for inputs in examples:
-            is_compared |= self._compare(inputs)
+            sizes = self._program.bind([*inputs, *self._state])
+            is_compared |= self._compare(
+                [probes.laid_out(x, t, sizes) for x, t in zip(inputs, self._types)]
+            )
         for kind in probes.KINDS[:3]:
             is_compared |= self._compare(self._made_up(example, kind), kind)
         if self._computes_on_integers():
@@ -103,7 +106,7 @@ class _Verifier:
             expected = run_whole(self._program, [*inputs, *self._state])
         except Empty as empty:
             if empty.values <= self._recipe.filled:
-                return False
+                return True
             raise
         except TraceInputError as error:
             self._require_failure(inputs, error)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.schemas import aten_name
+from ostinato.export.onnx.errors import Untranslatable
 from ostinato.export.onnx.rules import Call, rule
 from ostinato.export.onnx.values import cast, constant, converted, op, sizes_of
 
@@ -129,7 +130,10 @@ def _interpolate(call: Call, x: Any, _: Any, corners: bool, *scales: Any) -> Any
         "antialias": int(smooths),
         "exclude_outside": int(smooths),
     }
-    if corners or all(scale is None or scale % 1 == 0 for scale in scales):
+    if smooths and corners:
+        raise Untranslatable("ONNX does not antialias as torch does with align_corners")
+    axes = zip(sizes_of(x)[2:], call.type.sizes[2:], scales)
+    if corners or all(not k or (k % 1 == 0 and new == old * int(k)) for old, new, k in axes):
         return op.Resize(x, None, None, call.shape(), **options)
     factors = constant([1, 1, *scales], torch.float32)
     if not is_cubic:  # Torch then leaves alone an axis whose size stays.

@@ -7,7 +7,6 @@ A tensor travels as its ONNX element type, its shape and its bytes.
 import ctypes
 import os
 import pickle
-import sys
 from typing import Any
 
 import numpy
@@ -47,8 +46,10 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Nothing that a library prints may get among the answers.
     functions: dict[str, Any] = {"load": load, "run": run, "forget": _sessions.clear}
-    while sys.stdin.buffer.peek(1):
-        name, *args = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        name, *args = pickle.load(requests)
+        answer: tuple[Any, str | None]
         try:
             answer = functions[name](*args), None
         except Exception as error:
