@@ -16,7 +16,6 @@ import torch
 
 from ostinato._torch import fake
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir import terms  # noqa: F401  # An import in a rehearsal would count as its effect.
 from ostinato.ir.expressions import (
     MAX_DEGREE,
     UNDEFINED,

@@ -21,7 +21,7 @@ from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.diff import step_key
 from ostinato.ir.expressions import parts
-from ostinato.ir.graph import leaves
+from ostinato.ir.graph import Type, leaves
 from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specialise
@@ -40,7 +40,7 @@ from ostinato.record.sizes.generalise import (
     stand_in,
     writes_around_a_copy,
 )
-from ostinato.record.sizes.rehearsal import Rehearsal
+from ostinato.record.sizes.rehearsal import Rehearsal, blank
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.snapshot import Snapshot, within
 
@@ -80,6 +80,7 @@ def for_any_sizes(
     threads.pause(is_patient=True)
     after = Snapshot.now(walk)
     try:
+        _warm_up()
         with session.rehearsal.keeping(list(walk.tensors.values())):
             Snapshot.before(walk, swap).restore()
             kwargs = {name: within(arg, swap) for name, arg in walk.kwargs.contents.items()}
@@ -93,6 +94,15 @@ def for_any_sizes(
         raise failure.error from failure
     finally:
         after.restore()
+
+
+@functools.cache
+def _warm_up() -> None:
+    """Make the imports and fill the caches that a first rehearsal would take for its effects."""
+    assumptions = Assumptions(exact=False)
+    size = assumptions.new("size", 3, 3)
+    x = assumptions.symbols.fake(blank(Type(torch.float32, (size + 1,), (1,))))
+    assumptions.symbols.infer(torch.ops.aten.fill.Scalar, (x, 1 / size), {})
 
 
 def _runs_other_code() -> Abandoned:
