@@ -14,4 +14,9 @@ def numpy_types(*names: str) -> tuple[type, ...]:
     return tuple(getattr(numpy, name) for name in names) if numpy else ()
 
 
+def error_state() -> tuple[str, ...]:
+    """What NumPy does on a division by zero, an overflow and their kin."""
+    return tuple(numpy.geterr().values())
+
+
 ARRAYS = numpy_types("ndarray")

@@ -11,7 +11,9 @@ import gc
 import io
 import itertools
 import json
+import math
 import os
+import statistics
 import struct
 import threading
 import time
@@ -117,6 +119,9 @@ def test_a_callback_of_a_weak_reference(wrap):
     return calls(wrap(fn), 3)
 
 
+ROOT = math.sqrt
+
+
 class Step:
     def __init__(self, number):
         self.number = number
@@ -143,6 +148,17 @@ class Step:
         lambda n: datetime.timedelta(seconds=n).seconds,
         lambda n: numpy.random.default_rng(n).integers(100).item(),
         lambda n: int.bit_length(n),
+        lambda n: statistics.mean([n * 0.5, n * 1.0]),
+        lambda n: (
+            len(next(map(type, (n + k for k in range(2)))).__name__) * len(set(map(type, [n, 1])))
+        ),
+        lambda n: type.__call__(float, *[n]),
+        lambda n: float.__new__(float, *[n]),
+        lambda n: {math.exp: 1, math.sqrt: 2}[ROOT],
+        lambda n: (ROOT is math.sqrt) + 0,
+        lambda n: n in range(10**9, -1, -3),
+        lambda n: n + 10**8 in range(1, 10**9, 2),
+        lambda n: n / 2 in range(10),
         lambda n: len(bytes(n)),
         lambda n: (n % 10 + 0) is int("9"),
         lambda n: next(map(int.bit_length, [n])),
@@ -158,6 +174,101 @@ def test_a_late_branch_gives_a_changing_number_to_c(use):
 
     (wrapper,), _ = compare(scenario)
     assert wrapper.stats.replays
+
+
+def test_an_operand_that_waits_at_a_refusal_becomes_real():
+    class Log:
+        def flush(self):
+            return json.dumps(self.row["step"])
+
+    def scenario(wrap):
+        log = Log()
+
+        def fn(x, n):
+            if n % 10 != 9:
+                return x * n
+            log.row = {"step": n + 1, "time": time.time()}
+            return log.flush()
+
+        f = wrap(fn)
+        return [f(torch.ones(3), n) for n in range(21)]
+
+    compare(scenario)
+
+
+def test_a_list_is_repeated_in_place_by_a_changing_number():
+    def scenario(wrap):
+        def fn(x, n):
+            rows = alias = [1]
+            rows *= n
+            return x * len(alias)
+
+        f = wrap(fn)
+        return [f(torch.ones(3), n) for n in range(10)]
+
+    compare(scenario)
+
+
+@replays
+def test_attributes_of_the_wrapper_itself(wrap):
+    def fn(x):
+        f.count += 1
+        return x * f.gain
+
+    f = wrap(fn)
+    f.count, f.gain = 0, 2.0
+    seen = calls(f, 3)
+    f.gain = 3.0
+    return seen, calls(f, 3), f.count
+
+
+@runs_eagerly("replaces the __dict__")
+def test_an_objects_dict_is_replaced(wrap):
+    state = Step(0)
+
+    def fn(x):
+        state.__dict__ = {"number": x + 1}
+
+    f = wrap(fn)
+    return [(f(torch.randn(3)), state.number) for _ in range(CALLS)]
+
+
+@replays
+def test_a_new_object_that_is_its_own_dict(wrap):
+    class Record(dict):
+        def __init__(self, **fields):
+            super().__init__(fields)
+            self.__dict__ = self
+
+    records = calls(wrap(lambda x: Record(y=x + 1)), 3)
+    return [(record.y, vars(record) is record) for record in records]
+
+
+@replays
+def test_an_attribute_that_is_set_and_deleted_on_a_tensor(wrap):
+    weight = torch.ones(3)
+
+    def fn(x):
+        weight.scratch = 1
+        del weight.scratch
+        return x * weight
+
+    f = wrap(fn)
+    seen = calls(f, 3)
+    weight.scratch = 2
+    return seen, calls(f, 3), hasattr(weight, "scratch")
+
+
+@replays
+def test_a_returned_closure_keeps_what_wraps_gave_it(wrap):
+    def scale(y: int):
+        """Scales."""
+
+    def fn(x):
+        return functools.wraps(scale)(lambda y: x * y)
+
+    made = calls(wrap(fn), 3)
+    return [(g(2), g.__doc__, g.__qualname__, g.__annotations__) for g in made]
 
 
 def test_a_returned_generator_holds_no_stand_in():

@@ -3,14 +3,17 @@
 import collections.abc
 import dataclasses
 import decimal
+import operator
 import sys
 import types
 
 import numpy
 import pytest
 import torch
-from same import CALLS, calls, compare, replays, runs_eagerly
+from same import CALLS, calls, compare, outcome, replays, runs_eagerly
 from torch import nn
+
+import ostinato
 
 GAIN = 2.0
 
@@ -61,6 +64,46 @@ def test_an_attribute_that_a_tensor_lacked(wrap):
         return x
 
     return around(wrap(fn), lambda: setattr(weights[0], "scale", 3.0))
+
+
+@replays
+def test_a_list_argument_that_is_an_index(wrap):
+    f = wrap(lambda x, rows: x[rows])
+    return [f(torch.arange(4.0), rows) for rows in [[0, 1]] * CALLS + [[3, 2], [1]]]
+
+
+@replays
+def test_a_list_inside_an_itemgetter(wrap):
+    rows = [0, 1]
+    take = operator.itemgetter(rows)
+    return around(wrap(lambda x: take(x) + 1), rows.reverse)
+
+
+@replays
+def test_what_numpy_does_on_a_division_by_zero(wrap):
+    f = wrap(lambda x: x * float(numpy.log(0.0)))
+    with numpy.errstate(divide="ignore"):
+        seen = calls(f, 3)
+    with numpy.errstate(divide="raise"):
+        return seen, outcome(f, torch.ones(3))
+
+
+@replays
+def test_functionalize(wrap):
+    return calls(wrap(torch.func.functionalize(lambda x: x.clone().add_(1))), 3)
+
+
+def test_the_first_use_of_an_operator_guards_no_registry():
+    library = torch.library.Library("hidden_reads", "DEF")
+    for name in ("first", "second"):
+        library.define(f"{name}(Tensor x) -> Tensor")
+        library.impl(name, torch.neg, "CPU")
+    f = ostinato.jit(lambda x: torch.ops.hidden_reads.first(x))
+    calls(f, 3)
+    torch.ops.hidden_reads.second(torch.ones(3))
+    before = f.stats.replays
+    calls(f, 3)
+    assert f.stats.replays == before + CALLS
 
 
 @replays

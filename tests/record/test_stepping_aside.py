@@ -26,6 +26,17 @@ def test_a_function_that_must_compile_whole(wrap):
     return calls(wrap(lambda x: compiled(x * 2)), 3)
 
 
+@runs_eagerly("print()")
+def test_a_refusal_inside_inference_mode(wrap):
+    def fn(x):
+        with torch.inference_mode():
+            print(end="")
+            y = x + 1
+        return x * y
+
+    return calls(wrap(fn), 3)
+
+
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 def test_the_modes_come_off_from_beneath_the_users():
     def refused(x):

@@ -51,6 +51,29 @@ def test_it_meets_no_stand_in():
     assert step.stats.replays
 
 
+def test_a_log_that_it_swaps_during_a_replay_loses_no_row():
+    state, taken = types.SimpleNamespace(rows=[]), []
+
+    @ostinato.jit
+    def step(x):
+        y = x @ x @ x
+        state.rows.append(y[0, 0])
+
+    x = torch.eye(512)
+    for _ in range(5):
+        step(x)
+
+    def take():
+        rows, state.rows = state.rows, []
+        taken.extend(rows)
+
+    with beside(take):
+        for _ in range(20):
+            step(x)
+    assert len(taken) + len(state.rows) == 25
+    assert step.stats.replays >= 20
+
+
 def test_its_change_is_not_taken_for_the_calls():
     state = {"ticks": 0, "calls": 0, "gain": 2.0}
     ticks = []

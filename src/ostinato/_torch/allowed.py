@@ -28,7 +28,7 @@ _LIKE_OPERATORS = frozenset(
     _make_wrapper_subclass _view_func _view_func_unsafe _rev_view_func_unsafe untyped_storage
     as_tensor asarray dsmm hsmm saddmm spmm from_numpy tensor nested_tensor _parse_to
     get_device numel dim size stride storage_offset is_contiguous has_names _is_zerotensor
-    _is_functional_tensor _fix_weakref
+    _fix_weakref
     """.split()
 )
 _FUNCTIONS = frozenset(
@@ -62,6 +62,7 @@ _FUNCTIONS = frozenset(
     _make_saved_tensor _get_current_graph_task_keep_graph _profiler_enabled
     _nested_tensor_from_tensor_list _jit_is_tracing _jit_is_scripting _get_operation_overload
     _maybe_call_torch_function_for_op_packet _disabled_torch_dispatch_impl
+    _is_functional_tensor _functionalize_sync
     """.split()
 )
 # They work on the wrappers of `torch.func`'s transforms, which end with the call.

@@ -26,6 +26,8 @@ TENSOR_HOOKS = (
     _C.TensorBase._post_accumulate_grad_hooks,
 )
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+#: It fills a registry of TorchScript's at the first use of an operator.
+REGISTER_OPERATOR = torch.jit._builtins._register_builtin.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
 function_mode_is_on = torch._C._is_torch_function_mode_enabled

@@ -72,6 +72,7 @@ class Leavable:
     def __exit__(self, *_: object) -> None:
         self.depth -= 1
         self.stack.remove(self)
+        _mend_keys()
 
 
 def leave(*modes: Leavable) -> bool:
@@ -84,6 +85,29 @@ def leave(*modes: Leavable) -> bool:
     for mode in modes:
         mode.stack.remove(mode)
     return all(mode.depth == 1 for mode in modes) and _C._current_graph_task_id() < 0
+
+
+class _MendsKeys:
+    """A context of torch's C++ that puts back the dispatch keys as they were when it began."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __exit__(self, *error: object) -> None:
+        self._context.__exit__(*error)
+        _mend_keys()
+
+
+def allow_leaving(block: torch.inference_mode) -> None:
+    """Keep the end of an open block from turning on the keys of modes that have left."""
+    manager: Any = block
+    manager._inference_mode_context = _MendsKeys(manager._inference_mode_context)
+
+
+def _mend_keys() -> None:
+    if not DISPATCH.size():
+        for key in (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot):
+            _C._dispatch_tls_set_dispatch_key_included(key, False)
 
 
 def hide() -> list[Any]:

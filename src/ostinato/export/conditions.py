@@ -124,7 +124,7 @@ def _feeds_another(situation: Situation, at: int) -> bool:
     target, others = situation.inputs[at], [*situation.inputs[:at], *situation.inputs[at + 1 :]]
     if any(other is target for other in others):
         return True
-    pending = [(other.grad_fn, other.output_nr) for other in others if other.grad_fn is not None]
+    pending: list[Any] = [(other.grad_fn, other.output_nr) for other in others if other.grad_fn]
     if not pending or not target.requires_grad:
         return False
     edge, seen = (target.grad_fn, target.output_nr), set()

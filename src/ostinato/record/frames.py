@@ -18,6 +18,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.generator import get_state, set_state
 from ostinato.record import threads
 from ostinato.record.bytecode.sites import Site, SiteTracer, sites_in
+from ostinato.record.bytecode.stack import Slots, waiting_in
 from ostinato.record.c_calls import CCalls
 from ostinato.record.engine import Backward
 from ostinato.record.heap import Collections
@@ -37,6 +38,7 @@ from ostinato.record.state.walk import Walk
 MAX_EVENTS = 5_000_000
 
 _GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledFor.__code__
+_USE_REGISTRIES = frozenset(map(id, (_GET_LOGGER, _IS_ENABLED, private.REGISTER_OPERATOR)))
 _IS_INSTANCE = abc.ABCMeta.__instancecheck__.__code__
 _IS_SUBCLASS = abc.ABCMeta.__subclasscheck__.__code__
 # Torch's own code is most of what runs, so its sites are visited only where it names one of these.
@@ -87,6 +89,7 @@ class Frames:
             _IS_SUBCLASS: self._abstract_class,
             torch.get_rng_state.__code__: self._get_generator,
             torch.set_rng_state.__code__: self._set_generator,
+            torch.inference_mode.__enter__.__code__: self._inference_mode,
         }
         self._operands = Operands(
             self.tape, experience, self.c_calls, shadows.identities, Frames.run.__code__
@@ -95,6 +98,7 @@ class Frames:
         self._codes: dict[int, _Code] = {}
         self._sites: dict[int, Mapping[int, Site]] = {}
         self._heard = False
+        self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: A call that only consults and fills a registry, so that its answer is all that matters.
         self._passed_over: FrameType | None = None
         #: A call that a subclass hides from the hooks.
@@ -136,6 +140,10 @@ class Frames:
         self._tracer.stop()
         self.shadows.clear()
 
+    def waiting_operands(self, frame: FrameType) -> Slots | None:
+        """Return the values on the stack of a running frame that later instructions will use."""
+        return waiting_in(frame) if self._tracer.is_intact(frame) else None
+
     def _listen(self, frame: FrameType, event: str, arg: Any) -> None:
         self._heard = True
 
@@ -154,7 +162,7 @@ class Frames:
             return
         code = frame.f_code
         known = self._codes.get(id(code)) or self._meet(code)  # Hashing code is slow.
-        if event == "call" and (code is _GET_LOGGER or code is _IS_ENABLED):
+        if event == "call" and id(code) in _USE_REGISTRIES:
             self.experience.codes.setdefault(code, Names())
             self._passed_over = frame
         elif known.is_watched:
@@ -168,6 +176,8 @@ class Frames:
     def _leave(self) -> None:
         """Let a refused call run at full speed. Frames that have begun may still hold stand-ins."""
         self.shadows.clear()
+        while self._inference_blocks:
+            stacks.allow_leaving(self._inference_blocks.pop())
         if not (self.tape.rehearsed or stacks.leave(*self.modes)):
             return
         sys.setprofile(None)
@@ -277,6 +287,10 @@ class Frames:
     def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":
             self.backwards.append(Backward.starting_in(frame, self.histories))
+
+    def _inference_mode(self, frame: FrameType, event: str, arg: Any) -> None:
+        if event == "return":
+            self._inference_blocks.add(frame.f_locals["self"])
 
     def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
         reason = "it seeds torch's generators, which a replay would not"

@@ -3,6 +3,7 @@
 import builtins
 import collections
 import functools
+import itertools
 import operator
 import sys
 import traceback
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ostinato._numpy import numpy_types
+from ostinato._numpy import error_state, numpy_types
 from ostinato._torch import elsewhere
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import Action, Site
@@ -45,6 +46,12 @@ _HOLD_STAND_INS = (
     *(object, type, list, tuple, dict, set, collections.deque, collections.OrderedDict),
     *(collections.defaultdict, types.SimpleNamespace, types.GeneratorType, BaseException, *_SLOTS),
 )
+#: These call a function that they are given, on items that no site shows. By id.
+_FEEDS = {
+    *map(id, (map, filter, sorted, list.sort, min, max, functools.reduce, itertools.groupby)),
+    *map(id, (itertools.starmap, itertools.accumulate, itertools.filterfalse)),
+    *map(id, (itertools.takewhile, itertools.dropwhile)),
+}
 _ROUNDS = frozenset({"floor", "ceil", "trunc", "prod"})
 _UFUNCS = numpy_types("ufunc")
 
@@ -70,6 +77,8 @@ class Operands:
         match site.action, slots.values:
             case Action.CALL | Action.UNPACKED_CALL, _:
                 self._call(frame, slots, site.action is Action.UNPACKED_CALL)
+            case Action.CONTAINS, [key, span] if type(span) is range and numbers.is_number(key):
+                slots.replace(1, _Range(span))
             case (Action.ITEM, [container, key]) | (Action.CONTAINS, [key, container]):
                 self._look_in(container, key)
             case Action.ITERATE, [container]:
@@ -98,6 +107,8 @@ class Operands:
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)
             return
+        if type(callee) in _UFUNCS:
+            self.c_calls.asked[error_state] = None
         if self.tape.stand_ins:
             self._give_real_numbers(slots, callee, args)
         if id(callee) not in _INSPECTS and not self._is_understood(callee, args):
@@ -113,6 +124,9 @@ class Operands:
     def _give_real_numbers(self, slots: Slots, callee: Any, args: list[Any]) -> None:
         """Keep stand-ins from C code that may accept only a true number."""
         given = [] if id(callee) in _INSPECTS else list(filter(_is_c_callable, args))
+        if len(given) == 1 and id(callee) in _FEEDS and _needs_real_numbers(given[0]):
+            if places := [at for at, value in enumerate(slots.values) if value is given[0]]:
+                slots.replace(places[0], functools.partial(_call_with_real_numbers, given.pop()))
         if any(calls.owner_type(function) in (int, float) for function in given):
             self.experience.needs_real_numbers = True  # An iterator may feed it any number.
             raise Unsupported("it hands a method of int or float to C code")
@@ -187,6 +201,28 @@ class Operands:
                 _replace_numbers(slots, numbers.pin)
         if owner_of(frame.f_code.co_filename) > Owner.TORCH and _look_alike(*sides):
             self.identities.compared.update(map(id, sides))
+
+
+class _Range:
+    """A range to search for a stand-in, which Python would compare with every item in turn."""
+
+    def __init__(self, span: range) -> None:
+        self._span = span if span.step > 0 else span[::-1]
+
+    def __contains__(self, number: Any) -> bool:
+        span = self._span
+        if type(numbers.real(number)) is not int:
+            return numbers.pin(number) in span
+        return bool(span.start <= number < span.stop and (number - span.start) % span.step == 0)
+
+
+def _needs_real_numbers(function: Any) -> bool:
+    return function is type or calls.owner_type(function) in (int, float)
+
+
+def _call_with_real_numbers(function: Any, *args: Any) -> Any:
+    is_type = function is type and len(args) == 1
+    return type(numbers.real(args[0])) if is_type else function(*numbers.pin_all(args))
 
 
 def make_real(frame: types.FrameType, site: Site) -> None:

@@ -193,7 +193,8 @@ class Session:
         try:
             if self.walk and tape.stand_ins and tape.is_running:
                 stand_ins.remove(self.walk, None)
-                stand_ins.remove_from_stack(Session._watched.__code__, self.walk)
+                outermost, operands_of = Session._watched.__code__, self.frames.waiting_operands
+                stand_ins.remove_from_stack(outermost, self.walk, operands_of)
             if not tape.rehearsed and (tape.is_running or not tape.stand_ins):
                 threads.resume()
             self._collections.release()

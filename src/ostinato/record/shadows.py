@@ -51,6 +51,7 @@ _LIFTED |= {
     math.isinf: lambda x: abs(x) == math.inf if numbers.is_number(x) else math.isinf(x),
     math.isfinite: lambda x: abs(x) < math.inf if numbers.is_number(x) else math.isfinite(x),
 }
+_LIFTED_NAMES = {function.__name__ for function in _LIFTED}
 _LIFTED[math] = types.ModuleType("math")
 vars(_LIFTED[math]).update(
     {name: _LIFTED.get(v, v) if callable(v) else v for name, v in vars(math).items()}
@@ -156,7 +157,7 @@ class Shadows:
 
     def _choose(self, names: Names, scope: dict[str, Any]) -> dict[str, Any]:
         chosen = {}
-        for name in names.scope.items:
+        for name, use in names.scope.items.items():
             found = scope.get(name, _MISSING)
             if found is _MISSING and name in self._reflection:
                 chosen[name] = self._reflection[name]
@@ -164,8 +165,13 @@ class Shadows:
                 continue
             elif found is _MISSING and name in _CLASSES and name in names.called:
                 chosen[name] = _CLASSES[name]
-            elif type(found) in (types.ModuleType, types.BuiltinFunctionType) and found in _LIFTED:
-                chosen[name] = _LIFTED[found]
+            elif found is math and not use.escapes:
+                lifted = (f"{name}.{each}" for each in use.attrs if each in _LIFTED_NAMES)
+                if names.called.issuperset(lifted):
+                    chosen[name] = _LIFTED[math]
+            elif type(found) is types.BuiltinFunctionType and found in _LIFTED:
+                if name in names.called:
+                    chosen[name] = _LIFTED[found]
         return chosen
 
     def _by_name(self, builtin: str) -> Callable[..., Any]:

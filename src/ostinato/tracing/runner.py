@@ -3,7 +3,6 @@
 import logging
 import operator
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ostinato._torch import profiling
 from ostinato._torch.tracing import nothing_watches
+from ostinato.cpu.forks import new_lock
 from ostinato.diagnostics import EagerWarning, Refusal, Source, Unsupported
 from ostinato.export.errors import TraceInputError
 from ostinato.export.layouts import run_in_layout, with_exact_strides
@@ -50,7 +50,7 @@ class Runner(Sealed):
         self._writes_arguments = any(at < self._given for at in program.written)
         #: Whether a call may go straight to compiled code, which checks its inputs itself.
         self._is_warm = False
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.guarded = jit(_Sealed(self.replayer, name, self._needs_guards))
 
     def __deepcopy__(self, memo: Any) -> "Runner":

@@ -91,6 +91,7 @@ class _TraceFunction:
         self._earlier: Any = sys.gettrace()
         self._hook: Any = self._pass_on if self._earlier else IDLE
         self._is_on = self._is_lost = False
+        self._unwound: set[int] = set()
 
     def start(self) -> None:
         self._is_on = True
@@ -116,6 +117,7 @@ class _TraceFunction:
                 if frame.f_lasti in sites and self._is_on:
                     self._visit(frame, sites[frame.f_lasti])
             elif event == "exception" and self._is_on:
+                self._unwound.add(id(frame))
                 self._raised(arg[1])
 
         def shared(frame: FrameType, event: str, arg: Any) -> None:
@@ -127,6 +129,11 @@ class _TraceFunction:
         frame.f_trace = shared if theirs else alone
         frame.f_trace_opcodes = wants_opcodes or bool(sites)
         frame.f_trace_lines &= theirs is not None
+
+    def is_intact(self, frame: FrameType) -> bool:
+        """Whether its stack is as deep as its bytecode says: no exception has emptied it."""
+        is_watched = frame.f_trace is not None and frame.f_trace_opcodes
+        return self._is_on and is_watched and id(frame) not in self._unwound
 
     def _pass_on(self, frame: FrameType, event: str, arg: Any) -> Any:
         found = self._earlier(frame, event, arg)
@@ -143,6 +150,7 @@ class _Monitor:
         self._api: Any = getattr(sys, "monitoring")  # noqa: B009
         self._watched: dict[int, tuple[CodeType, Mapping[int, Site]]] = {}
         self._is_on = False
+        self._unwound: set[int] = set()
 
     def start(self) -> None:
         api, self._tool, self._is_on = self._api, self._claim_tool(), True
@@ -168,6 +176,10 @@ class _Monitor:
             self._watched[id(code)] = code, sites
             self._api.set_local_events(self._tool, code, self._api.events.INSTRUCTION)
 
+    def is_intact(self, frame: FrameType) -> bool:
+        """Whether its stack is as deep as its bytecode says: no exception has emptied it."""
+        return self._is_on and id(frame.f_code) in self._watched and id(frame) not in self._unwound
+
     def _instruction(self, code: CodeType, offset: int) -> Any:
         _, sites = self._watched.get(id(code), (code, None))
         if sites is not None and offset not in sites:
@@ -178,6 +190,7 @@ class _Monitor:
 
     def _raise(self, code: CodeType, offset: int, error: BaseException) -> None:
         if id(code) in self._watched and threading.get_ident() == self._thread:
+            self._unwound.add(id(sys._getframe(1)))
             self._raised(error)
 
     def _claim_tool(self) -> int:

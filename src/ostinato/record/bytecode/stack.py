@@ -94,6 +94,14 @@ class Slots:
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
 
 
+def waiting_in(frame: FrameType) -> Slots:
+    """Return the slots beneath the operands of the instruction that `frame` is running."""
+    code = frame.f_code
+    *_, now = (p for p in positions_in(code) if p.instruction.offset <= frame.f_lasti)
+    left = now.depth + min(_effect(now.instruction, jump=False), 0) - 1
+    return Slots(frame, variable_count(code), max(left, 0))
+
+
 @functools.cache
 def _header() -> int:
     """Return the bytes that come before a frame's variables, by looking for a known one."""

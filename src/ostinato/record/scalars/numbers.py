@@ -4,6 +4,7 @@ They are no subclass of `float` or `int`, since C code would then read them unse
 be recorded *pins* a stand-in: the recording then holds for its present value alone.
 """
 
+import collections
 import math
 import operator
 import sys
@@ -30,6 +31,8 @@ INT_LIMIT = 2**62
 _EXACT_LIMIT = 2**53
 # An operator may raise an error for a float beyond either: it is too large for int64, or float32.
 _RANGES = (math.nextafter(2.0**63, 0), torch.finfo(torch.float32).max)
+
+_REPEATED = (list, collections.deque, bytearray)
 
 _ARITHMETIC: dict[str, Prim] = {
     "add": prims.add,
@@ -398,7 +401,8 @@ def _method(handler: Callable[[str, Any, Any], Any], name: str, reflected: bool 
     def method(self: Number, other: Any, *modulus: Any) -> Any:
         if modulus:
             return pow(*pin_all((other, self, *modulus) if reflected else (self, other, *modulus)))
-        if isinstance(other, torch.Tensor):
+        # Python asks the number before it repeats a sequence in place.
+        if isinstance(other, torch.Tensor) or (name == "mul" and isinstance(other, _REPEATED)):
             return NotImplemented
         return handler(name, other, self) if reflected else handler(name, self, other)
 

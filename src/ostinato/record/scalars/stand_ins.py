@@ -12,6 +12,7 @@ from typing import Any
 
 from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.graph import Type, Value
+from ostinato.record.bytecode.stack import Slots
 from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.kinds import Kind, kind_of, native_base, slots_of
@@ -58,12 +59,19 @@ def remove(walk: Walk, result: Any) -> Any:
     return replace_within(result, numbers.real, done)
 
 
-def remove_from_stack(outermost: types.CodeType, walk: Walk) -> None:
-    """Make real the variables of the running frames, out to the one that runs `outermost`."""
+def remove_from_stack(
+    outermost: types.CodeType, walk: Walk, operands_of: Callable[[types.FrameType], Slots | None]
+) -> None:
+    """Make real what the running frames hold, out to the one that runs `outermost`."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not outermost:
         if owner_of(frame.f_code.co_filename) is not Owner.OSTINATO:
-            replace_variables(frame, numbers.real, set(walk.by_id))
+            done = set(walk.by_id)
+            replace_variables(frame, numbers.real, done)
+            if slots := operands_of(frame):
+                for at, thing in enumerate(slots.values):
+                    if (real := replace_within(thing, numbers.real, done)) is not thing:
+                        slots.replace(at, real)
         frame = frame.f_back
 
 

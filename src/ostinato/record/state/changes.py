@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ostinato.ir.evaluator import attribute
+from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.recipe import ABSENT
 from ostinato.record.state import kinds
 from ostinato.record.state.kinds import Kind
@@ -62,6 +62,10 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
                 seen,
                 f"it changes {seen.path} in place, and with it that tensor's history in autograd",
                 "Use the out-of-place operator, or make the change under torch.no_grad().",
+            )
+        if seen.namespace and namespace(seen.thing) is not seen.namespace.thing:
+            raise walk.refusal(
+                seen, f"it replaces the __dict__ of {seen.path}", "Update that dict in place."
             )
         for probe, earlier in seen.probes.items():
             if not is_unchanged(earlier.thing, probe(seen.thing)):

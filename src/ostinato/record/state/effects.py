@@ -41,10 +41,25 @@ def repeat_changes(build: Rebuilder, walk: Walk, changes: list[Change]) -> None:
             case SetMember():
                 build.apply(change.key.__set__, slot, build.slot_for(change.value))
             case Append():
-                build.apply(list_base(holder.thing).append, slot, build.slot_for(change.value))
+                value = build.slot_for(change.value)
+                slot = _latest(build, holder) or slot
+                build.apply(list_base(holder.thing).append, slot, value)
             case Clear():
                 base = dict_base if holder.kind is Kind.DICT else list_base
                 build.apply(base(holder.thing).clear, slot)
+
+
+def _latest(build: Rebuilder, log: Seen) -> Slot | None:
+    """Load again a list that is only appended to: another thread may have swapped it meanwhile."""
+    guards, parent = build.guards, log.parent
+    if log.whole or log.sized or log in guards.shared or parent is None:
+        return None
+    keys = [key for key, child in parent.children.items() if child is log]
+    if parent.kind is not Kind.DICT or not keys or parent not in guards.slots:
+        return None
+    if dict.get(parent.thing, keys[0]) is not log.thing:  # The call itself has replaced it.
+        return None
+    return build.apply(dict.get, guards.slots[parent], build.slot_for(keys[0]), guards.slots[log])
 
 
 def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:

@@ -95,7 +95,7 @@ class Experience:
             given = frame.f_locals
             for name, use in names.params.items.items():
                 if use.attrs and name in given:
-                    kind = _pool_of(given[name])
+                    kind = pool_of(given[name])
                     if (id(use), id(kind)) not in self._met:
                         self._met[id(use), id(kind)] = use
                         self._add(kind, use)
@@ -107,7 +107,7 @@ class Experience:
 
     def looks_up(self, owner: Any, name: str, escapes: bool = True) -> None:
         """`getattr` or one of its kin was called, with a name that may be in no bytecode."""
-        kind = _pool_of(owner)
+        kind = pool_of(owner)
         if (id(kind), name, escapes) not in self._met:
             self._met[id(kind), name, escapes] = kind
             self._add(kind, Use(attrs={name: Use(escapes=escapes)}))
@@ -188,11 +188,9 @@ class Experience:
         names = self.codes[code] = names_in(code)
         self._learned.add((code, id(scope)))
         self.news.add(None)
-        if "type" in names.scope.items.keys() - names.called:  # as in `map(type, numbers)`
-            self.needs_real_numbers |= owner_of(code.co_filename) is Owner.USER
         self.loose.absorb(names.loose)
         self.stored |= names.stored
-        self.tensor_names.update(name for name in names.matched if not hasattr(torch.Tensor, name))
+        self.tensor_names.update(name for name in names.tested if not hasattr(torch.Tensor, name))
         self._uses_in(scope).absorb(names.scope)
         for module, level in names.imports:
             if level and scope.get("__package__"):
@@ -221,7 +219,8 @@ class Experience:
         return None
 
 
-def _pool_of(thing: Any) -> type:
+def pool_of(thing: Any) -> type:
+    """Return the class under which the uses of `thing` are kept in `Experience.typed`."""
     if issubclass(type(thing), Transparent):
-        return _pool_of(thing.__wrapped__)
+        return pool_of(thing.__wrapped__)
     return thing if issubclass(type(thing), type) else type(thing)

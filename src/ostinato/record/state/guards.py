@@ -21,6 +21,8 @@ class Guards:
         self.steps: list[r.Step] = []
         self.labels: dict[r.Slot, str] = {r.ARGS: "args", r.KWARGS: "kwargs"}
         self.slots: dict[Seen, r.Slot] = {}
+        #: The objects to which more than one path leads.
+        self.shared: set[Seen] = set()
         self.count = 2
 
     def new_slot(self) -> r.Slot:
@@ -121,6 +123,7 @@ class _StateGuards:
             self.steps.append(r.Is(slot, seen.thing))
             self._constant(seen)
         elif seen in self.slots:
+            self.guards.shared.add(seen)
             self.steps.append(r.Same(slot, self.slots[seen]))
         else:
             self.slots[seen] = slot

@@ -11,6 +11,8 @@ its frame starts, and one inside a library's module (`Experience.loosen_globals`
 
 import dis
 import functools
+import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -86,12 +88,13 @@ class Names:
     imports: list[tuple[str, int]] = field(default_factory=list)
     #: The parameters whose every use `params` has.
     plain_params: set[str] = field(default_factory=set)
-    #: Global names that are only ever called.
+    #: Global names, and their attributes as in `math.cos`, that are only ever called.
     called: set[str] = field(default_factory=set)
     #: The global names and the attributes that it assigns or deletes.
     stored: set[str] = field(default_factory=set)
-    #: The attributes that its class patterns ask for, whose absence raises nothing.
-    matched: set[str] = field(default_factory=set)
+    #: The attributes that it deletes, or that its class patterns ask for. It can depend on their
+    #: absence though no error is raised.
+    tested: set[str] = field(default_factory=set)
 
 
 # Through these, C code reads every attribute that an object holds.
@@ -113,8 +116,10 @@ def names_in(code: CodeType) -> Names:
         start = instructions[at]
         op, name = start.opname, start.argval
         if op in opcodes.LOADS_GLOBAL:
-            is_call = op == "LOAD_GLOBAL" and (start.arg or 0) & 1
-            (names.called if is_call else not_called).add(name)
+            path, is_call = _global_path(instructions, at)
+            (names.called if is_call else not_called).add(path)
+            if path != name:
+                not_called.add(name)
             at = _follow(instructions, at + 1, names.scope.item(name))
         elif op in opcodes.LOADS_CELL:
             at = _follow(instructions, at + 1, names.cells.item(name))
@@ -129,8 +134,9 @@ def names_in(code: CodeType) -> Names:
     if _SEES_VARIABLES.isdisjoint(code.co_names):
         otherwise = [
             i.argval
-            for i in instructions
-            if "FAST" in i.opname and i.opname not in opcodes.LOADS_LOCAL
+            for i, after in itertools.pairwise(instructions)
+            if "FAST" in i.opname
+            and (i.opname not in opcodes.LOADS_LOCAL or after.opname == "BINARY_SUBSCR")
         ]
         names.plain_params = fixed - {*code.co_cellvars, *leaves(otherwise)}
     later = (step for parameter in names.params.steps() for step in parameter.steps())
@@ -158,6 +164,19 @@ def _fixed_parameters(code: CodeType, instructions: Instructions) -> set[str]:
             stored = instruction.argval
             fixed -= set(stored) if isinstance(stored, tuple) else {stored}
     return fixed
+
+
+def _global_path(instructions: Instructions, at: int) -> tuple[str, bool]:
+    """Return the global that is loaded at `at`, with its first attribute, and if that is called."""
+    run = [instructions[at]]
+    while (after := instructions[at + len(run)]).opname in opcodes.LOADS_ATTRIBUTE:
+        run.append(after)
+    has_empty_slot = run[0].opname == "LOAD_GLOBAL" and (run[0].arg or 0) & 1
+    # From Python 3.13 the empty slot follows the callee, and so can only be that callee's.
+    is_callee = has_empty_slot or (after.opname == "PUSH_NULL" and sys.version_info >= (3, 13))
+    is_method = run[-1].opname == "LOAD_METHOD" or "NULL|self" in run[-1].argrepr
+    path = ".".join(step.argval for step in run[:2])
+    return path, len(run) <= 2 and bool(is_callee or is_method)
 
 
 def _follow(instructions: Instructions, at: int, use: Use) -> int:
@@ -219,6 +238,8 @@ def _single(instructions: Instructions, at: int, names: Names) -> None:
     elif op in opcodes.STORES_ATTRIBUTE:
         names.loose.attr(name)
         names.stored.add(name)
+        if op == "DELETE_ATTR":
+            names.tested.add(name)
     elif op in opcodes.STORES_GLOBAL:
         names.scope.item(name)
         names.stored.add(name)
@@ -227,7 +248,7 @@ def _single(instructions: Instructions, at: int, names: Names) -> None:
     elif op == "MATCH_CLASS":  # The walk adds the names of positional patterns.
         for attribute in ("__match_args__", *instructions[at - 1].argval):
             names.loose.attr(attribute).escapes = True
-        names.matched.update(instructions[at - 1].argval)
+        names.tested.update(instructions[at - 1].argval)
     elif op == "IMPORT_NAME":
         level = instructions[at - 2].argval
         names.imports.append((name, level if isinstance(level, int) else 0))

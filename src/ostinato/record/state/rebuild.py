@@ -26,6 +26,7 @@ from ostinato.record.state.kinds import Kind
 from ostinato.record.state.seen import GRAD, Seen, dict_base, elements, entries, list_base
 
 _CONTENTS = vars(types.CellType)["cell_contents"]
+_WRAPPED = ("__qualname__", "__module__", "__doc__", "__annotations__")
 #: C types that are made from these attributes of theirs.
 _CONSTRUCTED: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
@@ -153,8 +154,12 @@ class Rebuilder:
 
     def _with_attributes(self, thing: Any, slot: r.Slot) -> r.Slot:
         self._made[id(thing)] = slot
-        if type(thing).__dictoffset__ and (attributes := namespace(thing)):
+        attributes = namespace(thing) if type(thing).__dictoffset__ else None
+        if attributes is not None and id(attributes) in self._made:  # as in `self.__dict__ = self`
+            self.apply(object.__setattr__, slot, self.known("__dict__"), self.slot_for(attributes))
+        elif attributes:
             own = self.apply(object.__getattribute__, slot, self.known("__dict__"))
+            self._made[id(attributes)] = own
             for name, value in attributes.items():
                 self.set_entry(attributes, own, name, value)
         return slot
@@ -165,10 +170,10 @@ class Rebuilder:
         code, scope = self.known(function.__code__), self.known(function.__globals__)
         parts = function.__name__, function.__defaults__, function.__closure__
         slot = self.apply(types.FunctionType, code, scope, *map(self.slot_for, parts))
-        if function.__kwdefaults__:
-            self.apply(
-                setattr, slot, *map(self.slot_for, ("__kwdefaults__", function.__kwdefaults__))
-            )
+        blank = types.FunctionType(function.__code__, function.__globals__, *parts)
+        for name in ("__kwdefaults__", *_WRAPPED):
+            if (value := getattr(function, name)) != getattr(blank, name):
+                self.apply(setattr, slot, self.known(name), self.slot_for(value))
         return self._with_attributes(function, slot)
 
     def _related(self, tensor: Tensor, value: Value, slot: r.Slot) -> r.Slot:

@@ -18,7 +18,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
 from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
 from ostinato.record.state import calls, implicit, kinds, obstacles
-from ostinato.record.state.experience import Experience
+from ostinato.record.state.experience import Experience, pool_of
 from ostinato.record.state.kinds import Kind, Transparent
 from ostinato.record.state.names import ESCAPES, Use
 from ostinato.record.state.seen import GRAD, Seen, elements, entries, tensor_state
@@ -34,6 +34,10 @@ _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 
 def _wrapped(wrapper: Transparent) -> Any:
     return wrapper.__wrapped__
+
+
+def _keys_of(getter: Any) -> Any:
+    return getter.__reduce__()[1]
 
 
 class Walk:
@@ -185,7 +189,7 @@ class Walk:
         if use.escapes and use is not ESCAPES:
             self._use(seen, ESCAPES)
         if isinstance(thing, Transparent) and seen.kind is not Kind.CLASS:
-            self._probe(seen, _wrapped, use)
+            self._wrapper(seen, use)
         elif seen.kind is Kind.TENSOR:
             self._tensor(seen, use)
         elif seen.kind is Kind.INERT:
@@ -200,6 +204,16 @@ class Walk:
             if use.attrs and type(thing) not in (dict, list, tuple):
                 self._attributes(seen, use)
 
+    def _wrapper(self, seen: Seen, use: Use) -> None:
+        """Users keep attributes on a wrapped function, as they do on a plain one."""
+        self._probe(seen, _wrapped, use)
+        kind, experience = type(seen.thing), self.experience
+        if not hasattr(kind, "__getattr__") and (own := self._namespace(seen)):
+            pool = pool_of(seen.thing)
+            self.classes.add(pool)
+            for each in (experience.loose, experience.typed.get(pool)) if use is ESCAPES else [use]:
+                self._keys(own, each.attrs if each else {})
+
     def _inert(self, seen: Seen, use: Use) -> None:
         """Its methods show as calls, but no hook sees an attribute of a C object being read."""
         thing, experience = seen.thing, self.experience
@@ -207,6 +221,9 @@ class Walk:
             self._probe(seen, _IS_CLOSED)
         elif type(thing) is operator.attrgetter:
             experience.may_read(".".join(thing.__reduce__()[1]).split("."))
+        elif type(thing) is operator.itemgetter:
+            if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
+                self._probe(seen, _keys_of)
         elif kinds.stream_state(thing):
             uses = (use, experience.loose, experience.typed.get(type(thing), use))
             names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))

@@ -3,10 +3,10 @@
 import functools
 import logging
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ostinato.cpu.forks import new_lock
 from ostinato.cpu.sized import SizedProgram
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
@@ -52,7 +52,7 @@ class GeneralProgram:
         self._recompiled = recompiled
         self._shared: dict[Sizes, Any] = {}
         self._specialised: dict[Sizes, Any] = {}
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     @functools.cached_property
     def _sizer(self) -> Sizer:
