@@ -65,6 +65,7 @@ def test_a_timeout_inside_the_recorder(timeout, monkeypatch, owner, name):
     assert f.stats.replays
 
 
+@pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 def test_the_profiler_that_is_written_in_python():
     f = ostinato.jit(torch.nn.Linear(3, 3))
     profiler = profile.Profile()

@@ -4,6 +4,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import math
@@ -165,6 +166,15 @@ class Ordinary(nn.Module):
 def test_what_is_the_same_at_every_call_passes():
     model = Ordinary()
     assert_same(trace(model, torch.randn(3, 4), dynamic=False), model, torch.randn(3, 4))
+
+
+def test_a_callback_of_the_collector_is_no_part_of_the_program():
+    gc.callbacks.append(lambda *_: time.time())
+    try:
+        made = traced(lambda x: x * len([[] for _ in range(3000)]), torch.ones(2))
+    finally:
+        gc.callbacks.pop()
+    assert made(torch.ones(3)).tolist() == [3000] * 3
 
 
 def test_the_type_of_a_size_is_int():

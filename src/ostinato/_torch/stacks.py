@@ -6,6 +6,8 @@ fallback on a dispatch key that torch leaves unused.
 """
 
 import functools
+import sys
+import traceback
 from typing import Any
 
 import torch
@@ -18,6 +20,10 @@ _KEY_NAME = "Fake"  # It lies below autograd, next to the key of the modes.
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
 # Like the stacks, this is state that autograd's engine puts back after each node.
 _HIDDEN = "ostinato.hidden_modes"
+_FIND_OPERATORS = tuple(
+    kind.__getattr__.__code__
+    for kind in (type(torch.ops), type(torch.ops.aten), type(torch.ops.aten.add))
+)
 
 
 class Stack:
@@ -80,11 +86,18 @@ def leave(*modes: Leavable) -> bool:
 
     Torch puts a mode back after its handler, and after each node of a backward.
     """
-    if not all(mode in mode.stack.modes() for mode in modes):
+    if not all(mode in mode.stack.modes() for mode in modes) or _is_finding_an_operator():
         return False
     for mode in modes:
         mode.stack.remove(mode)
     return all(mode.depth == 1 for mode in modes) and _C._current_graph_task_id() < 0
+
+
+def _is_finding_an_operator() -> bool:
+    """C++ may have asked for one on its way to a mode, which it then expects to find."""
+    return any(
+        frame.f_code in _FIND_OPERATORS for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 class _MendsKeys:

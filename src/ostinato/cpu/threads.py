@@ -49,7 +49,7 @@ def _in_child() -> None:
         ledger[LIMIT] = 1
 
 
-if sys.platform == "linux":
+if sys.platform == "linux" and hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 

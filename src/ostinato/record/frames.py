@@ -168,6 +168,8 @@ class Frames:
         elif known.is_watched:
             with tape.working():
                 self._event(frame, event, arg, known)
+            if not tape.open:
+                self._leave()
         elif event == "call" and code.co_name == "_find_and_load":
             self._passed_over = frame
         elif event == "return":

@@ -4,10 +4,9 @@ import contextlib
 import ctypes
 import gc
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
-
-from ostinato.record.tape import Tape
 
 _TRIM_EVERY = 32 << 20
 _NEVER = 2**31 - 1
@@ -50,9 +49,11 @@ class Collections:
     The finaliser of an older object would pass for a part of the call.
     """
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape, self._thresholds = tape, gc.get_threshold()
-        self._is_held = self._marked_busy = False
+    def __init__(self, unseen: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        """The recorder ignores the code that runs inside `unseen()`."""
+        self._unseen, self._thresholds = unseen, gc.get_threshold()
+        self._is_held, self._thread = False, threading.get_ident()
+        self._hiding: contextlib.AbstractContextManager[Any] | None = None
 
     def hold(self) -> None:
         """Turn it off, once all that exists has been moved to the oldest generation."""
@@ -82,9 +83,11 @@ class Collections:
 
     def _before(self, phase: str, info: Any) -> None:
         """Hide a collection from the recorder, with its finalisers and the other callbacks."""
-        if phase == "start" and self._tape.live and not self._tape.busy:
-            self._tape.busy = self._marked_busy = True
+        if phase == "start" and threading.get_ident() == self._thread:
+            self._hiding = self._unseen()
+            self._hiding.__enter__()
 
     def _after(self, phase: str, info: Any) -> None:
-        if phase == "stop" and self._marked_busy:
-            self._tape.busy = self._marked_busy = False
+        if phase == "stop" and self._hiding:
+            self._hiding.__exit__(None, None, None)
+            self._hiding = None

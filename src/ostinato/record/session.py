@@ -62,7 +62,7 @@ class Session:
         self.kept: list[Seen] = []
         #: The slot in which the recording's guards hold each object.
         self.slots: dict[Seen, int] = {}
-        self._collections = Collections(self.tape)
+        self._collections = Collections(self.tape.working)
         self._is_retired = False
 
     def run(

@@ -149,7 +149,9 @@ class _Unwatched:
 
     def __enter__(self) -> None:
         # Later releases of Python instrument all code afresh at each change of the hook.
-        self.hook = sys.getprofile() if sys.version_info < (3, 12) else None
+        hook = sys.getprofile() if sys.version_info < (3, 12) else None
+        is_ours = str(getattr(hook, "__module__", "")).startswith("ostinato.")
+        self.hook = hook if is_ours else None  # A profiler pairs each call with a return.
         if callable(self.hook):
             sys.setprofile(None)
         self.is_tracing = sys.gettrace() is IDLE

@@ -26,6 +26,7 @@ from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
 from ostinato.record.bytecode.sites import Action, Site, SiteTracer, sites_in
 from ostinato.record.bytecode.stack import NULL, Slots
+from ostinato.record.heap import Collections
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls
 from ostinato.tracing.notes import Notes, current_notes
@@ -71,11 +72,14 @@ class Observer:
         if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
             self._lose_sight("a profiler that cannot be paused is running")
             return fn(*args)
+        collections = Collections(self.paused)
         try:
+            collections.hold()
             sys.setprofile(hook)
             with self._safely():
                 self._tracer.start()
-            return fn(*args)
+            with collections:
+                return fn(*args)
         finally:
             now = sys.getprofile()
             if now is None or now is hook:
@@ -85,6 +89,7 @@ class Observer:
             if not (self._tracer.stop() and now is hook and self._has_heard):
                 self._lose_sight("a profiler or a debugger is in the way")
             self._watched.clear()
+            collections.release()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

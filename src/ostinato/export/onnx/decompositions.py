@@ -224,9 +224,12 @@ def _randint_like(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _integers(shape: Any, *bounds: Any) -> Tensor:
-    """ONNX Runtime draws floats of 24 bits, so three draws make one number."""
+    """ONNX Runtime draws floats of 24 bits, so three draws make one number.
+
+    They come from one node, since the streams of three nodes are linearly related.
+    """
     low, high = bounds if len(bounds) == 2 else (0, *bounds)
-    first, second, third = ((torch.rand(shape) * 2**20).long() for _ in range(3))
+    first, second, third = (torch.rand([3, *shape]) * 2**20).long().unbind()
     if high - low > 2**48:
         raise Untranslatable("ONNX cannot draw from so wide a range")
     return ((first * 2**20 + second) * 2**20 + third) % (high - low) + low
