@@ -97,6 +97,7 @@ class Frames:
         self._tracer = SiteTracer(self._site, self._raised)
         self._codes: dict[int, _Code] = {}
         self._sites: dict[int, Mapping[int, Site]] = {}
+        self._names: dict[int, Names] = {}
         self._heard = False
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: A call that only consults and fills a registry, so that its answer is all that matters.
@@ -241,7 +242,8 @@ class Frames:
             self._tracer.watch(frame, self._sites[id(code)])
         elsewhere.refuse_frame(code)
         self._require_reached(frame)
-        self.shadows.show(self.experience.enter(frame), frame.f_globals)
+        names = self._names[id(code)] = self.experience.enter(frame)
+        self.shadows.show(names, frame.f_globals)
 
     def _site(self, frame: FrameType, site: Site) -> None:
         tape = self.tape
@@ -284,7 +286,7 @@ class Frames:
 
     def _resume(self, frame: FrameType | None) -> None:
         if frame and self.tape.open:
-            self.shadows.show(self.experience.codes.get(frame.f_code), frame.f_globals)
+            self.shadows.show(self._names.get(id(frame.f_code)), frame.f_globals)
 
     def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":

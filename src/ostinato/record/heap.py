@@ -43,6 +43,17 @@ def without_collections() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Collect only young objects. A scan of the whole heap can take half a second."""
+    thresholds = gc.get_threshold()
+    try:
+        gc.set_threshold(*thresholds[:2], _NEVER)
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Collections:
     """Lets the cycle collector free the garbage of one recorded call, and nothing older.
 

@@ -12,7 +12,7 @@ from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.record import threads
-from ostinato.record.heap import without_collections
+from ostinato.record.heap import without_collections, without_full_collections
 from ostinato.record.recording import Recording
 from ostinato.record.session import Outcome, Session
 from ostinato.record.state.experience import Experience
@@ -148,7 +148,9 @@ class Cache(History):
             self._refused(patience, self._located(outcome.refusal), outcome.refused_user)
             return outcome.result
         self.recordings += 1
-        if general := self.resizing.generalised(session, outcome.recording, self.fn):
+        with without_full_collections():
+            general = self.resizing.generalised(session, outcome.recording, self.fn)
+        if general:
             outcome = Outcome(outcome.result, general, wanted=True)
         threads.resume()
         if outcome.recording:

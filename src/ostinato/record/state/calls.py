@@ -185,6 +185,8 @@ def innermost(callee: Any, args: list[Any]) -> tuple[Any, list[Any]]:
 def is_in_c(callee: Any) -> bool:
     """Whether C code is given the arguments of a call, rather than a Python function."""
     kind = type(callee)
+    if kind is types.BuiltinFunctionType or kind is types.MethodDescriptorType:
+        return True
     if kind is types.FunctionType or issubclass(kind, Transparent):
         return False
     starts = [find_in_class(kind, "__call__")]

@@ -26,12 +26,12 @@ from ostinato._torch import allowed
 from ostinato._torch.elsewhere import GROUP_TYPES
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.evaluator import equals, namespace
+from ostinato.ir.evaluator import equals
 from ostinato.record.sources import Owner, owner_of
 
 MAX_ARRAY_BYTES = 1 << 20
 
-MRO = vars(type)["__mro__"]
+MRO, _OWN = vars(type)["__mro__"], vars(type)["__dict__"]
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _Memoised = type(functools.cache(len))
 
@@ -285,8 +285,10 @@ def is_same_atom(found: Any, expected: Any) -> bool:
 
 def find_in_class(kind: type, name: str) -> Any:
     """Return what the class or a base holds under `name`, unbound, or None."""
-    held = (namespace(base) for base in MRO.__get__(kind))
-    return next((own[name] for own in held if name in own), None)
+    for own in map(_OWN.__get__, MRO.__get__(kind)):
+        if name in own:
+            return own[name]
+    return None
 
 
 def is_cython(thing: Any) -> bool:

@@ -348,7 +348,7 @@ class Walk:
         thing, kind = seen.thing, type(seen.thing)
         is_missing = True
         if seen.kind is Kind.CLASS:
-            if any(_binds(found) for found, _ in self._look_up(thing, use)):
+            if self._look_up(thing, use):
                 self._use(seen, ESCAPES)
         elif use is not implicit.SPECIAL and (own := self._own_attributes(seen)):
             self._keys(own, use.attrs)
@@ -360,7 +360,7 @@ class Walk:
         for found, sub_use in self._look_up(kind, use):
             if implicit.holds_state(found, seen):
                 self._member(seen, found, sub_use)
-            elif _binds(found):
+            elif ESCAPES not in seen.applied:
                 self._use(seen, ESCAPES)
         if "__class__" in use.attrs:
             self._use(self._root(kind, kind.__name__), use.attrs["__class__"])
@@ -388,7 +388,7 @@ class Walk:
         return self._namespace(seen)
 
     def _look_up(self, kind: type, use: Use) -> list[tuple[Any, Use]]:
-        """What the class and its bases hold under the names of `use`, all of it now watched."""
+        """Watch what the class and its bases hold under the names of `use`. Give what binds."""
         if (kind, use) not in self._lookups:
             found = self._lookups[kind, use] = []
             if kinds.is_mutable_class(kind):  # A change of any base's bases makes a new tuple.
@@ -397,7 +397,7 @@ class Walk:
                 held = namespace(base)
                 few, many = sorted((held, use.attrs), key=len)
                 names = [name for name in few if name in many]
-                found += [(held[name], use.attrs[name]) for name in names]
+                found += [(held[name], use.attrs[name]) for name in names if _binds(held[name])]
                 if kinds.is_mutable_class(base):
                     own = self._namespace(self._root(base, base.__name__))
                     assert own is not None
