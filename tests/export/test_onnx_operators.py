@@ -133,6 +133,22 @@ def test_an_lstm_of_fixed_sizes():
     torch.testing.assert_close(run(file, x), tree_leaves(model(x)))
 
 
+@pytest.mark.parametrize(
+    ("program", "x"),
+    [
+        (torch.special.erfcx, torch.zeros(3)),
+        (lambda x: torch.histc(x, 4, 0, 1), torch.zeros(3)),
+        (
+            lambda x: nn.functional.interpolate(x, scale_factor=2, mode="bilinear"),
+            torch.zeros(1, 1, 1, 1, dtype=torch.uint8),
+        ),
+    ],
+)
+def test_what_disagrees_only_for_some_inputs_is_refused(program, x):
+    with pytest.raises(ostinato.TraceError, match=r"known to disagree|in another way"):
+        exported(traced(program, x, dynamic=False))
+
+
 def test_an_empty_cache_is_served():
     file = exported(traced(lambda past, x: torch.cat([past, x], 1), randn(2, 3), randn(2, 4)))
     assert run(file, randn(5, 0), torch.ones(5, 1))[0].tolist() == [[1]] * 5

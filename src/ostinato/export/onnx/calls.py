@@ -43,7 +43,7 @@ DISTRUSTED = frozenset(
 #: Every translation of these disagrees with torch for some input.
 REFUSED = frozenset(
     "_unsafe_masked_index as_strided_copy multi_margin_loss multilabel_margin_loss_forward "
-    "unique_dim".split()
+    "unique_dim histc special_erfcx".split()
 )
 #: The operators of ONNX that draw numbers.
 DRAWS = frozenset(

@@ -119,8 +119,10 @@ def _nearest(call: Call, x: Any, _: Any, *scales: Any) -> Any:
 @rule("upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d")
 @rule("_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
 def _interpolate(call: Call, x: Any, _: Any, corners: bool, *scales: Any) -> Any:
+    if not call.node.result.type.dtype.is_floating_point:
+        raise Untranslatable("ONNX rounds interpolated integers in another way")
     name = aten_name(call.node.op)
-    if call.node.op.name().endswith(".vec") or not call.dtype.is_floating_point:
+    if call.node.op.name().endswith(".vec"):
         return NotImplemented
     smooths, is_cubic = name.endswith("_aa"), "cubic" in name
     options = {
