@@ -2,10 +2,12 @@
 
 import copy
 import cProfile
+import ctypes
 import gc
 import inspect
 import multiprocessing
 import pickle
+import platform
 import sys
 import threading
 import time
@@ -295,12 +297,21 @@ def test_dropping_the_wrapper_frees_it_all():
     assert [reference() for reference in watched] == [None] * 5
 
 
-def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * 4096
+class MallocInfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks free top".split()
+    ]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def allocated_bytes():
+    """The resident size would also grow as malloc reuses the holes that earlier tests left."""
+    ask = ctypes.CDLL(None).mallinfo2
+    ask.restype = MallocInfo
+    return ask().uordblks + ask().hblkhd + 512 * sys.getallocatedblocks()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
 def test_memory_stays_flat_over_many_replays():
     model, last = nn.Linear(8, 8), {}
     optimizer = torch.optim.Adam(model.parameters())
@@ -318,9 +329,9 @@ def test_memory_stays_flat_over_many_replays():
         for n in range(102_000):
             f(x, 1.0 + n)
             if n == 2000:
-                before = resident_bytes()
+                before = allocated_bytes()
     assert f.stats.replays > 100_000
-    assert resident_bytes() - before < 1 << 20
+    assert allocated_bytes() - before < 1 << 20
 
 
 def test_a_built_in_with_effects_is_not_frozen():
