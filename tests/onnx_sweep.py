@@ -37,7 +37,7 @@ CASES = [
 _CONSIDERED = 200
 #: In these an infinity meets its opposite, or a zero weight. The order of the arithmetic then
 #: decides which results are NaN, so they get finite values only.
-_MIXING = re.compile(r"fft|stft|interpolate|upsample|grid_sample|group_norm|(var|std)_mean|det")
+_MIXING = re.compile(r"fft|stft|interpolate|upsample|grid_sample|group_norm|(var|std)_mean")
 
 
 def parse_arguments():
@@ -95,17 +95,6 @@ class _Unrepeatable(DispatchMode):
         return func(*args, **kwargs)
 
 
-def differs(found, expected, function, inputs):
-    """Eager's `sinh` overflows early in float32, so its answer in float64 counts as well."""
-    if not any(map(difference, found, expected)):
-        return False
-    try:
-        wide = function(*(x.double() if x.is_floating_point() else twin(x) for x in inputs))
-    except Exception:
-        return True
-    return any(difference(a, b.to(like.dtype)) for a, b, like in zip(found, wide, expected))
-
-
 def judge(function, tensors, dtype, dynamic, tries_harder):
     """An outcome and its detail."""
     try:
@@ -129,7 +118,7 @@ def judge(function, tensors, dtype, dynamic, tries_harder):
             return "crash", "ONNX Runtime ends its process"
         except Exception:
             continue
-        if not seen.draws and differs(found, expected, function, inputs):
+        if not seen.draws and any(map(difference, found, expected)):
             try:  # This tells a wrong call from rounding that has grown, and from a tie.
                 traced.export_onnx(io.BytesIO(), check_inputs=[tuple(inputs)])
             except ostinato.TraceError as error:
