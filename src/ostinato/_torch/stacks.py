@@ -78,7 +78,8 @@ class Leavable:
     def __exit__(self, *_: object) -> None:
         self.depth -= 1
         self.stack.remove(self)
-        _mend_keys()
+        if not self.depth:
+            _mend_keys()
 
 
 def leave(*modes: Leavable) -> bool:

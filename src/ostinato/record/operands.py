@@ -288,9 +288,7 @@ def _takes_stand_ins(callee: Any) -> bool:
 
 
 def _replace_numbers(slots: Slots, change: Callable[[Any], Any]) -> None:
-    for at, value in enumerate(slots.values):
-        if (new := stand_ins.replace_in_containers(value, change)) is not value:
-            slots.replace(at, new)
+    slots.replace_each(lambda value: stand_ins.replace_in_containers(value, change))
 
 
 def _look_alike(left: Any, right: Any) -> bool:

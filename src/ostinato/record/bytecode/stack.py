@@ -9,7 +9,7 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -92,6 +92,12 @@ class Slots:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         _word_at(self._first + index * _WORD).value = id(value)
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
+
+    def replace_each(self, change: Callable[[Any], Any]) -> None:
+        """Put `change(value)` in the place of each value."""
+        for at, value in enumerate(self.values):
+            if (new := change(value)) is not value:
+                self.replace(at, new)
 
 
 def waiting_in(frame: FrameType) -> Slots:

@@ -69,9 +69,8 @@ def remove_from_stack(
             done = set(walk.by_id)
             replace_variables(frame, numbers.real, done)
             if slots := operands_of(frame):
-                for at, thing in enumerate(slots.values):
-                    if (real := replace_within(thing, numbers.real, done)) is not thing:
-                        slots.replace(at, real)
+                make_real = functools.partial(replace_within, change=numbers.real, done=done)
+                slots.replace_each(make_real)
         frame = frame.f_back
 
 

@@ -220,7 +220,7 @@ class Walk:
         if issubclass(type(thing), io.IOBase):
             self._probe(seen, _IS_CLOSED)
         elif type(thing) is operator.attrgetter:
-            experience.may_read(".".join(thing.__reduce__()[1]).split("."))
+            experience.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
             if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
                 self._probe(seen, _keys_of)
