@@ -1,0 +1,1 @@
+"""Files that each release wrote, and the script that writes them."""
