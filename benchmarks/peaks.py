@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from ostinato.cpu import engine, target
+from ostinato.cpu import linker, target
 from ostinato.cpu.builder import f32, i64
 
 _CHAINS = 12  # more than enough independent sums to hide a multiply-add's latency
@@ -28,7 +28,7 @@ def flops(tries=200):
             b.ret(sum(chain.value.sum() for chain in chains))
 
     signature = ctypes.c_float, ctypes.c_int64, ctypes.c_float
-    spin = engine.compile(None, generate).function("spin", *signature)
+    spin = linker.compile(None, generate).function("spin", *signature)
     with ThreadPoolExecutor(threads) as pool:
         seconds = _best(lambda: list(pool.map(spin, [_TURNS] * threads, [0.5] * threads)), tries)
     return 2 * lanes * _CHAINS * _TURNS * threads / seconds

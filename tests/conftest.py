@@ -5,6 +5,10 @@ import os
 import pytest
 import torch
 
+from ostinato import config
+
+config.self_checks = True
+
 # Triton reads this once, when it is first imported, which torch's own compiler may do.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -17,7 +17,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from agreement import twin, with_special_values
+from support.agreement import twin, with_special_values
 from sweep import cases
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 

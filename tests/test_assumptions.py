@@ -42,11 +42,11 @@ def test_a_lazy_copy_does_not_see_a_later_write():
     assert advance.stats.replays
 
 
-WITH_ONLY_TORCH_AND_LLVMLITE = """
+WITHOUT_SAFETENSORS = """
 import sys
-sys.modules["numpy"] = sys.modules["safetensors"] = None
+sys.modules["safetensors"] = None
 import torch, ostinato
-import benchmarks.cuda, no_gpu, seven_programs
+import benchmarks.cuda, support.no_gpu, support.seven_programs
 from ostinato.backend import compile_fx
 
 def training(wrap):
@@ -72,9 +72,7 @@ for doubled in ostinato.trace(double, (x,)), torch.compile(double, backend=compi
 """
 
 
-def test_what_runs_on_a_gpu_needs_neither_numpy_nor_safetensors():
+def test_what_runs_on_a_gpu_needs_no_safetensors():
     root = os.path.dirname(os.path.dirname(__file__))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([root, *sys.path])}
-    subprocess.run(
-        [sys.executable, "-c", WITH_ONLY_TORCH_AND_LLVMLITE], env=environment, check=True
-    )
+    subprocess.run([sys.executable, "-c", WITHOUT_SAFETENSORS], env=environment, check=True)

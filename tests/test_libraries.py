@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from same import CALLS, replays
+from support.same import CALLS, replays
 from torch import nn
 
 

@@ -9,7 +9,7 @@ from ostinato.wrappers import jit
 if TYPE_CHECKING:
     from ostinato import testing as testing
     from ostinato.ir.graph import Graph as Graph
-    from ostinato.record.rules import decomposes as decomposes
+    from ostinato.record.user_rules import decomposes as decomposes
     from ostinato.replay.philox import Philox as Philox
     from ostinato.tracing import *  # noqa: F403
 
@@ -18,7 +18,7 @@ _TRACING = (
     *("TracerWarning", "TracingCheckError", "TraceError", "TraceInputError", "ArchiveError"),
 )
 #: Names that are imported when they are first used, so that `jit` does not wait for them.
-_HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.rules"}
+_HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.user_rules"}
 _HOMES |= dict.fromkeys(_TRACING, "tracing")
 
 __all__ = ["EagerWarning", "ReplayError", "jit", "testing", *_HOMES]

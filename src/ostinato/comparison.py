@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 from ostinato.record.state.restore import restoring
-from ostinato.tracing.state import Undo, named_tensors
+from ostinato.record.state.undo import Undo
+from ostinato.tracing.state import named_tensors
 from ostinato.wrappers import JitFunction, JitModule, jit
 
 TOLERANCE = 1e-4

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from product_checks import compiled, steps, with_gradients
+from support.product_checks import compiled, steps, with_gradients
 
 EPS = torch.finfo(torch.float32).eps
 FILLS = (0.0, 0.1, 3.3, -1e4, -1e9, 1e15, 1e30, torch.finfo(torch.float32).min)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from product_checks import assert_native_as_eager, every_target, with_gradients
+from support.product_checks import assert_native_as_eager, every_target, with_gradients
 
 
 def heads(length, width, dtype=torch.float32, count=3):

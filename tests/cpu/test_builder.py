@@ -6,9 +6,9 @@ import operator
 
 import pytest
 import torch
-from elementwise import native_map
+from support.elementwise import native_map
 
-from ostinato.cpu import engine, target
+from ostinato.cpu import linker, target
 from ostinato.cpu.builder import f32, f64, i1, i32, i64, pointer, ptr, void
 
 C_TYPES = {void: None, i64: ctypes.c_int64, f32: ctypes.c_float, f64: ctypes.c_double}
@@ -23,7 +23,7 @@ def native(result, *parameters, quick=False):
                 b.ret(body(b, *b.args))
 
         types = [C_TYPES.get(type, ctypes.c_void_p) for type in (result, *parameters)]
-        function = engine.compile(None, generate, quick=quick).function("f", *types)
+        function = linker.compile(None, generate, quick=quick).function("f", *types)
         return lambda *args: function(*(a.data_ptr() if torch.is_tensor(a) else a for a in args))
 
     return decorate
@@ -99,7 +99,7 @@ def test_calls_into_python():
         with module.function("box", ptr, [f64]) as b:
             b.ret(b.call("PyFloat_FromDouble", ptr, b.args[0] + 1))
 
-    box = engine.compile(None, generate).function(
+    box = linker.compile(None, generate).function(
         "box", ctypes.py_object, ctypes.c_double, gil=True
     )
     assert box(1.5) == 2.5

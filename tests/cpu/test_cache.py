@@ -9,14 +9,14 @@ import weakref
 
 import pytest
 
-from ostinato.cpu import cache, engine
+from ostinato.cpu import cache, linker
 from ostinato.cpu.builder import f64
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OSTINATO_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(engine, "_recent", collections.deque())
+    monkeypatch.setattr(linker, "_recent", collections.deque())
     return tmp_path / "cache"
 
 
@@ -25,7 +25,7 @@ def start(monkeypatch):
     """Compile and run a kernel and its routine as a new process would; say which were built."""
 
     def start(key="kernel", argument=lambda b: 1.0):
-        monkeypatch.setattr(engine, "_loaded", weakref.WeakValueDictionary())
+        monkeypatch.setattr(linker, "_loaded", weakref.WeakValueDictionary())
         built = []
 
         def routine(b):
@@ -37,7 +37,7 @@ def start(monkeypatch):
             with module.function("f", f64, []) as b:
                 b.ret(b.routine("cosine", routine, f64, argument(b)))
 
-        assert engine.compile(key, kernel).function("f", ctypes.c_double)() == math.cos(1)
+        assert linker.compile(key, kernel).function("f", ctypes.c_double)() == math.cos(1)
         return built
 
     return start

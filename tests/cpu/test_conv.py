@@ -7,8 +7,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from optimised import optimised
-from product_checks import (
+from support.optimised import optimised
+from support.product_checks import (
     assert_native_as_eager,
     compiled,
     every_target,
@@ -18,9 +18,10 @@ from product_checks import (
 )
 
 import ostinato
-from ostinato.cpu import compile_plan, target
+from ostinato.cpu import target
 from ostinato.ir.prims import Exit
 from ostinato.plan import make_plan
+from ostinato.runtime.plans import compile_plan
 
 # The image's sizes, the weight's, and the settings.
 CONVOLUTIONS = {

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from guarded_plans import assert_runs_as_interpreted
-from prim_graphs import Sketch
+from support.guarded_plans import assert_runs_as_interpreted
+from support.prim_graphs import Sketch
 
 from ostinato.cpu import target
 from ostinato.cpu.kernels import compile_steps
-from ostinato.cpu.loops.layout import choose_layout
+from ostinato.cpu.loops.schedule import choose_layout
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.plan import make_plan

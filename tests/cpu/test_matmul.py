@@ -8,12 +8,13 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from optimised import optimised
-from product_checks import assert_native_as_eager, every_target, steps, whole
+from support.optimised import optimised
+from support.product_checks import assert_native_as_eager, every_target, steps, whole
 
-from ostinato.cpu import compile_plan, target
+from ostinato.cpu import target
 from ostinato.cpu.kernels import compile_steps
 from ostinato.plan import make_plan
+from ostinato.runtime.plans import compile_plan
 
 LAYOUTS = {
     "rows": lambda m, n, dtype: whole(m, n, dtype=dtype),

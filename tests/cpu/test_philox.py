@@ -2,13 +2,14 @@
 
 import pytest
 import torch
+from support.capture import capture
 
-from ostinato.cpu import compile_plan, philox, target
+from ostinato.cpu import philox, target
 from ostinato.ir.philox import PRIMITIVES, philox_rand, reference
 from ostinato.passes import optimise
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Loop, Product
-from ostinato.record import capture
+from ostinato.runtime.plans import compile_plan
 
 CPU = torch.device("cpu")
 SEED = -0x1234_5678_9ABC_DEF1

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ostinato._torch import generator as generators
-from ostinato.cpu import engine, random, symbols, target
+from ostinato.cpu import linker, random, symbols, target
 from ostinato.cpu.builder import DTYPES, f64, i32, i64, pointer, void
 from ostinato.cpu.random import rewinding
 from ostinato.ir import prims
@@ -34,7 +34,7 @@ def native_(prim, out, *parameters):
         with module.function("f", i32, types) as b:
             b.ret(random.draw(b, prim, *b.args, contiguous=out.is_contiguous()).to(i32))
 
-    code = engine.compile(("test draw", prim, out.dtype, out.is_contiguous()), generate)
+    code = linker.compile(("test draw", prim, out.dtype, out.is_contiguous()), generate)
     doubles = [ctypes.c_double] * len(parameters)
     fill = code.function("f", ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64, *doubles)
     return bool(fill(out.data_ptr(), out.numel(), *parameters))
@@ -110,7 +110,7 @@ def test_save_and_restore_include_the_spare_normal():
             with module.function(step.__name__, void, [pointer(i64)]) as b:
                 step(*b.args)
 
-    code = engine.compile(None, generate)
+    code = linker.compile(None, generate)
     saved = (ctypes.c_int64 * rewinding.LOG_WORDS)(*rewinding.new_log(torch.default_generator))
     torch.manual_seed(0)
     torch.randn(1)

@@ -16,8 +16,9 @@ import pytest
 import torch
 
 import ostinato
-from ostinato.cpu import cache, engine, threads
+from ostinato.cpu import cache, linker
 from ostinato.cpu.builder import f64
+from ostinato.runtime import threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
@@ -94,9 +95,10 @@ import torch
 def child(expected):
     if os.fork() == 0:
         signal.alarm(120)
-        from ostinato.cpu import target, threads
+        from ostinato.cpu import target
+        from ostinato.runtime import threads
         assert target.current().cores == min(cores, 32)
-        assert threads.ledger[threads.LIMIT] == (expected or threads.CAPACITY)
+        assert threads.ledger[threads.LIMIT] == (expected or threads.MAX_THREADS)
         if os.fork() == 0:
             os._exit(0)
         os._exit(os.wait()[1])
@@ -183,7 +185,7 @@ def test_ctrl_c_in_a_finaliser_of_the_compiler_is_not_dropped():
 
     hook = sys.unraisablehook
     with pytest.raises(KeyboardInterrupt):
-        engine.compile(None, lambda module: Interrupted() and one(module))
+        linker.compile(None, lambda module: Interrupted() and one(module))
     assert sys.unraisablehook is hook
 
 
@@ -202,17 +204,17 @@ def test_ctrl_c_after_any_call_into_llvm_leaves_it_usable():
         for calls in range(1, 1000):
             countdown = calls
             try:
-                engine.compile(None, one)
+                linker.compile(None, one)
             except KeyboardInterrupt as error:
                 error.cycle = error  # Only the collector frees what the traceback holds.
             if countdown > 0:
                 break
             gc.collect()
         countdown, found = -1, []
-        thread = threading.Thread(target=lambda: found.append(engine.compile(None, one)))
+        thread = threading.Thread(target=lambda: found.append(linker.compile(None, one)))
         thread.start()
         thread.join()
         assert calls > 10 and found[0].function("f", ctypes.c_double)() == 1
 
-    engine.compile(None, one)
+    linker.compile(None, one)
     assert in_a_child(work)

@@ -7,7 +7,7 @@ import mpmath
 import numpy as np
 import pytest
 import torch
-from elementwise import native_map
+from support.elementwise import native_map
 
 from ostinato.cpu import philox, target, vmath
 from ostinato.cpu.builder import DTYPES

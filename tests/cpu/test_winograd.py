@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from product_checks import (
+from support.product_checks import (
     assert_native_as_eager,
     compiled,
     every_target,

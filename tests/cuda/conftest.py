@@ -1,7 +1,7 @@
 """Every kernel that these tests run in Triton's interpreter must also compile for a real card."""
 
-import no_gpu
 import pytest
+from support import no_gpu
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from no_gpu import CUDA
+from support.no_gpu import CUDA
 
 from ostinato.cuda import driver
 from ostinato.ir.prims import Exit

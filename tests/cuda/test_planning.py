@@ -3,10 +3,10 @@
 import dataclasses
 
 import pytest
-import seven_programs
 import torch
 from inline_snapshot import snapshot
-from no_gpu import CUDA, GPU, planned, recorded, to_host
+from support import seven_programs
+from support.no_gpu import CUDA, GPU, planned, recorded, to_host
 
 from ostinato.cuda import printer
 from ostinato.cuda.program import plan_graph

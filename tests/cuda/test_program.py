@@ -1,17 +1,17 @@
 """The static-buffer runtime, on host tensors behind a double that freezes what a capture does."""
 
 import pytest
-import seven_programs
 import torch
-from no_gpu import GPU, Double, needs_interpreter, on_cuda, program, recorded, to_host
+from support import seven_programs
+from support.capture import capture_with_inputs
+from support.no_gpu import GPU, Double, needs_interpreter, on_cuda, program, recorded, to_host
 from torch.testing import assert_close
 
-from ostinato.cuda import spelling, tiles
-from ostinato.cuda.quiet import warnings_from
+from ostinato.cuda import tiles, triton_ops
+from ostinato.cuda.capture_context import warnings_from
 from ostinato.cuda.trial import unspecified
 from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
-from ostinato.record import capture_with_inputs
 
 aten = torch.ops.aten
 pytestmark = needs_interpreter
@@ -163,7 +163,7 @@ def test_an_exit_changes_nothing(replays_before, wrong):
 
 
 def test_a_first_replay_that_differs_is_undone_and_refused(monkeypatch):
-    monkeypatch.setitem(spelling._ANY, "add", "{0} - {1}")
+    monkeypatch.setitem(triton_ops._ANY, "add", "{0} - {1}")
     monkeypatch.setattr(tiles, "write", tiles.write.__wrapped__)
     x = torch.ones(3)
     run = program(recorded(lambda x: x.add_(2), x))

@@ -2,20 +2,19 @@
 
 import copy
 
-import no_gpu
 import pytest
-import seven_programs
 import torch
 import torch.nn.functional as F
+from support import no_gpu, seven_programs
 from torch import nn
 from torch.testing import assert_close
 
 import ostinato
 from ostinato.backend import compile_fx
-from ostinato.cuda import Program, program
+from ostinato.cuda import CudaExecutable, program
 from ostinato.diagnostics import EagerWarning, ReplayError
-from ostinato.replay.general import GeneralProgram
 from ostinato.replay.philox import functional
+from ostinato.replay.symbolic import SymbolicExecutable
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
 
@@ -31,13 +30,13 @@ mostly_on_a_gpu = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def programs(device, monkeypatch):
     """The CUDA programs that a test makes."""
-    made, build = [], Program.__init__
+    made, build = [], CudaExecutable.__init__
 
     def noting(self, *args):
         build(self, *args)
         made.append(self)
 
-    monkeypatch.setattr(Program, "__init__", noting)
+    monkeypatch.setattr(CudaExecutable, "__init__", noting)
     if device == "cpu":
         no_gpu.through_double(monkeypatch)
     return made
@@ -168,12 +167,12 @@ def test_sizes_that_change_get_a_capture_each(wrapper, device, programs, monkeyp
         return x.softmax(0) * x.shape[0]
 
     if device == "cpu" and wrapper == "jit":  # It builds this program from the graph as recorded.
-        build = GeneralProgram.__init__
+        build = SymbolicExecutable.__init__
 
         def relabelling(self, graph, *args, **options):
             build(self, no_gpu.on_cuda(graph), *args, **options)
 
-        monkeypatch.setattr(GeneralProgram, "__init__", relabelling)
+        monkeypatch.setattr(SymbolicExecutable, "__init__", relabelling)
     example = (torch.ones(4, device=device),)
     wrapped = ostinato.jit(fn) if wrapper == "jit" else ostinato.trace(fn, example)
     for size in (4, 5, 6, 7, 8) * 3:

@@ -7,11 +7,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from no_gpu import GPU, needs_interpreter, on_cuda, program, recorded
-from prim_graphs import RandomSketch, Sketch
+from support.no_gpu import GPU, needs_interpreter, on_cuda, program, recorded
+from support.prim_graphs import RandomSketch, Sketch
 from torch.testing import assert_close
 
-from ostinato.cuda import spelling, tiles
+from ostinato.cuda import tiles, triton_ops
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, leaves
 from ostinato.ir.interpreter import interpret
@@ -52,7 +52,7 @@ def assert_as_eager(fn, *tensors, **tolerance):
 
 def test_every_pointwise_primitive_has_a_spelling():
     pointwise = [name for name, prim in prims.PRIMS.items() if prim.kind is Kind.POINTWISE]
-    missing = [n for n in pointwise if not spelling.pointwise(n, torch.float32, ["a", "b", "c"])]
+    missing = [n for n in pointwise if not triton_ops.pointwise(n, torch.float32, ["a", "b", "c"])]
     assert missing == ["iota"]  # which a plan turns into a position
 
 

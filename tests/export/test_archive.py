@@ -13,8 +13,8 @@ import zipfile
 import pytest
 import safetensors.torch
 import torch
+from support.traces import assert_same, damaged, needs_torchscript, reloaded, traced
 from torch import nn
-from traces import assert_same, damaged, needs_torchscript, reloaded, traced
 
 import ostinato
 from ostinato import ArchiveError, TraceError

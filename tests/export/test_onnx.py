@@ -7,15 +7,15 @@ import struct
 
 import pytest
 import torch
+from support.traces import line_of, needs_symbolic_attention, reloaded, traced
 from torch import nn
-from traces import line_of, needs_symbolic_attention, reloaded, traced
 
 import ostinato
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
-from onnx_models import exported, one_runtime, run  # noqa: E402, F401
+from support.onnx_models import exported, one_runtime, run  # noqa: E402, F401
 
 from ostinato.export.onnx import rules, runtime  # noqa: E402
 from ostinato.export.onnx.values import converted, op  # noqa: E402

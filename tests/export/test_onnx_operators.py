@@ -5,16 +5,16 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support.traces import traced
 from torch import nn, randn
 from torch.utils._pytree import tree_leaves
-from traces import traced
 
 import ostinato
 
 pytest.importorskip("onnxscript")
 pytest.importorskip("onnxruntime")
 
-from onnx_models import exported, one_runtime, run  # noqa: F401
+from support.onnx_models import exported, one_runtime, run  # noqa: F401
 
 
 def blind(n):

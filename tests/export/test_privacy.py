@@ -5,7 +5,7 @@ import pathlib
 
 import pytest
 import torch
-from traces import line_of, reloaded, traced
+from support.traces import line_of, reloaded, traced
 
 import ostinato
 from ostinato import TraceError, TraceInputError

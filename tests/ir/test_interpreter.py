@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from support.capture import capture
 
 from ostinato.ir.graph import Graph, Type, Value
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
-from ostinato.record import capture
 
 
 def test_final_writes_happen_all_at_once():

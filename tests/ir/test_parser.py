@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from traces import assert_round_trip, damaged
+from support.capture import capture
+from support.traces import assert_round_trip, damaged
 
 from ostinato import Graph
 from ostinato.ir import prims
@@ -12,7 +13,6 @@ from ostinato.ir.graph import Node, Shift, Type, Value
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.parser import DTYPES, ParseError
 from ostinato.passes import stages
-from ostinato.record import capture
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from optimised import assert_as_eager, calls
+from support.optimised import assert_as_eager, calls
 
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit

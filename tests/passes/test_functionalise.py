@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from optimised import assert_as_eager, calls, optimised
+from support.optimised import assert_as_eager, calls, optimised
 
 import ostinato
 from ostinato.diagnostics import Unsupported

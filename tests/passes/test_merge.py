@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from optimised import assert_as_eager
+from support.optimised import assert_as_eager
 
 from ostinato.ir import prims
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from optimised import assert_as_eager, optimised
+from support.optimised import assert_as_eager, optimised
 
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit

@@ -5,10 +5,10 @@ import importlib
 import pytest
 import torch
 import torch.nn.functional as F
-from optimised import assert_as_eager, optimised, twin
+from support.optimised import assert_as_eager, optimised, twin
 
-from ostinato.cpu import compile_plan
 from ostinato.plan import make_plan
+from ostinato.runtime.plans import compile_plan
 
 recompute = importlib.import_module("ostinato.passes.recompute")
 ROWS, WIDTH, LAYERS = 512, 8, 8

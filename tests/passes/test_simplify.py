@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from optimised import assert_as_eager
+from support.optimised import assert_as_eager
 
 from ostinato.ir import prims
 

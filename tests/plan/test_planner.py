@@ -2,16 +2,17 @@
 
 import pytest
 import torch
-from guarded_plans import assert_runs_as_interpreted
-from optimised import optimised
-from prim_graphs import RandomSketch, Sketch
+from support.guarded_plans import assert_runs_as_interpreted
+from support.optimised import optimised
+from support.prim_graphs import RandomSketch, Sketch
 
-from ostinato.cpu import compile_plan, target
+from ostinato.cpu import target
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Loop, Product
+from ostinato.runtime.plans import compile_plan
 
 
 def planned(s, *outputs, writes=()):

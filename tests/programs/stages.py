@@ -5,15 +5,16 @@ import functools
 import warnings
 
 import torch
-from agreement import assert_agree, sharing, steps
+from support.agreement import assert_agree, sharing, steps
+from support.capture import capture
 
 import ostinato
-from ostinato import cpu, passes
+from ostinato import passes
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.verify import verify
 from ostinato.plan import make_plan
-from ostinato.record import capture
+from ostinato.runtime.plans import compile_plan
 
 _RECORDED_ON, _FRESH = 10, 0
 
@@ -53,7 +54,7 @@ def _graph_stages(function, arguments):
     for name, after in passes.stages(graph):
         verify(after)
         yield name, functools.partial(_interpreted, after)
-    yield "native", cpu.compile_plan(make_plan(after))
+    yield "native", compile_plan(make_plan(after))
 
 
 def check(program):

@@ -6,8 +6,8 @@ import warnings
 from dataclasses import dataclass
 
 import torch
-from agreement import SPECIAL
 from hypothesis import strategies as st
+from support.agreement import SPECIAL
 
 from programs.statements import STATEMENTS, Misfit
 

@@ -5,16 +5,16 @@ import weakref
 
 import pytest
 import torch
-from scenarios import leaf
+from support.scenarios import leaf
 from torch.utils.checkpoint import checkpoint
 
 import ostinato
 from ostinato.ir.derivative import OUTSIDE, Edge
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.interpreter import interpret
-from ostinato.passes.absent import join
+from ostinato.passes.join_backward import join
 from ostinato.record import backward
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.tape import Tape
 from ostinato.replay.autograd.segments import partition

@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from same import calls
+from support.same import calls
 
 import ostinato
 from ostinato.record.bytecode import opcodes

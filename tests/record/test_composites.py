@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from same import CALLS, calls, compare, replays, runs_eagerly
+from support.same import CALLS, calls, compare, replays, runs_eagerly
 
 import ostinato
 

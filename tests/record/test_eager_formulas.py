@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from same import CALLS, compare, outcome, replays
+from support.same import CALLS, compare, outcome, replays
 from torch.utils.checkpoint import checkpoint
 
 FACTORS = [

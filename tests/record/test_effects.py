@@ -12,7 +12,7 @@ import warnings
 
 import numpy
 import torch
-from same import calls, outcome, replays, runs_eagerly
+from support.same import calls, outcome, replays, runs_eagerly
 from torch import nn
 
 COUNT = 0

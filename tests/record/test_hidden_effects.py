@@ -22,7 +22,7 @@ import weakref
 import numpy
 import pytest
 import torch
-from same import CALLS, calls, compare, replays, runs_eagerly
+from support.same import CALLS, calls, compare, replays, runs_eagerly
 
 import ostinato
 

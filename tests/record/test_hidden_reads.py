@@ -10,7 +10,7 @@ import types
 import numpy
 import pytest
 import torch
-from same import CALLS, calls, compare, outcome, replays, runs_eagerly
+from support.same import CALLS, calls, compare, outcome, replays, runs_eagerly
 from torch import nn
 
 import ostinato

@@ -8,11 +8,11 @@ import warnings
 
 import pytest
 import torch
-from same import calls
+from support.same import calls
 
 import ostinato
-from ostinato.record import assembly, frames, session
-from ostinato.record.scalars import stand_ins
+from ostinato.record import build_recording, frames, recorder
+from ostinato.record.scalars import proxies
 from ostinato.replay import entry
 
 
@@ -29,12 +29,12 @@ def timeout():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (session.Session, "_walk"),
-        (stand_ins, "_put"),
+        (recorder.Recorder, "_walk"),
+        (proxies, "_put"),
         (frames.Frames, "_begin"),
         (frames.Operands, "visit"),
-        (assembly.Assembly, "_guard_tensors"),
-        (stand_ins, "remove"),
+        (build_recording.RecordingBuilder, "_guard_tensors"),
+        (proxies, "remove"),
         (entry.Entry, "__init__"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from same import CALLS, calls, compare, replays, runs_eagerly
+from support.same import CALLS, calls, compare, replays, runs_eagerly
 from torch import nn
 
 import ostinato

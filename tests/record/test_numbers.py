@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from formulas import SIZES, formulas
-from same import calls, compare, outcome, replays, runs_eagerly
+from support.same import calls, compare, outcome, replays, runs_eagerly
 from torch import nn
 
 import ostinato

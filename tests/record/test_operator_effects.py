@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from same import CALLS, calls, compare, outcome, replays
+from support.same import CALLS, calls, compare, outcome, replays
 
 NUMBERS = itertools.count()
 

@@ -6,13 +6,13 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from draw_examples import DRAWS, chances
+from support.capture import capture
+from support.draw_examples import DRAWS, chances
 
 from ostinato._torch.modes import DispatchMode
 from ostinato.ir.graph import Type, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
-from ostinato.record import capture
 from ostinato.record.philox import Functional
 
 aten = torch.ops.aten

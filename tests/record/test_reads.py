@@ -17,7 +17,7 @@ import weakref
 import numpy
 import pytest
 import torch
-from same import calls, compare, replays
+from support.same import calls, compare, replays
 from torch import nn
 
 import ostinato

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import ostinato
 from ostinato._torch import ambient
 from ostinato.ir import recipe as r
-from ostinato.replay.native import NativeEntry, shortcuts
+from ostinato.runtime.guards import GuardedCall, shortcuts
 
 
 @contextlib.contextmanager
@@ -132,7 +132,7 @@ def test_each_shortcut_says_what_its_getter_does(change):
     slots = range(2, 2 + len(probes))
     steps = tuple(r.Apply(slot, probe, ()) for slot, probe in zip(slots, probes))
     recipe = r.Recipe(100, steps, (), (), (r.Pack(99, list, tuple(slots)),), 99)
-    read = NativeEntry(recipe, tuple).call
+    read = GuardedCall(recipe, tuple).call
     assert all(map(shortcuts.find, probes))
     before = read((), {})
     with change():

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from same import CALLS, calls, compare, runs_eagerly
+from support.same import CALLS, calls, compare, runs_eagerly
 from torch.overrides import has_torch_function
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from scenarios import CALLS, grads, leaf, outcome, refused, replayed
+from support.scenarios import CALLS, grads, leaf, outcome, refused, replayed
 from torch import nn
 from torch.autograd import grad
 from torch.utils.flop_counter import FlopCounterMode

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from scenarios import CALLS, grads, leaf, outcome, refused, replayed
+from support.scenarios import CALLS, grads, leaf, outcome, refused, replayed
 from torch import nn
 from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable

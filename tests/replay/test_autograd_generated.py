@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from scenarios import compare, grads, leaf, outcome
+from support.scenarios import compare, grads, leaf, outcome
 from torch.autograd import grad
 from torch.utils.checkpoint import checkpoint
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from scenarios import CALLS, grads, leaf, outcome, replayed
+from support.scenarios import CALLS, grads, leaf, outcome, replayed
 from torch import nn
 from torch.autograd import functional, grad
 

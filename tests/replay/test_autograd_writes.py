@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from scenarios import CALLS, grads, leaf, outcome, replayed
+from support.scenarios import CALLS, grads, leaf, outcome, replayed
 from torch.autograd import grad
 
 

@@ -6,10 +6,10 @@ import json
 import pickle
 from html.parser import HTMLParser
 
-import no_gpu
 import pytest
 import torch
-from pages import HOSTILE, hostile_function, warmed
+from support import no_gpu
+from support.pages import HOSTILE, hostile_function, warmed
 from torch import nn
 
 import ostinato

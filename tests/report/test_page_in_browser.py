@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from pages import HOSTILE, hostile_function, warmed
+from support.pages import HOSTILE, hostile_function, warmed
 
 import ostinato
 

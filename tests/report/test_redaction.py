@@ -8,7 +8,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from pages import warmed
+from support.pages import warmed
 from torch import nn
 
 import ostinato

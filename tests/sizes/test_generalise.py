@@ -10,8 +10,8 @@ from ostinato.ir.graph import Graph, leaves
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import show
 from ostinato.ir.specialise import Unfit, bind
+from ostinato.record.aliases import Memory
 from ostinato.record.functions import Functions
-from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.sizes.generalise import generalise
 from ostinato.record.tape import Tape

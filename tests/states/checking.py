@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from same import outcome
+from support.same import outcome
 
 import ostinato
 from ostinato.diagnostics import Refusal

@@ -3,7 +3,7 @@
 import warnings
 
 import torch
-from same import assert_agree
+from support.same import assert_agree
 
 import ostinato
 from states.checking import stop_recording

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from agreement import assert_agree, is_close, sharing, steps, twin, with_special_values
+from support.agreement import assert_agree, is_close, sharing, steps, twin, with_special_values
 from torch.utils._pytree import tree_flatten
 
 import ostinato
-from ostinato.cpu.program import Program
 from ostinato.diagnostics import EagerWarning
 from ostinato.plan.steps import Call
+from ostinato.runtime.plans import CpuExecutable
 
 _EXTRA_RECORDINGS = 4
 
@@ -127,13 +127,13 @@ def _widened(tensor):
 @contextlib.contextmanager
 def _plans():
     """The plans that are compiled inside."""
-    plans, real = [], Program.__init__
+    plans, real = [], CpuExecutable.__init__
 
     def noting(self, plan, *args, **kwargs):
         plans.append(plan)
         real(self, plan, *args, **kwargs)
 
-    with mock.patch.object(Program, "__init__", noting):
+    with mock.patch.object(CpuExecutable, "__init__", noting):
         yield plans
 
 

@@ -8,8 +8,8 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from support.traces import assert_same, from_code, line_of, needs_torchscript, reloaded, traced
 from torch import nn
-from traces import assert_same, from_code, line_of, needs_torchscript, reloaded, traced
 
 import ostinato
 from ostinato.tracing import TraceError, TraceInputError, trace, trace_module

@@ -5,8 +5,8 @@ import warnings
 import numpy
 import pytest
 import torch
+from support.traces import assert_same, from_code, line_of, reloaded, traced
 from torch import nn
-from traces import assert_same, from_code, line_of, reloaded, traced
 
 from ostinato.tracing import TraceInputError, TracerWarning, TracingCheckError, check, trace
 

@@ -20,9 +20,9 @@ from math import sqrt
 import numpy
 import pytest
 import torch
+from support.traces import assert_same, line_of, traced
 from torch import nn
 from torch.nn.utils import prune
-from traces import assert_same, line_of, traced
 
 import ostinato
 from ostinato import TraceError, TraceInputError, check, trace

@@ -6,9 +6,9 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from support.traces import from_code, needs_symbolic_attention, reloaded, traced
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from traces import from_code, needs_symbolic_attention, reloaded, traced
 
 from ostinato.tracing import TraceError, trace
 

@@ -9,8 +9,8 @@ import zipfile
 
 import pytest
 import torch
+from support.traces import assert_same, line_of, reloaded, traced
 from torch import nn
-from traces import assert_same, line_of, reloaded, traced
 
 import ostinato
 from ostinato import TraceInputError, TracingCheckError

@@ -4,8 +4,8 @@ import warnings
 
 import pytest
 import torch
+from support.traces import assert_round_trip, from_code, reloaded
 from torch.utils import _pytree as pytree
-from traces import assert_round_trip, from_code, reloaded
 
 from ostinato import TraceError, TracingCheckError, trace
 

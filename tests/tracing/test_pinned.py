@@ -1,6 +1,6 @@
 import pytest
 import torch
-from traces import traced
+from support.traces import traced
 
 import ostinato
 from ostinato import trace

@@ -3,8 +3,8 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from support.traces import assert_same, needs_torchscript, traced
 from torch import nn
-from traces import assert_same, needs_torchscript, traced
 
 from ostinato import TraceInputError, TracerWarning, trace
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from traces import assert_same, traced
+from support.traces import assert_same, traced
 
 import ostinato
 

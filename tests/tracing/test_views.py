@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from traces import traced
+from support.traces import traced
 
 VIEWS = {
     "flatten": lambda x: x.flatten(),

@@ -16,12 +16,12 @@ import weakref
 
 import pytest
 import torch
-from same import calls, replays
+from support.same import calls, replays
 from torch import nn
 
 import ostinato
 from ostinato.record import tape
-from ostinato.replay import cache, entry, patience
+from ostinato.replay import backoff, cache, entry
 
 
 @ostinato.jit
@@ -161,12 +161,12 @@ def test_a_function_that_never_settles_is_seldom_recorded():
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 def test_it_tries_again_after_a_rest(monkeypatch):
-    monkeypatch.setattr(patience, "REST_RATIO", 0)
+    monkeypatch.setattr(backoff, "REST_RATIO", 0)
     verbose = [True]
     f = ostinato.jit(lambda x: x + (verbose[0] and time.time() < 0))
     calls(f, 2)
     verbose[0] = False
-    calls(f, 2, times=patience.FIRST_REST + 10)
+    calls(f, 2, times=backoff.FIRST_REST + 10)
     assert f.stats.replays
 
 

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from pages import warmed
+from support.pages import warmed
 
 import ostinato
 

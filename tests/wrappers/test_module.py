@@ -5,7 +5,7 @@ import io
 import pickle
 
 import torch
-from same import calls, replays
+from support.same import calls, replays
 from torch import nn
 
 import ostinato

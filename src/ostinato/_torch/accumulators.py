@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ostinato._torch.runtime import WORD, layout, plainly, require, word_at
+from ostinato._torch.tensor_abi import WORD, layout, plainly, require, word_at
 
 # Less than the size of either structure.
 _META_WORDS, _NODE_WORDS = 8, 40

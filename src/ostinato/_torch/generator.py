@@ -25,7 +25,7 @@ _LONGEST_HEADER = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class GeneratorAbi:
     """Offsets from a generator's `address`."""
 
     mutex: int  # a pthread_mutex_t
@@ -37,7 +37,7 @@ def address(generator: torch.Generator) -> int:
 
 
 @functools.cache
-def layout() -> Layout | None:
+def layout() -> GeneratorAbi | None:
     """None unless a generator made for the purpose bears out every offset."""
     if sys.platform != "linux":
         return None
@@ -50,7 +50,7 @@ def layout() -> Layout | None:
     state = header.find(struct.pack("Q", seed))
     if state < 0 or not _moves_as_expected(probe, address(probe) + state, seed):
         return None
-    return Layout(_MUTEX, state)
+    return GeneratorAbi(_MUTEX, state)
 
 
 def _moves_as_expected(probe: torch.Generator, state: int, seed: int) -> bool:

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from ostinato._torch.ops import OpOverload
-from ostinato._torch.runtime import layout, word_at
 from ostinato._torch.schemas import out_names
+from ostinato._torch.tensor_abi import layout, word_at
 
 _C: Any = torch._C
 aten = torch.ops.aten

@@ -16,8 +16,8 @@ from ostinato.diagnostics import EagerWarning, Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.recipe import Apart, TensorIs
 from ostinato.replay.compiler import compile_graph
-from ostinato.replay.native import Dispatcher, NativeEntry
-from ostinato.replay.native.updates import Updates
+from ostinato.runtime.guards import Dispatcher, GuardedCall
+from ostinato.runtime.guards.updates import Updates
 
 #: A graph has at most this many programs.
 MAX_PROGRAMS = 64
@@ -118,7 +118,7 @@ class CompiledGraph(Dispatcher):
         self._admitted.add(checks)
         run = (lambda sizes, *inputs: program.run(sizes, inputs)) if recording.sizes else program
         written = [s for step in recipe.before if isinstance(step, Apart) for s in step.written]
-        self.entries.append(NativeEntry(recipe, run, Updates(written)))
+        self.entries.append(GuardedCall(recipe, run, Updates(written)))
         return True
 
     def _exited(self, program: Any) -> None:

@@ -48,8 +48,8 @@ def recipe_for(recording: Recording, args: Sequence[Any]) -> r.Recipe:
         tensors[value] = slot, tensor
     for value, (slot, x) in tensors.items():
         slot_of[value] = slot
-        any_sizes = any(map(is_symbolic, (*value.type.sizes, *value.type.strides)))
-        kinds = x.requires_grad, x.is_inference(), any_sizes
+        symbolic = any(map(is_symbolic, (*value.type.sizes, *value.type.strides)))
+        kinds = x.requires_grad, x.is_inference(), symbolic
         before.append(r.TensorIs(slot, type(x), value.type, *kinds))
     for value, offset in recording.offsets.items():
         before.append(r.Equals(applied(Tensor.storage_offset, slot_of[value]), offset))

@@ -15,7 +15,7 @@ from ostinato._torch.recording import is_transformed, is_zero_tensor
 from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.graph import Graph, Type, Value
 from ostinato.ir.sizer import Sizes
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.tape import Tape

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ostinato._torch.runtime import plainly
+from ostinato._torch.tensor_abi import plainly
 from ostinato.backend.recording import Around, Recording, Run, record
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
 from ostinato.ir.sizer import Sizer
-from ostinato.ir.specialise import Signature, is_general
+from ostinato.ir.specialise import Signature, has_symbolic_sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +107,7 @@ def _generalised(
         raise Unsupported("it depends on where an input lies in its storage")
     every = replace(real.graph, outputs=tuple(x for x in real.results if type(x) is Value))
     general = generalise(every, [*tensors, *real.constants.values()], fn, dims, real.answers)
-    if not is_general(general):
+    if not has_symbolic_sizes(general):
         return real
     types = tuple(value.type for value in general.inputs)
     inputs, outputs = dict(zip(every.inputs, general.inputs)), iter(general.outputs)

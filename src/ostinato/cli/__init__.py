@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 
 from ostinato.cli import arguments, scripts
-from ostinato.cli.outcome import COULD_NOT_RUN, INTERRUPTED, CommandError
+from ostinato.cli.result import COULD_NOT_RUN, INTERRUPTED, CommandError
 from ostinato.diagnostics import ReplayError
 from ostinato.export.errors import TraceError
 from ostinato.export.files import write_whole

@@ -6,9 +6,9 @@ import textwrap
 from typing import Any
 
 from ostinato import tracing
-from ostinato.cli.outcome import CommandError, Outcome, progress, table
+from ostinato.cli.result import CommandError, CommandResult, progress, table
 from ostinato.export.archive import read_archive
-from ostinato.export.program import Program, spelled_out
+from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
@@ -17,7 +17,7 @@ from ostinato.ir.sizes import show
 _LISTED = 20
 
 
-def inspect(options: argparse.Namespace) -> Outcome:
+def inspect(options: argparse.Namespace) -> CommandResult:
     contents, extra = read_archive(options.file, None)
     tensors = [
         {"name": name, "role": role, "type": show_type(Type.of(tensor))}
@@ -33,10 +33,10 @@ def inspect(options: argparse.Namespace) -> Outcome:
         "tensors": tensors,
         "extra_files": {name: len(content) for name, content in extra.items()},
     }
-    return Outcome(_printable(_text(data)), data)
+    return CommandResult(_printable(_text(data)), data)
 
 
-def export(options: argparse.Namespace) -> Outcome:
+def export(options: argparse.Namespace) -> CommandResult:
     if os.path.exists(options.onnx) and os.path.samefile(options.file, options.onnx):
         raise CommandError(f"--onnx would overwrite the archive {options.file}")
     loaded = tracing.load(options.file, map_location="cpu")
@@ -46,10 +46,12 @@ def export(options: argparse.Namespace) -> Outcome:
     except ImportError as error:
         raise CommandError(str(error)) from error
     size = os.path.getsize(options.onnx)
-    return Outcome(f"Wrote {options.onnx}, {size:,} bytes.", {"onnx": options.onnx, "bytes": size})
+    return CommandResult(
+        f"Wrote {options.onnx}, {size:,} bytes.", {"onnx": options.onnx, "bytes": size}
+    )
 
 
-def _method(name: str, program: Program, with_graph: bool) -> dict[str, Any]:
+def _method(name: str, program: TracedGraph, with_graph: bool) -> dict[str, Any]:
     graph, names = program.graph, program.input_names
     given = names[: len(names) - len(program.state)]
     found = {

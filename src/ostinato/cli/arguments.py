@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from ostinato import comparison
 from ostinato.cli import archives, bench, machine, replaying, scripts
-from ostinato.cli.outcome import COULD_NOT_RUN
+from ostinato.cli.result import COULD_NOT_RUN
 
 _TARGET = (
     "file.py:name or module:name, a function that returns the callable and a tuple of example "

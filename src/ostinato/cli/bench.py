@@ -11,8 +11,8 @@ import torch
 
 from ostinato import comparison
 from ostinato.cli import targets
-from ostinato.cli.outcome import FOUND_A_FAULT, OK, CommandError, Outcome, progress
 from ostinato.cli.replaying import wrapped
+from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
 from ostinato.wrappers import jit
 
 _ROUNDS, _WARM_CALLS = 10, 3
@@ -37,7 +37,7 @@ class _Engine:
         return (_clock() - began) / calls
 
 
-def bench(options: argparse.Namespace) -> Outcome:
+def bench(options: argparse.Namespace) -> CommandResult:
     if options.threads:
         torch.set_num_threads(options.threads)
     target = targets.find(options.target)
@@ -61,7 +61,7 @@ def bench(options: argparse.Namespace) -> Outcome:
     heading = f"{target.name}, on {threads} thread{'s' * (threads > 1)}"
     data = {"target": target.name, "threads": threads, "replayed": replayed, "engines": rows}
     status = OK if replayed and not ours.difference else FOUND_A_FAULT
-    return Outcome("\n\n".join([heading, _table(rows), *notes]), data, status)
+    return CommandResult("\n\n".join([heading, _table(rows), *notes]), data, status)
 
 
 def _ostinato(target: targets.Target, tolerance: float) -> tuple[_Engine, Any]:

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ostinato import comparison
-from ostinato.cli.outcome import FOUND_A_FAULT, OK, Outcome, progress, table
+from ostinato import comparison, config
+from ostinato.cli.result import FOUND_A_FAULT, OK, CommandResult, progress, table
 from ostinato.cpu import cache as disk
-from ostinato.cpu import symbols, target, threads
+from ostinato.cpu import symbols, target
 from ostinato.diagnostics import EagerWarning, Unsupported
+from ostinato.runtime import threads
 
 _PACKAGES = ("ostinato", "torch", "llvmlite", "numpy")
 _OPTIONAL = ("onnx", "onnxruntime", "onnxscript", "triton")
@@ -32,24 +33,24 @@ _SYMBOLS = (
 )
 
 
-def cache(options: argparse.Namespace) -> Outcome:
-    folder, sizes = disk.folder(), _entries()
+def cache(options: argparse.Namespace) -> CommandResult:
+    folder, sizes = config.cache_folder(), _entries()
     count, size = len(sizes), sum(sizes.values())
     data = {"folder": folder and str(folder), "entries": count, "bytes": size}
     if folder is None:
-        return Outcome("The cache of machine code is off.", data)
+        return CommandResult("The cache of machine code is off.", data)
     amount = f"{count:,} {'entry' if count == 1 else 'entries'} of {size / 2**20:.1f} MiB"
     if options.action == "info":
         text = f"{folder} holds {amount}; the limit is {disk.LIMIT_BYTES >> 20} MiB."
-        return Outcome(text, data | {"limit_bytes": disk.LIMIT_BYTES})
+        return CommandResult(text, data | {"limit_bytes": disk.LIMIT_BYTES})
     for path in sizes:
         path.unlink(missing_ok=True)
-    return Outcome(f"Removed {amount} from {folder}.", data)
+    return CommandResult(f"Removed {amount} from {folder}.", data)
 
 
 def _entries() -> dict[Path, int]:
     """Only this user's entries: the folder may be one that holds other things too."""
-    folder, found = disk.folder(), {}
+    folder, found = config.cache_folder(), {}
     if folder and hasattr(os, "geteuid"):
         for path in folder.glob(f"code-{os.geteuid()}/[0-9a-f][0-9a-f]/*"):
             with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
@@ -58,7 +59,7 @@ def _entries() -> dict[Path, int]:
     return found
 
 
-def doctor(options: argparse.Namespace) -> Outcome:
+def doctor(options: argparse.Namespace) -> CommandResult:
     with progress("running the self-test"):
         problem = _self_test()
     data: dict[str, Any] = {
@@ -70,8 +71,8 @@ def doctor(options: argparse.Namespace) -> Outcome:
         "thread_pool": threads.has_pool(),
         "gpus": torch.cuda.device_count(),
         "symbols": {name: symbols.find(name) is not None for name in _SYMBOLS},
-        "cache": str(disk.folder() or "") or None,
-        "environment": {k: v for k, v in os.environ.items() if k.startswith("OSTINATO_")},
+        "cache": str(config.cache_folder() or "") or None,
+        "environment": config.variables(),
         "ok": not problem,
         "problem": problem or None,
     }
@@ -88,7 +89,7 @@ def doctor(options: argparse.Namespace) -> Outcome:
         *data["environment"].items(),
         ("self-test", f"FAILED\n\n{problem}" if problem else "passed"),
     ]
-    return Outcome("\n".join(table(rows)), data, FOUND_A_FAULT if problem else OK)
+    return CommandResult("\n".join(table(rows)), data, FOUND_A_FAULT if problem else OK)
 
 
 def _version(package: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ostinato import comparison, tracing
 from ostinato.cli import targets
-from ostinato.cli.outcome import FOUND_A_FAULT, OK, CommandError, Outcome, progress
+from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
 from ostinato.diagnostics import EagerWarning
 from ostinato.report.summary import summary
 from ostinato.wrappers import JitFunction, JitModule, jit
@@ -28,7 +28,7 @@ def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:
     return wrapper
 
 
-def explain(options: argparse.Namespace) -> Outcome:
+def explain(options: argparse.Namespace) -> CommandResult:
     example = targets.find(options.target).make()
     wrapper = wrapped(example.fn, example.inputs)
     explanation = wrapper.explain(*example.inputs[0])
@@ -37,15 +37,15 @@ def explain(options: argparse.Namespace) -> Outcome:
         with progress("timing the kernels"):
             explanation.save_html(options.html)
         text += f"\n\nWrote {options.html}."
-    return Outcome(text, data)
+    return CommandResult(text, data)
 
 
-def check(options: argparse.Namespace) -> Outcome:
+def check(options: argparse.Namespace) -> CommandResult:
     example = targets.find(options.target).make()
     with progress("checking"):
         text, problems = (_check_replays if options.jit else _check_trace)(example, options)
     data = {"target": options.target, "ok": not problems, "problems": problems}
-    return Outcome(text, data, FOUND_A_FAULT if problems else OK)
+    return CommandResult(text, data, FOUND_A_FAULT if problems else OK)
 
 
 def _check_trace(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:

@@ -9,7 +9,7 @@ import traceback
 import weakref
 from typing import Any
 
-from ostinato.cli.outcome import INTERRUPTED, CommandError, Outcome
+from ostinato.cli.result import INTERRUPTED, CommandError, CommandResult
 from ostinato.replay.cache import Cache
 from ostinato.report.summary import summary
 from ostinato.wrappers import function
@@ -29,7 +29,7 @@ class _Account:
     __del__ = settle
 
 
-def run(options: argparse.Namespace) -> Outcome:
+def run(options: argparse.Namespace) -> CommandResult:
     if not os.path.isfile(options.script):
         raise CommandError(f"there is no file {options.script}")
     entries: list[dict[str, Any]] = []
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> Outcome:
         account.settle()
     found = [dict(entry) for entry in entries if entry]
     data = {"script": options.script, "status": status, "functions": found}
-    return Outcome(_text(options.script, found), data, status)
+    return CommandResult(_text(options.script, found), data, status)
 
 
 def _execute(script: str, args: list[str]) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ostinato.cli.outcome import CommandError, progress
+from ostinato.cli.result import CommandError, progress
 
 _SHAPE = "it must return the callable and a tuple of arguments, as in `return model, (x,)`"
 

@@ -13,6 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import torch
 
+from ostinato import config
 from ostinato.interrupts import interrupt_in
 
 LIMIT_BYTES = 128 << 20
@@ -21,14 +22,6 @@ LIMIT_BYTES = 128 << 20
 _BUCKETS = 256
 _BLOCK_BYTES = 4096
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-
-
-def folder() -> Path | None:
-    chosen = os.environ.get("OSTINATO_CACHE_DIR")
-    if chosen is None:
-        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return Path(base, "ostinato") if os.path.isabs(base) else None
-    return Path(chosen) if chosen else None
 
 
 def read(description: str) -> bytes | None:
@@ -78,7 +71,7 @@ class _IgnoringFaults:
 
 
 def _path(description: str) -> Path | None:
-    root = folder()
+    root = config.cache_folder()
     if root is None or not _SOURCES or not hasattr(os, "geteuid"):
         return None
     name = hashlib.sha256(_environment() + description.encode()).hexdigest()
@@ -123,7 +116,7 @@ def _sources_are_as_imported() -> bool:
 
 def _list_sources() -> dict[str, int]:
     with _IgnoringFaults():
-        paths = sorted(map(str, Path(__file__).parents[1].rglob("*.py")))
+        paths = sorted(map(str, config.PACKAGE_ROOT.rglob("*.py")))
         return {path: os.stat(path).st_mtime_ns for path in paths}
     return {}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ostinato.cpu import attention, conv, engine, loops, matmul, random, target
+from ostinato.cpu import attention, conv, linker, loops, matmul, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
 from ostinato.cpu.sharing import is_worth_threads
@@ -59,7 +59,7 @@ class Compiled:
     """The launches of each step. Their addresses are valid while `code` is held."""
 
     launches: list[list[Launch]]
-    code: list[engine.Code]
+    code: list[linker.Code]
 
 
 def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
@@ -72,7 +72,7 @@ def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
 
 class Compiler:
     def __init__(self, kernels: set[Kernel]) -> None:
-        self.built: dict[Hashable, tuple[engine.Code, list[Piece]]] = {}
+        self.built: dict[Hashable, tuple[linker.Code, list[Piece]]] = {}
         # Kernels that differ only in their length, as an optimizer's do, share one function.
         general = {kernel: loops.for_any_size(kernel) for kernel in kernels}
         uses = Counter(general.values())
@@ -147,12 +147,12 @@ class Compiler:
 
 def _build(
     key: Hashable, generate: Callable[[Module], list[Piece]]
-) -> tuple[engine.Code, list[Piece]]:
+) -> tuple[linker.Code, list[Piece]]:
     def with_contents(module: Module) -> None:
         # The code lists its own pieces, as `generate` does not run when it comes from a cache.
         contents = json.dumps([astuple(piece) for piece in generate(module)])
         with module.function("contents", ptr, []) as b:
             b.ret(b.data(contents.encode() + b"\0"))
 
-    code = engine.compile(("kernel", key), with_contents)
+    code = linker.compile(("kernel", key), with_contents)
     return code, [Piece(*row) for row in json.loads(code.function("contents", ctypes.c_char_p)())]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ostinato._torch.runtime import word_at
+from ostinato._torch.tensor_abi import word_at
 from ostinato.cpu import symbols
 
 _PAUSE_SOFT = 1  # omp_pause_soft

@@ -15,7 +15,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import torch
 
+from ostinato import config
 from ostinato.cpu import openmp
 from ostinato.cpu.types import Type
 from ostinato.diagnostics import Unsupported
@@ -68,12 +70,15 @@ ISAS = tuple(_INSTRUCTION_SETS)
 # Work that was cut for more threads would make tasks that are too small.
 _MOST_CORES = 32
 
+#: The most threads that one launch uses, and so the most that need scratch memory.
+MAX_THREADS = max(os.cpu_count() or 1, torch.get_num_threads())
+
 _override: ContextVar[str | None] = ContextVar("isa", default=None)
 
 
 def current() -> Target:
     """The target in force: that of `using`, else of `OSTINATO_ISA`, else the host's best."""
-    return _target(_override.get() or os.environ.get("OSTINATO_ISA"))
+    return _target(_override.get() or config.isa())
 
 
 @contextlib.contextmanager

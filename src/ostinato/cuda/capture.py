@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ostinato._torch.cuda import distinct
+from ostinato.cuda.buffers import Saved, blank, copy_across, span, window
 from ostinato.cuda.devices import on_gpu
 from ostinato.cuda.driver import Driver
-from ostinato.cuda.memory import Saved, blank, copy_across, span, window
-from ostinato.cuda.planning import Planned, Stage
+from ostinato.cuda.planning import CaptureStage, Planned
 from ostinato.cuda.statics import StaticPlan
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
@@ -97,7 +97,7 @@ class Capture:
         copy_across(self._copy_targets, [span(inputs[index]) for index in self.plan.copied])
         return dict(zip(self._graph.inputs, inputs)) | self._memory
 
-    def _run(self, stage: Stage, action: Callable[[], None] | None, values: Values) -> None:
+    def _run(self, stage: CaptureStage, action: Callable[[], None] | None, values: Values) -> None:
         if stage.segment is None:
             self._run_part(stage.part, values)
             return
@@ -157,7 +157,7 @@ class Capture:
             saved.restore()
         return waiting
 
-    def _capture(self, stage: Stage) -> Callable[[], None] | None:
+    def _capture(self, stage: CaptureStage) -> Callable[[], None] | None:
         if stage.segment is None:
             return None
         static, steps = self._statics[stage.part], stage.segment.steps

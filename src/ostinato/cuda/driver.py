@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ostinato.cuda import kernels
-from ostinato.cuda.quiet import collecting_no_garbage, warnings_from
+from ostinato.cuda.capture_context import collecting_no_garbage, warnings_from
 from ostinato.ir.prims import Exit
 
 

@@ -74,7 +74,7 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
-class Stage:
+class CaptureStage:
     """One thing that a replay does: a whole part, or on the GPU one `segment` of it."""
 
     part: int
@@ -88,7 +88,7 @@ class Stage:
 class CapturePlan:
     """Inputs are named by index. A device among `generators` stands for its default generator."""
 
-    stages: tuple[Stage, ...]
+    stages: tuple[CaptureStage, ...]
     #: On the GPU, these are copied into static buffers; the rest are used where they lie.
     copied: tuple[int, ...]
     in_place: tuple[int, ...]
@@ -132,12 +132,12 @@ class Planned:
             last_exit=last_exit,
         )
 
-    def _stages(self, index: int, waiting: Collection[Step]) -> Iterator[Stage]:
+    def _stages(self, index: int, waiting: Collection[Step]) -> Iterator[CaptureStage]:
         part = self.parts[index]
         nodes = part.graph.nodes
         if part.side is not Side.GPU:
             exits = any(map(_can_exit, nodes))
-            yield Stage(index, None, exits, frozenset(part.written), _generators(nodes))
+            yield CaptureStage(index, None, exits, frozenset(part.written), _generators(nodes))
             return
         plan = self.plans[index]
         device = next(v.type.device for n in nodes for v in _values(n) if on_gpu(v))
@@ -146,7 +146,7 @@ class Planned:
             writes = {part.graph.inputs[each.index] for step in steps for each in _written(step)}
             calls = [step.node for step in steps if isinstance(step, Call)]
             exits = segment.checks or segment.split is not None
-            yield Stage(index, segment, exits, frozenset(writes), _generators(calls, device))
+            yield CaptureStage(index, segment, exits, frozenset(writes), _generators(calls, device))
 
 
 def _values(node: Node) -> list[Value]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ostinato.cuda.planning import CapturePlan, Planned, Stage
+from ostinato.cuda.planning import CapturePlan, CaptureStage, Planned
 from ostinato.cuda.split import Part, Side, Split
 from ostinato.cuda.tiles import can_exit
 from ostinato.ir import prims
@@ -30,7 +30,7 @@ def show(planned: Planned, plan: CapturePlan) -> str:
     return "\n".join(lines)
 
 
-def _stage(planned: Planned, stage: Stage, last: bool) -> Iterator[str]:
+def _stage(planned: Planned, stage: CaptureStage, last: bool) -> Iterator[str]:
     part, segment = planned.parts[stage.part], stage.segment
     if part.side is Side.HOST:
         count = sum(node.op is not prims.view for node in part.graph.nodes)

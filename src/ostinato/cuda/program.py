@@ -13,10 +13,10 @@ from ostinato._torch.ops import below_autograd
 from ostinato._torch.recording import unseen_by_function_modes
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda import kernels, printer, tiles
+from ostinato.cuda.buffers import duplicate
 from ostinato.cuda.capture import Capture, Runnable, save_all
 from ostinato.cuda.devices import device_of, moved, on_gpu
 from ostinato.cuda.driver import Driver
-from ostinato.cuda.memory import duplicate
 from ostinato.cuda.planning import Optimise, Planned, plan_part
 from ostinato.cuda.split import Part, Side, blocking, split
 from ostinato.cuda.trial import Trial, unspecified
@@ -41,7 +41,7 @@ def plan_graph(graph: Graph, optimise: Optimise) -> Planned:
     return Planned(graph, parts, {index: plan_part(p, optimise) for index, p in chosen.items()})
 
 
-class Program:
+class CudaExecutable:
     """Called with a graph's inputs, it gives the outputs, or raises `Exit` with nothing changed.
 
     It captures at the first call, with every input where it lies. An input that turns up elsewhere

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ostinato._torch.schemas import aten_name
+from ostinato.cuda.buffers import View
 from ostinato.cuda.devices import device_of, on_gpu, values_of
-from ostinato.cuda.memory import View
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ostinato._torch.cuda import share_memory
 from ostinato.cuda import tiles
+from ostinato.cuda.buffers import ALIGNMENT, blank, copy_across, duplicate, span, window
 from ostinato.cuda.driver import Driver
-from ostinato.cuda.memory import ALIGNMENT, blank, copy_across, duplicate, span, window
 from ostinato.cuda.split import Part
 from ostinato.ir.graph import CPU, Type, Value, leaves
 from ostinato.ir.interpreter import conform
 from ostinato.plan import Plan
-from ostinato.plan.steps import Buffer, Call, Constant, Fresh, Loop, Ref, Region, Returned
+from ostinato.plan.steps import ArenaSlice, Buffer, Call, Constant, Fresh, Loop, Ref, Returned
 
 _NUMBER_FORMATS = {torch.float64: "d", torch.int64: "q", torch.bool: "?7x"}
 
@@ -122,7 +122,7 @@ class StaticPlan:
 
     def _tensor(self, ref: Ref) -> Tensor:
         buffer = ref.buffer
-        if not isinstance(buffer, Region):
+        if not isinstance(buffer, ArenaSlice):
             return window(self._tensors[buffer], ref.type, ref.offset)
         # Some operators copy an operand's whole storage, so each region gets its own.
         storage = self._arena[buffer.start : buffer.start + buffer.size]

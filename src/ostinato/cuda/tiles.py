@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ostinato.cuda import spelling
+from ostinato.cuda import triton_ops
 from ostinato.diagnostics import Unsupported
 from ostinato.plan.steps import Access, Kernel, Op
 
@@ -55,7 +55,7 @@ def write(kernel: Kernel) -> TritonSource:
         dtypes.append(torch.int32)
     main = "\n    ".join([f"\ndef kernel({', '.join(names)}):", *body]) + "\n"
     functions = [main]
-    for name, helper in reversed(spelling.HELPERS.items()):
+    for name, helper in reversed(triton_ops.HELPERS.items()):
         if any(re.search(rf"\b{name}\(", function) for function in functions):
             functions.insert(0, helper)
     text = _HEAD + "".join(f"\n\n@triton.jit{function}" for function in functions)
@@ -109,7 +109,7 @@ class _Writer:
         self.axes: list[frozenset[str]] = []
         self.rounds: list[int] = []
         for op in self.ops:
-            reduces = op.name in spelling.STEPS
+            reduces = op.name in triton_ops.STEPS
             axes = self._own_axes(op).union(*(self.axes[arg] for arg in op.args))
             self.axes.append(frozenset("x") if reduces else axes)
             self.rounds.append(reduces + max((self.rounds[arg] for arg in op.args), default=0))
@@ -135,7 +135,7 @@ class _Writer:
         self._open("x", f"tl.program_id(0){self._widening()} * {self.blocks['x']} + ")
         if self.kernel.reduced and not self.walks:
             self._open("r", "")
-        reductions = [line for line, op in enumerate(self.ops) if op.name in spelling.STEPS]
+        reductions = [line for line, op in enumerate(self.ops) if op.name in triton_ops.STEPS]
         for turn in sorted({self.rounds[line] for line in reductions}):
             self._reduce([line for line in reductions if self.rounds[line] == turn])
         effects = [line for line, op in enumerate(self.ops) if op.name in _EFFECTS]
@@ -156,16 +156,16 @@ class _Writer:
         steps = []
         for line in reductions:
             name, dtype, (operand,), _ = self.ops[line]
-            start = spelling.constant(spelling.identity(name, dtype), dtype, self._shape("xr"))
+            start = triton_ops.constant(triton_ops.identity(name, dtype), dtype, self._shape("xr"))
             self._say(f"t{line} = {start}")
             step = f"v{operand}"
             if self.walks:
-                step = spelling.pointwise(spelling.STEPS[name], dtype, [f"t{line}", step]) or ""
+                step = triton_ops.pointwise(triton_ops.STEPS[name], dtype, [f"t{line}", step]) or ""
             steps.append(f"t{line} = tl.where(r_in, {step}, t{line})")
         self._walk([self.ops[line].args[0] for line in reductions], steps)
         for line in reductions:
             op = self.ops[line]
-            self._say(f"v{line} = {spelling.across_rows(op.name, op.dtype, f't{line}')}")
+            self._say(f"v{line} = {triton_ops.across_rows(op.name, op.dtype, f't{line}')}")
             self.written.add(line)
 
     def _walk(self, roots: Sequence[int], then: Sequence[str]) -> None:
@@ -275,12 +275,12 @@ class _Writer:
             case "literal":
                 kind = float if op.dtype.is_floating_point else int
                 number = op.detail == "True" if op.dtype is torch.bool else kind(op.detail)
-                text = spelling.constant(number, op.dtype, self._shape(()))
+                text = triton_ops.constant(number, op.dtype, self._shape(()))
             case "index":
-                start = spelling.constant(op.detail[0], torch.int64, self._shape(()))
+                start = triton_ops.constant(op.detail[0], torch.int64, self._shape(()))
                 text = " + ".join([start, *self._offset(op.detail[1])])
             case _:
-                text = spelling.pointwise(op.name, op.dtype, args)
+                text = triton_ops.pointwise(op.name, op.dtype, args)
         if text is None:
             raise Unsupported(f"`{op.name}` has no Triton kernel")
         self._say(f"v{line} = {text}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
-from ostinato.cuda.memory import Saved, duplicate
+from ostinato.cuda.buffers import Saved, duplicate
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Value
 from ostinato.ir.prims import Exit

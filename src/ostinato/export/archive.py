@@ -21,8 +21,8 @@ from ostinato.export.fields import field, items, need
 from ostinato.export.files import Target, write_whole
 from ostinato.export.manifest import holds_digest, program_from_json, program_to_json
 from ostinato.export.privacy import for_sharing
-from ostinato.export.program import Program
 from ostinato.export.soundness import require_sound
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.parser import parse
 from ostinato.replay.philox import Philox
@@ -87,7 +87,7 @@ def write_archive(
     write_whole(target, sealed(members | {TENSORS: blocks}))
 
 
-def _alone(program: Program, contents: Contents) -> Program:
+def _alone(program: TracedGraph, contents: Contents) -> TracedGraph:
     """Return `program` with the modules outside the trace fixed in the modes that it first saw."""
 
     def split(case: Case) -> tuple[set[Condition], Case]:
@@ -150,7 +150,7 @@ def _read(stream: IO[bytes], device: torch.device | None) -> tuple[Contents, dic
     modules = _flags(manifest, "modules")
     # A file without cases may have been saved after a change of mode, which its trace ignored.
     modes = dict(pair for pair in _flags(manifest, "modes").items() if pair in modules.items())
-    programs: dict[str, Program] = {}
+    programs: dict[str, TracedGraph] = {}
     for method, text in zip(methods, texts):
         program = program_from_json(method, parse(archive.read(text).decode()), modes)
         require_sound(program)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 
 #: A "constant" is a buffer that `state_dict` leaves out.
 ROLES = ("parameter", "buffer", "constant")
@@ -16,7 +16,7 @@ class Contents:
     """Tensors and submodules go by their dotted names; a tied tensor has several."""
 
     name: str
-    programs: dict[str, Program]
+    programs: dict[str, TracedGraph]
     tensors: dict[str, tuple[str, Tensor]]
     #: Whether each submodule is in training mode; the module itself is "".
     modules: dict[str, bool]

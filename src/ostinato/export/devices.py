@@ -9,13 +9,13 @@ import torch
 from ostinato._torch.recording import argument_names
 from ostinato.export.conditions import Case, has_autocast
 from ostinato.export.fields import need
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Node, Value
 
 aten = torch.ops.aten
 
 
-def on_device(program: Program, device: torch.device) -> Program:
+def on_device(program: TracedGraph, device: torch.device) -> TracedGraph:
     """An operator that has no kernel on `device`, and no counterpart here, raises when it runs."""
     values: dict[Value, Value] = {}
 

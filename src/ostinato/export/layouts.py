@@ -6,14 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from ostinato.export.errors import TraceInputError
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.evaluator import apart
 from ostinato.ir.graph import Type
 from ostinato.ir.sizes import evaluate
 
 
 def run_in_layout(
-    program: Program,
+    program: TracedGraph,
     inputs: Sequence[Tensor],
     bindings: dict[str, Any],
     run: Callable[[Sequence[Tensor]], list[Tensor]],
@@ -31,7 +31,7 @@ def run_in_layout(
     return [originals.get(id(output), output) for output in outputs]
 
 
-def _fitted(program: Program, at: int, tensor: Tensor, bindings: dict[str, Any]) -> Tensor:
+def _fitted(program: TracedGraph, at: int, tensor: Tensor, bindings: dict[str, Any]) -> Tensor:
     wanted = program.graph.inputs[at].type
     if wanted.opaque:
         return tensor
@@ -54,7 +54,7 @@ def _fitted(program: Program, at: int, tensor: Tensor, bindings: dict[str, Any])
 
 
 def with_exact_strides(
-    program: Program, fitted: Sequence[Tensor], bindings: dict[str, Any]
+    program: TracedGraph, fitted: Sequence[Tensor], bindings: dict[str, Any]
 ) -> list[Tensor]:
     """Native code also compares the strides that mean nothing, those of a dimension of size 1."""
     found = list(fitted)
@@ -78,7 +78,7 @@ def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     return all(found == wanted or size <= 1 for size, found, wanted in pairs) or not tensor.numel()
 
 
-def _require_apart(program: Program, inputs: Sequence[Tensor]) -> None:
+def _require_apart(program: TracedGraph, inputs: Sequence[Tensor]) -> None:
     written = [inputs[at] for at in program.written]
     rest = [t for at, t in enumerate(inputs) if at not in program.written and not Type.of(t).opaque]
     if written and not apart(written, rest):

@@ -10,8 +10,8 @@ from ostinato.export import structure
 from ostinato.export.conditions import Case, Condition
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
-from ostinato.export.program import Program
 from ostinato.export.structure import LEAF, Branch, Digest, Fixed, Tree
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import sizes
 from ostinato.ir.graph import Graph
 from ostinato.ir.parser import DTYPES, parse_source
@@ -20,7 +20,7 @@ from ostinato.ir.printer import show_dtype
 _MAX_DEPTH = 64
 
 
-def program_to_json(program: Program) -> dict[str, Any]:
+def program_to_json(program: TracedGraph) -> dict[str, Any]:
     return {
         "arguments": [{"name": name, "value": _tree(tree)} for name, tree in program.arguments],
         "result": _tree(program.result),
@@ -33,7 +33,9 @@ def program_to_json(program: Program) -> dict[str, Any]:
     }
 
 
-def program_from_json(found: Mapping[str, Any], graph: Graph, modes: dict[str, bool]) -> Program:
+def program_from_json(
+    found: Mapping[str, Any], graph: Graph, modes: dict[str, bool]
+) -> TracedGraph:
     """`modes` stand in for the cases of a method that has none."""
     arguments = tuple(
         (field(each, "name", str), _read_tree(each.get("value"), 0))
@@ -41,7 +43,7 @@ def program_from_json(found: Mapping[str, Any], graph: Graph, modes: dict[str, b
     )
     result = _read_tree(found.get("result"), 0)
     need(not holds_digest(result), "its result is malformed")
-    return Program(
+    return TracedGraph(
         graph,
         arguments,
         result,

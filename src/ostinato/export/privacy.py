@@ -8,8 +8,8 @@ from dataclasses import replace
 from ostinato.diagnostics import Source
 from ostinato.export import structure
 from ostinato.export.fields import need
-from ostinato.export.program import Program
 from ostinato.export.structure import Branch, Digest, Fixed, Tree
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import leaves
 from ostinato.ir.parser import Quoted
 
@@ -18,7 +18,7 @@ _ABSOLUTE_PATH = re.compile(r"(?<![\w.:/)\]])(?:~\w*|[A-Za-z]:)?[/\\]+[\w.@+-]+[
 _LEAST_LENGTH = 8
 
 
-def for_sharing(program: Program, with_source: bool) -> Program:
+def for_sharing(program: TracedGraph, with_source: bool) -> TracedGraph:
     """Return `program` with digests for the text among its arguments, and lines by number only.
 
     Raises ValueError if a string that it needs to run holds a path or a value of the environment.
@@ -48,7 +48,7 @@ def _digested(part: Tree) -> Tree:
     return Fixed(Digest.of(part.value)) if is_text else part  # type: ignore[union-attr]
 
 
-def _needed_strings(program: Program) -> Iterator[tuple[str, str]]:
+def _needed_strings(program: TracedGraph) -> Iterator[tuple[str, str]]:
     """Yield each string that a call gives back, looks up or hands to an operator, and its place."""
     for name, tree in (*program.arguments, ("result", program.result)):
         for path, part in structure.walk(tree, name):

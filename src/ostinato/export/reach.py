@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.sizes import is_dense, is_symbolic
 
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 def needed_parts(
-    named: Mapping[str, tuple[str, Tensor]], programs: Iterable[Program]
+    named: Mapping[str, tuple[str, Tensor]], programs: Iterable[TracedGraph]
 ) -> dict[str, list[Part]]:
     """Return for each name what the programs can read, and what the module shows its user.
 

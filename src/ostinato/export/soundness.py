@@ -11,9 +11,9 @@ from ostinato._torch.recording import written_arguments
 from ostinato.export import structure
 from ostinato.export.conditions import QUESTIONS, has_autocast
 from ostinato.export.fields import need
-from ostinato.export.program import Program
-from ostinato.export.replayer import PythonCall, follows_values
+from ostinato.export.interpreter import PythonCall, follows_values
 from ostinato.export.structure import Fixed
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.code import NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value, leaves
@@ -38,7 +38,7 @@ _TORCH_NAMESPACES = re.compile(
 )
 
 
-def require_sound(program: Program) -> None:
+def require_sound(program: TracedGraph) -> None:
     """Raises ValueError, with the reason."""
     graph = program.graph
     try:
@@ -76,7 +76,7 @@ def is_tensor_operator(op: OpOverload) -> bool:
     return is_plain and ("Tensor" in takes | gives)
 
 
-def _require_cases(program: Program) -> None:
+def _require_cases(program: TracedGraph) -> None:
     def kind(operand: Any) -> str:
         is_index = type(operand) is int and 2 * program.philox <= operand < len(program.input_names)
         return "i" if is_index else "s" if type(operand) is str else "?"
@@ -132,7 +132,7 @@ def _is_sound_primitive(node: Node) -> bool:
     return len(args) == 1 + ("{1}" in NUMBER_PRIMS[node.op][0]) and all(map(is_number, args))
 
 
-def _require_bound(program: Program) -> None:
+def _require_bound(program: TracedGraph) -> None:
     """Each symbol gets its value, from an input or from a result, before it is needed."""
     graph = program.graph
     bound: set[str] = set()

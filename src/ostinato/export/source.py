@@ -4,15 +4,15 @@ import re
 from collections.abc import Collection, Iterator
 
 from ostinato.export import structure
-from ostinato.export.program import Program
 from ostinato.export.structure import Branch, Fixed, Tree
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.code import Writer, expression, is_name
 
 _IMPORTS = ("base64", "math", "torch")
 _RESERVED = re.compile(r"self|aten|base64|math|torch|max|min|int|float|bool|abs|s\d+|in\d+_dim\d+")
 
 
-def source_of(program: Program, name: str, shadowed: Collection[str]) -> str:
+def source_of(program: TracedGraph, name: str, shadowed: Collection[str]) -> str:
     """`def name(self, ...)`, where `self` is the traced module, whose class has `shadowed` names.
 
     Under Philox it also takes the seed and the base offset, and also gives the new offset.

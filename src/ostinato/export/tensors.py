@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ostinato.export.contents import ROLES
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
-from ostinato.export.program import Program
 from ostinato.export.reach import Part, needed_parts
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Type
 from ostinato.ir.parser import DTYPES
@@ -33,7 +33,7 @@ class _Member(NamedTuple):
     parts: list[Part]
 
 
-def pack(named: Named, programs: Collection[Program]) -> tuple[list[dict[str, Any]], bytes]:
+def pack(named: Named, programs: Collection[TracedGraph]) -> tuple[list[dict[str, Any]], bytes]:
     """Return an entry for each distinct tensor, and a file with a block for each run of memory.
 
     A buffer that `state_dict` leaves out is left out here too, unless a program uses it.

@@ -119,7 +119,7 @@ def tensor_is(found: Any, step: r.TensorIs) -> bool:
     if kind is not step.kind or not is_plain(found):
         return False
     type_ = Type.of(found)
-    if step.any_sizes and found.dim() == len(step.type.sizes):
+    if step.symbolic and found.dim() == len(step.type.sizes):
         type_ = replace(type_, sizes=step.type.sizes, strides=step.type.strides)
     seen = type_, found.requires_grad, found.is_inference()
     return seen == (step.type, step.requires_grad, step.inference)

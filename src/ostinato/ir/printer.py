@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ostinato._torch.runtime import plainly
+from ostinato._torch.tensor_abi import plainly
 from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value

@@ -140,7 +140,7 @@ class TensorIs:
     requires_grad: bool
     inference: bool
     #: If so, a later step checks the sizes and strides, which are symbolic.
-    any_sizes: bool = False
+    symbolic: bool = False
 
 
 @dataclass(frozen=True, slots=True)

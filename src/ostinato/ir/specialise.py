@@ -33,7 +33,7 @@ class Unfit(Exit):
         self.assumption = assumption
 
 
-def is_general(graph: Graph) -> bool:
+def has_symbolic_sizes(graph: Graph) -> bool:
     return any(is_symbolic(size) for value in graph.inputs for size in value.type.sizes)
 
 

@@ -1,17 +1,17 @@
 """From a recorded graph to a functional one in primitives, a pass at a time."""
 
-import os
 from collections.abc import Callable, Iterator
 
+from ostinato import config
 from ostinato.ir.graph import Graph
 from ostinato.ir.verify import verify
-from ostinato.passes.cheapen import cheapen
 from ostinato.passes.decompose import decompose
 from ostinato.passes.foreach import unroll_foreach
 from ostinato.passes.functionalise import functionalise
 from ostinato.passes.merge import merge_steps
 from ostinato.passes.prune import prune
 from ostinato.passes.recompute import recompute
+from ostinato.passes.strength_reduce import strength_reduce
 
 __all__ = ["optimise", "stages"]
 
@@ -21,14 +21,14 @@ _PASSES: tuple[Callable[[Graph], Graph], ...] = (
     decompose,
     prune,
     merge_steps,
-    cheapen,
+    strength_reduce,
     recompute,
 )
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """Each pass's name with the graph that it gives; all of them mean what `graph` does."""
-    verifying = os.environ.get("OSTINATO_VERIFY") == "1" or "PYTEST_CURRENT_TEST" in os.environ
+    verifying = config.checks_itself()
     for step in _PASSES:
         graph = step(graph)
         if verifying:

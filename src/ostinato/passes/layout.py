@@ -7,7 +7,7 @@ from operator import index
 
 import torch
 
-from ostinato._torch.runtime import plainly
+from ostinato._torch.tensor_abi import plainly
 from ostinato.ir.graph import CPU, Type, Value
 from ostinato.ir.prims import NATIVE_DTYPES
 from ostinato.ir.sizes import Size, is_dense

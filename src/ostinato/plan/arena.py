@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from ostinato.plan.steps import ALIGNMENT, Region
+from ostinato.plan.steps import ALIGNMENT, ArenaSlice
 
 Key = TypeVar("Key")
 
@@ -18,18 +18,18 @@ class Block(NamedTuple):
     last: int
 
 
-def pack(blocks: Mapping[Key, Block]) -> tuple[dict[Key, Region], int]:
+def pack(blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], int]:
     """Each block's region, and the size of the arena."""
     born, dying = defaultdict(list), defaultdict(list)
     for key, block in blocks.items():
         born[block.first].append(key)
         dying[block.last].append(key)
     heap = _Heap()
-    regions: dict[Key, Region] = {}
+    regions: dict[Key, ArenaSlice] = {}
     for step in sorted(born.keys() | dying.keys()):
         for key in born[step]:
             size = -(-max(blocks[key].size, 1) // ALIGNMENT) * ALIGNMENT
-            regions[key] = Region(heap.take(size), size)
+            regions[key] = ArenaSlice(heap.take(size), size)
         for key in dying[step]:
             heap.release(regions[key].start, regions[key].size)
     return regions, heap.size

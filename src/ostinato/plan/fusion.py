@@ -7,7 +7,7 @@ than all it needs. Neither move can make a cycle, so no search is needed.
 from ostinato.ir.graph import Value
 from ostinato.ir.polynomial import tuning
 from ostinato.plan.axes import Axis, Strides, finest, pair, resolve, row_major, stride_along
-from ostinato.plan.stages import Expr, Nest, Place, Stage
+from ostinato.plan.stages import Expr, Nest, PendingStep, Place
 
 # Compile time grows faster than a kernel does, and registers run out.
 MAX_WEIGHT = 240
@@ -23,14 +23,14 @@ Link = tuple[Strides, Strides]
 
 class Schedule:
     def __init__(self) -> None:
-        self._stages: list[Stage] = []
+        self._stages: list[PendingStep] = []
         self._clock = 0
-        self._writer: dict[Value, Stage] = {}
+        self._writer: dict[Value, PendingStep] = {}
         self._stored: dict[Value, Expr] = {}
         self._last_reader: dict[tuple[Value, int], tuple[Nest, Place]] = {}
-        self._movable_exits: list[Stage] = []
+        self._movable_exits: list[PendingStep] = []
 
-    def ordered(self) -> list[Stage]:
+    def ordered(self) -> list[PendingStep]:
         """The stages. Updates that nothing needs wait until no exit can follow them."""
         stages = sorted((s for s in self._stages if not s.merged_into), key=lambda s: s.time)
         last_exit = max((stage.time for stage in stages if stage.exits), default=-1)
@@ -44,7 +44,7 @@ class Schedule:
                 self._move_to_end(stage)
         return sorted(stages, key=lambda stage: stage.time)
 
-    def append(self, stage: Stage) -> None:
+    def append(self, stage: PendingStep) -> None:
         """Run `stage` after everything so far."""
         for needed in self._needs(stage):
             needed.pinned = True
@@ -57,7 +57,7 @@ class Schedule:
             stage.current.pinned = True
         self._movable_exits.clear()
 
-    def seal(self, root: Value, parts: list[Stage]) -> None:
+    def seal(self, root: Value, parts: list[PendingStep]) -> None:
         """Declare that `root` is complete only once each of `parts` has run."""
         parts = [part.current for part in parts]
         for part in parts:
@@ -99,14 +99,14 @@ class Schedule:
         for place in loads:
             self._last_reader[place.root, place.at.offset] = host, place
 
-    def _move_to_end(self, stage: Stage) -> None:
+    def _move_to_end(self, stage: PendingStep) -> None:
         stage.time = self._clock
         self._clock += 1
 
-    def _needs(self, stage: Stage) -> dict[Stage, None]:
+    def _needs(self, stage: PendingStep) -> dict[PendingStep, None]:
         return {self._writer[root].current: None for root in stage.reads() if root in self._writer}
 
-    def _register(self, stage: Stage) -> None:
+    def _register(self, stage: PendingStep) -> None:
         self._stages.append(stage)
         for root in stage.writes():
             self._writer[root] = stage
@@ -115,9 +115,9 @@ class Schedule:
             if stage.exits:
                 self._movable_exits.append(stage)
 
-    def _siblings(self, nest: Nest, loads: list[Place]) -> dict[Stage, Link]:
+    def _siblings(self, nest: Nest, loads: list[Place]) -> dict[PendingStep, Link]:
         """The nests that last read what this one reads at every step."""
-        found: dict[Stage, Link] = {}
+        found: dict[PendingStep, Link] = {}
         rank = len(finest(nest.axes))
         for place in loads if rank else ():
             earlier = self._last_reader.get((place.root, place.at.offset))

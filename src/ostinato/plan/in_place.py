@@ -11,15 +11,15 @@ from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan.axes import ZERO, Index, finest, resolve, row_major, span
 from ostinato.plan.lowering import Lowered, Scatter, copy_nest, is_native
-from ostinato.plan.stages import Invocation, Nest, Place, Stage, literal
+from ostinato.plan.stages import Invocation, Nest, PendingStep, Place, literal
 
 
 @dataclass(frozen=True, slots=True)
 class Shared:
     """The final stages. Each of `undo` takes back the stage that is its key."""
 
-    stages: list[Stage] = field(default_factory=list)
-    undo: dict[Stage, Nest] = field(default_factory=dict)
+    stages: list[PendingStep] = field(default_factory=list)
+    undo: dict[PendingStep, Nest] = field(default_factory=dict)
     owners: dict[Value, Value] = field(default_factory=dict)
 
     def owner(self, root: Value) -> Value:
@@ -38,7 +38,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             writers[root].append(stage)
 
     shared = Shared()
-    dropped: set[Stage] = set()
+    dropped: set[PendingStep] = set()
     # For each value that ends a run of scatters into one piece of memory, that run, last first.
     runs: dict[Value, list[Scatter]] = {}
     for scatter in reversed(lowered.scatters):
@@ -51,8 +51,8 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             dropped.add(scatter.copy)
 
     scattered = {node.result for node in graph.nodes if node.op is prims.scatter}
-    saves: dict[Stage, Nest] = {}
-    copies: list[Stage] = []
+    saves: dict[PendingStep, Nest] = {}
+    copies: list[PendingStep] = []
     for old, new in lowered.updates.items():
         run = runs.get(new, [])
         taken = [scatter.base for scatter in run if scatter.copy in dropped]
@@ -85,7 +85,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
     return shared
 
 
-def _without_dead(stages: list[Stage], kept: set[Value]) -> list[Stage]:
+def _without_dead(stages: list[PendingStep], kept: set[Value]) -> list[PendingStep]:
     """Drop the stores that nothing loads, as their readers merged with them, and idle nests."""
     needed = set(kept)
     alive = []
@@ -100,11 +100,11 @@ def _without_dead(stages: list[Stage], kept: set[Value]) -> list[Stage]:
     return alive[::-1]
 
 
-def _is_call(stage: Stage) -> bool:
+def _is_call(stage: PendingStep) -> bool:
     return isinstance(stage, Invocation) and not isinstance(stage.node.op, Prim)
 
 
-def _updates_in_step(stage: Stage, old: Value, new: Value) -> bool:
+def _updates_in_step(stage: PendingStep, old: Value, new: Value) -> bool:
     """Whether `stage` reads each element of `old` only where it stores that element of `new`."""
     if not isinstance(stage, Nest) or stage.claim or stage.reduced:
         return False

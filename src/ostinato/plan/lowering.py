@@ -26,7 +26,7 @@ from ostinato.plan.axes import (
 )
 from ostinato.plan.fusion import Schedule
 from ostinato.plan.inlining import along_longest, choose_inlined
-from ostinato.plan.stages import Expr, Invocation, Nest, Place, Stage, literal
+from ostinato.plan.stages import Expr, Invocation, Nest, PendingStep, Place, literal
 from ostinato.plan.steps import Claim, Matmul
 
 # A reduction of this many elements to fewer than `SHARES` is first made in that many parts.
@@ -50,7 +50,7 @@ class Scatter:
 class Lowered:
     """Each of `updates` pairs an input with a value of its layout that no other input gets."""
 
-    stages: list[Stage]
+    stages: list[PendingStep]
     constants: dict[Value, torch.Tensor]
     scatters: list[Scatter]
     updates: dict[Value, Value]
@@ -231,7 +231,7 @@ class _Lowering:
 
     def cat(self, node: Node) -> None:
         (pieces, dim), result = node.args, node.result
-        parts: list[Stage] = []
+        parts: list[PendingStep] = []
         start = 0
         for piece in pieces:
             if piece.type.numel:
@@ -279,7 +279,7 @@ class _Lowering:
         flat = Value(memory, base.root, base.offset)
         copy.store(Place(result, address(position, (1,))), self.read(copy, flat, position))
         self.schedule.append(copy)
-        parts: list[Stage] = [copy]
+        parts: list[PendingStep] = [copy]
         if nest.stores:
             self.schedule.append(nest)
             parts.append(nest)

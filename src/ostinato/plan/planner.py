@@ -10,7 +10,7 @@ from ostinato.plan import arena
 from ostinato.plan.in_place import Shared, share_memory
 from ostinato.plan.kernels import flatten
 from ostinato.plan.lowering import lower
-from ostinato.plan.stages import Invocation, Nest, Stage
+from ostinato.plan.stages import Invocation, Nest, PendingStep
 from ostinato.plan.steps import (
     Buffer,
     Call,
@@ -89,7 +89,7 @@ def _lifetimes(graph: Graph, shared: Shared) -> dict[Value, tuple[int, int]]:
 
 
 def _step(
-    stage: Stage, shared: Shared, ref: Callable[[Value], Ref], returned: dict[Value, Returned]
+    stage: PendingStep, shared: Shared, ref: Callable[[Value], Ref], returned: dict[Value, Returned]
 ) -> Step:
     if isinstance(stage, Nest):
         loop = _loop(stage, shared, ref)

@@ -6,6 +6,7 @@ from typing import Any
 from ostinato.ir.printer import show_dtype, show_type
 from ostinato.plan.steps import (
     Access,
+    ArenaSlice,
     Buffer,
     Call,
     Constant,
@@ -19,7 +20,6 @@ from ostinato.plan.steps import (
     Plan,
     Product,
     Ref,
-    Region,
     Returned,
     Step,
 )
@@ -109,7 +109,7 @@ class _Names:
     def buffer(self, buffer: Buffer) -> str:
         if isinstance(buffer, Input):
             return f"in{buffer.index}"
-        if isinstance(buffer, Region):
+        if isinstance(buffer, ArenaSlice):
             return f"@{buffer.start}"
         seen = self._buffers[type(buffer)]
         return f"{_PREFIXES[type(buffer)]}{seen.setdefault(buffer, len(seen))}"

@@ -8,7 +8,7 @@ from typing import Any
 from ostinato.ir.polynomial import Domain, typical
 from ostinato.plan import arena
 from ostinato.plan.arena import Block, Key
-from ostinato.plan.steps import ALIGNMENT, Region
+from ostinato.plan.steps import ALIGNMENT, ArenaSlice
 
 
 @dataclass(slots=True)
@@ -19,7 +19,7 @@ class _Slot:
     tenants: list[Any] = field(default_factory=list)
 
 
-def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, Region], Any]:
+def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], Any]:
     """As `arena.pack`, which takes the blocks of fixed size."""
     fixed = {key: block for key, block in blocks.items() if isinstance(block.size, int)}
     end: Any
@@ -40,7 +40,7 @@ def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, Region]
         size: Any = ALIGNMENT
         for other in slot.sizes.values():
             size = domain.variable(_room_for, size, other)
-        regions.update((key, Region(end, size)) for key in slot.tenants)
+        regions.update((key, ArenaSlice(end, size)) for key in slot.tenants)
         end = domain.variable(operator.add, end, size)
     return regions, end
 

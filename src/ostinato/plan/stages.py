@@ -50,17 +50,17 @@ class Expr:
 
 
 @dataclass(eq=False, slots=True)
-class Stage:
+class PendingStep:
     """Runs at its `time`. Until it is `pinned`, nothing depends on it, so it may run later."""
 
     sources: dict[Source, None] = field(default_factory=dict)
     time: int = -1
     pinned: bool = False
     exits: bool = False
-    merged_into: "Stage | None" = None
+    merged_into: "PendingStep | None" = None
 
     @property
-    def current(self) -> "Stage":
+    def current(self) -> "PendingStep":
         stage = self
         while stage.merged_into:
             stage = stage.merged_into
@@ -74,7 +74,7 @@ class Stage:
 
 
 @dataclass(eq=False, slots=True)
-class Invocation(Stage):
+class Invocation(PendingStep):
     """A call, which may raise, or a draw, which may reject its parameters."""
 
     node: Node = field(kw_only=True)
@@ -87,7 +87,7 @@ class Invocation(Stage):
 
 
 @dataclass(eq=False, slots=True)
-class Nest(Stage):
+class Nest(PendingStep):
     """A loop nest over `axes`, or with a `claim` the epilogue of a product.
 
     `stores` and `checks` are what it is run for; `loads` and `indices` list those leaves of them.

@@ -17,6 +17,11 @@ ALIGNMENT = 64
 # Buffers, which compare by identity
 
 
+def aligned(size: int) -> int:
+    """Round a number of bytes up to a multiple of `ALIGNMENT`."""
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Input:
     """The tensor or number at `index` among the inputs. A number takes 8 bytes, or 1 if a bool."""
@@ -33,7 +38,7 @@ class Fresh:
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Region:
+class ArenaSlice:
     """The bytes of the arena from `start`, a multiple of `ALIGNMENT`."""
 
     start: int
@@ -61,7 +66,7 @@ class Workspace:
     size: int
 
 
-Buffer = Input | Fresh | Region | Constant | Returned | Workspace
+Buffer = Input | Fresh | ArenaSlice | Constant | Returned | Workspace
 
 
 @dataclass(frozen=True, slots=True)

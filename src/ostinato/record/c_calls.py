@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ostinato._torch import allowed, elsewhere
+from ostinato._torch import allowed, distributed
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls, kinds, obstacles
-from ostinato.record.state.experience import Experience
+from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.walk import Walk
 
 _UNCOUNTED = 1 << 40
@@ -29,8 +29,8 @@ _AMBIENT: dict[Any, Callable[[], Any]] = {
 class CCalls:
     """What the C functions of one call have done that no comparison of its state would show."""
 
-    def __init__(self, experience: Experience, walk: Walk | None) -> None:
-        self._experience, self._walk = experience, walk
+    def __init__(self, code_profile: CodeProfile, walk: Walk | None) -> None:
+        self._code_profile, self._walk = code_profile, walk
         #: How many items were appended to each deque, by id: a full one does not show it.
         self.appended: collections.Counter[int] = collections.Counter()
         #: Where a hook was put on a tensor or on a node of autograd.
@@ -53,7 +53,7 @@ class CCalls:
             return
         is_torchs = calls.home_of(function) == "torch"
         if is_torchs:
-            elsewhere.refuse_call(function)
+            distributed.refuse_call(function)
         if not calls.is_harmless(function):
             raise obstacles.impure_call(function)
         if name == "run_backward":
@@ -68,7 +68,7 @@ class CCalls:
             if not private.function_mode_is_on():
                 raise Unsupported("it calls tolist() where the recorder cannot see it")
         elif name in calls.FORMATS and issubclass(type(owner), str):
-            self._experience.may_read(calls.FORMAT_FIELD.findall(owner))
+            self._code_profile.may_read(calls.FORMAT_FIELD.findall(owner))
         else:
             self._settled.add(key)
             if function in _AMBIENT:

@@ -18,7 +18,7 @@ from ostinato._torch import stacks
 from ostinato._torch.recording import unseen, unseen_by_function_modes
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 from ostinato.record.scalars import numbers
 
 
@@ -123,7 +123,7 @@ class EagerFormulas:
 
     def call_node(self, node: Any, run: Callable[[], Any]) -> Any:
         """Return `run()`, which calls `node` outside the engine."""
-        read = self._assumed if self._tape.rehearsed else bool
+        read = self._assumed if self._tape.is_symbolic else bool
         return self._hidden(run) if self._differs(node, read) else run()
 
     def _assumed(self, verdict: Any) -> bool:

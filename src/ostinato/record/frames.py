@@ -12,26 +12,26 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ostinato._torch import elsewhere, stacks
+from ostinato._torch import distributed, stacks
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.generator import get_state, set_state
 from ostinato.record import threads
+from ostinato.record.aliases import Memory
+from ostinato.record.autograd_run import Backward
+from ostinato.record.builtin_patches import BuiltinPatches
+from ostinato.record.bytecode.names import Names
 from ostinato.record.bytecode.sites import Site, SiteTracer, sites_in
 from ostinato.record.bytecode.stack import Slots, waiting_in
 from ostinato.record.c_calls import CCalls
-from ostinato.record.engine import Backward
 from ostinato.record.heap import Collections
-from ostinato.record.memory import Memory
 from ostinato.record.operands import Operands, make_real
 from ostinato.record.scalars import numbers
-from ostinato.record.shadows import Shadows
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import obstacles
 from ostinato.record.state.calls import home_of
-from ostinato.record.state.experience import Experience
+from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.names import Names
 from ostinato.record.state.walk import Walk
 
 #: Calls, returns and sites in one call. Watching this many takes some ten seconds.
@@ -60,11 +60,15 @@ class Frames:
     """Runs one call under a profile hook, and stops at its sites to see their operands."""
 
     def __init__(
-        self, memory: Memory, experience: Experience, shadows: Shadows, walk: Walk | None
+        self,
+        memory: Memory,
+        code_profile: CodeProfile,
+        builtin_patches: BuiltinPatches,
+        walk: Walk | None,
     ) -> None:
         given = walk.all if walk else []
         self.memory, self.tape = memory, memory.tape
-        self.experience, self.shadows = experience, shadows
+        self.code_profile, self.builtin_patches = code_profile, builtin_patches
         #: The ids of the tensors that the call was given, by the node of autograd that made them.
         self.histories = {
             s.thing.grad_fn: id(s.thing) for s in given if s.tensor and s.tensor.grad_fn
@@ -75,7 +79,7 @@ class Frames:
         self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
-        self.c_calls = CCalls(experience, walk)
+        self.c_calls = CCalls(code_profile, walk)
         #: The recorder's modes, which come off with the hook once the call is refused.
         self.modes: tuple[stacks.Leavable, ...] = ()
         #: How many calls, returns and sites it has seen: a measure of the call's work in Python.
@@ -92,7 +96,7 @@ class Frames:
             torch.inference_mode.__enter__.__code__: self._inference_mode,
         }
         self._operands = Operands(
-            self.tape, experience, self.c_calls, shadows.identities, Frames.run.__code__
+            self.tape, code_profile, self.c_calls, builtin_patches.identities, Frames.run.__code__
         )
         self._tracer = SiteTracer(self._site, self._raised)
         self._codes: dict[int, _Code] = {}
@@ -132,14 +136,14 @@ class Frames:
                     earlier.enable()
             if not (self._tracer.stop() and now == self._hook):
                 tape.refuse("a profiler or a debugger stopped the recorder from watching it")
-            self.shadows.clear()
+            self.builtin_patches.clear()
 
     def stop(self) -> None:
         """Take off what an interrupt has kept `run` from taking off."""
         if sys.getprofile() in (self._listen, self._hook):
             sys.setprofile(None)
         self._tracer.stop()
-        self.shadows.clear()
+        self.builtin_patches.clear()
 
     def waiting_operands(self, frame: FrameType) -> Slots | None:
         """Return the values on the stack of a running frame that later instructions will use."""
@@ -164,7 +168,7 @@ class Frames:
         code = frame.f_code
         known = self._codes.get(id(code)) or self._meet(code)  # Hashing code is slow.
         if event == "call" and id(code) in _USE_REGISTRIES:
-            self.experience.codes.setdefault(code, Names())
+            self.code_profile.codes.setdefault(code, Names())
             self._passed_over = frame
         elif known.is_watched:
             with tape.working():
@@ -178,13 +182,13 @@ class Frames:
 
     def _leave(self) -> None:
         """Let a refused call run at full speed. Frames that have begun may still hold stand-ins."""
-        self.shadows.clear()
+        self.builtin_patches.clear()
         while self._inference_blocks:
             stacks.allow_leaving(self._inference_blocks.pop())
-        if not (self.tape.rehearsed or stacks.leave(*self.modes)):
+        if not (self.tape.is_symbolic or stacks.leave(*self.modes)):
             return
         sys.setprofile(None)
-        if not self.tape.stand_ins:
+        if not self.tape.proxies:
             self._tracer.stop()
 
     def _meet(self, code: CodeType) -> _Code:
@@ -198,11 +202,11 @@ class Frames:
     def _take_answer(self, frame: FrameType, answer: Any) -> None:
         given = frame.f_locals
         if frame.f_code is _GET_LOGGER:
-            self.experience.finds(answer)
+            self.code_profile.finds(answer)
         elif frame.f_code is _IS_ENABLED:
             self.c_calls.asked[MethodType(given["self"].isEnabledFor, given["level"])] = None
         else:
-            self.experience.imports_by_name(given["name"])
+            self.code_profile.imports_by_name(given["name"])
 
     def _count(self) -> None:
         self.events += 1
@@ -218,7 +222,7 @@ class Frames:
         self._count()
         self.tape.tries_integers = False
         if event == "c_call":
-            if self.tape.stand_ins:
+            if self.tape.proxies:
                 self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
                 self.tape.tries_integers = _tries_integers(arg)
             if not known.handler:
@@ -240,10 +244,10 @@ class Frames:
             if id(code) not in self._sites:
                 self._sites[id(code)] = sites_in(code)
             self._tracer.watch(frame, self._sites[id(code)])
-        elsewhere.refuse_frame(code)
+        distributed.refuse_frame(code)
         self._require_reached(frame)
-        names = self._names[id(code)] = self.experience.enter(frame)
-        self.shadows.show(names, frame.f_globals)
+        names = self._names[id(code)] = self.code_profile.enter(frame)
+        self.builtin_patches.show(names, frame.f_globals)
 
     def _site(self, frame: FrameType, site: Site) -> None:
         tape = self.tape
@@ -253,7 +257,7 @@ class Frames:
             if tape.open:
                 self._count()
                 self._operands.visit(frame, site)
-        if tape.stand_ins and not tape.open:
+        if tape.proxies and not tape.open:
             with tape.working():
                 make_real(frame, site)
         if not tape.open:  # The instruction may be one that fails under the modes.
@@ -264,18 +268,18 @@ class Frames:
         if type(error) is AttributeError and issubclass(type(error.obj), torch.Tensor):
             if self.tape.open and not self.tape.busy and error.name:
                 with self.tape.working():
-                    self.experience.looks_up(error.obj, error.name)
+                    self.code_profile.looks_up(error.obj, error.name)
 
     def _require_reached(self, frame: FrameType) -> None:
         """A function that only C holds, as a node of autograd holds a hook, has no guards."""
-        code, experience = frame.f_code, self.experience
-        if self._functions is None or id(code) in self._functions or experience.news:
+        code, code_profile = frame.f_code, self.code_profile
+        if self._functions is None or id(code) in self._functions or code_profile.news:
             return
         self._functions.add(id(code))
         is_hook = frame.f_back is not None and frame.f_back.f_code is private.RUN_BACKWARD
         owner, is_closure = owner_of(code.co_filename), {*code.co_freevars} - {"__class__"}
         is_suspect = (is_hook and owner > Owner.TORCH) or (is_closure and owner is Owner.USER)
-        if not is_suspect or code not in experience.codes or experience.has_defined(code):
+        if not is_suspect or code not in code_profile.codes or code_profile.has_defined(code):
             return
         if is_hook:
             raise Unsupported(
@@ -286,7 +290,7 @@ class Frames:
 
     def _resume(self, frame: FrameType | None) -> None:
         if frame and self.tape.open:
-            self.shadows.show(self._names.get(id(frame.f_code)), frame.f_globals)
+            self.builtin_patches.show(self._names.get(id(frame.f_code)), frame.f_globals)
 
     def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":
@@ -303,12 +307,12 @@ class Frames:
     def _abstract_class(self, frame: FrameType, event: str, arg: Any) -> None:
         """Note the question. Those that answering it raises are asked only until it is cached."""
         is_inner = frame.f_back and frame.f_back.f_code in (_IS_INSTANCE, _IS_SUBCLASS)
-        if event == "call" and not is_inner and not self.tape.rehearsed:
+        if event == "call" and not is_inner and not self.tape.is_symbolic:
             given = frame.f_locals
             is_instance = frame.f_code is _IS_INSTANCE
             kind = type(numbers.real(given["instance"])) if is_instance else given["subclass"]
             if issubclass(type(kind), type):
-                self.experience.abstract.setdefault(given["cls"], weakref.WeakSet()).add(kind)
+                self.code_profile.abstract.setdefault(given["cls"], weakref.WeakSet()).add(kind)
 
     def _new_handle(self, frame: FrameType, event: str, arg: Any) -> None:
         """Its id only has to be new. If a hook outlives the call, no two recordings agree."""
@@ -329,7 +333,7 @@ def is_watched(code: CodeType) -> bool:
     file = code.co_filename
     owner = owner_of(file)
     if owner is Owner.TORCH:
-        is_plumbing = private.is_plumbing(file) and not elsewhere.starts_dynamo(code)
+        is_plumbing = private.is_plumbing(file) and not distributed.starts_dynamo(code)
         return not (is_plumbing or code.co_qualname.startswith("Sym"))
     if owner is Owner.PYTHON:
         is_callback = "weakref" in file and code.co_name in ("remove", "_remove")

@@ -122,7 +122,7 @@ class Functions(Leavable, TorchFunctionMode):
                 for key, arg in kwargs.items()
             }
         is_operator = isinstance(func, private.OPERATOR_TYPES)
-        if type(func) is not types.FunctionType and tape.stand_ins and _has_numbers(args, kwargs):
+        if type(func) is not types.FunctionType and tape.proxies and _has_numbers(args, kwargs):
             return self._with_numbers(func, "" if is_operator else name, args, kwargs)
         run = functools.partial(self._call, func, kinds, args, kwargs)
         return self.operators.eager_formulas.call(func, name, args, kwargs, run)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch import elsewhere
+from ostinato._torch import distributed
 from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode, decomposed, is_composite
 from ostinato._torch.ops import OpOverload
@@ -29,7 +29,7 @@ from ostinato.ir.graph import Node, Type, leaves
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import calls, kinds
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.seen import elements, entries
+from ostinato.record.state.tracked import elements, entries
 from ostinato.record.tape import Tape
 
 _MAX_WATCHED = 1000
@@ -65,7 +65,7 @@ class Opaque:
 
     def run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         watcher, earlier = _Watcher(op), sys.getprofile()
-        collectives = elsewhere.collectives_so_far()
+        collectives = distributed.collectives_so_far()
         sys.setprofile(watcher.hook)
         try:
             return op(*args, **kwargs)
@@ -76,7 +76,7 @@ class Opaque:
                 _known_for_effects.add(op)
             if watcher.has_effects or watcher.runs_native_code:
                 self.calls[len(self.tape.nodes)] = watcher
-            if collectives != elsewhere.collectives_so_far():
+            if collectives != distributed.collectives_so_far():
                 self.tape.refuse(f"{op} calls a collective, which cannot be undone or repeated")
 
     def require_repeatable(self, nodes: Sequence[Node], changed: set[int]) -> None:

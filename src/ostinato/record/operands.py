@@ -12,18 +12,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 
-from ostinato._numpy import error_state, numpy_types
-from ostinato._torch import elsewhere
+from ostinato._torch import distributed
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
-from ostinato.record.scalars import numbers, stand_ins
+from ostinato.record.scalars import numbers, proxies
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
-from ostinato.record.state.experience import Experience
+from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.identities import Identities
 from ostinato.record.state.kinds import Kind
 from ostinato.record.tape import Tape
@@ -53,7 +53,7 @@ _FEEDS = {
     *map(id, (itertools.takewhile, itertools.dropwhile)),
 }
 _ROUNDS = frozenset({"floor", "ceil", "trunc", "prod"})
-_UFUNCS = numpy_types("ufunc")
+_UFUNCS = (numpy.ufunc,)
 
 
 class Operands:
@@ -62,14 +62,14 @@ class Operands:
     def __init__(
         self,
         tape: Tape,
-        experience: Experience,
+        code_profile: CodeProfile,
         c_calls: CCalls,
         identities: Identities,
         base: types.CodeType,
     ) -> None:
         """`base` is the code of the frame from which the call is made."""
         self._base = base
-        self.tape, self.experience = tape, experience
+        self.tape, self.code_profile = tape, code_profile
         self.c_calls, self.identities = c_calls, identities
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
@@ -102,14 +102,14 @@ class Operands:
             args = given + [value for more in args[1:] for value in more.values()]
         callee, args = calls.innermost(outer, args)
         _require_no_finaliser(frame, callee, args)
-        elsewhere.refuse_callee(callee)
+        distributed.refuse_callee(callee)
         if not calls.is_in_c(callee):
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)
             return
         if type(callee) in _UFUNCS:
-            self.c_calls.asked[error_state] = None
-        if self.tape.stand_ins:
+            self.c_calls.asked[_numpy_error_state] = None
+        if self.tape.proxies:
             self._give_real_numbers(slots, callee, args)
         if id(callee) not in _INSPECTS and not self._is_understood(callee, args):
             self._judge(frame, outer, callee)
@@ -128,21 +128,21 @@ class Operands:
             if places := [at for at, value in enumerate(slots.values) if value is given[0]]:
                 slots.replace(places[0], functools.partial(_call_with_real_numbers, given.pop()))
         if any(calls.owner_type(function) in (int, float) for function in given):
-            self.experience.needs_real_numbers = True  # An iterator may feed it any number.
+            self.code_profile.needs_real_numbers = True  # An iterator may feed it any number.
             raise Unsupported("it hands a method of int or float to C code")
         if callee is type and len(args) == 1:
             slots.replace(-1, numbers.real(slots.values[-1]))
-        elif not all(map(_takes_stand_ins, (callee, *given))):
+        elif not all(map(_takes_proxies, (callee, *given))):
             _replace_numbers(slots, numbers.pin)
             # An object such as JSON's encoder can call back for the attributes of an argument.
             if type(callee) not in _FUNCTIONS and not isinstance(callee, type):
-                stand_ins.replace_within(args, numbers.pin, set())
+                proxies.replace_within(args, numbers.pin, set())
 
     def _is_understood(self, callee: Any, args: list[Any]) -> bool:
         """Learn what a call reads by name or by key. Return whether that is all that it does."""
         if callee is operator.attrgetter or callee is operator.methodcaller:
             texts = [arg for arg in args if isinstance(arg, str)]
-            self.experience.may_read([name for text in texts for name in text.split(".")])
+            self.code_profile.may_read([name for text in texts for name in text.split(".")])
             return True
         if type(callee) not in _FUNCTIONS:
             return False
@@ -151,10 +151,10 @@ class Operands:
             args = [callee.__self__, *args]
         first, second, *_ = *args, None, None
         if name in calls.REFLECTS and isinstance(second, str):
-            self.experience.looks_up(first, str.__str__(second), calls.REFLECTS[name])
+            self.code_profile.looks_up(first, str.__str__(second), calls.REFLECTS[name])
             self.c_calls.understood = callee
         elif name in ("__get__", "__set__", "__delete__") and type(first) in _SLOTS:
-            self.experience.looks_up(second, first.__name__, name == "__get__")
+            self.code_profile.looks_up(second, first.__name__, name == "__get__")
         else:
             return name in _BY_KEY and self._look_in(first, second)
         return True
@@ -174,9 +174,9 @@ class Operands:
     def _look_in(self, container: Any, key: Any) -> bool:
         """Note a key of what is guarded only key by key. Return whether `container` is such."""
         if type(container) is types.MappingProxyType and type(key) is str:  # a class's attributes
-            self.experience.may_read([key])
+            self.code_profile.may_read([key])
         elif _is_registry(container):
-            self.experience.looks_in(container, key)
+            self.code_profile.looks_in(container, key)
         else:
             return False
         return True
@@ -185,7 +185,7 @@ class Operands:
         if _is_registry(container) and owner_of(frame.f_code.co_filename) > Owner.TORCH:
             if container is sys.modules:
                 raise Unsupported("it goes through sys.modules", advice="Name the module it needs.")
-            self.experience.finds(container)
+            self.code_profile.finds(container)
 
     def _require_inside(self, frame: types.FrameType, depth: int) -> None:
         """Refuse a look at a frame from before the call. Torch only looks to name a line."""
@@ -272,7 +272,7 @@ def _is_c_callable(thing: Any) -> bool:
     return callable(thing) and calls.is_in_c(calls.innermost(thing, [])[0])
 
 
-def _takes_stand_ins(callee: Any) -> bool:
+def _takes_proxies(callee: Any) -> bool:
     if isinstance(callee, type):
         base = kinds.native_base(callee)
         if base is type or base is object or base in _TAKES_STAND_INS:
@@ -288,7 +288,7 @@ def _takes_stand_ins(callee: Any) -> bool:
 
 
 def _replace_numbers(slots: Slots, change: Callable[[Any], Any]) -> None:
-    slots.replace_each(lambda value: stand_ins.replace_in_containers(value, change))
+    slots.replace_each(lambda value: proxies.replace_in_containers(value, change))
 
 
 def _look_alike(left: Any, right: Any) -> bool:
@@ -303,3 +303,8 @@ def _look_alike(left: Any, right: Any) -> bool:
         length = kinds.native_base(kind).__len__  # type: ignore[attr-defined]
         return length(left) == length(right) and (isinstance(left, tuple) or not length(left))
     return False
+
+
+def _numpy_error_state() -> tuple[object, ...]:
+    """What NumPy does on a division by zero, an overflow and their kin."""
+    return tuple(numpy.geterr().values())

@@ -21,13 +21,13 @@ from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
+from ostinato.record.aliases import Memory
 from ostinato.record.eager_formulas import EagerFormulas
-from ostinato.record.memory import Memory
+from ostinato.record.extremum_gradient import ExtremumGradient, written_into_zeros
 from ostinato.record.opaque import Opaque
-from ostinato.record.rules import Expander
 from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import SYMBOLS, number_in
-from ostinato.record.ties import Ties, written_into_zeros
+from ostinato.record.user_rules import Expander
 
 aten = torch.ops.aten
 
@@ -66,7 +66,7 @@ class Operators(DispatchMode):
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
         self.opaque = Opaque(self.tape)
-        self.ties = Ties()
+        self.ties = ExtremumGradient()
         self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
 
@@ -87,7 +87,7 @@ class Operators(DispatchMode):
             with private.unseen_by_function_modes(), self:
                 return written_into_zeros(*args)
         by_rule = self._rules.covers(func)
-        if by_rule and tape.rehearsed:
+        if by_rule and tape.is_symbolic:
             return self._rules.rehearse(func, args, kwargs)
         with tape.unwatched():
             operands = None
@@ -107,7 +107,7 @@ class Operators(DispatchMode):
 
     def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         tape = self.tape
-        if tape.stand_ins:
+        if tape.proxies:
             args, kwargs = _real(args), _real(kwargs)
         tape.busy = True
         try:
@@ -148,7 +148,7 @@ class Operators(DispatchMode):
             return self.memory.value_of(arg)
         if isinstance(arg, list | tuple):
             return [self._symbolic(item) for item in arg]
-        if _is_stand_in(arg):
+        if _is_proxy(arg):
             return numbers.operand(number_in(arg))
         if type(arg) in (int, float) and arg in self.passing:
             return numbers.operand(self.passing[arg])
@@ -284,7 +284,7 @@ def _any_requires_grad(args: Sequence[Any]) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args))
 
 
-def _is_stand_in(arg: Any) -> bool:
+def _is_proxy(arg: Any) -> bool:
     """The other symbols are a rehearsal's sizes, which pass through as constants do."""
     return type(arg) in SYMBOLS and hasattr(arg.node, "number")
 
@@ -295,4 +295,4 @@ def _real(arg: Any) -> Any:
         return kind([_real(item) for item in arg])
     if kind is dict:
         return {name: _real(item) for name, item in arg.items()}
-    return numbers.real(number_in(arg)) if _is_stand_in(arg) else arg
+    return numbers.real(number_in(arg)) if _is_proxy(arg) else arg

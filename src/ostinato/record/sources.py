@@ -8,9 +8,10 @@ import sysconfig
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+import numpy
 import torch
 
-from ostinato._numpy import numpy
+from ostinato import config
 from ostinato.diagnostics import Source
 
 
@@ -22,9 +23,9 @@ class Owner(enum.IntEnum):
     USER = 4
 
 
-_OSTINATO = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OSTINATO = str(config.PACKAGE_ROOT) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_NUMPY = os.path.dirname(numpy.__file__) + os.sep if numpy else None
+_NUMPY = os.path.dirname(numpy.__file__) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -34,7 +35,7 @@ def owner_of(file: str) -> Owner:
         return Owner.OSTINATO
     if file.startswith(_TORCH):
         return Owner.TORCH
-    if _NUMPY and file.startswith(_NUMPY):
+    if file.startswith(_NUMPY):
         return Owner.PYTHON
     if "site-packages" in file or "dist-packages" in file:
         return Owner.LIBRARY

@@ -38,7 +38,7 @@ class Tape:
         self.pinned: dict[Value, Source | None] = {}
         self.number_inputs: set[Value] = set()
         #: Every stand-in number made for this call, so that none outlives it.
-        self.stand_ins: list[weakref.ref[Any]] = []
+        self.proxies: list[weakref.ref[Any]] = []
         #: Whether the C function now being entered may take its sizes as separate arguments.
         self.takes_loose_sizes = False
         #: Whether it tries its integers before it hands them to the function mode.
@@ -49,7 +49,7 @@ class Tape:
         #: The numbers that operators gave to Python, in order.
         self.answers: list[Any] = []
         #: Whether the call is a rehearsal, whose tensors hold nothing.
-        self.rehearsed = False
+        self.is_symbolic = False
         self._thread = threading.get_ident()
 
     @property

@@ -13,15 +13,15 @@ from ostinato.diagnostics import Refusal, Source, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.record import threads
 from ostinato.record.heap import without_collections, without_full_collections
+from ostinato.record.recorder import Outcome, Recorder
 from ostinato.record.recording import Recording
-from ostinato.record.session import Outcome, Session
-from ostinato.record.state.experience import Experience
+from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.settings import ambient_refusal
+from ostinato.replay.backoff import REFUSALS, Backoff
+from ostinato.replay.call_stats import CallStats
 from ostinato.replay.entry import Entry
-from ostinato.replay.history import History
 from ostinato.replay.misses import Miss, find_miss, unsettled
-from ostinato.replay.patience import REFUSALS, Patience
-from ostinato.replay.resizing import Resizing
+from ostinato.replay.size_tracker import SizeTracker
 
 MAX_ENTRIES = 64
 #: Recordings that wait for a second one to agree, and the operators that they may hold in all.
@@ -38,7 +38,7 @@ class _Turn:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.thread: int | None = None
-        self.session: Session | None = None
+        self.recorder: Recorder | None = None
 
 
 _turn = _Turn()
@@ -53,12 +53,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def enclosing_session() -> Session | None:
+def enclosing_recorder() -> Recorder | None:
     """The recording that this thread is inside, if any."""
-    return _turn.session if _turn.thread == threading.get_ident() else None
+    return _turn.recorder if _turn.thread == threading.get_ident() else None
 
 
-class Cache(History):
+class Cache(CallStats):
     """`entries` and `replays` belong to the native dispatcher that calls `miss`."""
 
     entries: list[Entry]
@@ -69,53 +69,53 @@ class Cache(History):
     ) -> None:
         super().__init__(name, source, strict)
         self.fn = fn
-        self.resizing = Resizing()
-        self._experience = Experience()
+        self.resizing = SizeTracker()
+        self._code_profile = CodeProfile()
         self._candidates: list[Recording] = []
         # Apart, so that a branch that prints now and then does not keep a new size from compiling.
-        self._with_misses, self._with_exits = Patience(), Patience()
+        self._with_misses, self._with_exits = Backoff(), Backoff()
         self._replays_seen = 0
 
     @property
     def reasons(self) -> collections.Counter[Refusal]:
         """How many calls have run eagerly for each reason."""
-        for patience in (self._with_misses, self._with_exits):
-            if patience.rested:
-                self._reasons[patience.reason] += patience.rested
-                patience.rested = 0
+        for backoff in (self._with_misses, self._with_exits):
+            if backoff.rested:
+                self._reasons[backoff.reason] += backoff.rested
+                backoff.rested = 0
         return self._reasons
 
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
-        patience = self._with_misses
+        backoff = self._with_misses
         if exited:
             self._note_exits(exited)
-            patience = self._with_exits
-        if not self.strict and (patience.calls_left > 0 or patience.rests_on()):
-            patience.calls_left -= 1
-            patience.rested += 1
+            backoff = self._with_exits
+        if not self.strict and (backoff.calls_left > 0 or backoff.rests_on()):
+            backoff.calls_left -= 1
+            backoff.rested += 1
             self.eager_calls += 1
             return self.fn(*args, **kwargs)
-        if enclosing_session() or in_a_trace():
+        if enclosing_recorder() or in_a_trace():
             return self.fn(*args, **kwargs)
-        if refusal := (patience.reason if patience.calls_left > 0 else ambient_refusal()):
+        if refusal := (backoff.reason if backoff.calls_left > 0 else ambient_refusal()):
             self._count(refusal)
             self._report(refusal)
         elif _turn.lock.acquire(blocking=False):
-            session, began = None, time.perf_counter()
+            recorder, began = None, time.perf_counter()
             try:
-                session = _turn.session = Session(self._experience)
+                recorder = _turn.recorder = Recorder(self._code_profile)
                 _turn.thread = threading.get_ident()
-                return self._record(session, args, kwargs, patience)
+                return self._record(recorder, args, kwargs, backoff)
             finally:
                 try:
-                    if session:
-                        session.undo()
+                    if recorder:
+                        recorder.undo()
                 finally:
-                    _turn.thread = _turn.session = None
+                    _turn.thread = _turn.recorder = None
                     _turn.lock.release()
-                if session:
-                    session.close()
-                patience.wasted_seconds += time.perf_counter() - began if patience.fruitless else 0
+                if recorder:
+                    recorder.close()
+                backoff.wasted_seconds += time.perf_counter() - began if backoff.fruitless else 0
         else:
             self._count(Refusal("another thread was being recorded"))
         self.eager_calls += 1
@@ -125,40 +125,40 @@ class Cache(History):
         self.strict = False
         self._stop_recording(refusal)
 
-    def _record(self, session: Session, args: Any, kwargs: Any, patience: Patience) -> Any:
-        if self.entries and patience is self._with_misses:
+    def _record(self, recorder: Recorder, args: Any, kwargs: Any, backoff: Backoff) -> Any:
+        if self.entries and backoff is self._with_misses:
             misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
             if closest := max(filter(None, misses), key=lambda m: m.progress, default=None):
                 self._missed(str(closest))
-        patience.fruitless += 1
+        backoff.fruitless += 1
         # Only the last recording before a rest needs to say why it differs from the one before.
-        previous = self._candidates[-1] if self._candidates and patience.is_spent else None
+        previous = self._candidates[-1] if self._candidates and backoff.is_spent else None
         miss = find_miss(previous, args, kwargs) if previous else None
         try:
-            outcome = session.run(self.fn, args, kwargs, self._has_twin)
+            outcome = recorder.run(self.fn, args, kwargs, self._has_twin)
         except BaseException:
             self.eager_calls += 1
             self._count(Refusal("it raised an exception"))
-            if patience.is_spent and not self.strict:
-                self._report(self._rest(patience, Refusal("it keeps raising exceptions")))
+            if backoff.is_spent and not self.strict:
+                self._report(self._rest(backoff, Refusal("it keeps raising exceptions")))
             raise
         if outcome.refusal:
-            if session.tape.is_too_long:  # Another try would cost as much again.
-                patience.refusals = REFUSALS
-            self._refused(patience, self._located(outcome.refusal), outcome.refused_user)
+            if recorder.tape.is_too_long:  # Another try would cost as much again.
+                backoff.refusals = REFUSALS
+            self._refused(backoff, self._located(outcome.refusal), outcome.refused_user)
             return outcome.result
         self.recordings += 1
         with without_full_collections():
-            general = self.resizing.generalised(session, outcome.recording, self.fn)
+            general = self.resizing.generalised(recorder, outcome.recording, self.fn)
         if general:
             outcome = Outcome(outcome.result, general, wanted=True)
         threads.resume()
         if outcome.recording:
-            patience.refusals = 0
+            backoff.refusals = 0
         if outcome.recording and outcome.wanted:
-            self._compile(outcome.recording, patience)
+            self._compile(outcome.recording, backoff)
         else:
-            self._keep_waiting(outcome.recording, previous, miss, patience)
+            self._keep_waiting(outcome.recording, previous, miss, backoff)
         return outcome.result
 
     def _recompiled(self) -> None:
@@ -171,22 +171,22 @@ class Cache(History):
         return any(candidate.key == recording.key for candidate in self._candidates)
 
     def _keep_waiting(
-        self, new: Recording | None, old: Recording | None, miss: Miss | None, patience: Patience
+        self, new: Recording | None, old: Recording | None, miss: Miss | None, backoff: Backoff
     ) -> None:
         if new:
             self._candidates.append(new)
             while len(self._candidates) > MAX_CANDIDATES or self._holds_too_much():
                 del self._candidates[0]
-        if patience.is_spent:
+        if backoff.is_spent:
             refusal = Refusal("it runs new code at every call")
             if old and new:
-                refusal = self.resizing.explained(unsettled(old, new, miss, self._experience))
-            self._report(self._rest(patience, refusal))
+                refusal = self.resizing.explained(unsettled(old, new, miss, self._code_profile))
+            self._report(self._rest(backoff, refusal))
 
     def _holds_too_much(self) -> bool:
         return sum(len(c.graph.nodes) for c in self._candidates[1:]) > MAX_CANDIDATE_OPERATORS
 
-    def _compile(self, recording: Recording, patience: Patience) -> None:
+    def _compile(self, recording: Recording, backoff: Backoff) -> None:
         began = time.perf_counter()
         try:
             with without_collections():
@@ -202,7 +202,7 @@ class Cache(History):
         else:
             self.entries.insert(0, entry)
             self._candidates = [c for c in self._candidates if c.key != recording.key]
-            patience.renew()
+            backoff.renew()
             self.compiles += 1
             self.compile_seconds += time.perf_counter() - began
             _log.info("compiled %s in %.2f s", self.name, time.perf_counter() - began)
@@ -211,7 +211,7 @@ class Cache(History):
                 if not self.strict:
                     self._report(refusal)
             return
-        self._report(self._rest(patience, refusal))
+        self._report(self._rest(backoff, refusal))
 
     def _too_many(self) -> Refusal:
         return Refusal(
@@ -219,20 +219,20 @@ class Cache(History):
             advice="Pad inputs to a few sizes, and pass what changes as a tensor.",
         )
 
-    def _refused(self, patience: Patience, refusal: Refusal, by_user: bool) -> None:
+    def _refused(self, backoff: Backoff, refusal: Refusal, by_user: bool) -> None:
         """A library's first call often logs or sets itself up, which says nothing of later ones."""
         self.eager_calls += 1
         self._count(refusal)
-        patience.refusals += 1
-        if patience.is_refused_too_often:
-            self._rest(patience, refusal)
-        if by_user or patience.refusals > 1:
+        backoff.refusals += 1
+        if backoff.is_refused_too_often:
+            self._rest(backoff, refusal)
+        if by_user or backoff.refusals > 1:
             self._report(refusal)
 
-    def _rest(self, patience: Patience, refusal: Refusal, forever: bool = False) -> Refusal:
+    def _rest(self, backoff: Backoff, refusal: Refusal, forever: bool = False) -> Refusal:
         self._reasons = self.reasons  # The calls of the last rest are counted under its own reason.
         located = self.last_refusal = self._located(refusal)
-        patience.rest(located, forever)
+        backoff.rest(located, forever)
         return located
 
     def _stop_recording(self, refusal: Refusal) -> Refusal:

@@ -1,15 +1,15 @@
 """A recording, compiled."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
+from ostinato import config
 from ostinato.diagnostics import Refusal
 from ostinato.ir.graph import Graph
 from ostinato.record.recording import Recording
 from ostinato.replay.compiler import Runnable, compile_graph
-from ostinato.replay.native import NativeEntry
-from ostinato.replay.native.updates import find_updates
+from ostinato.runtime.guards import GuardedCall
+from ostinato.runtime.guards.updates import find_updates
 
 
 class Entry:
@@ -23,7 +23,7 @@ class Entry:
         #: How often the program has exited since a call of the function was last replayed.
         self.exits = 0
         if recording.sizer:
-            from ostinato.replay.general.entry import run_at_any_sizes
+            from ostinato.replay.symbolic.entry import run_at_any_sizes
 
             run = run_at_any_sizes(recording, self.programs, recompiled)
         elif recording.derivative is None:
@@ -37,7 +37,7 @@ class Entry:
             from ostinato.replay.autograd.checkpoints import remembering
 
             recipe, run = remembering(recipe, run, recording.derivative)
-        self.call = NativeEntry(recipe, run, updates).call
+        self.call = GuardedCall(recipe, run, updates).call
 
     @property
     def refusal(self) -> Refusal | None:
@@ -47,7 +47,7 @@ class Entry:
 
     def _compile(self, graph: Graph) -> Runnable:
         self.programs.append(compile_graph(graph))
-        if os.environ.get("OSTINATO_VERIFY") == "1":
+        if config.verifies_replays():
             from ostinato.replay.verification import verified
 
             return verified(graph, self.programs[-1])

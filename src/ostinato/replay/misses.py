@@ -15,7 +15,7 @@ from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
 from ostinato.ir.sizer import Sizer
 from ostinato.record.recording import Recording, constant_key
-from ostinato.record.state.experience import Experience
+from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kinds import Kind, kind_of
 
 _ARRAY_BYTES = re.compile(r"\(\)\[3\]$")  # the last of what `kinds` probes of an array
@@ -100,7 +100,9 @@ def show_value(thing: Any) -> str:
     return f"a {type(thing).__name__}"
 
 
-def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Experience) -> Refusal:
+def unsettled(
+    old: Recording, new: Recording, miss: Miss | None, code_profile: CodeProfile
+) -> Refusal:
     """Why two recordings differ; `miss` is how the second call missed the first's guards."""
     if miss and miss.path in old.pins:
         reason = f"this line needs the exact value of a number that keeps changing ({miss})"
@@ -109,13 +111,13 @@ def unsettled(old: Recording, new: Recording, miss: Miss | None, experience: Exp
         path = _ARRAY_BYTES.sub("", miss.path)
         return Refusal(
             f"the NumPy array {path} holds other values at every call",
-            experience.line_naming(path),
+            code_profile.line_naming(path),
             "Turn it into a tensor outside the function.",
         )
     if miss:
         return Refusal(
             f"what it reads differs at every call ({miss})",
-            experience.line_naming(miss.path),
+            code_profile.line_naming(miss.path),
             "Keep sizes and structure fixed, and pass what changes as a tensor.",
         )
     if nodes := first_different_nodes(old.graph, new.graph):

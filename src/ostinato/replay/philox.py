@@ -17,9 +17,9 @@ from torch import Tensor
 
 from ostinato._torch.draws import untransformed
 from ostinato.cpu import philox as native
-from ostinato.cpu.forks import new_lock
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import philox as operators
+from ostinato.locks import new_lock
 from ostinato.record.philox import Functional, strays
 from ostinato.record.sources import user_line
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ostinato.cpu.program import Program
-from ostinato.cpu.program.memory import private_copy
 from ostinato.diagnostics import ReplayError, Source
 from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
 from ostinato.plan.steps import Call, Plan, Step
 from ostinato.report import work
+from ostinato.runtime.plans import CpuExecutable
+from ostinato.runtime.plans.copies import private_copy
 
 _ROWS, _LINES = 20, 3
 
@@ -83,7 +83,7 @@ class Profile:
         return f"{time:>10} {share:6.1%} {row.calls:6} {speeds}  {row.name}"
 
 
-def profile(program: Program, inputs: Sequence[Any], runs: int = 10) -> Profile:
+def profile(program: CpuExecutable, inputs: Sequence[Any], runs: int = 10) -> Profile:
     """The median of `runs` timings. No input changes, and no generator moves."""
     plan, timings = program.plan, []
     for _ in range(runs + 1):

@@ -11,7 +11,7 @@ from ostinato.diagnostics import Source
 from ostinato.export.conditions import QUESTIONS, Case, Condition, Situation
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Value
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 from ostinato.tracing.gradients import Gradients
 from ostinato.tracing.notes import Asked, storage_key
 

@@ -15,19 +15,19 @@ from ostinato.diagnostics import Source
 from ostinato.export.contents import Contents, variant_name
 from ostinato.export.errors import TracerWarning
 from ostinato.export.files import Target
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.record.sources import user_line
 from ostinato.replay.philox import stream_for
 from ostinato.report.checker import Problem, Report, TracingCheckError
-from ostinato.tracing.assembly import Assembled, assemble
+from ostinato.tracing.build_trace import Assembled, assemble
 from ostinato.tracing.checking import Checker
 from ostinato.tracing.modes import Explorer, Variant
 from ostinato.tracing.module import TracedMethod, TracedModule, describe_module
 from ostinato.tracing.notes import Finding
-from ostinato.tracing.recorder import Recording, record
+from ostinato.tracing.recorder import TraceRun, record
 from ostinato.tracing.state import rebinding_undone
 from ostinato.tracing.subject import Call, Dynamic, Subject
-from ostinato.tracing.watcher import Manner, SizeInData
+from ostinato.tracing.watcher import SizeInData, TraceOptions
 
 
 def trace(
@@ -175,18 +175,18 @@ class _Job:
 
     def run(
         self, prefix: str = "", labels: Sequence[str] = ()
-    ) -> tuple[Recording, Assembled, list[Problem]]:
+    ) -> tuple[TraceRun, Assembled, list[Problem]]:
         """Return the recording, its program, and what the check found."""
         if not self.tolerance >= 0:
             raise ValueError(f"check_tolerance must not be negative, and {self.tolerance} is")
         self.example.free_dimensions(self.dynamic)
-        manner, assembled = Manner(is_symbolic=self.dynamic is not False), None
+        options, assembled = TraceOptions(is_symbolic=self.dynamic is not False), None
         while assembled is None:
-            recording = record(self.example, manner)
+            recording = record(self.example, options)
             try:
                 assembled = assemble(recording, self.dynamic, prefix)
             except SizeInData as again:
-                manner = again.manner
+                options = again.options
         for finding in assembled.frozen:
             _warn(finding)
         return recording, assembled, self._problems(recording, assembled, labels)
@@ -203,7 +203,7 @@ class _Job:
         return explorer.variants(recording, assembled)
 
     def _problems(
-        self, recording: Recording, assembled: Assembled, labels: Sequence[str] = ()
+        self, recording: TraceRun, assembled: Assembled, labels: Sequence[str] = ()
     ) -> list[Problem]:
         if self.checks is None:
             return []
@@ -216,7 +216,7 @@ class _Job:
 def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModule:
     module = subject.module
     tensors, modules = ({}, {"": False}) if module is None else describe_module(module)
-    programs: dict[str, Program] = {}
+    programs: dict[str, TracedGraph] = {}
     outsiders: dict[str, nn.Module] = {}
     for name, job in jobs.items():
         with alone(), rebinding_undone(module):

@@ -14,16 +14,17 @@ from ostinato._torch.tracing import UNINITIALISED
 from ostinato.export import structure
 from ostinato.export.conditions import Situation
 from ostinato.export.errors import TraceInputError
+from ostinato.export.interpreter import TraceInterpreter
 from ostinato.export.layouts import run_in_layout
-from ostinato.export.replayer import Replayer
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
+from ostinato.record.state.undo import Undo
 from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
-from ostinato.tracing.assembly import Assembled, general_graph, tidy
+from ostinato.tracing.build_trace import Assembled, general_graph, tidy
 from ostinato.tracing.encoders import unfused_transformers
-from ostinato.tracing.recorder import Recording, ordinary_tensors, record
-from ostinato.tracing.state import Undo, named_tensors, twin
+from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
+from ostinato.tracing.state import named_tensors, twin
 from ostinato.tracing.subject import Call, Dynamic
 from ostinato.tracing.watcher import SizeInData
 
@@ -41,7 +42,7 @@ class _Outcome:
 class Checker:
     """The trace runs node by node, so that a difference is the trace's and never rounding's."""
 
-    first: Recording
+    first: TraceRun
     assembled: Assembled
     dynamic: Dynamic
     tolerance: float
@@ -50,13 +51,13 @@ class Checker:
         """Raises the error of a program that fails on these inputs by itself."""
         with ordinary_tensors():
             is_example = call is self.first.run.call
-            second = record(call, self.first.run.manner, audited=is_example)
+            second = record(call, self.first.run.options, audited=is_example)
             found = self._run_differences(second)
             found[:0] = self._graph_differences(second, bool(found))
             found = found or checker.frozen_differences(second.faults)
         return [Problem(label, kind, message) for kind, message in found]
 
-    def _graph_differences(self, second: Recording, failed: bool) -> list[Difference]:
+    def _graph_differences(self, second: TraceRun, failed: bool) -> list[Difference]:
         first = self.first
         given = [[value.type for value in r.graph.inputs[: r.given]] for r in (first, second)]
         if given[0] == given[1]:
@@ -72,7 +73,7 @@ class Checker:
             return []
         return checker.graph_differences(*map(_named, (first, second), graphs))
 
-    def _run_differences(self, second: Recording) -> list[Difference]:
+    def _run_differences(self, second: TraceRun) -> list[Difference]:
         found = self._compare_runs(second)
         uninitialised = any(
             isinstance(node.op, OpOverload) and node.op.name().split(".")[0] in UNINITIALISED
@@ -83,7 +84,7 @@ class Checker:
                 return self._compare_runs(second)
         return found
 
-    def _compare_runs(self, second: Recording) -> list[Difference]:
+    def _compare_runs(self, second: TraceRun) -> list[Difference]:
         try:
             ours = self._outcome(second, self._run_trace)
         except TraceInputError as error:
@@ -122,16 +123,16 @@ class Checker:
             raise program.refusal(situation)
         for at in program.marked:
             inputs[at].requires_grad_()
-        bindings, replayer = program.bind(inputs), Replayer(program)
-        outputs = run_in_layout(program, inputs, bindings, lambda xs: replayer.run(xs, bindings))
+        bindings, interpreter = program.bind(inputs), TraceInterpreter(program)
+        outputs = run_in_layout(program, inputs, bindings, lambda xs: interpreter.run(xs, bindings))
         supply = iter(outputs)
         return structure.build(program.result, supply, bindings), list(supply)
 
     def _outcome(
-        self, second: Recording, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
+        self, second: TraceRun, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
     ) -> _Outcome:
         call, module = second.run.call, second.run.call.subject.module
-        tensors = second.run.manner.tie([twin(tensor) for tensor in call.tensors])
+        tensors = second.run.options.tie([twin(tensor) for tensor in call.tensors])
         given = dict(zip(call.names, tensors))
         written = [*self.first.written, *second.written]
         held = {**self.assembled.state, **named_tensors(module)}
@@ -201,7 +202,7 @@ def _with_zeros(a: dict[str, Tensor], b: dict[str, Tensor]) -> list[dict[str, Te
     return [zeros | a, zeros | b]
 
 
-def _named(recording: Recording, graph: Graph) -> Named:
+def _named(recording: TraceRun, graph: Graph) -> Named:
     names = recording.names
     held = list(zip(names, recording.inputs))[recording.given :]
     constants = {name: tensor for name, tensor in held if name not in recording.state}

@@ -10,9 +10,9 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy
 from torch import Tensor
 
-from ostinato._numpy import ARRAYS, numpy, numpy_types
 from ostinato.diagnostics import Source
 from ostinato.ir.evaluator import equals
 from ostinato.record.sources import is_users, is_users_class
@@ -21,7 +21,7 @@ from ostinato.tracing.notes import Finding
 from ostinato.tracing.stores import CONTENTS, Stores
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ARRAY_BYTES = 200_000, 8, 1 << 20
-_ATOMS: tuple[type, ...] = (str, bytes, int, float, complex, type(None), *numpy_types("generic"))
+_ATOMS: tuple[type, ...] = (str, bytes, int, float, complex, type(None), numpy.generic)
 _UNFOLLOWED: tuple[type, ...] = (*_ATOMS, types.CodeType, types.FrameType, logging.Logger, Tensor)
 _ITERABLES: tuple[Any, ...] = ([], (), range(0), "", "é", {}, set())
 _ITERATORS = {type(iter(each)) for each in _ITERABLES}
@@ -55,7 +55,9 @@ class Snapshot:
 
     def arrays_among(self, addresses: Mapping[int, Source | None]) -> Iterator[Finding]:
         """Yield the lines that made a constant of an array which others may change afterwards."""
-        arrays = [t for t, _ in self._states if issubclass(type(t), ARRAYS) and t.flags.writeable]
+        arrays = [
+            t for t, _ in self._states if issubclass(type(t), numpy.ndarray) and t.flags.writeable
+        ]
         bounds = [numpy.lib.array_utils.byte_bounds(array) for array in arrays if addresses]
         for address, source in addresses.items():
             if any(low <= address < high for low, high in bounds):
@@ -136,10 +138,10 @@ def _state(thing: Any) -> list[Any] | None:
         return found
     if _is_users_namespace(thing):
         return [x for pair in vars(thing).items() if not pair[0].startswith("__") for x in pair]
-    if issubclass(kind, ARRAYS):
+    if issubclass(kind, numpy.ndarray):
         step = max(thing.nbytes // _MAX_ARRAY_BYTES, 1)
         return [thing.shape, thing.flat[::step].tobytes()]
-    if numpy and issubclass(kind, numpy.random.BitGenerator):
+    if issubclass(kind, numpy.random.BitGenerator):
         return [thing.state]
     if kind is types.GeneratorType:
         frame = thing.gi_frame

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ostinato._torch.tracing import apply_function
 from ostinato.export.errors import TraceError
-from ostinato.export.replayer import PythonCall
+from ostinato.export.interpreter import PythonCall
 from ostinato.export.structure import CONSTANTS
 from ostinato.ir.graph import Node, leaves
 from ostinato.tracing.notes import Notes

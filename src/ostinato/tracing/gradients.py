@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ostinato._numpy import numpy
 from ostinato._torch import recording as private
 from ostinato._torch import tracing as internals
 from ostinato._torch.modes import DispatchMode
@@ -166,9 +166,7 @@ def _leaves_under(node: Any) -> Iterator[Tensor]:
 
 
 def _python_streams() -> Any:
-    if not numpy:
-        return random.getstate()
-    state = numpy.random.get_state()
+    state: Any = numpy.random.get_state()
     return random.getstate(), state[1][:2].tobytes(), state[2:]
 
 

@@ -12,21 +12,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
-from ostinato._numpy import numpy
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import argument_names
 from ostinato._torch.tracing import has_autocast_rule
 from ostinato.export import structure
 from ostinato.export.conditions import Case
-from ostinato.export.replayer import PythonCall
+from ostinato.export.interpreter import PythonCall
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node
 from ostinato.record.state.restore import restoring
-from ostinato.tracing.assembly import Assembled, tidy
-from ostinato.tracing.recorder import Recording, ordinary_tensors, record
+from ostinato.tracing.build_trace import Assembled, tidy
+from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.subject import Call
 from ostinato.tracing.watcher import SizeInData
 
@@ -49,13 +49,13 @@ class _Mode:
 class Variant:
     """A program, with the recording that it was made of and each case that it serves."""
 
-    recording: Recording
+    recording: TraceRun
     assembled: Assembled
     cases: list[Case] = field(default_factory=list)
     #: By name, the modules whose mode some case depends on.
     readers: dict[str, nn.Module] = field(default_factory=dict)
 
-    def serving(self, recording: Recording) -> "Variant":
+    def serving(self, recording: TraceRun) -> "Variant":
         self.cases.append(recording.case)
         self.readers |= recording.readers
         return self
@@ -65,10 +65,10 @@ class Variant:
 class Explorer:
     """`assemble` makes a program of a recording, and `passes` checks one; None if nothing does."""
 
-    assemble: Callable[[Recording, int], Assembled]
-    passes: Callable[[Recording, Assembled], bool] | None
+    assemble: Callable[[TraceRun, int], Assembled]
+    passes: Callable[[TraceRun, Assembled], bool] | None
 
-    def variants(self, first: Recording, assembled: Assembled) -> list[Variant]:
+    def variants(self, first: TraceRun, assembled: Assembled) -> list[Variant]:
         """Return the program as it was traced, then any for the other grad mode."""
         found, pending = [Variant(first, assembled).serving(first)], [(_Mode(), first)]
         tried = {_Mode()}
@@ -80,19 +80,19 @@ class Explorer:
                         pending.append((mode, recording))
         return found
 
-    def _try(self, mode: _Mode, found: list[Variant]) -> Recording | None:
+    def _try(self, mode: _Mode, found: list[Variant]) -> TraceRun | None:
         """Add the mode to `found` and return its recording, unless no trace can serve it."""
         first = found[0].recording
         try:
             with _leaving_no_mark(first.run.call), _entered(mode, first) as call:
-                recording = record(call, first.run.manner, audited=self.passes is not None)
+                recording = record(call, first.run.options, audited=self.passes is not None)
                 faults = {text for _, text in recording.faults} - {text for _, text in first.faults}
                 return recording if not faults and self._add(mode, recording, found) else None
         except (Exception, SizeInData) as error:
             reraise_interrupt(error)
             return None
 
-    def _add(self, mode: _Mode, recording: Recording, found: list[Variant]) -> bool:
+    def _add(self, mode: _Mode, recording: TraceRun, found: list[Variant]) -> bool:
         alike = [each for each in found if _record_alike(each.recording, recording)]
         is_asked = any(each.question == "autocast" and each.source for each in recording.case)
         if alike and mode == _Mode(autocast=mode.autocast) and not is_asked:
@@ -112,7 +112,7 @@ class Explorer:
         return False
 
 
-def _neighbours(mode: _Mode, recording: Recording) -> Iterator[_Mode]:
+def _neighbours(mode: _Mode, recording: TraceRun) -> Iterator[_Mode]:
     """Yield the modes that differ from `mode` in one setting which `recording` depends on."""
     for each in recording.case:
         name, answer = each.question, not each.answer
@@ -128,7 +128,7 @@ def _neighbours(mode: _Mode, recording: Recording) -> Iterator[_Mode]:
 
 
 @contextlib.contextmanager
-def _entered(mode: _Mode, first: Recording) -> Iterator[Call]:
+def _entered(mode: _Mode, first: TraceRun) -> Iterator[Call]:
     """Put the process in `mode`, and give the example as it then is."""
     call = first.run.call
     with contextlib.ExitStack() as stack:
@@ -166,12 +166,11 @@ def _leaving_no_mark(call: Call) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(restoring(call.subject.fn))
         stack.callback(random.setstate, random.getstate())
-        if numpy:
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
         yield
 
 
-def _record_alike(one: Recording, other: Recording) -> bool:
+def _record_alike(one: TraceRun, other: TraceRun) -> bool:
     graphs = [_essence(tidy(each.run.resolved(each.graph))) for each in (one, other)]
     return (
         graphs[0] == graphs[1]

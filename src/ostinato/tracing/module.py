@@ -14,12 +14,12 @@ from ostinato.export.conditions import Situation
 from ostinato.export.contents import Contents, method_of
 from ostinato.export.errors import TraceError
 from ostinato.export.files import Target
-from ostinato.export.program import Program
-from ostinato.export.replayer import PythonCall
+from ostinato.export.interpreter import PythonCall
 from ostinato.export.source import source_of
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Graph
-from ostinato.record.session import Session
-from ostinato.replay.cache import enclosing_session
+from ostinato.record.recorder import Recorder
+from ostinato.replay.cache import enclosing_recorder
 from ostinato.replay.philox import Philox, stream_for
 from ostinato.tracing.notes import current_notes
 from ostinato.tracing.runner import Runner
@@ -172,9 +172,9 @@ class TracedModule(Part):
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It has been compiled already.
             return torch.compiler.disable(self._call)(method, args, kwargs)
-        if session := enclosing_session():
-            self._reveal_to(session)
-        runner, tensors = self._choose(method, args, kwargs, session)
+        if recorder := enclosing_recorder():
+            self._reveal_to(recorder)
+        runner, tensors = self._choose(method, args, kwargs, recorder)
         program = runner.program
         for at in program.marked:
             tensors[at - 2 * program.philox].requires_grad_()
@@ -189,7 +189,7 @@ class TracedModule(Part):
         return self._stream.run(draw)
 
     def _choose(
-        self, method: str, args: Any, kwargs: Any, session: Session | None
+        self, method: str, args: Any, kwargs: Any, recorder: Recorder | None
     ) -> tuple[Runner, list[Tensor]]:
         """Return the runner whose program serves this call, and the tensors to give it."""
         refused, readers = None, self._readers
@@ -197,8 +197,8 @@ class TracedModule(Part):
             program = runner.program
             tensors = program.gather(args, kwargs) + self._state(program)
             inputs = [*_NO_STREAM, *tensors] if program.philox else tensors
-            if session or in_a_trace():
-                _pass_on(program, inputs, session)
+            if recorder or in_a_trace():
+                _pass_on(program, inputs, recorder)
             if program.serves(inputs, readers):
                 return runner, tensors
             refused = refused or (program, inputs)
@@ -213,10 +213,10 @@ class TracedModule(Part):
         if not program.serves(*situation):
             raise program.refusal(situation)
 
-    def _reveal_to(self, session: Session) -> None:
+    def _reveal_to(self, recorder: Recorder) -> None:
         """`jit` guards what the code that it watches names, and it does not watch this code."""
         if isinstance(self._rng, Philox):
-            session.tape.refuse("it calls a trace that has a Philox state of its own")
+            recorder.tape.refuse("it calls a trace that has a Philox state of its own")
         _reveal(self, "_runners", "_readers")
         for reader in self._readers.values():
             _reveal(reader, "training")
@@ -225,7 +225,7 @@ class TracedModule(Part):
             _reveal(part := pending.pop())
             pending += tables(part)[2].values()
 
-    def _state(self, program: Program) -> list[Tensor]:
+    def _state(self, program: TracedGraph) -> list[Tensor]:
         """Looked up at each call, so that a tensor which is assigned takes effect."""
         try:
             return tensors_at(self, program.places)
@@ -271,25 +271,25 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
     return tensors, {path: part.training for path, part in parts.items()}
 
 
-def _pass_on(program: Program, inputs: list[Tensor], session: Session | None) -> None:
+def _pass_on(program: TracedGraph, inputs: list[Tensor], recorder: Recorder | None) -> None:
     """Make what `program` assumes an assumption of the recording that is calling it."""
     notes = current_notes()
     for each in dict.fromkeys(condition for case in program.cases for condition in case):
         if notes and each.question != "training":  # The outer trace sees those reads itself.
             operands = [inputs[x] if isinstance(x, int) else x for x in each.operands]
             notes.ask(each.question, *operands, in_python=each.source is not None)
-        elif session and each.question not in _GUARDED:
+        elif recorder and each.question not in _GUARDED:
             if each.question != "feeds" or not all(t.is_leaf for t in inputs):
-                session.tape.refuse(
+                recorder.tape.refuse(
                     f"it calls a trace that assumes {each.show(program.input_names)}"
                 )
 
 
 def _reveal(owner: Any, *names: str) -> None:
-    if session := enclosing_session():
-        with session.tape.working():
+    if recorder := enclosing_recorder():
+        with recorder.tape.working():
             for name in names or TABLE_NAMES:
-                session.experience.looks_up(owner, name)
+                recorder.code_profile.looks_up(owner, name)
 
 
 def _part(root: nn.Module, path: str) -> nn.Module:

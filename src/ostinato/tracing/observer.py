@@ -169,7 +169,7 @@ class Observer:
 
     def _disguise(self, frame: FrameType, site: Site) -> None:
         # Only a rehearsal pays the seconds that this module takes to import.
-        from ostinato.record.sizes.disguise import hide_type
+        from ostinato.record.sizes.as_numbers import hide_type
 
         hide_type(frame, site)
 

@@ -18,37 +18,38 @@ from ostinato.export.conditions import Case
 from ostinato.export.errors import TraceError
 from ostinato.export.structure import Tree
 from ostinato.ir.graph import Graph, Type, Value, leaves
+from ostinato.record.aliases import Memory
 from ostinato.record.functions import Functions as FunctionMode
-from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.sources import user_line
 from ostinato.record.state.settings import Settings
+from ostinato.record.state.undo import Undo
 from ostinato.record.tape import Tape
 from ostinato.tracing import scripted
 from ostinato.tracing.answers import Answers
+from ostinato.tracing.composite_ops import CompositeOps
 from ostinato.tracing.effects import Snapshot
 from ostinato.tracing.encoders import unfused_transformers
 from ostinato.tracing.functions import Functions
 from ostinato.tracing.gradients import Gradients
 from ostinato.tracing.notes import Finding, Notes
 from ostinato.tracing.observer import Observer
-from ostinato.tracing.state import Undo, named_tensors, twin
+from ostinato.tracing.state import named_tensors, twin
 from ostinato.tracing.subject import Call
-from ostinato.tracing.watcher import Manner, Watcher
-from ostinato.tracing.whole import Wholes
+from ostinato.tracing.watcher import TraceOptions, Watcher
 
 aten = torch.ops.aten
 
 
-class Run:
+class TracedCall:
     """The call as a function from tensors to tensors. The first run is real; others rehearse it.
 
     Numbers among its results come out as 0-dim tensors, so that those which are sizes are traced.
     """
 
-    def __init__(self, call: Call, manner: Manner) -> None:
-        self.call, self.manner = call, manner
-        self.notes, self.wholes = Notes(), Wholes()
+    def __init__(self, call: Call, options: TraceOptions) -> None:
+        self.call, self.options = call, options
+        self.notes, self.composite_ops = Notes(), CompositeOps()
         self.functions = Functions(self.notes, None)
         self.arguments = call.arguments
         self.result: Tree | None = None
@@ -62,16 +63,16 @@ class Run:
         is_real = self.result is None
         notes = self.notes if is_real else Notes()
         functions = self.functions if is_real else Functions(notes, self.functions)
-        tensors = self.manner.tie(tensors)
+        tensors = self.options.tie(tensors)
         values = self.call.values(tensors)
         containers = self.call.containers(values)
         observer = Observer(notes, tensors, containers, is_real)
         attributes = [set(getattr(each, "__dict__", ())) for each in containers]
         gradients = Gradients(notes, tensors, observer.paused)
         # Philox must see the dropout inside a recurrent layer.
-        keeps_whole = self.manner.is_symbolic and self.call.subject.stream is None
-        whole = (self.wholes if is_real else Wholes()).call if keeps_whole else None
-        watcher = Watcher(gradients, self.manner, None if is_real else self.notes, whole)
+        keeps_whole = self.options.is_symbolic and self.call.subject.stream is None
+        whole = (self.composite_ops if is_real else CompositeOps()).call if keeps_whole else None
+        watcher = Watcher(gradients, self.options, None if is_real else self.notes, whole)
         torch.clear_autocast_cache()
         tracer = as_a_tracer(functions.apply, notes.read_mode, notes.modes_set.add, scripted.call)
         with tracer, notes.current(), gradients:
@@ -97,7 +98,7 @@ class Run:
 
     def resolved(self, graph: Graph) -> Graph:
         """With the calls themselves in the place of the operators that stood for them."""
-        nodes = (self.wholes.resolve(self.functions.resolve(node)) for node in graph.nodes)
+        nodes = (self.composite_ops.resolve(self.functions.resolve(node)) for node in graph.nodes)
         return replace(graph, nodes=tuple(nodes))
 
     def _note_results(self, given: Sequence[Tensor], results: Sequence[Tensor]) -> None:
@@ -121,10 +122,10 @@ class Run:
 
 
 @dataclass(frozen=True, eq=False)
-class Recording:
+class TraceRun:
     """`inputs` has twins of the call's tensors, then the other tensors that the program used."""
 
-    run: Run
+    run: TracedCall
     graph: Graph
     inputs: list[Tensor]
     answers: Sequence[Any]
@@ -170,12 +171,12 @@ class Recording:
         return found
 
 
-def record(call: Call, manner: Manner, audited: bool = False) -> Recording:
+def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun:
     """Raises `TraceError` if no trace can hold the program, and the program's own errors.
 
     A first call fills caches and loads modules, so only a later one is worth being `audited`.
     """
-    run, module = Run(call, manner), call.subject.module
+    run, module = TracedCall(call, options), call.subject.module
     state = named_tensors(module)
     if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
         raise TraceError("the module has lazy parameters; call it once before tracing it")
@@ -200,7 +201,7 @@ def record(call: Call, manner: Manner, audited: bool = False) -> Recording:
         lines += [f"  {refusal.source}"] if refusal.source else []
         raise TraceError("\n".join([*lines, refusal.advice]).strip())
     if any(memory.regions[root].storage in run.notes.picks for root in memory.written):
-        return record(call, replace(manner, may_copy=False), audited)  # A write would miss it.
+        return record(call, replace(options, may_copy=False), audited)  # A write would miss it.
     for name, value, tensor in zip(call.names, memory.inputs, twins):
         if Type.of(tensor) != value.type or memory.value_of(tensor).root is not value:
             run.notes.freeze(
@@ -209,9 +210,9 @@ def record(call: Call, manner: Manner, audited: bool = False) -> Recording:
     _note_module(run.notes, module, state)
     answers, readers = Answers(memory, run.gradients, call.tensors), _readers(run.notes, module)
     with ordinary_tensors():
-        case = answers.case(manner.tied, readers)
+        case = answers.case(options.tied, readers)
     if tied := _tied(case, call):
-        return record(call, replace(manner, tied=(*manner.tied, *tied)), audited)
+        return record(call, replace(options, tied=(*options.tied, *tied)), audited)
     graph = Graph(tuple(memory.inputs), tuple(tape.nodes), outputs)
     exact = frozenset({*answers.exact, *_laid_out(graph, memory, operators, run.notes)})
     marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in run.notes.marked)
@@ -220,7 +221,7 @@ def record(call: Call, manner: Manner, audited: bool = False) -> Recording:
         lost += before.changes(answers.varies, run.observer.stores)
         lost += before.arrays_among(run.notes.arrays)
     inputs, rest = list(memory.inputs.values()), (exact, case, readers, marked, lost)
-    return Recording(run, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest)
+    return TraceRun(run, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest)
 
 
 def _laid_out(graph: Graph, memory: Memory, operators: Operators, notes: Notes) -> Iterator[int]:

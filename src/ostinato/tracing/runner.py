@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 from ostinato._torch import profiling
 from ostinato._torch.tracing import nothing_watches
-from ostinato.cpu.forks import new_lock
 from ostinato.diagnostics import EagerWarning, Refusal, Source, Unsupported
 from ostinato.export.errors import TraceInputError
+from ostinato.export.interpreter import PythonCall, TraceInterpreter
 from ostinato.export.layouts import run_in_layout, with_exact_strides
-from ostinato.export.program import Program
-from ostinato.export.replayer import PythonCall, Replayer
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.evaluator import apart
 from ostinato.ir.prims import Exit
+from ostinato.locks import new_lock
 from ostinato.record.sources import user_line
 from ostinato.record.state.kinds import Sealed
-from ostinato.replay.cache import enclosing_session
+from ostinato.record.state.undo import Undo
+from ostinato.replay.cache import enclosing_recorder
 from ostinato.replay.compiler import compile_graph
-from ostinato.tracing.state import Undo
 from ostinato.wrappers import jit
 
 _PLAIN = frozenset({Tensor, nn.Parameter})
@@ -36,10 +36,10 @@ _log = logging.getLogger("ostinato")
 class Runner(Sealed):
     """What it computes never changes, though it compiles as it goes."""
 
-    def __init__(self, program: Program, name: str, trusted: bool = True) -> None:
+    def __init__(self, program: TracedGraph, name: str, trusted: bool = True) -> None:
         """The native form relies on the graph's types, so those of an untrusted one are tried."""
         self.program, self.name, self._trusted = program, name, trusted
-        self.replayer = Replayer(program)
+        self.interpreter = TraceInterpreter(program)
         self.native_calls = 0
         self._given = len(program.input_names) - len(program.state)
         self._native: Callable[..., list[Any]] | None = None
@@ -51,7 +51,7 @@ class Runner(Sealed):
         #: Whether a call may go straight to compiled code, which checks its inputs itself.
         self._is_warm = False
         self._lock = new_lock()
-        self.guarded = jit(_Sealed(self.replayer, name, self._needs_guards))
+        self.guarded = jit(_Sealed(self.interpreter, name, self._needs_guards))
 
     def __deepcopy__(self, memo: Any) -> "Runner":
         return self
@@ -66,11 +66,11 @@ class Runner(Sealed):
             if not trains and (outputs := self._natively(inputs, inputs)) is not None:
                 return outputs, {}
         if not is_unseen:
-            return _replay(self.replayer, inputs, self._needs_guards)
+            return _replay(self.interpreter, inputs, self._needs_guards)
         bindings = self.program.bind(inputs)
 
         def run(fitted: Sequence[Tensor]) -> list[Tensor]:
-            loose = self.replayer.with_viewed(fitted, inputs)
+            loose = self.interpreter.with_viewed(fitted, inputs)
             if self.program.finds_sizes or loose is not fitted:
                 return self._carefully(loose, bindings)
             self._vet(fitted, bindings)
@@ -116,7 +116,7 @@ class Runner(Sealed):
         """Node by node, which raises what eager would. A refused call changes nothing."""
         undo = Undo(inputs[at] for at in self.program.written)
         try:
-            return self.replayer.run(inputs, bindings)
+            return self.interpreter.run(inputs, bindings)
         except TraceInputError:
             undo.restore()
             raise
@@ -124,7 +124,7 @@ class Runner(Sealed):
     def _vet(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> None:
         if not self._trusted:
             with Undo(inputs[at] for at in self.program.written), torch.no_grad():
-                self.replayer.run(inputs, dict(bindings), suspicious=True)
+                self.interpreter.run(inputs, dict(bindings), suspicious=True)
             self._trusted = True
 
     def _compile(self) -> bool:
@@ -149,29 +149,29 @@ class Runner(Sealed):
 class _Sealed(Sealed):
     """A replayer, as a function that `jit` need not look into."""
 
-    def __init__(self, replayer: Replayer, name: str, calls_python: bool) -> None:
-        self._replayer, self.__name__, self._calls_python = replayer, name, calls_python
+    def __init__(self, interpreter: TraceInterpreter, name: str, calls_python: bool) -> None:
+        self._interpreter, self.__name__, self._calls_python = interpreter, name, calls_python
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return _replay(self._replayer, inputs, self._calls_python)[0]
+        return _replay(self._interpreter, inputs, self._calls_python)[0]
 
 
 def _replay(
-    replayer: Replayer, inputs: Sequence[Tensor], calls_python: bool
+    interpreter: TraceInterpreter, inputs: Sequence[Tensor], calls_python: bool
 ) -> tuple[list[Tensor], dict[str, Any]]:
     """Where something sees each operator. `jit` then has only the user's code to watch."""
-    hook = sys.getprofile() if enclosing_session() else None
+    hook = sys.getprofile() if enclosing_recorder() else None
 
     def run(fitted: Sequence[Tensor]) -> list[Tensor]:
         if hook and calls_python:
             sys.setprofile(hook)
-        return replayer.run(replayer.with_viewed(fitted, inputs), bindings)
+        return interpreter.run(interpreter.with_viewed(fitted, inputs), bindings)
 
     try:
         if hook:
             sys.setprofile(None)
-        bindings = replayer.program.bind(inputs)
-        return run_in_layout(replayer.program, inputs, bindings, run, False), bindings
+        bindings = interpreter.program.bind(inputs)
+        return run_in_layout(interpreter.program, inputs, bindings, run, False), bindings
     finally:
         if hook:
             sys.setprofile(hook)

@@ -1,13 +1,11 @@
 """The tensors and generators that a call may change, and how they are put back."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from ostinato._torch.recording import unseen
 from ostinato._torch.tracing import tables
 
 
@@ -24,47 +22,6 @@ def twin(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False), torch.enable_grad():
         copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         return copy if tensor.is_leaf else copy.clone()
-
-
-class Undo:
-    """Puts back, on leaving, torch's generators and whatever else it was asked to keep."""
-
-    def __init__(self, tensors: Iterable[Tensor] = (), generators: Iterable[Any] = ()) -> None:
-        self._contents: dict[int, tuple[Tensor, Tensor]] = {}
-        self._states: dict[torch.Generator, Tensor] = {}
-        for tensor in tensors:
-            self.keep(tensor)
-        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        for generator in (torch.default_generator, *on_gpus, *generators):
-            self.keep_generator(generator)
-
-    @property
-    def generators(self) -> list[torch.Generator]:
-        return list(self._states)
-
-    def keep(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._contents:
-            with unseen():
-                self._contents[id(tensor)] = tensor.data, tensor.detach().clone()
-
-    def keep_generator(self, generator: torch.Generator) -> None:
-        if generator not in self._states:
-            with unseen():
-                self._states[generator] = generator.get_state()
-
-    def __enter__(self) -> "Undo":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.restore()
-
-    def restore(self) -> None:
-        with unseen():
-            for tensor, contents in reversed(self._contents.values()):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.copy_(contents)
-            for generator, state in reversed(self._states.items()):
-                generator.set_state(state)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from ostinato._numpy import ARRAYS
+import numpy
+
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import leaves
 from ostinato.record.bytecode.sites import Action, Site, sites_in
@@ -57,7 +58,7 @@ class Stores:
             self.touch(frame, rest[0])
             if type(rest[1]) in _PLAIN:
                 self._note(frame, id(rest[0]), rest[1], value)
-            elif issubclass(type(rest[0]), ARRAYS):
+            elif issubclass(type(rest[0]), numpy.ndarray):
                 self._note(frame, id(rest[0]), CONTENTS, None)
         elif site.opname == "STORE_GLOBAL":
             self.assign(frame, None, site.name, value)

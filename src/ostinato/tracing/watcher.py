@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ostinato._numpy import numpy
 from ostinato._torch import recording as private
 from ostinato._torch import tracing as internals
 from ostinato.diagnostics import Source
@@ -51,7 +51,7 @@ Whole = Callable[[str, Sequence[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Manner:
+class TraceOptions:
     """Choices that a real call and its rehearsal must make alike."""
 
     is_symbolic: bool
@@ -70,19 +70,19 @@ class Manner:
 
 
 class SizeInData(BaseException):
-    """Ends a rehearsal, so that the call is recorded again in this `manner`."""
+    """Ends a rehearsal, so that the call is recorded again in this `options`."""
 
-    def __init__(self, manner: Manner) -> None:
-        self.manner = manner
+    def __init__(self, options: TraceOptions) -> None:
+        self.options = options
 
 
 class Watcher(TorchFunctionMode):
     def __init__(
-        self, gradients: Gradients, manner: Manner, real: Notes | None, whole: Whole | None
+        self, gradients: Gradients, options: TraceOptions, real: Notes | None, whole: Whole | None
     ) -> None:
         """`real` is given for a rehearsal, whose tensors hold nothing."""
         super().__init__()
-        self._manner, self._whole = manner, whole
+        self._options, self._whole = options, whole
         self.gradients, self.notes = gradients, gradients.notes
         self._earlier = iter(real.answers) if real else None
 
@@ -99,13 +99,13 @@ class Watcher(TorchFunctionMode):
             self._note_grad_mode(*args)
         elif func is internals.ONE_HOT:
             return exact.one_hot(*args, **kwargs)
-        elif name == "__getitem__" and self._manner.may_copy:
+        elif name == "__getitem__" and self._options.may_copy:
             return self._index(func, *args)
         elif name in _TAKES_DATA and len(args) == 1 + (name == "new_tensor"):
-            if model_line() in self._manner.sized:
+            if model_line() in self._options.sized:
                 return exact.of_numbers(func, args, kwargs)
             if exact.holds_symbols(args[-1]):
-                raise SizeInData(replace(self._manner, sized=self._manner.sized | {model_line()}))
+                raise SizeInData(replace(self._options, sized=self._options.sized | {model_line()}))
         elif name == "backward":
             raise TraceError(
                 f"a trace cannot hold backward(), which sets `.grad`\n  {user_line()}\n"
@@ -203,7 +203,7 @@ class Watcher(TorchFunctionMode):
             with private.unseen():
                 answer = func(*args, **kwargs)
                 contents = args[0].detach().clone() if name in _GIVES_CONTENTS else None
-            kept = answer.copy() if numpy and isinstance(answer, numpy.ndarray) else answer
+            kept = answer.copy() if isinstance(answer, numpy.ndarray) else answer
             self.notes.answers.append((kept, contents))
         if contents is not None:
             torch.equal(args[0], aten.lift_fresh_copy(contents))

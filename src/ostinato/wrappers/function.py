@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 import types
 from collections.abc import Callable
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from ostinato import config
 from ostinato.diagnostics import Refusal, Source
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state.kinds import Transparent
-from ostinato.replay.cache import Cache, enclosing_session
-from ostinato.replay.native import Dispatcher
+from ostinato.replay.cache import Cache, enclosing_recorder
+from ostinato.runtime.guards import Dispatcher
 
 if TYPE_CHECKING:
     from ostinato.report.explain import Explanation
@@ -63,7 +63,7 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
             self._stream = stream_for(options.rng)
             target = functional(fn) if self._stream else fn
         cache = self._cache = Cache(target, name, _definition(fn), options.strict)
-        is_disabled = os.environ.get("OSTINATO_DISABLE", "0") not in ("", "0")
+        is_disabled = config.is_disabled()
         dispatcher = Dispatcher(cache.miss, name, native=not is_disabled)
         cache.entries, cache.replays = dispatcher.entries, lambda: dispatcher.replays
         for observer in observers:
@@ -123,8 +123,8 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
 
 
 def _with_stream(stream: Any, dispatcher: Dispatcher, /, *args: Any, **kwargs: Any) -> Any:
-    if session := enclosing_session():
-        session.tape.refuse(
+    if recorder := enclosing_recorder():
+        recorder.tape.refuse(
             "it calls a function that has a stream of random numbers of its own",
             "Give rng= to the outermost wrapper only.",
         )

@@ -2,15 +2,15 @@
 
 import pytest
 import torch
-from draw_examples import DRAWS, chances
-from optimised import assert_as_eager, calls, optimised
+from support.capture import capture
+from support.draw_examples import DRAWS, chances
+from support.optimised import assert_as_eager, calls, optimised
 
 from ostinato._torch.draws import assert_true
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.prims import Exit
 from ostinato.passes.rules import RANDOM
-from ostinato.record import capture
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from optimised import assert_as_eager, calls, optimised
+from support.optimised import assert_as_eager, calls, optimised
 
 import ostinato
 

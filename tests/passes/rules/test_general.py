@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 import pytest
-import rule_examples as examples
 import torch
-from agreement import assert_agree, twin, with_special_values
-from optimised import calls
-from rule_examples import edges, with_gradient
+from support import rule_examples as examples
+from support.agreement import assert_agree, twin, with_special_values
+from support.capture import capture
+from support.optimised import calls
+from support.rule_examples import edges, with_gradient
 
 from ostinato._torch.schemas import functional_variant
 from ostinato.ir.graph import Type, Value, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
 from ostinato.passes.rules import GENERAL
-from ostinato.record import capture
 
 FLOATS = (torch.float32, torch.float64)
 

@@ -8,7 +8,7 @@ import math
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.conv import padding
-from ostinato.cpu.loops import Epilogue, Piece, memory
+from ostinato.cpu.loops import Epilogue, Piece, vector_access
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
@@ -75,8 +75,8 @@ class _Bands:
             if count > 0:
                 here = source + (column * across.stride + first * apart)
                 with self.frame.vectors(Extent.of(count)) as (at, lanes):
-                    found = memory.load(here + at * apart, apart, lanes)
-                    memory.store(target + (phase * self.phase + first + at), 1, lanes, found)
+                    found = vector_access.load(here + at * apart, apart, lanes)
+                    vector_access.store(target + (phase * self.phase + first + at), 1, lanes, found)
 
     def corner(self, channel: Int, row: Int, column: Int) -> Value:
         """Where the windows of a vector of results start."""

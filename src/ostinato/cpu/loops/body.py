@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from ostinato.cpu import philox, vmath
 from ostinato.cpu.builder import DTYPES, Builder, Value, i1, i64
-from ostinato.cpu.loops import memory
+from ostinato.cpu.loops import vector_access
 from ostinato.cpu.loops.abi import operand
 from ostinato.cpu.loops.dataflow import STORES, Dataflow
 from ostinato.ir.prims import PRIMS
@@ -106,7 +106,7 @@ class Scope:
 
     def _index(self, offset: int, strides: tuple[int, ...]) -> Value:
         stride = self._stride(strides)
-        lanes = memory.lane_numbers(self.count) if stride else [0]
+        lanes = vector_access.lane_numbers(self.count) if stride else [0]
         if isinstance(offset, Value) or isinstance(stride, Value):
             return self.b.vector(lanes, i64) * stride + (self._offset(strides) + offset)
         first = self.b.vector([offset + lane * stride for lane in lanes], i64)
@@ -133,14 +133,14 @@ class Scope:
 
     def _load(self, access: Access, indices: Sequence[Value]) -> Value:
         at, stride = self._locate(access, indices)
-        return at.load() if at.type.lanes > 1 else memory.load(at, stride, self.count)
+        return at.load() if at.type.lanes > 1 else vector_access.load(at, stride, self.count)
 
     def _store(self, op: Op, value: Value, *indices: Value) -> Value:
         at, stride = self._locate(op.detail, indices)
         count = self.count if stride else 1
         if op.name == "accumulate":
-            value = vmath.emit(PRIMS["add"], memory.load(at, stride, count), value)
-        memory.store(at, stride, count, value)
+            value = vmath.emit(PRIMS["add"], vector_access.load(at, stride, count), value)
+        vector_access.store(at, stride, count, value)
         return value
 
     def _require(self, condition: Value) -> Value:

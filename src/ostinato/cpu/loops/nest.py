@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i32, i64
-from ostinato.cpu.loops import turning
+from ostinato.cpu.loops import transpose
 from ostinato.cpu.loops.abi import Piece, kernel_function, operand
 from ostinato.cpu.loops.body import Scope
 from ostinato.cpu.loops.dataflow import REDUCTIONS, Dataflow, Pass, analyse
-from ostinato.cpu.loops.layout import Layout, choose_layout
-from ostinato.cpu.loops.memory import padded
 from ostinato.cpu.loops.reductions import Accumulator
+from ostinato.cpu.loops.schedule import LoopSchedule, choose_layout
+from ostinato.cpu.loops.vector_access import padded
 from ostinato.cpu.target import Target
 from ostinato.plan.steps import ALIGNMENT, Access, Kernel
 
@@ -45,7 +45,7 @@ def count_tasks(kernel: Kernel, target: Target) -> int:
     return choose_layout(kernel, target, any_size=True)[1].tasks
 
 
-def scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], int]:
+def scratch_offsets(flow: Dataflow, layout: LoopSchedule) -> tuple[dict[int, int], int]:
     """Where in scratch memory the turned lines lie, and those that later passes read; its size."""
     elements = layout.chain * padded(layout.count)
     lines = list(layout.turned)
@@ -59,7 +59,7 @@ def scratch_offsets(flow: Dataflow, layout: Layout) -> tuple[dict[int, int], int
 
 
 class Nest:
-    def __init__(self, b: Builder, flow: Dataflow, layout: Layout) -> None:
+    def __init__(self, b: Builder, flow: Dataflow, layout: LoopSchedule) -> None:
         self.b, self.flow, self.layout = b, flow, layout
         self.ops = flow.kernel.ops
         self.reductions = frozenset(n for n, op in enumerate(self.ops) if op.name in REDUCTIONS)
@@ -139,10 +139,10 @@ class Nest:
         self.saved = set()
         turned = self.layout.turned if scope.count > 1 else ()
         scope.turned = {self.ops[line].detail: self.scratch(line) for line in turned}
-        self.turn(scope, "load", turning.turn_in)
+        self.turn(scope, "load", transpose.turn_in)
         for each in self.flow.passes:
             self.run_pass(scope, each)
-        self.turn(scope, "store", turning.turn_out)
+        self.turn(scope, "store", transpose.turn_out)
         scope.run(self.flow.last)
 
     def turn(self, scope: Scope, name: str, move: Callable[..., None]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ostinato.cpu import vmath
 from ostinato.cpu.builder import Builder, Type, Value, f32, f64, i1, i32
-from ostinato.cpu.loops.layout import Layout
+from ostinato.cpu.loops.schedule import LoopSchedule
 from ostinato.ir import prims
 
 State = Sequence[Value]
@@ -75,7 +75,7 @@ class Accumulator:
     """One reduction of operands with these `elements`, over the reduced loops of `layout`."""
 
     def __init__(
-        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, layout: Layout
+        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, layout: LoopSchedule
     ) -> None:
         self._b, self._rule, self._adds = b, _RULES[name], name == "sum"
         self._result = elements[-1]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from ostinato.cpu import engine, target
+from ostinato.cpu import linker, target
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value, f32, f64, i32, i64, void
 from ostinato.cpu.philox import rounds
 from ostinato.cpu.types import pointer
@@ -106,5 +106,5 @@ def _filler(name: str, dtype: torch.dtype, chosen: target.Target) -> Callable[..
                 with b.when(~whole, likely=False):
                     b.copy(out + at, spare, (count - at) * element.bytes)
 
-    code = engine.compile(("fill", name, dtype), generate)
+    code = linker.compile(("fill", name, dtype), generate)
     return code.function("fill", None, ctypes.c_void_p, *[ctypes.c_int64] * 3)

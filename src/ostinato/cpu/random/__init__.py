@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from ostinato._torch import generator as generators
-from ostinato.cpu import engine, symbols, target
+from ostinato.cpu import linker, symbols, target
 from ostinato.cpu.builder import (
     DTYPES,
     Builder,
@@ -101,7 +101,7 @@ def draw(
     return ~valid
 
 
-def _layout() -> generators.Layout:
+def _layout() -> generators.GeneratorAbi:
     layout = generators.layout()
     if layout is None:
         raise Unsupported("this build of PyTorch lays its random generator out in an unknown way")
@@ -129,7 +129,7 @@ def _agrees(method: _Method, dtype: torch.dtype, _: target.Target) -> bool:
         with module.function("draw", void, [ptr, pointer(DTYPES[dtype]), i64]) as b:
             method.emit(*b.args, *map(b.value, method.parameters))
 
-    code = engine.compile(("draw", method.fill.__name__, dtype), generate, quick=True)
+    code = linker.compile(("draw", method.fill.__name__, dtype), generate, quick=True)
     native = code.function("draw", None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
     tolerance = method.ulps * torch.finfo(dtype).eps

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ostinato._torch.generator import HAS_SPARE, SPARE
-from ostinato._torch.runtime import plainly
+from ostinato._torch.tensor_abi import plainly
 from ostinato.cpu.builder import Operand, Type, Value, f32, f64, i1, i32, i64
 from ostinato.cpu.random.twister import take, temper
 from ostinato.cpu.vmath.floats import libm

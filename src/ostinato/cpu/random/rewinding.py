@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 
 from ostinato._torch import generator as generators
-from ostinato._torch.runtime import WORD
+from ostinato._torch.tensor_abi import WORD
 from ostinato.cpu.builder import Value, i8, i32, i64, ptr
 
 _MARKED_WORDS = 4  # the seed, the position, and the start of the block

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ostinato.export.errors import TraceError
 from ostinato.export.files import Target, write_whole
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 
 DEFAULT_OPSET = 20
 
 
 def export_onnx(
-    program: Program,
+    program: TracedGraph,
     state: Sequence[Tensor],
     target: Target,
     opset_version: int | None,
@@ -37,7 +37,7 @@ def export_onnx(
 
 
 def _model(
-    program: Program, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
+    program: TracedGraph, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
 ) -> bytes:
     from ostinato._torch.onnx import quietly
     from ostinato._torch.ops import without_autocast
@@ -62,7 +62,7 @@ def _model(
         return verified_model(program, state, recipe, examples)
 
 
-def _require_exportable(program: Program) -> None:
+def _require_exportable(program: TracedGraph) -> None:
     if program.philox:
         raise TraceError("ONNX has no Philox; trace again without rng=")
     if program.tied:

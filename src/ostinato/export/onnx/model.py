@@ -19,7 +19,7 @@ from ostinato.export.onnx.errors import cannot_translate, refusal
 from ostinato.export.onnx.opsets import convert
 from ostinato.export.onnx.translator import Check, Translator
 from ostinato.export.onnx.values import after, converted, op, type_of, typed
-from ostinato.export.program import Program, spelled_out
+from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.ir.expressions import kind_of
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value
 from ostinato.ir.sizes import is_symbolic, show
@@ -46,14 +46,14 @@ class Model:
 class Recipe:
     """All that decides a model."""
 
-    program: Program
+    program: TracedGraph
     state: Sequence[Tensor]
     opset: int
     #: The model fails if one of these is empty, since ONNX would then answer wrongly or crash.
     filled: frozenset[Value] = frozenset()
 
 
-def ends(program: Program) -> list[tuple[str, structure.Tree]]:
+def ends(program: TracedGraph) -> list[tuple[str, structure.Tree]]:
     """The parts of the result that vary: its tensors, and its symbolic numbers."""
     return [
         (path, part)
@@ -127,7 +127,7 @@ def _translate(
     return steps
 
 
-def _outputs(translator: Translator, program: Program, is_checked: bool) -> list[Any]:
+def _outputs(translator: Translator, program: TracedGraph, is_checked: bool) -> list[Any]:
     """The program's results, each of which waits for all the checks."""
     values, found = iter(program.graph.outputs), []
     for _, part in ends(program):

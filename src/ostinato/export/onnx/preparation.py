@@ -11,8 +11,8 @@ from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import aten_name
 from ostinato._torch.tracing import UNINITIALISED, returns_list
 from ostinato.export.layouts import with_strides
-from ostinato.export.program import Program
 from ostinato.export.reach import Part, needed_parts
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.code import is_placed
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
@@ -25,7 +25,7 @@ _MAX_ELEMENTS = 1 << 16
 _SELECTIONS = ("index", "index_select", "embedding", "gather", "take", "masked_select")
 
 
-def prepare(program: Program, state: Sequence[Tensor]) -> tuple[Program, list[Tensor]]:
+def prepare(program: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, list[Tensor]]:
     """The program to translate, and its state with zeros for the elements that it never reads."""
     graph = program.graph
     given = len(graph.inputs) - len(state)

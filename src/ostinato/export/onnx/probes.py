@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.expressions import UNDEFINED, fold
 from ostinato.ir.graph import Graph, Type
@@ -26,12 +26,12 @@ _REACH = 64
 _SYMBOLS = 4
 
 
-def example_sizes(program: Program) -> Sizes:
+def example_sizes(program: TracedGraph) -> Sizes:
     found = bind(program.graph, [torch.empty(shape, device="meta") for shape in program.example])
     return {name: found[name] for name in _symbols(program.graph)}
 
 
-def other_sizes(program: Program) -> list[Sizes]:
+def other_sizes(program: TracedGraph) -> list[Sizes]:
     """Sizes that the trace accepts: larger and smaller ones, odd and even, then 1 and 0."""
     graph, example = program.graph, example_sizes(program)
     found = [
@@ -52,7 +52,7 @@ def other_sizes(program: Program) -> list[Sizes]:
     return [sizes for sizes in distinct.values() if _fits(graph, sizes)]
 
 
-def unfit_sizes(program: Program) -> list[Sizes]:
+def unfit_sizes(program: TracedGraph) -> list[Sizes]:
     """For each symbol, the nearest size that breaks an assumption, if one is near."""
     graph, example = program.graph, example_sizes(program)
     found: list[Sizes] = []

@@ -12,11 +12,11 @@ from ostinato._torch.onnx import as_onnx_has_it, named_arguments
 from ostinato._torch.schemas import aten_name
 from ostinato._torch.tracing import UNINITIALISED
 from ostinato.export import structure
+from ostinato.export.interpreter import TraceInterpreter
 from ostinato.export.layouts import run_in_layout
 from ostinato.export.onnx.agreement import difference
 from ostinato.export.onnx.model import Model, ends
-from ostinato.export.program import Program
-from ostinato.export.replayer import Replayer
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value
 from ostinato.ir.sizes import evaluate, is_symbolic
@@ -46,13 +46,13 @@ class Differs(Exception):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReferenceResult:
     results: list[Tensor]
     #: Whether a tensor had no elements. A runtime may reject that, which is no wrong answer.
     has_empty: bool
 
 
-def run_whole(program: Program, inputs: Sequence[Tensor]) -> Outcome:
+def run_whole(program: TracedGraph, inputs: Sequence[Tensor]) -> ReferenceResult:
     """What the model should give. Raises what the trace raises, or `Empty`."""
     outputs, bindings = _run(program, inputs, {})
     supply = iter(outputs)
@@ -65,11 +65,11 @@ def run_whole(program: Program, inputs: Sequence[Tensor]) -> Outcome:
     graph = program.graph
     values = (*graph.inputs, *(value for node in graph.nodes for value in node.results if value))
     sizes = {size for value in values for size in value.type.sizes if is_symbolic(size)}
-    return Outcome(results, any(evaluate(size, bindings) == 0 for size in sizes))
+    return ReferenceResult(results, any(evaluate(size, bindings) == 0 for size in sizes))
 
 
 def compare_steps(
-    program: Program,
+    program: TracedGraph,
     inputs: Sequence[Tensor],
     model: Model,
     found: Sequence[Tensor],
@@ -88,7 +88,7 @@ def compare_steps(
 
 
 def _run(
-    program: Program, inputs: Sequence[Tensor], followers: Mapping[Node, list[Node]]
+    program: TracedGraph, inputs: Sequence[Tensor], followers: Mapping[Node, list[Node]]
 ) -> tuple[list[Tensor], dict[str, Any]]:
     nodes = []
     for node in program.graph.nodes:
@@ -97,7 +97,7 @@ def _run(
         nodes += [node, *followers.get(node, ())]
     program = replace(program, graph=replace(program.graph, nodes=tuple(nodes)))
     bindings = program.bind(inputs)
-    run = functools.partial(Replayer(program).run, bindings=bindings)
+    run = functools.partial(TraceInterpreter(program).run, bindings=bindings)
     return run_in_layout(program, inputs, bindings, run), bindings
 
 

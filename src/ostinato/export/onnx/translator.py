@@ -12,6 +12,7 @@ from ostinato._torch import onnx as internals
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import aten_name, functional_variant, out_names
 from ostinato.diagnostics import Source
+from ostinato.export.interpreter import PythonCall
 from ostinato.export.onnx import calls
 from ostinato.export.onnx.decompositions import DECOMPOSITIONS
 from ostinato.export.onnx.errors import Untranslatable, cannot_translate, first_line, refusal
@@ -28,7 +29,6 @@ from ostinato.export.onnx.values import (
     op,
     typed,
 )
-from ostinato.export.replayer import PythonCall
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Value

@@ -23,7 +23,7 @@ from ostinato.export.onnx.preparation import counts
 from ostinato.export.onnx.reference import Differs, Empty, compare_steps, run_whole
 from ostinato.export.onnx.runtime import Crash, Failure, Session
 from ostinato.export.onnx.translator import Check
-from ostinato.export.program import Program
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Value
@@ -33,7 +33,10 @@ _FIX_SIZES = "If the model need not serve those sizes, trace again with a dynami
 
 
 def verified_model(
-    program: Program, state: Sequence[Tensor], recipe: Recipe, examples: Sequence[Sequence[Tensor]]
+    program: TracedGraph,
+    state: Sequence[Tensor],
+    recipe: Recipe,
+    examples: Sequence[Sequence[Tensor]],
 ) -> bytes:
     """The model of `recipe`, once it has agreed with the trace's own program and state.
 
@@ -49,7 +52,7 @@ def verified_model(
 
 
 class _Verifier:
-    def __init__(self, program: Program, state: Sequence[Tensor], recipe: Recipe) -> None:
+    def __init__(self, program: TracedGraph, state: Sequence[Tensor], recipe: Recipe) -> None:
         self._program, self._state, self._recipe = program, list(state), recipe
         self._types = [
             v.type for v in program.graph.inputs[: len(program.graph.inputs) - len(state)]

@@ -11,7 +11,7 @@ from ostinato._torch.recording import is_zero_tensor, storage_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import Alias
 from ostinato.ir.graph import Graph, Type, Value
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 
 
 class Places:

@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
-from ostinato._numpy import numpy, numpy_types
 from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.prims import Prim
@@ -23,7 +23,7 @@ from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
 
 FLOAT, INT, BOOL = Type.of(0.0), Type.of(0), Type.of(False)
-FLOATS = (float, *numpy_types("float64"))
+FLOATS = (float, numpy.float64)
 
 #: No sum of two integers below this overflows an int64. Every `Int` is checked for it.
 INT_LIMIT = 2**62
@@ -55,7 +55,7 @@ _NUMPY_NAMES = {
     **{"subtract": prims.sub, "multiply": prims.mul, "divide": prims.div, "power": prims.power},
     **{name: prims.PRIMS[name] for name in "add maximum minimum sqrt exp log sin cos tanh".split()},
 }
-_UFUNCS = {getattr(numpy, name): prim for name, prim in _NUMPY_NAMES.items() if numpy}
+_UFUNCS = {getattr(numpy, name): prim for name, prim in _NUMPY_NAMES.items()}
 
 
 class _Override:
@@ -72,14 +72,14 @@ def _call_pinned(cls: type, func: Any, kinds: Any, args: Any = (), kwargs: Any =
     return func(*pin_all(args), **pin_all(kwargs or {}))
 
 
-class Number:
+class ScalarProxy:
     __slots__ = ("__weakref__", "_real", "_tape", "_value")
     __array_priority__ = -1
 
     def __init__(self, tape: Tape, value: Value | None, real: Any, listed: bool = True) -> None:
         self._tape, self._real, self._value = tape, real, value
         if listed:
-            tape.stand_ins.append(weakref.ref(self))
+            tape.proxies.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -93,7 +93,7 @@ class Number:
     def __bool__(self) -> bool:
         return bool(compare("ne", self, 0))
 
-    def __pos__(self) -> "Number":
+    def __pos__(self) -> "ScalarProxy":
         return self
 
     def __neg__(self) -> Any:
@@ -114,10 +114,10 @@ class Number:
     def __round__(self, digits: Any = None) -> Any:
         return to_int(round, prims.nearest, self) if digits is None else round(pin(self), digits)
 
-    def __copy__(self) -> "Number":
+    def __copy__(self) -> "ScalarProxy":
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Number":
+    def __deepcopy__(self, memo: Any) -> "ScalarProxy":
         return self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -135,11 +135,11 @@ class Number:
     __torch_function__ = _Override()
 
 
-class Float(Number):
+class Float(ScalarProxy):
     __slots__ = ()
 
 
-class Int(Number):
+class Int(ScalarProxy):
     __slots__ = ()
 
     def __index__(self) -> int:
@@ -398,7 +398,7 @@ def to_int(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
 
 
 def _method(handler: Callable[[str, Any, Any], Any], name: str, reflected: bool = False) -> Any:
-    def method(self: Number, other: Any, *modulus: Any) -> Any:
+    def method(self: ScalarProxy, other: Any, *modulus: Any) -> Any:
         if modulus:
             return pow(*pin_all((other, self, *modulus) if reflected else (self, other, *modulus)))
         # Python asks the number before it repeats a sequence in place.
@@ -419,10 +419,10 @@ def _pinning(function: Callable[..., Any]) -> Any:
 
 
 for _name in _COMPARISONS:
-    setattr(Number, f"__{_name}__", _method(compare, _name))
+    setattr(ScalarProxy, f"__{_name}__", _method(compare, _name))
 for _name in (*_ARITHMETIC, "divmod", "and", "or", "xor", "lshift", "rshift"):
     _handler = arithmetic if _name in _ARITHMETIC else _pinned
-    setattr(Number, f"__{_name}__", _method(_handler, _name))
-    setattr(Number, f"__r{_name}__", _method(_handler, _name, reflected=True))
+    setattr(ScalarProxy, f"__{_name}__", _method(_handler, _name))
+    setattr(ScalarProxy, f"__r{_name}__", _method(_handler, _name, reflected=True))
 for _function in (float, int, complex, hash, repr, str, format, operator.invert):
-    setattr(Number, f"__{_function.__name__}__", _pinning(_function))
+    setattr(ScalarProxy, f"__{_function.__name__}__", _pinning(_function))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ostinato.ir.graph import Shift
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import symbol_for
 

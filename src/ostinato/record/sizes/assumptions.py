@@ -13,6 +13,7 @@ from typing import Any
 import sympy
 import torch
 
+from ostinato import config
 from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.interrupts import reraise_interrupt
@@ -26,7 +27,7 @@ from ostinato.record.tape import Tape
 # Torch writes an open end of a slice as the largest int64.
 _UNBOUNDED = 2**62
 _LARGEST = {int: 2**63 - 1, float: torch.finfo(torch.float32).max}
-_BACKWARD = os.path.join(os.path.dirname(os.path.dirname(__file__)), "backward", "")
+_BACKWARD = os.path.join(config.PACKAGE_ROOT, "record", "backward", "")
 _CUTS = tuple(
     f"aten::{name}" for name in ("squeeze", "slice.", "select.", "diagonal", "unfold", "reflection")
 )
@@ -34,7 +35,7 @@ _CUTS = tuple(
 _LAYS_OUT = ("aten::view", "aten::_unsafe_view", "aten::clone", "aten::cat", "aten::convolution")
 
 
-class Abandoned(BaseException):
+class SymbolicRunFailed(BaseException):
     """Ends a rehearsal, past any `except Exception` in the user's code."""
 
     def __init__(
@@ -46,13 +47,13 @@ class Abandoned(BaseException):
         self.symbols, self.why = set(symbols), why
 
     @staticmethod
-    def by(error: Exception) -> "Abandoned":
+    def by(error: Exception) -> "SymbolicRunFailed":
         """For an error that the real call did not raise."""
         lines = [Source(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
         ours = [line for line in lines if owner_of(line.file) >= Owner.LIBRARY]
         message = str(error).partition("\n")[0]
         reason = f"with symbols for sizes it raises {type(error).__name__}: {message}"
-        return Abandoned(reason, ours[-1] if ours else None)
+        return SymbolicRunFailed(reason, ours[-1] if ours else None)
 
 
 class Assumptions:
@@ -174,7 +175,9 @@ class Assumptions:
         if condition not in self._kept and not always(condition):
             assumption = Assumption(condition, model_line(), why)
             if not holds(assumption, self.examples):
-                raise Abandoned("it needs a size of 0 or 1", None, symbols_of(condition), why)
+                raise SymbolicRunFailed(
+                    "it needs a size of 0 or 1", None, symbols_of(condition), why
+                )
             self._kept[condition] = assumption
 
 

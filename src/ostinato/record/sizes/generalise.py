@@ -21,13 +21,13 @@ from ostinato.ir import prims
 from ostinato.ir.expressions import apply
 from ostinato.ir.graph import Graph, Type, Value, leaves
 from ostinato.ir.sizes import Assumption, dimension_name, innermost_first, symbol
+from ostinato.record.aliases import Memory
 from ostinato.record.functions import Functions, fused_paths_allowed
-from ostinato.record.memory import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.scalars.symbolic import SYMBOLS
-from ostinato.record.sizes.assumptions import Abandoned, Assumptions
-from ostinato.record.sizes.conclusion import Conclusion
-from ostinato.record.sizes.rehearsal import Rehearsal, blank
+from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
+from ostinato.record.sizes.symbolic_result import SymbolicResult
+from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
 from ostinato.record.state.restore import restoring
 from ostinato.record.tape import Tape
 
@@ -50,7 +50,7 @@ def generalise(
     with no kernel running, and the state that it changes is put back. Raises `Unsupported` if it
     does not record the same program.
     """
-    require_rehearsable(graph)
+    require_generalisable(graph)
     examples = {
         dimension_name(index, dim): size
         for index, (value, dims) in enumerate(zip(graph.inputs, dynamic))
@@ -66,7 +66,7 @@ def generalise(
         try:
             general = _either_way(graph, inputs, fn, len(dynamic), answers, pretended)
             return replace(general, assumptions=(*fixed, *general.assumptions))
-        except Abandoned as failure:
+        except SymbolicRunFailed as failure:
             if not small:
                 raise failure.error from failure
             inner = {name for name in small if not name.endswith("_dim0")}
@@ -77,7 +77,7 @@ def generalise(
     return replace(graph, assumptions=tuple(fixed))
 
 
-def require_rehearsable(graph: Graph) -> None:
+def require_generalisable(graph: Graph) -> None:
     constants = {node.result for node in graph.nodes if node.op is prims.constant}
     for node in graph.nodes:
         is_read = node.op is aten.equal.default and node.args[1] in constants
@@ -97,9 +97,9 @@ def _either_way(
         assumptions = Assumptions(exact)
         assumptions.found = {}
         given = [stand_in(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
-        rehearsal = Rehearsal(assumptions, graph, answers)
+        symbolic_run = SymbolicRun(assumptions, graph, answers)
         with fake.python_composites() if in_python else contextlib.nullcontext():
-            rehearsed = _rehearse(rehearsal, fn, given, inputs[count:])
+            rehearsed = _rehearse(symbolic_run, fn, given, inputs[count:])
         if not exact and writes_around_a_copy(rehearsed):  # At a size of 1, the real call viewed.
             return attempt(in_python, exact=True)
         return _conclude(graph, rehearsed, assumptions, not (in_python or assumptions.pretends))
@@ -107,17 +107,17 @@ def _either_way(
     exact = writes_around_a_copy(graph)
     try:
         return attempt(in_python=False, exact=exact)
-    except Abandoned as failure:
+    except SymbolicRunFailed as failure:
         if not fake.lacks_symbols(failure.__cause__):
             raise
     return attempt(in_python=True, exact=exact)
 
 
 def _rehearse(
-    rehearsal: Rehearsal, fn: Callable[..., Any], given: list[Tensor], others: Sequence[Tensor]
+    symbolic_run: SymbolicRun, fn: Callable[..., Any], given: list[Tensor], others: Sequence[Tensor]
 ) -> Graph:
-    tape = rehearsal.assumptions.tape = Tape()
-    tape.rehearsed = True
+    tape = symbolic_run.assumptions.tape = Tape()
+    tape.is_symbolic = True
     memory = Memory(tape, known=None)
     with tape.working():
         for tensor in (*given, *others):
@@ -126,19 +126,19 @@ def _rehearse(
     with restoring(fn) as reached, abandoning_on_errors():
         tensors = [*others, *(thing for thing in reached if issubclass(type(thing), Tensor))]
         with (
-            rehearsal.keeping(tensors),
-            rehearsal.substituting(),
+            symbolic_run.keeping(tensors),
+            symbolic_run.substituting(),
             fused_paths_allowed(),
-            rehearsal,
+            symbolic_run,
             operators,
             Functions(operators, follows_numbers=False),
         ):
             returned = fn(*given)
         with tape.working():
             outputs = [memory.value_of(x) for x in leaves(returned) if isinstance(x, Tensor)]
-    rehearsal.assumptions.tape = None
+    symbolic_run.assumptions.tape = None
     if tape.refusal:
-        raise Abandoned(tape.refusal.reason, source=tape.refusal.source)
+        raise SymbolicRunFailed(tape.refusal.reason, source=tape.refusal.source)
     return Graph(tuple(memory.inputs), tuple(tape.nodes), tuple(outputs))
 
 
@@ -151,7 +151,7 @@ def abandoning_on_errors() -> Iterator[None]:
             yield
     except Exception as error:
         reraise_interrupt(error)
-        raise Abandoned.by(error) from error
+        raise SymbolicRunFailed.by(error) from error
 
 
 def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assumptions) -> Tensor:
@@ -190,10 +190,10 @@ def _strides(type_: Type, sizes: list[Any]) -> tuple[Any, ...]:
 
 
 def _conclude(real: Graph, rehearsed: Graph, assumptions: Assumptions, strict: bool) -> Graph:
-    conclusion = Conclusion(assumptions, [value.type for value in rehearsed.inputs])
-    general = conclusion.graph(rehearsed)
-    conclusion.require_agreement(real, general, strict)
-    return replace(general, assumptions=conclusion.signature([general]).assumptions)
+    symbolic_result = SymbolicResult(assumptions, [value.type for value in rehearsed.inputs])
+    general = symbolic_result.graph(rehearsed)
+    symbolic_result.require_agreement(real, general, strict)
+    return replace(general, assumptions=symbolic_result.signature([general]).assumptions)
 
 
 def writes_around_a_copy(graph: Graph) -> bool:

@@ -26,7 +26,7 @@ def guard_abstract_classes(guards: Guards, walk: Walk) -> None:
 
     pairs = frozenset(
         (kind, abstract)
-        for abstract, tried in list(walk.experience.abstract.items())
+        for abstract, tried in list(walk.code_profile.abstract.items())
         for kind in tried
         if outlives_the_call(kind) and not issubclass(kind, abstract)
     )

@@ -9,7 +9,7 @@ from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.recipe import ABSENT
 from ostinato.record.state import kinds
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.seen import Seen, elements, entries, list_base
+from ostinato.record.state.tracked import TrackedObject, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 
 
@@ -17,7 +17,7 @@ from ostinato.record.state.walk import Walk
 class SetEntry:
     """A key of a dict, which may be an object's attributes. ABSENT removes it."""
 
-    holder: Seen
+    holder: TrackedObject
     key: Any
     value: Any
 
@@ -26,20 +26,20 @@ class SetEntry:
 class SetMember:
     """A slot, a cell's contents or a tensor's `.grad`."""
 
-    holder: Seen
+    holder: TrackedObject
     key: Any
     value: Any
 
 
 @dataclass(frozen=True)
 class Append:
-    holder: Seen
+    holder: TrackedObject
     value: Any
 
 
 @dataclass(frozen=True)
 class Clear:
-    holder: Seen
+    holder: TrackedObject
 
 
 Change = SetEntry | SetMember | Append | Clear
@@ -93,7 +93,7 @@ def is_unchanged(before: Any, now: Any) -> bool:
     return kinds.kind_of(before) is Kind.ATOM and kinds.is_same_atom(now, before)
 
 
-def _dict_changes(seen: Seen) -> Iterator[Change]:
+def _dict_changes(seen: TrackedObject) -> Iterator[Change]:
     before = seen.contents | {key: child.shown for key, child in seen.children.items()}
     now = dict(entries(seen.thing))
     kept = [key for key in before if key in now]
@@ -109,7 +109,7 @@ def _dict_changes(seen: Seen) -> Iterator[Change]:
                 yield SetEntry(seen, key, value)
 
 
-def _list_changes(walk: Walk, seen: Seen, appended: int) -> Iterator[Change]:
+def _list_changes(walk: Walk, seen: TrackedObject, appended: int) -> Iterator[Change]:
     before = list(seen.contents)
     for at, child in seen.children.items():
         before[at] = child.shown

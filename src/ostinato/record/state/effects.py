@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.recording import TENSOR_HOOKS, version_of
-from ostinato._torch.runtime import bump_versions
+from ostinato._torch.tensor_abi import bump_versions
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.recipe import ABSENT, Slot
 from ostinato.record.state.changes import Append, Change, Clear, SetEntry, SetMember
 from ostinato.record.state.kinds import Kind
 from ostinato.record.state.rebuild import Rebuilder
-from ostinato.record.state.seen import Seen, dict_base, list_base
+from ostinato.record.state.tracked import TrackedObject, dict_base, list_base
 from ostinato.record.state.walk import Walk
 
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -49,7 +49,7 @@ def repeat_changes(build: Rebuilder, walk: Walk, changes: list[Change]) -> None:
                 build.apply(base(holder.thing).clear, slot)
 
 
-def _latest(build: Rebuilder, log: Seen) -> Slot | None:
+def _latest(build: Rebuilder, log: TrackedObject) -> Slot | None:
     """Load again a list that is only appended to: another thread may have swapped it meanwhile."""
     guards, parent = build.guards, log.parent
     if log.whole or log.sized or log in guards.shared or parent is None:
@@ -91,7 +91,7 @@ def bump(build: Rebuilder, bumped: list[Slot]) -> None:
         build.apply(bump_versions, *bumped)
 
 
-def _has_moved(seen: Seen, root: Value | None, now: Value | None) -> bool:
+def _has_moved(seen: TrackedObject, root: Value | None, now: Value | None) -> bool:
     """Whether `t_`, `.data =` or their kin have made it a view of something else."""
     assert seen.tensor
     if Type.of(seen.thing) != seen.tensor.type:

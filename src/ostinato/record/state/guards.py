@@ -8,7 +8,7 @@ from typing import Any
 from ostinato.ir import recipe as r
 from ostinato.record.state.changes import Change, SetEntry, SetMember
 from ostinato.record.state.kinds import Kind, fingerprint, is_same_atom
-from ostinato.record.state.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 
 _CLOSURE = vars(types.FunctionType)["__closure__"]
@@ -20,9 +20,9 @@ class Guards:
     def __init__(self) -> None:
         self.steps: list[r.Step] = []
         self.labels: dict[r.Slot, str] = {r.ARGS: "args", r.KWARGS: "kwargs"}
-        self.slots: dict[Seen, r.Slot] = {}
+        self.slots: dict[TrackedObject, r.Slot] = {}
         #: The objects to which more than one path leads.
-        self.shared: set[Seen] = set()
+        self.shared: set[TrackedObject] = set()
         self.count = 2
 
     def new_slot(self) -> r.Slot:
@@ -40,7 +40,7 @@ class Guards:
         out = self.load(label, lambda out: r.Apply(out, function, args))
         self.require_value(out, value)
 
-    def require_attribute(self, seen: Seen, descriptor: Any, value: Any) -> None:
+    def require_attribute(self, seen: TrackedObject, descriptor: Any, value: Any) -> None:
         label = f"{seen.path}.{descriptor.__name__}"
         out = self.load(label, lambda out: r.Attribute(out, self.slots[seen], descriptor))
         self.require_value(out, value)
@@ -60,7 +60,7 @@ class Guards:
 
 
 def guard_state(
-    guards: Guards, walk: Walk, changes: list[Change], matters: Callable[[Seen, Any], bool]
+    guards: Guards, walk: Walk, changes: list[Change], matters: Callable[[TrackedObject, Any], bool]
 ) -> None:
     """`matters(tensor, descriptor)` says whether the call depended on its `.grad` or its hooks."""
     _StateGuards(guards, walk, changes, matters).emit()
@@ -72,7 +72,7 @@ class _StateGuards:
         guards: Guards,
         walk: Walk,
         changes: list[Change],
-        matters: Callable[[Seen, Any], bool],
+        matters: Callable[[TrackedObject, Any], bool],
     ) -> None:
         self.guards, self.walk, self.matters = guards, walk, matters
         self.steps, self.slots = guards.steps, guards.slots
@@ -82,8 +82,8 @@ class _StateGuards:
             for change in changes
             if isinstance(change, SetEntry | SetMember)
         }
-        self._constants: set[Seen] = set()
-        self._pending: collections.deque[Seen] = collections.deque()
+        self._constants: set[TrackedObject] = set()
+        self._pending: collections.deque[TrackedObject] = collections.deque()
         self._watched: dict[tuple[int, ...], frozenset[Any]] = {}
 
     def emit(self) -> None:
@@ -100,7 +100,7 @@ class _StateGuards:
         while self._pending:
             self._expand(self._pending.popleft())
 
-    def _constant(self, seen: Seen) -> None:
+    def _constant(self, seen: TrackedObject) -> None:
         """An object that is the same one at every call."""
         if seen in self._constants:
             return
@@ -113,7 +113,7 @@ class _StateGuards:
                 self._check_type(seen, self.slots[seen])
             self._pending.append(seen)
 
-    def _arrive(self, seen: Seen, slot: r.Slot, place: Any = None) -> None:
+    def _arrive(self, seen: TrackedObject, slot: r.Slot, place: Any = None) -> None:
         """A load has put `seen` in `slot`."""
         self.guards.labels[slot] = seen.path
         is_unread = not (seen.read or _has_parts(seen) or seen.stand_in is not None)
@@ -135,7 +135,7 @@ class _StateGuards:
             elif seen.kind is Kind.TUPLE:  # It may be a constant that the call has stored again.
                 self.steps.append(r.Is(slot, seen.thing))
 
-    def _check_type(self, seen: Seen, slot: r.Slot) -> None:
+    def _check_type(self, seen: TrackedObject, slot: r.Slot) -> None:
         kind, state = type(seen.thing), seen.tensor
         if state:
             flags = state.requires_grad, state.inference
@@ -143,7 +143,7 @@ class _StateGuards:
         else:
             self.steps.append(r.TypeIs(slot, kind))
 
-    def _expand(self, seen: Seen) -> None:
+    def _expand(self, seen: TrackedObject) -> None:
         of, load = self.slots[seen], self.guards.load
         own = seen.namespace
         if own and (own.whole or own.watched or own in self.changed):
@@ -172,7 +172,7 @@ class _StateGuards:
             self.steps.append(r.Fields(outs, of, tuple(seen.children), self._watched_in(seen)))
             self._children(seen, seen.children, outs)
 
-    def _arrive_at_namespace(self, own: Seen, slot: r.Slot) -> None:
+    def _arrive_at_namespace(self, own: TrackedObject, slot: r.Slot) -> None:
         self.guards.labels[slot] = own.path
         if own in self.slots:
             self.steps.append(r.Same(slot, self.slots[own]))
@@ -180,7 +180,7 @@ class _StateGuards:
             self.slots[own] = slot
             self._pending.append(own)
 
-    def _whole(self, seen: Seen, of: r.Slot) -> None:
+    def _whole(self, seen: TrackedObject, of: r.Slot) -> None:
         outs = self._new_slots(seen.contents)
         if seen.kind is not Kind.DICT:
             if list_base(seen.thing) is collections.deque:
@@ -198,12 +198,12 @@ class _StateGuards:
             self._arrive(key, slot)
         self._children(seen, seen.contents, outs)
 
-    def _children(self, seen: Seen, keys: Iterable[Any], outs: Iterable[r.Slot]) -> None:
+    def _children(self, seen: TrackedObject, keys: Iterable[Any], outs: Iterable[r.Slot]) -> None:
         for key, out in zip(keys, outs):
             self._arrive(seen.children[key], out, (seen, key))
 
     def _applied(
-        self, function: Callable[[Any], Any], of: r.Slot, seen: Seen | None = None
+        self, function: Callable[[Any], Any], of: r.Slot, seen: TrackedObject | None = None
     ) -> r.Slot:
         return self.guards.load(
             seen.path if seen else "", lambda out: r.Apply(out, function, (of,))
@@ -212,7 +212,7 @@ class _StateGuards:
     def _new_slots(self, things: Iterable[Any]) -> tuple[r.Slot, ...]:
         return tuple(self.guards.new_slot() for _ in things)
 
-    def _watched_in(self, seen: Seen) -> frozenset[Any]:
+    def _watched_in(self, seen: TrackedObject) -> frozenset[Any]:
         """One set serves all the objects that the same uses apply to."""
         key = tuple(map(id, seen.watched))
         if key not in self._watched:
@@ -234,7 +234,7 @@ class _StateGuards:
                 self.steps.append(r.Distinct(tuple(slot for _, slot in group)))
 
 
-def _has_parts(seen: Seen) -> bool:
+def _has_parts(seen: TrackedObject) -> bool:
     return bool(seen.namespace or seen.members or seen.probes or seen.whole or seen.watched)
 
 

@@ -7,7 +7,7 @@ from ostinato.ir import recipe as r
 from ostinato.record.sources import Owner
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.seen import Seen
+from ostinato.record.state.tracked import TrackedObject
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Identities:
     def note_id(self, thing: Any, by: Owner) -> None:
         (self.addressed if by is Owner.USER else self.keyed).add(id(thing))
 
-    def guard(self, guards: Guards, constants: list[Any]) -> list[Seen]:
+    def guard(self, guards: Guards, constants: list[Any]) -> list[TrackedObject]:
         """Guard that compared containers stay apart. Return what must stay the very same object.
 
         `constants` are the values that the call can read or leaves behind.

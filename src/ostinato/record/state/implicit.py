@@ -4,10 +4,10 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import is_users_class, is_users_function
 from ostinato.record.state.kinds import is_mutable_class
-from ostinato.record.state.names import ESCAPES, Use
-from ostinato.record.state.seen import Seen
+from ostinato.record.state.tracked import TrackedObject
 
 
 def _escaping(names: Iterable[str]) -> Use:
@@ -51,7 +51,7 @@ _OF_USERS_FUNCTIONS = (
 )
 
 
-def holds_state(descriptor: Any, seen: Seen) -> bool:
+def holds_state(descriptor: Any, seen: TrackedObject) -> bool:
     """Whether it is a C descriptor that gives a part of the object which can be assigned."""
     if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return False

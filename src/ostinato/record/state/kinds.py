@@ -19,11 +19,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
-from ostinato._numpy import ARRAYS, numpy, numpy_types
 from ostinato._torch import allowed
-from ostinato._torch.elsewhere import GROUP_TYPES
+from ostinato._torch.distributed import GROUP_TYPES
 from ostinato._torch.recording import OPERATOR_TYPES, script_state
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import equals
@@ -68,15 +68,16 @@ _ATOMS = {
     *(type(NotImplemented), torch.dtype, torch.device, torch.layout, torch.memory_format),
     *(torch.Size, datetime.date, datetime.datetime, datetime.timedelta),
 }
-_NUMPY_NUMBERS = numpy_types("number", "bool_")
+_NUMPY_NUMBERS = (numpy.number, numpy.bool_)
 # Two of these can be equal and yet tell apart, as `range(0, 10, 4)` and `range(0, 12, 4)` do.
 _LOOSELY_EQUAL = (
     *(complex, range, frozenset, datetime.datetime),
-    *numpy_types("inexact", "timedelta64"),
+    numpy.inexact,
+    numpy.timedelta64,
 )
 _INERT = (
     *(Sealed, types.GeneratorType, types.CodeType, re.Pattern),
-    *((numpy.dtype, numpy.ufunc, type(numpy.sum)) if numpy else ()),
+    *(numpy.dtype, numpy.ufunc, type(numpy.sum)),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias, types.UnionType),
     *(*LOCKS, operator.itemgetter, operator.attrgetter),
@@ -168,7 +169,7 @@ PROBES: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
     int: int.__int__,
     float: float.__float__,
-    **dict.fromkeys(ARRAYS, _array_state),
+    numpy.ndarray: _array_state,
     torch.ScriptModule: script_state,
     torch.ScriptMethod: lambda method: script_state(method.owner),
 }

@@ -6,7 +6,7 @@ import torch
 
 from ostinato.diagnostics import Unsupported
 from ostinato.record.state.calls import describe
-from ostinato.record.state.seen import Seen
+from ostinato.record.state.tracked import TrackedObject
 
 MOVE_IT = "Move that call outside the function, or return what it needs and make it afterwards."
 
@@ -15,7 +15,7 @@ def impure_call(function: Any) -> Unsupported:
     return Unsupported(f"it calls {describe(function)}(), which a replay would not", advice=MOVE_IT)
 
 
-def advances(iterator: Seen) -> Unsupported:
+def advances(iterator: TrackedObject) -> Unsupported:
     return Unsupported(
         f"it can advance the iterator {iterator.path}, which a replay would not",
         advice="Call next() outside the function, and pass in what it gives.",
@@ -36,7 +36,7 @@ def inspects_the_stack() -> Unsupported:
     )
 
 
-def reads_a_generator(stream: Seen) -> Unsupported:
+def reads_a_generator(stream: TrackedObject) -> Unsupported:
     return Unsupported(
         f"it can read or set the state of {stream.path}, which a replay would not", advice=MOVE_IT
     )
@@ -47,7 +47,7 @@ def unheard(function: Any, how: str) -> Unsupported:
     return Unsupported(reason, advice=MOVE_IT)
 
 
-def unknown(seen: Seen) -> Unsupported:
+def unknown(seen: TrackedObject) -> Unsupported:
     name = type(seen.thing).__name__
     if isinstance(seen.thing, torch.Tensor):
         what = "a sparse, nested, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+import numpy
 import torch
 from torch import Tensor
 
-from ostinato._numpy import ARRAYS, numpy
 from ostinato._torch.recording import storage_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import span
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.record.memory import Memory
+from ostinato.record.aliases import Memory
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.walk import Walk
 
@@ -56,7 +56,7 @@ def separate(
 def require_no_array_written(walk: Walk, memory: Memory) -> None:
     """An array is guarded by what it held before the call, not by what a write then puts there."""
     for seen in walk.all:
-        if seen.read and isinstance(seen.thing, ARRAYS):
+        if seen.read and isinstance(seen.thing, numpy.ndarray):
             low, high = numpy.lib.array_utils.byte_bounds(seen.thing)
             spans = (_span_of(memory, value) for value in memory.written & memory.inputs.keys())
             if any(first < high and low < last for first, last in spans):

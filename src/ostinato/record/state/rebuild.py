@@ -23,7 +23,14 @@ from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.state import kinds
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.seen import GRAD, Seen, dict_base, elements, entries, list_base
+from ostinato.record.state.tracked import (
+    GRAD,
+    TrackedObject,
+    dict_base,
+    elements,
+    entries,
+    list_base,
+)
 
 _CONTENTS = vars(types.CellType)["cell_contents"]
 _WRAPPED = ("__qualname__", "__module__", "__doc__", "__annotations__")
@@ -37,7 +44,9 @@ _CONSTRUCTED: dict[type, tuple[str, ...]] = {
 class Rebuilder:
     """`steps` run after the graph, whose `outputs` they need."""
 
-    def __init__(self, guards: Guards, operators: Operators, inputs: dict[Seen, Value]) -> None:
+    def __init__(
+        self, guards: Guards, operators: Operators, inputs: dict[TrackedObject, Value]
+    ) -> None:
         self.guards, self.operators, self.memory = guards, operators, operators.memory
         self.steps: list[r.Known | r.Apply | r.Pack] = []
         #: Each output's value, its slot, and the real tensor or number.

@@ -8,11 +8,11 @@ from typing import Any
 
 from ostinato.ir.evaluator import attribute
 from ostinato.ir.recipe import ABSENT
-from ostinato.record.scalars.stand_ins import tuple_like
+from ostinato.record.scalars.proxies import tuple_like
 from ostinato.record.state import kinds
 from ostinato.record.state.changes import is_unchanged
 from ostinato.record.state.kinds import Kind
-from ostinato.record.state.seen import Seen, dict_base, elements, entries, list_base
+from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 
 
@@ -20,13 +20,13 @@ from ostinato.record.state.walk import Walk
 class Snapshot:
     """What each container held, and each slot, cell or `.grad` that can be set."""
 
-    contents: dict[Seen, Any]
-    members: dict[tuple[Seen, Any], Any]
+    contents: dict[TrackedObject, Any]
+    members: dict[tuple[TrackedObject, Any], Any]
 
     @staticmethod
     def before(walk: Walk, change: Callable[[Any], Any]) -> "Snapshot":
         """As the walk found it, with `change` applied to all that it held."""
-        contents: dict[Seen, Any] = {}
+        contents: dict[TrackedObject, Any] = {}
         for seen in walk.all:
             if seen.kind is Kind.DICT:
                 contents[seen] = {k: within(v, change) for k, v in seen.contents.items()}
@@ -41,7 +41,7 @@ class Snapshot:
 
     @staticmethod
     def now(walk: Walk) -> "Snapshot":
-        contents: dict[Seen, Any] = {}
+        contents: dict[TrackedObject, Any] = {}
         for seen in walk.all:
             if seen.kind in (Kind.DICT, Kind.LIST):
                 is_dict = seen.kind is Kind.DICT
@@ -80,7 +80,7 @@ def within(thing: Any, change: Callable[[Any], Any]) -> Any:
     return thing if _alike(items, elements(thing)) else tuple_like(type(thing), items)
 
 
-def _is_registry(seen: Seen | None) -> bool:
+def _is_registry(seen: TrackedObject | None) -> bool:
     """Torch's symbolic machinery imports modules and makes loggers, which must not be undone."""
     while seen:
         if seen.thing is sys.modules or type(seen.thing) is logging.Manager:
@@ -95,7 +95,7 @@ def _alike(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(x is y for x, y in zip(a, b))
 
 
-def _refill_dict(seen: Seen, contents: dict[Any, Any]) -> None:
+def _refill_dict(seen: TrackedObject, contents: dict[Any, Any]) -> None:
     mapping, base = seen.thing, dict_base(seen.thing)
     now = dict(entries(mapping))
     if _alike(contents, now):

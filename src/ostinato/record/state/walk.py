@@ -16,12 +16,12 @@ import torch
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
+from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
 from ostinato.record.state import calls, implicit, kinds, obstacles
-from ostinato.record.state.experience import Experience, pool_of
+from ostinato.record.state.code_profile import CodeProfile, pool_of
 from ostinato.record.state.kinds import Kind, Transparent
-from ostinato.record.state.names import ESCAPES, Use
-from ostinato.record.state.seen import GRAD, Seen, elements, entries, tensor_state
+from ostinato.record.state.tracked import GRAD, TrackedObject, elements, entries, tensor_state
 
 MAX_OBJECTS = 200_000
 
@@ -43,19 +43,19 @@ def _keys_of(getter: Any) -> Any:
 class Walk:
     """Follows every use that the function's code is known to make, until nothing new is reached."""
 
-    def __init__(self, experience: Experience, fn: Any, args: Any, kwargs: Any) -> None:
-        self.experience = experience
-        self.all: list[Seen] = []
-        self.by_id: dict[int, Seen] = {}
-        self.roots: dict[Seen, None] = {}
-        self.streams: list[tuple[Seen, Any]] = []
+    def __init__(self, code_profile: CodeProfile, fn: Any, args: Any, kwargs: Any) -> None:
+        self.code_profile = code_profile
+        self.all: list[TrackedObject] = []
+        self.by_id: dict[int, TrackedObject] = {}
+        self.roots: dict[TrackedObject, None] = {}
+        self.streams: list[tuple[TrackedObject, Any]] = []
         #: Python's generators by their frames, which the profile hook sees if they advance.
-        self.generators: dict[Any, Seen] = {}
+        self.generators: dict[Any, TrackedObject] = {}
         self.classes: set[type] = set()
-        self._pending: collections.deque[tuple[Seen, Use]] = collections.deque()
+        self._pending: collections.deque[tuple[TrackedObject, Use]] = collections.deque()
         self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
-        experience.loosen_globals()
-        self._trusts_len = not experience.has_its_own_len()
+        code_profile.loosen_globals()
+        self._trusts_len = not code_profile.has_its_own_len()
         self.args = self._reach(args, None, "args")
         self.kwargs = self._reach(kwargs, None, "kwargs")
         self._arguments(fn)
@@ -64,18 +64,18 @@ class Walk:
         if not calls.can_run_unheard(fn):
             raise Unsupported(f"it is {calls.describe(fn)}(), which a replay would not call")
         self._settle()
-        for scope, use in list(experience.scopes.values()):
+        for scope, use in list(code_profile.scopes.values()):
             seen = self._root(scope, str(scope.get("__name__", "globals")))
             seen.owner = seen.owner or scope
             self._use(seen, use)
             built_in = {name: u for name, u in use.items.items() if name not in scope}
             self._use(self._root(vars(builtins), "builtins"), Use(items=built_in))
         self._keys(
-            self._root(sys.modules, "sys.modules"), dict.fromkeys(experience.imports, ESCAPES)
+            self._root(sys.modules, "sys.modules"), dict.fromkeys(code_profile.imports, ESCAPES)
         )
-        for use in (experience.loose, implicit.SPECIAL):  # for the tensors that the call makes
+        for use in (code_profile.loose, implicit.SPECIAL):  # for the tensors that the call makes
             self._look_up(torch.Tensor, use)
-        for thing in experience.found.values():
+        for thing in code_profile.found.values():
             self._use(self._root(thing, type(thing).__name__), ESCAPES)
         self._settle()
 
@@ -85,7 +85,7 @@ class Walk:
 
     def _arguments(self, fn: Any) -> None:
         """A plain function's code says how it uses each: a batch may hold more than it reads."""
-        names = self.experience.codes.get(fn.__code__) if type(fn) is types.FunctionType else None
+        names = self.code_profile.codes.get(fn.__code__) if type(fn) is types.FunctionType else None
         if names is None or self.args.kind is Kind.ATOM:
             self._use(self.args, ESCAPES)
             return
@@ -106,11 +106,11 @@ class Walk:
             except Unsupported as error:
                 raise self.refusal(seen, error.refusal.reason, error.refusal.advice) from None
 
-    def refusal(self, seen: Seen, reason: str, advice: str = "") -> Unsupported:
+    def refusal(self, seen: TrackedObject, reason: str, advice: str = "") -> Unsupported:
         """For something about `seen`, at a line that names it."""
-        return Unsupported(reason, self.experience.line_naming(seen.path), advice)
+        return Unsupported(reason, self.code_profile.line_naming(seen.path), advice)
 
-    def _use(self, seen: Seen, use: Use) -> None:
+    def _use(self, seen: TrackedObject, use: Use) -> None:
         if not (use.escapes or use.attrs or use.items or use.any_item or use.length):
             return
         seen.read = True
@@ -118,15 +118,15 @@ class Walk:
             seen.applied.append(use)
             self._pending.append((seen, use))
 
-    def _root(self, thing: Any, label: str) -> Seen:
+    def _root(self, thing: Any, label: str) -> TrackedObject:
         seen = self._reach(thing, None, label)
         self.roots[seen] = None
         return seen
 
-    def _reach(self, thing: Any, parent: Seen | None, label: str) -> Seen:
+    def _reach(self, thing: Any, parent: TrackedObject | None, label: str) -> TrackedObject:
         if known := self.by_id.get(id(thing)):
             return known
-        seen = Seen(thing, kinds.kind_of(thing), parent, label)
+        seen = TrackedObject(thing, kinds.kind_of(thing), parent, label)
         self.all.append(seen)
         if len(self.all) > MAX_OBJECTS:
             raise Unsupported(
@@ -153,19 +153,21 @@ class Walk:
         self.by_id[id(thing)] = seen
         return seen
 
-    def _member(self, seen: Seen, descriptor: Any, use: Use) -> None:
+    def _member(self, seen: TrackedObject, descriptor: Any, use: Use) -> None:
         if descriptor not in seen.members:
             found = attribute(seen.thing, descriptor)
             seen.members[descriptor] = self._reach(found, seen, f".{descriptor.__name__}")
         self._use(seen.members[descriptor], use)
 
-    def _probe(self, seen: Seen, probe: Callable[[Any], Any], use: Use = ESCAPES) -> Seen:
+    def _probe(
+        self, seen: TrackedObject, probe: Callable[[Any], Any], use: Use = ESCAPES
+    ) -> TrackedObject:
         if probe not in seen.probes:
             seen.probes[probe] = self._reach(probe(seen.thing), seen, "()")
         self._use(seen.probes[probe], use)
         return seen.probes[probe]
 
-    def _child(self, seen: Seen, key: Any, use: Use) -> None:
+    def _child(self, seen: TrackedObject, key: Any, use: Use) -> None:
         if key not in seen.children:
             if seen.owner is not None and isinstance(key, str):
                 label = f".{key}"
@@ -175,14 +177,14 @@ class Walk:
             seen.children[key] = self._reach(seen.contents[key], seen, label)
         self._use(seen.children[key], use)
 
-    def _namespace(self, seen: Seen) -> Seen | None:
+    def _namespace(self, seen: TrackedObject) -> TrackedObject | None:
         kind = type(seen.thing)
         if seen.namespace is None and kind.__dictoffset__:
             seen.namespace = self._reach(namespace(seen.thing), seen, "")
             seen.namespace.owner = seen.thing
         return seen.namespace
 
-    def _apply(self, seen: Seen, use: Use) -> None:
+    def _apply(self, seen: TrackedObject, use: Use) -> None:
         thing = seen.thing
         if seen.kind is Kind.UNKNOWN:
             raise obstacles.unknown(seen)
@@ -204,33 +206,35 @@ class Walk:
             if use.attrs and type(thing) not in (dict, list, tuple):
                 self._attributes(seen, use)
 
-    def _wrapper(self, seen: Seen, use: Use) -> None:
+    def _wrapper(self, seen: TrackedObject, use: Use) -> None:
         """Users keep attributes on a wrapped function, as they do on a plain one."""
         self._probe(seen, _wrapped, use)
-        kind, experience = type(seen.thing), self.experience
+        kind, code_profile = type(seen.thing), self.code_profile
         if not hasattr(kind, "__getattr__") and (own := self._namespace(seen)):
             pool = pool_of(seen.thing)
             self.classes.add(pool)
-            for each in (experience.loose, experience.typed.get(pool)) if use is ESCAPES else [use]:
+            for each in (
+                (code_profile.loose, code_profile.typed.get(pool)) if use is ESCAPES else [use]
+            ):
                 self._keys(own, each.attrs if each else {})
 
-    def _inert(self, seen: Seen, use: Use) -> None:
+    def _inert(self, seen: TrackedObject, use: Use) -> None:
         """Its methods show as calls, but no hook sees an attribute of a C object being read."""
-        thing, experience = seen.thing, self.experience
+        thing, code_profile = seen.thing, self.code_profile
         if issubclass(type(thing), io.IOBase):
             self._probe(seen, _IS_CLOSED)
         elif type(thing) is operator.attrgetter:
-            experience.may_read(".".join(_keys_of(thing)).split("."))
+            code_profile.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
             if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
                 self._probe(seen, _keys_of)
         elif kinds.stream_state(thing):
-            uses = (use, experience.loose, experience.typed.get(type(thing), use))
+            uses = (use, code_profile.loose, code_profile.typed.get(type(thing), use))
             names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
             if any(name in each.attrs for name in names for each in uses):
                 raise obstacles.reads_a_generator(seen)
 
-    def _container(self, seen: Seen, use: Use) -> None:
+    def _container(self, seen: TrackedObject, use: Use) -> None:
         thing = seen.thing
         if thing is sys.modules:  # The whole process lies behind it. `Operands` sees each key.
             self._keys(seen, use.items)
@@ -254,14 +258,14 @@ class Walk:
         elif use.items:
             self._use(seen, ESCAPES)
 
-    def _keys(self, seen: Seen, uses: dict[Any, Use]) -> None:
+    def _keys(self, seen: TrackedObject, uses: dict[Any, Use]) -> None:
         if uses:
             seen.watched.append(uses)
             few, many = sorted((uses, seen.contents), key=len)
             for key in [key for key in few if key in many]:
                 self._child(seen, key, uses[key])
 
-    def _whole(self, seen: Seen, use: Use) -> None:
+    def _whole(self, seen: TrackedObject, use: Use) -> None:
         is_dict = seen.kind is Kind.DICT
         if is_dict and not seen.whole:
             seen.keys = [self._reach(k, seen, f".keys()[{n}]") for n, k in enumerate(seen.contents)]
@@ -271,7 +275,7 @@ class Walk:
         for key in seen.contents if is_dict else range(len(seen.contents)):
             self._child(seen, key, use)
 
-    def _escape(self, seen: Seen) -> None:
+    def _escape(self, seen: TrackedObject) -> None:
         """Any code may have it now, C code and its own special methods included."""
         thing = seen.thing
         pool = thing if seen.kind is Kind.CLASS else type(thing)
@@ -297,29 +301,33 @@ class Walk:
         if type(thing) not in (dict, list, tuple) and (
             type(thing).__dictoffset__ or pool is not base
         ):
-            for use in (self.experience.loose, self.experience.typed.get(pool), implicit.SPECIAL):
+            for use in (
+                self.code_profile.loose,
+                self.code_profile.typed.get(pool),
+                implicit.SPECIAL,
+            ):
                 if use and use.attrs:
                     self._attributes(seen, use)
 
     def _class(self, kind: type) -> None:
         if issubclass(kind, torch.autograd.Function):
             self._look_up(kind, implicit.AUTOGRAD_FUNCTION)
-        uses = self.experience.loose, self.experience.typed.get(kind, _SHALLOW)
+        uses = self.code_profile.loose, self.code_profile.typed.get(kind, _SHALLOW)
         if any(name in use.attrs for name in implicit.LEADS_TO_BASES for use in uses):
             for base in kinds.MRO.__get__(kind)[1:]:
                 self._use(self._root(base, base.__name__), ESCAPES)
-        if "__match_args__" in self.experience.loose.attrs:
-            self.experience.may_read(kinds.find_in_class(kind, "__match_args__") or ())
+        if "__match_args__" in self.code_profile.loose.attrs:
+            self.code_profile.may_read(kinds.find_in_class(kind, "__match_args__") or ())
 
-    def _called_by_c(self, seen: Seen, descriptor: Any) -> None:
+    def _called_by_c(self, seen: TrackedObject, descriptor: Any) -> None:
         self._member(seen, descriptor, ESCAPES)
         if not calls.can_run_unheard(function := seen.members[descriptor].thing):
             raise obstacles.unheard(function, seen.path)
 
-    def _function(self, seen: Seen) -> None:
+    def _function(self, seen: TrackedObject) -> None:
         function = seen.thing
         code = function.__code__
-        names = self.experience.codes.get(code)
+        names = self.code_profile.codes.get(code)
         trusted = seen.fixed and owner_of(code.co_filename) <= Owner.TORCH
         if not seen.fixed or (names and not trusted):
             self._member(seen, _FUNCTION["__code__"], _SHALLOW)
@@ -344,7 +352,7 @@ class Walk:
                     cell.members[_CONTENTS] = self._reach(found, cell, f".<{name}>")
                 self._use(cell.members[_CONTENTS], use)
 
-    def _attributes(self, seen: Seen, use: Use) -> None:
+    def _attributes(self, seen: TrackedObject, use: Use) -> None:
         thing, kind = seen.thing, type(seen.thing)
         is_missing = True
         if seen.kind is Kind.CLASS:
@@ -369,7 +377,7 @@ class Walk:
             if type(found) is not types.WrapperDescriptorType and (is_missing or not is_late):
                 self._use(seen, ESCAPES)
 
-    def _every_attribute(self, seen: Seen, use: Use) -> None:
+    def _every_attribute(self, seen: TrackedObject, use: Use) -> None:
         """Apply a use of `__dict__`. Copying and `dir` count as such, and see slots as well."""
         if seen.kind is Kind.CLASS:
             for base in filter(kinds.is_mutable_class, kinds.MRO.__get__(seen.thing)):
@@ -381,8 +389,8 @@ class Walk:
         for slot in kinds.slots_of(type(seen.thing)) if use.escapes else ():
             self._member(seen, slot, ESCAPES)
 
-    def _own_attributes(self, seen: Seen) -> Seen | None:
-        if seen.kind is Kind.FUNCTION and seen.thing.__code__ not in self.experience.codes:
+    def _own_attributes(self, seen: TrackedObject) -> TrackedObject | None:
+        if seen.kind is Kind.FUNCTION and seen.thing.__code__ not in self.code_profile.codes:
             if not (is_users_function(seen.thing) or vars(seen.thing)):
                 return None
         return self._namespace(seen)
@@ -406,7 +414,7 @@ class Walk:
                         self._class_attribute(own, name)
         return self._lookups[kind, use]
 
-    def _class_attribute(self, own: Seen, name: str) -> None:
+    def _class_attribute(self, own: TrackedObject, name: str) -> None:
         """Looking a descriptor up hands it to its own code, and Python calls special methods."""
         found = own.contents[name]
         if _binds(found):
@@ -415,7 +423,7 @@ class Walk:
             if not calls.can_run_unheard(function := getattr(found, "__func__", found)):
                 raise obstacles.unheard(function, own.children[name].path)
 
-    def _tensor(self, seen: Seen, use: Use) -> None:
+    def _tensor(self, seen: TrackedObject, use: Use) -> None:
         tensor = seen.thing
         if ESCAPES not in seen.applied:
             self._use(seen, ESCAPES)
@@ -429,9 +437,9 @@ class Walk:
                     self._member(seen, hooks, ESCAPES)
             own = self._namespace(seen)
             assert own is not None
-            self._keys(own, dict.fromkeys(self.experience.tensor_names, ESCAPES))
+            self._keys(own, dict.fromkeys(self.code_profile.tensor_names, ESCAPES))
             self._look_up(type(tensor), implicit.SPECIAL)
-            for pool in (self.experience.loose, self.experience.typed.get(type(tensor))):
+            for pool in (self.code_profile.loose, self.code_profile.typed.get(type(tensor))):
                 if pool:
                     self._look_up(type(tensor), pool)
                     self._keys(own, {k: pool.attrs[k] for k in own.contents if k in pool.attrs})
@@ -448,7 +456,7 @@ class Walk:
             )
 
 
-def _is_fixed(seen: Seen) -> bool:
+def _is_fixed(seen: TrackedObject) -> bool:
     if seen.kind is Kind.FUNCTION:
         holder = seen.parent and seen.parent.owner
         is_defined = isinstance(holder, type | types.ModuleType) or seen.parent is None
@@ -468,7 +476,7 @@ def _binds(found: Any) -> bool:
     return isinstance(found, _METHODS) or hasattr(type(found), "__get__")
 
 
-def _may_be_read_whole(seen: Seen) -> bool:
+def _may_be_read_whole(seen: TrackedObject) -> bool:
     """Behind a logger or a library's module lies a registry of the whole process."""
     if seen.kind is Kind.MODULE:
         return is_users(seen.thing)

@@ -7,10 +7,10 @@ import torch
 
 from ostinato._torch import autograd as private
 from ostinato.ir.derivative import OUTSIDE, Alias, Derivative, Edge
-from ostinato.replay.autograd.custom import CustomStage
+from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
-from ostinato.replay.autograd.stages import Compile, Runnable, Stage, Wiring
+from ostinato.replay.autograd.stages import BackwardNode, Compile, Runnable, Wiring
 from ostinato.replay.compiler import compile_graph
 
 __all__ = ["Bridge", "bridge"]
@@ -25,7 +25,7 @@ class Bridge:
         self.derivative = derivative
         self.forward = compile(derivative.forward)
         self._stages = [
-            (CustomStage if derivative.steps[each.steps[0]].custom else Stage)(
+            (CustomBackwardNode if derivative.steps[each.steps[0]].custom else BackwardNode)(
                 derivative, each, wiring, compile
             )
             for each in segments

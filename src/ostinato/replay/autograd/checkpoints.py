@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointError
 from ostinato.ir import recipe as r
 from ostinato.ir.derivative import Derivative, Recomputation
 from ostinato.ir.graph import Value
-from ostinato.replay.native import NativeEntry
+from ostinato.runtime.guards import GuardedCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def remembering(
         if settings.isdisjoint((getattr(step, "out", None), getattr(step, "of", None)))
     )
     again = r.Recipe(loaded + 1, guards, recipe.inputs, (loaded,), (), loaded)
-    reload = NativeEntry(again, lambda *inputs: [inputs]).call
+    reload = GuardedCall(again, lambda *inputs: [inputs]).call
 
     def remembered(args: Any, kwargs: Any, *rest: Any) -> Any:
         inputs = rest[len(slots) :]

@@ -10,7 +10,7 @@ from ostinato._torch import autograd as private
 from ostinato.ir.derivative import Custom
 from ostinato.replay.autograd import stepwise
 from ostinato.replay.autograd.pending import USED_UP, require_unchanged
-from ostinato.replay.autograd.stages import Stage
+from ostinato.replay.autograd.stages import BackwardNode
 
 
 class Context:
@@ -32,7 +32,7 @@ class Context:
         """They are let go when `backward` returns."""
 
 
-class CustomStage(Stage):
+class CustomBackwardNode(BackwardNode):
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         step = self.derivative.steps[self.segment.steps[0]]
         custom = step.custom

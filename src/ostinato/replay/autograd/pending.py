@@ -9,7 +9,7 @@ from torch import Tensor
 from ostinato._torch import autograd as private
 
 if TYPE_CHECKING:
-    from ostinato.replay.autograd.stages import Stage
+    pass
 
 USED_UP = (
     "Trying to backward through the graph a second time (or directly access saved tensors after "
@@ -26,7 +26,7 @@ class Replay(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: "tuple[Stage, list[Any]]", *sources: Tensor | None) -> Any:
+    def forward(ctx: Any, call: "tuple[BackwardNode, list[Any]]", *sources: Tensor | None) -> Any:
         return call[0].begin(ctx, call[1])
 
     @staticmethod

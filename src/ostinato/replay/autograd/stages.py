@@ -17,7 +17,7 @@ from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.derivative import Derivative, Edge, flow, leading_to, reached
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.prims import Exit
-from ostinato.passes.absent import Backward, join
+from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import checkpoints, stepwise, strides
 from ostinato.replay.autograd.pending import USED_UP, Replay, require_unchanged
 from ostinato.replay.autograd.revival import Revival, outlets_below, waiting_at
@@ -67,7 +67,7 @@ class _Route:
     is_last: bool
 
 
-class Stage:
+class BackwardNode:
     def __init__(
         self, derivative: Derivative, segment: Segment, wiring: Wiring, compile: Compile
     ) -> None:

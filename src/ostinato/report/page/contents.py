@@ -10,7 +10,7 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.printer import Printer
 from ostinato.ir.sizes import show
 from ostinato.plan.printer import show_kernel
-from ostinato.plan.steps import Call, Draw, Loop, Plan, Product, Ref, Region, Step
+from ostinato.plan.steps import ArenaSlice, Call, Draw, Loop, Plan, Product, Ref, Step
 from ostinato.record.sources import owner_of
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
@@ -175,10 +175,10 @@ def _text(step: Step) -> str:
 
 def _blocks(plan: Plan) -> list[list[int]]:
     """The start, the size, and the first and last step of each region of the arena."""
-    blocks: dict[Region, list[int]] = {}
+    blocks: dict[ArenaSlice, list[int]] = {}
     for at, step in enumerate(plan.steps):
         for ref in _references(step):
-            if isinstance(region := ref.buffer, Region):
+            if isinstance(region := ref.buffer, ArenaSlice):
                 blocks.setdefault(region, [region.start, region.size, at, at])[3] = at
     return list(blocks.values())
 

@@ -1,0 +1,1 @@
+"""Kernels for a plan whose sizes are polynomials. They read their sizes at run time."""

@@ -1,0 +1,104 @@
+"""A product of which only the first size varies, as the kernel for one image run on each."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ostinato.cpu.builder import Module, i32, ptr
+from ostinato.cpu.loops import Piece, kernel_function
+from ostinato.cpu.symbolic.parameters import Parameters, abstract
+from ostinato.plan import forms
+from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref, aligned
+
+
+class Images(NamedTuple):
+    """A step for one image, how many there are, and the bytes between them in each operand."""
+
+    one: Product
+    count: Any
+    steps: tuple[Any, ...]
+
+
+def can_generate(form: Any) -> bool:
+    """Whether a product of this form, whose sizes may be polynomials, can have a kernel."""
+    if type(form) is Matmul or not abstract(form)[1]:
+        return True
+    found = _one_image(form)
+    return found is not None and not abstract(found[0])[1]
+
+
+def by_image(step: Product) -> Images | None:
+    found = _one_image(step.form) if len(step.epilogue.sizes) > 2 else None
+    if found is None:
+        return None
+    form, strides = found
+    operands, ops = list(step.operands[: len(strides)]), []
+    places: dict[tuple[Ref, Any], int] = {}
+    for op in step.epilogue.ops:
+        if type(op.detail) is Access:
+            first, *rest = op.detail.strides
+            place = step.operands[op.detail.operand], first
+            number = places.setdefault(place, len(operands) + len(places))
+            op = op._replace(detail=op.detail._replace(operand=number, strides=(0, *rest)))
+        ops.append(op)
+    count, *sizes = step.epilogue.sizes
+    epilogue = Kernel((1, *sizes), tuple(ops))
+    counts_images = any(op.name == "index" and op.detail[1][0] for op in ops)
+    if counts_images or isinstance(count, int) or abstract((form, epilogue))[1]:
+        return None
+    operands += [ref for ref, _ in places]
+    strides += [stride for _, stride in places]
+    steps = tuple(stride * ref.type.dtype.itemsize for stride, ref in zip(strides, operands))
+    return Images(
+        replace(step, form=form, epilogue=epilogue, operands=tuple(operands)), count, steps
+    )
+
+
+def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
+    """The form with a first size of 1, and that dimension's stride in each of its own operands."""
+    match form:
+        case Matmul(batch=(_, *batch), a_strides=(a, *a_rest), b_strides=(b, *b_rest)):
+            one = replace(form, batch=(1, *batch), a_strides=(0, *a_rest), b_strides=(0, *b_rest))
+            return one, [a, b]
+        case forms.Convolution() | forms.FilterGradient() if found := _one_image(form.product):
+            return replace(form, product=found[0]), found[1]
+        case forms.MaxPool(planes=(_, channels)):
+            filled = [channels * form.window.pixels] * form.indices
+            return replace(form, planes=(1, channels), image_step=0), [form.image_step, *filled]
+        case forms.MaxPoolGradient(planes=(_, channels)):
+            return replace(form, planes=(1, channels)), [channels * form.pixels] * 2
+        case forms.Attention(batch=(_, *batch)):
+            strides = tuple((0, *rest) for _, *rest in form.strides)
+            return replace(form, batch=(1, *batch), strides=strides), [s[0] for s in form.strides]
+        case forms.AttentionGradient() if found := _one_image(form.forward):
+            strides = tuple((0, *rest) for _, *rest in form.strides)
+            own = [each[0] for each in form.strides]
+            return forms.AttentionGradient(found[0], strides), [*found[1], *own]
+    return None
+
+
+def generate(
+    module: Module, one: Callable[[Module], list[Piece]], count: Any, steps: tuple[Any, ...]
+) -> list[Piece]:
+    """A kernel in one piece shares out its own tasks too; else a thread takes whole images."""
+    pieces = one(module)
+    workspace = aligned(max(piece.workspace for piece in pieces))
+    parts = pieces[0].tasks if len(pieces) == 1 and not workspace else 1
+    with kernel_function(module, "images") as b:
+        parameters = Parameters(b, len(steps))
+        count, steps = parameters.within((count, steps))
+        first, last = parameters.share(count * parts)
+        given, operands, scratch = b.args[0], b.stack(ptr, len(steps) + 1), b.args[3]
+        operands[len(steps)] = scratch
+        with b.loop(first // parts, (last + (parts - 1)) // parts) as image:
+            for number, step in enumerate(steps):
+                operands[number] = given[number] + image * step
+            for piece in pieces:
+                begin, end = b.value(0), b.value(piece.tasks)
+                if parts > 1:
+                    begin, end = b.max(first - image * parts, 0), b.min(last - image * parts, parts)
+                with b.when(
+                    b.call(piece.name, i32, operands, begin, end, scratch + workspace) != 0
+                ):
+                    b.ret(1)
+    return [Piece("images", scratch=workspace + max(piece.scratch for piece in pieces))]

@@ -1,0 +1,82 @@
+"""Loop nests some of whose sizes and strides are parameters."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ostinato.cpu.builder import Module
+from ostinato.cpu.loops import Piece, kernel_function
+from ostinato.cpu.loops.dataflow import analyse
+from ostinato.cpu.loops.nest import Nest, scratch_offsets
+from ostinato.cpu.loops.schedule import MIN_TASKS, LoopSchedule, choose_layout, native_lanes
+from ostinato.cpu.matmul.routine import Int, ceil_div
+from ostinato.cpu.symbolic.parameters import Parameter, Parameters, at_typical
+from ostinato.cpu.target import Target
+from ostinato.plan.steps import Kernel
+
+# So long that sums are kept in float64, indices in int64, and no row in scratch memory.
+_ANY_CHAIN = 1 << 31
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout(LoopSchedule):
+    def steps(self, dim: int) -> Int:
+        return ceil_div(self.sizes[dim], self.count) if dim == self.vector else self.sizes[dim]
+
+    @property
+    def chain(self) -> int:
+        is_fixed = all(isinstance(self.sizes[dim], int) for dim in self.reduced)
+        return math.prod(map(self.steps, self.reduced)) if is_fixed else _ANY_CHAIN
+
+
+def choose(kernel: Kernel, least_sizes: tuple[int, ...], target: Target) -> LoopSchedule:
+    """The layout for typical sizes, less what only a fixed or a large size allows."""
+    tuned = at_typical(kernel)
+    flow, layout = choose_layout(tuned, target)
+    varies = [isinstance(size, Parameter) for size in kernel.sizes]
+    if layout.turned and varies[layout.reduced[0]]:
+        long = tuple(1 << 16 if v else size for v, size in zip(varies, tuned.sizes))
+        flow, layout = choose_layout(replace(tuned, sizes=long), target)
+    vector = layout.vector
+    if vector is not None and varies[vector] and least_sizes[vector] < layout.count:
+        layout = replace(layout, count=min(layout.count, native_lanes(flow, target)))
+    if layout.kept and not kernel.ordered:
+        shared = max(layout.kept, key=lambda dim: min(layout.steps(dim), 2 * MIN_TASKS))
+        layout = replace(layout, shared=shared)
+    return replace(layout, sizes=kernel.sizes, tasks=1)
+
+
+def may_be_short(kernel: Kernel, layout: LoopSchedule, least_sizes: tuple[int, ...]) -> bool:
+    """Whether its vectors could be longer than their loop, where it cannot do with a remainder."""
+    if layout.vector is None or kernel.in_place or kernel.ordered:
+        return False
+    return least_sizes[layout.vector] < layout.count
+
+
+def generate(
+    module: Module, kernel: Kernel, layout: LoopSchedule, short: bool, operands: int
+) -> Piece:
+    """If `short`, it goes an element at a time whenever one vector would be too long."""
+    with kernel_function(module, "loop") as b:
+        parameters = Parameters(b, operands)
+        kernel = parameters.within(kernel)
+
+        def emit(layout: LoopSchedule) -> int:
+            flow = analyse(replace(kernel, reduced=tuple(sorted(layout.reduced))))
+            fields: dict[str, Any] = {
+                name: getattr(layout, name) for name in LoopSchedule.__dataclass_fields__
+            }
+            fields["sizes"] = kernel.sizes
+            sized = _Layout(**fields)
+            nest = Nest(b, flow, sized)
+            nest.tasks = parameters.tasks
+            nest.emit()
+            return scratch_offsets(flow, sized)[1]
+
+        scratch = 0
+        if short and layout.vector is not None:
+            with b.when(b.value(kernel.sizes[layout.vector]) < layout.count):
+                scratch = emit(replace(layout, vector=None, count=1, turned=()))
+                b.ret(0)
+        scratch = max(scratch, emit(layout))
+    return Piece("loop", scratch=scratch)

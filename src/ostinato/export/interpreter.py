@@ -1,0 +1,239 @@
+"""Runs a program operator by operator, so that autograd, transforms and recorders see each one."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.ops import without_autocast
+from ostinato._torch.recording import transforms_are_active
+from ostinato._torch.tracing import PACKING, UNSAFE_VIEW
+from ostinato.export.errors import ArchiveError, TraceInputError
+from ostinato.export.layouts import with_strides
+from ostinato.export.traced_graph import TracedGraph
+from ostinato.ir import prims
+from ostinato.ir.code import NUMBER_CLASSES, NUMBER_PRIMS, is_placed
+from ostinato.ir.graph import Node, Type, Value, leaves
+from ostinato.ir.printer import show_type
+from ostinato.ir.sizes import evaluate, is_symbolic, show, symbols_of
+from ostinato.ir.specialise import Unfit, holds, map_type
+from ostinato.passes import forward_mode
+
+aten = torch.ops.aten
+
+_AS_STRIDED = aten.as_strided.default
+_VIEWS = (aten.view.default, UNSAFE_VIEW)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PythonCall:
+    """An `autograd.Function`, which keeps its own backward by staying a call into Python.
+
+    `arguments` has the function's arguments, with `Tensor` in the place of each tensor.
+    """
+
+    function: Any
+    arguments: tuple[Any, ...]
+    number: int = field(default_factory=itertools.count().__next__)
+
+    def __repr__(self) -> str:
+        return f"python({self.function.__name__})"
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        supply = iter(tensors)
+        returned = self.function.apply(
+            *(next(supply) if a is Tensor else a for a in self.arguments)
+        )
+        return [leaf for leaf in leaves(returned) if isinstance(leaf, Tensor)]
+
+    def python(self, tensors: Sequence[str]) -> str:
+        return f"self.python_call({self.number})({', '.join(tensors)})"
+
+
+class TraceInterpreter:
+    """`run` gives the outputs of the graph, and changes the inputs that it writes."""
+
+    def __init__(self, program: TracedGraph) -> None:
+        self.program = program
+        graph = program.graph
+        last = {v: at for at, node in enumerate(graph.nodes) for v in _mentioned(node)}
+        self._dead: list[list[Value]] = [[] for _ in graph.nodes]
+        for value in last.keys() - set(graph.outputs):
+            self._dead[last[value]].append(value)
+        # Another device, release or transform may lay a result out in another way. That matters
+        # only to memory that is written or addressed; elsewhere a view may become a copy.
+        self._rigid = {value.root for node in graph.nodes for value in node.writes}
+        self._rigid |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
+
+    def with_viewed(self, fitted: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return `fitted`, but with each input itself where an output would view a copy of it."""
+        values = self.program.graph.inputs
+        viewed = (at for at in self.program.aliases.viewed if values[at] not in self._rigid)
+        copied = {at for at in viewed if fitted[at] is not inputs[at]}
+        if not copied:
+            return fitted
+        return [inputs[at] if at in copied else tensor for at, tensor in enumerate(fitted)]
+
+    def run(
+        self, inputs: Sequence[Tensor], bindings: dict[str, Any], suspicious: bool = False
+    ) -> list[Tensor]:
+        """Sizes that depend on values are added to `bindings`.
+
+        If `suspicious`, each result must be just what the graph says, in the place that it says.
+        """
+        graph = self.program.graph
+        run = _Run(self.program, dict(zip(graph.inputs, inputs)), bindings, self._rigid)
+        outer = now = torch.is_grad_enabled()
+        try:
+            with without_autocast():
+                for node, dead in zip(graph.nodes, self._dead):
+                    if isinstance(node.op, prims.Prim):
+                        run.primitive(node)
+                    else:
+                        if outer and node.grad != now:
+                            torch.set_grad_enabled(now := node.grad)
+                        run.call(node)
+                    if suspicious:
+                        run.confirm(node)
+                    for value in () if suspicious else dead:
+                        del run.values[value]
+        finally:
+            if now != outer:
+                torch.set_grad_enabled(outer)
+        return [run.values[value] for value in graph.outputs]
+
+
+class _Run:
+    def __init__(
+        self,
+        program: TracedGraph,
+        values: dict[Value, Any],
+        bindings: dict[str, Any],
+        rigid: set[Value],
+    ) -> None:
+        self.program, self.values, self.bindings, self.rigid = program, values, bindings, rigid
+        self.forward = transforms_are_active()
+        # At sizes of 0 and 1 an operator such as `squeeze` may give another type than in general.
+        self.wary = any(type(size) is int and size < 2 for size in bindings.values())
+
+    def primitive(self, node: Node) -> None:
+        args = self._real(node.args)
+        if node.op is prims.check:
+            if not args[0]:
+                raise TraceInputError(
+                    "the trace is not valid for these inputs: it assumes that Python sees what it "
+                    f"saw when it was traced ({args[1]}){_where(node)}"
+                )
+        elif node.op is prims.constant:
+            self.values[node.result] = aten.lift_fresh_copy(args[0]).to(node.result.type.device)
+        elif node.op is prims.convert:
+            number = args[0].item() if isinstance(args[0], Tensor) else args[0]
+            self.values[node.result] = NUMBER_CLASSES[node.result.type.dtype](number)
+        else:
+            self.values[node.result] = NUMBER_PRIMS[node.op][1](*args)
+
+    def call(self, node: Node) -> None:
+        args = self._real(node.args)
+        kwargs = {name: self._real(arg) for name, arg in node.kwargs.items()}
+        if is_placed(node):
+            start = self.values[node.result.root].storage_offset()
+            args[3] = start + evaluate(node.result.offset, self.bindings)
+        if node.op in _VIEWS and node.args[0].root not in self.rigid:
+            returned = args[0].reshape(args[1])
+        elif self.forward and not isinstance(node.op, PythonCall):
+            returned = forward_mode.call(node.op, args, kwargs)
+        else:
+            returned = node.op(*args, **kwargs)
+        found = list(leaves(returned)) if node.results else []
+        if len(found) != len(node.results):
+            raise TraceInputError(
+                f"the trace is not valid for these inputs: it assumes that {node.op} gives "
+                f"{len(node.results)} results, not {len(found)}{_where(node)}"
+            )
+        for value, result in zip(node.results, found):
+            if value:
+                if isinstance(result, Tensor) and (self.wary or _may_vary(node)):
+                    self._admit(node, value.type, result)
+                if value in self.rigid:
+                    result = with_strides(result, self._real(value.type.strides))
+                self.values[value] = result
+
+    def confirm(self, node: Node) -> None:
+        for value in filter(None, node.results):
+            found, wanted = self.values[value], map_type(value.type, self._real)
+            if not _is_as_said(found, wanted) or (
+                value.base
+                and not _lies_at(found, self.values[value.base], self._real(value.offset))
+            ):
+                raise ArchiveError(
+                    f"the archive is damaged: {node.op} does not give what its graph says"
+                )
+
+    def _admit(self, node: Node, type_: Type, result: Tensor) -> None:
+        """Later nodes were recorded for a result of this type."""
+        if type_.opaque:
+            return
+        for size, actual in zip(type_.sizes, result.shape):
+            if getattr(size, "is_Symbol", False) and str(size) not in self.bindings:
+                self._bind(str(size), actual)
+        if (result.dtype, list(result.shape)) != (type_.dtype, self._real(type_.sizes)):
+            raise TraceInputError(
+                f"the trace is not valid for these inputs: it assumes that {node.op} gives "
+                f"{show_type(type_)}, not {show_type(Type.of(result))}{_where(node)}"
+            )
+
+    def _bind(self, name: str, size: int) -> None:
+        self.bindings[name] = size
+        self.wary |= type(size) is int and size < 2
+        for assumption in self.program.graph.assumptions:
+            used = symbols_of(assumption.condition)
+            if name in used and used <= self.bindings.keys():
+                if not holds(assumption, self.bindings):
+                    reason = f"it assumes {show(assumption.condition)}, but {name} = {size}"
+                    raise TraceInputError(self.program.complaint(Unfit(reason, assumption)))
+
+    def _real(self, arg: Any) -> Any:
+        if isinstance(arg, Value):
+            return self.values[arg]
+        if isinstance(arg, list | tuple):
+            return [self._real(item) for item in arg]
+        return evaluate(arg, self.bindings) if is_symbolic(arg) else arg
+
+
+def _is_as_said(found: Any, wanted: Type) -> bool:
+    if not isinstance(found, Tensor | int | float):  # Some workspaces exist only under grad.
+        return found is None
+    actual = Type.of(found)
+    return replace(actual, strides=()) == replace(wanted, strides=())
+
+
+def _lies_at(view: Tensor, root: Tensor, offset: int) -> bool:
+    if Type.of(view).opaque or Type.of(root).opaque or not view.numel():
+        return True
+    return view.data_ptr() == root.data_ptr() + offset * view.element_size()
+
+
+def follows_values(node: Node) -> bool:
+    """Whether the sizes of its results may depend on what its operands hold."""
+    if isinstance(node.op, prims.Prim):
+        return False
+    if isinstance(node.op, PythonCall) or node.op.namespace != "aten":
+        return True
+    return torch.Tag.dynamic_output_shape in node.op.tags or node.op in PACKING
+
+
+def _may_vary(node: Node) -> bool:
+    """A factory takes the default dtype of the moment."""
+    return follows_values(node) or not node.operands
+
+
+def _mentioned(node: Node) -> list[Value]:
+    results = [value for value in node.results if value]
+    return node.operands + results + ([node.result.root] if is_placed(node) else [])
+
+
+def _where(node: Node) -> str:
+    return f"\n  {node.source}" if node.source else ""

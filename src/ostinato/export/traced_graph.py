@@ -1,0 +1,156 @@
+"""One traced function: its graph, and how a call's arguments and results map onto that."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ostinato.export import structure
+from ostinato.export.aliases import Aliases
+from ostinato.export.conditions import Case, Situation, checker_of, complaint
+from ostinato.export.errors import TraceInputError
+from ostinato.export.structure import Tree
+from ostinato.ir.code import is_placed
+from ostinato.ir.graph import Graph, Type
+from ostinato.ir.printer import show_dtype
+from ostinato.ir.sizes import dimension_name, is_symbolic
+from ostinato.ir.specialise import Unfit, bind
+
+PHILOX_INPUTS = ("seed", "offset")
+
+
+@dataclass(frozen=True, eq=False)
+class TracedGraph:
+    """The graph's inputs are the tensors of the `arguments`, then those that `state` names.
+
+    With `philox`, a seed and an offset come before them, and the new offset follows the outputs.
+    A node's `grad` is False where the program itself turned gradients off. Of the inputs whose
+    indices are `exact`, the program looked at the layout, so no copy can stand for them.
+    """
+
+    graph: Graph
+    arguments: tuple[tuple[str, Tree], ...]
+    result: Tree
+    state: tuple[str, ...] = ()
+    philox: bool = False
+    exact: frozenset[int] = frozenset()
+    #: The sizes of the inputs that it was traced with.
+    example: tuple[tuple[int, ...], ...] = ()
+    #: It serves a call in which one of these holds. The first is the one that it was traced in.
+    cases: tuple[Case, ...] = ((),)
+    #: The indices of the arguments that it makes require grad before it runs.
+    marked: tuple[int, ...] = ()
+
+    @property
+    def tied(self) -> list[tuple[int | str, ...]]:
+        """The pairs of inputs that it takes to be one tensor."""
+        return [each.operands for each in self.cases[0] if each.question == "same" and each.answer]
+
+    @functools.cached_property
+    def input_names(self) -> list[str]:
+        given = [path for name, tree in self.arguments for path in structure.paths(tree, name)]
+        return [*(PHILOX_INPUTS if self.philox else ()), *given, *self.state]
+
+    @functools.cached_property
+    def places(self) -> list[tuple[list[str], list[str]]]:
+        """Each run of `state` that has one owner: the submodules that lead there, and names."""
+        runs = itertools.groupby((path.split(".") for path in self.state), lambda parts: parts[:-1])
+        return [(owners, [parts[-1] for parts in run]) for owners, run in runs]
+
+    @functools.cached_property
+    def written(self) -> list[int]:
+        """The indices of the inputs that it changes."""
+        roots = {value.root for node in self.graph.nodes for value in node.writes}
+        return [at for at, value in enumerate(self.graph.inputs) if value in roots]
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        return Aliases(self.graph)
+
+    @functools.cached_property
+    def placed(self) -> set[int]:
+        """The indices of the inputs that an `as_strided` reaches into from a place of its own."""
+        roots = {node.result.root for node in self.graph.nodes if is_placed(node)}
+        return {at for at, value in enumerate(self.graph.inputs) if value in roots}
+
+    @functools.cached_property
+    def finds_sizes(self) -> bool:
+        """Whether some sizes are known only once a node has run."""
+        given = {size for value in self.graph.inputs for size in value.type.sizes}
+        sizes = {s for n in self.graph.nodes for v in n.results if v for s in v.type.sizes}
+        return any(getattr(size, "is_Symbol", False) for size in sizes - given)
+
+    @functools.cached_property
+    def returns_sizes(self) -> bool:
+        parts = [part for _, part in structure.walk(self.result, "")]
+        return any(isinstance(p, structure.Fixed) and is_symbolic(p.value) for p in parts)
+
+    def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """The tensors among the arguments of a call."""
+        if kwargs or len(args) != len(self.arguments):
+            rest = [name for name, _ in self.arguments[len(args) :]]
+            if len(args) > len(self.arguments) or set(rest) != set(kwargs):
+                wanted = ", ".join(name for name, _ in self.arguments)
+                named = f" and the keywords {list(kwargs)}" if kwargs else ""
+                raise TraceInputError(
+                    f"the trace takes ({wanted}), but got {len(args)} positional arguments{named}"
+                )
+            args = [*args, *(kwargs[name] for name in rest)]
+        found: list[Tensor] = []
+        for (name, tree), arg in zip(self.arguments, args):
+            structure.gather(tree, arg, name, found)
+        return found
+
+    @functools.cached_property
+    def serves(self) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
+        """Says whether one of its cases holds for these inputs and modules."""
+        return checker_of(self.cases)
+
+    def refusal(self, situation: Situation) -> TraceInputError:
+        """Return the error for a call that it does not serve, by the case that comes closest."""
+        closest = min(self.cases, key=lambda c: sum(x.found(situation) != x.answer for x in c))
+        return TraceInputError(complaint(closest, situation, self.input_names))
+
+    def bind(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
+        """The value of each symbol. Raises `TraceInputError` unless types and sizes suit."""
+        for name, value, tensor in zip(self.input_names, self.graph.inputs, inputs, strict=True):
+            _require_kind(name, value.type, tensor)
+        try:
+            return bind(self.graph, inputs)
+        except Unfit as unfit:
+            raise TraceInputError(self.complaint(unfit)) from None
+
+    def complaint(self, unfit: Unfit) -> str:
+        """The message of `unfit`, with inputs and sizes called by their names."""
+        reason, *where = str(unfit).split("\n")
+        reason = spelled_out(reason, self.graph, self.input_names)
+        reason = re.sub(r"\binput (\d+)", lambda m: f"`{self.input_names[int(m[1])]}`", reason)
+        return "\n".join([f"the trace is not valid for these inputs: {reason}", *where])
+
+
+def spelled_out(text: str, graph: Graph, names: Sequence[str]) -> str:
+    """`text` with `x.shape[0]` and the like in the place of each symbol that an input gives."""
+    meanings: dict[str, str] = {}
+    for at, (name, value) in enumerate(zip(names, graph.inputs)):
+        for dim, size in enumerate(value.type.sizes):
+            meanings[dimension_name(at, dim)] = f"{name}.shape[{dim}]"
+            meanings.setdefault(str(size), f"{name}.shape[{dim}]")
+    return re.sub(r"\b(s\d+|in\d+_dim\d+)\b", lambda m: meanings.get(m[0], m[0]), text)
+
+
+def _require_kind(name: str, wanted: Type, tensor: Tensor) -> None:
+    found = Type.of(tensor)
+    if (found.dtype, found.device, found.opaque) != (wanted.dtype, wanted.device, wanted.opaque):
+        raise TraceInputError(
+            f"`{name}` is {_kind(found)}, but the trace assumes {_kind(wanted)}. "
+            "Convert it, or trace again with such a tensor."
+        )
+
+
+def _kind(type_: Type) -> str:
+    layout = "a sparse, nested or quantised" if type_.opaque else "a dense"
+    return f"{layout} {show_dtype(type_.dtype)} tensor on {type_.device}"

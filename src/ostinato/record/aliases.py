@@ -1,0 +1,256 @@
+"""Which value of the graph each real tensor is, judged by the memory that it looks at."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.recording import (
+    address_of,
+    fills_new_memory,
+    is_zero_tensor,
+    storage_of,
+    unseen,
+)
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import prims
+from ostinato.ir.graph import Shift, Type, Value
+from ostinato.record.heap import Heap
+from ostinato.record.tape import Tape
+
+aten = torch.ops.aten
+
+
+@dataclass
+class StorageRecord:
+    """The memory of a root value: its storage, and the byte at which it starts there."""
+
+    storage: object
+    start: int
+    #: For memory that NumPy can change unseen, a tensor over it and what it held at first.
+    foreign: tuple[Tensor, Tensor] | None = None
+    #: If it was left empty, the bytes that it holds until an operator writes: one, or all of them.
+    blank: Tensor | None = None
+    #: Positions of run-time views into it.
+    positions: list[tuple[Value, int]] = field(default_factory=list)
+
+
+class Memory:
+    """Holds no tensor made inside the call: a reference would stop autograd from reusing it."""
+
+    def __init__(self, tape: Tape, known: dict[int, Tensor] | None) -> None:
+        """`known` has, by id, the tensors that may become inputs; None lets any become one."""
+        self.tape = tape
+        self.known = known
+        #: Whether new code has run, which may have reached tensors that `known` lacks.
+        self.is_outdated: Callable[[], bool] = lambda: False
+        self.heap = Heap()
+        #: True inside a function whose C++ fills tensors only from what is pinned or constant.
+        self.fills_are_constant = False
+        self.inputs: dict[Value, Tensor] = {}
+        self.regions: dict[Value, StorageRecord] = {}
+        #: Where each input's first element lay when the call first used it.
+        self.addresses: dict[Value, int] = {}
+        self.written: set[Value] = set()
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._roots: dict[object, list[Value]] = {}
+        tape.when_stopped.append(self._values.clear)  # `swap_tensors` allows no weak reference.
+
+    def value_of(self, tensor: Tensor) -> Value:
+        value = self.peek(tensor)
+        if value is None:
+            value = self._discover(tensor)
+            self.bind(tensor, value)
+        region = self.regions.get(value.root)
+        if region and region.foreign:
+            with unseen():
+                if not torch.equal(*region.foreign):
+                    raise Unsupported("it changes a NumPy array that a tensor shares")
+        if region and region.blank is not None:
+            self._look_for_fill(tensor, value.root, region)
+        return value
+
+    def _look_for_fill(self, tensor: Tensor, root: Value, region: StorageRecord) -> None:
+        with unseen():
+            storage = tensor.untyped_storage()
+            is_filled = region.blank is not None and _bytes_of(tensor).ne(region.blank).any().item()
+        if not is_filled:
+            return
+        if not self.fills_are_constant:
+            raise Unsupported(
+                "C++ code fills a new tensor without calling an operator",
+                advice="If an operator was given a list of numbers, give it a tensor.",
+            )
+        with unseen():
+            blank: Any = tensor.new_empty(0, dtype=root.type.dtype)
+            copy = blank.set_(storage, 0, root.type.sizes, root.type.strides).clone()
+        region.blank = None
+        literal = self.tape.prim(prims.constant, Type.of(copy), copy)
+        self.tape.call(aten.copy_.default, (root, literal), [Value(root.type, root)], {}, [root])
+
+    def note_blank(self, tensor: Tensor) -> None:
+        """Give what `empty` made known contents, so that a write through its pointer shows."""
+        value, is_filled = self.value_of(tensor), fills_new_memory()
+        region = self.regions.get(value.root)
+        if region and is_filled:
+            fill = (value, _unset_element(value.type.dtype))
+            self.tape.call(aten.fill_.Scalar, fill, [Value(value.type, value.root)], {}, [value])
+        if region and not value.base and tensor.is_cpu and tensor.numel():
+            with unseen():
+                held = _bytes_of(tensor)
+                region.blank = held.clone() if is_filled else held.zero_().new_zeros(())
+
+    def expect_write(self, tensor: Tensor) -> None:
+        if region := self.regions.get(self.value_of(tensor).root):
+            region.blank = None
+
+    def peek(self, tensor: Tensor) -> Value | None:
+        entry = self._values.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else None
+
+    def knows(self, tensor: Tensor) -> bool:
+        return self.peek(tensor) is not None or id(tensor) in (self.known or ())
+
+    def bind(self, tensor: Tensor, value: Value) -> Value:
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def result(self, tensor: Tensor, operands: Sequence[Value]) -> Value:
+        """The value of a call's result: a view of an operand's memory, or new memory."""
+        type_ = Type.of(tensor)
+        if type_.opaque or is_zero_tensor(tensor):
+            return self.bind(tensor, Value(type_))
+        storage = storage_of(tensor)
+        for operand in operands:
+            region = self.regions.get(operand.root)
+            if region and region.storage == storage:
+                return self.bind(tensor, self._view(tensor, type_, operand.root, operand.shifts))
+        if storage in self._roots:
+            raise Unsupported("an operator gives memory that none of its operands holds")
+        if type(size := type_.numel * type_.dtype.itemsize) is int:
+            self.heap.note(size)
+        return self.bind(tensor, self.own(tensor, Value(type_), storage))
+
+    def own(self, tensor: Tensor, root: Value, storage: object = None) -> Value:
+        """Make `root` the owner of the memory that `tensor` spans."""
+        storage = storage or storage_of(tensor)
+        self.regions[root] = StorageRecord(
+            storage, int(tensor.storage_offset()) * tensor.element_size()
+        )
+        self._roots.setdefault(storage, []).append(root)
+        return root
+
+    def literal(self, tensor: Tensor) -> Value:
+        """A tensor that was made from Python data."""
+        with unseen():
+            whole, copy, is_pinned = tensor, tensor.detach().clone(), tensor.is_pinned()
+            if copy.stride() != tensor.stride():  # It is part of a NumPy array.
+                whole = tensor.as_strided((Type.of(tensor).extent,), (1,))
+                copy = whole.clone()
+        value = self.tape.prim(prims.constant, Type.of(whole), copy)
+        value = self.own(whole, self._pinned(value) if is_pinned else value)
+        if not tensor.untyped_storage().resizable() and tensor.numel():
+            self.regions[value].foreign = whole, copy
+        return self.bind(tensor, value if whole is tensor else self.fixed_view(tensor, value))
+
+    def _pinned(self, literal: Value) -> Value:
+        """New pinned memory that holds it."""
+        type_, value = literal.type, Value(literal.type)
+        options = {"dtype": type_.dtype, "device": type_.device, "pin_memory": True}
+        self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
+        self.tape.call(aten.copy_.default, (value, literal), [Value(type_, value)], {}, [value])
+        return value
+
+    def note_write(self, value: Value) -> None:
+        if value.type.opaque:
+            raise Unsupported("it writes in place to a sparse, nested or quantised tensor")
+        if self.regions[value.root].foreign:
+            raise Unsupported("it writes to a tensor that shares a NumPy array's memory")
+        self.written.add(value.root)
+
+    def fits(self, tensor: Tensor, root: Value) -> bool:
+        """Whether `tensor` lies within the memory of `root`."""
+        size, region = tensor.element_size(), self.regions[root]
+        first = tensor.storage_offset() * size - region.start
+        last = first + Type.of(tensor).extent * size
+        inside = first >= 0 and last <= root.type.extent * root.type.dtype.itemsize
+        return tensor.numel() == 0 or (inside and first % size == 0)
+
+    def forget(self, root: Value) -> None:
+        """The storage of `root` has been reallocated; older views of it are no longer known."""
+        self._roots[self.regions[root].storage].remove(root)
+        for key in [key for key, (_, value) in self._values.items() if value.root is root]:
+            del self._values[key]
+
+    def fixed_view(self, tensor: Tensor, root: Value) -> Value:
+        """A new value for the part of `root` that `tensor` looks at now."""
+        view = self._view(tensor, Type.of(tensor), root, ())
+        layout = (root, view.type.sizes, view.type.strides, view.offset)
+        self.tape.call(aten.as_strided.default, layout, [view])
+        return view
+
+    def _view(self, tensor: Tensor, type_: Type, root: Value, shifts: tuple[Shift, ...]) -> Value:
+        if any(type(size) is int and not size for size in type_.sizes):  # A symbol may grow.
+            return Value(type_, root)
+        if not self.fits(tensor, root):
+            raise Unsupported("it looks at memory outside the tensor that it was given")
+        size = tensor.element_size()
+        offset = (tensor.storage_offset() * size - self.regions[root].start) // size
+        if shifts:
+            if size != root.type.dtype.itemsize:
+                raise Unsupported("it reinterprets the dtype of a slice whose position changes")
+            now = dict(self.regions[root].positions)
+            offset -= sum(now[shift.index] * shift.step for shift in shifts)
+        return Value(type_, root, offset, shifts)
+
+    def _discover(self, tensor: Tensor) -> Value:
+        type_ = Type.of(tensor)
+        if self.known is not None and id(tensor) in self.known:
+            return self._input(tensor, type_)
+        if is_zero_tensor(tensor):
+            return self.zeros(type_)
+        if not type_.opaque:
+            # Autograd and `.data` make tensors over known memory without any operator.
+            for root in self._roots.get(storage_of(tensor), ()):
+                given = root in self.inputs
+                if self.regions[root].positions or (given and self.known is None):
+                    break
+                if self.fits(tensor, root) and (not given or root.type == type_):
+                    return self.fixed_view(tensor, root)
+        if self.known is None or self.is_outdated():
+            return self._input(tensor, type_)
+        raise Unsupported(
+            "it uses a tensor that none of its arguments, variables or attributes leads to",
+            advice="Pass that tensor as an argument.",
+        )
+
+    def zeros(self, type_: Type) -> Value:
+        """Real zeros for one of forward-mode differentiation's tensors without memory."""
+        value = Value(Type.contiguous(type_.dtype, type_.sizes, type_.device))
+        options = {"dtype": type_.dtype, "device": type_.device}
+        self.tape.call(aten.zeros.default, [list(type_.sizes)], [value], options)
+        return value
+
+    def _input(self, tensor: Tensor, type_: Type) -> Value:
+        value = Value(type_)
+        self.inputs[value] = tensor
+        if type_.opaque:
+            return value
+        with unseen():
+            self.addresses[value] = address_of(tensor)
+        return self.own(tensor, value)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def _unset_element(dtype: torch.dtype) -> Any:
+    """What torch fills new memory with, when it is asked to be deterministic."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return True if dtype is torch.bool else torch.iinfo(dtype).max

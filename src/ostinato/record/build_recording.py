@@ -1,0 +1,192 @@
+"""After the real call: its graph, guards and effects, put together as a recording."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch import recording as private
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import recipe as r
+from ostinato.ir.graph import Graph, Value
+from ostinato.record import backward
+from ostinato.record.autograd_run import guard_accumulators
+from ostinato.record.recording import Recording
+from ostinato.record.state import effects, overlaps
+from ostinato.record.state.abstract import guard_abstract_classes
+from ostinato.record.state.changes import find_changes
+from ostinato.record.state.guards import Guards, guard_state
+from ostinato.record.state.rebuild import Rebuilder
+from ostinato.record.state.tracked import GRAD, TrackedObject
+from ostinato.record.state.walk import Walk
+
+if TYPE_CHECKING:
+    from ostinato.record.recorder import Recorder
+
+_TENSOR: Any = Tensor
+_HISTORY = (_TENSOR.is_leaf, _TENSOR.retains_grad)
+# A step of a guard takes a few nanoseconds, an operator a microsecond or more, and a call of a
+# function in Python some tens of nanoseconds.
+_FREE_STEPS, _STEPS_PER_OPERATOR, _STEPS_PER_EVENT = 2000, 500, 20
+
+
+class RecordingBuilder:
+    def __init__(self, recorder: "Recorder", walk: Walk, result: Any) -> None:
+        self.recorder, self.walk = recorder, walk
+        tape, memory, frames = recorder.tape, recorder.memory, recorder.frames
+        recorder.settings.require_restored()
+        self.changes = find_changes(walk, frames.c_calls.appended)
+        recorder.code_profile.shares_state |= bool(self.changes)
+        changed = {id(change.holder.thing) for change in self.changes}
+        recorder.operators.opaque.require_repeatable(tape.nodes, changed)
+        overlaps.require_no_array_written(walk, memory)
+        guards = self.guards = Guards()
+        recorder.settings.guard(guards, frames.c_calls.asked, tape.nodes)
+        guard_abstract_classes(guards, walk)
+        guard_state(guards, walk, self.changes, self._matters)
+
+        build = self.build = Rebuilder(guards, recorder.operators, recorder.numbers)
+        effects.repeat_changes(build, walk, self.changes)
+        recorder.warned.repeat(guards, build)
+        self.result = build.slot_for(result)
+        bumped = effects.repeat_tensor_changes(build, walk)
+        self.tracked = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
+
+        self.reals: dict[Value, Any] = dict(memory.inputs)
+        self.reals |= {value: seen.thing for seen, value in recorder.numbers.items()}
+        slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
+        slots |= {value: self._number_slot(seen) for seen, value in recorder.numbers.items()}
+        outputs = tuple(value for value, _, _ in build.outputs)
+        recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
+        self._guard_tensors()
+        guard_accumulators(guards, frames.backwards)
+        constants = [s.value for s in (*guards.steps, *build.steps) if hasattr(s, "value")]
+        constants += [seen.thing for seen in recorder.numbers]
+        recorder.kept += recorder.builtin_patches.identities.guard(guards, constants)
+        self._require_cheap_guards()
+        graph, self.slots = overlaps.separate(recorded, slots, memory, guards)
+
+        bumps: tuple[int, ...] = ()
+        if self.tracked:
+            self._require_differentiable(graph)
+            bumps = tuple(
+                map({slot: at for at, slot in enumerate(slots.values())}.__getitem__, bumped)
+            )
+        else:
+            effects.bump(build, bumped)
+        generators = tuple(recorder.operators.generators)
+        self._require_known(generators)
+        pins = {s.path: tape.pinned[v] for s, v in recorder.numbers.items() if v in tape.pinned}
+        self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps, pins)
+
+    def differentiate(self) -> None:
+        """Add the backward pass, if gradients can flow out of the call."""
+        if not self.tracked:
+            return
+        recorder, recording = self.recorder, self.recording
+        inputs = [self.reals[value] for value in self.recorded.inputs]
+        outputs = [real for _, _, real in self.build.outputs]
+        recording.derivative = backward.derive(
+            recorder.operators,
+            self.recorded,
+            inputs,
+            outputs,
+            recorder.since,
+            recorder.applications,
+            changes_python=bool(self.changes),
+        )
+        recording.recipe = self._recipe()
+        vars(recording).pop("key", None)  # The backward pass may have added guards.
+
+    def _recipe(self) -> r.Recipe:
+        recorder, guards = self.recorder, self.guards
+        pins: list[r.Step] = [
+            r.Equals(guards.slots[seen], seen.thing)
+            for seen, value in recorder.numbers.items()
+            if value in recorder.tape.pinned
+        ]
+        pins += [r.Is(guards.slots[s], s.thing) for s in recorder.kept if s in guards.slots]
+        return r.Recipe(
+            guards.count,
+            (*guards.steps, *pins),
+            tuple(self.slots.values()),
+            tuple(slot for _, slot, _ in self.build.outputs),
+            tuple(self.build.steps),
+            self.result,
+        )
+
+    def _matters(self, seen: TrackedObject, descriptor: Any) -> bool:
+        """Whether the call depended on this tensor's `.grad`, or on its hooks."""
+        recorder, key = self.recorder, id(seen.thing)
+        runs = recorder.frames.backwards
+        if descriptor is not GRAD:
+            return bool(runs)
+        accumulated = any(run.accumulates and key in run.leaves for run in runs)
+        return accumulated or key in recorder.functions.grads_touched
+
+    def _slot_of(self, tensor: Tensor) -> r.Slot:
+        seen = self.walk.by_id[id(tensor)]
+        if seen not in self.guards.slots or not seen.read:
+            raise self.walk.refusal(seen, f"it uses {seen.path} in a way that cannot be guarded")
+        return self.guards.slots[seen]
+
+    def _number_slot(self, seen: TrackedObject) -> r.Slot:
+        slot = self.guards.slots[seen]
+        if type(seen.thing) in (int, float):
+            return slot
+        return self.guards.load(seen.path, lambda out: r.Apply(out, float, (slot,)))
+
+    def _guard_tensors(self) -> None:
+        """What a tensor's type does not say, where the call has depended on it."""
+        recorder, guards = self.recorder, self.guards
+        placed = {id(recorder.memory.inputs[value]) for value in recorder.operators.placed}
+        for seen, slot in list(guards.slots.items()):
+            if not (seen.tensor and seen.read):
+                continue
+            tensor, asked = seen.thing, id(seen.thing) in recorder.functions.histories_asked
+            if id(tensor) in placed:
+                label = f"{seen.path}.storage_offset()"
+                guards.require(label, Tensor.storage_offset, seen.tensor.offset, slot)
+            if asked:
+                guards.require(f"the history of {seen.path}", _history, _history(tensor), slot)
+            elif recorder.frames.backwards and seen.tensor.requires_grad:
+                for descriptor in _HISTORY[: 1 if tensor.is_leaf else 2]:
+                    guards.require_attribute(seen, descriptor, descriptor.__get__(tensor))
+
+    def _require_cheap_guards(self) -> None:
+        """Refuse a call that would take longer to check than to run."""
+        recorder, guards = self.recorder, self.guards
+        tensor_work = recorder.tape.operators + len(recorder.memory.inputs)
+        affordable = _FREE_STEPS + _STEPS_PER_OPERATOR * tensor_work
+        if len(guards.steps) > affordable + _STEPS_PER_EVENT * recorder.frames.events:
+            largest = max(self.walk.all, key=lambda seen: len(seen.children))
+            raise self.walk.refusal(
+                largest,
+                f"checking all that it can read, such as the {len(largest.children):,} items of "
+                f"{largest.path}, would take longer than running it",
+                "Pass it the elements that it needs, rather than the whole collection.",
+            )
+
+    def _require_known(self, generators: tuple[torch.Generator, ...]) -> None:
+        guarded = [seen.thing for seen in self.walk.all if isinstance(seen.thing, torch.Generator)]
+        known = {*map(private.identity_of, (torch.default_generator, *guarded))}
+        if not known.issuperset(map(private.identity_of, generators)):
+            raise Unsupported(
+                "it draws from a torch.Generator that it makes",
+                advice="Make the generator once, outside the function.",
+            )
+
+    def _require_differentiable(self, graph: Graph) -> None:
+        if hooked := self.recorder.frames.c_calls.hooked:
+            raise Unsupported(
+                "it puts a hook on a tensor that gradients will flow through after the call",
+                hooked,
+                "Register the hook outside the function, or call backward() inside it.",
+            )
+        if graph is not self.recorded:
+            raise Unsupported("it writes to inputs that overlap, and its result needs gradients")
+
+
+def _history(tensor: Tensor) -> tuple[Any, ...]:
+    made_by = tensor.grad_fn and tensor.grad_fn.name()
+    return made_by, tensor.retains_grad, private.is_view(tensor), tensor.is_shared()

@@ -1,0 +1,252 @@
+"""Puts stand-ins in place of the numbers that keep changing, and takes every one out again."""
+
+import collections
+import ctypes
+import functools
+import gc
+import operator
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ostinato.ir.evaluator import attribute, namespace
+from ostinato.ir.graph import Type, Value
+from ostinato.record.bytecode.stack import Slots
+from ostinato.record.scalars import numbers
+from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state.kinds import Kind, kind_of, native_base, slots_of
+from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
+from ostinato.record.state.walk import Walk
+from ostinato.record.tape import Tape
+
+_CONTENTS = vars(types.CellType)["cell_contents"]
+
+
+def changing_numbers(walk: Walk) -> list[TrackedObject]:
+    """Note each number that could be replaced; give those that have differed between calls."""
+    return [
+        seen
+        for seen in walk.all
+        if (type(seen.thing) in numbers.FLOATS or type(seen.thing) is int)
+        and _is_replaceable(seen, walk)
+        and walk.code_profile.changes(seen.path, seen.thing)
+    ]
+
+
+def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[TrackedObject, Value]:
+    """Give the input of the graph that each of `changing` now stands for."""
+    inputs = {}
+    for seen in changing:
+        if type(seen.thing) is not int or abs(seen.thing) < numbers.INT_LIMIT:
+            value = inputs[seen] = Value(Type.of(0 if type(seen.thing) is int else 0.0))
+            tape.number_inputs.add(value)
+            _show(seen, numbers.stand_in(tape, value, seen.thing))
+    return inputs
+
+
+def remove(walk: Walk, result: Any) -> Any:
+    """Make every stand-in real, wherever the call has put it; give `result` likewise."""
+    done = set(walk.by_id)
+    for seen in walk.all:
+        for key, now, child in _places(seen):
+            if child and child.stand_in is not None and now is child.stand_in:
+                _put(seen, key, child.thing)
+            elif (real := replace_within(now, numbers.real, done)) is not now:
+                _put(seen, key, real)
+    for seen in walk.all:
+        seen.stand_in = None
+    return replace_within(result, numbers.real, done)
+
+
+def remove_from_stack(
+    outermost: types.CodeType, walk: Walk, operands_of: Callable[[types.FrameType], Slots | None]
+) -> None:
+    """Make real what the running frames hold, out to the one that runs `outermost`."""
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not outermost:
+        if owner_of(frame.f_code.co_filename) is not Owner.OSTINATO:
+            done = set(walk.by_id)
+            replace_variables(frame, numbers.real, done)
+            if slots := operands_of(frame):
+                make_real = functools.partial(replace_within, change=numbers.real, done=done)
+                slots.replace_each(make_real)
+        frame = frame.f_back
+
+
+def replace_variables(frame: types.FrameType, change: Callable[[Any], Any], done: set[int]) -> None:
+    variables = frame.f_locals
+    for name, thing in list(variables.items()):
+        if (replaced := replace_within(thing, change, done)) is not thing:
+            variables[name] = replaced
+    if sys.version_info < (3, 13):  # where `f_locals` is a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def replace_in_containers(thing: Any, change: Callable[[Any], Any], depth: int = 8) -> Any:
+    """Return `thing` with `change` made to the stand-ins in its lists, tuples and dicts.
+
+    Lists, dicts and sets are changed in place, as the callee may be about to change them too.
+    """
+    kind = type(thing)
+    if kind is slice or numbers.is_number(thing):
+        return numbers.map_numbers(thing, change)
+    if not (depth and issubclass(kind, tuple | list | dict | set | frozenset | collections.deque)):
+        return thing
+    base: Any = native_base(kind)
+    old = entries(thing) if issubclass(kind, dict) else list(base.__iter__(thing))
+    new = [replace_in_containers(item, change, depth - 1) for item in old]
+    if all(map(operator.is_, new, old)):
+        return thing
+    if issubclass(kind, tuple):
+        return tuple_like(kind, new)
+    return kind(new) if kind is frozenset else replace_within(thing, change, set())
+
+
+def remove_strays(tape: Tape) -> None:
+    """Search the heap for holders that the guards do not cover, such as a library's own caches."""
+    strays = [number for reference in tape.proxies if (number := reference()) is not None]
+    for _ in range(4):  # tuples within tuples
+        holders = (
+            [found for found in gc.get_referrers(*strays) if found is not strays] if strays else []
+        )
+        for holder in holders:
+            if type(holder) is types.GeneratorType:
+                _replace_in_generator(holder)
+            elif not isinstance(holder, tuple):
+                replace_within(holder, numbers.real, set(), only_tuples=True)
+        strays = [holder for holder in holders if isinstance(holder, tuple)]
+
+
+def _replace_in_generator(generator: Any) -> None:
+    if generator.gi_frame and not generator.gi_running:
+        replace_variables(generator.gi_frame, numbers.real, set())
+
+
+def replace_within(
+    thing: Any, change: Callable[[Any], Any], done: set[int], only_tuples: bool = False
+) -> Any:
+    """`thing`, with `change` made to the stand-ins in it, in place wherever that is possible."""
+    if numbers.is_number(thing):
+        return change(thing)
+    kind = kind_of(thing)
+    if kind is Kind.TUPLE:
+        items = [_within(item, change, done, only_tuples) for item in elements(thing)]
+        unchanged = all(new is old for new, old in zip(items, elements(thing)))
+        return thing if unchanged else tuple_like(type(thing), items)
+    if type(thing) is slice:
+        return numbers.map_numbers(thing, change)
+    if kind not in (Kind.DICT, Kind.LIST, Kind.OBJECT, Kind.FUNCTION) or id(thing) in done:
+        return thing
+    done.add(id(thing))
+    _replace_fixed_parts(thing, kind, change)
+    if kind is Kind.FUNCTION:
+        return thing
+    holder = TrackedObject(thing, kind, None, "")
+    found: list[tuple[Any, Any]] = [
+        (slot, attribute(thing, slot)) for slot in slots_of(type(thing))
+    ]
+    if type(thing) is types.CellType:
+        found.append((_CONTENTS, attribute(thing, _CONTENTS)))
+    holder.members = dict.fromkeys((slot for slot, _ in found), holder)
+    if kind is not Kind.OBJECT:
+        found += entries(thing) if kind is Kind.DICT else enumerate(elements(thing))
+    for key, item in found:
+        if (new := _within(item, change, done, only_tuples)) is not item:
+            _put(holder, key, new)
+    if type(thing).__dictoffset__:
+        replace_within(namespace(thing), change, done, only_tuples)
+    return thing
+
+
+def _replace_fixed_parts(thing: Any, kind: Kind, change: Callable[[Any], Any]) -> None:
+    """Keys, members of sets and the tuples in C objects, which cannot be assigned one by one."""
+
+    def replaced(part: Any) -> Any:
+        return (
+            replace_within(part, change, set(), only_tuples=True)
+            if isinstance(part, tuple) or numbers.is_number(part)
+            else part
+        )
+
+    if kind is Kind.DICT and any(replaced(key) is not key for key in dict.keys(thing)):
+        base, pairs = dict_base(thing), entries(thing)
+        base.clear(thing)
+        for key, value in pairs:
+            base.__setitem__(thing, replaced(key), value)
+    elif type(thing) is set and any(replaced(member) is not member for member in thing):
+        members = [*map(replaced, thing)]
+        thing.clear()
+        thing.update(members)
+    elif type(thing) is functools.partial and replaced(thing.args) is not thing.args:
+        state = thing.func, replaced(thing.args), thing.keywords, vars(thing)
+        thing.__setstate__(state)  # type: ignore[attr-defined]
+    elif kind is Kind.FUNCTION or issubclass(type(thing), BaseException):
+        name = "__defaults__" if kind is Kind.FUNCTION else "args"
+        if (parts := replaced(getattr(thing, name))) is not getattr(thing, name):
+            setattr(thing, name, parts)
+
+
+def tuple_like(kind: type, items: Any) -> Any:
+    is_record = kind is not tuple and native_base(kind) is not tuple  # as `torch.max` returns
+    return kind(items) if is_record else tuple.__new__(kind, items)
+
+
+def _within(item: Any, change: Callable[[Any], Any], done: set[int], only_tuples: bool) -> Any:
+    if only_tuples and not (numbers.is_number(item) or issubclass(type(item), tuple)):
+        return item
+    return replace_within(item, change, done, only_tuples)
+
+
+def _is_replaceable(seen: TrackedObject, walk: Walk) -> bool:
+    holder = seen.parent
+    if holder is None or seen.label.startswith((".keys()", "()")):
+        return False
+    if holder.kind is Kind.TUPLE:
+        is_plain = type(holder.thing) is tuple or hasattr(type(holder.thing), "_fields")
+        return holder is walk.args or (is_plain and holder.whole and _is_replaceable(holder, walk))
+    descriptor = next((key for key, member in holder.members.items() if member is seen), None)
+    return (
+        descriptor is None or descriptor is _CONTENTS or descriptor in slots_of(type(holder.thing))
+    )
+
+
+def _show(seen: TrackedObject, stand_in: Any) -> None:
+    seen.stand_in, holder = stand_in, seen.parent
+    if holder is None:
+        return
+    if holder.kind is Kind.TUPLE:
+        items = [holder.children[at].shown for at in range(len(holder.contents))]
+        _show(holder, tuple_like(type(holder.thing), items))
+    else:
+        places = (*holder.members.items(), *holder.children.items())
+        _put(holder, next(key for key, child in places if child is seen), stand_in)
+
+
+def _put(holder: TrackedObject, key: Any, thing: Any) -> None:
+    if (
+        isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType)
+        and key in holder.members
+    ):
+        key.__set__(holder.thing, thing)
+    elif isinstance(holder.owner, type):  # Its dict is behind a cache of lookups.
+        type.__setattr__(holder.owner, key, thing)
+    else:
+        base = dict_base(holder.thing) if holder.kind is Kind.DICT else list_base(holder.thing)
+        base.__setitem__(holder.thing, key, thing)
+
+
+def _places(seen: TrackedObject) -> Iterator[tuple[Any, Any, TrackedObject | None]]:
+    """Each place in `seen` that holds something other than it did at first, and what was there."""
+    for descriptor, member in () if seen.tensor else seen.members.items():
+        if (now := attribute(seen.thing, descriptor)) is not member.thing:
+            yield descriptor, now, member
+    if seen.kind is Kind.DICT:
+        for key, now in entries(seen.thing):
+            if seen.contents.get(key, seen) is not now:
+                yield key, now, seen.children.get(key)
+    elif seen.kind is Kind.LIST:
+        before = collections.deque(seen.contents)
+        for at, now in enumerate(elements(seen.thing)):
+            if not before or before.popleft() is not now:
+                yield at, now, seen.children.get(at)

@@ -1,0 +1,155 @@
+"""From what a rehearsal recorded, which holds torch's symbols, to plain data with expressions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import sympy
+import torch
+
+from ostinato.diagnostics import Unsupported
+from ostinato.ir.derivative import Derivative
+from ostinato.ir.expressions import always, apply, parts, plain, substitute
+from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbol, symbols_of
+from ostinato.ir.specialise import Signature, Unfit, holds, map_sizes, specialise
+from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.sizes.agreement import require_same, require_same_path
+from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
+from ostinato.record.sizes.symbolic_run import MEASURES
+
+T = TypeVar("T")
+
+
+class SymbolicResult:
+    """`types` are those of the tensors that were given symbols; the free ones become s0, s1..."""
+
+    def __init__(self, assumptions: Assumptions, types: Sequence[Type]) -> None:
+        self._assumptions = assumptions
+        sizes = [assumptions.expression(size) for type_ in types for size in type_.sizes]
+        found = assumptions.found or {}
+        #: No input holds a size that depends on values, so one that was solved has no name left.
+        self._found = {name: assumptions.expression(size) for name, size in found.items()}
+        sizes += self._found.values()
+        free = dict.fromkeys(size for size in sizes if is_symbolic(size) and size.is_Symbol)
+        self._names = {old.name: symbol(f"s{number}") for number, old in enumerate(free)}
+        self._known: dict[Any, Any] = {}
+        self.types = self.of(tuple(types))
+        self.examples = assumptions.examples | {
+            new.name: assumptions.examples[old] for old, new in self._names.items()
+        }
+
+    def of(self, recorded: T) -> T:
+        return map_sizes(recorded, self._expression)
+
+    def graph(self, rehearsed: Graph) -> Graph:
+        return self.of(replace(rehearsed, nodes=_without_measures(rehearsed.nodes)))
+
+    def derivative(self, rehearsed: Derivative) -> Derivative:
+        def pruned(formulas: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(replace(each, nodes=_without_measures(each.nodes)) for each in formulas)
+
+        steps = tuple(
+            replace(
+                step, formulas=pruned(step.formulas), differentiable=pruned(step.differentiable)
+            )
+            for step in rehearsed.steps
+        )
+        (forward,) = pruned([rehearsed.forward])
+        return self.of(replace(rehearsed, forward=forward, steps=steps))
+
+    def require_agreement(self, real: Graph, general: Graph, strict: bool) -> None:
+        try:
+            at_example = specialise(general, self.examples)
+            (require_same if strict else require_same_path)(real, at_example)
+        except Unfit as error:
+            raise SymbolicRunFailed(str(error)) from error
+        except Unsupported as error:
+            raise SymbolicRunFailed(error.refusal.reason, error.refusal.source) from error
+
+    def signature(self, programs: Sequence[Graph | Derivative], usual: bool = False) -> Signature:
+        """If `usual`, each size is at least 2, or stays the 0 or 1 that it was."""
+        nodes = [node for program in programs for node in _nodes_of(program)]
+        kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
+        kept += _bounds(nodes)
+        if usual:
+            kept += self._least_sizes(nodes)
+        distinct: dict[Any, Assumption] = {}
+        for assumption in kept:
+            if not holds(assumption, self.examples):
+                raise SymbolicRunFailed("it needs other sizes than it was given", assumption.source)
+            if not always(assumption.condition):
+                distinct.setdefault(assumption.condition, assumption)
+        return Signature(self.types, tuple(distinct.values()))
+
+    def _least_sizes(self, nodes: Sequence[Node]) -> Iterator[Assumption]:
+        sizes: dict[Any, Any] = {size: None for type_ in self.types for size in type_.sizes}
+        for node in nodes:
+            for result in filter(None, node.results):
+                sizes = dict.fromkeys(result.type.sizes, node.source) | sizes
+        for size, source in sizes.items():
+            if is_symbolic(size) and (size.is_Symbol or not _grows(size)):
+                example = evaluate(size, self.examples)
+                yield Assumption(
+                    apply("ge" if example >= 2 else "eq", size, min(example, 2)), source
+                )
+
+    def _expression(self, thing: Any) -> Any:
+        if type(thing) not in SYMBOLS:
+            return thing
+        key = type(thing), thing.node.expr
+        if key not in self._known:
+            try:
+                self._known[key] = self._renamed(self._assumptions.expression(thing))
+            except ValueError as error:
+                raise SymbolicRunFailed(str(error)) from error
+        return self._known[key]
+
+    def _condition(self, condition: Any) -> Any:
+        """A tie keeps the names of both dimensions: renamed, it could hold whatever they are."""
+        name, sides = parts(condition)
+        is_tie = name == "eq" and all(is_symbolic(side) and side.is_Symbol for side in sides)
+        if is_tie and self._found.keys().isdisjoint(symbols_of(condition)):
+            return condition
+        return self._renamed(substitute(condition, self._found))
+
+    def _renamed(self, expr: Any) -> Any:
+        return substitute(expr, self._names)
+
+
+def _grows(size: Any) -> bool:
+    """Whether it is made of sums and products alone, and so is at least 2 if its symbols are."""
+    if not is_symbolic(size):
+        return size > 0
+    name, operands = parts(size)
+    return not name or (name in ("add", "mul", "pow") and all(map(_grows, operands)))
+
+
+def _nodes_of(program: Graph | Derivative) -> list[Node]:
+    if isinstance(program, Graph):
+        return list(program.nodes)
+    blocks: list[Any] = [
+        block for step in program.steps for block in (*step.formulas, *step.recomputations)
+    ]
+    return [node for block in (program.forward, *blocks) for node in block.nodes]
+
+
+def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """They have become assumptions, and the real call had none."""
+    measured: set[Value | None] = set()
+    kept = []
+    for node in nodes:
+        if node.op in MEASURES or not measured.isdisjoint(node.operands):
+            measured.update(node.results)
+        else:
+            kept.append(node)
+    return tuple(kept)
+
+
+def _bounds(nodes: Sequence[Node]) -> Iterator[Assumption]:
+    """`as_strided` must stay inside its memory, which torch's rule for it does not ask."""
+    for node in nodes:
+        if node.op is torch.ops.aten.as_strided.default and (view := node.result).base:
+            spare = sympy.expand(view.base.type.extent - view.offset - view.type.extent)
+            if view.type.dtype == view.base.type.dtype:
+                yield Assumption(apply("ge", plain(spare), 0), node.source)

@@ -1,0 +1,101 @@
+"""One object of the program's state, as it was before a call."""
+
+import collections
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ostinato._torch.recording import version_of
+from ostinato.ir.evaluator import is_plain, items
+from ostinato.ir.graph import Type
+from ostinato.record.bytecode.names import Use
+from ostinato.record.state.kinds import Kind
+
+GRAD: Any = torch.Tensor.grad
+
+
+@dataclass(frozen=True, slots=True)
+class TensorState:
+    type: Type
+    requires_grad: bool
+    inference: bool
+    version: int
+    grad_fn: Any
+    offset: int
+
+
+@dataclass(eq=False, slots=True)
+class TrackedObject:
+    """An object, and what was reached through it."""
+
+    thing: Any
+    kind: Kind
+    parent: "TrackedObject | None"
+    label: str
+    #: Whether it is guarded by identity, rather than by type and contents.
+    fixed: bool = False
+    #: False if the code can at most replace it, or see that it is there.
+    read: bool = False
+    applied: list[Use] = field(default_factory=list)
+    namespace: "TrackedObject | None" = None
+    members: dict[Any, "TrackedObject"] = field(default_factory=dict)
+    probes: dict[Callable[[Any], Any], "TrackedObject"] = field(default_factory=dict)
+    #: For a container: a shallow copy, and the elements that were reached, by key or index.
+    contents: Any = None
+    children: dict[Any, "TrackedObject"] = field(default_factory=dict)
+    #: Whether the code could see which elements there are. A dict's keys are then reached too.
+    whole: bool = False
+    keys: list["TrackedObject"] = field(default_factory=list)
+    #: Whether it could see how many there are.
+    sized: bool = False
+    #: Unless it is whole, collections of the keys that it could ask for.
+    watched: list[Any] = field(default_factory=list)
+    #: For the dict of an instance, a module or a class: that object.
+    owner: Any = None
+    tensor: TensorState | None = None
+    #: What takes its place during the call: a stand-in number, or a tuple that holds one.
+    stand_in: Any = None
+
+    @property
+    def shown(self) -> Any:
+        """What the call finds in its place."""
+        return self.thing if self.stand_in is None else self.stand_in
+
+    @property
+    def path(self) -> str:
+        labels, seen = [], self
+        while seen.parent:
+            labels.append(seen.label)
+            seen = seen.parent
+        return seen.label + "".join(reversed(labels))
+
+
+def dict_base(mapping: Any) -> Any:
+    """The type whose methods work on a dict's entries without running a subclass's Python."""
+    return collections.OrderedDict if issubclass(type(mapping), collections.OrderedDict) else dict
+
+
+def list_base(sequence: Any) -> Any:
+    return collections.deque if issubclass(type(sequence), collections.deque) else list
+
+
+def entries(mapping: Any) -> list[tuple[Any, Any]]:
+    return list(dict_base(mapping).items(mapping))
+
+
+def elements(sequence: Any) -> list[Any]:
+    is_deque = list_base(sequence) is collections.deque
+    return list(collections.deque.__iter__(sequence)) if is_deque else items(sequence)
+
+
+def tensor_state(seen: TrackedObject) -> TensorState | None:
+    """None for a tensor that cannot be an input; that matters only if the call can use it."""
+    tensor = seen.thing
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
+        seen.kind = Kind.UNKNOWN
+        return None
+    flags = tensor.requires_grad, tensor.is_inference()
+    state = version_of(tensor), tensor.grad_fn, tensor.storage_offset()
+    return TensorState(Type.of(tensor), *flags, *state)

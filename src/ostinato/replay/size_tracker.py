@@ -1,0 +1,116 @@
+"""Notices that recordings differ only in the sizes of tensors, and which sizes keep changing."""
+
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir import recipe as r
+from ostinato.record.recorder import Recorder
+from ostinato.record.recording import Recording, constant_key
+
+#: Two sizes are usual, as an epoch's last batch is short, and each is fastest with code of its own.
+DISTINCT_SIZES = 3
+#: A size may equal another by chance, which ties them; a later one will not.
+ATTEMPTS = 3
+_MAX_FAMILIES, _MAX_GENERAL = 16, 16
+
+_REHEARSES = "ostinato.record.sizes.guarded"
+
+_log = logging.getLogger("ostinato")
+
+Dimensions = dict[r.Slot, set[int]]
+
+
+@dataclass
+class _Family:
+    """Recordings that take the same tensors and arguments, but for sizes."""
+
+    guards: list[Any]
+    #: These are by each tensor's place among the guarded ones.
+    first: dict[int, tuple[Any, ...]]
+    shapes: set[tuple[Any, ...]] = field(default_factory=set)
+    varying: Dimensions = field(default_factory=dict)
+    failures: int = 0
+    successes: int = 0
+
+
+class SizeTracker:
+    def __init__(self) -> None:
+        #: Why some size that keeps changing cannot share one program.
+        self.obstacle: Refusal | None = None
+        self._families: list[_Family] = []
+
+    def generalised(
+        self, recorder: Recorder, recording: Recording | None, fn: Callable[..., Any]
+    ) -> Recording | None:
+        """Note what `recorder` has just recorded; give it for any sizes, if some keep changing."""
+        dimensions = recording and self._dimensions(recording)
+        if not (recording and dimensions):
+            return None
+        # The first import adds to state that the call may read, such as the loggers.
+        general, obstacle, is_first = None, None, _REHEARSES not in sys.modules
+        try:
+            from ostinato.record.sizes.guarded import for_any_sizes
+
+            general, obstacle = for_any_sizes(recorder, recording, fn, dimensions)
+        except Unsupported as error:
+            obstacle = error.refusal
+        except Exception as error:
+            reraise_interrupt(error)
+            _log.debug("a rehearsal failed", exc_info=True)
+            obstacle = Refusal(f"the rehearsal failed with {error!r}", None, "Please report this.")
+        self._families[0].failures += bool(obstacle) and not (
+            is_first and _REHEARSES in sys.modules
+        )
+        self._families[0].successes += bool(general)
+        self.obstacle = obstacle
+        return general
+
+    def _dimensions(self, recording: Recording) -> Dimensions:
+        steps = recording.recipe.before
+        tensors = [step for step in steps if type(step) is r.TensorIs]
+        sizes = dict(enumerate(step.type.sizes for step in tensors))
+        family = self._family(_outline(recording), sizes)
+        if len(family.shapes) < DISTINCT_SIZES:
+            family.shapes.add(tuple(sizes.values()))
+        for slot, now in sizes.items():
+            if now != family.first[slot]:
+                dims = (dim for dim, size in enumerate(now) if size != family.first[slot][dim])
+                family.varying.setdefault(slot, set()).update(dims)
+        if len(family.shapes) < DISTINCT_SIZES or family.failures >= ATTEMPTS:
+            return {}
+        if family.successes >= _MAX_GENERAL:
+            return {}
+        # Torch takes other paths at 0 and 1, so such a call says nothing of larger ones.
+        large = {s: {d for d in dims if sizes[s][d] > 1} for s, dims in family.varying.items()}
+        return {tensors[at].of: dims for at, dims in large.items() if dims}
+
+    def explained(self, refusal: Refusal) -> Refusal:
+        """Why calls keep differing, with the cause if it is a size that cannot be a symbol."""
+        if not (self.obstacle and self._families[0].failures):
+            return refusal
+        reason = f"its sizes keep changing, and {self.obstacle.reason}"
+        return Refusal(reason, self.obstacle.source, self.obstacle.advice or refusal.advice)
+
+    def _family(self, guards: list[Any], sizes: dict[r.Slot, tuple[Any, ...]]) -> _Family:
+        found = next((f for f in self._families if f.guards == guards), _Family(guards, sizes))
+        others = (family for family in self._families if family is not found)
+        self._families = [found, *others][:_MAX_FAMILIES]
+        return found
+
+
+def _outline(recording: Recording) -> list[Any]:
+    """What is required of tensors, but for their sizes, and of the call's other arguments."""
+    found: list[Any] = []
+    for step in recording.recipe.before:
+        if type(step) is r.TensorIs:
+            type_, label = step.type, recording.labels.get(step.of)
+            found.append((label, type_.dtype, len(type_.sizes), step.requires_grad, step.inference))
+        elif type(step) is r.Equals or type(step) is r.Is:
+            if (label := recording.labels.get(step.of, "")).startswith(("args", "kwargs")):
+                found.append((label, constant_key(step.value)))
+    return found

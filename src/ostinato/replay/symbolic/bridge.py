@@ -1,0 +1,122 @@
+"""The bridge to autograd for symbolic sizes: a light copy for each size, over shared programs."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ostinato.ir.derivative import Derivative, Edge
+from ostinato.ir.graph import Graph, Type
+from ostinato.ir.sizer import Sizes
+from ostinato.ir.sizes import evaluate, innermost_first
+from ostinato.ir.specialise import specialise
+from ostinato.passes.join_backward import Backward, join
+from ostinato.replay.autograd import Bridge
+from ostinato.replay.autograd.custom import CustomBackwardNode
+from ostinato.replay.autograd.stages import Arrivals, BackwardNode, _blank
+from ostinato.replay.compiler import Runnable
+from ostinato.replay.symbolic.executable import SymbolicExecutable
+
+_MAX_SIZES = 256
+
+
+class _Resized(BackwardNode):
+    whole: Callable[[], Derivative]
+    joined: Callable[..., tuple[Backward, Runnable]]
+
+    @property
+    def derivative(self) -> Derivative:  # type: ignore[override]
+        return self.whole()
+
+    def _joined(self, route: Any, arrivals: Arrivals) -> tuple[Backward, Runnable]:
+        return self.joined(route.steps, arrivals, route.wanted)
+
+
+class _Custom(_Resized, CustomBackwardNode):
+    pass
+
+
+class SymbolicBridge:
+    """Call it with a graph's inputs and then their `Sizes`."""
+
+    def __init__(
+        self,
+        derivative: Derivative,
+        compile: Callable[..., SymbolicExecutable],
+        example: Sizes,
+        bumps: Iterable[int],
+    ) -> None:
+        self._derivative, self._compile = derivative, compile
+        self._forward = compile(derivative.forward, example)
+        self._pattern = Bridge(specialise(derivative, example.bindings), lambda _: list, bumps)
+        self._backwards: dict[Any, tuple[Backward, SymbolicExecutable]] = {}
+        self._at = functools.lru_cache(_MAX_SIZES)(self._resized)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self._at(inputs[-1])(*inputs[:-1])
+
+    def _resized(self, sizes: Sizes) -> Bridge:
+        bridge = copy.copy(self._pattern)
+        aliases = specialise(self._derivative.aliases, sizes.bindings)
+        bridge.derivative = replace(bridge.derivative, aliases=aliases)
+        bridge.forward = _running(self._forward, sizes)
+        # Only a backward that runs an operator at a time needs the whole of it.
+        whole = functools.cache(lambda: specialise(self._derivative, sizes.bindings))
+        bridge._stages = [self._stage(stage, sizes, whole) for stage in bridge._stages]
+        return bridge
+
+    def _stage(
+        self, pattern: BackwardNode, sizes: Sizes, whole: Callable[[], Derivative]
+    ) -> BackwardNode:
+        stage: Any = object.__new__(
+            _Custom if isinstance(pattern, CustomBackwardNode) else _Resized
+        )
+        slots = {
+            pattern._wiring.carriers[edge]: self._derivative.steps[edge.step].slots[edge.slot]
+            for edge in pattern.segment.entries
+        }
+        blanks = [
+            (at, _blank(specialise(slots[at], sizes.bindings)) if at in slots else blank)
+            for at, blank in pattern._blanks
+        ]
+        own = {"_blanks": blanks, "_variants": {}, "programs": [], "whole": whole}
+        vars(stage).update(vars(pattern), joined=functools.partial(self._backward, sizes), **own)
+        return stage
+
+    def _backward(
+        self, sizes: Sizes, steps: Sequence[int], arrivals: Arrivals, wanted: Sequence[Edge]
+    ) -> tuple[Backward, Runnable]:
+        slots = [self._derivative.steps[edge.step].slots[edge.slot] for edge, _ in arrivals]
+        types = tuple(
+            (edge, _laid_out(slot, grad.stride(), sizes))
+            for slot, (edge, grad) in zip(slots, arrivals)
+        )
+        key = tuple(steps), types, tuple(wanted)
+        if key not in self._backwards:
+            joined: list[Backward] = []
+
+            def build(source: Any) -> Graph:
+                joined[:] = [join(source[0], steps, source[1], wanted)]
+                return joined[0].graph
+
+            program = self._compile((self._derivative, types), sizes, build=build)
+            self._backwards[key] = joined[0], program
+        backward, program = self._backwards[key]
+        return backward, _running(program, sizes)
+
+
+def _running(program: SymbolicExecutable, sizes: Sizes) -> Runnable:
+    return lambda *inputs: program.run(sizes, inputs)
+
+
+def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:
+    """The slot's type with these strides, as products of its sizes wherever they are such."""
+    general: list[Any] = list(strides)
+    span: Any = 1
+    for dim in innermost_first(strides):
+        if strides[dim] == evaluate(span, sizes.bindings):
+            general[dim] = span
+        if strides[dim]:
+            span = general[dim] * slot.sizes[dim]
+    return replace(slot, strides=tuple(general))

@@ -1,0 +1,147 @@
+"""Takes a graph with symbolic sizes through the passes and the planner, in polynomials."""
+
+import functools
+import operator
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ostinato import cuda
+from ostinato.cpu.symbolic.images import can_generate
+from ostinato.cpu.symbolic.kernels import NoKernel
+from ostinato.ir.expressions import Bindings, kind_of, parts
+from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.polynomial import Derived, Domain, Unknown
+from ostinato.ir.sizes import Assumption, is_symbolic, symbols_of
+from ostinato.ir.specialise import Unfit, holds, map_sizes, value_at
+from ostinato.passes import optimise
+from ostinato.passes.opaque import Opaque
+from ostinato.plan import make_plan, products, slots
+from ostinato.plan.steps import Call, Claim, Plan
+from ostinato.replay.draws import with_exact_draws
+from ostinato.runtime.plans.symbolic import SymbolicPlan
+
+_SAMPLES, _TRIES = 5, 60
+# Kernels are tuned as if each symbol were at least this.
+_TYPICAL = 64
+# How many numbers that depend on sizes the kernels may compute with.
+_NUMBERS = 512
+
+
+def compile_for_range(
+    source: Any,
+    build: Callable[[Any], Graph],
+    assumptions: Sequence[Assumption],
+    bindings: Bindings,
+) -> SymbolicPlan:
+    """A program for these sizes and for most others. Raises `Unknown` if a pass needs a size."""
+    domain = Domain(list(_samples(assumptions, bindings)))
+    try:
+        return _compiled(build(map_sizes(source, _converter(domain))), domain, bindings)
+    finally:
+        domain.thread = None
+
+
+def _compiled(graph: Graph, domain: Domain, bindings: Bindings) -> SymbolicPlan:
+    domain.require(*(domain.symbol(name) - 2 for name in domain.names))
+    results = [result for node in graph.nodes for result in node.results if result]
+    domain.require(*(size - 1 for value in (*graph.inputs, *results) for size in value.type.sizes))
+    if cuda.holds_cuda(graph) or not domain.at(bindings).is_inside:
+        raise Unknown
+
+    for dtype in (torch.int64, torch.float64):
+        domain.tables[dtype] = Value(Type.contiguous(dtype, (_NUMBERS,)))
+        domain.numbers[dtype] = []
+    given = graph.inputs
+    graph = with_exact_draws(
+        optimise(replace(graph, inputs=(*given, *domain.tables.values()), assumptions=()))
+    )
+    tables = [dtype for dtype, numbers in domain.numbers.items() if numbers]
+    graph = replace(graph, inputs=(*given, *(domain.tables[dtype] for dtype in tables)))
+    try:
+        return SymbolicPlan(_plan(graph, domain, can_generate), domain, tables)
+    except NoKernel:
+        return SymbolicPlan(_plan(graph, domain, lambda _: False), domain, tables)
+
+
+def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[Bindings]:
+    """These sizes, then others that the graph is valid for, then the typical ones."""
+    relevant = [each for each in assumptions if symbols_of(each.condition) <= bindings.keys()]
+    chance, sample = random.Random(0), dict(bindings)
+    yield bindings
+    for _ in range(_SAMPLES):
+        for name, size in bindings.items():
+            for _ in range(_TRIES):
+                far, near = chance.randrange(2 * size + _TYPICAL), size + chance.randrange(-8, 9)
+                other = chance.choice([far, far, near, size * chance.randrange(2, 5)])
+                tried = sample | {name: other}
+                if 2 <= other != sample[name] and all(holds(each, tried) for each in relevant):
+                    sample = tried
+                    break
+        yield sample
+    yield {name: max(size, _TYPICAL) for name, size in bindings.items()}
+
+
+def _converter(domain: Domain) -> Callable[[Any], Any]:
+    @functools.cache
+    def polynomial(expr: Any) -> Any:
+        if not is_symbolic(expr):
+            return expr
+        name, operands = parts(expr)
+        if not name:
+            return domain.symbol(*operands)
+        if name in ("max", "min"):
+            return domain.variable(max if name == "max" else min, *map(polynomial, operands))
+        if name in _OF_POLYNOMIALS and (name != "pow" or expr.is_Pow):
+            return functools.reduce(_OF_POLYNOMIALS[name], map(polynomial, operands))
+        names = sorted(symbols_of(expr))
+        return domain.variable(functools.partial(_or_zero, expr, names), *map(domain.symbol, names))
+
+    def convert(thing: Any) -> Any:
+        if not is_symbolic(thing):
+            return thing
+        if kind_of(thing) is bool:
+            raise Unknown
+        if kind_of(thing) is int:
+            return polynomial(thing)
+        return Derived(domain, lambda point: value_at(thing, point.bindings))
+
+    return convert
+
+
+def _or_zero(expr: Any, names: Sequence[str], *sizes: int) -> int:
+    """Where it has no value, the graph's assumptions fail and nothing runs."""
+    try:
+        return value_at(expr, dict(zip(names, sizes)))
+    except Unfit:
+        return 0
+
+
+_OF_POLYNOMIALS = {
+    name: getattr(operator, name) for name in ("add", "mul", "pow", "mod", "floordiv")
+}
+
+
+def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:
+    def suits(node: Node) -> bool:
+        guards = dict(domain.guards)
+        try:
+            claimed = products.claim(node) or ()
+            return all(allows(part.form) for part in claimed if isinstance(part, Claim))
+        except Unknown:
+            return False
+        finally:
+            domain.guards = guards
+
+    nodes = (n if suits(n) else replace(n, op=Opaque(n.op)) for n in graph.nodes)
+    plan = make_plan(replace(graph, nodes=tuple(nodes)), functools.partial(slots.pack, domain))
+    steps = (
+        replace(step, node=replace(step.node, op=step.node.op.op))
+        if isinstance(step, Call) and isinstance(step.node.op, Opaque)
+        else step
+        for step in plan.steps
+    )
+    return replace(plan, steps=tuple(steps))

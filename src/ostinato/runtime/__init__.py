@@ -1,0 +1,1 @@
+"""Native code that runs plans and guards inside CPython."""

@@ -1,0 +1,350 @@
+"""Writes a recipe as a table for the walker."""
+
+import array
+import collections
+import ctypes
+import itertools
+import types
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ostinato._torch import accumulators
+from ostinato._torch.tensor_abi import bump_versions
+from ostinato.diagnostics import Unsupported
+from ostinato.ir import recipe as r
+from ostinato.ir.evaluator import namespace
+from ostinato.ir.graph import Type
+from ostinato.ir.prims import Exit
+from ostinato.runtime.capi import python
+from ostinato.runtime.capi.tensors import spec
+from ostinato.runtime.guards import dicts, members, shortcuts, spans, turns, walker
+from ostinato.runtime.guards.rounds import Remembered, Round, into_rounds, loads, reads
+from ostinato.runtime.guards.updates import Updates
+from ostinato.runtime.guards.walker import Header
+from ostinato.runtime.machine import Instruction, Table, address
+from ostinato.runtime.plans import CpuExecutable
+
+_DESCRIPTOR_GET, _DESCRIPTOR_SET = 54, 55  # Py_tp_descr_get and Py_tp_descr_set
+# A larger tensor costs little to allocate beside the work of filling it, and much to keep.
+_MOST_RECYCLED_BYTES = 128 << 10
+_type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+
+
+class GuardEncoder:
+    """After `__init__`, `state` is the finished table."""
+
+    def __init__(
+        self, recipe: r.Recipe, program: Callable[..., Any], updates: Updates, sentinels: Any
+    ) -> None:
+        table = self._table = Table(Header.WORDS)
+        table.slots(2)
+        self._slots = {r.ARGS: walker.ARGS_SLOT, r.KWARGS: walker.KWARGS_SLOT}
+        self._known: dict[r.Slot, Any] = {}
+        self._tensors: dict[r.Slot, Type] = {}
+        self._held = self._widest = 0
+
+        self._zero = table.words[Header.ZERO] = table.block([0])
+        rounds = into_rounds([s for s in recipe.before if not self._fold(s)], set(self._known))
+        self._needed = {recipe.result, *recipe.inputs}
+        late = (
+            *updates.rechecks,
+            *recipe.after,
+            *(s for u in updates.sums.values() for s in u.current),
+        )
+        self._needed.update(slot for step in late for slot in reads(step))
+        self._needed.update(place.holder for place in updates.places)
+        self._needed.update(slot for each in rounds for s in each.others for slot in reads(s))
+        for number, each in enumerate(rounds):
+            self._remembered(each.remembered, rounds[number + 1 :])
+            for step in each.others:
+                self._step(step)
+        self._take_turn(updates)
+        self._run(recipe, program)
+        self._effects(recipe, updates, exited=table.keep(sentinels[1]))
+        if type(program) is CpuExecutable:
+            self._recycle(recipe, program)
+        table.emit(walker.give, self._slots[recipe.result])
+
+        for name, sentinel in zip((Header.MISS, Header.EXITED), sentinels):
+            table.words[name] = table.keep(sentinel)
+        table.words[Header.ABSENT] = table.keep(r.ABSENT)
+        table.words[Header.ARGUMENTS] = table.slots(self._widest)
+        table.words[Header.HELD] = table.slots(self._held)
+        self.state = table.finish()
+
+    def _out(self, slot: r.Slot) -> int:
+        """The place of a slot that a step is about to fill."""
+        self._held += 1
+        if slot not in self._slots:
+            self._slots[slot] = self._table.slots()
+        return self._slots[slot]
+
+    def _constant(self, slot: r.Slot, value: Any) -> None:
+        self._known[slot] = value
+        self._slots[slot] = self._table.constant(value)
+
+    def _gathering(self, instruction: Instruction, *operands: int, of: Sequence[r.Slot]) -> None:
+        self._widest = max(self._widest, len(of))
+        self._table.emit(instruction, *operands, tail=[self._slots[slot] for slot in of])
+
+    def _fold(self, step: r.Step) -> bool:
+        """Load it once and for all, if it is a constant."""
+        if isinstance(step, r.Known):
+            self._constant(step.out, step.value)
+        elif isinstance(step, r.Namespace):
+            # Unlike an instance, neither a class nor a module can be given another dict.
+            if isinstance(self._known.get(step.of), type | types.ModuleType):
+                self._constant(step.out, namespace(self._known[step.of]))
+        return getattr(step, "out", None) in self._known
+
+    def _remembered(self, units: Sequence[Remembered], later: Sequence[Round]) -> None:
+        if not units:
+            return
+        table, size = self._table, walker.WATCH_WORDS
+        counts = [_watch_count(unit.step) for unit in units]
+        firsts = list(itertools.accumulate((n * size for n in counts), initial=len(table.frame)))
+        table.slots(sum(counts) * size + size)
+        readers = collections.defaultdict(list)
+        for unit, first in zip(units, firsts):
+            for slot in reads(unit.step):
+                readers[slot].append(first)
+
+        def follow(slots: Iterable[r.Slot]) -> None:
+            edges = [(self._slots[s], table.slots(), at) for s in slots for at in readers[s]]
+            if edges:
+                table.emit(walker.follow, tail=edges)
+
+        def start_watches(first: int, count: int) -> None:
+            table.frame[first : first + count * size] = array.array(
+                "q", (self._zero, 1, table.position) * count
+            )
+
+        loaded = [slot for unit in units for slot in loads(unit.step)]
+        follow(sorted(readers.keys() - loaded - self._known.keys()))
+        for unit, first, count in zip(units, firsts, counts):
+            table.emit(walker.watch, first)
+            start_watches(first, count)
+            for step in (unit.step, *unit.checks):
+                self._step(step)
+            follow(loads(unit.step))
+            self._remember(unit.step, first)
+        table.emit(walker.watch, firsts[-1])
+        start_watches(firsts[-1], 1)
+
+        looked_into = {s for each in later for unit in each.remembered for s in reads(unit.step)}
+        held = [slot for slot in loaded if slot in self._needed or slot in looked_into]
+        table.emit(walker.hold, tail=[self._out(slot) for slot in held])
+
+    def _remember(self, step: r.Step, first: int) -> None:
+        emit, slots = self._table.emit, self._slots
+        match step:
+            case r.Namespace():
+                emit(walker.remember_namespace, first, slots[step.of], slots[step.out])
+            case r.Items():
+                emit(walker.remember_items, first, slots[step.of], len(step.outs))
+            case r.Attribute() if member := members.find(step.descriptor):
+                emit(walker.remember, first, slots[step.of], tail=[python.TYPE, member.offset])
+            case r.Fields() | r.Entries():
+                emit(walker.remember, first, slots[step.of], tail=[dicts.TAG])
+            case r.TypeIs():
+                emit(walker.remember, first, slots[step.of], tail=[python.TYPE])
+            case _:  # It reads no memory, so it watches a word that never changes.
+                emit(walker.remember, first, self._table.constant(None), tail=[python.TYPE])
+
+    def _step(self, step: r.Step) -> None:
+        emit, keep, slots = self._table.emit, self._table.keep, self._slots
+        match step:
+            case r.Known():
+                self._constant(step.out, step.value)
+            case r.Attribute() if member := members.find(step.descriptor):
+                place = keep(member.owner), member.offset, keep(member.if_null)
+                emit(walker.member, self._out(step.out), slots[step.of], *place)
+            case r.Attribute():
+                getter = _type_slot(type(step.descriptor), _DESCRIPTOR_GET)
+                if not getter:
+                    raise Unsupported(f"it reads {step.descriptor!r}, which is no descriptor")
+                out = self._out(step.out)
+                emit(walker.attribute, out, slots[step.of], getter, keep(step.descriptor))
+            case r.Namespace():
+                emit(walker.namespace, self._out(step.out), slots[step.of])
+            case r.Fields() | r.Entries():
+                self._dict(step)
+            case r.Items():
+                emit(walker.items, slots[step.of], tail=[self._out(out) for out in step.outs])
+            case r.Apply():
+                self._apply(step)
+            case r.Pack():
+                self._gathering(walker.pack, self._out(step.out), step.kind is list, of=step.items)
+            case _:
+                self._check(step)
+
+    def _check(self, step: r.Check) -> None:
+        emit, keep, slots = self._table.emit, self._table.keep, self._slots
+        match step:
+            case r.Is():
+                emit(walker.is_, slots[step.of], keep(step.value))
+            case r.TypeIs():
+                emit(walker.type_is, slots[step.of], keep(step.kind))
+            case r.Equals() if isinstance(step.value, float):
+                bits = python.float_bits(step.value)
+                emit(walker.float_is, slots[step.of], keep(type(step.value)), bits)
+            case r.Equals():
+                emit(walker.equals, slots[step.of], keep(step.value))
+            case r.Same():
+                emit(walker.same, slots[step.of], slots[step.other])
+            case r.Distinct():
+                self._spans(walker.distinct, [spans.Span(slots[s], 0, 1, True) for s in step.slots])
+            case r.TensorIs():
+                self._tensor(step)
+            case r.Apart():
+                written = [self._span(slot, True) for slot in step.written]
+                self._spans(walker.apart, written + [self._span(slot, False) for slot in step.read])
+
+    def _dict(self, step: r.Fields | r.Entries) -> None:
+        table, of = self._table, self._slots[step.of]
+        places = {out: self._out(out) for out in loads(step)}
+        if isinstance(step, r.Fields):
+            absent = tuple(step.watched.difference(step.keys))
+            pairs = [(places[out], table.keep(key)) for out, key in zip(step.outs, step.keys)]
+            table.emit(walker.fields, of, table.keep(step.watched), table.keep(absent), tail=pairs)
+        else:
+            pairs = [(places[key], places[value]) for key, value in zip(step.keys, step.values)]
+            table.emit(walker.entries, of, tail=pairs)
+
+    def _apply(self, step: r.Apply) -> None:
+        if step.function is bump_versions and all(arg in self._tensors for arg in step.args):
+            self._table.emit(walker.bump_versions, tail=[self._slots[arg] for arg in step.args])
+            self._constant(step.out, None)
+        elif not step.args and (shortcut := shortcuts.find(step.function)):
+            function, arguments, byte, answer = shortcut
+            probe, known = map(self._table.keep, (step.function, answer))
+            self._table.emit(
+                walker.ask, self._out(step.out), probe, function, byte, known, tail=arguments
+            )
+        elif step.function is accumulators.are_hooked and set(step.args) <= self._tensors.keys():
+            found, leaves = accumulators.offsets(), [self._slots[arg] for arg in step.args]
+            self._table.emit(walker.unhooked, found.node, *found.hooks, tail=leaves)
+            self._constant(step.out, False)
+        elif descriptor := _assigned_by(step):
+            setter = _type_slot(type(descriptor), _DESCRIPTOR_SET)
+            operands = (self._slots[arg] for arg in step.args)
+            self._table.emit(walker.assign, setter, self._table.keep(descriptor), *operands)
+            self._constant(step.out, None)
+        else:
+            function = self._table.keep(step.function)
+            self._gathering(walker.apply, self._out(step.out), function, of=step.args)
+
+    def _tensor(self, step: r.TensorIs) -> None:
+        table, type_ = self._table, step.type
+        self._tensors[step.of] = type_
+        unusual = type_.opaque or type_.number or type_.conj or type_.neg
+        if unusual or not issubclass(step.kind, torch.Tensor):
+            table.emit(walker.miss)
+            return
+        operands = table.keep(step.kind), table.block(spec(type_, step.inference, step.symbolic))
+        table.emit(walker.tensor_is, self._slots[step.of], *operands, step.requires_grad)
+
+    def _span(self, slot: r.Slot, written: bool) -> spans.Span:
+        type_ = self._tensors[slot]
+        itemsize = type_.dtype.itemsize
+        if not isinstance(type_.extent, int):
+            return spans.Span(self._slots[slot], -itemsize, 1, written)
+        return spans.Span(self._slots[slot], itemsize, type_.extent * itemsize, written)
+
+    def _spans(self, instruction: Instruction, found: list[spans.Span]) -> None:
+        block = spans.block(found)
+        self._table.keep(block)
+        self._table.emit(instruction, address(block))
+
+    def _take_turn(self, updates: Updates) -> None:
+        keys = [(self._slots[slot], True, 0) for slot in updates.tensors]
+        keys += [
+            (self._slots[place.holder], False, _salt(place.name) + turns.COMMUTES * place.commutes)
+            for place in updates.places
+        ]
+        if keys:
+            commute = all(salt & turns.COMMUTES for _, _, salt in keys)
+            kind = turns.Kind.SUMS if commute else turns.Kind.REPLAY
+            self._table.emit(walker.take_turn, kind, tail=keys)
+
+    def _effects(self, recipe: r.Recipe, updates: Updates, exited: int) -> None:
+        emit = self._table.emit
+        if updates.rechecks:
+            emit(walker.fail_with, exited)
+            for step in updates.rechecks:
+                self._step(step)
+            emit(walker.fail_with, 0)
+        for step in recipe.after:
+            if isinstance(step, r.Apply) and (found := updates.sums.get(step.out)):
+                for load in found.current:
+                    self._step(load)
+                (current,) = loads(found.current[-1])
+                operands = [self._slots[slot] for slot in (step.args[-1], found.old, current)]
+                self._held += 1  # the difference
+                emit(walker.rebase, self._out(current), *operands)
+                step = replace(step, args=(*step.args[:-1], current))
+            self._step(step)
+
+    def _run(self, recipe: r.Recipe, program: Callable[..., Any]) -> None:
+        table = self._table
+        ints = {s.of for s in recipe.before if isinstance(s, r.TypeIs) and s.kind is int}
+        for slot in ints.intersection(recipe.inputs):
+            table.emit(walker.fits, self._slots[slot])
+        if type(program) is CpuExecutable:
+            self._require_agreement(recipe, program)
+            table.keep(program.state)
+            self._gathering(walker.run_native, program.entry, program.state[0], of=recipe.inputs)
+        else:
+            self._held += 2  # what it returns, and that as a tuple
+            operands = table.slots(), table.keep(program), table.keep(Exit)
+            self._gathering(walker.run_python, *operands, of=recipe.inputs)
+        table.add_tail([self._out(slot) for slot in recipe.outputs])
+
+    def _recycle(self, recipe: r.Recipe, program: CpuExecutable) -> None:
+        """A gradient that an output replaces can be that output next time, if nothing has it."""
+        loaded = {(s.of, s.descriptor): s.out for s in recipe.before if isinstance(s, r.Attribute)}
+        outputs = {slot: number for number, slot in enumerate(recipe.outputs)}
+        for step in recipe.after:
+            if not isinstance(step, r.Apply) or _assigned_by(step) is not torch.Tensor.grad:
+                continue
+            old, number = loaded.get((step.args[0], torch.Tensor.grad)), outputs.get(step.args[1])
+            if old is None or number is None or old == recipe.result:
+                continue
+            type_, spare = program.plan.outputs[number].type, program.spare_for(number)
+            small = spare and 0 < type_.extent * type_.dtype.itemsize <= _MOST_RECYCLED_BYTES
+            if spare and small and not torch.is_inference_mode_enabled():
+                block = self._table.block(spec(type_, inference=False))
+                self._table.emit(walker.recycle, self._slots[old], block, spare)
+
+    def _require_agreement(self, recipe: r.Recipe, program: CpuExecutable) -> None:
+        """The program will take its tensors unchecked, so the guards must be for its types."""
+        plan = program.plan
+        if (len(recipe.inputs), len(recipe.outputs)) != (len(plan.inputs), len(plan.outputs)):
+            raise ValueError("the recipe and the program have different inputs or outputs")
+        for slot, given in zip(recipe.inputs, plan.inputs):
+            unchecked = not (given.type.number or given.type.opaque)
+            if unchecked and self._tensors.get(slot) != given.type:
+                raise ValueError(f"the recipe does not guard input {given.index} as {given.type}")
+
+
+def _assigned_by(step: r.Apply) -> Any:
+    """The descriptor of C's whose `__set__` this is, if it is one."""
+    descriptor = getattr(step.function, "__self__", None)
+    is_of_c = type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
+    is_set = is_of_c and len(step.args) == 2 and step.function.__name__ == "__set__"
+    return descriptor if is_set else None
+
+
+def _salt(name: Any) -> int:
+    """An even number that tells a key of a dict from most others."""
+    is_simple = type(name) is tuple and type(name[0]) in (str, int)
+    return hash(name) % 2**60 * 2 if is_simple else 0
+
+
+def _watch_count(step: r.Step) -> int:
+    if isinstance(step, r.Items):
+        return 3 + len(step.outs)
+    return 2 if isinstance(step, r.Namespace | r.Attribute) else 1

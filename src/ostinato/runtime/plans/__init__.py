@@ -1,0 +1,92 @@
+"""A plan as one native call."""
+
+import bisect
+import functools
+import itertools
+from typing import Any
+
+from ostinato.cpu import kernels
+from ostinato.ir.prims import Exit
+from ostinato.plan.steps import Call, Fresh, Plan, Ref
+from ostinato.runtime.plans import runner
+from ostinato.runtime.plans.encoder import Launches, PlanEncoder
+
+
+class StepExit(Exit):
+    """A program exited at `plan.steps[step]`; `step` is None if it was not within one."""
+
+    def __init__(self, plan: Plan, step: int | None) -> None:
+        self.step = step
+        if step is None:
+            super().__init__(
+                "an input is not of the recorded type, a setting differs, or memory ran out"
+            )
+            return
+        failed = plan.steps[step]
+        what = "a check failed"
+        if isinstance(failed, Call):
+            what = f"{failed.node.op} raised, or its result changed size"
+        super().__init__(f"{what} at {failed.sources[0]}" if failed.sources else what)
+
+
+class CpuExecutable:
+    """Runs a plan, given the launches of its kernels and the `code` that they lie in.
+
+    Native callers use `entry` and `state`: see `runner`.
+    """
+
+    def __init__(
+        self, plan: Plan, launches: Launches, code: object, assembled: PlanEncoder | None = None
+    ) -> None:
+        self.plan = plan
+        self._launches, self._code = launches, code
+        self.entry, make_builtin = runner.load()
+        assembled = assembled or PlanEncoder(plan, launches)
+        self.state: tuple[Any, ...] = (*assembled.state, code)
+        self._words, self._starts, self._clock = assembled.words, assembled.starts, assembled.clock
+        self._spares = assembled.spares
+        self._run = make_builtin(self.state)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """The outputs. Raises `StepExit`, with nothing changed, if the plan does not fit."""
+        outputs = self._run(*inputs)
+        if type(outputs) is int:
+            raise self._exit_at(outputs)
+        return outputs
+
+    def spare_for(self, output: int) -> int | None:
+        """Where native code may leave a tensor for the next run to give as this output."""
+        ref = self.plan.outputs[output]
+        is_whole = isinstance(ref.buffer, Fresh) and ref == Ref(ref.buffer, ref.buffer.type)
+        return self._spares[ref.buffer] if is_whole else None
+
+    @property
+    def last_exit(self) -> StepExit | None:
+        """The most recent exit on any thread, whether or not Python made the call."""
+        position = self._words[runner.Header.LAST_EXIT]
+        return self._exit_at(position) if position else None
+
+    def profile(self, *inputs: Any) -> list[float]:
+        """Run once, writes and draws included, and give the seconds that each step took."""
+        self._timed(*inputs)
+        clock = self._timed._clock
+        times = [whole * 10**9 + nanoseconds for whole, nanoseconds in zip(clock[::2], clock[1::2])]
+        return [(end - start) / 1e9 for start, end in itertools.pairwise(times)]
+
+    @functools.cached_property
+    def _timed(self) -> "CpuExecutable":
+        if self._clock:
+            return self
+        timed = PlanEncoder(self.plan, self._launches, timed=True)
+        return CpuExecutable(self.plan, self._launches, self._code, timed)
+
+    def _exit_at(self, position: int) -> StepExit:
+        step = bisect.bisect_right(self._starts, position) - 1
+        return StepExit(self.plan, step if 0 <= step < len(self.plan.steps) else None)
+
+
+def compile_plan(plan: Plan) -> CpuExecutable:
+    steps = [step for step in plan.steps if not isinstance(step, Call)]
+    steps += [loop for _, loop in plan.undo]
+    compiled = kernels.compile_steps(steps)
+    return CpuExecutable(plan, dict(zip(steps, compiled.launches, strict=True)), compiled.code)

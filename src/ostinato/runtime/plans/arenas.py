@@ -1,0 +1,131 @@
+"""Working memory, which all programs share.
+
+A run needs its arena only while it lasts. So it takes the lowest *level* that no other run has, and
+each level has one block of memory, as large as the largest arena that it serves. Calls that follow
+one another all use level 0; a nested or concurrent call gets the next.
+"""
+
+import array
+import ctypes
+import mmap
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.tensor_abi import plainly
+from ostinato.cpu import symbols
+from ostinato.ir.graph import CPU
+from ostinato.plan.steps import ALIGNMENT, ArenaSlice, Ref, aligned
+from ostinato.runtime.machine import address
+
+#: The symbol of a byte for each level, which says whether a run has it.
+TAKEN, LEVELS = "ostinato.levels", 4096
+symbols.reserve(TAKEN, LEVELS)
+
+_HUGE_PAGE = 2 << 20
+# A block grows by this much at the least, so that rising sizes do not each allocate it anew.
+_GROWTH = 1.25
+
+#: An arena in a block: the address of a tail of `(slot, value)`, and what keeps those values alive.
+Placement = tuple[int, list[Any]]
+
+
+@dataclass(eq=False)
+class Arena:
+    """The memory of one run: the plan's arena, then whatever else `reserve` adds."""
+
+    size: int
+    #: Slots that hold an address in it, with their offsets.
+    addresses: dict[int, int] = field(default_factory=dict)
+    #: Values in its regions, with the slots that hold them as tensors.
+    tensors: dict[Ref, int] = field(default_factory=dict)
+    #: The slot in which a run finds `placements` and the arena itself.
+    slot: int = 0
+    placements: dict[int, Placement] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, _leave, self.placements).atexit = False
+
+    def reserve(self, size: int) -> int:
+        start = aligned(self.size)
+        self.size = start + size
+        return start
+
+    def furnish(self, frame: Any) -> object:
+        """Fill its slot of `frame`, with what is returned."""
+        handle = self.placements, self
+        frame[self.slot] = id(handle)
+        return handle
+
+    def place(self, level: int) -> Placement:
+        """Lay it out in the block of a level, which the caller has taken."""
+        with plainly():
+            block = _block_for(level, self.size)
+            storage = block.storage
+            start = -storage.data_ptr() % ALIGNMENT
+            tensors = [_over(storage, start, ref) for ref in self.tensors]
+        words = array.array("q", [len(self.addresses) + len(tensors)])
+        for slot, offset in self.addresses.items():
+            words.extend((slot, storage.data_ptr() + start + offset))
+        for slot, tensor in zip(self.tensors.values(), tensors):
+            words.extend((slot, id(tensor)))
+        block.arenas[id(self.placements)] = self.size, self.placements
+        placement = self.placements[level] = address(words), [words, storage, tensors]
+        return placement
+
+
+class _Block:
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.storage = torch.UntypedStorage(room + ALIGNMENT, device=CPU)
+        #: The size and the placements of each arena that lies in it.
+        self.arenas: dict[int, tuple[int, dict[int, Placement]]] = {}
+        _ask_for_huge_pages(self.storage)
+
+
+_blocks: dict[int, _Block] = {}
+
+
+def _block_for(level: int, size: int) -> _Block:
+    block = _blocks.get(level)
+    if block is None or block.room < size:
+        room, block = max(size, int(block.room * _GROWTH) if block else 0), None
+        _free(level)
+        block = _blocks[level] = _Block(room)
+    return block
+
+
+def _free(level: int) -> None:
+    """This is safe at any time, since a run holds the placement that it uses."""
+    if block := _blocks.pop(level, None):
+        for _, placements in list(block.arenas.values()):
+            placements.pop(level, None)
+
+
+def _leave(placements: dict[int, Placement]) -> None:
+    """An arena has gone. Free each block that is now far larger than its other arenas need."""
+    placements.clear()
+    for level, block in list(_blocks.items()):
+        if block.arenas.pop(id(placements), None):
+            if not any(2 * size >= block.room for size, _ in list(block.arenas.values())):
+                _free(level)
+
+
+def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
+    """A large arena is walked whole at each run, which with small pages overflows the TLB."""
+    first = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    size = (storage.data_ptr() + storage.nbytes() - first) // _HUGE_PAGE * _HUGE_PAGE
+    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
+def _over(storage: torch.UntypedStorage, start: int, ref: Ref) -> Tensor:
+    # Some operators copy an operand's whole storage, so each region gets its own.
+    region, type_ = ref.buffer, ref.type
+    assert isinstance(region, ArenaSlice)
+    part = storage[start + region.start : start + region.start + region.size]
+    blank = torch.empty(0, dtype=type_.dtype, device=CPU)
+    return blank.set_(part, ref.offset if type_.extent else 0, type_.sizes, type_.strides)

@@ -1,0 +1,252 @@
+"""One table for every size: the words that depend on sizes are rewritten when those change."""
+
+import array
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ostinato._torch.tensor_abi import WORD, plainly
+from ostinato.cpu import linker
+from ostinato.cpu.builder import Module, i64, void
+from ostinato.cpu.symbolic.kernels import SymbolicCompiler
+from ostinato.cpu.symbolic.parameters import mapped
+from ostinato.ir.graph import leaves
+from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
+from ostinato.locks import new_lock
+from ostinato.plan.steps import ArenaSlice, Call, Plan, Ref
+from ostinato.runtime.capi.python import WORDS
+from ostinato.runtime.machine import Instruction, Table, address
+from ostinato.runtime.plans import CpuExecutable
+from ostinato.runtime.plans.arenas import Arena
+from ostinato.runtime.plans.encoder import PlanEncoder
+from ostinato.runtime.plans.runner import Header
+
+_VARYING = (Polynomial, Derived)
+_MAX_SETTINGS = 1024
+
+
+class SymbolicPlan:
+    """The plan's last inputs, which a caller leaves out, are the domain's `tables` of numbers."""
+
+    def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
+        self.plan, self.domain = plan, domain
+        self._tables = tables
+        self._steps = [step for step in plan.steps if not isinstance(step, Call)]
+        self._steps += [loop for _, loop in plan.undo]
+        self._compiler = SymbolicCompiler(domain, self._steps)
+        self._lock = new_lock()
+        #: Each call takes one for itself, so a nested or concurrent call makes another.
+        self._idle = [self._instance(timed=False)]
+
+    def run(self, key: Any, inputs: Sequence[Any]) -> list[Any]:
+        """`key.bindings` lie inside the domain. The same key gives the same sizes."""
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = self._instance(timed=False)
+        try:
+            if instance.key is not key:
+                instance.resize(key)
+            return instance.program(*inputs, *instance.tables)
+        finally:
+            self._idle.append(instance)
+
+    def timed(self, key: Any) -> "Timed":
+        instance = self._instance(timed=True)
+        instance.resize(key)
+        steps = mapped(self.plan.steps, _VARYING, self.domain.at(key.bindings))
+        return Timed(replace(self.plan, steps=steps), instance)
+
+    def _instance(self, timed: bool) -> "_Instance":
+        with self._lock, plainly():
+            compiler = self._compiler
+            compiler.cells = []
+            launches = {step: compiler.launches(step) for step in self._steps}
+            tables = []
+            for dtype in self._tables:
+                numbers = self.domain.numbers[dtype]
+                spare = self.domain.tables[dtype].type.numel - len(numbers)
+                buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
+                tables.append(buffer.tensor)
+            code = [code for code, _ in compiler.built.values()]
+            return _Instance(self.plan, self.domain, launches, code, compiler.cells, tables, timed)
+
+
+@dataclass(frozen=True, slots=True)
+class Timed:
+    """What a profile needs of a program, at one size."""
+
+    plan: Plan
+    instance: "_Instance"
+
+    def profile(self, *inputs: Any) -> list[float]:
+        return self.instance.program.profile(*inputs, *self.instance.tables)
+
+
+@dataclass(frozen=True, slots=True)
+class _Setting:
+    """For one size: the value of each cell, and of the frame's slots, with what those refer to."""
+
+    point: Point
+    values: array.array
+    slots: dict[int, int]
+    kept: list[Any]
+
+
+class _Instance:
+    def __init__(
+        self,
+        plan: Plan,
+        domain: Domain,
+        launches: Any,
+        code: Any,
+        cells: list[tuple[int, Any, torch.dtype]],
+        tables: list[torch.Tensor],
+        timed: bool,
+    ) -> None:
+        self.key: Any = None
+        self.tables = tables
+        self._domain = domain
+        self._table, self._arena = _Table(), _Arena(plan.arena_bytes)
+        assembled = PlanEncoder(plan, launches, timed, self._table, self._arena)
+        self.program = CpuExecutable(plan, launches, code, assembled)
+        cells = [*cells, *self._table.cells()]
+        self._addresses = array.array("q", [at for at, _, _ in cells])
+        distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
+        places = {key: place for place, key in enumerate(distinct)}
+        self._numbers = list(distinct.values())
+        self._places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
+        self._settings: dict[Any, _Setting] = {}
+        self._write = _writer()
+
+    def resize(self, key: Any) -> None:
+        self.key = None
+        setting = self._settings.get(key) or self._setting(key)
+        lists = self._addresses, self._places, setting.values
+        self._write(len(self._addresses), *map(address, lists))
+        self._table.current[0] = setting
+        self._arena.fill(setting.slots)
+        self.key = key
+
+    def _setting(self, key: Any) -> _Setting:
+        point = self._domain.at(key.bindings)
+        values = array.array("q", [_word(point(number), dtype) for number, dtype in self._numbers])
+        if len(self._settings) >= _MAX_SETTINGS:
+            self._settings.clear()
+        slots: dict[int, int] = {}
+        kept = [self._arena.at(point).furnish(slots)]
+        for slot, constant in self._table.varying.items():
+            kept.append(mapped(constant, _VARYING, point))
+            slots[slot] = id(kept[-1])
+        self._settings[key] = _Setting(point, values, slots, kept)
+        return self._settings[key]
+
+
+def _word(number: Any, dtype: torch.dtype) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0] if dtype.is_floating_point else number
+
+
+class _Table(Table):
+    """Writes zero for each polynomial, and notes where."""
+
+    def __init__(self) -> None:
+        super().__init__(Header.WORDS)
+        #: Slots for arguments of calls that hold sizes.
+        self.varying: dict[int, Any] = {}
+        self.current: list[Any] = [None]
+        self._holes: list[tuple[array.array, int, Polynomial]] = []
+
+    def cells(self) -> list[tuple[int, Any, torch.dtype]]:
+        return [(address(words) + at * WORD, size, torch.int64) for words, at, size in self._holes]
+
+    def emit(
+        self, instruction: Instruction, *operands: int, tail: Sequence[Any] | None = None
+    ) -> int:
+        return super().emit(instruction, *self._blank(self.position + 1, operands), tail=tail)
+
+    def add_tail(self, items: Sequence[Any]) -> None:
+        self.words.append(len(items))
+        self.words.extend(self._blank(self.position, list(leaves(items))))
+
+    def block(self, words: Iterable[int]) -> int:
+        words = list(words)
+        if not _varies(words):
+            return super().block(words)
+        block = array.array("q")
+        block.extend(self._blank(0, words, block))
+        self.keep(block)
+        return address(block)
+
+    def constant(self, obj: Any) -> int:
+        if not _varies(obj):
+            return super().constant(obj)
+        slot = self.slots()
+        self.varying[slot] = obj
+        return slot
+
+    def keep(self, obj: Any) -> int:
+        if isinstance(obj, functools.partial):  # Such as the one that gives a result its type.
+            obj = functools.partial(_at_current_sizes, self.current, obj)
+        return super().keep(obj)
+
+    def _blank(self, first: int, words: Sequence[Any], within: Any = None) -> list[int]:
+        within = self.words if within is None else within
+        self._holes += [
+            (within, at, w) for at, w in enumerate(words, first) if type(w) is Polynomial
+        ]
+        return [0 if type(word) is Polynomial else word for word in words]
+
+
+def _at_current_sizes(current: list[_Setting], call: functools.partial[Any], *args: Any) -> Any:
+    return call.func(*mapped(call.args, _VARYING, current[0].point), *args, **call.keywords)
+
+
+def _varies(tree: Any) -> bool:
+    return any(type(leaf) in _VARYING for leaf in leaves(tree))
+
+
+@dataclass(eq=False)
+class _Arena(Arena):
+    """An instance runs once at a time, so it has one frame, which the first run asks for."""
+
+    frame: array.array | None = None
+    pending: dict[int, int] = field(default_factory=dict)
+
+    def furnish(self, frame: Any) -> object:
+        self.frame = frame
+        self.fill(self.pending)
+        return None
+
+    def fill(self, slots: dict[int, int]) -> None:
+        self.pending = slots
+        if (frame := self.frame) is not None:
+            for slot, value in slots.items():
+                frame[slot] = value
+
+    def at(self, point: Point) -> Arena:
+        addresses = {slot: point(offset) for slot, offset in self.addresses.items()}
+        tensors = {_placed(ref, point): slot for ref, slot in self.tensors.items()}
+        return Arena(point(self.size), addresses, tensors, self.slot)
+
+
+def _placed(ref: Ref, point: Point) -> Ref:
+    assert isinstance(ref.buffer, ArenaSlice)
+    region = ArenaSlice(point(ref.buffer.start), point(ref.buffer.size))
+    return Ref(region, mapped(ref.type, Polynomial, point), point(ref.offset))
+
+
+@functools.cache
+def _writer() -> Callable[..., None]:
+    def generate(module: Module) -> None:
+        with module.function("write", void, [i64, WORDS, WORDS, WORDS]) as b:
+            count, addresses, places, values = b.args
+            with b.loop(count) as cell:
+                addresses[cell].to(WORDS)[0] = values[places[cell]]
+
+    code = linker.compile("write the cells of a table", generate)
+    return code.function("write", None, *[ctypes.c_int64] * 4, gil=True)

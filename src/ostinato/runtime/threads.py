@@ -1,0 +1,133 @@
+"""Spreads the tasks of a kernel over torch's own pool of threads, for as long as that pays.
+
+On a busy machine a launch waits milliseconds for a thread that has no core. So the process keeps a
+balance of the time that threads have gained and lost, and while it is in debt it uses one thread.
+The tasks are the same either way, and so are the results.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+
+import torch
+
+from ostinato.cpu import headroom, openmp, symbols
+from ostinato.cpu.builder import Builder, Module, Value, i32, i64, ptr, void
+from ostinato.cpu.target import MAX_THREADS
+from ostinato.runtime.capi.python import WORDS, address_of, known
+
+_PARALLEL_FOR, _THREAD_COUNT = "torch_parallel_for", "torch_get_num_threads"
+_WORKER = "work"
+_KERNEL, _OPERANDS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _FLAGS, _ALONE = range(9)
+_JOB_WORDS = 9
+_DENORMALS_ARE_ZERO = 1 << 6  # in MXCSR
+_COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
+_STACK_BYTES = 8 << 20  # of a worker, under the usual limit
+# In nanoseconds: the gains that can be saved up against a passing hitch, and the longest rest.
+_MOST_CREDIT, _LONGEST_REST = 50_000_000, 1_000_000_000
+# A rest is this many times the debt, so trying again takes a small share of the time.
+_REST_PER_LOSS = 16
+
+#: What all launches share: the most threads, the balance, and until when to use one thread.
+ledger = (ctypes.c_int64 * 3)(1 if openmp.may_have_lost_workers() else MAX_THREADS, _MOST_CREDIT, 0)
+LIMIT, BALANCE, REST_UNTIL = range(3)
+# For each thread that is forking: whether its child will be able to open a pool.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # Closing a pool that has lost its workers would wait for them.
+    _forking.is_closed = ledger[LIMIT] > 1 and openmp.close_pool()
+
+
+def _in_child() -> None:
+    if not getattr(_forking, "is_closed", False):
+        ledger[LIMIT] = 1
+
+
+if sys.platform == "linux" and hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+
+
+def can_start() -> bool:
+    """Whether there is memory for the stacks of the workers."""
+    return headroom.is_free(torch.get_num_threads() * _STACK_BYTES)
+
+
+def has_pool() -> bool:
+    return all(symbols.find(name) for name in (_PARALLEL_FOR, _THREAD_COUNT))
+
+
+def define_worker(module: Module) -> None:
+    """The function that does the shares of some workers; each has a fixed range of tasks."""
+    with module.function(_WORKER, void, [i64, i64, WORDS], export=False) as b:
+        first, last, job = b.args
+        begin, end = (worker * job[_TASKS] // job[_WORKERS] for worker in (first, last))
+        scratch = job[_SCRATCH] + first * job[_SCRATCH_BYTES]
+        is_timed = (first == 0) & (job[_WORKERS] > 1)
+        with b.when(is_timed):
+            job[_ALONE] = now(b, time.CLOCK_THREAD_CPUTIME_ID)
+        # Whether denormals are flushed is a flag of each thread, and the caller's counts.
+        own_flags = _float_flags(b)
+        _set_float_flags(job[_FLAGS])
+        with b.when(b.call(job[_KERNEL], i32, job[_OPERANDS], begin, end, scratch) != 0):
+            job[_FAILED] = 1
+        _set_float_flags(own_flags)
+        with b.when(is_timed):  # How long would all the tasks have taken this thread?
+            spent = now(b, time.CLOCK_THREAD_CPUTIME_ID) - job[_ALONE]
+            job[_ALONE] = spent * job[_TASKS] // end
+
+
+def spread(
+    b: Builder,
+    kernel: Value,
+    operands: Value,
+    tasks: Value,
+    scratch: Value,
+    scratch_bytes: Value,
+    ledger: Value,
+) -> Value:
+    """Run every task, and say whether one failed."""
+    threads = b.stack(i32)
+    threads[0] = 1
+    b.call(_THREAD_COUNT, i32, threads)
+    began = now(b, time.CLOCK_MONOTONIC)
+    limit = b.select(began < ledger[REST_UNTIL], 1, ledger[LIMIT])
+    workers = b.min(b.min(threads[0].to(i64), limit), tasks)
+    job = b.stack(i64, _JOB_WORDS)
+    fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
+    for position, field in enumerate((*fields, _float_flags(b))):
+        job[position] = field
+    # With one worker torch calls it directly, and leaves its pool alone.
+    error = b.call(_PARALLEL_FOR, i32, 0, workers, 1, known(b, _WORKER), job)
+    with b.when((workers > 1) & (error == 0)):
+        ended = now(b, time.CLOCK_MONOTONIC)
+        balance = ledger[BALANCE] + job[_ALONE] - (ended - began)
+        ledger[BALANCE] = b.min(b.max(balance, 0), _MOST_CREDIT)
+        ledger[REST_UNTIL] = ended + b.min(-balance * _REST_PER_LOSS, _LONGEST_REST)
+    return (error != 0) | (job[_FAILED] != 0)
+
+
+def flushes_denormals(b: Builder) -> Value:
+    return (_float_flags(b) & _DENORMALS_ARE_ZERO) != 0
+
+
+def _float_flags(b: Builder) -> Value:
+    flags = b.stack(i32)
+    b.call("llvm.x86.sse.stmxcsr", void, flags.to(ptr))
+    return flags[0].to(i64)
+
+
+def _set_float_flags(flags: Value) -> None:
+    place = flags.b.stack(i32)
+    place[0] = flags.to(i32)
+    flags.b.call("llvm.x86.sse.ldmxcsr", void, place.to(ptr))
+
+
+def now(b: Builder, clock: int = _COARSE_CLOCK) -> Value:
+    """The time in nanoseconds. By default it is read in a few, and moves in milliseconds."""
+    timespec = b.stack(i64, 2)
+    b.call("clock_gettime", i32, b.value(clock, i32), timespec)
+    return timespec[0] * 10**9 + timespec[1]

@@ -1,0 +1,180 @@
+"""From a recording to a program: symbolic sizes, no dead nodes, and what to warn of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.tracing import COMPARE_TYPES
+from ostinato.diagnostics import Source, Unsupported
+from ostinato.export import structure
+from ostinato.export.structure import LEAF, Fixed, Tree
+from ostinato.export.traced_graph import TracedGraph, spelled_out
+from ostinato.ir import prims
+from ostinato.ir.graph import Graph, Node, Value
+from ostinato.ir.printer import MAX_LISTED
+from ostinato.ir.sizes import Assumption, show
+from ostinato.record.sources import Owner, owner_of
+from ostinato.tracing.notes import Finding
+from ostinato.tracing.recorder import TraceRun, ordinary_tensors
+from ostinato.tracing.subject import Dynamic
+
+_REFUSES_OTHERS = "and the trace will refuse inputs for which it would differ"
+_WHY = {
+    "len": "a call of len() fixes a size, so the trace assumes {}. x.shape[0] stays symbolic.",
+    "int": "a size becomes a Python number, so the trace assumes {}. Keep to arithmetic on sizes.",
+    "branch": "the branch taken depends on sizes, so the trace assumes {}.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Assembled:
+    program: TracedGraph
+    #: The tensors that `program.state` names.
+    state: dict[str, Tensor]
+    frozen: list[Finding]
+
+
+def assemble(recording: TraceRun, dynamic: Dynamic, prefix: str = "") -> Assembled:
+    """Tensors that the module does not name get names that start with `prefix`."""
+    run = recording.run
+    graph, frozen = general_graph(recording, dynamic)
+    frozen = [*run.notes.frozen, *_values_read(recording, graph), *frozen]
+    for source, message in filter(None, map(_size_read, graph.assumptions)):
+        frozen.append((source, spelled_out(message, graph, recording.names)))
+    graph, result = _with_numbers_inline(graph, recording)
+    graph, literals = _with_large_literals_as_inputs(tidy(run.resolved(graph)))
+    names = [*recording.names, *(f"literal{at}" for at in range(len(literals)))]
+    tensors = [*recording.inputs, *literals]
+    state = {
+        name if name in recording.state else prefix + name: tensor
+        for name, tensor in list(zip(names, tensors))[recording.given :]
+    }
+    program = TracedGraph(
+        graph,
+        run.arguments,
+        result,
+        tuple(state),
+        philox=run.call.subject.stream is not None,
+        exact=recording.exact,
+        example=tuple(() if t.is_nested else tuple(t.shape) for t in tensors),
+        cases=(recording.case,),
+        marked=recording.marked,
+    )
+    return Assembled(program, state, list(dict.fromkeys(frozen)))
+
+
+def general_graph(recording: TraceRun, dynamic: Dynamic) -> tuple[Graph, list[Finding]]:
+    free = recording.run.call.free_dimensions(dynamic)
+    if not any(t.dim() and (dims is None or dims) for t, dims in zip(recording.inputs, free)):
+        return recording.graph, []
+    from ostinato.record.sizes.generalise import generalise
+
+    try:
+        with ordinary_tensors():
+            graph, inputs = recording.graph, recording.inputs
+            return generalise(graph, inputs, recording.run, free, recording.answers), []
+    except Unsupported as error:
+        message = (
+            f"the trace is valid only for the example's sizes, because {error.refusal.reason}. "
+            "If that will do, pass dynamic=False."
+        )
+        return recording.graph, [(error.refusal.source, message)]
+
+
+def tidy(graph: Graph) -> Graph:
+    """Drop the views and constants that nothing uses, such as those that autograd saved."""
+    used, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        results = [value for value in node.results if value]
+        is_view = results and all(value.base for value in results) and not node.writes
+        if not (is_view or node.op is prims.constant) or used.intersection(results):
+            used.update(node.operands, (value.root for value in results if value.base))
+            kept.append(node)
+    return replace(graph, nodes=tuple(reversed(kept)))
+
+
+def _values_read(recording: TraceRun, general: Graph) -> list[Finding]:
+    """Checks on constants always pass, so only those on what can change are worth a warning."""
+    found: list[Finding] = []
+    varying = set(recording.graph.inputs)
+    is_general = general is not recording.graph
+    free = _sizes_from_values(general)
+    for node in recording.graph.nodes:
+        if node.op in COMPARE_TYPES:
+            continue
+        # A factory's sizes may be symbolic, and what it holds with them.
+        is_factory = not node.operands and not isinstance(node.op, prims.Prim) and is_general
+        if node.draws or is_factory or any(value.root in varying for value in node.operands):
+            varying.update(value.root for value in (*node.results, *node.writes) if value)
+            if node.op is prims.check:
+                message = f"a value goes from a tensor to Python, {_REFUSES_OTHERS}"
+                found.append((recording.lines.get(node), message))
+            elif node in recording.lines and _counts(node) and (node.op, node.source) not in free:
+                message = f"the size of a result depends on values, {_REFUSES_OTHERS}"
+                found.append((recording.lines[node], message))
+    return found
+
+
+def _counts(node: Node) -> bool:
+    """Indexing is tagged as giving sizes from values, which it does only with a mask."""
+    if node.op is not torch.ops.aten.index.Tensor:
+        return True
+    return any(value.type.dtype in (torch.bool, torch.uint8) for value in node.operands[1:])
+
+
+def _sizes_from_values(graph: Graph) -> set[tuple[object, Source | None]]:
+    """The calls whose results bring a symbol of their own."""
+    known = {size for value in graph.inputs for size in value.type.sizes}
+    found = set()
+    for node in graph.nodes:
+        sizes = {size for value in node.results if value for size in value.type.sizes}
+        if any(getattr(size, "is_Symbol", False) for size in sizes - known):
+            found.add((node.op, node.source))
+        known |= sizes
+    return found
+
+
+def _size_read(assumption: Assumption) -> Finding | None:
+    """An assertion is no branch, and a library's branches on sizes mostly validate them."""
+    source = assumption.source
+    if assumption.why not in _WHY:
+        return None
+    if assumption.why == "branch":
+        is_users = source is not None and owner_of(source.file) is Owner.USER
+        if not is_users or str(source).partition("  ")[2].startswith("assert"):
+            return None
+    return source, _WHY[assumption.why].format(show(assumption.condition))
+
+
+def _with_numbers_inline(graph: Graph, recording: TraceRun) -> tuple[Graph, Tree]:
+    """Numbers among the results, which were recorded as tensors, become part of the structure."""
+    run = recording.run
+    assert run.result is not None
+    makers = {node.results[0]: node for node in graph.nodes if node.results}
+    nodes = {at: makers[graph.outputs[at]] for at in run.numbers}
+    places = iter(range(len(graph.outputs)))
+
+    def inline(part: Tree) -> Tree:
+        node = nodes.get(next(places)) if part is LEAF else None
+        return Fixed(node.args[0]) if node else part
+
+    outputs = tuple(value for at, value in enumerate(graph.outputs) if at not in nodes)
+    kept = tuple(node for node in graph.nodes if node not in nodes.values())
+    return replace(graph, nodes=kept, outputs=outputs), structure.map_parts(run.result, inline)
+
+
+def _with_large_literals_as_inputs(graph: Graph) -> tuple[Graph, Sequence[Tensor]]:
+    """They would swamp the text. One that is written or returned must be made anew in each call."""
+    fresh = {value.root for node in graph.nodes for value in node.writes}
+    fresh |= {value.root for value in graph.outputs}
+    large: dict[Value, Node] = {
+        node.result: node
+        for node in graph.nodes
+        if node.op is prims.constant and node.args[0].numel() > MAX_LISTED
+        if node.result not in fresh
+    }
+    nodes = tuple(node for node in graph.nodes if not large.keys() & node.results)
+    graph = replace(graph, inputs=(*graph.inputs, *large), nodes=nodes)
+    return graph, [node.args[0] for node in large.values()]

@@ -1,0 +1,1 @@
+"""Helpers and example programs that several test files share."""
