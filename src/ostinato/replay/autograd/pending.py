@@ -1,15 +1,12 @@
 """A replayed call's node in autograd's graph, and what it keeps until its backward."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ostinato._torch import autograd as private
-
-if TYPE_CHECKING:
-    pass
 
 USED_UP = (
     "Trying to backward through the graph a second time (or directly access saved tensors after "
@@ -26,7 +23,7 @@ class Replay(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, call: "tuple[BackwardNode, list[Any]]", *sources: Tensor | None) -> Any:
+    def forward(ctx: Any, call: tuple[Any, list[Any]], *sources: Tensor | None) -> Any:
         return call[0].begin(ctx, call[1])
 
     @staticmethod
