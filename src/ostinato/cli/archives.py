@@ -29,7 +29,7 @@ def inspect(options: argparse.Namespace) -> CommandResult:
         "bytes": os.path.getsize(options.file),
         "rng": contents.rng and str(contents.rng),
         "elements": sum(tensor.numel() for tensor in distinct.values()),
-        "methods": [_method(name, p, options.graph) for name, p in contents.programs.items()],
+        "methods": [_method(name, p, options.graph) for name, p in contents.traced_graphs.items()],
         "tensors": tensors,
         "extra_files": {name: len(content) for name, content in extra.items()},
     }
@@ -51,16 +51,16 @@ def export(options: argparse.Namespace) -> CommandResult:
     )
 
 
-def _method(name: str, program: TracedGraph, with_graph: bool) -> dict[str, Any]:
-    graph, names = program.graph, program.input_names
-    given = names[: len(names) - len(program.state)]
+def _method(name: str, traced: TracedGraph, with_graph: bool) -> dict[str, Any]:
+    graph, names = traced.graph, traced.input_names
+    given = names[: len(names) - len(traced.state)]
     found = {
         "name": name,
         "inputs": {name: show_type(value.type) for name, value in zip(given, graph.inputs)},
         "outputs": [show_type(value.type) for value in graph.outputs],
         "operators": sum(not isinstance(node.op, prims.Prim) for node in graph.nodes),
         "assumes": [spelled_out(show(each.condition), graph, names) for each in graph.assumptions],
-        "cases": [[each.show(names) for each in case] for case in program.cases],
+        "cases": [[each.show(names) for each in case] for case in traced.cases],
     }
     return found | ({"graph": str(graph)} if with_graph else {})
 

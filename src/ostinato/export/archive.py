@@ -19,7 +19,7 @@ from ostinato.export.devices import on_device
 from ostinato.export.errors import ArchiveError, TraceError
 from ostinato.export.fields import field, items, need
 from ostinato.export.files import Target, write_whole
-from ostinato.export.manifest import holds_digest, program_from_json, program_to_json
+from ostinato.export.manifest import holds_digest, traced_from_json, traced_to_json
 from ostinato.export.privacy import for_sharing
 from ostinato.export.soundness import require_sound
 from ostinato.export.traced_graph import TracedGraph
@@ -51,34 +51,34 @@ def write_archive(
     contents: Contents, target: Target, extra: Mapping[str, str | bytes], source: bool
 ) -> None:
     """Write the same bytes for the same contents, in the earliest version that can hold them."""
-    programs = {}
-    for name, program in contents.programs.items():
+    traced_graphs = {}
+    for name, traced in contents.traced_graphs.items():
         try:
-            require_sound(program)
-            shared = for_sharing(_alone(program, contents), source)
-            need(parse(str(shared.graph)) == program.graph, "its graph does not read back")
-            programs[name] = shared
+            require_sound(traced)
+            shared = for_sharing(_alone(traced, contents), source)
+            need(parse(str(shared.graph)) == traced.graph, "its graph does not read back")
+            traced_graphs[name] = shared
         except ValueError as error:
             reraise_interrupt(error)
             if name == method_of(name):  # Without a variant, a loaded trace refuses that mode.
                 raise TraceError(f"`{name}` cannot be saved: {error}") from None
     if not all(type(k) is str and isinstance(v, str | bytes) for k, v in extra.items()):
         raise TypeError("_extra_files maps names to strings or bytes")
-    entries, blocks = tensors.pack(contents.tensors, programs.values())
-    has_digests = any(holds_digest(tree) for p in programs.values() for _, tree in p.arguments)
-    rng, conditions = contents.rng, [each for p in programs.values() for each in p.cases[0]]
+    entries, blocks = tensors.pack(contents.tensors, traced_graphs.values())
+    has_digests = any(holds_digest(tree) for p in traced_graphs.values() for _, tree in p.arguments)
+    rng, conditions = contents.rng, [each for p in traced_graphs.values() for each in p.cases[0]]
     manifest = {
         "format": FORMAT,
         "version": 2 if has_digests else 1,
         "name": contents.name,
-        "methods": [{"name": name} | program_to_json(p) for name, p in programs.items()],
+        "methods": [{"name": name} | traced_to_json(p) for name, p in traced_graphs.items()],
         "tensors": entries,
         "modules": contents.modules,
         "modes": {c.operands[0]: c.answer for c in conditions if c.question == "training"},
         "rng": {"seed": rng.seed, "offset": rng.offset} if isinstance(rng, Philox) else rng,
         "extra": list(extra),
     }
-    graphs = [_encoded(f"{program.graph}\n") for program in programs.values()]
+    graphs = [_encoded(f"{traced.graph}\n") for traced in traced_graphs.values()]
     members = {MANIFEST: json.dumps(manifest, indent=1).encode()}
     if len(members[MANIFEST]) > MAX_MANIFEST or sum(map(len, graphs)) > MAX_GRAPHS:
         raise TraceError("the trace is too large for an archive; trace a smaller part")
@@ -87,8 +87,8 @@ def write_archive(
     write_whole(target, sealed(members | {TENSORS: blocks}))
 
 
-def _alone(program: TracedGraph, contents: Contents) -> TracedGraph:
-    """Return `program` with the modules outside the trace fixed in the modes that it first saw."""
+def _alone(traced: TracedGraph, contents: Contents) -> TracedGraph:
+    """Return `traced` with the modules outside the trace fixed in the modes that it first saw."""
 
     def split(case: Case) -> tuple[set[Condition], Case]:
         outer = {
@@ -96,9 +96,9 @@ def _alone(program: TracedGraph, contents: Contents) -> TracedGraph:
         }
         return outer, tuple(each for each in case if each not in outer)
 
-    first = split(program.cases[0])[0]
-    cases = [inner for outer, inner in map(split, program.cases) if outer <= first]
-    return replace(program, cases=tuple(dict.fromkeys(cases)))
+    first = split(traced.cases[0])[0]
+    cases = [inner for outer, inner in map(split, traced.cases) if outer <= first]
+    return replace(traced, cases=tuple(dict.fromkeys(cases)))
 
 
 def sealed(members: Mapping[str, bytes]) -> list[bytes | memoryview]:
@@ -150,24 +150,26 @@ def _read(stream: IO[bytes], device: torch.device | None) -> tuple[Contents, dic
     modules = _flags(manifest, "modules")
     # A file without cases may have been saved after a change of mode, which its trace ignored.
     modes = dict(pair for pair in _flags(manifest, "modes").items() if pair in modules.items())
-    programs: dict[str, TracedGraph] = {}
+    traced_graphs: dict[str, TracedGraph] = {}
     for method, text in zip(methods, texts):
-        program = program_from_json(method, parse(archive.read(text).decode()), modes)
-        require_sound(program)
-        programs[field(method, "name", str)] = on_device(program, device) if device else program
-    need(set(map(method_of, programs)) <= programs.keys(), "a variant belongs to no method")
-    need(methods and len(programs) == len(methods), "its methods are missing or repeated")
+        traced = traced_from_json(method, parse(archive.read(text).decode()), modes)
+        require_sound(traced)
+        traced_graphs[field(method, "name", str)] = on_device(traced, device) if device else traced
+    need(
+        set(map(method_of, traced_graphs)) <= traced_graphs.keys(), "a variant belongs to no method"
+    )
+    need(methods and len(traced_graphs) == len(methods), "its methods are missing or repeated")
     named = tensors.unpack(manifest.get("tensors"), archive.read(TENSORS), device)
     _require_names(named, modules)
     rng = _rng(manifest.get("rng"))
-    for program in programs.values():
-        need(set(program.state) <= named.keys(), "a tensor that its graph uses is missing")
-        read = {c.operands[0] for case in program.cases for c in case if c.question == "training"}
+    for traced in traced_graphs.values():
+        need(set(traced.state) <= named.keys(), "a tensor that its graph uses is missing")
+        read = {c.operands[0] for case in traced.cases for c in case if c.question == "training"}
         need(read <= modules.keys(), "a module whose mode it reads is missing")
-        need(program.philox == isinstance(rng, Philox) or rng == "philox", "it has the wrong rng")
+        need(traced.philox == isinstance(rng, Philox) or rng == "philox", "it has the wrong rng")
     names = items(manifest.get("extra"), str)
     extra = {name: archive.read(f"extra/{at}") for at, name in enumerate(names)}
-    return Contents(field(manifest, "name", str), programs, named, modules, rng), extra
+    return Contents(field(manifest, "name", str), traced_graphs, named, modules, rng), extra
 
 
 class _Zip:

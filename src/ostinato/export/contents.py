@@ -16,7 +16,7 @@ class Contents:
     """Tensors and submodules go by their dotted names; a tied tensor has several."""
 
     name: str
-    programs: dict[str, TracedGraph]
+    traced_graphs: dict[str, TracedGraph]
     tensors: dict[str, tuple[str, Tensor]]
     #: Whether each submodule is in training mode; the module itself is "".
     modules: dict[str, bool]
@@ -27,7 +27,7 @@ class Contents:
 
 
 def variant_name(method: str, number: int) -> str:
-    """Return the key in `programs` of a method's program. Its later ones serve other modes."""
+    """Return the key in `traced_graphs` of a method's program. Its later ones serve other modes."""
     return f"{method}/{number}" if number else method
 
 

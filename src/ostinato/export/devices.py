@@ -15,7 +15,7 @@ from ostinato.ir.graph import Node, Value
 aten = torch.ops.aten
 
 
-def on_device(program: TracedGraph, device: torch.device) -> TracedGraph:
+def on_device(traced: TracedGraph, device: torch.device) -> TracedGraph:
     """An operator that has no kernel on `device`, and no counterpart here, raises when it runs."""
     values: dict[Value, Value] = {}
 
@@ -38,13 +38,13 @@ def on_device(program: TracedGraph, device: torch.device) -> TracedGraph:
         is_moved = any(value.type.device.type != device.type for value in old.operands)
         return _for_any_device(new) if is_moved and used.isdisjoint(old.results[1:]) else new
 
-    graph = program.graph
+    graph = traced.graph
     used = {*graph.outputs, *(value for each in graph.nodes for value in each.operands)}
-    if program.philox:  # A stream keeps its seed and offset on the host.
+    if traced.philox:  # A stream keeps its seed and offset on the host.
         values.update((value, value) for value in graph.inputs[:2])
     inputs, nodes = moved(graph.inputs), tuple(map(node, graph.nodes))
     graph = replace(graph, inputs=inputs, nodes=nodes, outputs=moved(graph.outputs))
-    return replace(program, graph=graph, cases=tuple(_case_on(c, device) for c in program.cases))
+    return replace(traced, graph=graph, cases=tuple(_case_on(c, device) for c in traced.cases))
 
 
 def _case_on(case: Case, device: torch.device) -> Case:

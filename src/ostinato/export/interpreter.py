@@ -56,9 +56,9 @@ class PythonCall:
 class TraceInterpreter:
     """`run` gives the outputs of the graph, and changes the inputs that it writes."""
 
-    def __init__(self, program: TracedGraph) -> None:
-        self.program = program
-        graph = program.graph
+    def __init__(self, traced: TracedGraph) -> None:
+        self.traced = traced
+        graph = traced.graph
         last = {v: at for at, node in enumerate(graph.nodes) for v in _mentioned(node)}
         self._dead: list[list[Value]] = [[] for _ in graph.nodes]
         for value in last.keys() - set(graph.outputs):
@@ -70,8 +70,8 @@ class TraceInterpreter:
 
     def with_viewed(self, fitted: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return `fitted`, but with each input itself where an output would view a copy of it."""
-        values = self.program.graph.inputs
-        viewed = (at for at in self.program.aliases.viewed if values[at] not in self._rigid)
+        values = self.traced.graph.inputs
+        viewed = (at for at in self.traced.aliases.viewed if values[at] not in self._rigid)
         copied = {at for at in viewed if fitted[at] is not inputs[at]}
         if not copied:
             return fitted
@@ -84,8 +84,8 @@ class TraceInterpreter:
 
         If `suspicious`, each result must be just what the graph says, in the place that it says.
         """
-        graph = self.program.graph
-        run = _Run(self.program, dict(zip(graph.inputs, inputs)), bindings, self._rigid)
+        graph = self.traced.graph
+        run = _Run(self.traced, dict(zip(graph.inputs, inputs)), bindings, self._rigid)
         outer = now = torch.is_grad_enabled()
         try:
             with without_autocast():
@@ -109,12 +109,12 @@ class TraceInterpreter:
 class _Run:
     def __init__(
         self,
-        program: TracedGraph,
+        traced: TracedGraph,
         values: dict[Value, Any],
         bindings: dict[str, Any],
         rigid: set[Value],
     ) -> None:
-        self.program, self.values, self.bindings, self.rigid = program, values, bindings, rigid
+        self.traced, self.values, self.bindings, self.rigid = traced, values, bindings, rigid
         self.forward = transforms_are_active()
         # At sizes of 0 and 1 an operator such as `squeeze` may give another type than in general.
         self.wary = any(type(size) is int and size < 2 for size in bindings.values())
@@ -188,12 +188,12 @@ class _Run:
     def _bind(self, name: str, size: int) -> None:
         self.bindings[name] = size
         self.wary |= type(size) is int and size < 2
-        for assumption in self.program.graph.assumptions:
+        for assumption in self.traced.graph.assumptions:
             used = symbols_of(assumption.condition)
             if name in used and used <= self.bindings.keys():
                 if not holds(assumption, self.bindings):
                     reason = f"it assumes {show(assumption.condition)}, but {name} = {size}"
-                    raise TraceInputError(self.program.complaint(Unfit(reason, assumption)))
+                    raise TraceInputError(self.traced.complaint(Unfit(reason, assumption)))
 
     def _real(self, arg: Any) -> Any:
         if isinstance(arg, Value):

@@ -13,17 +13,17 @@ from ostinato.ir.sizes import evaluate
 
 
 def run_in_layout(
-    program: TracedGraph,
+    traced: TracedGraph,
     inputs: Sequence[Tensor],
     bindings: dict[str, Any],
     run: Callable[[Sequence[Tensor]], list[Tensor]],
     have_addresses: bool = True,
 ) -> list[Tensor]:
     """`run(inputs)`, with what it writes to a copy carried back to the original."""
-    fitted = [_fitted(program, at, tensor, bindings) for at, tensor in enumerate(inputs)]
-    copied = [at for at in program.written if fitted[at] is not inputs[at]]
+    fitted = [_fitted(traced, at, tensor, bindings) for at, tensor in enumerate(inputs)]
+    copied = [at for at in traced.written if fitted[at] is not inputs[at]]
     if have_addresses and any(new is not old for new, old in zip(fitted, inputs)):
-        _require_apart(program, inputs)
+        _require_apart(traced, inputs)
     outputs = run(fitted)
     for at in copied:
         inputs[at].copy_(fitted[at])
@@ -31,17 +31,17 @@ def run_in_layout(
     return [originals.get(id(output), output) for output in outputs]
 
 
-def _fitted(program: TracedGraph, at: int, tensor: Tensor, bindings: dict[str, Any]) -> Tensor:
-    wanted = program.graph.inputs[at].type
+def _fitted(traced: TracedGraph, at: int, tensor: Tensor, bindings: dict[str, Any]) -> Tensor:
+    wanted = traced.graph.inputs[at].type
     if wanted.opaque:
         return tensor
-    name, strides = program.input_names[at], [evaluate(step, bindings) for step in wanted.strides]
+    name, strides = traced.input_names[at], [evaluate(step, bindings) for step in wanted.strides]
     if tensor.is_conj() != wanted.conj or tensor.is_neg() != wanted.neg:
         tensor = tensor.resolve_conj().resolve_neg()
-    is_placed = at not in program.exact or at not in program.placed or not tensor.storage_offset()
+    is_placed = at not in traced.exact or at not in traced.placed or not tensor.storage_offset()
     if is_placed and _has_strides(tensor, strides):
         return tensor
-    if at in program.exact:
+    if at in traced.exact:
         raise TraceInputError(
             f"`{name}` has strides {tensor.stride()} and offset {tensor.storage_offset()}, but the "
             f"program depends on its layout, so the trace assumes strides {tuple(strides)}. "
@@ -54,11 +54,11 @@ def _fitted(program: TracedGraph, at: int, tensor: Tensor, bindings: dict[str, A
 
 
 def with_exact_strides(
-    program: TracedGraph, fitted: Sequence[Tensor], bindings: dict[str, Any]
+    traced: TracedGraph, fitted: Sequence[Tensor], bindings: dict[str, Any]
 ) -> list[Tensor]:
     """Native code also compares the strides that mean nothing, those of a dimension of size 1."""
     found = list(fitted)
-    for at, (value, tensor) in enumerate(zip(program.graph.inputs, fitted)):
+    for at, (value, tensor) in enumerate(zip(traced.graph.inputs, fitted)):
         strides = tuple([evaluate(step, bindings) for step in value.type.strides])
         if not value.type.opaque and tensor.stride() != strides:
             found[at] = tensor.as_strided(tensor.shape, strides)
@@ -78,9 +78,9 @@ def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     return all(found == wanted or size <= 1 for size, found, wanted in pairs) or not tensor.numel()
 
 
-def _require_apart(program: TracedGraph, inputs: Sequence[Tensor]) -> None:
-    written = [inputs[at] for at in program.written]
-    rest = [t for at, t in enumerate(inputs) if at not in program.written and not Type.of(t).opaque]
+def _require_apart(traced: TracedGraph, inputs: Sequence[Tensor]) -> None:
+    written = [inputs[at] for at in traced.written]
+    rest = [t for at, t in enumerate(inputs) if at not in traced.written and not Type.of(t).opaque]
     if written and not apart(written, rest):
         raise TraceInputError(
             "the trace changes an input that may share memory with another, which it can do only "

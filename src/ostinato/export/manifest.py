@@ -20,22 +20,20 @@ from ostinato.ir.printer import show_dtype
 _MAX_DEPTH = 64
 
 
-def program_to_json(program: TracedGraph) -> dict[str, Any]:
+def traced_to_json(traced: TracedGraph) -> dict[str, Any]:
     return {
-        "arguments": [{"name": name, "value": _tree(tree)} for name, tree in program.arguments],
-        "result": _tree(program.result),
-        "state": list(program.state),
-        "philox": program.philox,
-        "exact": sorted(program.exact),
-        "example": [list(shape) for shape in program.example],
-        "cases": [list(map(_condition, case)) for case in program.cases],
-        "marked": list(program.marked),
+        "arguments": [{"name": name, "value": _tree(tree)} for name, tree in traced.arguments],
+        "result": _tree(traced.result),
+        "state": list(traced.state),
+        "philox": traced.philox,
+        "exact": sorted(traced.exact),
+        "example": [list(shape) for shape in traced.example],
+        "cases": [list(map(_condition, case)) for case in traced.cases],
+        "marked": list(traced.marked),
     }
 
 
-def program_from_json(
-    found: Mapping[str, Any], graph: Graph, modes: dict[str, bool]
-) -> TracedGraph:
+def traced_from_json(found: Mapping[str, Any], graph: Graph, modes: dict[str, bool]) -> TracedGraph:
     """`modes` stand in for the cases of a method that has none."""
     arguments = tuple(
         (field(each, "name", str), _read_tree(each.get("value"), 0))

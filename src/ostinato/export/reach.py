@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 def needed_parts(
-    named: Mapping[str, tuple[str, Tensor]], programs: Iterable[TracedGraph]
+    named: Mapping[str, tuple[str, Tensor]], traced_graphs: Iterable[TracedGraph]
 ) -> dict[str, list[Part]]:
     """Return for each name what the programs can read, and what the module shows its user.
 
@@ -46,9 +46,9 @@ def needed_parts(
         name: [] if _is_private(name, role) else [Part.of(Type.of(tensor))]
         for name, (role, tensor) in named.items()
     }
-    for program in programs:
-        names = dict(zip(reversed(program.graph.inputs), reversed(program.state)))
-        for root, part in _reads(program.graph, names):
+    for traced in traced_graphs:
+        names = dict(zip(reversed(traced.graph.inputs), reversed(traced.state)))
+        for root, part in _reads(traced.graph, names):
             parts[names[root]].append(part)
     return {name: list(dict.fromkeys(found)) for name, found in parts.items()}
 

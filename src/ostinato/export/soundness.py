@@ -38,18 +38,18 @@ _TORCH_NAMESPACES = re.compile(
 )
 
 
-def require_sound(program: TracedGraph) -> None:
+def require_sound(traced: TracedGraph) -> None:
     """Raises ValueError, with the reason."""
-    graph = program.graph
+    graph = traced.graph
     try:
         verify(graph, functional=False)
     except InvalidGraph as error:
         raise ValueError(f"its graph is malformed: {error}"[:300]) from None
-    need(len(program.input_names) == len(graph.inputs), "its arguments do not fit its graph")
-    need(len(program.example) == len(graph.inputs), "its example does not fit its graph")
-    names = [name for name, _ in program.arguments]
+    need(len(traced.input_names) == len(graph.inputs), "its arguments do not fit its graph")
+    need(len(traced.example) == len(graph.inputs), "its example does not fit its graph")
+    names = [name for name, _ in traced.arguments]
     need(len(set(names)) == len(names), "two of its arguments have one name")
-    count = len(structure.paths(program.result, "")) + program.philox
+    count = len(structure.paths(traced.result, "")) + traced.philox
     need(count == len(graph.outputs), "its result does not fit its graph")
     ends = (*graph.inputs, *graph.outputs)
     need(not any(value.type.number for value in ends), "its graph takes or gives a number")
@@ -58,8 +58,8 @@ def require_sound(program: TracedGraph) -> None:
             _require_node(node)
         except ValueError as error:
             raise ValueError(f"{error}" + (f"\n  {node.source}" if node.source else "")) from None
-    _require_bound(program)
-    _require_cases(program)
+    _require_bound(traced)
+    _require_cases(traced)
 
 
 def is_tensor_operator(op: OpOverload) -> bool:
@@ -76,13 +76,13 @@ def is_tensor_operator(op: OpOverload) -> bool:
     return is_plain and ("Tensor" in takes | gives)
 
 
-def _require_cases(program: TracedGraph) -> None:
+def _require_cases(traced: TracedGraph) -> None:
     def kind(operand: Any) -> str:
-        is_index = type(operand) is int and 2 * program.philox <= operand < len(program.input_names)
+        is_index = type(operand) is int and 2 * traced.philox <= operand < len(traced.input_names)
         return "i" if is_index else "s" if type(operand) is str else "?"
 
-    need(program.cases and set(map(kind, program.marked)) <= {"i"}, "its cases are malformed")
-    for each in (condition for case in program.cases for condition in case):
+    need(traced.cases and set(map(kind, traced.marked)) <= {"i"}, "its cases are malformed")
+    for each in (condition for case in traced.cases for condition in case):
         need(each.question in QUESTIONS, "it has a condition that this release does not know")
         is_sound = "".join(map(kind, each.operands)) == QUESTIONS[each.question].operands
         need(is_sound, "a condition is malformed")
@@ -132,9 +132,9 @@ def _is_sound_primitive(node: Node) -> bool:
     return len(args) == 1 + ("{1}" in NUMBER_PRIMS[node.op][0]) and all(map(is_number, args))
 
 
-def _require_bound(program: TracedGraph) -> None:
+def _require_bound(traced: TracedGraph) -> None:
     """Each symbol gets its value, from an input or from a result, before it is needed."""
-    graph = program.graph
+    graph = traced.graph
     bound: set[str] = set()
 
     def bring(value: Value) -> None:
@@ -157,5 +157,5 @@ def _require_bound(program: TracedGraph) -> None:
                 bring(value)
             use(value.type.sizes, value.type.strides, value.offset)
     use([each.condition for each in graph.assumptions])
-    use([part.value for _, part in structure.walk(program.result, "") if isinstance(part, Fixed)])
+    use([part.value for _, part in structure.walk(traced.result, "") if isinstance(part, Fixed)])
     need(all(re.fullmatch(r"s\d+|in\d+_dim\d+", name) for name in bound), "a symbol has a bad name")

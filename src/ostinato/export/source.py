@@ -12,24 +12,24 @@ _IMPORTS = ("base64", "math", "torch")
 _RESERVED = re.compile(r"self|aten|base64|math|torch|max|min|int|float|bool|abs|s\d+|in\d+_dim\d+")
 
 
-def source_of(program: TracedGraph, name: str, shadowed: Collection[str]) -> str:
+def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
     """`def name(self, ...)`, where `self` is the traced module, whose class has `shadowed` names.
 
     Under Philox it also takes the seed and the base offset, and also gives the new offset.
     """
-    parameters = ["seed", "offset"] if program.philox else []
+    parameters = ["seed", "offset"] if traced.philox else []
     inputs = list(parameters)
-    for given, tree in program.arguments:
+    for given, tree in traced.arguments:
         parameter = given if is_name(given) else f"arg{len(parameters)}"
         while parameter in parameters or _RESERVED.fullmatch(parameter):
             parameter += "_"
         parameters.append(parameter)
         inputs += structure.paths(tree, parameter)
-    inputs += [_reach(path, shadowed) for path in program.state]
-    writer = Writer(program.graph, inputs, parameters)
-    lines = [*(f"{inputs[at]}.requires_grad_()" for at in program.marked), *writer.statements()]
-    outputs = iter([writer.argument(value) for value in program.graph.outputs])
-    returned = [_built(program.result, outputs), *outputs]
+    inputs += [_reach(path, shadowed) for path in traced.state]
+    writer = Writer(traced.graph, inputs, parameters)
+    lines = [*(f"{inputs[at]}.requires_grad_()" for at in traced.marked), *writer.statements()]
+    outputs = iter([writer.argument(value) for value in traced.graph.outputs])
+    returned = [_built(traced.result, outputs), *outputs]
     body = "".join(f"    {line}\n" for line in (*lines, f"return {', '.join(returned)}"))
     imports = "".join(f"import {each}\n" for each in _IMPORTS if f"{each}." in body + "torch.")
     header = f"def {name if is_name(name) else 'forward'}({', '.join(['self', *parameters])}):"

@@ -33,19 +33,21 @@ class _Member(NamedTuple):
     parts: list[Part]
 
 
-def pack(named: Named, programs: Collection[TracedGraph]) -> tuple[list[dict[str, Any]], bytes]:
+def pack(
+    named: Named, traced_graphs: Collection[TracedGraph]
+) -> tuple[list[dict[str, Any]], bytes]:
     """Return an entry for each distinct tensor, and a file with a block for each run of memory.
 
     A buffer that `state_dict` leaves out is left out here too, unless a program uses it.
     """
-    used = {id(named[name][1]) for program in programs for name in program.state}
+    used = {id(named[name][1]) for traced in traced_graphs for name in traced.state}
     named = {
         name: (role, tensor)
         for name, (role, tensor) in named.items()
         if role != "constant" or id(tensor) in used
     }
     dense = {name: (role, _data(name, tensor)) for name, (role, tensor) in named.items()}
-    needed = needed_parts(dense, programs)
+    needed = needed_parts(dense, traced_graphs)
     members: dict[int, _Member] = {}
     for name, (role, tensor) in named.items():
         data = dense[name][1]

@@ -69,12 +69,12 @@ class TracedModule(Part):
                 unsaved_buffers(part).add(name)
         runners = {
             name: Runner(program, contents.name if method_of(name) == "forward" else name, trusted)
-            for name, program in contents.programs.items()
+            for name, program in contents.traced_graphs.items()
         }
         variants = {
             name: tuple(r for n, r in runners.items() if method_of(n) == name) for name in runners
         }
-        cases = (case for program in contents.programs.values() for case in program.cases)
+        cases = (case for program in contents.traced_graphs.values() for case in program.cases)
         read = {str(c.operands[0]) for case in cases for c in case if c.question == "training"}
         readers = {name: _part(self, name) for name in read - contents.outsiders.keys()}
         # These go past `__setattr__`, which refuses a name that a submodule has too.

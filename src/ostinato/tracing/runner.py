@@ -170,8 +170,8 @@ def _replay(
     try:
         if hook:
             sys.setprofile(None)
-        bindings = interpreter.program.bind(inputs)
-        return run_in_layout(interpreter.program, inputs, bindings, run, False), bindings
+        bindings = interpreter.traced.bind(inputs)
+        return run_in_layout(interpreter.traced, inputs, bindings, run, False), bindings
     finally:
         if hook:
             sys.setprofile(hook)

@@ -20,7 +20,7 @@ DEFAULT_OPSET = 20
 
 
 def export_onnx(
-    program: TracedGraph,
+    traced: TracedGraph,
     state: Sequence[Tensor],
     target: Target,
     opset_version: int | None,
@@ -32,12 +32,12 @@ def export_onnx(
     opset = DEFAULT_OPSET if opset_version is None else opset_version
     if type(opset) is not int or opset < 1:
         raise ValueError(f"opset_version must be a positive integer, not {opset_version!r}")
-    _require_exportable(program)
-    write_whole(target, [_model(program, state, opset, examples)])
+    _require_exportable(traced)
+    write_whole(target, [_model(traced, state, opset, examples)])
 
 
 def _model(
-    program: TracedGraph, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
+    traced: TracedGraph, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
 ) -> bytes:
     from ostinato._torch.onnx import quietly
     from ostinato._torch.ops import without_autocast
@@ -47,7 +47,7 @@ def _model(
     from ostinato.export.onnx.verification import verified_model
 
     devices = {
-        value.type.device for value in program.graph.inputs if value.type.device.type == "cuda"
+        value.type.device for value in traced.graph.inputs if value.type.device.type == "cuda"
     }
     with (
         quietly(),
@@ -58,26 +58,26 @@ def _model(
         torch.no_grad(),
         without_autocast(),
     ):
-        recipe = Recipe(*prepare(program, state), opset)
-        return verified_model(program, state, recipe, examples)
+        recipe = Recipe(*prepare(traced, state), opset)
+        return verified_model(traced, state, recipe, examples)
 
 
-def _require_exportable(program: TracedGraph) -> None:
-    if program.philox:
+def _require_exportable(traced: TracedGraph) -> None:
+    if traced.philox:
         raise TraceError("ONNX has no Philox; trace again without rng=")
-    if program.tied:
+    if traced.tied:
         raise TraceError(
             "the trace assumes that two of its arguments are one tensor, which an ONNX model "
             "cannot check. Trace a function that takes that tensor once."
         )
-    if program.written:
-        name = program.input_names[program.written[0]]
+    if traced.written:
+        name = traced.input_names[traced.written[0]]
         raise TraceError(
             f"the trace changes `{name}` in place, which an ONNX model cannot. "
             "Trace a module in eval mode, and clone an argument before writing to it."
         )
-    for name, value in zip(program.input_names, program.graph.inputs):
+    for name, value in zip(traced.input_names, traced.graph.inputs):
         if value.type.opaque:
             raise TraceError(f"`{name}` is sparse, nested or quantised, and ONNX's tensors are not")
-    if not (program.graph.outputs or program.returns_sizes):
+    if not (traced.graph.outputs or traced.returns_sizes):
         raise TraceError("the trace returns no tensor, and an ONNX model needs an output")

@@ -46,43 +46,43 @@ class Model:
 class Recipe:
     """All that decides a model."""
 
-    program: TracedGraph
+    traced: TracedGraph
     state: Sequence[Tensor]
     opset: int
     #: The model fails if one of these is empty, since ONNX would then answer wrongly or crash.
     filled: frozenset[Value] = frozenset()
 
 
-def ends(program: TracedGraph) -> list[tuple[str, structure.Tree]]:
+def ends(traced: TracedGraph) -> list[tuple[str, structure.Tree]]:
     """The parts of the result that vary: its tensors, and its symbolic numbers."""
     return [
         (path, part)
-        for path, part in structure.walk(program.result, "output")
+        for path, part in structure.walk(traced.result, "output")
         if part is structure.LEAF or (isinstance(part, structure.Fixed) and is_symbolic(part.value))
     ]
 
 
 def build(recipe: Recipe, shows_steps: bool = False) -> Model:
     """With `shows_steps` the model checks nothing, and also gives the result of every call."""
-    program, graph = recipe.program, recipe.program.graph
+    traced, graph = recipe.traced, recipe.traced.graph
     given = len(graph.inputs) - len(recipe.state)
-    output_names = [_plain(re.sub(r"^output(?=\[')", "", path)) for path, _ in ends(program)]
-    wanted = [*map(_plain, program.input_names[:given]), *output_names, *program.state]
+    output_names = [_plain(re.sub(r"^output(?=\[')", "", path)) for path, _ in ends(traced)]
+    wanted = [*map(_plain, traced.input_names[:given]), *output_names, *traced.state]
     names = iter(_distinct(wanted))
     inputs = [typed(internals.new_value(next(names)), value.type) for value in graph.inputs[:given]]
     output_names = [next(names) for _ in output_names]
     weights = [typed(internals.new_value(next(names)), v.type) for v in graph.inputs[given:]]
     for weight, tensor in zip(weights, recipe.state):
         weight.const_value = internals.onnx_tensor(tensor)
-    example = bind(graph, [torch.empty(shape, device="meta") for shape in program.example])
-    spell = functools.partial(spelled_out, graph=graph, names=program.input_names)
+    example = bind(graph, [torch.empty(shape, device="meta") for shape in traced.example])
+    spell = functools.partial(spelled_out, graph=graph, names=traced.input_names)
     with internals.recording_nodes() as recorder:
         translator = Translator(recorder, example, spell)
         translator.begin(
             dict(zip(graph.inputs, [*inputs, *weights])), graph.assumptions, recipe.filled
         )
         steps = _translate(translator, recipe, shows_steps)
-        outputs = _outputs(translator, program, is_checked=not shows_steps)
+        outputs = _outputs(translator, traced, is_checked=not shows_steps)
         outputs += [typed(op.Identity(made), value.type) for (_, value), made in steps.items()]
     for output, name in zip(outputs, output_names):
         output.name = name
@@ -114,7 +114,7 @@ def _translate(
     translator: Translator, recipe: Recipe, shows_steps: bool
 ) -> dict[tuple[Node, Value], Any]:
     """Translate every call. Return the steps to show, which are those that something reads."""
-    graph, steps = recipe.program.graph, {}
+    graph, steps = recipe.traced.graph, {}
     read = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     for node in graph.nodes:
         translator.run(node, recipe.filled)
@@ -127,10 +127,10 @@ def _translate(
     return steps
 
 
-def _outputs(translator: Translator, program: TracedGraph, is_checked: bool) -> list[Any]:
+def _outputs(translator: Translator, traced: TracedGraph, is_checked: bool) -> list[Any]:
     """The program's results, each of which waits for all the checks."""
-    values, found = iter(program.graph.outputs), []
-    for _, part in ends(program):
+    values, found = iter(traced.graph.outputs), []
+    for _, part in ends(traced):
         if isinstance(part, structure.Fixed):
             number = translator.number(part.value)
             found.append(converted(number, NUMBER_DTYPES[kind_of(part.value)]))

@@ -25,21 +25,21 @@ _MAX_ELEMENTS = 1 << 16
 _SELECTIONS = ("index", "index_select", "embedding", "gather", "take", "masked_select")
 
 
-def prepare(program: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, list[Tensor]]:
+def prepare(traced: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, list[Tensor]]:
     """The program to translate, and its state with zeros for the elements that it never reads."""
-    graph = program.graph
+    graph = traced.graph
     given = len(graph.inputs) - len(state)
-    program.bind([*_blanks(graph.inputs[:given], program.example), *state])
+    traced.bind([*_blanks(graph.inputs[:given], traced.example), *state])
     weights = {
         value: with_strides(tensor.detach(), value.type.strides)
         for value, tensor in zip(graph.inputs[given:], state)
     }
     graph = propagate_constants(replace(graph, nodes=needed(graph.nodes, graph.outputs)), weights)
-    program = replace(program, graph=replace(graph, nodes=needed(graph.nodes, graph.outputs)))
+    traced = replace(traced, graph=replace(graph, nodes=needed(graph.nodes, graph.outputs)))
     # Under such names they count as private, of which only what is read is kept.
     named = {f"_{at}": ("constant", tensor) for at, tensor in enumerate(weights.values())}
-    parts = needed_parts(named, [replace(program, state=tuple(named))])
-    return program, [_only(parts[name], tensor) for name, (_, tensor) in named.items()]
+    parts = needed_parts(named, [replace(traced, state=tuple(named))])
+    return traced, [_only(parts[name], tensor) for name, (_, tensor) in named.items()]
 
 
 def _blanks(inputs: Sequence[Value], shapes: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -26,14 +26,14 @@ _REACH = 64
 _SYMBOLS = 4
 
 
-def example_sizes(program: TracedGraph) -> Sizes:
-    found = bind(program.graph, [torch.empty(shape, device="meta") for shape in program.example])
-    return {name: found[name] for name in _symbols(program.graph)}
+def example_sizes(traced: TracedGraph) -> Sizes:
+    found = bind(traced.graph, [torch.empty(shape, device="meta") for shape in traced.example])
+    return {name: found[name] for name in _symbols(traced.graph)}
 
 
-def other_sizes(program: TracedGraph) -> list[Sizes]:
+def other_sizes(traced: TracedGraph) -> list[Sizes]:
     """Sizes that the trace accepts: larger and smaller ones, odd and even, then 1 and 0."""
-    graph, example = program.graph, example_sizes(program)
+    graph, example = traced.graph, example_sizes(traced)
     found = [
         _moved(graph, example, {n: range(s + step, s + _REACH) for n, s in example.items()})
         for step in (1, 2, 5)
@@ -52,9 +52,9 @@ def other_sizes(program: TracedGraph) -> list[Sizes]:
     return [sizes for sizes in distinct.values() if _fits(graph, sizes)]
 
 
-def unfit_sizes(program: TracedGraph) -> list[Sizes]:
+def unfit_sizes(traced: TracedGraph) -> list[Sizes]:
     """For each symbol, the nearest size that breaks an assumption, if one is near."""
-    graph, example = program.graph, example_sizes(program)
+    graph, example = traced.graph, example_sizes(traced)
     found: list[Sizes] = []
     for name in list(example)[:_SYMBOLS] if graph.assumptions else ():
         size = example[name]

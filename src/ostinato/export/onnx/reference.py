@@ -52,24 +52,24 @@ class ReferenceResult:
     has_empty: bool
 
 
-def run_whole(program: TracedGraph, inputs: Sequence[Tensor]) -> ReferenceResult:
+def run_whole(traced: TracedGraph, inputs: Sequence[Tensor]) -> ReferenceResult:
     """What the model should give. Raises what the trace raises, or `Empty`."""
-    outputs, bindings = _run(program, inputs, {})
+    outputs, bindings = _run(traced, inputs, {})
     supply = iter(outputs)
     results = [
         _as_tensor(evaluate(part.value, bindings))
         if isinstance(part, structure.Fixed)
         else next(supply)
-        for _, part in ends(program)
+        for _, part in ends(traced)
     ]
-    graph = program.graph
+    graph = traced.graph
     values = (*graph.inputs, *(value for node in graph.nodes for value in node.results if value))
     sizes = {size for value in values for size in value.type.sizes if is_symbolic(size)}
     return ReferenceResult(results, any(evaluate(size, bindings) == 0 for size in sizes))
 
 
 def compare_steps(
-    program: TracedGraph,
+    traced: TracedGraph,
     inputs: Sequence[Tensor],
     model: Model,
     found: Sequence[Tensor],
@@ -83,22 +83,22 @@ def compare_steps(
     for (node, value), result in zip(model.steps, found, strict=True):
         observer = _Observer(node, value, result, node in model.draws, only_exact)
         observers.setdefault(node, []).append(Node(observer, (value, *node.operands), ()))
-    calls = tuple(node for node in program.graph.nodes if node.op is not prims.check)
-    _run(replace(program, graph=replace(program.graph, nodes=calls)), inputs, observers)
+    calls = tuple(node for node in traced.graph.nodes if node.op is not prims.check)
+    _run(replace(traced, graph=replace(traced.graph, nodes=calls)), inputs, observers)
 
 
 def _run(
-    program: TracedGraph, inputs: Sequence[Tensor], followers: Mapping[Node, list[Node]]
+    traced: TracedGraph, inputs: Sequence[Tensor], followers: Mapping[Node, list[Node]]
 ) -> tuple[list[Tensor], dict[str, Any]]:
     nodes = []
-    for node in program.graph.nodes:
+    for node in traced.graph.nodes:
         if not _takes_empty(node):
             nodes.append(Node(functools.partial(_shield, node), tuple(node.operands), ()))
         nodes += [node, *followers.get(node, ())]
-    program = replace(program, graph=replace(program.graph, nodes=tuple(nodes)))
-    bindings = program.bind(inputs)
-    run = functools.partial(TraceInterpreter(program).run, bindings=bindings)
-    return run_in_layout(program, inputs, bindings, run), bindings
+    traced = replace(traced, graph=replace(traced.graph, nodes=tuple(nodes)))
+    bindings = traced.bind(inputs)
+    run = functools.partial(TraceInterpreter(traced).run, bindings=bindings)
+    return run_in_layout(traced, inputs, bindings, run), bindings
 
 
 def _takes_empty(node: Node) -> bool:

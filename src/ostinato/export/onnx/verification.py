@@ -33,7 +33,7 @@ _FIX_SIZES = "If the model need not serve those sizes, trace again with a dynami
 
 
 def verified_model(
-    program: TracedGraph,
+    traced: TracedGraph,
     state: Sequence[Tensor],
     recipe: Recipe,
     examples: Sequence[Sequence[Tensor]],
@@ -43,7 +43,7 @@ def verified_model(
     Where it cannot be trusted with an empty tensor, it is made again so that it rejects one.
     """
     while True:
-        verifier = _Verifier(program, state, recipe)
+        verifier = _Verifier(traced, state, recipe)
         try:
             verifier.verify(examples)
             return verifier.model.data
@@ -52,20 +52,18 @@ def verified_model(
 
 
 class _Verifier:
-    def __init__(self, program: TracedGraph, state: Sequence[Tensor], recipe: Recipe) -> None:
-        self._program, self._state, self._recipe = program, list(state), recipe
-        self._types = [
-            v.type for v in program.graph.inputs[: len(program.graph.inputs) - len(state)]
-        ]
+    def __init__(self, traced: TracedGraph, state: Sequence[Tensor], recipe: Recipe) -> None:
+        self._traced, self._state, self._recipe = traced, list(state), recipe
+        self._types = [v.type for v in traced.graph.inputs[: len(traced.graph.inputs) - len(state)]]
         self._generator = torch.Generator().manual_seed(0)
         self.model = build(recipe)
         self._session = _load(self.model, optimises=True)
 
     def verify(self, examples: Sequence[Sequence[Tensor]]) -> None:
-        example = probes.example_sizes(self._program)
+        example = probes.example_sizes(self._traced)
         is_compared = False
         for inputs in examples:
-            sizes = self._program.bind([*inputs, *self._state])
+            sizes = self._traced.bind([*inputs, *self._state])
             is_compared |= self._compare(
                 [probes.laid_out(x, t, sizes) for x, t in zip(inputs, self._types)]
             )
@@ -78,9 +76,9 @@ class _Verifier:
                 "the model cannot be compared with the trace, which raises for made-up inputs",
                 advice="Give export_onnx some inputs that the trace takes, as check_inputs=.",
             )
-        for turn, sizes in enumerate(probes.other_sizes(self._program)):
+        for turn, sizes in enumerate(probes.other_sizes(self._traced)):
             self._compare_at(sizes, turn)
-        for sizes in probes.unfit_sizes(self._program):
+        for sizes in probes.unfit_sizes(self._traced):
             self._compare(self._made_up(sizes, probes.KINDS[0]))
 
     def _made_up(self, sizes: probes.Sizes, kind: str) -> list[Tensor]:
@@ -88,7 +86,7 @@ class _Verifier:
 
     def _computes_on_integers(self) -> bool:
         """Whether large integers are worth a try. As counts they could ask for all the memory."""
-        nodes = self._recipe.program.graph.nodes
+        nodes = self._recipe.traced.graph.nodes
         if any(counts(node) and aten_name(node.op) not in ("index", "nonzero") for node in nodes):
             return False
         return any(type_.dtype in (torch.int32, torch.int64) for type_ in self._types)
@@ -98,7 +96,7 @@ class _Verifier:
         for kind in probes.kinds_from(turn):
             if self._compare(self._made_up(sizes, kind), kind):
                 return True
-        if not any(node.op is prims.check or counts(node) for node in self._program.graph.nodes):
+        if not any(node.op is prims.check or counts(node) for node in self._traced.graph.nodes):
             return False
         tries = (self._steps_agree(self._made_up(sizes, kind)) for kind in probes.kinds_from(turn))
         return any(found is not None for found in tries)
@@ -106,7 +104,7 @@ class _Verifier:
     def _compare(self, inputs: Sequence[Tensor], kind: str | None = None, tries: int = 3) -> bool:
         """Return whether the trace takes these inputs. `kind` says how they were made up."""
         try:
-            expected = run_whole(self._program, [*inputs, *self._state])
+            expected = run_whole(self._traced, [*inputs, *self._state])
         except Empty as empty:
             if empty.values <= self._recipe.filled:
                 return True
@@ -122,7 +120,7 @@ class _Verifier:
         except Failure as error:
             if (expected.has_empty or kind == probes.LARGE) and not isinstance(error, Crash):
                 return True
-            self._excuse_empty(dict(zip(self._program.graph.inputs, inputs)))
+            self._excuse_empty(dict(zip(self._traced.graph.inputs, inputs)))
             self._steps_agree(inputs)
             raise _refusal_for(self.model, error, self._at(inputs), self._advice(inputs)) from None
         only_exact = kind == probes.LARGE
@@ -135,7 +133,7 @@ class _Verifier:
                 raise refusal(
                     f"ONNX Runtime's optimiser makes the model give {gap}{self._at(inputs)}"
                 )
-            sizes = self._program.bind([*inputs, *self._state])
+            sizes = self._traced.bind([*inputs, *self._state])
             again = self._made_up(sizes, kind or probes.KINDS[0])
             self._compare(again, kind, tries - 1)
         return True
@@ -145,7 +143,7 @@ class _Verifier:
             self._session(inputs)
         except Failure:
             return
-        self._excuse_empty(dict(zip(self._program.graph.inputs, inputs)))
+        self._excuse_empty(dict(zip(self._traced.graph.inputs, inputs)))
         if self._steps_agree(inputs) is None:  # Otherwise rounding has tipped a check.
             raise refusal(f"the ONNX model would answer where {complaint}")
 
@@ -168,9 +166,7 @@ class _Verifier:
             return None
         recipe, count = self._recipe, len(found) - len(model.steps)
         try:
-            compare_steps(
-                recipe.program, [*inputs, *recipe.state], model, found[count:], only_exact
-            )
+            compare_steps(recipe.traced, [*inputs, *recipe.state], model, found[count:], only_exact)
         except Differs as differs:
             self._excuse_empty(differs.operands)
             reason = f"its translation gives {differs.gap}{self._at(inputs)}"
@@ -188,11 +184,11 @@ class _Verifier:
             raise Empty(empty)
 
     def _at(self, inputs: Sequence[Tensor]) -> str:
-        shapes = [f"`{n}` {list(x.shape)}" for n, x in zip(self._program.input_names, inputs)]
+        shapes = [f"`{n}` {list(x.shape)}" for n, x in zip(self._traced.input_names, inputs)]
         return f", for {', '.join(shapes[:4])}" if shapes else ""
 
     def _advice(self, inputs: Sequence[Tensor]) -> str:
-        is_example = all(tuple(x.shape) == shape for x, shape in zip(inputs, self._program.example))
+        is_example = all(tuple(x.shape) == shape for x, shape in zip(inputs, self._traced.example))
         return "" if is_example else _FIX_SIZES
 
 
