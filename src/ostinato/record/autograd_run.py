@@ -61,14 +61,14 @@ def guard_accumulators(guards: Guards, runs: Sequence[Backward]) -> None:
     """Require that no hook is on a node that added to a `.grad`: a replay has no such nodes."""
     reached = {leaf: run for run in runs if run.accumulates for leaf in run.leaves}
     leaves = [s for s in guards.slots if id(s.thing) in reached and s.thing.requires_grad]
-    for seen in leaves:
-        accumulators.renew(seen.thing)
-        if accumulators.are_hooked(seen.thing):
+    for tracked in leaves:
+        accumulators.renew(tracked.thing)
+        if accumulators.are_hooked(tracked.thing):
             raise Unsupported(
-                f"its backward pass runs a hook that was put on a node of {seen.path}",
-                reached[id(seen.thing)].source,
+                f"its backward pass runs a hook that was put on a node of {tracked.path}",
+                reached[id(tracked.thing)].source,
                 "Use the tensor's register_post_accumulate_grad_hook instead.",
             )
-    if slots := [guards.slots[seen] for seen in leaves if seen.read]:
+    if slots := [guards.slots[tracked] for tracked in leaves if tracked.read]:
         label = "whether a node that accumulates a gradient has hooks"
         guards.require(label, accumulators.are_hooked, False, *slots)

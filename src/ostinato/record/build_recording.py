@@ -53,15 +53,15 @@ class RecordingBuilder:
         self.tracked = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
 
         self.reals: dict[Value, Any] = dict(memory.inputs)
-        self.reals |= {value: seen.thing for seen, value in recorder.numbers.items()}
+        self.reals |= {value: tracked.thing for tracked, value in recorder.numbers.items()}
         slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
-        slots |= {value: self._number_slot(seen) for seen, value in recorder.numbers.items()}
+        slots |= {value: self._number_slot(tracked) for tracked, value in recorder.numbers.items()}
         outputs = tuple(value for value, _, _ in build.outputs)
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
         guard_accumulators(guards, frames.backwards)
         constants = [s.value for s in (*guards.steps, *build.steps) if hasattr(s, "value")]
-        constants += [seen.thing for seen in recorder.numbers]
+        constants += [tracked.thing for tracked in recorder.numbers]
         recorder.kept += recorder.builtin_patches.identities.guard(guards, constants)
         self._require_cheap_guards()
         graph, self.slots = overlaps.separate(recorded, slots, memory, guards)
@@ -101,8 +101,8 @@ class RecordingBuilder:
     def _recipe(self) -> r.Recipe:
         recorder, guards = self.recorder, self.guards
         pins: list[r.Step] = [
-            r.Equals(guards.slots[seen], seen.thing)
-            for seen, value in recorder.numbers.items()
+            r.Equals(guards.slots[tracked], tracked.thing)
+            for tracked, value in recorder.numbers.items()
             if value in recorder.tape.pinned
         ]
         pins += [r.Is(guards.slots[s], s.thing) for s in recorder.kept if s in guards.slots]
@@ -115,9 +115,9 @@ class RecordingBuilder:
             self.result,
         )
 
-    def _matters(self, seen: TrackedObject, descriptor: Any) -> bool:
+    def _matters(self, tracked: TrackedObject, descriptor: Any) -> bool:
         """Whether the call depended on this tensor's `.grad`, or on its hooks."""
-        recorder, key = self.recorder, id(seen.thing)
+        recorder, key = self.recorder, id(tracked.thing)
         runs = recorder.frames.backwards
         if descriptor is not GRAD:
             return bool(runs)
@@ -125,33 +125,35 @@ class RecordingBuilder:
         return accumulated or key in recorder.functions.grads_touched
 
     def _slot_of(self, tensor: Tensor) -> r.Slot:
-        seen = self.walk.by_id[id(tensor)]
-        if seen not in self.guards.slots or not seen.read:
-            raise self.walk.refusal(seen, f"it uses {seen.path} in a way that cannot be guarded")
-        return self.guards.slots[seen]
+        tracked = self.walk.by_id[id(tensor)]
+        if tracked not in self.guards.slots or not tracked.read:
+            raise self.walk.refusal(
+                tracked, f"it uses {tracked.path} in a way that cannot be guarded"
+            )
+        return self.guards.slots[tracked]
 
-    def _number_slot(self, seen: TrackedObject) -> r.Slot:
-        slot = self.guards.slots[seen]
-        if type(seen.thing) in (int, float):
+    def _number_slot(self, tracked: TrackedObject) -> r.Slot:
+        slot = self.guards.slots[tracked]
+        if type(tracked.thing) in (int, float):
             return slot
-        return self.guards.load(seen.path, lambda out: r.Apply(out, float, (slot,)))
+        return self.guards.load(tracked.path, lambda out: r.Apply(out, float, (slot,)))
 
     def _guard_tensors(self) -> None:
         """What a tensor's type does not say, where the call has depended on it."""
         recorder, guards = self.recorder, self.guards
         placed = {id(recorder.memory.inputs[value]) for value in recorder.operators.placed}
-        for seen, slot in list(guards.slots.items()):
-            if not (seen.tensor and seen.read):
+        for tracked, slot in list(guards.slots.items()):
+            if not (tracked.tensor and tracked.read):
                 continue
-            tensor, asked = seen.thing, id(seen.thing) in recorder.functions.histories_asked
+            tensor, asked = tracked.thing, id(tracked.thing) in recorder.functions.histories_asked
             if id(tensor) in placed:
-                label = f"{seen.path}.storage_offset()"
-                guards.require(label, Tensor.storage_offset, seen.tensor.offset, slot)
+                label = f"{tracked.path}.storage_offset()"
+                guards.require(label, Tensor.storage_offset, tracked.tensor.offset, slot)
             if asked:
-                guards.require(f"the history of {seen.path}", _history, _history(tensor), slot)
-            elif recorder.frames.backwards and seen.tensor.requires_grad:
+                guards.require(f"the history of {tracked.path}", _history, _history(tensor), slot)
+            elif recorder.frames.backwards and tracked.tensor.requires_grad:
                 for descriptor in _HISTORY[: 1 if tensor.is_leaf else 2]:
-                    guards.require_attribute(seen, descriptor, descriptor.__get__(tensor))
+                    guards.require_attribute(tracked, descriptor, descriptor.__get__(tensor))
 
     def _require_cheap_guards(self) -> None:
         """Refuse a call that would take longer to check than to run."""
@@ -159,7 +161,7 @@ class RecordingBuilder:
         tensor_work = recorder.tape.operators + len(recorder.memory.inputs)
         affordable = _FREE_STEPS + _STEPS_PER_OPERATOR * tensor_work
         if len(guards.steps) > affordable + _STEPS_PER_EVENT * recorder.frames.events:
-            largest = max(self.walk.all, key=lambda seen: len(seen.children))
+            largest = max(self.walk.all, key=lambda tracked: len(tracked.children))
             raise self.walk.refusal(
                 largest,
                 f"checking all that it can read, such as the {len(largest.children):,} items of "
@@ -168,7 +170,9 @@ class RecordingBuilder:
             )
 
     def _require_known(self, generators: tuple[torch.Generator, ...]) -> None:
-        guarded = [seen.thing for seen in self.walk.all if isinstance(seen.thing, torch.Generator)]
+        guarded = [
+            tracked.thing for tracked in self.walk.all if isinstance(tracked.thing, torch.Generator)
+        ]
         known = {*map(private.identity_of, (torch.default_generator, *guarded))}
         if not known.issuperset(map(private.identity_of, generators)):
             raise Unsupported(

@@ -111,7 +111,7 @@ class Recorder:
         self.settings, self.warned = Settings(), Warned(tape)
         walk = self._walk(fn, args, kwargs)
         changing = proxies.changing_numbers(walk) if walk else []
-        if walk and any(seen.parent not in (walk.args, walk.kwargs) for seen in changing):
+        if walk and any(tracked.parent not in (walk.args, walk.kwargs) for tracked in changing):
             code_profile.shares_state = True
             if threads.pause():  # They may have changed what the walk found.
                 walk = Walk(code_profile, fn, args, kwargs)
@@ -177,14 +177,14 @@ class Recorder:
         return self.code_profile.news.isdisjoint({None, *walk.classes})
 
     def _slot_of(self, thing: Any) -> int | None:
-        seen = self.walk.by_id.get(id(thing)) if self.walk else None
-        return self.slots.get(seen) if seen else None
+        tracked = self.walk.by_id.get(id(thing)) if self.walk else None
+        return self.slots.get(tracked) if tracked else None
 
     def _keep(self, thing: Any) -> bool:
-        seen = self.walk.by_id.get(id(thing)) if self.walk else None
-        if seen:
-            self.kept.append(seen)
-        return seen is not None
+        tracked = self.walk.by_id.get(id(thing)) if self.walk else None
+        if tracked:
+            self.kept.append(tracked)
+        return tracked is not None
 
     def _step_aside(self) -> None:
         """Give a refused call its real numbers, its threads and its collector. It may run long."""
@@ -220,8 +220,8 @@ class Recorder:
     def close(self) -> None:
         """Let go of the call's objects now: the recorder's cycles would keep them for a while."""
         self.code_profile.end_call(self.ran_to_its_end)
-        for seen in self.walk.all if self.walk else ():
-            seen.thing = seen.contents = seen.owner = seen.tensor = None
+        for tracked in self.walk.all if self.walk else ():
+            tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
         if hasattr(self, "memory"):
             self.memory.heap.trim()
         for part in (self.walk, *map(vars(self).get, ("memory", "frames", "applications")), self):

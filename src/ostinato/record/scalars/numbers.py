@@ -218,7 +218,7 @@ def require_equal(tape: Tape, value: Value, expected: Any) -> None:
         tape.check(tape.prim(prims.eq, BOOL, sign, math.copysign(math.inf, expected)), what)
 
 
-def stand_in(tape: Tape, value: Value, number: Any) -> Any:
+def new_proxy(tape: Tape, value: Value, number: Any) -> Any:
     """`number` as a stand-in for `value` if it can be one, else pinned."""
     if type(number) in FLOATS:
         return Float(tape, value, number)
@@ -234,7 +234,7 @@ def item(tape: Tape, tensor: Value, number: Any) -> Any:
     if isinstance(number, complex):
         tape.refuse("it reads a complex number out of a tensor")
         return number
-    return stand_in(tape, tape.prim(prims.convert, Type.of(number), tensor), number)
+    return new_proxy(tape, tape.prim(prims.convert, Type.of(number), tensor), number)
 
 
 def _is_below(number: int, limit: int) -> bool:
@@ -340,7 +340,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
         value = tape.prim(prim, type_, a, b)
         if name == "pow":
             _require_finite(tape, value)
-        result = stand_in(tape, value, result)
+        result = new_proxy(tape, value, result)
     return result
 
 
@@ -366,7 +366,7 @@ def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
     result = function(real(number))
     if value := value_of(number):
         with number._tape.working():
-            result = stand_in(number._tape, number._tape.prim(prim, value.type, value), result)
+            result = new_proxy(number._tape, number._tape.prim(prim, value.type, value), result)
     return result
 
 

@@ -26,36 +26,36 @@ _CONTENTS = vars(types.CellType)["cell_contents"]
 def changing_numbers(walk: Walk) -> list[TrackedObject]:
     """Note each number that could be replaced; give those that have differed between calls."""
     return [
-        seen
-        for seen in walk.all
-        if (type(seen.thing) in numbers.FLOATS or type(seen.thing) is int)
-        and _is_replaceable(seen, walk)
-        and walk.code_profile.changes(seen.path, seen.thing)
+        tracked
+        for tracked in walk.all
+        if (type(tracked.thing) in numbers.FLOATS or type(tracked.thing) is int)
+        and _is_replaceable(tracked, walk)
+        and walk.code_profile.changes(tracked.path, tracked.thing)
     ]
 
 
 def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[TrackedObject, Value]:
     """Give the input of the graph that each of `changing` now stands for."""
     inputs = {}
-    for seen in changing:
-        if type(seen.thing) is not int or abs(seen.thing) < numbers.INT_LIMIT:
-            value = inputs[seen] = Value(Type.of(0 if type(seen.thing) is int else 0.0))
+    for tracked in changing:
+        if type(tracked.thing) is not int or abs(tracked.thing) < numbers.INT_LIMIT:
+            value = inputs[tracked] = Value(Type.of(0 if type(tracked.thing) is int else 0.0))
             tape.number_inputs.add(value)
-            _show(seen, numbers.stand_in(tape, value, seen.thing))
+            _show(tracked, numbers.new_proxy(tape, value, tracked.thing))
     return inputs
 
 
 def remove(walk: Walk, result: Any) -> Any:
     """Make every stand-in real, wherever the call has put it; give `result` likewise."""
     done = set(walk.by_id)
-    for seen in walk.all:
-        for key, now, child in _places(seen):
-            if child and child.stand_in is not None and now is child.stand_in:
-                _put(seen, key, child.thing)
+    for tracked in walk.all:
+        for key, now, child in _places(tracked):
+            if child and child.proxy is not None and now is child.proxy:
+                _put(tracked, key, child.thing)
             elif (real := replace_within(now, numbers.real, done)) is not now:
-                _put(seen, key, real)
-    for seen in walk.all:
-        seen.stand_in = None
+                _put(tracked, key, real)
+    for tracked in walk.all:
+        tracked.proxy = None
     return replace_within(result, numbers.real, done)
 
 
@@ -198,21 +198,21 @@ def _within(item: Any, change: Callable[[Any], Any], done: set[int], only_tuples
     return replace_within(item, change, done, only_tuples)
 
 
-def _is_replaceable(seen: TrackedObject, walk: Walk) -> bool:
-    holder = seen.parent
-    if holder is None or seen.label.startswith((".keys()", "()")):
+def _is_replaceable(tracked: TrackedObject, walk: Walk) -> bool:
+    holder = tracked.parent
+    if holder is None or tracked.label.startswith((".keys()", "()")):
         return False
     if holder.kind is Kind.TUPLE:
         is_plain = type(holder.thing) is tuple or hasattr(type(holder.thing), "_fields")
         return holder is walk.args or (is_plain and holder.whole and _is_replaceable(holder, walk))
-    descriptor = next((key for key, member in holder.members.items() if member is seen), None)
+    descriptor = next((key for key, member in holder.members.items() if member is tracked), None)
     return (
         descriptor is None or descriptor is _CONTENTS or descriptor in slots_of(type(holder.thing))
     )
 
 
-def _show(seen: TrackedObject, stand_in: Any) -> None:
-    seen.stand_in, holder = stand_in, seen.parent
+def _show(tracked: TrackedObject, proxy: Any) -> None:
+    tracked.proxy, holder = proxy, tracked.parent
     if holder is None:
         return
     if holder.kind is Kind.TUPLE:
@@ -220,7 +220,7 @@ def _show(seen: TrackedObject, stand_in: Any) -> None:
         _show(holder, tuple_like(type(holder.thing), items))
     else:
         places = (*holder.members.items(), *holder.children.items())
-        _put(holder, next(key for key, child in places if child is seen), stand_in)
+        _put(holder, next(key for key, child in places if child is tracked), proxy)
 
 
 def _put(holder: TrackedObject, key: Any, thing: Any) -> None:
@@ -236,17 +236,17 @@ def _put(holder: TrackedObject, key: Any, thing: Any) -> None:
         base.__setitem__(holder.thing, key, thing)
 
 
-def _places(seen: TrackedObject) -> Iterator[tuple[Any, Any, TrackedObject | None]]:
-    """Each place in `seen` that holds something other than it did at first, and what was there."""
-    for descriptor, member in () if seen.tensor else seen.members.items():
-        if (now := attribute(seen.thing, descriptor)) is not member.thing:
+def _places(tracked: TrackedObject) -> Iterator[tuple[Any, Any, TrackedObject | None]]:
+    """Yield the key, present content and original child of each changed place in `tracked`."""
+    for descriptor, member in () if tracked.tensor else tracked.members.items():
+        if (now := attribute(tracked.thing, descriptor)) is not member.thing:
             yield descriptor, now, member
-    if seen.kind is Kind.DICT:
-        for key, now in entries(seen.thing):
-            if seen.contents.get(key, seen) is not now:
-                yield key, now, seen.children.get(key)
-    elif seen.kind is Kind.LIST:
-        before = collections.deque(seen.contents)
-        for at, now in enumerate(elements(seen.thing)):
+    if tracked.kind is Kind.DICT:
+        for key, now in entries(tracked.thing):
+            if tracked.contents.get(key, tracked) is not now:
+                yield key, now, tracked.children.get(key)
+    elif tracked.kind is Kind.LIST:
+        before = collections.deque(tracked.contents)
+        for at, now in enumerate(elements(tracked.thing)):
             if not before or before.popleft() is not now:
-                yield at, now, seen.children.get(at)
+                yield at, now, tracked.children.get(at)

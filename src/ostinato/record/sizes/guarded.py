@@ -68,10 +68,10 @@ def for_any_sizes(
     assumptions = Assumptions(exact=writes_around_a_copy(recording.graph))
     stand_ins = {}
     for index, (slot, dims) in enumerate(sorted(dimensions.items())):
-        seen = next(seen for seen, at in real.slots.items() if at == slot)
-        assert seen.tensor
-        sizes = {dimension_name(index, dim): seen.tensor.type.sizes[dim] for dim in dims}
-        stand_ins[id(seen.thing)] = stand_in(seen.thing, index, sizes, assumptions)
+        tracked = next(tracked for tracked, at in real.slots.items() if at == slot)
+        assert tracked.tensor
+        sizes = {dimension_name(index, dim): tracked.tensor.type.sizes[dim] for dim in dims}
+        stand_ins[id(tracked.thing)] = stand_in(tracked.thing, index, sizes, assumptions)
 
     def swap(thing: Any) -> Any:
         return stand_ins.get(id(thing), thing)

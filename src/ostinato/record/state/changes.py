@@ -47,40 +47,41 @@ Change = SetEntry | SetMember | Append | Clear
 
 def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]:
     """Raises `Unsupported` for a change that cannot be made again."""
-    for seen, state in walk.streams:
-        read_state = kinds.stream_state(seen.thing)
-        if read_state and read_state(seen.thing) != state:
+    for tracked, state in walk.streams:
+        read_state = kinds.stream_state(tracked.thing)
+        if read_state and read_state(tracked.thing) != state:
             raise walk.refusal(
-                seen,
-                f"it draws from {seen.path}, a generator that a replay would not move",
+                tracked,
+                f"it draws from {tracked.path}, a generator that a replay would not move",
                 "Draw with torch, or draw outside the function and pass the result in as a tensor.",
             )
     changes: list[Change] = []
-    for seen in walk.all:
-        if seen.tensor and seen.thing.grad_fn not in (None, seen.tensor.grad_fn):
+    for tracked in walk.all:
+        if tracked.tensor and tracked.thing.grad_fn not in (None, tracked.tensor.grad_fn):
             raise walk.refusal(
-                seen,
-                f"it changes {seen.path} in place, and with it that tensor's history in autograd",
+                tracked,
+                f"it changes {tracked.path} in place, "
+                "and with it that tensor's history in autograd",
                 "Use the out-of-place operator, or make the change under torch.no_grad().",
             )
-        if seen.namespace and namespace(seen.thing) is not seen.namespace.thing:
+        if tracked.namespace and namespace(tracked.thing) is not tracked.namespace.thing:
             raise walk.refusal(
-                seen, f"it replaces the __dict__ of {seen.path}", "Update that dict in place."
+                tracked, f"it replaces the __dict__ of {tracked.path}", "Update that dict in place."
             )
-        for probe, earlier in seen.probes.items():
-            if not is_unchanged(earlier.thing, probe(seen.thing)):
+        for probe, earlier in tracked.probes.items():
+            if not is_unchanged(earlier.thing, probe(tracked.thing)):
                 raise walk.refusal(
-                    seen,
-                    f"it changes {seen.path}, a {type(seen.thing).__name__}",
+                    tracked,
+                    f"it changes {tracked.path}, a {type(tracked.thing).__name__}",
                     "Keep that state in a tensor, a list, a dict or an attribute.",
                 )
-        for descriptor, member in seen.members.items():
-            if not is_unchanged(member.shown, now := attribute(seen.thing, descriptor)):
-                changes.append(SetMember(seen, descriptor, now))
-        if seen.kind is Kind.DICT and seen is not walk.kwargs:
-            changes += _dict_changes(seen)
-        elif seen.kind is Kind.LIST:
-            changes += _list_changes(walk, seen, appended[id(seen.thing)])
+        for descriptor, member in tracked.members.items():
+            if not is_unchanged(member.shown, now := attribute(tracked.thing, descriptor)):
+                changes.append(SetMember(tracked, descriptor, now))
+        if tracked.kind is Kind.DICT and tracked is not walk.kwargs:
+            changes += _dict_changes(tracked)
+        elif tracked.kind is Kind.LIST:
+            changes += _list_changes(walk, tracked, appended[id(tracked.thing)])
     return changes
 
 
@@ -93,34 +94,34 @@ def is_unchanged(before: Any, now: Any) -> bool:
     return kinds.kind_of(before) is Kind.ATOM and kinds.is_same_atom(now, before)
 
 
-def _dict_changes(seen: TrackedObject) -> Iterator[Change]:
-    before = seen.contents | {key: child.shown for key, child in seen.children.items()}
-    now = dict(entries(seen.thing))
+def _dict_changes(tracked: TrackedObject) -> Iterator[Change]:
+    before = tracked.contents | {key: child.shown for key, child in tracked.children.items()}
+    now = dict(entries(tracked.thing))
     kept = [key for key in before if key in now]
     # Keys that are tensors cannot be compared with ==.
-    if seen.whole and seen.owner is None and any(a is not b for a, b in zip(kept, now)):
-        yield Clear(seen)
+    if tracked.whole and tracked.owner is None and any(a is not b for a, b in zip(kept, now)):
+        yield Clear(tracked)
         before = {}
     # Other threads and Python itself write to a module's globals; the call's own writes are named.
-    is_scope = seen.owner is seen.thing or kinds.kind_of(seen.owner) is Kind.MODULE
+    is_scope = tracked.owner is tracked.thing or kinds.kind_of(tracked.owner) is Kind.MODULE
     for key, value in (dict.fromkeys(before, ABSENT) | now).items():
         if before.get(key, ABSENT) is not value:
-            if not is_scope or seen.whole or any(key in keys for keys in seen.watched):
-                yield SetEntry(seen, key, value)
+            if not is_scope or tracked.whole or any(key in keys for keys in tracked.watched):
+                yield SetEntry(tracked, key, value)
 
 
-def _list_changes(walk: Walk, seen: TrackedObject, appended: int) -> Iterator[Change]:
-    before = list(seen.contents)
-    for at, child in seen.children.items():
+def _list_changes(walk: Walk, tracked: TrackedObject, appended: int) -> Iterator[Change]:
+    before = list(tracked.contents)
+    for at, child in tracked.children.items():
         before[at] = child.shown
-    now = elements(seen.thing)
+    now = elements(tracked.thing)
     kept = len(before)
-    if list_base(seen.thing) is collections.deque and not seen.whole and appended:
+    if list_base(tracked.thing) is collections.deque and not tracked.whole and appended:
         kept = len(now) - appended
         before = before[max(len(before) - kept, 0) :]
     if not (0 <= kept <= len(now) and all(old is new for old, new in zip(before, now))):
-        if not seen.whole:
-            raise walk.refusal(seen, f"it changes {seen.path} by more than appending to it")
-        yield Clear(seen)
+        if not tracked.whole:
+            raise walk.refusal(tracked, f"it changes {tracked.path} by more than appending to it")
+        yield Clear(tracked)
         kept = 0
-    yield from (Append(seen, item) for item in now[kept:])
+    yield from (Append(tracked, item) for item in now[kept:])

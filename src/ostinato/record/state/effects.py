@@ -67,12 +67,12 @@ def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
     memory = build.memory
     roots = {id(tensor): value for value, tensor in memory.inputs.items()}
     bumped = []
-    for seen in walk.all:
-        tensor, before, slot = seen.thing, seen.tensor, build.guards.slots.get(seen)
+    for tracked in walk.all:
+        tensor, before, slot = tracked.thing, tracked.tensor, build.guards.slots.get(tracked)
         if before is None or slot is None:
             continue
         root = roots.get(id(tensor))
-        moved = _has_moved(seen, root, memory.peek(tensor))
+        moved = _has_moved(tracked, root, memory.peek(tensor))
         if moved:
             with torch.no_grad():
                 now = build.output(memory.value_of(tensor), tensor.detach())
@@ -91,9 +91,9 @@ def bump(build: Rebuilder, bumped: list[Slot]) -> None:
         build.apply(bump_versions, *bumped)
 
 
-def _has_moved(seen: TrackedObject, root: Value | None, now: Value | None) -> bool:
+def _has_moved(tracked: TrackedObject, root: Value | None, now: Value | None) -> bool:
     """Whether `t_`, `.data =` or their kin have made it a view of something else."""
-    assert seen.tensor
-    if Type.of(seen.thing) != seen.tensor.type:
+    assert tracked.tensor
+    if Type.of(tracked.thing) != tracked.tensor.type:
         return True
     return now is not None and (now.root is not root or now.offset != 0)

@@ -40,9 +40,9 @@ class Guards:
         out = self.load(label, lambda out: r.Apply(out, function, args))
         self.require_value(out, value)
 
-    def require_attribute(self, seen: TrackedObject, descriptor: Any, value: Any) -> None:
-        label = f"{seen.path}.{descriptor.__name__}"
-        out = self.load(label, lambda out: r.Attribute(out, self.slots[seen], descriptor))
+    def require_attribute(self, tracked: TrackedObject, descriptor: Any, value: Any) -> None:
+        label = f"{tracked.path}.{descriptor.__name__}"
+        out = self.load(label, lambda out: r.Attribute(out, self.slots[tracked], descriptor))
         self.require_value(out, value)
 
     def require_value(self, slot: r.Slot, value: Any) -> None:
@@ -100,77 +100,83 @@ class _StateGuards:
         while self._pending:
             self._expand(self._pending.popleft())
 
-    def _constant(self, seen: TrackedObject) -> None:
+    def _constant(self, tracked: TrackedObject) -> None:
         """An object that is the same one at every call."""
-        if seen in self._constants:
+        if tracked in self._constants:
             return
-        self._constants.add(seen)
-        if seen in self.slots:
-            self.steps.append(r.Is(self.slots[seen], seen.thing))
-        elif _has_parts(seen) or seen.read or seen in self.changed:
-            self.slots[seen] = self.guards.load(seen.path, lambda out: r.Known(out, seen.thing))
-            if not seen.fixed and type(seen.thing) not in (dict, tuple, types.CellType):
-                self._check_type(seen, self.slots[seen])
-            self._pending.append(seen)
+        self._constants.add(tracked)
+        if tracked in self.slots:
+            self.steps.append(r.Is(self.slots[tracked], tracked.thing))
+        elif _has_parts(tracked) or tracked.read or tracked in self.changed:
+            self.slots[tracked] = self.guards.load(
+                tracked.path, lambda out: r.Known(out, tracked.thing)
+            )
+            if not tracked.fixed and type(tracked.thing) not in (dict, tuple, types.CellType):
+                self._check_type(tracked, self.slots[tracked])
+            self._pending.append(tracked)
 
-    def _arrive(self, seen: TrackedObject, slot: r.Slot, place: Any = None) -> None:
-        """A load has put `seen` in `slot`."""
-        self.guards.labels[slot] = seen.path
-        is_unread = not (seen.read or _has_parts(seen) or seen.stand_in is not None)
+    def _arrive(self, tracked: TrackedObject, slot: r.Slot, place: Any = None) -> None:
+        """A load has put `tracked` in `slot`."""
+        self.guards.labels[slot] = tracked.path
+        is_unread = not (tracked.read or _has_parts(tracked) or tracked.proxy is not None)
         if is_unread and place in self.replaced:
             return
-        if seen.fixed or seen in self.walk.roots or seen.thing is r.ABSENT:
-            self.steps.append(r.Is(slot, seen.thing))
-            self._constant(seen)
-        elif seen in self.slots:
-            self.guards.shared.add(seen)
-            self.steps.append(r.Same(slot, self.slots[seen]))
+        if tracked.fixed or tracked in self.walk.roots or tracked.thing is r.ABSENT:
+            self.steps.append(r.Is(slot, tracked.thing))
+            self._constant(tracked)
+        elif tracked in self.slots:
+            self.guards.shared.add(tracked)
+            self.steps.append(r.Same(slot, self.slots[tracked]))
         else:
-            self.slots[seen] = slot
-            if seen.kind is Kind.ATOM and seen.stand_in is None:
-                self.guards.require_value(slot, seen.thing)
+            self.slots[tracked] = slot
+            if tracked.kind is Kind.ATOM and tracked.proxy is None:
+                self.guards.require_value(slot, tracked.thing)
             elif not is_unread:
-                self._check_type(seen, slot)
-                self._pending.append(seen)
-            elif seen.kind is Kind.TUPLE:  # It may be a constant that the call has stored again.
-                self.steps.append(r.Is(slot, seen.thing))
+                self._check_type(tracked, slot)
+                self._pending.append(tracked)
+            elif tracked.kind is Kind.TUPLE:  # It may be a constant that the call has stored again.
+                self.steps.append(r.Is(slot, tracked.thing))
 
-    def _check_type(self, seen: TrackedObject, slot: r.Slot) -> None:
-        kind, state = type(seen.thing), seen.tensor
+    def _check_type(self, tracked: TrackedObject, slot: r.Slot) -> None:
+        kind, state = type(tracked.thing), tracked.tensor
         if state:
             flags = state.requires_grad, state.inference
             self.steps.append(r.TensorIs(slot, kind, state.type, *flags))
         else:
             self.steps.append(r.TypeIs(slot, kind))
 
-    def _expand(self, seen: TrackedObject) -> None:
-        of, load = self.slots[seen], self.guards.load
-        own = seen.namespace
+    def _expand(self, tracked: TrackedObject) -> None:
+        of, load = self.slots[tracked], self.guards.load
+        own = tracked.namespace
         if own and (own.whole or own.watched or own in self.changed):
-            if seen.kind in (Kind.CLASS, Kind.MODULE):
+            if tracked.kind in (Kind.CLASS, Kind.MODULE):
                 self._constant(own)
             else:
                 self._arrive_at_namespace(own, load("", lambda out: r.Namespace(out, of)))
-        for descriptor, member in seen.members.items():
-            if descriptor is _CLOSURE and seen in self._constants:
+        for descriptor, member in tracked.members.items():
+            if descriptor is _CLOSURE and tracked in self._constants:
                 for cell in member.children.values():
                     self._constant(cell)
-            elif not seen.tensor or self.matters(seen, descriptor):
-                if seen.tensor and member.kind is Kind.UNKNOWN:
-                    raise self.walk.refusal(seen, f"{member.path} is sparse or lazily conjugated")
+            elif not tracked.tensor or self.matters(tracked, descriptor):
+                if tracked.tensor and member.kind is Kind.UNKNOWN:
+                    raise self.walk.refusal(
+                        tracked, f"{member.path} is sparse or lazily conjugated"
+                    )
                 out = self.guards.new_slot()
                 self.steps.append(r.Attribute(out, of, descriptor))
-                self._arrive(member, out, (seen, descriptor))
-        for probe, found in seen.probes.items():
+                self._arrive(member, out, (tracked, descriptor))
+        for probe, found in tracked.probes.items():
             self._arrive(found, self._applied(probe, of))
-        if seen.sized and not seen.whole:
-            self.guards.require(f"len({seen.path})", len, len(seen.contents), of)
-        if seen.whole:
-            self._whole(seen, of)
-        elif seen.watched:
-            outs = self._new_slots(seen.children)
-            self.steps.append(r.Fields(outs, of, tuple(seen.children), self._watched_in(seen)))
-            self._children(seen, seen.children, outs)
+        if tracked.sized and not tracked.whole:
+            self.guards.require(f"len({tracked.path})", len, len(tracked.contents), of)
+        if tracked.whole:
+            self._whole(tracked, of)
+        elif tracked.watched:
+            outs = self._new_slots(tracked.children)
+            self.steps.append(
+                r.Fields(outs, of, tuple(tracked.children), self._watched_in(tracked))
+            )
+            self._children(tracked, tracked.children, outs)
 
     def _arrive_at_namespace(self, own: TrackedObject, slot: r.Slot) -> None:
         self.guards.labels[slot] = own.path
@@ -180,62 +186,74 @@ class _StateGuards:
             self.slots[own] = slot
             self._pending.append(own)
 
-    def _whole(self, seen: TrackedObject, of: r.Slot) -> None:
-        outs = self._new_slots(seen.contents)
-        if seen.kind is not Kind.DICT:
-            if list_base(seen.thing) is collections.deque:
-                of = self._applied(elements, of, seen)
+    def _whole(self, tracked: TrackedObject, of: r.Slot) -> None:
+        outs = self._new_slots(tracked.contents)
+        if tracked.kind is not Kind.DICT:
+            if list_base(tracked.thing) is collections.deque:
+                of = self._applied(elements, of, tracked)
             self.steps.append(r.Items(outs, of))
-            self._children(seen, range(len(outs)), outs)
+            self._children(tracked, range(len(outs)), outs)
             return
-        keys = self._new_slots(seen.keys)
-        if dict_base(seen.thing) is dict or len(outs) < 2:
+        keys = self._new_slots(tracked.keys)
+        if dict_base(tracked.thing) is dict or len(outs) < 2:
             self.steps.append(r.Entries(keys, outs, of))
         else:  # An OrderedDict keeps its order apart from the dict beneath.
             pairs = tuple(slot for pair in zip(keys, outs) for slot in pair)
-            self.steps.append(r.Items(pairs, self._applied(_keys_and_values, of, seen)))
-        for key, slot in zip(seen.keys, keys):
+            self.steps.append(r.Items(pairs, self._applied(_keys_and_values, of, tracked)))
+        for key, slot in zip(tracked.keys, keys):
             self._arrive(key, slot)
-        self._children(seen, seen.contents, outs)
+        self._children(tracked, tracked.contents, outs)
 
-    def _children(self, seen: TrackedObject, keys: Iterable[Any], outs: Iterable[r.Slot]) -> None:
+    def _children(
+        self, tracked: TrackedObject, keys: Iterable[Any], outs: Iterable[r.Slot]
+    ) -> None:
         for key, out in zip(keys, outs):
-            self._arrive(seen.children[key], out, (seen, key))
+            self._arrive(tracked.children[key], out, (tracked, key))
 
     def _applied(
-        self, function: Callable[[Any], Any], of: r.Slot, seen: TrackedObject | None = None
+        self, function: Callable[[Any], Any], of: r.Slot, tracked: TrackedObject | None = None
     ) -> r.Slot:
         return self.guards.load(
-            seen.path if seen else "", lambda out: r.Apply(out, function, (of,))
+            tracked.path if tracked else "", lambda out: r.Apply(out, function, (of,))
         )
 
     def _new_slots(self, things: Iterable[Any]) -> tuple[r.Slot, ...]:
         return tuple(self.guards.new_slot() for _ in things)
 
-    def _watched_in(self, seen: TrackedObject) -> frozenset[Any]:
+    def _watched_in(self, tracked: TrackedObject) -> frozenset[Any]:
         """One set serves all the objects that the same uses apply to."""
-        key = tuple(map(id, seen.watched))
+        key = tuple(map(id, tracked.watched))
         if key not in self._watched:
-            self._watched[key] = frozenset().union(*seen.watched)
+            self._watched[key] = frozenset().union(*tracked.watched)
         return self._watched[key]
 
     def _distinct(self) -> None:
         """Objects that were two must not now be one: `is` or a write could tell."""
-        written = {type(seen.thing) for seen in self.changed}
+        written = {type(tracked.thing) for tracked in self.changed}
         by_type = collections.defaultdict(list)
-        for seen, slot in self.slots.items():
-            if seen.fixed or seen.kind in (Kind.ATOM, Kind.TUPLE) or seen is self.walk.kwargs:
+        for tracked, slot in self.slots.items():
+            if (
+                tracked.fixed
+                or tracked.kind in (Kind.ATOM, Kind.TUPLE)
+                or tracked is self.walk.kwargs
+            ):
                 continue
-            is_bare = seen.contents is not None and (not seen.contents or seen.owner is not None)
-            if (seen.read or _has_parts(seen)) and (not is_bare or type(seen.thing) in written):
-                by_type[type(seen.thing)].append((seen, slot))
+            is_bare = tracked.contents is not None and (
+                not tracked.contents or tracked.owner is not None
+            )
+            if (tracked.read or _has_parts(tracked)) and (
+                not is_bare or type(tracked.thing) in written
+            ):
+                by_type[type(tracked.thing)].append((tracked, slot))
         for group in by_type.values():
-            if len(group) > 1 and not all(seen in self._constants for seen, _ in group):
+            if len(group) > 1 and not all(tracked in self._constants for tracked, _ in group):
                 self.steps.append(r.Distinct(tuple(slot for _, slot in group)))
 
 
-def _has_parts(seen: TrackedObject) -> bool:
-    return bool(seen.namespace or seen.members or seen.probes or seen.whole or seen.watched)
+def _has_parts(tracked: TrackedObject) -> bool:
+    return bool(
+        tracked.namespace or tracked.members or tracked.probes or tracked.whole or tracked.watched
+    )
 
 
 def _keys_and_values(mapping: Any) -> list[Any]:

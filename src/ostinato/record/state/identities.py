@@ -32,12 +32,12 @@ class Identities:
         fixed = set(self.addressed)
         if self.keyed and any(map(_holds_an_address, constants)):
             fixed |= self.keyed
-        compared = [seen for seen in guards.slots if id(seen.thing) in self.compared]
-        mutable = [seen for seen in compared if seen.kind in (Kind.LIST, Kind.DICT)]
+        compared = [tracked for tracked in guards.slots if id(tracked.thing) in self.compared]
+        mutable = [tracked for tracked in compared if tracked.kind in (Kind.LIST, Kind.DICT)]
         if len(mutable) > 1:
-            guards.steps.append(r.Distinct(tuple(guards.slots[seen] for seen in mutable)))
-        fixed |= {id(seen.thing) for seen in compared if seen not in mutable}
-        return [seen for seen in guards.slots if id(seen.thing) in fixed]
+            guards.steps.append(r.Distinct(tuple(guards.slots[tracked] for tracked in mutable)))
+        fixed |= {id(tracked.thing) for tracked in compared if tracked not in mutable}
+        return [tracked for tracked in guards.slots if id(tracked.thing) in fixed]
 
 
 def _holds_an_address(value: Any) -> bool:

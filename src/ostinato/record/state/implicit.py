@@ -51,17 +51,17 @@ _OF_USERS_FUNCTIONS = (
 )
 
 
-def holds_state(descriptor: Any, seen: TrackedObject) -> bool:
+def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
     """Whether it is a C descriptor that gives a part of the object which can be assigned."""
     if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return False
     kind, name = descriptor.__objclass__, descriptor.__name__
     if kind is type:
-        return name in _OF_CLASSES and is_users_class(seen.thing)
+        return name in _OF_CLASSES and is_users_class(tracked.thing)
     if kind is types.FunctionType:
-        if is_users_function(seen.thing):
+        if is_users_function(tracked.thing):
             return name in _OF_USERS_FUNCTIONS
-        return name in _OF_FUNCTIONS and not seen.fixed
+        return name in _OF_FUNCTIONS and not tracked.fixed
     is_slot = is_mutable_class(kind) and type(descriptor) is types.MemberDescriptorType
     return is_slot or (issubclass(kind, BaseException) and name not in ("__dict__", "__weakref__"))
 

@@ -47,14 +47,14 @@ def unheard(function: Any, how: str) -> Unsupported:
     return Unsupported(reason, advice=MOVE_IT)
 
 
-def unknown(seen: TrackedObject) -> Unsupported:
-    name = type(seen.thing).__name__
-    if isinstance(seen.thing, torch.Tensor):
+def unknown(tracked: TrackedObject) -> Unsupported:
+    name = type(tracked.thing).__name__
+    if isinstance(tracked.thing, torch.Tensor):
         what = "a sparse, nested, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"
-        return Unsupported(f"{seen.path} is {what}, which cannot be an input")
-    if hasattr(type(seen.thing), "__next__"):
-        return advances(seen)
+        return Unsupported(f"{tracked.path} is {what}, which cannot be an input")
+    if hasattr(type(tracked.thing), "__next__"):
+        return advances(tracked)
     return Unsupported(
-        f"it can use {seen.path}, a {name} whose state cannot be guarded",
+        f"it can use {tracked.path}, a {name} whose state cannot be guarded",
         advice="Use that object outside the function, and pass in what it gives.",
     )

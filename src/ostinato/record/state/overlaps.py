@@ -55,12 +55,14 @@ def separate(
 
 def require_no_array_written(walk: Walk, memory: Memory) -> None:
     """An array is guarded by what it held before the call, not by what a write then puts there."""
-    for seen in walk.all:
-        if seen.read and isinstance(seen.thing, numpy.ndarray):
-            low, high = numpy.lib.array_utils.byte_bounds(seen.thing)
+    for tracked in walk.all:
+        if tracked.read and isinstance(tracked.thing, numpy.ndarray):
+            low, high = numpy.lib.array_utils.byte_bounds(tracked.thing)
             spans = (_span_of(memory, value) for value in memory.written & memory.inputs.keys())
             if any(first < high and low < last for first, last in spans):
-                raise walk.refusal(seen, f"it writes to memory that the array {seen.path} shares")
+                raise walk.refusal(
+                    tracked, f"it writes to memory that the array {tracked.path} shares"
+                )
 
 
 def _overlapping(memory: Memory) -> list[list[Value]]:

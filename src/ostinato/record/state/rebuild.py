@@ -51,11 +51,11 @@ class Rebuilder:
         self.steps: list[r.Known | r.Apply | r.Pack] = []
         #: Each output's value, its slot, and the real tensor or number.
         self.outputs: list[tuple[Value, r.Slot, Any]] = []
-        self._numbers = {value: guards.slots[seen] for seen, value in inputs.items()}
+        self._numbers = {value: guards.slots[tracked] for tracked, value in inputs.items()}
         self._made: dict[int, r.Slot | None] = {
-            id(seen.shown): slot
-            for seen, slot in guards.slots.items()
-            if seen.kind is not Kind.ATOM and (seen.kind is not Kind.TUPLE or seen.whole)
+            id(tracked.shown): slot
+            for tracked, slot in guards.slots.items()
+            if tracked.kind is not Kind.ATOM and (tracked.kind is not Kind.TUPLE or tracked.whole)
         }
         self._alive: list[Any] = []  # so that no id is used twice
         self._relatives: dict[Value, list[Tensor]] = {}

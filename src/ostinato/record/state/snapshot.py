@@ -27,25 +27,27 @@ class Snapshot:
     def before(walk: Walk, change: Callable[[Any], Any]) -> "Snapshot":
         """As the walk found it, with `change` applied to all that it held."""
         contents: dict[TrackedObject, Any] = {}
-        for seen in walk.all:
-            if seen.kind is Kind.DICT:
-                contents[seen] = {k: within(v, change) for k, v in seen.contents.items()}
-            elif seen.kind is Kind.LIST:
-                contents[seen] = [within(item, change) for item in seen.contents]
+        for tracked in walk.all:
+            if tracked.kind is Kind.DICT:
+                contents[tracked] = {k: within(v, change) for k, v in tracked.contents.items()}
+            elif tracked.kind is Kind.LIST:
+                contents[tracked] = [within(item, change) for item in tracked.contents]
         members = {
-            (seen, key): within(member.thing, change)
-            for seen in walk.all
-            for key, member in seen.members.items()
+            (tracked, key): within(member.thing, change)
+            for tracked in walk.all
+            for key, member in tracked.members.items()
         }
         return Snapshot(contents, members)
 
     @staticmethod
     def now(walk: Walk) -> "Snapshot":
         contents: dict[TrackedObject, Any] = {}
-        for seen in walk.all:
-            if seen.kind in (Kind.DICT, Kind.LIST):
-                is_dict = seen.kind is Kind.DICT
-                contents[seen] = dict(entries(seen.thing)) if is_dict else elements(seen.thing)
+        for tracked in walk.all:
+            if tracked.kind in (Kind.DICT, Kind.LIST):
+                is_dict = tracked.kind is Kind.DICT
+                contents[tracked] = (
+                    dict(entries(tracked.thing)) if is_dict else elements(tracked.thing)
+                )
         members = {(s, key): attribute(s.thing, key) for s in walk.all for key in s.members}
         return Snapshot(contents, members)
 
@@ -58,18 +60,20 @@ class Snapshot:
             raise
 
     def _restore(self) -> None:
-        for seen, contents in self.contents.items():
-            if _is_registry(seen):
+        for tracked, contents in self.contents.items():
+            if _is_registry(tracked):
                 continue
-            if seen.kind is Kind.DICT:
-                _refill_dict(seen, contents)
-            elif not _alike(contents, elements(seen.thing)):
-                base = list_base(seen.thing)
-                base.clear(seen.thing)
-                base.extend(seen.thing, contents)
-        for (seen, key), member in self.members.items():
-            if not is_unchanged(member, attribute(seen.thing, key)):
-                key.__delete__(seen.thing) if member is ABSENT else key.__set__(seen.thing, member)
+            if tracked.kind is Kind.DICT:
+                _refill_dict(tracked, contents)
+            elif not _alike(contents, elements(tracked.thing)):
+                base = list_base(tracked.thing)
+                base.clear(tracked.thing)
+                base.extend(tracked.thing, contents)
+        for (tracked, key), member in self.members.items():
+            if not is_unchanged(member, attribute(tracked.thing, key)):
+                key.__delete__(tracked.thing) if member is ABSENT else key.__set__(
+                    tracked.thing, member
+                )
 
 
 def within(thing: Any, change: Callable[[Any], Any]) -> Any:
@@ -80,12 +84,12 @@ def within(thing: Any, change: Callable[[Any], Any]) -> Any:
     return thing if _alike(items, elements(thing)) else tuple_like(type(thing), items)
 
 
-def _is_registry(seen: TrackedObject | None) -> bool:
+def _is_registry(tracked: TrackedObject | None) -> bool:
     """Torch's symbolic machinery imports modules and makes loggers, which must not be undone."""
-    while seen:
-        if seen.thing is sys.modules or type(seen.thing) is logging.Manager:
+    while tracked:
+        if tracked.thing is sys.modules or type(tracked.thing) is logging.Manager:
             return True
-        seen = seen.parent
+        tracked = tracked.parent
     return False
 
 
@@ -95,22 +99,22 @@ def _alike(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(x is y for x, y in zip(a, b))
 
 
-def _refill_dict(seen: TrackedObject, contents: dict[Any, Any]) -> None:
-    mapping, base = seen.thing, dict_base(seen.thing)
+def _refill_dict(tracked: TrackedObject, contents: dict[Any, Any]) -> None:
+    mapping, base = tracked.thing, dict_base(tracked.thing)
     now = dict(entries(mapping))
     if _alike(contents, now):
         return
-    is_scope = seen.owner is mapping or kinds.kind_of(seen.owner) is Kind.MODULE
-    if not (is_scope or isinstance(seen.owner, type) or _alike(list(contents), list(now))):
+    is_scope = tracked.owner is mapping or kinds.kind_of(tracked.owner) is Kind.MODULE
+    if not (is_scope or isinstance(tracked.owner, type) or _alike(list(contents), list(now))):
         base.clear(mapping)  # The order of the keys matters too.
         now = {}
     for key, value in (dict.fromkeys(now, ABSENT) | contents).items():
         # Other threads and Python itself write to a module's globals.
-        is_ours = not is_scope or seen.whole or any(key in keys for keys in seen.watched)
+        is_ours = not is_scope or tracked.whole or any(key in keys for keys in tracked.watched)
         if now.get(key, ABSENT) is value or not is_ours:
             continue
-        if isinstance(seen.owner, type):  # Its dict is behind a cache of lookups.
-            place = seen.owner, key
+        if isinstance(tracked.owner, type):  # Its dict is behind a cache of lookups.
+            place = tracked.owner, key
             type.__delattr__(*place) if value is ABSENT else type.__setattr__(*place, value)
         else:
             base.pop(mapping, key) if value is ABSENT else base.__setitem__(mapping, key, value)

@@ -56,20 +56,20 @@ class TrackedObject:
     owner: Any = None
     tensor: TensorState | None = None
     #: What takes its place during the call: a stand-in number, or a tuple that holds one.
-    stand_in: Any = None
+    proxy: Any = None
 
     @property
     def shown(self) -> Any:
         """What the call finds in its place."""
-        return self.thing if self.stand_in is None else self.stand_in
+        return self.thing if self.proxy is None else self.proxy
 
     @property
     def path(self) -> str:
-        labels, seen = [], self
-        while seen.parent:
-            labels.append(seen.label)
-            seen = seen.parent
-        return seen.label + "".join(reversed(labels))
+        labels, tracked = [], self
+        while tracked.parent:
+            labels.append(tracked.label)
+            tracked = tracked.parent
+        return tracked.label + "".join(reversed(labels))
 
 
 def dict_base(mapping: Any) -> Any:
@@ -90,11 +90,11 @@ def elements(sequence: Any) -> list[Any]:
     return list(collections.deque.__iter__(sequence)) if is_deque else items(sequence)
 
 
-def tensor_state(seen: TrackedObject) -> TensorState | None:
+def tensor_state(tracked: TrackedObject) -> TensorState | None:
     """None for a tensor that cannot be an input; that matters only if the call can use it."""
-    tensor = seen.thing
+    tensor = tracked.thing
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
-        seen.kind = Kind.UNKNOWN
+        tracked.kind = Kind.UNKNOWN
         return None
     flags = tensor.requires_grad, tensor.is_inference()
     state = version_of(tensor), tensor.grad_fn, tensor.storage_offset()

@@ -59,15 +59,15 @@ class Walk:
         self.args = self._reach(args, None, "args")
         self.kwargs = self._reach(kwargs, None, "kwargs")
         self._arguments(fn)
-        for seen in (self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
-            self._use(seen, ESCAPES)
+        for tracked in (self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
+            self._use(tracked, ESCAPES)
         if not calls.can_run_unheard(fn):
             raise Unsupported(f"it is {calls.describe(fn)}(), which a replay would not call")
         self._settle()
         for scope, use in list(code_profile.scopes.values()):
-            seen = self._root(scope, str(scope.get("__name__", "globals")))
-            seen.owner = seen.owner or scope
-            self._use(seen, use)
+            tracked = self._root(scope, str(scope.get("__name__", "globals")))
+            tracked.owner = tracked.owner or scope
+            self._use(tracked, use)
             built_in = {name: u for name, u in use.items.items() if name not in scope}
             self._use(self._root(vars(builtins), "builtins"), Use(items=built_in))
         self._keys(
@@ -81,7 +81,7 @@ class Walk:
 
     @property
     def tensors(self) -> dict[int, torch.Tensor]:
-        return {id(seen.thing): seen.thing for seen in self.all if seen.tensor}
+        return {id(tracked.thing): tracked.thing for tracked in self.all if tracked.tensor}
 
     def _arguments(self, fn: Any) -> None:
         """A plain function's code says how it uses each: a batch may hold more than it reads."""
@@ -100,204 +100,206 @@ class Walk:
 
     def _settle(self) -> None:
         while self._pending:
-            seen, use = self._pending.popleft()
+            tracked, use = self._pending.popleft()
             try:
-                self._apply(seen, use)
+                self._apply(tracked, use)
             except Unsupported as error:
-                raise self.refusal(seen, error.refusal.reason, error.refusal.advice) from None
+                raise self.refusal(tracked, error.refusal.reason, error.refusal.advice) from None
 
-    def refusal(self, seen: TrackedObject, reason: str, advice: str = "") -> Unsupported:
-        """For something about `seen`, at a line that names it."""
-        return Unsupported(reason, self.code_profile.line_naming(seen.path), advice)
+    def refusal(self, tracked: TrackedObject, reason: str, advice: str = "") -> Unsupported:
+        """For something about `tracked`, at a line that names it."""
+        return Unsupported(reason, self.code_profile.line_naming(tracked.path), advice)
 
-    def _use(self, seen: TrackedObject, use: Use) -> None:
+    def _use(self, tracked: TrackedObject, use: Use) -> None:
         if not (use.escapes or use.attrs or use.items or use.any_item or use.length):
             return
-        seen.read = True
-        if seen.kind is not Kind.ATOM and use not in seen.applied:
-            seen.applied.append(use)
-            self._pending.append((seen, use))
+        tracked.read = True
+        if tracked.kind is not Kind.ATOM and use not in tracked.applied:
+            tracked.applied.append(use)
+            self._pending.append((tracked, use))
 
     def _root(self, thing: Any, label: str) -> TrackedObject:
-        seen = self._reach(thing, None, label)
-        self.roots[seen] = None
-        return seen
+        tracked = self._reach(thing, None, label)
+        self.roots[tracked] = None
+        return tracked
 
     def _reach(self, thing: Any, parent: TrackedObject | None, label: str) -> TrackedObject:
         if known := self.by_id.get(id(thing)):
             return known
-        seen = TrackedObject(thing, kinds.kind_of(thing), parent, label)
-        self.all.append(seen)
+        tracked = TrackedObject(thing, kinds.kind_of(thing), parent, label)
+        self.all.append(tracked)
         if len(self.all) > MAX_OBJECTS:
             raise Unsupported(
-                f"it can read more than {MAX_OBJECTS:,} Python objects, such as {seen.path}",
+                f"it can read more than {MAX_OBJECTS:,} Python objects, such as {tracked.path}",
                 advice="Pass it the elements that it needs, rather than the whole collection.",
             )
-        match seen.kind:
+        match tracked.kind:
             case Kind.ATOM:
-                return seen
+                return tracked
             case Kind.TUPLE:  # Each place that holds one is guarded for itself.
-                seen.contents = items(thing)
-                return seen
+                tracked.contents = items(thing)
+                return tracked
             case Kind.DICT:
-                seen.contents = dict(entries(thing))
+                tracked.contents = dict(entries(thing))
             case Kind.LIST:
-                seen.contents = elements(thing)
+                tracked.contents = elements(thing)
             case Kind.TENSOR:
-                seen.tensor = tensor_state(seen)
+                tracked.tensor = tensor_state(tracked)
             case Kind.INERT if type(thing) is types.GeneratorType:
-                self.generators[thing.gi_frame] = seen
+                self.generators[thing.gi_frame] = tracked
             case Kind.INERT if state := kinds.stream_state(thing):
-                self.streams.append((seen, state(thing)))
-        seen.fixed = _is_fixed(seen)
-        self.by_id[id(thing)] = seen
-        return seen
+                self.streams.append((tracked, state(thing)))
+        tracked.fixed = _is_fixed(tracked)
+        self.by_id[id(thing)] = tracked
+        return tracked
 
-    def _member(self, seen: TrackedObject, descriptor: Any, use: Use) -> None:
-        if descriptor not in seen.members:
-            found = attribute(seen.thing, descriptor)
-            seen.members[descriptor] = self._reach(found, seen, f".{descriptor.__name__}")
-        self._use(seen.members[descriptor], use)
+    def _member(self, tracked: TrackedObject, descriptor: Any, use: Use) -> None:
+        if descriptor not in tracked.members:
+            found = attribute(tracked.thing, descriptor)
+            tracked.members[descriptor] = self._reach(found, tracked, f".{descriptor.__name__}")
+        self._use(tracked.members[descriptor], use)
 
     def _probe(
-        self, seen: TrackedObject, probe: Callable[[Any], Any], use: Use = ESCAPES
+        self, tracked: TrackedObject, probe: Callable[[Any], Any], use: Use = ESCAPES
     ) -> TrackedObject:
-        if probe not in seen.probes:
-            seen.probes[probe] = self._reach(probe(seen.thing), seen, "()")
-        self._use(seen.probes[probe], use)
-        return seen.probes[probe]
+        if probe not in tracked.probes:
+            tracked.probes[probe] = self._reach(probe(tracked.thing), tracked, "()")
+        self._use(tracked.probes[probe], use)
+        return tracked.probes[probe]
 
-    def _child(self, seen: TrackedObject, key: Any, use: Use) -> None:
-        if key not in seen.children:
-            if seen.owner is not None and isinstance(key, str):
+    def _child(self, tracked: TrackedObject, key: Any, use: Use) -> None:
+        if key not in tracked.children:
+            if tracked.owner is not None and isinstance(key, str):
                 label = f".{key}"
             else:
                 is_atom = kinds.kind_of(key) is Kind.ATOM
-                label = f"[{key!r}]" if is_atom else f"[<key {len(seen.children)}>]"
-            seen.children[key] = self._reach(seen.contents[key], seen, label)
-        self._use(seen.children[key], use)
+                label = f"[{key!r}]" if is_atom else f"[<key {len(tracked.children)}>]"
+            tracked.children[key] = self._reach(tracked.contents[key], tracked, label)
+        self._use(tracked.children[key], use)
 
-    def _namespace(self, seen: TrackedObject) -> TrackedObject | None:
-        kind = type(seen.thing)
-        if seen.namespace is None and kind.__dictoffset__:
-            seen.namespace = self._reach(namespace(seen.thing), seen, "")
-            seen.namespace.owner = seen.thing
-        return seen.namespace
+    def _namespace(self, tracked: TrackedObject) -> TrackedObject | None:
+        kind = type(tracked.thing)
+        if tracked.namespace is None and kind.__dictoffset__:
+            tracked.namespace = self._reach(namespace(tracked.thing), tracked, "")
+            tracked.namespace.owner = tracked.thing
+        return tracked.namespace
 
-    def _apply(self, seen: TrackedObject, use: Use) -> None:
-        thing = seen.thing
-        if seen.kind is Kind.UNKNOWN:
-            raise obstacles.unknown(seen)
+    def _apply(self, tracked: TrackedObject, use: Use) -> None:
+        thing = tracked.thing
+        if tracked.kind is Kind.UNKNOWN:
+            raise obstacles.unknown(tracked)
         if use.escapes and use is not ESCAPES:
-            self._use(seen, ESCAPES)
-        if isinstance(thing, Transparent) and seen.kind is not Kind.CLASS:
-            self._wrapper(seen, use)
-        elif seen.kind is Kind.TENSOR:
-            self._tensor(seen, use)
-        elif seen.kind is Kind.INERT:
-            self._inert(seen, use)
+            self._use(tracked, ESCAPES)
+        if isinstance(thing, Transparent) and tracked.kind is not Kind.CLASS:
+            self._wrapper(tracked, use)
+        elif tracked.kind is Kind.TENSOR:
+            self._tensor(tracked, use)
+        elif tracked.kind is Kind.INERT:
+            self._inert(tracked, use)
         else:
-            if seen.contents is not None:
-                self._container(seen, use)
+            if tracked.contents is not None:
+                self._container(tracked, use)
             elif use.items or use.any_item or use.length or kinds.has_hidden_state(thing):
-                self._use(seen, ESCAPES)
+                self._use(tracked, ESCAPES)
             if use is ESCAPES:
-                self._escape(seen)
+                self._escape(tracked)
             if use.attrs and type(thing) not in (dict, list, tuple):
-                self._attributes(seen, use)
+                self._attributes(tracked, use)
 
-    def _wrapper(self, seen: TrackedObject, use: Use) -> None:
+    def _wrapper(self, tracked: TrackedObject, use: Use) -> None:
         """Users keep attributes on a wrapped function, as they do on a plain one."""
-        self._probe(seen, _wrapped, use)
-        kind, code_profile = type(seen.thing), self.code_profile
-        if not hasattr(kind, "__getattr__") and (own := self._namespace(seen)):
-            pool = pool_of(seen.thing)
+        self._probe(tracked, _wrapped, use)
+        kind, code_profile = type(tracked.thing), self.code_profile
+        if not hasattr(kind, "__getattr__") and (own := self._namespace(tracked)):
+            pool = pool_of(tracked.thing)
             self.classes.add(pool)
             for each in (
                 (code_profile.loose, code_profile.typed.get(pool)) if use is ESCAPES else [use]
             ):
                 self._keys(own, each.attrs if each else {})
 
-    def _inert(self, seen: TrackedObject, use: Use) -> None:
+    def _inert(self, tracked: TrackedObject, use: Use) -> None:
         """Its methods show as calls, but no hook sees an attribute of a C object being read."""
-        thing, code_profile = seen.thing, self.code_profile
+        thing, code_profile = tracked.thing, self.code_profile
         if issubclass(type(thing), io.IOBase):
-            self._probe(seen, _IS_CLOSED)
+            self._probe(tracked, _IS_CLOSED)
         elif type(thing) is operator.attrgetter:
             code_profile.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
             if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
-                self._probe(seen, _keys_of)
+                self._probe(tracked, _keys_of)
         elif kinds.stream_state(thing):
             uses = (use, code_profile.loose, code_profile.typed.get(type(thing), use))
             names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
             if any(name in each.attrs for name in names for each in uses):
-                raise obstacles.reads_a_generator(seen)
+                raise obstacles.reads_a_generator(tracked)
 
-    def _container(self, seen: TrackedObject, use: Use) -> None:
-        thing = seen.thing
+    def _container(self, tracked: TrackedObject, use: Use) -> None:
+        thing = tracked.thing
         if thing is sys.modules:  # The whole process lies behind it. `Operands` sees each key.
-            self._keys(seen, use.items)
+            self._keys(tracked, use.items)
             return
         if use.length:
-            seen.sized = True
+            tracked.sized = True
             if not (self._trusts_len and type(thing) in (dict, list, tuple)):
-                self._use(seen, ESCAPES)
+                self._use(tracked, ESCAPES)
         is_plain_container = type(thing) is kinds.native_base(type(thing))
-        methods = use.attrs.keys() - ({"append", "extend"} if seen.kind is Kind.LIST else set())
+        methods = use.attrs.keys() - ({"append", "extend"} if tracked.kind is Kind.LIST else set())
         if methods or not is_plain_container or isinstance(thing, collections.defaultdict):
             only_indexed = is_plain_container and not methods
             if not only_indexed:
-                self._use(seen, ESCAPES)
+                self._use(tracked, ESCAPES)
             elif use is not ESCAPES:
-                self._called_by_c(seen, vars(collections.defaultdict)["default_factory"])
+                self._called_by_c(tracked, vars(collections.defaultdict)["default_factory"])
         if use is ESCAPES or use.any_item:
-            self._whole(seen, use.any_item or ESCAPES)
-        if seen.kind is Kind.DICT:
-            self._keys(seen, use.items)
+            self._whole(tracked, use.any_item or ESCAPES)
+        if tracked.kind is Kind.DICT:
+            self._keys(tracked, use.items)
         elif use.items:
-            self._use(seen, ESCAPES)
+            self._use(tracked, ESCAPES)
 
-    def _keys(self, seen: TrackedObject, uses: dict[Any, Use]) -> None:
+    def _keys(self, tracked: TrackedObject, uses: dict[Any, Use]) -> None:
         if uses:
-            seen.watched.append(uses)
-            few, many = sorted((uses, seen.contents), key=len)
+            tracked.watched.append(uses)
+            few, many = sorted((uses, tracked.contents), key=len)
             for key in [key for key in few if key in many]:
-                self._child(seen, key, uses[key])
+                self._child(tracked, key, uses[key])
 
-    def _whole(self, seen: TrackedObject, use: Use) -> None:
-        is_dict = seen.kind is Kind.DICT
-        if is_dict and not seen.whole:
-            seen.keys = [self._reach(k, seen, f".keys()[{n}]") for n, k in enumerate(seen.contents)]
-        seen.whole = True
-        for reached in seen.keys:
+    def _whole(self, tracked: TrackedObject, use: Use) -> None:
+        is_dict = tracked.kind is Kind.DICT
+        if is_dict and not tracked.whole:
+            tracked.keys = [
+                self._reach(k, tracked, f".keys()[{n}]") for n, k in enumerate(tracked.contents)
+            ]
+        tracked.whole = True
+        for reached in tracked.keys:
             self._use(reached, ESCAPES)
-        for key in seen.contents if is_dict else range(len(seen.contents)):
-            self._child(seen, key, use)
+        for key in tracked.contents if is_dict else range(len(tracked.contents)):
+            self._child(tracked, key, use)
 
-    def _escape(self, seen: TrackedObject) -> None:
+    def _escape(self, tracked: TrackedObject) -> None:
         """Any code may have it now, C code and its own special methods included."""
-        thing = seen.thing
-        pool = thing if seen.kind is Kind.CLASS else type(thing)
+        thing = tracked.thing
+        pool = thing if tracked.kind is Kind.CLASS else type(thing)
         self.classes.add(pool)
         base = kinds.native_base(type(thing))
-        if seen.kind is Kind.FUNCTION:
-            self._function(seen)
+        if tracked.kind is Kind.FUNCTION:
+            self._function(tracked)
         elif base is types.BuiltinMethodType and _is_unbound(thing):
             return
         for name in kinds.MEMBERS.get(base, ()):
             if name in implicit.CALLED_MEMBERS:
-                self._called_by_c(seen, vars(base)[name])
+                self._called_by_c(tracked, vars(base)[name])
             else:
-                self._member(seen, vars(base)[name], ESCAPES)
+                self._member(tracked, vars(base)[name], ESCAPES)
         if base in kinds.PROBES:
-            self._probe(seen, kinds.probe_for(thing))
-        if seen.kind is Kind.CLASS:
+            self._probe(tracked, kinds.probe_for(thing))
+        if tracked.kind is Kind.CLASS:
             self._class(thing)
         if issubclass(base, BaseException):
-            self._member(seen, vars(BaseException)["args"], ESCAPES)
+            self._member(tracked, vars(BaseException)["args"], ESCAPES)
         if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
-            self._use(self._namespace(seen) or seen, ESCAPES)
+            self._use(self._namespace(tracked) or tracked, ESCAPES)
         if type(thing) not in (dict, list, tuple) and (
             type(thing).__dictoffset__ or pool is not base
         ):
@@ -307,7 +309,7 @@ class Walk:
                 implicit.SPECIAL,
             ):
                 if use and use.attrs:
-                    self._attributes(seen, use)
+                    self._attributes(tracked, use)
 
     def _class(self, kind: type) -> None:
         if issubclass(kind, torch.autograd.Function):
@@ -319,81 +321,81 @@ class Walk:
         if "__match_args__" in self.code_profile.loose.attrs:
             self.code_profile.may_read(kinds.find_in_class(kind, "__match_args__") or ())
 
-    def _called_by_c(self, seen: TrackedObject, descriptor: Any) -> None:
-        self._member(seen, descriptor, ESCAPES)
-        if not calls.can_run_unheard(function := seen.members[descriptor].thing):
-            raise obstacles.unheard(function, seen.path)
+    def _called_by_c(self, tracked: TrackedObject, descriptor: Any) -> None:
+        self._member(tracked, descriptor, ESCAPES)
+        if not calls.can_run_unheard(function := tracked.members[descriptor].thing):
+            raise obstacles.unheard(function, tracked.path)
 
-    def _function(self, seen: TrackedObject) -> None:
-        function = seen.thing
+    def _function(self, tracked: TrackedObject) -> None:
+        function = tracked.thing
         code = function.__code__
         names = self.code_profile.codes.get(code)
-        trusted = seen.fixed and owner_of(code.co_filename) <= Owner.TORCH
-        if not seen.fixed or (names and not trusted):
-            self._member(seen, _FUNCTION["__code__"], _SHALLOW)
+        trusted = tracked.fixed and owner_of(code.co_filename) <= Owner.TORCH
+        if not tracked.fixed or (names and not trusted):
+            self._member(tracked, _FUNCTION["__code__"], _SHALLOW)
         if not names:
             return
-        if not seen.fixed:
-            self._member(seen, _FUNCTION["__globals__"], _SHALLOW)
+        if not tracked.fixed:
+            self._member(tracked, _FUNCTION["__globals__"], _SHALLOW)
         if not trusted:
-            self._member(seen, _FUNCTION["__defaults__"], ESCAPES)
-            self._member(seen, _FUNCTION["__kwdefaults__"], ESCAPES)
+            self._member(tracked, _FUNCTION["__defaults__"], ESCAPES)
+            self._member(tracked, _FUNCTION["__kwdefaults__"], ESCAPES)
         if not function.__closure__:
             return
-        self._member(seen, _FUNCTION["__closure__"], _SHALLOW)
-        cells = seen.members[_FUNCTION["__closure__"]]
+        self._member(tracked, _FUNCTION["__closure__"], _SHALLOW)
+        cells = tracked.members[_FUNCTION["__closure__"]]
         self._whole(cells, _SHALLOW)
         for index, name in enumerate(code.co_freevars):
             if use := names.cells.items.get(name):
                 cell = cells.children[index]
                 if _CONTENTS not in cell.members:
                     found = attribute(cell.thing, _CONTENTS)
-                    cell.parent, cell.label = seen, ""
+                    cell.parent, cell.label = tracked, ""
                     cell.members[_CONTENTS] = self._reach(found, cell, f".<{name}>")
                 self._use(cell.members[_CONTENTS], use)
 
-    def _attributes(self, seen: TrackedObject, use: Use) -> None:
-        thing, kind = seen.thing, type(seen.thing)
+    def _attributes(self, tracked: TrackedObject, use: Use) -> None:
+        thing, kind = tracked.thing, type(tracked.thing)
         is_missing = True
-        if seen.kind is Kind.CLASS:
+        if tracked.kind is Kind.CLASS:
             if self._look_up(thing, use):
-                self._use(seen, ESCAPES)
-        elif use is not implicit.SPECIAL and (own := self._own_attributes(seen)):
+                self._use(tracked, ESCAPES)
+        elif use is not implicit.SPECIAL and (own := self._own_attributes(tracked)):
             self._keys(own, use.attrs)
-            if seen.kind is Kind.MODULE:
+            if tracked.kind is Kind.MODULE:
                 self._keys(own, implicit.MODULE.attrs)
                 is_missing = not own.contents.keys() >= use.attrs.keys()
         if "__dict__" in use.attrs:
-            self._every_attribute(seen, use.attrs["__dict__"])
+            self._every_attribute(tracked, use.attrs["__dict__"])
         for found, sub_use in self._look_up(kind, use):
-            if implicit.holds_state(found, seen):
-                self._member(seen, found, sub_use)
-            elif ESCAPES not in seen.applied:
-                self._use(seen, ESCAPES)
+            if implicit.holds_state(found, tracked):
+                self._member(tracked, found, sub_use)
+            elif ESCAPES not in tracked.applied:
+                self._use(tracked, ESCAPES)
         if "__class__" in use.attrs:
             self._use(self._root(kind, kind.__name__), use.attrs["__class__"])
         for found, _ in self._look_up(kind, implicit.INTERCEPTS):
             is_late = found is kinds.find_in_class(kind, "__getattr__")
             if type(found) is not types.WrapperDescriptorType and (is_missing or not is_late):
-                self._use(seen, ESCAPES)
+                self._use(tracked, ESCAPES)
 
-    def _every_attribute(self, seen: TrackedObject, use: Use) -> None:
+    def _every_attribute(self, tracked: TrackedObject, use: Use) -> None:
         """Apply a use of `__dict__`. Copying and `dir` count as such, and see slots as well."""
-        if seen.kind is Kind.CLASS:
-            for base in filter(kinds.is_mutable_class, kinds.MRO.__get__(seen.thing)):
+        if tracked.kind is Kind.CLASS:
+            for base in filter(kinds.is_mutable_class, kinds.MRO.__get__(tracked.thing)):
                 own = self._namespace(self._root(base, base.__name__))
                 assert own is not None
                 self._use(own, use) if is_users_class(base) else self._keys(own, use.items)
-        elif own := self._own_attributes(seen):
-            self._use(own, use) if _may_be_read_whole(seen) else self._keys(own, use.items)
-        for slot in kinds.slots_of(type(seen.thing)) if use.escapes else ():
-            self._member(seen, slot, ESCAPES)
+        elif own := self._own_attributes(tracked):
+            self._use(own, use) if _may_be_read_whole(tracked) else self._keys(own, use.items)
+        for slot in kinds.slots_of(type(tracked.thing)) if use.escapes else ():
+            self._member(tracked, slot, ESCAPES)
 
-    def _own_attributes(self, seen: TrackedObject) -> TrackedObject | None:
-        if seen.kind is Kind.FUNCTION and seen.thing.__code__ not in self.code_profile.codes:
-            if not (is_users_function(seen.thing) or vars(seen.thing)):
+    def _own_attributes(self, tracked: TrackedObject) -> TrackedObject | None:
+        if tracked.kind is Kind.FUNCTION and tracked.thing.__code__ not in self.code_profile.codes:
+            if not (is_users_function(tracked.thing) or vars(tracked.thing)):
                 return None
-        return self._namespace(seen)
+        return self._namespace(tracked)
 
     def _look_up(self, kind: type, use: Use) -> list[tuple[Any, Use]]:
         """Watch what the class and its bases hold under the names of `use`. Give what binds."""
@@ -423,19 +425,19 @@ class Walk:
             if not calls.can_run_unheard(function := getattr(found, "__func__", found)):
                 raise obstacles.unheard(function, own.children[name].path)
 
-    def _tensor(self, seen: TrackedObject, use: Use) -> None:
-        tensor = seen.thing
-        if ESCAPES not in seen.applied:
-            self._use(seen, ESCAPES)
+    def _tensor(self, tracked: TrackedObject, use: Use) -> None:
+        tensor = tracked.thing
+        if ESCAPES not in tracked.applied:
+            self._use(tracked, ESCAPES)
         if use is ESCAPES:
             self.classes.add(type(tensor))
             if tensor.is_leaf or tensor.retains_grad:
                 grad = tensor.grad  # One that cannot be an input matters only if it is touched.
-                self._member(seen, GRAD, ESCAPES if grad is None or is_plain(grad) else _SHALLOW)
+                self._member(tracked, GRAD, ESCAPES if grad is None or is_plain(grad) else _SHALLOW)
             if tensor.requires_grad:
                 for hooks in TENSOR_HOOKS:
-                    self._member(seen, hooks, ESCAPES)
-            own = self._namespace(seen)
+                    self._member(tracked, hooks, ESCAPES)
+            own = self._namespace(tracked)
             assert own is not None
             self._keys(own, dict.fromkeys(self.code_profile.tensor_names, ESCAPES))
             self._look_up(type(tensor), implicit.SPECIAL)
@@ -444,7 +446,7 @@ class Walk:
                     self._look_up(type(tensor), pool)
                     self._keys(own, {k: pool.attrs[k] for k in own.contents if k in pool.attrs})
                     self._use(own, pool.attrs.get("__dict__", _SHALLOW))
-        elif own := self._namespace(seen):
+        elif own := self._namespace(tracked):
             self._use(own, use.attrs.get("__dict__", _SHALLOW))
             self._keys(
                 own,
@@ -456,14 +458,14 @@ class Walk:
             )
 
 
-def _is_fixed(seen: TrackedObject) -> bool:
-    if seen.kind is Kind.FUNCTION:
-        holder = seen.parent and seen.parent.owner
-        is_defined = isinstance(holder, type | types.ModuleType) or seen.parent is None
-        return is_defined or "<" not in seen.thing.__code__.co_qualname
-    is_builtin = type(seen.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
-    is_unique = issubclass(type(seen.thing), enum.Enum | logging.Logger)
-    return is_builtin or is_unique or seen.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
+def _is_fixed(tracked: TrackedObject) -> bool:
+    if tracked.kind is Kind.FUNCTION:
+        holder = tracked.parent and tracked.parent.owner
+        is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
+        return is_defined or "<" not in tracked.thing.__code__.co_qualname
+    is_builtin = type(tracked.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
+    is_unique = issubclass(type(tracked.thing), enum.Enum | logging.Logger)
+    return is_builtin or is_unique or tracked.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
 
 
 def _is_unbound(builtin: Any) -> bool:
@@ -476,8 +478,8 @@ def _binds(found: Any) -> bool:
     return isinstance(found, _METHODS) or hasattr(type(found), "__get__")
 
 
-def _may_be_read_whole(seen: TrackedObject) -> bool:
+def _may_be_read_whole(tracked: TrackedObject) -> bool:
     """Behind a logger or a library's module lies a registry of the whole process."""
-    if seen.kind is Kind.MODULE:
-        return is_users(seen.thing)
-    return not issubclass(type(seen.thing), logging.Logger)
+    if tracked.kind is Kind.MODULE:
+        return is_users(tracked.thing)
+    return not issubclass(type(tracked.thing), logging.Logger)
