@@ -13,7 +13,7 @@ from torch.autograd import grad
 from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
-from ostinato.replay.autograd import stages
+from ostinato.replay.autograd import backward_node
 
 
 def mlp():
@@ -60,7 +60,7 @@ def test_gradients_of_any_layout(wrap):
 
 @replayed
 def test_layouts_beyond_the_limit_run_stepwise(wrap, monkeypatch):
-    monkeypatch.setattr(stages, "MAX_VARIANTS", 1)
+    monkeypatch.setattr(backward_node, "MAX_VARIANTS", 1)
     f = wrap(lambda x: x.sin().flatten().view(2, 3))
     for n in CALLS:
         x = leaf(6)

@@ -1,4 +1,4 @@
-"""A compiled forward whose outputs have history, and whose backward is compiled when first run."""
+"""The bridge to autograd: a compiled forward whose backward is compiled when it first runs."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,24 +7,27 @@ import torch
 
 from ostinato._torch import autograd as private
 from ostinato.ir.derivative import OUTSIDE, Alias, Derivative, Edge
+from ostinato.replay.autograd.backward_node import BackwardNode, Compile, Wiring
 from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
-from ostinato.replay.autograd.stages import BackwardNode, Compile, Runnable, Wiring
 from ostinato.replay.compiler import compile_graph
 
 __all__ = ["Bridge", "bridge"]
 
 
 class Bridge:
-    """From a graph's inputs to its outputs. It exits, with nothing changed, if `forward` does."""
+    """Runs a compiled forward, and gives its outputs their history in autograd's graph.
+
+    A call exits, with nothing changed, if `forward` does.
+    """
 
     def __init__(self, derivative: Derivative, compile: Compile, bumps: Iterable[int]) -> None:
         segments = partition(derivative)
         wiring, size = _wire(derivative, segments)
         self.derivative = derivative
         self.forward = compile(derivative.forward)
-        self._stages = [
+        self._nodes = [
             (CustomBackwardNode if derivative.steps[each.steps[0]].custom else BackwardNode)(
                 derivative, each, wiring, compile
             )
@@ -32,7 +35,7 @@ class Bridge:
         ]
         first = len(derivative.forward.inputs)
         self._returned = slice(first, first + derivative.returned)
-        self._room = (None,) * (size - wiring.none)
+        self._spare = (None,) * (size - wiring.none)
         self._bumps = tuple(bumps)
         turns = {step: turn for turn, each in enumerate(segments, 1) for step in each.steps}
         makers = makers_of(derivative)
@@ -40,16 +43,11 @@ class Bridge:
         for index, alias in enumerate(derivative.aliases):
             self._due.setdefault(turns.get(makers[alias.place], 0), []).append(index)
 
-    @property
-    def backwards(self) -> list[Runnable]:
-        """The backward programs that have been compiled so far."""
-        return [program for stage in self._stages for program in stage.programs]
-
     def __call__(self, *inputs: Any) -> list[Any]:
         if not torch.is_grad_enabled():  # The function turned grad on for itself.
             with torch.inference_mode(False), torch.enable_grad():
                 return self(*inputs)
-        values: list[Any] = [*inputs, *self.forward(*inputs), *self._room]
+        values: list[Any] = [*inputs, *self.forward(*inputs), *self._spare]
         if self._bumps:
             torch.autograd.graph.increment_version([inputs[index] for index in self._bumps])
         for place in self.derivative.leaves:
@@ -58,30 +56,30 @@ class Bridge:
         if self.derivative.aliases:
             self._attach_with_aliases(values)
         else:
-            for stage in self._stages:
-                stage.attach(values)
+            for node in self._nodes:
+                node.attach(values)
         return values[self._returned]
 
     def _attach_with_aliases(self, values: list[Any]) -> None:
-        """Each is made as soon as its base has a history, since a later stage may lead to it."""
-        for turn, stage in enumerate([None, *self._stages]):
-            if stage:
-                stage.attach(values)
+        """Attach the nodes, making each alias once its base has a history, for later nodes' use."""
+        for turn, node in enumerate([None, *self._nodes]):
+            if node:
+                node.attach(values)
             for index in self._due.get(turn, ()):
-                _make(self.derivative.aliases[index], values)
+                _make_alias(self.derivative.aliases[index], values)
 
 
 def bridge(
     derivative: Derivative, compile: Compile = compile_graph, bumps: Iterable[int] = ()
 ) -> Bridge:
-    """`bumps` are the inputs whose versions each call moves, before any is noted for backward.
+    """Return the `Bridge` for a derivative. Raise `Unsupported` if it cannot be compiled.
 
-    Raises `Unsupported`, as `compile` may.
+    `bumps` are the inputs whose versions each call increments, before the backward notes any.
     """
     return Bridge(derivative, compile, bumps)
 
 
-def _make(alias: Alias, values: list[Any]) -> None:
+def _make_alias(alias: Alias, values: list[Any]) -> None:
     base = values[alias.base].detach() if alias.origin is None else values[alias.base]
     start = base.storage_offset() + alias.offset
     values[alias.place] = base.as_strided(alias.type.sizes, alias.type.strides, start)
@@ -90,6 +88,7 @@ def _make(alias: Alias, values: list[Any]) -> None:
 
 
 def _wire(derivative: Derivative, segments: Sequence[Segment]) -> tuple[Wiring, int]:
+    """Return the wiring between the segments, and the length of a call's list of values."""
     none = len(derivative.forward.inputs) + len(derivative.forward.outputs)
     carriers = {Edge(OUTSIDE, place): place for place in range(none)}
     carriers.update((edge, place) for place, edge in derivative.entries.items())

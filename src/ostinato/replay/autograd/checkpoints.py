@@ -25,13 +25,14 @@ from ostinato.runtime.guards import GuardedCall
 class Call:
     """One replayed call, for as long as its checkpoints may recompute."""
 
-    #: Gives the inputs of the program as they are now, or no tuple if a guard fails.
+    #: Gives the inputs of the executable as they are now, or no tuple if a guard fails.
     reload: Callable[[], Any]
     inputs: Sequence[Any]
     #: By slot, the older objects that the checkpointed functions hold.
     objects: Mapping[r.Slot, Any]
 
     def has_changed(self) -> bool:
+        """Return whether a guard of the call now fails, or an input is another object."""
         now = self.reload()
         if type(now) is not tuple:
             return True
@@ -45,7 +46,7 @@ current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", de
 def remembering(
     recipe: r.Recipe, run: Callable[..., Any], derivative: Derivative
 ) -> tuple[r.Recipe, Callable[..., Any]]:
-    """Return a recipe and a program that do the same, and set `current` meanwhile."""
+    """Wrap a recipe and its executable so that `current` is set during each call."""
     slots = sorted({slot for block in derivative.recomputed.values() for slot in block.slots})
     loaded = recipe.slots
     # Settings of torch, such as whether grad is on, differ in any backward.
@@ -74,7 +75,9 @@ def _same(now: Any, before: Any) -> bool:
     return now is before or (not isinstance(now, Tensor) and now == before)
 
 
-class _Enough(Exception):
+class _StopRecomputation(Exception):
+    """Ends a checkpointed function once it has saved its last tensor."""
+
     pass
 
 
@@ -87,7 +90,7 @@ def saved_in_python(
     def pack(tensor: Tensor) -> Tensor:
         found.append(tensor.detach())
         if block.stops_early and len(found) == len(block.saved):
-            raise _Enough
+            raise _StopRecomputation
         return found[-1]
 
     tracked = [p.detach().requires_grad_() if on else p for p, on in zip(parts, block.tracked)]
@@ -95,7 +98,7 @@ def saved_in_python(
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), torch.enable_grad():
             function(*args)
-    except _Enough:
+    except _StopRecomputation:
         pass
     if len(found) != len(block.saved):
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""The stage of a custom `autograd.Function`, whose own `backward` runs with a stand-in `ctx`."""
+"""The node of a custom `autograd.Function`, whose own `backward` runs with an imitated `ctx`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor
 from ostinato._torch import autograd as private
 from ostinato.ir.derivative import Custom
 from ostinato.replay.autograd import stepwise
-from ostinato.replay.autograd.pending import USED_UP, require_unchanged
-from ostinato.replay.autograd.stages import BackwardNode
+from ostinato.replay.autograd.backward_node import BackwardNode
+from ostinato.replay.autograd.function import USED_UP, require_unchanged
 
 
 class Context:
@@ -29,10 +29,12 @@ class Context:
     saved_variables = saved_tensors
 
     def maybe_clear_saved_tensors(self) -> None:
-        """They are let go when `backward` returns."""
+        """Do nothing: saved tensors are released when `backward` returns."""
 
 
 class CustomBackwardNode(BackwardNode):
+    """A node that calls the `backward` of a custom `autograd.Function` in Python."""
+
     def backward(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         step = self.derivative.steps[self.segment.steps[0]]
         custom = step.custom

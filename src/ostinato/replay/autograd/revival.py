@@ -3,7 +3,7 @@
 A saved tensor's history often lies inside a segment. An edge to the segment's `Replay` node would
 lead on to every exit, and so call hooks and run older nodes that eager never reaches. The tensor
 leads instead to *outlets*: nodes with edges to just the exits below it. Its gradient waits at the
-`Replay` node, and the first of that node and the outlets to run passes it through the steps.
+`Replay` node. Whichever of that node and the outlets runs first passes it through the steps.
 """
 
 import collections
@@ -56,7 +56,7 @@ class Outlet(torch.autograd.Function):
         owner, task = ctx.owner, private.running_task()
         ready = vars(owner).setdefault("ready", {})
         if arrivals := waiting_at(owner):
-            found = owner.stage.run(owner, arrivals, _wants(owner))
+            found = owner.node.run(owner, arrivals, _wants(owner))
             for at, grad in enumerate(found):
                 if grad is not None:
                     earlier = ready.get((task, at))
@@ -68,7 +68,7 @@ _save, _let_out = private.quick_apply(Saved), private.quick_apply(Outlet)
 
 
 def waiting_at(ctx: Any) -> list[tuple[Edge, Tensor]]:
-    """The gradients of saved tensors that the running backward has left for a `Replay` node."""
+    """Take the gradients of saved tensors that the running backward left at a `Replay` node."""
     return vars(ctx)["waiting"].pop(private.running_task(), []) if "waiting" in vars(ctx) else []
 
 
@@ -78,11 +78,11 @@ def _wants(owner: Any) -> tuple[bool, ...] | None:
     edges = [pair for each in owner.outlets for pair in zip(each.exits, each.next_functions)]
     answers = private.task_wants(node for _, (node, _) in edges)
     wanted = {at for (at, _), answer in zip(edges, answers) if answer}
-    return tuple([at in wanted for at in range(len(owner.stage.segment.exits))])
+    return tuple([at in wanted for at in range(len(owner.node.segment.exits))])
 
 
 def inner_edges(derivative: Derivative, edges: Iterable[Edge | None]) -> set[Edge]:
-    """Those from which a backward need not reach all that the edge's own node leads to."""
+    """Return the edges that enter a segment in its middle, and so may reach only some exits."""
     tops = {OUTSIDE, *(edge.step for edge in derivative.entries.values())}
     return {e for e in edges if e and e.step not in tops and not derivative.steps[e.step].custom}
 
@@ -90,7 +90,7 @@ def inner_edges(derivative: Derivative, edges: Iterable[Edge | None]) -> set[Edg
 def outlets_below(
     derivative: Derivative, segment: Segment, inner: set[Edge]
 ) -> dict[int, list[Exits]]:
-    """For each step that an `inner` edge enters, the exits below it, in the fewest groups."""
+    """Return, for each step that an `inner` edge enters, the exits below it in fewest groups."""
     position = {edge: at for at, edge in enumerate(segment.exits)}
     below: dict[int, int] = {}
     for index in reversed(segment.steps):
@@ -105,7 +105,7 @@ def outlets_below(
 
 
 class Revival:
-    """Revives saved tensors for one run of the `Replay` node whose context is `ctx`."""
+    """Gives saved tensors their histories back, for one run of the `Replay` node `ctx`."""
 
     def __init__(self, ctx: Any) -> None:
         self._ctx = ctx
@@ -116,25 +116,25 @@ class Revival:
             return self._revived(self._ctx, contents, edge)
 
     def _revived(self, ctx: Any, contents: Tensor, edge: Edge | None) -> Tensor:
-        stage = ctx.stage
+        node = ctx.node
         if edge is None:
             return contents.detach().requires_grad_()
-        if edge in stage.inner:
-            owner = ctx if edge.step in stage.outlets else stage.anchor(ctx, edge).grad_fn
-            if owner.stage.has_anchors(owner):
-                outlets = [self._outlet(owner, each) for each in owner.stage.outlets[edge.step]]
+        if edge in node.inner:
+            owner = ctx if edge.step in node.outlets else node.anchor(ctx, edge).grad_fn
+            if owner.node.has_anchors(owner):
+                outlets = [self._outlet(owner, each) for each in owner.node.outlets[edge.step]]
                 if not outlets:
                     return contents.detach().requires_grad_()
                 return _save(contents, owner, edge, *outlets)
-        anchor = stage.anchor(ctx, edge)
+        anchor = node.anchor(ctx, edge)
         if edge.step == OUTSIDE and anchor.is_set_to(contents):
             return anchor
-        return _save(contents, None if stage.carries(edge) else anchor.grad_fn, edge, anchor)
+        return _save(contents, None if node.carries(edge) else anchor.grad_fn, edge, anchor)
 
     def _outlet(self, owner: Any, exits: Exits) -> Tensor:
         if (id(owner), exits) not in self._outlets:
             made = self._outlets[id(owner), exits] = _let_out(
-                owner, exits, *self._targets(owner, [owner.stage.segment.exits[at] for at in exits])
+                owner, exits, *self._targets(owner, [owner.node.segment.exits[at] for at in exits])
             )
             # The engine runs it after the owner, which can then do the work of both at once.
             private.set_sequence_number(made.grad_fn, max(private.sequence_number(owner) - 1, 0))
@@ -142,9 +142,9 @@ class Revival:
         return self._outlets[id(owner), exits]
 
     def _targets(self, owner: Any, edges: Sequence[Edge]) -> list[Tensor]:
-        stage = owner.stage
-        anchors = [stage.anchor(owner, edge) for edge in edges]
+        node = owner.node
+        anchors = [node.anchor(owner, edge) for edge in edges]
         return [
-            self._revived(owner, anchor.detach(), edge) if edge in stage.inner else anchor
+            self._revived(owner, anchor.detach(), edge) if edge in node.inner else anchor
             for anchor, edge in zip(anchors, edges)
         ]

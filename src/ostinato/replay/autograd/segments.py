@@ -15,7 +15,7 @@ from ostinato.ir.derivative import OUTSIDE, Derivative, Edge
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """Some steps, in order. A custom Function's step is a segment by itself."""
+    """The steps, in order, that share one node of autograd. A custom Function's step is alone."""
 
     steps: tuple[int, ...]
     #: Where gradients come in, from the caller or from other segments, and where they go out.
@@ -26,7 +26,7 @@ class Segment:
 
 
 def partition(derivative: Derivative) -> list[Segment]:
-    """The segments, each after those that its gradients go to."""
+    """Return the segments, each after those that its gradients go to."""
     steps, groups = derivative.steps, _groups(derivative)
     group_of = {index: group for group in groups for index in group}
     exits: dict[tuple[int, ...], tuple[Edge | None, ...]] = {}
@@ -53,7 +53,7 @@ def partition(derivative: Derivative) -> list[Segment]:
 
 
 def makers_of(derivative: Derivative) -> dict[int, int]:
-    """By place, the step whose node has to exist before the tensor there has its history."""
+    """Return, by place, the step whose node must exist before that tensor has its history."""
     makers = {place: edge.step for place, edge in derivative.entries.items()}
     for alias in derivative.aliases:
         makers[alias.place] = makers.get(alias.base, OUTSIDE)
@@ -61,7 +61,7 @@ def makers_of(derivative: Derivative) -> dict[int, int]:
 
 
 def _groups(derivative: Derivative) -> list[tuple[int, ...]]:
-    """Steps by which outputs and custom Functions lie above them."""
+    """Group the steps by which outputs and custom Functions lie above them."""
     above = {edge.step: 1 << 2 * edge.step for edge in derivative.entries.values()}
     groups = collections.defaultdict(list)
     for index, step in enumerate(derivative.steps):
@@ -78,7 +78,7 @@ def _groups(derivative: Derivative) -> list[tuple[int, ...]]:
 
 
 def _lowest_first(below: dict[tuple[int, ...], set[tuple[int, ...]]]) -> list[tuple[int, ...]]:
-    """Among groups that are free to go, the one that eager made first; the engine runs it last."""
+    """Sort the groups topologically, breaking ties by the order in which eager made them."""
     waiting = collections.defaultdict(list)
     for group, lower in below.items():
         for other in lower:
@@ -97,7 +97,7 @@ def _lowest_first(below: dict[tuple[int, ...], set[tuple[int, ...]]]) -> list[tu
 
 
 def _refuse_repeated_effects(derivative: Derivative, groups: Iterable[tuple[int, ...]]) -> None:
-    """Each segment recomputes for itself what it needs of a checkpoint."""
+    """Refuse a checkpoint with effects that spans segments, since each would recompute it."""
     seen: set[object] = set()
     for group in groups:
         blocks = {block for index in group for block in derivative.steps[index].recomputations}

@@ -27,7 +27,7 @@ InPython = Callable[[Recomputation, list[Any]], Mapping[Value, Tensor]]
 
 
 class Stepwise:
-    """One backward's values. `held` has what the forward kept, by place."""
+    """Evaluates the formulas of one backward. `held` has what the forward kept, by place."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Stepwise:
         return [result and find(result) for result in formula.results]
 
     def fit(self, grad: Tensor | None, type_: Type) -> Tensor:
-        """A formula was recorded for one layout, and may count on it."""
+        """Return `grad` with the dtype and layout that its formula was recorded for."""
         if grad is None:
             return zeros_of(type_)
         grad = grad if grad.layout == torch.strided else grad.to_dense()
@@ -73,7 +73,7 @@ class Stepwise:
         return self._revive(self.older(value) if found is None else found, edge)
 
     def older(self, value: Value) -> Any:
-        """A value of the forward or of a recomputation, without history."""
+        """Return a value of the forward or of a recomputation, without history."""
         if value in self._values:
             return self._values[value]
         block = self.derivative.recomputed.get(value)
@@ -94,6 +94,7 @@ class Stepwise:
 
 
 def add(first: Tensor, second: Tensor) -> Tensor:
+    """Add two gradients. A sparse one goes second, as ATen requires."""
     return second + first if first.is_sparse else first + second
 
 

@@ -25,7 +25,7 @@ _log = logging.getLogger("ostinato")
 
 
 class _Unfitted(stepwise.Stepwise):
-    """Its results have the right strides and may have wrong values. It recomputes nothing."""
+    """Runs formulas only for their strides. It recomputes nothing, so values may be wrong."""
 
     def fit(self, grad: Tensor | None, type_: Type) -> Tensor:
         return zeros_of(type_) if grad is None else grad

@@ -1,4 +1,4 @@
-"""The bridge to autograd for symbolic sizes: a light copy for each size, over shared programs."""
+"""The bridge to autograd for symbolic sizes: a light copy for each size, sharing executables."""
 
 import copy
 import functools
@@ -13,8 +13,8 @@ from ostinato.ir.sizes import evaluate, innermost_first
 from ostinato.ir.specialise import specialise
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import Bridge
+from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, _blank
 from ostinato.replay.autograd.custom import CustomBackwardNode
-from ostinato.replay.autograd.stages import Arrivals, BackwardNode, _blank
 from ostinato.replay.compiler import Runnable
 from ostinato.replay.symbolic.executable import SymbolicExecutable
 
@@ -63,15 +63,13 @@ class SymbolicBridge:
         bridge.forward = _running(self._forward, sizes)
         # Only a backward that runs an operator at a time needs the whole of it.
         whole = functools.cache(lambda: specialise(self._derivative, sizes.bindings))
-        bridge._stages = [self._stage(stage, sizes, whole) for stage in bridge._stages]
+        bridge._nodes = [self._node(node, sizes, whole) for node in bridge._nodes]
         return bridge
 
-    def _stage(
+    def _node(
         self, pattern: BackwardNode, sizes: Sizes, whole: Callable[[], Derivative]
     ) -> BackwardNode:
-        stage: Any = object.__new__(
-            _Custom if isinstance(pattern, CustomBackwardNode) else _Resized
-        )
+        node: Any = object.__new__(_Custom if isinstance(pattern, CustomBackwardNode) else _Resized)
         slots = {
             pattern._wiring.carriers[edge]: self._derivative.steps[edge.step].slots[edge.slot]
             for edge in pattern.segment.entries
@@ -80,9 +78,9 @@ class SymbolicBridge:
             (at, _blank(specialise(slots[at], sizes.bindings)) if at in slots else blank)
             for at, blank in pattern._blanks
         ]
-        own = {"_blanks": blanks, "_variants": {}, "programs": [], "whole": whole}
-        vars(stage).update(vars(pattern), joined=functools.partial(self._backward, sizes), **own)
-        return stage
+        own = {"_blanks": blanks, "_variants": {}, "whole": whole}
+        vars(node).update(vars(pattern), joined=functools.partial(self._backward, sizes), **own)
+        return node
 
     def _backward(
         self, sizes: Sizes, steps: Sequence[int], arrivals: Arrivals, wanted: Sequence[Edge]
@@ -100,14 +98,14 @@ class SymbolicBridge:
                 joined[:] = [join(source[0], steps, source[1], wanted)]
                 return joined[0].graph
 
-            program = self._compile((self._derivative, types), sizes, build=build)
-            self._backwards[key] = joined[0], program
-        backward, program = self._backwards[key]
-        return backward, _running(program, sizes)
+            executable = self._compile((self._derivative, types), sizes, build=build)
+            self._backwards[key] = joined[0], executable
+        backward, executable = self._backwards[key]
+        return backward, _running(executable, sizes)
 
 
-def _running(program: SymbolicExecutable, sizes: Sizes) -> Runnable:
-    return lambda *inputs: program.run(sizes, inputs)
+def _running(executable: SymbolicExecutable, sizes: Sizes) -> Runnable:
+    return lambda *inputs: executable.run(sizes, inputs)
 
 
 def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:

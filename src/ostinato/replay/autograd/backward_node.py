@@ -1,4 +1,4 @@
-"""A segment at run time: how it joins autograd's graph, and how its backward runs."""
+"""The node of autograd's graph for one segment: what it saves, and how its backward runs."""
 
 import functools
 import logging
@@ -19,11 +19,11 @@ from ostinato.ir.graph import Graph, Type
 from ostinato.ir.prims import Exit
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import checkpoints, stepwise, strides
-from ostinato.replay.autograd.pending import USED_UP, Replay, require_unchanged
+from ostinato.replay.autograd.function import USED_UP, Replay, require_unchanged
 from ostinato.replay.autograd.revival import Revival, outlets_below, waiting_at
 from ostinato.replay.autograd.segments import Segment
 
-#: A stage compiles its backward for this many sets and layouts of gradients; others run stepwise.
+#: A node compiles its backward for this many sets and layouts of gradients; others run stepwise.
 MAX_VARIANTS = 32
 
 Runnable = Callable[..., list[Any]]
@@ -38,9 +38,9 @@ _apply = private.quick_apply(Replay)
 
 @dataclass(frozen=True, slots=True)
 class Wiring:
-    """Where, in the list of a call's values, the stages find each other's tensors.
+    """Where, in the list of a call's values, the nodes find each other's tensors.
 
-    The list has the forward's places, then one None, then what the stages add.
+    The list has the forward's places, then one None, then what the nodes add.
     """
 
     none: int
@@ -68,6 +68,11 @@ class _Route:
 
 
 class BackwardNode:
+    """Attaches one segment of a derivative to autograd's graph, and runs its backward.
+
+    One instance serves every call. What belongs to a single call is on the `ctx` of its `Replay`.
+    """
+
     def __init__(
         self, derivative: Derivative, segment: Segment, wiring: Wiring, compile: Compile
     ) -> None:
@@ -75,8 +80,6 @@ class BackwardNode:
         self._compile = compile
         self._routes: dict[Any, _Route] = {}
         self._variants: dict[Any, Callable[[Sequence[Tensor], list[Any]], list[Any]] | None] = {}
-        #: The backwards compiled so far, for reports.
-        self.programs: list[Runnable] = []
         self.inner = wiring.inner
         self.outlets = outlets_below(derivative, segment, wiring.inner) if self._has_inner else {}
         self._recomputes = any(derivative.steps[index].recomputations for index in segment.steps)
@@ -88,6 +91,7 @@ class BackwardNode:
         return not {edge.step for edge in self.inner}.isdisjoint(self.segment.steps)
 
     def _plan_outputs(self) -> None:
+        """Choose, from a call's values, the inputs and outputs of the `Replay` function."""
         segment, wiring, steps = self.segment, self._wiring, self.derivative.steps
         sources = [wiring.carriers[edge] if edge else wiring.none for edge in segment.exits]
         self._sources = _picker(sources)
@@ -102,7 +106,10 @@ class BackwardNode:
         self._blanks = [(at, _blank(type_)) for at, type_ in types.items() if at > wiring.none]
 
     def _plan_holding(self) -> None:
-        """`held` has the watched tensors first. Outputs are held detached, to make no cycle."""
+        """Choose the values for `ctx.held`: first those whose versions are checked.
+
+        Outputs are held detached, so that they make no reference cycle.
+        """
         derivative, steps = self.derivative, [self.derivative.steps[i] for i in self.segment.steps]
         watches = sorted(frozenset().union(*(step.watches for step in steps)))
         reads = sorted(frozenset().union(*(step.reads for step in steps)).difference(watches))
@@ -133,11 +140,13 @@ class BackwardNode:
     # Forward
 
     def attach(self, values: list[Any]) -> None:
+        """Give the segment's results in `values` their history."""
         _apply((self, values), *self._sources(values), *self._drain)
         for place in self._pieces:
             values[place] = private.as_a_piece(values[place])
 
     def begin(self, ctx: Any, values: list[Any]) -> tuple[Tensor, ...]:
+        """Act as `Replay.forward`: save on `ctx` what the backward needs, and return outputs."""
         ctx.set_materialize_grads(False)
         for at, blank in self._blanks:
             values[at] = blank.detach()
@@ -147,7 +156,7 @@ class BackwardNode:
         for index in self._unsaved:
             if not held[index].is_leaf:
                 held[index] = private.history_alone(held[index])
-        ctx.stage, ctx.held, ctx.used = self, held, 0
+        ctx.node, ctx.held, ctx.used = self, held, 0
         if self._recomputes:
             ctx.call = checkpoints.current.get()
         ctx.versions = private.versions_of(held[: self._watches])
@@ -192,6 +201,7 @@ class BackwardNode:
             ctx.call = None
 
     def arrivals(self, ctx: Any, grads: Sequence[Tensor | None]) -> Arrivals:
+        """Return the gradients that enter the segment, each with its edge."""
         given = zip(self.segment.entries, grads)
         return [(edge, grad) for edge, grad in given if grad is not None] + waiting_at(ctx)
 
@@ -223,7 +233,7 @@ class BackwardNode:
         return route
 
     def _compiled(self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals) -> list[Any] | None:
-        """The gradients for each exit, or None if they have to be computed stepwise."""
+        """Return the gradients for each exit, or None if they have to be computed stepwise."""
         if torch.is_grad_enabled() or private.operators_are_watched():
             return None
         if self._recomputes and self._changed_call(ctx):
@@ -241,19 +251,19 @@ class BackwardNode:
             return None
 
     def _variant(self, route: _Route, arrivals: Arrivals) -> Any:
+        """Compile the backward for one route and layout of gradients, or warn and return None."""
         try:
-            backward, program = self._joined(route, arrivals)
+            backward, executable = self._joined(route, arrivals)
         except Exception as error:
             reraise_interrupt(error)
             _log.debug("a backward could not be compiled", exc_info=True)
             message = f"ostinato runs a backward an operator at a time: {error}"
             warnings.warn(message, EagerWarning, stacklevel=2)
             return None
-        self.programs.append(program)
         operands = _picker([self._index[place] for place in backward.places])
         sent = {edge: index for index, edge in enumerate(backward.sent)}
         by_exit = _picker([sent.get(edge, -1) if edge else -1 for edge in self.segment.exits])
-        return lambda grads, held: by_exit([*program(*grads, *operands(held)), None])
+        return lambda grads, held: by_exit([*executable(*grads, *operands(held)), None])
 
     def _joined(self, route: _Route, arrivals: Arrivals) -> tuple[Backward, Runnable]:
         types = [(edge, Type.of(grad)) for edge, grad in arrivals]
@@ -263,7 +273,7 @@ class BackwardNode:
     def _laid_out(
         self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals, results: list[Any]
     ) -> list[Tensor | None]:
-        """The results, with eager's strides."""
+        """Return the results with the strides that they have in eager."""
         if not all(private.is_ordinary(grad) for _, grad in arrivals):
             return results
         key = (key, *[grad.stride() for _, grad in arrivals])
@@ -276,7 +286,7 @@ class BackwardNode:
 
     @functools.cached_property
     def _strides(self) -> dict[Any, list[Any]]:
-        """Made when first needed, so that each size's copy of a stage has its own."""
+        """Eager's strides by route. Made lazily, so that each size's copy has its own."""
         return {}
 
     def _held(self, ctx: Any) -> dict[int, Any]:
@@ -294,7 +304,7 @@ class BackwardNode:
         return stepwise.Stepwise(self.derivative, self._held(ctx), Revival(ctx), in_python)
 
     def _changed_call(self, ctx: Any) -> checkpoints.Call | None:
-        """The call, if its checkpoints would now find another state than its forward did."""
+        """Return the call if its checkpoints would now find another state than its forward did."""
         call = ctx.call if self._recomputes else None
         return call if call and call.has_changed() else None
 
@@ -308,15 +318,16 @@ class BackwardNode:
         return ctx.saved_tensors[self._own_anchors.index(at)]
 
     def carries(self, edge: Edge) -> bool:
+        """Return whether one of a call's values has exactly `edge` as its history."""
         return edge in self._wiring.carriers
 
     def has_anchors(self, ctx: Any) -> bool:
-        """Whether no backward has freed them."""
+        """Return whether `ctx` still holds its anchors, which a backward frees."""
         return not self._anchor_index or ctx.held[-1] is not None
 
 
 def _picker(indices: Iterable[int]) -> Callable[[Sequence[Any]], Any]:
-    """From a list to a sequence of these of its items."""
+    """Return a function that takes the items at `indices` from a sequence."""
     indices = list(indices)
     if len(indices) > 1:
         return operator.itemgetter(*indices)
@@ -324,6 +335,6 @@ def _picker(indices: Iterable[int]) -> Callable[[Sequence[Any]], Any]:
 
 
 def _blank(type_: Type) -> Tensor:
-    """A tensor that has the type's sizes and next to no memory."""
+    """Return a tensor that has the type's sizes and next to no memory."""
     with torch.inference_mode(False):
         return torch.zeros((), dtype=type_.dtype, device=type_.device).expand(type_.sizes).detach()

@@ -1,4 +1,4 @@
-"""A replayed call's node in autograd's graph, and what it keeps until its backward."""
+"""The `autograd.Function` through which a replayed call enters autograd's graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +17,10 @@ USED_UP = (
 class Replay(torch.autograd.Function):
     """Gives history to tensors that a compiled forward has already made.
 
-    Its `ctx` holds the `stage`, what the stage `held` of the call's values, their `versions`, and
-    a bit for each step that is `used` up. Autograd's own saved tensors would all be checked and
-    freed together, where eager checks and frees those of the nodes that it runs.
+    Its `ctx` has `node` (the `BackwardNode`), `held` (the values kept for the backward), their
+    `versions`, and `used` (a bit for each step whose saved tensors are freed). Autograd's own saved
+    tensors would all be checked and freed together, where eager checks and frees only those of the
+    nodes that it runs.
     """
 
     @staticmethod
@@ -28,8 +29,8 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = ctx.stage.backward(ctx, grads)
-        return (None, *found, None)  # The last is for a drain; without one, autograd drops it.
+        found = ctx.node.backward(ctx, grads)
+        return (None, *found, None)  # The last is for `_drain`. Autograd ignores a spare None.
 
 
 def require_unchanged(ctx: Any, watched: Sequence[int]) -> None:
