@@ -21,7 +21,7 @@ from ostinato.replay.autograd.segments import partition
 
 
 def derived(fn, *inputs):
-    memory = Memory(Tape(), known=None)
+    memory = Memory(Tape())
     given = tuple(map(memory.value_of, inputs))
     operators, since = Operators(memory), backward.mark()
     with operators:

@@ -11,7 +11,7 @@ import torch
 from support.same import calls
 
 import ostinato
-from ostinato.record import build_recording, frames, recorder
+from ostinato.record import build_recording, frames, guarded_recorder
 from ostinato.record.scalars import proxies
 from ostinato.replay import entry
 
@@ -29,7 +29,7 @@ def timeout():
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (recorder.Recorder, "_walk"),
+        (guarded_recorder.GuardedRecorder, "_walk"),
         (proxies, "_put"),
         (frames.Frames, "_begin"),
         (frames.Operands, "visit"),

@@ -6,15 +6,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.graph import Graph, leaves
+from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import show
 from ostinato.ir.specialise import Unfit, bind
-from ostinato.record.aliases import Memory
-from ostinato.record.functions import Functions
-from ostinato.record.operators import Operators
+from ostinato.record.recorder import Recorder
 from ostinato.record.sizes.generalise import generalise
-from ostinato.record.tape import Tape
 from ostinato.replay.compiler import compile_graph
 
 
@@ -24,15 +21,9 @@ def general(fn, *tensors, dynamic=None):
     def call(*given):  # Both runs then have the same innermost line.
         return fn(*given)
 
-    tape = Tape()
-    memory = Memory(tape, known=None)
-    for tensor in tensors:
-        memory.value_of(tensor)
-    with Operators(memory) as operators, Functions(operators, follows_numbers=False):
-        returned = call(*tensors)
-    outputs = tuple(map(memory.value_of, leaves(returned)))
-    graph = Graph(tuple(memory.inputs), tuple(tape.nodes), outputs)
-    inputs = list(memory.inputs.values())
+    recorder = Recorder(tensors)
+    graph = recorder.record(call, *tensors)
+    inputs, tape = list(recorder.memory.inputs.values()), recorder.tape
     found = generalise(graph, inputs, call, dynamic or [None] * len(tensors), tape.answers)
     return found, inputs[len(tensors) :]
 

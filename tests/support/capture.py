@@ -5,11 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ostinato.diagnostics import Unsupported
-from ostinato.ir.graph import Graph, leaves
-from ostinato.record.aliases import Memory
-from ostinato.record.operators import Operators
-from ostinato.record.tape import Tape
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.ir.graph import Graph
+from ostinato.record.recorder import Recorder
 
 
 def capture(fn: Callable[..., Any], *tensors: Tensor) -> Graph:
@@ -23,14 +21,8 @@ def capture_with_inputs(fn: Callable[..., Any], *tensors: Tensor) -> tuple[Graph
     The outputs are the tensors in the nested lists and tuples that `fn` returns. `fn` really runs,
     so it changes the inputs that it writes. Numbers read from tensors are checked, not followed.
     """
-    tape = Tape()
-    memory = Memory(tape, known=None)
-    for tensor in tensors:
-        memory.value_of(tensor)
-    with Operators(memory):
-        returned = fn(*tensors)
-    if tape.refusal:
-        raise Unsupported(tape.refusal.reason, tape.refusal.source)
-    outputs = [memory.value_of(leaf) for leaf in leaves(returned) if isinstance(leaf, Tensor)]
-    graph = Graph(tuple(memory.inputs), tuple(tape.nodes), tuple(outputs))
-    return graph, list(memory.inputs.values())
+    recorder = Recorder(tensors, function_mode=False)
+    recorded = recorder.record(fn, *tensors)
+    if isinstance(recorded, Refusal):
+        raise Unsupported(recorded.reason, recorded.source)
+    return recorded, list(recorder.memory.inputs.values())

@@ -108,7 +108,7 @@ def record(
 ) -> tuple[Sequence[Any], Recording | Refusal]:
     """The results of a real run, and its recording or why there is none."""
     tape = Tape()
-    memory = Memory(tape, known=None)
+    memory = Memory(tape)
     # One tensor may stand for two arguments now, as a gradient often does, and not next time.
     given = []
     for arg in args:

@@ -42,10 +42,10 @@ class StorageRecord:
 class Memory:
     """Holds no tensor made inside the call: a reference would stop autograd from reusing it."""
 
-    def __init__(self, tape: Tape, known: dict[int, Tensor] | None) -> None:
-        """`known` has, by id, the tensors that may become inputs; None lets any become one."""
+    def __init__(self, tape: Tape) -> None:
         self.tape = tape
-        self.known = known
+        #: By id, the tensors that may become inputs. None lets any tensor become one.
+        self.known: dict[int, Tensor] | None = None
         #: Whether new code has run, which may have reached tensors that `known` lacks.
         self.is_outdated: Callable[[], bool] = lambda: False
         self.heap = Heap()

@@ -1,6 +1,7 @@
 """After the real call: its graph, guards and effects, put together as a recording."""
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +12,18 @@ from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Value
 from ostinato.record import backward
 from ostinato.record.autograd_run import guard_accumulators
+from ostinato.record.frames import Frames
+from ostinato.record.functions import Functions
 from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import find_changes
 from ostinato.record.state.guards import Guards, guard_state
 from ostinato.record.state.rebuild import Rebuilder
+from ostinato.record.state.settings import Settings
 from ostinato.record.state.tracked import GRAD, TrackedObject
 from ostinato.record.state.walk import Walk
-
-if TYPE_CHECKING:
-    from ostinato.record.recorder import Recorder
+from ostinato.record.state.warned import Warned
 
 _TENSOR: Any = Tensor
 _HISTORY = (_TENSOR.is_leaf, _TENSOR.retains_grad)
@@ -30,82 +32,101 @@ _HISTORY = (_TENSOR.is_leaf, _TENSOR.retains_grad)
 _FREE_STEPS, _STEPS_PER_OPERATOR, _STEPS_PER_EVENT = 2000, 500, 20
 
 
+@dataclass
+class Observations:
+    """The parts of a recorder that learn about one call, from which its recording is built."""
+
+    walk: Walk
+    settings: Settings
+    warned: Warned
+    functions: Functions
+    frames: Frames
+    applications: backward.Applications
+    #: The graph's input for each number that was given a proxy.
+    numbers: dict[TrackedObject, Value]
+    #: Objects that must be guarded by identity.
+    kept: list[TrackedObject] = field(default_factory=list)
+    #: A mark that tells the call's nodes of autograd from older ones.
+    since: int = field(default_factory=backward.mark)
+
+
 class RecordingBuilder:
-    def __init__(self, recorder: "Recorder", walk: Walk, result: Any) -> None:
-        self.recorder, self.walk = recorder, walk
-        tape, memory, frames = recorder.tape, recorder.memory, recorder.frames
-        recorder.settings.require_restored()
+    def __init__(self, observed: Observations, result: Any) -> None:
+        self.observed, self.operators = observed, observed.functions.operators
+        walk = self.walk = observed.walk
+        tape, memory, frames = self.operators.tape, self.operators.memory, observed.frames
+        observed.settings.require_restored()
         self.changes = find_changes(walk, frames.c_calls.appended)
-        recorder.code_profile.shares_state |= bool(self.changes)
+        frames.code_profile.shares_state |= bool(self.changes)
         changed = {id(change.holder.thing) for change in self.changes}
-        recorder.operators.opaque.require_repeatable(tape.nodes, changed)
+        self.operators.opaque.require_repeatable(tape.nodes, changed)
         overlaps.require_no_array_written(walk, memory)
         guards = self.guards = Guards()
-        recorder.settings.guard(guards, frames.c_calls.asked, tape.nodes)
+        observed.settings.guard(guards, frames.c_calls.asked, tape.nodes)
         guard_abstract_classes(guards, walk)
         guard_state(guards, walk, self.changes, self._matters)
 
-        build = self.build = Rebuilder(guards, recorder.operators, recorder.numbers)
+        build = self.build = Rebuilder(guards, self.operators, observed.numbers)
         effects.repeat_changes(build, walk, self.changes)
-        recorder.warned.repeat(guards, build)
+        observed.warned.repeat(guards, build)
         self.result = build.slot_for(result)
         bumped = effects.repeat_tensor_changes(build, walk)
-        self.tracked = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
+        self.needs_gradients = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
 
         self.reals: dict[Value, Any] = dict(memory.inputs)
-        self.reals |= {value: tracked.thing for tracked, value in recorder.numbers.items()}
+        self.reals |= {value: tracked.thing for tracked, value in observed.numbers.items()}
         slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
-        slots |= {value: self._number_slot(tracked) for tracked, value in recorder.numbers.items()}
+        slots |= {value: self._number_slot(tracked) for tracked, value in observed.numbers.items()}
         outputs = tuple(value for value, _, _ in build.outputs)
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
         guard_accumulators(guards, frames.backwards)
         constants = [s.value for s in (*guards.steps, *build.steps) if hasattr(s, "value")]
-        constants += [tracked.thing for tracked in recorder.numbers]
-        recorder.kept += recorder.builtin_patches.identities.guard(guards, constants)
+        constants += [tracked.thing for tracked in observed.numbers]
+        observed.kept += frames.builtin_patches.identities.guard(guards, constants)
         self._require_cheap_guards()
         graph, self.slots = overlaps.separate(recorded, slots, memory, guards)
 
         bumps: tuple[int, ...] = ()
-        if self.tracked:
+        if self.needs_gradients:
             self._require_differentiable(graph)
             bumps = tuple(
                 map({slot: at for at, slot in enumerate(slots.values())}.__getitem__, bumped)
             )
         else:
             effects.bump(build, bumped)
-        generators = tuple(recorder.operators.generators)
+        generators = tuple(self.operators.generators)
         self._require_known(generators)
-        pins = {s.path: tape.pinned[v] for s, v in recorder.numbers.items() if v in tape.pinned}
+        pins = {s.path: tape.pinned[v] for s, v in observed.numbers.items() if v in tape.pinned}
         self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps, pins)
 
     def differentiate(self) -> None:
         """Add the backward pass, if gradients can flow out of the call."""
-        if not self.tracked:
+        if not self.needs_gradients:
             return
-        recorder, recording = self.recorder, self.recording
+        observed, recording = self.observed, self.recording
         inputs = [self.reals[value] for value in self.recorded.inputs]
         outputs = [real for _, _, real in self.build.outputs]
         recording.derivative = backward.derive(
-            recorder.operators,
+            self.operators,
             self.recorded,
             inputs,
             outputs,
-            recorder.since,
-            recorder.applications,
+            observed.since,
+            observed.applications,
             changes_python=bool(self.changes),
         )
         recording.recipe = self._recipe()
         vars(recording).pop("key", None)  # The backward pass may have added guards.
 
     def _recipe(self) -> r.Recipe:
-        recorder, guards = self.recorder, self.guards
+        observed, guards = self.observed, self.guards
         pins: list[r.Step] = [
             r.Equals(guards.slots[tracked], tracked.thing)
-            for tracked, value in recorder.numbers.items()
-            if value in recorder.tape.pinned
+            for tracked, value in observed.numbers.items()
+            if value in self.operators.tape.pinned
         ]
-        pins += [r.Is(guards.slots[s], s.thing) for s in recorder.kept if s in guards.slots]
+        pins += [r.Is(guards.slots[s], s.thing) for s in observed.kept if s in guards.slots]
         return r.Recipe(
             guards.count,
             (*guards.steps, *pins),
@@ -117,12 +138,12 @@ class RecordingBuilder:
 
     def _matters(self, tracked: TrackedObject, descriptor: Any) -> bool:
         """Whether the call depended on this tensor's `.grad`, or on its hooks."""
-        recorder, key = self.recorder, id(tracked.thing)
-        runs = recorder.frames.backwards
+        observed, key = self.observed, id(tracked.thing)
+        runs = observed.frames.backwards
         if descriptor is not GRAD:
             return bool(runs)
         accumulated = any(run.accumulates and key in run.leaves for run in runs)
-        return accumulated or key in recorder.functions.grads_touched
+        return accumulated or key in observed.functions.grads_touched
 
     def _slot_of(self, tensor: Tensor) -> r.Slot:
         tracked = self.walk.by_id[id(tensor)]
@@ -140,27 +161,27 @@ class RecordingBuilder:
 
     def _guard_tensors(self) -> None:
         """What a tensor's type does not say, where the call has depended on it."""
-        recorder, guards = self.recorder, self.guards
-        placed = {id(recorder.memory.inputs[value]) for value in recorder.operators.placed}
+        observed, guards = self.observed, self.guards
+        placed = {id(self.operators.memory.inputs[value]) for value in self.operators.placed}
         for tracked, slot in list(guards.slots.items()):
             if not (tracked.tensor and tracked.read):
                 continue
-            tensor, asked = tracked.thing, id(tracked.thing) in recorder.functions.histories_asked
+            tensor, asked = tracked.thing, id(tracked.thing) in observed.functions.histories_asked
             if id(tensor) in placed:
                 label = f"{tracked.path}.storage_offset()"
                 guards.require(label, Tensor.storage_offset, tracked.tensor.offset, slot)
             if asked:
                 guards.require(f"the history of {tracked.path}", _history, _history(tensor), slot)
-            elif recorder.frames.backwards and tracked.tensor.requires_grad:
+            elif observed.frames.backwards and tracked.tensor.requires_grad:
                 for descriptor in _HISTORY[: 1 if tensor.is_leaf else 2]:
                     guards.require_attribute(tracked, descriptor, descriptor.__get__(tensor))
 
     def _require_cheap_guards(self) -> None:
         """Refuse a call that would take longer to check than to run."""
-        recorder, guards = self.recorder, self.guards
-        tensor_work = recorder.tape.operators + len(recorder.memory.inputs)
+        observed, guards = self.observed, self.guards
+        tensor_work = self.operators.tape.operators + len(self.operators.memory.inputs)
         affordable = _FREE_STEPS + _STEPS_PER_OPERATOR * tensor_work
-        if len(guards.steps) > affordable + _STEPS_PER_EVENT * recorder.frames.events:
+        if len(guards.steps) > affordable + _STEPS_PER_EVENT * observed.frames.events:
             largest = max(self.walk.all, key=lambda tracked: len(tracked.children))
             raise self.walk.refusal(
                 largest,
@@ -181,7 +202,7 @@ class RecordingBuilder:
             )
 
     def _require_differentiable(self, graph: Graph) -> None:
-        if hooked := self.recorder.frames.c_calls.hooked:
+        if hooked := self.observed.frames.c_calls.hooked:
             raise Unsupported(
                 "it puts a hook on a tensor that gradients will flow through after the call",
                 hooked,

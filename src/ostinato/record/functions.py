@@ -71,10 +71,11 @@ _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 
 
 class Functions(Leavable, TorchFunctionMode):
-    def __init__(self, operators: Operators, follows_numbers: bool) -> None:
+    def __init__(self, operators: Operators) -> None:
         super().__init__()
         self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
-        self.follows_numbers = follows_numbers
+        #: Whether numbers that are read from tensors become proxies, rather than being pinned.
+        self.follows_numbers = False
         #: Ids of tensors whose `.grad` the code touched, and of those whose history it asked about.
         self.grads_touched: set[int] = set()
         self.histories_asked: set[int] = set()

@@ -53,10 +53,10 @@ _WITH_A_RULE = "Give it a rule with torch.library.register_autocast, or turn aut
 class Operators(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, memory: Memory, records: bool = True) -> None:
-        """Without `records` it only keeps the operators' own Python from being watched."""
+    def __init__(self, memory: Memory) -> None:
         super().__init__()
-        self.records = records
+        #: If false, operators are only counted, and their own Python is hidden from the hooks.
+        self.records = True
         self.memory, self.tape = memory, memory.tape
         #: While a list, scalars read from tensors go there; else each is pinned to its value.
         self.scalars_read: list[Any] | None = None

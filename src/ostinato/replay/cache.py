@@ -12,8 +12,8 @@ from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.record import threads
+from ostinato.record.guarded_recorder import GuardedRecorder, Outcome
 from ostinato.record.heap import without_collections, without_full_collections
-from ostinato.record.recorder import Outcome, Recorder
 from ostinato.record.recording import Recording
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.settings import ambient_refusal
@@ -38,7 +38,7 @@ class _Turn:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.thread: int | None = None
-        self.recorder: Recorder | None = None
+        self.recorder: GuardedRecorder | None = None
 
 
 _turn = _Turn()
@@ -53,7 +53,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def enclosing_recorder() -> Recorder | None:
+def enclosing_recorder() -> GuardedRecorder | None:
     """The recording that this thread is inside, if any."""
     return _turn.recorder if _turn.thread == threading.get_ident() else None
 
@@ -103,7 +103,7 @@ class Cache(CallStats):
         elif _turn.lock.acquire(blocking=False):
             recorder, began = None, time.perf_counter()
             try:
-                recorder = _turn.recorder = Recorder(self._code_profile)
+                recorder = _turn.recorder = GuardedRecorder(self._code_profile)
                 _turn.thread = threading.get_ident()
                 return self._record(recorder, args, kwargs, backoff)
             finally:
@@ -125,7 +125,7 @@ class Cache(CallStats):
         self.strict = False
         self._stop_recording(refusal)
 
-    def _record(self, recorder: Recorder, args: Any, kwargs: Any, backoff: Backoff) -> Any:
+    def _record(self, recorder: GuardedRecorder, args: Any, kwargs: Any, backoff: Backoff) -> Any:
         if self.entries and backoff is self._with_misses:
             misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
             if closest := max(filter(None, misses), key=lambda m: m.progress, default=None):

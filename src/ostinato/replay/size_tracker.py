@@ -9,7 +9,7 @@ from typing import Any
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import recipe as r
-from ostinato.record.recorder import Recorder
+from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
 
 #: Two sizes are usual, as an epoch's last batch is short, and each is fastest with code of its own.
@@ -45,7 +45,7 @@ class SizeTracker:
         self._families: list[_Family] = []
 
     def generalised(
-        self, recorder: Recorder, recording: Recording | None, fn: Callable[..., Any]
+        self, recorder: GuardedRecorder, recording: Recording | None, fn: Callable[..., Any]
     ) -> Recording | None:
         """Note what `recorder` has just recorded; give it for any sizes, if some keep changing."""
         dimensions = recording and self._dimensions(recording)

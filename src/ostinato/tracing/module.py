@@ -18,7 +18,7 @@ from ostinato.export.interpreter import PythonCall
 from ostinato.export.source import source_of
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Graph
-from ostinato.record.recorder import Recorder
+from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.replay.cache import enclosing_recorder
 from ostinato.replay.philox import Philox, stream_for
 from ostinato.tracing.notes import current_notes
@@ -189,7 +189,7 @@ class TracedModule(Part):
         return self._stream.run(draw)
 
     def _choose(
-        self, method: str, args: Any, kwargs: Any, recorder: Recorder | None
+        self, method: str, args: Any, kwargs: Any, recorder: GuardedRecorder | None
     ) -> tuple[Runner, list[Tensor]]:
         """Return the runner whose program serves this call, and the tensors to give it."""
         refused, readers = None, self._readers
@@ -213,7 +213,7 @@ class TracedModule(Part):
         if not program.serves(*situation):
             raise program.refusal(situation)
 
-    def _reveal_to(self, recorder: Recorder) -> None:
+    def _reveal_to(self, recorder: GuardedRecorder) -> None:
         """`jit` guards what the code that it watches names, and it does not watch this code."""
         if isinstance(self._rng, Philox):
             recorder.tape.refuse("it calls a trace that has a Philox state of its own")
@@ -271,7 +271,7 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
     return tensors, {path: part.training for path, part in parts.items()}
 
 
-def _pass_on(program: TracedGraph, inputs: list[Tensor], recorder: Recorder | None) -> None:
+def _pass_on(program: TracedGraph, inputs: list[Tensor], recorder: GuardedRecorder | None) -> None:
     """Make what `program` assumes an assumption of the recording that is calling it."""
     notes = current_notes()
     for each in dict.fromkeys(condition for case in program.cases for condition in case):

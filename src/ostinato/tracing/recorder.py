@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ostinato._torch import recording as private
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.tracing import as_a_tracer, has_backward_hooks
-from ostinato.diagnostics import Source, Unsupported
+from ostinato.diagnostics import Refusal, Source, Unsupported
 from ostinato.export import structure
 from ostinato.export.aliases import Aliases
 from ostinato.export.conditions import Case
@@ -19,8 +19,8 @@ from ostinato.export.errors import TraceError
 from ostinato.export.structure import Tree
 from ostinato.ir.graph import Graph, Type, Value, leaves
 from ostinato.record.aliases import Memory
-from ostinato.record.functions import Functions as FunctionMode
 from ostinato.record.operators import Operators
+from ostinato.record.recorder import Recorder
 from ostinato.record.sources import user_line
 from ostinato.record.state.settings import Settings
 from ostinato.record.state.undo import Undo
@@ -185,21 +185,16 @@ def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun
     before = Snapshot(call.subject.fn) if audited else None
     with ordinary_tensors(), Undo() as undo:
         settings = Settings()
-        for tensor in twins:
-            memory.value_of(tensor)
-        operators = _Operators(memory, undo)
-        with operators, FunctionMode(operators, follows_numbers=False):
-            returned = run(*twins)
-            with tape.working():
-                outputs = tuple(memory.value_of(tensor) for tensor in returned)
+        recorder = Recorder(twins, operators=_Operators(memory, undo))
+        recorded = recorder.record(run, *twins)
         try:
             settings.require_restored()
         except Unsupported as error:
             run.notes.freeze(f"the trace will not do what the program does: {error}")
-    if refusal := tape.refusal:
-        lines = [f"`{call.subject.name}` cannot be traced: {refusal.reason}."]
-        lines += [f"  {refusal.source}"] if refusal.source else []
-        raise TraceError("\n".join([*lines, refusal.advice]).strip())
+    if isinstance(recorded, Refusal):
+        lines = [f"`{call.subject.name}` cannot be traced: {recorded.reason}."]
+        lines += [f"  {recorded.source}"] if recorded.source else []
+        raise TraceError("\n".join([*lines, recorded.advice]).strip())
     if any(memory.regions[root].storage in run.notes.picks for root in memory.written):
         return record(call, replace(options, may_copy=False), audited)  # A write would miss it.
     for name, value, tensor in zip(call.names, memory.inputs, twins):
@@ -213,8 +208,8 @@ def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun
         case = answers.case(options.tied, readers)
     if tied := _tied(case, call):
         return record(call, replace(options, tied=(*options.tied, *tied)), audited)
-    graph = Graph(tuple(memory.inputs), tuple(tape.nodes), outputs)
-    exact = frozenset({*answers.exact, *_laid_out(graph, memory, operators, run.notes)})
+    graph = recorder.graph(recorded.outputs)  # `Answers` may have added inputs.
+    exact = frozenset({*answers.exact, *_laid_out(graph, recorder, run.notes)})
     marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in run.notes.marked)
     lost = list(run.notes.calls) if before else []
     if before:
@@ -224,15 +219,15 @@ def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun
     return TraceRun(run, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest)
 
 
-def _laid_out(graph: Graph, memory: Memory, operators: Operators, notes: Notes) -> Iterator[int]:
+def _laid_out(graph: Graph, recorder: Recorder, notes: Notes) -> Iterator[int]:
     """Yield the inputs for which a copy with other strides cannot stand."""
-    viewed = Aliases(graph).viewed
+    memory, viewed = recorder.memory, Aliases(graph).viewed
     for at, value in enumerate(graph.inputs):
         if region := memory.regions.get(value):
             storage, is_written = region.storage, value in memory.written
             if (
                 storage in notes.layouts_seen
-                or value in operators.placed
+                or value in recorder.operators.placed
                 or (is_written and (storage in notes.maybe_shared or at in viewed))
                 or (at in viewed and storage in notes.made_contiguous)
             ):
@@ -298,7 +293,7 @@ class _Tape(Tape):
 
 class _Memory(Memory):
     def __init__(self, tape: Tape, notes: Notes) -> None:
-        super().__init__(tape, known=None)
+        super().__init__(tape)
         self._notes = notes
 
     def literal(self, tensor: Tensor) -> Value:

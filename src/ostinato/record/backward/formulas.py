@@ -161,7 +161,7 @@ class Formulas(DispatchMode):
                 self.tape.call(get_state, (), [outer])
                 self.tape.call(set_state, [self.memory.value_of(state)], ())
             try:
-                with Functions(self.operators, follows_numbers=False):
+                with Functions(self.operators):
                     yield
             except Exception as error:  # A checkpoint stops this way once it has all that it needs.
                 stop = error

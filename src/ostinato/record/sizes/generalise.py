@@ -15,21 +15,19 @@ from torch import Tensor
 
 from ostinato._torch import fake
 from ostinato._torch.recording import unseen
-from ostinato.diagnostics import Unsupported
+from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.expressions import apply
-from ostinato.ir.graph import Graph, Type, Value, leaves
+from ostinato.ir.graph import Graph, Type, Value
 from ostinato.ir.sizes import Assumption, dimension_name, innermost_first, symbol
-from ostinato.record.aliases import Memory
-from ostinato.record.functions import Functions, fused_paths_allowed
-from ostinato.record.operators import Operators
+from ostinato.record.functions import fused_paths_allowed
+from ostinato.record.recorder import Recorder
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.symbolic_result import SymbolicResult
 from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
 from ostinato.record.state.restore import restoring
-from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
 
@@ -116,13 +114,8 @@ def _either_way(
 def _rehearse(
     symbolic_run: SymbolicRun, fn: Callable[..., Any], given: list[Tensor], others: Sequence[Tensor]
 ) -> Graph:
-    tape = symbolic_run.assumptions.tape = Tape()
-    tape.is_symbolic = True
-    memory = Memory(tape, known=None)
-    with tape.working():
-        for tensor in (*given, *others):
-            memory.value_of(tensor)
-    operators = Operators(memory)
+    recorder = Recorder([*given, *others])
+    recorder.tape.is_symbolic, symbolic_run.assumptions.tape = True, recorder.tape
     with restoring(fn) as reached, abandoning_on_errors():
         tensors = [*others, *(thing for thing in reached if issubclass(type(thing), Tensor))]
         with (
@@ -130,16 +123,12 @@ def _rehearse(
             symbolic_run.substituting(),
             fused_paths_allowed(),
             symbolic_run,
-            operators,
-            Functions(operators, follows_numbers=False),
         ):
-            returned = fn(*given)
-        with tape.working():
-            outputs = [memory.value_of(x) for x in leaves(returned) if isinstance(x, Tensor)]
+            recorded = recorder.record(fn, *given)
     symbolic_run.assumptions.tape = None
-    if tape.refusal:
-        raise SymbolicRunFailed(tape.refusal.reason, source=tape.refusal.source)
-    return Graph(tuple(memory.inputs), tuple(tape.nodes), tuple(outputs))
+    if isinstance(recorded, Refusal):
+        raise SymbolicRunFailed(recorded.reason, recorded.source)
+    return recorded
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specia
 from ostinato.record import threads
 from ostinato.record.bytecode.sites import Site
 from ostinato.record.frames import Frames, is_watched
-from ostinato.record.recorder import Outcome, Recorder
+from ostinato.record.guarded_recorder import GuardedRecorder, Outcome
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes import as_numbers
@@ -52,7 +52,7 @@ _log = logging.getLogger("ostinato")
 
 
 def for_any_sizes(
-    real: Recorder,
+    real: GuardedRecorder,
     recording: Recording,
     fn: Callable[..., Any],
     dimensions: Mapping[r.Slot, Collection[int]],
@@ -139,10 +139,10 @@ class _Strict(Frames):
         super()._site(frame, site)
 
 
-class _Rehearsed(Recorder):
+class _Rehearsed(GuardedRecorder):
     frames_type = _Strict
 
-    def __init__(self, real: Recorder, symbolic_run: SymbolicRun) -> None:
+    def __init__(self, real: GuardedRecorder, symbolic_run: SymbolicRun) -> None:
         super().__init__(real.code_profile)
         self.symbolic_run = symbolic_run
         symbolic_run.assumptions.tape = self.tape

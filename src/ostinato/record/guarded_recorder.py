@@ -1,0 +1,230 @@
+"""One real call under the recorder, from the walk before it to the recording after."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ostinato._torch.autograd import applications_visible
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.record import backward, threads
+from ostinato.record.build_recording import Observations, RecordingBuilder
+from ostinato.record.builtin_patches import BuiltinPatches
+from ostinato.record.frames import Frames
+from ostinato.record.functions import fused_paths_allowed
+from ostinato.record.heap import Collections
+from ostinato.record.recorder import Recorder
+from ostinato.record.recording import Recording
+from ostinato.record.scalars import proxies
+from ostinato.record.state.code_profile import CodeProfile
+from ostinato.record.state.settings import Settings
+from ostinato.record.state.tracked import TrackedObject
+from ostinato.record.state.walk import Walk
+from ostinato.record.state.warned import Warned
+
+_OURS = re.compile(r"\b(Int|Float)\b(?! *Tensor)|(?i:type|not|got)\W+(int|float)\b")
+_MAY_BE_OURS = (
+    "ostinato was recording this call with stand-ins for numbers that change, which some C code "
+    "rejects. Later calls will be given real numbers."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """With neither a recording nor a refusal, the call ran code that its guards did not cover."""
+
+    result: Any
+    recording: Recording | None = None
+    refusal: Refusal | None = None
+    #: Whether the refusal is for something that the user's own code did.
+    refused_user: bool = False
+    #: Whether `wanted` accepted the recording, which is then ready to be compiled.
+    wanted: bool = False
+
+
+class GuardedRecorder(Recorder):
+    """Whatever goes wrong here, the function runs exactly once and its own result or error wins."""
+
+    frames_type = Frames
+
+    def __init__(self, code_profile: CodeProfile) -> None:
+        super().__init__()
+        self.code_profile = code_profile
+        self.tape.is_running = False
+        self.walk: Walk | None = None
+        self.ran_to_its_end = False
+        #: The slot in which the recording's guards hold each object.
+        self.slots: dict[TrackedObject, int] = {}
+        self._collections = Collections(self.tape.working)
+        self._is_retired = False
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        wanted: Callable[[Recording], bool],
+    ) -> Outcome:
+        tape, code_profile = self.tape, self.code_profile
+        result, recording, accepted = None, None, False
+        tape.when_stopped.append(self._step_aside)
+        try:
+            with tape.working():
+                self._prepare(fn, args, dict(kwargs))
+            if self.walk:
+                args, kwargs = self.walk.args.shown, self.walk.kwargs.thing
+            result = self._watched(fn, args, kwargs) if tape.open else fn(*args, **kwargs)
+            del args, kwargs
+            self.ran_to_its_end = tape.open
+            code_profile.allows_proxies |= tape.open
+            if tape.open and self.walk and self._was_covered(self.walk):
+                with tape.working():
+                    builder = RecordingBuilder(self._observations, result)
+                    recording, self.slots = builder.recording, builder.guards.slots
+                    if tape.open and wanted(recording):
+                        builder.differentiate()
+                        accepted = True
+                    threads.require_paused()
+                builder = None  # type: ignore[assignment]
+        finally:
+            refusal, tape.open = tape.refusal, False
+            result = self._retire_proxies(result)
+            self._collections.release()
+        if refusal:
+            return Outcome(result, refusal=refusal, refused_user=tape.refused_user)
+        return Outcome(result, recording, wanted=accepted)
+
+    def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The first call is only watched, since nothing says yet what its code can read."""
+        tape, code_profile = self.tape, self.code_profile
+        code_profile.begin_call()
+        self._collections.hold()
+        if code_profile.shares_state:
+            threads.pause()
+        settings, self.warned = Settings(), Warned(tape)
+        walk = self._walk(fn, args, kwargs)
+        changing = proxies.changing_numbers(walk) if walk else []
+        if walk and any(tracked.parent not in (walk.args, walk.kwargs) for tracked in changing):
+            code_profile.shares_state = True
+            if threads.pause():  # They may have changed what the walk found.
+                walk = Walk(code_profile, fn, args, kwargs)
+                changing = proxies.changing_numbers(walk)
+        self.walk = walk
+        follows_numbers = (
+            bool(walk) and code_profile.allows_proxies and not code_profile.needs_real_numbers
+        )
+        self.operators.records, self.functions.follows_numbers = bool(walk), follows_numbers
+        self.builtin_patches = BuiltinPatches(tape, code_profile, follows_numbers)
+        self.frames = self.frames_type(self.memory, code_profile, self.builtin_patches, walk)
+        self.frames.modes = self.operators, self.functions
+        self.applications = backward.Applications(self._keep, self._slot_of)
+        self.frames.handlers |= self.applications.handlers
+        if walk:
+            self.memory.known = walk.tensors
+            self.memory.is_outdated = lambda: not self._was_covered(walk)
+            numbers = proxies.install(tape, walk, changing if follows_numbers else [])
+            self._observations = Observations(
+                walk, settings, self.warned, self.functions, self.frames, self.applications, numbers
+            )
+
+    def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk | None:
+        """What stops a walk may be named only by code that no longer runs, so that is retried."""
+        code_profile = self.code_profile
+        was_recent, code_profile.is_recent = code_profile.is_recent, False
+        try:
+            walk = Walk(code_profile, fn, args, kwargs) if code_profile.has_watched else None
+            while walk and code_profile.news:  # It has met an object that names attributes.
+                code_profile.news.clear()
+                walk = Walk(code_profile, fn, args, kwargs)
+            return walk
+        except Unsupported:
+            if was_recent:
+                raise
+            code_profile.forget_code()
+            code_profile.is_recent = True
+            return None
+
+    def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.code_profile.has_watched = True
+        torch.clear_autocast_cache()  # A cached cast would hide its weight.
+        with (
+            torch.jit.optimized_execution(False),
+            torch.autograd.set_multithreading_enabled(False),
+            fused_paths_allowed(),
+            applications_visible(),
+            self.warned.listening(),
+        ):
+            try:
+                self.tape.is_running = True
+                return self.call(self.frames.run, fn, args, kwargs, self._collections)
+            except Exception as error:
+                if self.tape.proxies and _OURS.search(repr(error)):
+                    self.code_profile.needs_real_numbers = True
+                    error.add_note(_MAY_BE_OURS)
+                raise
+            finally:
+                self.tape.is_running = False
+
+    def _was_covered(self, walk: Walk) -> bool:
+        return self.code_profile.news.isdisjoint({None, *walk.classes})
+
+    def _slot_of(self, thing: Any) -> int | None:
+        tracked = self.walk.by_id.get(id(thing)) if self.walk else None
+        return self.slots.get(tracked) if tracked else None
+
+    def _keep(self, thing: Any) -> bool:
+        tracked = self.walk.by_id.get(id(thing)) if self.walk else None
+        if tracked:
+            self._observations.kept.append(tracked)
+        return tracked is not None
+
+    def _step_aside(self) -> None:
+        """Give a refused call its real numbers, its threads and its collector. It may run long."""
+        tape = self.tape
+        was_busy, tape.busy = tape.busy, True
+        try:
+            if self.walk and tape.proxies and tape.is_running:
+                proxies.remove(self.walk, None)
+                outermost, operands_of = (
+                    GuardedRecorder._watched.__code__,
+                    self.frames.waiting_operands,
+                )
+                proxies.remove_from_stack(outermost, self.walk, operands_of)
+            if not tape.is_symbolic and (tape.is_running or not tape.proxies):
+                threads.resume()
+            self._collections.release()
+        finally:
+            tape.busy = was_busy
+
+    def _retire_proxies(self, result: Any) -> Any:
+        if self.walk and self.tape.proxies and not self._is_retired:
+            result = proxies.remove(self.walk, result)
+            proxies.remove_strays(self.tape)
+        self._is_retired = True
+        return result
+
+    def undo(self) -> None:
+        """Take out all that the recorder put in. An interrupt may have cut `run` short of that."""
+        self.tape.open = False
+        if hasattr(self, "frames"):
+            self.frames.stop()
+        self._retire_proxies(None)
+        self._collections.release()
+        threads.resume()
+
+    def close(self) -> None:
+        """Let go of the call's objects now: the recorder's cycles would keep them for a while."""
+        self.code_profile.end_call(self.ran_to_its_end)
+        for tracked in self.walk.all if self.walk else ():
+            tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
+        self.memory.heap.trim()
+        for part in (
+            self.walk,
+            self.memory,
+            *map(vars(self).get, ("frames", "applications")),
+            self,
+        ):
+            if part:
+                vars(part).clear()
