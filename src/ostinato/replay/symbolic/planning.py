@@ -1,7 +1,6 @@
 """Takes a graph with symbolic sizes through the passes and the planner, in polynomials."""
 
 import functools
-import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -12,11 +11,12 @@ import torch
 from ostinato import cuda
 from ostinato.cpu.symbolic.images import can_generate
 from ostinato.cpu.symbolic.kernels import NoKernel
-from ostinato.ir.expressions import Bindings, kind_of, parts
+from ostinato.ir.expressions import Bindings
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.polynomial import Derived, Domain, Unknown
-from ostinato.ir.sizes import Assumption, is_symbolic, symbols_of
-from ostinato.ir.specialise import Unfit, holds, map_sizes, value_at
+from ostinato.ir.polynomial import Domain, Unknown
+from ostinato.ir.sizes import Assumption, symbols_of
+from ostinato.ir.specialise import holds
+from ostinato.ir.to_polynomials import to_polynomials
 from ostinato.passes import optimise
 from ostinato.passes.opaque import Opaque
 from ostinato.plan import make_plan, products, slots
@@ -40,7 +40,7 @@ def compile_for_range(
     """A program for these sizes and for most others. Raises `Unknown` if a pass needs a size."""
     domain = Domain(list(_samples(assumptions, bindings)))
     try:
-        return _compiled(build(map_sizes(source, _converter(domain))), domain, bindings)
+        return _compiled(build(to_polynomials(source, domain)), domain, bindings)
     finally:
         domain.thread = None
 
@@ -83,46 +83,6 @@ def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[
                     break
         yield sample
     yield {name: max(size, _TYPICAL) for name, size in bindings.items()}
-
-
-def _converter(domain: Domain) -> Callable[[Any], Any]:
-    @functools.cache
-    def polynomial(expr: Any) -> Any:
-        if not is_symbolic(expr):
-            return expr
-        name, operands = parts(expr)
-        if not name:
-            return domain.symbol(*operands)
-        if name in ("max", "min"):
-            return domain.variable(max if name == "max" else min, *map(polynomial, operands))
-        if name in _OF_POLYNOMIALS and (name != "pow" or expr.is_Pow):
-            return functools.reduce(_OF_POLYNOMIALS[name], map(polynomial, operands))
-        names = sorted(symbols_of(expr))
-        return domain.variable(functools.partial(_or_zero, expr, names), *map(domain.symbol, names))
-
-    def convert(thing: Any) -> Any:
-        if not is_symbolic(thing):
-            return thing
-        if kind_of(thing) is bool:
-            raise Unknown
-        if kind_of(thing) is int:
-            return polynomial(thing)
-        return Derived(domain, lambda point: value_at(thing, point.bindings))
-
-    return convert
-
-
-def _or_zero(expr: Any, names: Sequence[str], *sizes: int) -> int:
-    """Where it has no value, the graph's assumptions fail and nothing runs."""
-    try:
-        return value_at(expr, dict(zip(names, sizes)))
-    except Unfit:
-        return 0
-
-
-_OF_POLYNOMIALS = {
-    name: getattr(operator, name) for name in ("add", "mul", "pow", "mod", "floordiv")
-}
 
 
 def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:

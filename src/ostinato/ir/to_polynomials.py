@@ -1,0 +1,55 @@
+"""The one conversion from the sympy expressions of a graph to the polynomials of the planner."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ostinato.ir.expressions import kind_of, parts
+from ostinato.ir.polynomial import Derived, Domain, Unknown
+from ostinato.ir.sizes import is_symbolic, symbols_of
+from ostinato.ir.specialise import Unfit, map_sizes, value_at
+
+T = TypeVar("T")
+
+_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "mul", "pow", "mod", "floordiv")}
+
+
+def to_polynomials(graph: T, domain: Domain) -> T:
+    """Replace each expression in a graph, or in data made of graphs, by its value in `domain`.
+
+    An integer becomes a `Polynomial` and a float a `Derived`. A bool raises `Unknown`.
+    """
+
+    @functools.cache
+    def polynomial(expr: Any) -> Any:
+        if not is_symbolic(expr):
+            return expr
+        name, operands = parts(expr)
+        if not name:
+            return domain.symbol(*operands)
+        if name in ("max", "min"):
+            return domain.variable(max if name == "max" else min, *map(polynomial, operands))
+        if name in _ARITHMETIC and (name != "pow" or expr.is_Pow):
+            return functools.reduce(_ARITHMETIC[name], map(polynomial, operands))
+        names = sorted(symbols_of(expr))
+        return domain.variable(functools.partial(_or_zero, expr, names), *map(domain.symbol, names))
+
+    def convert(thing: Any) -> Any:
+        if not is_symbolic(thing):
+            return thing
+        if kind_of(thing) is bool:
+            raise Unknown
+        if kind_of(thing) is int:
+            return polynomial(thing)
+        return Derived(domain, lambda point: value_at(thing, point.bindings))
+
+    return map_sizes(graph, convert)
+
+
+def _or_zero(expr: Any, names: Sequence[str], *sizes: int) -> int:
+    """Return the value of `expr`, or 0 where it has none, since the graph cannot run there."""
+    try:
+        return value_at(expr, dict(zip(names, sizes)))
+    except Unfit:
+        return 0
