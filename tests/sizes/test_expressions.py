@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ostinato.ir.polynomial import Domain, Unknown, tuning, typical
+from ostinato.ir.polynomial import Domain, Unknown, typical
 from ostinato.ir.sizes import evaluate, parse, show
 
 TEXTS = [
@@ -96,10 +96,9 @@ def test_a_coincidence_is_no_equality():
     assert (4 * a * b - 4 * b) // (a - 1) == 4 * b
 
 
-def test_only_tuning_compares_without_a_guard():
+def test_only_a_typical_value_compares_without_a_guard():
     sizes = domain()
     a = sizes.symbol("a")
-    assert tuning(lambda: a > 10)()
     assert typical(a) == 64
     assert sizes.at({"a": 99, "b": 2}).is_inside
     assert not a > 10

@@ -6,35 +6,20 @@ Two are equal only if they always are: a pass's general case must be right for e
 """
 
 import operator
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import CodeType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 #: The numbers of the variables that are multiplied, in order.
 Monomial = tuple[int, ...]
 Terms = dict[Monomial, int]
 Whole = Any  # an `int` or a `Polynomial`
 
-_TUNING: set[CodeType] = set()
-
 
 class Unknown(Exception):
     """Something needs the value of a size that varies."""
-
-
-def tuning(function: F) -> F:
-    """Marks a function whose own comparisons of sizes affect only speed, whatever they give."""
-    pending = [function.__code__]
-    while pending:
-        _TUNING.add(code := pending.pop())
-        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    return function
 
 
 def typical(size: Whole) -> int:
@@ -186,8 +171,6 @@ def _order(sign: int, strict: bool) -> Any:
         margin = (self - other if sign > 0 else other - self) - strict
         if type(margin) is int:
             return margin >= 0
-        if sys._getframe(1).f_code in _TUNING:
-            return margin.values[-1] >= 0
         holds = margin.values[0] >= 0
         self.domain.require(margin if holds else -1 - margin)
         return holds

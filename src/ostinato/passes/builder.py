@@ -10,7 +10,7 @@ from ostinato._torch.schemas import aten_name
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, substitute
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import Size
 from ostinato.passes.calls import Routine
@@ -151,7 +151,6 @@ class Builder:
         writes = [(target, renamed[final]) for target, final in old.writes]
         return self.finish(old, renamed.__getitem__, writes)
 
-    @tuning
     def _stands_alone(self, output: Value, contents: Callable[[Value], Value]) -> bool:
         """Whether the only output in some memory is best made a tensor of its own."""
         if output.base is None:
@@ -160,7 +159,7 @@ class Builder:
             return not overlaps_itself(output.type)
         if not covers_root(output):
             return False
-        cheap = is_native(output.type) and output.type.numel <= _CHEAP_COPY
+        cheap = is_native(output.type) and typical(output.type.numel) <= _CHEAP_COPY
         return cheap or contents(output).base is None
 
     def _claim(self, value: Value, taken: set[Value]) -> Value:

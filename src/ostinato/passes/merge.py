@@ -18,7 +18,7 @@ from typing import Any
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import Expr, concatenate, emit, filled
 from ostinato.passes.layout import covers_root, overlaps_itself, same_places
 from ostinato.passes.rewriting import Rename, Rewrite, Rewrites, rewritten
@@ -104,19 +104,18 @@ def _merge_sums(graph: Graph, uses: _Uses, rewrites: Rewrites) -> None:
             _rewrite_sum([adds[value] for value in reversed(tree)], merged, rewrites)
 
 
-@tuning
 def _kind(term: _Term, uses: _Uses) -> tuple[Any, ...] | None:
     """How to merge it, and what must match in the others; None if it is best left alone."""
     node, type_ = term.node, term.node.result.type
     if _is_product(node):
-        *_, rows, columns = type_.sizes
-        copied = node.args[0].type.sizes[-1] * (rows + columns)
+        *_, rows, columns = map(typical, type_.sizes)
+        copied = typical(node.args[0].type.sizes[-1]) * (rows + columns)
         return (
             (_products, term.value.type, type_) if copied <= 2 * rows * columns + _LAUNCH else None
         )
     if node.op is prims.total:
         summed = node.args[0].type
-        small = summed.numel <= 16 * type_.numel + _LAUNCH
+        small = typical(summed.numel) <= 16 * typical(type_.numel) + _LAUNCH
         return (_reductions, term.value.type, type_, summed.sizes, node.args[1]) if small else None
     if node.op is prims.scatter and uses.is_zeros(node.args[0]):
         _, source, strides, _, terms, accumulates = node.args
@@ -202,15 +201,12 @@ def _scatters(nodes: Sequence[Node], new: Rename) -> Expr:
 # Products with a shared right factor
 
 
-@tuning
 def _is_short(node: Node) -> bool:
     """Whether a product has so few rows that reading its right factor is much of the work."""
     if node.op is not prims.matmul:
         return False
-    type_ = node.result.type
-    return (
-        len(type_.sizes) == 2 and type_.sizes[0] <= max(type_.sizes[1], 16) and _is_row_major(type_)
-    )
+    sizes = [typical(size) for size in node.result.type.sizes]
+    return len(sizes) == 2 and sizes[0] <= max(sizes[1], 16) and _is_row_major(node.result.type)
 
 
 def _is_row_major(type_: Type) -> bool:

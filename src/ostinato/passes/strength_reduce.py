@@ -13,7 +13,7 @@ from collections import defaultdict
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import Expr, maximum, minimum, sqrt, where
 from ostinato.passes.rewriting import Rename, Rewrites, rewritten
 from ostinato.passes.rules.products import matmul
@@ -26,14 +26,13 @@ _LARGEST_EXPONENT = 14
 _MANY_PRODUCTS, _LEAST_COLUMNS, _MOST_ELEMENTS = 6, 16, 1 << 16
 
 
-@tuning
 def strength_reduce(graph: Graph) -> Graph:
     rewrites: Rewrites = {}
     readers: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if not isinstance(node.op, prims.Prim):
             continue
-        if node.op in _COMBINE and 0 < _count(node) <= _FEW_ELEMENTS:
+        if node.op in _COMBINE and 0 < typical(_count(node)) <= _FEW_ELEMENTS:
             rewrites[node.result] = functools.partial(_spelled_out, node)
         elif node.op is prims.power and _has_small_exponent(node):
             rewrites[node.result] = functools.partial(_multiplied_out, node)
@@ -83,11 +82,10 @@ def _multiplied_out(node: Node, new: Rename) -> Expr:
     return found if exponent > 0 else 1 / found
 
 
-@tuning
 def _is_read_across(right: Value) -> bool:
     sizes, strides = right.type.sizes, right.type.strides
-    fits = len(sizes) == 2 and right.type.numel <= _MOST_ELEMENTS
-    return fits and sizes[1] >= _LEAST_COLUMNS and strides[1] > 1
+    fits = len(sizes) == 2 and typical(right.type.numel) <= _MOST_ELEMENTS
+    return fits and typical(sizes[1]) >= _LEAST_COLUMNS and typical(strides[1]) > 1
 
 
 def _by_rows(node: Node, new: Rename) -> Expr:

@@ -5,7 +5,7 @@ than all it needs. Neither move can make a cycle, so no search is needed.
 """
 
 from ostinato.ir.graph import Value
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.plan.axes import Axis, Strides, finest, pair, resolve, row_major, stride_along
 from ostinato.plan.stages import Expr, Nest, PendingStep, Place
 
@@ -65,7 +65,6 @@ class Schedule:
         self._writer[root] = max(parts, key=lambda part: part.time)
         self._stored.pop(root, None)
 
-    @tuning
     def fuse(self, nest: Nest, early: bool = False) -> None:
         """Add `nest`, as part of other nests where it can be. If `early`, however far back."""
         needs = self._needs(nest)
@@ -78,7 +77,7 @@ class Schedule:
         host = nest
         for other in reversed(candidates):
             if other.pinned:
-                recent = self._clock - other.time <= MAX_ADVANCE or nest.volume <= CACHED_VOLUME
+                recent = self._clock - other.time <= MAX_ADVANCE or _is_cached(nest)
                 if other.time < max(ready, host.time) or nest.updates or not (recent or early):
                     continue
             elif host.pinned and other.time > host.time:
@@ -164,7 +163,6 @@ class Schedule:
         return True
 
 
-@tuning
 def _worth_merging(host: Nest, guest: Nest) -> bool:
     weight = host.weight + guest.weight
     reduces = host.reduced or guest.reduced
@@ -176,10 +174,14 @@ def _worth_merging(host: Nest, guest: Nest) -> bool:
         return False
     if bool(host.reduced) != bool(guest.reduced):
         reduction, pointwise = (host, guest) if host.reduced else (guest, host)
-        if pointwise.volume > CACHED_VOLUME and not _reduces_rows(reduction):
+        if not (_is_cached(pointwise) or _reduces_rows(reduction)):
             return False
     accesses = len(host.loads) + len(host.stores) + len(guest.loads) + len(guest.stores)
     return weight <= MAX_WEIGHT and accesses <= MAX_ACCESSES
+
+
+def _is_cached(nest: Nest) -> bool:
+    return typical(nest.volume) <= CACHED_VOLUME
 
 
 def _reduces_rows(nest: Nest) -> bool:

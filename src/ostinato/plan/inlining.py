@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan.stages import weight_of
@@ -32,7 +32,6 @@ class Inlining(NamedTuple):
     relaid: dict[Node, Node]
 
 
-@tuning
 def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
     """The values in `stored` do need memory, of their own layout."""
     needs_memory = {value.root for value in stored}
@@ -55,7 +54,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
             pointwise.append((node, operands))
         for value in set(operands):
             reader = node.result if op.kind is Kind.POINTWISE else value
-            elements_read[value.root] += reader.type.numel
+            elements_read[value.root] += typical(reader.type.numel)
 
     inlined, relaid = choice = Inlining({}, {})
     copies: set[Value] = set()
@@ -64,12 +63,12 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
         value = node.result
         if value in needs_memory or not is_dense(value.type.sizes, value.type.strides):
             continue
-        numel = value.type.numel
+        numel = typical(value.type.numel)
         weight, streams = weight_of(node.op.name), frozenset[Value]()
         for operand in operands:
             more_weight, more_streams = costs.get(operand.root) or (0, frozenset((operand,)))
             weight += more_weight
-            if _distinct_elements(operand) >= numel:
+            if typical(_distinct_elements(operand)) >= numel:
                 streams |= more_streams
         read_once = elements_read[value] <= numel
         max_weight, max_streams = (MAX_WEIGHT, MAX_STREAMS) if read_once else (CHEAP_WEIGHT, 1)
@@ -86,11 +85,11 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
     return choice
 
 
-@tuning
 def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
     """The layout with its longest dimension innermost, if its own rows are under `short`."""
-    sizes = type_.sizes
-    order = sorted((d for d, size in enumerate(sizes) if size > 1), key=type_.strides.__getitem__)
+    sizes = [typical(size) for size in type_.sizes]
+    dims = [dim for dim, size in enumerate(sizes) if size > 1]
+    order = sorted(dims, key=lambda dim: typical(type_.strides[dim]))
     if not order:
         return None
     row, longest = sizes[order[0]], max(order, key=sizes.__getitem__)
@@ -98,7 +97,7 @@ def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
         return None
     strides, step = list(type_.strides), 1
     for dim in sorted(order, key=longest.__ne__):
-        strides[dim], step = step, step * sizes[dim]
+        strides[dim], step = step, step * type_.sizes[dim]
     return replace(type_, strides=tuple(strides))
 
 

@@ -9,7 +9,7 @@ import torch
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan import forms, products
@@ -141,10 +141,9 @@ class _Lowering:
             self.materialise(value.root)
         return nest.load(self.quickest(nest, place))
 
-    @tuning
     def quickest(self, nest: Nest, place: Place) -> Place:
         root, type_ = place.root, place.root.type
-        if len(type_.sizes) < 2 or nest.volume < REREADS * type_.numel:
+        if len(type_.sizes) < 2 or typical(nest.volume) < REREADS * typical(type_.numel):
             return place
         better = is_dense(type_.sizes, type_.strides) and along_longest(type_, COORDINATES + 1)
         within = better and locate(place.at, type_)
@@ -390,14 +389,13 @@ def _may_overlap(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-@tuning
 def _split_for_threads(nest: Nest, results: int) -> Axis | None:
     """Take an outer part of a long reduction's axes out of it, so that threads can share that."""
-    if results >= SHARES or nest.volume < SHARED_VOLUME:
+    if typical(results) >= SHARES or typical(nest.volume) < SHARED_VOLUME:
         return None
     for axis in nest.reduced:
         for count in range(2 * SHARES, 1, -1):
-            if axis.size % count == 0 and axis.size > count:
+            if axis.size % count == 0 and typical(axis.size) > count:
                 share, rest = axis.split(axis.size // count)
                 nest.reduced = [rest if other is axis else other for other in nest.reduced]
                 return share

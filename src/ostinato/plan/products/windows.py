@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Value
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.ir.sizes import contiguous_strides
 from ostinato.plan import forms
 from ostinato.plan.forms import Slide, Window
@@ -172,19 +172,19 @@ def _times(left: Sequence[int], right: Sequence[int]) -> list[int]:
     return [x * y for x, y in zip(left, right)]
 
 
-@tuning
 def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings) -> bool:
     """Its vectors run along channels, which wins where a step leaves ours empty or needs a copy."""
     pixels, (_, channels, *taps) = math.prod(result.type.sizes[2:]), weight.type.sizes
-    large = channels >= _MANY_CHANNELS and result.type.numel * channels * math.prod(taps) > _LARGE
-    return large and max(settings.steps) > 1 and (pixels < _FEW_PIXELS or not _has_rows(image))
+    work = typical(result.type.numel * channels * math.prod(taps))
+    large = typical(channels) >= _MANY_CHANNELS and work > _LARGE
+    strided = max(map(typical, settings.steps)) > 1
+    return large and strided and (typical(pixels) < _FEW_PIXELS or not _has_rows(image))
 
 
-@tuning
 def _is_mostly_weights(image: Value, weight: Value) -> bool:
     """Whether reordering the weight would take as long as multiplying by it."""
-    uses = image.type.numel // image.type.sizes[1]
-    return uses < _FEW_USES and uses * weight.type.numel > _LARGE
+    uses = typical(image.type.numel // image.type.sizes[1])
+    return uses < _FEW_USES and uses * typical(weight.type.numel) > _LARGE
 
 
 def convolution(

@@ -17,7 +17,7 @@ from ostinato.cpu.random import rewinding
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type, leaves
-from ostinato.ir.polynomial import tuning
+from ostinato.ir.polynomial import typical
 from ostinato.plan.steps import (
     ArenaSlice,
     Buffer,
@@ -319,13 +319,10 @@ class PlanEncoder:
 
     # Steps
 
-    @tuning
     def _kernels(self, steps: list[Step]) -> None:
         launches = [launch for step in steps for launch in self._launches[step]]
-        is_long = (
-            any(launch.spreads for launch in launches)
-            or sum(ref.type.numel for launch in launches for ref in launch.operands) >= LONG_RUN
-        )
+        elements = sum(typical(ref.type.numel) for launch in launches for ref in launch.operands)
+        is_long = elements >= LONG_RUN or any(launch.spreads for launch in launches)
         if is_long:
             self._emit(runner.release_gil)
         for step in steps:
