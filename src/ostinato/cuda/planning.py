@@ -159,8 +159,7 @@ def _can_exit(node: Node) -> bool:
         return True
     if isinstance(node.op, Prim):
         return node.op in (prims.check, prims.gather, prims.scatter)
-    is_view = not node.writes and all(result and result.base for result in node.results)
-    return not (node.results and is_view) and aten_name(node.op) not in _NEVER_RAISE
+    return not node.is_view and aten_name(node.op) not in _NEVER_RAISE
 
 
 _NEVER_RAISE = frozenset({"_to_copy", "copy_", "clone", "_local_scalar_dense"})

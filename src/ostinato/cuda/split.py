@@ -63,7 +63,7 @@ class Part:
 
     @property
     def written(self) -> set[Value]:
-        return {value.root for node in self.graph.nodes for value in node.writes}
+        return self.graph.written_roots()
 
 
 def split(graph: Graph) -> list[Part]:
@@ -94,7 +94,7 @@ def blocking(node: Node) -> Node:
 class _Splitter:
     def __init__(self, graph: Graph) -> None:
         self.device = device_of(graph)
-        self.written = {value.root for node in graph.nodes for value in node.writes}
+        self.written = graph.written_roots()
         self.parts: list[Part] = []
         self.host: list[Node] = []
         self.gpu: list[Node] = []
@@ -162,9 +162,7 @@ class _Splitter:
 
 
 def _only_views(node: Node) -> bool:
-    known = node.op is prims.view or aten_name(node.op)
-    views = node.results and all(result and result.base for result in node.results)
-    return bool(known and views and not node.writes)
+    return node.is_view and (node.op is prims.view or bool(aten_name(node.op)))
 
 
 def _crossing(node: Node) -> str | None:

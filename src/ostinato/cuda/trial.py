@@ -26,7 +26,7 @@ def unspecified(graph: Graph) -> set[int]:
 
     Those are blank tensors, and the notes that cuDNN and fused attention leave for their backward.
     """
-    written = {value.root for node in graph.nodes for value in node.writes}
+    written = graph.written_roots()
     roots: set[Value | None] = set()
     for node in graph.nodes:
         name = aten_name(node.op)

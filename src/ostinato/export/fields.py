@@ -19,6 +19,6 @@ def field(owner: Mapping[str, Any], name: str, kind: type[T]) -> T:
 
 
 def items(found: Any, kind: type[T]) -> list[T]:
-    need(type(found) is list, f"expected a list of {kind.__name__}")
-    need(all(type(item) is kind for item in found), f"expected a list of {kind.__name__}")
+    fits = type(found) is list and all(type(item) is kind for item in found)
+    need(fits, f"expected a list of {kind.__name__}")
     return list(found)

@@ -65,7 +65,7 @@ class TraceInterpreter:
             self._dead[last[value]].append(value)
         # Another device, release or transform may lay a result out in another way. That matters
         # only to memory that is written or addressed; elsewhere a view may become a copy.
-        self._rigid = {value.root for node in graph.nodes for value in node.writes}
+        self._rigid = graph.written_roots()
         self._rigid |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
 
     def with_viewed(self, fitted: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:

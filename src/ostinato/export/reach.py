@@ -100,7 +100,7 @@ def _widest(value: Value) -> Value:
 def _only_views(node: Node) -> bool:
     """Whether it gives views of its only tensor, and so reads no element."""
     tensors = [value for value in node.operands if not value.type.number]
-    if node.writes or len(tensors) != 1 or not node.results or not aten_name(node.op):
+    if not node.is_view or len(tensors) != 1 or not aten_name(node.op):
         return False
     return all(result and result.base is tensors[0].root for result in node.results)
 

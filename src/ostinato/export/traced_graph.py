@@ -64,7 +64,7 @@ class TracedGraph:
     @functools.cached_property
     def written(self) -> list[int]:
         """The indices of the inputs that it changes."""
-        roots = {value.root for node in self.graph.nodes for value in node.writes}
+        roots = self.graph.written_roots()
         return [at for at, value in enumerate(self.graph.inputs) if value in roots]
 
     @functools.cached_property

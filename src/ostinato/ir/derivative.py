@@ -148,8 +148,7 @@ class Derivative:
 
 def zeros_of(type_: Type) -> torch.Tensor:
     """What a formula is given for a gradient that it takes and that is absent."""
-    sizes, strides = type_.sizes, type_.strides
-    return torch.empty_strided(sizes, strides, dtype=type_.dtype, device=type_.device).zero_()
+    return type_.empty().zero_()
 
 
 def reached(steps: Sequence[Step], among: Sequence[int], entered: Iterable[int]) -> list[int]:

@@ -67,6 +67,10 @@ class Type:
     def extent(self) -> Size:
         return extent(self.sizes, self.strides)
 
+    def empty(self) -> torch.Tensor:
+        """Return an uninitialised tensor of this type."""
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
+
 
 @dataclass(frozen=True, slots=True)
 class Shift:
@@ -138,6 +142,11 @@ class Node:
         """Whether it may advance a generator. Such nodes are never dropped, merged or reordered."""
         return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
 
+    @property
+    def is_view(self) -> bool:
+        """Whether the node writes nothing, and has results that are all views."""
+        return bool(self.results) and not self.writes and all(r and r.base for r in self.results)
+
     def with_operands(self, change: Callable[[Value], Any]) -> "Node":
         kwargs = {name: substitute(arg, change) for name, arg in self.kwargs.items()}
         args, writes = substitute((self.args, self.writes), change)
@@ -173,6 +182,10 @@ class Graph:
 
     def __hash__(self) -> int:
         return hash((len(self.inputs), len(self.nodes)))
+
+    def written_roots(self) -> set[Value]:
+        """Return the inputs and results whose memory the nodes of a recorded graph write."""
+        return {value.root for node in self.nodes for value in node.writes}
 
     @staticmethod
     def parse(text: str) -> "Graph":

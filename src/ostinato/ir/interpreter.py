@@ -1,6 +1,6 @@
 """The reference meaning of a graph: each node as its ATen call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,15 +15,11 @@ from ostinato.ir.sizes import evaluate
 Environment = dict[Value, Any]
 
 
-def interpret(
-    graph: Graph,
-    inputs: Sequence[Any],
-    observe: Callable[[Node, Environment], None] | None = None,
-) -> list[Any]:
+def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
     """Run `graph`, change the inputs that it writes, and give its outputs.
 
-    A failed check raises `Exit`; a failed call raises its own error. `observe` sees each node once
-    it has run. Autograd records nothing and no version counter moves.
+    A failed check raises `Exit`; a failed call raises its own error. Autograd records nothing and
+    no version counter moves.
     """
     bindings = bind_sizes(graph, inputs)
     env: Environment = dict(zip(graph.inputs, inputs, strict=True))
@@ -31,8 +27,6 @@ def interpret(
         for node in graph.nodes:
             with torch.set_grad_enabled(node.grad):
                 run_node(node, env, bindings)
-            if observe:
-                observe(node, env)
         with torch.no_grad():
             # One write's contents may be a view of another's target.
             finals = [(env[target], env[contents].clone()) for target, contents in graph.writes]
@@ -88,10 +82,7 @@ def _as_operand(operand: Any, type_: Type) -> torch.Tensor:
 
 
 def _laid_out(found: torch.Tensor, type_: Type) -> Any:
-    if type_.number:
-        return found.item()
-    fresh = torch.empty_strided(type_.sizes, type_.strides, dtype=type_.dtype, device=type_.device)
-    return fresh.copy_(found)
+    return found.item() if type_.number else type_.empty().copy_(found)
 
 
 def _concrete(type_: Type, bindings: dict[str, int]) -> Type:
@@ -104,4 +95,4 @@ def _concrete(type_: Type, bindings: dict[str, int]) -> Type:
 def _with_sizes(tree: Any, bindings: dict[str, int]) -> Any:
     if type(tree) is list or type(tree) is tuple:
         return type(tree)([_with_sizes(branch, bindings) for branch in tree])
-    return evaluate(tree, bindings) if hasattr(tree, "free_symbols") else tree
+    return evaluate(tree, bindings)

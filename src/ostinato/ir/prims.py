@@ -228,24 +228,19 @@ def check(result: None, condition: Tensor, what: str) -> None:
         raise Exit(what)
 
 
-def _blank(result: Type) -> Tensor:
-    sizes, strides = result.sizes, result.strides
-    return torch.empty_strided(sizes, strides, dtype=result.dtype, device=result.device)
-
-
 # Draws fill a dense float result from the default generator, exactly as eager's kernels do.
 
 
 @_prim(Kind.DRAW)
 def uniform(result: Type, low: float, high: float) -> Tensor:
-    return _blank(result).uniform_(low, high)
+    return result.empty().uniform_(low, high)
 
 
 @_prim(Kind.DRAW)
 def normal(result: Type, mean: float, std: float) -> Tensor:
-    return _blank(result).normal_(mean, std)
+    return result.empty().normal_(mean, std)
 
 
 @_prim(Kind.DRAW)
 def bernoulli(result: Type, p: float) -> Tensor:
-    return _blank(result).bernoulli_(p)
+    return result.empty().bernoulli_(p)

@@ -5,27 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ostinato.diagnostics import Source
-from ostinato.ir.expressions import evaluate, is_symbolic, symbol
-from ostinato.ir.notation import parse, show
+from ostinato.ir.expressions import evaluate, is_symbolic, symbol  # noqa: F401
+from ostinato.ir.notation import parse, show  # noqa: F401
 
 if TYPE_CHECKING:  # Importing sympy takes a third of a second, which fixed sizes need not pay.
     import sympy
-
-__all__ = [
-    "Assumption",
-    "Size",
-    "contiguous_strides",
-    "dimension_name",
-    "evaluate",
-    "extent",
-    "innermost_first",
-    "is_dense",
-    "is_symbolic",
-    "parse",
-    "show",
-    "symbol",
-    "symbols_of",
-]
 
 Size: TypeAlias = "int | sympy.Expr"
 

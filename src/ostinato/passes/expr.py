@@ -14,7 +14,7 @@ from ostinato.ir.graph import NUMBER_DTYPES, Type, Value
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size, contiguous_strides
-from ostinato.passes.layout import broadcast, same_places, strides_like
+from ostinato.passes.layout import broadcast, is_contiguous, strides_like
 from ostinato.passes.simplify import Constant, Simplifier, as_constant
 
 Operand: TypeAlias = "Expr | Constant"
@@ -210,8 +210,8 @@ class Expr:
             return self
         strides = contiguous_strides(sizes)
         long = [dim for dim, size in enumerate(self.sizes) if size != 1]
-        is_contiguous = same_places(self.value.type, Type.contiguous(self.dtype, self.sizes))
-        if is_contiguous or [self.sizes[dim] for dim in long] != [s for s in sizes if s != 1]:
+        old, new = [self.sizes[dim] for dim in long], [size for size in sizes if size != 1]
+        if is_contiguous(self.value.type) or old != new:
             return self.contiguous().view(sizes, strides)
         kept = (self.strides[dim] for dim in long)
         return self.view(sizes, [1 if size == 1 else next(kept) for size in sizes])

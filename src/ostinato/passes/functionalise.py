@@ -10,7 +10,6 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.prims import Prim
-from ostinato.ir.sizes import Size
 from ostinato.passes import layout
 from ostinato.passes.builder import Builder
 from ostinato.passes.calls import OnCopies, read_window, write_window
@@ -55,7 +54,7 @@ class _Memory:
     def __init__(self, graph: Graph) -> None:
         self.builder = Builder()
         self.versions = {value: value for value in graph.inputs}
-        self.written = {target.root for node in graph.nodes for target in node.writes}
+        self.written = graph.written_roots()
         self.entangled: set[Value] = set()
         self._inputs = frozenset(graph.inputs)
         self._stores: dict[Value, list[_Store]] = {}
@@ -205,7 +204,8 @@ class _Memory:
             safe = emit(prims.either, (safe, emit(prims.eq, (distance, 0), _BOOL)), _BOOL)
         for period in filter(None, ours.strides):
             phase = emit(prims.mod, (distance, period), _INT)
-            apart = between(_reach(ours, period), phase, period - _reach(theirs, period))
+            low, high = (layout.span_modulo(type_, period) for type_ in (ours, theirs))
+            apart = between(low, phase, period - high)
             safe = emit(prims.either, (safe, apart), _BOOL)
         self.builder.check(safe, "a call writes memory that it also reads")
 
@@ -242,11 +242,6 @@ class _Memory:
     def _window(self, view: Value) -> tuple[Any, ...]:
         type_ = view.type
         return type_.dtype, type_.sizes, type_.strides, self._offset(view), type_.conj, type_.neg
-
-
-def _reach(type_: Type, period: Size) -> Size:
-    """How far its addresses run on from the first, modulo `period`."""
-    return sum((size - 1) * (stride % period) for size, stride in zip(type_.sizes, type_.strides))
 
 
 def _copies_onto_itself(node: Node) -> bool:

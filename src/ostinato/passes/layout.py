@@ -58,10 +58,10 @@ def unexpanded(type_: Type) -> Type:
     return Type(type_.dtype, sizes, strides)
 
 
-def dense(type_: Type, dtype: torch.dtype | None = None) -> Type:
+def dense(type_: Type) -> Type:
     """The type of a compact copy."""
     strides = type_.strides if has_no_gaps(type_) else strides_like(type_.sizes, type_.strides)
-    return Type(dtype or type_.dtype, type_.sizes, strides, type_.device)
+    return Type(type_.dtype, type_.sizes, strides, type_.device)
 
 
 def same_places(a: Type, b: Type) -> bool:
@@ -69,6 +69,10 @@ def same_places(a: Type, b: Type) -> bool:
     if a.sizes != b.sizes:
         return False
     return all(s == t or size == 1 for size, s, t in zip(a.sizes, a.strides, b.strides))
+
+
+def is_contiguous(type_: Type) -> bool:
+    return same_places(type_, Type.contiguous(type_.dtype, type_.sizes))
 
 
 def is_plain_view(value: Value) -> bool:
@@ -146,11 +150,15 @@ def shows_gaps(value: Value) -> bool:
         return not torch.isin(_addresses(own, value.offset), _addresses(whole)).all()
 
 
+def span_modulo(type_: Type, period: Size) -> Size:
+    """Return how far a tensor's addresses run past its first, with strides modulo `period`."""
+    return sum((size - 1) * (stride % period) for size, stride in zip(type_.sizes, type_.strides))
+
+
 def _phases(value: Value, period: Size) -> tuple[Size, Size]:
     """The range of its addresses modulo `period`, if that stops by `period`."""
-    start, type_ = value.offset % period, value.type
-    reach = sum((size - 1) * (stride % period) for size, stride in zip(type_.sizes, type_.strides))
-    return start, start + reach + 1
+    start = value.offset % period
+    return start, start + span_modulo(value.type, period) + 1
 
 
 def _byte_range(value: Value) -> tuple[Size, Size]:

@@ -20,7 +20,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import typical
 from ostinato.passes.expr import Expr, concatenate, emit, filled
-from ostinato.passes.layout import covers_root, overlaps_itself, same_places
+from ostinato.passes.layout import covers_root, is_contiguous, overlaps_itself
 from ostinato.passes.rewriting import Rename, Rewrite, Rewrites, rewritten
 from ostinato.passes.rules.products import matmul
 
@@ -206,11 +206,7 @@ def _is_short(node: Node) -> bool:
     if node.op is not prims.matmul:
         return False
     sizes = [typical(size) for size in node.result.type.sizes]
-    return len(sizes) == 2 and sizes[0] <= max(sizes[1], 16) and _is_row_major(node.result.type)
-
-
-def _is_row_major(type_: Type) -> bool:
-    return same_places(type_, Type.contiguous(type_.dtype, type_.sizes))
+    return len(sizes) == 2 and sizes[0] <= max(sizes[1], 16) and is_contiguous(node.result.type)
 
 
 def _merge_joined_products(graph: Graph, uses: _Uses, rewrites: Rewrites) -> None:
@@ -219,7 +215,7 @@ def _merge_joined_products(graph: Graph, uses: _Uses, rewrites: Rewrites) -> Non
             continue
         terms = [uses.private(piece) for piece in node.args[0]]
         products = [
-            t.node for t in terms if t and _is_row_major(t.value.type) and _is_short(t.node)
+            t.node for t in terms if t and is_contiguous(t.value.type) and _is_short(t.node)
         ]
         if len(products) == len(terms) and len({product.args[1] for product in products}) == 1:
             rewrites.update(dict.fromkeys([*node.args[0], *(p.result for p in products)]))

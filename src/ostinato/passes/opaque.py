@@ -58,5 +58,4 @@ def _is_unchecked(node: Node) -> bool:
         return False
     # The operands of a gradient's formula fit if those of its forward did.
     is_trusted = "backward" in name or name.startswith("_foreach") or name.rstrip("_") in _ASKING
-    is_view = bool(node.results) and not node.writes and all(r and r.base for r in node.results)
-    return not (is_trusted or is_view or torch.Tag.pointwise in node.op.tags)
+    return not (is_trusted or node.is_view or torch.Tag.pointwise in node.op.tags)

@@ -75,7 +75,8 @@ class Simplifier(Builder):
         if op is prims.cat:
             return self._cat(args[0], args[1], type_)
         if op is prims.constant and type_.numel == 1 and type_.dtype in prims.NATIVE_DTYPES:
-            return self._literal(args[0], type_)
+            if type_.device.type == "cpu":
+                return self.splat(args[0].item(), type_)
         if op in (prims.amax, prims.amin) and args[0].root in self.splats:
             return self.splat(self.splats[args[0].root], type_)
         return super().emit(op, args, type_)
@@ -114,11 +115,6 @@ class Simplifier(Builder):
             return self._convert(self.view(table, Type(own), place), Type(dtype))
 
         return tuple([number(arg) if type(arg) in VARYING else arg for arg in args])
-
-    def _literal(self, literal: torch.Tensor, type_: Type) -> Value:
-        if type_.device.type != "cpu":
-            return super().emit(prims.constant, (literal,), type_)
-        return self.splat(literal.item(), type_)
 
     def _cat(self, pieces: Sequence[Value], dim: int, type_: Type) -> Value:
         """Pieces that already lie side by side need not move."""

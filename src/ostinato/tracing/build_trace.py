@@ -167,7 +167,7 @@ def _with_numbers_inline(graph: Graph, recording: TraceRun) -> tuple[Graph, Tree
 
 def _with_large_literals_as_inputs(graph: Graph) -> tuple[Graph, Sequence[Tensor]]:
     """They would swamp the text. One that is written or returned must be made anew in each call."""
-    fresh = {value.root for node in graph.nodes for value in node.writes}
+    fresh = graph.written_roots()
     fresh |= {value.root for value in graph.outputs}
     large: dict[Value, Node] = {
         node.result: node

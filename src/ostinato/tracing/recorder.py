@@ -156,7 +156,7 @@ class TraceRun:
     @property
     def written(self) -> list[Tensor]:
         """The tensors that the program changes, apart from its arguments."""
-        roots = {value.root for node in self.graph.nodes for value in node.writes}
+        roots = self.graph.written_roots()
         pairs = list(zip(self.graph.inputs, self.inputs))[self.given :]
         return [tensor for value, tensor in pairs if value in roots]
 

@@ -9,7 +9,7 @@ import torch
 
 from ostinato._torch import onnx as internals
 from ostinato._torch.schemas import aten_name
-from ostinato.export.onnx import (
+from ostinato.export.onnx import (  # noqa: F401 (importing these fills `RULES`)
     attention,
     indexing,
     pointwise,
@@ -20,20 +20,11 @@ from ostinato.export.onnx import (
 )
 from ostinato.export.onnx.errors import Untranslatable, first_line
 from ostinato.export.onnx.rules import RULES, Call
-from ostinato.export.onnx.values import constant, converted, op, type_of
+from ostinato.export.onnx.values import compared, constant, converted, op, type_of
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Node, leaves
-
-__all__ = [
-    "attention",
-    "indexing",
-    "pointwise",
-    "recurrent",
-    "reductions",
-    "shapes",
-    "windows",
-]  # They fill `RULES`.
+from ostinato.ir.operations import COMPARISONS
 
 #: Onnxscript's translations of these disagree with torch, so torch's decompositions serve.
 DISTRUSTED = frozenset(
@@ -91,18 +82,9 @@ def primitive(node: Node, args: Sequence[Any]) -> Any:
     kinds = [type_of(x).dtype if isinstance(x, ir.Value) else NUMBER_DTYPES[type(x)] for x in args]
     common = torch.float64 if torch.float64 in kinds or node.op is prims.div else torch.int64
     operands = [converted(arg, common) for arg in args]
-    if node.op is prims.ne:
-        return op.Not(op.Equal(*operands))
-    return getattr(op, _ON_NUMBERS[node.op])(*operands)
-
-
-_ON_NUMBERS = {
-    prims.absolute: "Abs",
-    prims.eq: "Equal",
-    prims.lt: "Less",
-    prims.le: "LessOrEqual",
-    prims.div: "Div",
-}
+    if node.op.name in COMPARISONS:
+        return compared(node.op.name, *operands)
+    return {prims.absolute: op.Abs, prims.div: op.Div}[node.op](*operands)
 
 
 def translate(

@@ -7,7 +7,8 @@ import torch
 
 from ostinato.export.onnx.rules import Call, rule
 from ostinato.export.onnx.sizes import float_remainder, floored_float_quotient, floored_quotient
-from ostinato.export.onnx.values import cast, constant, converted, op
+from ostinato.export.onnx.values import cast, compared, constant, converted, op
+from ostinato.ir.operations import COMPARISONS
 
 #: Pointwise operators that torch does not tag as such.
 UNTAGGED = frozenset("floor_divide rsub masked_fill where".split())
@@ -113,19 +114,8 @@ def _masked_fill(call: Call, x: Any, mask: Any, value: Any) -> Any:
     return op.Where(mask, value, x)
 
 
-for _name, _operator in {
-    "eq": "Equal",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "gt": "Greater",
-    "ge": "GreaterOrEqual",
-}.items():
-    rule(_name)(lambda call, a, b, operator=_operator: getattr(op, operator)(a, b))
-
-
-@rule("ne")
-def _ne(call: Call, a: Any, b: Any) -> Any:
-    return op.Not(op.Equal(a, b))
+for _name in COMPARISONS:
+    rule(_name)(lambda call, a, b, name=_name: compared(name, a, b))
 
 
 @rule("maximum clamp_min")

@@ -99,7 +99,7 @@ def propagate_constants(graph: Graph, weights: Mapping[Value, Tensor]) -> Graph:
 
     The `weights` keep their names and ties, so all that is computed of them is a fixed selection.
     """
-    unsettled = {value.root for node in graph.nodes for value in node.writes}
+    unsettled = graph.written_roots()
     known: Environment = dict(weights)
     nodes: list[Node] = []
     for node in graph.nodes:

@@ -34,7 +34,7 @@ def _stack(call: Call, x: Any, *rest: Any) -> Any:
     for at in range(0, len(groups), directions):
         firsts = [op.Slice(state, [at], [at + directions]) for state in states]
         mine = groups[at : at + directions]
-        x, *last = _layer(call, aten_name(call.node.op), x, firsts, mine, direction)
+        x, *last = _layer(aten_name(call.node.op), x, firsts, mine, direction)
         lasts.append(last)
     x = op.Transpose(x, perm=[1, 0, 2]) if batch_first else x
     return x, *(op.Concat(*each, axis=0) for each in zip(*lasts))
@@ -46,12 +46,12 @@ def _one_direction(call: Call, x: Any, *rest: Any) -> Any:
     *weights, hidden, cell, backwards, _, _, _, _, has_biases, _, _, _ = rest
     firsts = [op.Unsqueeze(state, [0]) for state in (hidden, cell)]
     direction = "reverse" if backwards else "forward"
-    x, *lasts = _layer(call, "lstm", x, firsts, [weights[: 4 if has_biases else 2]], direction)
+    x, *lasts = _layer("lstm", x, firsts, [weights[: 4 if has_biases else 2]], direction)
     return x, *(op.Squeeze(last, [0]) for last in lasts)
 
 
 def _layer(
-    call: Call, kind: str, x: Any, states: Sequence[Any], groups: Sequence[Any], direction: str
+    kind: str, x: Any, states: Sequence[Any], groups: Sequence[Any], direction: str
 ) -> tuple[Any, ...]:
     """The output and the last states. `groups` has the weights and biases of each direction."""
     width = sizes_of(groups[0][1])[1]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ostinato.export.onnx.errors import Untranslatable
-from ostinato.export.onnx.values import cast, constant, op, typed, vector
+from ostinato.export.onnx.values import cast, compared, constant, op, typed, vector
 from ostinato.ir.expressions import fold
 from ostinato.ir.graph import NUMBER_DTYPES, Type
 from ostinato.ir.operations import COMPARISONS, ELEMENTARY, ROUNDINGS
@@ -21,7 +21,6 @@ _MAX_SIZE = 2.0**48
 _MAX_INT = 2.0**63 - 2.0**12
 _MAX_EXACT = 2.0**53
 _RING = {"add": "Add", "sub": "Sub", "mul": "Mul"}
-_ORDER = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 
 class _Accuracy(enum.IntEnum):
@@ -110,7 +109,7 @@ class Sizes:
         assert y is not None
         b = y.value
         if name in COMPARISONS:
-            return _Number(_compared(name, a, b), bool)
+            return _Number(compared(name, a, b), bool)
         if name in ("max", "min"):
             return _Number(_extreme(name, a, b), int, max(x.bound, y.bound))
         if name in ("and", "or", "xor"):
@@ -146,7 +145,7 @@ class Sizes:
             if accuracy > (is_whole and name not in ("floordiv", "mod")):
                 raise Untranslatable("the last bit of a function of a size could decide a number")
         if name in COMPARISONS:
-            return _Number(_compared(name, a, b), bool)
+            return _Number(compared(name, a, b), bool)
         if name in ROUNDINGS:
             self._require_below(a, _MAX_INT)
             whole = a if name == "trunc" else getattr(op, name.capitalize())(a)
@@ -227,12 +226,8 @@ def _as_float(number: _Number) -> Any:
     return number.value if number.kind is float else cast(number.value, torch.float64)
 
 
-def _compared(name: str, a: Any, b: Any) -> Any:
-    return op.Not(op.Equal(a, b)) if name == "ne" else getattr(op, _ORDER[name])(a, b)
-
-
 def _extreme(name: str, a: Any, b: Any) -> Any:
-    return op.Where(_compared("gt" if name == "max" else "lt", b, a), b, a)
+    return op.Where(compared("gt" if name == "max" else "lt", b, a), b, a)
 
 
 def _magnitude(x: Any) -> Any:

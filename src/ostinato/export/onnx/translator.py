@@ -21,25 +21,11 @@ from ostinato.export.onnx.memory import Memory
 from ostinato.export.onnx.preparation import counts, needed
 from ostinato.export.onnx.rules import Call
 from ostinato.export.onnx.sizes import Sizes
-from ostinato.export.onnx.values import (
-    after,
-    cast,
-    converted,
-    onnx_sizes,
-    op,
-    typed,
-)
+from ostinato.export.onnx.values import after, cast, converted, onnx_sizes, op, typed
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Value
-from ostinato.ir.sizes import (
-    Assumption,
-    dimension_name,
-    evaluate,
-    is_symbolic,
-    show,
-    symbols_of,
-)
+from ostinato.ir.sizes import Assumption, dimension_name, evaluate, is_symbolic, show, symbols_of
 
 aten = torch.ops.aten
 

@@ -14,6 +14,8 @@ from ostinato.ir.sizes import Size, is_symbolic, show
 #: ONNX's operators. A call adds a node to the model that is being made.
 op: Any = opset18
 
+_ORDER = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+
 
 def onnx_sizes(type_: Type) -> tuple[Size, ...]:
     """Its sizes in ONNX, where a complex number is a pair in a last dimension."""
@@ -71,6 +73,11 @@ def vector(items: Sequence[Any]) -> Any:
         return constant(list(items), torch.int64)
     parts = [op.Unsqueeze(x, [0]) if isinstance(x, ir.Value) else vector([x]) for x in items]
     return op.Concat(*parts, axis=0)
+
+
+def compared(name: str, a: Any, b: Any) -> Any:
+    """Return the comparison that Python's `operator` module calls `name`."""
+    return op.Not(op.Equal(a, b)) if name == "ne" else getattr(op, _ORDER[name])(a, b)
 
 
 def flat(value: Any) -> Any:

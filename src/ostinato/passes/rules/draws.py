@@ -13,7 +13,7 @@ from ostinato.ir.graph import Type
 from ostinato.ir.philox import PRIMITIVES, philox_rand
 from ostinato.ir.sizes import Size
 from ostinato.passes.expr import Expr, Operand, check, emit, iota, require, result
-from ostinato.passes.layout import same_places
+from ostinato.passes.layout import is_contiguous, same_places
 from ostinato.passes.rules.table import RANDOM, aten, decomposes
 
 draws = functools.partial(decomposes, table=RANDOM)
@@ -28,10 +28,6 @@ def _in_place(x: Expr) -> Type:
     """Memory with gaps is filled by other kernels, which take other numbers."""
     require(same_places(x.value.type, result()))
     return result()
-
-
-def _is_contiguous(type_: Type) -> bool:
-    return same_places(type_, Type.contiguous(type_.dtype, type_.sizes))
 
 
 @draws(aten.rand.default, aten.rand.generator, aten.rand_like)
@@ -90,7 +86,7 @@ def bernoulli_like(x: Expr, p: Operand, generator: Any = None) -> Expr:
 
 @draws(aten.bernoulli.default)
 def bernoulli(p: Expr, generator: Any = None) -> Expr:
-    require(_is_contiguous(result()) and _is_contiguous(p.value.type))
+    require(is_contiguous(result()) and is_contiguous(p.value.type))
     check((p >= 0) & (p <= 1), "a probability is not in [0, 1]")
     return _draw(prims.uniform, result(), generator, 0, 1) < p
 

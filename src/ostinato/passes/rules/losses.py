@@ -1,17 +1,6 @@
 """Loss functions, each beside its derivative."""
 
-from ostinato.passes.expr import (
-    Expr,
-    check,
-    exp,
-    full,
-    iota,
-    log,
-    log1p,
-    maximum,
-    require,
-    where,
-)
+from ostinato.passes.expr import Expr, check, exp, full, iota, log, log1p, maximum, require, where
 from ostinato.passes.rules.activations import log_sigmoid
 from ostinato.passes.rules.arithmetic import clamp
 from ostinato.passes.rules.indexing import gather, take

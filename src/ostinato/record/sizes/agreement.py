@@ -8,7 +8,7 @@ import torch
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.diff import literal_key
-from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.graph import Graph, Type, Value
 
 aten = torch.ops.aten
 
@@ -39,12 +39,8 @@ def _differs(source: Source | None) -> Unsupported:
     return Unsupported("it does something else when it runs again with symbols for sizes", source)
 
 
-def _is_view(node: Node) -> bool:
-    return bool(node.results) and not node.writes and all(r and r.base for r in node.results)
-
-
 def _path(graph: Graph) -> list[Source | None]:
-    computing = (node for node in graph.nodes if not _is_view(node) and node.op not in _COPIES)
+    computing = (node for node in graph.nodes if not node.is_view and node.op not in _COPIES)
     return [source for source, _ in groupby(node.source for node in computing)]
 
 
@@ -60,7 +56,7 @@ def _lines(graph: Graph) -> list[tuple[Any, Source | None]]:
 
     lines: list[tuple[Any, Source | None]] = [(part(graph.inputs), None)]
     for node in graph.nodes:
-        if not _is_view(node):
+        if not node.is_view:
             operands = part((node.args, sorted(node.kwargs.items()), node.writes, node.results))
             lines.append(((node.op, operands), node.source))
     return [*lines, (part(graph.outputs), None)]

@@ -61,7 +61,7 @@ class Updates:
 
 def find_updates(recipe: r.Recipe, graph: Graph) -> Updates:
     """The graph's inputs and outputs are the first of the recipe's."""
-    roots = {value.root for node in graph.nodes for value in node.writes}
+    roots = graph.written_roots()
     written = [slot for value, slot in zip(graph.inputs, recipe.inputs) if value in roots]
     finder = _Finder(recipe, graph)
     updates = Updates(written)
