@@ -1,4 +1,4 @@
-"""A recorded graph as Python statements, and the meaning of its few primitives in Python."""
+"""Prints a recorded graph as Python statements, and defines its primitives on Python numbers."""
 
 import base64
 import itertools
@@ -24,7 +24,7 @@ def _divide(a: float, b: float) -> float:
     return a / b if b else a * math.copysign(math.inf, b)
 
 
-#: What checks on numbers that Python read are made of: each as text, and as a function.
+#: The primitives that make up checks on Python numbers: each as source text and as a function.
 NUMBER_PRIMS: dict[prims.Prim, tuple[str, Callable[..., Any]]] = {
     prims.absolute: ("abs({0})", abs),
     prims.invert: ("not {0}", operator.not_),
@@ -41,12 +41,16 @@ def is_name(text: object) -> bool:
 
 
 def is_placed(node: Node) -> bool:
-    """Whether it is an `as_strided` with an offset, which a graph counts from its root's start."""
+    """Return whether `node` is an `as_strided` with an explicit offset.
+
+    A graph counts that offset from the start of the root, where ATen counts it from the start of
+    the storage.
+    """
     return node.op is torch.ops.aten.as_strided.default and len(node.args) == 4
 
 
 def expression(thing: Any) -> str:
-    """Python for a constant, or for an expression over sizes."""
+    """Return Python source for a constant, or for an expression over sizes."""
     if isinstance(thing, torch.device):
         return f"torch.device({str(thing)!r})"
     if isinstance(thing, complex):
@@ -59,7 +63,7 @@ def expression(thing: Any) -> str:
 
 
 class Writer:
-    """The statements need `torch`, `math` and `base64`, and `aten` for `torch.ops.aten`."""
+    """Writes a graph as statements that need `torch`, `math`, `base64` and `aten` in scope."""
 
     def __init__(self, graph: Graph, inputs: Sequence[str], taken: Sequence[str] = ()) -> None:
         """`inputs` has the Python that reaches each input; no variable is named as in `taken`."""
@@ -67,7 +71,7 @@ class Writer:
         self._names = dict(zip(graph.inputs, inputs, strict=True))
         self._fresh = (f"v{n}" for n in itertools.count() if f"v{n}" not in taken)
         self._bound: set[str] = set()
-        self._waiting = list(graph.assumptions)
+        self._pending = list(graph.assumptions)
 
     def statements(self) -> list[str]:
         lines = list(self._sizes(self._graph.inputs))
@@ -98,14 +102,14 @@ class Writer:
             call = self._primitive(node) if isinstance(node.op, prims.Prim) else self._call(node)
             self._names |= {value: next(self._fresh) for value in node.results if value}
             targets = [self._names[value] if value else "_" for value in node.results]
-            if len(targets) == 1 and _gives_sequence(node):
+            if len(targets) == 1 and _returns_sequence(node):
                 targets = [f"({targets[0]},)"]
             yield f"{', '.join(targets)} = {call}" if targets else call
             yield from self._sizes([value for value in node.results if value])
 
     def _sizes(self, values: Sequence[Value]) -> Iterator[str]:
-        """Read the symbols that `values` bring, and assert what can then be known."""
-        wanted = {name for each in self._waiting for name in symbols_of(each.condition)}
+        """Yield lines that read the new symbols of `values`, then assert their assumptions."""
+        wanted = {name for each in self._pending for name in symbols_of(each.condition)}
         for at, value in enumerate(values):
             for dim, size in enumerate(value.type.sizes):
                 names = [str(size)] if getattr(size, "is_Symbol", False) else []
@@ -115,8 +119,8 @@ class Writer:
                     if name not in self._bound:
                         self._bound.add(name)
                         yield f"{name} = {self._names[value]}.shape[{dim}]"
-        for each in [a for a in self._waiting if symbols_of(a.condition) <= self._bound]:
-            self._waiting.remove(each)
+        for each in [a for a in self._pending if symbols_of(a.condition) <= self._bound]:
+            self._pending.remove(each)
             note = f"  {_comment(each.source)}" if each.source else ""
             yield f"assert {show(each.condition)}{note}"
 
@@ -157,13 +161,13 @@ class Writer:
 
 
 def _path(op: Any) -> str:
-    """Some overloads are named as keywords are, such as `aten.random_.from`."""
+    """Return the Python that names `op`, even if its overload is a keyword (`random_.from`)."""
     dotted = str(op) if op.namespace == "aten" else f"torch.ops.{op}"
     packet, _, overload = dotted.rpartition(".")
     return dotted if is_name(overload) else f"getattr({packet}, {overload!r})"
 
 
-def _gives_sequence(node: Node) -> bool:
+def _returns_sequence(node: Node) -> bool:
     return hasattr(node.op, "python") or returns_list(node.op)
 
 

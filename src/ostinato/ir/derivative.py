@@ -18,7 +18,7 @@ OUTSIDE = -1
 
 
 class Edge(NamedTuple):
-    """Where a gradient goes: to a slot of a step or, from `OUTSIDE`, to the tensor at a place."""
+    """Where a gradient goes: to a step's slot or, if `step` is `OUTSIDE`, to a place's tensor."""
 
     step: int
     slot: int
@@ -28,20 +28,20 @@ class Edge(NamedTuple):
 class Recomputation:
     """Recorded nodes that a checkpoint runs again, before any formula that uses their results.
 
-    From `parts` on, it says how to make the checkpointed function again and run it as Python.
+    The fields from `parts` on say how to rebuild the checkpointed function and run it as Python.
     """
 
     nodes: tuple[Node, ...]
-    #: Whether running it twice would show: it writes older memory, or moves a generator.
+    #: Whether a second run would show: the nodes write older memory, or advance a generator.
     has_effects: bool
     #: The values that the function holds or is given, and whether each requires grad.
     parts: tuple[Any, ...]
     tracked: tuple[bool, ...]
-    #: The slots, in the call's recipe, of the older objects that it holds.
+    #: The slots, in the call's recipe, of the older objects that the function holds.
     slots: tuple[int, ...]
     #: Gives the function and its arguments, from the parts followed by those objects by slot.
     make: Callable[[Sequence[Any]], tuple[Callable[..., Any], tuple[Any, ...]]]
-    #: What each tensor that it saves stands for, in order, if a formula can use it.
+    #: The value of each tensor that the function saves, in order, if a formula can use it.
     saved: tuple[Value | None, ...]
     stops_early: bool
 
@@ -50,7 +50,7 @@ class Recomputation:
 class Formula:
     """Recorded nodes from dense `grads`, one for each slot, to `results`, one for each edge.
 
-    A value that they do not define is a recomputation's, or else the forward's as it ended.
+    A value that the nodes do not define comes from a recomputation, or else from the forward's end.
     """
 
     grads: tuple[Value | None, ...] = ()
@@ -77,7 +77,7 @@ class Custom:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Step:
-    """One node of autograd. Its edges lead to later steps."""
+    """One node of autograd's graph. Its edges lead to later steps."""
 
     name: str
     slots: tuple[Type, ...]
@@ -85,24 +85,24 @@ class Step:
     #: For some sets of present gradients; the `differentiable` ones serve `create_graph=True`.
     formulas: tuple[Formula, ...] = ()
     differentiable: tuple[Formula, ...] = ()
-    #: Whether a backward without `retain_graph` uses it up.
+    #: Whether a backward without `retain_graph` frees what the step saved.
     saves: bool = False
     #: Places that its formulas read, and places whose tensors must not have been written since.
     reads: frozenset[int] = frozenset()
     watches: frozenset[int] = frozenset()
     recomputations: frozenset[Recomputation] = frozenset()
-    #: The error that it raises, because the call itself freed or overwrote what it saved.
+    #: The error that the step raises, if the call itself freed or overwrote what the step saved.
     failure: str | None = None
     custom: Custom | None = None
 
     @property
     def histories(self) -> set[Edge]:
-        """Where the gradients of the tensors that it saved go."""
+        """The edges along which the gradients of the step's saved tensors go."""
         formulas = (*self.formulas, *self.differentiable)
         return {edge for formula in formulas for edge in formula.histories.values() if edge}
 
     def formula_for(self, grads: Sequence[object], differentiable: bool = False) -> Formula:
-        """The one that takes every present gradient, and needs the fewest zeros for the rest."""
+        """Return the formula that takes every present gradient, and needs the fewest zeros."""
         fitting = [
             formula
             for formula in (self.differentiable if differentiable else self.formulas)
@@ -112,7 +112,7 @@ class Step:
 
 
 class Alias(NamedTuple):
-    """An output that is made anew from the tensor at `base`, so that autograd knows them as kin."""
+    """An output that is remade as a view of the tensor at `base`, so that autograd links them."""
 
     place: int
     base: int
@@ -124,7 +124,10 @@ class Alias(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Derivative:
-    """`forward` gives the call's `returned` outputs, and then what the steps need besides."""
+    """A call's forward graph, and the steps of its backward.
+
+    `forward` gives the call's `returned` outputs, and then whatever else the steps need.
+    """
 
     forward: Graph
     returned: int
@@ -147,12 +150,12 @@ class Derivative:
 
 
 def zeros_of(type_: Type) -> torch.Tensor:
-    """What a formula is given for a gradient that it takes and that is absent."""
+    """Return the zeros that a formula takes in place of an absent gradient."""
     return type_.empty().zero_()
 
 
 def reached(steps: Sequence[Step], among: Sequence[int], entered: Iterable[int]) -> list[int]:
-    """Those `among` the steps that a backward visits, if gradients enter these."""
+    """Return the steps of `among` that a backward visits if gradients arrive at `entered`."""
     found = set(entered)
     for index in among:
         if index in found:
@@ -161,7 +164,7 @@ def reached(steps: Sequence[Step], among: Sequence[int], entered: Iterable[int])
 
 
 def leading_to(steps: Sequence[Step], among: Sequence[int], wanted: Collection[Edge]) -> list[int]:
-    """Those `among` the steps that lie on a way to a wanted edge."""
+    """Return the steps of `among` that lie on a path to a wanted edge."""
     found: set[int] = set()
     for index in reversed(among):
         if any(edge and (edge in wanted or edge.step in found) for edge in steps[index].edges):
@@ -176,7 +179,7 @@ def flow(
     run: Callable[[Step, list[T | None]], Sequence[T | None]],
     add: Callable[[T, T], T],
 ) -> dict[Edge, T]:
-    """Pass gradients through some steps as the engine does; give those that leave them.
+    """Pass gradients through some steps as autograd does, and return those that flow out.
 
     A step that gets no gradient is not run, so no zero ever meets an infinity in its formula.
     """

@@ -1,4 +1,4 @@
-"""Where two recordings of one function first differ."""
+"""Compares two recordings of one function, node by node and step by step."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ Key = Callable[[Any], Any]
 
 
 def node_keys(graph: Graph) -> Iterator[Any]:
-    """Equal for equal graphs: one key for the inputs, one for each node, one for the outputs."""
+    """Yield keys that are equal for equal graphs: for the inputs, each node, and the outputs."""
     numbers: dict[Value, int] = {}
 
     def declared(value: Value | None) -> Any:
@@ -40,7 +40,7 @@ def node_keys(graph: Graph) -> Iterator[Any]:
 
 
 def literal_key(arg: Any) -> Any:
-    """Equal for equal arguments of nodes, other than values and lists."""
+    """Return a key that is equal for equal constant arguments of nodes."""
     if isinstance(arg, torch.Tensor):
         return arg.dtype, arg.shape, bytes_of(arg)
     if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
@@ -49,7 +49,7 @@ def literal_key(arg: Any) -> Any:
 
 
 def step_key(step: r.Step, constant: Key) -> Any:
-    """`constant` gives the key of an object that the step holds."""
+    """Return a key that is equal for equal steps. `constant` gives the key of a held object."""
     match step:
         case r.Known():
             return r.Known, step.out, constant(step.value)
@@ -57,13 +57,13 @@ def step_key(step: r.Step, constant: Key) -> Any:
             return r.Is, step.of, id(step.value)
         case r.Equals():
             return r.Equals, step.of, constant(step.value)
-        case r.Fields():  # What is watched only grows.
+        case r.Fields():  # The watched names only grow, so their number identifies them.
             return dataclasses.replace(step, watched=frozenset({len(step.watched)}))
     return step
 
 
 def first_different_nodes(a: Graph, b: Graph) -> tuple[Node | None, Node | None] | None:
-    """None if the nodes agree; a side is None where its graph has already ended."""
+    """Return the first two nodes that differ, if any, with None for a graph that has ended."""
     sides = [zip(itertools.islice(node_keys(g), 1, None), g.nodes) for g in (a, b)]
     for (key, node), (other_key, other) in itertools.zip_longest(*sides, fillvalue=(None, None)):
         if key != other_key:

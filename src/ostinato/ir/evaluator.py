@@ -1,4 +1,4 @@
-"""The reference meaning of a recipe, in Python."""
+"""The reference interpreter of a recipe: runs its guards and effects in Python."""
 
 import gc
 import struct
@@ -15,12 +15,12 @@ from ostinato.ir.graph import Type
 
 
 def start(recipe: r.Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The slots before the first step."""
+    """Return the slots as they are before the first step."""
     return [args, kwargs, *[r.ABSENT] * (recipe.slots - 2)]
 
 
 def first_miss(steps: Iterable[r.Step], slots: list[Any]) -> r.Step | None:
-    """Run guards until one misses."""
+    """Run guards in order, and return the first that misses, if any."""
     for step in steps:
         try:
             if not run_step(step, slots):
@@ -34,7 +34,7 @@ def first_miss(steps: Iterable[r.Step], slots: list[Any]) -> r.Step | None:
 
 
 def finish(recipe: r.Recipe, slots: list[Any], outputs: Sequence[Any]) -> Any:
-    """Apply the effects, and give the result."""
+    """Apply the effects, and return the call's result."""
     _fill(slots, recipe.outputs, outputs)
     for step in recipe.after:
         run_step(step, slots)
@@ -42,7 +42,7 @@ def finish(recipe: r.Recipe, slots: list[Any], outputs: Sequence[Any]) -> Any:
 
 
 def run_step(step: r.Step, slots: list[Any]) -> bool:
-    """Fill the step's slots; say whether it passed."""
+    """Fill the step's slots, and return whether the step passed."""
     match step:
         case r.Known():
             slots[step.out] = step.value
@@ -83,6 +83,7 @@ def run_step(step: r.Step, slots: list[Any]) -> bool:
 
 
 def attribute(owner: Any, descriptor: Any) -> Any:
+    """Return what `descriptor` gives for `owner`, or `ABSENT`."""
     try:
         return descriptor.__get__(owner, type(owner))
     except (AttributeError, ValueError):
@@ -90,17 +91,20 @@ def attribute(owner: Any, descriptor: Any) -> Any:
 
 
 def namespace(owner: Any) -> dict[str, Any]:
+    """Return the real `__dict__` of an object or a class, bypassing its own attribute lookup."""
     if issubclass(type(owner), type):  # A class shows only a proxy of its dict.
         return gc.get_referents(type.__dict__["__dict__"].__get__(owner))[0]
     return object.__getattribute__(owner, "__dict__")
 
 
 def items(sequence: Any) -> list[Any]:
+    """Return the items of a list or tuple, bypassing any `__iter__` of a subclass."""
     kind: Any = list if issubclass(type(sequence), list) else tuple
     return list(kind.__iter__(sequence))
 
 
 def equals(found: Any, expected: Any) -> bool:
+    """Return whether two constants have one type and value. Floats compare bit for bit."""
     if type(found) is not type(expected):
         return False
     if isinstance(expected, float):
@@ -109,6 +113,7 @@ def equals(found: Any, expected: Any) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether `tensor` is strided, with real memory, no lazy bits and no transform."""
     type_ = Type.of(tensor)
     unusual = type_.opaque or type_.conj or type_.neg
     return not (unusual or is_transformed(tensor) or is_zero_tensor(tensor))
@@ -121,17 +126,18 @@ def tensor_is(found: Any, step: r.TensorIs) -> bool:
     type_ = Type.of(found)
     if step.symbolic and found.dim() == len(step.type.sizes):
         type_ = replace(type_, sizes=step.type.sizes, strides=step.type.strides)
-    seen = type_, found.requires_grad, found.is_inference()
-    return seen == (step.type, step.requires_grad, step.inference)
+    actual = type_, found.requires_grad, found.is_inference()
+    return actual == (step.type, step.requires_grad, step.inference)
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
-    """The addresses of a tensor's first byte and of the one after its last."""
+    """Return the addresses of a tensor's first byte and of the one after its last."""
     first = tensor.data_ptr()
     return first, first + Type.of(tensor).extent * tensor.element_size()
 
 
 def apart(written: Sequence[torch.Tensor], read: Sequence[torch.Tensor]) -> bool:
+    """Return whether the span of each written tensor is disjoint from that of every other."""
     spans = [(*span(t), is_written) for is_written, ts in enumerate((read, written)) for t in ts]
     any_end = written_end = 0
     for first, end, is_written in sorted(s for s in spans if s[0] != s[1]):

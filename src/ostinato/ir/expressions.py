@@ -1,4 +1,4 @@
-"""Expressions over sizes, which compute just what Python would: their making and their values.
+"""Builds and evaluates expressions over sizes, which compute exactly what Python would.
 
 Sums and products of integers are sympy's, since no order changes them. Every other operation is a
 term that nothing rewrites. An expression is an `int` at all sizes, a `float` or a `bool`, and one
@@ -18,7 +18,7 @@ Bindings = Mapping[str, Any]
 #: What evaluating an expression raises at sizes for which it has no value.
 UNDEFINED = (ArithmeticError, ValueError)
 
-#: A higher power of an integer is a term, and no product.
+#: Higher powers of an integer become opaque terms instead of sympy products.
 MAX_DEGREE = 16
 _OF_POLYNOMIALS = {"Add": "add", "Mul": "mul", "Pow": "pow"}
 
@@ -34,14 +34,14 @@ def symbol(name: str) -> Any:
 
 
 def kind_of(thing: Any) -> type:
-    """`int`, `float` or `bool`, for an expression or a number."""
+    """Return the type of an expression's or a number's value: `int`, `float` or `bool`."""
     return getattr(thing, "kind_of_value", int) if is_symbolic(thing) else type(thing)
 
 
 def apply(name: str, *operands: Any) -> Any:
-    """The expression for one of the `OPERATIONS` on expressions and numbers.
+    """Return the expression for one of the `OPERATIONS` on expressions and numbers.
 
-    Raises TypeError for operands of other types, and ValueError for a float that none can hold.
+    Raises TypeError for operands of other types, and ValueError for a float that fails `can_hold`.
     """
     kind = result_kind(name, tuple(map(kind_of, operands)))
     function, first, last = OPERATIONS[name].function, operands[0], operands[-1]
@@ -79,7 +79,7 @@ def _without_conversion(operands: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def always(condition: Any) -> bool:
-    """Whether it is plain that a condition holds at all sizes."""
+    """Return whether a condition evidently holds at all sizes."""
     if not is_symbolic(condition):
         return bool(condition)
     name, operands = parts(condition)
@@ -93,19 +93,19 @@ def always(condition: Any) -> bool:
 
 
 def can_hold(operand: Any) -> bool:
-    """Whether it can be part of an expression. Sympy has no NaN or zero with a sign."""
+    """Return whether an expression can hold `operand`: no NaN, infinity or negative zero."""
     return type(operand) is not float or (math.isfinite(operand) and repr(operand) != "-0.0")
 
 
 def plain(expr: Any) -> Any:
-    """A Python number for one of sympy's; anything else as it is."""
+    """Convert a sympy number to a Python number. Return anything else unchanged."""
     if not getattr(expr, "is_Number", False):
         return expr
     return int(expr) if expr.is_Integer else float(expr)
 
 
 def parts(expr: Any) -> tuple[str, tuple[Any, ...]]:
-    """The outermost operation and its operands, which for a sum or a product may be many.
+    """Return the outermost operation and its operands, of which a sum or product may have many.
 
     A symbol has no operation, and its name is its operand.
     """
@@ -119,7 +119,7 @@ def parts(expr: Any) -> tuple[str, tuple[Any, ...]]:
 
 
 def fold(expr: Any, leaf: Callable[[str], Any], operation: Callable[..., Any]) -> Any:
-    """Compute it in other terms: `leaf(name)` and `operation(name, kind, *operands)`.
+    """Reduce an expression bottom-up with `leaf(name)` and `operation(name, kind, *operands)`.
 
     `kind` is the type of the result, and constants come as plain numbers.
     """
@@ -134,7 +134,7 @@ def fold(expr: Any, leaf: Callable[[str], Any], operation: Callable[..., Any]) -
 
 
 def substitute(expr: Any, meanings: Bindings) -> Any:
-    """The same, with these expressions or numbers in place of the symbols that they name."""
+    """Return `expr` with each symbol that `meanings` names replaced by its meaning."""
     return fold(
         expr,
         lambda name: meanings[name] if name in meanings else symbol(name),
@@ -143,13 +143,13 @@ def substitute(expr: Any, meanings: Bindings) -> Any:
 
 
 def evaluate(expr: Any, bindings: Bindings) -> Any:
-    """An int, a float or a bool; or whatever else the arithmetic of the bindings gives."""
+    """Return the value of `expr`. The bindings may be of any type that has arithmetic."""
     return evaluator(expr)(bindings) if is_symbolic(expr) else expr
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def evaluator(expr: Any) -> Callable[[Bindings], Any]:
-    """`evaluate` for one expression, without the cost of sympy."""
+    """Compile `expr` to a function of bindings, which runs without the cost of sympy."""
     return _as_function(fold(expr, operator.itemgetter, _composed))
 
 

@@ -9,9 +9,11 @@ import torch
 
 @dataclass(frozen=True, repr=False)
 class GeneratorCall:
+    """An operator that reads or sets the generator's state."""
+
     name: str
     function: Callable[..., Any]
-    # Tagged as a draw, it keeps its place among the draws, and an exit undoes it.
+    # The tag of a draw keeps the call in its place among the draws, and makes an exit undo it.
     tags = (torch.Tag.nondeterministic_seeded,)
 
     def __call__(self, *args: Any) -> Any:

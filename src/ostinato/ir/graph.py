@@ -47,6 +47,7 @@ class Type:
 
     @staticmethod
     def of(example: torch.Tensor | float) -> "Type":
+        """Return the type of a tensor or a Python number."""
         if not isinstance(example, torch.Tensor):
             return Type(NUMBER_DTYPES[type(example)], number=True)
         dtype, device = example.dtype, example.device
@@ -105,7 +106,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """`results = op(*args, **kwargs)`.
+    """One operation: `results = op(*args, **kwargs)`.
 
     `op` is a `Prim`, an `OpOverload`, or any other callable on tensors (all but the first are
     "calls"). Arguments are values and constants, alone or in lists and tuples. `results` holds the
@@ -139,7 +140,7 @@ class Node:
 
     @property
     def draws(self) -> bool:
-        """Whether it may advance a generator. Such nodes are never dropped, merged or reordered."""
+        """Whether the node may advance a generator. No pass drops, merges or reorders draws."""
         return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
 
     @property
@@ -155,11 +156,12 @@ class Node:
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Graph:
-    """A program. Outputs with one root share memory, as does an output whose root is an input.
+    """Nodes in the order in which they run, with their inputs and outputs.
 
-    Each of `writes` pairs an input with its final contents, a value of the same dtype and sizes.
-    With symbolic sizes, it is valid where its `assumptions` hold. Graphs are equal if they print
-    alike, whatever their sources.
+    Outputs with one root share memory, as does an output whose root is an input. Each of `writes`
+    pairs an input with its final contents, a value of the same dtype and sizes. With symbolic
+    sizes, the graph is valid where its `assumptions` hold. Graphs are equal if they print alike,
+    whatever their sources.
     """
 
     inputs: tuple[Value, ...]
@@ -189,14 +191,14 @@ class Graph:
 
     @staticmethod
     def parse(text: str) -> "Graph":
-        """The graph that prints as `text`."""
+        """Return the graph that prints as `text`."""
         from ostinato.ir.parser import parse
 
         return parse(text)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """What nested lists and tuples hold, in order."""
+    """Yield the leaves of nested lists and tuples, in order."""
     if isinstance(tree, list | tuple):
         for branch in tree:
             yield from leaves(branch)

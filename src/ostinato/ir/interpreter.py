@@ -1,4 +1,4 @@
-"""The reference meaning of a graph: each node as its ATen call."""
+"""The reference interpreter of a graph: runs each node as its ATen call."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ Environment = dict[Value, Any]
 
 
 def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
-    """Run `graph`, change the inputs that it writes, and give its outputs.
+    """Run `graph`, change the inputs that it writes, and return its outputs.
 
     A failed check raises `Exit`; a failed call raises its own error. Autograd records nothing and
     no version counter moves.
@@ -36,7 +36,7 @@ def interpret(graph: Graph, inputs: Sequence[Any]) -> list[Any]:
 
 
 def bind_sizes(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
-    """The value of each symbol that stands alone as a size of an input."""
+    """Return the value of each symbol that stands alone as a size of an input."""
     return {
         str(size): tensor.shape[dim]
         for value, tensor in zip(graph.inputs, inputs)
@@ -46,7 +46,7 @@ def bind_sizes(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
 
 
 def run_node(node: Node, env: Environment, bindings: dict[str, int]) -> None:
-    """Add the node's results to `env`."""
+    """Run `node`, and add its results to `env`."""
     args = _with_sizes(node.args, bindings) if bindings else node.args
     types = [_concrete(r.type, bindings) if r else None for r in node.results]
     if isinstance(node.op, Prim):
@@ -68,7 +68,7 @@ def run_node(node: Node, env: Environment, bindings: dict[str, int]) -> None:
 
 
 def conform(found: Any, expected: Type) -> Any:
-    """A call's result in the recorded layout. Exits if its size followed the data elsewhere."""
+    """Return a call's result in the recorded layout. Exit if its sizes or dtype differ."""
     if expected.opaque:
         return found
     actual = None if found is None else Type.of(found)

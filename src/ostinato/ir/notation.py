@@ -1,4 +1,4 @@
-"""Expressions over sizes as text: Python that computes them, which reads back without running."""
+"""Prints expressions over sizes as Python, and parses that text without running it."""
 
 import ast
 import functools
@@ -15,7 +15,7 @@ _MAX_TEXT = 10_000
 _MAX_DEPTH = 96
 _MAX_BITS = 256
 
-# How tightly each kind of operator binds.
+# Python's precedence of operators, loosest first.
 _OR, _AND, _NOT, _COMPARISON, _BIT_OR, _BIT_XOR, _BIT_AND, _SUM, _PRODUCT, _POWER, _ATOM = range(11)
 
 _INFIX: dict[str, tuple[str, int, type]] = {
@@ -46,17 +46,17 @@ _OF_FUNCTION = {text: name for name, text in _FUNCTIONS.items()}
 
 
 def show(expr: Any) -> str:
-    """Python that computes it, with `math`, `max`, `min`, `abs`, `round`, `int` and `float`."""
+    """Return Python source for `expr`, which needs only `math` and builtins."""
     return _shown(expr)[0]
 
 
-def _within(expr: Any, least: int) -> str:
-    text, strength = _shown(expr)
-    return text if strength >= least else f"({text})"
+def _parenthesised(expr: Any, least: int) -> str:
+    text, precedence = _shown(expr)
+    return text if precedence >= least else f"({text})"
 
 
 def _shown(expr: Any) -> tuple[str, int]:
-    """The text, and how tightly its outermost operator binds."""
+    """Return the text of `expr`, and the precedence of its outermost operator."""
     if not is_symbolic(expr := plain(expr)):
         return repr(expr), _SUM if repr(expr).startswith("-") else _ATOM
     name, operands = parts(expr)
@@ -65,24 +65,27 @@ def _shown(expr: Any) -> tuple[str, int]:
     if expr.is_Add:
         first, *rest = expr.as_ordered_terms()
         signed = [("-", -t) if _is_negated(t) else ("+", t) for t in rest]
-        tail = "".join(f" {sign} {_within(term, _PRODUCT)}" for sign, term in signed)
-        return _within(first, _SUM) + tail, _SUM
+        tail = "".join(f" {sign} {_parenthesised(term, _PRODUCT)}" for sign, term in signed)
+        return _parenthesised(first, _SUM) + tail, _SUM
     if name == "neg" or _is_negated(expr):
-        return f"-{_within(operands[0] if name == 'neg' else -expr, _POWER)}", _SUM
+        return f"-{_parenthesised(operands[0] if name == 'neg' else -expr, _POWER)}", _SUM
     if expr.is_Mul:
-        return "*".join(_within(arg, _POWER) for arg in expr.as_ordered_factors()), _PRODUCT
+        return "*".join(_parenthesised(arg, _POWER) for arg in expr.as_ordered_factors()), _PRODUCT
     if name == "not":
-        return f"not {_within(operands[0], _COMPARISON)}", _NOT
+        return f"not {_parenthesised(operands[0], _COMPARISON)}", _NOT
     if name in ("and", "or") and kind_of(expr) is bool:
-        strength = _AND if name == "and" else _OR
-        left, right = _within(operands[0], strength), _within(operands[1], strength + 1)
-        return f"{left} {name} {right}", strength
+        precedence = _AND if name == "and" else _OR
+        left, right = (
+            _parenthesised(operands[0], precedence),
+            _parenthesised(operands[1], precedence + 1),
+        )
+        return f"{left} {name} {right}", precedence
     if name == "bit_length":
-        return f"{_within(operands[0], _ATOM)}.bit_length()", _ATOM
+        return f"{_parenthesised(operands[0], _ATOM)}.bit_length()", _ATOM
     if name in _INFIX:
-        sign, strength, _ = _INFIX[name]
-        left = _within(operands[0], strength + (strength in (_POWER, _COMPARISON)))
-        return f"{left}{sign}{_within(operands[1], strength + 1)}", strength
+        sign, precedence, _ = _INFIX[name]
+        left = _parenthesised(operands[0], precedence + (precedence in (_POWER, _COMPARISON)))
+        return f"{left}{sign}{_parenthesised(operands[1], precedence + 1)}", precedence
     return f"{_FUNCTIONS[name.removesuffix('_to')]}({', '.join(map(show, operands))})", _ATOM
 
 
@@ -91,7 +94,7 @@ def _is_negated(term: Any) -> bool:
 
 
 def parse(text: str) -> Any:
-    """What `show` wrote. Nothing in the text is run; anything else raises ValueError."""
+    """Parse what `show` wrote, without running it. Any other text raises ValueError."""
     try:
         if len(text) > _MAX_TEXT:
             raise ValueError("it is too long")
@@ -157,7 +160,7 @@ def _factors(tree: ast.AST) -> list[ast.AST]:
 
 
 def _product(factors: list[Any]) -> Any:
-    """The leading integers are multiplied at once. In pairs, sympy would expand `2*(a + 1)*b`."""
+    """Multiply the leading integers at once, since in pairs sympy would expand `2*(a + 1)*b`."""
     import sympy
 
     whole = list(itertools.takewhile(lambda factor: kind_of(factor) is int, factors))

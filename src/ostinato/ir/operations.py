@@ -1,4 +1,4 @@
-"""The operations of expressions over sizes. Each means just what it does in Python."""
+"""The operations of expressions over sizes. Each means exactly what it does in Python."""
 
 import math
 import operator
@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-#: No power may reach two to this, which keeps a short text from asking for much memory.
+#: The limit on the bits of a power, which keeps a short text from asking for much memory.
 MAX_POWER_BITS = 1024
-#: Those of `math`'s functions from a float to a float that torch can take of a symbol.
+#: The float functions of `math` that torch can also apply to a symbol.
 ELEMENTARY = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 ROUNDINGS = ("floor", "ceil", "trunc", "round")
@@ -20,7 +20,7 @@ _TORCH_NUMBERS = (torch.SymInt, torch.SymFloat)
 
 @dataclass(frozen=True, slots=True)
 class Operation:
-    """`function` also takes torch's symbols, as a trace that runs inside another gives it."""
+    """An operation on numbers. `function` also takes torch's symbols, for nested traces."""
 
     function: Callable[..., Any]
     arity: int
@@ -31,7 +31,7 @@ class Operation:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Raises where Python's result would be huge, or of another type than its operands'."""
+    """Return `base**exponent`. Raise if that is huge, or of another type than its operands."""
     if type(base) is int and type(exponent) is int:
         if exponent < 0:
             raise ValueError("a negative power of an integer is no integer")
@@ -44,7 +44,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _or_symbolic(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`plain` would take the value of a symbol, where its method `name` keeps it."""
+    """Wrap `plain` so that it calls a torch symbol's method `name`, which keeps it symbolic."""
 
     def function(*operands: Any) -> Any:
         for at, operand in enumerate(operands):
@@ -79,7 +79,7 @@ OPERATIONS: dict[str, Operation] = {
 
 
 def result_kind(name: str, kinds: tuple[type, ...]) -> type:
-    """The type of a result. Raises TypeError if the operation does not take such operands."""
+    """Return the type of a result. Raise TypeError if the operation takes no such operands."""
     operation = OPERATIONS[name]
     fits = len(kinds) == operation.arity and all(kind in operation.takes for kind in kinds)
     if not fits or len({kind is bool for kind in kinds}) > 1:

@@ -1,4 +1,4 @@
-"""Reads what `printer` writes. It evaluates nothing, so the text may come from anywhere."""
+"""Parses the text that `printer` writes. Nothing is evaluated, so the text may be untrusted."""
 
 import ast
 import base64
@@ -54,7 +54,7 @@ class ParseError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Quoted(Source):
-    """A line of Python that is known by its text, since its file may be elsewhere."""
+    """A source line that carries its own text, since its file may be on another machine."""
 
     text: str = ""
 
@@ -64,7 +64,7 @@ class Quoted(Source):
 
 @dataclass(frozen=True, repr=False)
 class Named:
-    """Stands for a Python function, of which the text has only the name."""
+    """A placeholder for a Python function or object, of which the text has only the name."""
 
     name: str
 
@@ -76,7 +76,7 @@ class Named:
 
 
 def parse(text: str) -> Graph:
-    """The graph that prints as `text`. Raises `ParseError` for any other text."""
+    """Return the graph that prints as `text`. Raise `ParseError` for any other text."""
     reader = _Reader()
     for number, line in enumerate(text.split("\n"), 1):
         reader.line, reader.at = line.strip(), 0
@@ -98,6 +98,8 @@ def parse_source(text: str) -> Source | None:
 
 
 class _Reader:
+    """A recursive-descent parser that takes one line at a time."""
+
     def __init__(self) -> None:
         self.line, self.at = "", 0
         self.inputs: tuple[Value, ...] | None = None
@@ -114,7 +116,7 @@ class _Reader:
     def statement(self) -> None:
         if not self.line:
             return
-        if self._take("#"):
+        if self._accept("#"):
             comment = self.line[1:].strip()
             self._source = None if comment == NO_SOURCE else parse_source(comment) or self._source
             return
@@ -126,15 +128,17 @@ class _Reader:
             self._expect(":")
         elif self.line in ("grad on", "grad off"):
             self._grad, self.at = self.line == "grad on", len(self.line)
-        elif self._take("assume "):
+        elif self._accept("assume "):
             self.assumptions.append(self._assumption())
-        elif self._take("write "):
+        elif self._accept("write "):
             target = self._value()
             self._expect("=")
             self.writes.append((target, self._value()))
         elif self.line == "return" or self.line.startswith("return "):
             self._expect("return")
-            self.outputs = tuple(self._several(self._value)) if self.line != "return" else ()
+            self.outputs = (
+                tuple(self._comma_separated(self._value)) if self.line != "return" else ()
+            )
         else:
             self.nodes.append(self._node())
         if self.at < len(self.line):
@@ -152,14 +156,16 @@ class _Reader:
     def _node(self) -> Node:
         results: list[Value | None] = []
         if self.line.startswith(("%", "_,", "_ ")):
-            results = self._several(lambda: None if self._take("_") else self._declaration())
+            results = self._comma_separated(
+                lambda: None if self._accept("_") else self._declaration()
+            )
             self._expect("=")
         op = _operator(self._match(_OPERATOR, "an operator"))
         self._expect("(")
         args, kwargs = (
             ((self._literal(results),), {}) if op is prims.constant else self._arguments()
         )
-        writes = self._several(self._value) if self._take("writes") else []
+        writes = self._comma_separated(self._value) if self._accept("writes") else []
         grad = self._grad and not isinstance(op, prims.Prim)
         return Node(op, args, tuple(results), kwargs, self._source, tuple(writes), grad)
 
@@ -181,18 +187,18 @@ class _Reader:
         return tuple(args), kwargs
 
     def _argument(self) -> Any:
-        if self._sees("%"):
+        if self._peek("%"):
             return self._value()
-        if self._sees("'") or self._sees('"'):
+        if self._peek("'") or self._peek('"'):
             return self._string()
-        if self._take("["):
-            with self._deeper():
+        if self._accept("["):
+            with self._nested():
                 return self._until("]", self._argument)
         for opening, make in _CONSTRUCTORS.items():
-            if self._take(opening):
-                with self._deeper():
+            if self._accept(opening):
+                with self._nested():
                     return make(self._until(")", self._argument))
-        text = self._stretch()
+        text = self._item_text()
         if text in _WORDS or text in _ENUMS:
             return _WORDS[text] if text in _WORDS else _ENUMS[text]
         if _INTEGER.fullmatch(text):
@@ -214,16 +220,16 @@ class _Reader:
             raise ValueError(f"{name} is defined twice")
         self._expect(":")
         value = Value(self._type())
-        if self._take("in "):
+        if self._accept("in "):
             # One call may give both new memory and a view of it.
             value = replace(value, base=self._value(self._declared))
-            while self._take("+"):
-                value = self._displaced(value)
+            while self._accept("+"):
+                value = self._with_displacement(value)
         self._declared[name] = value
         return value
 
-    def _displaced(self, value: Value) -> Value:
-        if not self._sees("(%"):
+    def _with_displacement(self, value: Value) -> Value:
+        if not self._peek("(%"):
             if value.offset != 0:
                 raise ValueError("a view has one offset")
             return replace(value, offset=self._term())
@@ -237,36 +243,36 @@ class _Reader:
 
     def _type(self) -> Type:
         name = self._match(_WORD, "a type, such as f32[2, 3]")
-        if not self._take("["):
+        if not self._accept("["):
             if name not in _NUMBERS:
                 raise ValueError(f"`{name}` is not a type")
             return _NUMBERS[name]
         if name not in DTYPES:
             raise ValueError(f"`{name}` is not a dtype")
-        opaque = self._take("?]")
+        opaque = self._accept("?]")
         shape = () if opaque else self._sizes("]")
-        strides = self._sizes("}") if self._take("{") else contiguous_strides(shape)
+        strides = self._sizes("}") if self._accept("{") else contiguous_strides(shape)
         if len(shape) != len(strides):
             raise ValueError("sizes and strides differ in number")
-        device = _device([self._match(_DEVICE, "a device")]) if self._take("on ") else CPU
-        conj, neg = self._take("conj"), self._take("neg")
+        device = _device([self._match(_DEVICE, "a device")]) if self._accept("on ") else CPU
+        conj, neg = self._accept("conj"), self._accept("neg")
         return Type(DTYPES[name], shape, strides, device, opaque=opaque, conj=conj, neg=neg)
 
     def _sizes(self, closing: str) -> tuple[Size, ...]:
-        found = self._until(closing, lambda: _size(self._stretch()))
+        found = self._until(closing, lambda: _size(self._item_text()))
         if len(found) > _MAX_RANK:
             raise ValueError(f"a tensor has at most {_MAX_RANK} dimensions")
         return tuple(found)
 
     def _term(self) -> Size:
-        if not self._take("("):
+        if not self._accept("("):
             return _size(self._optional(_INTEGER) or self._match(_WORD, "a size"))
-        text = self._stretch()
+        text = self._item_text()
         self._expect(")")
         return int(text) if _INTEGER.fullmatch(text) else _size(text)
 
-    def _stretch(self) -> str:
-        """The text up to the next comma or closing bracket that it did not open."""
+    def _item_text(self) -> str:
+        """Consume and return the text up to the next comma or closing bracket at this depth."""
         depth, start, end = 0, self.at, len(self.line)
         for bracket in _BRACKET.finditer(self.line, start):
             if depth == 0 and bracket[0] in ",)]}":
@@ -293,36 +299,36 @@ class _Reader:
         except SyntaxError:
             raise ValueError("a string is malformed") from None
 
-    def _several(self, read: Callable[[], T]) -> list[T]:
+    def _comma_separated(self, read: Callable[[], T]) -> list[T]:
         found = [read()]
-        while self._take(","):
+        while self._accept(","):
             found.append(read())
         return found
 
     def _until(self, closing: str, read: Callable[[], T]) -> list[T]:
-        found = [] if self._sees(closing) else self._several(read)
+        found = [] if self._peek(closing) else self._comma_separated(read)
         self._expect(closing)
         return found
 
     @contextlib.contextmanager
-    def _deeper(self) -> Iterator[None]:
+    def _nested(self) -> Iterator[None]:
         self._depth += 1
         if self._depth > _MAX_DEPTH:
             raise ValueError("brackets are nested too deeply")
         yield
         self._depth -= 1
 
-    def _sees(self, text: str) -> bool:
+    def _peek(self, text: str) -> bool:
         self._skip_spaces()
         return self.line.startswith(text, self.at)
 
-    def _take(self, text: str) -> bool:
-        found = self._sees(text)
+    def _accept(self, text: str) -> bool:
+        found = self._peek(text)
         self.at += len(text) * found
         return found
 
     def _expect(self, text: str) -> None:
-        if not self._take(text):
+        if not self._accept(text):
             raise ValueError(f"expected `{text}`")
 
     def _optional(self, pattern: re.Pattern[str]) -> str:
@@ -350,7 +356,7 @@ def _operator(name: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _expression(text: str) -> Any:
-    """A graph repeats a few expressions many times, and sympy is slow to make them."""
+    """Parse an expression, with a cache: graphs repeat a few, and sympy is slow to make them."""
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         return sizes.parse(text)
 
@@ -365,7 +371,7 @@ def _size(text: str) -> Size:
 
 
 def _tensor(data: Any, type_: Type) -> torch.Tensor:
-    """The text holds every element, so a short text cannot ask for much memory."""
+    """Build a constant. The text must list every element, so it cannot ask for much memory."""
     if type_.number or type_.opaque or any(type(n) is not int for n in type_.sizes + type_.strides):
         raise ValueError("a constant is a strided tensor of fixed size")
     if isinstance(data, str):
@@ -393,14 +399,14 @@ def _tensor(data: Any, type_: Type) -> torch.Tensor:
         raise ValueError(f"a constant does not fit its type ({error})") from None
 
 
-def _only(parts: list[Any], *kinds: type) -> list[Any]:
+def _require_types(parts: list[Any], *kinds: type) -> list[Any]:
     if tuple(map(type, parts)) != kinds:
         raise ValueError(f"expected {' and '.join(kind.__name__ for kind in kinds)}")
     return parts
 
 
 def _device(parts: list[Any]) -> torch.device:
-    (name,) = _only(parts, str)
+    (name,) = _require_types(parts, str)
     try:
         return torch.device(name)
     except RuntimeError:
@@ -408,7 +414,7 @@ def _device(parts: list[Any]) -> torch.device:
 
 
 def _generator(parts: list[Any]) -> torch.Generator:
-    (seed,) = _only(parts, int)
+    (seed,) = _require_types(parts, int)
     if not 0 <= seed < 2**64:
         raise ValueError(f"{seed} is not a seed")
     return torch.Generator().manual_seed(seed)
@@ -417,6 +423,6 @@ def _generator(parts: list[Any]) -> torch.Generator:
 _CONSTRUCTORS: dict[str, Callable[[list[Any]], Any]] = {
     "device(": _device,
     "generator(": _generator,
-    "complex(": lambda parts: complex(*_only(parts, float, float)),
-    "object(": lambda parts: Named(*_only(parts, str)),
+    "complex(": lambda parts: complex(*_require_types(parts, float, float)),
+    "object(": lambda parts: Named(*_require_types(parts, str)),
 }

@@ -1,7 +1,7 @@
 """The operator `ostinato::philox_rand`, which stands for a functional draw in a recorded graph.
 
-It gives contiguous values, "uniform" or "normal" as `philox_words` defines them, and the offset
-that follows them. The seed and the offsets are 0-dim int64 tensors on the CPU.
+The operator gives contiguous values, "uniform" or "normal" as `philox_words` defines them, and the
+offset that follows them. The seed and the offsets are 0-dim int64 tensors on the CPU.
 """
 
 import math
@@ -42,6 +42,7 @@ def reference(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
+    """Compute `philox_rand` with ATen's operators."""
     validate(seed, offset, distribution, dtype)
     count = math.prod(size)
     index = torch.arange(count, device=device).view(size)
@@ -49,7 +50,7 @@ def reference(
     return values, offset + count
 
 
-def _types_only(
+def _fake(
     size: Sequence[int],
     seed: Tensor,
     offset: Tensor,
@@ -61,4 +62,4 @@ def _types_only(
 
 
 library.impl("philox_rand", reference, "CompositeExplicitAutograd")
-torch.library.register_fake(philox_rand, _types_only, lib=library)
+torch.library.register_fake(philox_rand, _fake, lib=library)

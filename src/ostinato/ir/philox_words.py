@@ -25,7 +25,7 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def block(counter: tuple[Tensor, ...], key: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Four words from four of the counter and two of the key, each held in an int64."""
+    """Return four words from a counter of four and a key of two, each held in an int64."""
     (c0, c1, c2, c3), (k0, k1) = counter, key
     for _ in range(ROUNDS):
         (low0, high0), (low1, high1) = _halves(c0 * MULTIPLIERS[0]), _halves(c2 * MULTIPLIERS[1])
@@ -35,7 +35,7 @@ def block(counter: tuple[Tensor, ...], key: tuple[Tensor, ...]) -> tuple[Tensor,
 
 
 def words(seed: Tensor, position: Tensor, plane: int) -> Tensor:
-    """A position is unsigned, and wraps round."""
+    """Return the word of `plane` at each position. Positions are unsigned, and wrap round."""
     low, high = _halves((position >> 2) & (1 << 62) - 1)
     counter = low, high, torch.full_like(low, plane), torch.zeros_like(low)
     w0, w1, w2, w3 = block(counter, _halves(seed))
@@ -44,7 +44,7 @@ def words(seed: Tensor, position: Tensor, plane: int) -> Tensor:
 
 
 def _unit(dtype: torch.dtype, seed: Tensor, position: Tensor, which: int) -> Tensor:
-    """In [0, 1): 24 bits of one plane for float32, and 27 and 26 bits of two for float64."""
+    """Return floats in [0, 1), from 24 bits of one plane, or for float64 from 53 bits of two."""
     if dtype == torch.float32:
         return (words(seed, position, which) >> 8).to(dtype) * 2.0**-24
     high, low = (words(seed, position, 2 * which + half) for half in range(2))
@@ -56,7 +56,7 @@ def _position(result: Type, offset: Tensor | int, index: Tensor | int) -> Tensor
 
 
 def uniform(result: Type, seed: Tensor | int, offset: Tensor | int, index: Tensor | int) -> Tensor:
-    """Floats in [0, 1), or any int64."""
+    """Return uniform floats in [0, 1), or int64s of the full range."""
     key, position = torch.as_tensor(seed), _position(result, offset, index)
     if result.dtype == torch.int64:
         return (words(key, position, 0) << 32) | words(key, position, 1)
@@ -64,7 +64,7 @@ def uniform(result: Type, seed: Tensor | int, offset: Tensor | int, index: Tenso
 
 
 def normal(result: Type, seed: Tensor | int, offset: Tensor | int, index: Tensor | int) -> Tensor:
-    """Standard normal floats, by Box and Muller. Backends agree on them to rounding."""
+    """Return standard normal floats, by the Box-Muller transform. Devices agree to rounding."""
     key, position = torch.as_tensor(seed), _position(result, offset, index)
     first, second = (_unit(result.dtype, key, position, which) for which in range(2))
     return torch.sqrt(-2 * torch.log(1 - first)) * torch.cos(second * math.tau)

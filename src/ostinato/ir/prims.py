@@ -1,4 +1,4 @@
-"""The primitives that decompositions produce and backends implement, each with its meaning in ATen.
+"""The primitives that rules produce and devices implement, each with its meaning in ATen.
 
 Arguments are positional. The result's `Type` gives its dtype, sizes and layout. Primitives work on
 `NATIVE_DTYPES`; all but `view` give new memory.
@@ -23,6 +23,8 @@ class Exit(Exception):
 
 
 class Kind(enum.Enum):
+    """The families of primitives that passes and the planner treat alike."""
+
     POINTWISE = enum.auto()
     REDUCTION = enum.auto()
     DRAW = enum.auto()
@@ -31,7 +33,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prim:
-    """`reference(result_type, *args)` computes it, in any layout."""
+    """A primitive. `reference(result_type, *args)` computes its result, in any layout."""
 
     name: str
     kind: Kind
@@ -58,7 +60,7 @@ def _prim(kind: Kind = Kind.OTHER) -> Callable[[Callable[..., Any]], Prim]:
 
 
 def _pointwise(name: str, function: Callable[..., Tensor]) -> Prim:
-    """Operands broadcast to the result and share one dtype, which Python constants also take."""
+    """Define a primitive whose operands broadcast and share a dtype, which constants also take."""
 
     def reference(result: Type, *args: Any) -> Tensor:
         dtype = next((a.dtype for a in args if isinstance(a, Tensor)), result.dtype)
@@ -119,13 +121,13 @@ def where(result: Type, condition: Tensor, yes: Any, no: Any) -> Tensor:
 
 @_prim(Kind.POINTWISE)
 def convert(result: Type, x: Any) -> Tensor:
-    """A value or a constant in the result's dtype, sizes and layout: cast, copy, fill and item."""
+    """Return `x` in the result's dtype, sizes and layout. This is cast, copy, fill and item."""
     return _as_tensor(x, result.dtype, result.device).to(result.dtype)
 
 
 @_prim(Kind.POINTWISE)
 def iota(result: Type, dim: int) -> Tensor:
-    """Each element's int64 index along `dim`."""
+    """Return each element's int64 index along `dim`."""
     line = torch.arange(result.sizes[dim], device=result.device)
     return line.view([-1 if d == dim else 1 for d in range(len(result.sizes))])
 
@@ -136,7 +138,7 @@ philox_normal = _define("philox_normal", Kind.POINTWISE, philox_words.normal)
 
 
 def _reduction(name: str, function: Callable[..., Tensor]) -> Prim:
-    """`(x, dims)`: the result keeps each of `dims`, of which there is at least one, with size 1."""
+    """Define a primitive `(x, dims)` that reduces one or more dimensions to size 1."""
     return _define(name, Kind.REDUCTION, lambda _, x, dims: function(x, dims, keepdim=True))
 
 
@@ -150,13 +152,13 @@ argmin = _reduction("argmin", lambda x, dims, keepdim: torch.argmin(x, dims[0], 
 
 @_prim()
 def view(result: Type, base: Tensor, offset: int) -> Tensor:
-    """The memory of `base`, which is no view itself, from `offset`. Any dtype, but the base's."""
+    """View `base`, which is no view itself, from `offset`. It keeps the dtype, native or not."""
     return base.as_strided(result.sizes, result.strides, base.storage_offset() + offset)
 
 
 @_prim()
 def constant(result: Type, literal: Tensor) -> Tensor:
-    """A tensor that the graph holds, of any dtype. Each run sees it as it was recorded."""
+    """Return a tensor that the graph holds, of any dtype. Each run sees it as recorded."""
     return literal
 
 
@@ -167,7 +169,7 @@ def cat(result: Type, pieces: Sequence[Tensor], dim: int) -> Tensor:
 
 @_prim()
 def matmul(result: Type, a: Tensor, b: Tensor) -> Tensor:
-    """`[*batch, m, k]` by `[*batch, k, n]`, floats with any strides, zero included."""
+    """Multiply `[*batch, m, k]` by `[*batch, k, n]`: floats with any strides, zero included."""
     return torch.matmul(a, b)
 
 
@@ -187,7 +189,7 @@ def _addresses(sizes: Sequence[int], strides: Sequence[int], offset: int, terms:
 
 @_prim()
 def gather(result: Type, base: Tensor, strides: Sequence[int], offset: int, terms: Terms) -> Tensor:
-    """A view of `base`'s memory with run-time terms in its addresses.
+    """Read `base`'s memory at strided addresses that have run-time terms added.
 
     Element `p` of the result lies at `offset + p . strides + sum(index[p] * step)`, over each
     `(index, step, limit)` of `terms`. Indices are int64 and broadcast to the result. The run exits
@@ -207,7 +209,7 @@ def scatter(
     terms: Terms,
     accumulate: bool,
 ) -> Tensor:
-    """`base`, whose type the result has, with each element of `source` stored or added in it.
+    """Return a copy of `base` with each element of `source` stored or added at its address.
 
     Addresses are as in `gather`, over the sizes of `source`. Where several elements are stored at
     one address, the last in row-major order stays. With no terms this is a write through a view.
@@ -223,7 +225,7 @@ def scatter(
 
 @_prim()
 def check(result: None, condition: Tensor, what: str) -> None:
-    """Exit unless every element of `condition` is true. It has no result, and is never dropped."""
+    """Exit unless every element of `condition` is true. No pass drops a check."""
     if not condition.all():
         raise Exit(what)
 

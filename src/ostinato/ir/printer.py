@@ -1,4 +1,4 @@
-"""Graphs as text, with each group of nodes under its line of source; `parser` reads it back."""
+"""Prints graphs as text, with nodes grouped under their source line. `parser` reads it back."""
 
 import base64
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ def show_dtype(dtype: torch.dtype) -> str:
 
 
 def show_type(type_: Type) -> str:
-    """`f32[2, 3]`, then strides in braces unless contiguous, then any device but the CPU."""
+    """Return `f32[2, 3]`, then strides in braces unless contiguous, then any device but the CPU."""
     if type_.number:
         return _NUMBER_NAMES[type_.dtype]
     text = f"{show_dtype(type_.dtype)}[{'?' if type_.opaque else _joined(type_.sizes)}]"
@@ -39,12 +39,12 @@ def show_type(type_: Type) -> str:
 
 
 def show(graph: Graph, sources: bool = True) -> str:
-    """Without `sources` it is the bare program: no lines of source, and no grad modes."""
+    """Return the text of `graph`. Without `sources` it has no source lines and no grad modes."""
     return "\n".join(_lines(graph, sources, modes=sources))
 
 
 def canonical(graph: Graph) -> str:
-    """All that a graph means. Graphs are equal when this is."""
+    """Return the text that decides whether two graphs are equal: all but their sources."""
     return "\n".join(_lines(graph, sources=False, modes=True))
 
 
@@ -70,7 +70,7 @@ def _lines(graph: Graph, sources: bool, modes: bool) -> list[str]:
 
 
 class Printer:
-    """Numbers values in the order in which it meets them."""
+    """Prints nodes, and numbers values in the order in which it meets them."""
 
     def __init__(self, literals: bool = True, names: Mapping[Value, str] | None = None) -> None:
         """Without `literals`, the elements of constant tensors are left out."""
@@ -130,7 +130,7 @@ _PLAIN = (int, str, torch.dtype, torch.layout, torch.memory_format)
 
 
 def bytes_of(tensor: torch.Tensor) -> bytes:
-    """Its elements in row-major order."""
+    """Return the bytes of a tensor's elements, in row-major order."""
     if not tensor.numel():
         return b""
     memory = bytearray(tensor.numel() * tensor.element_size())

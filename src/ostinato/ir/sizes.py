@@ -16,7 +16,7 @@ Size: TypeAlias = "int | sympy.Expr"
 
 @dataclass(frozen=True, slots=True)
 class Assumption:
-    """What must hold of the sizes for a graph to be valid, and the line that required it.
+    """A condition on sizes that a graph needs to be valid, and the line that required it.
 
     The condition is over the symbols in the inputs' types, and over `dimension_name`s for the
     sizes that those types give in other terms. `why` is "len" or "int" if Python took a size's
@@ -30,7 +30,7 @@ class Assumption:
 
 
 def dimension_name(index: int, dim: int) -> str:
-    """The symbol for size `dim` of input `index`."""
+    """Return the name of the symbol for size `dim` of input `index`."""
     return f"in{index}_dim{dim}"
 
 
@@ -47,19 +47,19 @@ def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size, ...]:
 
 
 def innermost_first(strides: Sequence[int]) -> list[int]:
-    """The dimensions by rising stride; of two with one stride, the later comes first."""
+    """Return the dimensions by rising stride. Of two with one stride, the later comes first."""
     return sorted(range(len(strides)), key=lambda dim: (strides[dim], -dim))
 
 
 def extent(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
-    """How many elements lie from a tensor's first to its last, gaps included."""
+    """Return how many elements lie from a tensor's first to its last, gaps included."""
     if 0 in sizes:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
 
 
 def is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether the elements fill their extent, each once, in some order of the dimensions."""
+    """Return whether the elements fill their extent, each once, in some order of dimensions."""
     step = 1
     for stride, size in sorted((t, s) for s, t in zip(sizes, strides) if s != 1):
         if stride != step:

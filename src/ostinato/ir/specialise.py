@@ -1,4 +1,4 @@
-"""A graph with symbolic sizes at the sizes of one call."""
+"""Binds a graph's symbolic sizes to those of one call, and substitutes them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -38,13 +38,13 @@ def has_symbolic_sizes(graph: Graph) -> bool:
 
 
 def bind(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
-    """The value of each symbol. Raises `Unfit` unless the sizes suit the graph; ignores strides."""
+    """Return each symbol's value. Raise `Unfit` unless the sizes suit; strides are ignored."""
     return Signature(tuple(value.type for value in graph.inputs), graph.assumptions).bind(inputs)
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The types of some inputs, in which each symbol stands alone as a size, and what must hold."""
+    """The types of some inputs, with assumptions. Each symbol stands alone as one of the sizes."""
 
     types: tuple[Type, ...]
     assumptions: tuple[Assumption, ...] = ()
@@ -84,17 +84,18 @@ class Signature:
 
 
 def holds(assumption: Assumption, bindings: Bindings) -> bool:
+    """Return whether `assumption` holds. One that needs an unbound symbol counts as holding."""
     try:
         return bool(evaluate(assumption.condition, bindings))
     except UNDEFINED as error:
         reraise_interrupt(error)
         return False
-    except KeyError:  # It speaks of a size that is known only once a node has run.
+    except KeyError:  # A size that is known only once a node has run.
         return True
 
 
 def value_at(thing: Any, bindings: Bindings) -> Any:
-    """The value of an expression. Raises `Unfit` where Python would raise an error."""
+    """Return the value of an expression. Raise `Unfit` where Python would raise an error."""
     try:
         return evaluate(thing, bindings)
     except UNDEFINED as error:
@@ -102,25 +103,26 @@ def value_at(thing: Any, bindings: Bindings) -> Any:
         raise Unfit(f"it computes {show(thing)}, which fails: {error}") from None
 
 
-def specialise(program: T, bindings: Bindings) -> T:
-    """A graph, or data made of graphs and types, with a number for each expression."""
-
-    found: Any = map_sizes(program, lambda thing: value_at(thing, bindings))
+def specialise(data: T, bindings: Bindings) -> T:
+    """Return a graph, or data made of graphs and types, with a number for each expression."""
+    found: Any = map_sizes(data, lambda thing: value_at(thing, bindings))
     return replace(found, assumptions=()) if type(found) is Graph else found  # type: ignore[return-value]
 
 
-def map_sizes(program: T, change: Callable[[Any], Any]) -> T:
-    """The same with `change` applied to each size, stride, offset and other constant."""
-    return _Mapping(change).of(program)
+def map_sizes(data: T, change: Callable[[Any], Any]) -> T:
+    """Return `data` with `change` applied to each size, stride, offset and other constant."""
+    return _SizeMapper(change).of(data)
 
 
 class _Shape(tuple[Any, ...]):
-    """A `torch.Size` while it holds expressions."""
+    """Replaces a `torch.Size` while it holds expressions, which a `torch.Size` cannot."""
 
     __slots__ = ()
 
 
-class _Mapping:
+class _SizeMapper:
+    """Copies graphs and derivatives with their sizes changed. What was shared stays shared."""
+
     def __init__(self, change: Callable[[Any], Any]) -> None:
         self.change = change
         self.made: dict[int, tuple[Any, Any]] = {}

@@ -10,6 +10,8 @@ from sympy.core.symbol import Str
 
 
 class Term(sympy.Expr):
+    """An operation that sympy leaves as it is. Each subclass has one type of value."""
+
     is_commutative = True
     kind_of_value: type
 

@@ -14,14 +14,14 @@ from ostinato.ir.sizes import Size, extent, is_dense
 
 
 class InvalidGraph(Exception):
-    """A stage of the compiler is at fault."""
+    """A graph is malformed, which is a fault of whatever made it."""
 
 
 def verify(graph: Graph, functional: bool | None = None) -> None:
     """Raise `InvalidGraph` unless `graph` is well formed.
 
-    Unless `functional` says which form it has, that is the one whose rules are the weaker: the
-    recorded form, if the graph has no `writes`.
+    `functional` says which form's rules apply. By default a graph with `writes` counts as
+    functional, and any other as recorded, whose rules are weaker.
     """
     if functional is None:
         functional = bool(graph.writes)
@@ -131,7 +131,7 @@ def _verify_reduction(op: Prim, result: Type, x: Value, dims: Sequence[int]) -> 
         _need(op is not prims.total or result.dtype != torch.bool, "a sum is of bools")
 
 
-def _verify_place(
+def _verify_addresses(
     base: Value, moved: Type, strides: Sequence[Size], offset: Size, terms: Sequence[Any] = ()
 ) -> None:
     _need(base.base is None and not base.type.number, "a base is a view or a number")
@@ -147,16 +147,16 @@ def _verify_place(
 
 def _verify_view(result: Value, base: Value, offset: Size) -> None:
     _need(result.base is base and result.offset == offset, "a view disagrees with its result")
-    _verify_place(base, result.type, result.type.strides, offset)
+    _verify_addresses(base, result.type, result.type.strides, offset)
 
 
 def _verify_gather(result: Value, base: Value, *place: Any) -> None:
-    _verify_place(base, result.type, *place)
+    _verify_addresses(base, result.type, *place)
 
 
 def _verify_scatter(result: Value, base: Value, source: Value, *rest: Any) -> None:
     _need(result.type == base.type, "a scatter changes its base's type")
-    _verify_place(base, source.type, *rest[:-1])
+    _verify_addresses(base, source.type, *rest[:-1])
 
 
 def _verify_constant(result: Value, literal: torch.Tensor) -> None:
