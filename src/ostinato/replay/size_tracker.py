@@ -54,9 +54,9 @@ class SizeTracker:
         # The first import adds to state that the call may read, such as the loggers.
         general, obstacle, is_first = None, None, _REHEARSES not in sys.modules
         try:
-            from ostinato.record.sizes.guarded import for_any_sizes
+            from ostinato.record.sizes.guarded import generalise_recording
 
-            general, obstacle = for_any_sizes(recorder, recording, fn, dimensions)
+            general, obstacle = generalise_recording(recorder, recording, fn, dimensions)
         except Unsupported as error:
             obstacle = error.refusal
         except Exception as error:

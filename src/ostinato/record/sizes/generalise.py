@@ -1,12 +1,11 @@
-"""From the graph of a real call to one with symbolic sizes, by rehearsing that call.
+"""Gives the graph of a real call symbolic sizes, by a symbolic run of that call.
 
-Importing this takes seconds, so only a program whose sizes change does.
+Importing this module takes seconds, so only a program whose sizes change does so.
 """
 
 import contextlib
 import itertools
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +14,7 @@ from torch import Tensor
 
 from ostinato._torch import fake
 from ostinato._torch.recording import unseen
-from ostinato.diagnostics import Refusal, Unsupported
-from ostinato.interrupts import reraise_interrupt
+from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.expressions import apply
 from ostinato.ir.graph import Graph, Type, Value
@@ -42,11 +40,11 @@ def generalise(
     dynamic: Sequence[Collection[int] | None],
     answers: Sequence[Any] = (),
 ) -> Graph:
-    """`graph`, which `fn(*inputs[:len(dynamic)])` recorded, with symbols for the `dynamic` sizes.
+    """Return `graph` with symbols for the `dynamic` dimensions of its inputs.
 
-    None stands for every dimension of an input, and `answers` are the real tape's. `fn` runs again
-    with no kernel running, and the state that it changes is put back. Raises `Unsupported` if it
-    does not record the same program.
+    `graph` was recorded from `fn(*inputs[:len(dynamic)])`. None stands for every dimension of an
+    input, and `answers` are the real tape's. `fn` runs again with no kernel running, and the state
+    that it changes is put back. Raises `Unsupported` if it does not record the same operators.
     """
     require_generalisable(graph)
     examples = {
@@ -62,8 +60,8 @@ def generalise(
     while pretended:
         small = {name for name in pretended if examples[name] < 2}
         try:
-            general = _either_way(graph, inputs, fn, len(dynamic), answers, pretended)
-            return replace(general, assumptions=(*fixed, *general.assumptions))
+            found = _symbolic_graph(graph, inputs, fn, len(dynamic), answers, pretended)
+            return replace(found, assumptions=(*fixed, *found.assumptions))
         except SymbolicRunFailed as failure:
             if not small:
                 raise failure.error from failure
@@ -76,6 +74,7 @@ def generalise(
 
 
 def require_generalisable(graph: Graph) -> None:
+    """Refuse a call that reads a computed tensor whole, since a symbolic run has no contents."""
     constants = {node.result for node in graph.nodes if node.op is prims.constant}
     for node in graph.nodes:
         is_read = node.op is aten.equal.default and node.args[1] in constants
@@ -83,7 +82,7 @@ def require_generalisable(graph: Graph) -> None:
             raise Unsupported("Python reads the elements of a tensor that it computes", node.source)
 
 
-def _either_way(
+def _symbolic_graph(
     graph: Graph,
     inputs: Sequence[Tensor],
     fn: Callable[..., Any],
@@ -91,18 +90,27 @@ def _either_way(
     answers: Sequence[Any],
     pretended: Pretended,
 ) -> Graph:
+    """Run with torch's C++ composites, or with its Python ones if the first refuse symbols."""
+
     def attempt(in_python: bool, exact: bool) -> Graph:
         assumptions = Assumptions(exact)
         assumptions.found = {}
-        given = [stand_in(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
-        symbolic_run = SymbolicRun(assumptions, graph, answers)
-        with fake.python_composites() if in_python else contextlib.nullcontext():
-            rehearsed = _rehearse(symbolic_run, fn, given, inputs[count:])
-        if not exact and writes_around_a_copy(rehearsed):  # At a size of 1, the real call viewed.
+        given = [with_symbols(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
+        recorder = Recorder([*given, *others])
+        run = SymbolicRun(assumptions, recorder.tape, graph, answers)
+        composites = fake.python_composites() if in_python else contextlib.nullcontext()
+        with composites, restoring(fn) as reached, run.attempt():
+            older = [*others, *(thing for thing in reached if issubclass(type(thing), Tensor))]
+            with run.keeping(older), fused_paths_allowed(), run.active():
+                recorded = recorder.record(fn, *given)
+        assert isinstance(recorded, Graph)
+        if not exact and writes_around_a_copy(recorded):  # At a size of 1, the real call viewed.
             return attempt(in_python, exact=True)
-        return _conclude(graph, rehearsed, assumptions, not (in_python or assumptions.pretends))
+        result = SymbolicResult(assumptions, [value.type for value in recorded.inputs], recorded)
+        result.require_agreement(graph, strict=not (in_python or assumptions.pretends))
+        return replace(result.graph, assumptions=result.signature(result.graph).assumptions)
 
-    exact = writes_around_a_copy(graph)
+    others, exact = inputs[count:], writes_around_a_copy(graph)
     try:
         return attempt(in_python=False, exact=exact)
     except SymbolicRunFailed as failure:
@@ -111,40 +119,10 @@ def _either_way(
     return attempt(in_python=True, exact=exact)
 
 
-def _rehearse(
-    symbolic_run: SymbolicRun, fn: Callable[..., Any], given: list[Tensor], others: Sequence[Tensor]
-) -> Graph:
-    recorder = Recorder([*given, *others])
-    recorder.tape.is_symbolic, symbolic_run.assumptions.tape = True, recorder.tape
-    with restoring(fn) as reached, abandoning_on_errors():
-        tensors = [*others, *(thing for thing in reached if issubclass(type(thing), Tensor))]
-        with (
-            symbolic_run.keeping(tensors),
-            symbolic_run.substituting(),
-            fused_paths_allowed(),
-            symbolic_run,
-        ):
-            recorded = recorder.record(fn, *given)
-    symbolic_run.assumptions.tape = None
-    if isinstance(recorded, Refusal):
-        raise SymbolicRunFailed(recorded.reason, recorded.source)
-    return recorded
-
-
-@contextlib.contextmanager
-def abandoning_on_errors() -> Iterator[None]:
-    """The real call has already given its warnings, and raised nothing."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except Exception as error:
-        reraise_interrupt(error)
-        raise SymbolicRunFailed.by(error) from error
-
-
-def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assumptions) -> Tensor:
-    """A tensor like input `index`, with a symbol for each of its `pretended` sizes."""
+def with_symbols(
+    tensor: Tensor, index: int, pretended: Pretended, assumptions: Assumptions
+) -> Tensor:
+    """Return a tensor like input `index`, with a symbol for each of its `pretended` sizes."""
     type_ = Type.of(tensor)
     if type_.opaque:
         return tensor
@@ -164,29 +142,22 @@ def stand_in(tensor: Tensor, index: int, pretended: Pretended, assumptions: Assu
 
 
 def _strides(type_: Type, sizes: list[Any]) -> tuple[Any, ...]:
-    """A stride that spans the dimensions inside it goes on doing so; any other stays as it is."""
+    """Return strides for `sizes`. Only a stride that spans the dimensions inside it changes."""
     strides: list[Any] = list(type_.strides)
-    span, general_span = 1, 1
+    span, symbolic_span = 1, 1
     for dim in innermost_first(type_.strides):
         size, stride = type_.sizes[dim], type_.strides[dim]
         if stride == span or size <= 1:
-            strides[dim] = general_span
+            strides[dim] = symbolic_span
         if size <= 1:
-            general_span = general_span * sizes[dim]
+            symbolic_span = symbolic_span * sizes[dim]
         elif stride:
-            span, general_span = stride * size, strides[dim] * sizes[dim]
+            span, symbolic_span = stride * size, strides[dim] * sizes[dim]
     return tuple(strides)
 
 
-def _conclude(real: Graph, rehearsed: Graph, assumptions: Assumptions, strict: bool) -> Graph:
-    symbolic_result = SymbolicResult(assumptions, [value.type for value in rehearsed.inputs])
-    general = symbolic_result.graph(rehearsed)
-    symbolic_result.require_agreement(real, general, strict)
-    return replace(general, assumptions=symbolic_result.signature([general]).assumptions)
-
-
 def writes_around_a_copy(graph: Graph) -> bool:
-    """Whether it matters if `contiguous` or `reshape` copies, as they do only at some sizes."""
+    """Return whether it matters if `contiguous` or `reshape` copies, which depends on sizes."""
     sources: dict[Value, Value] = {}
     stale: set[Value] = set()
     for node in graph.nodes:
@@ -204,7 +175,7 @@ _KEEPS_FORMAT = (None, torch.preserve_format)
 
 
 def _unusual_size(graph: Graph) -> int:
-    """A size that equals none of the graph's by chance."""
+    """Return a size that equals none of the graph's by chance."""
     values = (*graph.inputs, *(r for node in graph.nodes for r in node.results if r))
     taken = {size for value in values for size in value.type.sizes}
     return next(size for size in itertools.count(3, 2) if size not in taken)

@@ -1,6 +1,6 @@
-"""A guarded recording for any sizes, from a rehearsal of the call that has just been recorded.
+"""Gives a guarded recording symbolic sizes, by a symbolic run of the call just recorded.
 
-The state is put back to what that call found, and afterwards to what it left. So the rehearsal
+The state is put back to what that call found, and afterwards to what it left. So the symbolic run
 takes the same path, on which the recorder has already seen that nothing else has any effect.
 """
 
@@ -28,15 +28,14 @@ from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specia
 from ostinato.record import threads
 from ostinato.record.bytecode.sites import Site
 from ostinato.record.frames import Frames, is_watched
-from ostinato.record.guarded_recorder import GuardedRecorder, Outcome
+from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes import as_numbers
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.generalise import (
-    abandoning_on_errors,
     require_generalisable,
-    stand_in,
+    with_symbols,
     writes_around_a_copy,
 )
 from ostinato.record.sizes.symbolic_result import SymbolicResult
@@ -44,39 +43,39 @@ from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.snapshot import Snapshot, within
 
-# A program for no more sizes than this would not repay its compile.
+# A graph that serves no more sizes than this would not repay its compile.
 _FEW_SIZES = 3
 _SYMBOLIC_FILES = (*fake.SYMBOLIC_FILES, as_numbers.__file__)
 
 _log = logging.getLogger("ostinato")
 
 
-def for_any_sizes(
+def generalise_recording(
     real: GuardedRecorder,
     recording: Recording,
     fn: Callable[..., Any],
     dimensions: Mapping[r.Slot, Collection[int]],
 ) -> tuple[Recording, Refusal | None]:
-    """`recording`, which `real` has just made, with symbols for these dimensions of its tensors.
+    """Return `recording`, which `real` has just made, with symbols for these dimensions.
 
-    With it comes the reason, if some of them are fixed nonetheless. Raises `Unsupported`. The state
-    ends as `real` left it in any case.
+    The second result says why some of them are fixed nonetheless, if any are. Raises `Unsupported`.
+    In every case the state ends as `real` left it.
     """
     require_generalisable(recording.graph)
     walk = real.walk
     assert walk
     assumptions = Assumptions(exact=writes_around_a_copy(recording.graph))
-    stand_ins = {}
+    symbolic = {}
     for index, (slot, dims) in enumerate(sorted(dimensions.items())):
         tracked = next(tracked for tracked, at in real.slots.items() if at == slot)
         assert tracked.tensor
         sizes = {dimension_name(index, dim): tracked.tensor.type.sizes[dim] for dim in dims}
-        stand_ins[id(tracked.thing)] = stand_in(tracked.thing, index, sizes, assumptions)
+        symbolic[id(tracked.thing)] = with_symbols(tracked.thing, index, sizes, assumptions)
 
     def swap(thing: Any) -> Any:
-        return stand_ins.get(id(thing), thing)
+        return symbolic.get(id(thing), thing)
 
-    recorder = _Rehearsed(real, SymbolicRun(assumptions, recording.graph, real.tape.answers))
+    recorder = _SymbolicRecorder(real, recording, assumptions)
     threads.pause(is_patient=True)
     after = Snapshot.now(walk)
     try:
@@ -84,14 +83,10 @@ def for_any_sizes(
         with recorder.symbolic_run.keeping(list(walk.tensors.values())):
             Snapshot.before(walk, swap).restore()
             kwargs = {name: within(arg, swap) for name, arg in walk.kwargs.contents.items()}
-            outcome = recorder.rehearse(fn, within(walk.args.thing, swap), kwargs)
-            assumptions.tape = None
-        if outcome.refusal or not outcome.recording:
-            refusal = outcome.refusal
-            raise (
-                SymbolicRunFailed(refusal.reason, refusal.source) if refusal else _runs_other_code()
-            )
-        return _general(recording, outcome.recording, assumptions, sorted(dimensions))
+            recorded = recorder.run_symbolic(fn, within(walk.args.thing, swap), kwargs)
+        if not recorded:
+            raise _runs_other_code()
+        return _with_expressions(recording, recorded, assumptions, sorted(dimensions))
     except SymbolicRunFailed as failure:
         raise failure.error from failure
     finally:
@@ -100,7 +95,7 @@ def for_any_sizes(
 
 @functools.cache
 def _warm_up() -> None:
-    """Make the imports and fill the caches that a first rehearsal would take for its effects."""
+    """Make the imports and fill the caches that a first symbolic run would take for effects."""
     assumptions = Assumptions(exact=False)
     size = assumptions.new("size", 3, 3)
     x = assumptions.symbols.fake(blank(Type(torch.float32, (size + 1,), (1,))))
@@ -111,8 +106,8 @@ def _runs_other_code() -> SymbolicRunFailed:
     return SymbolicRunFailed("it runs other code when its sizes are symbols")
 
 
-class _Strict(Frames):
-    """Stops the rehearsal before it does anything that the real call did not."""
+class _StrictFrames(Frames):
+    """Stops the symbolic run before it does anything that the real call did not."""
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if self.tape.busy:
@@ -139,91 +134,83 @@ class _Strict(Frames):
         super()._site(frame, site)
 
 
-class _Rehearsed(GuardedRecorder):
-    frames_type = _Strict
+class _SymbolicRecorder(GuardedRecorder):
+    """Records a symbolic run of the call that `real` recorded."""
 
-    def __init__(self, real: GuardedRecorder, symbolic_run: SymbolicRun) -> None:
+    frames_type = _StrictFrames
+
+    def __init__(
+        self, real: GuardedRecorder, recording: Recording, assumptions: Assumptions
+    ) -> None:
         super().__init__(real.code_profile)
-        self.symbolic_run = symbolic_run
-        symbolic_run.assumptions.tape = self.tape
-        self.tape.is_symbolic = True
+        self.symbolic_run = SymbolicRun(assumptions, self.tape, recording.graph, real.tape.answers)
 
-    def rehearse(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outcome:
-        with contextlib.ExitStack() as stack, abandoning_on_errors():
+    def run_symbolic(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Recording | None:
+        with self.symbolic_run.attempt(), contextlib.ExitStack() as stack:
 
             def wanted(recording: Recording) -> bool:
-                # The backward's formulas are recorded next.
-                stack.enter_context(self.symbolic_run.substituting())
-                stack.enter_context(self.symbolic_run)
+                stack.enter_context(self.symbolic_run.active())  # The backward is recorded next.
                 return True
 
-            return self.run(fn, args, kwargs, wanted)
+            return self.run(fn, args, kwargs, wanted).recording
 
     def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.builtin_patches.add("len", _length)
-        with self.symbolic_run.substituting(), self.symbolic_run:
+        with self.symbolic_run.active():
             return super()._watched(fn, args, kwargs)
 
 
 def _length(thing: Any, /) -> Any:
-    """The built-in `len` would have to take the value of a tensor's first size."""
+    """Replace the built-in `len`, which would fix a tensor's first size."""
     return thing.shape[0] if type(thing) is torch.Tensor and thing.dim() else len(thing)
 
 
-def _general(
-    real: Recording, rehearsed: Recording, assumptions: Assumptions, slots: list[r.Slot]
+def _with_expressions(
+    real: Recording, recorded: Recording, assumptions: Assumptions, slots: list[r.Slot]
 ) -> tuple[Recording, Refusal | None]:
-    recipe = rehearsed.recipe
+    """Check the symbolic run's recording against the real one, and make its recipe find sizes."""
+    recipe = recorded.recipe
     types = {step.of: step.type for step in recipe.before if type(step) is r.TensorIs}
     if not types.keys() >= set(slots):
         raise _reads_or_changes_more()
-    symbolic_result = SymbolicResult(assumptions, [types[slot] for slot in slots])
-    graph = symbolic_result.graph(rehearsed.graph)
-    symbolic_result.require_agreement(real.graph, graph, strict=True)
+    result = SymbolicResult(assumptions, [types[slot] for slot in slots], recorded.graph)
+    result.require_agreement(real.graph, strict=True)
     _require_same_steps(real.recipe, recipe, assumptions)
 
-    derivative = rehearsed.derivative and symbolic_result.derivative(rehearsed.derivative)
-    program = derivative or graph
-    signature = symbolic_result.signature([program], usual=True)
-    if narrow := next(
-        (a for a in signature.assumptions if _is_narrow(a, symbolic_result.examples)), None
-    ):
+    derivative = recorded.derivative and result.derivative(recorded.derivative)
+    signature = result.signature(derivative or result.graph, usual=True)
+    if narrow := next((a for a in signature.assumptions if _is_narrow(a, result.examples)), None):
         reason, advice = _REASONS.get(narrow.why, _REASONS[""])
         raise Unsupported(reason, narrow.source, advice)
     obstacle = _obstacle(signature, assumptions.examples)
     if obstacle and not any(is_symbolic(size) for t in signature.types for size in t.sizes):
         raise Unsupported(obstacle.reason, obstacle.source, obstacle.advice)
-    sizer, sizes = Sizer(signature, symbolic_result.examples), recipe.slots
+    sizer, sizes = Sizer(signature, result.examples), recipe.slots
 
     varying = {s for s, t in zip(slots, signature.types) if any(map(is_symbolic, t.sizes))}
 
-    def general(step: Any) -> Any:
+    def converted(step: Any) -> Any:
         if type(step) is r.TensorIs:
-            return replace(step, type=symbolic_result.of(step.type), symbolic=step.of in varying)
+            return replace(step, type=result.of(step.type), symbolic=step.of in varying)
         if type(step) is r.Known and _holds_sizes(step.value):
-            remake = functools.partial(_at_sizes, symbolic_result.of(step.value))
+            remake = functools.partial(_at_sizes, result.of(step.value))
             return r.Apply(step.out, remake, (sizes,))
         return step
 
     recipe = replace(
         recipe,
         slots=sizes + 1,
-        before=(*map(general, recipe.before), r.Apply(sizes, sizer, tuple(slots))),
+        before=(*map(converted, recipe.before), r.Apply(sizes, sizer, tuple(slots))),
         inputs=(*recipe.inputs, sizes),
-        after=tuple(map(general, recipe.after)),
+        after=tuple(map(converted, recipe.after)),
     )
-    labels = rehearsed.labels | {sizes: " and ".join(rehearsed.labels[slot] for slot in slots)}
-    fields: dict[str, Any] = {
-        "graph": graph,
-        "recipe": recipe,
-        "labels": labels,
-        "derivative": derivative,
-    }
-    return replace(rehearsed, sizer=sizer, **fields), obstacle
+    labels = recorded.labels | {sizes: " and ".join(recorded.labels[slot] for slot in slots)}
+    symbolic = replace(recorded, graph=result.graph, recipe=recipe, derivative=derivative)
+    return replace(symbolic, labels=labels, sizer=sizer), obstacle
 
 
 def _is_narrow(assumption: Assumption, examples: Mapping[str, int]) -> bool:
-    """Whether it fixes something that grows with a free size, such as `int(0.7 * size)`."""
+    """Return whether `assumption` fixes what grows with a free size, as `int(0.7 * size)` does."""
     condition = assumption.condition
     free = [name for name in symbols_of(condition) if re.fullmatch(r"s\d+", name)]
     name, sides = parts(condition)
@@ -234,7 +221,7 @@ def _is_narrow(assumption: Assumption, examples: Mapping[str, int]) -> bool:
 
 
 def _obstacle(signature: Signature, symbols: Collection[str]) -> Refusal | None:
-    """What first fixed one of the sizes that were given `symbols`."""
+    """Return what first fixed one of the sizes that were given `symbols`."""
     fixed = {
         dimension_name(index, dim)
         for index, type_ in enumerate(signature.types)
@@ -265,8 +252,8 @@ def _at_sizes(value: Any, sizes: Sizes) -> Any:
     return specialise(value, sizes.bindings)
 
 
-def _require_same_steps(real: r.Recipe, rehearsed: r.Recipe, assumptions: Assumptions) -> None:
-    """Deriving the backward may have added guards at the end."""
+def _require_same_steps(real: r.Recipe, recorded: r.Recipe, assumptions: Assumptions) -> None:
+    """Fail unless both recipes agree, but for guards that deriving the backward added last."""
 
     def key(step: Any) -> Any:
         if type(step) is r.TensorIs:
@@ -275,11 +262,11 @@ def _require_same_steps(real: r.Recipe, rehearsed: r.Recipe, assumptions: Assump
             step = replace(step, value=map_sizes(step.value, assumptions.example))
         return step_key(step, constant_key)
 
-    ours, theirs = ([*each.before[: len(real.before)], *each.after] for each in (real, rehearsed))
-    ends = [(each.inputs, each.outputs, each.result) for each in (real, rehearsed)]
+    ours, theirs = ([*each.before[: len(real.before)], *each.after] for each in (real, recorded))
+    ends = [(each.inputs, each.outputs, each.result) for each in (real, recorded)]
     for pair in itertools.zip_longest([*ours, ends[0]], [*theirs, ends[1]]):
         if key(pair[0]) != key(pair[1]):
-            _log.debug("a rehearsal has %.300r in place of %.300r", *reversed(pair))
+            _log.debug("a symbolic run has %.300r in place of %.300r", *reversed(pair))
             raise _reads_or_changes_more()
 
 

@@ -1,4 +1,4 @@
-"""From what a rehearsal recorded, which holds torch's symbols, to plain data with expressions."""
+"""Turns what a symbolic run recorded, which holds torch's symbols, into data with expressions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,9 +22,10 @@ T = TypeVar("T")
 
 
 class SymbolicResult:
-    """`types` are those of the tensors that were given symbols; the free ones become s0, s1..."""
+    """The graph of a symbolic run, with its free sizes renamed to s0, s1 and so on."""
 
-    def __init__(self, assumptions: Assumptions, types: Sequence[Type]) -> None:
+    def __init__(self, assumptions: Assumptions, types: Sequence[Type], recorded: Graph) -> None:
+        """`types` are those of the tensors that were given symbols."""
         self._assumptions = assumptions
         sizes = [assumptions.expression(size) for type_ in types for size in type_.sizes]
         found = assumptions.found or {}
@@ -38,14 +39,13 @@ class SymbolicResult:
         self.examples = assumptions.examples | {
             new.name: assumptions.examples[old] for old, new in self._names.items()
         }
+        self.graph = self.of(replace(recorded, nodes=_without_measures(recorded.nodes)))
 
     def of(self, recorded: T) -> T:
+        """Return `recorded` with an expression in place of each of torch's symbols."""
         return map_sizes(recorded, self._expression)
 
-    def graph(self, rehearsed: Graph) -> Graph:
-        return self.of(replace(rehearsed, nodes=_without_measures(rehearsed.nodes)))
-
-    def derivative(self, rehearsed: Derivative) -> Derivative:
+    def derivative(self, recorded: Derivative) -> Derivative:
         def pruned(formulas: Sequence[Any]) -> tuple[Any, ...]:
             return tuple(replace(each, nodes=_without_measures(each.nodes)) for each in formulas)
 
@@ -53,23 +53,27 @@ class SymbolicResult:
             replace(
                 step, formulas=pruned(step.formulas), differentiable=pruned(step.differentiable)
             )
-            for step in rehearsed.steps
+            for step in recorded.steps
         )
-        (forward,) = pruned([rehearsed.forward])
-        return self.of(replace(rehearsed, forward=forward, steps=steps))
+        (forward,) = pruned([recorded.forward])
+        return self.of(replace(recorded, forward=forward, steps=steps))
 
-    def require_agreement(self, real: Graph, general: Graph, strict: bool) -> None:
+    def require_agreement(self, real: Graph, strict: bool) -> None:
+        """Fail unless the graph at the example's sizes is `real`, or at least takes its path."""
         try:
-            at_example = specialise(general, self.examples)
+            at_example = specialise(self.graph, self.examples)
             (require_same if strict else require_same_path)(real, at_example)
         except Unfit as error:
             raise SymbolicRunFailed(str(error)) from error
         except Unsupported as error:
             raise SymbolicRunFailed(error.refusal.reason, error.refusal.source) from error
 
-    def signature(self, programs: Sequence[Graph | Derivative], usual: bool = False) -> Signature:
-        """If `usual`, each size is at least 2, or stays the 0 or 1 that it was."""
-        nodes = [node for program in programs for node in _nodes_of(program)]
+    def signature(self, whole: Graph | Derivative, usual: bool = False) -> Signature:
+        """Return the inputs' types and all that `whole` assumes of their sizes.
+
+        If `usual`, each size is also assumed to be at least 2, or to stay the 0 or 1 that it was.
+        """
+        nodes = _nodes_of(whole)
         kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
         kept += _bounds(nodes)
         if usual:
@@ -125,13 +129,13 @@ def _grows(size: Any) -> bool:
     return not name or (name in ("add", "mul", "pow") and all(map(_grows, operands)))
 
 
-def _nodes_of(program: Graph | Derivative) -> list[Node]:
-    if isinstance(program, Graph):
-        return list(program.nodes)
+def _nodes_of(whole: Graph | Derivative) -> list[Node]:
+    if isinstance(whole, Graph):
+        return list(whole.nodes)
     blocks: list[Any] = [
-        block for step in program.steps for block in (*step.formulas, *step.recomputations)
+        block for step in whole.steps for block in (*step.formulas, *step.recomputations)
     ]
-    return [node for block in (program.forward, *blocks) for node in block.nodes]
+    return [node for block in (whole.forward, *blocks) for node in block.nodes]
 
 
 def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:

@@ -7,6 +7,7 @@ Python reads out of them is what it read in the real call.
 import collections
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.as_numbers import symbols_as_numbers
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.requirements import REQUIREMENTS
+from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
 
@@ -48,9 +50,15 @@ class _Layout(NamedTuple):
 
 
 class SymbolicRun(DispatchMode):
-    def __init__(self, assumptions: Assumptions, real: Graph, answers: Sequence[Any]) -> None:
+    """The dispatch mode that stands in for kernels, and the contexts that a symbolic run needs."""
+
+    def __init__(
+        self, assumptions: Assumptions, tape: Tape, real: Graph, answers: Sequence[Any]
+    ) -> None:
+        """`tape` will record this run. `real` and `answers` come from the real call's tape."""
         super().__init__()
-        self.assumptions = assumptions
+        self.assumptions, self._tape = assumptions, tape
+        assumptions.tape, tape.is_symbolic = tape, True
         self._answers = iter(answers)
         self._inferred: dict[Any, Any] = {}
         self._older: set[int] = set()
@@ -63,8 +71,24 @@ class SymbolicRun(DispatchMode):
                 self._real.setdefault(key, collections.deque()).append(types)
 
     @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Turn an error or a refusal into `SymbolicRunFailed`, and silence warnings.
+
+        The real call has already given its warnings, and it raised nothing.
+        """
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except Exception as error:
+            reraise_interrupt(error)
+            raise SymbolicRunFailed.by(error) from error
+        self.assumptions.tape = None
+        if refusal := self._tape.refusal:
+            raise SymbolicRunFailed(refusal.reason, refusal.source)
+
+    @contextlib.contextmanager
     def keeping(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Afterwards `tensors`, which are all that existed before, are as they were."""
+        """Restore the default generator and `tensors`, which are all that predate the run."""
         self._older = {id(tensor) for tensor in tensors}
         generator = torch.default_generator.get_state()
         try:
@@ -74,8 +98,8 @@ class SymbolicRun(DispatchMode):
             torch.default_generator.set_state(generator)
 
     @contextlib.contextmanager
-    def substituting(self) -> Iterator[None]:
-        """Notices `len`, and replaces what would fix sizes needlessly."""
+    def active(self) -> Iterator[None]:
+        """Turn this mode on, note calls of `len`, and replace what would fix sizes needlessly."""
         original, thread = Tensor.__len__, threading.get_ident()
 
         def __len__(tensor: Tensor) -> int:
@@ -87,7 +111,7 @@ class SymbolicRun(DispatchMode):
 
         Tensor.__len__ = __len__  # type: ignore[method-assign]
         try:
-            with fake.upsampling_symbolically(), symbols_as_numbers(self.assumptions):
+            with fake.upsampling_symbolically(), symbols_as_numbers(self.assumptions), self:
                 yield
         finally:
             Tensor.__len__ = original  # type: ignore[method-assign]
