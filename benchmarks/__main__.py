@@ -89,7 +89,7 @@ def _measure(options):
 
 
 def main(arguments=None):
-    """The exit status is 1 if anything failed but a peer in the race."""
+    """Run the benchmarks. Return 1 if anything failed, other than a peer in the race."""
     options = _parse(arguments)
     # Exporters print their progress, which does not belong in the tables.
     with contextlib.redirect_stdout(sys.stderr):

@@ -39,7 +39,7 @@ PEERS = {"eager": eager, "reduce-overhead": reduce_overhead}
 
 
 def start(engine, make):
-    """A step after its first calls, its inputs, and the answers of those calls."""
+    """Make a step and its first calls. Return the step, its inputs and those calls' answers."""
     torch.manual_seed(0)
     work = make()
     step = engine(work)
@@ -58,7 +58,7 @@ def seconds_per_call(step, inputs, calls, wait):
 
 
 def race(make, peers, rounds, calls, wait):
-    """For each engine the median time of a call, or why it has none."""
+    """Return, for each engine, the median time of a call or why it has none."""
     started, found = {"eager": start(eager, make)}, {}
     others = {"ostinato": replayed} | {name: PEERS[name] for name in peers if name != "eager"}
     for name, engine in others.items():

@@ -15,24 +15,24 @@ from benchmarks.workloads import WORKLOADS
 
 
 def start_up(name, engine):
-    """Seconds with an empty disk cache, and then with the cache that this left."""
+    """Return the seconds to start with an empty disk cache, and then with a filled one."""
     with tempfile.TemporaryDirectory() as cache:
-        return {state: _ask(cache, "seconds", name, engine) for state in ("cold", "warm")}
+        return {state: _in_subprocess(cache, "seconds", name, engine) for state in ("cold", "warm")}
 
 
 def memory(name, engine, **sizes):
     with tempfile.TemporaryDirectory() as cache:
-        return _ask(cache, "bytes", name, engine, **sizes)
+        return _in_subprocess(cache, "bytes", name, engine, **sizes)
 
 
 def scaling(steps):
-    """The cold start-up of an unrolled LSTM's training step."""
+    """Return the cold start-up time and peak memory of an unrolled LSTM's training step."""
     with tempfile.TemporaryDirectory() as cache:
-        seconds = _ask(cache, "seconds", "lstm_train", "ostinato", steps=steps)
+        seconds = _in_subprocess(cache, "seconds", "lstm_train", "ostinato", steps=steps)
     return {"seconds": seconds, "bytes": memory("lstm_train", "ostinato", steps=steps)["first"]}
 
 
-def _ask(cache, *question, **sizes):
+def _in_subprocess(cache, *question, **sizes):
     folders = {"OSTINATO_CACHE_DIR": f"{cache}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/theirs"}
     done = subprocess.run(
         [sys.executable, "-m", __spec__.name, *question, json.dumps(sizes)],
@@ -48,14 +48,14 @@ def _ask(cache, *question, **sizes):
 
 
 def _seconds(engine, make):
-    """Importing, wrapping and the first calls, less as many steady ones."""
+    """Return the time of importing, wrapping and the first calls, less as many steady calls."""
     Started("eager", make)  # torch's own first calls import and set up much
     started = _replaying(engine, make)
     return max(0, started.seconds - FIRST_CALLS * started.time_calls(0.1))
 
 
 def _bytes(engine, make):
-    """Peaks above what was resident before the model was made: in `first` calls and `steady` ones.
+    """Return the peak memory that the model adds, in its `first` calls and in `steady` ones.
 
     What an engine takes for any function at all, such as LLVM, is apart as `fixed`.
     """

@@ -1,4 +1,4 @@
-"""What this machine can do at best, on torch's number of threads."""
+"""This machine's peak arithmetic and memory bandwidth, on torch's number of threads."""
 
 import ctypes
 import time
@@ -15,7 +15,7 @@ _STREAMED_BYTES = 512 << 20
 
 
 def flops(tries=200):
-    """float32 operations a second, from multiply-adds that touch no memory."""
+    """Return the float32 operations a second of multiply-adds that touch no memory."""
     lanes, threads = target.current().lanes(f32), torch.get_num_threads()
 
     def generate(module):
@@ -35,7 +35,7 @@ def flops(tries=200):
 
 
 def bandwidth(tries=5):
-    """Bytes a second to and from main memory: the better of a sum and an update in place."""
+    """Return main memory's bytes a second: the better of a sum and an update in place."""
     numbers = torch.ones(_STREAMED_BYTES // 4)
     return _STREAMED_BYTES / min(_best(numbers.sum, tries), _best(numbers.neg_, tries) / 2)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import ostinato
+from benchmarks.tables import table
 
 Step = Callable[..., Any]
 _MEASURED, _ROUNDS = 32, 30
@@ -50,6 +51,7 @@ def _seconds(step: Step, batch: Any) -> float:
 
 
 def _least(step: Step, batch: Any, between: Any = None) -> float:
+    """Return the least time of a call. A call on `between`, if given, precedes each."""
     times = []
     for _ in range(_ROUNDS):
         if between:
@@ -58,28 +60,24 @@ def _least(step: Step, batch: Any, between: Any = None) -> float:
     return min(times)
 
 
-def _row(make: Callable[[], Any]) -> str:
+def _row(make: Callable[[], Any]) -> list[Any]:
     model, example = make()
     batches = {size: (example(size), torch.randint(10, (size,))) for size in range(2, 65)}
     eager, measured = _training(model), batches[_MEASURED]
-    fixed, general = ostinato.jit(eager), ostinato.jit(eager)
-    ready = sum(_seconds(general, batches[size]) for size in range(64, 56, -1))
-    extra = [_seconds(general, batches[n]) - _least(general, batches[n]) for n in range(2, 14)]
-    times = [_least(eager, measured), _least(fixed, measured), _least(general, measured)]
-    times += [_least(general, measured, batches[_MEASURED - 1]), statistics.median(extra)]
+    fixed, symbolic = ostinato.jit(eager), ostinato.jit(eager)
+    ready = sum(_seconds(symbolic, batches[size]) for size in range(64, 56, -1))
+    extra = [_seconds(symbolic, batches[n]) - _least(symbolic, batches[n]) for n in range(2, 14)]
+    times = [_least(eager, measured), _least(fixed, measured), _least(symbolic, measured)]
+    times += [_least(symbolic, measured, batches[_MEASURED - 1]), statistics.median(extra)]
     cells = [f"{1e6 * each:,.0f}" for each in times]
-    name = make.__name__.lstrip("_")
-    return f"| {name} | {' | '.join(cells)} | {ready:.1f} | {general.stats.compiles} |"
+    return [make.__name__.lstrip("_"), *cells, f"{ready:.1f}", symbolic.stats.compiles]
 
 
 def main() -> None:
-    print(
-        f"| training step, batch {_MEASURED} | eager, µs | one size, µs | any size, µs "
-        "| after another size, µs | extra for a new size, µs | first 8 calls, s | compiles |"
-    )
-    print("|---|" + "--:|" * 7)
-    for make in (_mlp, _convnet, _transformer):
-        print(_row(make), flush=True)
+    times = "eager", "fixed size", "symbolic size", "after another size", "extra for a new size"
+    head = [f"training step, batch {_MEASURED}", *(f"{name}, µs" for name in times)]
+    rows = [_row(make) for make in (_mlp, _convnet, _transformer)]
+    print(table([*head, "first 8 calls, s", "compiles"], rows))
 
 
 if __name__ == "__main__":

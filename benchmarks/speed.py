@@ -24,7 +24,7 @@ class Started:
         self.random_state = torch.get_rng_state()
 
     def time_calls(self, seconds):
-        """The mean of as many calls as fill `seconds`."""
+        """Return the mean time of as many calls as fill `seconds`."""
         time.sleep(seconds / 3)  # until the previous engine's threads stop spinning
         step, inputs = self.step, self.inputs
         step(*inputs)
@@ -38,7 +38,11 @@ class Started:
 
 
 def race(make, peers, rounds, seconds):
-    """`{"seconds": {engine: a call's}, "errors": {engine: why}, "flops": ..., "bytes": ...}`."""
+    """Time a workload under ostinato and `peers`, and return the results as a dict.
+
+    `seconds` has each engine's time for a call, and `errors` why an engine has none. `flops` and
+    `bytes` are the work of one replay.
+    """
     if any(peer.startswith("inductor") for peer in peers):
         torch.compiler.reset()
     started, errors = {"eager": Started("eager", make)}, {}
@@ -67,7 +71,7 @@ def race(make, peers, rounds, seconds):
 
 
 def _check(engine, product, eager):
-    """A time counts only for a replay that gives eager's answers. Philox draws other numbers."""
+    """Raise unless the engine replays with eager's answers. Philox draws other numbers."""
     if not product.step.stats.replays:
         raise RuntimeError(f"not replayed within {FIRST_CALLS} calls")
     if engine != "philox":

@@ -22,7 +22,7 @@ def markdown(results):
 
 
 def lead(seconds, engine="ostinato"):
-    """The fastest peer's time over the engine's, which is 0 if the engine failed."""
+    """Return the fastest peer's time over the engine's, or 0 if the engine failed."""
     best = min(time for name, time in seconds.items() if name in PEERS)
     return best / seconds[engine] if engine in seconds else 0.0
 
@@ -43,7 +43,7 @@ def _speed(rows, machine):
             mean = statistics.geometric_mean(leads) if all(leads) else 0
             means.append(f"- {group}: geometric mean {mean:.2f}x, least {min(leads):.2f}x")
     head = ["µs a call", *engines, "lead over best peer", "of FMA peak", "of memory peak"]
-    return "\n\n".join(filter(None, [_table(head, lines), "\n".join(means)]))
+    return "\n\n".join(filter(None, [table(head, lines), "\n".join(means)]))
 
 
 def _start_up(rows, machine):
@@ -59,7 +59,7 @@ def _scaling(rows, machine):
     if len(rows) == 2:
         few, many = rows.values()
         lines.append(["ratio", *(f"{many[key] / few[key]:.1f}x" for key in ("seconds", "bytes"))])
-    return _table(["LSTM steps", "cold start-up, s", "peak memory, MB"], lines)
+    return table(["LSTM steps", "cold start-up, s", "peak memory, MB"], lines)
 
 
 def _by_engine(title, rows, fields, scale, style):
@@ -69,14 +69,15 @@ def _by_engine(title, rows, fields, scale, style):
         [name, *(_cell(row.get(e, {}).get(field), scale, style) for e, field in columns)]
         for name, row in rows.items()
     ]
-    return _table([title, *map(" ".join, columns)], lines)
+    return table([title, *map(" ".join, columns)], lines)
 
 
 def _cell(number, scale, style):
     return "-" if number is None else format(number * scale, style)
 
 
-def _table(head, lines):
+def table(head, lines):
+    """Return a Markdown table whose columns, apart from the first, are aligned on the right."""
     rule = ["---", *["---:"] * (len(head) - 1)]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (head, rule, *lines))
 

@@ -10,7 +10,7 @@ from torch import nn
 
 @dataclass
 class Workload:
-    """`model(*inputs)` is the loss where there is an optimizer, else the answer."""
+    """A model and its inputs. With an optimizer, `model(*inputs)` is the loss."""
 
     model: nn.Module
     inputs: tuple
@@ -23,7 +23,7 @@ class Workload:
         return self.grad or self.optimizer is not None
 
     def step(self, forward, **optimizer_options):
-        """One whole call: `forward`, and in training the backward pass and the update too."""
+        """Return a function that runs `forward`, and in training the backward and the update."""
         if self.optimizer is None:
 
             def infer(*inputs):

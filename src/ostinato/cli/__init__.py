@@ -18,13 +18,14 @@ from ostinato.record.sources import Owner, owner_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit status."""
     options = arguments.parser().parse_args(argv)
     try:
         with _logging(options.verbose):
             return _perform(options)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # The reader has had enough, and Python must not flush to it again.
+    except BrokenPipeError:  # The reader closed the pipe, so Python must not flush to it.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return COULD_NOT_RUN
     except (Exception, SystemExit) as error:
@@ -38,7 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _perform(options: argparse.Namespace) -> int:
-    """Standard output belongs to a script that is run, and otherwise to the report alone."""
+    """Run a command and print its report.
+
+    Standard output belongs to the script under `ostinato run`, and otherwise to the report alone.
+    """
     runs_script = options.command is scripts.run
     for path in filter(None, map(vars(options).get, ("html", "onnx", "report"))):
         if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
@@ -46,13 +50,13 @@ def _perform(options: argparse.Namespace) -> int:
     for name in filter(vars(options).get, ("html", "report")):  # The user's code may change folder.
         setattr(options, name, os.path.abspath(getattr(options, name)))
     with contextlib.nullcontext() if runs_script else contextlib.redirect_stdout(sys.stderr):
-        outcome = options.command(options)
-    report = json.dumps(outcome.data, indent=2) if options.json else outcome.text
+        result = options.command(options)
+    report = json.dumps(result.data, indent=2) if options.json else result.text
     if runs_script and options.report:
         write_whole(options.report, [f"{report}\n".encode(errors="backslashreplace")])
     else:
         print(report, file=sys.stderr if runs_script else sys.stdout, flush=True)
-    return int(outcome.status)
+    return int(result.status)
 
 
 def _message(error: BaseException) -> str:

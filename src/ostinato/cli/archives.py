@@ -6,13 +6,14 @@ import textwrap
 from typing import Any
 
 from ostinato import tracing
-from ostinato.cli.result import CommandError, CommandResult, progress, table
+from ostinato.cli.result import CommandError, CommandResult, progress
 from ostinato.export.archive import read_archive
 from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 from ostinato.ir.sizes import show
+from ostinato.report.table import table
 
 _LISTED = 20
 
@@ -83,7 +84,7 @@ def _text(data: dict[str, Any]) -> str:
         lines += textwrap.indent(method.get("graph", ""), "  ").splitlines()
     tensors = data["tensors"]
     lines += ["", f"tensors: {len(tensors):,}, with {data['elements']:,} elements"]
-    lines += table([(f"  {t['name']}", f"{t['role']:9}  {t['type']}") for t in tensors[:_LISTED]])
+    lines += table([(f"  {t['name']}", t["role"], t["type"]) for t in tensors[:_LISTED]], "< <9 <")
     if len(tensors) > _LISTED:
         lines.append(f"  and {len(tensors) - _LISTED:,} more, which --json lists")
     lines += [f"extra file {name}: {size:,} bytes" for name, size in data["extra_files"].items()]
@@ -91,5 +92,5 @@ def _text(data: dict[str, Any]) -> str:
 
 
 def _printable(text: str) -> str:
-    """Names in a stranger's file must not steer the terminal."""
+    """Escape control characters, so that names in an untrusted file cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -18,11 +18,15 @@ _STATUS = "Exit status: 0 if all is well, 1 if it found a fault, 2 if it could n
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose usage errors are one line long."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(COULD_NOT_RUN, f"ostinato: {message} (see {self.prog} --help)\n")
 
 
 class _Version(argparse.Action):
+    """Prints the version, which is looked up only when asked for."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         print(f"ostinato {importlib.metadata.version('ostinato')}")
         parser.exit()

@@ -13,6 +13,7 @@ from ostinato import comparison
 from ostinato.cli import targets
 from ostinato.cli.replaying import wrapped
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
+from ostinato.report.table import table
 from ostinato.wrappers import jit
 
 _ROUNDS, _WARM_CALLS = 10, 3
@@ -20,7 +21,7 @@ _ROUNDS, _WARM_CALLS = 10, 3
 
 @dataclass
 class _Engine:
-    """Each has an example of its own, since a training step changes its model."""
+    """One way to run the target. Each has its own example, since a step may change its model."""
 
     name: str
     call: Callable[..., Any]
@@ -30,6 +31,7 @@ class _Engine:
     rounds: list[float] = field(default_factory=list)
 
     def time(self, calls: int) -> float:
+        """Return the mean seconds of this many calls."""
         call, args = self.call, self.args
         began = _clock()
         for _ in range(calls):
@@ -95,7 +97,7 @@ def _inductor(target: targets.Target, tolerance: float) -> _Engine:
 
 
 def _race(engines: list[_Engine], seconds: float) -> None:
-    """They take turns, so that a busy moment costs each alike."""
+    """Time the engines in alternating rounds, so that a busy moment costs each alike."""
     share = seconds / _ROUNDS
     counts = [max(1, int(share / min(each.time(1), each.time(2)))) for each in engines]
     for number in range(_ROUNDS):
@@ -123,14 +125,13 @@ def _row(engine: _Engine, eager: _Engine) -> dict[str, Any]:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    lines = [f"{'':10}{'per call':>12}{'speed-up':>10}{'start-up':>10}  agrees with eager"]
+    lines = [["", "per call", "speed-up", "start-up", "agrees with eager"]]
     for row in rows:
-        line = f"{row['name']:10}{_duration(row['seconds_per_call']):>12}"
+        lines.append([row["name"], _duration(row["seconds_per_call"])])
         if row["start_up_seconds"] is not None:
-            line += f"{row['speed_up']:9.2f}x{row['start_up_seconds']:8.2f} s"
-            line += "  yes" if row["agrees"] else "  NO"
-        lines.append(line)
-    return "\n".join(lines)
+            lines[-1] += [f"{row['speed_up']:.2f}x", f"{row['start_up_seconds']:.2f} s"]
+            lines[-1].append("yes" if row["agrees"] else "NO")
+    return "\n".join(table(lines, "<10 >11 >9 >9 <"))
 
 
 def _duration(seconds: float) -> str:

@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from ostinato import comparison, config
-from ostinato.cli.result import FOUND_A_FAULT, OK, CommandResult, progress, table
+from ostinato.cli.result import FOUND_A_FAULT, OK, CommandResult, progress
 from ostinato.cpu import cache as disk
 from ostinato.cpu import symbols, target
 from ostinato.diagnostics import EagerWarning, Unsupported
+from ostinato.report.table import table
 from ostinato.runtime import threads
 
 _PACKAGES = ("ostinato", "torch", "llvmlite", "numpy")
@@ -49,7 +50,7 @@ def cache(options: argparse.Namespace) -> CommandResult:
 
 
 def _entries() -> dict[Path, int]:
-    """Only this user's entries: the folder may be one that holds other things too."""
+    """Return the size of each of this user's cache files. The folder may hold other things too."""
     folder, found = config.cache_folder(), {}
     if folder and hasattr(os, "geteuid"):
         for path in folder.glob(f"code-{os.geteuid()}/[0-9a-f][0-9a-f]/*"):
@@ -89,7 +90,7 @@ def doctor(options: argparse.Namespace) -> CommandResult:
         *data["environment"].items(),
         ("self-test", f"FAILED\n\n{problem}" if problem else "passed"),
     ]
-    return CommandResult("\n".join(table(rows)), data, FOUND_A_FAULT if problem else OK)
+    return CommandResult("\n".join(table(rows, "< <")), data, FOUND_A_FAULT if problem else OK)
 
 
 def _version(package: str) -> str | None:
@@ -110,8 +111,10 @@ def _processor() -> dict[str, Any]:
 
 
 def _self_test() -> str:
-    """Products, fused loops, draws and a backward. The recorder does not watch this package's own
-    functions, so the program is made of torch's modules alone."""
+    """Replay products, fused loops, draws and a backward. Return what went wrong, or "".
+
+    The model is made of torch's modules alone, as the recorder does not watch this package's code.
+    """
     layers = nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Dropout(0.2), nn.Linear(32, 4)
     model, inputs = nn.Sequential(*layers), [(torch.randn(8, 16),)]
     with warnings.catch_warnings():

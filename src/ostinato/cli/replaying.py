@@ -15,7 +15,7 @@ from ostinato.wrappers import JitFunction, JitModule, jit
 
 
 def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:
-    """`fn` under `jit`, unless it is already, once each of `inputs` replays or is given up."""
+    """Return `fn` under `jit`, after calling it until each of `inputs` replays or is given up."""
     wrapper = fn if isinstance(fn, JitFunction | JitModule) else jit(fn)
     with progress("recording and compiling"), warnings.catch_warnings():
         warnings.simplefilter("ignore", EagerWarning)  # The command's own report has them.

@@ -11,7 +11,7 @@ OK, FOUND_A_FAULT, COULD_NOT_RUN, INTERRUPTED = 0, 1, 2, 130
 
 @dataclass(frozen=True)
 class CommandResult:
-    """`data` is what `--json` prints in place of `text`."""
+    """A command's report and exit status. `--json` prints `data` in place of `text`."""
 
     text: str
     data: dict[str, Any]
@@ -24,7 +24,7 @@ class CommandError(Exception):
 
 @contextlib.contextmanager
 def progress(what: str) -> Iterator[None]:
-    """On a terminal, a line that lasts as long as the block."""
+    """Show `what` on a terminal for as long as the block runs."""
     stream = sys.stderr
     shows = stream.isatty()
     if shows:
@@ -34,8 +34,3 @@ def progress(what: str) -> Iterator[None]:
     finally:
         if shows:
             print(" " * (len(what) + 3), end="\r", file=stream, flush=True)
-
-
-def table(rows: list[tuple[str, Any]]) -> list[str]:
-    width = max((len(name) for name, _ in rows), default=0)
-    return [f"{name:{width}}  {value}" for name, value in rows]

@@ -12,46 +12,48 @@ from typing import Any
 from ostinato.cli.result import INTERRUPTED, CommandError, CommandResult
 from ostinato.replay.cache import Cache
 from ostinato.report.summary import summary
+from ostinato.report.table import table
 from ostinato.wrappers import function
 
 _LISTED = 5
 
 
-class _Account:
-    """Lives as long as its cache, so that the script can free a model and still hear of it."""
+class _FinalSummary:
+    """Summarises a cache when that dies, so a model that the script frees is still reported."""
 
     def __init__(self, cache: Cache, entry: dict[str, Any]) -> None:
         self._cache, self._entry = cache, entry
 
-    def settle(self) -> None:
+    def update(self) -> None:
         self._entry.update(summary(self._cache))
 
-    __del__ = settle
+    __del__ = update
 
 
 def run(options: argparse.Namespace) -> CommandResult:
     if not os.path.isfile(options.script):
         raise CommandError(f"there is no file {options.script}")
     entries: list[dict[str, Any]] = []
-    accounts: weakref.WeakSet[_Account] = weakref.WeakSet()
+    summaries: weakref.WeakSet[_FinalSummary] = weakref.WeakSet()
 
     def note(cache: Cache) -> None:
         entries.append({})
-        accounts.add(vars(cache).setdefault("_account", _Account(cache, entries[-1])))
+        summaries.add(vars(cache).setdefault("_summary", _FinalSummary(cache, entries[-1])))
 
     function.observers.append(note)
     try:
         status = _execute(options.script, options.args)
     finally:
         function.observers.remove(note)
-    for account in list(accounts):
-        account.settle()
+    for each in list(summaries):
+        each.update()
     found = [dict(entry) for entry in entries if entry]
     data = {"script": options.script, "status": status, "functions": found}
     return CommandResult(_text(options.script, found), data, status)
 
 
 def _execute(script: str, args: list[str]) -> int:
+    """Run a script as `python` would, and return its exit status."""
     arguments, sys.argv = sys.argv, [script, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     try:
@@ -76,12 +78,11 @@ def _execute(script: str, args: list[str]) -> int:
 def _text(script: str, functions: list[dict[str, Any]]) -> str:
     if not functions:
         return f"ostinato: {script} wrapped nothing. Put @ostinato.jit on its step."
-    width = max(len(name) for name in ("function", *(each["name"] for each in functions)))
-    lines = [f"{'function':{width}}   replayed   recorded      eager   compiles  defined at"]
+    rows = [["function", "replayed", "recorded", "eager", "compiles", "defined at"]]
     for each in functions:
         counts = (each[name] for name in ("replays", "recordings", "eager_calls", "compiles"))
-        numbers = "".join(f"{count:11,}" for count in counts)
-        lines.append(f"{each['name']:{width}}{numbers}  {_place(each['source'])}".rstrip())
+        rows.append([each["name"], *(f"{count:,}" for count in counts), _place(each["source"])])
+    lines = table(rows, "< >10 >10 >10 >10 <")
     for each in functions:
         notes = [f"{miss['calls']:,} missed: {miss['why']}" for miss in each["misses"][:_LISTED]]
         if len(each["misses"]) > _LISTED:

@@ -1,16 +1,15 @@
 """Finds the function that `file.py:name` or `module:name` stands for, and calls it."""
 
-import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,11 +29,13 @@ class Example:
 
 @dataclass(frozen=True)
 class Target:
+    """A function that makes an `Example`, and the name by which the user gave it."""
+
     name: str
     factory: Callable[[], Any]
 
     def make(self) -> Example:
-        """A new example, from the same seed each time."""
+        """Return a new example, from the same seed each time."""
         torch.manual_seed(0)
         with progress(f"calling {self.name}"):
             made = self.factory()
@@ -49,10 +50,10 @@ def find(text: str) -> Target:
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise CommandError(f"a target is file.py:name or module:name, and {text!r} is neither")
     is_file = place.endswith(".py") or os.sep in place
-    with progress(f"importing {place}"):
+    with progress(f"importing {place}"):  # First, so that the module's own errors stay its own.
         module = _import_file(Path(place)) if is_file else _import_module(place)
     try:
-        factory: Any = functools.reduce(getattr, name.split("."), module)
+        factory: Any = pkgutil.resolve_name(f"{module}:{name}")
     except AttributeError:
         raise CommandError(f"{place} has no `{name}`") from None
     if isinstance(factory, torch.nn.Module) or not _takes_no_arguments(factory):
@@ -60,7 +61,8 @@ def find(text: str) -> Target:
     return Target(text, factory)
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> str:
+    """Import a Python file, and return its name in `sys.modules`."""
     if not path.is_file():
         raise CommandError(f"there is no file {path}")
     path = path.resolve()
@@ -73,19 +75,20 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)
-    return module
+    return name
 
 
-def _import_module(name: str) -> ModuleType:
+def _import_module(name: str) -> str:
     if not all(part.isidentifier() for part in name.split(".")):
         raise CommandError(f"{name!r} is neither a .py file nor the name of a module")
     sys.path.insert(0, os.getcwd())
     try:
-        return importlib.import_module(name)
+        importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
         raise CommandError(f"there is no module {name}") from None
+    return name
 
 
 def _takes_no_arguments(factory: Any) -> bool:

@@ -15,6 +15,7 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
 from ostinato.plan.steps import Call, Plan, Step
 from ostinato.report import work
+from ostinato.report.table import table
 from ostinato.runtime.plans import CpuExecutable
 from ostinato.runtime.plans.copies import private_copy
 
@@ -57,30 +58,30 @@ class Profile:
 
     def table(self, rows: int | None = _ROWS) -> str:
         """The slowest `rows` kernels, or all if None."""
-        shown = self.rows[:rows]
-        lines = [f"{'time':>10} {'share':>6} {'calls':>6} {'GFLOP/s':>8} {'bytes':>9} {'GB/s':>6}"]
+        shown, blank = self.rows[:rows], [""] * 6
+        lines = [["time", "share", "calls", "GFLOP/s", "bytes", "GB/s", ""]]
         for row in shown:
-            lines.append(self._line(row))
-            lines += [f"{'':54}{source}" for source in row.sources[:_LINES]]
+            lines.append(self._cells(row))
+            lines += [[*blank, f"  {source}"] for source in row.sources[:_LINES]]
             if len(row.sources) > _LINES:
-                lines.append(f"{'':54}and {len(row.sources) - _LINES} more")
+                lines.append([*blank, f"  and {len(row.sources) - _LINES} more"])
         if rest := self.rows[len(shown) :]:
-            lines.append(self._line(_total(f"{len(rest)} others", rest)))
-        lines.append(self._line(_total("total", self.rows)))
-        return "\n".join(lines)
+            lines.append(self._cells(_total(f"{len(rest)} others", rest)))
+        lines.append(self._cells(_total("total", self.rows)))
+        return "\n".join(table(lines, ">10 >6 >6 >8 >9 >6 <"))
 
     def __repr__(self) -> str:
         return self.table()
 
-    def _line(self, row: Row) -> str:
+    def _cells(self, row: Row) -> list[str]:
         def rate(amount: float | None) -> str:
             return f"{amount / row.seconds / 1e9:.1f}" if amount and row.seconds else "-"
 
         share = row.seconds / self.seconds if row.seconds else 0
         time = _scaled(row.seconds * 1e6, ("us", "ms", "s"))
         size = _scaled(row.bytes, ("B", "kB", "MB", "GB"))
-        speeds = f"{rate(row.flops):>8} {size:>9} {rate(row.bytes):>6}"
-        return f"{time:>10} {share:6.1%} {row.calls:6} {speeds}  {row.name}"
+        speeds = rate(row.flops), size, rate(row.bytes)
+        return [time, f"{share:.1%}", str(row.calls), *speeds, row.name]
 
 
 def profile(program: CpuExecutable, inputs: Sequence[Any], runs: int = 10) -> Profile:
