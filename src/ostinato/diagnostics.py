@@ -32,7 +32,7 @@ class Refusal:
 
 
 class Unsupported(Exception):
-    """Raised by any stage for a program that it cannot replay exactly; never reaches the user."""
+    """Raised for a program that cannot be replayed exactly. The user sees only its refusal."""
 
     def __init__(self, reason: str, source: Source | None = None, advice: str = "") -> None:
         super().__init__(reason)

@@ -9,7 +9,7 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def new_lock() -> "threading.RLock":
-    """A reentrant lock. If another thread holds it at a fork, it is free in the child."""
+    """Return a reentrant lock that is free in a forked child, even if another thread held it."""
     _locks.add(lock := threading.RLock())
     return lock
 

@@ -55,7 +55,7 @@ def warmed(function, *args):
 def two_threads():
     before = torch.get_num_threads()
     torch.set_num_threads(2)
-    threads.ledger[threads.REST_UNTIL] = 0
+    threads.ledger[threads.BACKOFF_UNTIL] = 0
     yield
     torch.set_num_threads(before)
 
@@ -65,7 +65,7 @@ def test_a_child_and_its_child_use_threads_after_the_parent_has(two_threads):
     f = warmed(lambda x: x @ x, x)
 
     def work(depth=1):
-        threads.ledger[threads.REST_UNTIL] = 0
+        threads.ledger[threads.BACKOFF_UNTIL] = 0
         assert f(x)[0, 0] == 512 and len(os.listdir("/proc/self/task")) == 2
         assert torch.ones(1 << 20).sum() == 1 << 20
         assert not depth or in_a_child(lambda: work(0))
@@ -80,7 +80,7 @@ def test_workers_flush_denormals_as_the_caller_does(two_threads):
     torch.set_flush_denormal(True)
     try:
         f = warmed(lambda x: (x * 1e30).tanh(), x)
-        threads.ledger[threads.REST_UNTIL] = 0
+        threads.ledger[threads.BACKOFF_UNTIL] = 0
         found = f(x)
     finally:
         torch.set_flush_denormal(False)

@@ -344,7 +344,7 @@ def test_threads_that_have_lost_time_are_given_a_rest(two_threads, monkeypatch, 
     assert torch.equal(build([x], [double(x, out)], [out])(given)[0], 2 * given)
     # Only a launch that was shared settles the debt, by starting a rest.
     assert threads.ledger[threads.BALANCE] == (-(10**12) if resting else 0)
-    assert threads.ledger[threads.REST_UNTIL] > 0
+    assert threads.ledger[threads.BACKOFF_UNTIL] > 0
 
 
 def test_dropping_a_program_frees_what_it_holds_without_the_collector():

@@ -17,11 +17,12 @@ ALIGNMENT = 16
 
 
 def blank(type_: Type, device: torch.device) -> Tensor:
+    """Return an uninitialised tensor with the type's dtype and layout."""
     return torch.empty_strided(type_.sizes, type_.strides, dtype=type_.dtype, device=device)
 
 
 def window(memory: Tensor, type_: Type, offset: int = 0) -> Tensor:
-    """What lies `offset` elements of this type after the first element of `memory`."""
+    """Return a view of this type that starts `offset` of its elements into `memory`."""
     start = int(memory.storage_offset()) * memory.itemsize // type_.dtype.itemsize
     if memory.dtype != type_.dtype:
         memory = memory.new_empty(0, dtype=type_.dtype).set_(memory.untyped_storage())
@@ -31,14 +32,14 @@ def window(memory: Tensor, type_: Type, offset: int = 0) -> Tensor:
 
 
 def span(tensor: Tensor) -> Tensor:
-    """All its memory, gaps included, in a form that can be written even if it is expanded."""
+    """Return a view of all of a tensor's memory, gaps included, that can be written to."""
     if is_dense(tensor.shape, tensor.stride()):
         return tensor
     return tensor.as_strided((Type.of(tensor).extent,), (1,))
 
 
 def duplicate(tensor: Tensor) -> Tensor:
-    """The same sizes, strides and values in new memory."""
+    """Return a copy with the same sizes and strides."""
     copy = blank(Type.of(tensor), tensor.device)
     span(copy).copy_(span(tensor))
     return copy
@@ -46,7 +47,7 @@ def duplicate(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True, repr=False)
 class View:
-    """A node's operator that gives `value` from its root and the index of each of its shifts."""
+    """An operator that makes the view `value` from its root and an index for each shift."""
 
     value: Value
 
@@ -63,7 +64,7 @@ class View:
 
 
 class Saved:
-    """What some tensors and generators hold now."""
+    """A copy of the contents of some tensors and the states of some generators."""
 
     def __init__(self, tensors: Sequence[Tensor], generators: Sequence[torch.Generator]) -> None:
         self._tensors, self._generators = tensors, generators
@@ -78,7 +79,7 @@ class Saved:
 
 
 def copy_across(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """A batch takes the fast path only if it has one device and one dtype."""
+    """Copy each source to its target, in batches of one device and dtype, which are fast."""
     batches: dict[Any, list[tuple[Tensor, Tensor]]] = {}
     for target, source in zip(targets, sources):
         batches.setdefault((target.device, target.dtype), []).append((target, source))

@@ -22,7 +22,7 @@ Values = dict[Value, Any]
 
 
 def save_all(planned: Planned, driver: Driver, inputs: Sequence[Any]) -> Saved:
-    """Everything that a run can change."""
+    """Save every input and generator that a run can change."""
     stages, roots = planned.capture_plan().stages, planned.graph.inputs
     written = {root for stage in stages for root in stage.writes}
     generators = distinct(generator for stage in stages for generator in stage.generators)
@@ -36,8 +36,9 @@ def _generators(named: Iterable[Any], driver: Driver) -> list[torch.Generator]:
 
 
 class Capture:
-    """`__init__` warms up and captures, and changes nothing. `copied` is as in `CapturePlan`.
+    """The CUDA graphs and static buffers of a planned graph. Calling it replays them.
 
+    `__init__` warms up and captures, and changes nothing. `copied` is as in `CapturePlan`, and
     `others` runs each part that is not the GPU's. The capture keeps the inputs that it uses in
     place, so no other tensor can come to lie at one of their addresses.
     """
@@ -72,7 +73,7 @@ class Capture:
             self._actions = [self._capture(stage) for stage in self.plan.stages]
 
     def moved(self, inputs: Sequence[Any]) -> list[int]:
-        """The inputs that no longer lie where the capture uses them."""
+        """Return the indices of the inputs that no longer lie where the capture uses them."""
         return [i for i, address in self._addresses.items() if inputs[i].data_ptr() != address]
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
@@ -119,7 +120,7 @@ class Capture:
                 values[value] = result
 
     def _outputs(self, values: Values, inputs: Sequence[Any]) -> list[Any]:
-        """No output lies in a static buffer, which the next replay overwrites."""
+        """Return the outputs, copied out of the static buffers that the next replay overwrites."""
         values.update(zip(self._graph.inputs, inputs))
         given = set(self._graph.inputs)
         roots = {value.root: None for value in self._graph.outputs}
@@ -135,7 +136,7 @@ class Capture:
         return found
 
     def _warm_up(self, inputs: Sequence[Any]) -> set[Step]:
-        """Run once and undo it, to make libraries and kernels ready. Gives the calls that wait."""
+        """Run once and undo it, to ready libraries and kernels. Return the calls that wait."""
         waiting: set[Step] = set()
 
         def one_by_one(part: int, steps: range) -> None:

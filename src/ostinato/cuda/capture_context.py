@@ -1,4 +1,4 @@
-"""What the driver needs of Python: to hear C++'s warnings, and to hold back the collector."""
+"""Helpers for a capture: catching C++'s warnings, and pausing the garbage collector."""
 
 import contextlib
 import gc
@@ -9,8 +9,11 @@ from typing import Any
 import torch
 
 
-class _Listening(torch.autograd.Function):
-    """`torch.ops` prints C++'s warnings, unless it runs inside a binding such as `apply`."""
+class _WarningBinding(torch.autograd.Function):
+    """Runs a function inside `apply`, where C++'s warnings become Python's.
+
+    Outside such a binding, `torch.ops` only prints them.
+    """
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], object]) -> None:
@@ -18,16 +21,16 @@ class _Listening(torch.autograd.Function):
 
 
 def warnings_from(run: Callable[[], object]) -> list[str]:
-    """Run it, and give its warnings instead of showing them."""
+    """Call `run`, and return its warnings instead of showing them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _Listening.apply(run)
+        _WarningBinding.apply(run)
     return [str(warning.message) for warning in caught]
 
 
 @contextlib.contextmanager
 def collecting_no_garbage() -> Iterator[None]:
-    """Destroying an old CUDA graph in the middle of a capture would spoil that."""
+    """Pause the collector, since destroying an old CUDA graph would spoil a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -25,6 +25,7 @@ def holds_cuda(graph: Graph) -> bool:
 
 
 def device_of(graph: Graph) -> torch.device:
+    """Return the graph's GPU. Raise `Unsupported` if it uses several."""
     devices = {value.type.device for value in values_of(graph) if on_gpu(value)}
     if len(devices) > 1:
         raise Unsupported("it uses more than one GPU", advice="Wrap each device's part by itself.")
@@ -36,7 +37,7 @@ def moved_type(type_: Type, device: torch.device) -> Type:
 
 
 def moved(graph: Graph, device: torch.device) -> Graph:
-    """A recorded graph with `device` wherever it says CUDA."""
+    """Return a copy of a recorded graph with `device` wherever it says CUDA."""
     twins: dict[Value, Value] = {}
 
     def twin(value: Value) -> Value:

@@ -15,11 +15,13 @@ from ostinato.ir.prims import Exit
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, as cuBLAS keeps a workspace for every stream that it has met."""
+    """Return the device's one side stream. cuBLAS keeps a workspace for every stream it meets."""
     return torch.cuda.Stream(device)
 
 
 class Driver:
+    """The streams, kernel launches and captures of one executable on one GPU."""
+
     launch = staticmethod(kernels.launch)
 
     def __init__(self, device: torch.device) -> None:
@@ -34,7 +36,7 @@ class Driver:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """One call, ordered after the last, whose static buffers it shares."""
+        """Enter one call, ordered after the last, whose static buffers it shares."""
         if self._was_current and torch.cuda.current_device() != self.device.index:
             raise Exit('"cuda" has come to mean another GPU')
         with torch.cuda.device(self.device):
@@ -48,7 +50,7 @@ class Driver:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """Warm up or capture, on a side stream. Captures in here share one pool of memory."""
+        """Switch to a side stream, to warm up or capture. Captures inside share a memory pool."""
         torch.cuda.synchronize()
         self._pool = torch.cuda.graph_pool_handle()
         try:
@@ -58,11 +60,14 @@ class Driver:
             torch.cuda.synchronize()
 
     def upload(self, staged: Tensor, packed: Tensor) -> None:
-        """The allocator of pinned memory keeps each block until its copy has run."""
+        """Copy `packed` to the GPU without waiting.
+
+        The allocator of pinned memory keeps each block until its copy has run.
+        """
         staged.copy_(packed.pin_memory(), non_blocking=True)
 
     def waits(self, run: Callable[[], None]) -> bool:
-        """Whether `run` made the host wait for the GPU."""
+        """Call `run`, and return whether it made the host wait for the GPU."""
         mode = torch.cuda.get_sync_debug_mode()
         warnings_from(lambda: torch.cuda.set_sync_debug_mode("warn"))
         try:
@@ -73,21 +78,21 @@ class Driver:
     def capture(
         self, run: Callable[[], None], generators: Sequence[torch.Generator]
     ) -> Callable[[], None]:
-        """Record the work of `run` without doing it, and give what does it.
+        """Capture the work of `run` without doing it, and return a function that replays it.
 
         `torch.cuda.graph` would stay on the side stream if the capture failed.
         """
         try:
-            return _record(run, generators, self._pool).replay
+            return _capture(run, generators, self._pool).replay
         except BaseException:
             # In torch 2.11 a spoilt capture leaves its generators refusing to draw, even eagerly,
             # until a capture of them ends well.
             with contextlib.suppress(RuntimeError):
-                _record(lambda: None, generators, torch.cuda.graph_pool_handle())
+                _capture(lambda: None, generators, torch.cuda.graph_pool_handle())
             raise
 
 
-def _record(
+def _capture(
     run: Callable[[], None], generators: Sequence[torch.Generator], pool: Any
 ) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()

@@ -17,7 +17,7 @@ OPTIONS = {"enable_reflect_ftz": False}
 
 @functools.cache
 def load(text: str) -> dict[str, Any]:
-    """The namespace of a generated module. Triton compiles a kernel at its first launch."""
+    """Run a generated module and return its namespace. Triton compiles at the first launch."""
     name = f"ostinato_triton_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     file = f"<{name}>"
     # Triton reads a function's source back, and so do tracebacks.
@@ -31,5 +31,5 @@ def load(text: str) -> dict[str, Any]:
 
 
 def launch(source: TritonSource, operands: Sequence[Tensor]) -> None:
-    """On the current stream. A kernel gets the address of each operand's first element."""
+    """Launch a kernel on the current stream, with the address of each operand's first element."""
     load(source.text)["kernel"][(source.programs,)](*operands, **OPTIONS)

@@ -40,7 +40,9 @@ class Eager:
 
 
 def plan_part(part: Part, optimise: Optimise) -> Plan:
-    """The passes and the planner know no device, and take the GPU's memory for the CPU's.
+    """Plan a part that runs on the GPU.
+
+    The passes and the planner know no device, and take the GPU's memory for the CPU's.
 
     How eager's random kernels use the generator depends on the card, so those stay. Products and
     convolutions are left to cuBLAS and cuDNN.
@@ -65,7 +67,7 @@ def _left_to_aten(node: Node) -> Node:
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """Consecutive steps of a plan: one capture, or with a `split` one call that runs as it is."""
+    """Consecutive steps of a plan: one capture, or with a `split` one uncaptured call."""
 
     steps: range
     #: Whether its kernels can set the flag, which the host then has to read.
@@ -86,7 +88,10 @@ class CaptureStage:
 
 @dataclass(frozen=True, slots=True)
 class CapturePlan:
-    """Inputs are named by index. A device among `generators` stands for its default generator."""
+    """The stages of a replay, and what it does with each input, by index.
+
+    A device among the generators stands for its default generator.
+    """
 
     stages: tuple[CaptureStage, ...]
     #: On the GPU, these are copied into static buffers; the rest are used where they lie.
@@ -110,10 +115,10 @@ class Planned:
     def capture_plan(
         self, copied: Collection[int] = (), waiting: Collection[Step] = ()
     ) -> CapturePlan:
-        """`waiting` are the calls that were seen to make the host wait."""
+        """Plan a replay. `waiting` are the calls that were seen to make the host wait."""
         stages = [s for index in range(len(self.parts)) for s in self._stages(index, waiting)]
         last_exit = max((at for at, stage in enumerate(stages) if stage.exits), default=-1)
-        # A program for the host takes back its own changes when it exits.
+        # The host's executable takes back its own changes when it exits.
         undoes_itself = last_exit >= 0 and self.parts[stages[last_exit].part].side is Side.HOST
         early = stages[: last_exit + 1 - undoes_itself]
         written, written_early = (
@@ -154,7 +159,7 @@ def _values(node: Node) -> list[Value]:
 
 
 def _can_exit(node: Node) -> bool:
-    """Reading a result, which is how many steps end, cannot."""
+    """Return whether a node may exit. Reading a result, which is how many steps end, cannot."""
     if any(value.shifts for value in _values(node)):
         return True
     if isinstance(node.op, Prim):
@@ -183,7 +188,10 @@ def operands_of(call: Call) -> list[Ref]:
 
 
 def _written(step: Step) -> list[Input]:
-    """A call changes an input only as the copy that ends a plan, which has no result."""
+    """Return the inputs that a step writes.
+
+    A call writes an input only as the copy that ends a plan, which has no result.
+    """
     if isinstance(step, Call):
         refs = operands_of(step)[:1] if aten_name(step.node.op) and not step.results else []
     else:
@@ -209,7 +217,10 @@ def _uncapturable(step: Step, waiting: Collection[Step]) -> Split | None:
 
 
 def _segments(plan: Plan, waiting: Collection[Step]) -> Iterator[Segment]:
-    """The flag is read before inputs change after the last check, so that they need no saving."""
+    """Cut a plan around each uncapturable call, and before the first write after the last check.
+
+    The flag is then read before those inputs change, so they need no saving.
+    """
     steps = plan.steps
     last_check = max((at for at, step in enumerate(steps) if _checks(step)), default=len(steps))
     commit = next((at for at in range(last_check + 1, len(steps)) if _written(steps[at])), None)

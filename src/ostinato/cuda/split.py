@@ -33,6 +33,8 @@ _SOLVERS = re.compile(r"_?linalg_(?!vector_norm|cross)|_?cholesky|lu_|geqrf|ormq
 
 
 class Side(enum.Enum):
+    """Where a part runs. A crossing runs between the two, and makes the host wait."""
+
     HOST = enum.auto()
     GPU = enum.auto()
     CROSSING = enum.auto()
@@ -67,7 +69,7 @@ class Part:
 
 
 def split(graph: Graph) -> list[Part]:
-    """Parts that, run in order, compute the roots of the graph's outputs and make its writes."""
+    """Return the parts that, run in order, compute the graph's outputs and make its writes."""
     if any(value.type.opaque for value in values_of(graph)):
         raise Unsupported("it uses a sparse, nested or quantised tensor together with the GPU")
     splitter = _Splitter(graph)
@@ -84,7 +86,7 @@ def split(graph: Graph) -> list[Part]:
 
 
 def blocking(node: Node) -> Node:
-    """A graph does not hold the waits that made an asynchronous copy safe to read."""
+    """Make a copy synchronous, since a graph lacks the waits that made it safe to read."""
     if aten_name(node.op) not in _TRANSFERS:
         return node
     kwargs = {name: arg for name, arg in node.kwargs.items() if name != "non_blocking"}
@@ -92,6 +94,8 @@ def blocking(node: Node) -> Node:
 
 
 class _Splitter:
+    """Sorts nodes into the host's and the GPU's, and ends both parts at each crossing."""
+
     def __init__(self, graph: Graph) -> None:
         self.device = device_of(graph)
         self.written = graph.written_roots()
@@ -125,7 +129,7 @@ class _Splitter:
             self.parts.append(Part(side, Graph((), tuple(nodes), ()), **rest))  # type: ignore[arg-type]
 
     def _draw(self, node: Node) -> None:
-        """The GPU makes the values, and the host counts them."""
+        """Add a Philox draw: the GPU makes the values, and the host advances the offset."""
         (values, following), offset = node.results, node.args[2]
         assert values
         self.gpu.append(self._on_staged(replace(node, results=(values, None))))
@@ -139,7 +143,7 @@ class _Splitter:
         return node.with_operands(lambda value: self._stage(value, node))
 
     def _stage(self, value: Value, node: Node) -> Value:
-        """What the GPU reads in place of `value`. A number is the same value on both sides."""
+        """Return what the GPU reads in place of `value`. A number is the same on both sides."""
         if on_gpu(value):
             return value
         type_ = value.type
@@ -166,7 +170,7 @@ def _only_views(node: Node) -> bool:
 
 
 def _crossing(node: Node) -> str | None:
-    """Why this node, which involves the GPU, cannot be captured."""
+    """Return why a node that involves the GPU cannot be captured, or None if it can."""
     name = aten_name(node.op)
     if not all(map(on_gpu, (*filter(None, node.results), *node.writes))):
         is_read = isinstance(node.op, Prim) or name in _TRANSFERS
@@ -191,7 +195,7 @@ def _crossing(node: Node) -> str | None:
 
 
 def _closed(part: Part, needed: set[Value]) -> Graph:
-    """The part's nodes after a definition of each view, from the roots that come from elsewhere."""
+    """Return the part as a whole graph, with its inputs, its views and the `needed` outputs."""
     inputs: dict[Value, None] = {}
     defined: set[Value] = set()
     nodes: list[Node] = []
@@ -226,7 +230,10 @@ def _sources_of(view: Value) -> Iterator[Value]:
 
 
 def _definition(view: Value, side: Side, source: Source | None) -> Node:
-    """A crossing is interpreted. The passes read a view's place from the value itself."""
+    """Return a node that defines `view`.
+
+    A crossing is interpreted, so its node must run. The passes read a view's place from the value.
+    """
     if side is Side.CROSSING:
         return Node(View(view), tuple(_sources_of(view)), (view,), source=source)
     return Node(prims.view, (view.root, view.offset), (view,), source=source)

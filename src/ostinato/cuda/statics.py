@@ -13,6 +13,7 @@ from ostinato._torch.cuda import share_memory
 from ostinato.cuda import tiles
 from ostinato.cuda.buffers import ALIGNMENT, blank, copy_across, duplicate, span, window
 from ostinato.cuda.driver import Driver
+from ostinato.cuda.planning import operands_of
 from ostinato.cuda.split import Part
 from ostinato.ir.graph import CPU, Type, Value, leaves
 from ostinato.ir.interpreter import conform
@@ -86,12 +87,13 @@ class StaticPlan:
         self._tensors |= self._homes
         # A capture can copy nothing from the host's ordinary memory.
         for step in plan.steps:
-            refs = step.operands if isinstance(step, Loop) else _leaves_of(step)
-            for ref in refs:
-                if isinstance(ref, Ref) and isinstance(ref.buffer, Constant):
+            assert isinstance(step, Loop | Call)
+            for ref in operands_of(step) if isinstance(step, Call) else step.operands:
+                if isinstance(ref.buffer, Constant):
                     self._tensors[ref.buffer] = ref.buffer.tensor.to(driver.device)
 
     def run(self, steps: Sequence[int]) -> None:
+        """Run these steps of the plan, as a warm-up or inside a capture."""
         for at in steps:
             step = self._plan.steps[at]
             if isinstance(step, Loop):
@@ -104,7 +106,7 @@ class StaticPlan:
             self._release(at)
 
     def uncaptured(self, at: int) -> Any:
-        """What runs this call between two captures, on the operands as they lie now."""
+        """Return a function that runs the call at step `at` between two captures."""
         step = self._plan.steps[at]
         assert isinstance(step, Call)
         for result in step.results:
@@ -124,7 +126,7 @@ class StaticPlan:
         buffer = ref.buffer
         if not isinstance(buffer, ArenaSlice):
             return window(self._tensors[buffer], ref.type, ref.offset)
-        # Some operators copy an operand's whole storage, so each region gets its own.
+        # Some operators copy an operand's whole storage, so each arena slice gets its own.
         storage = self._arena[buffer.start : buffer.start + buffer.size]
         memory = torch.empty(0, dtype=ref.type.dtype, device=self._driver.device).set_(storage)
         return window(memory, ref.type, ref.offset)
@@ -161,6 +163,8 @@ class StaticPlan:
 
 
 class _Number:
+    """An argument that is read from its tensor at each call."""
+
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
@@ -169,7 +173,3 @@ def _read(arg: Any) -> Any:
     if isinstance(arg, list | tuple):
         return type(arg)([_read(item) for item in arg])
     return arg.tensor.item() if isinstance(arg, _Number) else arg
-
-
-def _leaves_of(step: Any) -> Any:
-    return leaves((step.args, tuple(step.kwargs.values())))

@@ -1,8 +1,8 @@
 """Writes a plan's `Kernel` as Triton source.
 
-The kept loops become one index `x`, which programs share out in blocks. The reduced loops become
-one index `r`, which a program holds whole if it is short, and otherwise walks once for each round
-of reductions. A line is a tile that is only as wide as the indices that it depends on.
+The kept loops become one index `x`, which Triton's programs share out in blocks. The reduced loops
+become one index `r`. A Triton program holds `r` whole if it is short, and otherwise loops over it
+once for each round of reductions. A line is a tile only as wide as the indices that it depends on.
 """
 
 import functools
@@ -27,7 +27,7 @@ _HEAD = "import triton\nimport triton.language as tl\nfrom triton.language.extra
 
 @dataclass(frozen=True, slots=True)
 class TritonSource:
-    """A module whose function `kernel` is run by this many `programs`.
+    """A Triton module whose function `kernel` is launched on a grid of `programs`.
 
     It takes a pointer for each of `dtypes`. If it `exits`, the last is an int32 flag, which it sets
     where a check fails or an index is out of range; it touches no memory through such an index.
@@ -40,6 +40,7 @@ class TritonSource:
 
 
 def can_exit(kernel: Kernel) -> bool:
+    """Return whether a kernel has a check, or an index that may be out of range."""
     return any(op.name == "check" or (_is_access(op) and op.detail.terms) for op in kernel.ops)
 
 
@@ -67,7 +68,7 @@ def _is_access(op: Op) -> bool:
 
 
 def _without_searches(kernel: Kernel) -> Kernel:
-    """`argmax` is the least index at which the maximum or a NaN lies, and `argmin` likewise."""
+    """Rewrite `argmax` and `argmin` as the least index at which the extremum or a NaN lies."""
     ops: list[Op] = []
     moved: list[int] = []
 
@@ -93,6 +94,8 @@ def _power_of_two(least: int) -> int:
 
 
 class _Writer:
+    """Writes the statements of one kernel."""
+
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.ops = kernel, kernel.ops
         kept = [dim for dim in range(len(kernel.sizes)) if dim not in kernel.reduced]
@@ -101,7 +104,7 @@ class _Writer:
             k: math.prod(kernel.sizes[d] for d in dims) for k, dims in self.loops.items()
         }
         self.blocks = self._choose_blocks()
-        self.walks = self.counts["r"] > self.blocks["r"]
+        self.loops_over_r = self.counts["r"] > self.blocks["r"]
         self.lines: list[str] = []
         self.indent = ""
         self.written: set[int] = set()
@@ -133,7 +136,7 @@ class _Writer:
 
     def body(self) -> list[str]:
         self._open("x", f"tl.program_id(0){self._widening()} * {self.blocks['x']} + ")
-        if self.kernel.reduced and not self.walks:
+        if self.kernel.reduced and not self.loops_over_r:
             self._open("r", "")
         reductions = [line for line, op in enumerate(self.ops) if op.name in triton_ops.STEPS]
         for turn in sorted({self.rounds[line] for line in reductions}):
@@ -141,14 +144,16 @@ class _Writer:
         effects = [line for line, op in enumerate(self.ops) if op.name in _EFFECTS]
         # A load that nothing uses is there to check its indices.
         used = {arg for op in self.ops for arg in op.args}
-        idle = [line for line, op in enumerate(self.ops) if op.name == "load" and line not in used]
-        late = [line for line in idle + effects if self.walks and "r" in self.axes[line]]
+        unused = [
+            line for line, op in enumerate(self.ops) if op.name == "load" and line not in used
+        ]
+        late = [line for line in unused + effects if self.loops_over_r and "r" in self.axes[line]]
         if late:
-            self._walk(late, [])
-        early = [line for line in idle + effects if line not in late]
+            self._over_blocks(late, [])
+        early = [line for line in unused + effects if line not in late]
         self._write([arg for line in early for arg in self.ops[line].args])
         if self.kernel.in_place:  # Several threads may hold one element, and one of them stores it.
-            self._say("tl.debug_barrier()")
+            self._emit("tl.debug_barrier()")
         self._write(early)
         return self.lines
 
@@ -157,34 +162,34 @@ class _Writer:
         for line in reductions:
             name, dtype, (operand,), _ = self.ops[line]
             start = triton_ops.constant(triton_ops.identity(name, dtype), dtype, self._shape("xr"))
-            self._say(f"t{line} = {start}")
+            self._emit(f"t{line} = {start}")
             step = f"v{operand}"
-            if self.walks:
+            if self.loops_over_r:
                 step = triton_ops.pointwise(triton_ops.STEPS[name], dtype, [f"t{line}", step]) or ""
             steps.append(f"t{line} = tl.where(r_in, {step}, t{line})")
-        self._walk([self.ops[line].args[0] for line in reductions], steps)
+        self._over_blocks([self.ops[line].args[0] for line in reductions], steps)
         for line in reductions:
             op = self.ops[line]
-            self._say(f"v{line} = {triton_ops.across_rows(op.name, op.dtype, f't{line}')}")
+            self._emit(f"v{line} = {triton_ops.across_rows(op.name, op.dtype, f't{line}')}")
             self.written.add(line)
 
-    def _walk(self, roots: Sequence[int], then: Sequence[str]) -> None:
+    def _over_blocks(self, roots: Sequence[int], then: Sequence[str]) -> None:
         """Write `roots`, and `then` these statements, for each block of `r`."""
-        if self.walks:
-            needed = self._cone(arg for root in roots for arg in (root, *self.ops[root].args))
+        if self.loops_over_r:
+            needed = self._needed_by(arg for root in roots for arg in (root, *self.ops[root].args))
             self._write([line for line in needed if "r" not in self.axes[line]])
             outside = set(self.written)
-            self._say(f"for start in range(0, {self.counts['r']}, {self.blocks['r']}):")
+            self._emit(f"for start in range(0, {self.counts['r']}, {self.blocks['r']}):")
             self.indent = "    "
             self._open("r", "start + ")
         self._write(roots)
         for statement in then:
-            self._say(statement)
-        if self.walks:
+            self._emit(statement)
+        if self.loops_over_r:
             self.indent, self.written = "", outside
 
-    def _cone(self, roots: Iterable[int]) -> list[int]:
-        """The lines that `roots` need and that have no value yet, in order."""
+    def _needed_by(self, roots: Iterable[int]) -> list[int]:
+        """Return, in order, the lines that `roots` need and that have no value yet."""
         needed = set(roots) - self.written
         for line in range(len(self.ops) - 1, -1, -1):
             if line in needed:
@@ -192,17 +197,17 @@ class _Writer:
         return sorted(needed)
 
     def _write(self, roots: Iterable[int]) -> None:
-        for line in self._cone(roots):
+        for line in self._needed_by(roots):
             self._line(line, self.ops[line])
             self.written.add(line)
 
-    def _say(self, statement: str) -> None:
+    def _emit(self, statement: str) -> None:
         self.lines.append(self.indent + statement)
 
     # Positions
 
     def _widening(self) -> str:
-        """Positions are 32 bits wide, as that is faster, unless some address needs more."""
+        """Return a cast to 64 bits if some address needs it. 32-bit positions are faster."""
         strides = [op.detail[1] for op in self.ops if _is_access(op) or op.name == "index"]
         reaches = (sum(abs(s) * n for s, n in zip(each, self.kernel.sizes)) for each in strides)
         return ".to(tl.int64)" if max((*reaches, *self.counts.values())) + TILE >= 1 << 31 else ""
@@ -214,14 +219,14 @@ class _Writer:
     def _open(self, axis: str, start: str) -> None:
         """Define the block of an index, its mask, and the counter of each of its loops."""
         spread = {"x": "[:, None]", "r": "[None, :]"}[axis] if self.kernel.reduced else ""
-        self._say(f"{axis} = {start}tl.arange(0, {self.blocks[axis]}){spread}{self._widening()}")
-        self._say(f"{axis}_in = {axis} < {self.counts[axis]}")
+        self._emit(f"{axis} = {start}tl.arange(0, {self.blocks[axis]}){spread}{self._widening()}")
+        self._emit(f"{axis}_in = {axis} < {self.counts[axis]}")
         inner = self.counts[axis]
         for dim in self.loops[axis]:
             size = self.kernel.sizes[dim]
             inner //= size
             outermost = dim == self.loops[axis][0]
-            self._say(
+            self._emit(
                 f"i{dim} = {axis}{f' // {inner}' * (inner > 1)}{f' % {size}' * (not outermost)}"
             )
 
@@ -234,16 +239,16 @@ class _Writer:
     def _require(self, line: int, condition: str) -> None:
         failing = " & ".join([*self._inside(line), f"~{condition}"])
         everywhere = f"tl.full({self._shape(self.axes[line])}, 0, tl.int32)"
-        self._say(f"tl.store(failed + {everywhere}, 1, mask={failing})")
+        self._emit(f"tl.store(failed + {everywhere}, 1, mask={failing})")
 
     def _address(self, line: int, access: Access, indices: Sequence[str]) -> tuple[str, str]:
-        """The pointers of an access, and its `mask` keyword."""
+        """Return the pointers of an access, and its `mask` keyword."""
         terms, masks = self._offset(access.strides), self._inside(line)
         if access.terms:
             tests = (
                 f"({i} >= 0) & ({i} < {limit})" for i, (_, limit) in zip(indices, access.terms)
             )
-            self._say(f"fits{line} = {' & '.join(tests)}")
+            self._emit(f"fits{line} = {' & '.join(tests)}")
             self._require(line, f"fits{line}")
             terms += [f"{index} * {step}" for index, (step, _) in zip(indices, access.terms)]
             masks.append(f"fits{line}")
@@ -263,12 +268,12 @@ class _Writer:
             case "store" | "accumulate":
                 at, mask = self._address(line, op.detail, args[1:])
                 if op.name == "store":
-                    return self._say(f"tl.store({at}, {args[0]}{mask})")
+                    return self._emit(f"tl.store({at}, {args[0]}{mask})")
                 if op.dtype is torch.bool:
-                    return self._say(f"tl.store({at}, {args[0]}{mask} & {args[0]})")
+                    return self._emit(f"tl.store({at}, {args[0]}{mask} & {args[0]})")
                 # A whole tile, since older interpreters misread one that is broadcast.
                 added = f"tl.where(x_in, {args[0]}, 0)"
-                return self._say(f'tl.atomic_add({at}, {added}{mask}, sem="relaxed")')
+                return self._emit(f'tl.atomic_add({at}, {added}{mask}, sem="relaxed")')
             case "load":
                 text = "tl.load({}{})".format(*self._address(line, op.detail, args))
                 text += " != 0" * (op.dtype is torch.bool)  # which lies in memory as a byte
@@ -283,4 +288,4 @@ class _Writer:
                 text = triton_ops.pointwise(op.name, op.dtype, args)
         if text is None:
             raise Unsupported(f"`{op.name}` has no Triton kernel")
-        self._say(f"v{line} = {text}")
+        self._emit(f"v{line} = {text}")

@@ -22,7 +22,7 @@ Run = Callable[[Sequence[Any]], list[Any]]
 
 
 def unspecified(graph: Graph) -> set[int]:
-    """The outputs that may hold uninitialised memory.
+    """Return the indices of the outputs that may hold uninitialised memory.
 
     Those are blank tensors, and the notes that cuDNN and fused attention leave for their backward.
     """
@@ -38,9 +38,10 @@ def unspecified(graph: Graph) -> set[int]:
 
 
 class Trial:
-    """Runs `reference` and undoes it; `save` takes note of all that a run can change.
+    """Holds the results of `reference` on some inputs, to compare a first replay with.
 
-    Raises `Exit` for a call that does not fit the graph, or for which eager has an error.
+    `__init__` runs `reference` and undoes it, with `save`, which saves all that a run can change.
+    It raises `Exit` for a call that does not fit the graph, or for which eager has an error.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Trial:
         self._expected = self._observe(inputs)
 
     def replay(self, run: Run) -> list[Any] | None:
-        """The outputs of `run`; or None, with nothing changed, if it differs."""
+        """Return the outputs of `run`, or None, with nothing changed, if they differ."""
         try:
             outputs = run(self._inputs)
         except Exit:
@@ -125,7 +126,7 @@ def _noise(nearby: Any, expected: Any) -> float:
 
 
 def _nudged(x: Any) -> Any:
-    """A copy whose floats are off by a last digit or so."""
+    """Return a copy whose floats are off by a last digit or so."""
     if not isinstance(x, Tensor):
         return x
     copy = duplicate(x)

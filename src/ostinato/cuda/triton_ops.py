@@ -102,7 +102,7 @@ def normal(seed, position, dtype: tl.constexpr):
 
 
 def pointwise(name: str, dtype: torch.dtype, args: list[str]) -> str | None:
-    """The primitive whose result has this dtype, or None if Triton has no spelling for it."""
+    """Return the Triton expression of a primitive with this result dtype, or None."""
     if name == "convert":
         return f"{args[0]} != 0" if dtype is torch.bool else f"{args[0]}.to({DTYPES[dtype]})"
     template = _BY_DTYPE.get(dtype, {}).get(name) or _ANY.get(name)
@@ -110,6 +110,7 @@ def pointwise(name: str, dtype: torch.dtype, args: list[str]) -> str | None:
 
 
 def constant(number: float, dtype: torch.dtype, shape: str) -> str:
+    """Return the Triton expression of a tile of this shape that is full of `number`."""
     if not dtype.is_floating_point:
         return f"tl.full({shape}, {int(number)}, {DTYPES[dtype]})"
     element = (ctypes.c_float if dtype is torch.float32 else ctypes.c_double)(number)
@@ -121,7 +122,7 @@ def constant(number: float, dtype: torch.dtype, shape: str) -> str:
 
 
 def identity(reduction: str, dtype: torch.dtype) -> float:
-    """What a reduction gives for no elements."""
+    """Return what a reduction gives for no elements."""
     if reduction == "sum":
         return 0
     highest = reduction == "amin"
@@ -137,7 +138,7 @@ STEPS = {"sum": "add", "amax": "maximum", "amin": "minimum"}
 
 
 def across_rows(reduction: str, dtype: torch.dtype, tile: str) -> str:
-    """Reduce each row of a tile to one element."""
+    """Return the Triton expression that reduces each row of a tile to one element."""
 
     def rows(function: str, operand: str) -> str:
         return f"tl.{function}({operand}, 1)[:, None]"

@@ -32,12 +32,14 @@ _warned: dict[str, dict[Any, Any]] = {}
 
 
 class Stream(abc.ABC):
+    """A source of the Philox seed and offset for each call."""
+
     @abc.abstractmethod
     def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
-        """The result of `call(seed, offset, *args, **kwargs)`, which also gives a new offset."""
+        """Return the result of `call(seed, offset, *args, **kwargs)`, less its new offset."""
 
     def example(self) -> tuple[Tensor, Tensor]:
-        """A seed and an offset to record with. No state moves."""
+        """Return a seed and an offset to record with, without advancing the stream."""
         return _scalar(0), _scalar(0)
 
 
@@ -118,7 +120,7 @@ class Philox(Stream):
 
 
 def stream_for(rng: object) -> Stream | None:
-    """What the argument `rng` asks for; None stands for eager's own stream."""
+    """Return the stream that the argument `rng` asks for, or None for eager's own."""
     if isinstance(rng, Philox):
         return rng
     if rng is None or (isinstance(rng, str) and rng in ("eager", "philox")):
@@ -127,7 +129,7 @@ def stream_for(rng: object) -> Stream | None:
 
 
 def _inside_checkpoint() -> bool:
-    """In its forward pass or its recomputation; it restores only torch's generator."""
+    """Return whether a checkpoint is running its function. It restores only torch's generator."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
         frame = frame.f_back
@@ -151,7 +153,7 @@ def _unsigned(name: str, number: int) -> int:
 
 
 def _scalar(number: int) -> Tensor:
-    """An ordinary tensor with the low 64 bits of `number`, whatever modes are on."""
+    """Return an ordinary tensor with the low 64 bits of `number`, whatever modes are on."""
     with torch.inference_mode(False), untransformed():
         return torch.tensor((number + 2**63) % 2**64 - 2**63, dtype=torch.int64, device="cpu")
 
@@ -164,7 +166,7 @@ def _draw_natively(
     dtype: torch.dtype,
     device: torch.device,
 ) -> tuple[Tensor, Tensor]:
-    """Real calls run the kernels' own code, so even normal values match a replay's bit for bit."""
+    """Run `philox_rand` with the kernels' own code, so that a replay matches bit for bit."""
     if device.type != "cpu":
         return operators.reference(size, seed, offset, distribution, dtype, device)
     operators.validate(seed, offset, distribution, dtype)

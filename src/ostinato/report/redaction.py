@@ -16,7 +16,7 @@ from ostinato.ir import recipe as r
 HIDDEN = "<text>"
 # A shorter value, such as "1" or "true", turns up everywhere by chance.
 _LEAST_LENGTH = 8
-# A program can turn such a value into a number, which then shows in its graph.
+# The user's code can turn such a value into a number, which then shows in its graph.
 _NUMERAL = re.compile(r"[\d.]{4,}")
 
 # An apostrophe inside a word neither opens a string nor closes one.
@@ -58,7 +58,7 @@ class Redactor:
         return self.name(_QUOTED.sub(shown, text))
 
     def line(self, source: Source) -> str:
-        """Return a line of source. It keeps strings only if it ran, and they are not guarded."""
+        """Return a line of source, keeping its strings only if it ran and they are unguarded."""
 
         def shown(match: re.Match[str]) -> str:
             text = match["text"]
@@ -90,7 +90,7 @@ def _pattern(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def _texts_of(recipe: r.Recipe) -> Iterator[str]:
-    """Yield the strings that it guards or stores, but not the keys of the dicts that it reads."""
+    """Yield the strings that a recipe guards or stores, but not the keys of dicts it reads."""
     keys = {slot for step in recipe.before if isinstance(step, r.Entries) for slot in step.keys}
     for step in (*recipe.before, *recipe.after):
         if isinstance(step, r.Known) or (isinstance(step, r.Is | r.Equals) and step.of not in keys):

@@ -14,6 +14,7 @@ _NAMED = 6  # operations
 
 
 def name(step: Step) -> str:
+    """Return the label of a step in a profile, such as `loop 32x64: add tanh`."""
     match step:
         case Call():
             return f"call {step.node.op}"
@@ -30,7 +31,10 @@ def name(step: Step) -> str:
 
 
 def flops(step: Step) -> int | None:
-    """A convolution counts as its direct sum, and causal attention as its unmasked part."""
+    """Return a step's floating-point operations, or None for an ATen call or a draw.
+
+    A convolution counts as its direct sum, and causal attention as its unmasked part.
+    """
     match step:
         case Loop():
             return _kernel_flops(step.kernel)
@@ -40,7 +44,7 @@ def flops(step: Step) -> int | None:
 
 
 def traffic(step: Step) -> int:
-    """Bytes read and written, once for each element."""
+    """Return the bytes that a step reads and writes, counting each element once."""
     match step:
         case Call():
             given = leaves((step.args, list(step.kwargs.values())))

@@ -1,4 +1,4 @@
-"""Table-driven native code: instructions are generated once, and programs are tables of words.
+"""Table-driven native code: instructions are generated once, and run from tables of words.
 
 An instruction is its number, its operands and, for some, a *tail*: a count and that many items.
 Operands mostly name the *slots* of a frame, an array of words that no two running calls share.
@@ -23,7 +23,7 @@ _NEXT_FREE = 0  # a slot
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """`emit(machine, *operands)` generates it."""
+    """An instruction's number and count of operands. `emit(machine, *operands)` generates it."""
 
     number: int
     operands: int
@@ -31,6 +31,8 @@ class Instruction:
 
 
 class InstructionSet(list[Instruction]):
+    """The instructions of one machine, numbered in the order of their definition."""
+
     def define(self, emit: Callable[..., None]) -> Instruction:
         self.append(Instruction(len(self), len(inspect.signature(emit).parameters) - 1, emit))
         return self[-1]
@@ -63,6 +65,7 @@ class Machine:
         self.table[_FREE_FRAME] = python.address_of(frame)
 
     def leave(self, result: Operand) -> None:
+        """Free the frame, and return `result` from the generated function."""
         self._free(self.slots)
         self.b.ret(result)
 
@@ -82,7 +85,7 @@ class Machine:
 
     @property
     def position(self) -> Value:
-        """Where in the table the running instruction starts."""
+        """The index in the table at which the running instruction starts."""
         return (python.address_of(self.current.value) - python.address_of(self.table)) // WORD
 
     def go_to(self, position: Value) -> None:
@@ -92,7 +95,7 @@ class Machine:
         self.b.jump_if(condition, self.failure, likely=False)
 
     def tail(self, width: int = 1) -> tuple[Value, Value]:
-        """Step over a tail whose items have `width` words; give its count and its words."""
+        """Step over a tail whose items have `width` words. Return its count and its words."""
         count, words = self.cursor.value[0], self.cursor.value + 1
         self.cursor.value = words + count * width
         return count, words
@@ -106,7 +109,7 @@ class Machine:
             yield [i, *(item[k] for k in range(width))]
 
     def gather(self, destination: Value) -> Value:
-        """Copy out the slots that a tail names, and give their count."""
+        """Copy out the slots that a tail names, and return their count."""
         count, words = self.tail()
         with self.b.loop(count) as i:
             destination[i] = self.slots[words[i]]
@@ -114,7 +117,7 @@ class Machine:
 
 
 class Table:
-    """A table while it is written, with the frame that it expects and the objects that it names."""
+    """A table under construction, with its frame's template and the objects that it keeps alive."""
 
     def __init__(self, header_words: int = HEADER_WORDS) -> None:
         self.words = array.array("q", [0] * header_words)
@@ -130,7 +133,7 @@ class Table:
     def emit(
         self, instruction: Instruction, *operands: int, tail: Sequence[Any] | None = None
     ) -> int:
-        """Append an instruction, and give the position of its first operand."""
+        """Append an instruction, and return the position of its first operand."""
         assert len(operands) == instruction.operands
         first = self.position + 1
         self.words.extend((instruction.number, *operands))
@@ -139,46 +142,48 @@ class Table:
         return first
 
     def add_tail(self, items: Sequence[Any]) -> None:
-        """The items are words, or tuples of words."""
+        """Append a tail, whose items are words or tuples of words."""
         nested = bool(items) and isinstance(items[0], tuple)
         self.words.append(len(items))
         self.words.extend(itertools.chain.from_iterable(items) if nested else items)
 
     def slots(self, count: int = 1) -> int:
-        """The first of `count` new slots, which start as zero."""
+        """Add `count` slots, which start as zero, and return the first."""
         self.frame.extend(itertools.repeat(0, count))
         return len(self.frame) - count
 
     def keep(self, obj: Any) -> int:
-        """The address of an object that will live as long as the table."""
+        """Keep an object alive as long as the table, and return its address."""
         self.kept.append(obj)
         return id(obj)
 
     def constant(self, obj: Any) -> int:
-        """A slot that always holds `obj`."""
+        """Return a slot that always holds `obj`."""
         if id(obj) not in self._constants:
             self._constants[id(obj)] = self.slots()
             self.frame[-1] = self.keep(obj)
         return self._constants[id(obj)]
 
     def block(self, words: Iterable[int]) -> int:
-        """The address of constant words."""
+        """Return the address of a constant array of these words."""
         key = tuple(words)
         if key not in self._blocks:
             self.kept.append(array.array("q", key))
             self._blocks[key] = address(self.kept[-1])
         return self._blocks[key]
 
-    def finish(self, furnish: Callable[[array.array], Any] = lambda frame: None) -> tuple[Any, ...]:
-        """The table's address, then all that it needs. Nothing may be emitted after this.
+    def finish(
+        self, init_frame: Callable[[array.array], Any] = lambda frame: None
+    ) -> tuple[Any, ...]:
+        """Return the table's address, then all that it keeps alive. No more may be emitted.
 
-        `furnish` fills in a new frame, and gives whatever must live as long as that does.
+        `init_frame` fills in a new frame, and returns whatever must live as long as that frame.
         """
         template, frames = self.frame, []
 
         def make_frame() -> int:
             frame = template[:]
-            frames.append((frame, furnish(frame)))
+            frames.append((frame, init_frame(frame)))
             return address(frame)
 
         self.words[_MAKE_FRAME] = self.keep(make_frame)
@@ -190,5 +195,5 @@ def address(words: array.array) -> int:
 
 
 def table_of(state: Value) -> Value:
-    """The table of a builtin whose first argument is what `Table.finish` gave."""
+    """Return the table of a builtin whose first argument is what `Table.finish` returned."""
     return python.as_int(python.tuple_items(state)[0]).to(python.WORDS)

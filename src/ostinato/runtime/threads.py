@@ -25,14 +25,14 @@ _JOB_WORDS = 9
 _DENORMALS_ARE_ZERO = 1 << 6  # in MXCSR
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _STACK_BYTES = 8 << 20  # of a worker, under the usual limit
-# In nanoseconds: the gains that can be saved up against a passing hitch, and the longest rest.
-_MOST_CREDIT, _LONGEST_REST = 50_000_000, 1_000_000_000
-# A rest is this many times the debt, so trying again takes a small share of the time.
-_REST_PER_LOSS = 16
+# In nanoseconds: the gains that can be saved up against a brief delay, and the longest back-off.
+_MOST_CREDIT, _LONGEST_BACKOFF = 50_000_000, 1_000_000_000
+# A back-off lasts this many times the debt, so trying again takes a small share of the time.
+_BACKOFF_PER_LOSS = 16
 
 #: What all launches share: the most threads, the balance, and until when to use one thread.
 ledger = (ctypes.c_int64 * 3)(1 if openmp.may_have_lost_workers() else MAX_THREADS, _MOST_CREDIT, 0)
-LIMIT, BALANCE, REST_UNTIL = range(3)
+LIMIT, BALANCE, BACKOFF_UNTIL = range(3)
 # For each thread that is forking: whether its child will be able to open a pool.
 _forking = threading.local()
 
@@ -52,16 +52,17 @@ if sys.platform == "linux" and hasattr(os, "register_at_fork"):
 
 
 def can_start() -> bool:
-    """Whether there is memory for the stacks of the workers."""
+    """Return whether there is memory for the stacks of the workers."""
     return headroom.is_free(torch.get_num_threads() * _STACK_BYTES)
 
 
 def has_pool() -> bool:
+    """Return whether this build of torch exports its pool of threads."""
     return all(symbols.find(name) for name in (_PARALLEL_FOR, _THREAD_COUNT))
 
 
 def define_worker(module: Module) -> None:
-    """The function that does the shares of some workers; each has a fixed range of tasks."""
+    """Define the function that runs some workers' tasks. Each worker has a fixed range."""
     with module.function(_WORKER, void, [i64, i64, WORDS], export=False) as b:
         first, last, job = b.args
         begin, end = (worker * job[_TASKS] // job[_WORKERS] for worker in (first, last))
@@ -89,12 +90,12 @@ def spread(
     scratch_bytes: Value,
     ledger: Value,
 ) -> Value:
-    """Run every task, and say whether one failed."""
+    """Run every task of a kernel, and return whether one failed."""
     threads = b.stack(i32)
     threads[0] = 1
     b.call(_THREAD_COUNT, i32, threads)
     began = now(b, time.CLOCK_MONOTONIC)
-    limit = b.select(began < ledger[REST_UNTIL], 1, ledger[LIMIT])
+    limit = b.select(began < ledger[BACKOFF_UNTIL], 1, ledger[LIMIT])
     workers = b.min(b.min(threads[0].to(i64), limit), tasks)
     job = b.stack(i64, _JOB_WORDS)
     fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
@@ -106,7 +107,7 @@ def spread(
         ended = now(b, time.CLOCK_MONOTONIC)
         balance = ledger[BALANCE] + job[_ALONE] - (ended - began)
         ledger[BALANCE] = b.min(b.max(balance, 0), _MOST_CREDIT)
-        ledger[REST_UNTIL] = ended + b.min(-balance * _REST_PER_LOSS, _LONGEST_REST)
+        ledger[BACKOFF_UNTIL] = ended + b.min(-balance * _BACKOFF_PER_LOSS, _LONGEST_BACKOFF)
     return (error != 0) | (job[_FAILED] != 0)
 
 
@@ -127,7 +128,7 @@ def _set_float_flags(flags: Value) -> None:
 
 
 def now(b: Builder, clock: int = _COARSE_CLOCK) -> Value:
-    """The time in nanoseconds. By default it is read in a few, and moves in milliseconds."""
+    """Return the time in nanoseconds. The default clock is cheap, and moves in milliseconds."""
     timespec = b.stack(i64, 2)
     b.call("clock_gettime", i32, b.value(clock, i32), timespec)
     return timespec[0] * 10**9 + timespec[1]

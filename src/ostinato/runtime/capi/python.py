@@ -57,7 +57,7 @@ def float_bits(number: float) -> int:
 
 
 def at(address: Value, offset: Operand = 0, type: Type = i64) -> Value:
-    """A pointer to the `type` that lies `offset` bytes from `address`."""
+    """Return a pointer to the `type` that lies `offset` bytes from `address`."""
     return address.to(WORDS).field(offset, type)
 
 
@@ -70,7 +70,7 @@ def address_of(pointer: Value) -> Value:
 
 
 def known(b: Builder, symbol: str) -> Value:
-    """An object that CPython exports, such as `PyFloat_Type`."""
+    """Return the address of an exported object, such as `PyFloat_Type`."""
     return b.symbol(symbol).to(i64)
 
 
@@ -84,7 +84,7 @@ def boolean(condition: Value) -> Value:
 
 
 def has_flag(obj: Value, flags: int) -> Value:
-    """Whether the type of `obj` has one of `flags`."""
+    """Return whether the type of `obj` has one of `flags`."""
     return (read(read(obj, TYPE), TYPE_FLAGS) & flags) != 0
 
 
@@ -97,7 +97,7 @@ def list_items(obj: Value) -> Value:
 
 
 def items(sequence: Value) -> Value:
-    """The items of a list or a tuple, which move if Python code changes the list."""
+    """Return a pointer to a list's or tuple's items, which move if Python code changes the list."""
     found = sequence.b.variable(tuple_items(sequence))
     with sequence.b.when(has_flag(sequence, LIST_FLAG)):
         found.value = list_items(sequence)
@@ -105,24 +105,24 @@ def items(sequence: Value) -> Value:
 
 
 def dict_place(obj: Value) -> Value:
-    """The address of its pointer to the dict of its attributes, or null if it has none."""
+    """Return the address of an object's pointer to its `__dict__`, or null if it has none."""
     return obj.b.call("_PyObject_GetDictPtr", i64, obj)
 
 
 def as_int(number: Value) -> Value:
-    """The value of an `int` that is known to fit."""
+    """Return the value of an `int` that is known to fit."""
     return number.b.call("PyLong_AsLong", i64, number)
 
 
 def as_int64(number: Value) -> tuple[Value, Value]:
-    """The value of an `int`, and whether it fits."""
+    """Return the value of an `int`, and whether it fits."""
     overflow = number.b.stack(i32)
     value = number.b.call("PyLong_AsLongLongAndOverflow", i64, number, overflow)
     return value, overflow[0] == 0
 
 
 def _count(obj: Value, change: int) -> Value:
-    """Change a reference count, unless the object is immortal, and give the new one."""
+    """Change a reference count, unless the object is immortal, and return the new count."""
     count = read(obj)
     changed = count + change
     if sys.version_info >= (3, 12):
@@ -142,7 +142,7 @@ def decref(obj: Value) -> None:
 
 
 def xdecref(obj: Value) -> None:
-    """As `decref`, for an object that may be null, and where size matters more than speed."""
+    """Release an object that may be null. This is smaller and slower than `decref`."""
     obj.b.call("Py_DecRef", void, obj)
 
 
@@ -158,13 +158,13 @@ def call(function: Value, *arguments: Value) -> Value:
 
 
 def equal(left: Value, right: Value) -> Value:
-    """Python's `==`. An error, which stays set, gives false."""
+    """Compare as Python's `==` does. An error gives false, and stays set."""
     b = left.b
     return b.call("PyObject_RichCompareBool", i32, left, right, b.value(_EQUAL, i32)) == 1
 
 
 def pack(is_list: Value, objects: Value, count: Value) -> Value:
-    """A new list or tuple of `objects`, or null."""
+    """Return a new list or tuple of `objects`, or null."""
     b = count.b
     made = b.variable(0)
     with b.branch(is_list) as arms:
@@ -187,7 +187,7 @@ def error_is(kind: Value) -> Value:
 
 
 def clear_failure(b: Builder) -> Value:
-    """Clear a pending `Exception`, unless a signal handler raised it; say whether none is left."""
+    """Clear a pending `Exception` that is no interrupt. Return whether no error is left."""
     with b.when(error_is(read(known(b, "PyExc_Exception")))):
         parts = b.stack(i64, 3)
         kind, error, traceback = (parts + n for n in range(3))
@@ -202,6 +202,8 @@ def clear_failure(b: Builder) -> Value:
 
 
 class _Definition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("function", ctypes.c_void_p),
@@ -211,26 +213,27 @@ class _Definition(ctypes.Structure):
 
 
 def api(name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
-    """A function of the C API, for Python to call, with a signature that nobody else shares."""
+    """Return a ctypes function of the C API, whose signature no other code shares."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
-def _lasting(obj: object) -> int:
-    """Keep an object for ever, since native code may outlive the modules at shutdown."""
+def _keep_for_ever(obj: object) -> int:
+    """Leak an object and return its address. Native code may outlive the modules at shutdown."""
     api("Py_IncRef", None, ctypes.py_object)(obj)
     return id(obj)
 
 
-symbols.provide(_RERAISE, lambda: _lasting(reraise_interrupt))
+symbols.provide(_RERAISE, lambda: _keep_for_ever(reraise_interrupt))
 
 
 def builtin_maker(code: Code, name: str, flags: int) -> Callable[[tuple[Any, ...]], Any]:
-    """Makes builtins of a generated function, each with a tuple as its first argument.
+    """Return a factory of builtins that call a generated function, each with its own tuple.
 
-    The collector sees through a tuple and never clears one, so what it holds outlives the builtin.
+    The tuple is the function's first argument. The collector sees through a tuple and never clears
+    one, so what it holds outlives the builtin.
     """
     definition = _Definition(name.encode(), code.address(name), flags, None)
-    _lasting((definition, code))
+    _keep_for_ever((definition, code))
     new = api(
         "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )

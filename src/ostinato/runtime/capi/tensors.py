@@ -32,7 +32,7 @@ class Spec(enum.IntEnum):
 
 
 def spec(type_: Type, inference: bool | None = None, symbolic: bool = False) -> list[int]:
-    """The `Spec` of plain tensors of this type; `inference` is None if either sort will do."""
+    """Return the `Spec` of plain tensors of this type. `inference=None` accepts either sort."""
     kind, normal_keys = signature(type_.dtype, type_.device, False)
     _, inference_keys = signature(type_.dtype, type_.device, True)
     mask = ~(normal_keys ^ inference_keys) if inference is None else -1
@@ -56,22 +56,22 @@ def storage_of(tensor: Value) -> Value:
 
 
 def _handle(tensor: Value) -> Value:
-    """The tensor as libtorch's C shim takes it."""
+    """Return the tensor as libtorch's C shim takes it."""
     return tensor + layout().impl
 
 
 def data(tensor: Value, itemsize: Operand) -> Value:
-    """The address of the first element."""
+    """Return the address of a tensor's first element."""
     return read(storage_of(tensor), layout().data) + read(_impl(tensor), layout().offset) * itemsize
 
 
 def is_lazy(tensor: Value) -> Value:
-    """Whether it may share its memory with a copy until `materialise` is called."""
+    """Return whether a tensor is copy-on-write, sharing its memory until `materialise`."""
     return read(storage_of(tensor), layout().lazy, i1)
 
 
 def materialise(tensor: Value) -> Value:
-    """Give a lazy copy memory of its own, and say whether that worked."""
+    """Give a lazy copy memory of its own, and return whether that worked."""
     b = tensor.b
     return b.call("aoti_torch_get_data_ptr", i32, _handle(tensor), b.stack(i64)) == 0
 
@@ -93,7 +93,7 @@ def bump_version(tensor: Value) -> None:
 
 
 def is_unshared(tensor: Value) -> Value:
-    """Whether the one reference to this plain tensor is the only way to its memory."""
+    """Return whether the one reference to this plain tensor is the only way to its memory."""
     found, impl, storage = layout(), _impl(tensor), storage_of(tensor)
     return (
         (read(tensor) == 1)
@@ -105,7 +105,7 @@ def is_unshared(tensor: Value) -> Value:
 
 
 def renew(tensor: Value, spec: Value) -> Value:
-    """Say whether nobody could tell it from a new tensor of `spec`; if so, reset its version.
+    """Return whether a tensor can pass for a new one of `spec`, and if so reset its version.
 
     The caller's must be the only reference to it.
     """
@@ -127,7 +127,7 @@ def renew(tensor: Value, spec: Value) -> Value:
 
 
 def matches(tensor: Value, spec: Value) -> Value:
-    """Whether a tensor is plain, is as `spec` says, and lies within its storage."""
+    """Return whether a tensor is plain, is as `spec` says, and lies within its storage."""
     b, found, impl, spec = tensor.b, layout(), _impl(tensor), spec.to(WORDS)
     rank = spec[Spec.RANK]
     differences = (
@@ -149,7 +149,7 @@ def matches(tensor: Value, spec: Value) -> Value:
 
 
 def extent(tensor: Value) -> Value:
-    """How many elements lie from its first to its last, if it has any."""
+    """Return how many elements lie from a tensor's first to its last, and at least 1."""
     b, impl = tensor.b, _impl(tensor)
     rank, found = read(impl, layout().rank), b.variable(1)
     sizes, strides = _sizes_and_strides(impl, rank)
@@ -171,7 +171,7 @@ def _geometry(spec: Value) -> tuple[Value, Value, Value]:
 
 
 def _wrapped(b: Builder, make: Callable[[Value], Value]) -> Value:
-    """The tensor whose handle `make` stores, or null if `make` gives an error code."""
+    """Return the tensor whose handle `make` stores, or null if `make` gives an error code."""
     handle, made = b.stack(i64), b.variable(0)
     with b.when(make(handle) == 0, likely=True):
         made.value = b.call(_wrap_symbol(), i64, handle[0])
@@ -184,7 +184,7 @@ def _wrap_symbol() -> str:
 
 
 def empty(spec: Value) -> Value:
-    """A new tensor, or null."""
+    """Return a new tensor of `spec`, or null."""
     b, spec = spec.b, spec.to(WORDS)
     kind = spec[Spec.KIND]
     options = [(kind & 0xFFFF).to(i32), *((kind >> bits).to(i8).to(i32) for bits in (16, 24))]
@@ -194,6 +194,6 @@ def empty(spec: Value) -> Value:
 
 
 def view(tensor: Value, spec: Value, offset: Value) -> Value:
-    """A new tensor over the memory of `tensor`, from `offset` elements on; or null."""
+    """Return a new tensor over the memory of `tensor`, from `offset` elements on, or null."""
     b, arguments = tensor.b, (_handle(tensor), *_geometry(spec.to(WORDS)), offset)
     return _wrapped(b, lambda out: b.call("aoti_torch__reinterpret_tensor", i32, *arguments, out))

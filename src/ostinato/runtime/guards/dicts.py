@@ -16,7 +16,7 @@ TAG = 24
 
 @functools.cache
 def has_tags() -> bool:
-    """Whether each change gives a dict a tag that no dict had before (PEP 509)."""
+    """Return whether each change gives a dict a version tag that no dict had before (PEP 509)."""
     if sys.version_info >= (3, 13):  # where an attribute can change with no new tag
         return False
 
@@ -49,12 +49,12 @@ def has_tags() -> bool:
 
 
 def lookup(table: Value, key: Value) -> Value:
-    """A borrowed value, or null if there is none or an error."""
+    """Return a key's value, borrowed, or null if there is none or an error."""
     return table.b.call("PyDict_GetItemWithError", i64, table, key)
 
 
 def namespace(owner: Value) -> Value:
-    """A new reference to the dict behind an object's attributes, or null."""
+    """Return a new reference to the dict behind an object's attributes, or null."""
     b = owner.b
     if sys.version_info < (3, 12):
         return b.call("PyObject_GenericGetDict", i64, owner, 0)
@@ -67,8 +67,8 @@ def namespace(owner: Value) -> Value:
     return found.value
 
 
-class Walk:
-    """The entries of a dict in order, borrowed."""
+class Cursor:
+    """Iterates over a dict's entries in order. Its key and value are borrowed."""
 
     def __init__(self, table: Value) -> None:
         self._table = table
@@ -89,21 +89,22 @@ class Walk:
 
 
 def define_holds_no_more(module: Module) -> None:
-    """Whether a dict with `present` of the set `watched` has none of the rest, the tuple `absent`.
+    """Define the function that tests whether a dict has none of the keys in the tuple `absent`.
 
-    It looks through whichever is shorter, but hashes only names and numbers, which runs no Python
-    code. An error, which stays set, gives false.
+    The dict is known to have the other `present` keys of the set `watched`. The function looks
+    through the shorter of the dict and `absent`, but hashes only names and numbers, which runs no
+    Python code. An error gives false, and stays set.
     """
     with module.function(HOLDS_NO_MORE, i8, [i64] * 4, export=False) as b:
         table, present, watched, absent = b.args
         one_by_one = b.label()
         b.jump_if(read(absent, python.SIZE) <= read(table, python.SIZE), one_by_one)
-        walk, count = Walk(table), b.variable(0)
-        with b.while_(walk.advance):
-            kind = read(walk.key, python.TYPE)
+        cursor, count = Cursor(table), b.variable(0)
+        with b.while_(cursor.advance):
+            kind = read(cursor.key, python.TYPE)
             exotic = [kind != python.known(b, name) for name in ("PyUnicode_Type", "PyLong_Type")]
             b.jump_if(exotic[0] & exotic[1], one_by_one)
-            found = b.call("PySet_Contains", i32, watched, walk.key)
+            found = b.call("PySet_Contains", i32, watched, cursor.key)
             with b.when(found < 0):
                 b.ret(0)
             count.value += found.to(i64)

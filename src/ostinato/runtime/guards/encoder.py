@@ -34,10 +34,10 @@ _type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, cty
 
 
 class GuardEncoder:
-    """After `__init__`, `state` is the finished table."""
+    """Encodes a recipe around an executable. After `__init__`, `state` is the finished table."""
 
     def __init__(
-        self, recipe: r.Recipe, program: Callable[..., Any], updates: Updates, sentinels: Any
+        self, recipe: r.Recipe, executable: Callable[..., Any], updates: Updates, sentinels: Any
     ) -> None:
         table = self._table = Table(Header.WORDS)
         table.slots(2)
@@ -62,10 +62,10 @@ class GuardEncoder:
             for step in each.others:
                 self._step(step)
         self._take_turn(updates)
-        self._run(recipe, program)
+        self._run(recipe, executable)
         self._effects(recipe, updates, exited=table.keep(sentinels[1]))
-        if type(program) is CpuExecutable:
-            self._recycle(recipe, program)
+        if type(executable) is CpuExecutable:
+            self._recycle(recipe, executable)
         table.emit(walker.give, self._slots[recipe.result])
 
         for name, sentinel in zip((Header.MISS, Header.EXITED), sentinels):
@@ -76,7 +76,7 @@ class GuardEncoder:
         self.state = table.finish()
 
     def _out(self, slot: r.Slot) -> int:
-        """The place of a slot that a step is about to fill."""
+        """Return the place in the frame of a slot that a step is about to fill."""
         self._held += 1
         if slot not in self._slots:
             self._slots[slot] = self._table.slots()
@@ -87,11 +87,12 @@ class GuardEncoder:
         self._slots[slot] = self._table.constant(value)
 
     def _gathering(self, instruction: Instruction, *operands: int, of: Sequence[r.Slot]) -> None:
+        """Emit an instruction whose tail gathers these slots as its arguments."""
         self._widest = max(self._widest, len(of))
         self._table.emit(instruction, *operands, tail=[self._slots[slot] for slot in of])
 
     def _fold(self, step: r.Step) -> bool:
-        """Load it once and for all, if it is a constant."""
+        """Load a step's result now if it is a constant, and return whether it was."""
         if isinstance(step, r.Known):
             self._constant(step.out, step.value)
         elif isinstance(step, r.Namespace):
@@ -101,6 +102,7 @@ class GuardEncoder:
         return getattr(step, "out", None) in self._known
 
     def _remembered(self, units: Sequence[Remembered], later: Sequence[Round]) -> None:
+        """Emit one round's remembered steps, each behind its watches."""
         if not units:
             return
         table, size = self._table, walker.WATCH_WORDS
@@ -139,6 +141,7 @@ class GuardEncoder:
         table.emit(walker.hold, tail=[self._out(slot) for slot in held])
 
     def _remember(self, step: r.Step, first: int) -> None:
+        """Emit what sets a step's watches once the step has passed."""
         emit, slots = self._table.emit, self._slots
         match step:
             case r.Namespace():
@@ -288,23 +291,25 @@ class GuardEncoder:
                 step = replace(step, args=(*step.args[:-1], current))
             self._step(step)
 
-    def _run(self, recipe: r.Recipe, program: Callable[..., Any]) -> None:
+    def _run(self, recipe: r.Recipe, executable: Callable[..., Any]) -> None:
         table = self._table
         ints = {s.of for s in recipe.before if isinstance(s, r.TypeIs) and s.kind is int}
         for slot in ints.intersection(recipe.inputs):
             table.emit(walker.fits, self._slots[slot])
-        if type(program) is CpuExecutable:
-            self._require_agreement(recipe, program)
-            table.keep(program.state)
-            self._gathering(walker.run_native, program.entry, program.state[0], of=recipe.inputs)
+        if type(executable) is CpuExecutable:
+            self._require_agreement(recipe, executable)
+            table.keep(executable.state)
+            self._gathering(
+                walker.run_native, executable.entry, executable.state[0], of=recipe.inputs
+            )
         else:
             self._held += 2  # what it returns, and that as a tuple
-            operands = table.slots(), table.keep(program), table.keep(Exit)
+            operands = table.slots(), table.keep(executable), table.keep(Exit)
             self._gathering(walker.run_python, *operands, of=recipe.inputs)
         table.add_tail([self._out(slot) for slot in recipe.outputs])
 
-    def _recycle(self, recipe: r.Recipe, program: CpuExecutable) -> None:
-        """A gradient that an output replaces can be that output next time, if nothing has it."""
+    def _recycle(self, recipe: r.Recipe, executable: CpuExecutable) -> None:
+        """Let a gradient that an output replaces be that output next time, if nothing has it."""
         loaded = {(s.of, s.descriptor): s.out for s in recipe.before if isinstance(s, r.Attribute)}
         outputs = {slot: number for number, slot in enumerate(recipe.outputs)}
         for step in recipe.after:
@@ -313,17 +318,17 @@ class GuardEncoder:
             old, number = loaded.get((step.args[0], torch.Tensor.grad)), outputs.get(step.args[1])
             if old is None or number is None or old == recipe.result:
                 continue
-            type_, spare = program.plan.outputs[number].type, program.spare_for(number)
+            type_, spare = executable.plan.outputs[number].type, executable.spare_for(number)
             small = spare and 0 < type_.extent * type_.dtype.itemsize <= _MOST_RECYCLED_BYTES
             if spare and small and not torch.is_inference_mode_enabled():
                 block = self._table.block(spec(type_, inference=False))
                 self._table.emit(walker.recycle, self._slots[old], block, spare)
 
-    def _require_agreement(self, recipe: r.Recipe, program: CpuExecutable) -> None:
-        """The program will take its tensors unchecked, so the guards must be for its types."""
-        plan = program.plan
+    def _require_agreement(self, recipe: r.Recipe, executable: CpuExecutable) -> None:
+        """Raise unless the guards are for the executable's types, which it will not check."""
+        plan = executable.plan
         if (len(recipe.inputs), len(recipe.outputs)) != (len(plan.inputs), len(plan.outputs)):
-            raise ValueError("the recipe and the program have different inputs or outputs")
+            raise ValueError("the recipe and the executable have different inputs or outputs")
         for slot, given in zip(recipe.inputs, plan.inputs):
             unchecked = not (given.type.number or given.type.opaque)
             if unchecked and self._tensors.get(slot) != given.type:
@@ -331,7 +336,7 @@ class GuardEncoder:
 
 
 def _assigned_by(step: r.Apply) -> Any:
-    """The descriptor of C's whose `__set__` this is, if it is one."""
+    """Return the builtin descriptor whose `__set__` a step calls, if it calls one."""
     descriptor = getattr(step.function, "__self__", None)
     is_of_c = type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType)
     is_set = is_of_c and len(step.args) == 2 and step.function.__name__ == "__set__"
@@ -339,7 +344,7 @@ def _assigned_by(step: r.Apply) -> Any:
 
 
 def _salt(name: Any) -> int:
-    """An even number that tells a key of a dict from most others."""
+    """Return an even number that tells a key of a dict from most others."""
     is_simple = type(name) is tuple and type(name[0]) in (str, int)
     return hash(name) % 2**60 * 2 if is_simple else 0
 

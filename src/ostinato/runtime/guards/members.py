@@ -25,10 +25,13 @@ class Member(NamedTuple):
 
 
 class _Definition(ctypes.Structure):
+    """The start of CPython's `PyMemberDef`."""
+
     _fields_ = (("name", ctypes.c_char_p), ("type", ctypes.c_int), ("offset", ctypes.c_ssize_t))
 
 
 def find(descriptor: Any) -> Member | None:
+    """Return the word that a descriptor reads, or None if it may compute something."""
     if type(descriptor) is types.GetSetDescriptorType:
         return _plain_getters().get(descriptor)
     if type(descriptor) is not types.MemberDescriptorType:
@@ -41,7 +44,10 @@ def find(descriptor: Any) -> Member | None:
 
 @functools.cache
 def _plain_getters() -> dict[Any, Member]:
-    """Those known to compute nothing, each found by looking for what it was told to store."""
+    """Return the getters known to compute nothing.
+
+    Each one's word is found by storing an object through it, and searching for that object.
+    """
 
     def function() -> None:
         pass

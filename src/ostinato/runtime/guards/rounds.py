@@ -33,14 +33,17 @@ class Remembered:
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """First the `remembered` steps, which may look into what earlier rounds loaded."""
+    """Steps that run together: first the `remembered`, which may read earlier rounds' loads."""
 
     remembered: list[Remembered] = field(default_factory=list)
     others: list[r.Step] = field(default_factory=list)
 
 
 def into_rounds(steps: Sequence[r.Step], known: set[r.Slot]) -> list[Round]:
-    """`known` slots are constant. Each step still comes after the checks of the slots it reads."""
+    """Sort steps into rounds, each still after the checks of the slots that it reads.
+
+    `known` are the slots that hold constants.
+    """
     if not dicts.has_tags():
         return [Round(others=list(steps))]
     rounds: dict[int, Round] = collections.defaultdict(Round)
@@ -87,7 +90,10 @@ def _is_plain_check(step: r.Step) -> bool:
 
 
 def _holds_with(check: r.Is | r.TypeIs | r.Equals, load: r.Step) -> bool:
-    """Only a dict can tell that it holds the same object, and not a new one at that address."""
+    """Return whether a check that has passed still holds while `load` need not run again.
+
+    Only a dict can tell that it holds the same object, and not a new one at that address.
+    """
     if isinstance(check, r.Is):
         return True
     if not isinstance(load, r.Fields | r.Entries):
@@ -98,6 +104,7 @@ def _holds_with(check: r.Is | r.TypeIs | r.Equals, load: r.Step) -> bool:
 
 
 def reads(step: r.Step) -> Sequence[r.Slot]:
+    """Return the slots that a step reads."""
     match step:
         case r.Same():
             return step.of, step.other
@@ -115,6 +122,7 @@ def reads(step: r.Step) -> Sequence[r.Slot]:
 
 
 def loads(step: r.Step) -> Sequence[r.Slot]:
+    """Return the slots that a step fills."""
     if isinstance(step, r.Entries):
         return (*step.keys, *step.values)
     return (step.out,) if hasattr(step, "out") else getattr(step, "outs", ())

@@ -15,6 +15,8 @@ _PROTOTYPE = ctypes.PYFUNCTYPE(ctypes.c_uint8, *[ctypes.c_int64] * ARGUMENTS)
 
 
 class Shortcut(NamedTuple):
+    """While the C `function` returns `byte` for `arguments`, the getter would return `answer`."""
+
     function: int
     arguments: tuple[int, ...]
     byte: int
@@ -22,7 +24,7 @@ class Shortcut(NamedTuple):
 
 
 def find(probe: Any) -> Shortcut | None:
-    """None if `probe` is no getter of a setting, or if this build of torch lacks the function."""
+    """Return the shortcut for a setting's getter, or None if it has none in this build of torch."""
     witness = next((each for known, each in ambient.WITNESSES.items() if known is probe), None)
     if witness is None or not (function := symbols.find(witness.symbol)):
         return None

@@ -1,4 +1,4 @@
-"""Whether spans of addresses overlap, for `Apart` and `Distinct`.
+"""Tests whether spans of addresses overlap, for the guards `Apart` and `Distinct`.
 
 A block of words keeps the spans sorted between calls, with the last verdict. Few addresses move
 from one call to the next, so there is usually little to sort, and often nothing to decide.
@@ -20,7 +20,7 @@ _NEARLY_SORTED = 16
 
 
 class Span(NamedTuple):
-    """With a negated `itemsize`, the length is measured at each call."""
+    """The addresses of the object in `slot`. A negative `itemsize` means: measure at each call."""
 
     slot: int
     itemsize: int
@@ -29,6 +29,7 @@ class Span(NamedTuple):
 
 
 def block(spans: Sequence[Span]) -> array.array:
+    """Return the words in which `apart` keeps these spans between calls."""
     rows = [
         (0, span.slot, span.itemsize, -span.length if span.written else span.length)
         for span in spans
@@ -42,7 +43,7 @@ def apart(
     locate: Callable[[Value, Value], Value],
     measure: Callable[[Value], Value] | None = None,
 ) -> Value:
-    """Whether no written span meets another; `locate(slot, itemsize)` gives a span's start."""
+    """Return whether no written span meets another. `locate(slot, itemsize)` gives a start."""
     b, block = block.b, block.to(WORDS)
     moved = b.variable(0)
     with b.loop(block[_COUNT]) as i:
@@ -62,6 +63,7 @@ def apart(
 
 
 def define_sweep(module: Module) -> None:
+    """Define the function that sorts spans, and tests whether the written ones are apart."""
     with module.function(_SWEEP, i64, [WORDS, i64, i64], export=False) as b:
         spans, count, moved = b.args
         _sort(spans, count, b.select(moved <= _NEARLY_SORTED, 1, count // 2))
@@ -78,7 +80,7 @@ def define_sweep(module: Module) -> None:
 
 
 def _sort(spans: Value, count: Value, widest_gap: Value) -> None:
-    """Shell's sort, which from a gap of 1 is insertion."""
+    """Sort spans by their starts with Shell's sort, which from a gap of 1 is insertion sort."""
     b = spans.b
     gap = b.variable(widest_gap)
 

@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):  # The other threads' calls never end in the
 
 # In nanoseconds: how long one call in Python, or one replay, may keep others waiting.
 _FOR_PYTHON, _FOR_A_REPLAY = 100_000_000, 20_000_000_000
-_NAP = 20_000_000
+_SLEEP = 20_000_000
 _FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 128, 129
 
 #: The words of a call, which the dispatcher holds: its function, its turn, and its last `Verdict`.
@@ -41,6 +41,8 @@ COMMUTES = 1
 
 
 class Verdict(enum.IntEnum):
+    """How a wait for a turn ended."""
+
     GO = 0  # at once, so what the guards saw still holds
     WAITED = 1
     GAVE_UP = 2
@@ -48,12 +50,16 @@ class Verdict(enum.IntEnum):
 
 
 class Kind(enum.IntEnum):
+    """What a call does during its turn."""
+
     PYTHON = 0
     REPLAY = 1
     SUMS = 2  # a replay all of whose keys commute
 
 
 class _Turn(enum.IntEnum):
+    """The words of a turn in the queue."""
+
     OLDER = 0
     THREAD = 1
     FUNCTION = 2
@@ -70,14 +76,14 @@ def hand_over(call: Value) -> None:
 
 
 def take_over(b: Builder) -> Value:
-    """The address of the call, or null if no dispatcher has made it."""
+    """Return the address of the call that `hand_over` named, or null if there is none."""
     call = _words(b)[_HANDED]
     _words(b)[_HANDED] = 0
     return call
 
 
 def changes(b: Builder) -> Value:
-    """A count that moves whenever a turn ends."""
+    """Return a count that moves whenever a turn ends."""
     return _words(b)[_CHANGES]
 
 
@@ -87,12 +93,16 @@ def join(call: Value, kind: Operand, count: Operand) -> Value:
 
 
 def wait(call: Value) -> Value:
-    """Return a `Verdict`. The turn starts if that is `GO`, or if the call is to run in Python."""
+    """Wait for the call's turn, and return a `Verdict`.
+
+    The turn starts if that is `GO`, or if the call is to run in Python.
+    """
     call[VERDICT] = verdict = call.b.call("wait_for_turn", i64, call[TURN].to(WORDS))
     return verdict
 
 
 def leave(call: Value) -> None:
+    """End the call's turn, if it has one."""
     b = call.b
     with b.when(call[TURN] != 0):
         _replace(call[TURN], call[TURN].to(WORDS)[_Turn.OLDER])
@@ -164,7 +174,7 @@ def _define_conflict(module: Module) -> None:
 
 
 def _define_blocker(module: Module) -> None:
-    """Give a turn of another thread that must end first, or null."""
+    """Define the function that returns a turn of another thread that must end first, or null."""
     with module.function("blocker", i64, [WORDS], export=False) as b:
         (turn,) = b.args
         at, found = b.variable(_words(b)[_NEWEST]), b.variable(0)
@@ -191,8 +201,8 @@ def _define_blocker(module: Module) -> None:
 def _define_wait(module: Module) -> None:
     with module.function("wait_for_turn", i64, [WORDS], export=False) as b:
         (turn,) = b.args
-        shared, verdict, nap = _words(b), b.variable(Verdict.GO.value), b.stack(i64, 2)
-        nap[0], nap[1] = 0, _NAP
+        shared, verdict, sleep = _words(b), b.variable(Verdict.GO.value), b.stack(i64, 2)
+        sleep[0], sleep[1] = 0, _SLEEP
         with b.repeat() as waiting:
             found = b.call("blocker", i64, turn)
             waiting.leave_if(found == 0)
@@ -200,13 +210,13 @@ def _define_wait(module: Module) -> None:
             verdict.value = Verdict.GAVE_UP.value
             other[_Turn.NOTICED] = b.select(other[_Turn.NOTICED] == 0, now, other[_Turn.NOTICED])
             in_python = (other[_Turn.KIND] == Kind.PYTHON.value) & (other[_Turn.STARTED] != 0)
-            patience = b.select(in_python, _FOR_PYTHON, _FOR_A_REPLAY)
-            waiting.leave_if(now - other[_Turn.NOTICED] > patience)
+            timeout = b.select(in_python, _FOR_PYTHON, _FOR_A_REPLAY)
+            waiting.leave_if(now - other[_Turn.NOTICED] > timeout)
             verdict.value = Verdict.WAITED.value
             shared[_WAITERS] += 1
             seen = changes(b) & 0xFFFF_FFFF
             thread = b.call("PyEval_SaveThread", i64)
-            _futex(b, _FUTEX_WAIT, seen, address_of(nap))
+            _futex(b, _FUTEX_WAIT, seen, address_of(sleep))
             b.call("PyEval_RestoreThread", void, thread)
             shared[_WAITERS] -= 1
             with b.when(b.call("PyErr_CheckSignals", i32) != 0):

@@ -43,7 +43,7 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Sum:
-    """`current` loads again the place that held `old`."""
+    """A number that the call adds to: it was in `old`, and the steps `current` load it again."""
 
     old: r.Slot
     current: tuple[r.Step, ...]
@@ -51,6 +51,8 @@ class Sum:
 
 @dataclass(slots=True)
 class Updates:
+    """The tensors and places that a replay updates, and how to keep other threads' updates."""
+
     tensors: Sequence[r.Slot] = ()
     places: list[Place] = field(default_factory=list)
     #: By its `out`, each effect whose last argument is a sum.
@@ -60,7 +62,7 @@ class Updates:
 
 
 def find_updates(recipe: r.Recipe, graph: Graph) -> Updates:
-    """The graph's inputs and outputs are the first of the recipe's."""
+    """Return what a replay updates. The graph's inputs and outputs are the recipe's first."""
     roots = graph.written_roots()
     written = [slot for value, slot in zip(graph.inputs, recipe.inputs) if value in roots]
     finder = _Finder(recipe, graph)
@@ -88,6 +90,8 @@ def _is_pure(op: Any) -> bool:
 
 
 class _Finder:
+    """Answers questions about the places that a recipe's effects overwrite."""
+
     def __init__(self, recipe: r.Recipe, graph: Graph) -> None:
         steps = (*recipe.before, *recipe.after)
         self._nodes, self._slots = graph.nodes, recipe.slots
@@ -114,7 +118,7 @@ class _Finder:
         return self._slots - 1
 
     def place_of(self, effect: r.Apply) -> Place | None:
-        """What an effect overwrites, if the call depended on what was there."""
+        """Return what an effect overwrites, if the call depended on what was there."""
         verb, holder = getattr(effect.function, "__name__", ""), effect.args[0]
         if verb in ("__set__", "__delete__"):
             return self._member(holder, getattr(effect.function, "__self__", None))
@@ -160,6 +164,7 @@ class _Finder:
         return Place(holder, (key,), (r.Fields(outs, holder, keys, frozenset({key})),))
 
     def rechecks(self, place: Place) -> Iterator[r.Step]:
+        """Yield steps that load a place again, and miss unless it holds the same objects."""
         renamed: dict[r.Slot, r.Slot] = {}
 
         def new(slot: r.Slot) -> r.Slot:
@@ -174,7 +179,7 @@ class _Finder:
                 yield from (r.Same(slot, renamed[slot]) for slot in loads(step))
 
     def sum_in(self, effect: r.Apply, place: Place) -> Sum | None:
-        """How to load the place again, if the effect stores its old number plus something else."""
+        """Return the `Sum` if the effect stores the place's old number plus something else."""
         if place.name is None or len(loads(load := place.loads[0])) != 1:
             return None
         (old,) = loads(load)
@@ -188,7 +193,7 @@ class _Finder:
         return Sum(old, (key, r.Apply(out, dict.get, (place.holder, key.out))))
 
     def only_adds(self, old: r.Slot, new: r.Slot) -> bool:
-        """Whether nothing but one effect and checks for overflow depend on the number in `old`."""
+        """Return whether only one effect, and checks for overflow, depend on `old`."""
         _, dependants, matters = self._follow(self._inputs[old])
         outputs = [slot for slot, value in self._outputs.items() if value in dependants]
         is_guarded = any(not isinstance(step, r.TypeIs) for step in self._readers[old])
@@ -198,7 +203,10 @@ class _Finder:
         )
 
     def _follow(self, start: Value) -> tuple[set[Value], set[Value], bool]:
-        """The sums of `start` and other terms, all that depends on it, and whether that matters."""
+        """Return the sums that include `start`, all its dependants, and whether it matters.
+
+        It matters if a tensor or a check depends on it.
+        """
         sums, dependants, matters = {start}, {start}, False
         pending, done = list(self._users[start]), -1
         while pending:
@@ -224,7 +232,7 @@ def _detects_overflow(node: Node) -> bool:
 
 
 def _pairs(step: r.Step) -> Iterator[tuple[r.Slot, r.Slot]]:
-    """The keys and values of a dict that was loaded whole; an ordered one is listed first."""
+    """Return the keys and values of a dict loaded whole, or of an ordered one as a list."""
     if isinstance(step, r.Entries):
         return zip(step.keys, step.values)
     return zip(step.outs[::2], step.outs[1::2]) if isinstance(step, r.Items) else iter(())

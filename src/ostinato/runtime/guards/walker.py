@@ -23,6 +23,8 @@ ARGS_SLOT, KWARGS_SLOT = 1, 2
 
 
 class Header(enum.IntEnum):
+    """The first words of a recipe's table."""
+
     MISS = HEADER_WORDS  # the sentinels
     EXITED = enum.auto()
     ABSENT = enum.auto()
@@ -33,7 +35,10 @@ class Header(enum.IntEnum):
 
 
 class Walker(Machine):
-    """A failure is a miss until the program starts, and an error from then on."""
+    """The machine that runs a recipe. A failure is a miss until the executable starts.
+
+    From then on, a failure is an error.
+    """
 
     def __init__(self, b: Builder, table: Value) -> None:
         self.call, self.changes = turns.take_over(b), turns.changes(b)
@@ -52,9 +57,11 @@ class Walker(Machine):
         self.top.value += 1
 
     def load(self, out: Value, obj: Value) -> None:
+        """Fill a slot with a borrowed object, and hold it."""
         self.keep(out, python.incref(obj))
 
     def fill(self, out: Value, reference: Value) -> None:
+        """Fill a slot with the new reference that a call returned, or fail if that is null."""
         self.fail_if(reference == 0)
         self.keep(out, reference)
 
@@ -64,9 +71,11 @@ class Walker(Machine):
         at[ADDRESS], at[EXPECTED] = address, read(address)
 
     def forget(self, watch: Value) -> None:
+        """Make a watch fail, so that its step runs again."""
         watch[ADDRESS], watch[EXPECTED] = self.table[Header.ZERO], 1
 
     def give(self, obj: Value) -> None:
+        """Return `obj` from the replay."""
         self.result.value = python.incref(obj)
         self.b.jump(self.end)
 
@@ -126,11 +135,11 @@ def fields(m: Walker, of: Value, watched: Value, absent: Value) -> None:
 def entries(m: Walker, of: Value) -> None:
     table = m.dict_in(of)
     m.fail_if(read(table, python.SIZE) != m.cursor.value[0])
-    walk = dicts.Walk(table)
+    cursor = dicts.Cursor(table)
     with m.each(2) as (_, key, value):
-        m.fail_if(~walk.advance())
-        m.load(key, walk.key)
-        m.load(value, walk.value)
+        m.fail_if(~cursor.advance())
+        m.load(key, cursor.key)
+        m.load(value, cursor.value)
 
 
 @instruction
@@ -173,7 +182,7 @@ ADDRESS, EXPECTED, POSITION, WATCH_WORDS = range(4)
 
 @instruction
 def watch(m: Walker, first: Value) -> None:
-    """Go to the step of the next watch that does not hold. It stays so until that has passed."""
+    """Go to the step of the next watch that fails. The watch fails until that step has passed."""
     at = m.b.variable(m.slots + first)
     with m.b.while_(lambda: read(at.value[ADDRESS]) == at.value[EXPECTED]):
         at.value += WATCH_WORDS
@@ -183,7 +192,7 @@ def watch(m: Walker, first: Value) -> None:
 
 @instruction
 def follow(m: Walker) -> None:
-    """Forget the steps that were last given another object than the slot that they read has now."""
+    """Forget each step whose slot now holds another object than when the step last ran."""
     with m.each(3) as (_, slot, last, first), m.b.when(m.slots[slot] != m.slots[last]):
         m.slots[last] = m.slots[slot]
         m.forget(m.slots + first)
@@ -191,6 +200,7 @@ def follow(m: Walker) -> None:
 
 @instruction
 def hold(m: Walker) -> None:
+    """Take references to what remembered steps loaded, for the steps that run at every call."""
     with m.each() as (_, slot):
         m.load(slot, m.slots[slot])
 
@@ -261,6 +271,7 @@ def equals(m: Walker, of: Value, value: Value) -> None:
 
 @instruction
 def fits(m: Walker, of: Value) -> None:
+    """Miss unless an `int` fits in 64 bits."""
     m.fail_if(~python.as_int64(m.slots[of])[1])
 
 
@@ -324,6 +335,7 @@ def take_turn(m: Walker, kind: Value) -> None:
 
 @instruction
 def fail_with(m: Walker, outcome: Value) -> None:
+    """Set the sentinel that a failure returns from now on. Null makes it an error."""
     m.outcome.value = outcome
 
 
@@ -343,16 +355,16 @@ def rebase(m: Walker, out: Value, new: Value, old: Value, current: Value) -> Non
             m.load(out, new)
 
 
-# The program. Two tails follow: the slots of its inputs, and those of its outputs.
+# The executable. Two tails follow: the slots of its inputs, and those of its outputs.
 
 
 @instruction
 def run_native(m: Walker, entry: Value, table: Value) -> None:
-    b, program = m.b, table.to(WORDS)
+    b, words = m.b, table.to(WORDS)
     m.outcome.value = 0
     m.gather(m.arguments)
     outputs = m.top.value
-    status = b.call(entry, i64, program, m.arguments, outputs, program[runner.Header.START])
+    status = b.call(entry, i64, words, m.arguments, outputs, words[runner.Header.START])
     m.fail_if(status == runner.RAISED)
     with b.when(status == runner.EXITED, likely=False):
         m.give(m.table[Header.EXITED])
@@ -361,10 +373,10 @@ def run_native(m: Walker, entry: Value, table: Value) -> None:
 
 
 @instruction
-def run_python(m: Walker, out: Value, program: Value, exit_class: Value) -> None:
+def run_python(m: Walker, out: Value, executable: Value, exit_class: Value) -> None:
     b = m.b
     m.outcome.value = 0
-    returned = python.vectorcall(program, m.arguments, m.gather(m.arguments))
+    returned = python.vectorcall(executable, m.arguments, m.gather(m.arguments))
     with b.when(returned == 0), b.when(python.error_is(exit_class)):
         b.call("PyErr_Clear", void)
         m.give(m.table[Header.EXITED])
@@ -394,7 +406,7 @@ def assign(m: Walker, setter: Value, descriptor: Value, of: Value, value: Value)
 
 @instruction
 def recycle(m: Walker, old: Value, spec: Value, spare: Value) -> None:
-    """Leave a tensor that this call's end would free for the program's next run to fill."""
+    """Leave a tensor that this call's end would free for the executable's next run to fill."""
     b = m.b
     with b.when(read(spare) == python.none(b)), b.when(tensors.renew(m.slots[old], spec)):
         python.at(spare).store(python.incref(m.slots[old]))
@@ -407,7 +419,7 @@ def give(m: Walker, slot: Value) -> None:
 
 
 def _define_replay(module: Module) -> None:
-    """`replay(args, kwargs)`."""
+    """Define `replay(args, kwargs)`, which returns the call's result or a sentinel."""
     with module.function("replay", i64, [i64, WORDS, i64]) as b:
         state, given, count = b.args
         misused = b.label()
@@ -442,6 +454,6 @@ def _generate(module: Module) -> None:
 
 @functools.cache
 def load() -> Callable[[tuple[Any, ...]], Any]:
-    """What makes a `replay` builtin of a finished table."""
+    """Compile the walker. Return what makes a `replay` builtin of a finished table."""
     code = runner.compile_glue("recipe walker", _generate)
     return python.builtin_maker(code, "replay", python.FASTCALL)

@@ -1,4 +1,4 @@
-"""Working memory, which all programs share.
+"""Working memory, which all executables share.
 
 A run needs its arena only while it lasts. So it takes the lowest *level* that no other run has, and
 each level has one block of memory, as large as the largest arena that it serves. Calls that follow
@@ -40,7 +40,7 @@ class Arena:
     size: int
     #: Slots that hold an address in it, with their offsets.
     addresses: dict[int, int] = field(default_factory=dict)
-    #: Values in its regions, with the slots that hold them as tensors.
+    #: Values in its slices, with the slots that hold them as tensors.
     tensors: dict[Ref, int] = field(default_factory=dict)
     #: The slot in which a run finds `placements` and the arena itself.
     slot: int = 0
@@ -50,23 +50,24 @@ class Arena:
         weakref.finalize(self, _leave, self.placements).atexit = False
 
     def reserve(self, size: int) -> int:
+        """Add `size` bytes, and return their offset."""
         start = aligned(self.size)
         self.size = start + size
         return start
 
-    def furnish(self, frame: Any) -> object:
-        """Fill its slot of `frame`, with what is returned."""
+    def init_frame(self, frame: Any) -> object:
+        """Put a handle to this arena in its slot of `frame`, and return the handle."""
         handle = self.placements, self
         frame[self.slot] = id(handle)
         return handle
 
     def place(self, level: int) -> Placement:
-        """Lay it out in the block of a level, which the caller has taken."""
+        """Lay the arena out in the block of a level, which the caller has taken."""
         with plainly():
             block = _block_for(level, self.size)
             storage = block.storage
             start = -storage.data_ptr() % ALIGNMENT
-            tensors = [_over(storage, start, ref) for ref in self.tensors]
+            tensors = [_tensor_for(storage, start, ref) for ref in self.tensors]
         words = array.array("q", [len(self.addresses) + len(tensors)])
         for slot, offset in self.addresses.items():
             words.extend((slot, storage.data_ptr() + start + offset))
@@ -78,6 +79,8 @@ class Arena:
 
 
 class _Block:
+    """The memory of one level."""
+
     def __init__(self, room: int) -> None:
         self.room = room
         self.storage = torch.UntypedStorage(room + ALIGNMENT, device=CPU)
@@ -99,14 +102,14 @@ def _block_for(level: int, size: int) -> _Block:
 
 
 def _free(level: int) -> None:
-    """This is safe at any time, since a run holds the placement that it uses."""
+    """Drop a level's block. This is safe at any time, since a run holds its placement."""
     if block := _blocks.pop(level, None):
         for _, placements in list(block.arenas.values()):
             placements.pop(level, None)
 
 
 def _leave(placements: dict[int, Placement]) -> None:
-    """An arena has gone. Free each block that is now far larger than its other arenas need."""
+    """Forget a dead arena, and free each block that is now far larger than the others need."""
     placements.clear()
     for level, block in list(_blocks.items()):
         if block.arenas.pop(id(placements), None):
@@ -115,17 +118,17 @@ def _leave(placements: dict[int, Placement]) -> None:
 
 
 def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
-    """A large arena is walked whole at each run, which with small pages overflows the TLB."""
+    """Ask for huge pages, since each run crosses the whole arena, which overflows the TLB."""
     first = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
     size = (storage.data_ptr() + storage.nbytes() - first) // _HUGE_PAGE * _HUGE_PAGE
     if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
         ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
-def _over(storage: torch.UntypedStorage, start: int, ref: Ref) -> Tensor:
-    # Some operators copy an operand's whole storage, so each region gets its own.
-    region, type_ = ref.buffer, ref.type
-    assert isinstance(region, ArenaSlice)
-    part = storage[start + region.start : start + region.start + region.size]
+def _tensor_for(storage: torch.UntypedStorage, start: int, ref: Ref) -> Tensor:
+    # Some operators copy an operand's whole storage, so each arena slice gets its own.
+    slice_, type_ = ref.buffer, ref.type
+    assert isinstance(slice_, ArenaSlice)
+    part = storage[start + slice_.start : start + slice_.start + slice_.size]
     blank = torch.empty(0, dtype=type_.dtype, device=CPU)
     return blank.set_(part, ref.offset if type_.extent else 0, type_.sizes, type_.strides)

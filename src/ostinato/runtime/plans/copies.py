@@ -9,14 +9,14 @@ from ostinato.ir.interpreter import conform
 
 
 def private_copy(tensor: Tensor) -> Tensor:
-    """The same sizes, strides and values in new memory."""
+    """Return a copy with the same sizes and strides."""
     sizes, strides = tensor.shape, tensor.stride()
     memory = tensor.detach().as_strided((Type.of(tensor).extent,), (1,))
     return memory.clone().as_strided(sizes, strides)
 
 
 def remake(expected: Type, found: Any) -> Tensor:
-    """What a call returned, as a plain tensor of the recorded type that shares nothing."""
+    """Return a call's result as a plain tensor of the recorded type that shares no memory."""
     laid_out = conform(found, expected)
     if laid_out is not found:
         return laid_out.detach()

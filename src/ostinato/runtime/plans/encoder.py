@@ -51,9 +51,10 @@ Place = tuple[int, int]  # a slot that holds an address, and an offset in bytes
 
 
 class PlanEncoder:
-    """After `__init__`, `state` is the finished table and `starts` where each step lies in it.
+    """Encodes a plan. After `__init__`, `state` is the finished table.
 
-    If `timed`, a run stores in `clock` the seconds and nanoseconds before and after each step.
+    `starts` has the position of each step in the table. If `timed`, a run stores in `clock` the
+    seconds and nanoseconds before and after each step.
     """
 
     def __init__(
@@ -86,14 +87,14 @@ class PlanEncoder:
         self._zero = self._table.slots()
         self._base = self._arena_address(0)
         self._reserve_shared_memory()
-        self._assemble()
+        self._encode()
         self.words = self._table.words
         self.words[Header.INPUTS], self.words[Header.OUTPUTS] = len(plan.inputs), len(plan.outputs)
         self.words[Header.ARGUMENTS] = self._table.slots(self._widest)
         self._table.keep(self.clock)
-        self.state = self._table.finish(self._arena.furnish)
+        self.state = self._table.finish(self._arena.init_frame)
 
-    def _assemble(self) -> None:
+    def _encode(self) -> None:
         plan, table = self._plan, self._table
         self._bind_inputs()
         self._allocate_outputs()
@@ -186,6 +187,7 @@ class PlanEncoder:
     # Objects
 
     def _own(self, count: int = 1) -> int:
+        """Return the first of `count` new slots, whose objects are released when a run stops."""
         first = self._table.slots(count)
         self._owned += range(first, first + count)
         return first
@@ -195,13 +197,14 @@ class PlanEncoder:
         return self._temporaries[-1]
 
     def _invoke(self, function: Any, *arguments: int, names: tuple[str, ...] = ()) -> int:
+        """Emit a call of a Python callable, and return the slot of its result."""
         out, keep = self._temporary(), self._table.keep
         operands = (out, keep(function), len(arguments) - len(names), keep(names) if names else 0)
         self._emit_gathering(runner.call, *operands, tail=list(arguments))
         return out
 
     def _object(self, ref: Ref, distinct: bool = False) -> int:
-        """A slot with the value as Python sees it; if `distinct`, never the buffer's own tensor."""
+        """Return a slot with `ref` as an object. If `distinct`, never the buffer's own tensor."""
         buffer, type_ = ref.buffer, ref.type
         if type_.number:
             out = self._temporary()
@@ -236,7 +239,7 @@ class PlanEncoder:
             return out
         return self._table.constant(arg)
 
-    # The edges
+    # Inputs, outputs and generators
 
     def _bind_inputs(self) -> None:
         plan = self._plan
@@ -401,7 +404,7 @@ def _most_threads(launch: Launch) -> int:
 
 
 def _generators(step: Step) -> list[torch.Generator]:
-    """The generators that a step may advance. A custom operator need not say that it draws."""
+    """Return the generators that a step may advance. A custom operator may draw undeclared."""
     if not isinstance(step, Call):
         return [torch.default_generator] if isinstance(step, Draw) else []
     node = step.node

@@ -21,7 +21,7 @@ _CYCLES_PER_COPIED_BYTE = 16
 
 @dataclass(frozen=True, slots=True)
 class Pauses:
-    """`saved` maps each input that is to be copied to the first step that writes it."""
+    """The `steps` to pause before, and the inputs to save, each with its first writing step."""
 
     steps: frozenset[int]
     saved: dict[Input, int]
@@ -61,14 +61,14 @@ def _is_fixed(buffer: Input) -> bool:
 
 
 def _can_copy(buffer: Input) -> bool:
-    """The gaps of a strided input are not the run's to put back."""
+    """Return whether an input can be saved. The gaps of a strided one are not ours to put back."""
     type_ = buffer.type
     is_plain = not type_.opaque and type_.device.type == "cpu" and _is_fixed(buffer)
     return is_plain and type_.extent == type_.numel
 
 
 def _first_writes(plan: Plan) -> dict[Input, int]:
-    """In order, the first step to write each input, of those that the plan has no undo for."""
+    """Return, in order, the first step that writes each input with no undo in the plan."""
     logged = {step for step, _ in plan.undo}
     first: dict[Input, int] = {}
     unseen = set(plan.written)

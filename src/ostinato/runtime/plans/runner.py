@@ -1,4 +1,4 @@
-"""The instructions of a program, and the native function that runs a table of them.
+"""The instructions of a plan, and the native function that runs a table of them.
 
 Memory is named by a slot that holds an address, and an offset in bytes. A slot that an instruction
 fills with an object owns it, until `drop` or `stop`. Any failure goes on at the table's `ON_EXIT`.
@@ -34,6 +34,8 @@ _SOONEST, _LATEST, _WORK_PER_WAIT = 10_000_000, 200_000_000, 16
 
 
 class Header(enum.IntEnum):
+    """The first words of a plan's table."""
+
     INPUTS = HEADER_WORDS  # how many
     OUTPUTS = enum.auto()
     START = enum.auto()  # after the checks of the inputs, which follow the header
@@ -44,6 +46,8 @@ class Header(enum.IntEnum):
 
 
 class Runner(Machine):
+    """The machine that runs a plan."""
+
     def __init__(self, b: Builder) -> None:
         table, self.inputs, self.outputs, start = b.args
         super().__init__(b, table, start, if_no_frame=RAISED)
@@ -70,7 +74,7 @@ class Runner(Machine):
             python.decref(obj)
 
     def operands(self) -> Value:
-        """The addresses in a tail of `(base, offset)`."""
+        """Return the addresses that a tail of `(base, offset)` names."""
         with self.each(2) as (i, base, offset):
             self.arguments[i] = self.slots[base] + offset
         return self.arguments
@@ -184,7 +188,10 @@ def take_inputs(m: Runner) -> None:
 
 @instruction
 def allocate(m: Runner) -> None:
-    """A `spare` is the address of a reference: to None, or to a tensor that nothing else has."""
+    """Make each output, or take its spare.
+
+    A `spare` is the address of a reference: to None, or to a tensor that nothing else has.
+    """
     b = m.b
     with m.each(4) as (_, out, base, spec, spare):
         with b.branch(read(spare) == python.none(b)) as (new, used):
@@ -293,8 +300,8 @@ def pause(m: Runner, inputs: Value) -> None:
             m.run_handlers(at(inputs))
             with b.when(~had_gil):
                 release_gil.emit(m)
-        rest = b.min(b.max(waited.value * _WORK_PER_WAIT, _SOONEST), _LATEST)
-        m.next_pause.value = threads.now(b) + rest
+        interval = b.min(b.max(waited.value * _WORK_PER_WAIT, _SOONEST), _LATEST)
+        m.next_pause.value = threads.now(b) + interval
 
 
 # Draws. A `log` is the first of the slots in which `rewinding` keeps track of a generator.
@@ -320,7 +327,7 @@ def before_drawing_call(m: Runner, log: Value) -> None:
 
 @instruction
 def after_drawing_call(m: Runner, habit: Value, log: Value) -> None:
-    """It rewrites its first operand with what it learns."""
+    """Log what a call drew. The instruction rewrites its `habit` with what it learns."""
     rewinding.after_call(m.slots + log, m.current.value + 1)
 
 
@@ -356,7 +363,7 @@ def call(m: Runner, out: Value, function: Value, positional: Value, names: Value
 
 @instruction
 def unpack(m: Runner, first: Value, count: Value, tree: Value) -> None:
-    """Trade nested lists and tuples for their `count` leaves."""
+    """Replace nested lists and tuples with their `count` leaves."""
     found = m.b.call("flatten", i64, m.slots[tree], m.slots + first, 0, count, 0)
     m.release(tree)
     m.fail_if(found != count)
@@ -386,6 +393,7 @@ def drop(m: Runner) -> None:
 
 @instruction
 def skip_unless_reached(m: Runner, otherwise: Value, position: Value) -> None:
+    """Jump over an undo if the run failed before `position`."""
     with m.b.when(m.failed_at.value < position):
         m.go_to(otherwise)
 
@@ -404,7 +412,10 @@ def stop(m: Runner) -> None:
 
 
 def _define_run(module: Module) -> None:
-    """`run(table, inputs, outputs, start)` gives a status, and new references if `DONE`."""
+    """Define `run(table, inputs, outputs, start)`, which returns a status.
+
+    If that is `DONE`, `outputs` holds new references.
+    """
     with module.function("run", i64, [WORDS, WORDS, WORDS, i64]) as b:
         m, walking = Runner(b), b.label()
         b.place(walking)
@@ -435,7 +446,7 @@ def _define_matches(module: Module) -> None:
 
 
 def _define_flatten(module: Module, deepest: int = 32) -> None:
-    """Count the leaves of `tree` on from `count`, and store those for which there is `room`."""
+    """Define `flatten`, which adds a tree's leaves to `count` and stores those that fit."""
     with module.function("flatten", i64, [i64, WORDS, i64, i64, i64], export=False) as b:
         tree, leaves, count, room, depth = b.args
         is_branch = python.has_flag(tree, python.LIST_FLAG | python.TUPLE_FLAG) & (depth < deepest)
@@ -450,7 +461,7 @@ def _define_flatten(module: Module, deepest: int = 32) -> None:
 
 
 def _define_builtin(module: Module) -> None:
-    """`run_checked(*inputs)` gives a list of the outputs, or the position at which it exited."""
+    """Define `run_checked(*inputs)`, which returns the outputs or the position of its exit."""
     with module.function("run_checked", i64, [i64, WORDS, i64]) as b:
         state, inputs, count = b.args
         table = table_of(state)
@@ -486,6 +497,6 @@ def compile_glue(name: str, generate: linker.Generator) -> linker.Code:
 
 @functools.cache
 def load() -> tuple[int, Callable[[tuple[Any, ...]], Any]]:
-    """The address of `run`, and what makes a `run_checked` builtin of a finished table."""
+    """Compile the runner. Return the address of `run`, and what makes `run_checked` builtins."""
     code = compile_glue("program runner", _generate)
     return code.address("run"), python.builtin_maker(code, "run_checked", python.FASTCALL)

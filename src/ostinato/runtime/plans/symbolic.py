@@ -139,7 +139,7 @@ class _Instance:
         if len(self._settings) >= _MAX_SETTINGS:
             self._settings.clear()
         slots: dict[int, int] = {}
-        kept = [self._arena.at(point).furnish(slots)]
+        kept = [self._arena.at(point).init_frame(slots)]
         for slot, constant in self._table.varying.items():
             kept.append(mapped(constant, _VARYING, point))
             slots[slot] = id(kept[-1])
@@ -217,7 +217,7 @@ class _Arena(Arena):
     frame: array.array | None = None
     pending: dict[int, int] = field(default_factory=dict)
 
-    def furnish(self, frame: Any) -> object:
+    def init_frame(self, frame: Any) -> object:
         self.frame = frame
         self.fill(self.pending)
         return None
