@@ -8,20 +8,27 @@ import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ostinato.cpu import attention, conv, linker, loops, matmul, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
-from ostinato.cpu.sharing import is_worth_threads
+from ostinato.cpu.sharing import is_worth_threads, product_tasks
+from ostinato.cpu.symbolic import images
+from ostinato.cpu.symbolic import loops as symbolic_loops
+from ostinato.cpu.symbolic import matmul as symbolic_matmul
+from ostinato.cpu.symbolic.parameters import abstract
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
+from ostinato.ir.polynomial import VARYING, Domain, Polynomial, lower_bound
 from ostinato.ir.prims import PRIMS
 from ostinato.plan import forms
 from ostinato.plan.axes import same_layout
 from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, Ref, Workspace
+
+T = TypeVar("T")
 
 GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
     Matmul: matmul.generate,
@@ -54,6 +61,10 @@ class Launch:
         return not self.alone and (not isinstance(self.tasks, int) or self.tasks > 1)
 
 
+class NoKernel(Unsupported):
+    """A product has no kernel for symbolic sizes, because of what was fused into it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Compiled:
     """The launches of each step. Their addresses are valid while `code` is held."""
@@ -63,54 +74,112 @@ class Compiled:
 
 
 def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
-    compiler = Compiler({step.kernel for step in steps if isinstance(step, Loop)})
+    """Compile steps of fixed sizes. They use threads only if that pays for the plan as a whole."""
+    compiler = Compiler(steps)
     launches = [compiler.launches(step) for step in steps]
     if not is_worth_threads(steps, [any(launch.spreads for launch in each) for each in launches]):
         launches = [[replace(launch, alone=True) for launch in each] for each in launches]
-    return Compiled(launches, [code for code, _ in compiler.built.values()])
+    return Compiled(launches, compiler.code)
 
 
 class Compiler:
-    def __init__(self, kernels: set[Kernel]) -> None:
-        self.built: dict[Hashable, tuple[linker.Code, list[Piece]]] = {}
+    """Compiles the steps of one plan, whose sizes may be polynomials of a `domain`.
+
+    Each polynomial in a step becomes a parameter, which the kernel reads at run time. A step of
+    fixed sizes has no parameters.
+    """
+
+    def __init__(
+        self, steps: Sequence[Loop | Product | Draw], domain: Domain | None = None
+    ) -> None:
+        #: The address, value and dtype of each number in a `constant` that depends on sizes.
+        self.cells: list[tuple[int, Any, torch.dtype]] = []
+        self._domain = domain
+        self._built: dict[Hashable, tuple[linker.Code, list[Piece]]] = {}
         # Kernels that differ only in their length, as an optimizer's do, share one function.
-        general = {kernel: loops.for_any_size(kernel) for kernel in kernels}
-        uses = Counter(general.values())
-        self.general = {kernel: g for kernel, g in general.items() if g and uses[g] > 1}
+        kernels = {step.kernel for step in steps if isinstance(step, Loop)}
+        templates = {k: loops.for_any_length(k) for k in kernels if not self._abstract(k)[1]}
+        uses = Counter(templates.values())
+        self._templates = {kernel: t for kernel, t in templates.items() if t and uses[t] > 1}
+
+    @property
+    def code(self) -> list[linker.Code]:
+        """The code that must be held while the launches so far are in use."""
+        return [code for code, _ in self._built.values()]
 
     def launches(self, step: Loop | Product | Draw) -> list[Launch]:
+        """Return the kernel calls that carry out a step, in order."""
         match step:
             case Loop():
-                return self.loop(step)
+                return self._loop(step)
             case Product():
-                return self.product(step)
+                return self._product(step)
             case Draw():
-                return self.draw(step)
+                return self._draw(step)
 
-    def loop(self, step: Loop) -> list[Launch]:
-        general = self.general.get(step.kernel)
-        key = (general or step.kernel, general is not None)
-        (launch,) = self.bind(key, lambda module: [loops.generate(module, *key)], step.operands)
-        if general is None:
+    def constant(self, numbers: Sequence[Any], dtype: torch.dtype) -> Ref:
+        """Return an operand that holds `numbers`. Any that depend on sizes go in `cells`."""
+        known = [0 if type(number) in VARYING else number for number in numbers]
+        tensor = torch.tensor(known, dtype=dtype, device="cpu")
+        self.cells += [
+            (tensor.data_ptr() + at * dtype.itemsize, number, dtype)
+            for at, number in enumerate(numbers)
+            if type(number) in VARYING
+        ]
+        return Ref(Constant(tensor), Type.of(tensor))
+
+    def _abstract(self, description: T) -> tuple[T, list[Polynomial]]:
+        """Call `abstract`, unless the plan has fixed sizes and so needs no search."""
+        return abstract(description) if self._domain else (description, [])
+
+    def _loop(self, step: Loop) -> list[Launch]:
+        kernel, sizes = self._abstract(step.kernel)
+        if sizes:
+            return self._symbolic_loop(step, kernel, sizes)
+        template = self._templates.get(kernel)
+        key = (template or kernel, template is not None)
+        (launch,) = self._bind(key, lambda module: [loops.generate(module, *key)], step.operands)
+        if template is None:
             return [launch]
-        tasks = loops.count_tasks(step.kernel, target.current())
-        shape = self.constant([*step.kernel.sizes, tasks], torch.int64)
+        tasks = loops.count_tasks(kernel, target.current())
+        shape = self.constant([*kernel.sizes, tasks], torch.int64)
         return [replace(launch, operands=(*step.operands, shape), tasks=tasks)]
 
-    def product(self, step: Product) -> list[Launch]:
-        generate, epilogue = (
-            GENERATORS[type(step.form)],
-            Epilogue(step.epilogue, len(step.operands)),
+    def _symbolic_loop(self, step: Loop, kernel: Kernel, sizes: list[Polynomial]) -> list[Launch]:
+        least = tuple(map(lower_bound, step.kernel.sizes))
+        schedule = symbolic_loops.choose(kernel, least, target.current())
+        short = symbolic_loops.may_be_short(kernel, schedule, least)
+        key = kernel, schedule, short, len(step.operands)
+        parameters = [symbolic_loops.count_tasks(step.kernel, schedule), *sizes]
+        return self._bind(
+            key, lambda module: [symbolic_loops.generate(module, *key)], step.operands, parameters
         )
-        key = (step.form, epilogue)
-        return self.bind(key, lambda module: generate(module, step.form, epilogue), step.operands)
 
-    def draw(self, step: Draw) -> list[Launch]:
+    def _product(self, step: Product) -> list[Launch]:
+        (form, kernel), sizes = self._abstract((step.form, step.epilogue))
+        parameters = [product_tasks(step), *sizes] if sizes else []
+        if sizes and (found := images.by_image(step)):
+            return self._by_image(found, parameters[0])
+        if sizes and type(form) is not Matmul:
+            raise NoKernel("a product's epilogue depends on a size that varies")
+        generate = symbolic_matmul.generate if sizes else GENERATORS[type(form)]
+        key = form, Epilogue(kernel, len(step.operands))
+        return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
+
+    def _by_image(self, found: images.Images, tasks: Any) -> list[Launch]:
+        step = found.one
+        key = step.form, Epilogue(step.epilogue, len(step.operands))
+        shape, sizes = abstract((found.count, found.steps))
+
+        def generate(module: Module) -> list[Piece]:
+            return images.generate(module, GENERATORS[type(step.form)](module, *key), *shape)
+
+        return self._bind((*key, shape), generate, step.operands, [tasks, *sizes])
+
+    def _draw(self, step: Draw) -> list[Launch]:
         prim, type_ = PRIMS[step.name], step.out.type
-        dtype, contiguous = (
-            type_.dtype,
-            same_layout(type_, Type.contiguous(type_.dtype, type_.sizes)),
-        )
+        dtype = type_.dtype
+        contiguous = same_layout(type_, Type.contiguous(dtype, type_.sizes))
         if not random.supports(prim, dtype):
             source = step.sources[0] if step.sources else None
             raise Unsupported(f"this torch draws `{prim}` numbers in an unknown way", source)
@@ -126,19 +195,26 @@ class Compiler:
             a if isinstance(a, Ref) else self.constant([a], torch.float64) for a in step.args
         ]
         operands = (step.out, self.constant([type_.numel], torch.int64), *parameters)
-        return self.bind((prim, dtype, contiguous), generate, operands)
+        return self._bind((prim, dtype, contiguous), generate, operands)
 
-    def constant(self, numbers: list[Any], dtype: torch.dtype) -> Ref:
-        tensor = torch.tensor(numbers, dtype=dtype, device="cpu")
-        return Ref(Constant(tensor), Type.of(tensor))
-
-    def bind(
-        self, key: Hashable, generate: Callable[[Module], list[Piece]], operands: tuple[Ref, ...]
+    def _bind(
+        self,
+        key: Hashable,
+        generate: Callable[[Module], list[Piece]],
+        operands: tuple[Ref, ...],
+        parameters: Sequence[Any] = (),
     ) -> list[Launch]:
-        built = self.built.get(key)
+        """Return the launches on `operands` of the code that `key` describes, compiling it if new.
+
+        `parameters`, if there are any, are the number of tasks and then the symbolic sizes.
+        """
+        built = self._built.get(key)
         if built is None:
-            built = self.built[key] = _build(key, generate)
+            built = self._built[key] = _build(key, generate)
         code, pieces = built
+        if parameters:
+            operands = (*operands, self.constant(parameters, torch.int64))
+            pieces = [replace(piece, tasks=parameters[0]) for piece in pieces]
         size = max((piece.workspace for piece in pieces), default=0)
         if size:
             operands = (*operands, Ref(Workspace(size), Type(torch.uint8)))

@@ -6,8 +6,12 @@ times as long as a small plan does. So a plan that would share little shares not
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
+from ostinato.cpu.matmul.costs import PARALLEL
+from ostinato.cpu.target import MAX_THREADS
 from ostinato.ir.polynomial import typical
+from ostinato.plan import forms
 from ostinato.plan.stages import weight_of
 from ostinato.plan.steps import Draw, Kernel, Loop, Matmul, Product
 
@@ -39,3 +43,30 @@ def cycles_of(step: Loop | Product | Draw, spread: bool = True) -> float:
 def _kernel_cycles(kernel: Kernel, more_operations: int = 0) -> float:
     operations = more_operations + sum(weight_of(op.name) for op in kernel.ops)
     return math.prod(map(typical, kernel.sizes)) * operations / _OPERATIONS_PER_CYCLE
+
+
+def symbolic_tasks(work: Any, each: int) -> Any:
+    """Return into how many tasks of at least `each` to cut `work`, which may be a polynomial."""
+    if isinstance(work, int):
+        return max(1, min(work // each, MAX_THREADS))
+    return work.domain.variable(symbolic_tasks, work, each)
+
+
+def product_tasks(step: Product) -> Any:
+    """Return the number of tasks for a product with symbolic sizes."""
+    work = math.prod(step.epilogue.sizes) * (_depth(step.form) + _OPERATIONS_PER_CYCLE)
+    return symbolic_tasks(work, PARALLEL * _OPERATIONS_PER_CYCLE // 2)
+
+
+def _depth(form: Any) -> Any:
+    """About how many multiply-adds go into each result."""
+    match form:
+        case Matmul():
+            return form.k
+        case forms.Convolution() | forms.FilterGradient():
+            return form.product.k
+        case forms.Attention():
+            return 3 * form.keys
+        case forms.AttentionGradient():
+            return 6 * form.forward.keys
+    return _OPERATIONS_PER_CYCLE

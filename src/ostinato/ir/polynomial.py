@@ -27,6 +27,16 @@ def typical(size: Whole) -> int:
     return size.values[-1] if type(size) is Polynomial else size
 
 
+def lower_bound(size: Whole) -> int:
+    """Return a number that a positive size never falls below, as every symbol is at least 2."""
+    if type(size) is not Polynomial:
+        return size
+    count = len(size.domain.names)
+    # Only a sum of products of symbols is sure to be least where the symbols are.
+    grows = all(not names or (by > 0 and max(names) < count) for names, by in size.terms.items())
+    return _value(size.terms, [2] * count) if grows else 1
+
+
 class Domain:
     """Its variables are the symbols, then the integers that other operations make of them.
 

@@ -2,13 +2,13 @@
 
 from ostinato.cpu.loops.abi import Piece, kernel_function, operand
 from ostinato.cpu.loops.epilogue import Epilogue
-from ostinato.cpu.loops.nest import count_tasks, for_any_size, generate
+from ostinato.cpu.loops.nest import count_tasks, for_any_length, generate
 
 __all__ = [
     "Epilogue",
     "Piece",
     "count_tasks",
-    "for_any_size",
+    "for_any_length",
     "generate",
     "kernel_function",
     "operand",

@@ -21,28 +21,28 @@ from ostinato.plan.steps import ALIGNMENT, Access, Kernel
 # A row longer than this would leave the cache, so later passes compute it again.
 MAX_KEPT_ELEMENTS = 1 << 16
 # Code for any size is laid out as for this one.
-TYPICAL_SIZE = 1 << 20
+TYPICAL_LENGTH = 1 << 20
 
 Body = Callable[[Scope], None]
 
 
-def generate(module: Module, kernel: Kernel, any_size: bool = False) -> Piece:
-    """With `any_size`, an int64 operand after the kernel's own holds its size and its tasks."""
-    flow, layout = choose_layout(kernel, module.target, any_size)
+def generate(module: Module, kernel: Kernel, any_length: bool = False) -> Piece:
+    """With `any_length`, an int64 operand after the kernel's own holds its size and its tasks."""
+    flow, layout = choose_layout(kernel, module.target, any_length)
     with kernel_function(module, "loop") as b:
         Nest(b, flow, layout).emit()
     return Piece("loop", layout.tasks, scratch_offsets(flow, layout)[1])
 
 
-def for_any_size(kernel: Kernel) -> Kernel | None:
-    """What to generate with `any_size`, for this kernel and all that differ only in size."""
+def for_any_length(kernel: Kernel) -> Kernel | None:
+    """What to generate with `any_length`, for this kernel and all that differ only in size."""
     if len(kernel.sizes) != 1 or kernel.ordered or len(analyse(kernel).passes) > 1:
         return None
-    return replace(kernel, sizes=(TYPICAL_SIZE,))
+    return replace(kernel, sizes=(TYPICAL_LENGTH,))
 
 
 def count_tasks(kernel: Kernel, target: Target) -> int:
-    return choose_layout(kernel, target, any_size=True)[1].tasks
+    return choose_layout(kernel, target, any_length=True)[1].tasks
 
 
 def scratch_offsets(flow: Dataflow, layout: LoopSchedule) -> tuple[dict[int, int], int]:
@@ -73,7 +73,7 @@ class Nest:
         self.fresh: Value | None = None
 
     def emit(self) -> None:
-        if self.layout.any_size:
+        if self.layout.any_length:
             count = 1 + max(op.detail.operand for op in self.ops if type(op.detail) is Access)
             shape = operand(self.b, count, i64)
             self.sizes, self.tasks = [shape[0]], shape[1]
@@ -91,7 +91,9 @@ class Nest:
         b, layout, size = self.b, self.layout, self.sizes[dim]
         count = layout.count if dim == layout.vector else 1
         ragged = count > 1 and (isinstance(size, Value) or size % count != 0)
-        if layout.any_size or (ragged and (self.flow.kernel.in_place or self.flow.kernel.ordered)):
+        if layout.any_length or (
+            ragged and (self.flow.kernel.in_place or self.flow.kernel.ordered)
+        ):
             return self.loop_with_remainder(scope, dim, count, body)
         if size == count:
             self.steps[dim] = 0

@@ -39,7 +39,7 @@ LONG_CHAIN = 28
 class LoopSchedule:
     """Loop `vector`, if any, takes `count` elements at a step; `reduced` loops are inside `kept`.
 
-    Each task takes a part of loop `shared`. With `any_size`, the one loop's size is an operand.
+    Each task takes a part of loop `shared`. With `any_length`, the one loop's size is an operand.
     The `turned` lines are accesses that go through a transposed copy of their rows.
     """
 
@@ -50,7 +50,7 @@ class LoopSchedule:
     count: int = 1
     shared: int | None = None
     tasks: int = 1
-    any_size: bool = False
+    any_length: bool = False
     turned: tuple[int, ...] = ()
 
     def steps(self, dim: int) -> int:
@@ -63,7 +63,7 @@ class LoopSchedule:
 
 
 def choose_layout(
-    kernel: Kernel, target: Target, any_size: bool = False
+    kernel: Kernel, target: Target, any_length: bool = False
 ) -> tuple[Dataflow, LoopSchedule]:
     """The cheapest way. To turn a pointwise kernel's rows, its last loop counts as reduced."""
     flow = analyse(kernel)
@@ -75,7 +75,7 @@ def choose_layout(
     if not kernel.ordered:
         options += [(f, other) for f, layout in options for other in _reordered(layout)]
     cost, flow, layout = min(((_cost(*o), *o) for o in options), key=lambda triple: triple[0])
-    return flow, _shared(flow, _widened(flow, replace(layout, any_size=any_size)), cost)
+    return flow, _shared(flow, _widened(flow, replace(layout, any_length=any_length)), cost)
 
 
 def _scalar(kernel: Kernel) -> LoopSchedule:
@@ -188,7 +188,7 @@ def _widened(flow: Dataflow, layout: LoopSchedule) -> LoopSchedule:
     ops, dim = flow.kernel.ops, layout.vector
     if dim is None or layout.turned:
         return layout
-    most = 2 if flow.longest_chain(dim) >= LONG_CHAIN and not layout.any_size else 1
+    most = 2 if flow.longest_chain(dim) >= LONG_CHAIN and not layout.any_length else 1
     if any(op.name in philox.NAMES for op in ops):
         most = philox.ABREAST
     if layout.chain >= 16 and any(op.name in REDUCTIONS for op in ops):

@@ -1,6 +1,5 @@
 """A product of which only the first size varies, as the kernel for one image run on each."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -78,10 +77,9 @@ def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
 
 
 def generate(
-    module: Module, one: Callable[[Module], list[Piece]], count: Any, steps: tuple[Any, ...]
+    module: Module, pieces: list[Piece], count: Any, steps: tuple[Any, ...]
 ) -> list[Piece]:
     """A kernel in one piece shares out its own tasks too; else a thread takes whole images."""
-    pieces = one(module)
     workspace = aligned(max(piece.workspace for piece in pieces))
     parts = pieces[0].tasks if len(pieces) == 1 and not workspace else 1
     with kernel_function(module, "images") as b:

@@ -8,10 +8,18 @@ from ostinato.cpu.builder import Module
 from ostinato.cpu.loops import Piece, kernel_function
 from ostinato.cpu.loops.dataflow import analyse
 from ostinato.cpu.loops.nest import Nest, scratch_offsets
-from ostinato.cpu.loops.schedule import MIN_TASKS, LoopSchedule, choose_layout, native_lanes
+from ostinato.cpu.loops.schedule import (
+    MIN_TASKS,
+    TASK_COST,
+    LoopSchedule,
+    choose_layout,
+    native_lanes,
+)
 from ostinato.cpu.matmul.routine import Int, ceil_div
+from ostinato.cpu.sharing import symbolic_tasks
 from ostinato.cpu.symbolic.parameters import Parameter, Parameters, at_typical
 from ostinato.cpu.target import Target
+from ostinato.plan.stages import weight_of
 from ostinato.plan.steps import Kernel
 
 # So long that sums are kept in float64, indices in int64, and no row in scratch memory.
@@ -51,6 +59,13 @@ def may_be_short(kernel: Kernel, layout: LoopSchedule, least_sizes: tuple[int, .
     if layout.vector is None or kernel.in_place or kernel.ordered:
         return False
     return least_sizes[layout.vector] < layout.count
+
+
+def count_tasks(kernel: Kernel, layout: LoopSchedule) -> Any:
+    """Return the number of tasks for a kernel whose sizes are still polynomials."""
+    work = math.prod(kernel.sizes) * sum(weight_of(op.name) for op in kernel.ops)
+    each = MIN_TASKS * TASK_COST * layout.count // 2
+    return 1 if layout.shared is None else symbolic_tasks(work, each)
 
 
 def generate(

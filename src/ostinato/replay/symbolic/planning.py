@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ostinato import cuda
+from ostinato.cpu.kernels import NoKernel
 from ostinato.cpu.symbolic.images import can_generate
-from ostinato.cpu.symbolic.kernels import NoKernel
 from ostinato.ir.expressions import Bindings
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import Domain, Unknown

@@ -13,7 +13,7 @@ import torch
 from ostinato._torch.tensor_abi import WORD, plainly
 from ostinato.cpu import linker
 from ostinato.cpu.builder import Module, i64, void
-from ostinato.cpu.symbolic.kernels import SymbolicCompiler
+from ostinato.cpu.kernels import Compiler
 from ostinato.cpu.symbolic.parameters import mapped
 from ostinato.ir.graph import leaves
 from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
@@ -38,7 +38,7 @@ class SymbolicPlan:
         self._tables = tables
         self._steps = [step for step in plan.steps if not isinstance(step, Call)]
         self._steps += [loop for _, loop in plan.undo]
-        self._compiler = SymbolicCompiler(domain, self._steps)
+        self._compiler = Compiler(self._steps, domain)
         self._lock = new_lock()
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
@@ -73,8 +73,8 @@ class SymbolicPlan:
                 spare = self.domain.tables[dtype].type.numel - len(numbers)
                 buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
                 tables.append(buffer.tensor)
-            code = [code for code, _ in compiler.built.values()]
-            return _Instance(self.plan, self.domain, launches, code, compiler.cells, tables, timed)
+            code, cells = compiler.code, compiler.cells
+            return _Instance(self.plan, self.domain, launches, code, cells, tables, timed)
 
 
 @dataclass(frozen=True, slots=True)
