@@ -99,9 +99,8 @@ def test_calls_into_python():
         with module.function("box", ptr, [f64]) as b:
             b.ret(b.call("PyFloat_FromDouble", ptr, b.args[0] + 1))
 
-    box = linker.compile(None, generate).function(
-        "box", ctypes.py_object, ctypes.c_double, gil=True
-    )
+    code = linker.compile(None, generate)
+    box = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_double)(code.address("box"))
     assert box(1.5) == 2.5
 
 

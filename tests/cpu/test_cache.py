@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 def start(monkeypatch):
     """Compile and run a kernel and its routine as a new process would; say which were built."""
 
-    def start(key="kernel", argument=lambda b: 1.0):
+    def start(key="kernel"):
         monkeypatch.setattr(linker, "_loaded", weakref.WeakValueDictionary())
         built = []
 
@@ -35,7 +35,7 @@ def start(monkeypatch):
         def kernel(module):
             built.append("kernel")
             with module.function("f", f64, []) as b:
-                b.ret(b.routine("cosine", routine, f64, argument(b)))
+                b.ret(b.routine("cosine", routine, f64, 1.0))
 
         assert linker.compile(key, kernel).function("f", ctypes.c_double)() == math.cos(1)
         return built
@@ -87,12 +87,6 @@ def test_entries_are_private_and_others_are_not_run(start, folder):
     for path in entries(folder):
         path.chmod(0o666)
     assert start() == ["kernel", "routine"]
-
-
-def test_code_with_an_address_in_it_stays_off_the_disk(start):
-    one = ctypes.c_double(1)
-    for expected in (["kernel", "routine"], ["kernel"]):
-        assert start(argument=lambda b: b.address(ctypes.addressof(one), f64)[0]) == expected
 
 
 def test_a_key_known_by_its_address_stays_off_the_disk(start):

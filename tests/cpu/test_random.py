@@ -11,8 +11,8 @@ import torch
 from ostinato._torch import generator as generators
 from ostinato.cpu import linker, random, symbols, target
 from ostinato.cpu.builder import DTYPES, f64, i32, i64, pointer, void
-from ostinato.cpu.random import rewinding
 from ostinato.ir import prims
+from ostinato.runtime.plans import rewinding
 
 FLOATS = [torch.float32, torch.float64]
 EXAMPLES = [

@@ -24,7 +24,6 @@ from ostinato.cpu.types import (
     f64,
     i1,
     i8,
-    i16,
     i32,
     i64,
     literal,
@@ -47,7 +46,6 @@ __all__ = [
     "f64",
     "i1",
     "i8",
-    "i16",
     "i32",
     "i64",
     "pointer",
@@ -78,28 +76,18 @@ class Module:
         self.ir = ir.Module()
         self.exports: list[str] = []
         self.routines: dict[str, Callable[[Module], None]] = {}
-        self.embeds_addresses = False
 
     @contextlib.contextmanager
     def function(
-        self,
-        name: str,
-        result: Type,
-        parameters: Sequence[Type],
-        *,
-        export: bool = True,
-        noalias: bool = False,
+        self, name: str, result: Type, parameters: Sequence[Type], *, export: bool = True
     ) -> Iterator["Builder"]:
-        """Define a function; `noalias` promises that its pointer parameters do not overlap."""
+        """Define a function, whose body the block writes with the builder that it is given."""
         function = self.declare(name, result, parameters)
         function.attributes.add("nounwind")
         if export:
             self.exports.append(name)
         else:
             function.linkage = "internal"
-        for argument, parameter in zip(function.args, parameters):
-            if noalias and parameter.is_pointer:
-                argument.add_attribute("noalias")
         b = Builder(self, function, result, parameters)
         yield b
         b.finish()
@@ -127,20 +115,13 @@ class Module:
 
 @dataclass(frozen=True, slots=True)
 class Repeat:
-    """The ways out of a `Builder.repeat` block."""
+    """The way out of a `Builder.repeat` block."""
 
     b: "Builder"
-    start: Label
     end: Label
-
-    def leave(self) -> None:
-        self.b.jump(self.end)
 
     def leave_if(self, condition: Value) -> None:
         self.b.jump_if(condition, self.end)
-
-    def again(self) -> None:
-        self.b.jump(self.start)
 
 
 class Builder:
@@ -260,15 +241,10 @@ class Builder:
         return self.symbol(name, element)
 
     def symbol(self, name: str, pointee: Type = i8) -> Value:
-        """The address of a function of this module, or of external data such as `PyFloat_Type`."""
+        """The address of a function of this module, or of external data."""
         module = self.module.ir
         symbol = module.globals.get(name) or ir.GlobalVariable(module, i8.llvm, name)
         return Value(self, ir.FormattedConstant(ptr.llvm, symbol.get_reference()), pointer(pointee))
-
-    def address(self, address: int, pointee: Type = i8) -> Value:
-        """An address in this process, which keeps the code out of the disk cache."""
-        self.module.embeds_addresses = True
-        return Value(self, literal(address, i64).inttoptr(ptr.llvm), pointer(pointee))
 
     def copy(self, destination: Value, source: Value, size: Operand) -> None:
         """Copy `size` bytes that do not overlap."""
@@ -381,17 +357,17 @@ class Builder:
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Repeat]:
         """`while True`."""
-        ways = Repeat(self, self.label(), self.label())
-        self.place(ways.start)
-        yield ways
-        self.ir.branch(ways.start)
-        self.ir.position_at_end(ways.end)
+        start, end = self.label(), self.label()
+        self.place(start)
+        yield Repeat(self, end)
+        self.ir.branch(start)
+        self.ir.position_at_end(end)
 
     @contextlib.contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[Repeat]:
-        with self.repeat() as ways:
-            ways.leave_if(~condition())
-            yield ways
+        with self.repeat() as loop:
+            loop.leave_if(~condition())
+            yield loop
 
     @contextlib.contextmanager
     def branch(self, condition: Value, likely: bool | None = None) -> Iterator[tuple[Arm, Arm]]:

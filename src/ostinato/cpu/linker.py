@@ -59,10 +59,9 @@ class Code:
     def address(self, name: str) -> int:
         return self._addresses[name]
 
-    def function(self, name: str, result: Any, *parameters: Any, gil: bool = False) -> Any:
-        """A ctypes function, which holds this code; it keeps the GIL if `gil`."""
-        prototype = ctypes.PYFUNCTYPE if gil else ctypes.CFUNCTYPE
-        function: Any = prototype(result, *parameters)(self.address(name))
+    def function(self, name: str, result: Any, *parameters: Any) -> Any:
+        """Return an exported function as a ctypes function, which keeps this code loaded."""
+        function: Any = ctypes.CFUNCTYPE(result, *parameters)(self.address(name))
         function.code = self
         return function
 
@@ -105,7 +104,7 @@ def _compile(key: Hashable | None, generate: Generator, chosen: Target, quick: b
         if key is not None:
             description = _describe(key, chosen)
             _remember(key, description, code)
-            if _means_the_same_elsewhere(description) and not module.embeds_addresses:
+            if _means_the_same_elsewhere(description):
                 cache.write(description, assembled.pack())
     return code
 

@@ -1,4 +1,4 @@
-"""Finds the functions and data of CPython, the C library and libtorch by name."""
+"""Finds the functions and data that generated code names, in this process and in torch."""
 
 import contextlib
 import ctypes
@@ -11,6 +11,8 @@ import torch
 from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 
+#: The libraries of torch that are searched, after the process's global symbols.
+torch_libraries = ["torch_cpu"]
 _provided: dict[str, Callable[[], int]] = {}
 
 
@@ -19,19 +21,11 @@ def provide(name: str, locate: Callable[[], int]) -> None:
     _provided[name] = locate
 
 
-def reserve(name: str, size: int) -> int:
-    """Provide `size` bytes of zeros, and give their address. They outlive even this module."""
-    memory = ctypes.create_string_buffer(size)
-    ctypes.pythonapi["Py_IncRef"](ctypes.py_object(memory))
-    provide(name, lambda: ctypes.addressof(memory))
-    return ctypes.addressof(memory)
-
-
 def find(name: str) -> int | None:
     """The address of a symbol, or None if this process has none by that name."""
     if name in _provided:
         return _provided[name]()
-    for library in _libraries():
+    for library in _libraries(*torch_libraries):
         with contextlib.suppress(AttributeError):
             return ctypes.cast(library[name], ctypes.c_void_p).value
     return None
@@ -45,11 +39,11 @@ def address(name: str) -> int:
 
 
 @functools.cache
-def _libraries() -> list[ctypes.CDLL]:
-    libraries: list[ctypes.CDLL] = [ctypes.pythonapi]
+def _libraries(*stems: str) -> list[ctypes.CDLL]:
+    libraries = [ctypes.CDLL(None)]
     folder = Path(torch.__file__).parent / "lib"
     # A library also answers for those that it depends on, libm among them.
-    for stem in ("torch_cpu", "torch_python"):
+    for stem in stems:
         for path in folder.glob(f"*{stem}.*"):
             try:
                 libraries.append(ctypes.CDLL(str(path)))

@@ -6,6 +6,7 @@ so any host can test any width.
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -18,7 +19,7 @@ import llvmlite.binding as llvm
 import torch
 
 from ostinato import config
-from ostinato.cpu import openmp
+from ostinato.cpu import symbols
 from ostinato.cpu.types import Type
 from ostinato.diagnostics import Unsupported
 
@@ -91,6 +92,17 @@ def using(isa: str) -> Iterator[Target]:
         _override.reset(token)
 
 
+def usable_cores() -> int:
+    """Return how many cores the process may use.
+
+    OpenMP is asked first, since `OMP_PROC_BIND` makes it pin this thread to one of them.
+    """
+    if count := symbols.find("omp_get_num_procs"):
+        return ctypes.CFUNCTYPE(ctypes.c_int)(count)()
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return usable or 1
+
+
 @functools.cache
 def _target(isa: str | None) -> Target:
     # Generated code takes for granted this calling convention, a 64-bit `long` and POSIX clocks.
@@ -110,5 +122,5 @@ def _target(isa: str | None) -> Target:
             for name, present in host.items()
         )
     )
-    name, cores = llvm.get_host_cpu_name(), min(openmp.cores(), _MOST_CORES)
+    name, cores = llvm.get_host_cpu_name(), min(usable_cores(), _MOST_CORES)
     return Target(isa, chosen.vector_bits, chosen.registers, name, features, cores)

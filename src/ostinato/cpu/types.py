@@ -83,7 +83,7 @@ def pointer(pointee: Type) -> Type:
 void = _intern("void", 0, 1, None)
 f32 = _intern("f", 32, 1, None)
 f64 = _intern("f", 64, 1, None)
-i1, i8, i16, i32, i64 = map(integer, (1, 8, 16, 32, 64))
+i1, i8, i32, i64 = map(integer, (1, 8, 32, 64))
 ptr = pointer(i8)
 
 DTYPES = {torch.float32: f32, torch.float64: f64, torch.int64: i64, torch.bool: i1}
@@ -96,7 +96,7 @@ def literal(number: float, type: Type) -> ir.Constant:
         return _literal("0x" + struct.pack(">d", rounded).hex(), type)
     if type.is_pointer:
         if number != 0:
-            raise TypeError("the only constant pointer is 0; see Builder.address")
+            raise TypeError("the only constant pointer is 0")
         return _literal("null", type)
     if isinstance(number, float) and not number.is_integer():
         raise TypeError(f"{number} is no {type}")

@@ -13,9 +13,10 @@ import time
 
 import torch
 
-from ostinato.cpu import headroom, openmp, symbols
+from ostinato.cpu import headroom, symbols
 from ostinato.cpu.builder import Builder, Module, Value, i32, i64, ptr, void
 from ostinato.cpu.target import MAX_THREADS
+from ostinato.runtime import openmp
 from ostinato.runtime.capi.python import WORDS, address_of, known
 
 _PARALLEL_FOR, _THREAD_COUNT = "torch_parallel_for", "torch_get_num_threads"

@@ -223,6 +223,15 @@ def _keep_for_ever(obj: object) -> int:
     return id(obj)
 
 
+def reserve(name: str, size: int) -> int:
+    """Make `name` a symbol for `size` bytes of zeros that last for ever. Return their address."""
+    memory = ctypes.create_string_buffer(size)
+    _keep_for_ever(memory)
+    symbols.provide(name, lambda: ctypes.addressof(memory))
+    return ctypes.addressof(memory)
+
+
+symbols.torch_libraries.append("torch_python")
 symbols.provide(_RERAISE, lambda: _keep_for_ever(reraise_interrupt))
 
 

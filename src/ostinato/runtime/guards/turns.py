@@ -14,18 +14,15 @@ import enum
 import os
 
 from ostinato._torch.tensor_abi import WORD
-from ostinato.cpu import symbols
 from ostinato.cpu.builder import Builder, Module, Operand, Value, i32, i64, void
 from ostinato.runtime import threads
-from ostinato.runtime.capi.python import WORDS, address_of
+from ostinato.runtime.capi.python import WORDS, address_of, reserve
 
 _SHARED = "ostinato.turns"
 # The shared words: the queue; a count of its changes, and of those who wait for one; and the call
 # that the dispatcher is handing to an entry.
 _NEWEST, _CHANGES, _WAITERS, _HANDED, _SHARED_WORDS = range(5)
-_shared = (ctypes.c_int64 * _SHARED_WORDS).from_address(
-    symbols.reserve(_SHARED, _SHARED_WORDS * WORD)
-)
+_shared = (ctypes.c_int64 * _SHARED_WORDS).from_address(reserve(_SHARED, _SHARED_WORDS * WORD))
 if hasattr(os, "register_at_fork"):  # The other threads' calls never end in the child.
     os.register_at_fork(after_in_child=lambda: _shared.__setitem__(_NEWEST, 0))
 

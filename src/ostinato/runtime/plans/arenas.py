@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.tensor_abi import plainly
-from ostinato.cpu import symbols
 from ostinato.ir.graph import CPU
 from ostinato.plan.steps import ALIGNMENT, ArenaSlice, Ref, aligned
+from ostinato.runtime.capi.python import reserve
 from ostinato.runtime.machine import address
 
 #: The symbol of a byte for each level, which says whether a run has it.
 TAKEN, LEVELS = "ostinato.levels", 4096
-symbols.reserve(TAKEN, LEVELS)
+reserve(TAKEN, LEVELS)
 
 _HUGE_PAGE = 2 << 20
 # A block grows by this much at the least, so that rising sizes do not each allocate it anew.

@@ -13,7 +13,6 @@ from ostinato._torch.ambient import keeps_denormals
 from ostinato._torch.generator import address as identity
 from ostinato._torch.tensor_abi import WORD, is_aten, keys_above_calls, without_frame, word_at
 from ostinato.cpu.kernels import Launch
-from ostinato.cpu.random import rewinding
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type, leaves
@@ -37,7 +36,7 @@ from ostinato.runtime import threads
 from ostinato.runtime.capi import python
 from ostinato.runtime.capi.tensors import spec
 from ostinato.runtime.machine import Instruction, Table, address
-from ostinato.runtime.plans import pauses, runner
+from ostinato.runtime.plans import pauses, rewinding, runner
 from ostinato.runtime.plans.arenas import Arena
 from ostinato.runtime.plans.copies import private_copy, remake
 from ostinato.runtime.plans.runner import NUMBER_KINDS, Header

@@ -16,12 +16,11 @@ import torch
 from ostinato._torch.tensor_abi import layout
 from ostinato.cpu import linker
 from ostinato.cpu.builder import Builder, Module, Value, f64, i1, i8, i32, i64, ptr, void
-from ostinato.cpu.random import rewinding
 from ostinato.runtime import threads
 from ostinato.runtime.capi import python, tensors
 from ostinato.runtime.capi.python import WORDS, at, known, read
 from ostinato.runtime.machine import HEADER_WORDS, InstructionSet, Machine, table_of
-from ostinato.runtime.plans import arenas
+from ostinato.runtime.plans import arenas, rewinding
 
 DONE, EXITED, RAISED = range(3)
 NUMBER_KINDS = {torch.float64: 0, torch.int64: 1, torch.bool: 2}

@@ -249,4 +249,6 @@ def _writer() -> Callable[..., None]:
                 addresses[cell].to(WORDS)[0] = values[places[cell]]
 
     code = linker.compile("write the cells of a table", generate)
-    return code.function("write", None, *[ctypes.c_int64] * 4, gil=True)
+    write: Any = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 4)(code.address("write"))
+    write.code = code  # keeps the code loaded
+    return write

@@ -1,4 +1,4 @@
-"""What the process needs of the OpenMP runtime under torch: its cores, and a pool that can fork.
+"""Keeps the OpenMP runtime under torch usable after a fork.
 
 The runtime keeps a pool of workers for each thread that has shared work. A forked child inherits
 the pool but not the workers, and would wait for them for ever. So the pool is closed before a fork,
@@ -6,7 +6,6 @@ and each side opens a new one when it next has work to share.
 """
 
 import ctypes
-import os
 import sys
 from pathlib import Path
 
@@ -22,23 +21,11 @@ _PTHREAD_KEYS, _TLS_BYTES = 1024, 256
 _POOL = 96  # the offset of `thread_pool` in a `gomp_thread`
 
 
-def cores() -> int:
-    """How many cores the process may use.
-
-    The runtime is asked first, since `OMP_PROC_BIND` makes it pin this thread to one of them.
-    """
-    if count := symbols.find("omp_get_num_procs"):
-        return ctypes.CFUNCTYPE(ctypes.c_int)(count)()
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return usable or 1
-
-
 def close_pool() -> bool:
     """End this thread's workers, and return whether the runtime could."""
     pause = symbols.find("omp_pause_resource_all")
-    return pause is not None and not ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)(pause)(
-        _PAUSE_SOFT
-    )
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int)
+    return pause is not None and not prototype(pause)(_PAUSE_SOFT)
 
 
 def may_have_lost_workers() -> bool:
