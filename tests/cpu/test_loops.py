@@ -9,7 +9,7 @@ from support.prim_graphs import Sketch
 
 from ostinato.cpu import target
 from ostinato.cpu.kernels import compile_steps
-from ostinato.cpu.loops.schedule import choose_layout
+from ostinato.cpu.loops.schedule import choose_schedule
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.plan import make_plan
@@ -157,4 +157,4 @@ def test_short_rows_are_turned_within_their_buffers(dtype):
     x = whole(s, 37, 13, dtype=dtype)
     peak = s.map(prims.sub, x, s.reduce(prims.amax, x, 1))
     plan = agrees(s, s.map(prims.sub, peak, s.reduce(prims.total, peak, 1)))
-    assert choose_layout(plan.steps[0].kernel, target.current())[1].turned
+    assert choose_schedule(plan.steps[0].kernel, target.current())[1].transposed

@@ -186,20 +186,23 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
             with each(b, blocks.count) as index:
                 block = _Block(frame, forward, blocks, index)
                 mask = block.by_lane(masks[0], forward.keys) if masks else None
-                pulls = block.by_lane(gradient, forward.width)
+                of_outputs = block.by_lane(gradient, forward.width)
                 weights = block.scores(k, block.by_lane(q, forward.width))
-                slopes = block.scores(v, pulls)
+                of_scores = block.scores(v, of_outputs)
                 outputs, shifts = block.by_lane(output, forward.width), block.by_lane(logarithms, 1)
                 with b.loop(0, block.queries.length, frame.lanes) as lane:
-                    mean, shift = _dot(pulls, outputs, forward.width, lane), shifts.load(0, lane)
+                    mean, shift = (
+                        _dot(of_outputs, outputs, forward.width, lane),
+                        shifts.load(0, lane),
+                    )
                     with b.loop(block.keys.length) as key:
                         weight = _weight(block.logits(weights, mask, key, lane) - shift)
                         weights.store(weight, key, lane)
-                        slope = weight * (slopes.load(key, lane) - mean)
-                        slopes.store(slope * forward.scale, key, lane)
+                        of_score = weight * (of_scores.load(key, lane) - mean)
+                        of_scores.store(of_score * forward.scale, key, lane)
                 block.spread(weights, gradient, of_values)
-                block.spread(slopes, q, of_keys)
-                mixed = block.mix(slopes, k)
+                block.spread(of_scores, q, of_keys)
+                mixed = block.mix(of_scores, k)
                 with b.loop(block.queries.length) as row, frame.vectors(block.width) as (at, lanes):
                     position = [*batch, block.first + row, at]
                     finish(position, len(batch) + 1, mixed.load(row, at, lanes))

@@ -62,7 +62,7 @@ def _signature(result: Type, parameters: Sequence[Type]) -> ir.FunctionType:
     return ir.FunctionType(result.llvm, [parameter.llvm for parameter in parameters])
 
 
-def _is_known_to_turn(start: Operand, stop: Operand, falling: bool) -> bool:
+def _is_known_to_run(start: Operand, stop: Operand, falling: bool) -> bool:
     if isinstance(start, Value) or isinstance(stop, Value):
         return False
     return start > stop if falling else start < stop
@@ -341,7 +341,7 @@ class Builder:
         first, last, stride = (self.value(bound, i64) for bound in (start, stop, step))
         falling = not isinstance(step, Value) and step < 0
         before, body, end = self.ir.block, self.label(), self.label()
-        if _is_known_to_turn(start, stop, falling):
+        if _is_known_to_run(start, stop, falling):
             self.ir.branch(body)
         else:
             self._branch(first > last if falling else first < last, body, end, None)

@@ -12,7 +12,7 @@ from ostinato.cpu.matmul.costs import PARALLEL
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.ir.polynomial import typical
 from ostinato.plan import forms
-from ostinato.plan.stages import weight_of
+from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Draw, Kernel, Loop, Matmul, Product
 
 # In cycles: work that is worth sharing in any plan. Less must be this part of the plan.

@@ -15,19 +15,19 @@ import torch
 #: The numbers of the variables that are multiplied, in order.
 Monomial = tuple[int, ...]
 Terms = dict[Monomial, int]
-Whole = Any  # an `int` or a `Polynomial`
+IntLike = Any  # an `int` or a `Polynomial`
 
 
 class Unknown(Exception):
     """Something needs the value of a size that varies."""
 
 
-def typical(size: Whole) -> int:
+def typical(size: IntLike) -> int:
     """A value for a size, to tune for."""
     return size.values[-1] if type(size) is Polynomial else size
 
 
-def lower_bound(size: Whole) -> int:
+def lower_bound(size: IntLike) -> int:
     """Return a number that a positive size never falls below, as every symbol is at least 2."""
     if type(size) is not Polynomial:
         return size
@@ -49,7 +49,7 @@ class Domain:
         #: The thread that is compiling with it, if one still is.
         self.thread: int | None = threading.get_ident()
         #: By their ids, the polynomials that must be at least 0.
-        self.guards: dict[int, Polynomial] = {}
+        self.assumptions: dict[int, Polynomial] = {}
         #: Graph inputs that hold, for each dtype, the `numbers` that primitives compute with.
         self.tables: dict[Any, Any] = {}
         self.numbers: dict[Any, list[Any]] = {}
@@ -60,7 +60,7 @@ class Domain:
     def symbol(self, name: str) -> "Polynomial":
         return self.make({(self.names.index(name),): 1})
 
-    def make(self, terms: Terms) -> Whole:
+    def make(self, terms: Terms) -> IntLike:
         terms = {monomial: factor for monomial, factor in terms.items() if factor}
         if not any(terms):
             return terms.get((), 0)
@@ -70,7 +70,7 @@ class Domain:
             self._interned[key] = Polynomial(self, terms, values)
         return self._interned[key]
 
-    def variable(self, function: Callable[..., int], *operands: Whole) -> "Polynomial":
+    def variable(self, function: Callable[..., int], *operands: IntLike) -> "Polynomial":
         """A new variable for `function(*operands)`."""
         key = function, *(id(x) if type(x) is Polynomial else (x,) for x in operands)
         if key not in self._derived:
@@ -81,12 +81,12 @@ class Domain:
             self._derived[key].definition = function, *operands
         return self._derived[key]
 
-    def values(self, size: Whole) -> tuple[int, ...]:
+    def values(self, size: IntLike) -> tuple[int, ...]:
         return size.values if type(size) is Polynomial else (size,) * len(self._samples)
 
-    def require(self, *sizes: Whole) -> None:
+    def require(self, *sizes: IntLike) -> None:
         """From here on, each is taken to be at least 0."""
-        self.guards.update((id(size), size) for size in sizes if type(size) is Polynomial)
+        self.assumptions.update((id(size), size) for size in sizes if type(size) is Polynomial)
 
     def number(self, size: Any, dtype: torch.dtype) -> tuple[Any, int]:
         """The table that will hold the value of a `Polynomial` or a `Derived`, and its place."""
@@ -120,7 +120,7 @@ class Point:
     def is_inside(self) -> bool:
         """Whether every comparison so far comes out the same here."""
         variables = self._variables
-        return all(_value(guard.terms, variables) >= 0 for guard in self._domain.guards.values())
+        return all(_value(each.terms, variables) >= 0 for each in self._domain.assumptions.values())
 
 
 def _value(terms: Terms, variables: Sequence[int]) -> int:
@@ -136,7 +136,7 @@ def _floor(a: int, b: int) -> int:
     return a // b if b else 0
 
 
-def _terms(size: Whole) -> Terms:
+def _terms(size: IntLike) -> Terms:
     return size.terms if type(size) is Polynomial else {(): size}
 
 
@@ -192,7 +192,7 @@ class Polynomial:
     """A domain makes each one once. None is constant: those are `int`s."""
 
     __slots__ = ("definition", "domain", "terms", "values")
-    definition: tuple[Callable[..., int], *tuple[Whole, ...]]
+    definition: tuple[Callable[..., int], *tuple[IntLike, ...]]
 
     def __init__(self, domain: Domain, terms: Terms, values: tuple[int, ...]) -> None:
         self.domain, self.terms, self.values = domain, terms, values
@@ -291,7 +291,7 @@ class Polynomial:
 VARYING: dict[type, torch.dtype] = {Polynomial: torch.int64, Derived: torch.float64}
 
 
-def _quotient(domain: Domain, top: Whole, bottom: Whole) -> Whole:
+def _quotient(domain: Domain, top: IntLike, bottom: IntLike) -> IntLike:
     """Long division takes out what it can; a rest that is not always small becomes a variable."""
     lead, leading = max(_terms(bottom).items(), key=_degree)
     whole, rest = 0, top
@@ -313,7 +313,7 @@ def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
     return len(term[0]), term[0]
 
 
-def _divisible(size: Whole, lead: Monomial, leading: int) -> Terms | None:
+def _divisible(size: IntLike, lead: Monomial, leading: int) -> Terms | None:
     """The greatest of its terms that this one divides, divided by it."""
     for monomial, factor in sorted(_terms(size).items(), key=_degree, reverse=True):
         is_multiple = all(monomial.count(variable) >= lead.count(variable) for variable in lead)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from ostinato.plan.steps import ALIGNMENT, ArenaSlice
+from ostinato.plan.steps import ArenaSlice, aligned
 
 Key = TypeVar("Key")
 
@@ -25,14 +25,14 @@ def pack(blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], int]:
         born[block.first].append(key)
         dying[block.last].append(key)
     heap = _Heap()
-    regions: dict[Key, ArenaSlice] = {}
+    slices: dict[Key, ArenaSlice] = {}
     for step in sorted(born.keys() | dying.keys()):
         for key in born[step]:
-            size = -(-max(blocks[key].size, 1) // ALIGNMENT) * ALIGNMENT
-            regions[key] = ArenaSlice(heap.take(size), size)
+            size = aligned(max(blocks[key].size, 1))
+            slices[key] = ArenaSlice(heap.take(size), size)
         for key in dying[step]:
-            heap.release(regions[key].start, regions[key].size)
-    return regions, heap.size
+            heap.release(slices[key].start, slices[key].size)
+    return slices, heap.size
 
 
 class _Heap:

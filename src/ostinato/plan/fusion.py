@@ -1,4 +1,4 @@
-"""Puts stages in order, merging each new loop nest with those it follows where their loops agree.
+"""Puts steps in order, merging each new loop nest with those it follows where their loops agree.
 
 A nest may join one that nothing depends on yet, which then runs later, or any that runs no earlier
 than all it needs. Neither move can make a cycle, so no search is needed.
@@ -7,7 +7,7 @@ than all it needs. Neither move can make a cycle, so no search is needed.
 from ostinato.ir.graph import Value
 from ostinato.ir.polynomial import typical
 from ostinato.plan.axes import Axis, Strides, finest, pair, resolve, row_major, stride_along
-from ostinato.plan.stages import Expr, Nest, PendingStep, Place
+from ostinato.plan.pending import Expr, Nest, PendingStep, Place
 
 # Compile time grows faster than a kernel does, and registers run out.
 MAX_WEIGHT = 240
@@ -15,7 +15,7 @@ MAX_EPILOGUE_WEIGHT = 64
 MAX_ACCESSES = 40
 # Arrays of up to this many elements stay in the cache, however they are walked and whenever.
 CACHED_VOLUME = 1 << 15
-# Larger ones are not computed more than this many stages early, as they take memory meanwhile.
+# Larger ones are not computed more than this many steps early, as they take memory meanwhile.
 MAX_ADVANCE = 8
 
 Link = tuple[Strides, Strides]
@@ -23,7 +23,7 @@ Link = tuple[Strides, Strides]
 
 class Schedule:
     def __init__(self) -> None:
-        self._stages: list[PendingStep] = []
+        self._steps: list[PendingStep] = []
         self._clock = 0
         self._writer: dict[Value, PendingStep] = {}
         self._stored: dict[Value, Expr] = {}
@@ -31,30 +31,30 @@ class Schedule:
         self._movable_exits: list[PendingStep] = []
 
     def ordered(self) -> list[PendingStep]:
-        """The stages. Updates that nothing needs wait until no exit can follow them."""
-        stages = sorted((s for s in self._stages if not s.merged_into), key=lambda s: s.time)
-        last_exit = max((stage.time for stage in stages if stage.exits), default=-1)
-        for stage in stages:
+        """The steps. Updates that nothing needs wait until no exit can follow them."""
+        steps = sorted((s for s in self._steps if not s.merged_into), key=lambda s: s.time)
+        last_exit = max((step.time for step in steps if step.exits), default=-1)
+        for step in steps:
             if (
-                isinstance(stage, Nest)
-                and stage.updates
-                and not stage.pinned
-                and stage.time < last_exit
+                isinstance(step, Nest)
+                and step.updates
+                and not step.pinned
+                and step.time < last_exit
             ):
-                self._move_to_end(stage)
-        return sorted(stages, key=lambda stage: stage.time)
+                self._move_to_end(step)
+        return sorted(steps, key=lambda step: step.time)
 
-    def append(self, stage: PendingStep) -> None:
-        """Run `stage` after everything so far."""
-        for needed in self._needs(stage):
+    def append(self, step: PendingStep) -> None:
+        """Run `step` after everything so far."""
+        for needed in self._needs(step):
             needed.pinned = True
-        self._register(stage)
-        self._move_to_end(stage)
+        self._register(step)
+        self._move_to_end(step)
 
     def pin_exits(self) -> None:
         """Keep the checks so far ahead of what comes next."""
-        for stage in self._movable_exits:
-            stage.current.pinned = True
+        for step in self._movable_exits:
+            step.current.pinned = True
         self._movable_exits.clear()
 
     def seal(self, root: Value, parts: list[PendingStep]) -> None:
@@ -71,7 +71,7 @@ class Schedule:
         loads = [load.detail for load in nest.loads if not load.args]
         siblings = self._siblings(nest, loads)
         self._register(nest)
-        ready = max((stage.time for stage in needs), default=-1)
+        ready = max((step.time for step in needs), default=-1)
         candidates = [s for s in {**needs, **siblings} if isinstance(s, Nest) and not s.alone]
         candidates.sort(key=lambda other: (bool(other.claim) and other in needs, other.time))
         host = nest
@@ -89,30 +89,30 @@ class Schedule:
                 host = other
                 if host.claim:
                     break
-        for stage in needs:
-            if stage.current is not host:
-                stage.pinned = True
-        waits = any(stage.current is not host and stage.time >= host.time for stage in needs)
+        for step in needs:
+            if step.current is not host:
+                step.pinned = True
+        waits = any(step.current is not host and step.time >= host.time for step in needs)
         if host is nest or waits or nest.updates:
             self._move_to_end(host)
         for place in loads:
             self._last_reader[place.root, place.at.offset] = host, place
 
-    def _move_to_end(self, stage: PendingStep) -> None:
-        stage.time = self._clock
+    def _move_to_end(self, step: PendingStep) -> None:
+        step.time = self._clock
         self._clock += 1
 
-    def _needs(self, stage: PendingStep) -> dict[PendingStep, None]:
-        return {self._writer[root].current: None for root in stage.reads() if root in self._writer}
+    def _needs(self, step: PendingStep) -> dict[PendingStep, None]:
+        return {self._writer[root].current: None for root in step.reads() if root in self._writer}
 
-    def _register(self, stage: PendingStep) -> None:
-        self._stages.append(stage)
-        for root in stage.writes():
-            self._writer[root] = stage
-        if isinstance(stage, Nest):
-            self._stored.update((store.detail.root, store) for store in stage.stores)
-            if stage.exits:
-                self._movable_exits.append(stage)
+    def _register(self, step: PendingStep) -> None:
+        self._steps.append(step)
+        for root in step.writes():
+            self._writer[root] = step
+        if isinstance(step, Nest):
+            self._stored.update((store.detail.root, store) for store in step.stores)
+            if step.exits:
+                self._movable_exits.append(step)
 
     def _siblings(self, nest: Nest, loads: list[Place]) -> dict[PendingStep, Link]:
         """The nests that last read what this one reads at every step."""

@@ -11,14 +11,14 @@ from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import is_dense
 from ostinato.plan.axes import ZERO, Index, finest, resolve, row_major, span
 from ostinato.plan.lowering import Lowered, Scatter, copy_nest, is_native
-from ostinato.plan.stages import Invocation, Nest, PendingStep, Place, literal
+from ostinato.plan.pending import Invocation, Nest, PendingStep, Place, literal
 
 
 @dataclass(frozen=True, slots=True)
 class Shared:
-    """The final stages. Each of `undo` takes back the stage that is its key."""
+    """The final steps. Each of `undo` takes back the step that is its key."""
 
-    stages: list[PendingStep] = field(default_factory=list)
+    steps: list[PendingStep] = field(default_factory=list)
     undo: dict[PendingStep, Nest] = field(default_factory=dict)
     owners: dict[Value, Value] = field(default_factory=dict)
 
@@ -29,13 +29,13 @@ class Shared:
 
 def share_memory(graph: Graph, lowered: Lowered) -> Shared:
     kept = {value.root for value in graph.outputs} | set(lowered.updates.values())
-    stages = _without_dead(lowered.stages, kept)
-    last_read = {root: stage.time for stage in stages for root in stage.reads()}
-    last_exit = max((stage.time for stage in stages if stage.exits), default=-1)
+    steps = _without_dead(lowered.steps, kept)
+    last_read = {root: step.time for step in steps for root in step.reads()}
+    last_exit = max((step.time for step in steps if step.exits), default=-1)
     writers = defaultdict(list)
-    for stage in stages:
-        for root in stage.writes():
-            writers[root].append(stage)
+    for step in steps:
+        for root in step.writes():
+            writers[root].append(step)
 
     shared = Shared()
     dropped: set[PendingStep] = set()
@@ -68,47 +68,47 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             start = taken[-1] if taken else new
             first = writers[start][0]
             read_until = last_read.get(old, -1)
-            reads_in_step = read_until == first.time and _updates_in_step(first, old, start)
+            elementwise = read_until == first.time and _updates_elementwise(first, old, start)
             # A scatter begins with a copy of all the memory that its base spans, gaps included.
             spills = start in scattered and not is_dense(old.type.sizes, old.type.strides)
-            if spills or first.time <= last_exit or not (read_until < first.time or reads_in_step):
+            if spills or first.time <= last_exit or not (read_until < first.time or elementwise):
                 copies.append(copy_nest(old, new))
                 continue
         shared.owners.update(dict.fromkeys((new, *taken), old))
 
-    for stage in stages:
-        if stage in saves:
-            shared.stages.append(saves[stage])
-        if stage not in dropped:
-            shared.stages.append(stage)
-    shared.stages.extend(copies)
+    for step in steps:
+        if step in saves:
+            shared.steps.append(saves[step])
+        if step not in dropped:
+            shared.steps.append(step)
+    shared.steps.extend(copies)
     return shared
 
 
-def _without_dead(stages: list[PendingStep], kept: set[Value]) -> list[PendingStep]:
+def _without_dead(steps: list[PendingStep], kept: set[Value]) -> list[PendingStep]:
     """Drop the stores that nothing loads, as their readers merged with them, and idle nests."""
     needed = set(kept)
     alive = []
-    for stage in reversed(stages):
-        if isinstance(stage, Nest):
+    for step in reversed(steps):
+        if isinstance(step, Nest):
             # A scatter checks its indices as it stores.
-            stage.stores = [s for s in stage.stores if s.detail.root in needed or s.detail.terms]
-            if not (stage.stores or stage.checks or (stage.claim and stage.claim.fills)):
+            step.stores = [s for s in step.stores if s.detail.root in needed or s.detail.terms]
+            if not (step.stores or step.checks or (step.claim and step.claim.fills)):
                 continue
-        needed.update(stage.reads())
-        alive.append(stage)
+        needed.update(step.reads())
+        alive.append(step)
     return alive[::-1]
 
 
-def _is_call(stage: PendingStep) -> bool:
-    return isinstance(stage, Invocation) and not isinstance(stage.node.op, Prim)
+def _is_call(step: PendingStep) -> bool:
+    return isinstance(step, Invocation) and not isinstance(step.node.op, Prim)
 
 
-def _updates_in_step(stage: PendingStep, old: Value, new: Value) -> bool:
-    """Whether `stage` reads each element of `old` only where it stores that element of `new`."""
-    if not isinstance(stage, Nest) or stage.claim or stage.reduced:
+def _updates_elementwise(step: PendingStep, old: Value, new: Value) -> bool:
+    """Whether `step` reads each element of `old` only where it stores that element of `new`."""
+    if not isinstance(step, Nest) or step.claim or step.reduced:
         return False
-    places = [e.detail for e in (*stage.loads, *stage.stores) if e.detail.root in (old, new)]
+    places = [e.detail for e in (*step.loads, *step.stores) if e.detail.root in (old, new)]
     offset, strides = places[0].at.offset, resolve(places[0].at.strides)
     return all(p.at.offset == offset and resolve(p.at.strides) == strides for p in places)
 

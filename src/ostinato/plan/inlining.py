@@ -11,7 +11,7 @@ from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import typical
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.sizes import is_dense
-from ostinato.plan.stages import weight_of
+from ostinato.plan.pending import weight_of
 
 # Bounds on one expression, which also bound the recursion that builds it.
 MAX_WEIGHT = 96
@@ -25,11 +25,11 @@ SHORT_ROW, LONGER = 16, 4
 class Inlining(NamedTuple):
     """`inlined` are the values that need no memory, each with its node.
 
-    Some are only read out of a copy in a better layout, which their node in `relaid` computes.
+    Some are only read out of a copy in a better layout, which their node in `relayouts` computes.
     """
 
     inlined: dict[Value, Node]
-    relaid: dict[Node, Node]
+    relayouts: dict[Node, Node]
 
 
 def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
@@ -37,7 +37,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
     needs_memory = {value.root for value in stored}
     elements_read: Counter[Value] = Counter()
     pointwise = []
-    coins = {node.result for node in graph.nodes if node.op is prims.bernoulli}
+    bernoullis = {node.result for node in graph.nodes if node.op is prims.bernoulli}
     for node in graph.nodes:
         op = node.op
         if op is prims.view:
@@ -46,7 +46,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
         if not isinstance(op, Prim) or op is prims.matmul or op.kind is Kind.DRAW:
             needs_memory.update(value.root for value in operands)
             continue
-        if op is prims.ne and operands and operands[0] in coins:
+        if op is prims.ne and operands and operands[0] in bernoullis:
             needs_memory.add(node.result)  # as bits, so that the floats need not be held
         if op is prims.gather:
             needs_memory.add(node.args[0].root)
@@ -56,7 +56,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
             reader = node.result if op.kind is Kind.POINTWISE else value
             elements_read[value.root] += typical(reader.type.numel)
 
-    inlined, relaid = choice = Inlining({}, {})
+    inlined, relayouts = choice = Inlining({}, {})
     copies: set[Value] = set()
     costs: dict[Value, tuple[int, frozenset[Value]]] = {}
     for node, operands in pointwise:
@@ -79,7 +79,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
             # It is made by broadcasting, so no operand has a layout to keep to.
             copy = Value(better)
             copies.add(copy)
-            relaid[node] = replace(node, results=(copy,))
+            relayouts[node] = replace(node, results=(copy,))
             inlined[value] = Node(prims.convert, (copy,), (value,), source=node.source)
             costs[value] = 0, frozenset((copy,))
     return choice

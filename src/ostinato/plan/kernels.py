@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ostinato.ir.graph import Value
 from ostinato.plan.axes import Axis, Strides, finest, resolve, stride_along
-from ostinato.plan.stages import Expr, Nest
+from ostinato.plan.pending import Expr, Nest
 from ostinato.plan.steps import Access, Kernel, Op
 
 Operand = tuple[Value, int]

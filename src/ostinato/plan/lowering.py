@@ -1,4 +1,4 @@
-"""Turns each node of a functional graph into stages, with a rule for each kind of primitive."""
+"""Turns each node of a functional graph into steps, with a rule for each kind of primitive."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from ostinato.plan.axes import (
 )
 from ostinato.plan.fusion import Schedule
 from ostinato.plan.inlining import along_longest, choose_inlined
-from ostinato.plan.stages import Expr, Invocation, Nest, PendingStep, Place, literal
+from ostinato.plan.pending import Expr, Invocation, Nest, PendingStep, Place, literal
 from ostinato.plan.steps import Claim, Matmul
 
 # A reduction of this many elements to fewer than `SHARES` is first made in that many parts.
@@ -50,7 +50,7 @@ class Scatter:
 class Lowered:
     """Each of `updates` pairs an input with a value of its layout that no other input gets."""
 
-    stages: list[PendingStep]
+    steps: list[PendingStep]
     constants: dict[Value, torch.Tensor]
     scatters: list[Scatter]
     updates: dict[Value, Value]
@@ -76,11 +76,11 @@ class _Lowering:
         self.schedule = Schedule()
         self.constants: dict[Value, torch.Tensor] = {}
         self.scatters: list[Scatter] = []
-        self.by_coordinate: dict[Value, Value] = {}
+        self.transposed: dict[Value, Value] = {}
         self.returned = {value.root for value in graph.outputs}
         self.writes = [(old, new) for old, new in graph.writes if old.type.numel and old is not new]
         self.direct = self._direct_updates()
-        self.inlined, self.relaid = choose_inlined(graph, [*graph.outputs, *self.direct])
+        self.inlined, self.relayouts = choose_inlined(graph, [*graph.outputs, *self.direct])
 
     def _direct_updates(self) -> dict[Value, Value]:
         """The results that could be computed straight into an input, each with that input."""
@@ -119,12 +119,12 @@ class _Lowering:
             return self.clone(
                 new, Value(Type.contiguous(old.type.dtype, old.type.sizes, old.type.device))
             )
-        staged = Value(old.type)
-        nest, position = _nest_over(staged.type)
+        contents = Value(old.type)
+        nest, position = _nest_over(contents.type)
         nest.updates = True
-        nest.store(_place(staged, position), self.read(nest, new, position))
+        nest.store(_place(contents, position), self.read(nest, new, position))
         self.schedule.fuse(nest)
-        return staged
+        return contents
 
     # Expressions
 
@@ -139,9 +139,9 @@ class _Lowering:
             if within is not None:
                 return self.compute(nest, node, within)
             self.materialise(value.root)
-        return nest.load(self.quickest(nest, place))
+        return nest.load(self.best_copy(nest, place))
 
-    def quickest(self, nest: Nest, place: Place) -> Place:
+    def best_copy(self, nest: Nest, place: Place) -> Place:
         root, type_ = place.root, place.root.type
         if len(type_.sizes) < 2 or typical(nest.volume) < REREADS * typical(type_.numel):
             return place
@@ -149,10 +149,10 @@ class _Lowering:
         within = better and locate(place.at, type_)
         if not (better and within):
             return place
-        if root not in self.by_coordinate:
-            self.by_coordinate[root] = Value(better)
-            self.schedule.fuse(copy_nest(self.by_coordinate[root], root))
-        return _place(self.by_coordinate[root], within)
+        if root not in self.transposed:
+            self.transposed[root] = Value(better)
+            self.schedule.fuse(copy_nest(self.transposed[root], root))
+        return _place(self.transposed[root], within)
 
     def materialise(self, root: Value) -> None:
         node = self.inlined.pop(root, None)
@@ -189,7 +189,7 @@ class _Lowering:
     # Rules
 
     def pointwise(self, node: Node) -> None:
-        node = self.relaid.get(node, node)
+        node = self.relayouts.get(node, node)
         if node.result not in self.inlined:
             nest, position = _nest_over(node.result.type)
             nest.updates = node.result in self.direct
@@ -234,9 +234,9 @@ class _Lowering:
         start = 0
         for piece in pieces:
             if piece.type.numel:
-                region = replace(result.type, sizes=piece.type.sizes)
-                nest, position = _nest_over(region, node.source)
-                at = address(position, region.strides, start * region.strides[dim])
+                window = replace(result.type, sizes=piece.type.sizes)
+                nest, position = _nest_over(window, node.source)
+                at = address(position, window.strides, start * window.strides[dim])
                 nest.store(Place(result, at), self.read(nest, piece, position))
                 self.schedule.fuse(nest, early=True)
                 parts.append(nest)
@@ -335,13 +335,9 @@ class _Lowering:
     def constant(self, node: Node) -> None:
         (tensor,), value = node.args, node.result
         type_ = value.type
-        if not type_.opaque and (tuple(tensor.shape), tensor.stride()) != (
-            type_.sizes,
-            type_.strides,
-        ):
-            blank = torch.empty_strided(
-                type_.sizes, type_.strides, dtype=type_.dtype, device=type_.device
-            )
+        layout = type_.sizes, type_.strides
+        if not type_.opaque and (tuple(tensor.shape), tensor.stride()) != layout:
+            blank = torch.empty_strided(*layout, dtype=type_.dtype, device=type_.device)
             tensor = blank.copy_(tensor)
         # The caller may change an output, so one is never the constant itself.
         held = Value(type_) if value in self.returned else value

@@ -10,7 +10,7 @@ from ostinato.plan import arena
 from ostinato.plan.in_place import Shared, share_memory
 from ostinato.plan.kernels import flatten
 from ostinato.plan.lowering import lower
-from ostinato.plan.stages import Invocation, Nest, PendingStep
+from ostinato.plan.pending import Invocation, Nest, PendingStep
 from ostinato.plan.steps import (
     Buffer,
     Call,
@@ -33,9 +33,9 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
     inputs = {value: Input(index, value.type) for index, value in enumerate(graph.inputs)}
     returned = {
         value: Returned(value.type)
-        for stage in shared.stages
-        if isinstance(stage, Invocation) and not isinstance(stage.node.op, Prim)
-        for value in stage.writes()
+        for step in shared.steps
+        if isinstance(step, Invocation) and not isinstance(step.node.op, Prim)
+        for value in step.writes()
     }
     buffers: dict[Value, Buffer] = {**inputs, **returned}
     buffers.update((value, Constant(tensor)) for value, tensor in lowered.constants.items())
@@ -44,17 +44,17 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
             buffers[root] = Fresh(root.type)
 
     lives = _lifetimes(graph, shared)
-    regions, arena_bytes = pack(
+    slices, arena_bytes = pack(
         {
             root: arena.Block(root.type.extent * root.type.dtype.itemsize, *life)
             for root, life in lives.items()
             if root not in buffers
         }
     )
-    buffers.update(regions)
+    buffers.update(slices)
     releases = defaultdict(list)
     for value, buffer in returned.items():
-        if lives[value][1] < len(shared.stages):
+        if lives[value][1] < len(shared.steps):
             releases[lives[value][1]].append(buffer)
 
     def ref(value: Value) -> Ref:
@@ -62,43 +62,43 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
 
     return Plan(
         inputs=tuple(inputs.values()),
-        steps=tuple(_step(stage, shared, ref, returned) for stage in shared.stages),
+        steps=tuple(_step(step, shared, ref, returned) for step in shared.steps),
         outputs=tuple(map(ref, graph.outputs)),
         arena_bytes=arena_bytes,
         written=tuple(inputs[old] for old, _ in graph.writes),
         releases=dict(releases),
         undo=tuple(
-            (index, _loop(shared.undo[stage], shared, ref))
-            for index, stage in enumerate(shared.stages)
-            if stage in shared.undo
+            (index, _loop(shared.undo[step], shared, ref))
+            for index, step in enumerate(shared.steps)
+            if step in shared.undo
         ),
     )
 
 
 def _lifetimes(graph: Graph, shared: Shared) -> dict[Value, tuple[int, int]]:
     """The first and last step that needs each piece of memory. Outputs outlive every step."""
-    uses = [(*stage.reads(), *stage.writes()) for stage in shared.stages]
+    uses = [(*step.reads(), *step.writes()) for step in shared.steps]
     logs = [root for nest in shared.undo.values() for root in nest.reads()]
     uses.append((*logs, *(value.root for value in graph.outputs)))
     first: dict[Value, int] = {}
     lives = {}
-    for step, roots in enumerate(uses):
+    for index, roots in enumerate(uses):
         for root in map(shared.owner, roots):
-            lives[root] = first.setdefault(root, step), step
+            lives[root] = first.setdefault(root, index), index
     return lives
 
 
 def _step(
-    stage: PendingStep, shared: Shared, ref: Callable[[Value], Ref], returned: dict[Value, Returned]
+    step: PendingStep, shared: Shared, ref: Callable[[Value], Ref], returned: dict[Value, Returned]
 ) -> Step:
-    if isinstance(stage, Nest):
-        loop = _loop(stage, shared, ref)
-        if not stage.claim:
+    if isinstance(step, Nest):
+        loop = _loop(step, shared, ref)
+        if not step.claim:
             return loop
-        own = map(ref, (*stage.claim.reads, *stage.claim.fills))
-        return Product(stage.claim.form, loop.kernel, (*own, *loop.operands), loop.sources)
-    assert isinstance(stage, Invocation)
-    node, sources = stage.node, tuple(stage.sources)
+        own = map(ref, (*step.claim.reads, *step.claim.fills))
+        return Product(step.claim.form, loop.kernel, (*own, *loop.operands), loop.sources)
+    assert isinstance(step, Invocation)
+    node, sources = step.node, tuple(step.sources)
     args = substitute(node.args, ref)
     if isinstance(node.op, Prim):
         return Draw(node.op.name, args, ref(node.result), sources)

@@ -111,8 +111,8 @@ class _Names:
             return f"in{buffer.index}"
         if isinstance(buffer, ArenaSlice):
             return f"@{buffer.start}"
-        seen = self._buffers[type(buffer)]
-        return f"{_PREFIXES[type(buffer)]}{seen.setdefault(buffer, len(seen))}"
+        numbers = self._buffers[type(buffer)]
+        return f"{_PREFIXES[type(buffer)]}{numbers.setdefault(buffer, len(numbers))}"
 
     def argument(self, arg: Any) -> str:
         if isinstance(arg, Ref):

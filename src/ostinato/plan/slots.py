@@ -8,7 +8,7 @@ from typing import Any
 from ostinato.ir.polynomial import Domain, typical
 from ostinato.plan import arena
 from ostinato.plan.arena import Block, Key
-from ostinato.plan.steps import ALIGNMENT, ArenaSlice
+from ostinato.plan.steps import ALIGNMENT, ArenaSlice, aligned
 
 
 @dataclass(slots=True)
@@ -16,14 +16,14 @@ class _Slot:
     typical: int = 0
     last: int = -1
     sizes: dict[int, Any] = field(default_factory=dict)
-    tenants: list[Any] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)
 
 
 def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], Any]:
     """As `arena.pack`, which takes the blocks of fixed size."""
     fixed = {key: block for key, block in blocks.items() if isinstance(block.size, int)}
     end: Any
-    regions, end = arena.pack(fixed)
+    slices, end = arena.pack(fixed)
     slots: list[_Slot] = []
     varying = [(key, block) for key, block in blocks.items() if key not in fixed]
     for key, block in sorted(varying, key=lambda pair: pair[1].first):
@@ -35,15 +35,15 @@ def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSl
             slots.append(slot := _Slot())
         slot.typical, slot.last = max(slot.typical, needed), block.last
         slot.sizes[id(block.size)] = block.size
-        slot.tenants.append(key)
+        slot.keys.append(key)
     for slot in slots:
         size: Any = ALIGNMENT
         for other in slot.sizes.values():
             size = domain.variable(_room_for, size, other)
-        regions.update((key, ArenaSlice(end, size)) for key in slot.tenants)
+        slices.update((key, ArenaSlice(end, size)) for key in slot.keys)
         end = domain.variable(operator.add, end, size)
-    return regions, end
+    return slices, end
 
 
 def _room_for(room: int, size: int) -> int:
-    return max(room, -(-size // ALIGNMENT) * ALIGNMENT)
+    return max(room, aligned(size))

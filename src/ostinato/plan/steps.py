@@ -14,12 +14,13 @@ from ostinato.ir.graph import Node, Type, Value
 
 ALIGNMENT = 64
 
-# Buffers, which compare by identity
-
 
 def aligned(size: int) -> int:
     """Round a number of bytes up to a multiple of `ALIGNMENT`."""
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+# Buffers, which compare by identity
 
 
 @dataclass(frozen=True, eq=False, slots=True)

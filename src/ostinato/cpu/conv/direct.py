@@ -124,8 +124,8 @@ def _window_sums(bands: _Bands, weights: Value, row: Value, column: Value) -> li
     down, across = window.axes
     totals = [b.variable(0, bands.frame.element.vector(lanes)) for _ in range(bands.together)]
     unrolled = across.taps if window.taps <= _UNROLLED else 1
-    with each(b, bands.channels) as channel, each(b, across.taps // unrolled) as turn:
-        for j in (turn + n for n in range(unrolled)):
+    with each(b, bands.channels) as channel, each(b, across.taps // unrolled) as group:
+        for j in (group + n for n in range(unrolled)):
             start = bands.corner(channel, row, column) + bands.across(j)
             loaded: dict[int, Value] = {}
             for i in range(down.taps):
@@ -171,8 +171,8 @@ def _correlate(bands: _Bands, gradient: Value, rows: Int, sums: Value) -> None:
     across = bands.window.axes[1]
     unrolled = max(count for count in range(1, _UNROLLED + 1) if taps % count == 0)
     whole = across.results // lanes * lanes
-    with each(b, taps // unrolled) as turn:
-        members = [turn * unrolled + n for n in range(unrolled)]
+    with each(b, taps // unrolled) as group:
+        members = [group * unrolled + n for n in range(unrolled)]
         places = [
             bands.down(tap // across.taps) + bands.across(tap % across.taps) for tap in members
         ]

@@ -14,15 +14,15 @@ def check_filters(
     b: Builder, filters: Int, sums: Value, apart: Int, weights: Value, taps: int
 ) -> None:
     """Exit unless each row of `weights` is finite. `sums` has a result of each, `apart` apart."""
-    with each(b, filters) as filter_, b.when(_is_spoilt(sums[filter_ * apart]), likely=False):
+    with each(b, filters) as filter_, b.when(_is_not_finite(sums[filter_ * apart]), likely=False):
         check_finite(b, weights + filter_ * taps, taps)
 
 
 def check_finite(b: Builder, start: Value, count: Int) -> None:
     """Exit unless `count` adjacent numbers are finite."""
-    with each(b, count) as at, b.when(_is_spoilt(start[at]), likely=False):
+    with each(b, count) as at, b.when(_is_not_finite(start[at]), likely=False):
         b.ret(1)
 
 
-def _is_spoilt(number: Value) -> Value:
+def _is_not_finite(number: Value) -> Value:
     return ~(abs(number) < math.inf)

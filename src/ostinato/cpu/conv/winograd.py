@@ -215,13 +215,13 @@ class _Winograd:
 
     def _finish(self, corner: list[Int], filters: Extent, rows: Extent) -> None:
         frame, pixels = self.frame, rows * Extent.of(self.window.axes[1].results)
-        sums, turned = Sums(self.results, self.width), self.epilogue.preferred != 2
-        outer, inner = (filters, pixels) if turned else (pixels, filters)
-        if turned:
+        sums, transposed = Sums(self.results, self.width), self.epilogue.preferred != 2
+        outer, inner = (filters, pixels) if transposed else (pixels, filters)
+        if transposed:
             pitch = round_up(max(pixels.choices), frame.lanes)
             sums = frame.transposed(sums, pixels.length, filters.length, pitch)
         *batch, first, pixel = corner
         with each(self.b, outer.length) as line, frame.vectors(inner) as (at, lanes):
-            i, j = (line, at) if turned else (at, line)
+            i, j = (line, at) if transposed else (at, line)
             found = sums.start.load(line * sums.pitch + at, lanes)
-            self.finish([*batch, first + i, pixel + j], 2 + turned, found)
+            self.finish([*batch, first + i, pixel + j], 2 + transposed, found)

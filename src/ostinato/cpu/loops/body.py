@@ -25,8 +25,8 @@ class Scope:
         self.values: dict[int, Value] = {}
         self.vector: int | None = None
         self.count = 1
-        #: Where in scratch memory these accesses find their rows, turned along the one inner loop.
-        self.turned: dict[Access, Value] = {}
+        #: For each access that goes through a transposed copy of its rows, the copy's address.
+        self.transposed: dict[Access, Value] = {}
         self._offsets: dict[tuple[int, ...], Value | int] = {}
         accessed = {
             op.detail.operand: op.dtype for op in flow.kernel.ops if type(op.detail) is Access
@@ -48,7 +48,7 @@ class Scope:
         return inner
 
     def run(self, roots: Iterable[int]) -> None:
-        for line in self.flow.cone(roots, self.values):
+        for line in self.flow.needed_by(roots, self.values):
             self._emit(line)
 
     def hoist(self, lines: Iterable[int], unready: frozenset[int] = frozenset()) -> None:
@@ -126,9 +126,9 @@ class Scope:
 
     def _locate(self, access: Access, indices: Sequence[Value]) -> tuple[Value, int]:
         """The address, and the stride between lanes."""
-        if access in self.turned:
+        if access in self.transposed:
             (along,) = self.flow.kernel.reduced
-            return self.turned[access] + self.position[along] * self.count, 1
+            return self.transposed[access] + self.position[along] * self.count, 1
         return self.address(access, indices), self._stride(access.strides)
 
     def _load(self, access: Access, indices: Sequence[Value]) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ostinato.ir.prims import PRIMS, Kind
-from ostinato.plan.stages import weight_of
+from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Access, Kernel, Op
 
 STORES = ("store", "accumulate")
@@ -31,7 +31,7 @@ class Dataflow:
     passes: tuple[Pass, ...]
     last: tuple[int, ...]
 
-    def cone(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+    def needed_by(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
         """The lines that `roots` need, themselves included, down to `known` ones; in order."""
         stop, found = set(known), set()
         pending = list(roots)
@@ -54,7 +54,7 @@ class Dataflow:
         found = [0] * len(self.dims)
         for each in self.passes:
             operands = [arg for line in each.reductions for arg in self.kernel.ops[line].args]
-            for line in self.cone([*operands, *each.effects], known):
+            for line in self.needed_by([*operands, *each.effects], known):
                 found[line] += 1
             known.update(line for line in kept if found[line])
         return [count or 1 for count in found]
@@ -75,21 +75,21 @@ class Dataflow:
         computed: set[int] = set()
         kept: list[int] = []
         for each in self.passes:
-            pending, seen = [*each.reductions, *each.effects], set()
+            pending, visited = [*each.reductions, *each.effects], set()
             while pending:
                 line = pending.pop()
-                if line in seen or line in kept:
+                if line in visited or line in kept:
                     continue
-                seen.add(line)
+                visited.add(line)
                 if line in computed and self._weight(line, outer) > RECOMPUTED_WEIGHT:
                     kept.append(line)
                 else:
                     pending += [arg for arg in ops[line].args if arg in inner]
-            computed |= seen & inner
+            computed |= visited & inner
         return kept
 
     def _weight(self, line: int, known: set[int]) -> int:
-        return sum(weight_of(self.kernel.ops[each].name) for each in self.cone([line], known))
+        return sum(weight_of(self.kernel.ops[each].name) for each in self.needed_by([line], known))
 
 
 def strides_of(op: Op) -> tuple[int, ...]:

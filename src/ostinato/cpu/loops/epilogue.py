@@ -7,7 +7,7 @@ from ostinato.cpu.builder import Builder, Value
 from ostinato.cpu.loops.body import Scope
 from ostinato.cpu.loops.dataflow import analyse
 from ostinato.cpu.loops.vector_access import pad
-from ostinato.plan.stages import weight_of
+from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Access, Kernel
 
 Finish = Callable[[Sequence[Value | int], int, Value], None]

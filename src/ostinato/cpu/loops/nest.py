@@ -13,10 +13,10 @@ from ostinato.cpu.loops.abi import Piece, kernel_function, operand
 from ostinato.cpu.loops.body import Scope
 from ostinato.cpu.loops.dataflow import REDUCTIONS, Dataflow, Pass, analyse
 from ostinato.cpu.loops.reductions import Accumulator
-from ostinato.cpu.loops.schedule import LoopSchedule, choose_layout
+from ostinato.cpu.loops.schedule import LoopSchedule, choose_schedule
 from ostinato.cpu.loops.vector_access import padded
 from ostinato.cpu.target import Target
-from ostinato.plan.steps import ALIGNMENT, Access, Kernel
+from ostinato.plan.steps import Access, Kernel, aligned
 
 # A row longer than this would leave the cache, so later passes compute it again.
 MAX_KEPT_ELEMENTS = 1 << 16
@@ -28,10 +28,10 @@ Body = Callable[[Scope], None]
 
 def generate(module: Module, kernel: Kernel, any_length: bool = False) -> Piece:
     """With `any_length`, an int64 operand after the kernel's own holds its size and its tasks."""
-    flow, layout = choose_layout(kernel, module.target, any_length)
+    flow, schedule = choose_schedule(kernel, module.target, any_length)
     with kernel_function(module, "loop") as b:
-        Nest(b, flow, layout).emit()
-    return Piece("loop", layout.tasks, scratch_offsets(flow, layout)[1])
+        Nest(b, flow, schedule).emit()
+    return Piece("loop", schedule.tasks, scratch_offsets(flow, schedule)[1])
 
 
 def for_any_length(kernel: Kernel) -> Kernel | None:
@@ -42,43 +42,46 @@ def for_any_length(kernel: Kernel) -> Kernel | None:
 
 
 def count_tasks(kernel: Kernel, target: Target) -> int:
-    return choose_layout(kernel, target, any_length=True)[1].tasks
+    return choose_schedule(kernel, target, any_length=True)[1].tasks
 
 
-def scratch_offsets(flow: Dataflow, layout: LoopSchedule) -> tuple[dict[int, int], int]:
-    """Where in scratch memory the turned lines lie, and those that later passes read; its size."""
-    elements = layout.chain * padded(layout.count)
-    lines = list(layout.turned)
-    if layout.chain > 1 and elements <= MAX_KEPT_ELEMENTS:
-        lines += [line for line in flow.worth_keeping() if flow.dims[line] >= set(layout.reduced)]
+def scratch_offsets(flow: Dataflow, schedule: LoopSchedule) -> tuple[dict[int, int], int]:
+    """Return the offset of each line that lies in scratch memory, and that memory's size.
+
+    These are the transposed accesses, and the lines that a later pass reads back.
+    """
+    elements = schedule.chain * padded(schedule.count)
+    lines = list(schedule.transposed)
+    if schedule.chain > 1 and elements <= MAX_KEPT_ELEMENTS:
+        lines += [line for line in flow.worth_keeping() if flow.dims[line] >= set(schedule.reduced)]
     offsets, size = {}, 0
     for line in lines:
         offsets[line] = size
-        size += -(-elements * flow.kernel.ops[line].dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        size += aligned(elements * flow.kernel.ops[line].dtype.itemsize)
     return offsets, size
 
 
 class Nest:
-    def __init__(self, b: Builder, flow: Dataflow, layout: LoopSchedule) -> None:
-        self.b, self.flow, self.layout = b, flow, layout
+    def __init__(self, b: Builder, flow: Dataflow, schedule: LoopSchedule) -> None:
+        self.b, self.flow, self.schedule = b, flow, schedule
         self.ops = flow.kernel.ops
         self.reductions = frozenset(n for n, op in enumerate(self.ops) if op.name in REDUCTIONS)
-        self.scratch_offsets, _ = scratch_offsets(flow, layout)
+        self.scratch_offsets, _ = scratch_offsets(flow, schedule)
         self.saved: set[int] = set()
-        self.sizes: Sequence[Value | int] = layout.sizes
-        self.tasks: Value | int = layout.tasks
+        self.sizes: Sequence[Value | int] = schedule.sizes
+        self.tasks: Value | int = schedule.tasks
         # The state of the pass that is being emitted.
         self.accumulators: dict[int, Accumulator] = {}
         self.steps: dict[int, Value | int] = {}
         self.fresh: Value | None = None
 
     def emit(self) -> None:
-        if self.layout.any_length:
+        if self.schedule.any_length:
             count = 1 + max(op.detail.operand for op in self.ops if type(op.detail) is Access)
             shape = operand(self.b, count, i64)
             self.sizes, self.tasks = [shape[0]], shape[1]
         lines = range(len(self.ops))
-        self.loops(Scope(self.b, self.flow), self.layout.kept, lines, self.row)
+        self.loops(Scope(self.b, self.flow), self.schedule.kept, lines, self.row)
 
     def loops(self, scope: Scope, dims: Sequence[int], lines: Sequence[int], body: Body) -> None:
         """Run `body` inside the loops `dims`; compute each of `lines` as far out as it can be."""
@@ -88,28 +91,28 @@ class Nest:
         self.loop(scope, dims[0], lambda inner: self.loops(inner, dims[1:], lines, body))
 
     def loop(self, scope: Scope, dim: int, body: Body) -> None:
-        b, layout, size = self.b, self.layout, self.sizes[dim]
-        count = layout.count if dim == layout.vector else 1
+        b, schedule, size = self.b, self.schedule, self.sizes[dim]
+        count = schedule.count if dim == schedule.vector else 1
         ragged = count > 1 and (isinstance(size, Value) or size % count != 0)
-        if layout.any_length or (
+        if schedule.any_length or (
             ragged and (self.flow.kernel.in_place or self.flow.kernel.ordered)
         ):
             return self.loop_with_remainder(scope, dim, count, body)
         if size == count:
             self.steps[dim] = 0
-            if dim in layout.reduced and padded(count) != count:
+            if dim in schedule.reduced and padded(count) != count:
                 self.fresh = b.first(count, padded(count))
             inner = scope.inside(dim, 0, count)
             body(inner)
-            if layout.chain == 1:  # With no loop around them, later passes can use these values.
+            if schedule.chain == 1:  # With no loop around them, later passes can use these values.
                 scope.values.update(inner.values)
             return
-        with b.loop(*self.share(dim, layout.steps(dim))) as step:
+        with b.loop(*self.share(dim, schedule.steps(dim))) as step:
             self.steps[dim] = step
             at = step * count if count > 1 else step
             if ragged:
                 planned, at = at, b.min(at, size - count)
-                if dim in layout.reduced:
+                if dim in schedule.reduced:
                     self.fresh = b.iota(count, i32) >= (planned - at).to(i32)
             body(scope.inside(dim, at, count))
 
@@ -120,18 +123,18 @@ class Nest:
             body(scope.inside(dim, step * count, count))
         if count == 1:
             return
-        if dim in self.layout.reduced:
+        if dim in self.schedule.reduced:
             for accumulator in self.accumulators.values():
                 accumulator.collapse()
         stop = size
-        if dim == self.layout.shared:
+        if dim == self.schedule.shared:
             stop = b.select(b.args[2] == self.tasks, b.value(size, i64), 0)
         with b.loop(whole * count, stop) as at:
             body(scope.inside(dim, at))
 
     def share(self, dim: int, steps: Value | int) -> tuple[Value | int, Value | int]:
         """The steps of a loop that fall to this call's tasks."""
-        if dim != self.layout.shared:
+        if dim != self.schedule.shared:
             return 0, steps
         _, begin, end, _ = self.b.args
         return begin * steps // self.tasks, end * steps // self.tasks
@@ -139,36 +142,36 @@ class Nest:
     def row(self, scope: Scope) -> None:
         """All that happens at one position of the kept loops."""
         self.saved = set()
-        turned = self.layout.turned if scope.count > 1 else ()
-        scope.turned = {self.ops[line].detail: self.scratch(line) for line in turned}
-        self.turn(scope, "load", transpose.turn_in)
+        transposed = self.schedule.transposed if scope.count > 1 else ()
+        scope.transposed = {self.ops[line].detail: self.scratch(line) for line in transposed}
+        self.move_rows(scope, "load", transpose.to_scratch)
         for each in self.flow.passes:
             self.run_pass(scope, each)
-        self.turn(scope, "store", transpose.turn_out)
+        self.move_rows(scope, "store", transpose.from_scratch)
         scope.run(self.flow.last)
 
-    def turn(self, scope: Scope, name: str, move: Callable[..., None]) -> None:
-        layout = self.layout
-        for op in (self.ops[line] for line in layout.turned):
-            if op.name == name and scope.turned:
-                (along,), access = layout.reduced, op.detail
+    def move_rows(self, scope: Scope, name: str, move: Callable[..., None]) -> None:
+        schedule = self.schedule
+        for op in (self.ops[line] for line in schedule.transposed):
+            if op.name == name and scope.transposed:
+                (along,), access = schedule.reduced, op.detail
                 rows = scope.inside(along, 0).address(access)
-                pitch = access.strides[layout.vector]
-                move(rows, pitch, layout.count, layout.sizes[along], scope.turned[access])
+                pitch = access.strides[schedule.vector]
+                move(rows, pitch, schedule.count, schedule.sizes[along], scope.transposed[access])
 
     def run_pass(self, scope: Scope, each: Pass) -> None:
-        b, layout = self.b, self.layout
-        across_lanes = layout.vector in layout.reduced
-        lanes = padded(layout.count if across_lanes else scope.count)
+        b, schedule = self.b, self.schedule
+        across_lanes = schedule.vector in schedule.reduced
+        lanes = padded(schedule.count if across_lanes else scope.count)
         self.accumulators, self.fresh = {}, None
         for line in each.reductions:
             op = self.ops[line]
             elements = [DTYPES[self.ops[arg].dtype] for arg in op.args]
-            self.accumulators[line] = Accumulator(b, op.name, elements, lanes, layout)
+            self.accumulators[line] = Accumulator(b, op.name, elements, lanes, schedule)
         roots = [*each.effects, *(arg for line in each.reductions for arg in self.ops[line].args)]
-        lines = self.flow.cone(roots, [*scope.values, *self.saved])
+        lines = self.flow.needed_by(roots, [*scope.values, *self.saved])
         reloaded = self.saved & {*roots, *(arg for line in lines for arg in self.ops[line].args)}
-        to_save = (self.scratch_offsets.keys() & lines).difference(layout.turned)
+        to_save = (self.scratch_offsets.keys() & lines).difference(schedule.transposed)
 
         def step(inner: Scope) -> None:
             for line in sorted(reloaded):
@@ -179,7 +182,7 @@ class Nest:
             for line, accumulator in self.accumulators.items():
                 accumulator.add([inner.values[arg] for arg in self.ops[line].args], self.fresh)
 
-        self.loops(scope, layout.reduced, lines, step)
+        self.loops(scope, schedule.reduced, lines, step)
         self.saved |= to_save
         for line, accumulator in self.accumulators.items():
             if across_lanes:
@@ -187,13 +190,13 @@ class Nest:
             scope.values[line] = accumulator.result
 
     def lanes_of(self, line: int) -> int:
-        return padded(self.layout.count) if self.layout.vector in self.flow.dims[line] else 1
+        return padded(self.schedule.count) if self.schedule.vector in self.flow.dims[line] else 1
 
     def slot(self, line: int) -> Value:
         """Where a line is kept for the current step of a pass."""
         number: Value | int = 0
-        for dim in self.layout.reduced:
-            number = number * self.layout.steps(dim) + self.steps[dim]
+        for dim in self.schedule.reduced:
+            number = number * self.schedule.steps(dim) + self.steps[dim]
         return self.scratch(line) + number * self.lanes_of(line)
 
     def scratch(self, line: int) -> Value:

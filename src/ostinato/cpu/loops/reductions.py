@@ -72,18 +72,20 @@ def _extreme(sign: int, element: Type) -> float:
 
 
 class Accumulator:
-    """One reduction of operands with these `elements`, over the reduced loops of `layout`."""
+    """One reduction of operands with these `elements`, over the reduced loops of `schedule`."""
 
     def __init__(
-        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, layout: LoopSchedule
+        self, b: Builder, name: str, elements: Sequence[Type], lanes: int, schedule: LoopSchedule
     ) -> None:
         self._b, self._rule, self._adds = b, _RULES[name], name == "sum"
         self._result = elements[-1]
-        self._step = (len(layout.reduced) == 1 and self._rule.follow) or self._rule.combine
+        self._step = (len(schedule.reduced) == 1 and self._rule.follow) or self._rule.combine
         first, *indices = elements
-        if first is f32 and self._adds and layout.chain > MAX_FLOAT32_CHAIN:
+        if first is f32 and self._adds and schedule.chain > MAX_FLOAT32_CHAIN:
             first = f64
-        if first is f32 and layout.chain * layout.count < 2**31:  # lanes of one width go together
+        if (
+            first is f32 and schedule.chain * schedule.count < 2**31
+        ):  # lanes of one width go together
             indices = [i32 for _ in indices]
         starts = [(_extreme(self._rule.start, first), first), *((0, e) for e in indices)]
         self._state = [b.variable(start, element.vector(lanes)) for start, element in starts]

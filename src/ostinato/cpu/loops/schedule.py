@@ -12,7 +12,7 @@ from ostinato.cpu.loops.dataflow import REDUCTIONS, STORES, Dataflow, analyse
 from ostinato.cpu.loops.transpose import RUN_BYTES
 from ostinato.cpu.loops.vector_access import MAX_SHUFFLED_STRIDE, padded
 from ostinato.cpu.target import Target
-from ostinato.plan.stages import weight_of
+from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Access, Kernel, Op
 
 # Costs are in vector instructions. A task is worth a few microseconds of them at the least, and
@@ -22,9 +22,9 @@ MIN_TASKS, MAX_TASKS = 4, 64
 # To combine a reduction's lanes takes about this many of its steps, and the next pass must wait.
 HORIZONTAL_STEPS, WAITING_COST = 5, 30
 _STEP_COSTS = {"sum": 2, "amax": 4, "amin": 4, "argmax": 10, "argmin": 10}
-# To turn a vector, and to call the routine that does; and what may be turned at once.
-TURNING_COST, CALL_COST = 7, 12
-MAX_TURNED_BYTES = 16 << 10
+# To turn a vector, and to call the routine that does; and what may be transposed at once.
+TRANSPOSE_COST, CALL_COST = 7, 12
+MAX_TRANSPOSED_BYTES = 16 << 10
 CACHED_ELEMENTS = 1 << 13
 # To start an inner loop, and to work out its addresses.
 LOOP_COST = 2
@@ -40,7 +40,7 @@ class LoopSchedule:
     """Loop `vector`, if any, takes `count` elements at a step; `reduced` loops are inside `kept`.
 
     Each task takes a part of loop `shared`. With `any_length`, the one loop's size is an operand.
-    The `turned` lines are accesses that go through a transposed copy of their rows.
+    The `transposed` lines are accesses that go through a transposed copy of their rows.
     """
 
     sizes: tuple[int, ...]
@@ -51,7 +51,7 @@ class LoopSchedule:
     shared: int | None = None
     tasks: int = 1
     any_length: bool = False
-    turned: tuple[int, ...] = ()
+    transposed: tuple[int, ...] = ()
 
     def steps(self, dim: int) -> int:
         return -(-self.sizes[dim] // self.count) if dim == self.vector else self.sizes[dim]
@@ -62,20 +62,20 @@ class LoopSchedule:
         return math.prod(map(self.steps, self.reduced))
 
 
-def choose_layout(
+def choose_schedule(
     kernel: Kernel, target: Target, any_length: bool = False
 ) -> tuple[Dataflow, LoopSchedule]:
     """The cheapest way. To turn a pointwise kernel's rows, its last loop counts as reduced."""
     flow = analyse(kernel)
     lanes = native_lanes(flow, target)
-    options = [(flow, layout) for layout in _straight(flow, lanes)]
+    options = [(flow, schedule) for schedule in _plain(flow, lanes)]
     if len(kernel.sizes) > 1 and len(kernel.reduced) <= 1 and not kernel.ordered:
         rows = analyse(replace(kernel, reduced=kernel.reduced or (len(kernel.sizes) - 1,)))
-        options += [(rows, layout) for layout in _turned(rows, lanes)]
+        options += [(rows, schedule) for schedule in _transposing(rows, lanes)]
     if not kernel.ordered:
-        options += [(f, other) for f, layout in options for other in _reordered(layout)]
-    cost, flow, layout = min(((_cost(*o), *o) for o in options), key=lambda triple: triple[0])
-    return flow, _shared(flow, _widened(flow, replace(layout, any_length=any_length)), cost)
+        options += [(f, other) for f, schedule in options for other in _reordered(schedule)]
+    cost, flow, schedule = min(((_cost(*o), *o) for o in options), key=lambda triple: triple[0])
+    return flow, _shared(flow, _widened(flow, replace(schedule, any_length=any_length)), cost)
 
 
 def _scalar(kernel: Kernel) -> LoopSchedule:
@@ -83,7 +83,7 @@ def _scalar(kernel: Kernel) -> LoopSchedule:
     return LoopSchedule(kernel.sizes, kept, kernel.reduced)
 
 
-def _straight(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
+def _plain(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
     scalar = _scalar(flow.kernel)
     for dim, size in reversed(list(enumerate(scalar.sizes))):
         if _may_vectorise(flow, dim):
@@ -92,18 +92,18 @@ def _straight(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
     yield scalar
 
 
-def _reordered(layout: LoopSchedule) -> Iterator[LoopSchedule]:
+def _reordered(schedule: LoopSchedule) -> Iterator[LoopSchedule]:
     """With a loop moved inside the vector loop, which then loads less often what it has no part in.
 
     The cache must hold all that the two loops cover, as they no longer walk it in order.
     """
-    kept, vector = layout.kept, layout.vector
+    kept, vector = schedule.kept, schedule.vector
     for at, dim in enumerate(kept[: kept.index(vector)] if vector in kept else ()):
-        if math.prod(layout.sizes[d] for d in (*kept[at:], *layout.reduced)) <= CACHED_ELEMENTS:
-            yield replace(layout, kept=(*kept[:at], *kept[at + 1 :], dim))
+        if math.prod(schedule.sizes[d] for d in (*kept[at:], *schedule.reduced)) <= CACHED_ELEMENTS:
+            yield replace(schedule, kept=(*kept[:at], *kept[at + 1 :], dim))
 
 
-def _turned(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
+def _transposing(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
     scalar, ops = _scalar(flow.kernel), flow.kernel.ops
     (along,) = scalar.reduced
     length = scalar.sizes[along]
@@ -117,10 +117,10 @@ def _turned(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
         and length * op.dtype.itemsize >= RUN_BYTES
     ]
     for dim in reversed(scalar.kept):
-        turned = tuple(line for line in rows if ops[line].detail.strides[dim] not in (0, 1))
-        size = sum(lanes * length * ops[line].dtype.itemsize for line in turned)
-        if 0 < size <= MAX_TURNED_BYTES and scalar.sizes[dim] >= lanes >= RUN_BYTES // 4:
-            yield replace(scalar, vector=dim, count=lanes, turned=turned)
+        transposed = tuple(line for line in rows if ops[line].detail.strides[dim] not in (0, 1))
+        size = sum(lanes * length * ops[line].dtype.itemsize for line in transposed)
+        if 0 < size <= MAX_TRANSPOSED_BYTES and scalar.sizes[dim] >= lanes >= RUN_BYTES // 4:
+            yield replace(scalar, vector=dim, count=lanes, transposed=transposed)
 
 
 def native_lanes(flow: Dataflow, target: Target) -> int:
@@ -145,69 +145,73 @@ def _may_vectorise(flow: Dataflow, dim: int) -> bool:
     )
 
 
-def _cost(flow: Dataflow, layout: LoopSchedule) -> float:
-    order = (*layout.kept, *layout.reduced)
+def _cost(flow: Dataflow, schedule: LoopSchedule) -> float:
+    order = (*schedule.kept, *schedule.reduced)
     runs, count = {}, 1
     for dim in order:
-        runs[dim] = count = count * layout.steps(dim)
-    rows = runs[layout.kept[-1]] if layout.kept else 1
-    across = layout.vector in layout.reduced
+        runs[dim] = count = count * schedule.steps(dim)
+    rows = runs[schedule.kept[-1]] if schedule.kept else 1
+    across = schedule.vector in schedule.reduced
     total = float(count + across * rows * WAITING_COST * (len(flow.passes) - 1))
     total += LOOP_COST * sum(runs[dim] for dim in order[:-1])
     visits = flow.visits()
     for line, (op, dims) in enumerate(zip(flow.kernel.ops, flow.dims)):
         if op.name in REDUCTIONS:
             total += _STEP_COSTS[op.name] * (count + across * rows * HORIZONTAL_STEPS)
-        elif line in layout.turned:
-            total += (TURNING_COST + visits[line]) * count + CALL_COST * rows
+        elif line in schedule.transposed:
+            total += (TRANSPOSE_COST + visits[line]) * count + CALL_COST * rows
         else:
-            each = _vector_cost(flow, op, layout) if layout.vector in dims else weight_of(op.name)
+            each = (
+                _vector_cost(flow, op, schedule) if schedule.vector in dims else weight_of(op.name)
+            )
             total += each * visits[line] * max((runs[dim] for dim in dims), default=1)
     return total
 
 
-def _vector_cost(flow: Dataflow, op: Op, layout: LoopSchedule) -> float:
+def _vector_cost(flow: Dataflow, op: Op, schedule: LoopSchedule) -> float:
     if op.name in philox.NAMES:
-        innermost = layout.vector == (*layout.kept, *layout.reduced)[-1]
-        in_a_row = innermost and flow.counts_up(op.args[2], layout.vector)
+        innermost = schedule.vector == (*schedule.kept, *schedule.reduced)[-1]
+        in_a_row = innermost and flow.counts_up(op.args[2], schedule.vector)
         return weight_of(op.name) * (1 if in_a_row else philox.SCATTERED_COST)
     if not isinstance(op.detail, Access):
         return weight_of(op.name)
-    assert layout.vector is not None
-    stride = op.detail.strides[layout.vector]
-    if op.name == "load" and any(layout.vector in flow.dims[index] for index in op.args):
-        return 3 * layout.count
+    assert schedule.vector is not None
+    stride = op.detail.strides[schedule.vector]
+    if op.name == "load" and any(schedule.vector in flow.dims[index] for index in op.args):
+        return 3 * schedule.count
     if stride == 1:
-        return 1 if padded(layout.count) == layout.count else 3
+        return 1 if padded(schedule.count) == schedule.count else 3
     if op.name == "load":
-        return 2 * abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else layout.count + 1
-    return 2 * layout.count
+        return 2 * abs(stride) if abs(stride) <= MAX_SHUFFLED_STRIDE else schedule.count + 1
+    return 2 * schedule.count
 
 
-def _widened(flow: Dataflow, layout: LoopSchedule) -> LoopSchedule:
-    ops, dim = flow.kernel.ops, layout.vector
-    if dim is None or layout.turned:
-        return layout
-    most = 2 if flow.longest_chain(dim) >= LONG_CHAIN and not layout.any_length else 1
+def _widened(flow: Dataflow, schedule: LoopSchedule) -> LoopSchedule:
+    ops, dim = flow.kernel.ops, schedule.vector
+    if dim is None or schedule.transposed:
+        return schedule
+    most = 2 if flow.longest_chain(dim) >= LONG_CHAIN and not schedule.any_length else 1
     if any(op.name in philox.NAMES for op in ops):
-        most = philox.ABREAST
-    if layout.chain >= 16 and any(op.name in REDUCTIONS for op in ops):
-        inner = [op for op, dims in zip(ops, flow.dims) if dim in dims and dims & {*layout.reduced}]
-        weight = sum(_vector_cost(flow, op, layout) for op in inner) + 1
+        most = philox.INTERLEAVED
+    if schedule.chain >= 16 and any(op.name in REDUCTIONS for op in ops):
+        inner = [
+            op for op, dims in zip(ops, flow.dims) if dim in dims and dims & {*schedule.reduced}
+        ]
+        weight = sum(_vector_cost(flow, op, schedule) for op in inner) + 1
         most = max(most, min(MAX_WIDENING, int(WIDENED_WEIGHT // weight)))
-    size = layout.sizes[dim]
+    size = schedule.sizes[dim]
     # A ragged end costs a whole step, or a scalar one for each element.
     ragged_steps = 64 if flow.kernel.in_place or flow.kernel.ordered else 4
-    for count in (layout.count * factor for factor in (4, 2) if factor <= most):
+    for count in (schedule.count * factor for factor in (4, 2) if factor <= most):
         if size % count == 0 or size >= ragged_steps * count:
-            return replace(layout, count=count)
-    return layout
+            return replace(schedule, count=count)
+    return schedule
 
 
-def _shared(flow: Dataflow, layout: LoopSchedule, cost: float) -> LoopSchedule:
-    if flow.kernel.ordered or not layout.kept:
-        return layout
+def _shared(flow: Dataflow, schedule: LoopSchedule, cost: float) -> LoopSchedule:
+    if flow.kernel.ordered or not schedule.kept:
+        return schedule
     # The outermost loop that divides evenly enough, so that each task has long runs of memory.
-    dim = max(layout.kept, key=lambda dim: min(layout.steps(dim), 2 * MIN_TASKS))
-    tasks = task_count(cost, layout.steps(dim))
-    return replace(layout, shared=dim, tasks=tasks) if tasks > 1 else layout
+    dim = max(schedule.kept, key=lambda dim: min(schedule.steps(dim), 2 * MIN_TASKS))
+    tasks = task_count(cost, schedule.steps(dim))
+    return replace(schedule, shared=dim, tasks=tasks) if tasks > 1 else schedule

@@ -15,12 +15,12 @@ RUN_BYTES = 16
 Move = Callable[[list[Value], Value, int], None]
 
 
-def turn_in(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+def to_scratch(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
     """From `count` rows of `length` adjacent elements, which is at least a run."""
     _call(_move_in, rows, pitch, count, length, scratch)
 
 
-def turn_out(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+def from_scratch(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
     _call(_move_out, rows, pitch, count, length, scratch)
 
 
@@ -36,7 +36,7 @@ def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch:
             at = b.min(planned, length - run)  # the last run overlaps the one before it
             move([first + at + offset for offset in offsets], scratch + at * count, run)
 
-    name = f"turning{move.__name__}.{element}.{count}"
+    name = f"transpose{move.__name__}.{element}.{count}"
     rows.b.routine(name, write, void, rows, pitch, length, scratch)
 
 

@@ -76,20 +76,20 @@ def multiplying(tiling: Tiling, lanes: int, rows: int, columns: int, depth: int)
     for _, row_tiles, height in Extent.of(rows).tiles(tiling.rows):
         for _, column_tiles, width in Extent.of(columns).tiles(tiling.columns):
             if ways := tiling.inner_ways:
-                turn = _turn(height * width * ways, (height + width) * ways)
-                tile = ceil_div(depth, lanes * ways) * turn + 12 + 2 * height * width + width
+                iteration = _iteration(height * width * ways, (height + width) * ways)
+                tile = ceil_div(depth, lanes * ways) * iteration + 12 + 2 * height * width + width
             else:
                 vectors = ceil_div(width, lanes)
                 ways = outer_ways(height * vectors)
                 # A vector of three, five, six or seven lanes is loaded in pieces.
                 loads = vectors if width >= lanes else width.bit_count()
-                turn = _turn(height * vectors * ways, (height + loads) * ways)
-                tile = depth * turn / ways + 12 + height * loads
+                iteration = _iteration(height * vectors * ways, (height + loads) * ways)
+                tile = depth * iteration / ways + 12 + height * loads
             cost += CALL + row_tiles * column_tiles * tile
     return cost
 
 
-def _turn(products: int, loads: int) -> float:
+def _iteration(products: int, loads: int) -> float:
     return max(products / 2, loads / 2, _LATENCY, (products + loads + 5) / _ISSUE_WIDTH)
 
 

@@ -184,17 +184,17 @@ class Driver:
         return corner if self.method.left.operand == 0 else [*batch, column, row]
 
     def _finish(self, sums: Sums, corner: list[Int], rows: Extent, columns: Extent) -> None:
-        frame, turned = self.frame, self.method.finish is Finish.ALONG_ROWS
-        outer, inner = (columns, rows) if turned else (rows, columns)
-        if turned:
+        frame, transposed = self.frame, self.method.finish is Finish.ALONG_ROWS
+        outer, inner = (columns, rows) if transposed else (rows, columns)
+        if transposed:
             pitch = round_up(self.schedule.strips.largest, frame.lanes)
             sums = frame.transposed(sums, rows.length, columns.length, pitch)
-        dim = (self.method.left if turned else self.method.right).dim
+        dim = (self.method.left if transposed else self.method.right).dim
         *batch, row, column = corner
         with each(self.b, outer.length) as line:
             run = sums.start + line * sums.pitch
             with frame.vectors(inner, self.epilogue.weight) as (at, lanes):
-                i, j = (at, line) if turned else (line, at)
+                i, j = (at, line) if transposed else (line, at)
                 self.finish(self._position([*batch, row + i, column + j]), dim, run.load(at, lanes))
 
 

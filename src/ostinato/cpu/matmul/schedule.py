@@ -170,8 +170,12 @@ def _finish(
 
     straight = along(left, right)
     run = run_length(element, 1, lanes)
-    turned = along(right, left) + costs.transposing(lanes, rows, round_up(columns, run), run)
-    return (straight, Finish.ALONG_COLUMNS) if straight <= turned else (turned, Finish.ALONG_ROWS)
+    transposed = along(right, left) + costs.transposing(lanes, rows, round_up(columns, run), run)
+    return (
+        (straight, Finish.ALONG_COLUMNS)
+        if straight <= transposed
+        else (transposed, Finish.ALONG_ROWS)
+    )
 
 
 def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:

@@ -22,7 +22,7 @@ NAMES = ("philox", "philox_normal")
 # Numbers that are not read in a row cost this many times more, as each takes a whole block.
 SCATTERED_COST = 4
 # A loop does well to read this many registers at a step, as it looks at its buffer once for all.
-ABREAST = 4
+INTERLEAVED = 4
 # The most batches that a kernel makes ahead of their use.
 _BUFFERED = 4
 
@@ -93,7 +93,7 @@ def fill(name: str, out: torch.Tensor, seed: int, offset: int) -> None:
 @functools.cache
 def _filler(name: str, dtype: torch.dtype, chosen: target.Target) -> Callable[..., None]:
     element = DTYPES[dtype]
-    lanes = ABREAST * chosen.lanes(element)
+    lanes = INTERLEAVED * chosen.lanes(element)
 
     def generate(module: Module) -> None:
         with module.function("fill", void, [pointer(element), i64, i64, i64]) as b:

@@ -6,7 +6,7 @@ from ostinato.ir.philox_words import BLOCK, KEY_STEPS, MULTIPLIERS, ROUNDS
 
 # Each round waits for the one before it, so this many sets of registers go through them abreast.
 # On AVX2 four spill, and are still a sixth faster than two.
-_ABREAST = 4
+_INTERLEAVED = 4
 # Shuffles are cheap within this many 32-bit lanes.
 _QUAD = 4
 _LOW = 0xFFFF_FFFF
@@ -15,7 +15,7 @@ State = tuple[Value, Value, Value, Value]
 
 
 def batch_words(target: Target) -> int:
-    return _ABREAST * BLOCK * target.lanes(i32)
+    return _INTERLEAVED * BLOCK * target.lanes(i32)
 
 
 def fill(out: Value, count: Value, seed: Value, start: Value, plane: int) -> None:
@@ -64,7 +64,7 @@ def _write_fill(b: Builder) -> None:
         same = first.lshr(32).to(i32), plane.to(i32), b.value(0, i32)
         states = [
             (b.vector([n * lanes + block for block in blocks], i32) + first.to(i32), *same)
-            for n in range(_ABREAST)
+            for n in range(_INTERLEAVED)
         ]
         for round, key in enumerate(keys):
             states = [_round(state, key, last=round == ROUNDS - 1) for state in states]

@@ -12,14 +12,14 @@ from ostinato.cpu.loops.schedule import (
     MIN_TASKS,
     TASK_COST,
     LoopSchedule,
-    choose_layout,
+    choose_schedule,
     native_lanes,
 )
 from ostinato.cpu.matmul.routine import Int, ceil_div
 from ostinato.cpu.sharing import symbolic_tasks
 from ostinato.cpu.symbolic.parameters import Parameter, Parameters, at_typical
 from ostinato.cpu.target import Target
-from ostinato.plan.stages import weight_of
+from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Kernel
 
 # So long that sums are kept in float64, indices in int64, and no row in scratch memory.
@@ -27,7 +27,7 @@ _ANY_CHAIN = 1 << 31
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout(LoopSchedule):
+class _SymbolicSchedule(LoopSchedule):
     def steps(self, dim: int) -> Int:
         return ceil_div(self.sizes[dim], self.count) if dim == self.vector else self.sizes[dim]
 
@@ -38,60 +38,60 @@ class _Layout(LoopSchedule):
 
 
 def choose(kernel: Kernel, least_sizes: tuple[int, ...], target: Target) -> LoopSchedule:
-    """The layout for typical sizes, less what only a fixed or a large size allows."""
+    """The schedule for typical sizes, less what only a fixed or a large size allows."""
     tuned = at_typical(kernel)
-    flow, layout = choose_layout(tuned, target)
+    flow, schedule = choose_schedule(tuned, target)
     varies = [isinstance(size, Parameter) for size in kernel.sizes]
-    if layout.turned and varies[layout.reduced[0]]:
+    if schedule.transposed and varies[schedule.reduced[0]]:
         long = tuple(1 << 16 if v else size for v, size in zip(varies, tuned.sizes))
-        flow, layout = choose_layout(replace(tuned, sizes=long), target)
-    vector = layout.vector
-    if vector is not None and varies[vector] and least_sizes[vector] < layout.count:
-        layout = replace(layout, count=min(layout.count, native_lanes(flow, target)))
-    if layout.kept and not kernel.ordered:
-        shared = max(layout.kept, key=lambda dim: min(layout.steps(dim), 2 * MIN_TASKS))
-        layout = replace(layout, shared=shared)
-    return replace(layout, sizes=kernel.sizes, tasks=1)
+        flow, schedule = choose_schedule(replace(tuned, sizes=long), target)
+    vector = schedule.vector
+    if vector is not None and varies[vector] and least_sizes[vector] < schedule.count:
+        schedule = replace(schedule, count=min(schedule.count, native_lanes(flow, target)))
+    if schedule.kept and not kernel.ordered:
+        shared = max(schedule.kept, key=lambda dim: min(schedule.steps(dim), 2 * MIN_TASKS))
+        schedule = replace(schedule, shared=shared)
+    return replace(schedule, sizes=kernel.sizes, tasks=1)
 
 
-def may_be_short(kernel: Kernel, layout: LoopSchedule, least_sizes: tuple[int, ...]) -> bool:
+def may_be_short(kernel: Kernel, schedule: LoopSchedule, least_sizes: tuple[int, ...]) -> bool:
     """Whether its vectors could be longer than their loop, where it cannot do with a remainder."""
-    if layout.vector is None or kernel.in_place or kernel.ordered:
+    if schedule.vector is None or kernel.in_place or kernel.ordered:
         return False
-    return least_sizes[layout.vector] < layout.count
+    return least_sizes[schedule.vector] < schedule.count
 
 
-def count_tasks(kernel: Kernel, layout: LoopSchedule) -> Any:
+def count_tasks(kernel: Kernel, schedule: LoopSchedule) -> Any:
     """Return the number of tasks for a kernel whose sizes are still polynomials."""
     work = math.prod(kernel.sizes) * sum(weight_of(op.name) for op in kernel.ops)
-    each = MIN_TASKS * TASK_COST * layout.count // 2
-    return 1 if layout.shared is None else symbolic_tasks(work, each)
+    each = MIN_TASKS * TASK_COST * schedule.count // 2
+    return 1 if schedule.shared is None else symbolic_tasks(work, each)
 
 
 def generate(
-    module: Module, kernel: Kernel, layout: LoopSchedule, short: bool, operands: int
+    module: Module, kernel: Kernel, schedule: LoopSchedule, short: bool, operands: int
 ) -> Piece:
     """If `short`, it goes an element at a time whenever one vector would be too long."""
     with kernel_function(module, "loop") as b:
         parameters = Parameters(b, operands)
         kernel = parameters.within(kernel)
 
-        def emit(layout: LoopSchedule) -> int:
-            flow = analyse(replace(kernel, reduced=tuple(sorted(layout.reduced))))
+        def emit(schedule: LoopSchedule) -> int:
+            flow = analyse(replace(kernel, reduced=tuple(sorted(schedule.reduced))))
             fields: dict[str, Any] = {
-                name: getattr(layout, name) for name in LoopSchedule.__dataclass_fields__
+                name: getattr(schedule, name) for name in LoopSchedule.__dataclass_fields__
             }
             fields["sizes"] = kernel.sizes
-            sized = _Layout(**fields)
-            nest = Nest(b, flow, sized)
+            symbolic = _SymbolicSchedule(**fields)
+            nest = Nest(b, flow, symbolic)
             nest.tasks = parameters.tasks
             nest.emit()
-            return scratch_offsets(flow, sized)[1]
+            return scratch_offsets(flow, symbolic)[1]
 
         scratch = 0
-        if short and layout.vector is not None:
-            with b.when(b.value(kernel.sizes[layout.vector]) < layout.count):
-                scratch = emit(replace(layout, vector=None, count=1, turned=()))
+        if short and schedule.vector is not None:
+            with b.when(b.value(kernel.sizes[schedule.vector]) < schedule.count):
+                scratch = emit(replace(schedule, vector=None, count=1, transposed=()))
                 b.ret(0)
-        scratch = max(scratch, emit(layout))
+        scratch = max(scratch, emit(schedule))
     return Piece("loop", scratch=scratch)

@@ -67,8 +67,8 @@ def _is_swapped(form: Matmul, preferred: int, lanes: int) -> bool:
         vectors = ceil_div(right.lines, lanes)
         moving = _COPYING if right.adjacent else _TRANSPOSING
         packed = vectors * form.k * moving * ceil_div(left.lines, _ROWS)
-        turned = vectors * left.lines * _TRANSPOSING * (right.dim != preferred)
-        return vectors * left.lines * form.k / 2 + packed + turned
+        transposed = vectors * left.lines * _TRANSPOSING * (right.dim != preferred)
+        return vectors * left.lines * form.k / 2 + packed + transposed
 
     first, second = sides(form)
     return cost(second, first) < cost(first, second)
@@ -154,22 +154,22 @@ class _Product:
     def _finish(
         self, sums: Sums, batch: list[Int], corner: tuple[Int, Int], extents: tuple[Extent, Extent]
     ) -> None:
-        turned = self.epilogue.preferred == self.left.dim
-        outer, inner = extents[:: -1 if turned else 1]
-        if turned:
+        transposed = self.epilogue.preferred == self.left.dim
+        outer, inner = extents[:: -1 if transposed else 1]
+        if transposed:
             pitch = round_up(self.rows.largest, self.frame.lanes)
             sums = self.frame.transposed(sums, inner.length, outer.length, pitch)
-        dim = (self.left if turned else self.right).dim
+        dim = (self.left if transposed else self.right).dim
 
         def finish(loop: contextlib.AbstractContextManager[tuple[Int, int]], line: Int) -> None:
             with loop as (at, lanes):
-                i, j = (at, line) if turned else (line, at)
+                i, j = (at, line) if transposed else (line, at)
                 place = {self.left.dim: corner[0] + i, self.right.dim: corner[1] + j}
                 position = [*batch, *(place[each] for each in sorted(place))]
                 self.finish(position, dim, (sums.start + line * sums.pitch).load(at, lanes))
 
         with each(self.b, outer.length) as line:
-            if isinstance(self.rows if turned else self.columns, Blocks):
+            if isinstance(self.rows if transposed else self.columns, Blocks):
                 return finish(self.frame.vectors(inner, self.epilogue.weight), line)
             whole = inner.length >= self.frame.lanes
             finish(self._steps(inner.length, whole, self.frame.lanes), line)

@@ -87,14 +87,14 @@ def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[
 
 def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:
     def suits(node: Node) -> bool:
-        guards = dict(domain.guards)
+        assumptions = dict(domain.assumptions)
         try:
             claimed = products.claim(node) or ()
             return all(allows(part.form) for part in claimed if isinstance(part, Claim))
         except Unknown:
             return False
         finally:
-            domain.guards = guards
+            domain.assumptions = assumptions
 
     nodes = (n if suits(n) else replace(n, op=Opaque(n.op)) for n in graph.nodes)
     plan = make_plan(replace(graph, nodes=tuple(nodes)), functools.partial(slots.pack, domain))

@@ -25,7 +25,7 @@ class Log(enum.IntEnum):
     MUTEX = 0
     STATE = 1
     MARK = 2
-    STANDING = 3
+    STATUS = 3
     SAVED = 4
 
 
@@ -47,7 +47,7 @@ def new_log(generator: torch.Generator) -> list[int] | None:
 def save(log: Value) -> None:
     with _locked(log) as state:
         log.b.copy((log + Log.SAVED).to(ptr), state, generators.STATE_BYTES)
-        log[Log.MARK], log[Log.STANDING] = _mark(log), _OWN
+        log[Log.MARK], log[Log.STATUS] = _mark(log), _OWN
 
 
 @contextlib.contextmanager
@@ -62,35 +62,35 @@ def drawing(log: Value) -> Iterator[None]:
 def before_call(log: Value) -> None:
     with _locked(log):
         _notice_others(log)
-    with log.b.when(log[Log.STANDING] == _OWN):
-        log[Log.STANDING] = _CALLING
+    with log.b.when(log[Log.STATUS] == _OWN):
+        log[Log.STATUS] = _CALLING
 
 
-def after_call(log: Value, habit: Value) -> None:
+def after_call(log: Value, known: Value) -> None:
     """A call takes the lock itself, so whatever was drawn during it counts as its own.
 
-    That is, unless `habit`, which points to what is known of the call, says that it never draws.
+    That is, unless `known`, which points to what is known of the call, says that it never draws.
     """
     b = log.b
-    with b.when(log[Log.STANDING] == _CALLING), _locked(log):
+    with b.when(log[Log.STATUS] == _CALLING), _locked(log):
         mark = _mark(log)
         moved = mark != log[Log.MARK]
-        log[Log.STANDING] = b.select(moved & (habit[0] == QUIET), _SHARED, _OWN)
+        log[Log.STATUS] = b.select(moved & (known[0] == QUIET), _SHARED, _OWN)
         log[Log.MARK] = mark
-        with b.when(habit[0] == UNKNOWN):
-            habit[0] = b.select(moved, DRAWS, QUIET)
+        with b.when(known[0] == UNKNOWN):
+            known[0] = b.select(moved, DRAWS, QUIET)
 
 
 def restore(log: Value) -> None:
     with _locked(log) as state:
         _notice_others(log)
-        with log.b.when(log[Log.STANDING] != _SHARED):
+        with log.b.when(log[Log.STATUS] != _SHARED):
             log.b.copy(state, (log + Log.SAVED).to(ptr), generators.STATE_BYTES)
 
 
 def _notice_others(log: Value) -> None:
-    with log.b.when((log[Log.STANDING] == _OWN) & (_mark(log) != log[Log.MARK])):
-        log[Log.STANDING] = _SHARED
+    with log.b.when((log[Log.STATUS] == _OWN) & (_mark(log) != log[Log.MARK])):
+        log[Log.STATUS] = _SHARED
 
 
 def _mark(log: Value) -> Value:

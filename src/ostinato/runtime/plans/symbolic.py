@@ -52,7 +52,7 @@ class SymbolicPlan:
         try:
             if instance.key is not key:
                 instance.resize(key)
-            return instance.program(*inputs, *instance.tables)
+            return instance.executable(*inputs, *instance.tables)
         finally:
             self._idle.append(instance)
 
@@ -79,13 +79,13 @@ class SymbolicPlan:
 
 @dataclass(frozen=True, slots=True)
 class Timed:
-    """What a profile needs of a program, at one size."""
+    """What a profile needs of a executable, at one size."""
 
     plan: Plan
     instance: "_Instance"
 
     def profile(self, *inputs: Any) -> list[float]:
-        return self.instance.program.profile(*inputs, *self.instance.tables)
+        return self.instance.executable.profile(*inputs, *self.instance.tables)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,8 +113,8 @@ class _Instance:
         self.tables = tables
         self._domain = domain
         self._table, self._arena = _Table(), _Arena(plan.arena_bytes)
-        assembled = PlanEncoder(plan, launches, timed, self._table, self._arena)
-        self.program = CpuExecutable(plan, launches, code, assembled)
+        encoded = PlanEncoder(plan, launches, timed, self._table, self._arena)
+        self.executable = CpuExecutable(plan, launches, code, encoded)
         cells = [*cells, *self._table.cells()]
         self._addresses = array.array("q", [at for at, _, _ in cells])
         distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
@@ -236,8 +236,8 @@ class _Arena(Arena):
 
 def _placed(ref: Ref, point: Point) -> Ref:
     assert isinstance(ref.buffer, ArenaSlice)
-    region = ArenaSlice(point(ref.buffer.start), point(ref.buffer.size))
-    return Ref(region, mapped(ref.type, Polynomial, point), point(ref.offset))
+    arena_slice = ArenaSlice(point(ref.buffer.start), point(ref.buffer.size))
+    return Ref(arena_slice, mapped(ref.type, Polynomial, point), point(ref.offset))
 
 
 @functools.cache

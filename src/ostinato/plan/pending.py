@@ -61,10 +61,10 @@ class PendingStep:
 
     @property
     def current(self) -> "PendingStep":
-        stage = self
-        while stage.merged_into:
-            stage = stage.merged_into
-        return stage
+        step = self
+        while step.merged_into:
+            step = step.merged_into
+        return step
 
     def reads(self) -> Iterator[Value]:
         raise NotImplementedError
