@@ -59,7 +59,7 @@ class _Block:
             self.keys = Extent(reach, frozenset(min(end, form.keys) for end in ends))
 
     def by_lane(self, matrix: _Matrix, columns: int) -> _Matrix:
-        """The block's rows of `matrix` as the lanes of a table."""
+        """Return a table whose lanes are the block's rows of `matrix`."""
         table, rows = self._table(columns), matrix.from_row(self.first)
         run = packing.run_length(self.frame.element, rows.column, columns)
         source, target = Panels(*rows, 0), Panels(*table.transposed, 0)
@@ -67,12 +67,13 @@ class _Block:
         return table
 
     def scores(self, keys: _Matrix, queries: _Matrix) -> _Matrix:
+        """Return the table of each key's products with `queries`, which is a table by lane."""
         table, lanes = self._table(self.form.keys), self.queries.padded(self.frame.lanes)
         self._multiply(self.keys, lanes, self.width, keys, queries, table)
         return table
 
     def few_scores(self, keys: _Matrix, queries: _Matrix) -> _Matrix:
-        """As inner products, for too few queries to fill a vector. Other lanes hold zeros."""
+        """Return `scores` as inner products, for a few queries. The other lanes hold zeros."""
         table = self._table(self.form.keys)
         self.frame.zero(table.start, self.form.keys * self.pitch)
         tiling = costs.fringe_tiling(self.frame.element, self.form.queries)
@@ -85,7 +86,7 @@ class _Block:
         return table
 
     def mix(self, weights: _Matrix, values: _Matrix) -> _Matrix:
-        """For each query, the sum of `values` by its `weights`."""
+        """Return, for each query, the sum of `values` by its `weights`."""
         out = _Matrix(self.frame.allocate(self.pitch * self.form.width), self.form.width)
         # A stretch of values stays in the first cache for all the tiles that read it.
         stretch = min(_STRETCH, self.form.keys)
@@ -226,7 +227,7 @@ def _is_large(form: Attention) -> bool:
 
 
 def _weight(logit: Value) -> Value:
-    """`exp`, but zero in place of denormals, which some processors are very slow to make or use."""
+    """Return `exp`, with zero in place of denormals, on which some processors are very slow."""
     b = logit.b
     negligible = logit < _LEAST_LOGIT[logit.type.bits]
     return b.select(negligible, 0, vmath.exp(b.select(negligible, 0, logit)))

@@ -69,7 +69,7 @@ def _is_known_to_run(start: Operand, stop: Operand, falling: bool) -> bool:
 
 
 class Module:
-    """Functions that are compiled together. What they call and do not define is looked up."""
+    """Functions that are compiled together. The linker finds those they call but do not define."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -149,7 +149,7 @@ class Builder:
     # Values
 
     def value(self, operand: Operand, type: Type | None = None) -> Value:
-        """A number or a value as `type`, splatted if need be. Numbers default to i1, i64, f64."""
+        """Return an operand as `type`, splatted if need be. Numbers default to i1, i64 or f64."""
         if not isinstance(operand, Value):
             type = type or _DEFAULT_TYPES[operand.__class__]
             return Value(self, literal(operand, type), type)
@@ -162,7 +162,7 @@ class Builder:
         return operand.splat(type.lanes)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Value]:
-        """The operands in one type, of at least `lanes` lanes."""
+        """Return the operands in one type, of at least `lanes` lanes."""
         type = None
         for operand in operands:
             if isinstance(operand, Value) and (type is None or operand.type.lanes > type.lanes):
@@ -182,7 +182,7 @@ class Builder:
         return self.vector(range(lanes), element)
 
     def first(self, count: Operand, lanes: int) -> Value:
-        """The mask of the first `count` lanes; `count` may be negative, or exceed `lanes`."""
+        """Return the mask of the first `count` lanes; `count` may be negative or above `lanes`."""
         if not isinstance(count, Value):
             return self.vector([lane < count for lane in range(lanes)], i1)
         return self.iota(lanes, i32) < self.max(self.min(count, lanes), 0).to(i32)
@@ -192,17 +192,17 @@ class Builder:
         return Value(self, self.ir.select(condition.ir, x.ir, y.ir), x.type)
 
     def min(self, left: Operand, right: Operand) -> Value:
-        """One instruction, which gives `right` if either is NaN."""
+        """Return the smaller, or `right` if either is NaN. This is one instruction."""
         x, y = self.unify(left, right)
         return self.select(x < y, x, y)
 
     def max(self, left: Operand, right: Operand) -> Value:
-        """One instruction, which gives `right` if either is NaN."""
+        """Return the larger, or `right` if either is NaN. This is one instruction."""
         x, y = self.unify(left, right)
         return self.select(x > y, x, y)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
-        """`x * y + z`, rounded once where the processor can."""
+        """Return `x * y + z`, rounded once where the processor can."""
         return self.intrinsic("fmuladd", x, y, z)
 
     # Memory
@@ -214,13 +214,13 @@ class Builder:
         return variable
 
     def lasting(self, initial: int) -> Variable:
-        """An i64 variable that is set only when the function starts, wherever it is made."""
+        """Return an i64 variable that is initialised when the function starts, and not here."""
         variable = Variable(self._allocate(i64, i64.llvm), i64)
         self._frame.store(literal(initial, i64), variable.slot.ir)
         return variable
 
     def stack(self, element: Type, count: int = 1) -> Value:
-        """Uninitialised memory for the rest of the call, aligned to a cache line."""
+        """Return uninitialised memory for the rest of the call, aligned to a cache line."""
         stored = i8.vector(element.lanes) if element.bits == 1 else element
         memory = self._allocate(element, ir.ArrayType(stored.llvm, count))
         memory.ir.align = 64
@@ -232,7 +232,7 @@ class Builder:
         return Value(self, slot, pointer(element))
 
     def data(self, content: bytes, element: Type = i8) -> Value:
-        """A pointer to constant bytes that live as long as the code."""
+        """Return a pointer to constant bytes that live as long as the code."""
         layout = ir.ArrayType(i8.llvm, len(content))
         name = self.module.ir.get_unique_name("data")
         data = ir.GlobalVariable(self.module.ir, layout, name)
@@ -241,7 +241,7 @@ class Builder:
         return self.symbol(name, element)
 
     def symbol(self, name: str, pointee: Type = i8) -> Value:
-        """The address of a function of this module, or of external data."""
+        """Return the address of a function of this module, or of external data."""
         module = self.module.ir
         symbol = module.globals.get(name) or ir.GlobalVariable(module, i8.llvm, name)
         return Value(self, ir.FormattedConstant(ptr.llvm, symbol.get_reference()), pointer(pointee))
@@ -269,7 +269,7 @@ class Builder:
     ) -> Value:
         """Call a function that is compiled once and shared by all modules.
 
-        `name` describes it completely. `write` is given its builder, unless its code is known.
+        `name` describes the function completely. `write` emits its body, unless its code is cached.
         """
         values = [self.value(argument) for argument in arguments]
         parameters = [value.type for value in values]
@@ -282,7 +282,7 @@ class Builder:
         return self.call(name, result, *values)
 
     def intrinsic(self, name: str, *operands: Operand) -> Value:
-        """An LLVM intrinsic whose operands and result share a type, such as "sqrt" or "smax"."""
+        """Call an LLVM intrinsic whose operands and result share a type, such as "sqrt"."""
         values = self.unify(*operands)
         type = values[0].type
         return self.call(f"llvm.{name}.{type.mangled}", type, *values)
@@ -290,7 +290,7 @@ class Builder:
     # Control
 
     def label(self) -> Label:
-        """A place to jump to, which `place` must put somewhere."""
+        """Return a new target for jumps, which `place` must put somewhere."""
         return self._function.append_basic_block()
 
     def place(self, label: Label) -> None:
@@ -325,6 +325,7 @@ class Builder:
 
     @contextlib.contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        """Emit an `if` around the block."""
         body, end = self.label(), self.label()
         self._branch(condition, body, end, likely)
         self.ir.position_at_end(body)
@@ -335,7 +336,7 @@ class Builder:
     def loop(
         self, start: Operand, stop: "Operand | None" = None, step: Operand = 1
     ) -> Iterator[Value]:
-        """As `range`, over i64. A step that is a `Value` must be positive."""
+        """Emit a loop over `range(start, stop, step)`. A step that is a `Value` is positive."""
         if stop is None:
             start, stop = 0, start
         first, last, stride = (self.value(bound, i64) for bound in (start, stop, step))
@@ -356,7 +357,7 @@ class Builder:
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Repeat]:
-        """`while True`."""
+        """Emit a `while True` around the block."""
         start, end = self.label(), self.label()
         self.place(start)
         yield Repeat(self, end)
@@ -371,7 +372,7 @@ class Builder:
 
     @contextlib.contextmanager
     def branch(self, condition: Value, likely: bool | None = None) -> Iterator[tuple[Arm, Arm]]:
-        """`with b.branch(c) as (then, otherwise):`, which holds a `with` for each of the two."""
+        """Emit an `if` and `else`: `with b.branch(c) as (yes, no):`, then a `with` for each."""
         yes, no, end = self.label(), self.label(), self.label()
         self._branch(condition, yes, no, likely)
         yield self._arm(yes, end), self._arm(no, end)
@@ -379,7 +380,7 @@ class Builder:
 
     @contextlib.contextmanager
     def switch(self, selector: Value) -> Iterator[Callable[..., Arm]]:
-        """`with b.switch(x) as case:`, which holds `with case(1, 2):`; `case()` is the default."""
+        """Emit a switch: `with b.switch(x) as case:`, then `with case(1, 2):` or `with case():`."""
         end = self.label()
         switch = self.ir.switch(selector.ir, end)
 

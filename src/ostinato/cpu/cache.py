@@ -25,7 +25,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def read(description: str) -> bytes | None:
-    """What was written for `description` by this user, with these sources and versions."""
+    """Return what this user wrote for `description`, with these sources and versions."""
     with _IgnoringFaults():
         if path := _path(description):
             with path.open("rb") as file:
@@ -40,12 +40,13 @@ def read(description: str) -> bytes | None:
 
 
 def write(description: str, content: bytes) -> None:
+    """Store `content` under `description`, and evict old entries."""
     with _IgnoringFaults():
         path = _path(description)
         if path is None or not _sources_are_as_imported():
             return
         for directory in reversed(path.parents[:3]):
-            with _IgnoringFaults():  # It usually exists.
+            with _IgnoringFaults():  # The folder usually exists.
                 os.makedirs(directory, 0o700)
         # A reader sees a whole entry or none. What a crash leaves behind ages out like an entry.
         draft = path.with_name(f"draft-{os.urandom(8).hex()}")
@@ -79,7 +80,7 @@ def _path(description: str) -> Path | None:
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """An entry is run, so nobody else may have been able to write it."""
+    """Return whether only this user could have written a file. Its contents will be run."""
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
@@ -99,7 +100,7 @@ def _trim(bucket: Path) -> None:
 
 @functools.cache
 def _environment() -> bytes:
-    """A digest of everything but the description that generated code can depend on."""
+    """Return a digest of everything but the description that generated code can depend on."""
     versions = (llvmlite.__version__, llvm.llvm_version_info, torch.__version__, sys.version)
     digest = hashlib.sha256(repr((versions, llvm.get_process_triple())).encode())
     for path in _SOURCES:
@@ -110,7 +111,7 @@ def _environment() -> bytes:
 
 
 def _sources_are_as_imported() -> bool:
-    """After an upgrade under a running process, its code must not pass for the new version's."""
+    """Return whether no source has changed. Old code must not be cached as a new version's."""
     return all(os.stat(path).st_mtime_ns == modified for path, modified in _SOURCES.items())
 
 

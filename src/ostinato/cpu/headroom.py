@@ -1,4 +1,4 @@
-"""Asks for memory ahead of native code that would end the process if it found none.
+"""Checks for free memory before native code runs that would end the process if it found none.
 
 LLVM aborts when an allocation fails, and OpenMP exits when it cannot start a thread.
 """
@@ -10,7 +10,7 @@ from ostinato.interrupts import reraise_interrupt
 
 
 def is_free(size: int) -> bool:
-    """Whether the process could allocate `size` more bytes. None of them is touched."""
+    """Return whether the process could allocate `size` more bytes. None of them is touched."""
     try:
         mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()
     except (OSError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""Native code for the steps of a plan, with each distinct kernel compiled once.
+"""Compiles the steps of a plan to native code, each distinct kernel once.
 
 All kernels have the signature that `loops.abi` describes.
 """
@@ -57,7 +57,7 @@ class Launch:
 
     @property
     def spreads(self) -> bool:
-        """Whether threads may share it; the number of tasks can depend on sizes that vary."""
+        """Whether threads may share the launch. The number of tasks may be symbolic."""
         return not self.alone and (not isinstance(self.tasks, int) or self.tasks > 1)
 
 

@@ -73,7 +73,7 @@ if hasattr(os, "register_at_fork"):
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
-# Code outlives its last program for a while, since the next recording tends to need it again.
+# Code outlives its last executable for a while, since the next recording tends to need it again.
 _recent: collections.deque[Code] = collections.deque(maxlen=512)
 # The collector may run on any thread, so it leaves the unloading to whoever next holds the lock.
 _unused: list[Any] = []
@@ -81,7 +81,7 @@ _serial = itertools.count()
 
 
 def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -> Code:
-    """The code that `generate` writes for the current target; it is called only if need be.
+    """Return the code that `generate` writes for the current target, from a cache if possible.
 
     `key` describes the code completely, and so does its `repr`, which names it on disk. Code with
     the key None is not kept. `quick` is for long code without hot loops: it compiles several times
@@ -133,7 +133,7 @@ def _mending_llvmlite() -> Iterator[None]:
 def _keeping_interrupts() -> Iterator[None]:
     """Raise, at the end, an interrupt that came in one of llvmlite's many finalisers.
 
-    Python would only print it.
+    Python would only print an exception from a finaliser.
     """
     thread, earlier = threading.get_ident(), sys.unraisablehook
     dropped: list[BaseException] = []
@@ -166,12 +166,12 @@ def _describe(key: Hashable, chosen: Target) -> str:
 
 
 def _means_the_same_elsewhere(description: str) -> bool:
-    """False for the `repr` of an object by its address, and for an abbreviated one."""
+    """Return whether a description can name code on disk: no addresses, nothing abbreviated."""
     return " at 0x" not in description and "..." not in description
 
 
 def _find(key: Hashable, chosen: Target) -> Code | None:
-    """Code from memory, or else from the disk if all the routines that it calls can be found."""
+    """Return code from memory, or else from the disk if every routine that it calls is found."""
     description = _describe(key, chosen)
     code = _loaded.get((key, description))
     if code is None and (packed := cache.read(description)):

@@ -1,4 +1,4 @@
-"""Whether a plan gains enough from other threads to depend on them.
+"""Estimates the work in steps, to decide whether and how to share it among threads.
 
 Each launch that threads share waits for the slowest, which on a busy machine can take a thousand
 times as long as a small plan does. So a plan that would share little shares nothing.
@@ -15,20 +15,20 @@ from ostinato.plan import forms
 from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Draw, Kernel, Loop, Matmul, Product
 
-# In cycles: work that is worth sharing in any plan. Less must be this part of the plan.
+# `_AMPLE` cycles are worth sharing in any plan. Fewer must be `_LEAST_PART` of the plan's work.
 _AMPLE, _LEAST_PART = 1_000_000, 0.4
 _OPERATIONS_PER_CYCLE = 16
 
 
 def is_worth_threads(steps: Sequence[Loop | Product | Draw], spread: Sequence[bool]) -> bool:
-    """`spread` says which steps have several tasks."""
+    """Return whether a plan should use threads. `spread` says which steps have several tasks."""
     cycles = [cycles_of(step, shared) for step, shared in zip(steps, spread)]
     shared = sum(each for each, shared in zip(cycles, spread) if shared)
     return shared >= min(_AMPLE, _LEAST_PART * sum(cycles))
 
 
 def cycles_of(step: Loop | Product | Draw, spread: bool = True) -> float:
-    """Roughly how long a step takes one thread, at typical sizes."""
+    """Return roughly how long a step takes one thread, at typical sizes."""
     match step:
         case Loop():
             return _kernel_cycles(step.kernel)
@@ -59,7 +59,7 @@ def product_tasks(step: Product) -> Any:
 
 
 def _depth(form: Any) -> Any:
-    """About how many multiply-adds go into each result."""
+    """Return about how many multiply-adds go into each result of a product."""
     match form:
         case Matmul():
             return form.k

@@ -4,13 +4,13 @@ from ostinato.cpu.builder import Operand, Value
 
 
 def across(lines: list[Value], at: Operand, run: int) -> list[Value]:
-    """For each of `run` adjacent depths from `at`, a vector with a lane for each line."""
+    """Load `run` adjacent elements from `at` in each line, as vectors with a lane for each line."""
     runs = [line.load(at, run) for line in lines]
     return transposed([joined(runs[i::run]) for i in range(run)])
 
 
 def joined(pieces: list[Value]) -> Value:
-    """The lanes of `pieces` in order, followed by some more if their number is no power of two."""
+    """Concatenate the lanes of `pieces`. More lanes follow if their number is no power of two."""
     if pieces[0].type.lanes == 1:
         vector = pieces[0].splat(len(pieces))
         for lane, piece in enumerate(pieces[1:], 1):

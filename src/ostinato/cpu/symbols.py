@@ -17,12 +17,12 @@ _provided: dict[str, Callable[[], int]] = {}
 
 
 def provide(name: str, locate: Callable[[], int]) -> None:
-    """Let code name an address that differs between processes, and so stay fit for the disk."""
+    """Give a name to an address that differs between processes, so that code can be cached."""
     _provided[name] = locate
 
 
 def find(name: str) -> int | None:
-    """The address of a symbol, or None if this process has none by that name."""
+    """Return the address of a symbol, or None if this process has none by that name."""
     if name in _provided:
         return _provided[name]()
     for library in _libraries(*torch_libraries):
@@ -32,6 +32,7 @@ def find(name: str) -> int | None:
 
 
 def address(name: str) -> int:
+    """Return the address of a symbol, or raise `Unsupported`."""
     found = find(name)
     if found is None:
         raise Unsupported(f"this build of Python or PyTorch does not export `{name}`")

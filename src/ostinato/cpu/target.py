@@ -26,7 +26,7 @@ from ostinato.diagnostics import Unsupported
 
 @dataclass(frozen=True)
 class Target:
-    """`cpu` and `features` go to LLVM; the other fields shape the code."""
+    """A processor to compile for. `cpu` and `features` go to LLVM, and the rest shape the code."""
 
     isa: str
     vector_bits: int
@@ -36,11 +36,11 @@ class Target:
     cores: int
 
     def lanes(self, element: Type) -> int:
-        """How many of `element` fill a register."""
+        """Return how many of `element` fill a register."""
         return self.vector_bits // element.bits
 
     def has(self, feature: str) -> bool:
-        """Whether the code may use an LLVM feature, such as "fma" or "avx512f"."""
+        """Return whether the code may use an LLVM feature, such as "fma" or "avx512f"."""
         return f"+{feature}" in self.features.split(",")
 
     @functools.cached_property
@@ -55,6 +55,8 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class _InstructionSet:
+    """A value of `OSTINATO_ISA`, with the host's features that it needs and that it turns off."""
+
     vector_bits: int
     registers: int
     needs: tuple[str, ...]
@@ -78,7 +80,7 @@ _override: ContextVar[str | None] = ContextVar("isa", default=None)
 
 
 def current() -> Target:
-    """The target in force: that of `using`, else of `OSTINATO_ISA`, else the host's best."""
+    """Return the target in force: that of `using`, else of `OSTINATO_ISA`, else the host's best."""
     return _target(_override.get() or config.isa())
 
 

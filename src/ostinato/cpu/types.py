@@ -10,7 +10,7 @@ from llvmlite import ir
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Type:
-    """There is one object for each type, so types compare by identity. A scalar has one lane."""
+    """A machine type. Types are interned and compare by identity. A scalar has one lane."""
 
     kind: str  # "f", "i", "p" or "void"
     bits: int
@@ -90,7 +90,7 @@ DTYPES = {torch.float32: f32, torch.float64: f64, torch.int64: i64, torch.bool: 
 
 
 def literal(number: float, type: Type) -> ir.Constant:
-    """`number` in every lane of `type`. Integers wrap, and floats round to nearest."""
+    """Return a constant with `number` in every lane. Integers wrap, and floats round to nearest."""
     if type.is_float:
         rounded = number if type.bits == 64 else _to_float32(number)
         return _literal("0x" + struct.pack(">d", rounded).hex(), type)

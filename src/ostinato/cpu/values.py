@@ -58,7 +58,7 @@ class Value:
         self.type = type
 
     def __add__(self, other: Operand) -> "Value":
-        """A pointer moves by whole elements; a vector of offsets gives a vector of pointers."""
+        """Add. A pointer moves by elements, and a vector of offsets gives a vector of pointers."""
         return self._offset(other) if self.type.is_pointer else _add(self, other)
 
     __radd__ = _radd
@@ -126,7 +126,7 @@ class Value:
         return Value(self.b, getattr(self.b.ir, cast)(self.ir, new.llvm), new)
 
     def bitcast(self, element: Type) -> "Value":
-        """The same bits as lanes of `element`, of which there may be more or fewer."""
+        """Return the same bits as lanes of `element`, of which there may be more or fewer."""
         if self.type.is_pointer or element.is_pointer:
             return self.to(element)
         new = element.vector(self.type.bits * self.type.lanes // element.bits)
@@ -158,7 +158,7 @@ class Value:
         return Value(b, b.ir.insert_element(self.ir, scalar.ir, b.value(index).ir), self.type)
 
     def shuffle(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
-        """Lanes picked from this vector's followed by `other`'s."""
+        """Return the lanes at `indices` among this vector's followed by `other`'s."""
         other = self if other is None else other
         if self.type.lanes == 1:
             return self.splat(2).with_lane(1, other).shuffle(indices)
@@ -198,13 +198,13 @@ class Value:
         self.store(value, offset)
 
     def field(self, byte_offset: Operand, type: Type) -> "Value":
-        """A pointer to the `type` that lies `byte_offset` bytes on."""
+        """Return a pointer to the `type` that lies `byte_offset` bytes on."""
         return (self.to(pointer(i8)) + byte_offset).to(pointer(type))
 
     def load(
         self, offset: Operand = 0, lanes: int = 1, mask: "Value | None" = None, other: Operand = 0
     ) -> "Value":
-        """`lanes` adjacent elements, or a gather if `offset` is a vector.
+        """Load `lanes` adjacent elements, or gather if `offset` is a vector.
 
         Lanes where `mask` is false touch no memory, and give `other`. A mask implies `lanes`.
         """
@@ -283,7 +283,7 @@ def _cast_name(old: Type, new: Type, unsigned: bool) -> str:
 
 
 class Variable:
-    """A value that changes, across loops and branches: read and assign `value`."""
+    """A value that can change across loops and branches. Read and assign its `value`."""
 
     __slots__ = ("slot", "type")
 

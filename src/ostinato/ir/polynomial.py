@@ -1,8 +1,8 @@
-"""Sizes that act like integers, so that the passes and the planner can work on any size at once.
+"""Symbolic sizes that act like integers, so that the passes and the planner run on them unchanged.
 
-Each is a polynomial in a `Domain`'s variables. The domain notes every comparison that is made, so
-what is computed from them holds for just those sizes at which the comparisons come out the same.
-Two are equal only if they always are: a pass's general case must be right for equal sizes too.
+Each size is a polynomial in a `Domain`'s variables. Each comparison becomes an assumption of the
+domain, so a plan holds for just those sizes at which all comparisons come out the same. Two sizes
+are equal only if they always are, so a pass's code for unequal sizes must be right for equal ones.
 """
 
 import operator
@@ -19,11 +19,14 @@ IntLike = Any  # an `int` or a `Polynomial`
 
 
 class Unknown(Exception):
-    """Something needs the value of a size that varies."""
+    """Raised where code needs the value of a symbolic size."""
 
 
 def typical(size: IntLike) -> int:
-    """A value for a size, to tune for."""
+    """Return a size's typical value. Unlike the size, it can be compared with no assumption.
+
+    Use it only for a choice that affects speed, and is correct either way at every size.
+    """
     return size.values[-1] if type(size) is Polynomial else size
 
 
@@ -38,15 +41,16 @@ def lower_bound(size: IntLike) -> int:
 
 
 class Domain:
-    """Its variables are the symbols, then the integers that other operations make of them.
+    """The variables and assumptions of one symbolic compile.
 
-    Comparisons come out as at the first of the `samples`. The others tell an identity from a
+    The variables are the symbols, then integers computed from them, such as quotients. Comparisons
+    come out as at the first of the `samples`. The other samples tell an identity from a
     coincidence, and the last is the `typical` one.
     """
 
     def __init__(self, samples: Sequence[Mapping[str, int]]) -> None:
         self.names = sorted(samples[0])
-        #: The thread that is compiling with it, if one still is.
+        #: The thread that is compiling with this domain, if one still is.
         self.thread: int | None = threading.get_ident()
         #: By their ids, the polynomials that must be at least 0.
         self.assumptions: dict[int, Polynomial] = {}
@@ -61,6 +65,7 @@ class Domain:
         return self.make({(self.names.index(name),): 1})
 
     def make(self, terms: Terms) -> IntLike:
+        """Return the one `Polynomial` with these terms, or an `int` if they are constant."""
         terms = {monomial: factor for monomial, factor in terms.items() if factor}
         if not any(terms):
             return terms.get((), 0)
@@ -71,7 +76,7 @@ class Domain:
         return self._interned[key]
 
     def variable(self, function: Callable[..., int], *operands: IntLike) -> "Polynomial":
-        """A new variable for `function(*operands)`."""
+        """Return the variable that stands for `function(*operands)`, adding it if it is new."""
         key = function, *(id(x) if type(x) is Polynomial else (x,) for x in operands)
         if key not in self._derived:
             values = list(map(function, *map(self.values, operands)))
@@ -82,14 +87,15 @@ class Domain:
         return self._derived[key]
 
     def values(self, size: IntLike) -> tuple[int, ...]:
+        """Return the value of a size at each sample."""
         return size.values if type(size) is Polynomial else (size,) * len(self._samples)
 
     def require(self, *sizes: IntLike) -> None:
-        """From here on, each is taken to be at least 0."""
+        """Assume from now on that each of `sizes` is at least 0."""
         self.assumptions.update((id(size), size) for size in sizes if type(size) is Polynomial)
 
     def number(self, size: Any, dtype: torch.dtype) -> tuple[Any, int]:
-        """The table that will hold the value of a `Polynomial` or a `Derived`, and its place."""
+        """Return the table that will hold a `Polynomial` or a `Derived`, and its index there."""
         table, numbers = self.tables[dtype], self.numbers[dtype]
         place = next((at for at, other in enumerate(numbers) if other is size), len(numbers))
         if place >= table.type.numel:
@@ -102,7 +108,7 @@ class Domain:
 
 
 class Point:
-    """Call it for the value, at these bindings, of a polynomial or of any other constant."""
+    """A domain at given sizes. Calling it evaluates a `Polynomial`, a `Derived` or a constant."""
 
     def __init__(self, domain: Domain, bindings: Mapping[str, int], derived: Iterable[Any]) -> None:
         self.bindings = bindings
@@ -118,7 +124,7 @@ class Point:
 
     @property
     def is_inside(self) -> bool:
-        """Whether every comparison so far comes out the same here."""
+        """Whether all of the domain's assumptions hold at these sizes."""
         variables = self._variables
         return all(_value(each.terms, variables) >= 0 for each in self._domain.assumptions.values())
 
@@ -189,7 +195,7 @@ def _order(sign: int, strict: bool) -> Any:
 
 
 class Polynomial:
-    """A domain makes each one once. None is constant: those are `int`s."""
+    """A symbolic integer. A domain makes each one once, and a constant is an `int` instead."""
 
     __slots__ = ("definition", "domain", "terms", "values")
     definition: tuple[Callable[..., int], *tuple[IntLike, ...]]
@@ -265,7 +271,7 @@ class Polynomial:
             return self is other
         if self.values[:-1] != self.domain.values(other)[:-1]:
             return False
-        if self.domain.thread != threading.get_ident():  # It lingers as the key of some cache.
+        if self.domain.thread != threading.get_ident():  # A stale key in some cache.
             return False
         self.domain.require(self - other, other - self)
         return True
@@ -292,7 +298,10 @@ VARYING: dict[type, torch.dtype] = {Polynomial: torch.int64, Derived: torch.floa
 
 
 def _quotient(domain: Domain, top: IntLike, bottom: IntLike) -> IntLike:
-    """Long division takes out what it can; a rest that is not always small becomes a variable."""
+    """Return `top
+
+    bottom` by long division. The quotient of the rest may be a new variable.
+    """
     lead, leading = max(_terms(bottom).items(), key=_degree)
     whole, rest = 0, top
     while found := _divisible(rest, lead, leading):
@@ -314,7 +323,7 @@ def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
 
 
 def _divisible(size: IntLike, lead: Monomial, leading: int) -> Terms | None:
-    """The greatest of its terms that this one divides, divided by it."""
+    """Return the highest term of `size` that `leading * lead` divides, divided by that."""
     for monomial, factor in sorted(_terms(size).items(), key=_degree, reverse=True):
         is_multiple = all(monomial.count(variable) >= lead.count(variable) for variable in lead)
         if factor and is_multiple and factor % leading == 0:

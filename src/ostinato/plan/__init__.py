@@ -1,4 +1,4 @@
-"""Graphs to kernels and buffers: fusion, layout and the arena, for no device in particular."""
+"""Turns a graph into kernels and buffers, for any device: fusion, layout and the arena."""
 
 from ostinato.plan.planner import make_plan
 from ostinato.plan.steps import Plan

@@ -19,7 +19,7 @@ class Block(NamedTuple):
 
 
 def pack(blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], int]:
-    """Each block's region, and the size of the arena."""
+    """Return each block's slice of the arena, and the arena's size."""
     born, dying = defaultdict(list), defaultdict(list)
     for key, block in blocks.items():
         born[block.first].append(key)
@@ -36,7 +36,7 @@ def pack(blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], int]:
 
 
 class _Heap:
-    """Best fit among holes, which merge with their neighbours."""
+    """A best-fit allocator, whose holes merge with their neighbours."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -1,4 +1,4 @@
-"""Loop axes that split on demand, and the affine indices over them that stand in for views."""
+"""Loop axes that split on demand, and the affine indices over them to which views are reduced."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from ostinato.ir.graph import Type
 
 
 class Axis:
-    """A loop of at least two steps. Once it has `parts`, it counts as their weighted sum."""
+    """A loop of at least two iterations. Once it has `parts`, its index is their weighted sum."""
 
     __slots__ = ("parts", "size")
 
@@ -28,7 +28,7 @@ Strides = dict[Axis, int]
 
 
 class Index(NamedTuple):
-    """`offset + sum(axis * stride)`; no stride is zero."""
+    """The affine index `offset + sum(axis * stride)`. No stride is zero."""
 
     offset: int
     strides: Strides
@@ -39,7 +39,7 @@ Position = Sequence[Index]
 
 
 def resolve(strides: Strides) -> Strides:
-    """The same sum over axes that have no parts, outer parts first."""
+    """Return the same sum in terms of axes that have no parts, outer parts first."""
     for axis in strides:
         if axis.parts:
             break
@@ -57,11 +57,12 @@ def resolve(strides: Strides) -> Strides:
 
 
 def finest(axes: Iterable[Axis]) -> list[Axis]:
+    """Return the unsplit axes of which `axes` consist, outer parts first."""
     return list(resolve(dict.fromkeys(axes, 1)))
 
 
 def span(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[list[Axis], Position]:
-    """New axes that cover `sizes`, from the largest of `order` down, and the position they give."""
+    """Return new axes that cover `sizes`, by descending `order`, and the position they give."""
     axes = {dim: Axis(size) for dim, size in enumerate(sizes) if size != 1}
     position = [Index(0, {axes[dim]: 1}) if dim in axes else ZERO for dim in range(len(sizes))]
     dims = sorted(axes, key=order.__getitem__, reverse=True) if order else axes
@@ -69,6 +70,7 @@ def span(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[list
 
 
 def address(position: Position, strides: Sequence[int], offset: int = 0) -> Index:
+    """Return the index in memory of the element at `position`."""
     found: Strides = {}
     for index, stride in zip(position, strides):
         if stride:
@@ -79,7 +81,7 @@ def address(position: Position, strides: Sequence[int], offset: int = 0) -> Inde
 
 
 def broadcast(position: Position, sizes: Sequence[int]) -> Position:
-    """Where an operand of `sizes` is read for the result's `position`."""
+    """Return where an operand of `sizes` is read for the result's `position`."""
     if len(sizes) == len(position) and 1 not in sizes:
         return position
     trailing = position[len(position) - len(sizes) :]
@@ -87,7 +89,7 @@ def broadcast(position: Position, sizes: Sequence[int]) -> Position:
 
 
 def locate(at: Index, dense: Type) -> Position | None:
-    """The position in a dense tensor of the element at an address, if that is affine too."""
+    """Return the position in a dense tensor of the element at an address, if that is affine."""
     sizes, steps = dense.sizes, dense.strides
     dims = sorted((d for d, size in enumerate(sizes) if size != 1), key=lambda d: -steps[d])
 
@@ -120,7 +122,7 @@ def locate(at: Index, dense: Type) -> Position | None:
 
 
 def pair(links: Sequence[tuple[Strides, Strides]]) -> dict[Axis, Axis] | None:
-    """Which axis on the left each one on the right must be for both sides of each link to agree."""
+    """Match each axis on the right to one on the left, so that both sides of each link agree."""
     # What one link splits, an earlier link may have to follow.
     for _ in range(1 + (len(links) > 1)):
         pairs: list[tuple[Axis, Axis]] = []
@@ -152,12 +154,12 @@ def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | 
 
 
 def same_layout(a: Type, b: Type) -> bool:
-    """Whether two tensors of one size have each element at the same address."""
+    """Return whether two tensors of the same sizes have each element at the same offset."""
     return all(size == 1 or s == t for size, s, t in zip(a.sizes, a.strides, b.strides))
 
 
 def row_major(axes: Sequence[Axis]) -> Strides:
-    """The strides that count through `axes` in order."""
+    """Return the strides that count through `axes` in order."""
     strides, step = {}, 1
     for axis in reversed(axes):
         strides[axis] = step
@@ -166,7 +168,7 @@ def row_major(axes: Sequence[Axis]) -> Strides:
 
 
 def stride_along(axis: Axis, resolved: Strides) -> int | None:
-    """The one stride that `resolved` has along the whole of an axis that may be split, if any."""
+    """Return the stride of `resolved` along an axis, or None if the axis's parts disagree."""
     parts = resolve({axis: 1})
     stride = resolved.get(next(reversed(parts)), 0)
     uniform = all(resolved.get(part, 0) == stride * weight for part, weight in parts.items())

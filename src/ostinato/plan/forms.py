@@ -9,7 +9,7 @@ from ostinato.plan.steps import Matmul
 
 
 class Slide(NamedTuple):
-    """Along one axis, tap `t` of result `r` lies at `origin + r * step + t * dilation`."""
+    """One axis of a window: tap `t` of result `r` lies at `origin + r * step + t * dilation`."""
 
     size: int
     stride: int
@@ -21,7 +21,7 @@ class Slide(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """From the lowest position in a window to the highest."""
+        """The distance from the lowest position in a window to the highest."""
         return (self.taps - 1) * abs(self.dilation)
 
     @property
@@ -60,9 +60,9 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Convolution:
-    """`[filters, channels * taps]` by an image unfolded to `[channels * taps, pixels]`.
+    """The product of `[filters, channels * taps]` and an unfolded `[channels * taps, pixels]`.
 
-    The window stands in for the last two of the image's strides in `product`.
+    The window takes the place of the image's last two strides in `product`.
     """
 
     product: Matmul
@@ -71,7 +71,7 @@ class Convolution:
 
 @dataclass(frozen=True, slots=True)
 class FilterGradient:
-    """Over `images`, the sum of `[filters, pixels]` by the unfolded `[pixels, channels * taps]`."""
+    """The sum over `images` of `[filters, pixels]` times unfolded `[pixels, channels * taps]`."""
 
     product: Matmul
     window: Window
@@ -82,7 +82,7 @@ class FilterGradient:
 
 @dataclass(frozen=True, slots=True)
 class MaxPool:
-    """Maxima over `[*planes, pixels]`. If `indices`, it fills those too, densely."""
+    """Max pooling into `[*planes, pixels]`. If `indices`, the kernel also fills those, densely."""
 
     dtype: torch.dtype
     planes: tuple[int, int]
@@ -93,7 +93,7 @@ class MaxPool:
 
 @dataclass(frozen=True, slots=True)
 class MaxPoolGradient:
-    """Dense gradients and indices of `[*planes, pixels]`, added up over `[*planes, size]`."""
+    """The sums in `[*planes, size]` of a dense `[*planes, pixels]` gradient, by dense indices."""
 
     dtype: torch.dtype
     planes: tuple[int, int]
@@ -105,8 +105,8 @@ class MaxPoolGradient:
 class Attention:
     """`softmax(scale * q @ k.T + mask) @ v`, over `[*batch, queries, width]`.
 
-    `strides` are those of q, k, v, the mask if any, and the logarithms of the softmax's sums,
-    which it fills. All but the mask are adjacent along the width.
+    `strides` are those of q, k, v, the mask if any, and the logarithms of the softmax's sums, which
+    the kernel fills. All but the mask are adjacent along the width.
     """
 
     dtype: torch.dtype
@@ -121,9 +121,10 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class AttentionGradient:
-    """The gradient of q. It reads the operands of `forward`, then its output and that's gradient.
+    """The gradients of attention. That of q is the result, and the kernel fills those of k and v.
 
-    It fills the gradients of k and v. `strides` are those of these four.
+    The operands of `forward` are followed by its output, the output's gradient and the gradients of
+    k and v. `strides` are those of these four.
     """
 
     forward: Attention
@@ -131,5 +132,5 @@ class AttentionGradient:
 
 
 def can_exit(form: Any) -> bool:
-    """Whether its kernel exits where it would multiply padding by an infinity or a NaN."""
+    """Return whether a form's kernel exits on multiplying padding by an infinity or a NaN."""
     return isinstance(form, Convolution | FilterGradient) and form.window.pads

@@ -1,4 +1,4 @@
-"""Puts steps in order, merging each new loop nest with those it follows where their loops agree.
+"""Puts steps in order, fusing each new loop nest with earlier ones where their loops agree.
 
 A nest may join one that nothing depends on yet, which then runs later, or any that runs no earlier
 than all it needs. Neither move can make a cycle, so no search is needed.
@@ -22,6 +22,8 @@ Link = tuple[Strides, Strides]
 
 
 class Schedule:
+    """The steps of a plan so far, each with the time at which it runs."""
+
     def __init__(self) -> None:
         self._steps: list[PendingStep] = []
         self._clock = 0
@@ -31,7 +33,7 @@ class Schedule:
         self._movable_exits: list[PendingStep] = []
 
     def ordered(self) -> list[PendingStep]:
-        """The steps. Updates that nothing needs wait until no exit can follow them."""
+        """Return the steps in order. Updates that nothing needs wait until no exit can follow."""
         steps = sorted((s for s in self._steps if not s.merged_into), key=lambda s: s.time)
         last_exit = max((step.time for step in steps if step.exits), default=-1)
         for step in steps:
@@ -66,7 +68,7 @@ class Schedule:
         self._stored.pop(root, None)
 
     def fuse(self, nest: Nest, early: bool = False) -> None:
-        """Add `nest`, as part of other nests where it can be. If `early`, however far back."""
+        """Add `nest`, merged into other nests where possible. If `early`, however old they are."""
         needs = self._needs(nest)
         loads = [load.detail for load in nest.loads if not load.args]
         siblings = self._siblings(nest, loads)
@@ -115,7 +117,7 @@ class Schedule:
                 self._movable_exits.append(step)
 
     def _siblings(self, nest: Nest, loads: list[Place]) -> dict[PendingStep, Link]:
-        """The nests that last read what this one reads at every step."""
+        """Return the last nests to read the arrays that `nest` reads at every iteration."""
         found: dict[PendingStep, Link] = {}
         rank = len(finest(nest.axes))
         for place in loads if rank else ():
@@ -125,7 +127,7 @@ class Schedule:
         return found
 
     def _links(self, producer: Nest, consumer: Nest) -> list[Link] | None:
-        """What must agree for each element to be read at the very step that computes it."""
+        """Return the strides that must agree for each element to be read just as it is computed."""
         links = []
         for load in self._loads_from(producer, consumer):
             store = self._stored.get(load.detail.root)
@@ -185,13 +187,13 @@ def _is_cached(nest: Nest) -> bool:
 
 
 def _reduces_rows(nest: Nest) -> bool:
-    """Whether it walks memory in order and leaves enough to share among threads."""
+    """Return whether a reduction walks memory in order, and keeps a loop for threads to share."""
     axes, reduced = finest(nest.axes), finest(nest.reduced)
     return axes[-1] in reduced and len(reduced) < len(axes)
 
 
 def _pair_loops(host: Nest, guest: Nest, links: list[Link]) -> dict[Axis, Axis] | None:
-    """The host's axis for each of the guest's, if one nest can do the work of both.
+    """Return the host's axis for each of the guest's, if one nest can do the work of both.
 
     Either they have the same loops, or one has just those that the other's reductions keep.
     """
@@ -217,7 +219,7 @@ def _pair_loops(host: Nest, guest: Nest, links: list[Link]) -> dict[Axis, Axis] 
 
 
 def _fits_epilogue(product: Nest, guest: Nest, pairing: dict[Axis, Axis]) -> bool:
-    """A product counts through its own dimensions, so each address must be affine in those."""
+    """Return whether each address of `guest` is affine in the product's own dimensions."""
     indices = [access.detail.at for access in (*guest.loads, *guest.stores)]
     for index in indices + [expr.detail for expr in guest.indices]:
         strides = {pairing[axis]: stride for axis, stride in resolve(index.strides).items()}

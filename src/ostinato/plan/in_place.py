@@ -16,18 +16,19 @@ from ostinato.plan.pending import Invocation, Nest, PendingStep, Place, literal
 
 @dataclass(frozen=True, slots=True)
 class Shared:
-    """The final steps. Each of `undo` takes back the step that is its key."""
+    """The final steps, and which values share memory. `undo[step]` takes back that step."""
 
     steps: list[PendingStep] = field(default_factory=list)
     undo: dict[PendingStep, Nest] = field(default_factory=dict)
     owners: dict[Value, Value] = field(default_factory=dict)
 
     def owner(self, root: Value) -> Value:
-        """The value whose memory `root` lies in."""
+        """Return the value in whose memory `root` lies."""
         return self.owners.get(root, root)
 
 
 def share_memory(graph: Graph, lowered: Lowered) -> Shared:
+    """Decide which values take over another's memory, and add the copies that remain."""
     kept = {value.root for value in graph.outputs} | set(lowered.updates.values())
     steps = _without_dead(lowered.steps, kept)
     last_read = {root: step.time for step in steps for root in step.reads()}
@@ -86,7 +87,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
 
 
 def _without_dead(steps: list[PendingStep], kept: set[Value]) -> list[PendingStep]:
-    """Drop the stores that nothing loads, as their readers merged with them, and idle nests."""
+    """Drop the stores that nothing loads after fusion, and the nests left with no work."""
     needed = set(kept)
     alive = []
     for step in reversed(steps):
@@ -105,7 +106,7 @@ def _is_call(step: PendingStep) -> bool:
 
 
 def _updates_elementwise(step: PendingStep, old: Value, new: Value) -> bool:
-    """Whether `step` reads each element of `old` only where it stores that element of `new`."""
+    """Return whether `step` reads each element of `old` only where it stores that of `new`."""
     if not isinstance(step, Nest) or step.claim or step.reduced:
         return False
     places = [e.detail for e in (*step.loads, *step.stores) if e.detail.root in (old, new)]
@@ -114,7 +115,7 @@ def _updates_elementwise(step: PendingStep, old: Value, new: Value) -> bool:
 
 
 def _undo_log(scatter: Nest, target: Value) -> tuple[Nest, Nest]:
-    """A nest that saves what `scatter` will overwrite, and where; and one that puts it back."""
+    """Return a nest that saves what `scatter` will overwrite, and one that puts it back."""
     (store,) = scatter.stores
     _, at, terms = store.detail
     indices = store.args[1:]

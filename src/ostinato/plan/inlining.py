@@ -23,9 +23,9 @@ SHORT_ROW, LONGER = 16, 4
 
 
 class Inlining(NamedTuple):
-    """`inlined` are the values that need no memory, each with its node.
+    """The values that need no memory of their own layout, each with its node in `inlined`.
 
-    Some are only read out of a copy in a better layout, which their node in `relayouts` computes.
+    Some are read from a copy in a better layout, which their node in `relayouts` computes.
     """
 
     inlined: dict[Value, Node]
@@ -33,7 +33,7 @@ class Inlining(NamedTuple):
 
 
 def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
-    """The values in `stored` do need memory, of their own layout."""
+    """Choose the values to inline. Those in `stored` must have memory, of their own layout."""
     needs_memory = {value.root for value in stored}
     elements_read: Counter[Value] = Counter()
     pointwise = []
@@ -76,7 +76,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
             inlined[value] = node
             costs[value] = weight, streams
         elif streams <= copies and (better := along_longest(value.type)):
-            # It is made by broadcasting, so no operand has a layout to keep to.
+            # The value is made by broadcasting, so no operand has a layout to keep to.
             copy = Value(better)
             copies.add(copy)
             relayouts[node] = replace(node, results=(copy,))
@@ -86,7 +86,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
 
 
 def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
-    """The layout with its longest dimension innermost, if its own rows are under `short`."""
+    """Return the layout with the longest dimension innermost, if rows are shorter than `short`."""
     sizes = [typical(size) for size in type_.sizes]
     dims = [dim for dim, size in enumerate(sizes) if size > 1]
     order = sorted(dims, key=lambda dim: typical(type_.strides[dim]))

@@ -11,7 +11,7 @@ Operand = tuple[Value, int]
 
 
 def flatten(nest: Nest, owner: Callable[[Value], Value]) -> tuple[Kernel, list[Operand]]:
-    """The kernel, and the root and offset of each operand. Values with one `owner` share memory."""
+    """Return the kernel, and each operand's root and offset. Values with one `owner` alias."""
     sizes, reduced, strides_of = _product_loops(nest) if nest.claim else _fewest_loops(nest)
     first = len(nest.claim.reads) + len(nest.claim.fills) if nest.claim else 0
     operands: dict[Operand, int] = {}
@@ -44,7 +44,7 @@ _Loops = tuple[tuple[int, ...], tuple[int, ...], Callable[[Strides], tuple[int, 
 
 
 def _fewest_loops(nest: Nest) -> _Loops:
-    """Neighbouring axes become one loop wherever every address runs straight through them."""
+    """Merge neighbouring axes into one loop wherever every address runs straight through them."""
     indices = [access.detail.at for access in (*nest.loads, *nest.stores)]
     every = [resolve(index.strides) for index in indices + [e.detail for e in nest.indices]]
     reduced = set(finest(nest.reduced))

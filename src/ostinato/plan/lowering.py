@@ -1,4 +1,4 @@
-"""Turns each node of a functional graph into steps, with a rule for each kind of primitive."""
+"""Turns each node of a functional graph into pending steps, with a rule for each primitive."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -32,13 +32,13 @@ from ostinato.plan.steps import Claim, Matmul
 # A reduction of this many elements to fewer than `SHARES` is first made in that many parts.
 SHARED_VOLUME = 1 << 17
 SHARES = 8
-# Points of a few coordinates that a nest reads this often are read from a copy, by coordinate.
+# Rows of up to `COORDINATES` elements that a nest reads `REREADS` times are transposed first.
 REREADS, COORDINATES = 12, 7
 
 
 @dataclass(frozen=True, slots=True)
 class Scatter:
-    """`nest` stores into `result` once `copy` has filled that from `base`, of the same type."""
+    """The two nests of a scatter: `copy` fills `result` from `base`, then `nest` stores into it."""
 
     base: Value
     result: Value
@@ -48,7 +48,7 @@ class Scatter:
 
 @dataclass(frozen=True, slots=True)
 class Lowered:
-    """Each of `updates` pairs an input with a value of its layout that no other input gets."""
+    """A graph as pending steps. `updates` gives each written input its own value of its layout."""
 
     steps: list[PendingStep]
     constants: dict[Value, torch.Tensor]
@@ -57,6 +57,7 @@ class Lowered:
 
 
 def is_native(type_: Type) -> bool:
+    """Return whether kernels can read and write this type."""
     return type_.dtype in prims.NATIVE_DTYPES and type_.device.type == "cpu" and not type_.opaque
 
 
@@ -71,6 +72,8 @@ def copy_nest(target: Value, source: Value) -> Nest:
 
 
 class _Lowering:
+    """The state of one call of `lower`."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.schedule = Schedule()
@@ -83,7 +86,7 @@ class _Lowering:
         self.inlined, self.relayouts = choose_inlined(graph, [*graph.outputs, *self.direct])
 
     def _direct_updates(self) -> dict[Value, Value]:
-        """The results that could be computed straight into an input, each with that input."""
+        """Return the results that could be computed straight into an input, each with the input."""
         computed = {
             node.result
             for node in self.graph.nodes
@@ -113,6 +116,7 @@ class _Lowering:
             (_RULES.get(node.op) or _RULES[node.op.kind])(self, node)
 
     def final_contents(self, old: Value, new: Value) -> Value:
+        """Return a value that holds `new`, and that only the update of the input `old` uses."""
         if self.direct.get(new) is old:
             return new
         if not is_native(old.type):
@@ -129,7 +133,7 @@ class _Lowering:
     # Expressions
 
     def read(self, nest: Nest, value: Value, position: Position) -> Expr:
-        """The element of `value` at `position`, computed on the spot if it has no memory."""
+        """Return the element of `value` at `position`, computed on the spot if it is inlined."""
         node = self.inlined.get(value.root)
         if node and not value.base:
             return self.compute(nest, node, position)
@@ -142,6 +146,7 @@ class _Lowering:
         return nest.load(self.best_copy(nest, place))
 
     def best_copy(self, nest: Nest, place: Place) -> Place:
+        """Return `place`, or the same elements in a transposed copy if that is faster to read."""
         root, type_ = place.root, place.root.type
         if len(type_.sizes) < 2 or typical(nest.volume) < REREADS * typical(type_.numel):
             return place
@@ -155,6 +160,7 @@ class _Lowering:
         return _place(self.transposed[root], within)
 
     def materialise(self, root: Value) -> None:
+        """Give memory to a value that was to be inlined."""
         node = self.inlined.pop(root, None)
         if node:
             self.pointwise(node)
@@ -364,7 +370,7 @@ _RULES: dict[Prim | Kind, Callable[[_Lowering, Node], None]] = {
 
 
 def _nest_over(type_: Type, source: Source | None = None) -> tuple[Nest, Position]:
-    """An empty nest that visits a tensor's elements in the order of its memory."""
+    """Return an empty nest that visits a tensor's elements in the order of its memory."""
     # A broadcast dimension goes outermost, where it does not break up a run of memory.
     axes, position = span(type_.sizes, [stride or type_.extent for stride in type_.strides])
     nest = Nest(axes=axes)
@@ -386,7 +392,7 @@ def _may_overlap(sizes: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _split_for_threads(nest: Nest, results: int) -> Axis | None:
-    """Take an outer part of a long reduction's axes out of it, so that threads can share that."""
+    """Split an outer axis off a long reduction, for threads to share. Return that axis."""
     if typical(results) >= SHARES or typical(nest.volume) < SHARED_VOLUME:
         return None
     for axis in nest.reduced:

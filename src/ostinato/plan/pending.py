@@ -12,7 +12,6 @@ from ostinato.ir.graph import Node, Value
 from ostinato.plan.axes import Axis, Index
 from ostinato.plan.steps import Claim
 
-# Roughly the vector instructions that each op takes; any other takes one.
 _WEIGHTS = {
     **dict.fromkeys(("div", "sqrt"), 6),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 16),
@@ -24,6 +23,7 @@ _WEIGHTS = {
 
 
 def weight_of(name: str) -> int:
+    """Return roughly how many vector instructions an op takes."""
     return _WEIGHTS.get(name, 1)
 
 
@@ -51,7 +51,7 @@ class Expr:
 
 @dataclass(eq=False, slots=True)
 class PendingStep:
-    """Runs at its `time`. Until it is `pinned`, nothing depends on it, so it may run later."""
+    """A step that runs at its `time`. Until it is `pinned`, nothing needs it and it may move."""
 
     sources: dict[Source, None] = field(default_factory=dict)
     time: int = -1
@@ -61,6 +61,7 @@ class PendingStep:
 
     @property
     def current(self) -> "PendingStep":
+        """The step that now does this one's work, after any merges."""
         step = self
         while step.merged_into:
             step = step.merged_into
@@ -90,8 +91,9 @@ class Invocation(PendingStep):
 class Nest(PendingStep):
     """A loop nest over `axes`, or with a `claim` the epilogue of a product.
 
-    `stores` and `checks` are what it is run for; `loads` and `indices` list those leaves of them.
-    A nest that `updates` computes the new contents of an input. One that is `alone` never merges.
+    The nest runs for the sake of its `stores` and `checks`, whose leaves `loads` and `indices`
+    list. A nest that `updates` computes the new contents of an input. One that is `alone` never
+    merges.
     """
 
     axes: list[Axis] = field(default_factory=list)

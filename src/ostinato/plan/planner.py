@@ -1,4 +1,4 @@
-"""From a functional graph to a plan: lower and fuse, share memory, then give values buffers."""
+"""Makes a plan from a functional graph: lower and fuse, share memory, then give values buffers."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -28,6 +28,7 @@ from ostinato.plan.steps import (
 
 
 def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -> Plan:
+    """Return the plan of a functional graph. `pack` places its intermediates in the arena."""
     lowered = lower(graph)
     shared = share_memory(graph, lowered)
     inputs = {value: Input(index, value.type) for index, value in enumerate(graph.inputs)}
@@ -76,7 +77,7 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
 
 
 def _lifetimes(graph: Graph, shared: Shared) -> dict[Value, tuple[int, int]]:
-    """The first and last step that needs each piece of memory. Outputs outlive every step."""
+    """Return the first and last step that needs each piece of memory. Outputs outlive all steps."""
     uses = [(*step.reads(), *step.writes()) for step in shared.steps]
     logs = [root for nest in shared.undo.values() for root in nest.reads()]
     uses.append((*logs, *(value.root for value in graph.outputs)))

@@ -44,7 +44,7 @@ def show(plan: Plan, sources: bool = True) -> str:
 
 
 def show_kernel(kernel: Kernel, name: str = "kernel", form: Hashable = None) -> str:
-    """Operands are `a0`, `a1`, ...; loop `d` counts `i{d}`, or `r{d}` if it is reduced."""
+    """Return a kernel's text. Operands are `a0`, `a1`...; loop `d` is `i{d}`, or reduced `r{d}`."""
     counters = [f"{'r' if d in kernel.reduced else 'i'}{d}" for d in range(len(kernel.sizes))]
     head = f"{name} for {', '.join(f'{i} < {size}' for i, size in zip(counters, kernel.sizes))}"
     head = head if counters else name
@@ -86,7 +86,7 @@ def _show_sum(terms: Sequence[tuple[str, int]]) -> str:
 
 
 class _Names:
-    """Numbers kernels and buffers in the order in which it meets them."""
+    """Numbers kernels and buffers in the order of their first use."""
 
     def __init__(self) -> None:
         self.kernels: dict[tuple[Hashable, Kernel], str] = {}

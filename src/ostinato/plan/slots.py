@@ -1,4 +1,4 @@
-"""Packs blocks whose sizes are polynomials: each lies in a slot as large as its largest tenant."""
+"""Packs blocks of symbolic size into slots of the arena, each as large as its largest block."""
 
 import operator
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from ostinato.plan.steps import ALIGNMENT, ArenaSlice, aligned
 
 @dataclass(slots=True)
 class _Slot:
+    """A stretch of the arena for blocks that are never alive together."""
+
     typical: int = 0
     last: int = -1
     sizes: dict[int, Any] = field(default_factory=dict)
@@ -20,7 +22,7 @@ class _Slot:
 
 
 def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSlice], Any]:
-    """As `arena.pack`, which takes the blocks of fixed size."""
+    """Return each block's slice and the arena's size. Fixed sizes are left to `arena.pack`."""
     fixed = {key: block for key, block in blocks.items() if isinstance(block.size, int)}
     end: Any
     slices, end = arena.pack(fixed)

@@ -40,7 +40,7 @@ class Fresh:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ArenaSlice:
-    """The bytes of the arena from `start`, a multiple of `ALIGNMENT`."""
+    """`size` bytes of the arena from `start`, which is a multiple of `ALIGNMENT`."""
 
     start: int
     size: int
@@ -87,7 +87,7 @@ class Ref:
 
 
 class Access(NamedTuple):
-    """At loop position `p`, the element `p . strides + sum(index * step)` of an operand.
+    """A read or write of element `p . strides + sum(index * step)` of an operand, at position `p`.
 
     Each of `terms` is `(step, limit)` for one index, which must be in `range(limit)`.
     """
@@ -120,7 +120,7 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
-    """`ops` at each position of a loop nest. Each reduction runs over all the `reduced` dimensions.
+    """A loop nest that runs `ops` at each position. Reductions run over all `reduced` dimensions.
 
     Positions may be visited in any order and more than once, unless the kernel is `in_place` (once
     each) or `ordered` (once each, and those that store at one address in row-major order).
@@ -135,7 +135,7 @@ class Kernel:
 
 @dataclass(frozen=True, slots=True)
 class Matmul:
-    """`[*batch, m, k]` by `[*batch, k, n]`, no size zero. Its epilogue is over `[*batch, m, n]`."""
+    """`[*batch, m, k] @ [*batch, k, n]`, with no size 0. The epilogue covers `[*batch, m, n]`."""
 
     dtype: torch.dtype
     batch: tuple[int, ...]
@@ -190,7 +190,7 @@ class Product:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Call:
-    """`op(*args, **kwargs)` with a `Ref` for each value; `results` are as in `Node`.
+    """An ATen call, `op(*args, **kwargs)` with a `Ref` for each value. `results` are as in `Node`.
 
     After the step, the run may drop the tensors in `Plan.releases` for it.
     """
@@ -204,7 +204,7 @@ class Call:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Draw:
-    """The drawing primitive `name` into `out`. An argument is a float, or the `Ref` of a number."""
+    """A draw of the primitive `name` into `out`. An argument is a float, or a number's `Ref`."""
 
     name: str
     args: tuple[Any, ...]
@@ -217,7 +217,7 @@ Step = Loop | Product | Call | Draw
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Plan:
-    """Run `steps` in order, then give `outputs`.
+    """The steps and buffers that compute a graph. A run takes `steps` in order and gives `outputs`.
 
     An output that is a number may lie in any buffer; a tensor lies in an `Input`, a `Fresh` or a
     `Returned`. `releases[i]` are the `Returned` buffers that nothing needs after step `i`.

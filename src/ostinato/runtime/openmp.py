@@ -38,7 +38,10 @@ def may_have_lost_workers() -> bool:
 
 
 def _has_pool() -> bool:
-    """GNU's runtime keeps a thread's state in its own TLS, and the address under a pthread key."""
+    """Return whether this thread has a pool of workers.
+
+    GNU's runtime keeps a thread's state in its own TLS, and the address under a pthread key.
+    """
     process, place = ctypes.CDLL(None), (ctypes.c_size_t * 2)()  # a module, and an offset
     for path in (Path(torch.__file__).parent / "lib").glob("libgomp*"):
         handle = ctypes.c_void_p(ctypes.CDLL(str(path))._handle)

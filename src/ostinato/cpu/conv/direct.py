@@ -21,12 +21,13 @@ _BAND_BYTES = costs.L2_BYTES // 4
 
 
 def pays(form: Convolution | FilterGradient) -> bool:
+    """Return whether the direct method suits this convolution."""
     down, across = form.window.axes
     return form.product.m <= _MOST_FILTERS and down.taps <= _UNROLLED and across.step <= 4
 
 
 class _Bands:
-    """Room for a band of each of `channels` planes."""
+    """Scratch memory for a band of each of `channels` planes."""
 
     def __init__(self, frame: Frame, window: Window, channels: int) -> None:
         self.frame, self.b, self.window, self.channels = frame, frame.b, window, channels
@@ -79,7 +80,7 @@ class _Bands:
                     vector_access.store(target + (phase * self.phase + first + at), 1, lanes, found)
 
     def corner(self, channel: Int, row: Int, column: Int) -> Value:
-        """Where the windows of a vector of results start."""
+        """Return where the windows of a vector of results start."""
         step = self.window.axes[0].step * self.pitch
         return self.start + (channel * self.plane + row * step + column)
 

@@ -14,7 +14,7 @@ _MAX_UNROLLED = 3
 
 
 def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> list[Piece]:
-    """Takes the images, and fills the indices if they are wanted."""
+    """Emit max pooling. The operands are the images, then the indices to fill, if any."""
     window, element = form.window, DTYPES[form.dtype]
     images, channels = form.planes
     work = images * channels * window.pixels * window.taps * 2
@@ -43,7 +43,7 @@ def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> list[Piece]:
 
 
 def _largest(b: Builder, window: Window, taps: Taps, source: Value) -> tuple[Value, Value]:
-    """As in ATen: the last NaN, else the first maximum, else the first tap inside the image."""
+    """Return ATen's pick and its index: the last NaN, else the first maximum inside the image."""
     down, across = window.axes
     best = b.variable(-math.inf, taps.element.vector(taps.lanes))
 
@@ -68,7 +68,7 @@ def _largest(b: Builder, window: Window, taps: Taps, source: Value) -> tuple[Val
 
 
 def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue) -> list[Piece]:
-    """Takes the dense gradient of the maxima, and their indices."""
+    """Emit the gradient of max pooling. The operands are the dense gradient and the indices."""
     images, channels = form.planes
     whole = Extent.of(form.size)
     work = images * channels * (3 * form.pixels + form.size / 2)

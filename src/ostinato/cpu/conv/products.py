@@ -17,7 +17,7 @@ _MAX_UNROLLED = 7
 
 @dataclass(frozen=True)
 class Unfold(Routine):
-    """Rows of what each tap of each channel covers, `pitch` apart, in tiles of `pitch` pixels."""
+    """Copies what each tap of each channel covers into a row, in tiles of `pitch` pixels."""
 
     element: Type
     window: Window
@@ -47,6 +47,8 @@ class Unfold(Routine):
 
 
 class _Windowed(Driver):
+    """A driver one of whose operands is an image, unfolded through `window`."""
+
     def __init__(self, problem: Problem, epilogue: Epilogue, window: Window) -> None:
         super().__init__(problem, epilogue)
         self.window = window
@@ -54,7 +56,7 @@ class _Windowed(Driver):
 
 
 class _Convolving(_Windowed):
-    """The filters are broadcast from where they lie, over vectors of pixels."""
+    """The driver of a convolution, which broadcasts the filters over vectors of pixels."""
 
     def pack_right(
         self, start: Value, column: Int, columns: Extent, k: Int, depth: Int, target: Panels
@@ -71,7 +73,7 @@ class _Convolving(_Windowed):
 
 
 class _Correlating(_Windowed):
-    """The unfolded image is broadcast over vectors of the gradient's channels."""
+    """The driver of a filter gradient, which broadcasts the image over vectors of filters."""
 
     def left(self, start: Value, row: Int, rows: Extent, k: Int, depth: Int) -> Panels:
         schedule, taps = self.schedule, self.window.taps

@@ -41,7 +41,7 @@ def _of_sums(m: Line) -> Line:
 
 
 def _of_sizes(m: Line) -> Line:
-    """`_of_sums` with nothing subtracted."""
+    """Return `_of_sums` with nothing subtracted, which bounds the size of its terms."""
     middle = m[1] + m[2]
     return middle.b.fma(middle, 0.5, m[0]), middle.b.fma(middle, 0.5, m[3])
 
@@ -55,14 +55,14 @@ def load_taps(lines: list[Value], at: Int, element: Type, flipped: bool) -> list
 
 
 def _both_ways(transform: Callable[[Line], Line], square: Sequence[Line]) -> list[Value]:
-    """Along rows and then along columns, in row-major order."""
+    """Transform a square along its rows and then its columns. Return it in row-major order."""
     columns = [transform(column) for column in zip(*map(transform, square))]
     return [value for row in zip(*columns) for value in row]
 
 
 @dataclass(frozen=True)
 class Pixels(Routine):
-    """From `[row][column][channel]` to `[point][tile][channel]`, in whole vectors of channels."""
+    """Transforms `[row][column][channel]` to `[point][tile][channel]`, in vectors of channels."""
 
     element: Type
 
@@ -83,10 +83,10 @@ class Pixels(Routine):
 
 @dataclass(frozen=True)
 class Taps(Routine):
-    """From `[filter][channel][tap]` to `[point][channel][filter]`, for a panel of `width` filters.
+    """Transforms `[filter][channel][tap]` to `[point][channel][filter]`, for `width` filters.
 
     Copies of the last filter fill the panel. If `flipped`, the taps are taken last first.
-    It stores at `masked` whether any tap is zero, or is lost beside another of its nine.
+    The routine stores at `masked` whether any tap is zero, or is lost beside another of its nine.
     """
 
     element: Type
@@ -113,10 +113,10 @@ class Taps(Routine):
 
 @dataclass(frozen=True)
 class Results(Routine):
-    """From `[point][tile][filter]` to `[pixel][filter]`, with rows of `length` pixels.
+    """Transforms `[point][tile][filter]` to `[pixel][filter]`, with rows of `length` pixels.
 
-    It may spill a row and a pixel past the end. A result that cancels too much, or is not finite,
-    is stored as NaN.
+    The routine may spill a row and a pixel past the end. A result that cancels too much, or is not
+    finite, is stored as NaN.
     """
 
     element: Type

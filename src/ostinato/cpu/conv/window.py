@@ -10,7 +10,7 @@ Load = Callable[[Value], Value]
 
 
 class Taps:
-    """A vector of pixels, anywhere. What a tap covers is gathered lane by lane."""
+    """Reads the taps of any vector of output pixels, by gathering lane by lane."""
 
     unrolls = False  # whether registers hold what several taps need
 
@@ -24,12 +24,12 @@ class Taps:
         self.left = (pixels - row * across.results) * across.step + across.origin
 
     def position(self, i: Int, j: Int) -> tuple[Value, Value]:
-        """The row and column in the image, or outside it, of tap `(i, j)`."""
+        """Return the row and column of tap `(i, j)`, which may be outside the image."""
         down, across = self.window.axes
         return self.top + _narrow(i * down.dilation), self.left + _narrow(j * across.dilation)
 
     def loader(self, i: Int, j: Int, outside: float = 0) -> Load:
-        """A function from a channel's address to what tap `(i, j)` covers there."""
+        """Return a function from a channel's address to what tap `(i, j)` covers there."""
         down, across = self.window.axes
         row, column = self.position(i, j)
         inside = row.below(down.size) & column.below(across.size)
@@ -49,7 +49,7 @@ class Taps:
 
 
 class _EvenTaps(Taps):
-    """Pixels whose addresses are one or two apart, so that a masked load reads them."""
+    """Reads the taps of pixels whose addresses are one or two apart, with a masked load."""
 
     unrolls = True
 

@@ -29,6 +29,7 @@ _LEAST_WORK = 1 << 21
 
 
 def pays(form: Convolution, target: Target) -> bool:
+    """Return whether Winograd's transform applies to this convolution and saves time."""
     product, (down, across) = form.product, form.window.axes
     if not all((a.taps, a.step, a.dilation) == (3, 1, down.dilation) for a in (down, across)):
         return False
@@ -53,11 +54,13 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[P
 
 
 def _overlap(axis: Slide) -> range:
-    """The positions in the image that any window covers."""
+    """Return the positions in the image that any window covers."""
     return range(max(0, axis.lowest), min(axis.size, axis.lowest + axis.results + 2))
 
 
 class _Winograd:
+    """Writes the kernel of one convolution."""
+
     def __init__(self, frame: Frame, form: Convolution, epilogue: Epilogue) -> None:
         self.frame, self.b, self.product, self.window = frame, frame.b, form.product, form.window
         self.epilogue, self.finish = epilogue, epilogue.bind(frame.b)
@@ -76,7 +79,7 @@ class _Winograd:
         self.panels = Blocks(product.m, width)
         self.depths = Blocks.even(self.channels, _DEPTH, lanes)
 
-        # Each step has a spare cache line, which keeps what it parts out of the same sets.
+        # Each step has a spare cache line, which keeps successive rows out of the same sets.
         line = LINE_BYTES // frame.element.bytes
         self.across = round_up(self.channels, 2 * line) + line
         self.down = (2 * self.columns + 2) * self.across
@@ -172,7 +175,7 @@ class _Winograd:
         return masked[0]
 
     def _next_filters(self, weights: Value, layer: Int, point: Value, tiles: Extent) -> Ahead:
-        """Each point's product fetches one of the filters that will be transformed next."""
+        """Return a hint for each point's product to prefetch a filter of the next transform."""
         depths, k = self.depths, self.product.k
         following: Int = self.width * k
         if depths.count > 1:

@@ -1,4 +1,4 @@
-"""What all kernels have in common: `i32 kernel(ptr* operands, i64 begin, i64 end, ptr scratch)`.
+"""The signature of all kernels: `i32 kernel(ptr* operands, i64 begin, i64 end, ptr scratch)`.
 
 A kernel runs the tasks in `range(begin, end)`, and returns nonzero if a check failed.
 """
@@ -29,4 +29,5 @@ def kernel_function(module: Module, name: str) -> Iterator[Builder]:
 
 
 def operand(b: Builder, number: int, element: Type) -> Value:
+    """Return the address of the kernel's operand `number`, as a pointer to `element`."""
     return b.args[0][number].to(pointer(element))

@@ -34,7 +34,7 @@ class Scope:
         self._pointers = {n: operand(b, n, DTYPES[dtype]) for n, dtype in accessed.items()}
 
     def inside(self, dim: int, at: Value | int, count: int = 1) -> "Scope":
-        """The scope of one step of loop `dim`, over `count` elements from `at`."""
+        """Return the scope of one step of loop `dim`, over `count` elements from `at`."""
         inner = self.nested()
         inner.position = {**self.position, dim: at}
         if count > 1:
@@ -42,12 +42,13 @@ class Scope:
         return inner
 
     def nested(self) -> "Scope":
-        """A scope for a block of code, whose values this one must not use."""
+        """Return a scope for a block of code, whose values this scope must not use."""
         inner = copy.copy(self)
         inner.values, inner._offsets = dict(self.values), dict(self._offsets)
         return inner
 
     def run(self, roots: Iterable[int]) -> None:
+        """Emit `roots`, and the lines that they need and that have no value yet."""
         for line in self.flow.needed_by(roots, self.values):
             self._emit(line)
 
@@ -113,7 +114,7 @@ class Scope:
         return first + self._offset(strides)
 
     def address(self, access: Access, indices: Sequence[Value] = ()) -> Value:
-        """A pointer to the first lane's element, or one for each lane if an index is a vector."""
+        """Return a pointer to the first lane's element, or one per lane if an index is a vector."""
         at = self._pointers[access.operand]
         if all(index.type.lanes == 1 for index in indices):
             at += self._offset(access.strides)
@@ -125,7 +126,7 @@ class Scope:
         return at
 
     def _locate(self, access: Access, indices: Sequence[Value]) -> tuple[Value, int]:
-        """The address, and the stride between lanes."""
+        """Return the address of an access, and the stride between its lanes."""
         if access in self.transposed:
             (along,) = self.flow.kernel.reduced
             return self.transposed[access] + self.position[along] * self.count, 1

@@ -1,4 +1,4 @@
-"""What each line of a kernel varies with, and the passes that its reductions need."""
+"""Finds the loops that each line of a kernel varies with, and the passes that reductions need."""
 
 import functools
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Pass:
 
 @dataclass(frozen=True, slots=True)
 class Dataflow:
-    """`dims[line]` are the loops that a line varies with. `last` are the effects outside passes."""
+    """A kernel's passes. A line varies with the loops `dims[line]`; effects in `last` run last."""
 
     kernel: Kernel
     dims: tuple[frozenset[int], ...]
@@ -32,7 +32,7 @@ class Dataflow:
     last: tuple[int, ...]
 
     def needed_by(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
-        """The lines that `roots` need, themselves included, down to `known` ones; in order."""
+        """Return, in order, `roots` and the lines that they need, stopping at `known` ones."""
         stop, found = set(known), set()
         pending = list(roots)
         while pending:
@@ -43,12 +43,12 @@ class Dataflow:
         return sorted(found)
 
     def counts_up(self, line: int, dim: int | None) -> bool:
-        """Whether a line is an index that grows by one at each step of loop `dim`."""
+        """Return whether a line is an index that grows by one at each step of loop `dim`."""
         op = self.kernel.ops[line]
         return dim is not None and op.name == "index" and op.detail[1][dim] == 1
 
     def visits(self) -> list[int]:
-        """How many passes compute each line, where those worth keeping are kept."""
+        """Return how many passes compute each line, if the lines worth keeping are kept."""
         reduced, kept = set(self.kernel.reduced), set(self.worth_keeping())
         known = {line for line, dims in enumerate(self.dims) if not dims & reduced}
         found = [0] * len(self.dims)
@@ -60,7 +60,7 @@ class Dataflow:
         return [count or 1 for count in found]
 
     def longest_chain(self, dim: int) -> int:
-        """The most weight that one step of loop `dim` has to get through in order."""
+        """Return the weight of the longest chain of dependent lines in one step of loop `dim`."""
         depths: list[int] = []
         for op, dims in zip(self.kernel.ops, self.dims):
             before = max((depths[arg] for arg in op.args), default=0)
@@ -68,7 +68,7 @@ class Dataflow:
         return max(depths)
 
     def worth_keeping(self) -> list[int]:
-        """The costly lines that one pass computes and a later one needs."""
+        """Return the costly lines that one pass computes and a later one needs."""
         ops, reduced = self.kernel.ops, set(self.kernel.reduced)
         inner = {line for line, dims in enumerate(self.dims) if dims & reduced}
         outer = set(range(len(ops))) - inner

@@ -15,7 +15,7 @@ Finish = Callable[[Sequence[Value | int], int, Value], None]
 
 @dataclass(frozen=True, slots=True)
 class Epilogue:
-    """`operand_count` counts the product's own operands too."""
+    """A product's pointwise kernel. `operand_count` counts the product's own operands too."""
 
     kernel: Kernel
     operand_count: int
@@ -26,14 +26,14 @@ class Epilogue:
 
     @property
     def bare(self) -> tuple[int, ...] | None:
-        """The strides of the last operand, if all it does is to store the sums there."""
+        """The strides of the last operand, if the epilogue only stores the sums there."""
         ops = self.kernel.ops
         plain = [op.name for op in ops] == ["product", "store"]
         return ops[1].detail.strides if plain else None
 
     @property
     def preferred(self) -> int:
-        """The dimension along which most of its accesses are adjacent."""
+        """The dimension along which most of the accesses are adjacent."""
         accesses = [op for op in self.kernel.ops if isinstance(op.detail, Access)]
 
         def adjacent(dim: int) -> int:
@@ -43,13 +43,14 @@ class Epilogue:
 
     @property
     def weight(self) -> int:
-        """Roughly its instructions for each vector."""
+        """Roughly how many instructions the epilogue takes for each vector."""
         return sum(weight_of(op.name) for op in self.kernel.ops)
 
     def bind(self, b: Builder) -> Finish:
-        """Call this at the start of a kernel, for `finish(position, dim, sums)`.
+        """Emit the epilogue's invariant lines, and return `finish(position, dim, sums)`.
 
-        That finishes as many elements as `sums` has lanes, from `position` along `dim`.
+        Call this at the start of a kernel. `finish` emits the epilogue for as many elements as
+        `sums` has lanes, from `position` along `dim`.
         """
         flow = analyse(self.kernel)
         entry = Scope(b, flow)

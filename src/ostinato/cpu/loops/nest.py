@@ -20,14 +20,14 @@ from ostinato.plan.steps import Access, Kernel, aligned
 
 # A row longer than this would leave the cache, so later passes compute it again.
 MAX_KEPT_ELEMENTS = 1 << 16
-# Code for any size is laid out as for this one.
+# Code for any length is scheduled as for this one.
 TYPICAL_LENGTH = 1 << 20
 
 Body = Callable[[Scope], None]
 
 
 def generate(module: Module, kernel: Kernel, any_length: bool = False) -> Piece:
-    """With `any_length`, an int64 operand after the kernel's own holds its size and its tasks."""
+    """Emit a loop kernel. With `any_length`, a last int64 operand holds its length and tasks."""
     flow, schedule = choose_schedule(kernel, module.target, any_length)
     with kernel_function(module, "loop") as b:
         Nest(b, flow, schedule).emit()
@@ -35,13 +35,14 @@ def generate(module: Module, kernel: Kernel, any_length: bool = False) -> Piece:
 
 
 def for_any_length(kernel: Kernel) -> Kernel | None:
-    """What to generate with `any_length`, for this kernel and all that differ only in size."""
+    """Return the one kernel to generate with `any_length` for all that differ only in length."""
     if len(kernel.sizes) != 1 or kernel.ordered or len(analyse(kernel).passes) > 1:
         return None
     return replace(kernel, sizes=(TYPICAL_LENGTH,))
 
 
 def count_tasks(kernel: Kernel, target: Target) -> int:
+    """Return how many tasks a kernel has when it runs as code for any length."""
     return choose_schedule(kernel, target, any_length=True)[1].tasks
 
 
@@ -62,6 +63,8 @@ def scratch_offsets(flow: Dataflow, schedule: LoopSchedule) -> tuple[dict[int, i
 
 
 class Nest:
+    """Emits the loops of one kernel by its schedule."""
+
     def __init__(self, b: Builder, flow: Dataflow, schedule: LoopSchedule) -> None:
         self.b, self.flow, self.schedule = b, flow, schedule
         self.ops = flow.kernel.ops
@@ -133,14 +136,14 @@ class Nest:
             body(scope.inside(dim, at))
 
     def share(self, dim: int, steps: Value | int) -> tuple[Value | int, Value | int]:
-        """The steps of a loop that fall to this call's tasks."""
+        """Return the range of a loop's steps that falls to this call's tasks."""
         if dim != self.schedule.shared:
             return 0, steps
         _, begin, end, _ = self.b.args
         return begin * steps // self.tasks, end * steps // self.tasks
 
     def row(self, scope: Scope) -> None:
-        """All that happens at one position of the kept loops."""
+        """Emit all that happens at one position of the kept loops."""
         self.saved = set()
         transposed = self.schedule.transposed if scope.count > 1 else ()
         scope.transposed = {self.ops[line].detail: self.scratch(line) for line in transposed}
@@ -193,7 +196,7 @@ class Nest:
         return padded(self.schedule.count) if self.schedule.vector in self.flow.dims[line] else 1
 
     def slot(self, line: int) -> Value:
-        """Where a line is kept for the current step of a pass."""
+        """Return where a line is kept for the current step of a pass."""
         number: Value | int = 0
         for dim in self.schedule.reduced:
             number = number * self.schedule.steps(dim) + self.steps[dim]

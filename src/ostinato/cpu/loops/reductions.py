@@ -17,7 +17,7 @@ MAX_FLOAT32_CHAIN = 128
 
 @dataclass(frozen=True, slots=True)
 class _Rule:
-    """`start` is the state of no elements: zero, the lowest value (-1) or the highest (1).
+    """How a reduction combines states, starting from zero, the lowest (-1) or the highest (1).
 
     `follow` is a quicker `combine`, for when all of the right state comes after the left.
     """
@@ -72,7 +72,7 @@ def _extreme(sign: int, element: Type) -> float:
 
 
 class Accumulator:
-    """One reduction of operands with these `elements`, over the reduced loops of `schedule`."""
+    """The running state of one reduction, whose operands have the types `elements`."""
 
     def __init__(
         self, b: Builder, name: str, elements: Sequence[Type], lanes: int, schedule: LoopSchedule
@@ -91,7 +91,7 @@ class Accumulator:
         self._state = [b.variable(start, element.vector(lanes)) for start, element in starts]
 
     def add(self, operands: State, fresh: Value | None) -> None:
-        """Lanes that are not `fresh` repeat elements, which only a sum minds."""
+        """Take in one step's operands. A sum skips the repeated lanes, which are not `fresh`."""
         b, state = self._b, [variable.value for variable in self._state]
         if self._adds and fresh is not None:
             operands = [b.select(fresh, operands[0], 0)]

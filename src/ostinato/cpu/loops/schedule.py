@@ -22,11 +22,11 @@ MIN_TASKS, MAX_TASKS = 4, 64
 # To combine a reduction's lanes takes about this many of its steps, and the next pass must wait.
 HORIZONTAL_STEPS, WAITING_COST = 5, 30
 _STEP_COSTS = {"sum": 2, "amax": 4, "amin": 4, "argmax": 10, "argmin": 10}
-# To turn a vector, and to call the routine that does; and what may be transposed at once.
+# The costs to transpose a vector and to call the routine that does so; and the most bytes at once.
 TRANSPOSE_COST, CALL_COST = 7, 12
 MAX_TRANSPOSED_BYTES = 16 << 10
 CACHED_ELEMENTS = 1 << 13
-# To start an inner loop, and to work out its addresses.
+# The cost to start an inner loop, and to work out its addresses.
 LOOP_COST = 2
 # A sum waits for the one before it, so a light loop gains from running several registers wide.
 WIDENED_WEIGHT = 48
@@ -37,10 +37,11 @@ LONG_CHAIN = 28
 
 @dataclass(frozen=True, slots=True)
 class LoopSchedule:
-    """Loop `vector`, if any, takes `count` elements at a step; `reduced` loops are inside `kept`.
+    """How a kernel's loops run. The `reduced` loops lie inside the `kept` ones.
 
-    Each task takes a part of loop `shared`. With `any_length`, the one loop's size is an operand.
-    The `transposed` lines are accesses that go through a transposed copy of their rows.
+    Loop `vector`, if any, takes `count` elements at a step. Each task takes a part of loop
+    `shared`. With `any_length`, the one loop's size is an operand. The `transposed` lines are
+    accesses that go through a transposed copy of their rows.
     """
 
     sizes: tuple[int, ...]
@@ -58,14 +59,14 @@ class LoopSchedule:
 
     @property
     def chain(self) -> int:
-        """The steps in one pass."""
+        """The number of steps in one pass through the reduced loops."""
         return math.prod(map(self.steps, self.reduced))
 
 
 def choose_schedule(
     kernel: Kernel, target: Target, any_length: bool = False
 ) -> tuple[Dataflow, LoopSchedule]:
-    """The cheapest way. To turn a pointwise kernel's rows, its last loop counts as reduced."""
+    """Return the cheapest schedule. One that transposes rows counts their loop as reduced."""
     flow = analyse(kernel)
     lanes = native_lanes(flow, target)
     options = [(flow, schedule) for schedule in _plain(flow, lanes)]
@@ -93,7 +94,7 @@ def _plain(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
 
 
 def _reordered(schedule: LoopSchedule) -> Iterator[LoopSchedule]:
-    """With a loop moved inside the vector loop, which then loads less often what it has no part in.
+    """Yield schedules with a loop moved inside the vector loop, so that fewer loads repeat.
 
     The cache must hold all that the two loops cover, as they no longer walk it in order.
     """
@@ -134,7 +135,7 @@ def task_count(cost: float, steps: int) -> int:
 
 
 def _may_vectorise(flow: Dataflow, dim: int) -> bool:
-    """Stores that can collide keep their order only if the lanes of the last loop never do."""
+    """Return whether `dim` may fill vectors without reordering stores that can collide."""
     kernel = flow.kernel
     if not kernel.ordered:
         return True

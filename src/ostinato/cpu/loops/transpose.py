@@ -16,7 +16,7 @@ Move = Callable[[list[Value], Value, int], None]
 
 
 def to_scratch(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
-    """From `count` rows of `length` adjacent elements, which is at least a run."""
+    """Transpose `count` rows of `length` adjacent elements, at least a run, into scratch memory."""
     _call(_move_in, rows, pitch, count, length, scratch)
 
 

@@ -11,11 +11,12 @@ MAX_SHUFFLED_STRIDE = 4
 
 
 def padded(count: int) -> int:
+    """Return the lanes of a vector that holds `count` elements."""
     return 1 << (count - 1).bit_length()
 
 
 def lane_numbers(count: int) -> list[int]:
-    """The element that each lane holds."""
+    """Return the element that each lane holds."""
     return [min(lane, count - 1) for lane in range(padded(count))]
 
 

@@ -23,7 +23,7 @@ _WORTH_COMPILING = 0.95
 def outer_tiling(
     target: Target, element: Type, rows: int, columns: int, depth: int
 ) -> tuple[float, Tiling]:
-    """The cheapest cover of `rows` by `columns` sums with `Outer` tiles, and its cost."""
+    """Return the least cost of `rows` by `columns` sums with `Outer` tiles, and that tiling."""
     lanes = target.lanes(element)
     widths = (2, 3, 1, 4, 8) if target.registers <= 16 else (4, 3, 2, 1, 8)
     best = None
@@ -39,7 +39,7 @@ def outer_tiling(
 
 
 def widest_tiling(target: Target, element: Type, columns: int) -> Tiling:
-    """The usual tile, or a narrower one if padding `columns` to it would waste much."""
+    """Return the usual tile, or a narrower one if padding `columns` to it would waste much."""
     lanes = target.lanes(element)
     vectors = 2 if target.registers <= 16 else 4
     while vectors > 1 and round_up(columns, vectors * lanes) > 1.25 * round_up(columns, lanes):
@@ -55,7 +55,7 @@ def _filling_registers(target: Target, element: Type, vectors: int) -> Tiling:
 def inner_tiling(
     target: Target, element: Type, rows: int, columns: int, depth: int
 ) -> tuple[float, Tiling]:
-    """As `outer_tiling`, with `Inner` tiles."""
+    """Return the cost of `rows` by `columns` sums with `Inner` tiles, and their tiling."""
     lanes = target.lanes(element)
     height = min(rows, 3)
     width = min(lanes, 8 if height == 1 else 4)
@@ -67,7 +67,7 @@ def inner_tiling(
 
 
 def fringe_tiling(element: Type, columns: int) -> Tiling:
-    """`Inner` tiles for the columns that would leave most of a last vector empty."""
+    """Return `Inner` tiles for the columns that would leave most of a last vector empty."""
     return Tiling(element, 6, columns, 1) if columns <= 2 else Tiling(element, 3, 4, 1)
 
 
@@ -102,11 +102,11 @@ def copying(lanes: int, lines: int, depth: int) -> float:
 
 
 def fetching(size: int) -> float:
-    """The wait for an operand of `size` bytes that is packed, with no arithmetic to hide it."""
+    """Return the wait for an operand of `size` bytes, which no arithmetic hides while packing."""
     return size / 16 if size > L2_BYTES / 2 else size / 64 if size > L1_BYTES else 0.0
 
 
 def finishing(lanes: int, outer: int, inner: int, weight: float) -> float:
-    """An epilogue of `weight` instructions on vectors along `inner`."""
+    """Return the cost of an epilogue of `weight` instructions, on vectors along `inner`."""
     pieces = 1 if inner >= lanes else inner.bit_count()
     return outer * (1 + ceil_div(inner, lanes) * (pieces + weight / 3))

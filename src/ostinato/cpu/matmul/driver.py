@@ -22,7 +22,7 @@ def generate(module: Module, form: Matmul, epilogue: Epilogue) -> list[Piece]:
 
 
 class Driver:
-    """Writes the kernel. A subclass can supply blocks of an operand that is not in memory."""
+    """Writes a product's kernel. A subclass can supply an operand that is not in memory."""
 
     frame: Frame
 
@@ -50,7 +50,7 @@ class Driver:
         return [self.frame.piece]
 
     def left(self, start: Value, row: Int, rows: Extent, k: Int, depth: Int) -> Panels:
-        """A strip of the left operand, whose matrix in the batch is at `start`."""
+        """Return a strip of the left operand, whose matrix in the batch is at `start`."""
         source = _panels(start, self.method.left, self.tiling.rows, row, k)
         if not self.schedule.pack_left:
             return source
@@ -61,6 +61,7 @@ class Driver:
     def pack_right(
         self, start: Value, column: Int, columns: Extent, k: Int, depth: Int, target: Panels
     ) -> None:
+        """Pack a block of the right operand, whose matrix is at `start`, into `target`."""
         side = self.method.right
         source = _panels(start, side, self.tiling.columns, column, k)
         if side.adjacent:
@@ -73,7 +74,7 @@ class Driver:
         """Exit if a finished block of sums shows that the call must be left to eager."""
 
     def _layer(self, batch: list[Int], block: Int, group: Int, layer: Int, identity: Int) -> None:
-        """One block of depth of one unit of work. Units of one `identity` read the same columns."""
+        """Emit one block of depth of one unit. Units of one `identity` read the same columns."""
         b, schedule, method = self.b, self.schedule, self.method
         depths, strips = schedule.depths, schedule.strips
         repeat, stretch = unravel(layer, [self.problem.repeats, depths.count])
@@ -117,7 +118,7 @@ class Driver:
                     self._finish(sums, [*batch, row, column], rows, columns)
 
     def _fringe(self, columns: Int) -> Int:
-        """How many of a block's columns are left to inner products."""
+        """Return how many of a block's columns are left to inner products."""
         return columns % self.frame.lanes if self.method.fringe else 0
 
     def _pack_fringe(self, right: Panels, depth: Int, target: Panels) -> None:
@@ -140,7 +141,7 @@ class Driver:
         tiling.multiply(self.b, (rows, Extent.of(count)), depth, left, right, sums)
 
     def _streams(self, corner: list[Int]) -> list[Sums]:
-        """The epilogue's operands that lie as the sums do, if they are too large to be cached."""
+        """Return the epilogue's operands that lie as the sums do, if the cache cannot hold them."""
         left, right, element = self.method.left, self.method.right, self.frame.element
         if math.prod(self.epilogue.sizes) * element.bytes <= _STREAMED:
             return []
@@ -179,7 +180,7 @@ class Driver:
         return Sums(memory + member * (strips.largest * pitch), pitch)
 
     def _position(self, corner: list[Int]) -> list[Int]:
-        """From batch, row and column of the sums to a position in the result."""
+        """Return the position in the result for a batch, row and column of the sums."""
         *batch, row, column = corner
         return corner if self.method.left.operand == 0 else [*batch, column, row]
 

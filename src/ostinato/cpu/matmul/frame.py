@@ -32,24 +32,25 @@ class Frame:
         return operand(self.b, index, element or self.element)
 
     def allocate(self, count: int, element: Type | None = None) -> Value:
+        """Return a pointer to `count` new elements of the thread's scratch memory."""
         start, element = self._scratch, element or self.element
         self._scratch += round_up(count * element.bytes, ALIGNMENT)
         return self.b.args[3].field(start, element)
 
     def units(self, count: int, parallel: bool) -> contextlib.AbstractContextManager[Int]:
-        """A loop over units of work: one to a task if `parallel`, else all in the only task."""
+        """Emit a loop over units of work: one to a task if `parallel`, else all in one task."""
         if not parallel:
             return each(self.b, count)
         self._tasks = count
         return self.b.loop(*self.b.args[1:3])
 
     def zero(self, start: Value, count: Int) -> None:
-        """Clear whole vectors."""
+        """Clear `count` elements, rounded up to whole vectors."""
         with self.b.loop(0, count, self.lanes) as at:
             start.store(self.b.value(0, self.element.vector(self.lanes)), at)
 
     def transposed(self, sums: Sums, rows: Int, columns: Int, pitch: int) -> Sums:
-        """A transposed copy of sums in scratch memory, whose pitches are whole vectors."""
+        """Return a transposed copy of sums in scratch memory. Both pitches are whole vectors."""
         run = packing.run_length(self.element, 1, self.lanes)
         target = Panels(self.allocate(sums.pitch * pitch), 1, pitch, 0)
         source = Panels(sums.start, sums.pitch, 1, 0)
@@ -58,7 +59,7 @@ class Frame:
 
     @contextlib.contextmanager
     def vectors(self, along: Extent, weight: float = 0) -> Iterator[tuple[Int, int]]:
-        """A loop over the positions of a run's vectors, with their lanes. The last may overlap.
+        """Emit a loop over a run's vectors, giving position and lanes. The last may overlap.
 
         A body of much `weight` waits on its own results, so it takes two registers at a time.
         """

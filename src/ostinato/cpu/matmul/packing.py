@@ -1,4 +1,4 @@
-"""Copies of operands into scratch memory, in the order in which tiles read them."""
+"""Copies operands into scratch memory, in the order in which tiles read them."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _AHEAD = 16  # depths; the processor does not foresee short runs that are far ap
 
 @dataclass(frozen=True)
 class Copy(Routine):
-    """Tiles of `lines` adjacent lines. Each depth is filled with zeros up to `padded` lines."""
+    """Packs tiles of `lines` adjacent lines, each depth filled with zeros up to `padded` lines."""
 
     element: Type
     lines: int
@@ -31,7 +31,7 @@ class Copy(Routine):
 
 @dataclass(frozen=True)
 class Transpose(Routine):
-    """Lines that are apart become lanes, `run` depths at a time, which are adjacent if several.
+    """Packs lines that are apart into lanes, `run` depths at a time, adjacent ones if several.
 
     Copies of the last line fill the last vector, and the last run overlaps the one before it.
     """
@@ -62,7 +62,7 @@ class Transpose(Routine):
 
 
 def run_length(element: Type, depth_step: int, depth: int) -> int:
-    """How many depths `Transpose` takes at a time from an operand at least `depth` deep."""
+    """Return how many depths `Transpose` takes at a time from an operand at least `depth` deep."""
     run = SHUFFLE_BITS // element.bits
     return run if depth_step == 1 and depth >= run else 1
 

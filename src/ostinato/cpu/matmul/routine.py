@@ -1,7 +1,7 @@
 """Functions that all products share, and the pieces into which their loops are cut.
 
 A routine takes its sizes and strides at run time and depends only on the shape of a register tile,
-so a program with thirty products compiles a handful of them.
+so a plan with thirty products compiles a handful of them.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ Int: TypeAlias = Any  # an `int`, or an i64 `Value`; the arithmetic is written o
 
 
 class Routine:
-    """A frozen dataclass whose fields say all that its code depends on."""
+    """A shared function: a frozen dataclass whose fields say all that its code depends on."""
 
     def define(self, b: Builder) -> None:
         raise NotImplementedError
@@ -40,9 +40,9 @@ def smaller(left: Int, right: Int) -> Int:
 
 
 def opaque(address: Value) -> Value:
-    """The same address, whose steps LLVM cannot follow.
+    """Return the same address, in a form whose steps LLVM cannot follow.
 
-    Otherwise it reaches the rows of a tile by a chain of additions, which is slower than the
+    Otherwise LLVM reaches the rows of a tile by a chain of additions, which is slower than the
     arithmetic that it feeds.
     """
     return address.to(i64).to(address.type)
@@ -60,7 +60,7 @@ class Extent:
         return Extent(length, frozenset([length]))
 
     def tiles(self, size: int) -> Iterator[tuple[Int, Int, int]]:
-        """`(first tile, number of tiles, their size)` for whole tiles, then for each ragged one."""
+        """Yield `(first tile, count, size)` for the whole tiles, then for each ragged size."""
         whole = self.length // size
         if max(self.choices) >= size:
             yield 0, whole, size
@@ -89,12 +89,12 @@ class Blocks:
 
     @staticmethod
     def even(total: int, limit: int, unit: int = 1, least: int = 1) -> "Blocks":
-        """Blocks of about one size, a multiple of `unit` that is at most about `limit`."""
+        """Return blocks of about equal size, a multiple of `unit` and at most about `limit`."""
         count = ceil_div(total, max(unit, limit // unit * unit))
         return Blocks(total, round_up(ceil_div(total, count), unit), least)
 
     def levelled(self, unit: int) -> "Blocks":
-        """As many blocks, one `unit` smaller if the last is then at most that much larger."""
+        """Return as many blocks, one `unit` smaller if the last is then at most that larger."""
         size = self.size - unit
         spare = self.total - self.count * size
         levels = self.count > 1 and 0 < spare <= unit < size
@@ -124,7 +124,7 @@ class Blocks:
 
 @contextlib.contextmanager
 def each(b: Builder, count: Int) -> Iterator[Int]:
-    """A loop over `range(count)`, or no loop if that has one turn."""
+    """Emit a loop over `range(count)`, or no loop if `count` is the constant 1."""
     if isinstance(count, int) and count == 1:
         yield 0
     else:
@@ -133,7 +133,7 @@ def each(b: Builder, count: Int) -> Iterator[Int]:
 
 
 def unravel(index: Int, sizes: list[int]) -> list[Int]:
-    """The position of a row-major index, with a constant 0 wherever the size is 1."""
+    """Return the position of a row-major index, with a constant 0 wherever the size is 1."""
     position: list[Int] = []
     for size in reversed(sizes):
         position.append(index % size if size > 1 else 0)

@@ -37,11 +37,12 @@ class Side(NamedTuple):
 
     @property
     def adjacent(self) -> bool:
+        """Whether the operand's lines lie side by side in memory."""
         return self.line == 1 or self.lines == 1
 
 
 class Problem(NamedTuple):
-    """Sums over `repeats` runs of `depth`. Each of `orders` is a choice of left and right."""
+    """A product that sums `repeats` runs of `depth`. `orders` are the choices of left and right."""
 
     element: Type
     batch: tuple[int, ...]
@@ -67,6 +68,8 @@ class Result(NamedTuple):
 
 
 class Finish(enum.Enum):
+    """How the sums reach the result."""
+
     DIRECT = enum.auto()  # tiles store the result
     ALONG_COLUMNS = enum.auto()  # the epilogue takes vectors of the sums as they are
     ALONG_ROWS = enum.auto()  # the sums are transposed first
@@ -74,7 +77,7 @@ class Finish(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """Rows of the sums come from `left` and columns from `right`, in either order.
+    """One way to multiply: the rows of the sums come from `left`, and the columns from `right`.
 
     The last `fringe` columns are inner products.
     """
@@ -90,7 +93,7 @@ class Method:
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """A unit of work is a block of columns by `group` strips of rows, over every block of depth."""
+    """A method and its blocks. A unit of work is a block of columns by `group` strips of rows."""
 
     method: Method
     pack_left: bool
@@ -151,7 +154,7 @@ def _methods(
 
 
 def _scattered(side: Side, depth: int, element: Type) -> bool:
-    """Whether a walk along the depth spans more memory than the first cache holds."""
+    """Return whether a walk along the depth spans more memory than the first cache holds."""
     step = side.depth * element.bytes
     return step > LINE_BYTES and step * depth > costs.L1_BYTES
 
@@ -239,7 +242,7 @@ def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:
 
 
 def _dividing(strips: Blocks, groups: int, unit: int) -> Blocks:
-    """Strips of up to that size, and over a third of it, that `groups` share most evenly."""
+    """Return the strips, of up to this size and over a third of it, that `groups` share best."""
     if groups == 1:
         return strips
     options = [replace(strips, size=size) for size in range(strips.size, strips.size // 3, -unit)]

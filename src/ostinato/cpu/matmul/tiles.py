@@ -36,9 +36,9 @@ class Sums(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Memory to fetch meanwhile: from `start`, `tile` bytes on for each row of tiles.
+    """Memory to prefetch while multiplying: from `start`, `tile` bytes on for each row of tiles.
 
-    Within a row it moves `step` bytes for each depth of each tile.
+    Within a row the address moves `step` bytes for each depth of each tile.
     """
 
     start: Value
@@ -50,7 +50,7 @@ class Ahead(NamedTuple):
 
 
 class Streams(NamedTuple):
-    """Matrices shaped as the sums, of which each tile fetches its part while it multiplies.
+    """Matrices shaped as the sums, of which each tile prefetches its part while it multiplies.
 
     `table` holds the address and the pitch of each.
     """
@@ -70,7 +70,7 @@ class Streams(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile(Routine):
-    """A grid of tiles of `rows` by `columns` sums, which touches nothing outside them."""
+    """Multiplies a grid of tiles of `rows` by `columns` sums, and touches nothing outside them."""
 
     element: Type
     rows: int
@@ -100,13 +100,13 @@ class Tile(Routine):
     def sums(
         self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
     ) -> list[dict[int, Value]]:
-        """For each row, vectors of its sums by the column at which they start."""
+        """Return, for each row of one tile, vectors of its sums by their first column."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Outer(Tile):
-    """Sums of outer products: an element of the left times a vector of adjacent columns."""
+    """A tile of outer products: an element of the left times a vector of adjacent columns."""
 
     def sums(
         self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
@@ -145,13 +145,13 @@ class Outer(Tile):
 
 
 def outer_ways(vectors: int) -> int:
-    """How many depths a tile of so many vectors sums apart, as it alone would wait on latency."""
+    """Return how many separate sums a tile of so many vectors needs in order to hide latency."""
     return 4 if vectors <= CHAINS // 4 else 2 if vectors <= CHAINS // 2 else 1
 
 
 @dataclass(frozen=True)
 class Inner(Tile):
-    """Sums of inner products, for operands that are both adjacent along the depth."""
+    """A tile that sums inner products, for operands that are both adjacent along the depth."""
 
     ways: int = 1
 
@@ -184,7 +184,7 @@ def _total(parts: list[Variable]) -> Value:
 
 
 def _sum_each(vectors: list[Value]) -> Value:
-    """A vector of the sum of each one's lanes. Pairs merge, so that no addition is half empty."""
+    """Return a vector of each vector's sum. Pairs merge, so that no addition is half empty."""
     count, lanes = len(vectors), vectors[0].type.lanes
     span = 1  # lane `i` of a vector holds a part of the sum of its member `i % span`
     while span < count:
@@ -234,7 +234,7 @@ class Tiling:
         ahead: Ahead | None = None,
         streams: Sequence[Sums] = (),
     ) -> None:
-        """Only whole tiles fetch `streams`."""
+        """Emit the product of a block, into `out`. Only whole tiles prefetch `streams`."""
         ahead = ahead or Ahead(left.start)
         for i, row_tiles, rows in extents[0].tiles(self.rows):
             for j, column_tiles, columns in extents[1].tiles(self.columns):
@@ -245,7 +245,7 @@ class Tiling:
                 self._tile(rows, columns)(b, row_tiles, column_tiles, depth, *operands, *hints)
 
     def next_tile(self, left: Panels, columns: int) -> Ahead:
-        """Fetches each dense tile of the left while the one before it is in use."""
+        """Return a hint to prefetch each dense tile of the left while the one before is in use."""
         size = self.element.bytes
         step = ceil_div(self.rows * size, ceil_div(columns, self.columns))
         return Ahead(left.skip(1).start, left.tile * size, step)

@@ -28,7 +28,7 @@ _BUFFERED = 4
 
 
 def emit(name: str, element: Type, seed: Value, offset: Value, index: Value, run: int = 0) -> Value:
-    """The primitive `name`. A `run` says that `index` counts up by one through so many lanes.
+    """Emit the primitive `name`. A `run` says that `index` counts up by one over so many lanes.
 
     The lanes after those repeat the last, as they do in every vector of a kernel.
     """
@@ -48,7 +48,7 @@ def emit(name: str, element: Type, seed: Value, offset: Value, index: Value, run
 
 
 def _in_a_row(seed: Value, first: Value, planes: int, count: int) -> list[Value]:
-    """`count` words of each plane from position `first`, out of buffers that this place owns."""
+    """Return `count` words of each plane from position `first`, via this call site's buffers."""
     b = seed.b
     batch = rounds.batch_words(b.target)
     room = _BUFFERED * batch
@@ -68,7 +68,7 @@ def _in_a_row(seed: Value, first: Value, planes: int, count: int) -> list[Value]
 
 
 def _units(words: list[Value], element: Type) -> list[Value]:
-    """Floats in [0, 1). Nothing here rounds."""
+    """Return floats in [0, 1), made with no rounding."""
     if element is f32:
         return [word.lshr(8).to(f32) * 2.0**-24 for word in words]
     return [

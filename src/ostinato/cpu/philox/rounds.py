@@ -4,7 +4,7 @@ from ostinato.cpu.builder import Builder, Value, i32, i64, void
 from ostinato.cpu.target import Target
 from ostinato.ir.philox_words import BLOCK, KEY_STEPS, MULTIPLIERS, ROUNDS
 
-# Each round waits for the one before it, so this many sets of registers go through them abreast.
+# Each round waits for the one before it, so this many sets of registers are interleaved.
 # On AVX2 four spill, and are still a sixth faster than two.
 _INTERLEAVED = 4
 # Shuffles are cheap within this many 32-bit lanes.
@@ -24,7 +24,7 @@ def fill(out: Value, count: Value, seed: Value, start: Value, plane: int) -> Non
 
 
 def word_at(seed: Value, position: Value, plane: int) -> Value:
-    """The word at each lane's position, for which it computes a whole block."""
+    """Return the word at each lane's position. Each lane computes a whole block for it."""
     result = i32.vector(position.type.lanes)
     return seed.b.routine(f"philox.word.{result}", _write_word, result, seed, position, plane)
 
@@ -45,7 +45,7 @@ def _write_word(b: Builder) -> None:
 
 
 def _write_fill(b: Builder) -> None:
-    """A register holds one word of as many blocks as it has lanes.
+    """Write the routine of `fill`. A register holds one word of as many blocks as it has lanes.
 
     No carry falls inside a batch, so three words of its counters are scalars, and so is much of
     the first two rounds.
@@ -80,13 +80,13 @@ def _round(state: State, key: list[Value], last: bool) -> State:
 
 
 def _mixed(high: Value, word: Value, key: Value) -> Value:
-    """Scalars are combined first, and the product, which is ready latest, last."""
+    """Return the xor of all three: scalars first, and last the product, which is ready latest."""
     first, second = (high, word) if high.type.lanes == 1 else (word, high)
     return second ^ (first ^ (key if first.type.lanes > 1 else key.lane(0)))
 
 
 def _product(x: Value, multiplier: int, last: bool) -> tuple[Value, Value]:
-    """The high and low halves.
+    """Return the high and low halves of `x * multiplier`.
 
     One shuffle gathers the high halves from the even and odd products, at the price of swapping
     the middle lanes of each four. The low halves stay unswapped, which is the order of the high
@@ -103,7 +103,7 @@ def _product(x: Value, multiplier: int, last: bool) -> tuple[Value, Value]:
 
 
 def _transposed(state: State) -> list[Value]:
-    """Four registers in which each four lanes are one block's words."""
+    """Return four registers in which each four lanes are one block's words."""
     c0, c1, c2, c3 = state
     return [
         _in_quads(_in_quads(c0, c1, words), _in_quads(c2, c3, words), pairs)
@@ -113,7 +113,7 @@ def _transposed(state: State) -> list[Value]:
 
 
 def _in_quads(x: Value, y: Value, picks: tuple[int, ...]) -> Value:
-    """The same shuffle of each four lanes of `x` (picks 0 to 3) with those of `y` (4 to 7)."""
+    """Shuffle each four lanes of `x` (picks 0 to 3) with those of `y` (4 to 7), all alike."""
     lanes = x.type.lanes
     places = [pick % _QUAD + pick // _QUAD * lanes for pick in picks]
     return x.shuffle([quad + place for quad in range(0, lanes, _QUAD) for place in places], y)

@@ -30,7 +30,7 @@ from ostinato.cpu.random import distributions
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 
-# Code names this, and so holds neither an address nor an offset that was discovered.
+# The symbol of the default generator's state. Cached code can hold no address or probed offset.
 _STATE = "ostinato.generator.state"
 
 
@@ -61,12 +61,12 @@ _METHODS = {
 
 
 def is_native() -> bool:
-    """Whether native code can reach the default generator."""
+    """Return whether native code can reach the default generator."""
     return generators.layout() is not None
 
 
 def supports(prim: prims.Prim, dtype: torch.dtype) -> bool:
-    """Whether `draw` is eager's equal on this build and processor. If not, call ATen."""
+    """Return whether `draw` equals eager on this build and processor. If not, ATen must draw."""
     if not is_native() or dtype not in (torch.float32, torch.float64):
         return False
     return all(_agrees(method, dtype, target.current()) for method in _METHODS[prim])
@@ -125,6 +125,8 @@ _VALID: dict[prims.Prim, Callable[..., Value]] = {
 
 @functools.cache
 def _agrees(method: _Method, dtype: torch.dtype, _: target.Target) -> bool:
+    """Return whether a method gives eager's values and leaves a generator in eager's state."""
+
     def generate(module: Module) -> None:
         with module.function("draw", void, [ptr, pointer(DTYPES[dtype]), i64]) as b:
             method.emit(*b.args, *map(b.value, method.parameters))

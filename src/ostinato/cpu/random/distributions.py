@@ -1,4 +1,4 @@
-"""Eager's ways from the twister's words to uniform, normal and Bernoulli values.
+"""Turns the twister's words into uniform, normal and Bernoulli values, just as eager does.
 
 Each function fills `count` floats at `out`, in memory order. Its parameters are float64.
 """
@@ -54,7 +54,7 @@ def _low(pairs: Value) -> Value:
 
 
 def _unit(words: Value, element: Type) -> Value:
-    """Floats in [0, 1), from one word each for float32 and two for float64."""
+    """Return floats in [0, 1), from one word each for float32 and two for float64."""
     if element is f32:
         return (temper(words) & (1 << 24) - 1).to(f32) * 2.0**-24
     low = _low(words).to(f64, unsigned=True) * 2.0**-53
@@ -63,7 +63,7 @@ def _unit(words: Value, element: Type) -> Value:
 
 @functools.cache
 def _excludes_bound() -> bool:
-    """Whether this torch gives the lower bound for a value that rounds up to the upper."""
+    """Return whether this torch gives the lower bound for a value that rounds up to the upper."""
     high = 1 + torch.finfo(torch.float32).eps
     with plainly():
         sample = torch.empty(64, dtype=torch.float32, device="cpu")
@@ -85,7 +85,7 @@ def uniform(state: Value, out: Value, count: Value, low: Value, high: Value) -> 
 
 
 def bernoulli(state: Value, out: Value, count: Value, p: Value) -> None:
-    """Whatever the dtype, eager compares a float64 with `p`; here its 53 bits are compared."""
+    """Draw zeros and ones. Eager compares a float64 with `p`, and this compares its 53 bits."""
     b = out.b
     lanes = b.target.lanes(i32)
     bound = b.intrinsic("ceil", p * 2.0**53).to(i64)
@@ -103,7 +103,7 @@ def bernoulli(state: Value, out: Value, count: Value, p: Value) -> None:
 
 
 def normal_by_blocks(state: Value, out: Value, count: Value, mean: Value, std: Value) -> None:
-    """For contiguous tensors of a block or more. The values are eager's to rounding."""
+    """Draw normals for a contiguous tensor of a block or more. They are eager's to rounding."""
     b, element = out.b, _element(out)
     width, half = element.bits // 32, NORMAL_BLOCK // 2
     mean, std = (parameter.to(element).splat(half) for parameter in (mean, std))
@@ -123,7 +123,7 @@ def normal_by_blocks(state: Value, out: Value, count: Value, mean: Value, std: V
 
 
 def normal_by_pairs(state: Value, out: Value, count: Value, mean: Value, std: Value) -> None:
-    """For other tensors. The generator keeps each pair's second value until one is wanted."""
+    """Draw normals for any other tensor. The generator keeps each pair's second value for later."""
     b = out.b
     spare, has_spare = state.field(SPARE, f64), state.field(HAS_SPARE, i1)
     words = b.stack(i32, 4)

@@ -1,1 +1,1 @@
-"""Kernels for a plan whose sizes are polynomials. They read their sizes at run time."""
+"""Generators of kernels that read their sizes at run time, for plans with symbolic sizes."""

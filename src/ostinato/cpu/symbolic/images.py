@@ -1,4 +1,4 @@
-"""A product of which only the first size varies, as the kernel for one image run on each."""
+"""Runs a product whose only symbolic size is the batch, by calling the kernel for one image."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class Images(NamedTuple):
 
 
 def can_generate(form: Any) -> bool:
-    """Whether a product of this form, whose sizes may be polynomials, can have a kernel."""
+    """Return whether a product of this form, whose sizes may be polynomials, can have a kernel."""
     if type(form) is Matmul or not abstract(form)[1]:
         return True
     found = _one_image(form)
@@ -27,6 +27,7 @@ def can_generate(form: Any) -> bool:
 
 
 def by_image(step: Product) -> Images | None:
+    """Split a product into a step per image, or return None if more than the batch varies."""
     found = _one_image(step.form) if len(step.epilogue.sizes) > 2 else None
     if found is None:
         return None
@@ -54,7 +55,7 @@ def by_image(step: Product) -> Images | None:
 
 
 def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
-    """The form with a first size of 1, and that dimension's stride in each of its own operands."""
+    """Return the form with a first size of 1, and that dimension's stride in each own operand."""
     match form:
         case Matmul(batch=(_, *batch), a_strides=(a, *a_rest), b_strides=(b, *b_rest)):
             one = replace(form, batch=(1, *batch), a_strides=(0, *a_rest), b_strides=(0, *b_rest))
@@ -79,7 +80,10 @@ def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
 def generate(
     module: Module, pieces: list[Piece], count: Any, steps: tuple[Any, ...]
 ) -> list[Piece]:
-    """A kernel in one piece shares out its own tasks too; else a thread takes whole images."""
+    """Emit a loop over images around the `pieces` for one image.
+
+    If there is one piece, threads share its tasks too. Otherwise each thread takes whole images.
+    """
     workspace = aligned(max(piece.workspace for piece in pieces))
     parts = pieces[0].tasks if len(pieces) == 1 and not workspace else 1
     with kernel_function(module, "images") as b:

@@ -22,12 +22,14 @@ from ostinato.cpu.target import Target
 from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Kernel
 
-# So long that sums are kept in float64, indices in int64, and no row in scratch memory.
+# A chain so long that sums are kept in float64, indices in int64, and no row in scratch memory.
 _ANY_CHAIN = 1 << 31
 
 
 @dataclass(frozen=True, slots=True)
 class _SymbolicSchedule(LoopSchedule):
+    """A schedule whose sizes may be values that the kernel has loaded."""
+
     def steps(self, dim: int) -> Int:
         return ceil_div(self.sizes[dim], self.count) if dim == self.vector else self.sizes[dim]
 
@@ -38,7 +40,7 @@ class _SymbolicSchedule(LoopSchedule):
 
 
 def choose(kernel: Kernel, least_sizes: tuple[int, ...], target: Target) -> LoopSchedule:
-    """The schedule for typical sizes, less what only a fixed or a large size allows."""
+    """Return the schedule for typical sizes, less what only a fixed or a large size allows."""
     tuned = at_typical(kernel)
     flow, schedule = choose_schedule(tuned, target)
     varies = [isinstance(size, Parameter) for size in kernel.sizes]
@@ -55,7 +57,7 @@ def choose(kernel: Kernel, least_sizes: tuple[int, ...], target: Target) -> Loop
 
 
 def may_be_short(kernel: Kernel, schedule: LoopSchedule, least_sizes: tuple[int, ...]) -> bool:
-    """Whether its vectors could be longer than their loop, where it cannot do with a remainder."""
+    """Return whether a vector loop with no scalar remainder could be shorter than a vector."""
     if schedule.vector is None or kernel.in_place or kernel.ordered:
         return False
     return least_sizes[schedule.vector] < schedule.count
@@ -71,7 +73,7 @@ def count_tasks(kernel: Kernel, schedule: LoopSchedule) -> Any:
 def generate(
     module: Module, kernel: Kernel, schedule: LoopSchedule, short: bool, operands: int
 ) -> Piece:
-    """If `short`, it goes an element at a time whenever one vector would be too long."""
+    """Emit a loop kernel. If `short`, it has a scalar copy for loops shorter than one vector."""
     with kernel_function(module, "loop") as b:
         parameters = Parameters(b, operands)
         kernel = parameters.within(kernel)

@@ -21,12 +21,14 @@ _LEAST_TYPICAL = 64
 
 @dataclass(frozen=True, slots=True)
 class Parameter:
+    """A placeholder for the symbolic size at `index`, with the value to tune for."""
+
     index: int
     typical: int
 
 
 class Loaded(Value):
-    """A parameter's value. As a stride or a size it is never 0 or 1, nor any other constant."""
+    """A parameter's value. It equals no constant, so that no generator takes it for 0 or 1."""
 
     __slots__ = ()
     __hash__ = Value.__hash__
@@ -42,7 +44,7 @@ class Loaded(Value):
 
 
 def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> T:
-    """Nested containers and dataclasses with `change` applied to each part of this kind."""
+    """Return nested containers and dataclasses with `change` applied to each part of this kind."""
     found: Any = tree
     if isinstance(tree, kind):
         found = change(tree)
@@ -58,7 +60,7 @@ def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any])
 
 
 def abstract(description: T) -> tuple[T, list[Polynomial]]:
-    """The description with a `Parameter` for each of its polynomials, and those in order."""
+    """Return the description with a `Parameter` for each polynomial, and those polynomials."""
     found: dict[int, tuple[Parameter, Polynomial]] = {}
 
     def parameter(size: Polynomial) -> Parameter:
@@ -73,7 +75,7 @@ def at_typical(description: T) -> T:
 
 
 class Parameters:
-    """Loads them at the start of a kernel that has `operands` of its own."""
+    """Loads the parameters of a kernel that has `operands` operands of its own."""
 
     def __init__(self, b: Builder, operands: int) -> None:
         self._b, self._table = b, operand(b, operands, i64)
@@ -81,10 +83,11 @@ class Parameters:
         self.tasks = self._table[0]
 
     def within(self, description: T) -> T:
+        """Return the description with each `Parameter` replaced by its loaded value."""
         return mapped(description, Parameter, self._load)
 
     def share(self, units: Int) -> tuple[Value, Value]:
-        """The range of some units of work that falls to this call's tasks."""
+        """Return the range, out of `units` units of work, that falls to this call's tasks."""
         _, begin, end, _ = self._b.args
         return begin * units // self.tasks, end * units // self.tasks
 

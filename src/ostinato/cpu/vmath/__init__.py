@@ -19,7 +19,7 @@ Rule = Callable[..., Value]
 
 
 def emit(prim: prims.Prim, *operands: Operand, exact: bool = False) -> Value:
-    """Any pointwise primitive but `convert` and `iota`. At least one operand is a `Value`.
+    """Emit any pointwise primitive but `convert` and `iota`. At least one operand is a `Value`.
 
     `exact` is for Python's numbers: it gives the bits that the `math` module gives.
     """
@@ -33,7 +33,7 @@ def emit(prim: prims.Prim, *operands: Operand, exact: bool = False) -> Value:
 
 
 def convert(x: Value, element: Type) -> Value:
-    """Eager's cast. For NaN and floats beyond an integer's range, that is the processor's."""
+    """Cast as eager does. NaN and floats beyond an integer's range give the processor's result."""
     if not x.type.is_float or element.is_float or element.bits == 1:
         return x.to(element)
     if platform.machine().lower() in ("x86_64", "amd64"):
@@ -45,7 +45,7 @@ def convert(x: Value, element: Type) -> Value:
 
 @dataclass(frozen=True, slots=True)
 class Elementary:
-    """A function of many instructions.
+    """An elementary function, such as `exp`, that takes many instructions.
 
     It is compiled once, for one register or two, and called: that keeps kernels quick to compile.
     Where it is `hot` and float32 vectors fill a register, it is written in line.

@@ -21,7 +21,7 @@ _ERF_LIMIT = {32: 4.0, 64: 6.0}
 
 
 def nearest_integer(x: Value, factor: Operand, offset: int) -> tuple[Value, Value]:
-    """`k = round(x * factor)`, and an integer whose low bits are `k + offset`."""
+    """Return `k = round(x * factor)`, and an integer whose low bits are `k + offset`."""
     rounder = format_of(x).rounder + offset
     shifted = x.b.fma(x, factor, rounder)
     return shifted - rounder, bits_of(shifted)
@@ -32,26 +32,26 @@ def _power_of_two(biased: Value, like: Value) -> Value:
 
 
 def _reduce(x: Value, offset: int) -> tuple[Value, Value]:
-    """`r` of `x = k ln(2) + r`, and `k + offset` as in `nearest_integer`."""
+    """Return `r` of `x = k ln(2) + r`, and `k + offset` as in `nearest_integer`."""
     k, biased = nearest_integer(x, 1 / _LN2, offset)
     high, low = LN2[x.type.bits]
     return x.b.fma(k, -low, x.b.fma(k, -high, x)), biased
 
 
 def clamp_exponent(x: Value) -> Value:
-    """At the low end `scale` multiplies by zero, so `exp(-inf)` takes no slow underflow."""
+    """Clamp `x` for `exp`. At the low end `scale` multiplies by zero, with no slow underflow."""
     bias = format_of(x).bias
     return clamp(x, -2 * bias * _LN2, (bias + 1.4) * _LN2)
 
 
 def scale(x: Value, twice_biased: Value) -> Value:
-    """`x * 2^k`, given `k + 2 * bias`: in two steps, to reach both denormals and infinity."""
+    """Return `x * 2^k`, given `k + 2 * bias`. Two steps reach both denormals and infinity."""
     half = twice_biased.lshr(1)
     return x * _power_of_two(half, x) * _power_of_two(twice_biased - half, x)
 
 
 def _exp_series(r: Value, factor: float) -> Value:
-    """`factor * exp(r)`, for a small `r`."""
+    """Return `factor * exp(r)`, for a small `r`."""
     return polynomial(r, [factor * c for c in (1, 1, *EXP[r.type.bits])])
 
 
@@ -61,7 +61,7 @@ def exp(x: Value) -> Value:
 
 
 def _reduce_without_underflow(x: Value) -> tuple[Value, Value]:
-    """`r` and `2^(k - 1)`, for those who add 1 to `exp(x)`. `2^k` would overflow too soon."""
+    """Return `r` and `2^(k - 1)`, for callers that add 1 to `exp(x)`. `2^k` overflows too soon."""
     bias = format_of(x).bias
     r, biased = _reduce(clamp(x, -50, (bias + 1.4) * _LN2), bias - 1)
     return r, _power_of_two(biased, x)
@@ -76,13 +76,13 @@ def expm1(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    """As in eager, this is 0 once `exp(-x)` overflows, though a denormal would be nearer."""
+    """Return the sigmoid. As in eager, it is 0 once `exp(-x)` overflows, and not a denormal."""
     r, half_scale = _reduce_without_underflow(-x)
     return 1 / x.b.fma(_exp_series(r, 2), half_scale, 1)
 
 
 def _exp2m1(x: Value, factor: Operand) -> Value:
-    """`2^(x * factor) - 1`, for a product well within the range of exponents."""
+    """Return `2^(x * factor) - 1`, for a product well within the range of exponents."""
     b = x.b
     k, biased = nearest_integer(x, factor, format_of(x).bias)
     r = b.fma(x, factor, -k)

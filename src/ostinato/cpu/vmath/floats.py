@@ -10,6 +10,8 @@ Table = Mapping[int, tuple[float, ...]]
 
 @dataclass(frozen=True, slots=True)
 class Format:
+    """The fields of an IEEE float."""
+
     fraction_bits: int
     bias: int
 
@@ -19,7 +21,7 @@ class Format:
 
     @property
     def rounder(self) -> float:
-        """Adding this rounds a small float to an integer, which the sum's low bits then hold."""
+        """The number whose sum with a small float holds the nearest integer in its low bits."""
         return 1.5 * 2.0**self.fraction_bits
 
 
@@ -48,12 +50,12 @@ def copysign(magnitude: Value, sign: Value) -> Value:
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """NaN stays."""
+    """Clamp `x` between `low` and `high`. NaN stays NaN."""
     return x.b.min(high, x.b.max(low, x))
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """Estrin's scheme, since latency bounds a loop; the last step is Horner's, for accuracy."""
+    """Evaluate by Estrin's scheme, for latency, with a last step of Horner's, for accuracy."""
     fma = x.b.fma
     terms: list[Operand] = list(coefficients[1:])
     power = x
@@ -70,7 +72,7 @@ def fitted(x: Value, table: Table) -> Value:
 
 
 def libm(name: str, *operands: Value) -> Value:
-    """The C library's function, lane by lane."""
+    """Call the C library's function, lane by lane."""
     b, type = operands[0].b, operands[0].type
     name += "f" if type.bits == 32 else ""
     if type.lanes == 1:

@@ -19,7 +19,7 @@ Pair = tuple[Value, Value]  # an unevaluated sum, of twice the precision
 
 
 def _split_normal(x: Value) -> Pair:
-    """`k` and `f` of `x = 2^k (1 + f)`, where `1 + f` is within a factor of sqrt(2) of 1."""
+    """Return `k` and `f` of `x = 2^k (1 + f)`, where `1 + f` is within a factor sqrt(2) of 1."""
     b, form = x.b, format_of(x)
     root, one = (bits_of(b.value(number, x.type)) for number in (math.sqrt(0.5), 1.0))
     moved = bits_of(x) + (one - root)
@@ -45,14 +45,14 @@ def _log_of_split(k: Value, f: Value, correction: Operand = 0) -> Value:
 
 
 def _or_special(x: Value, logarithm: Value) -> Value:
-    """`logarithm` where `x` is positive and finite."""
+    """Return `logarithm` where `x` is positive and finite, and `log`'s special values elsewhere."""
     b = x.b
     special = b.select(x == 0, -math.inf, b.select(x < 0, math.nan, x))
     return b.select((x > 0) & (x < math.inf), logarithm, special)
 
 
 def log_of_normal(x: Value) -> Value:
-    """For positive, finite `x` that is no denormal."""
+    """Return the logarithm of a positive, finite `x` that is no denormal."""
     return _log_of_split(*_split_normal(x))
 
 
@@ -78,7 +78,7 @@ def _product(x: Value, y: Operand) -> Pair:
 
 
 def _long_log(x: Value) -> Pair:
-    """The logarithm of a positive, finite float64, to about 65 bits."""
+    """Return the logarithm of a positive, finite float64, to about 65 bits."""
     fma = x.b.fma
     k, f = _split(x)
     divisor, divisor_low = _sum(x.b.value(2, x.type), f)
@@ -108,7 +108,7 @@ def _long_exp(x: Value, x_low: Value) -> Value:
 
 
 def _power_of_size(size: Value, y: Value) -> Value:
-    """`exp(y log(size))`. The logarithm needs extra bits, as its error is magnified."""
+    """Return `exp(y log(size))`. The logarithm needs extra bits, as its error is magnified."""
     if size.type.bits == 32:
         wide = size.to(f64)
         return exp(y.to(f64) * _or_special(wide, log_of_normal(wide))).to(f32)

@@ -12,7 +12,7 @@ _REDUCIBLE = {32: 2.0**16, 64: 2.0**30}
 
 
 def sin_and_cos(x: Value) -> tuple[Value, Value]:
-    """For moderate `x`. Near their zeros they are accurate only if the target fuses."""
+    """Return both for a moderate `x`. Near their zeros they need a fused `fma` to be accurate."""
     b = x.b
     k, quadrant = nearest_integer(x, 2 / math.pi, 0)
     r = x

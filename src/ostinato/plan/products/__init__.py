@@ -1,4 +1,4 @@
-"""Which calls become products of the project's own, and in what form.
+"""Turns calls of convolution, pooling and attention into `Product` steps with native kernels.
 
 A rule takes the call's arguments by name, and gives up by raising `Declined`.
 """
@@ -26,7 +26,7 @@ _RULES: dict[Any, Callable[..., None]] = {
 
 
 def claim(node: Node) -> list[Claim | Node] | None:
-    """The products and primitives that replace a call, or None if it stays a call."""
+    """Return the products and primitives that replace an ATen call, or None if it stays a call."""
     rule = _RULES.get(node.op)
     if rule is None:
         return None

@@ -41,7 +41,7 @@ def _attention_form(
 
 
 def _by_query_head(strides: Sequence[int], sharing: int) -> tuple[int, ...]:
-    """Strides with the heads split by the head of keys that `sharing` of them attend to."""
+    """Return strides with the heads split into groups of `sharing`, one for each head of keys."""
     image, head, *rest = strides
     return image, head * sharing, head, *rest
 

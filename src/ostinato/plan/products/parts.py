@@ -11,7 +11,7 @@ from ostinato.plan.steps import Claim
 
 
 class Declined(Exception):
-    """The call is better left to ATen."""
+    """Raised by a rule to leave its call to ATen."""
 
 
 def require(condition: object) -> None:
@@ -20,7 +20,7 @@ def require(condition: object) -> None:
 
 
 class Parts:
-    """What replaces a node, in the order in which it runs."""
+    """The products and primitives that replace a node, in the order in which they run."""
 
     def __init__(self, node: Node) -> None:
         self.results = node.results
@@ -40,7 +40,7 @@ class Parts:
         self.apply(prims.convert, result, view(sums, result.type.sizes))
 
     def product(self, form: Any, reads: Sequence[Value], result: Value, *sizes: int) -> None:
-        """A product that gives the elements of `result` in row-major order, over `sizes`."""
+        """Add a product that gives the elements of `result` in row-major order, over `sizes`."""
         direct = result if is_contiguous(result) else blank(result)
         self.found.append(Claim(form, tuple(reads), direct, sizes, contiguous_strides(sizes)))
         if direct is not result:
@@ -48,6 +48,7 @@ class Parts:
 
 
 def blank(like: Value, sizes: Sequence[int] | None = None) -> Value:
+    """Return a new contiguous value with the dtype of `like`, and by default its sizes."""
     return Value(Type.contiguous(like.type.dtype, like.type.sizes if sizes is None else sizes))
 
 

@@ -27,6 +27,8 @@ _SHARED_BYTES = 1 << 20
 
 
 class _Settings(NamedTuple):
+    """The arguments of a convolution, with one number for each axis."""
+
     steps: list[int]
     padding: list[int]
     dilations: list[int]
@@ -44,7 +46,7 @@ class _Settings(NamedTuple):
     def slide(
         self, parts: Parts, image: Value, result: Value, weight: Value
     ) -> tuple[Value, Window]:
-        """The image in a layout that suits the kernels, and the window that gives `result`."""
+        """Return the image in a layout that suits the kernels, and the window of `result`."""
         origins = [-pad for pad in self.padding]
         fields = result.type.sizes[2:], weight.type.sizes[2:], self.steps, origins, self.dilations
         return _in_rows(parts, image, *fields)
@@ -68,7 +70,7 @@ def _window(
     origins: Sequence[int],
     dilations: Sequence[int],
 ) -> Window:
-    """A window over the one or two last dimensions of `[images, channels, ...]`."""
+    """Return a window over the one or two last dimensions of `[images, channels, ...]`."""
     (_, _, *sizes), (_, channel, *strides) = image.type.sizes, image.type.strides
     require(len(sizes) <= 2)
     lists = [_per_axis(each, len(sizes)) for each in (results, taps, origins, steps, dilations)]
@@ -87,7 +89,7 @@ def _per_axis(given: int | Sequence[int], rank: int) -> list[int]:
 
 
 def _is_identity(window: Window) -> bool:
-    """Whether unfolding would only copy an image whose pixels are evenly spaced."""
+    """Return whether unfolding would only copy an image whose pixels are evenly spaced."""
     down, across = window.axes
     same = all((a.taps, a.origin, a.step, a.results) == (1, 0, 1, a.size) for a in window.axes)
     return same and (down.size == 1 or down.stride == across.size * across.stride)
@@ -96,7 +98,7 @@ def _is_identity(window: Window) -> bool:
 def _convolve(
     parts: Parts, result: Value, image: Value, window: Window, filters: Value, groups: int
 ) -> None:
-    """`filters` has a row for each channel of `result`."""
+    """Add the product of an unfolded image and `filters`, which has a row per result channel."""
     images, channels = image.type.sizes[:2]
     m, k = result.type.sizes[1] // groups, channels // groups * window.taps
     batch_strides = image.type.strides[0], channels // groups * window.channel
@@ -112,7 +114,7 @@ def _forward(parts: Parts, result: Value, image: Value, weight: Value, settings:
 
 
 class _Phase(NamedTuple):
-    """Along one axis of a transposed convolution, every `step`th result from `first`.
+    """Every `step`th result from `first`, along one axis of a transposed convolution.
 
     Only every `step`th tap from `tap` reaches those, so they are a convolution with a step of 1.
     """
@@ -136,7 +138,7 @@ class _Phase(NamedTuple):
 def _transpose(
     parts: Parts, result: Value, image: Value, weight: Value, settings: _Settings
 ) -> None:
-    """The transpose of `_forward`: a convolution for each phase, whose window slides backwards."""
+    """Add the transpose of `_forward`: for each phase, a convolution that slides backwards."""
     steps, padding, dilations, groups = settings
     require(all(step == 1 or dilation == 1 for step, dilation in zip(steps, dilations)))
     (filters, channels, *taps), (filter_, channel, *tap) = weight.type.sizes, weight.type.strides
@@ -173,7 +175,7 @@ def _times(left: Sequence[int], right: Sequence[int]) -> list[int]:
 
 
 def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings) -> bool:
-    """Its vectors run along channels, which wins where a step leaves ours empty or needs a copy."""
+    """Return whether ATen is faster, as a step would leave our vectors empty or need a copy."""
     pixels, (_, channels, *taps) = math.prod(result.type.sizes[2:]), weight.type.sizes
     work = typical(result.type.numel * channels * math.prod(taps))
     large = typical(channels) >= _MANY_CHANNELS and work > _LARGE
@@ -182,7 +184,7 @@ def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings)
 
 
 def _is_mostly_weights(image: Value, weight: Value) -> bool:
-    """Whether reordering the weight would take as long as multiplying by it."""
+    """Return whether reordering the weight would take as long as multiplying by it."""
     uses = typical(image.type.numel // image.type.sizes[1])
     return uses < _FEW_USES and uses * typical(weight.type.numel) > _LARGE
 

@@ -30,14 +30,14 @@ class Log(enum.IntEnum):
 
 
 LOG_WORDS = Log.SAVED + generators.STATE_BYTES // WORD
-#: The standings: only the run has drawn; one of its calls is drawing; another thread has drawn.
+#: The statuses: only the run has drawn; one of its calls is drawing; another thread has drawn.
 _OWN, _CALLING, _SHARED = range(3)
 #: What is known of a call: it draws; it has not run yet; it left the generator alone when it did.
 DRAWS, UNKNOWN, QUIET = range(3)
 
 
 def new_log(generator: torch.Generator) -> list[int] | None:
-    """The first words of a log, or None if native code cannot reach this generator."""
+    """Return the first words of a log, or None if native code cannot reach this generator."""
     layout = generators.layout()
     if layout is None or generator.device.type != "cpu":
         return None
@@ -45,6 +45,7 @@ def new_log(generator: torch.Generator) -> list[int] | None:
 
 
 def save(log: Value) -> None:
+    """Start a log with a copy of the generator's state."""
     with _locked(log) as state:
         log.b.copy((log + Log.SAVED).to(ptr), state, generators.STATE_BYTES)
         log[Log.MARK], log[Log.STATUS] = _mark(log), _OWN
@@ -60,6 +61,7 @@ def drawing(log: Value) -> Iterator[None]:
 
 
 def before_call(log: Value) -> None:
+    """Note that an ATen call, which may draw, is about to run."""
     with _locked(log):
         _notice_others(log)
     with log.b.when(log[Log.STATUS] == _OWN):
@@ -67,9 +69,10 @@ def before_call(log: Value) -> None:
 
 
 def after_call(log: Value, known: Value) -> None:
-    """A call takes the lock itself, so whatever was drawn during it counts as its own.
+    """Count what was drawn during an ATen call as the run's own, unless the call never draws.
 
-    That is, unless `known`, which points to what is known of the call, says that it never draws.
+    `known` points to what is known of the call. The call takes the lock itself, so its draws cannot
+    be told from another thread's.
     """
     b = log.b
     with b.when(log[Log.STATUS] == _CALLING), _locked(log):
@@ -82,6 +85,7 @@ def after_call(log: Value, known: Value) -> None:
 
 
 def restore(log: Value) -> None:
+    """Put the saved state back, unless another thread has drawn."""
     with _locked(log) as state:
         _notice_others(log)
         with log.b.when(log[Log.STATUS] != _SHARED):
@@ -94,7 +98,7 @@ def _notice_others(log: Value) -> None:
 
 
 def _mark(log: Value) -> Value:
-    """A hash of the parts of the state that every draw changes one of."""
+    """Return a hash of enough of the state that every draw changes it."""
     state = log[Log.STATE].to(ptr)
     mark = state.field(generators.HAS_SPARE, i8)[0].to(i64)
     for word in range(_MARKED_WORDS):

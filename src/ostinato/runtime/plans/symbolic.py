@@ -1,4 +1,4 @@
-"""One table for every size: the words that depend on sizes are rewritten when those change."""
+"""Runs a plan with symbolic sizes, by rewriting the words of its table that depend on them."""
 
 import array
 import ctypes
@@ -31,7 +31,10 @@ _MAX_SETTINGS = 1024
 
 
 class SymbolicPlan:
-    """The plan's last inputs, which a caller leaves out, are the domain's `tables` of numbers."""
+    """A compiled plan that serves all sizes inside a domain.
+
+    The plan's last inputs are the domain's `tables` of numbers, which a caller leaves out.
+    """
 
     def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
         self.plan, self.domain = plan, domain
@@ -44,7 +47,7 @@ class SymbolicPlan:
         self._idle = [self._instance(timed=False)]
 
     def run(self, key: Any, inputs: Sequence[Any]) -> list[Any]:
-        """`key.bindings` lie inside the domain. The same key gives the same sizes."""
+        """Run at the sizes `key.bindings`, which lie in the domain and never change for one key."""
         try:
             instance = self._idle.pop()
         except IndexError:
@@ -57,6 +60,7 @@ class SymbolicPlan:
             self._idle.append(instance)
 
     def timed(self, key: Any) -> "Timed":
+        """Return a copy of the plan that times its steps, at the sizes `key.bindings`."""
         instance = self._instance(timed=True)
         instance.resize(key)
         steps = mapped(self.plan.steps, _VARYING, self.domain.at(key.bindings))
@@ -79,7 +83,7 @@ class SymbolicPlan:
 
 @dataclass(frozen=True, slots=True)
 class Timed:
-    """What a profile needs of a executable, at one size."""
+    """A plan at one set of sizes, with the instance that profiles it."""
 
     plan: Plan
     instance: "_Instance"
@@ -90,7 +94,7 @@ class Timed:
 
 @dataclass(frozen=True, slots=True)
 class _Setting:
-    """For one size: the value of each cell, and of the frame's slots, with what those refer to."""
+    """The values of the cells and the frame's slots at one set of sizes, and what they point to."""
 
     point: Point
     values: array.array
@@ -99,6 +103,8 @@ class _Setting:
 
 
 class _Instance:
+    """A table and an arena for one call at a time. A *cell* is a word that depends on sizes."""
+
     def __init__(
         self,
         plan: Plan,
@@ -125,6 +131,7 @@ class _Instance:
         self._write = _writer()
 
     def resize(self, key: Any) -> None:
+        """Write into each cell and slot its value at the sizes of `key`."""
         self.key = None
         setting = self._settings.get(key) or self._setting(key)
         lists = self._addresses, self._places, setting.values
@@ -152,7 +159,7 @@ def _word(number: Any, dtype: torch.dtype) -> int:
 
 
 class _Table(Table):
-    """Writes zero for each polynomial, and notes where."""
+    """A table that writes zero in place of each polynomial, and notes where."""
 
     def __init__(self) -> None:
         super().__init__(Header.WORDS)
@@ -212,7 +219,7 @@ def _varies(tree: Any) -> bool:
 
 @dataclass(eq=False)
 class _Arena(Arena):
-    """An instance runs once at a time, so it has one frame, which the first run asks for."""
+    """The arena of one instance. It has a single frame, which the first run asks for."""
 
     frame: array.array | None = None
     pending: dict[int, int] = field(default_factory=dict)
@@ -242,6 +249,8 @@ def _placed(ref: Ref, point: Point) -> Ref:
 
 @functools.cache
 def _writer() -> Callable[..., None]:
+    """Return a native function that stores `values[places[i]]` at each `addresses[i]`."""
+
     def generate(module: Module) -> None:
         with module.function("write", void, [i64, WORDS, WORDS, WORDS]) as b:
             count, addresses, places, values = b.args
