@@ -71,7 +71,7 @@ class Dump:
 def install_hooks(dump: Dump) -> None:
     """Pin the number of cores, and make the compiler add what it generates to `dump`."""
     from ostinato import passes, plan
-    from ostinato.cpu import linker, openmp
+    from ostinato.cpu import linker, target
     from ostinato.ir.polynomial import Domain
     from ostinato.ir.recipe import Check
     from ostinato.ir.specialise import Signature
@@ -86,7 +86,7 @@ def install_hooks(dump: Dump) -> None:
         loads = len(recipe.before) - guards
         dump.guards.append(f"{guards} guards, {loads} loads, {len(recipe.after)} steps of effects")
 
-    replace_function(openmp.cores, lambda: CORES)
+    replace_function(target.usable_cores, lambda: CORES)
     order_saved_tensors()
     watch_results(passes.optimise, dump.graphs.append)
     watch_results(plan.make_plan, dump.plans.append)
@@ -127,7 +127,7 @@ def triton_kernels(graph: Any) -> Iterator[str]:
 def count_assumptions(dump: Dump) -> list[str]:
     """Lines with the number of conditions on sizes in each recording and each symbolic compile."""
     recorded = distinct(f"{len(each.assumptions)} from recording" for each in dump.signatures)
-    return [*recorded, *(f"{len(each.guards)} from compiling" for each in dump.domains)]
+    return [*recorded, *(f"{len(each.assumptions)} from compiling" for each in dump.domains)]
 
 
 def is_kernel(module: str) -> bool:
