@@ -17,8 +17,8 @@ ACTIVATION = 4 * ROWS * WIDTH
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(recompute, "_LEAST_PEAK", 0)
-    monkeypatch.setattr(recompute, "_LEAST_VALUE", ACTIVATION // 4)
+    monkeypatch.setattr(recompute, "_MIN_PEAK", 0)
+    monkeypatch.setattr(recompute, "_MIN_VALUE", ACTIVATION // 4)
 
 
 def trained(activation):

@@ -1,4 +1,4 @@
-"""From a recorded graph to a functional one in primitives, a pass at a time."""
+"""The passes that turn a recorded graph into a functional one made of primitives."""
 
 from collections.abc import Callable, Iterator
 
@@ -27,7 +27,7 @@ _PASSES: tuple[Callable[[Graph], Graph], ...] = (
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
-    """Each pass's name with the graph that it gives; all of them mean what `graph` does."""
+    """Run the passes in order, and yield each one's name with the graph that it gives."""
     verifying = config.checks_itself()
     for step in _PASSES:
         graph = step(graph)
@@ -37,7 +37,7 @@ def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
 
 
 def optimise(graph: Graph) -> Graph:
-    """The functional form of a recorded graph. Raises `Unsupported` if it has no exact one."""
+    """Return the functional form of a recorded graph. Raise `Unsupported` if none is exact."""
     for _, result in stages(graph):
         graph = result
     return graph

@@ -1,4 +1,4 @@
-"""Builds a functional graph node by node, computing nothing twice."""
+"""Builds a functional graph node by node, and eliminates common subexpressions as it goes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -27,7 +27,10 @@ _CHEAP_COPY = 4096
 
 
 class Builder:
-    """Within a graph a value is only its contents; `finish` gives outputs memory of their own."""
+    """A functional graph under construction.
+
+    Inside the graph a value is only its contents. `finish` gives the outputs memory of their own.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -36,10 +39,10 @@ class Builder:
         self._known: dict[Hashable, Any] = {}
 
     def emit(self, op: Prim | Routine, args: tuple[Any, ...], type_: Type) -> Value:
-        """The result of `op(*args)`, which an earlier node may already have given."""
+        """Return the result of `op(*args)`, which an earlier node may already have given."""
         if isinstance(op, Prim) and op.kind is Kind.DRAW:
             return self._define(op, args, Value(type_))
-        key = (op, _frozen(args), type_)
+        key = (op, _hashable(args), type_)
         found = self._known.get(key)
         if found is None:
             found = self._known[key] = self._define(op, args, Value(type_))
@@ -51,11 +54,16 @@ class Builder:
             self.nodes.append(Node(prims.check, (condition, what), (), source=self.source))
 
     def call(self, node: Node) -> tuple[Value | None, ...]:
-        """The results of a call whose operands are already in this graph."""
+        """Add a call whose operands are already in this graph, and return its results."""
         if aten_name(node.op) and not node.draws:
             types = tuple([result and result.type for result in node.results])
             if not any(type_ and type_.opaque for type_ in types):
-                key = (node.op, _frozen((node.args, tuple(node.kwargs.items()))), types, node.grad)
+                key = (
+                    node.op,
+                    _hashable((node.args, tuple(node.kwargs.items()))),
+                    types,
+                    node.grad,
+                )
                 earlier = self._known.setdefault(key, node)
                 if earlier is not node:
                     return earlier.results
@@ -64,7 +72,7 @@ class Builder:
         return node.results
 
     def view(self, value: Value, type_: Type, offset: Size = 0) -> Value:
-        """The memory of `value`, which may be a view itself, from `offset`."""
+        """Return a view, from `offset`, of the memory of `value`, which may be a view itself."""
         base, offset = value.root, value.offset + offset
         if offset == 0 and type_ == base.type:
             return base
@@ -77,13 +85,13 @@ class Builder:
         return found
 
     def copy(self, value: Value, type_: Type) -> Value:
-        """A value of this type that is no view; outside `finish` it may be `value` itself."""
+        """Return the contents of `value` in this type, and not as a view. It may be `value`."""
         if is_native(type_) and is_native(value.type):
             return self.emit(prims.convert, (value,), type_)
         return self._new_copy(value, type_)
 
     def conform(self, value: Value, type_: Type) -> Value:
-        """The contents of `value` with exactly this type, copied only if they must be."""
+        """Return the contents of `value` with exactly this type, copied only if necessary."""
         own = value.type
         if own == type_:
             return value
@@ -92,26 +100,26 @@ class Builder:
         return self.copy(value, type_)
 
     def own(self, value: Value) -> Value:
-        """The same contents and type in a value that is no view."""
+        """Return the same contents and type in a value that is not a view."""
         if value.base is None:
             return value
         return self.copy(value, value.type)
 
     def repeat(self, node: Node, renamed: dict[Value, Value]) -> None:
-        """Add a node of another functional graph; `renamed` takes its values to this graph's."""
+        """Add a node of another functional graph; `renamed` maps its values to this graph's."""
         args = substitute(node.args, renamed.__getitem__)
         if node.op is prims.check:
             self.check(*args)
         elif node.op is prims.view:
             renamed[node.result] = self.view(args[0], node.result.type, args[1])
         elif isinstance(node.op, Prim | Routine):
-            renamed[node.result] = self.emit(node.op, self._addressed(node, args), node.result.type)
+            renamed[node.result] = self.emit(node.op, self._rebased(node, args), node.result.type)
         else:
             results = self.call(node.with_operands(renamed.__getitem__))
             renamed.update((old, new) for old, new in zip(node.results, results) if old and new)
 
-    def _addressed(self, node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Gathers and scatters address a base, which may have become a view."""
+    def _rebased(self, node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return a node's arguments, mended if a gather's or scatter's base is now a view."""
         if node.op is prims.gather:
             base, strides, offset, terms = args
             return base.root, strides, base.offset + offset, terms
@@ -123,7 +131,7 @@ class Builder:
         contents: Callable[[Value], Value],
         writes: Sequence[tuple[Value, Value]],
     ) -> Graph:
-        """The graph whose outputs share memory as those of `old` do, and hold their `contents`."""
+        """Return the graph, with outputs that hold `contents` and alias as those of `old` do."""
         sharing: dict[Value, list[Value]] = {}
         for output in dict.fromkeys(old.outputs):
             sharing.setdefault(output.root, []).append(output)
@@ -152,7 +160,7 @@ class Builder:
         return self.finish(old, renamed.__getitem__, writes)
 
     def _stands_alone(self, output: Value, contents: Callable[[Value], Value]) -> bool:
-        """Whether the only output in some memory is best made a tensor of its own."""
+        """Return whether the only output in some memory is best made a tensor of its own."""
         if output.base is None:
             return True
         if not is_plain_view(output):
@@ -163,7 +171,7 @@ class Builder:
         return cheap or contents(output).base is None
 
     def _claim(self, value: Value, taken: set[Value]) -> Value:
-        """`value`, or a copy if its memory is not free to become an output's."""
+        """Return `value`, or a copy if its memory is not free to become an output's."""
         if value.type.number or value.type.opaque:
             return value
         if value.base or value in taken or self.definitions[value].op is prims.constant:
@@ -177,7 +185,7 @@ class Builder:
     def _new_copy(self, value: Value, type_: Type) -> Value:
         if is_native(type_) and is_native(value.type):
             return self._define(prims.convert, (value,), Value(type_))
-        # A call's result is laid out as its type says.
+        # `clone` serves any strides, since a call's result is laid out as its type says.
         assert replace(value.type, strides=type_.strides) == type_
         return self._define(torch.ops.aten.clone.default, (value,), Value(type_))
 
@@ -187,13 +195,13 @@ class Builder:
         return result
 
 
-def _frozen(arg: Any) -> Any:
-    """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
+def _hashable(arg: Any) -> Any:
+    """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
     kind = type(arg)
     if kind is Value or kind is int:
         return arg
     if isinstance(arg, list | tuple):
-        return tuple([_frozen(item) for item in arg])
+        return tuple([_hashable(item) for item in arg])
     if kind is float or kind is bool or kind is complex:
         return kind, repr(arg)
     return (kind, id(arg)) if isinstance(arg, torch.Tensor) else arg

@@ -1,4 +1,4 @@
-"""Functional stand-ins for what ATen does only by writing or by sharing memory."""
+"""Functional replacements for what ATen does only by writing or by sharing memory."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,10 +14,10 @@ from ostinato.ir.graph import Type, leaves
 
 @dataclass(frozen=True, repr=False)
 class OnCopies:
-    """`op`, run on copies of the operands that it writes.
+    """An operator that writes, made functional by running it on copies of what it writes.
 
-    `written` has an entry for each such operand: its places among the leaves of the arguments. The
-    call returns the leaves of `op`'s result at the places `fresh`, and then the copies.
+    `written` has an entry for each written operand: its places among the leaves of the arguments.
+    The call returns the leaves of `op`'s result at the places `fresh`, and then the copies.
     """
 
     op: Any
@@ -50,7 +50,7 @@ def _refill(tree: Any, supply: Iterator[Any]) -> Any:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """Keeps gaps too: which numbers a draw takes depends on the strides."""
+    """Copy a tensor with its gaps, since the numbers that a draw takes depend on the strides."""
     if tensor.is_contiguous():
         return tensor.clone()
     copy = tensor.new_empty_strided(tensor.shape, tensor.stride())
@@ -92,13 +92,13 @@ def _window(
 
 @Routine
 def read_window(base: Tensor, window: Sequence[Any]) -> Tensor:
-    """A copy of what a view shows, where `prims.view` and `prims.gather` cannot express it."""
+    """Return a copy of what a view shows, where `prims.view` and `prims.gather` cannot."""
     return _window(base, *window).clone()
 
 
 @Routine
 def write_window(base: Tensor, window: Sequence[Any], source: Tensor) -> Tensor:
-    """A copy of `base` with `source` stored through a view, where `prims.scatter` cannot."""
+    """Return a copy of `base` with `source` stored through a view that `prims.scatter` lacks."""
     copy = _copy(base)
     target = _window(copy, *window)
     # Only a fill may write through an expanded view, and its repeats are all equal.

@@ -18,7 +18,7 @@ from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
 def decompose(
     graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM), at_any_cost: bool = False
 ) -> Graph:
-    """The first of `tables` that has a rule for an operator decides."""
+    """Apply a rule to each call that has one. Of several `tables`, the first with a rule wins."""
     renamed = {value: value for value in graph.inputs}
     with emitting() as site:
         site.at_any_cost = at_any_cost
@@ -31,7 +31,7 @@ def decompose(
 
 
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
-    """An operator that writes has its own rule, or else its functional variant's."""
+    """Return the rule for `op`. An operator that writes may use its functional variant's."""
     inner = op.op if isinstance(op, OnCopies) else op
     if not isinstance(inner, OpOverload):
         return None
@@ -50,7 +50,7 @@ def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> 
 
     site.results = [result.type if result else None for result in node.results]
     op = node.op.op if isinstance(node.op, OnCopies) else node.op
-    if not (_can_give(site.results) and _is_ordinary(op, node)):
+    if not (_are_native(site.results) and _is_ordinary(op, node)):
         return False
     outs = out_names(op)
     try:
@@ -67,15 +67,15 @@ def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> 
     return True
 
 
-def _can_give(results: Sequence[Type | None]) -> bool:
-    """Results after the first may be empty, as placeholders are."""
+def _are_native(results: Sequence[Type | None]) -> bool:
+    """Return whether primitives can give these results. Later ones may be empty placeholders."""
     types = [type_ for type_ in results if type_]
     wanted = types[:1] + [type_ for type_ in types[1:] if type_.numel != 0]
     return all(is_native(type_) and has_no_gaps(type_) for type_ in wanted)
 
 
 def _is_ordinary(op: OpOverload, node: Node) -> bool:
-    """Whether the call is free of what no rule allows for."""
+    """Return whether the call is free of the options that no rule handles."""
     if node.kwargs.get("pin_memory"):
         return False
     arguments = dict(enumerate(node.args)) | dict(node.kwargs)

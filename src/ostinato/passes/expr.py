@@ -1,4 +1,4 @@
-"""Values with operators, so that a rule reads like its mathematics."""
+"""`Expr` and its functions, with which a rule reads like its mathematics."""
 
 import contextlib
 import math
@@ -31,7 +31,7 @@ _ON_BOOLS = {
 
 
 class Decline(Exception):
-    """The rule does not cover this call, which therefore stays a call."""
+    """Raised by a rule that does not cover a call, which therefore stays an ATen call."""
 
 
 @dataclass(slots=True)
@@ -51,7 +51,7 @@ SITE: ContextVar[Site] = ContextVar("site")
 
 @contextlib.contextmanager
 def emitting() -> Iterator[Site]:
-    """Expressions evaluated inside go into a new graph."""
+    """Make the expressions that are evaluated in this block go into a new graph."""
     token = SITE.set(Site(Simplifier()))
     try:
         yield SITE.get()
@@ -60,6 +60,7 @@ def emitting() -> Iterator[Site]:
 
 
 def require(condition: object) -> None:
+    """Decline unless `condition` holds."""
     if not condition:
         raise Decline
 
@@ -70,12 +71,12 @@ def worthwhile(condition: object) -> None:
 
 
 def is_at_most(size: Size, most: int) -> bool:
-    """Whether a size is always small. One that varies may become as large as any."""
+    """Return whether a size is fixed and at most `most`. A symbolic one may grow without bound."""
     return type(size) is int and size <= most
 
 
 def result(index: int = 0) -> Type:
-    """The recorded type of a result of the call that is being decomposed."""
+    """Return the recorded type of a result of the call that is being decomposed."""
     found = SITE.get().results[index]
     assert found is not None
     return found
@@ -94,7 +95,7 @@ def _reflected(op: Prim) -> Callable[["Expr", Operand], "Expr"]:
 
 
 class Expr:
-    """A tensor or a run-time number. A rule that tries to branch on one declines."""
+    """A tensor or a run-time number, with Python's operators. Branching on one declines."""
 
     __slots__ = ("dtype", "sizes", "value")
 
@@ -150,7 +151,7 @@ class Expr:
         return self.dtype.is_floating_point
 
     def to(self, dtype: torch.dtype) -> "Expr":
-        """A tensor in `dtype`, even if this is a number."""
+        """Convert to a tensor of `dtype`, even if this is a number."""
         if dtype == self.dtype and not self.value.type.number:
             return self
         require(dtype in prims.NATIVE_DTYPES)
@@ -163,11 +164,11 @@ class Expr:
         return self.laid_out(Type.contiguous(self.dtype, self.sizes))
 
     def axis(self, dim: int) -> int:
-        """A dimension counted from the front; a scalar has one, as in ATen."""
+        """Return `dim` counted from the front. A scalar has one dimension, as in ATen."""
         return dim % max(self.rank, 1)
 
     def axes(self, dims: Dims) -> tuple[int, ...]:
-        """The dimensions that a reduction names, where none means all."""
+        """Return the dimensions that a reduction names. Naming none means all."""
         named = dims if isinstance(dims, Sequence) else () if dims is None else (dims,)
         if not named or not self.rank:
             return tuple(range(self.rank))
@@ -205,7 +206,7 @@ class Expr:
         return self.view(sizes, self.strides, start * self.strides[dim])
 
     def reshape(self, sizes: Sequence[Size]) -> "Expr":
-        """A view if only sizes of 1 come and go or if it is contiguous, and otherwise a copy."""
+        """Reshape as a view if this is contiguous or only sizes of 1 change, else as a copy."""
         if tuple(sizes) == self.sizes:
             return self
         strides = contiguous_strides(sizes)
@@ -217,7 +218,7 @@ class Expr:
         return self.view(sizes, [1 if size == 1 else next(kept) for size in sizes])
 
     def along(self, dim: int, rank: int) -> "Expr":
-        """A vector that broadcasts along one dimension of a tensor of this rank."""
+        """Reshape a vector to broadcast along dimension `dim` of a tensor of this rank."""
         return self.reshape((self.numel, *[1] * (rank - dim - 1)))
 
     def reduce(self, op: Prim, dims: Dims = None, keepdim: bool = True) -> "Expr":
@@ -242,7 +243,7 @@ class Expr:
         return self.sum(dims, keepdim) / self.count(dims)
 
     def centre(self, dims: Dims = None) -> "Expr":
-        """Return the mean, for subtracting: of equal elements it is exactly their value."""
+        """Return the mean, for subtracting: for equal elements it is exactly their value."""
         if self.dtype == torch.float32:
             return self.to(torch.float64).mean(dims).to(self.dtype)
         share = 1 / self.count(dims)
@@ -262,7 +263,7 @@ def replaced(items: Sequence[Size], index: int, item: Size) -> tuple[Size, ...]:
 
 
 def default_float() -> torch.dtype:
-    """What integers become in floating-point arithmetic."""
+    """Return the dtype that integers take in floating-point arithmetic."""
     recorded = result().dtype
     return recorded if recorded.is_floating_point else torch.get_default_dtype()
 
@@ -272,7 +273,7 @@ def _category(dtype: torch.dtype) -> int:
 
 
 def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
-    """Eager's promotion: 0-dim tensors, and then numbers, count only if of a higher category."""
+    """Promote as eager does: 0-dim tensors, then numbers, count only if of a higher category."""
     ranked = []
     for operand in operands:
         if isinstance(operand, Expr):
@@ -295,7 +296,7 @@ def cast(operand: Operand, dtype: torch.dtype) -> Operand:
 
 
 def stored(scalar: Operand, dtype: torch.dtype) -> Operand:
-    """A scalar as an element of `dtype`, where eager raises an error if it does not fit."""
+    """Cast a scalar to an element of `dtype`. Exit where eager raises because it does not fit."""
     if isinstance(scalar, Expr) and scalar.is_float and dtype not in (scalar.dtype, torch.bool):
         size = abs(scalar.to(torch.float64))
         limit = float(torch.finfo(dtype).max if dtype.is_floating_point else 2**63 - 1024)
@@ -310,7 +311,7 @@ def _argument(operand: Operand, dtype: torch.dtype) -> Value | Constant:
 
 
 def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
-    """Laid out like the first operand of full size, as eager's result would be."""
+    """Return a type that is laid out like the first operand of full size, as in eager."""
     tensors = [operand for operand in operands if isinstance(operand, Expr)]
     sizes = broadcast([tensor.sizes for tensor in tensors])
     for tensor in tensors:
@@ -320,7 +321,7 @@ def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
 
 
 def apply(op: Prim, *operands: Operand) -> Expr:
-    """A pointwise primitive, with eager's promotion and broadcasting."""
+    """Apply a pointwise primitive, with eager's promotion and broadcasting."""
     dtype = common_dtype(operands)
     if dtype == torch.bool:
         op = _ON_BOOLS.get(op, op)
@@ -344,7 +345,7 @@ def full(sizes: Sequence[Size], fill: Operand, dtype: torch.dtype) -> Expr:
 
 
 def filled(type_: Type, fill: Operand) -> Expr:
-    """A tensor of this type that holds `fill`, cast and broadcast."""
+    """Return a tensor of this type that holds `fill`, cast and broadcast."""
     if isinstance(fill, Expr):
         return fill.laid_out(type_)
     require(type(fill) in _SCALARS)
@@ -352,7 +353,7 @@ def filled(type_: Type, fill: Operand) -> Expr:
 
 
 def concatenate(pieces: Sequence[Expr], dim: int) -> Expr:
-    """Laid out like the first piece."""
+    """Concatenate `pieces` along `dim`, into a tensor that is laid out like the first."""
     first = pieces[0]
     sizes = replaced(first.sizes, dim, sum(piece.sizes[dim] for piece in pieces))
     type_ = Type(first.dtype, sizes, strides_like(sizes, first.strides))
@@ -360,14 +361,14 @@ def concatenate(pieces: Sequence[Expr], dim: int) -> Expr:
 
 
 def iota(size: Size, dim: int = 0, rank: int = 1) -> Expr:
-    """0, 1, 2... along one dimension of a tensor of this rank."""
+    """Return 0, 1, 2... along dimension `dim` of a tensor of this rank."""
     if size == 1:
         return full((1,) * (rank - dim), 0, torch.int64)
     return emit(prims.iota, (0,), Type.contiguous(torch.int64, (size, *[1] * (rank - dim - 1))))
 
 
 def check(condition: "Expr | bool", what: str) -> None:
-    """Exit where eager raises an error."""
+    """Exit at run time unless `condition` holds, or decline now if it is already false."""
     if isinstance(condition, Expr):
         SITE.get().builder.check(condition.value, what)
     else:

@@ -14,7 +14,7 @@ from ostinato.passes.rules import FORWARD_MODE, GENERAL
 
 
 def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`op(*args, **kwargs)`; if that cannot carry the tangents, the primitives of its rule."""
+    """Run `op`, through the primitives of its rule if `op` itself cannot carry the tangents."""
     try:
         return op(*args, **kwargs)
     except NotImplementedError:

@@ -29,10 +29,15 @@ _LOOK_BACK = 8
 
 
 def functionalise(graph: Graph) -> Graph:
+    """Return a graph in which no node writes. Raise `Unsupported` if none is exact."""
     memory = _Memory(graph)
     for node in graph.nodes:
         memory.run(node)
-    if any(output.root in memory.entangled for output in graph.outputs if not output.type.opaque):
+    if any(
+        output.root in memory.shared_with_opaque
+        for output in graph.outputs
+        if not output.type.opaque
+    ):
         raise Unsupported("it returns memory that a sparse or nested tensor shares")
     written = [value for value in graph.inputs if value in memory.written]
     writes = [(value, memory.versions[value]) for value in written]
@@ -49,13 +54,13 @@ class _Store:
 
 
 class _Memory:
-    """What each root of a recorded graph holds now, as a value of the root's own type."""
+    """Tracks what each root of a recorded graph holds now, as a value of the root's own type."""
 
     def __init__(self, graph: Graph) -> None:
         self.builder = Builder()
         self.versions = {value: value for value in graph.inputs}
         self.written = graph.written_roots()
-        self.entangled: set[Value] = set()
+        self.shared_with_opaque: set[Value] = set()
         self._inputs = frozenset(graph.inputs)
         self._stores: dict[Value, list[_Store]] = {}
 
@@ -68,7 +73,7 @@ class _Memory:
             self._run_opaque(node, views)
             return
         for view in views:
-            self._admit(view, node)
+            self._check_view(view, node)
         if _copies_onto_itself(node):
             return
         if node.writes:
@@ -81,7 +86,7 @@ class _Memory:
             self._call(node, results)
 
     def read(self, value: Value) -> Value:
-        """Its contents now, in any layout.
+        """Return what `value` holds now, in any layout.
 
         A read takes what was just stored at its place, so that a program which works in place on
         pieces of a tensor, as recurrent cells do, never has to put the pieces together.
@@ -99,9 +104,9 @@ class _Memory:
             version = store.before
         # An old version that stays alive stops a buffer from being updated in place.
         is_buffer = value.root in self._inputs or len(stores) > _LOOK_BACK
-        return self._seen_in(latest if is_buffer else version, value)
+        return self._view_of(latest if is_buffer else version, value)
 
-    def _seen_in(self, version: Value, value: Value) -> Value:
+    def _view_of(self, version: Value, value: Value) -> Value:
         type_ = value.type
         if layout.is_plain_view(value):
             return self.builder.view(version, type_, value.offset)
@@ -136,13 +141,17 @@ class _Memory:
         self.versions.update((old, new) for old, new in zip(results, found) if old and new)
 
     def _with_contents(self, node: Node) -> Node:
-        """Strides decide which numbers a draw takes, and could matter to a custom operator."""
+        """Return `node` with the current contents of its operands.
+
+        A draw keeps its operands' strides, which decide the numbers that it takes. So does a custom
+        operator, to which they could matter.
+        """
         any_layout = aten_name(node.op) and not node.draws
         return node.with_operands(self.read if any_layout else self._read_strided)
 
     def _read_strided(self, value: Value) -> Value:
         known = self.versions.get(value)
-        found = known or self._seen_in(self.versions[value.root], value)
+        found = known or self._view_of(self.versions[value.root], value)
         if value.type.opaque or layout.overlaps_itself(value.type):
             return found
         return self.builder.conform(found, replace(value.type, conj=False, neg=False))
@@ -174,10 +183,10 @@ class _Memory:
                 places.setdefault(leaf, []).append(place)
                 neighbours.setdefault(leaf.root, []).append(leaf)
         for target in targets:
-            _require_orderless(node, target, neighbours[target.root])
+            _require_order_independent(node, target, neighbours[target.root])
             for other in neighbours[target.root]:
                 if other.shifts != target.shifts and other.type.numel and target.type.numel:
-                    self._check_orderless(node, target, other)
+                    self._check_order_independent(node, target, other)
         fresh = {place: r for place, r in enumerate(node.results) if r and not r.base}
         op = OnCopies(node.op, tuple(tuple(places[target]) for target in targets), tuple(fresh))
         copies = [Value(layout.dense(target.type)) for target in targets]
@@ -188,8 +197,8 @@ class _Memory:
         for target, copy in zip(targets, copies):
             self._write(target, copy)
 
-    def _check_orderless(self, node: Node, target: Value, other: Value) -> None:
-        """`layout.surely_apart`, for views whose distance is known only at run time."""
+    def _check_order_independent(self, node: Node, target: Value, other: Value) -> None:
+        """Emit `layout.surely_apart` as a check, for views whose distance varies at run time."""
         ours, theirs, emit = target.type, other.type, self.builder.emit
         if ours.dtype != theirs.dtype:
             raise Unsupported("it writes memory that the same call reads", node.source)
@@ -210,17 +219,17 @@ class _Memory:
         self.builder.check(safe, "a call writes memory that it also reads")
 
     def _run_opaque(self, node: Node, views: list[Value]) -> None:
-        """Views into and out of opaque tensors stay calls, so their memory must never change."""
+        """Keep a view into or out of an opaque tensor as a call. Its memory must not change."""
         if node.writes or any(view.root in self.written for view in views):
             raise Unsupported("it writes memory that a sparse or nested tensor shares", node.source)
-        self.entangled.update(view.root for view in views)
+        self.shared_with_opaque.update(view.root for view in views)
         results = tuple(result and Value(result.type) for result in node.results)
         self._call(node, results)
         for old, new in zip(node.results, results):
             if old and new:
                 self.versions[old] = self.versions[new]
 
-    def _admit(self, view: Value, node: Node) -> None:
+    def _check_view(self, view: Value, node: Node) -> None:
         """Refuse a view that shows more than its root, and check its run-time positions."""
         if not layout.lies_in_root(view) or (view.root in self.written and layout.shows_gaps(view)):
             raise Unsupported("it views memory outside the tensor that it was given", node.source)
@@ -245,7 +254,7 @@ class _Memory:
 
 
 def _copies_onto_itself(node: Node) -> bool:
-    """As Python does at the end of `x[i] += y`."""
+    """Return whether `node` copies a view onto itself, as at the end of `x[i] += y`."""
     if node.op is not aten.copy_.default or not isinstance(node.args[1], Value):
         return False
     target, source = node.args[:2]
@@ -256,7 +265,7 @@ def _is_addressable(view: Value) -> bool:
     return layout.is_native(view.type) and view.type.dtype == view.root.type.dtype
 
 
-def _require_orderless(node: Node, target: Value, neighbours: list[Value]) -> None:
+def _require_order_independent(node: Node, target: Value, neighbours: list[Value]) -> None:
     """Refuse a write whose outcome depends on the order in which a kernel visits elements."""
     if target.type.opaque:
         raise Unsupported("it changes a sparse or nested tensor in place", node.source)

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True, slots=True)
 class Backward:
-    """`graph` takes the gradients that arrive, then what is at `places`; it gives those `sent`."""
+    """A backward graph, from the arriving gradients and the tensors at `places` to those `sent`."""
 
     graph: Graph
     places: tuple[int, ...]
@@ -28,7 +28,7 @@ def join(
     arrivals: Sequence[tuple[Edge, Type]],
     wanted: Sequence[Edge],
 ) -> Backward:
-    """The recorded graph of some steps, for gradients of these types at these edges."""
+    """Return one recorded graph for some steps, given gradients of these types at these edges."""
     joiner = _Joiner(derivative)
     given = [(edge, Value(type_)) for edge, type_ in arrivals]
     left = flow(derivative.steps, among, given, joiner.run, joiner.add)
@@ -50,6 +50,8 @@ def _compact(type_: Type) -> Type:
 
 
 class _Joiner:
+    """Copies the nodes of formulas into one list, and notes the forward's values that they read."""
+
     def __init__(self, derivative: Derivative) -> None:
         self.nodes: list[Node] = []
         self.saved: list[Value] = []
@@ -60,7 +62,7 @@ class _Joiner:
         formula = step.formula_for(grads)
         for taken, grad in zip(formula.grads, grads):
             if taken:
-                self._renamed[taken] = self._fit(grad, taken.type)
+                self._renamed[taken] = self._conform(grad, taken.type)
         self._repeat(formula.nodes)
         return [result and self._find(result) for result in formula.results]
 
@@ -73,7 +75,7 @@ class _Joiner:
         self.nodes.append(Node(op, args, (Value(type_),), kwargs))
         return self.nodes[-1].result
 
-    def _fit(self, grad: Value | None, type_: Type) -> Value:
+    def _conform(self, grad: Value | None, type_: Type) -> Value:
         if grad is None:
             options = {"dtype": type_.dtype, "device": type_.device}
             return self.call(aten.zeros.default, type_, list(type_.sizes), **options)

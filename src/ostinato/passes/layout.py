@@ -1,4 +1,4 @@
-"""Questions about where a tensor's elements lie."""
+"""Answers questions about where a tensor's elements lie in memory."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from ostinato.ir.sizes import Size, is_dense
 
 
 def is_native(type_: Type) -> bool:
-    """Whether primitives compute on it. Empty tensors are left to ATen, with their edge cases."""
+    """Return whether primitives compute on a type. ATen keeps empty tensors' edge cases."""
     plain = not (type_.opaque or type_.conj or type_.neg) and 0 not in type_.sizes
     return plain and type_.dtype in NATIVE_DTYPES and type_.device.type == "cpu"
 
@@ -25,7 +25,7 @@ def has_no_gaps(type_: Type) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def strides_like(sizes: tuple[Size, ...], model: tuple[Size, ...]) -> tuple[Size, ...]:
-    """Dense strides that order the dimensions as `model` does; expanded ones keep their place."""
+    """Return dense strides in the order of `model`'s. Expanded dimensions keep their place."""
     moving = [dim for dim, stride in enumerate(model) if stride != 0 and sizes[dim] != 1]
     order = list(range(len(sizes)))
     for place, dim in zip(moving, sorted(moving, key=lambda dim: -model[dim])):
@@ -51,7 +51,7 @@ def broadcast(all_sizes: Iterable[tuple[Size, ...]]) -> tuple[Size, ...]:
 
 
 def unexpanded(type_: Type) -> Type:
-    """The smallest view that broadcasts to the same elements."""
+    """Return the type of the smallest view that broadcasts to the same elements."""
     dims = [(size if stride else 1, stride) for size, stride in zip(type_.sizes, type_.strides)]
     dims = list(itertools.dropwhile(lambda dim: dim[0] == 1, dims))
     sizes, strides = tuple(size for size, _ in dims), tuple(stride or 1 for _, stride in dims)
@@ -59,13 +59,13 @@ def unexpanded(type_: Type) -> Type:
 
 
 def dense(type_: Type) -> Type:
-    """The type of a compact copy."""
+    """Return the type of a compact copy."""
     strides = type_.strides if has_no_gaps(type_) else strides_like(type_.sizes, type_.strides)
     return Type(type_.dtype, type_.sizes, strides, type_.device)
 
 
 def same_places(a: Type, b: Type) -> bool:
-    """Whether each element has one address in both; the stride of a size of 1 means nothing."""
+    """Return whether each element has one address in both types. Sizes of 1 may have any stride."""
     if a.sizes != b.sizes:
         return False
     return all(s == t or size == 1 for size, s, t in zip(a.sizes, a.strides, b.strides))
@@ -76,13 +76,13 @@ def is_contiguous(type_: Type) -> bool:
 
 
 def is_plain_view(value: Value) -> bool:
-    """Whether it reads its root's elements as they are, at a fixed place."""
+    """Return whether `value` reads its root's elements as they are, at a fixed place."""
     type_ = value.type
     return type_.dtype == value.root.type.dtype and not (value.shifts or type_.conj or type_.neg)
 
 
 def covers_root(value: Value) -> bool:
-    """Whether it holds each element of its root exactly once."""
+    """Return whether `value` holds each element of its root exactly once."""
     own, whole = value.type, value.root.type
     if not is_plain_view(value) or value.offset != 0:
         return False
@@ -92,7 +92,7 @@ def covers_root(value: Value) -> bool:
 
 
 def overlaps_itself(type_: Type) -> bool:
-    """Whether two of its elements have one address."""
+    """Return whether two elements of this type have one address."""
     reach = 0
     for stride, size in sorted(zip(type_.strides, type_.sizes)):
         if size > 1 and stride <= reach:
@@ -103,7 +103,7 @@ def overlaps_itself(type_: Type) -> bool:
 
 
 def same_view(a: Value, b: Value) -> bool:
-    """Whether two views of one root show the same elements in the same way."""
+    """Return whether two views of one root show the same elements in the same way."""
     x, y = a.type, b.type
     if (a.offset, a.shifts, x.dtype, x.conj, x.neg) != (b.offset, b.shifts, y.dtype, y.conj, y.neg):
         return False
@@ -111,7 +111,7 @@ def same_view(a: Value, b: Value) -> bool:
 
 
 def surely_apart(a: Value, b: Value) -> bool:
-    """A quick test that two views of one root, with the same shifts, share no memory."""
+    """Return True if a quick test shows that two views of one root and shifts are disjoint."""
     (a_start, a_stop), (b_start, b_stop) = _byte_range(a), _byte_range(b)
     if max(a_start, b_start) >= min(a_stop, b_stop):
         return True
@@ -125,7 +125,7 @@ def surely_apart(a: Value, b: Value) -> bool:
 
 
 def overlap(a: Value, b: Value) -> bool:
-    """Whether two views of one root share memory. Different dtypes are judged by their ranges."""
+    """Return whether two views of one root share memory. Unequal widths are judged by range."""
     if surely_apart(a, b):
         return False
     if a.type.dtype.itemsize != b.type.dtype.itemsize:
@@ -140,7 +140,7 @@ def lies_in_root(value: Value) -> bool:
 
 
 def shows_gaps(value: Value) -> bool:
-    """Whether a view could show memory that lies between its root's elements."""
+    """Return whether a view could show memory that lies between its root's elements."""
     own, whole = value.type, value.root.type
     if has_no_gaps(whole) or covers_root(value):
         return False
@@ -156,7 +156,7 @@ def span_modulo(type_: Type, period: Size) -> Size:
 
 
 def _phases(value: Value, period: Size) -> tuple[Size, Size]:
-    """The range of its addresses modulo `period`, if that stops by `period`."""
+    """Return the range of a view's addresses modulo `period`. It holds if it ends by `period`."""
     start = value.offset % period
     return start, start + span_modulo(value.type, period) + 1
 

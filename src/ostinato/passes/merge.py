@@ -31,7 +31,7 @@ _LAUNCH = 2048
 
 @dataclass(frozen=True, slots=True)
 class _Term:
-    """`value` is the result of `node`, or a view of the whole of it, and has no other use."""
+    """A `value` with a single use: the result of `node`, or a view of the whole of that result."""
 
     value: Value
     node: Node
@@ -46,7 +46,7 @@ class _Uses:
         self.counts = Counter(operand for node in graph.nodes for operand in node.operands)
         self.counts.update([*graph.outputs, *(contents for _, contents in graph.writes)])
 
-    def private(self, value: Value) -> _Term | None:
+    def single_use(self, value: Value) -> _Term | None:
         node = self.definitions.get(value.root)
         alone = self.counts[value] == self.counts[value.root] == 1
         is_primitive = node and isinstance(node.op, prims.Prim)
@@ -92,7 +92,7 @@ def _merge_sums(graph: Graph, uses: _Uses, rewrites: Rewrites) -> None:
             for operand in adds[partial].args:
                 if operand in adds and uses.counts[operand] == 1:
                     tree.append(operand)
-                elif (term := uses.private(operand)) and (kind := _kind(term, uses)):
+                elif (term := uses.single_use(operand)) and (kind := _merge_key(term, uses)):
                     groups[kind].append(term)
         seen.update(tree)
         merged = [
@@ -104,28 +104,34 @@ def _merge_sums(graph: Graph, uses: _Uses, rewrites: Rewrites) -> None:
             _rewrite_sum([adds[value] for value in reversed(tree)], merged, rewrites)
 
 
-def _kind(term: _Term, uses: _Uses) -> tuple[Any, ...] | None:
-    """How to merge it, and what must match in the others; None if it is best left alone."""
+def _merge_key(term: _Term, uses: _Uses) -> tuple[Any, ...] | None:
+    """Return the function that merges `term`, and what the other terms must match; or None."""
     node, type_ = term.node, term.node.result.type
     if _is_product(node):
         *_, rows, columns = map(typical, type_.sizes)
         copied = typical(node.args[0].type.sizes[-1]) * (rows + columns)
         return (
-            (_products, term.value.type, type_) if copied <= 2 * rows * columns + _LAUNCH else None
+            (_merged_products, term.value.type, type_)
+            if copied <= 2 * rows * columns + _LAUNCH
+            else None
         )
     if node.op is prims.total:
         summed = node.args[0].type
         small = typical(summed.numel) <= 16 * typical(type_.numel) + _LAUNCH
-        return (_reductions, term.value.type, type_, summed.sizes, node.args[1]) if small else None
+        return (
+            (_merged_reductions, term.value.type, type_, summed.sizes, node.args[1])
+            if small
+            else None
+        )
     if node.op is prims.scatter and uses.is_zeros(node.args[0]):
         _, source, strides, _, terms, accumulates = node.args
         distinct = not terms and not overlaps_itself(Type(type_.dtype, source.type.sizes, strides))
-        return (_scatters, term.value.type, type_) if accumulates or distinct else None
+        return (_merged_scatters, term.value.type, type_) if accumulates or distinct else None
     return None
 
 
 def _is_product(node: Node) -> bool:
-    """A matrix product, or the outer product that stands for one with an inner size of 1."""
+    """Return whether `node` is a matrix product, or an outer product that stands for one."""
     if node.op is not prims.mul or len(node.result.type.sizes) != 2:
         return node.op is prims.matmul
     rows, columns = node.result.type.sizes
@@ -134,7 +140,7 @@ def _is_product(node: Node) -> bool:
 
 
 def _rewrite_sum(adds: Sequence[Node], merges: Sequence[Merge], rewrites: Rewrites) -> None:
-    """Other terms are added where they were, so as to die early; the merged ones come last."""
+    """Rewrite a sum with its merged terms last. Others keep their place, so as to die early."""
     gone = {
         value for _, group in merges for term in group for value in (term.value, term.node.result)
     }
@@ -151,7 +157,7 @@ def _rewrite_sum(adds: Sequence[Node], merges: Sequence[Merge], rewrites: Rewrit
 
 
 def _in_step_order(group: Sequence[_Term], uses: _Uses) -> list[_Term]:
-    """So that slices of one tensor join up again, and equal concatenations are made once."""
+    """Sort terms so that slices of one tensor join up again, and equal joins are made once."""
     for side in range(1 + _is_product(group[0].node)):
         if len({term.node.args[side].root for term in group}) == 1:
             return sorted(group, key=lambda term: term.node.args[side].offset)
@@ -163,32 +169,32 @@ def _in_step_order(group: Sequence[_Term], uses: _Uses) -> list[_Term]:
 def _summed(values: Sequence[Value], merges: Sequence[Merge], new: Rename) -> Expr:
     terms = [new(value) for value in values]
     for merge, group in merges:
-        whole, seen = group[0].node.result.type, group[0].value.type
+        whole, view = group[0].node.result.type, group[0].value.type
         found = merge([term.node for term in group], new).laid_out(whole)
-        terms.append(found.view(seen.sizes, seen.strides))
+        terms.append(found.view(view.sizes, view.strides))
     return functools.reduce(operator.add, terms)
 
 
-def _joined(pieces: Sequence[Expr], dim: int) -> Expr:
-    """Columns are joined as rows where that is how they lie, to share the copy with other uses."""
+def _concatenated(pieces: Sequence[Expr], dim: int) -> Expr:
+    """Concatenate, joining columns as rows if they lie so, to share the copy with other uses."""
     first = pieces[0]
     if dim == first.rank - 1 and (first.strides[-2] < first.strides[-1] or first.sizes[-1] == 1):
         return concatenate([piece.transposed for piece in pieces], dim - 1).transposed
     return concatenate(pieces, dim)
 
 
-def _products(nodes: Sequence[Node], new: Rename) -> Expr:
+def _merged_products(nodes: Sequence[Node], new: Rename) -> Expr:
     last = len(nodes[0].result.type.sizes) - 1
     left, right = ([new(node.args[side]) for node in nodes] for side in (0, 1))
-    return matmul(_joined(left, last), _joined(right, last - 1))
+    return matmul(_concatenated(left, last), _concatenated(right, last - 1))
 
 
-def _reductions(nodes: Sequence[Node], new: Rename) -> Expr:
+def _merged_reductions(nodes: Sequence[Node], new: Rename) -> Expr:
     dims = nodes[0].args[1]
     return concatenate([new(node.args[0]) for node in nodes], dims[0]).sum(dims)
 
 
-def _scatters(nodes: Sequence[Node], new: Rename) -> Expr:
+def _merged_scatters(nodes: Sequence[Node], new: Rename) -> Expr:
     total = filled(nodes[0].result.type, 0)
     for node in nodes:
         _, source, strides, offset, terms, _ = node.args
@@ -202,7 +208,7 @@ def _scatters(nodes: Sequence[Node], new: Rename) -> Expr:
 
 
 def _is_short(node: Node) -> bool:
-    """Whether a product has so few rows that reading its right factor is much of the work."""
+    """Return whether a product has so few rows that reading its right factor dominates."""
     if node.op is not prims.matmul:
         return False
     sizes = [typical(size) for size in node.result.type.sizes]
@@ -213,7 +219,7 @@ def _merge_joined_products(graph: Graph, uses: _Uses, rewrites: Rewrites) -> Non
     for node in graph.nodes:
         if node.op is not prims.cat or node.args[1] != 0 or len(node.args[0]) < _FEWEST_STEPS:
             continue
-        terms = [uses.private(piece) for piece in node.args[0]]
+        terms = [uses.single_use(piece) for piece in node.args[0]]
         products = [
             t.node for t in terms if t and is_contiguous(t.value.type) and _is_short(t.node)
         ]
@@ -243,7 +249,7 @@ def _merge_sliced_products(graph: Graph, rewrites: Rewrites) -> None:
 
 
 def _all_slices(first: Node, steps: int, gap: int, new: Rename) -> Expr:
-    """Computed where the first slice is needed; later steps find it already there."""
+    """Return the product for all slices. The first step emits it, and later steps reuse it."""
     rows, shared = first.args
     (count, width), start = rows.type.sizes, rows.offset
     slices = new(rows.root).view((steps, count, width), (gap, *rows.type.strides), start)

@@ -13,8 +13,8 @@ from ostinato._torch.schemas import aten_name
 from ostinato.ir.graph import Graph, Node
 from ostinato.ir.sizes import is_symbolic
 
-# Their rules, or `record.sizes.requirements`, ask all that their kernels do.
-_ASKING = frozenset(
+# For these, torch's shape rules or `record.sizes.requirements` assume all that the kernel checks.
+_FULLY_CHECKED = frozenset(
     """mm bmm addmm baddbmm mv addmv dot vdot cat stack copy where masked_fill fill lerp embedding
     index index_select gather convolution native_batch_norm native_layer_norm native_group_norm
     nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy
@@ -42,7 +42,7 @@ class Opaque:
 
 
 def left_to_aten(graph: Graph) -> Graph:
-    """The graph's sizes are expressions."""
+    """Wrap in `Opaque` each call whose operands might not fit. The graph's sizes are sympy's."""
     nodes = (replace(n, op=Opaque(n.op)) if _is_unchecked(n) else n for n in graph.nodes)
     return replace(graph, nodes=tuple(nodes))
 
@@ -57,5 +57,7 @@ def _is_unchecked(node: Node) -> bool:
     ):
         return False
     # The operands of a gradient's formula fit if those of its forward did.
-    is_trusted = "backward" in name or name.startswith("_foreach") or name.rstrip("_") in _ASKING
+    is_trusted = (
+        "backward" in name or name.startswith("_foreach") or name.rstrip("_") in _FULLY_CHECKED
+    )
     return not (is_trusted or node.is_view or torch.Tag.pointwise in node.op.tags)

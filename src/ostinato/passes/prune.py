@@ -10,7 +10,7 @@ from ostinato.ir.graph import Graph, Node
 from ostinato.ir.prims import Prim
 from ostinato.passes.calls import OnCopies, Routine
 
-# Besides pointwise operators, those that succeed on any values once they have on these types.
+# Like pointwise operators, these succeed on any values once they have succeeded on some.
 _NEVER_RAISE = frozenset(
     """
     _local_scalar_dense _log_softmax _scaled_dot_product_flash_attention_for_cpu _softmax _to_copy

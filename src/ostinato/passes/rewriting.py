@@ -6,7 +6,7 @@ from ostinato.ir.graph import Graph, Value
 from ostinato.passes.expr import Expr, emitting
 from ostinato.passes.prune import prune
 
-#: From a value of the old graph to its expression in the new one.
+#: Maps a value of the old graph to its expression in the new one.
 Rename = Callable[[Value], Expr]
 Rewrite = Callable[[Rename], Expr]
 #: A value whose rewrite is None is not computed at all.

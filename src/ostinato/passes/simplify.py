@@ -18,7 +18,7 @@ Constant = float | int | bool
 
 
 def _is_zero(constant: Constant, sign: float) -> bool:
-    """Zero, and of this sign if it is a float."""
+    """Return whether `constant` is zero, and of this sign if it is a float."""
     return constant == 0 and (type(constant) is not float or math.copysign(1, constant) == sign)
 
 
@@ -37,7 +37,7 @@ _INVOLUTIONS = frozenset({prims.neg, prims.invert})
 
 
 def as_constant(constant: Constant, dtype: torch.dtype) -> Constant:
-    """As the kind of Python number that elements of `dtype` are."""
+    """Convert `constant` to the kind of Python number that elements of `dtype` are."""
     if type(constant) in VARYING:
         return constant
     if dtype.is_floating_point:
@@ -82,13 +82,13 @@ class Simplifier(Builder):
         return super().emit(op, args, type_)
 
     def check(self, condition: Value, what: str) -> None:
-        while simpler := self._same_test(condition):
+        while simpler := self._simpler_condition(condition):
             condition = simpler
         if self.splats.get(condition.root) is not True:
             super().check(condition, what)
 
-    def _same_test(self, condition: Value) -> Value | None:
-        """A simpler value that is all true just when `condition` is."""
+    def _simpler_condition(self, condition: Value) -> Value | None:
+        """Return a simpler value that is all true exactly when `condition` is, if there is one."""
         node = self.definitions.get(condition)
         if node is None:
             return None
@@ -105,7 +105,7 @@ class Simplifier(Builder):
         return super().emit(prims.convert, (value,), value.type)
 
     def _with_numbers(self, op: Any, args: tuple[Any, ...], type_: Type) -> tuple[Any, ...]:
-        """What depends on sizes that vary is read from a table, which each call is given."""
+        """Replace each symbolic number by a read from the table that every call is given."""
         operands = args[1:] if op is prims.where else args
         dtype = next((arg.type.dtype for arg in operands if isinstance(arg, Value)), type_.dtype)
 
@@ -117,7 +117,7 @@ class Simplifier(Builder):
         return tuple([number(arg) if type(arg) in VARYING else arg for arg in args])
 
     def _cat(self, pieces: Sequence[Value], dim: int, type_: Type) -> Value:
-        """Pieces that already lie side by side need not move."""
+        """Concatenate, as a view if the pieces already lie side by side."""
         first = pieces[0]
         if len(pieces) == 1:
             return self.conform(first, type_)
@@ -177,7 +177,7 @@ class Simplifier(Builder):
         return self._compute(op, operands, type_)
 
     def _compute(self, op: Prim, operands: list[Any], type_: Type) -> Value:
-        """Once for each distinct element, before any broadcast."""
+        """Emit a pointwise node that computes each distinct element once, before any broadcast."""
         sizes = broadcast([x.type.sizes for x in operands if isinstance(x, Value)])
         if sizes == type_.sizes or math.prod(sizes) == type_.numel:
             return super().emit(op, tuple(operands), type_)
@@ -186,7 +186,7 @@ class Simplifier(Builder):
         return self._convert(small, type_)
 
     def _simplest(self, arg: Any) -> Any:
-        """What a pointwise node, which broadcasts and takes any layout, can use in its place."""
+        """Return the simplest operand that a pointwise node can use in place of `arg`."""
         if not isinstance(arg, Value):
             return arg
         constant = self.splats.get(arg.base or arg)

@@ -22,8 +22,8 @@ _FEW_ELEMENTS = 4
 _COMBINE = {prims.total: operator.add, prims.amax: maximum, prims.amin: minimum}
 # Each factor can add half a unit in the last place.
 _LARGEST_EXPONENT = 14
-# Products that share a transposed copy, and its least columns. Its most elements stay in the cache.
-_MANY_PRODUCTS, _LEAST_COLUMNS, _MOST_ELEMENTS = 6, 16, 1 << 16
+# A transposed copy pays if enough products share it, and if it is wide and stays in the cache.
+_MANY_PRODUCTS, _MIN_COLUMNS, _MAX_ELEMENTS = 6, 16, 1 << 16
 
 
 def strength_reduce(graph: Graph) -> Graph:
@@ -33,7 +33,7 @@ def strength_reduce(graph: Graph) -> Graph:
         if not isinstance(node.op, prims.Prim):
             continue
         if node.op in _COMBINE and 0 < typical(_count(node)) <= _FEW_ELEMENTS:
-            rewrites[node.result] = functools.partial(_spelled_out, node)
+            rewrites[node.result] = functools.partial(_unrolled, node)
         elif node.op is prims.power and _has_small_exponent(node):
             rewrites[node.result] = functools.partial(_multiplied_out, node)
         elif node.op is prims.matmul and _is_read_across(node.args[1]):
@@ -49,7 +49,7 @@ def _count(reduction: Node) -> int:
     return math.prod(x.type.sizes[dim] for dim in dims) if x.type.numel else 0
 
 
-def _spelled_out(node: Node, new: Rename) -> Expr:
+def _unrolled(node: Node, new: Rename) -> Expr:
     x, dims = new(node.args[0]), node.args[1]
     steps = ([at * x.strides[dim] for at in range(x.sizes[dim])] for dim in dims)
     offsets = map(sum, itertools.product(*steps))
@@ -84,8 +84,8 @@ def _multiplied_out(node: Node, new: Rename) -> Expr:
 
 def _is_read_across(right: Value) -> bool:
     sizes, strides = right.type.sizes, right.type.strides
-    fits = len(sizes) == 2 and typical(right.type.numel) <= _MOST_ELEMENTS
-    return fits and typical(sizes[1]) >= _LEAST_COLUMNS and typical(strides[1]) > 1
+    fits = len(sizes) == 2 and typical(right.type.numel) <= _MAX_ELEMENTS
+    return fits and typical(sizes[1]) >= _MIN_COLUMNS and typical(strides[1]) > 1
 
 
 def _by_rows(node: Node, new: Rename) -> Expr:

@@ -94,12 +94,12 @@ for _op, _prim in _LOGIC.items():
 
 
 def scaled(x: Any, factor: Operand) -> Any:
-    """`x * factor`, where a factor of 1 changes no dtype and costs nothing."""
+    """Return `x * factor`, where a factor of 1 changes no dtype and costs nothing."""
     return x if type(factor) is int and factor == 1 else x * factor
 
 
 def _as_factor(factor: Operand, x: Operand) -> Operand:
-    """On bools, `alpha` is a bool whichever way it is written."""
+    """Return `alpha` as a bool if `x` is of bools, whichever way it was written."""
     is_bool = isinstance(x, Expr) and x.dtype == torch.bool
     return factor != 0 if is_bool else factor
 
@@ -147,7 +147,7 @@ def _truncating_divide(a: Operand, b: Operand) -> Expr:
 
 
 def _rounds_down(a: Any, b: Any) -> Expr:
-    """Where the quotient of integers is negative and inexact."""
+    """Return where the quotient of two integers is negative and inexact."""
     return (mod(a, b) != 0) & ((a < 0) != (b < 0))
 
 
@@ -221,7 +221,7 @@ def lerp(start: Expr, end: Expr, weight: Any) -> Expr:
 
 @pointwise(aten.log2, floats=True)
 def log2(x: Expr) -> Expr:
-    """In float64 for float32, so that powers of two give whole numbers."""
+    """Compute in float64, for float32 only, so that powers of two give whole numbers."""
     require(x.dtype == torch.float32)
     return log(x.to(torch.float64)) / math.log(2)
 

@@ -18,7 +18,7 @@ def _linear(x: Expr, weight: Expr, bias: Expr) -> Expr:
     return (matmul(rows, weight.transposed) + bias).reshape((*x.sizes[:-1], weight.sizes[0]))
 
 
-def _hidden(mask: Expr, kind: int | None, scores: Expr) -> Expr:
+def _score_mask(mask: Expr, kind: int | None, scores: Expr) -> Expr:
     batch, _, queries, keys = scores.sizes
     if mask.sizes != scores.sizes:
         sizes = {_BY_POSITION: (queries, keys), _BY_PADDING: (batch, keys), None: None}.get(kind)
@@ -56,7 +56,7 @@ def multi_head_attention(
     q, k, v = project(query, 0), project(key, width), project(value, 2 * width)
     scores = matmul(q, k.transposed) * (1 / math.sqrt(each))
     if mask is not None:
-        scores = where(_hidden(mask, mask_kind, scores), -math.inf, scores)
+        scores = where(_score_mask(mask, mask_kind, scores), -math.inf, scores)
     weights = softmax(scores, -1)
     mixed = matmul(weights, v).permute((0, 2, 1, 3)).reshape(query.sizes)
     shown = weights.mean(1, keepdim=False) if average_weights else weights
@@ -126,7 +126,7 @@ def attention(
     attn_mask: Expr | None = None,
     scale: float | None = None,
 ) -> tuple[Expr, Expr]:
-    """A query that may see nothing gets zeros."""
+    """Return attention and its log-sum-exp. A query whose keys are all masked gets zeros."""
     scores = _scores(q, k, causal, attn_mask, _scale(q, scale))
     blind = scores.amax(-1) == -math.inf
     peak = where(blind, 0, scores.amax(-1))

@@ -1,4 +1,4 @@
-"""Random operators, as the draws that eager's kernels make. A rule draws last, once it is sure."""
+"""Rules for random operators, which draw as eager does. A rule draws once it cannot decline."""
 
 import functools
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ def _draw(op: prims.Prim, type_: Type, generator: Any, *parameters: Operand) -> 
     return emit(op, tuple(map(float, parameters)), type_)
 
 
-def _in_place(x: Expr) -> Type:
-    """Memory with gaps is filled by other kernels, which take other numbers."""
+def _in_place_type(x: Expr) -> Type:
+    """Return the result's type. Decline memory with gaps, which eager fills with other numbers."""
     require(same_places(x.value.type, result()))
     return result()
 
@@ -37,7 +37,7 @@ def rand(like: Any, generator: Any = None, **options: Any) -> Expr:
 
 @draws(aten.uniform_)
 def uniform(x: Expr, low: Operand = 0, high: Operand = 1, generator: Any = None) -> Expr:
-    return _draw(prims.uniform, _in_place(x), generator, low, high)
+    return _draw(prims.uniform, _in_place_type(x), generator, low, high)
 
 
 @draws(aten.randn.default, aten.randn.generator, aten.randn_like)
@@ -47,7 +47,7 @@ def randn(like: Any, generator: Any = None, **options: Any) -> Expr:
 
 @draws(aten.normal_)
 def normal(x: Expr, mean: Operand = 0, std: Operand = 1, generator: Any = None) -> Expr:
-    return _draw(prims.normal, _in_place(x), generator, mean, std)
+    return _draw(prims.normal, _in_place_type(x), generator, mean, std)
 
 
 @draws(aten.normal.float_float)
@@ -68,20 +68,20 @@ def normal_scaled(mean: Operand, std: Expr, generator: Any = None) -> Expr:
     return _draw(prims.normal, result(), generator, 0, 1) * std + mean
 
 
-def _coins(type_: Type, p: Operand, generator: Any) -> Expr:
-    """Every dtype takes the same numbers."""
+def _bernoulli(type_: Type, p: Operand, generator: Any) -> Expr:
+    """Draw zeros and ones as floats. Eager takes the same numbers for every dtype."""
     floats = type_ if type_.dtype.is_floating_point else replace(type_, dtype=torch.float32)
     return _draw(prims.bernoulli, floats, generator, p)
 
 
 @draws(aten.bernoulli_.float)
 def bernoulli_in_place(x: Expr, p: Operand = 0.5, generator: Any = None) -> Expr:
-    return _coins(_in_place(x), p, generator)
+    return _bernoulli(_in_place_type(x), p, generator)
 
 
 @draws(aten.bernoulli.p)
 def bernoulli_like(x: Expr, p: Operand, generator: Any = None) -> Expr:
-    return _coins(result(), p, generator)
+    return _bernoulli(result(), p, generator)
 
 
 @draws(aten.bernoulli.default)
@@ -94,7 +94,7 @@ def bernoulli(p: Expr, generator: Any = None) -> Expr:
 @draws(aten.native_dropout)
 def dropout(x: Expr, p: float, training: bool | None) -> tuple[Expr, Expr]:
     require(training is not False and x.is_float and p < 1 and same_places(result(), result(1)))
-    kept = _coins(result(), 1 - p, None)
+    kept = _bernoulli(result(), 1 - p, None)
     return x * kept * (1 / (1 - p)), kept
 
 
@@ -102,7 +102,7 @@ def dropout(x: Expr, p: float, training: bool | None) -> tuple[Expr, Expr]:
 def philox(
     sizes: Sequence[Size], seed: Expr, offset: Expr, distribution: str, *_: Any
 ) -> tuple[Expr, Expr]:
-    """The one rule that moves no generator: an element is a function of its row-major index."""
+    """Compute each element from its row-major index. No generator advances."""
     type_ = Type.contiguous(result().dtype, result().sizes)
     index = iota(type_.numel).reshape(type_.sizes)
     values = emit(PRIMITIVES[distribution], (seed.value, offset.value, index.value), type_)

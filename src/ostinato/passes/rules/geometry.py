@@ -38,7 +38,7 @@ def _differences(a: Expr, b: Expr) -> Expr:
 
 
 def _root(squares: Expr) -> Expr:
-    """The selection gives a tangent of zero where two points coincide."""
+    """Return the square root, with a tangent of zero where two points coincide."""
     return where(squares == 0, 0, sqrt(squares))
 
 
@@ -64,7 +64,7 @@ def cdist_backward(grad: Expr, a: Expr, b: Expr, order: float, distances: Expr) 
 
 @decomposes(aten._euclidean_dist)
 def euclidean_dist(a: Expr, b: Expr) -> Expr:
-    """Eager's one product, of points with their squared lengths appended."""
+    """Use one matrix product, as eager does, of points with their squared lengths appended."""
     require(a.sizes[:-2] == b.sizes[:-2])
     a_ones, b_ones = (full((*x.sizes[:-1], 1), 1, x.dtype) for x in (a, b))
     left = concatenate([a * -2, (a * a).sum(-1), a_ones], a.rank - 1)
@@ -74,7 +74,7 @@ def euclidean_dist(a: Expr, b: Expr) -> Expr:
 
 @decomposes(aten._trilinear)
 def trilinear(a: Expr, b: Expr, c: Expr, *dims: Any) -> Expr:
-    """`nn.Bilinear` and its gradients. `dims` has what each factor lacks, then what is summed."""
+    """Serve `nn.Bilinear` and its gradients. `dims` has what each factor lacks, then the sum's."""
 
     def spread(x: Expr, lacking: Sequence[int]) -> Expr:
         for dim in sorted(dim % (x.rank + len(lacking)) for dim in lacking):

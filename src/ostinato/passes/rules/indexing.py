@@ -29,7 +29,7 @@ from ostinato.passes.layout import broadcast, dense
 from ostinato.passes.rules.arithmetic import scaled
 from ostinato.passes.rules.table import aten, decomposes
 
-# Each run-time index, which broadcasts to the elements that move, under the dimension it indexes.
+# The run-time index for each indexed dimension. It broadcasts to the elements that move.
 Indices = dict[int, Expr]
 
 # Up to this many elements, moving them one by one costs less than a call of ATen does.
@@ -46,7 +46,7 @@ def _strides(x: Expr, dims: Sequence[int | None]) -> tuple[Size, ...]:
 
 
 def read(x: Expr, sizes: Sequence[Size], dims: Sequence[int | None], indices: Indices) -> Expr:
-    """Each dimension of the result walks the one of `x` that `dims` names, or else only indices."""
+    """Gather from `x` by `indices`. Result dimension `i` also walks `dims[i]` of `x`, if any."""
     args = (x.value.root, _strides(x, dims), x.value.offset, _terms(x, indices))
     return emit(prims.gather, args, Type.contiguous(x.dtype, sizes))
 
@@ -54,14 +54,14 @@ def read(x: Expr, sizes: Sequence[Size], dims: Sequence[int | None], indices: In
 def write(
     x: Expr, source: Expr, dims: Sequence[int | None], indices: Indices, accumulate: bool
 ) -> Expr:
-    """`x` with `source` at the places that `read` would take it from."""
+    """Return `x` with `source` at the places that `read` would take it from."""
     x = _writable(x)
     place = (_strides(x, dims), 0, _terms(x, indices))
     return emit(prims.scatter, (x.value, source.value, *place, accumulate), x.value.type)
 
 
 def write_view(x: Expr, window: Any, source: Expr) -> Expr:
-    """`x` with `source` stored in the view `window(x)`."""
+    """Return `x` with `source` stored in the view `window(x)`."""
     x = _writable(x)
     view = window(x)
     place = (view.strides, view.value.offset, ())
@@ -178,7 +178,7 @@ def _wrapped(index: Expr, size: Size) -> Expr:
 
 
 def _advanced(x: Expr, given: Sequence[Expr | None]) -> tuple[list[Size], list[Any], Indices]:
-    """NumPy's advanced indexing: the sizes of the selection, and where its elements lie."""
+    """Return the arguments of `read` for NumPy's advanced indexing."""
     indexed = {dim: index for dim, index in enumerate(given) if index is not None}
     require(indexed and all(index.dtype == torch.int64 for index in indexed.values()))
     common = broadcast(index.sizes for index in indexed.values())
@@ -229,7 +229,7 @@ def searchsorted(
     side: str | None = None,
     sorter: Expr | None = None,
 ) -> Expr:
-    """Eager's own bisection, so that edges with NaNs or out of order give its answer too."""
+    """Bisect as eager does, so that edges with NaNs or out of order give its answer too."""
     require(sorter is None and edges.dtype == x.dtype)
     worthwhile(is_at_most(x.numel, FEW_ELEMENTS))
     size = edges.sizes[-1]

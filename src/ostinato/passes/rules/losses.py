@@ -16,7 +16,7 @@ def _reduced(losses: Expr, reduction: int) -> Expr:
 
 
 def _share(x: Expr, reduction: int) -> float:
-    """How much each element's loss counts."""
+    """Return the weight of each element in the reduced loss."""
     return 1 / x.numel if reduction == MEAN else 1
 
 
@@ -98,7 +98,7 @@ def binary_cross_entropy_with_logits(
 
 
 def _labels(x: Expr, target: Expr, weight: Expr | None, ignored: int) -> tuple[Expr, Expr, Expr]:
-    """Which labels count, each as a class, and their weights; all broadcast against `x`."""
+    """Return which labels count, their classes and their weights, to broadcast against `x`."""
     dim = min(1, x.rank - 1)
     target = target.reshape((*x.sizes[:dim], 1, *x.sizes[dim + 1 :]))
     counts = target != ignored
@@ -130,7 +130,7 @@ def nll_loss_backward(
     ignored: int,
     total_weight: Expr,
 ) -> Expr:
-    """A comparison with each class, which fuses into the gradient of `log_softmax`."""
+    """Compare the label with each class, which fuses into the gradient of `log_softmax`."""
     dim = min(1, x.rank - 1)
     counts, classes, weights = _labels(x, target, weight, ignored)
     check((classes >= 0) & (classes < x.sizes[dim]), "a label is out of range")

@@ -25,7 +25,7 @@ def _or_zeros(bias: Maybe, like: Expr) -> Expr:
 
 
 def _through_statistics(grad: Expr, normal: Expr, rstd: Expr, dims: Sequence[int]) -> Expr:
-    """The gradient of `x`, from that of `normal = (x - mean) * rstd`."""
+    """Return the gradient of `x`, from that of `normal = (x - mean) * rstd`."""
     return (grad - grad.mean(dims) - normal * (grad * normal).mean(dims)) * rstd
 
 
@@ -71,7 +71,7 @@ def batch_norm(
     momentum: Operand,
     eps: Operand,
 ) -> list[Maybe]:
-    """Its three results, and then the running statistics if it changes them."""
+    """Return the operator's three results, and then the new running statistics."""
     dims = [0, *range(2, x.rank)]
     running = [running_mean, running_var]
     require((running_mean is None) == (running_var is None))
@@ -179,14 +179,14 @@ def group_norm_backward(
     )
 
 
-def _others(v: Expr, dim: int) -> list[int]:
+def _other_dims(v: Expr, dim: int) -> list[int]:
     require(v.rank > 1)
     return [other for other in range(v.rank) if other != v.axis(dim)]
 
 
 @decomposes(aten._weight_norm_interface)
 def weight_norm(v: Expr, gain: Expr, dim: int = 0) -> tuple[Expr, Expr]:
-    norm = sqrt((v * v).sum(_others(v, dim)))
+    norm = sqrt((v * v).sum(_other_dims(v, dim)))
     return v * (gain.reshape(norm.sizes) / norm), norm.reshape(gain.sizes)
 
 
@@ -194,7 +194,7 @@ def weight_norm(v: Expr, gain: Expr, dim: int = 0) -> tuple[Expr, Expr]:
 def weight_norm_backward(
     grad: Expr, v: Expr, gain: Expr, norm: Expr, dim: int
 ) -> tuple[Expr, Expr]:
-    along = (grad * v).sum(_others(v, dim))
+    along = (grad * v).sum(_other_dims(v, dim))
     gain, norm = gain.reshape(along.sizes), norm.reshape(along.sizes)
     grad_v = gain / norm * grad - gain / norm * along / (norm * norm) * v
     return grad_v, (along / norm).reshape(result(1).sizes)

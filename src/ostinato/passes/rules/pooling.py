@@ -9,7 +9,7 @@ from ostinato.passes.expr import Expr, require, result
 from ostinato.passes.rules.shapes import padded
 from ostinato.passes.rules.table import aten, decomposes
 
-_MOST_TAPS = 16
+_MAX_TAPS = 16
 
 Pair = tuple[int, int]
 
@@ -19,8 +19,8 @@ def _pair(given: int | Sequence[int]) -> Pair:
 
 
 def _taps(x: Expr, kernel: Pair, stride: Pair, padding: Pair) -> list[Expr]:
-    """For each place in the window, what every window holds there."""
-    require(x.is_float and math.prod(kernel) <= _MOST_TAPS)
+    """Return a view for each place in the window, of what every window holds there."""
+    require(x.is_float and math.prod(kernel) <= _MAX_TAPS)
     sizes = result().sizes
     x = padded(x, [(width, width) for width in padding], 0)
     *outer, down, across = x.strides
@@ -62,13 +62,13 @@ def avg_pool_backward(
 
 
 def _tile(large: Expr, small: Any) -> Pair:
-    """The window that tiles `large` exactly, once for each element of `small`."""
+    """Return the window that tiles `large` exactly, once for each element of `small`."""
     require(all(a % b == 0 for a, b in zip(large.sizes[-2:], small.sizes[-2:])))
     return large.sizes[-2] // small.sizes[-2], large.sizes[-1] // small.sizes[-1]
 
 
 def _spread(x: Expr, tile: Pair) -> Expr:
-    """Each element repeated over a tile."""
+    """Repeat each element over a tile."""
     (*outer, rows, columns), (*strides, down, across) = x.sizes, x.strides
     tiled = x.view((*outer, rows, tile[0], columns, tile[1]), (*strides, down, 0, across, 0))
     return tiled.reshape(result().sizes)

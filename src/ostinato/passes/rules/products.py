@@ -9,7 +9,7 @@ from ostinato.passes.rules.table import aten, decomposes
 
 @decomposes(aten.mm.default, aten.bmm.default)
 def matmul(a: Expr, b: Expr) -> Expr:
-    """Outer and inner products are left to the loops, which fuse them with their neighbours."""
+    """Multiply matrices. Outer and inner products become loops, to fuse with their neighbours."""
     require(a.is_float and a.dtype == b.dtype)
     *batch, rows, inner = a.sizes
     columns = b.sizes[-1]
@@ -32,7 +32,7 @@ def dot(a: Expr, b: Expr) -> Expr:
 
 
 def _added(x: Expr, product: Expr, beta: Operand, alpha: Operand) -> Expr:
-    """A factor of zero hides NaNs, as it does in BLAS."""
+    """Return `alpha * product + beta * x`. A `beta` of zero hides NaNs, as it does in BLAS."""
     require(x.dtype == product.dtype and product.is_float and alpha != 0)
     product = scaled(product, alpha)
     return product if beta == 0 else product + scaled(x, beta)

@@ -42,7 +42,7 @@ def nansum(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None)
 
 @decomposes(aten.mean)
 def mean(x: Expr, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
-    """A long one adds up in float64: programs subtract it, and repeated terms round one way."""
+    """Sum long means in float64, since programs subtract them and repeated terms round one way."""
     x = x.to(result().dtype)
     is_short = is_at_most(x.count(dims), _SHORT_MEAN)
     return (x if is_short else x.to(torch.float64)).mean(dims, keepdim).to(x.dtype)
@@ -64,7 +64,7 @@ def aminmax(x: Expr, dim: int | None = None, keepdim: bool = False) -> tuple[Exp
 
 
 def _truths(x: Expr, op: prims.Prim, dims: Dims, keepdim: bool) -> Expr:
-    """Unlike other reductions, these take an empty list of dimensions to mean none."""
+    """Reduce as `any` or `all`, for which an empty list of dimensions means none, not all."""
     truths = x.to(torch.bool)
     return truths if dims in ([], ()) else truths.reduce(op, dims, keepdim)
 
@@ -125,7 +125,7 @@ def logsumexp(x: Expr, dims: Dims, keepdim: bool = False) -> Expr:
 
 @decomposes(aten.var.correction)
 def var(x: Expr, dims: Dims = None, correction: Any = None, keepdim: bool = False) -> Expr:
-    """In float64, as eager's is: a large mean must not swamp a small variance."""
+    """Compute in float64, as eager does, so that a large mean does not swamp a small variance."""
     freedom = x.count(dims) - (1 if correction is None else correction)
     require(freedom > 0)  # or eager warns
     wide = x.to(torch.float64)
@@ -171,7 +171,7 @@ def trace(x: Expr) -> Expr:
 
 @decomposes(aten.cumsum)
 def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
-    """Each prefix as a masked sum; floats add up in float64, as eager's do."""
+    """Compute each prefix as a masked sum. Floats add up in float64, as they do in eager."""
     require(x.rank and result().dtype != torch.bool)
     dim = x.axis(dim)
     size, rank = x.sizes[dim], x.rank + 1

@@ -19,7 +19,7 @@ from ostinato.passes.rules.arithmetic import clamp
 from ostinato.passes.rules.indexing import FEW_ELEMENTS, Indices, read, write
 from ostinato.passes.rules.table import aten, decomposes
 
-# From a position that may lie outside a dimension of some size, to the one inside that it copies.
+# Maps a position, which may lie outside a dimension of some size, to the one that it copies.
 Border = Callable[[Expr, Size], Expr]
 
 
@@ -59,7 +59,7 @@ for _name, _border in (("reflection", _reflected), ("replication", _replicated))
 
 
 def _factors(small: Sequence[Size], large: Sequence[Size], scales: Sequence[Any]) -> list[Size]:
-    """Powers of two only: with other factors, eager's rounding picks the source."""
+    """Return the scale of each dimension: powers of two only, or eager's rounding would matter."""
     factors = [after // before for before, after in zip(small, large)]
     require(all(s * f == size and f & (f - 1) == 0 for s, f, size in zip(small, factors, large)))
     require(all(scale is None or scale == f for scale, f in zip(scales, factors[2:])))

@@ -51,7 +51,7 @@ def fill(*args: Any, **options: Any) -> Expr:
 
 @decomposes(aten.fill.Tensor)
 def fill_from(x: Expr, source: Expr) -> Expr:
-    """Unlike a number, a tensor is cast as `copy_` casts, whether or not it fits."""
+    """Fill from a tensor, which unlike a number is cast as by `copy_`, whether or not it fits."""
     return filled(result(), source)
 
 
@@ -66,7 +66,7 @@ def copy(target: Expr, source: Operand, non_blocking: bool = False) -> Expr:
 
 
 def _tabulated(factory: Callable[..., torch.Tensor], *bounds: Any) -> Expr:
-    """Eager's own numbers: programs compare with points of a grid, so their last bits matter."""
+    """Store eager's own result as a constant, since programs compare with a grid's exact points."""
     require(not any(isinstance(bound, Expr) for bound in bounds))
     worthwhile(is_at_most(result().numel, FEW_ELEMENTS))
     table = factory(*bounds, dtype=result().dtype, device="cpu")
@@ -84,7 +84,7 @@ def arange(*bounds: Operand, **options: Any) -> Expr:
 
 
 def _counts_exactly(start: Any, step: Any) -> bool:
-    """Whether the range is of whole numbers that eager reaches with no rounding."""
+    """Return whether the range is of whole numbers that eager reaches with no rounding."""
     if not (float(start).is_integer() and float(step).is_integer()) or repr(start) == "-0.0":
         return False
     dtype = result().dtype
@@ -160,7 +160,7 @@ def roll(x: Expr, shifts: Sequence[int], dims: Sequence[int] = ()) -> Expr:
 
 
 def padded(x: Expr, margins: Sequence[tuple[int, int]], fill: Operand) -> Expr:
-    """`margins` has what comes before and after each of the last dimensions; none is negative."""
+    """Pad the last dimensions of `x` by `margins`: a (before, after) pair each, none negative."""
     margins = [*[(0, 0)] * (x.rank - len(margins)), *margins]
     sizes = [size + before + after for size, (before, after) in zip(x.sizes, margins)]
     if tuple(sizes) == x.sizes:

@@ -44,29 +44,29 @@ def _widened(x: Any) -> Expr:
     return x.to(torch.float64)
 
 
-def _series(x: Expr, coefficients: Sequence[float]) -> Any:
-    """The polynomial with these coefficients, the constant first."""
+def _horner(x: Expr, coefficients: Sequence[float]) -> Any:
+    """Evaluate the polynomial with these coefficients, the constant first."""
     constant, *higher = coefficients
-    return x * _series(x, higher) + constant if higher else constant
+    return x * _horner(x, higher) + constant if higher else constant
 
 
-def _turn(x: Expr) -> Expr:
-    """Pi times the distance from the nearest whole number, which is exact."""
+def _reduced_angle(x: Expr) -> Expr:
+    """Return pi times the distance from the nearest whole number. That distance is exact."""
     return math.pi * (x - apply(prims.nearest, x))
 
 
 @pointwise(aten.lgamma, floats=True)
 def lgamma(x: Expr) -> Expr:
-    """Stirling's series after a shift, reflected for negative arguments."""
+    """Sum Stirling's series after a shift, and reflect it for negative arguments."""
     worthwhile(is_at_most(x.numel, _FEW_ELEMENTS))
     x = _widened(x)
     positive = where(x < 0, 1 - x, x)
     z = positive + _SHIFT
     rising = math.prod((positive + step for step in range(1, _SHIFT)), start=positive)
     terms = [b / ((2 * n + 2) * (2 * n + 1)) for n, b in enumerate(_BERNOULLI)]
-    found = (z - 0.5) * log(z) - z + math.log(2 * math.pi) / 2 + _series(1 / (z * z), terms) / z
+    found = (z - 0.5) * log(z) - z + math.log(2 * math.pi) / 2 + _horner(1 / (z * z), terms) / z
     found = found - log(rising)
-    found = where(x < 0, log(math.pi / abs(sin(_turn(x)))) - found, found)
+    found = where(x < 0, log(math.pi / abs(sin(_reduced_angle(x)))) - found, found)
     return where(isinf(x), math.inf, where((x == 1) | (x == 2), 0, found))
 
 
@@ -76,9 +76,11 @@ def digamma(x: Expr) -> Expr:
     positive = where(x < 0, 1 - x, x)
     z = positive + _SHIFT
     terms = [0, *(b / (2 * n + 2) for n, b in enumerate(_BERNOULLI))]
-    found = log(z) - 0.5 / z - _series(1 / (z * z), terms)
+    found = log(z) - 0.5 / z - _horner(1 / (z * z), terms)
     found = found - sum((1 / (positive + step) for step in range(1, _SHIFT)), start=1 / positive)
-    reflected = where(x == floor(x), math.nan, found - math.pi * cos(_turn(x)) / sin(_turn(x)))
+    reflected = where(
+        x == floor(x), math.nan, found - math.pi * cos(_reduced_angle(x)) / sin(_reduced_angle(x))
+    )
     return where(x < 0, reflected, found)
 
 

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """Unless it `takes_empty`, a call with an empty operand stays a call."""
+    """A decomposition. Unless it `takes_empty`, a call with an empty operand stays a call."""
 
     function: Callable[..., Any]
     takes_empty: bool = False
@@ -35,6 +35,8 @@ FORWARD_MODE: Table = {}
 
 
 def decomposes(*ops: Any, table: Table = GENERAL, takes_empty: bool = False) -> Callable[[F], F]:
+    """Register a function as the rule for `ops`."""
+
     def register(function: F) -> F:
         for op in ops:
             assert op not in table, f"{op} has two rules"
@@ -45,6 +47,7 @@ def decomposes(*ops: Any, table: Table = GENERAL, takes_empty: bool = False) -> 
 
 
 def promoted(*args: Any, floats: bool = False) -> list[Any]:
+    """Cast the arguments to their common dtype, a float one if `floats`. None stays None."""
     dtype = common_dtype([arg for arg in args if arg is not None])
     if floats and not dtype.is_floating_point:
         dtype = default_float()
@@ -52,7 +55,7 @@ def promoted(*args: Any, floats: bool = False) -> list[Any]:
 
 
 def pointwise(*ops: Any, floats: bool = False) -> Callable[[F], F]:
-    """A rule whose positional arguments arrive in their common dtype, a float one if `floats`."""
+    """Register a rule whose positional arguments arrive `promoted` to one dtype."""
 
     def register(function: F) -> F:
         def promoting(*args: Any, **kwargs: Any) -> Expr:
