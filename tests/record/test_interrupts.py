@@ -1,5 +1,6 @@
 """An exception from a signal handler reaches the caller, wherever in a recording it comes."""
 
+import cProfile
 import gc
 import profile
 import signal
@@ -95,3 +96,16 @@ def test_a_tracer_keeps_its_events():
         sys.settrace(earlier)
     assert f.stats.replays
     assert lines == ["call", "line", "line", "return"] * f.stats.recordings
+
+
+@pytest.mark.filterwarnings("error::ostinato.TracerWarning")
+def test_a_trace_puts_back_the_profiler_that_it_displaces():
+    def after():
+        pass
+
+    with cProfile.Profile() as profiler:
+        traced = ostinato.trace(torch.nn.Linear(3, 3), (torch.ones(2, 3),), dynamic=False)
+        after()
+    profiler.create_stats()
+    assert any(name == "after" for _, _, name in profiler.stats)
+    assert traced(torch.ones(2, 3)).shape == (2, 3)

@@ -206,10 +206,16 @@ def leaves(tree: Any) -> Iterator[Any]:
         yield tree
 
 
-def substitute(tree: Any, change: Callable[[Value], Any]) -> Any:
-    """Nested lists and tuples with `change` applied to each value in them."""
-    if isinstance(tree, Value):
-        return change(tree)
-    if type(tree) is list or type(tree) is tuple:
-        return type(tree)([substitute(branch, change) for branch in tree])
-    return tree
+def substitute(tree: Any, change: Callable[[Any], Any], kind: Any = Value) -> Any:
+    """Return `tree` with `change` applied to each leaf of `kind`, a class or a tuple of classes.
+
+    Lists, tuples, dicts and slices are rebuilt. Their subclasses, such as `torch.Size`, are leaves.
+    """
+    found = type(tree)  # A proxy's `__class__` lies, and so would `isinstance`.
+    if found is list or found is tuple:
+        return found([substitute(branch, change, kind) for branch in tree])
+    if found is dict:
+        return {key: substitute(branch, change, kind) for key, branch in tree.items()}
+    if found is slice:
+        return slice(*substitute((tree.start, tree.stop, tree.step), change, kind))
+    return change(tree) if issubclass(found, kind) else tree

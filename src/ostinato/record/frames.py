@@ -6,8 +6,10 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from types import CodeType, FrameType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -21,10 +23,11 @@ from ostinato.record.aliases import Memory
 from ostinato.record.autograd_run import Backward
 from ostinato.record.builtin_patches import BuiltinPatches
 from ostinato.record.bytecode.names import Names
-from ostinato.record.bytecode.sites import Site, SiteTracer, sites_in
+from ostinato.record.bytecode.sites import Site, sites_in
 from ostinato.record.bytecode.stack import Slots, waiting_in
 from ostinato.record.c_calls import CCalls
 from ostinato.record.heap import Collections
+from ostinato.record.hooks import PythonHooks, is_import
 from ostinato.record.operands import Operands, make_real
 from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
@@ -49,14 +52,22 @@ _REFLECTION = frozenset(
 Handler = Callable[[FrameType, str, Any], None]
 
 
-class _Code(NamedTuple):
+@dataclass(slots=True)
+class _Code:
+    """What the hook knows of one code object, which it holds so that the id stays taken."""
+
+    code: CodeType
     is_watched: bool
+    #: Whether its calls only consult and fill a registry, so that the answer is all that matters.
+    is_passed_over: bool
     handler: Handler | None
     has_sites: bool
-    code: CodeType  # It is held so that its id stays its own.
+    #: These two are set once a call of it has begun.
+    sites: Mapping[int, Site] | None = None
+    names: Names | None = None
 
 
-class Frames:
+class Frames(PythonHooks):
     """Runs one call under a profile hook, and stops at its sites to see their operands."""
 
     def __init__(
@@ -65,7 +76,9 @@ class Frames:
         code_profile: CodeProfile,
         builtin_patches: BuiltinPatches,
         walk: Walk | None,
+        collections: Collections,
     ) -> None:
+        super().__init__(collections)
         given = walk.all if walk else []
         self.memory, self.tape = memory, memory.tape
         self.code_profile, self.builtin_patches = code_profile, builtin_patches
@@ -98,59 +111,23 @@ class Frames:
         self._operands = Operands(
             self.tape, code_profile, self.c_calls, builtin_patches.identities, Frames.run.__code__
         )
-        self._tracer = SiteTracer(self._site, self._raised)
         self._codes: dict[int, _Code] = {}
-        self._sites: dict[int, Mapping[int, Site]] = {}
-        self._names: dict[int, Names] = {}
-        self._heard = False
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
-        #: A call that only consults and fills a registry, so that its answer is all that matters.
-        self._passed_over: FrameType | None = None
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
-
-    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, collections: Collections) -> Any:
-        """Call `fn`, watched if that is possible.
-
-        The hook is set and taken off in this one frame, since a profiler that it displaces pairs
-        each call with a return.
-        """
-        tape, earlier = self.tape, sys.getprofile()
-        if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
-            tape.refuse("a profiler that cannot be paused is running")
-            return fn(*args, **kwargs)
-        try:
-            sys.setprofile(self._listen)
-            with tape.working():
-                if not self._heard:
-                    raise Unsupported("it is called from inside a debugger or another tracing hook")
-                self._tracer.start()
-            sys.setprofile(self._hook)
-            with collections:
-                return fn(*args, **kwargs)
-        finally:
-            now = sys.getprofile()
-            if now in (None, self._listen, self._hook):  # or else the call has started a profiler
-                sys.setprofile(earlier if callable(earlier) else None)
-                if earlier is not None and not callable(earlier):
-                    earlier.enable()
-            if not (self._tracer.stop() and now == self._hook):
-                tape.refuse("a profiler or a debugger stopped the recorder from watching it")
-            self.builtin_patches.clear()
-
-    def stop(self) -> None:
-        """Take off what an interrupt has kept `run` from taking off."""
-        if sys.getprofile() in (self._listen, self._hook):
-            sys.setprofile(None)
-        self._tracer.stop()
-        self.builtin_patches.clear()
 
     def waiting_operands(self, frame: FrameType) -> Slots | None:
         """Return the values on the stack of a running frame that later instructions will use."""
         return waiting_in(frame) if self._tracer.is_intact(frame) else None
 
-    def _listen(self, frame: FrameType, event: str, arg: Any) -> None:
-        self._heard = True
+    def _safely(self) -> AbstractContextManager[None]:
+        return self.tape.working()
+
+    def _lose_sight(self, why: str) -> None:
+        self.tape.refuse(why)
+
+    def _clean_up(self) -> None:
+        self.builtin_patches.clear()
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         tape = self.tape
@@ -167,16 +144,15 @@ class Frames:
             return
         code = frame.f_code
         known = self._codes.get(id(code)) or self._meet(code)  # Hashing code is slow.
-        if event == "call" and id(code) in _USE_REGISTRIES:
-            self.code_profile.codes.setdefault(code, Names())
+        if known.is_passed_over and event == "call":
+            if id(code) in _USE_REGISTRIES:
+                self.code_profile.codes.setdefault(code, Names())
             self._passed_over = frame
         elif known.is_watched:
             with tape.working():
                 self._event(frame, event, arg, known)
             if not tape.open:
                 self._leave()
-        elif event == "call" and code.co_name == "_find_and_load":
-            self._passed_over = frame
         elif event == "return":
             self._resume(frame.f_back)
 
@@ -195,7 +171,8 @@ class Frames:
         handler = self.handlers.get(code)
         is_torchs = owner_of(code.co_filename) is Owner.TORCH
         has_sites = not handler and not (is_torchs and _REFLECTION.isdisjoint(code.co_names))
-        known = _Code(bool(handler) or is_watched(code), handler, has_sites, code)
+        is_passed_over = id(code) in _USE_REGISTRIES or is_import(code)
+        known = _Code(code, bool(handler) or is_watched(code), is_passed_over, handler, has_sites)
         self._codes[id(code)] = known
         return known
 
@@ -241,13 +218,13 @@ class Frames:
     def _begin(self, frame: FrameType, known: _Code) -> None:
         code = frame.f_code
         if known.has_sites:
-            if id(code) not in self._sites:
-                self._sites[id(code)] = sites_in(code)
-            self._tracer.watch(frame, self._sites[id(code)])
+            if known.sites is None:
+                known.sites = sites_in(code)
+            self._tracer.watch(frame, known.sites)
         distributed.refuse_frame(code)
         self._require_reached(frame)
-        names = self._names[id(code)] = self.code_profile.enter(frame)
-        self.builtin_patches.show(names, frame.f_globals)
+        known.names = self.code_profile.enter(frame)
+        self.builtin_patches.show(known.names, frame.f_globals)
 
     def _site(self, frame: FrameType, site: Site) -> None:
         tape = self.tape
@@ -290,7 +267,8 @@ class Frames:
 
     def _resume(self, frame: FrameType | None) -> None:
         if frame and self.tape.open:
-            self.builtin_patches.show(self._names.get(id(frame.f_code)), frame.f_globals)
+            known = self._codes.get(id(frame.f_code))
+            self.builtin_patches.show(known.names if known else None, frame.f_globals)
 
     def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":

@@ -15,7 +15,7 @@ from ostinato._torch import ambient
 from ostinato._torch import recording as private
 from ostinato._torch.stacks import Leavable
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.graph import Value, leaves
+from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.record.operators import Operators
 from ostinato.record.patches import patched
 from ostinato.record.scalars import numbers, positions
@@ -196,7 +196,7 @@ class Functions(Leavable, TorchFunctionMode):
             # The derivative of a power branches on the exponent in a way that no symbol supports.
             if name not in ("pow", "pow_") or tracks:
                 return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
-        args, kwargs = numbers.map_numbers((args, kwargs), symbol_for)
+        args, kwargs = substitute((args, kwargs), symbol_for, numbers.ScalarProxy)
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -211,9 +211,11 @@ class Functions(Leavable, TorchFunctionMode):
             and [*scalars, 0, 0.5, 1].count(numbers.real(arg)) == 1
         }
         kept = {id(number) for number in passing.values()}
-        args, kwargs = numbers.map_numbers(
-            (args, kwargs), lambda n: numbers.real(n) if id(n) in kept else numbers.pin(n)
-        )
+
+        def settled(number: Any) -> Any:
+            return numbers.real(number) if id(number) in kept else numbers.pin(number)
+
+        args, kwargs = substitute((args, kwargs), settled, numbers.ScalarProxy)
         self.operators.passing = passing
         try:
             return func(*args, **kwargs)
@@ -288,7 +290,7 @@ class Functions(Leavable, TorchFunctionMode):
                         self.operators.pin_contents(leaf)
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         with private.unseen():
-            blank = func(*numbers.map_numbers(args, numbers.real), **kwargs)
+            blank = func(*substitute(args, numbers.real, numbers.ScalarProxy), **kwargs)
             requires_grad = blank.requires_grad
             blank = blank.detach()
             for index, _ in varying:

@@ -117,7 +117,9 @@ class GuardedRecorder(Recorder):
         )
         self.operators.records, self.functions.follows_numbers = bool(walk), follows_numbers
         self.builtin_patches = BuiltinPatches(tape, code_profile, follows_numbers)
-        self.frames = self.frames_type(self.memory, code_profile, self.builtin_patches, walk)
+        self.frames = self.frames_type(
+            self.memory, code_profile, self.builtin_patches, walk, self._collections
+        )
         self.frames.modes = self.operators, self.functions
         self.applications = backward.Applications(self._keep, self._slot_of)
         self.frames.handlers |= self.applications.handlers
@@ -158,7 +160,7 @@ class GuardedRecorder(Recorder):
         ):
             try:
                 self.tape.is_running = True
-                return self.call(self.frames.run, fn, args, kwargs, self._collections)
+                return self.call(self.frames.run, fn, args, kwargs)
             except Exception as error:
                 if self.tape.proxies and _OURS.search(repr(error)):
                     self.code_profile.needs_real_numbers = True

@@ -68,7 +68,7 @@ class Collections:
 
     def hold(self) -> None:
         """Turn it off, once all that exists has been moved to the oldest generation."""
-        if gc.isenabled():
+        if gc.isenabled() and not self._is_held:
             gc.collect(1)
             self._is_held = True
             gc.disable()

@@ -20,10 +20,11 @@ from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
-from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves
+from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves, substitute
 from ostinato.record.aliases import Memory
 from ostinato.record.eager_formulas import EagerFormulas
 from ostinato.record.extremum_gradient import ExtremumGradient, written_into_zeros
+from ostinato.record.hooks import Unhooked
 from ostinato.record.opaque import Opaque
 from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import SYMBOLS, number_in
@@ -89,7 +90,7 @@ class Operators(DispatchMode):
         by_rule = self._rules.covers(func)
         if by_rule and tape.is_symbolic:
             return self._rules.rehearse(func, args, kwargs)
-        with tape.unwatched():
+        with Unhooked():
             operands = None
             if self.records or func.namespace in _COLLECTIVES:
                 with private.unseen_by_function_modes(), tape.working():
@@ -289,10 +290,9 @@ def _is_proxy(arg: Any) -> bool:
     return type(arg) in SYMBOLS and hasattr(arg.node, "number")
 
 
-def _real(arg: Any) -> Any:
-    kind = type(arg)
-    if kind is tuple or kind is list:
-        return kind([_real(item) for item in arg])
-    if kind is dict:
-        return {name: _real(item) for name, item in arg.items()}
-    return numbers.real(number_in(arg)) if _is_proxy(arg) else arg
+def _real(tree: Any) -> Any:
+    return substitute(tree, _real_number, SYMBOLS)
+
+
+def _real_number(symbol: Any) -> Any:
+    return numbers.real(number_in(symbol)) if _is_proxy(symbol) else symbol

@@ -20,6 +20,7 @@ from ostinato._torch.ops import OpOverload
 from ostinato.diagnostics import Source
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.philox_words import BLOCK
+from ostinato.record.hooks import Removable
 from ostinato.record.philox_rules import RULES
 from ostinato.record.sources import user_line
 from ostinato.record.state.kinds import Transparent
@@ -48,7 +49,7 @@ class Functional(Transparent):
             return result, (draws.offset + (BLOCK - 1)) & -BLOCK
 
 
-class _Draws(DispatchMode):
+class _Draws(DispatchMode, Removable):
     supports_higher_order_operators = True
 
     def __init__(self, seed: Tensor, offset: Tensor) -> None:
@@ -58,6 +59,7 @@ class _Draws(DispatchMode):
         # that state to decide the draws that follow, perhaps again after this call has returned.
         self._stands_aside = False
         self._in_operator = False
+        self._chained: Any = None
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         # What operators and the modes below do with the generator is not the program's doing.
@@ -109,27 +111,25 @@ class _Draws(DispatchMode):
 
     @contextlib.contextmanager
     def watching_generator(self) -> Iterator[None]:
-        """Its methods reach no mode, only a profile hook. Any earlier hook still hears all."""
+        """Notice uses of the default generator's state, which only a profile hook can see."""
         earlier: Any = sys.getprofile()
-        chained = earlier if callable(earlier) else None
-
-        def hook(frame: FrameType, event: Any, arg: Any) -> None:
-            nonlocal chained
-            if event == "c_call" and arg.__name__ in _STATE_METHODS and not self._in_operator:
-                self._stands_aside |= arg.__self__ is torch.default_generator
-            if chained:
-                chained(frame, event, arg)
-                if sys.getprofile() is None:  # It meant to take itself off.
-                    chained = None
-                    sys.setprofile(hook)
-
-        sys.setprofile(hook)
+        self._chained = earlier if callable(earlier) else None
+        sys.setprofile(self._hook)
         try:
             yield
         finally:
-            sys.setprofile(chained)
-            if earlier is not chained and hasattr(earlier, "enable"):
+            sys.setprofile(self._chained)
+            if earlier is not self._chained and hasattr(earlier, "enable"):
                 earlier.enable()
+
+    def _hook(self, frame: FrameType, event: Any, arg: Any) -> None:
+        if event == "c_call" and arg.__name__ in _STATE_METHODS and not self._in_operator:
+            self._stands_aside |= arg.__self__ is torch.default_generator
+        if self._chained:  # The earlier hook still hears all.
+            self._chained(frame, event, arg)
+            if sys.getprofile() is None:  # It meant to take itself off.
+                self._chained = None
+                sys.setprofile(self._hook)
 
 
 def _surely_draws(func: OpOverload) -> bool:

@@ -1,7 +1,6 @@
 """The nodes of one recording as they arrive, and the first reason why it cannot be replayed."""
 
 import logging
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +13,6 @@ from ostinato.interrupts import interrupt_in
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.prims import Prim
-from ostinato.record.bytecode.sites import IDLE
 from ostinato.record.sources import Owner, innermost_owner, model_line, user_line
 
 MAX_OPERATORS = 200_000
@@ -67,10 +65,6 @@ class Tape:
     def working(self) -> "_Working":
         """A context for the recorder's own code, whose failures must not reach the user's."""
         return _Working(self)
-
-    def unwatched(self) -> "_Unwatched":
-        """A context without the hooks, which would slow the recorder's own code threefold."""
-        return _Unwatched()
 
     def count(self) -> None:
         """Count one operator. Raise `Unsupported` if that is one too many."""
@@ -142,24 +136,3 @@ class _Working:
             _log.debug("the recorder failed", exc_info=error)
             tape.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")
         return isinstance(error, Exception)
-
-
-class _Unwatched:
-    __slots__ = ("hook", "is_tracing")
-
-    def __enter__(self) -> None:
-        # Later releases of Python instrument all code afresh at each change of the hook.
-        hook = sys.getprofile() if sys.version_info < (3, 12) else None
-        is_ours = str(getattr(hook, "__module__", "")).startswith("ostinato.")
-        self.hook = hook if is_ours else None  # A profiler pairs each call with a return.
-        if callable(self.hook):
-            sys.setprofile(None)
-        self.is_tracing = sys.gettrace() is IDLE
-        if self.is_tracing:
-            sys.settrace(None)
-
-    def __exit__(self, *_: object) -> None:
-        if self.is_tracing:
-            sys.settrace(IDLE)
-        if callable(self.hook):
-            sys.setprofile(self.hook)

@@ -19,7 +19,7 @@ from ostinato._torch import tracing as internals
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato.export.conditions import leaf_of
-from ostinato.ir.graph import leaves
+from ostinato.ir.graph import leaves, substitute
 from ostinato.ir.printer import bytes_of
 from ostinato.tracing.notes import Notes, storage_key
 
@@ -63,8 +63,8 @@ class Gradients(DispatchMode):
             if draws:
                 self.notice_seeding()
             if func is not aten.lift_fresh.default:
-                args = self.operand(args)
-            returned = func(*args, **{k: self.operand(v) for k, v in kwargs.items()})
+                args = substitute(args, self.operand, Tensor)
+            returned = func(*args, **substitute(kwargs, self.operand, Tensor))
             if draws:
                 self._generator = _generator_state()
             for leaf in leaves(returned):
@@ -76,11 +76,8 @@ class Gradients(DispatchMode):
                 self._detached_from[returned] = self._detached_from.get(args[0], args[0])
         return returned
 
-    def operand(self, arg: Any) -> Any:
-        if type(arg) is list or type(arg) is tuple:
-            return type(arg)([self.operand(item) for item in arg])
-        if not isinstance(arg, Tensor):
-            return arg
+    def operand(self, arg: Tensor) -> Tensor:
+        """Return the tensor that the recorder should see in place of `arg`."""
         if arg.grad_fn is not None and arg in self._detached_from and internals.in_backward():
             return self._detached_from[arg]  # Autograd detaches what it saves, and rejoins it.
         if arg not in self._stands_for:

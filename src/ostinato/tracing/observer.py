@@ -10,10 +10,9 @@ import logging
 import math
 import operator
 import random
-import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -24,9 +23,10 @@ from ostinato._torch.tracing import BACKEND_FLAGS, SETTINGS_READ
 from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
-from ostinato.record.bytecode.sites import Action, Site, SiteTracer, sites_in
+from ostinato.record.bytecode.sites import Action, Site, sites_in
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.heap import Collections
+from ostinato.record.hooks import PythonHooks, is_import
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls
 from ostinato.tracing.notes import Notes, current_notes
@@ -47,49 +47,25 @@ _HASHES = Tensor.__hash__.__code__
 _GLOBAL_STREAM = getattr(random.random, "__self__", None)
 
 
-class Observer:
+class Observer(PythonHooks):
     """Runs one call under Python's hooks. In a rehearsal it only makes sizes pass for numbers."""
+
+    unheard = replaced = "a profiler or a debugger is in the way"
 
     def __init__(
         self, notes: Notes, given: Sequence[Tensor], containers: Sequence[Any], is_real: bool
     ) -> None:
         """The call is `given` tensors, some of which lie in `containers`."""
+        super().__init__(Collections(self.paused))
         self._notes, self._is_real = notes, is_real
         self._given, self._containers = set(map(id, given)), set(map(id, containers))
-        self._tracer = SiteTracer(self._site, lambda error: None)
         self.stores = Stores()
         #: Why it may have missed something, if it may.
         self.blindness = ""
         self._watched: set[FrameType] = set()
-        self._importing: FrameType | None = None
         self._identified: dict[int, Tensor] = {}
         self._seeded: dict[int, Any] = {}
-        self._is_paused = self._has_heard = False
-
-    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Call `fn`. The hook is set and taken off in this one frame, as a profiler needs."""
-        earlier, hook = sys.getprofile(), self._hook
-        if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
-            self._lose_sight("a profiler that cannot be paused is running")
-            return fn(*args)
-        collections = Collections(self.paused)
-        try:
-            collections.hold()
-            sys.setprofile(hook)
-            with self._safely():
-                self._tracer.start()
-            with collections:
-                return fn(*args)
-        finally:
-            now = sys.getprofile()
-            if now is None or now is hook:
-                sys.setprofile(earlier if callable(earlier) else None)
-                if earlier is not None and not callable(earlier):
-                    earlier.enable()
-            if not (self._tracer.stop() and now is hook and self._has_heard):
-                self._lose_sight("a profiler or a debugger is in the way")
-            self._watched.clear()
-            collections.release()
+        self._is_paused = False
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -112,24 +88,27 @@ class Observer:
         self.blindness = self.blindness or why
         self._notes.freeze(f"the trace may miss what the program reads or does, because {why}")
 
+    def _clean_up(self) -> None:
+        self._watched.clear()
+        self._collections.release()
+
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":
-            self._has_heard = True
-            if not (self._is_paused or self._importing):
+            if not (self._is_paused or self._passed_over):
                 self._begin(frame)
         elif event == "c_call":
             if id(arg) in _FLAGS and (frame in self._watched or frame.f_back in self._watched):
                 self._notes.ask("backend", _FLAGS[id(arg)])
         elif event == "return":
             self._watched.discard(frame)
-            if frame is self._importing:
-                self._importing = None
+            if frame is self._passed_over:
+                self._passed_over = None
 
     def _begin(self, frame: FrameType) -> None:
         code, is_called = frame.f_code, frame.f_back in self._watched
         owner = owner_of(code.co_filename)
-        if code.co_name == "_find_and_load" and owner is Owner.PYTHON:
-            self._importing = frame
+        if is_import(code):
+            self._passed_over = frame
         elif code is _HASHES and is_called:
             self._identify(frame.f_locals["self"])
         elif code is _LOGS and frame.f_back and _is_users(frame.f_back.f_back):

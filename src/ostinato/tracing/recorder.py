@@ -77,7 +77,7 @@ class TracedCall:
         tracer = as_a_tracer(functions.apply, notes.read_mode, notes.modes_set.add, scripted.call)
         with tracer, notes.current(), gradients:
             with unfused_transformers(), watcher:
-                returned, offset = observer.run(self.call.run, tensors, values)
+                returned, offset = observer.run(self.call.run, (tensors, values), {})
             gradients.notice_seeding()
             gradients.notice_python_draws()
         if observer.blindness and not is_real:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ostinato._torch import tracing as internals
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen
+from ostinato.ir.graph import substitute
 from ostinato.tracing.notes import current_notes
 
 
@@ -19,6 +20,11 @@ class _Boxed:
     """A number that TorchScript holds as a tensor, as `torch.jit.trace` does every size."""
 
     number: Any
+
+    def tensor(self) -> Tensor:
+        dtype = torch.float64 if isinstance(self.number, float | torch.SymFloat) else torch.int64
+        dtype = torch.bool if isinstance(self.number, bool) else dtype
+        return torch.scalar_tensor(self.number, dtype=dtype, device="cpu")
 
 
 def _divide(a: Any, b: Any, mode: str | None = None) -> Any:
@@ -224,11 +230,5 @@ def _constant(node: Any) -> Any:
         return _Boxed(value.item()) if is_number else value
 
 
-def _unboxed(thing: Any) -> Any:
-    if isinstance(thing, _Boxed):
-        dtype = torch.float64 if isinstance(thing.number, float | torch.SymFloat) else torch.int64
-        dtype = torch.bool if isinstance(thing.number, bool) else dtype
-        return torch.scalar_tensor(thing.number, dtype=dtype, device="cpu")
-    if type(thing) is dict:
-        return {key: _unboxed(item) for key, item in thing.items()}
-    return type(thing)(map(_unboxed, thing)) if type(thing) in (list, tuple) else thing
+def _unboxed(tree: Any) -> Any:
+    return substitute(tree, _Boxed.tensor, _Boxed)

@@ -17,7 +17,7 @@ import numpy
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import Type, Value
+from ostinato.ir.graph import Type, Value, substitute
 from ostinato.ir.prims import Prim
 from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
@@ -189,18 +189,7 @@ def pin(thing: Any) -> Any:
 
 
 def pin_all(tree: Any) -> Any:
-    return map_numbers(tree, pin)
-
-
-def map_numbers(tree: Any, change: Callable[[Any], Any]) -> Any:
-    kind = type(tree)
-    if kind is tuple or kind is list:
-        return kind([map_numbers(item, change) for item in tree])
-    if kind is dict:
-        return {key: map_numbers(item, change) for key, item in tree.items()}
-    if kind is slice:
-        return slice(*map_numbers((tree.start, tree.stop, tree.step), change))
-    return change(tree) if is_number(tree) else tree
+    return substitute(tree, pin, ScalarProxy)
 
 
 def require_equal(tape: Tape, value: Value, expected: Any) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ostinato.ir.evaluator import attribute, namespace
-from ostinato.ir.graph import Type, Value
+from ostinato.ir.graph import Type, Value, substitute
 from ostinato.record.bytecode.stack import Slots
 from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
@@ -90,7 +90,7 @@ def replace_in_containers(thing: Any, change: Callable[[Any], Any], depth: int =
     """
     kind = type(thing)
     if kind is slice or numbers.is_number(thing):
-        return numbers.map_numbers(thing, change)
+        return substitute(thing, change, numbers.ScalarProxy)
     if not (depth and issubclass(kind, tuple | list | dict | set | frozenset | collections.deque)):
         return thing
     base: Any = native_base(kind)
@@ -135,7 +135,7 @@ def replace_within(
         unchanged = all(new is old for new, old in zip(items, elements(thing)))
         return thing if unchanged else tuple_like(type(thing), items)
     if type(thing) is slice:
-        return numbers.map_numbers(thing, change)
+        return substitute(thing, change, numbers.ScalarProxy)
     if kind not in (Kind.DICT, Kind.LIST, Kind.OBJECT, Kind.FUNCTION) or id(thing) in done:
         return thing
     done.add(id(thing))

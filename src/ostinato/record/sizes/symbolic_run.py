@@ -19,7 +19,7 @@ from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves
+from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves, substitute
 from ostinato.ir.sizes import extent, innermost_first
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.as_numbers import symbols_as_numbers
@@ -161,7 +161,7 @@ class SymbolicRun(DispatchMode):
             layouts = _shaped_like_schema(func, real)
         else:
             layouts = self._infer(func, args, kwargs, real or None)
-        return _map(layouts, _Layout, lambda layout: self._make(layout, operands))
+        return substitute(layouts, lambda layout: self._make(layout, operands), _Layout)
 
     def _infer(self, func: OpOverload, args: Any, kwargs: Any, real: Any) -> Any:
         if func in _AS_STRIDED:
@@ -189,7 +189,7 @@ class SymbolicRun(DispatchMode):
         symbols = self.assumptions.symbols
         twins = {id(tensor): symbols.fake(tensor) for tensor in _tensors(args, kwargs)}
         fakes = [twins[id(tensor)] for tensor in _tensors(args, kwargs)]
-        args, kwargs = _map((args, kwargs), Tensor, lambda tensor: twins[id(tensor)])
+        args, kwargs = substitute((args, kwargs), lambda tensor: twins[id(tensor)], Tensor)
         with self._deciding(func):
             returned = symbols.infer(func, args, kwargs)
         recorded = iter(real or ())
@@ -217,7 +217,8 @@ class SymbolicRun(DispatchMode):
                     return _Layout(type_, index, offset, result is operand)
             return _Layout(self._as_recorded(type_, expected) if expected else type_)
 
-        return _map(returned, Tensor | None, describe)
+        plain = tuple(returned) if isinstance(returned, tuple) else returned  # It may be named.
+        return substitute(plain, describe, (Tensor, type(None)))
 
     def _as_recorded(self, type_: Type, real: Type) -> Type:
         """Torch's rules sometimes lay a result out in another order than its kernels do."""
@@ -327,13 +328,3 @@ def _has_symbols(args: Any, kwargs: Any) -> bool:
 
     found = leaves((args, tuple(kwargs.values())))
     return any(isinstance(part, SYMBOLS) for leaf in found for part in parts(leaf))
-
-
-def _map(tree: Any, kind: Any, change: Any) -> Any:
-    if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, list | tuple):
-        return (list if isinstance(tree, list) else tuple)(_map(t, kind, change) for t in tree)
-    if isinstance(tree, dict):
-        return {name: _map(item, kind, change) for name, item in tree.items()}
-    return tree

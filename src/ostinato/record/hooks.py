@@ -1,0 +1,117 @@
+"""Runs a call under Python's profile hook and a site tracer, for both `jit` and traces."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType
+from typing import Any
+
+from ostinato.diagnostics import Unsupported
+from ostinato.record.bytecode.sites import IDLE, Site, SiteTracer
+from ostinato.record.heap import Collections
+
+
+class Removable:
+    """Marks an object whose method is a profile hook that `Unhooked` may take off."""
+
+
+class PythonHooks(Removable):
+    """Installs and removes the hooks. A subclass says what to make of each event."""
+
+    #: The reasons for `_lose_sight` if the hook hears nothing, and if something replaces it.
+    unheard = "it is called from inside a debugger or another tracing hook"
+    replaced = "a profiler or a debugger stopped the recorder from watching it"
+
+    def __init__(self, collections: Collections) -> None:
+        self._collections = collections
+        self._tracer = SiteTracer(self._site, self._raised)
+        self._heard = False
+        #: A running call, such as an import, inside which events are ignored.
+        self._passed_over: FrameType | None = None
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call `fn`, under the hooks if that is possible.
+
+        The hook is set and taken off in this one frame, since a profiler that it displaces pairs
+        each call with a return.
+        """
+        earlier = sys.getprofile()
+        if earlier is not None and not (callable(earlier) or hasattr(earlier, "enable")):
+            self._lose_sight("a profiler that cannot be paused is running")
+            return fn(*args, **kwargs)
+        try:
+            self._collections.hold()
+            sys.setprofile(self._listen)
+            with self._safely():
+                if not self._heard:
+                    raise Unsupported(self.unheard)
+                self._tracer.start()
+            sys.setprofile(self._hook)
+            with self._collections:
+                return fn(*args, **kwargs)
+        finally:
+            now = sys.getprofile()
+            if now in (None, self._listen, self._hook):  # or else the call has started a profiler
+                sys.setprofile(earlier if callable(earlier) else None)
+                if earlier is not None and not callable(earlier):
+                    earlier.enable()
+            if not (self._tracer.stop() and now == self._hook):
+                self._lose_sight(self.replaced)
+            self._clean_up()
+
+    def stop(self) -> None:
+        """Take off what an interrupt has kept `run` from taking off."""
+        if sys.getprofile() in (self._listen, self._hook):
+            sys.setprofile(None)
+        self._tracer.stop()
+        self._clean_up()
+
+    def _listen(self, frame: FrameType, event: str, arg: Any) -> None:
+        self._heard = True
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        raise NotImplementedError
+
+    def _site(self, frame: FrameType, site: Site) -> None:
+        raise NotImplementedError
+
+    def _raised(self, error: BaseException) -> None:
+        """Note an exception that a watched frame meets."""
+
+    def _safely(self) -> AbstractContextManager[None]:
+        """Return a context that turns an error into a loss of sight."""
+        raise NotImplementedError
+
+    def _lose_sight(self, why: str) -> None:
+        """Note that the hooks may have missed a part of the call."""
+        raise NotImplementedError
+
+    def _clean_up(self) -> None:
+        raise NotImplementedError
+
+
+class Unhooked:
+    """A context without the hooks, which would slow the recorder's own code threefold."""
+
+    __slots__ = ("hook", "is_tracing")
+
+    def __enter__(self) -> None:
+        # Later releases of Python instrument all code afresh at each change of the hook.
+        hook = sys.getprofile() if sys.version_info < (3, 12) else None
+        self.hook = hook if isinstance(getattr(hook, "__self__", None), Removable) else None
+        if self.hook:  # A profiler stays, as it pairs each call with a return.
+            sys.setprofile(None)
+        self.is_tracing = sys.gettrace() is IDLE
+        if self.is_tracing:
+            sys.settrace(None)
+
+    def __exit__(self, *_: object) -> None:
+        if self.is_tracing:
+            sys.settrace(IDLE)
+        if self.hook:
+            sys.setprofile(self.hook)
+
+
+def is_import(code: CodeType) -> bool:
+    """Return whether `code` loads a module, which is no part of the call that imports it."""
+    return code.co_name == "_find_and_load" and "importlib" in code.co_filename
