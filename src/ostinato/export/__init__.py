@@ -1,1 +1,1 @@
-"""Traces as data: what one holds, how it runs operator by operator, and its files."""
+"""Traces as data: what a trace holds, its interpreter, its archives and its ONNX export."""

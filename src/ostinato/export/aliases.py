@@ -19,8 +19,10 @@ class _Link(NamedTuple):
 
 
 class Aliases:
-    """Native code makes a new tensor for each output. Eager's views also share a version counter,
-    by which autograd finds that a tensor which it saved has been written.
+    """The outputs of a graph that must be views, and a way to make them so.
+
+    Native code makes a new tensor for each output. Eager's views also share a version counter, by
+    which autograd finds that a saved tensor has been written.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -38,14 +40,9 @@ class Aliases:
                 self._links.append(_Link(at - len(graph.inputs), base, is_base, value in detached))
                 kinds = {(t.dtype, t.conj, t.neg) for t in (value.type, ends[base].type)}
                 self.can_link &= is_base or (len(kinds) == 1 and not value.type.opaque)
+        viewed = {link.base for link in self._links if not link.is_base}
         #: The indices of the inputs of which an output is a view.
-        self.viewed = sorted(
-            {
-                link.base
-                for link in self._links
-                if link.base < len(graph.inputs) and not link.is_base
-            }
-        )
+        self.viewed = sorted(at for at in viewed if at < len(graph.inputs))
 
     def link(self, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """Replace each output that shares memory with a true view of the tensor that owns it."""

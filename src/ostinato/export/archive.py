@@ -1,4 +1,4 @@
-"""The file of a trace: a zip of JSON, graph text and safetensors that ends in its own checksum."""
+"""Saves and loads archives: zips of JSON, graph text and safetensors that end in a checksum."""
 
 import contextlib
 import hashlib
@@ -55,7 +55,7 @@ def write_archive(
     for name, traced in contents.traced_graphs.items():
         try:
             require_sound(traced)
-            shared = for_sharing(_alone(traced, contents), source)
+            shared = for_sharing(_without_outsiders(traced, contents), source)
             need(parse(str(shared.graph)) == traced.graph, "its graph does not read back")
             traced_graphs[name] = shared
         except ValueError as error:
@@ -87,8 +87,8 @@ def write_archive(
     write_whole(target, sealed(members | {TENSORS: blocks}))
 
 
-def _alone(traced: TracedGraph, contents: Contents) -> TracedGraph:
-    """Return `traced` with the modules outside the trace fixed in the modes that it first saw."""
+def _without_outsiders(traced: TracedGraph, contents: Contents) -> TracedGraph:
+    """Return `traced` with the modules outside the trace fixed in their first traced modes."""
 
     def split(case: Case) -> tuple[set[Condition], Case]:
         outer = {
@@ -102,7 +102,7 @@ def _alone(traced: TracedGraph, contents: Contents) -> TracedGraph:
 
 
 def sealed(members: Mapping[str, bytes]) -> list[bytes | memoryview]:
-    """The pieces of a zip file whose comment, at its very end, is the hash of all before it."""
+    """Return the pieces of a zip whose comment, at its very end, is the hash of all before it."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.comment = _SEAL + b"0" * _DIGITS
@@ -113,7 +113,7 @@ def sealed(members: Mapping[str, bytes]) -> list[bytes | memoryview]:
 
 
 def read_archive(source: Target, device: torch.device | None) -> tuple[Contents, dict[str, bytes]]:
-    """What it holds, and its extra files."""
+    """Return an archive's contents and its extra files. Raise `ArchiveError` if it is bad."""
     is_path = isinstance(source, str | os.PathLike)
     if device is not None:
         device = torch.empty(0, device=device).device
@@ -127,7 +127,7 @@ def read_archive(source: Target, device: torch.device | None) -> tuple[Contents,
 
 @contextlib.contextmanager
 def _opened(source: Target) -> Iterator[IO[bytes]]:
-    """A stream that can seek and that starts where the archive does."""
+    """Open `source` as a stream that can seek, and that starts where the archive does."""
     with contextlib.ExitStack() as stack:
         if isinstance(source, str | os.PathLike):
             source = stack.enter_context(open(source, "rb"))
@@ -173,7 +173,7 @@ def _read(stream: IO[bytes], device: torch.device | None) -> tuple[Contents, dic
 
 
 class _Zip:
-    """Reads only members that are stored as they are, so none is larger than the file."""
+    """A zip reader that takes only uncompressed members, so that none is larger than the file."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         head = stream.read(len(_ZIP))
@@ -181,7 +181,7 @@ class _Zip:
         need(head == _ZIP, _PICKLE if head[:2] == b"\x80\x02" else "it is not an archive")
         length = stream.seek(0, os.SEEK_END)
         with _zip_errors():
-            self._archive = zipfile.ZipFile(_Rationed(stream, MAX_DIRECTORY))
+            self._archive = zipfile.ZipFile(_LimitedReader(stream, MAX_DIRECTORY))
         self._archive.fp = stream
         self._members = {info.filename: info for info in self._archive.infolist()}
         total = sum(info.compress_size for info in self._archive.infolist())
@@ -219,7 +219,7 @@ class _Zip:
             return self._archive.read(self._members[name])
 
 
-class _Rationed:
+class _LimitedReader:
     """A stream that refuses large reads, since `zipfile` parses a directory of any size."""
 
     def __init__(self, stream: IO[bytes], most: int) -> None:

@@ -1,6 +1,6 @@
-"""What a program assumes of a call besides its sizes: modes, identities and gradient relations.
+"""What a trace assumes of a call besides its sizes: modes, identities and gradient relations.
 
-A condition is a question about the call, with the answer that the program was recorded under.
+A condition is a question about the call, with the answer that it had when the trace was made.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,14 +21,14 @@ _OFF = "off"
 
 
 class Situation(NamedTuple):
-    """The inputs of one call, and by name the modules whose mode may matter to it."""
+    """The inputs of one call, and by name the modules whose mode may matter to the call."""
 
     inputs: Sequence[Tensor]
     modules: Mapping[str, nn.Module]
 
 
 class Question(NamedTuple):
-    """`operands` has a letter for each: `i` for an input's index, and `s` for a string."""
+    """A property of a call. `operands` has `i` for each input's index, and `s` for each string."""
 
     operands: str
     text: str
@@ -49,22 +49,22 @@ class Condition:
         return QUESTIONS[self.question].answer(situation, *self.operands)
 
     def show(self, names: Sequence[str]) -> str:
-        """Return it as Python would say it, with `names` for the inputs."""
+        """Return the condition as Python would say it, with `names` for the inputs."""
         words = [names[each] if isinstance(each, int) else each for each in self.operands]
         text = QUESTIONS[self.question].text.format(*words).removeprefix(".")
         return f"{text} is {self.answer}"
 
 
-#: Conditions that together let a program serve a call.
+#: Conditions that together let a traced graph serve a call.
 Case = tuple[Condition, ...]
 
 
 def checker_of(
     cases: Sequence[Case],
 ) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
-    """Return a function of a situation's two parts that says whether one of `cases` holds.
+    """Return a function of a call's inputs and modules that says whether one of `cases` holds.
 
-    It runs at every call, so the conditions that most programs have take a short way.
+    The function runs at every call, so it has a fast path for the conditions that most traces have.
     """
     prepared = []
     for case in cases:
@@ -102,7 +102,7 @@ def complaint(case: Case, situation: Situation, names: Sequence[str]) -> str:
 
 
 def has_autocast(device: str) -> bool:
-    """Whether this names a device that has an autocast."""
+    """Return whether `device` names a device that has an autocast."""
     try:
         return torch.amp.is_autocast_available(torch.device(device).type)
     except (RuntimeError, ValueError) as error:
@@ -120,7 +120,7 @@ def _default_device(_: Situation) -> str:
 
 
 def _feeds_another(situation: Situation, at: int) -> bool:
-    """Whether a gradient of another input would reach input `at`."""
+    """Return whether a gradient of another input would reach input `at`."""
     target, others = situation.inputs[at], [*situation.inputs[:at], *situation.inputs[at + 1 :]]
     if any(other is target for other in others):
         return True
@@ -139,7 +139,7 @@ def _feeds_another(situation: Situation, at: int) -> bool:
 
 
 def leaf_of(node: Any) -> Tensor | None:
-    """Return the tensor whose gradient this node of autograd collects, if it does."""
+    """Return the tensor whose gradient this node of autograd accumulates, if there is one."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 

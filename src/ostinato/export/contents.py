@@ -13,7 +13,7 @@ ROLES = ("parameter", "buffer", "constant")
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """Tensors and submodules go by their dotted names; a tied tensor has several."""
+    """A traced module's graphs and state. Names are dotted paths; a tied tensor has several."""
 
     name: str
     traced_graphs: dict[str, TracedGraph]
@@ -22,12 +22,12 @@ class Contents:
     modules: dict[str, bool]
     #: What `rng=` was: None, "philox" or a `Philox`.
     rng: Any = None
-    #: The modules outside it whose mode a program read. An archive has none.
+    #: The modules outside the traced one whose mode the program read. An archive has none.
     outsiders: dict[str, nn.Module] = field(default_factory=dict)
 
 
 def variant_name(method: str, number: int) -> str:
-    """Return the key in `traced_graphs` of a method's program. Its later ones serve other modes."""
+    """Return the key of a method's traced graph. Variants after the first serve other modes."""
     return f"{method}/{number}" if number else method
 
 

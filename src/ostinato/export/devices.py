@@ -1,4 +1,4 @@
-"""A program with all its tensors on another device."""
+"""Moves a traced graph to another device."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,10 @@ aten = torch.ops.aten
 
 
 def on_device(traced: TracedGraph, device: torch.device) -> TracedGraph:
-    """An operator that has no kernel on `device`, and no counterpart here, raises when it runs."""
+    """Return `traced` with all its tensors on `device`.
+
+    An operator that has no kernel there, and no replacement here, raises when it runs.
+    """
     values: dict[Value, Value] = {}
 
     def moved(arg: Any) -> Any:
@@ -48,7 +51,7 @@ def on_device(traced: TracedGraph, device: torch.device) -> TracedGraph:
 
 
 def _case_on(case: Case, device: torch.device) -> Case:
-    """The autocast that matters is now that of `device`, and the default device no longer does."""
+    """Return `case` with its autocast moved to `device`, and no condition on the default device."""
     kept = [each for each in case if each.question not in ("autocast", "default_device")]
     casts = [each for each in case if each.question == "autocast" and has_autocast(device.type)]
     casts.sort(key=lambda each: each.answer == "off")
@@ -56,9 +59,10 @@ def _case_on(case: Case, device: torch.device) -> Case:
 
 
 def _for_any_device(node: Node) -> Node:
-    """Torch picks a kernel for attention and for batch normalisation before a recorder looks.
+    """Replace one device's attention or batch normalisation by the operator for all devices.
 
-    Only the first result is kept; the others serve that kernel's own backward.
+    Torch picks the device's kernel before a recorder sees the call. Only the first result is kept;
+    the others serve that kernel's own backward.
     """
     name = str(node.op).removeprefix("aten.").removesuffix(".default")
     if name in ("cudnn_batch_norm", "miopen_batch_norm") and len(node.args) == 8:

@@ -1,4 +1,4 @@
-"""A file that is being written, which leaves nothing behind if its writer fails or is killed.
+"""Temporary files for atomic saves, which leave nothing behind if a writer fails or is killed.
 
 Where the system allows, a draft has no name until it is complete. Elsewhere, and for the moment
 before it is moved into place, it has a hidden one. Its writer holds a lock on it, so the next save
@@ -35,7 +35,7 @@ class Draft:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._name = os.path.join(folder, f".ostinato-{_machine()}{secrets.token_hex(8)}.tmp")
-        #: A path by which this process reaches it.
+        #: A path by which this process reaches the file.
         self.address = self._name
 
     def open(self) -> IO[bytes]:
@@ -64,7 +64,7 @@ class Draft:
                 reraise_interrupt(error)
                 with open(shutil.copy(self.address, self._name), "rb") as copy:
                     os.fsync(copy.fileno())
-        if sys.platform == "win32":  # It moves no open file.
+        if sys.platform == "win32":  # Windows moves no open file.
             self._file.close()
         os.replace(self._name, path)
 
@@ -86,7 +86,7 @@ def _remove_abandoned(folder: str) -> None:
         with _if_possible():
             is_stale = time.time() - os.path.getmtime(path) > _STALE_SECONDS
             if os.path.isfile(path) and (match[1] == _machine() or is_stale):
-                if sys.platform == "win32":  # It removes no open file.
+                if sys.platform == "win32":  # Windows removes no open file.
                     os.unlink(path)
                     continue
                 with open(path, "rb") as file:

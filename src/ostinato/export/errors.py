@@ -1,4 +1,4 @@
-"""What can go wrong with a trace."""
+"""The errors and the warning that tracing, saving and loading raise."""
 
 
 class TracerWarning(UserWarning):

@@ -7,6 +7,7 @@ T = TypeVar("T")
 
 
 def need(condition: object, problem: str) -> None:
+    """Raise ValueError with `problem` unless `condition` holds."""
     if not condition:
         raise ValueError(problem)
 

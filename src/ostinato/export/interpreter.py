@@ -1,4 +1,4 @@
-"""Runs a program operator by operator, so that autograd, transforms and recorders see each one."""
+"""Runs a trace operator by operator, so that autograd, transforms and recorders see each one."""
 
 import itertools
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class PythonCall:
 
 
 class TraceInterpreter:
-    """`run` gives the outputs of the graph, and changes the inputs that it writes."""
+    """Runs a traced graph as ATen calls, and frees each value after its last use."""
 
     def __init__(self, traced: TracedGraph) -> None:
         self.traced = traced
@@ -65,13 +65,13 @@ class TraceInterpreter:
             self._dead[last[value]].append(value)
         # Another device, release or transform may lay a result out in another way. That matters
         # only to memory that is written or addressed; elsewhere a view may become a copy.
-        self._rigid = graph.written_roots()
-        self._rigid |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
+        self._fixed_layout = graph.written_roots()
+        self._fixed_layout |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
 
     def with_viewed(self, fitted: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return `fitted`, but with each input itself where an output would view a copy of it."""
         values = self.traced.graph.inputs
-        viewed = (at for at in self.traced.aliases.viewed if values[at] not in self._rigid)
+        viewed = (at for at in self.traced.aliases.viewed if values[at] not in self._fixed_layout)
         copied = {at for at in viewed if fitted[at] is not inputs[at]}
         if not copied:
             return fitted
@@ -80,12 +80,13 @@ class TraceInterpreter:
     def run(
         self, inputs: Sequence[Tensor], bindings: dict[str, Any], suspicious: bool = False
     ) -> list[Tensor]:
-        """Sizes that depend on values are added to `bindings`.
+        """Run the graph, change the inputs that it writes, and return its outputs.
 
-        If `suspicious`, each result must be just what the graph says, in the place that it says.
+        Sizes that depend on values are added to `bindings`. If `suspicious`, each result must have
+        exactly the type and the address that the graph says.
         """
         graph = self.traced.graph
-        run = _Run(self.traced, dict(zip(graph.inputs, inputs)), bindings, self._rigid)
+        run = _Run(self.traced, dict(zip(graph.inputs, inputs)), bindings, self._fixed_layout)
         outer = now = torch.is_grad_enabled()
         try:
             with without_autocast():
@@ -107,20 +108,27 @@ class TraceInterpreter:
 
 
 class _Run:
+    """The values and bound symbols of one run of a `TraceInterpreter`."""
+
     def __init__(
         self,
         traced: TracedGraph,
         values: dict[Value, Any],
         bindings: dict[str, Any],
-        rigid: set[Value],
+        fixed_layout: set[Value],
     ) -> None:
-        self.traced, self.values, self.bindings, self.rigid = traced, values, bindings, rigid
+        self.traced, self.values, self.bindings, self.fixed_layout = (
+            traced,
+            values,
+            bindings,
+            fixed_layout,
+        )
         self.forward = transforms_are_active()
         # At sizes of 0 and 1 an operator such as `squeeze` may give another type than in general.
-        self.wary = any(type(size) is int and size < 2 for size in bindings.values())
+        self.is_degenerate = any(type(size) is int and size < 2 for size in bindings.values())
 
     def primitive(self, node: Node) -> None:
-        args = self._real(node.args)
+        args = self._resolve(node.args)
         if node.op is prims.check:
             if not args[0]:
                 raise TraceInputError(
@@ -136,12 +144,12 @@ class _Run:
             self.values[node.result] = NUMBER_PRIMS[node.op][1](*args)
 
     def call(self, node: Node) -> None:
-        args = self._real(node.args)
-        kwargs = {name: self._real(arg) for name, arg in node.kwargs.items()}
+        args = self._resolve(node.args)
+        kwargs = {name: self._resolve(arg) for name, arg in node.kwargs.items()}
         if is_placed(node):
             start = self.values[node.result.root].storage_offset()
             args[3] = start + evaluate(node.result.offset, self.bindings)
-        if node.op in _VIEWS and node.args[0].root not in self.rigid:
+        if node.op in _VIEWS and node.args[0].root not in self.fixed_layout:
             returned = args[0].reshape(args[1])
         elif self.forward and not isinstance(node.op, PythonCall):
             returned = forward_mode.call(node.op, args, kwargs)
@@ -155,31 +163,31 @@ class _Run:
             )
         for value, result in zip(node.results, found):
             if value:
-                if isinstance(result, Tensor) and (self.wary or _may_vary(node)):
-                    self._admit(node, value.type, result)
-                if value in self.rigid:
-                    result = with_strides(result, self._real(value.type.strides))
+                if isinstance(result, Tensor) and (self.is_degenerate or _may_vary(node)):
+                    self._check_result(node, value.type, result)
+                if value in self.fixed_layout:
+                    result = with_strides(result, self._resolve(value.type.strides))
                 self.values[value] = result
 
     def confirm(self, node: Node) -> None:
         for value in filter(None, node.results):
-            found, wanted = self.values[value], map_type(value.type, self._real)
-            if not _is_as_said(found, wanted) or (
+            found, wanted = self.values[value], map_type(value.type, self._resolve)
+            if not _has_type(found, wanted) or (
                 value.base
-                and not _lies_at(found, self.values[value.base], self._real(value.offset))
+                and not _lies_at(found, self.values[value.base], self._resolve(value.offset))
             ):
                 raise ArchiveError(
                     f"the archive is damaged: {node.op} does not give what its graph says"
                 )
 
-    def _admit(self, node: Node, type_: Type, result: Tensor) -> None:
-        """Later nodes were recorded for a result of this type."""
+    def _check_result(self, node: Node, type_: Type, result: Tensor) -> None:
+        """Bind the result's new symbols, and raise unless it has the recorded dtype and sizes."""
         if type_.opaque:
             return
         for size, actual in zip(type_.sizes, result.shape):
             if getattr(size, "is_Symbol", False) and str(size) not in self.bindings:
                 self._bind(str(size), actual)
-        if (result.dtype, list(result.shape)) != (type_.dtype, self._real(type_.sizes)):
+        if (result.dtype, list(result.shape)) != (type_.dtype, self._resolve(type_.sizes)):
             raise TraceInputError(
                 f"the trace is not valid for these inputs: it assumes that {node.op} gives "
                 f"{show_type(type_)}, not {show_type(Type.of(result))}{_where(node)}"
@@ -187,7 +195,7 @@ class _Run:
 
     def _bind(self, name: str, size: int) -> None:
         self.bindings[name] = size
-        self.wary |= type(size) is int and size < 2
+        self.is_degenerate |= type(size) is int and size < 2
         for assumption in self.traced.graph.assumptions:
             used = symbols_of(assumption.condition)
             if name in used and used <= self.bindings.keys():
@@ -195,15 +203,15 @@ class _Run:
                     reason = f"it assumes {show(assumption.condition)}, but {name} = {size}"
                     raise TraceInputError(self.traced.complaint(Unfit(reason, assumption)))
 
-    def _real(self, arg: Any) -> Any:
+    def _resolve(self, arg: Any) -> Any:
         if isinstance(arg, Value):
             return self.values[arg]
         if isinstance(arg, list | tuple):
-            return [self._real(item) for item in arg]
+            return [self._resolve(item) for item in arg]
         return evaluate(arg, self.bindings) if is_symbolic(arg) else arg
 
 
-def _is_as_said(found: Any, wanted: Type) -> bool:
+def _has_type(found: Any, wanted: Type) -> bool:
     if not isinstance(found, Tensor | int | float):  # Some workspaces exist only under grad.
         return found is None
     actual = Type.of(found)
@@ -216,8 +224,8 @@ def _lies_at(view: Tensor, root: Tensor, offset: int) -> bool:
     return view.data_ptr() == root.data_ptr() + offset * view.element_size()
 
 
-def follows_values(node: Node) -> bool:
-    """Whether the sizes of its results may depend on what its operands hold."""
+def may_be_data_dependent(node: Node) -> bool:
+    """Return whether the sizes of a node's results may depend on what its operands hold."""
     if isinstance(node.op, prims.Prim):
         return False
     if isinstance(node.op, PythonCall) or node.op.namespace != "aten":
@@ -226,8 +234,8 @@ def follows_values(node: Node) -> bool:
 
 
 def _may_vary(node: Node) -> bool:
-    """A factory takes the default dtype of the moment."""
-    return follows_values(node) or not node.operands
+    """Return whether a result's type needs a check. A factory takes the current default dtype."""
+    return may_be_data_dependent(node) or not node.operands
 
 
 def _mentioned(node: Node) -> list[Value]:

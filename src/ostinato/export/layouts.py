@@ -1,4 +1,4 @@
-"""A graph holds for the strides that it was recorded with, so other inputs go in as copies."""
+"""Gives a trace's inputs the strides that its graph was recorded with, by copying if necessary."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def run_in_layout(
     run: Callable[[Sequence[Tensor]], list[Tensor]],
     have_addresses: bool = True,
 ) -> list[Tensor]:
-    """`run(inputs)`, with what it writes to a copy carried back to the original."""
+    """Call `run` on inputs with the recorded strides, and copy what it writes back to them."""
     fitted = [_fitted(traced, at, tensor, bindings) for at, tensor in enumerate(inputs)]
     copied = [at for at in traced.written if fitted[at] is not inputs[at]]
     if have_addresses and any(new is not old for new, old in zip(fitted, inputs)):
@@ -56,7 +56,7 @@ def _fitted(traced: TracedGraph, at: int, tensor: Tensor, bindings: dict[str, An
 def with_exact_strides(
     traced: TracedGraph, fitted: Sequence[Tensor], bindings: dict[str, Any]
 ) -> list[Tensor]:
-    """Native code also compares the strides that mean nothing, those of a dimension of size 1."""
+    """Also match the meaningless strides of dimensions of size 1, which native code compares."""
     found = list(fitted)
     for at, (value, tensor) in enumerate(zip(traced.graph.inputs, fitted)):
         strides = tuple([evaluate(step, bindings) for step in value.type.strides])
@@ -66,7 +66,7 @@ def with_exact_strides(
 
 
 def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
-    """The tensor itself if it has them, else a dense copy with its dimensions in their order."""
+    """Return `tensor` if it has `strides`, else a dense copy with its dimensions in that order."""
     if _has_strides(tensor, strides):
         return tensor
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])

@@ -1,4 +1,4 @@
-"""A program, apart from its graph, as JSON."""
+"""Converts a `TracedGraph`, apart from its graph, to and from JSON."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +34,7 @@ def traced_to_json(traced: TracedGraph) -> dict[str, Any]:
 
 
 def traced_from_json(found: Mapping[str, Any], graph: Graph, modes: dict[str, bool]) -> TracedGraph:
-    """`modes` stand in for the cases of a method that has none."""
+    """Read what `traced_to_json` wrote. `modes` replace the cases of a method that has none."""
     arguments = tuple(
         (field(each, "name", str), _read_tree(each.get("value"), 0))
         for each in items(found.get("arguments"), dict)
@@ -49,7 +49,7 @@ def traced_from_json(found: Mapping[str, Any], graph: Graph, modes: dict[str, bo
         field(found, "philox", bool),
         frozenset(items(found.get("exact"), int)),
         tuple(tuple(items(shape, int)) for shape in items(found.get("example"), list)),
-        _read_cases(found["cases"]) if "cases" in found else (_evident_case(graph, modes),),
+        _read_cases(found["cases"]) if "cases" in found else (_inferred_case(graph, modes),),
         tuple(items(found.get("marked", []), int)),
     )
 
@@ -70,8 +70,8 @@ def _read_condition(found: dict[str, Any]) -> Condition:
     return Condition(field(found, "question", str), operands, found["answer"], source)
 
 
-def _evident_case(graph: Graph, modes: dict[str, bool]) -> Case:
-    """Return what a file without cases shows: its modes, and whether autocast would change it."""
+def _inferred_case(graph: Graph, modes: dict[str, bool]) -> Case:
+    """Return the case of a file without any: its modes, and no autocast if that would matter."""
     case = [Condition("training", (name,), mode) for name, mode in modes.items()]
     types = [value.type for node in graph.nodes for value in node.results if value]
     if not any(each.dtype in (torch.bfloat16, torch.float16) for each in types):
@@ -113,7 +113,7 @@ def _read_tree(found: Any, depth: int) -> Tree:
 
 
 def _constant(value: Any) -> Any:
-    """JSON has no infinity, no NaN and no torch, so those are tagged."""
+    """Return a constant as JSON, with a tag for infinity, NaN and whatever else JSON lacks."""
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) in (float, complex):

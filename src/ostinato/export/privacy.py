@@ -1,4 +1,4 @@
-"""Takes out of a program what its author may not mean to share."""
+"""Removes from a traced graph what its author may not mean to share."""
 
 import os
 import re
@@ -19,9 +19,9 @@ _LEAST_LENGTH = 8
 
 
 def for_sharing(traced: TracedGraph, with_source: bool) -> TracedGraph:
-    """Return `traced` with digests for the text among its arguments, and lines by number only.
+    """Return `traced` with digests for its string arguments, and source lines by number only.
 
-    Raises ValueError if a string that it needs to run holds a path or a value of the environment.
+    Raise ValueError if a string that it needs holds a path or a value of the environment.
     """
     values = [value for value in os.environ.values() if len(value) >= _LEAST_LENGTH]
     for where, text in _needed_strings(traced):

@@ -1,4 +1,4 @@
-"""Which elements of a trace's tensors an archive must hold. It stores zeros for all others."""
+"""Finds the elements of a trace's tensors that an archive must hold. Others are saved as zeros."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -38,9 +38,9 @@ class Part(NamedTuple):
 def needed_parts(
     named: Mapping[str, tuple[str, Tensor]], traced_graphs: Iterable[TracedGraph]
 ) -> dict[str, list[Part]]:
-    """Return for each name what the programs can read, and what the module shows its user.
+    """Return for each name the parts that the graphs can read, or that the module shows.
 
-    That is every element, except of a private constant, such as a tensor that a function captured.
+    That is every element, except of a private constant, such as a tensor in a function's closure.
     """
     parts = {
         name: [] if _is_private(name, role) else [Part.of(Type.of(tensor))]
@@ -60,7 +60,7 @@ def _is_private(name: str, role: str) -> bool:
 def _reads(graph: Graph, roots: Mapping[Value, str]) -> Iterator[tuple[Value, Part]]:
     used = list(graph.outputs)
     for node in graph.nodes:
-        is_view = _only_views(node)
+        is_view = _views_its_operand(node)
         if _BY_TYPE.fullmatch(aten_name(node.op)):
             used += [
                 x for x in leaves((node.args[1:], [*node.kwargs.values()])) if type(x) is Value
@@ -97,8 +97,8 @@ def _widest(value: Value) -> Value:
     return resized(max(room // step + 1, 0)) if step else first
 
 
-def _only_views(node: Node) -> bool:
-    """Whether it gives views of its only tensor, and so reads no element."""
+def _views_its_operand(node: Node) -> bool:
+    """Return whether `node` gives views of its only tensor, and so reads no element."""
     tensors = [value for value in node.operands if not value.type.number]
     if not node.is_view or len(tensors) != 1 or not aten_name(node.op):
         return False

@@ -1,4 +1,4 @@
-"""What a program in an archive may do. Both saving and loading insist on it."""
+"""Checks that a traced graph does only what an archive may do, both on saving and on loading."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ from ostinato._torch.recording import written_arguments
 from ostinato.export import structure
 from ostinato.export.conditions import QUESTIONS, has_autocast
 from ostinato.export.fields import need
-from ostinato.export.interpreter import PythonCall, follows_values
+from ostinato.export.interpreter import PythonCall, may_be_data_dependent
 from ostinato.export.structure import Fixed
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
@@ -39,7 +39,7 @@ _TORCH_NAMESPACES = re.compile(
 
 
 def require_sound(traced: TracedGraph) -> None:
-    """Raises ValueError, with the reason."""
+    """Raise ValueError, with the reason, unless an archive may hold `traced`."""
     graph = traced.graph
     try:
         verify(graph, functional=False)
@@ -63,7 +63,7 @@ def require_sound(traced: TracedGraph) -> None:
 
 
 def is_tensor_operator(op: OpOverload) -> bool:
-    """It works on tensors and numbers. Only ATen's may take a string, which then names a mode."""
+    """Return whether `op` works on tensors and numbers alone. Only ATen's may take a string."""
     if op is philox_rand:
         return True
     if not internals.is_dispatched(op) or _TORCH_NAMESPACES.fullmatch(op.namespace):
@@ -133,7 +133,7 @@ def _is_sound_primitive(node: Node) -> bool:
 
 
 def _require_bound(traced: TracedGraph) -> None:
-    """Each symbol gets its value, from an input or from a result, before it is needed."""
+    """Raise unless each symbol gets its value, from an input or a result, before it is used."""
     graph = traced.graph
     bound: set[str] = set()
 
@@ -153,7 +153,7 @@ def _require_bound(traced: TracedGraph) -> None:
     for node in graph.nodes:
         use(node.args, list(node.kwargs.values()))
         for value in filter(None, node.results):
-            if follows_values(node):
+            if may_be_data_dependent(node):
                 bring(value)
             use(value.type.sizes, value.type.strides, value.offset)
     use([each.condition for each in graph.assumptions])

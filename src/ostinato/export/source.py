@@ -1,4 +1,4 @@
-"""A program as the text of a Python function."""
+"""Prints a traced graph as a Python function."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -13,9 +13,10 @@ _RESERVED = re.compile(r"self|aten|base64|math|torch|max|min|int|float|bool|abs|
 
 
 def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
-    """`def name(self, ...)`, where `self` is the traced module, whose class has `shadowed` names.
+    """Return `def name(self, ...)`, where `self` is the traced module.
 
-    Under Philox it also takes the seed and the base offset, and also gives the new offset.
+    `shadowed` has the names that the module's class takes for itself. Under Philox the function
+    also takes the seed and the base offset, and also returns the new offset.
     """
     parameters = ["seed", "offset"] if traced.philox else []
     inputs = list(parameters)
@@ -25,7 +26,7 @@ def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
             parameter += "_"
         parameters.append(parameter)
         inputs += structure.paths(tree, parameter)
-    inputs += [_reach(path, shadowed) for path in traced.state]
+    inputs += [_attribute_path(path, shadowed) for path in traced.state]
     writer = Writer(traced.graph, inputs, parameters)
     lines = [*(f"{inputs[at]}.requires_grad_()" for at in traced.marked), *writer.statements()]
     outputs = iter([writer.argument(value) for value in traced.graph.outputs])
@@ -36,7 +37,7 @@ def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
     return f"{imports}\naten = torch.ops.aten\n\n\n{header}\n{body}"
 
 
-def _reach(path: str, shadowed: Collection[str]) -> str:
+def _attribute_path(path: str, shadowed: Collection[str]) -> str:
     def step(part: str) -> str:
         if is_name(part) and part not in shadowed:
             return f".{part}"

@@ -1,4 +1,4 @@
-"""The containers around the tensors that a trace takes and gives."""
+"""The containers around the tensors that a trace takes and returns, like JAX's pytrees."""
 
 import dataclasses
 import hashlib
@@ -21,12 +21,12 @@ MAPPINGS = ("dict", "record")
 
 @dataclass(frozen=True, slots=True)
 class Leaf:
-    """The next tensor."""
+    """The place of one tensor in a structure."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Digest:
-    """Stands for the text that an argument must be, in a file that must not show it."""
+    """The hash of the string that an argument must be, for a file that must not show it."""
 
     sha256: str
 
@@ -53,7 +53,7 @@ class Fixed:
 
 @dataclass(frozen=True, slots=True)
 class Branch:
-    """A container. `fields` is a named tuple, and `record` a dataclass or a subclass of dict.
+    """A container. The kind `fields` is a named tuple; `record` is a dataclass or dict subclass.
 
     `maker` is the class of those two, which a file does not hold. `ordered` says that the program
     went through the entries of a mapping, so their order matters. `typed` says that it asked
@@ -73,7 +73,7 @@ LEAF = Leaf()
 
 
 class Record(dict[Any, Any]):
-    """Stands for a class that is not at hand: entries are also attributes, and have positions."""
+    """A dict that replaces a class that is not at hand. Entries also go by attribute or index."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -87,7 +87,7 @@ class Record(dict[Any, Any]):
 
 
 class Fields(tuple[Any, ...]):
-    """Stands for a named tuple whose class is not at hand."""
+    """A tuple that replaces a named tuple whose class is not at hand."""
 
     _fields: tuple[str, ...] = ()
 
@@ -98,7 +98,7 @@ class Fields(tuple[Any, ...]):
 
 
 def describe(thing: Any, path: str, found: list[Any], is_leaf: Callable[[Any], bool]) -> Tree:
-    """The structure of `thing`, whose leaves are added to `found`."""
+    """Return the structure of `thing`, and add its leaves to `found`."""
     if is_leaf(thing):
         found.append(thing)
         return LEAF
@@ -124,7 +124,7 @@ def is_tensor(thing: Any) -> bool:
 
 
 def gather(tree: Tree, thing: Any, path: str, found: list[Tensor]) -> None:
-    """Add the tensors of `thing` to `found`. Raises unless it has the structure `tree`."""
+    """Add the tensors of `thing` to `found`. Raise unless it has the structure `tree`."""
     if isinstance(tree, Leaf):
         if not isinstance(thing, Tensor):
             raise TraceInputError(f"`{path}` is {_brief(thing)}, but was traced as a tensor")
@@ -142,7 +142,7 @@ def gather(tree: Tree, thing: Any, path: str, found: list[Tensor]) -> None:
 
 
 def build(tree: Tree, supply: Iterator[Any], bindings: Mapping[str, Any] | None = None) -> Any:
-    """The structure `tree` around the tensors of `supply`."""
+    """Return the structure `tree` around the tensors of `supply`."""
     if isinstance(tree, Leaf):
         return next(supply)
     if isinstance(tree, Fixed):
@@ -166,7 +166,7 @@ def make(branch: Branch, items: list[Any]) -> Any:
 
 
 def walk(tree: Tree, path: str) -> Iterator[tuple[str, Tree]]:
-    """Each part of `tree`, containers first, with the Python that reaches it from `path`."""
+    """Yield each part of `tree`, containers first, with the Python that reaches it from `path`."""
     yield path, tree
     if isinstance(tree, Branch):
         for at, child in enumerate(tree.children):
@@ -174,12 +174,12 @@ def walk(tree: Tree, path: str) -> Iterator[tuple[str, Tree]]:
 
 
 def paths(tree: Tree, path: str) -> list[str]:
-    """The Python that reaches each tensor from `path`."""
+    """Return the Python that reaches each tensor from `path`."""
     return [found for found, part in walk(tree, path) if part is LEAF]
 
 
 def map_parts(tree: Tree, change: Callable[[Tree], Tree]) -> Tree:
-    """`tree` with `change` applied to each part, containers last."""
+    """Return `tree` with `change` applied to each part, containers last."""
     if isinstance(tree, Branch):
         children = tuple([map_parts(child, change) for child in tree.children])
         tree = dataclasses.replace(tree, children=children)
@@ -190,7 +190,7 @@ _SEQUENCE_CLASSES: dict[str, Any] = {"tuple": tuple, "list": list, "size": torch
 
 
 def _open(thing: Any) -> tuple[str, tuple[Any, ...], list[Any]]:
-    """The kind of a container, its keys and its items. What is no container has no kind."""
+    """Return a container's kind, keys and items. The kind of anything else is empty."""
     if isinstance(thing, torch.Size):
         return "size", (), list(thing)
     if isinstance(thing, list | tuple):
@@ -208,7 +208,7 @@ def _open(thing: Any) -> tuple[str, tuple[Any, ...], list[Any]]:
 
 
 def _can_remake(branch: Branch, items: list[Any]) -> bool:
-    """A class whose constructor wants something else, or changes what it gets, is of no use."""
+    """Return whether the container's class, given these items, builds the same container again."""
     if branch.maker is None:
         return True
     try:

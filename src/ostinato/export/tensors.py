@@ -1,4 +1,4 @@
-"""Named tensors as safetensors, with their ties, strides and shared memory."""
+"""Saves and loads named tensors as safetensors, with their ties, strides and shared memory."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ def pack(
 ) -> tuple[list[dict[str, Any]], bytes]:
     """Return an entry for each distinct tensor, and a file with a block for each run of memory.
 
-    A buffer that `state_dict` leaves out is left out here too, unless a program uses it.
+    A buffer that `state_dict` leaves out is left out here too, unless a graph uses it.
     """
     used = {id(named[name][1]) for traced in traced_graphs for name in traced.state}
     named = {

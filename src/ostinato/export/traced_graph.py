@@ -25,11 +25,12 @@ PHILOX_INPUTS = ("seed", "offset")
 
 @dataclass(frozen=True, eq=False)
 class TracedGraph:
-    """The graph's inputs are the tensors of the `arguments`, then those that `state` names.
+    """A traced function's graph, with the structure of its arguments and its result.
 
-    With `philox`, a seed and an offset come before them, and the new offset follows the outputs.
-    A node's `grad` is False where the program itself turned gradients off. Of the inputs whose
-    indices are `exact`, the program looked at the layout, so no copy can stand for them.
+    The graph's inputs are the tensors of the `arguments`, then those that `state` names. With
+    `philox`, a seed and an offset come before them, and the new offset follows the outputs. A
+    node's `grad` is False where the program itself turned gradients off. `exact` has the indices of
+    the inputs whose layout the program looked at, so that no copy can replace them.
     """
 
     graph: Graph
@@ -38,16 +39,16 @@ class TracedGraph:
     state: tuple[str, ...] = ()
     philox: bool = False
     exact: frozenset[int] = frozenset()
-    #: The sizes of the inputs that it was traced with.
+    #: The sizes of the example inputs.
     example: tuple[tuple[int, ...], ...] = ()
-    #: It serves a call in which one of these holds. The first is the one that it was traced in.
+    #: The graph serves a call in which one of these holds. It was traced in the first.
     cases: tuple[Case, ...] = ((),)
-    #: The indices of the arguments that it makes require grad before it runs.
+    #: The indices of the arguments that are made to require grad before the graph runs.
     marked: tuple[int, ...] = ()
 
     @property
     def tied(self) -> list[tuple[int | str, ...]]:
-        """The pairs of inputs that it takes to be one tensor."""
+        """The pairs of inputs that the trace assumes to be one tensor."""
         return [each.operands for each in self.cases[0] if each.question == "same" and each.answer]
 
     @functools.cached_property
@@ -57,13 +58,13 @@ class TracedGraph:
 
     @functools.cached_property
     def places(self) -> list[tuple[list[str], list[str]]]:
-        """Each run of `state` that has one owner: the submodules that lead there, and names."""
+        """`state` in runs that have one owner: the path of submodules to it, and the names."""
         runs = itertools.groupby((path.split(".") for path in self.state), lambda parts: parts[:-1])
         return [(owners, [parts[-1] for parts in run]) for owners, run in runs]
 
     @functools.cached_property
     def written(self) -> list[int]:
-        """The indices of the inputs that it changes."""
+        """The indices of the inputs that the graph writes."""
         roots = self.graph.written_roots()
         return [at for at, value in enumerate(self.graph.inputs) if value in roots]
 
@@ -73,7 +74,7 @@ class TracedGraph:
 
     @functools.cached_property
     def placed(self) -> set[int]:
-        """The indices of the inputs that an `as_strided` reaches into from a place of its own."""
+        """The indices of the inputs that an `as_strided` views from an explicit offset."""
         roots = {node.result.root for node in self.graph.nodes if is_placed(node)}
         return {at for at, value in enumerate(self.graph.inputs) if value in roots}
 
@@ -90,7 +91,7 @@ class TracedGraph:
         return any(isinstance(p, structure.Fixed) and is_symbolic(p.value) for p in parts)
 
     def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-        """The tensors among the arguments of a call."""
+        """Return the tensors among a call's arguments. Raise unless their structure fits."""
         if kwargs or len(args) != len(self.arguments):
             rest = [name for name, _ in self.arguments[len(args) :]]
             if len(args) > len(self.arguments) or set(rest) != set(kwargs):
@@ -107,16 +108,16 @@ class TracedGraph:
 
     @functools.cached_property
     def serves(self) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
-        """Says whether one of its cases holds for these inputs and modules."""
+        """A function that says whether one of `cases` holds for a call's inputs and modules."""
         return checker_of(self.cases)
 
     def refusal(self, situation: Situation) -> TraceInputError:
-        """Return the error for a call that it does not serve, by the case that comes closest."""
+        """Return the error for a call that no case serves, from the case that comes closest."""
         closest = min(self.cases, key=lambda c: sum(x.found(situation) != x.answer for x in c))
         return TraceInputError(complaint(closest, situation, self.input_names))
 
     def bind(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
-        """The value of each symbol. Raises `TraceInputError` unless types and sizes suit."""
+        """Return each symbol's value. Raise `TraceInputError` unless types and sizes suit."""
         for name, value, tensor in zip(self.input_names, self.graph.inputs, inputs, strict=True):
             _require_kind(name, value.type, tensor)
         try:
@@ -125,7 +126,7 @@ class TracedGraph:
             raise TraceInputError(self.complaint(unfit)) from None
 
     def complaint(self, unfit: Unfit) -> str:
-        """The message of `unfit`, with inputs and sizes called by their names."""
+        """Return the message of `unfit`, with inputs and sizes called by their names."""
         reason, *where = str(unfit).split("\n")
         reason = spelled_out(reason, self.graph, self.input_names)
         reason = re.sub(r"\binput (\d+)", lambda m: f"`{self.input_names[int(m[1])]}`", reason)
@@ -133,7 +134,7 @@ class TracedGraph:
 
 
 def spelled_out(text: str, graph: Graph, names: Sequence[str]) -> str:
-    """`text` with `x.shape[0]` and the like in the place of each symbol that an input gives."""
+    """Return `text` with `x.shape[0]` and the like for each symbol that an input gives."""
     meanings: dict[str, str] = {}
     for at, (name, value) in enumerate(zip(names, graph.inputs)):
         for dim, size in enumerate(value.type.sizes):

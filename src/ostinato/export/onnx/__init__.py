@@ -1,4 +1,4 @@
-"""Exports a program as an ONNX model that agrees with it in ONNX Runtime, or refuses.
+"""Exports a trace as an ONNX model that agrees with it in ONNX Runtime, or refuses.
 
 `translator` walks the graph. It gives each call to one of our `decompositions` or `rules`, else to
 onnxscript's translation, else to torch's decomposition. `model` makes the nodes a model, and
@@ -26,7 +26,7 @@ def export_onnx(
     opset_version: int | None,
     examples: Sequence[Sequence[Tensor]],
 ) -> None:
-    """Write the model, once it has agreed with the program on `examples` and on made-up inputs."""
+    """Write the model, once it has agreed with the trace on `examples` and on made-up inputs."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise ImportError("export_onnx needs ONNX: pip install onnx onnxscript onnxruntime")
     opset = DEFAULT_OPSET if opset_version is None else opset_version
@@ -42,7 +42,7 @@ def _model(
     from ostinato._torch.onnx import quietly
     from ostinato._torch.ops import without_autocast
     from ostinato.export.onnx import runtime
-    from ostinato.export.onnx.model import Recipe
+    from ostinato.export.onnx.model import ModelSpec
     from ostinato.export.onnx.preparation import prepare
     from ostinato.export.onnx.verification import verified_model
 
@@ -52,14 +52,14 @@ def _model(
     with (
         quietly(),
         runtime.running(),
-        warnings.catch_warnings(action="ignore"),  # They speak of made-up inputs and of libraries.
+        warnings.catch_warnings(action="ignore"),  # Any would be of made-up inputs or libraries.
         torch.random.fork_rng(devices),
         torch.inference_mode(False),
         torch.no_grad(),
         without_autocast(),
     ):
-        recipe = Recipe(*prepare(traced, state), opset)
-        return verified_model(traced, state, recipe, examples)
+        spec = ModelSpec(*prepare(traced, state), opset)
+        return verified_model(traced, state, spec, examples)
 
 
 def _require_exportable(traced: TracedGraph) -> None:

@@ -1,4 +1,4 @@
-"""Whether two results differ by more than rounding."""
+"""Decides whether two results differ by more than rounding."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 1e-2, to
 
 
 def difference(found: Tensor, expected: Tensor, operands: Iterable[Tensor] = ()) -> str:
-    """How ONNX's result differs from torch's by more than rounding, or "" if it does not.
+    """Return how ONNX's result differs from torch's beyond rounding, or "" if it does not.
 
     What cancels to nothing keeps the rounding of its `operands`, so their scale counts too.
     """
@@ -37,7 +37,7 @@ def difference(found: Tensor, expected: Tensor, operands: Iterable[Tensor] = ())
 
 
 def _scale(tensor: Tensor) -> float:
-    """The size of a typical float in it. Zeros, and the huge numbers of a mask, do not count."""
+    """Return the size of a typical element. Zeros, and the huge numbers of a mask, do not count."""
     if not tensor.is_floating_point():
         return 0.0
     sample = tensor.flatten()[:: tensor.numel() // 4096 | 1].double().abs()

@@ -1,4 +1,4 @@
-"""Rules for attention, in which a row that sees nothing gives zeros."""
+"""Rules for attention, in which a row whose keys are all masked gives zeros."""
 
 import math
 from typing import Any

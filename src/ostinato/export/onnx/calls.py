@@ -59,19 +59,19 @@ class Failed(Exception):
 
 
 def name_of(operator: Any) -> str:
-    """`add` for any overload of `aten.add`, and `prims.add` for torch's primitive."""
+    """Return `add` for any overload of `aten.add`, and `prims.add` for torch's primitive."""
     return aten_name(operator) or str(operator).rpartition(".")[0]
 
 
 def by_position(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, given all arguments of the node's operator by position."""
+    """Wrap `function` so that it gets all arguments of the node's operator by position."""
     return lambda *args, **kwargs: function(
         *internals.named_arguments(node.op, args, kwargs).values()
     )
 
 
 def primitive(node: Node, args: Sequence[Any]) -> Any:
-    """A literal, or a step of a check on a number that Python read."""
+    """Translate a constant, or a step of a check on a number that Python read."""
     dtype = node.result.type.dtype
     if node.op is prims.constant:
         return constant(args[0])
@@ -90,7 +90,7 @@ def primitive(node: Node, args: Sequence[Any]) -> Any:
 def translate(
     call: Call, args: Sequence[Any], kwargs: dict[str, Any], made: list[Any]
 ) -> list[Any] | None:
-    """The leaves of the result, or None if there is no translation. `made` has the new nodes."""
+    """Return the leaves of the result, or None with no translation. `made` gains the new nodes."""
     operator, name = call.node.op, name_of(call.node.op)
     named = internals.named_arguments(operator, args, kwargs)
     call, named = _in_common_dtype(call, name, named)
@@ -149,7 +149,7 @@ def _in_common_dtype(call: Call, name: str, named: dict[str, Any]) -> tuple[Call
     has_numbers = any(not isinstance(x, ir.Value) or type_of(x).number for x in promoted.values())
     common = call.dtype
     if promoted and (common == torch.bool or any(map(_is_complex, promoted.values()))):
-        common = internals.common_dtype([_stand_in(x) for x in promoted.values()])
+        common = internals.common_dtype([_promotion_example(x) for x in promoted.values()])
         common = torch.bool if name == "masked_fill" else common
     found = {}
     for key, arg in named.items():
@@ -166,8 +166,8 @@ def _is_complex(arg: Any) -> bool:
     return type_of(arg).dtype.is_complex if isinstance(arg, ir.Value) else type(arg) is complex
 
 
-def _stand_in(arg: Any) -> Any:
-    """A tensor or number that promotes as `arg` does."""
+def _promotion_example(arg: Any) -> Any:
+    """Return a tensor or number that promotes as `arg` does."""
     if not isinstance(arg, ir.Value):
         return arg
     type_ = type_of(arg)

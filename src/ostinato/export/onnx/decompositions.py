@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Decomposition(NamedTuple):
     function: Callable[..., Any]
-    #: Whether it applies to a call.
+    #: Whether the decomposition applies to a call.
     when: Callable[[Node], bool]
 
 
@@ -66,7 +66,7 @@ def _deviation_and_mean(x: Tensor, dims: Any, correction: Any, keep: bool) -> An
 
 
 def _adaptive_windows(size: Any, count: Any) -> tuple[Tensor, Tensor]:
-    """For each of `count` windows, the places from its start on, and its end."""
+    """Return for each of `count` windows the positions from its start on, and its end."""
     numbers = torch.arange(count).unsqueeze(1)
     width = size // count + (1 if statically_known_true(size % count == 0) else 2)
     starts, ends = numbers * size // count, ((numbers + 1) * size + count - 1) // count
@@ -90,7 +90,7 @@ def _adaptive_max(x: Tensor, counts: list[Any]) -> tuple[Tensor, Tensor]:
 
 
 def _needs_windows(node: Node) -> bool:
-    """ONNX's own pool gives other indices, and takes no int64."""
+    """Return whether ONNX's own pool will not do: it gives other indices, and takes no int64."""
     return node.results[1] is not None or node.args[0].type.dtype == torch.int64
 
 
@@ -98,7 +98,7 @@ def _needs_windows(node: Node) -> bool:
 def _max_pool(
     x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool, rank: int = 2
 ) -> tuple[Tensor, Tensor]:
-    """A tap in the padding repeats a real one."""
+    """Pool by gathering each window. A tap in the padding repeats a real one."""
     options = (per_axis(each, rank) for each in (window, stride or window, padding, dilation))
     windows = []
     for size, width, step, pad, gap in zip(x.shape[-rank:], *options):
@@ -116,7 +116,7 @@ def _max_pool3d(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _largest_in(x: Tensor, windows: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The first largest element of each window, or its last NaN, and where that is in its plane.
+    """Return each window's first largest element, or its last NaN, and its index in the plane.
 
     `windows` has for each axis a matrix with the places of one window in each row.
     """
@@ -161,7 +161,7 @@ def _addr(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
 
 
 def _plus_product(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """With a `beta` of zero the bias is not read, so it may hold NaN."""
+    """Return `alpha * product + beta * bias`. With a `beta` of zero the bias may hold NaN."""
 
     def times(x: Tensor, factor: Any) -> Tensor:
         return x if type(factor) in (int, float) and factor == 1 else x * x.new_full((), factor)
@@ -224,9 +224,9 @@ def _randint_like(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _integers(shape: Any, *bounds: Any) -> Tensor:
-    """ONNX Runtime draws floats of 24 bits, so three draws make one number.
+    """Draw integers from three floats each, since ONNX Runtime's floats have only 24 bits.
 
-    They come from one node, since the streams of three nodes are linearly related.
+    The three come from one node, since the streams of three nodes are linearly related.
     """
     low, high = bounds if len(bounds) == 2 else (0, *bounds)
     first, second, third = (torch.rand([3, *shape]) * 2**20).long().unbind()
@@ -237,7 +237,7 @@ def _integers(shape: Any, *bounds: Any) -> Tensor:
 
 @decomposition("multinomial")
 def _multinomial(weights: Tensor, count: Any, replaces: bool, _: Any) -> Tensor:
-    """The winners of a race in which each class takes an exponential time."""
+    """Sample the winners of a race in which each class takes an exponential time."""
     weights = weights.unsqueeze(-2).expand(*weights.shape[:-1], count, -1) if replaces else weights
     speeds = weights.double() / -(torch.rand(weights.shape).double() * (1 - 2**-25) + 2**-26).log()
     return speeds.argmax(-1) if replaces else speeds.topk(count).indices

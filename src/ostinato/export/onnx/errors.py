@@ -1,4 +1,4 @@
-"""Why a program has no ONNX model."""
+"""The errors that say why a trace has no ONNX model."""
 
 from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
@@ -6,7 +6,7 @@ from ostinato.ir.graph import Node
 
 
 class Untranslatable(Exception):
-    """Something has no exact form in ONNX. Whoever knows the user's line makes it a refusal."""
+    """Something has no exact form in ONNX. A caller that knows the source line reports it."""
 
 
 def refusal(reason: str, source: Source | None = None, advice: str = "") -> TraceError:
@@ -19,7 +19,7 @@ def cannot_translate(node: Node, reason: str, advice: str = "") -> TraceError:
 
 
 def first_line(error: BaseException) -> str:
-    """The start of the message of the error that caused this one."""
+    """Return the first line of the message of the root cause of `error`."""
     while error.__cause__:
         error = error.__cause__
     return str(error).strip().partition("\n")[0][:400] or type(error).__name__

@@ -32,15 +32,15 @@ _OPERATIONS = {
 
 @dataclass(frozen=True)
 class Expansion:
-    """`nodes` compute `outputs`, the leaves of the call's result, where the `guards` hold."""
+    """A call as simpler `nodes`, whose `outputs` are its results where the `assumptions` hold."""
 
-    #: For each of its inputs, the operand or the expression that it stands for.
+    #: For each input, the operand or the expression that it stands for.
     inputs: dict[Value, Any]
-    #: For each of its own symbols, the expression that it stands for.
+    #: For each new symbol, the expression that it stands for.
     meanings: dict[str, Any]
     nodes: list[Node]
     outputs: list[Value | None]
-    guards: list[Any]
+    assumptions: list[Any]
 
 
 def expand(
@@ -48,7 +48,7 @@ def expand(
 ) -> Expansion:
     """Record `function` on the node's arguments.
 
-    It sees the symbols at their `example` values, and new symbols take their names from `names`.
+    The function sees symbols at their `example` values. New symbols are named from `names`.
     """
     recorder = _Recorder(example, names)
     args = [recorder.fake(arg) for arg in node.args]
@@ -57,12 +57,14 @@ def expand(
         returned = function(*args, **kwargs)
     if returned is NotImplemented:
         raise Untranslatable("ONNX has no operators that compute it")
-    outputs = [recorder.traced(x) if isinstance(x, Tensor) else None for x in leaves(returned)]
-    guards = [recorder.expression(guard) for guard in recorder.fakes.guards]
-    return Expansion(recorder.inputs, recorder.meanings, recorder.nodes, outputs, guards)
+    outputs = [recorder.argument(x) if isinstance(x, Tensor) else None for x in leaves(returned)]
+    assumptions = [recorder.expression(guard) for guard in recorder.fakes.guards]
+    return Expansion(recorder.inputs, recorder.meanings, recorder.nodes, outputs, assumptions)
 
 
 class _Recorder:
+    """Records a decomposition's calls on fake tensors as nodes."""
+
     def __init__(self, example: Mapping[str, int], names: Iterator[str]) -> None:
         self.fakes = internals.Fakes()
         self.inputs: dict[Value, Any] = {}
@@ -75,7 +77,7 @@ class _Recorder:
         self._roots: dict[int, Value] = {}
 
     def fake(self, arg: Any) -> Any:
-        """What the decomposition gets for an argument. A float that varies is a tensor to it."""
+        """Return what the decomposition gets for an argument. A symbolic float becomes a tensor."""
         if isinstance(arg, list | tuple):
             return [self.fake(item) for item in arg]
         if isinstance(arg, torch.device):
@@ -116,7 +118,7 @@ class _Recorder:
         return found
 
     def expression(self, thing: Any) -> Any:
-        """Torch's symbolic number, or its sympy, in the symbols of the model."""
+        """Convert torch's symbolic number, or its sympy, to the symbols of the model."""
         expr = plain(thing.node.expr if hasattr(thing, "node") else thing)
         if not is_symbolic(expr):
             return expr
@@ -132,9 +134,9 @@ class _Recorder:
         step = functools.partial(apply, name)
         return step(*operands) if len(operands) == 1 else functools.reduce(step, operands)
 
-    def traced(self, arg: Any) -> Any:
+    def argument(self, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
-            return [self.traced(item) for item in arg]
+            return [self.argument(item) for item in arg]
         if not isinstance(arg, Tensor):
             return self.expression(arg)
         if id(arg) not in self._values:
@@ -144,8 +146,8 @@ class _Recorder:
         return self._values[id(arg)][1]
 
     def call(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        given, options = self.traced(args), {name: self.traced(x) for name, x in kwargs.items()}
-        writes = tuple(self.traced(list(leaves(written_arguments(func, args, kwargs)))))
+        given, options = self.argument(args), {name: self.argument(x) for name, x in kwargs.items()}
+        writes = tuple(self.argument(list(leaves(written_arguments(func, args, kwargs)))))
         returned = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             func, writes = functional_variant(func) or func, ()
@@ -159,13 +161,13 @@ class _Recorder:
         return returned
 
     def _new(self, tensor: Tensor) -> Value:
-        sizes, strides = self.traced(tensor.shape), self.traced(tensor.stride())
+        sizes, strides = self.argument(tensor.shape), self.argument(tensor.stride())
         type_, memory = (
             Type(tensor.dtype, tuple(sizes), tuple(strides)),
             internals.memory_of(tensor),
         )
         if base := self._roots.get(memory):
-            value = Value(type_, base, self.traced(tensor.storage_offset()))
+            value = Value(type_, base, self.argument(tensor.storage_offset()))
         else:
             value = self._roots[memory] = Value(type_)
         self._values[id(tensor)] = tensor, value

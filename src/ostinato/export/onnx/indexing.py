@@ -29,7 +29,7 @@ _REDUCTIONS |= {"amax": "max", "amin": "min"}
 
 
 def _from_the_start(index: Any) -> Any:
-    """ONNX would count a negative index from the end, so this puts it out of range."""
+    """Put a negative index out of range, since ONNX would count it from the end."""
     index = cast(index, torch.int64)
     return op.Where(op.Less(index, 0), _FAR_OUT, index)
 
@@ -65,7 +65,7 @@ def _nonzero(call: Call, x: Any) -> Any:
 
 @rule("_unique _unique2")
 def _unique(call: Call, x: Any, *_: Any) -> Any:
-    """Onnxscript's translation, for which all NaNs are one value."""
+    """Require that no element is NaN, then leave it to onnxscript, for which all NaNs are equal."""
     if _is_float(x):
         call.require(op.Not(op.IsNaN(x)), "that unique gets no NaN")
     return NotImplemented
@@ -73,7 +73,7 @@ def _unique(call: Call, x: Any, *_: Any) -> Any:
 
 @rule("searchsorted")
 def _search(call: Call, edges: Any, x: Any, _: bool, right: bool, side: Any, order: Any) -> Any:
-    """Torch's own bisection, so that even edges which are not sorted give its answer."""
+    """Bisect as torch does, so that even edges which are not sorted give its answer."""
     x = x if isinstance(x, ir.Value) else constant(x)
     dtype = torch.promote_types(type_of(edges).dtype, type_of(x).dtype)
     dtype = type_of(edges).dtype if _is_float(edges) and not sizes_of(x) else dtype
@@ -150,7 +150,7 @@ def _is_mask(index: Any) -> bool:
 
 
 def _indexed(x: Any, rank: int, indices: list[Any]) -> Any:
-    """`x[indices]`, where None takes a whole dimension."""
+    """Return `x[indices]`, where None takes a whole dimension."""
     dims: list[int] = []
     columns: list[Any] = []
     at = index_rank = 0
@@ -200,7 +200,7 @@ def _index_put(call: Call, x: Any, indices: list[Any], values: Any, adds: bool, 
 
 @rule("_grouped_mm")
 def _grouped_product(call: Call, x: Any, weights: Any, ends: Any, bias: Any, *_: Any) -> Any:
-    """Each run of rows times its own matrix, as in a mixture of experts. Later rows give zeros."""
+    """Multiply each run of rows by its own matrix, for mixtures of experts. Later rows give 0."""
     if (len(sizes_of(x)), len(sizes_of(weights))) != (2, 3) or ends is None or bias is not None:
         return NotImplemented
     if type(count := sizes_of(weights)[0]) is not int:

@@ -1,4 +1,4 @@
-"""What each value of a recorded graph holds, in ONNX, which has no memory.
+"""Expresses a recorded graph's writes and views in ONNX, which has no mutable memory.
 
 A write makes a new version of its root. A view that is read after a write is taken again from that
 version, by the call that made it.
@@ -23,6 +23,8 @@ _OUT_OF_RANGE = 2**62
 
 
 class Memory:
+    """The ONNX value that each value of a recorded graph holds now."""
+
     def __init__(self, sizes: Sizes, call: Callable[[Node], list[Any]]) -> None:
         """`call` translates a node that writes nothing, and gives its results."""
         self._sizes, self._call = sizes, call
@@ -40,11 +42,11 @@ class Memory:
             self._makers[value] = maker
 
     def alias(self, result: Value, target: Value) -> None:
-        """An operator that works in place gives its operand back."""
+        """Note that an in-place operator's `result` is its operand `target`."""
         self._aliases[result] = self._original(target)
 
     def read(self, value: Value) -> Any:
-        """What `value` holds now."""
+        """Return what `value` holds now."""
         value = self._original(value)
         if value not in self._contents:
             raise Untranslatable("it needs a result that an earlier call does not give in ONNX")
@@ -69,7 +71,7 @@ class Memory:
         self.define(root, typed(whole, root.type))
 
     def strided(self, view: Value, whole: Any) -> Any:
-        """The elements that `view` addresses in the memory of its root, which holds `whole`."""
+        """Return the elements that `view` addresses in its root, which holds `whole`."""
         root, type_ = view.root.type, view.type
         if (type_.dtype, type_.conj, type_.neg) != (root.dtype, root.conj, root.neg):
             raise Untranslatable("it reads memory as another dtype, or with another sign")
@@ -106,7 +108,7 @@ class Memory:
         return not value.base
 
     def _positions(self, value: Value) -> Any:
-        """For each element of a view, where it lies in its root, counted in row-major order."""
+        """Return the row-major position in its root of each element of a view."""
         type_ = replace(value.type, dtype=torch.int64)
         if not value.base:
             return typed(positions_in(self.read(value)), type_)
@@ -128,12 +130,12 @@ class Memory:
 
 
 def _permuted(x: Any, order: list[int], pair: list[int]) -> Any:
-    """The `pair` of a complex number stays last."""
+    """Permute the dimensions of `x`. The `pair` of a complex number stays last."""
     return x if order == sorted(order) else op.Transpose(x, perm=order + [len(order)] * len(pair))
 
 
 def _dense_order(type_: Type) -> list[int] | None:
-    """Its dimensions from the outermost in memory, if its elements are known to fill their span."""
+    """Return the dimensions, outermost in memory first, or None unless surely dense."""
     order = [dim for dim, size in enumerate(type_.sizes) if size == 1]
     rest = [dim for dim in range(len(type_.sizes)) if dim not in order]
     step: Any = 1

@@ -1,4 +1,4 @@
-"""Makes a whole ONNX model of a program: names, weights, checks that fail, and the operator set."""
+"""Makes a whole ONNX model of a trace: names, weights, checks that fail, and the operator set."""
 
 import functools
 import re
@@ -31,30 +31,30 @@ _MAX_BYTES = 2**31 - 2**26
 
 @dataclass(frozen=True)
 class Model:
-    """A serialised model, and how its parts map back to the program's."""
+    """A serialised model, and how its parts map back to the traced graph's."""
 
     data: bytes
     #: By the name of an ONNX node, the call that it is part of, or the check that it makes.
     owners: dict[str, Node | Check]
     #: The calls that draw random numbers.
     draws: set[Node]
-    #: If it shows its steps: for each output after the program's, the call and what it defines.
+    #: If it shows its steps: for each output after the trace's, the call and what it defines.
     steps: list[tuple[Node, Value]]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that decides a model."""
+class ModelSpec:
+    """Everything from which a model is built."""
 
     traced: TracedGraph
     state: Sequence[Tensor]
     opset: int
     #: The model fails if one of these is empty, since ONNX would then answer wrongly or crash.
-    filled: frozenset[Value] = frozenset()
+    nonempty: frozenset[Value] = frozenset()
 
 
-def ends(traced: TracedGraph) -> list[tuple[str, structure.Tree]]:
-    """The parts of the result that vary: its tensors, and its symbolic numbers."""
+def varying_results(traced: TracedGraph) -> list[tuple[str, structure.Tree]]:
+    """Return the parts of the result that vary: its tensors, and its symbolic numbers."""
     return [
         (path, part)
         for path, part in structure.walk(traced.result, "output")
@@ -62,26 +62,28 @@ def ends(traced: TracedGraph) -> list[tuple[str, structure.Tree]]:
     ]
 
 
-def build(recipe: Recipe, shows_steps: bool = False) -> Model:
-    """With `shows_steps` the model checks nothing, and also gives the result of every call."""
-    traced, graph = recipe.traced, recipe.traced.graph
-    given = len(graph.inputs) - len(recipe.state)
-    output_names = [_plain(re.sub(r"^output(?=\[')", "", path)) for path, _ in ends(traced)]
+def build(spec: ModelSpec, shows_steps: bool = False) -> Model:
+    """Build the model. With `shows_steps` it checks nothing, and also gives every call's result."""
+    traced, graph = spec.traced, spec.traced.graph
+    given = len(graph.inputs) - len(spec.state)
+    output_names = [
+        _plain(re.sub(r"^output(?=\[')", "", path)) for path, _ in varying_results(traced)
+    ]
     wanted = [*map(_plain, traced.input_names[:given]), *output_names, *traced.state]
     names = iter(_distinct(wanted))
     inputs = [typed(internals.new_value(next(names)), value.type) for value in graph.inputs[:given]]
     output_names = [next(names) for _ in output_names]
     weights = [typed(internals.new_value(next(names)), v.type) for v in graph.inputs[given:]]
-    for weight, tensor in zip(weights, recipe.state):
+    for weight, tensor in zip(weights, spec.state):
         weight.const_value = internals.onnx_tensor(tensor)
     example = bind(graph, [torch.empty(shape, device="meta") for shape in traced.example])
     spell = functools.partial(spelled_out, graph=graph, names=traced.input_names)
     with internals.recording_nodes() as recorder:
         translator = Translator(recorder, example, spell)
         translator.begin(
-            dict(zip(graph.inputs, [*inputs, *weights])), graph.assumptions, recipe.filled
+            dict(zip(graph.inputs, [*inputs, *weights])), graph.assumptions, spec.nonempty
         )
-        steps = _translate(translator, recipe, shows_steps)
+        steps = _translate(translator, spec, shows_steps)
         outputs = _outputs(translator, traced, is_checked=not shows_steps)
         outputs += [typed(op.Identity(made), value.type) for (_, value), made in steps.items()]
     for output, name in zip(outputs, output_names):
@@ -99,7 +101,7 @@ def build(recipe: Recipe, shows_steps: bool = False) -> Model:
     owners = _name_nodes(model)
     draws = {node.meta["call"] for node in model.graph if node.op_type in DRAWS}
     _simplify(model, weights)
-    convert(model, recipe.opset, owners)
+    convert(model, spec.opset, owners)
     _strip(model)
     model.metadata_props["ostinato.assumptions"] = "; ".join(
         show(each.condition) for each in graph.assumptions
@@ -111,13 +113,13 @@ def build(recipe: Recipe, shows_steps: bool = False) -> Model:
 
 
 def _translate(
-    translator: Translator, recipe: Recipe, shows_steps: bool
+    translator: Translator, spec: ModelSpec, shows_steps: bool
 ) -> dict[tuple[Node, Value], Any]:
     """Translate every call. Return the steps to show, which are those that something reads."""
-    graph, steps = recipe.traced.graph, {}
+    graph, steps = spec.traced.graph, {}
     read = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     for node in graph.nodes:
-        translator.run(node, recipe.filled)
+        translator.run(node, spec.nonempty)
         results = [value for value in node.results if value in read and value]
         if missing := [value for value in results if value not in translator.memory]:
             place = node.results.index(missing[0])
@@ -128,9 +130,9 @@ def _translate(
 
 
 def _outputs(translator: Translator, traced: TracedGraph, is_checked: bool) -> list[Any]:
-    """The program's results, each of which waits for all the checks."""
+    """Return the model's outputs. If `is_checked`, each depends on all the checks."""
     values, found = iter(traced.graph.outputs), []
-    for _, part in ends(traced):
+    for _, part in varying_results(traced):
         if isinstance(part, structure.Fixed):
             number = translator.number(part.value)
             found.append(converted(number, NUMBER_DTYPES[kind_of(part.value)]))
@@ -170,7 +172,7 @@ def _name_nodes(model: Any) -> dict[str, Node | Check]:
 
 
 def owner_in(message: str, owners: dict[str, Node | Check]) -> Node | Check | None:
-    """The call or check of the node that an error message names."""
+    """Return the call or check of the node that an error message names."""
     numbers = {name.rpartition("#")[2]: owner for name, owner in owners.items()}
     return next((numbers[n] for n in re.findall(r" #(\d+)", message) if n in numbers), None)
 

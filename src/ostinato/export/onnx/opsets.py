@@ -20,7 +20,7 @@ _UNCHANGED = "unchanged"
 
 
 def convert(model: Any, opset: int, owners: Mapping[str, object]) -> None:
-    """`owners` has the call that each node is part of, by the node's name."""
+    """Convert `model` in place. `owners` has the call that each node is part of, by name."""
     if opset > onnx.defs.onnx_opset_version():
         raise refusal(f"the installed ONNX has no opset {opset}")
     try:
@@ -49,7 +49,7 @@ def convert(model: Any, opset: int, owners: Mapping[str, object]) -> None:
 
 
 def _lower(model: Any, opset: int) -> None:
-    """ONNX's converter lacks steps for some operators that need no change, so it sees none."""
+    """Convert to an older opset. Hide nodes that need no change, as ONNX lacks steps for some."""
     model.opset_imports[_UNCHANGED] = 1
     for node in model.graph.all_nodes():
         if node.op_type == "Reshape" and opset < 14:  # It matters only to empty tensors.

@@ -74,7 +74,7 @@ def _fmod(call: Call, a: Any, b: Any) -> Any:
 
 
 def _divisor(call: Call, b: Any) -> Any:
-    """Torch raises for an integer divisor of zero, where a runtime might crash."""
+    """Check that an integer divisor is not zero. Torch raises then, and a runtime might crash."""
     is_zero = op.Equal(b, _number(call, 0))
     call.require(op.Not(is_zero), "that no integer is divided by zero")
     return op.Where(is_zero, _number(call, 1), b)
@@ -99,7 +99,7 @@ def _isnan(call: Call, x: Any) -> Any:
 
 @rule("sign sgn")
 def _sign(call: Call, x: Any) -> Any:
-    """That of NaN is zero."""
+    """Return the sign, which for NaN is zero."""
     zero = _number(call, 0)
     return op.Sub(cast(op.Greater(x, zero), call.dtype), cast(op.Less(x, zero), call.dtype))
 
@@ -184,7 +184,7 @@ def _atan2(call: Call, y: Any, x: Any) -> Any:
 
 @rule("log1p")
 def _log1p(call: Call, x: Any) -> Any:
-    """`log(1 + x)`, corrected by what the sum has rounded away."""
+    """Return `log(1 + x)`, corrected by what the sum has rounded away."""
     one = _number(call, 1)
     total = op.Add(x, one)
     corrected = op.Mul(op.Log(total), op.Div(x, op.Sub(total, one)))
@@ -194,7 +194,7 @@ def _log1p(call: Call, x: Any) -> Any:
 
 @rule("expm1")
 def _expm1(call: Call, x: Any) -> Any:
-    """Near zero it is a series, since `exp(x) - 1` would lose the digits of a small `x`."""
+    """Use a series near zero, where `exp(x) - 1` would lose the digits of a small `x`."""
     series = one = _number(call, 1)
     for n in range(9, 1, -1):
         series = op.Add(one, op.Mul(op.Div(x, _number(call, n)), series))

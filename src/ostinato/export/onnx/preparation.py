@@ -1,4 +1,4 @@
-"""Reduces a program to what its model needs: no dead call, no constant work, no unread data."""
+"""Reduces a trace to what its model needs: no dead call, no constant work, no unread data."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ _SELECTIONS = ("index", "index_select", "embedding", "gather", "take", "masked_s
 
 
 def prepare(traced: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, list[Tensor]]:
-    """The program to translate, and its state with zeros for the elements that it never reads."""
+    """Return the traced graph to translate, and its state with zeros for what it never reads."""
     graph = traced.graph
     given = len(graph.inputs) - len(state)
     traced.bind([*_blanks(graph.inputs[:given], traced.example), *state])
@@ -39,7 +39,7 @@ def prepare(traced: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, 
     # Under such names they count as private, of which only what is read is kept.
     named = {f"_{at}": ("constant", tensor) for at, tensor in enumerate(weights.values())}
     parts = needed_parts(named, [replace(traced, state=tuple(named))])
-    return traced, [_only(parts[name], tensor) for name, (_, tensor) in named.items()]
+    return traced, [_zeroed_outside(parts[name], tensor) for name, (_, tensor) in named.items()]
 
 
 def _blanks(inputs: Sequence[Value], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -49,8 +49,8 @@ def _blanks(inputs: Sequence[Value], shapes: Sequence[Sequence[int]]) -> list[Te
     ]
 
 
-def _only(parts: Sequence[Part], tensor: Tensor) -> Tensor:
-    """The tensor with zeros outside these parts."""
+def _zeroed_outside(parts: Sequence[Part], tensor: Tensor) -> Tensor:
+    """Return `tensor` with zeros outside these parts."""
     type_ = Type.of(tensor)
     if Part.of(type_) in parts or not tensor.numel():
         return tensor
@@ -62,15 +62,15 @@ def _only(parts: Sequence[Part], tensor: Tensor) -> Tensor:
     return memory.as_strided(type_.sizes, type_.strides)
 
 
-def counts(node: Node) -> bool:
-    """Whether values decide the sizes of its results."""
+def is_data_dependent(node: Node) -> bool:
+    """Return whether the values of a node's operands decide the sizes of its results."""
     if aten_name(node.op) == "index":
         return any(index.type.dtype in (torch.bool, torch.uint8) for index in node.operands[1:])
     return torch.Tag.dynamic_output_shape in getattr(node.op, "tags", ())
 
 
 def needed(nodes: Sequence[Node], outputs: Collection[Value]) -> tuple[Node, ...]:
-    """The calls that lead to the outputs, to a check, or to a size that values decide."""
+    """Return the calls that lead to the outputs, to a check, or to a size that values decide."""
     used, kept = {*outputs, *(value.root for value in outputs)}, []
     for node in reversed(nodes):
         results = [value for value in node.results if value]
@@ -78,7 +78,7 @@ def needed(nodes: Sequence[Node], outputs: Collection[Value]) -> tuple[Node, ...
             not (node.results or node.writes)
             or used.intersection(results)
             or any(target.root in used for target in node.writes)
-            or counts(node)
+            or is_data_dependent(node)
         ):
             roots = [value.base for value in (*node.operands, *results) if value.base]
             used.update(node.operands, roots)
@@ -87,8 +87,8 @@ def needed(nodes: Sequence[Node], outputs: Collection[Value]) -> tuple[Node, ...
 
 
 def _without_unused_results(node: Node, used: Collection[Value]) -> Node:
-    """Such as a pool's indices, which may be costly or have no translation."""
-    if len(node.results) < 2 or node.writes or counts(node) or returns_list(node.op):
+    """Drop unused results such as a pool's indices, which may be costly or have no translation."""
+    if len(node.results) < 2 or node.writes or is_data_dependent(node) or returns_list(node.op):
         return node
     first, *others = node.results
     return replace(node, results=(first, *(value if value in used else None for value in others)))
@@ -97,13 +97,13 @@ def _without_unused_results(node: Node, used: Collection[Value]) -> Node:
 def propagate_constants(graph: Graph, weights: Mapping[Value, Tensor]) -> Graph:
     """Compute once what depends on no input and on no symbol.
 
-    The `weights` keep their names and ties, so all that is computed of them is a fixed selection.
+    The `weights` keep their names and ties, so only fixed selections from them are computed.
     """
-    unsettled = graph.written_roots()
+    written = graph.written_roots()
     known: Environment = dict(weights)
     nodes: list[Node] = []
     for node in graph.nodes:
-        if not _folds(node, known, unsettled, weights):
+        if not _folds(node, known, written, weights):
             nodes.append(node)
             continue
         with torch.no_grad():
@@ -118,9 +118,7 @@ def propagate_constants(graph: Graph, weights: Mapping[Value, Tensor]) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _folds(
-    node: Node, known: Environment, unsettled: set[Value], weights: Collection[Value]
-) -> bool:
+def _folds(node: Node, known: Environment, written: set[Value], weights: Collection[Value]) -> bool:
     if node.op is not prims.constant:
         is_pure = isinstance(node.op, OpOverload) and node.op.namespace == "aten"
         if not is_pure or node.draws or node.writes or node.kwargs.get("pin_memory"):
@@ -132,7 +130,7 @@ def _folds(
     if not results or any(map(is_symbolic, leaves(parts))):
         return False
     if not all(value in known for value in node.operands) or any(
-        value.root in unsettled or value.type.number or value.type.opaque for value in results
+        value.root in written or value.type.number or value.type.opaque for value in results
     ):
         return False
     if any(value.root in weights for value in node.operands):

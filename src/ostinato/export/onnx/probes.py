@@ -32,7 +32,7 @@ def example_sizes(traced: TracedGraph) -> Sizes:
 
 
 def other_sizes(traced: TracedGraph) -> list[Sizes]:
-    """Sizes that the trace accepts: larger and smaller ones, odd and even, then 1 and 0."""
+    """Return sizes that the trace accepts: larger and smaller, odd and even, then 1 and 0."""
     graph, example = traced.graph, example_sizes(traced)
     found = [
         _moved(graph, example, {n: range(s + step, s + _REACH) for n, s in example.items()})
@@ -53,7 +53,7 @@ def other_sizes(traced: TracedGraph) -> list[Sizes]:
 
 
 def unfit_sizes(traced: TracedGraph) -> list[Sizes]:
-    """For each symbol, the nearest size that breaks an assumption, if one is near."""
+    """Return for each symbol the nearest size that breaks an assumption, if one is near."""
     graph, example = traced.graph, example_sizes(traced)
     found: list[Sizes] = []
     for name in list(example)[:_SYMBOLS] if graph.assumptions else ():
@@ -72,7 +72,7 @@ def _symbols(graph: Graph) -> list[str]:
 
 
 def _limits(graph: Graph, symbol: str) -> list[int]:
-    """The sizes just beyond the constants in expressions over `symbol`, where one may turn."""
+    """Return the sizes just past the constants in expressions over `symbol`, where one may bend."""
     found: set[int] = set()
 
     def note(name: str, kind: type, *operands: object) -> None:
@@ -94,7 +94,7 @@ def _moved(graph: Graph, start: Sizes, choices: Mapping[str, Sequence[int]]) -> 
 
 
 def _shapes(graph: Graph, sizes: Sizes) -> list[list[int]] | None:
-    """The sizes of each input, if tensors can have them."""
+    """Return the sizes of each input, or None if no tensors can have them."""
     try:
         shapes = [[evaluate(size, sizes) for size in value.type.sizes] for value in graph.inputs]
     except UNDEFINED as error:
@@ -144,7 +144,7 @@ def _tensor(type_: Type, sizes: Sizes, kind: str, generator: torch.Generator) ->
 
 
 def laid_out(tensor: Tensor, type_: Type, sizes: Sizes) -> Tensor:
-    """A copy with the strides that the trace assumes. A model's inputs have none of their own."""
+    """Copy `tensor` to the strides that the trace assumes. A model's inputs have no strides."""
     shape, strides = tuple(tensor.shape), tuple(evaluate(step, sizes) for step in type_.strides)
     memory = tensor.new_zeros(Type(tensor.dtype, shape, strides).extent)
     found = memory.as_strided(shape, strides)
@@ -155,5 +155,5 @@ def laid_out(tensor: Tensor, type_: Type, sizes: Sizes) -> Tensor:
 
 
 def kinds_from(start: int) -> Iterator[str]:
-    """Every kind, beginning with another one each time."""
+    """Return every kind of values, beginning with the first or the second as `start` alternates."""
     return itertools.chain(KINDS[start % 2 :], KINDS[: start % 2])

@@ -42,7 +42,7 @@ def _stack(call: Call, x: Any, *rest: Any) -> Any:
 
 @rule("mkldnn_rnn_layer")
 def _one_direction(call: Call, x: Any, *rest: Any) -> Any:
-    """One layer of an LSTM, as torch runs it on the CPU at fixed sizes."""
+    """Translate one layer of an LSTM, as torch runs it on the CPU at fixed sizes."""
     *weights, hidden, cell, backwards, _, _, _, _, has_biases, _, _, _ = rest
     firsts = [op.Unsqueeze(state, [0]) for state in (hidden, cell)]
     direction = "reverse" if backwards else "forward"
@@ -53,7 +53,7 @@ def _one_direction(call: Call, x: Any, *rest: Any) -> Any:
 def _layer(
     kind: str, x: Any, states: Sequence[Any], groups: Sequence[Any], direction: str
 ) -> tuple[Any, ...]:
-    """The output and the last states. `groups` has the weights and biases of each direction."""
+    """Return the output and last states. `groups` has each direction's weights and biases."""
     width = sizes_of(groups[0][1])[1]
     rows = [gate * width + row for gate in _GATES[kind] for row in range(width)]
 

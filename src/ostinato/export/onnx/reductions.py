@@ -11,7 +11,7 @@ from ostinato.ir.sizes import is_symbolic
 
 
 def _axes(x: Any, dims: Any) -> list[int]:
-    """An empty list, like None, stands for all dimensions."""
+    """Return the dimensions to reduce. An empty list, like None, stands for all."""
     rank = len(sizes_of(x))
     if isinstance(dims, list) and dims:
         return sorted(dim % rank for dim in dims) if rank else []
@@ -56,7 +56,7 @@ def _sort(call: Call, x: Any, *rest: Any) -> Any:
 
 @rule("topk")
 def _top(call: Call, x: Any, _: Any, dim: int, largest: bool, *__: Any) -> Any:
-    """ONNX puts the lower index first among equals, which makes a sort stable."""
+    """Use ONNX's `TopK`, which puts the lower index first among equals, so a sort is stable."""
     if not sizes_of(x):
         return x, converted(0, torch.int64)
     count = call.shape([call.type.sizes[dim]])
@@ -102,7 +102,7 @@ def _ordered(x: Any) -> Any:
 
 
 def _extreme(call: Call, largest: bool, x: Any, dims: Any, keep: Any) -> Any:
-    """ONNX Runtime passes over NaN, which torch returns."""
+    """Return the maximum or minimum, or NaN if there is one, which ONNX Runtime would skip."""
     axes = _axes(x, dims)
     _require_elements(call, x, axes)
     found = _reduce(op.ReduceMax if largest else op.ReduceMin, _ordered(x), axes, keep)
@@ -112,7 +112,7 @@ def _extreme(call: Call, largest: bool, x: Any, dims: Any, keep: Any) -> Any:
 
 
 def _place(call: Call, largest: bool, x: Any, dim: int | None, keep: bool) -> Any:
-    """The index of the first extreme element, or of the first NaN."""
+    """Return the index of the first extreme element, or of the first NaN."""
     _require_elements(call, x, _axes(x, dim))
     is_float = type_of(x).dtype.is_floating_point
     is_whole = dim is None or not sizes_of(x)

@@ -1,4 +1,4 @@
-"""Runs a program in torch, for a model to be compared with: as a whole, or call by call."""
+"""Runs a trace in torch, for a model to be compared with: as a whole, or call by call."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +15,7 @@ from ostinato.export import structure
 from ostinato.export.interpreter import TraceInterpreter
 from ostinato.export.layouts import run_in_layout
 from ostinato.export.onnx.agreement import difference
-from ostinato.export.onnx.model import Model, ends
+from ostinato.export.onnx.model import Model, varying_results
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value
@@ -47,20 +47,22 @@ class Differs(Exception):
 
 @dataclass(frozen=True)
 class ReferenceResult:
+    """The results that a model should give for some inputs."""
+
     results: list[Tensor]
     #: Whether a tensor had no elements. A runtime may reject that, which is no wrong answer.
     has_empty: bool
 
 
 def run_whole(traced: TracedGraph, inputs: Sequence[Tensor]) -> ReferenceResult:
-    """What the model should give. Raises what the trace raises, or `Empty`."""
+    """Return what the model should give. Raise what the trace raises, or `Empty`."""
     outputs, bindings = _run(traced, inputs, {})
     supply = iter(outputs)
     results = [
         _as_tensor(evaluate(part.value, bindings))
         if isinstance(part, structure.Fixed)
         else next(supply)
-        for _, part in ends(traced)
+        for _, part in varying_results(traced)
     ]
     graph = traced.graph
     values = (*graph.inputs, *(value for node in graph.nodes for value in node.results if value))
@@ -77,7 +79,7 @@ def compare_steps(
 ) -> None:
     """Raise `Differs` for the first call whose result is not what was `found` for its step.
 
-    The program's checks are left out. With `only_exact`, floats may differ.
+    The graph's checks are left out. With `only_exact`, floats may differ.
     """
     observers: dict[Node, list[Node]] = {}
     for (node, value), result in zip(model.steps, found, strict=True):
@@ -93,7 +95,7 @@ def _run(
     nodes = []
     for node in traced.graph.nodes:
         if not _takes_empty(node):
-            nodes.append(Node(functools.partial(_shield, node), tuple(node.operands), ()))
+            nodes.append(Node(functools.partial(_reject_empty, node), tuple(node.operands), ()))
         nodes += [node, *followers.get(node, ())]
     traced = replace(traced, graph=replace(traced.graph, nodes=tuple(nodes)))
     bindings = traced.bind(inputs)
@@ -107,8 +109,8 @@ def _takes_empty(node: Node) -> bool:
     return is_view or is_pointwise or aten_name(node.op) in _TAKE_EMPTY
 
 
-def _shield(node: Node, *operands: Any) -> None:
-    """Keep a kernel from a tensor that is empty in another dimension than its first."""
+def _reject_empty(node: Node, *operands: Any) -> None:
+    """Raise `Empty` for an operand that is empty in a dimension other than its first."""
     for value, tensor in zip(node.operands, operands):
         if any(
             is_symbolic(size) and not tensor.shape[dim]
@@ -120,7 +122,7 @@ def _shield(node: Node, *operands: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _Observer:
-    """Runs after a call: compares one of its results with ONNX Runtime's, then puts that there."""
+    """Compares one result of a call with ONNX Runtime's, then overwrites it with that."""
 
     node: Node
     value: Value
@@ -139,7 +141,7 @@ class _Observer:
             result.copy_(found)
 
     def _reference(self, expected: Tensor, operands: Sequence[Tensor]) -> Tensor:
-        """What to compare with, where torch too promises no particular values."""
+        """Return `expected`, or ONNX's own result where torch promises no particular values."""
         if self.found.shape != as_onnx_has_it(expected).shape:
             return expected
         name = aten_name(self.node.op)

@@ -36,7 +36,7 @@ class Call:
         return next(value.type for value in self.node.results if value)
 
     def shape(self, sizes: Sequence[Any] | None = None) -> Any:
-        """These sizes as an ONNX value; by default the first result's."""
+        """Return `sizes` as an ONNX value; by default those of the first result."""
         return self.sizes.shape(onnx_sizes(self.type) if sizes is None else sizes)
 
 

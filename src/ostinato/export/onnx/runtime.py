@@ -1,4 +1,4 @@
-"""ONNX Runtime in a child process, since some models and inputs make it abort."""
+"""Runs ONNX Runtime in a child process, since some models and inputs make it abort."""
 
 import contextlib
 import itertools
@@ -47,7 +47,7 @@ class _Worker:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The process lasts until the outermost block ends."""
+        """Keep the process alive until the outermost such block ends."""
         self._users += 1
         try:
             self._start()
@@ -110,14 +110,14 @@ running = _worker.running
 
 
 class Session:
-    """A model on the CPU. Making one and calling one may raise `Failure`."""
+    """An ONNX Runtime session on the CPU. Making one and calling one may raise `Failure`."""
 
     def __init__(self, data: bytes, optimises: bool = True) -> None:
         self._key, self._data, self._optimises = next(_keys), data, optimises
         self._load()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """A complex input or output is a pair in a last dimension."""
+        """Run the model. A complex input or output is a pair in a last dimension."""
         self._load()
         packed = [_packed(as_onnx_has_it(tensor)) for tensor in inputs]
         return [_unpacked(*each) for each in _worker.ask("run", self._key, packed)]
@@ -129,7 +129,7 @@ class Session:
 
 
 def _packed(tensor: Tensor) -> Any:
-    """NumPy lacks some dtypes, so the elements go as integers of their width."""
+    """Return a tensor for the worker, as integers of its width, since NumPy lacks some dtypes."""
     elements = tensor.contiguous().view(_INTEGERS[tensor.itemsize]).numpy()
     return int(onnx_dtype(tensor.dtype)), list(tensor.shape), elements
 

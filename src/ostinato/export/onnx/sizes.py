@@ -33,6 +33,8 @@ class _Accuracy(enum.IntEnum):
 
 @dataclass(frozen=True)
 class _Number:
+    """An ONNX scalar, with what is known of the Python number that it computes."""
+
     value: Any
     kind: type
     #: The largest magnitude that an integer can have.
@@ -60,7 +62,7 @@ class Sizes:
         return symbols_of(expr) <= self._symbols.keys()
 
     def value(self, expr: Any, is_size: bool = False) -> Any:
-        """A typed scalar for an expression; a number stays as it is.
+        """Return a typed scalar for an expression. A plain number stays as it is.
 
         Sums and products that wrap round still come out right if `is_size`, since a size fits.
         """
@@ -163,7 +165,7 @@ class Sizes:
         return _Number(found, float, accuracy=_Accuracy.ROUNDED if accuracy else accuracy)
 
     def _logarithm(self, x: Any, accuracy: _Accuracy) -> _Number:
-        """The logarithm to base 2, which is exact at a power of two."""
+        """Return the logarithm to base 2, which is exact at a power of two."""
         near = op.Div(op.Log(x), _number(math.log(2)).value)
         whole = op.Round(near)
         is_power = op.Equal(_power(_number(2.0).value, whole), x)
@@ -178,7 +180,7 @@ class Sizes:
 
 
 def floored_quotient(a: Any, b: Any) -> Any:
-    """Python's `a // b` on integers. ONNX's `Div` truncates, and its `Mod` is Python's."""
+    """Return Python's `a // b` on integers. ONNX's `Div` truncates, and its `Mod` is Python's."""
     rest = op.Mod(a, b)
     quotient = op.Div(a, b)
     is_above = op.Not(op.Equal(op.Sub(a, op.Mul(quotient, b)), rest))
@@ -186,13 +188,13 @@ def floored_quotient(a: Any, b: Any) -> Any:
 
 
 def float_remainder(a: Any, b: Any) -> Any:
-    """Python's `a % b` on floats."""
+    """Return Python's `a % b` on floats."""
     rest = op.Mod(a, b, fmod=1)
     return op.Where(_has_other_sign(rest, b), op.Add(rest, b), rest)
 
 
 def floored_float_quotient(a: Any, b: Any) -> Any:
-    """Python's `a // b` on floats, which is not always the floor of the rounded `a / b`."""
+    """Return Python's `a // b` on floats, which may not be the floor of the rounded `a / b`."""
     rest = op.Mod(a, b, fmod=1)
     quotient = op.Div(op.Sub(a, rest), b)
     return op.Round(op.Sub(quotient, op.CastLike(_has_other_sign(rest, b), a)))
@@ -231,12 +233,12 @@ def _extreme(name: str, a: Any, b: Any) -> Any:
 
 
 def _magnitude(x: Any) -> Any:
-    """Not `Abs`, which onnxscript drops from any sum of sizes and constants."""
+    """Return `abs(x)` without `Abs`, which onnxscript drops from any sum of sizes and constants."""
     return _extreme("max", x, op.Neg(x))
 
 
 def _power(a: Any, b: Any) -> Any:
-    """The C library's `pow`. Given a single exponent of 3, ONNX Runtime multiplies twice."""
+    """Call the C library's `pow`. Given a single exponent of 3, ONNX Runtime multiplies twice."""
     return op.Gather(op.Pow(op.Expand(a, [2]), op.Expand(b, [2])), 0)
 
 

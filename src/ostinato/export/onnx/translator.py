@@ -18,7 +18,7 @@ from ostinato.export.onnx.decompositions import DECOMPOSITIONS
 from ostinato.export.onnx.errors import Untranslatable, cannot_translate, first_line, refusal
 from ostinato.export.onnx.expansion import expand
 from ostinato.export.onnx.memory import Memory
-from ostinato.export.onnx.preparation import counts, needed
+from ostinato.export.onnx.preparation import is_data_dependent, needed
 from ostinato.export.onnx.rules import Call
 from ostinato.export.onnx.sizes import Sizes
 from ostinato.export.onnx.values import after, cast, converted, onnx_sizes, op, typed
@@ -49,7 +49,7 @@ class Check:
 
 
 class Translator:
-    """Adds nodes to the recorder's, and notes in the `meta` of each the call that it is part of."""
+    """Emits the ONNX nodes for each call, and notes in each node's `meta` which call made it."""
 
     def __init__(
         self, recorder: Any, example: Mapping[str, int], spell: Callable[[str], str]
@@ -60,7 +60,7 @@ class Translator:
         self.checks: list[Any] = []
         self._recorder, self._example, self._spell = recorder, dict(example), spell
         self.memory = Memory(self.sizes, self._call)
-        self._waiting: list[Assumption] = []
+        self._pending: list[Assumption] = []
         self._names = (f"d{number}" for number in itertools.count())
         self._expanding: list[Any] = []
         self._node: Node | None = None
@@ -70,9 +70,9 @@ class Translator:
         self,
         inputs: Mapping[Value, Any],
         assumptions: Sequence[Assumption],
-        filled: Collection[Value],
+        nonempty: Collection[Value],
     ) -> None:
-        """Take the graph's inputs, and check their sizes. Nothing `filled` is empty."""
+        """Take the graph's inputs, and check their sizes and that none of `nonempty` is empty."""
         wanted = []
         for index, (value, given) in enumerate(inputs.items()):
             self.memory.define(value, given)
@@ -81,21 +81,21 @@ class Translator:
                 self.sizes.bind(name := dimension_name(index, dim), actual)
                 if is_symbolic(size) and not self._bind(size, actual):
                     wanted.append((name, size, actual))
-        for value in filter(filled.__contains__, inputs):
+        for value in filter(nonempty.__contains__, inputs):
             self._require_elements(value)
-        self._waiting = list(assumptions)
+        self._pending = list(assumptions)
         self._assume()
         for name, size, actual in wanted:
             is_equal = op.Equal(actual, self.number(size))
             self.require(is_equal, self._spell(f"{name} == {show(size)}"))
 
-    def run(self, node: Node, filled: Collection[Value]) -> None:
-        """Translate a call. The model fails if a result that is among `filled` is empty."""
+    def run(self, node: Node, nonempty: Collection[Value]) -> None:
+        """Translate a call. The model fails if a result that is among `nonempty` is empty."""
         start, self._node, self._source = len(self._recorder.nodes), node, node.source
         try:
             self._run(node)
             for value in node.results:
-                if value and value in filled:
+                if value and value in nonempty:
                     self._require_elements(value)
         except Exception as error:
             reraise_interrupt(error)
@@ -106,7 +106,7 @@ class Translator:
         self._assume()
 
     def number(self, expr: Any) -> Any:
-        """The value of an expression that is no operator's argument."""
+        """Return the value of an expression that is no operator's argument."""
         try:
             return self.sizes.value(expr)
         except Untranslatable as error:
@@ -126,7 +126,7 @@ class Translator:
         return zero
 
     def _require_elements(self, value: Value) -> None:
-        """Nothing that reads it runs before this check, since a runtime might crash."""
+        """Check that `value` is not empty before anything reads it, since a runtime might crash."""
         zero = self.require(
             op.Greater(op.Size(self.memory.read(value)), 0), "that a tensor is not empty"
         )
@@ -134,8 +134,8 @@ class Translator:
 
     def _assume(self) -> None:
         """Check each assumption whose symbols have values by now."""
-        for each in [a for a in self._waiting if self.sizes.knows(a.condition)]:
-            self._waiting.remove(each)
+        for each in [a for a in self._pending if self.sizes.knows(a.condition)]:
+            self._pending.remove(each)
             self._source = each.source
             condition = converted(self.number(each.condition), torch.bool)
             self.require(condition, self._spell(show(each.condition)))
@@ -173,21 +173,21 @@ class Translator:
                 self.memory.alias(result, target)
 
     def _call(self, node: Node) -> list[Any]:
-        """The typed results of a call that writes nothing, with None for any that is left out."""
+        """Translate a call that writes nothing. Return typed results, or None for any omitted."""
         if any(value.type.opaque for value in (*node.operands, *node.results) if value):
             raise Untranslatable("ONNX has no sparse, nested or quantised tensors")
         # Values decide the first result of `unique`, but not those that it is asked to leave empty.
         is_empty = [
-            bool(value and 0 in value.type.sizes and (at or not counts(node)))
+            bool(value and 0 in value.type.sizes and (at or not is_data_dependent(node)))
             for at, value in enumerate(node.results)
         ]
         found = [] if is_empty and all(is_empty) else self._results(node)
-        follows_values = counts(node) or isinstance(node.op, PythonCall)
+        finds_sizes = is_data_dependent(node) or isinstance(node.op, PythonCall)
         results: list[Any] = []
         for value, made, empty in zip(node.results, [*found, *[None] * len(is_empty)], is_empty):
             if value and empty:
                 made = op.ConstantOfShape(self.sizes.shape(onnx_sizes(value.type)))
-            elif value and made is not None and follows_values:
+            elif value and made is not None and finds_sizes:
                 made = self._with_sizes_taken(node, value, made)
             if value and made is not None:
                 made = typed(cast(made, value.type.dtype), value.type)
@@ -258,8 +258,8 @@ class Translator:
                 self._run(part)
         finally:
             self._expanding.pop()
-        for guard in parts.guards:
-            condition = converted(self.sizes.value(guard), torch.bool)
+        for assumption in parts.assumptions:
+            condition = converted(self.sizes.value(assumption), torch.bool)
             self.require(condition, f"sizes for which {node.op} was translated")
         return [self.memory.read(v) if v and v in self.memory else None for v in outputs]
 

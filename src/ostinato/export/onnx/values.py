@@ -18,7 +18,7 @@ _ORDER = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge
 
 
 def onnx_sizes(type_: Type) -> tuple[Size, ...]:
-    """Its sizes in ONNX, where a complex number is a pair in a last dimension."""
+    """Return a type's sizes in ONNX, where a complex number is a pair in a last dimension."""
     return (*type_.sizes, 2) if type_.dtype.is_complex else type_.sizes
 
 
@@ -44,7 +44,7 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 def converted(value: Any, dtype: torch.dtype) -> Any:
-    """A typed value, or a number, as a typed value of this dtype."""
+    """Convert a typed value, or a number, to a typed value of this dtype."""
     if not isinstance(value, ir.Value):
         return constant(value, dtype)
     if (old := type_of(value)).dtype == dtype:
@@ -58,7 +58,7 @@ def converted(value: Any, dtype: torch.dtype) -> Any:
 
 
 def constant(data: Any, dtype: torch.dtype | None = None) -> Any:
-    """A tensor, a number or a list of numbers as a typed value. Numbers convert as in torch."""
+    """Return a tensor, number or list of numbers as a typed value. Numbers convert as in torch."""
     if not isinstance(data, torch.Tensor):
         exact = {float: torch.float64, complex: torch.complex128}.get(type(data))
         is_wide = isinstance(data, list) and dtype == torch.float64
@@ -68,7 +68,7 @@ def constant(data: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def vector(items: Sequence[Any]) -> Any:
-    """Integers, and values that hold one each, as one value with a dimension."""
+    """Join integers, and values that hold one each, into one value with a dimension."""
     if not any(isinstance(item, ir.Value) for item in items):
         return constant(list(items), torch.int64)
     parts = [op.Unsqueeze(x, [0]) if isinstance(x, ir.Value) else vector([x]) for x in items]
@@ -85,19 +85,19 @@ def flat(value: Any) -> Any:
 
 
 def after(zero: Any, value: Any) -> Any:
-    """A typed `value`, computed in a way that needs the scalar `zero` first."""
+    """Return a typed `value`, computed in a way that needs the scalar `zero` first."""
     if not len(value.shape):
         return typed(op.Gather(op.Unsqueeze(value, [0]), zero), type_of(value))
     return typed(op.Reshape(value, op.Add(op.Shape(value), zero), allowzero=1), type_of(value))
 
 
 def positions_in(value: Any) -> Any:
-    """Each element's index in row-major order."""
+    """Return each element's index in row-major order."""
     return op.Reshape(op.Range(0, op.Size(value), 1), op.Shape(value), allowzero=1)
 
 
 def scattered(value: Any, positions: Any, contents: Any, reduction: str = "none") -> Any:
-    """`value` with `contents`, broadcast, at `positions`, which count in row-major order."""
+    """Return `value` with `contents`, broadcast, at `positions`, which are row-major."""
     contents = flat(op.Expand(contents, op.Shape(positions)))
     changed = op.ScatterElements(flat(value), flat(positions), contents, reduction=reduction)
     return op.Reshape(changed, op.Shape(value), allowzero=1)

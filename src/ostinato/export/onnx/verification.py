@@ -18,8 +18,8 @@ from ostinato.export.errors import TraceError, TraceInputError
 from ostinato.export.onnx import probes
 from ostinato.export.onnx.agreement import difference
 from ostinato.export.onnx.errors import cannot_translate, first_line, refusal
-from ostinato.export.onnx.model import Model, Recipe, build, owner_in
-from ostinato.export.onnx.preparation import counts
+from ostinato.export.onnx.model import Model, ModelSpec, build, owner_in
+from ostinato.export.onnx.preparation import is_data_dependent
 from ostinato.export.onnx.reference import Differs, Empty, compare_steps, run_whole
 from ostinato.export.onnx.runtime import Crash, Failure, Session
 from ostinato.export.onnx.translator import Check
@@ -35,28 +35,30 @@ _FIX_SIZES = "If the model need not serve those sizes, trace again with a dynami
 def verified_model(
     traced: TracedGraph,
     state: Sequence[Tensor],
-    recipe: Recipe,
+    spec: ModelSpec,
     examples: Sequence[Sequence[Tensor]],
 ) -> bytes:
-    """The model of `recipe`, once it has agreed with the trace's own program and state.
+    """Return the model of `spec`, once it has agreed with the trace's own graph and state.
 
-    Where it cannot be trusted with an empty tensor, it is made again so that it rejects one.
+    A model that cannot be trusted with an empty tensor is built again so that it rejects one.
     """
     while True:
-        verifier = _Verifier(traced, state, recipe)
+        verifier = _Verifier(traced, state, spec)
         try:
             verifier.verify(examples)
             return verifier.model.data
         except Empty as empty:
-            recipe = replace(recipe, filled=recipe.filled | empty.values)
+            spec = replace(spec, nonempty=spec.nonempty | empty.values)
 
 
 class _Verifier:
-    def __init__(self, traced: TracedGraph, state: Sequence[Tensor], recipe: Recipe) -> None:
-        self._traced, self._state, self._recipe = traced, list(state), recipe
+    """Builds one model, and compares it with the trace on given and made-up inputs."""
+
+    def __init__(self, traced: TracedGraph, state: Sequence[Tensor], spec: ModelSpec) -> None:
+        self._traced, self._state, self._spec = traced, list(state), spec
         self._types = [v.type for v in traced.graph.inputs[: len(traced.graph.inputs) - len(state)]]
         self._generator = torch.Generator().manual_seed(0)
-        self.model = build(recipe)
+        self.model = build(spec)
         self._session = _load(self.model, optimises=True)
 
     def verify(self, examples: Sequence[Sequence[Tensor]]) -> None:
@@ -85,9 +87,12 @@ class _Verifier:
         return probes.made_up(self._types, sizes, kind, self._generator)
 
     def _computes_on_integers(self) -> bool:
-        """Whether large integers are worth a try. As counts they could ask for all the memory."""
-        nodes = self._recipe.traced.graph.nodes
-        if any(counts(node) and aten_name(node.op) not in ("index", "nonzero") for node in nodes):
+        """Return whether to try large integers. As counts they could ask for all the memory."""
+        nodes = self._spec.traced.graph.nodes
+        if any(
+            is_data_dependent(node) and aten_name(node.op) not in ("index", "nonzero")
+            for node in nodes
+        ):
             return False
         return any(type_.dtype in (torch.int32, torch.int64) for type_ in self._types)
 
@@ -96,7 +101,9 @@ class _Verifier:
         for kind in probes.kinds_from(turn):
             if self._compare(self._made_up(sizes, kind), kind):
                 return True
-        if not any(node.op is prims.check or counts(node) for node in self._traced.graph.nodes):
+        if not any(
+            node.op is prims.check or is_data_dependent(node) for node in self._traced.graph.nodes
+        ):
             return False
         tries = (self._steps_agree(self._made_up(sizes, kind)) for kind in probes.kinds_from(turn))
         return any(found is not None for found in tries)
@@ -106,7 +113,7 @@ class _Verifier:
         try:
             expected = run_whole(self._traced, [*inputs, *self._state])
         except Empty as empty:
-            if empty.values <= self._recipe.filled:
+            if empty.values <= self._spec.nonempty:
                 return True
             raise
         except TraceInputError as error:
@@ -120,7 +127,7 @@ class _Verifier:
         except Failure as error:
             if (expected.has_empty or kind == probes.LARGE) and not isinstance(error, Crash):
                 return True
-            self._excuse_empty(dict(zip(self._traced.graph.inputs, inputs)))
+            self._forbid_empty(dict(zip(self._traced.graph.inputs, inputs)))
             self._steps_agree(inputs)
             raise _refusal_for(self.model, error, self._at(inputs), self._advice(inputs)) from None
         only_exact = kind == probes.LARGE
@@ -143,13 +150,13 @@ class _Verifier:
             self._session(inputs)
         except Failure:
             return
-        self._excuse_empty(dict(zip(self._traced.graph.inputs, inputs)))
+        self._forbid_empty(dict(zip(self._traced.graph.inputs, inputs)))
         if self._steps_agree(inputs) is None:  # Otherwise rounding has tipped a check.
             raise refusal(f"the ONNX model would answer where {complaint}")
 
     @functools.cached_property
     def _stepwise(self) -> tuple[Model, Session]:
-        model = build(self._recipe, shows_steps=True)
+        model = build(self._spec, shows_steps=True)
         return model, _load(model, optimises=False)
 
     def _steps_agree(
@@ -164,11 +171,11 @@ class _Verifier:
             found = session(inputs)
         except Failure:
             return None
-        recipe, count = self._recipe, len(found) - len(model.steps)
+        spec, count = self._spec, len(found) - len(model.steps)
         try:
-            compare_steps(recipe.traced, [*inputs, *recipe.state], model, found[count:], only_exact)
+            compare_steps(spec.traced, [*inputs, *spec.state], model, found[count:], only_exact)
         except Differs as differs:
-            self._excuse_empty(differs.operands)
+            self._forbid_empty(differs.operands)
             reason = f"its translation gives {differs.gap}{self._at(inputs)}"
             raise cannot_translate(differs.node, reason, self._advice(inputs)) from None
         except Exception as error:
@@ -176,11 +183,11 @@ class _Verifier:
             return None
         return found[:count]
 
-    def _excuse_empty(self, tensors: Mapping[Value, Any]) -> None:
+    def _forbid_empty(self, tensors: Mapping[Value, Any]) -> None:
         """Ask for a model that rejects those of these values that are empty, if any are."""
         varying = (value for value in tensors if any(map(is_symbolic, value.type.sizes)))
         empty = {value for value in varying if not tensors[value].numel()}
-        if not empty <= self._recipe.filled:
+        if not empty <= self._spec.nonempty:
             raise Empty(empty)
 
     def _at(self, inputs: Sequence[Tensor]) -> str:

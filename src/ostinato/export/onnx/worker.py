@@ -1,4 +1,4 @@
-"""The program in which ONNX Runtime runs. It imports neither torch nor ostinato.
+"""The script in which ONNX Runtime runs. It imports neither torch nor ostinato.
 
 It reads pickled requests from its parent, and answers each with a result or an error's message.
 A tensor travels as its ONNX element type, its shape and its bytes.
