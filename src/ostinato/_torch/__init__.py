@@ -1,1 +1,1 @@
-"""Every private torch name that the project uses, in one module for each stage that needs some."""
+"""Every private torch name that the project uses, in one module for each topic."""

@@ -1,4 +1,4 @@
-"""Finds hooks on the node of autograd that adds to a leaf's `.grad`, which Python cannot list."""
+"""Finds hooks on a leaf's `AccumulateGrad` node, which torch gives Python no way to list."""
 
 import functools
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _META_WORDS, _NODE_WORDS = 8, 40
 
 @dataclass(frozen=True, slots=True)
 class Offsets:
-    """Byte offsets, found by watching a real leaf."""
+    """Byte offsets in autograd's C++ structures, found by watching a real leaf."""
 
     #: In the tensor's autograd data, a weak pointer to the node. It keeps the node's memory.
     node: int
@@ -54,7 +54,7 @@ def are_hooked(*leaves: Tensor) -> bool:
 
 
 def renew(leaf: Tensor) -> None:
-    """Give the leaf a new node if its latest is gone, and that node's hooks with it."""
+    """Give the leaf a new node if its latest is gone, so that the old hooks no longer count."""
     with plainly():
         torch.autograd.graph.get_gradient_edge(leaf)
 

@@ -82,7 +82,8 @@ _METHODS = frozenset(
 )
 _GETTER = re.compile(r"_?(get|is)_\w+|_cuda_get\w+|_check_sparse_tensor_invariants")
 
-#: Their objects never change, or have state that only operators and refused methods use.
+#: Types whose objects never change, or have state that only operators and refused methods use.
+#: Builds of torch without CUDA lack `_CudaDeviceProperties`.
 STATELESS_TYPES = tuple(
     kind
     for name in (
@@ -125,7 +126,7 @@ def settings_read_by(function: Any) -> list[Callable[[], Any]]:
 
 
 def _is_setting(function: Any) -> bool:
-    """Whether it takes nothing and gives a plain value, so that a guard can ask it again."""
+    """Whether `function` takes no arguments and gives a plain value, so a guard can call it."""
     owner = function.__self__
     is_method = not (isinstance(owner, types.ModuleType) or "pybind11" in repr(type(owner)))
     if is_method or function.__module__ == _TRANSFORMS or not _GETTER.fullmatch(function.__name__):

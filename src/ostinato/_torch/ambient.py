@@ -1,4 +1,4 @@
-"""The state of torch that changes what a call computes, as functions that take no arguments."""
+"""Torch's global settings that change what a call computes. A *probe* reads one setting."""
 
 import struct
 from collections.abc import Callable
@@ -35,7 +35,7 @@ def _attention_order() -> tuple[int, ...]:
 
 
 def _float32_matmul_precision() -> str | None:
-    """What `torch.get_float32_matmul_precision` says; None if `fp32_precision` makes it raise."""
+    """Return torch's setting, or None where a use of `fp32_precision` makes its getter raise."""
     try:
         return _C._get_float32_matmul_precision()
     except RuntimeError as error:
@@ -43,7 +43,7 @@ def _float32_matmul_precision() -> str | None:
         return None
 
 
-#: With another answer than this, something must see each operator, so the call is eager.
+#: The answer that a replay needs. With any other, something must see each operator, as described.
 QUIET: dict[Probe, tuple[Any, str]] = {
     dispatch_mode_count: (0, "a TorchDispatchMode is active"),
     _C._are_functorch_transforms_active: (False, "a torch.func transform is active"),
@@ -53,7 +53,7 @@ QUIET: dict[Probe, tuple[Any, str]] = {
     saved_tensor_hooks: (None, "hooks on saved tensors are active, as inside a checkpoint"),
 }
 
-#: A recording holds for the answers that it was made under.
+#: The settings that every recording guards.
 GUARDED: tuple[Probe, ...] = (
     *QUIET,
     function_mode_count,
@@ -65,7 +65,7 @@ GUARDED: tuple[Probe, ...] = (
     _C._get_deterministic_algorithms,
 )
 
-#: The settings that compiled kernels hold fast. An ATen call reads the others as it runs.
+#: The settings that are fixed when a kernel is compiled. An ATen call reads the others as it runs.
 NUMERIC: tuple[Probe, ...] = (
     keeps_denormals,
     _C._get_deterministic_algorithms,
@@ -103,8 +103,8 @@ _PRECISIONS: tuple[Probe, ...] = (
 )
 _PRODUCTS = r"(mm|mv|dot)_?\.|matmul|linear\.|attention|transformer"
 
-#: Switches that only some operators consult, by a pattern for the names that those are recorded
-#: under. A recurrent layer that oneDNN does not take is recorded as products.
+#: Switches that only some operators consult, keyed by a pattern for those operators' names.
+#: A recurrent layer that oneDNN does not take is recorded as matrix products.
 SWITCHES: dict[str, tuple[Probe, ...]] = {
     "scaled_dot_product|_safe_softmax|attention|transformer": _ATTENTION,
     _PRODUCTS: (_ONEDNN, *_precisions("matmul")),
@@ -151,11 +151,11 @@ ASKED: dict[str, tuple[Probe, ...]] = {
 
 
 class Witness(NamedTuple):
-    """A C function whose result, a byte, decides the answer of a probe."""
+    """A C function that native guards call in place of a probe. Its result is one byte."""
 
     symbol: str
     arguments: tuple[int, ...] = ()
-    #: Whether it is a method of what the function `CONTEXT` gives.
+    #: Whether the function is a method of the `at::Context` that `CONTEXT` returns.
     of_context: bool = False
     only_if_true: bool = False
 

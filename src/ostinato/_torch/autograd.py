@@ -26,7 +26,7 @@ set_view_origin = _C._autograd._set_creation_meta
 ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
 SIBLING_VIEW = _C._autograd.CreationMeta.MULTI_OUTPUT_NODE
 UNCHECKED_VIEW = torch.ops.aten._unsafe_view.default
-#: Unchanging things that the Function behind a custom operator puts on its `ctx`.
+#: Types of the constants that the Function behind a custom operator puts on its `ctx`.
 OPERATOR_CONSTANTS = (_C.DispatchKeySet, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 CHECKPOINT_BEGINS = checkpoint._CheckpointFrame.__init__.__code__
@@ -44,12 +44,12 @@ def sequence_number(node: Any) -> int:
 
 
 def set_sequence_number(node: Any, number: int) -> None:
-    """Of the nodes that are ready, the engine first runs the one with the highest number."""
+    """Set the node's priority: of the nodes that are ready, the engine runs the highest first."""
     node._set_sequence_nr(number)
 
 
 def slots_of(node: Any) -> list[tuple[torch.dtype, tuple[int, ...], torch.device]] | None:
-    """What each gradient that the node takes must be like; None if one is a nested tensor."""
+    """Return the dtype, sizes and device of each gradient that `node` takes; None if nested."""
     slots = node._input_metadata
     if any(slot.is_nested_tensor for slot in slots):
         return None
@@ -57,7 +57,7 @@ def slots_of(node: Any) -> list[tuple[torch.dtype, tuple[int, ...], torch.device
 
 
 def function_of(node: Any) -> Any:
-    """The `autograd.Function` whose `backward` the node calls, or None."""
+    """Return the `autograd.Function` whose `backward` the node calls, or None."""
     return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
 
 
@@ -66,7 +66,7 @@ def is_accumulator(node: Any) -> bool:
 
 
 def wraps_another(node: Any) -> bool:
-    """Whether it stands for a write through a view, and lets go of the write's node once run."""
+    """Whether `node` stands for a write through a view. Once run, it frees the write's own node."""
     return type(node) is _C._functions.CopySlices  # type: ignore[attr-defined]
 
 
@@ -76,13 +76,13 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 
 
 def saved_as(node: Any, name: str) -> Tensor | None:
-    """The tensor that the node saved under this name; None if it is freed or behind a hook."""
+    """Return the tensor that `node` saved as `name`, or None if it is freed or behind a hook."""
     saved = getattr(node, f"_raw_saved_{name}")
     return None if saved.unpack_hook else saved.data
 
 
 def nodes_below(roots: Iterable[Any]) -> set[Any]:
-    """The nodes that these tensors or gradient edges lead to."""
+    """Return the nodes that these tensors or gradient edges lead to."""
     pending = [r.grad_fn if isinstance(r, Tensor) else getattr(r, "node", None) for r in roots]
     met = set()
     while pending:
@@ -94,7 +94,7 @@ def nodes_below(roots: Iterable[Any]) -> set[Any]:
 
 
 def saved_by(node: Any) -> list[Tensor | None]:
-    """What the node shows of its saved tensors, without unpacking: None for one behind a hook."""
+    """Return the saved tensors that `node` exposes, with None for each one behind a hook."""
     found: list[Tensor | None] = []
     kind: type = type(node)
     for name in _saved_names(kind):
@@ -119,11 +119,12 @@ def versions_of(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def version_restored(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
-    """On leaving it, the tensor has the version that it has now."""
+    """Return a context that, when it ends, gives `tensor` the version that it has now."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def count_versions_together(first: Tensor, second: Tensor) -> bool:
+    """Whether the two tensors share a version counter."""
     if first.is_inference() or second.is_inference():
         return False
     before = second._version
@@ -141,7 +142,7 @@ def history_alone(tensor: Tensor) -> Tensor:
 
 
 def as_a_piece(tensor: Tensor) -> Tensor:
-    """Return a view of it that rejects writes, as one piece of a `split` does."""
+    """Return a view of `tensor` that rejects writes, as one piece of a `split` does."""
     piece = tensor[...]
     set_view_origin(piece, SIBLING_VIEW)
     return piece
@@ -155,7 +156,7 @@ def negated(tensor: Tensor) -> Tensor:
 
 
 class WithoutGrad:
-    """Like `torch.no_grad`, with no frame of torch's for the recorder to take for the call's."""
+    """`torch.no_grad` without torch's Python frames, which the recorder would take as the call's."""
 
     def __enter__(self) -> None:
         self._earlier = _C.is_grad_enabled()
@@ -166,7 +167,7 @@ class WithoutGrad:
 
 
 def quick_apply(function: type) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper, which only `torch.func` needs."""
+    """Return `function.apply` without the Python wrapper, which only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
@@ -183,8 +184,8 @@ def task_wants(nodes: Iterable[Any]) -> tuple[bool, ...]:
 def _task_wants(node: Any) -> bool:
     if not is_accumulator(node):
         return _C._will_engine_execute_node(node)
-    # For a leaf that `autograd.grad` wants, that raises, which is slow. A built-in node that leads
-    # to the leaf asks the engine the same question before it passes its gradient on.
+    # `_will_engine_execute_node` raises for a leaf that `autograd.grad` wants, which is slow.
+    # A built-in node that leads to the leaf asks the same question before it passes a gradient on.
     leaf = node.variable
     probe = leaf[...].grad_fn
     return probe is None or probe(leaf) is not None
@@ -205,7 +206,7 @@ def is_batched(thing: Any) -> bool:
 
 
 def is_ordinary(grad: Tensor) -> bool:
-    """Whether it is strided memory and no more: not batched, sparse, lazy or of a subclass."""
+    """Whether `grad` is a plain strided tensor: not batched, sparse, lazy or of a subclass."""
     return type(grad) is Tensor and _C._dispatch_keys(grad).raw_repr() in _ordinary_keys(
         grad.device
     )
@@ -240,8 +241,8 @@ class Checkpoint:
 
     @property
     def arguments(self) -> list[Tensor]:
-        """The tensors whose versions it checks before it recomputes."""
-        if hasattr(self._frame, "input_saver"):  # Older releases keep them in a node.
+        """The tensors whose versions the checkpoint checks before it recomputes."""
+        if hasattr(self._frame, "input_saver"):  # torch 2.11 keeps them in a node.
             held = saved_by(self._frame.input_saver.grad_fn)
         else:
             arguments: list[Any] = self._frame.saved_args
@@ -254,7 +255,7 @@ class Checkpoint:
         return self._frame.early_stop
 
     def detach_recomputed(self) -> list[Tensor | None]:
-        """Make each tensor that this backward has recomputed one of its own, and return them.
+        """Detach each tensor that the running backward has recomputed, and return them.
 
         They come in the order of saving, with None where the node that saved one is gone.
         """
@@ -301,7 +302,7 @@ APPLIES_FUNCTION = getattr(_APPLY, "__func__", _apply_in_python).__code__
 
 @contextlib.contextmanager
 def applications_visible() -> Iterator[None]:
-    """In later releases of torch `apply` is C, whose results a profile hook is not shown."""
+    """Let the profile hook see what `Function.apply` returns. In torch 2.16 that method is C."""
     is_hidden = not isinstance(_APPLY, classmethod)
     if is_hidden:
         type.__setattr__(torch.autograd.Function, "apply", classmethod(_apply_in_python))

@@ -1,4 +1,4 @@
-"""Private names for serving `torch.compile`: AOTAutograd and what its graphs hold."""
+"""Private names for the `torch.compile` backend: AOTAutograd and what its graphs hold."""
 
 import contextlib
 import re
@@ -21,9 +21,9 @@ def through_aot_autograd(
     examples: Sequence[Any],
     compile_one: Callable[[fx.GraphModule], Callable[[list[Any]], Any]],
 ) -> Callable[..., Any]:
-    """Dynamo's graph, with `compile_one` applied to its forward and its backward in ATen.
+    """Lower Dynamo's graph to ATen, and apply `compile_one` to its forward and its backward.
 
-    What that gives is called with one list of all the arguments.
+    What `compile_one` returns is called with one list of all the arguments.
     """
 
     def compiler(aten_module: fx.GraphModule, _: Sequence[Any]) -> Any:
@@ -39,14 +39,14 @@ def through_aot_autograd(
 
 
 def outside_first_call_check() -> contextlib.AbstractContextManager[Any]:
-    """AOTAutograd makes a graph's first call under a dispatch mode, which is not the user's."""
+    """Return a context without the mode under which AOTAutograd makes a graph's first call."""
     mode = _get_current_dispatch_mode()
     is_check = type(mode).__name__ == "_AnalyzeCustomOpInputOutputMode"
     return _pop_mode_temporarily() if is_check else contextlib.nullcontext()
 
 
 def traced_name() -> str:
-    """The function whose graph Dynamo is handing over."""
+    """Return the name of the function whose graph Dynamo is handing over."""
     context = torch._guards.TracingContext.try_get()
     codes = context.traced_code if context else ()
     name = codes[0].co_name if codes else "forward"
@@ -54,10 +54,10 @@ def traced_name() -> str:
 
 
 def is_higher_order(target: object) -> bool:
-    """Whether it takes graphs or operators as arguments, as `torch.cond` does."""
+    """Whether `target` takes graphs or operators as arguments, as `torch.cond` does."""
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
 def stack_of(node: fx.Node) -> list[Source]:
-    """The lines that Dynamo was tracing when it met this node, innermost last."""
+    """Return the lines that Dynamo was tracing when it met this node, innermost last."""
     return [Source(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]

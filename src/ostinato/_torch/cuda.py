@@ -1,4 +1,4 @@
-"""Private names for replaying on a device."""
+"""Private names for replaying on a GPU."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """In one call, and on a GPU in a few launches."""
+    """Copy each source into its target in one call, which on a GPU takes only a few launches."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
 
@@ -20,5 +20,5 @@ def share_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def distinct(generators: Iterable[T]) -> tuple[T, ...]:
-    """Each generator once, though every operator is given a new object for it; and each device."""
+    """Drop repeated generators and devices. Each operator gets a new wrapper of its generator."""
     return tuple({getattr(each, "_cdata", each): each for each in generators}.values())

@@ -27,10 +27,10 @@ from ostinato._torch.recording import unseen
 
 aten = torch.ops.aten
 
-#: Told the expression, its value, and the file whose Python asked, if any did.
-#: It says whether torch may rely on it.
+#: Takes an expression that is being evaluated, its value, and the file whose Python asked, if any.
+#: Returns whether torch may rely on that value from now on.
 Judge = Callable[[Any, Any, str | None], bool]
-#: Given the name of one of Python's operations, and symbols or numbers, it returns the result.
+#: Takes the name of one of Python's operations, then symbols or numbers. Returns the result.
 Compute = Callable[..., Any]
 
 SYMBOLIC_FILES = (nodes.__file__, symbolic_shapes.__file__, __file__)
@@ -49,6 +49,8 @@ _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic
 
 
 class _Environment(symbolic_shapes.ShapeEnv):
+    """A `ShapeEnv` that reports to `judge` each expression whose value is asked for."""
+
     judge: Judge
     compute: Compute
     #: The symbols that stand for results of `compute`.
@@ -65,12 +67,12 @@ class _Environment(symbolic_shapes.ShapeEnv):
         return sym_node.hint
 
     def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
-        """An opaque symbol replaces no other, since it may have been computed from that one."""
+        """Replace no symbol by an opaque one, which may have been computed from that very symbol."""
         if self.opaque.isdisjoint(tgt.free_symbols):
             super()._set_replacement(a, tgt, *args, **kwargs)
 
     def _get_user_frame(self) -> None:
-        """Torch's search for a line to log imports much of its compiler, which takes a second."""
+        """Skip torch's search for a line to log, which spends a second importing its compiler."""
 
     def create_symintnode(self, *args: Any, **kwargs: Any) -> Any:
         made = super().create_symintnode(*args, **kwargs)
@@ -139,7 +141,10 @@ for _method in (*_ON_FLOATS, *_ON_ALL, "pos", "sym_sum", "wrap_int", "wrap_float
 
 
 def _asker() -> str | None:
-    """`if size > 1` and `int(size)` come through the methods of `SymInt`; C++ never does."""
+    """Return the file whose Python asked for a symbol's value, or None if C++ asked.
+
+    `if size > 1` and `int(size)` come through the methods of `SymInt`, and C++ never does.
+    """
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename in SYMBOLIC_FILES:
         frame = frame.f_back
@@ -186,7 +191,7 @@ class Symbols:
         return made
 
     def owns(self, symbol: Any) -> bool:
-        """Whether one of torch's symbolic numbers comes from here, and has an example."""
+        """Whether `symbol` was made by this object, and has an example value."""
         node = vars(symbol).get("node")
         return getattr(node, "shape_env", None) is self._environment and node.has_hint()
 
@@ -195,11 +200,11 @@ class Symbols:
         return bool(self._environment._maybe_evaluate_static(condition))
 
     def examples_in(self, expr: Any) -> list[tuple[Any, Any]]:
-        """Each symbol of an expression, with the number that it stands for now."""
+        """Return each symbol of an expression, with the number that it stands for now."""
         return [(each, self._examples[each]) for each in expr.free_symbols]
 
     def solved(self, size: Any) -> Any:
-        """A `SymInt` in the simplest terms that torch has for it."""
+        """Return `size` in the simplest terms that torch has for it."""
         if not isinstance(size, torch.SymInt):
             return size
         expr = self._environment.simplify(size.node.expr)
@@ -218,14 +223,14 @@ class Symbols:
             return FakeTensor(self._mode, meta, tensor.device)
 
     def infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The result of `op` on `fake` tensors."""
+        """Return the result of `op` on tensors that `fake` made."""
         with self._mode, enable_python_dispatcher(), _quietly():
             return (meta_table[op] if op in _PLAIN_RULES else op)(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Torch logs a traceback for each shape rule that raises."""
+    """Silence the traceback that torch logs for each shape rule that raises."""
     logger = logging.getLogger(FakeTensor.__module__)
     was, logger.disabled = logger.disabled, True
     try:
@@ -240,6 +245,8 @@ def example_of(size: Any) -> Any:
 
 
 class _Sized(Tensor):
+    """The wrapper subclass through which `over` gives a tensor symbolic sizes."""
+
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented
@@ -248,7 +255,7 @@ class _Sized(Tensor):
 def over(
     memory: Tensor, dtype: torch.dtype, sizes: Sequence[Any], strides: Sequence[Any], offset: Any
 ) -> Tensor:
-    """A tensor on the storage of `memory`. With symbols in its layout, no kernel accepts it."""
+    """Return a tensor on the storage of `memory`. No kernel accepts one with a symbolic layout."""
     with in_mode_of(memory), unseen(), no_python_dispatcher():
         if all(type(each) is int for each in (*sizes, *strides, offset)):
             blank = torch.empty(0, dtype=dtype, device=memory.device)
@@ -262,7 +269,7 @@ def over(
 
 
 def in_mode_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """What is made in it is an inference tensor just if `tensor` is, as a view of that would be."""
+    """Return a context whose new tensors are inference tensors just if `tensor` is one."""
     with unseen():
         is_inference = tensor.is_inference()
     if is_inference == torch.is_inference_mode_enabled():
@@ -281,7 +288,7 @@ def lay_out(tensor: Tensor, like: Tensor) -> None:
 
 @contextlib.contextmanager
 def keeping(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Put back all that can change about tensors when no kernel runs."""
+    """Restore afterwards all that can change about `tensors` when no kernel runs."""
     tracked = [t for t in tensors if not t.is_inference()]
     with unseen():
         versions = [t._version for t in tracked]
@@ -299,13 +306,13 @@ def keeping(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 def python_composites() -> contextlib.AbstractContextManager[object]:
-    """Torch's Python forms of composite operators, some of whose C++ refuses symbols."""
+    """Return a context with torch's Python composites, as some of the C++ ones refuse symbols."""
     return enable_python_dispatcher()
 
 
 @contextlib.contextmanager
 def upsampling_symbolically() -> Iterator[None]:
-    """The C++ behind `interpolate` takes the value of every size, if only to pass it on."""
+    """Keep sizes symbolic in `interpolate`, whose C++ would ask for the value of each."""
     originals = {name: getattr(torch._C._nn, name) for name in _UPSAMPLERS}
     try:
         for name, original in originals.items():
@@ -330,11 +337,13 @@ def _upsample(name: str, original: Any, x: Tensor, sizes: Any, *rest: Any) -> Te
 
 
 def lacks_symbols(error: BaseException | None) -> bool:
-    """Whether C++ that knows only integers met a symbol."""
+    """Whether `error` says that C++ which handles only integers met a symbol."""
     return isinstance(error, RuntimeError) and bool(_LACKS_SYMBOLS.search(str(error)))
 
 
 class _Computed(torch.autograd.Function):
+    """An identity that gives its result a history."""
+
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
         return over(leaf, leaf.dtype, leaf.shape, leaf.stride(), leaf.storage_offset())
@@ -345,13 +354,13 @@ class _Computed(torch.autograd.Function):
 
 
 def with_history(leaf: Tensor) -> Tensor:
-    """The same tensor as the result of something, so that it may be written in place."""
+    """Return an alias of `leaf` that is no leaf, so that it may be written in place."""
     with torch.enable_grad():
         return _Computed.apply(leaf)
 
 
 def returns(op: OpOverload) -> list[str]:
-    """The types that its schema gives, such as "Tensor" and "List[Tensor]"."""
+    """Return the result types in the schema of `op`, such as "Tensor" and "List[Tensor]"."""
     return [str(each.type) for each in op._schema.returns]
 
 

@@ -38,7 +38,7 @@ def address(generator: torch.Generator) -> int:
 
 @functools.cache
 def layout() -> GeneratorAbi | None:
-    """None unless a generator made for the purpose bears out every offset."""
+    """Return the offsets, or None unless a test generator confirms every one."""
     if sys.platform != "linux":
         return None
     seed = 0x0123_4567_89AB_CDEF

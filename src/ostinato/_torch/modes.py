@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.recording import CAN_REDISPATCH
 from ostinato._torch.stacks import Leavable
 
 _C: Any = torch._C
@@ -27,7 +28,10 @@ _set_excluded = _C._dispatch_tls_set_dispatch_key_excluded
 
 
 class DispatchMode(Leavable, TorchDispatchMode):
-    """It also neither imports Dynamo nor raises torch's process-wide mode flags."""
+    """The base of the recorder's dispatch modes. A subclass defines `dispatch`.
+
+    Unlike torch's own base, it neither imports Dynamo nor sets process-wide mode flags.
+    """
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -46,7 +50,7 @@ class DispatchMode(Leavable, TorchDispatchMode):
         return self.dispatch(func, args, kwargs or {})
 
     def _with_keys(self, keys: Any, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Those that the caller had on act on the parts, unless they have acted on the whole."""
+        """Dispatch with those of `keys` that the caller had on and that `func` has not used."""
         included = _C._dispatch_tls_local_include_set()
         # With this key on, each part notes its own caller's keys.
         excluded = _C._dispatch_tls_local_exclude_set().remove(_KEY.PythonTLSSnapshot)
@@ -76,7 +80,7 @@ def is_composite(op: OpOverload) -> bool:
 
 @functools.cache
 def calls_other_operators(op: OpOverload) -> bool:
-    """Whether its kernel may, as a program does, so that autocast acts where no mode can see."""
+    """Whether the kernel of `op` may call operators, on which autocast acts unseen by modes."""
     is_listed = op._schema.name in (*FUSED_LAYERS, *_MULTIPLY_INSIDE)
     return is_listed or op.namespace not in (*OWN_NAMESPACES, "profiler")
 
@@ -90,7 +94,7 @@ def decomposed(op: OpOverload, args: Any, kwargs: Any) -> Any:
     # A function mode that heard of this call would make it again as a plain call of `op`, without
     # end. Other libraries' composites may be Python, whose own calls that mode must still hear.
     args = (_KEY.CompositeImplicitAutograd, *args)
-    if op.namespace != "aten" and hasattr(torch.overrides, "redispatch_function"):
+    if op.namespace != "aten" and CAN_REDISPATCH:
         return torch.overrides.redispatch_function(op._op_dk, (), args, kwargs)
     with _C.DisableTorchFunction():
         return op._op_dk(*args, **kwargs)

@@ -54,7 +54,7 @@ class _NoSharing(dict[Any, Any]):
 
 @contextlib.contextmanager
 def recording_nodes() -> Iterator[Any]:
-    """Calls of onnxscript's operators add to the `nodes` and `functions` of what this gives."""
+    """Yield a recorder whose `nodes` and `functions` collect calls of onnxscript's operators."""
     kind: Any = _building.OpRecorder
     recorder = kind(onnxscript.opset18, _NoSharing())
     with onnxscript.evaluator.default_as(recorder):
@@ -62,12 +62,12 @@ def recording_nodes() -> Iterator[Any]:
 
 
 def new_value(name: str) -> Any:
-    """An ONNX value that no node computes."""
+    """Return an ONNX value that no node computes."""
     return _tensors.SymbolicTensor(onnxscript.opset18, name=name)
 
 
 def as_onnx_has_it(tensor: Tensor) -> Tensor:
-    """Its elements on the CPU. A complex number is a pair in a last dimension."""
+    """Return the elements of `tensor` on the CPU, with each complex number as a pair of reals."""
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
@@ -82,13 +82,13 @@ def _registry() -> Any:
 
 
 def translation_of(op: OpOverload, is_complex: bool) -> Callable[..., Any] | None:
-    """Onnxscript's function for `op`, if it has one."""
+    """Return onnxscript's function for `op`, if it has one."""
     found = (each for each in _registry().get_decomps(op) if each.is_complex == is_complex)
     return next((each.onnx_function for each in found), None)
 
 
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
-    """Torch's way to compute `op` from other operators, if it has one."""
+    """Return torch's way to compute `op` from other operators, if it has one."""
     if op in decomposition_table:
         return decomposition_table[op]
     if is_composite(op):
@@ -99,14 +99,14 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
 def named_arguments(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Every argument of a call by its name, in the schema's order and with its defaults."""
+    """Return every argument of a call by its name, in the schema's order and with its defaults."""
     declared = op._schema.arguments
     given = {each.name: arg for each, arg in zip(declared, args)} | dict(kwargs)
     return {each.name: given.get(each.name, each.default_value) for each in declared}
 
 
 def common_dtype(operands: Sequence[Any]) -> torch.dtype:
-    """The dtype to which a pointwise operator promotes these tensors and numbers."""
+    """Return the dtype to which a pointwise operator promotes these tensors and numbers."""
     kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
     return elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
 
@@ -116,7 +116,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """A number that tensors have in common just if they share a storage, even a fake one."""
+    """Return a key that tensors have in common just if they share a storage, even a fake one."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -128,7 +128,7 @@ class Fakes:
         self._mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
 
     def size(self, name: str, example: int) -> Any:
-        """A new symbolic size, which torch takes to be at least 2."""
+        """Return a new symbolic size, which torch takes to be at least 2."""
         example = max(example, 2)
         symbol = self._env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
         return self._env.create_symintnode(symbol, hint=example)
@@ -139,7 +139,7 @@ class Fakes:
 
     @property
     def guards(self) -> list[Any]:
-        """What the code has assumed of the sizes, in torch's sympy.
+        """The conditions that the code has assumed of the sizes, as torch's sympy expressions.
 
         Left out is that a size is not 0 or 1, or that two strides differ. Torch asks that for every
         broadcast and layout, and assumes the first of a symbol without asking.
@@ -149,7 +149,7 @@ class Fakes:
 
     @contextlib.contextmanager
     def running(self, call: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
-        """`call(op, args, kwargs)` takes the place of each operator."""
+        """Run the block on fake tensors, with `call(op, args, kwargs)` in place of each operator."""
         with torch.device("cpu"), enable_python_dispatcher(), self._mode, _Calling(call):
             yield
 
@@ -164,6 +164,8 @@ def _rules_out_a_coincidence(guard: Any) -> bool:
 
 
 class _Calling(TorchDispatchMode):
+    """A mode that hands `call` every operator but those that only ask about types."""
+
     def __init__(self, call: Callable[[OpOverload, Any, Any], Any]) -> None:
         super().__init__()
         self._call = call

@@ -10,7 +10,7 @@ __all__ = ["OpOverload", "below_autograd", "without_autocast"]
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:
-    """Recorded operators already hold autocast's casts."""
+    """Return a context with autocast off, since recorded operators already hold its casts."""
     return torch._C._DisableAutocast()
 
 

@@ -10,5 +10,5 @@ FLAGS, FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
 
 def marked(name: str) -> AbstractContextManager[Any]:
-    """Unlike `record_function`, it calls no operator, so no mode sees it."""
+    """Return a named profiler range. Unlike `record_function`, it calls no operator."""
     return torch._C._profiler._RecordFunctionFast(f"ostinato::{name}")

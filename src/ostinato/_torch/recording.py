@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
+from ostinato._torch.ambient import forward_level
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import out_names
 from ostinato._torch.tensor_abi import layout, word_at
@@ -26,11 +27,12 @@ TENSOR_HOOKS = (
     _C.TensorBase._post_accumulate_grad_hooks,
 )
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
-#: It fills a registry of TorchScript's at the first use of an operator.
+#: The code that fills a registry of TorchScript's at the first use of an operator.
 REGISTER_OPERATOR = torch.jit._builtins._register_builtin.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
+CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")  # False in torch 2.11
 
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _PLUMBING = tuple(
@@ -48,7 +50,7 @@ def is_plumbing(file: str) -> bool:
 
 
 def script_state(module: Any) -> tuple[Any, ...]:
-    """The attributes of a TorchScript module and of all its submodules."""
+    """Return the attributes of a TorchScript module and of all its submodules."""
     attributes = _C._jit_debug_module_iterators(module)["named_attributes_r"]
     return tuple(value for _, value in attributes if not isinstance(value, torch.ScriptModule))
 
@@ -65,13 +67,13 @@ def function_modes() -> list[TorchFunctionMode]:
 
 
 def default_devices() -> tuple[torch.device | None, ...]:
-    """For each function mode, the default device that it sets; None if it is of another kind."""
+    """Return the default device that each function mode sets, or None for any other mode."""
     return tuple(m.device if type(m) is DeviceContext else None for m in function_modes())
 
 
 def call_past_overrides(func: Callable[..., Any], kinds: Any, args: Any, kwargs: Any) -> Any:
     """Call `func` itself, while what it calls in turn still reaches the active function mode."""
-    if hasattr(torch.overrides, "redispatch_function"):
+    if CAN_REDISPATCH:
         return torch.overrides.redispatch_function(func, kinds, args, kwargs)
     if isinstance(func, types.FunctionType):
         if set(_OVERRIDE_CHECKS) & set(func.__code__.co_names) & func.__globals__.keys():
@@ -82,7 +84,7 @@ def call_past_overrides(func: Callable[..., Any], kinds: Any, args: Any, kwargs:
 
 @functools.cache
 def _without_override_checks(func: types.FunctionType) -> types.FunctionType:
-    """For releases of torch that lack `redispatch_function`."""
+    """Return a copy of `func` that finds no overrides. Torch 2.11 needs this to redispatch."""
     scope = func.__globals__ | dict.fromkeys(_OVERRIDE_CHECKS, lambda *_: False)
     twin = types.FunctionType(func.__code__, scope, None, func.__defaults__, func.__closure__)
     twin.__kwdefaults__ = func.__kwdefaults__
@@ -90,7 +92,7 @@ def _without_override_checks(func: types.FunctionType) -> types.FunctionType:
 
 
 def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
-    """Names a tensor's memory without keeping it; the name is not reused while this lives."""
+    """Return a key for a tensor's storage that neither keeps it alive nor is reused meanwhile."""
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -103,25 +105,21 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 
 def with_inference(tensor: torch.Tensor, inference: bool) -> torch.Tensor:
-    """A tensor over the same memory that is, or is not, an inference tensor."""
+    """Return a tensor over the same memory that is, or is not, an inference tensor."""
     with torch.inference_mode(inference):
         blank: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return blank.set_(tensor)
 
 
-def without_mkldnn() -> contextlib.AbstractContextManager[object]:
-    return _Switched(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
-
-
-class _Switched(contextlib.AbstractContextManager[object]):
-    def __init__(self, get: Callable[[], Any], put: Callable[[Any], Any], value: Any) -> None:
-        self.put, self.earlier, self.value = put, get(), value
+class WithoutMkldnn:
+    """A context with oneDNN switched off."""
 
     def __enter__(self) -> None:
-        self.put(self.value)
+        self._earlier = _C._get_mkldnn_enabled()
+        _C._set_mkldnn_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        self.put(self.earlier)
+        _C._set_mkldnn_enabled(self._earlier)
 
 
 def fills_new_memory() -> bool:
@@ -130,19 +128,19 @@ def fills_new_memory() -> bool:
 
 
 def address_of(tensor: Any) -> int:
-    """Unlike `data_ptr`, this does not make a lazy clone copy its memory."""
+    """Return the address of a tensor's data, without making a lazy clone copy its memory."""
     if getattr(tensor, "_has_symbolic_sizes_strides", False):  # Torch's methods refuse symbols.
         return tensor.untyped_storage().data_ptr()
-    return getattr(tensor, "const_data_ptr", tensor.data_ptr)()
+    return getattr(tensor, "const_data_ptr", tensor.data_ptr)()  # torch 2.11 has only the second
 
 
 def counter_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share a version counter."""
+    """Return the address of the tensor's version counter, which its views share."""
     return word_at(tensor._cdata + layout().counter)
 
 
 def identity_of(generator: Any) -> int:
-    """Each operator is given a new wrapper of its generator."""
+    """Return a key for a generator. `id` will not do, as each operator gets a new wrapper."""
     return generator._cdata
 
 
@@ -151,17 +149,13 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether `torch.func` or functionalisation wraps it."""
+    """Whether `torch.func` or functionalisation wraps `tensor`."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return wrapped or torch._is_functional_tensor(tensor)
 
 
 def transforms_are_active() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_level() >= 0
-
-
-def forward_level() -> int:
-    return torch.autograd.forward_ad._current_level
 
 
 @functools.cache
@@ -196,7 +190,7 @@ def _declared_writes(op: OpOverload) -> tuple[str, ...]:
 
 
 def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
-    """The arguments whose memory this call changes."""
+    """Return the arguments whose memory this call changes."""
     names = _declared_writes(op)
     if not names:
         return []

@@ -9,7 +9,7 @@ from ostinato._torch.ops import OpOverload
 
 
 def aten_name(op: Any) -> str:
-    """`add_` for any overload of `aten.add_`, and "" for whatever is not ATen's."""
+    """Return the bare name of an ATen overload, such as "add_", or "" for anything else."""
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return ""
     return op._schema.name.removeprefix("aten::")
@@ -17,13 +17,13 @@ def aten_name(op: Any) -> str:
 
 @functools.cache
 def out_names(op: OpOverload) -> frozenset[str]:
-    """The keywords through which an `out=` variant receives the memory of its results."""
+    """Return the keywords through which an `out=` variant receives the memory of its results."""
     return frozenset(arg.name for arg in op._schema.arguments if arg.is_out)
 
 
 @functools.cache
 def structural(op: OpOverload) -> tuple[int | str, ...]:
-    """The positions and keywords of the integer and boolean arguments: sizes, dimensions, flags."""
+    """Return the positions or keywords of the integer and boolean arguments, such as sizes."""
     return tuple(
         arg.name if arg.kwarg_only else position
         for position, arg in enumerate(op._schema.arguments)
@@ -42,7 +42,7 @@ def _signature(op: OpOverload) -> list[tuple[str, bool]]:
 
 @functools.cache
 def functional_variant(op: OpOverload) -> OpOverload | None:
-    """The operator that returns what this in-place or `out=` operator stores."""
+    """Return the out-of-place variant of an in-place or `out=` operator, if it has one."""
     name = aten_name(op)
     if name.startswith("__i"):
         name = "__" + name.removeprefix("__i")
@@ -56,9 +56,9 @@ def functional_variant(op: OpOverload) -> OpOverload | None:
 
 @functools.cache
 def overload_taking(name: str, tensors: tuple[bool, ...]) -> tuple[OpOverload, list[str]] | None:
-    """The overload whose leading arguments are tensors just where `tensors` says.
+    """Return the overload whose leading arguments are tensors just where `tensors` says.
 
-    With it come the keywords of those among them, the last ones, that cannot go by position.
+    The second result names those of the leading arguments that are keyword-only.
     """
     for op in _overloads(name):
         given, rest = op._schema.arguments[: len(tensors)], op._schema.arguments[len(tensors) :]
@@ -69,13 +69,13 @@ def overload_taking(name: str, tensors: tuple[bool, ...]) -> tuple[OpOverload, l
 
 
 def negative_view(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory with the lazy negative bit flipped."""
+    """Return a view of `tensor` with the lazy negative bit flipped."""
     return torch._neg_view(tensor)
 
 
 @functools.cache
 def is_pure(op: OpOverload) -> bool:
-    """Whether it only computes new tensors: it neither writes, nor gives a view, nor draws."""
+    """Whether `op` only computes new tensors: it neither writes, nor gives a view, nor draws."""
     schema = op._schema
     aliases = any(part.alias_info for part in (*schema.arguments, *schema.returns))
     gives_tensors = schema.returns and all("Tensor" in str(part.type) for part in schema.returns)
@@ -84,7 +84,7 @@ def is_pure(op: OpOverload) -> bool:
 
 
 def overloads_named(op: Any) -> list[OpOverload]:
-    """What an overload, a packet or the result of `torch.library.custom_op` stands for."""
+    """Return the overloads of an overload, a packet or a `torch.library.custom_op`."""
     op = getattr(op, "_opoverload", op)
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, overload) for overload in op.overloads()]

@@ -1,4 +1,4 @@
-"""Takes modes off torch's stacks: for the rest of a call, or only out of the sight of its C++.
+"""Takes modes off torch's stacks for the rest of a call, or only hides them from its C++.
 
 Some of torch's C++ asks whether a dispatch mode is on, and then uses another formula or skips a
 check. `hide` gives it the answer no, and still brings each operator to the modes, through a
@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 from ostinato._torch.ops import OpOverload
 
 _C: Any = torch._C
-_KEY_NAME = "Fake"  # It lies below autograd, next to the key of the modes.
+_KEY_NAME = "Fake"  # This key lies below autograd, next to the key of the modes.
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
-# Like the stacks, this is state that autograd's engine puts back after each node.
+# A key of torch's thread-local objects, which the engine restores after each node, like the stacks.
 _HIDDEN = "ostinato.hidden_modes"
 _FIND_OPERATORS = tuple(
     kind.__getattr__.__code__
@@ -33,7 +33,7 @@ class Stack:
         self.size, self.at, self.push, self.pop = size, at, push, pop
 
     def modes(self) -> list[Any]:
-        """The innermost comes last."""
+        """Return the modes on the stack, innermost last."""
         return [self.at(index) for index in range(self.size())]
 
     def remove(self, mode: Any) -> None:
@@ -95,14 +95,14 @@ def leave(*modes: Leavable) -> bool:
 
 
 def _is_finding_an_operator() -> bool:
-    """C++ may have asked for one on its way to a mode, which it then expects to find."""
+    """Whether an operator is being looked up: C++ may be on its way to a mode that must stay."""
     return any(
         frame.f_code in _FIND_OPERATORS for frame, _ in traceback.walk_stack(sys._getframe())
     )
 
 
 class _MendsKeys:
-    """A context of torch's C++ that puts back the dispatch keys as they were when it began."""
+    """Wraps a C++ context whose end would turn on again the dispatch keys of modes that left."""
 
     def __init__(self, context: Any) -> None:
         self._context = context
@@ -127,8 +127,8 @@ def _mend_keys() -> None:
 def hide() -> list[Any]:
     """Hide the dispatch modes until `reveal`, or until the running node of a backward ends.
 
-    Return them. They stay if one is the user's, under which eager runs too. Unless `can_hide`,
-    they see nothing meanwhile.
+    Return the hidden modes. None is hidden if one is the user's, since eager runs under that too.
+    Hidden modes still see each operator if `can_hide()`, and otherwise see nothing.
     """
     modes = DISPATCH.modes()
     if not modes or not all(isinstance(mode, Leavable) for mode in modes):

@@ -1,4 +1,4 @@
-"""Where torch keeps what native code reads of a tensor, found by watching real tensors."""
+"""The offsets of the tensor fields that native code reads, found by watching real tensors."""
 
 import contextlib
 import ctypes
@@ -127,7 +127,7 @@ def _discover() -> TensorAbi:
 
 
 def _find(address: int, *words: int) -> int:
-    """The first offset from `address` at which these words lie."""
+    """Return the first offset from `address` at which these words lie."""
     for at in range(0, _SEARCHED_BYTES, WORD):
         if all(word_at(address + at + WORD * i) == word for i, word in enumerate(words)):
             return at
@@ -135,7 +135,7 @@ def _find(address: int, *words: int) -> int:
 
 
 def _changed(address: int, start: int, action: Callable[[], object], span: int = 4 * WORD) -> int:
-    """The offset of the first byte from `start` that `action` changes."""
+    """Return the offset of the first byte from `start` that `action` changes."""
     before = _bytes_at(address + start, span)
     action()
     return start + _first_difference(before, _bytes_at(address + start, span))
@@ -152,7 +152,7 @@ def _first_difference(one: bytes, other: bytes) -> int:
 
 @functools.cache
 def signature(dtype: torch.dtype, device: torch.device, inference: bool) -> tuple[int, int]:
-    """The `kind` and `keys` words of a plain tensor."""
+    """Return the `kind` and `keys` words of a plain tensor."""
     found = layout()
     with plainly(inference):
         sample = torch.empty(0, dtype=dtype, device=device)
@@ -161,14 +161,14 @@ def signature(dtype: torch.dtype, device: torch.device, inference: bool) -> tupl
 
 @functools.cache
 def keys_above_calls() -> int:
-    """The dispatch keys that `below_autograd` excludes."""
+    """Return the dispatch keys that `below_autograd` excludes."""
     nothing = torch._C.DispatchKeySet.from_raw_repr(0)
     with torch._C._ForceDispatchKeyGuard(nothing, nothing), below_autograd():
         return torch._C._dispatch_tls_local_exclude_set().raw_repr()
 
 
 def without_frame(op: Any) -> Callable[..., Any]:
-    """What calling `op` calls, less the Python frame."""
+    """Return the C++ callable behind `op`, which runs with no Python frame."""
     return op._op if type(op) is OpOverload else op
 
 
@@ -177,5 +177,5 @@ def is_aten(op: Any) -> bool:
 
 
 def bump_versions(*tensors: torch.Tensor) -> None:
-    """Tell autograd that these were written. Inference tensors, which have no version, are left."""
+    """Tell autograd that these tensors were written. Inference tensors are skipped."""
     torch._C._increment_version(tensors)

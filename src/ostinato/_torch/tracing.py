@@ -78,14 +78,14 @@ def has_tensor_hooks(tensor: torch.Tensor) -> bool:
 
 
 def starts_a_history(tensor: torch.Tensor) -> bool:
-    """Whether it is a leaf that requires grad, and no mere view of one taken under `no_grad`."""
+    """Whether `tensor` is a leaf that requires grad, and no view of one made under `no_grad`."""
     if not tensor.requires_grad or tensor.grad_fn is not None:
         return False
     return tensor._base is None or not tensor._base.requires_grad
 
 
 def find_operator(name: str) -> OpOverload | None:
-    """The registered operator that prints as `name`, such as `aten.add.Tensor`."""
+    """Return the registered operator that prints as `name`, such as `aten.add.Tensor`."""
     parts = name.split(".")
     if len(parts) != 3:
         return None
@@ -103,13 +103,13 @@ def returns_list(op: Any) -> bool:
 
 
 def schema_types(op: OpOverload) -> tuple[list[str], list[str]]:
-    """The types of its arguments and of its results, such as `Optional[Tensor]`."""
+    """Return the types of the arguments and of the results of `op`, such as `Optional[Tensor]`."""
     schema = op._schema
     return [str(each.type) for each in schema.arguments], [str(r.type) for r in schema.returns]
 
 
 def overload_for(name: str, args: Sequence[Any]) -> OpOverload | None:
-    """The overload of an ATen operator that takes just these, judged by where the tensors are."""
+    """Return the ATen overload that takes just `args`, judged by where the tensors are."""
     packet = getattr(torch.ops.aten, name)
     found = [getattr(packet, overload) for overload in packet.overloads()]
     given = [isinstance(arg, torch.Tensor) for arg in args]
@@ -118,7 +118,7 @@ def overload_for(name: str, args: Sequence[Any]) -> OpOverload | None:
 
 
 def keywords_of(op: OpOverload) -> list[str]:
-    """The names of its last arguments, which cannot go by position."""
+    """Return the names of the keyword-only arguments of `op`."""
     return [each.name for each in op._schema.arguments if each.kwarg_only]
 
 
@@ -127,12 +127,12 @@ def is_mutable(op: OpOverload) -> bool:
 
 
 def is_dispatched(op: OpOverload) -> bool:
-    """The others are built-ins of the TorchScript interpreter."""
+    """Whether `op` belongs to the dispatcher, and is no built-in of TorchScript's interpreter."""
     return bool(_C._dispatch_has_kernel(op.name()))
 
 
 def fits_schema(op: OpOverload, args: Any, kwargs: Any) -> bool:
-    """Whether these are as many, and so named, as its arguments."""
+    """Whether the number of `args` and the names in `kwargs` fit the schema of `op`."""
     declared = op._schema.arguments
     rest = declared[len(args) :]
     if len(args) > sum(not each.kwarg_only for each in declared):
@@ -146,7 +146,7 @@ def in_backward() -> bool:
 
 
 def in_function_forward() -> bool:
-    """An `autograd.Function` turns both modes of differentiation off for its `forward`."""
+    """Whether a custom Function's `forward` is running, which turns off forward-mode grad too."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or in_backward())
 
 
@@ -164,7 +164,7 @@ def nothing_watches() -> bool:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Outside every mode but the default device's, and outside any trace that is being made."""
+    """Leave every mode but the default device's, and any trace that is being made."""
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
     kept = [mode for mode in modes if type(mode) is DeviceContext]
     for mode in kept:
@@ -185,14 +185,14 @@ TABLE_NAMES = ("_parameters", "_buffers", "_modules")
 
 
 def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Its own parameters, buffers and submodules."""
+    """Return the module's own parameters, buffers and submodules."""
     return module._parameters, module._buffers, module._modules
 
 
 def tensors_at(
     root: Any, places: Sequence[tuple[Sequence[str], Sequence[str]]]
 ) -> list[torch.Tensor]:
-    """Parameters and buffers, several times faster than `getattr` finds them."""
+    """Return the parameters and buffers at `places`, several times faster than `getattr` would."""
     found = []
     for owners, names in places:
         module = root
@@ -213,7 +213,8 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 _Function: Any = torch.autograd.function._SingleLevelFunction
-# Where `Function.apply` is Python, it hands on to its base; so it is caught even if bound earlier.
+# A `Function.apply` in Python calls its base's, so a patch there catches one that was bound earlier.
+# In torch 2.16 it is C, and must be patched itself.
 _IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 _APPLIES = _Function if _IS_PYTHON else torch.autograd.Function
 #: Held while torch's classes are patched, which is for one thread's trace at a time.
@@ -227,7 +228,7 @@ def in_a_trace() -> bool:
 
 
 def apply_function(kind: type, *args: Any, **kwargs: Any) -> Any:
-    """What an `autograd.Function` does when nothing intercepts it."""
+    """Apply an `autograd.Function`, past any interception by `as_a_tracer`."""
     return super(_Function, kind).apply(*args, **kwargs)
 
 
@@ -238,7 +239,7 @@ def as_a_tracer(
     wrote: Callable[[Any], None],
     scripted: Callable[..., Any],
 ) -> Iterator[None]:
-    """On this thread, torch says that it is tracing, and scripted code runs unfused.
+    """Make torch say on this thread that it is tracing, and run scripted code unfused.
 
     `apply(cls, ...)` takes the place of each `autograd.Function`. `read(module, mode)` and
     `wrote(module)` hear of each use of `module.training`. `scripted(function, args, kwargs)` may
@@ -302,6 +303,7 @@ def _answering(function: Any, answer: Callable[[], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, new: Any) -> Iterator[None]:
+    """Set an attribute of `owner` for the length of the block."""
     old = vars(owner).get(name)
     try:
         setattr(owner, name, new)

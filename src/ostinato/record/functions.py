@@ -334,7 +334,7 @@ def _lstm(func: Any, *args: Any, **kwargs: Any) -> Any:
         cells = layers * sequence.numel() // max(sequence.shape[-1] * batch, 1)
         is_small = cells <= _MAX_CELLS and batch * hidden**2 <= _MAX_CELL_WORK
     if is_small and not torch.is_autocast_enabled("cpu"):
-        with private.without_mkldnn():
+        with private.WithoutMkldnn():
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
     return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
 
