@@ -1,6 +1,6 @@
-"""The allow-lists of torch's C functions and C types.
+"""Which of torch's C functions and types a recorded call may use, and refusals for some others.
 
-A function is on its list if the recorder's modes see what it does, or if it only looks at its
+A function is allowed if the recorder's modes see what it does, or if it only looks at its
 arguments, or if it changes a setting that `ambient.py` watches.
 """
 
@@ -12,14 +12,16 @@ from typing import Any
 
 import torch
 
-from ostinato._torch import ambient
+from ostinato._torch import ambient, distributed
+from ostinato._torch.recording import starts_dynamo
+from ostinato.diagnostics import Unsupported
 
 _C: Any = torch._C
 
 _OPERATOR_MODULES = {
     f"torch._C.{name}" for name in ("_nn", "_linalg", "_fft", "_special", "_nested", "_sparse")
 }
-# They have the names of operators, but read the world or a tensor's memory without one.
+# These have the names of operators, but read the world or a tensor's memory without one.
 _UNSEEN_OPERATORS = frozenset({"from_file", "_print"})
 _LIKE_OPERATORS = frozenset(
     """
@@ -65,7 +67,7 @@ _FUNCTIONS = frozenset(
     _is_functional_tensor _functionalize_sync
     """.split()
 )
-# They work on the wrappers of `torch.func`'s transforms, which end with the call.
+# This module works on the wrappers of `torch.func`'s transforms, which end with the call.
 _TRANSFORMS, _NOT_TRANSFORMS = "torch._C._functorch", re.compile(r"dump_.*|_set_vmap_fallback.*")
 # Methods of context managers, pybind's enums, key sets, transforms' interpreters, autograd's
 # nodes and functions, and process groups.
@@ -81,6 +83,11 @@ _METHODS = frozenset(
     """.split()
 )
 _GETTER = re.compile(r"_?(get|is)_\w+|_cuda_get\w+|_check_sparse_tensor_invariants")
+# Waiting for the GPU is left out: a replay is ordered on the caller's stream.
+_GPU_STATE = re.compile(
+    r"record|record_event|elapsed_time|query|get_offset|graphsafe_get_state|capture_begin|replay"
+    r"|_(cuda|accelerator)_((re)?set.*|.*Stats|getMemoryInfo|memorySnapshot)|cudaMemGetInfo"
+)
 
 #: Types whose objects never change, or have state that only operators and refused methods use.
 #: Builds of torch without CUDA lack `_CudaDeviceProperties`.
@@ -112,6 +119,35 @@ def is_allowed(function: Any) -> bool:
     if name in _FUNCTIONS or any(part in name for part in ambient.ASKED):
         return True
     return name in _METHODS or _is_setting(function)
+
+
+def refuse_call(function: Any) -> None:
+    """Refuse, with advice of its own, a C function of torch's that is known to have effects."""
+    distributed.refuse_collective(function)
+    if _GPU_STATE.fullmatch(name := function.__name__):
+        raise Unsupported(
+            f"it uses the GPU's streams, events or allocator through {name}()",
+            advice="Move that call outside the function.",
+        )
+
+
+def refuse_callee(callee: Any) -> None:
+    """Refuse to make a subclass of `Tensor`, whose constructor fails under a dispatch mode."""
+    if issubclass(type(callee), type) and issubclass(callee, torch.Tensor):
+        if callee not in (torch.Tensor, torch.nn.Parameter, torch.nn.Buffer):
+            raise Unsupported(f"it makes the tensor subclass {callee.__name__}")
+
+
+def refuse_frame(code: types.CodeType) -> None:
+    """Refuse to enter a Python function of torch's whose work the recorder cannot follow."""
+    if starts_dynamo(code):
+        raise Unsupported(
+            "it starts torch.compile, or an operator that takes functions, such as torch.cond",
+            advice="Call the plain function, and write `if` or `while` for control flow.",
+        )
+    if code is torch.utils.swap_tensors.__code__:
+        raise Unsupported("it swaps two tensors", advice="Move that call outside the function.")
+    distributed.refuse_parallel_wrapper(code.co_filename)
 
 
 def settings_read_by(function: Any) -> list[Callable[[], Any]]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils import checkpoint
 
-from ostinato._torch.recording import unseen
+from ostinato._torch.ops import UNSAFE_VIEW
+from ostinato._torch.recording import transforms_are_active, unseen
 
 _C = torch._C
 _SAVED_TENSOR: Any = _C._autograd.SavedTensor
@@ -25,7 +26,6 @@ view_origin = _C._autograd._get_creation_meta
 set_view_origin = _C._autograd._set_creation_meta
 ORDINARY_VIEW = _C._autograd.CreationMeta.DEFAULT
 SIBLING_VIEW = _C._autograd.CreationMeta.MULTI_OUTPUT_NODE
-UNCHECKED_VIEW = torch.ops.aten._unsafe_view.default
 #: Types of the constants that the Function behind a custom operator puts on its `ctx`.
 OPERATOR_CONSTANTS = (_C.DispatchKeySet, torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
@@ -136,7 +136,7 @@ def count_versions_together(first: Tensor, second: Tensor) -> bool:
 def history_alone(tensor: Tensor) -> Tensor:
     """Return a tensor whose gradient goes to the present history of `tensor`, with no memory."""
     with torch.enable_grad():
-        alias = UNCHECKED_VIEW(tensor, tensor.shape)
+        alias = UNSAFE_VIEW(tensor, tensor.shape)
     alias.data = tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
     return alias
 
@@ -148,15 +148,11 @@ def as_a_piece(tensor: Tensor) -> Tensor:
     return piece
 
 
-def negated(tensor: Tensor) -> Tensor:
-    return torch._neg_view(tensor)
-
-
 # The engine
 
 
 class WithoutGrad:
-    """`torch.no_grad` without torch's Python frames, which the recorder would take as the call's."""
+    """`torch.no_grad` with no Python frame of torch's for the recorder to take as the call's."""
 
     def __enter__(self) -> None:
         self._earlier = _C.is_grad_enabled()
@@ -193,12 +189,8 @@ def _task_wants(node: Any) -> bool:
 
 def operators_are_watched() -> bool:
     """Whether a mode, a transform or autocast has to see each operator of a backward."""
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._is_any_autocast_enabled()
-        or is_functorch_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    has_modes = _C._len_torch_dispatch_stack() > 0
+    return has_modes or _C._is_any_autocast_enabled() or transforms_are_active()
 
 
 def is_batched(thing: Any) -> bool:
@@ -207,15 +199,13 @@ def is_batched(thing: Any) -> bool:
 
 def is_ordinary(grad: Tensor) -> bool:
     """Whether `grad` is a plain strided tensor: not batched, sparse, lazy or of a subclass."""
-    return type(grad) is Tensor and _C._dispatch_keys(grad).raw_repr() in _ordinary_keys(
-        grad.device
-    )
+    return type(grad) is Tensor and _C._dispatch_keys(grad).raw_repr() == _plain_keys(grad.device)
 
 
 @functools.cache
-def _ordinary_keys(device: torch.device) -> tuple[int]:
+def _plain_keys(device: torch.device) -> int:
     with torch.inference_mode(False):
-        return (_C._dispatch_keys(torch.empty(0, device=device)).raw_repr(),)
+        return _C._dispatch_keys(torch.empty(0, device=device)).raw_repr()
 
 
 # Checkpoints

@@ -67,7 +67,7 @@ class _Environment(symbolic_shapes.ShapeEnv):
         return sym_node.hint
 
     def _set_replacement(self, a: Any, tgt: Any, *args: Any, **kwargs: Any) -> None:
-        """Replace no symbol by an opaque one, which may have been computed from that very symbol."""
+        """Replace no symbol by an opaque one, which may have been computed from that symbol."""
         if self.opaque.isdisjoint(tgt.free_symbols):
             super()._set_replacement(a, tgt, *args, **kwargs)
 
@@ -135,9 +135,8 @@ _ON_ALL = {
     **dict.fromkeys(("float_pow", "pow_by_natural"), "pow"),
 }
 for _method in (*_ON_FLOATS, *_ON_ALL, "pos", "sym_sum", "wrap_int", "wrap_float"):
-    if hasattr(nodes.SymNode, _method):
-        _name = (_ON_FLOATS | _ON_ALL).get(_method)
-        setattr(_Node, _method, _node_method(_method, _name, _method in _ON_FLOATS))
+    _name = (_ON_FLOATS | _ON_ALL).get(_method)
+    setattr(_Node, _method, _node_method(_method, _name, _method in _ON_FLOATS))
 
 
 def _asker() -> str | None:
@@ -362,7 +361,3 @@ def with_history(leaf: Tensor) -> Tensor:
 def returns(op: OpOverload) -> list[str]:
     """Return the result types in the schema of `op`, such as "Tensor" and "List[Tensor]"."""
     return [str(each.type) for each in op._schema.returns]
-
-
-def shares_storage(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage()._cdata == other.untyped_storage()._cdata

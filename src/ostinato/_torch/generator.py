@@ -33,6 +33,7 @@ class GeneratorAbi:
 
 
 def address(generator: torch.Generator) -> int:
+    """Return the address of the C++ generator, which all its Python wrappers share."""
     return generator._cdata  # type: ignore[attr-defined]
 
 

@@ -149,7 +149,7 @@ class Fakes:
 
     @contextlib.contextmanager
     def running(self, call: Callable[[OpOverload, Any, Any], Any]) -> Iterator[None]:
-        """Run the block on fake tensors, with `call(op, args, kwargs)` in place of each operator."""
+        """Run the block on fake tensors, with `call(op, args, kwargs)` for each operator."""
         with torch.device("cpu"), enable_python_dispatcher(), self._mode, _Calling(call):
             yield
 

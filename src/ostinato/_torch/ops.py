@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch._ops import OpOverload
 
-__all__ = ["OpOverload", "below_autograd", "without_autocast"]
+__all__ = ["UNSAFE_VIEW", "OpOverload", "below_autograd", "without_autocast"]
+
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:

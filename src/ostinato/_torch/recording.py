@@ -35,8 +35,11 @@ function_mode_is_on = torch._C._is_torch_function_mode_enabled
 CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")  # False in torch 2.11
 
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_TORCH = os.path.dirname(torch.__file__)
+_DYNAMO = os.path.join(_TORCH, "_dynamo", "eval_frame.py")
+_HIGHER_ORDER = os.path.join(_TORCH, "_higher_order_ops", "utils.py")
 _PLUMBING = tuple(
-    os.path.join(os.path.dirname(torch.__file__), *name.split("/"))
+    os.path.join(_TORCH, *name.split("/"))
     for name in (
         *("overrides.py", "_ops.py", "_compile.py", "autograd/profiler.py", "utils/_device.py"),
         *("_library/", "_dynamo/", "utils/_python_dispatch.py"),
@@ -47,6 +50,13 @@ _PLUMBING = tuple(
 def is_plumbing(file: str) -> bool:
     """Whether this file of torch only carries calls onward, and has no say in what they compute."""
     return file.startswith(_PLUMBING)
+
+
+def starts_dynamo(code: types.CodeType) -> bool:
+    """Whether Dynamo is about to run, which would trace the recorder's modes if they stayed on."""
+    file = code.co_filename
+    is_entry = file == _DYNAMO and code.co_name == "compile_wrapper"
+    return is_entry or (file == _HIGHER_ORDER and "compil" in code.co_name)
 
 
 def script_state(module: Any) -> tuple[Any, ...]:
@@ -137,11 +147,6 @@ def address_of(tensor: Any) -> int:
 def counter_of(tensor: torch.Tensor) -> int:
     """Return the address of the tensor's version counter, which its views share."""
     return word_at(tensor._cdata + layout().counter)
-
-
-def identity_of(generator: Any) -> int:
-    """Return a key for a generator. `id` will not do, as each operator gets a new wrapper."""
-    return generator._cdata
 
 
 def is_view(tensor: torch.Tensor) -> bool:

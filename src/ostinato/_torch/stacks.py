@@ -157,7 +157,7 @@ def can_hide() -> bool:
 
 @functools.cache
 def _fallback() -> torch.library.Library | None:
-    if _KEY is None or _C._dispatch_has_backend_fallback(_KEY):
+    if _C._dispatch_has_backend_fallback(_KEY):
         return None
     library = torch.library.Library("_", "IMPL")
     library.fallback(_through_hidden_modes, _KEY_NAME)

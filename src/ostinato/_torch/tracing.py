@@ -15,7 +15,6 @@ from ostinato._torch.ops import OpOverload
 _C = torch._C
 SET_GRAD_MODE = _C._set_grad_enabled
 GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
-UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 #: Forward-mode differentiation asks these, whose answers depend on no element.
 COMPARE_TYPES = (
     torch.ops.aten.is_same_size.default,
@@ -48,7 +47,6 @@ SETTINGS_READ = {
         "get_autocast_cpu_dtype get_autocast_gpu_dtype",
     }.items()
     for name in names.split()
-    if hasattr(torch, name)
 } | {id(_C._is_any_autocast_enabled): "autocast"}
 
 
@@ -58,7 +56,6 @@ BACKEND_FLAGS: dict[str, Callable[[], bool]] = {
     for name in """mkldnn_enabled mkldnn_deterministic nnpack_enabled cudnn_enabled cudnn_benchmark
     cudnn_deterministic flash_sdp_enabled math_sdp_enabled mem_efficient_sdp_enabled
     cudnn_sdp_enabled""".split()
-    if hasattr(_C, f"_get_{name}")
 }
 
 
@@ -213,7 +210,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 
 
 _Function: Any = torch.autograd.function._SingleLevelFunction
-# A `Function.apply` in Python calls its base's, so a patch there catches one that was bound earlier.
+# A `Function.apply` in Python calls its base's, so a patch there catches one bound earlier too.
 # In torch 2.16 it is C, and must be patched itself.
 _IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
 _APPLIES = _Function if _IS_PYTHON else torch.autograd.Function

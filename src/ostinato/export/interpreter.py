@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch.ops import without_autocast
+from ostinato._torch.ops import UNSAFE_VIEW, without_autocast
 from ostinato._torch.recording import transforms_are_active
-from ostinato._torch.tracing import PACKING, UNSAFE_VIEW
+from ostinato._torch.tracing import PACKING
 from ostinato.export.errors import ArchiveError, TraceInputError
 from ostinato.export.layouts import with_strides
 from ostinato.export.traced_graph import TracedGraph

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
+from ostinato._torch.generator import address
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Value
@@ -194,8 +195,8 @@ class RecordingBuilder:
         guarded = [
             tracked.thing for tracked in self.walk.all if isinstance(tracked.thing, torch.Generator)
         ]
-        known = {*map(private.identity_of, (torch.default_generator, *guarded))}
-        if not known.issuperset(map(private.identity_of, generators)):
+        known = {*map(address, (torch.default_generator, *guarded))}
+        if not known.issuperset(map(address, generators)):
             raise Unsupported(
                 "it draws from a torch.Generator that it makes",
                 advice="Make the generator once, outside the function.",

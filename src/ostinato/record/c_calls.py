@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ostinato._torch import allowed, distributed
+from ostinato._torch import allowed
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.record.sources import Owner, owner_of, user_line
@@ -53,7 +53,7 @@ class CCalls:
             return
         is_torchs = calls.home_of(function) == "torch"
         if is_torchs:
-            distributed.refuse_call(function)
+            allowed.refuse_call(function)
         if not calls.is_harmless(function):
             raise obstacles.impure_call(function)
         if name == "run_backward":

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ostinato._torch import distributed, stacks
+from ostinato._torch import allowed, stacks
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.generator import get_state, set_state
@@ -221,7 +221,7 @@ class Frames(PythonHooks):
             if known.sites is None:
                 known.sites = sites_in(code)
             self._tracer.watch(frame, known.sites)
-        distributed.refuse_frame(code)
+        allowed.refuse_frame(code)
         self._require_reached(frame)
         known.names = self.code_profile.enter(frame)
         self.builtin_patches.show(known.names, frame.f_globals)
@@ -311,7 +311,7 @@ def is_watched(code: CodeType) -> bool:
     file = code.co_filename
     owner = owner_of(file)
     if owner is Owner.TORCH:
-        is_plumbing = private.is_plumbing(file) and not distributed.starts_dynamo(code)
+        is_plumbing = private.is_plumbing(file) and not private.starts_dynamo(code)
         return not (is_plumbing or code.co_qualname.startswith("Sym"))
     if owner is Owner.PYTHON:
         is_callback = "weakref" in file and code.co_name in ("remove", "_remove")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy
 import torch
 
-from ostinato._torch import distributed
+from ostinato._torch import allowed
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
@@ -102,7 +102,7 @@ class Operands:
             args = given + [value for more in args[1:] for value in more.values()]
         callee, args = calls.innermost(outer, args)
         _require_no_finaliser(frame, callee, args)
-        distributed.refuse_callee(callee)
+        allowed.refuse_callee(callee)
         if not calls.is_in_c(callee):
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)

@@ -177,7 +177,7 @@ class Steps:
         node, applications = self._nodes.order[index], self._applications
         function, number = private.function_of(node), private.sequence_number(node)
         types, source = applications.outputs_of(node, self._steps[index].slots)
-        if not types or getattr(function, "clear_saved_tensors_on_access", False):
+        if not types or function.clear_saved_tensors_on_access:
             raise Unsupported(f"the backward of {function.__name__} cannot be kept", source)
         attributes = Attributes(node, applications.keep, source)
         formula = self._formulas.record(lambda: [*node.saved_tensors, *attributes.parts], ())

@@ -212,7 +212,7 @@ class SymbolicRun(DispatchMode):
             if result.is_conj() or result.is_neg() or None in map(fake.example_of, sizes):
                 raise ValueError("its result is lazy, or has a size that depends on values")
             for index, operand in enumerate(fakes):
-                if fake.shares_storage(result, operand):
+                if private.storage_of(result) == private.storage_of(operand):
                     offset = symbols.solved(result.storage_offset())
                     return _Layout(type_, index, offset, result is operand)
             return _Layout(self._as_recorded(type_, expected) if expected else type_)

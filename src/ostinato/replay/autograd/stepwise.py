@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import autograd as private
-from ostinato._torch.ops import without_autocast
+from ostinato._torch.ops import UNSAFE_VIEW, without_autocast
+from ostinato._torch.schemas import negative_view
 from ostinato.ir import prims
 from ostinato.ir.derivative import Derivative, Edge, Formula, Recomputation, Step, zeros_of
 from ostinato.ir.graph import Node, Type, Value, leaves, substitute
@@ -117,7 +118,7 @@ def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> 
         values[node.result] = True  # Nor does eager check such a gradient.
         return
     op = node.op
-    if op is aten.view.default or op is private.UNCHECKED_VIEW:
+    if op is aten.view.default or op is UNSAFE_VIEW:
         op = aten.reshape.default  # A batched gradient need not have the recorded strides.
     elif op is aten.diagonal_scatter.default:  # Its own derivative forgets this cast.
         args = (args[0], args[1].to(args[0].dtype), *args[2:])
@@ -138,4 +139,4 @@ def _view(value: Value, find: Callable[[Value], Any]) -> Tensor:
         view = root.new_empty(0, dtype=type_.dtype)
         view.set_(root.untyped_storage(), offset, type_.sizes, type_.strides)
     view = view.conj() if type_.conj else view
-    return private.negated(view) if type_.neg else view
+    return negative_view(view) if type_.neg else view
