@@ -27,7 +27,7 @@ def derived(fn, *inputs):
     with operators:
         outputs = fn(*inputs)
     graph = Graph(given, tuple(memory.tape.nodes), tuple(map(memory.value_of, outputs)))
-    applications = backward.Applications()
+    applications = backward.Applications(keep=lambda thing: False, slot_of=lambda thing: None)
     return backward.derive(operators, graph, inputs, outputs, since, applications), outputs
 
 

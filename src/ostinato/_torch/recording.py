@@ -139,7 +139,7 @@ def fills_new_memory() -> bool:
 
 def address_of(tensor: Any) -> int:
     """Return the address of a tensor's data, without making a lazy clone copy its memory."""
-    if getattr(tensor, "_has_symbolic_sizes_strides", False):  # Torch's methods refuse symbols.
+    if tensor._has_symbolic_sizes_strides:  # Torch's methods refuse symbols.
         return tensor.untyped_storage().data_ptr()
     return getattr(tensor, "const_data_ptr", tensor.data_ptr)()  # torch 2.11 has only the second
 

@@ -1,4 +1,4 @@
-"""From the autograd graph that a real call has just built, to a derivative for its replays."""
+"""Turns the autograd graph that a real call has just built into a derivative for its replays."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ __all__ = ["Applications", "derive", "mark"]
 
 
 def mark() -> int:
-    """Taken just before a call, it tells the nodes that the call makes from older ones."""
+    """Return autograd's next sequence number, which tells a call's nodes from older ones."""
     return private.next_sequence_number()
 
 
@@ -35,11 +35,12 @@ def derive(
     applications: Applications,
     changes_python: bool = False,
 ) -> Derivative:
-    """The derivative of the call that `operators` recorded as `graph`; its tape is still open.
+    """Return the derivative of the call that `operators` recorded as `graph`.
 
-    `inputs` and `outputs` are the call's real objects. They, their history and the generators are
-    left as they were, and the result holds none of them. It may pin more numbers on the tape.
-    `changes_python` says that the call has effects on Python's state. Raises `Unsupported`.
+    The tape must still be open, and more numbers may be pinned on it. `inputs` and `outputs` are
+    the call's real objects. They, their history and the generators are left as they were, and the
+    result holds none of them. `since` is the `mark()` from before the call. `changes_python` says
+    that the call has effects on Python's state. Raises `Unsupported`.
     """
     if found := applications.obstacle:
         raise Unsupported(found.reason, found.source, found.advice)
@@ -48,10 +49,10 @@ def derive(
     places = Places(operators.memory, graph, [*inputs, *outputs])
     forward = [*graph.nodes, *operators.tape.nodes[start:]]
 
-    tracked = {place: tensor for place, tensor in places.real.items() if tensor.requires_grad}
+    with_grad = {place: tensor for place, tensor in places.real.items() if tensor.requires_grad}
     given = {*range(len(inputs)), *(alias.place for alias in places.aliases)}
-    made = {p: t for p, t in tracked.items() if p not in given and t.grad_fn is not None}
-    outside = {place: tensor for place, tensor in tracked.items() if place not in made}
+    made = {p: t for p, t in with_grad.items() if p not in given and t.grad_fn is not None}
+    outside = {place: tensor for place, tensor in with_grad.items() if place not in made}
     nodes = Nodes(outside, list(made.values()), since)
     while True:
         entries = _entries(nodes, made)
@@ -84,7 +85,7 @@ def _entries(nodes: Nodes, made: dict[int, Tensor]) -> dict[int, Edge]:
 
 
 def _objection(forward: Sequence[Node], changes_python: bool) -> str:
-    """What the call does that a checkpoint's recomputation might do again, unrecorded."""
+    """Return what the call does that a checkpoint's recomputation might repeat unrecorded."""
     if changes_python:
         return "changes Python's state"
     return "sets the generator's state" if any(node.op is set_state for node in forward) else ""

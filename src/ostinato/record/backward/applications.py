@@ -19,17 +19,13 @@ _Applied = tuple[tuple[Type | None, ...], Source | None]
 
 
 class Applications:
-    """`handlers` are for the profile hook. Nothing here keeps a tensor or a node alive.
+    """Notes a call's custom Functions, checkpoints and hooks, and keeps no tensor or node alive.
 
-    `keep(thing)` guards an object by identity and gives True, or gives False if the call made it.
-    `slot_of(thing)` gives the slot into which the guards load an object, if they do.
+    `handlers` are for the profile hook. `keep(thing)` guards an object by identity and returns
+    True, or returns False if the call made it. `slot_of(thing)` returns an object's slot, if any.
     """
 
-    def __init__(
-        self,
-        keep: Callable[[Any], bool] = lambda thing: False,
-        slot_of: Callable[[Any], int | None] = lambda thing: None,
-    ) -> None:
+    def __init__(self, keep: Callable[[Any], bool], slot_of: Callable[[Any], int | None]) -> None:
         self.keep, self.slot_of = keep, slot_of
         self._applied: dict[int, _Applied] = {}  # by sequence number
         self.unmaterialised: set[int] = set()
@@ -52,9 +48,10 @@ class Applications:
         return {private.Checkpoint(frame): source for frame, source in alive if frame}
 
     def outputs_of(self, node: Any, slots: Sequence[Type]) -> _Applied:
-        """In later releases of torch, an `apply` that was bound before the call goes unseen.
+        """Return the types of a custom Function's outputs, and the line that applied it.
 
-        The node's `slots` then do, unless it has several, some of which may not be tensors.
+        In torch 2.16, an `apply` that was bound before the call goes unseen. The node's `slots`
+        then serve, unless it has several, since some outputs may not be tensors.
         """
         is_plain = len(slots) == 1 and private.function_of(node) not in self._defined
         unseen = tuple(slots) if is_plain else (), None

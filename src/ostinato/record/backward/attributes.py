@@ -1,7 +1,8 @@
-"""Makes again, for another call, a custom Function's `ctx` or a checkpointed function."""
+"""Rebuilds, for each replay, a custom Function's `ctx` or a checkpointed function."""
 
 import enum
 import functools
+import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -26,9 +27,10 @@ _CONSTANTS = (
 
 
 class Copier:
-    """Describes objects as makers, which are given the `parts`: the tensors and numbers that vary.
+    """Turns objects into makers, which rebuild them from the tensors and numbers that vary.
 
-    `keep(thing)` says whether an object is the same one at every call.
+    Those tensors and numbers are the `parts`. `keep(thing)` says whether an object is the same one
+    at every call.
     """
 
     advice = "Pass that object to the wrapped function, or make it outside."
@@ -42,7 +44,7 @@ class Copier:
         kind = type(thing)
         if isinstance(thing, Tensor | torch.SymInt | torch.SymFloat) or numbers.value_of(thing):
             self.parts.append(thing)
-            return functools.partial(_part, len(self.parts) - 1)
+            return operator.itemgetter(len(self.parts) - 1)
         if numbers.is_number(thing):
             return functools.partial(_constant, numbers.real(thing))
         if kind is tuple or kind is torch.Size or kind is frozenset:
@@ -108,7 +110,7 @@ class Copier:
 
 
 class Attributes(Copier):
-    """`make(parts)` gives the attributes that a custom Function left on its `ctx`."""
+    """A copier whose `make(parts)` returns the attributes that a Function left on its `ctx`."""
 
     advice = "Keep only tensors, numbers and objects that outlive the call on ctx."
 
@@ -122,7 +124,7 @@ class Attributes(Copier):
 
 
 class Checkpointed(Copier):
-    """`make([*parts, objects])` gives a checkpoint's function and its arguments.
+    """A copier whose `make([*parts, objects])` returns a checkpoint's function and arguments.
 
     `objects` has what the recipe's `slots` held at that call, so they need not stay the same ones.
     """
@@ -143,7 +145,7 @@ class Checkpointed(Copier):
         return lambda parts: parts[-1][slot]
 
     def _copy(self, thing: Any) -> Maker:
-        """What two variables share is made twice, which only a change to it could show."""
+        """Copy a shared object once for each holder, which only a change to it could show."""
         maker = super()._copy(thing)
         del self._copied[id(thing)]
         return maker
@@ -153,10 +155,6 @@ def _is_global(thing: Any) -> bool:
     if type(thing) is types.BuiltinFunctionType:
         return thing.__self__ is None or isinstance(thing.__self__, types.ModuleType)
     return type(thing) is types.FunctionType and "<" not in thing.__code__.co_qualname
-
-
-def _part(index: int, parts: Sequence[Any]) -> Any:
-    return parts[index]
 
 
 def _constant(thing: Any, parts: Sequence[Any]) -> Any:

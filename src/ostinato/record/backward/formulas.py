@@ -1,4 +1,4 @@
-"""Calls single nodes of the real call's autograd graph under the recorder, and leaves no trace."""
+"""Records the formula of each autograd node by calling it, and leaves the real graph as it was."""
 
 import contextlib
 import functools
@@ -51,7 +51,7 @@ def as_a_backward(work: Callable[[], None]) -> None:
 
 
 class Formulas(DispatchMode):
-    """Stands in front of `operators`, to see the history of operands and to undo writes."""
+    """A mode in front of `operators` that records formulas, notes histories and undoes writes."""
 
     def __init__(
         self, operators: Operators, nodes: Nodes, forward: Sequence[Node], objection: str
@@ -68,7 +68,7 @@ class Formulas(DispatchMode):
         self.used: list[Tensor] = []
         self._nodes, self._objection = nodes, objection
         self._older = {*self.memory.inputs, *(r for node in forward for r in node.results)}
-        self._tracked: dict[Value, Tensor] = {}
+        self._with_history: dict[Value, Tensor] = {}
         self._overwritten: list[tuple[Tensor, Tensor, Any]] | None = None
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -87,16 +87,16 @@ class Formulas(DispatchMode):
         differentiable: bool = False,
         rejection: str | None = None,
     ) -> Formula:
-        """The formula of `compute`, given a gradient of each type.
+        """Record the formula of `compute`, given a gradient of each type in `slots`.
 
-        With a `rejection`, its checks stay in it, and one that fails raises that error.
+        With a `rejection`, the formula keeps its checks, and one that fails raises that error.
         """
         grads = [zeros_of(slot) if slot else None for slot in slots]
         taken = tuple(Value(slot) if slot else None for slot in slots)
         for grad, value in zip(grads, taken):
             if grad is not None and value:
                 self.memory.bind(grad, self.memory.own(grad, value))
-        self._tracked, self.used = {}, []
+        self._with_history, self.used = {}, []
         with self._taping() as nodes:
             with torch.set_grad_enabled(differentiable), self:
                 returned = compute(*grads)
@@ -124,7 +124,7 @@ class Formulas(DispatchMode):
 
     @contextlib.contextmanager
     def _taping(self) -> Iterator[list[Node]]:
-        """Moves from the tape to this list what is recorded meanwhile."""
+        """Yield a list to which the nodes that are recorded meanwhile move from the tape."""
         tape = self.tape
         nodes: list[Node] = []
         start, was_busy, tape.busy = len(tape.nodes), tape.busy, False
@@ -219,14 +219,14 @@ class Formulas(DispatchMode):
                 if value.root in self._older:
                     self.used.append(tensor)
                 if tensor.requires_grad and self._nodes.was_saved(tensor):
-                    self._tracked[value] = tensor
+                    self._with_history[value] = tensor
 
     def _histories(self) -> dict[Value, Edge | None]:
-        tracked, self._tracked = self._tracked, {}
-        return {value: self._nodes.history(tensor) for value, tensor in tracked.items()}
+        tensors, self._with_history = self._with_history, {}
+        return {value: self._nodes.history(tensor) for value, tensor in tensors.items()}
 
     def _value_of(self, thing: Any) -> Value | None:
-        if isinstance(thing, torch.SymInt | torch.SymFloat):  # A rehearsal's size.
+        if isinstance(thing, torch.SymInt | torch.SymFloat):  # A symbolic size.
             return self.tape.prim(prims.convert, Type.of(numbers.real(thing)), thing)
         return self.memory.value_of(thing) if isinstance(thing, Tensor) else numbers.value_of(thing)
 

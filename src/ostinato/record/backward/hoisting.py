@@ -19,7 +19,7 @@ _SELECTIONS = (aten.index.Tensor, aten.masked_select.default)
 
 
 def roots_of(values: Iterable[Value | None]) -> set[Value]:
-    """The memory that these values show, and the numbers that say where they lie in it."""
+    """Return the roots of these values, and the numbers that say where they lie in them."""
     found = set()
     for value in filter(None, values):
         found.add(value.root)
@@ -28,7 +28,7 @@ def roots_of(values: Iterable[Value | None]) -> set[Value]:
 
 
 def free_roots(nodes: Sequence[Node], results: Iterable[Value | None] = ()) -> set[Value]:
-    """What nodes and their results use, but do not make."""
+    """Return the roots that `nodes` and `results` use, but that the nodes do not make."""
     used = roots_of(results).union(*(roots_of((*node.operands, *node.results)) for node in nodes))
     return used.difference(result for node in nodes for result in node.results)
 
@@ -36,7 +36,7 @@ def free_roots(nodes: Sequence[Node], results: Iterable[Value | None] = ()) -> s
 def hoisted(
     nodes: Sequence[Node], grads: Collection[Value], recomputed: Collection[Value]
 ) -> list[Node]:
-    """Nodes for the end of the forward that exit just when a formula's `nodes` would."""
+    """Return nodes for the end of the forward that exit just when a formula's `nodes` would."""
     fragile = {node: values for node in nodes if (values := _deciding(node))}
     if not fragile:
         return []
@@ -51,7 +51,7 @@ def hoisted(
 
 
 def hoisted_from_recomputation(nodes: Sequence[Node], recomputed: Collection[Value]) -> list[Node]:
-    """The same, for checks on numbers; any other would have the forward do its work twice."""
+    """Like `hoisted`, for checks on numbers only: others would double the forward's work."""
     needed = _needed_for(nodes, (), {node for node in nodes if node.op is prims.check})
     on_numbers = all(value.type.number for node in needed for value in node.operands)
     if not on_numbers or any(root in recomputed for root in free_roots(needed)):
@@ -63,7 +63,7 @@ def hoisted_from_recomputation(nodes: Sequence[Node], recomputed: Collection[Val
 
 
 def _deciding(node: Node) -> list[Value]:
-    """The operands whose values can make the node exit."""
+    """Return the operands whose values can make the node exit."""
     if node.op in _SELECTIONS:
         indices = [leaf for leaf in leaves(node.args[1:]) if isinstance(leaf, Value)]
         return [index for index in indices if index.type.dtype in (torch.bool, torch.uint8)]

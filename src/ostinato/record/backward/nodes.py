@@ -14,7 +14,7 @@ from ostinato.ir.derivative import OUTSIDE, Edge
 
 
 class Nodes:
-    """`order[i]` becomes step `i`, whose gradients go to `edges[i]`.
+    """A call's autograd nodes: `order[i]` becomes step `i`, whose gradients go to `edges[i]`.
 
     `outside` has, by place, the tensors at which gradients leave: inputs, aliases, and leaves that
     the call made and returned. A leaf that it made and dropped takes no gradient.
@@ -32,9 +32,9 @@ class Nodes:
         }
         self._made = range(since, private.next_sequence_number())
         self._roots = [output.grad_fn for output in outputs]
-        #: By the node that saved them, and those whose node is yet to be told to `blame`.
+        #: The strays by the node that saved them, and those that `assign_strays` has yet to place.
         self.strays: dict[Any, list[tuple[Any, int]]] = {}
-        self.unblamed: list[tuple[Any, int]] = []
+        self.unassigned: list[tuple[Any, int]] = []
         self.sort()
 
     def sort(self) -> None:
@@ -46,7 +46,7 @@ class Nodes:
         ]
 
     def history(self, tensor: Tensor) -> Edge | None:
-        """Where the gradient of a tensor that requires one goes."""
+        """Return the edge to which the gradient of `tensor` goes, if there is one."""
         # A leaf that comes back through a checkpoint is another tensor with the same accumulator.
         edge: Any = get_gradient_edge(tensor)
         node, slot = edge.node, edge.output_nr
@@ -56,12 +56,12 @@ class Nodes:
             ((node, slot),) = node.next_functions
         edge = self._edge(node, slot)
         if edge is None and not private.is_accumulator(node):
-            self.unblamed.append((node, slot))
+            self.unassigned.append((node, slot))
         return edge
 
-    def blame(self, node: Any) -> bool:
-        """Whether there are new strays, which this node then has saved."""
-        found, self.unblamed = self.unblamed, []
+    def assign_strays(self, node: Any) -> bool:
+        """Take the new strays to have been saved by `node`. Return whether there were any."""
+        found, self.unassigned = self.unassigned, []
         self.strays.setdefault(node, []).extend(found)
         return bool(found)
 
@@ -94,7 +94,7 @@ class Nodes:
         ]
 
     def _sorted(self, roots: list[Any]) -> list[Any]:
-        """A view's node is renewed on demand, so sequence numbers alone give no valid order."""
+        """Sort topologically. Sequence numbers alone will not do, as views' nodes are renewed."""
         children: dict[Any, list[Any]] = {}
         pending = list(roots)
         while pending:

@@ -15,7 +15,7 @@ from ostinato.record.aliases import Memory
 
 
 class Places:
-    """`real` has, by place, the real tensors that the caller can get hold of."""
+    """A forward's inputs and outputs by position. `real` has the tensors that callers can hold."""
 
     def __init__(self, memory: Memory, graph: Graph, things: Sequence[Any]) -> None:
         self.values = [*graph.inputs, *graph.outputs]
@@ -31,11 +31,8 @@ class Places:
             if place not in made_anew and _has_storage(tensor):
                 self._by_storage[storage_of(tensor)].append(place)
 
-    def value(self, place: int) -> Value:
-        return self.values[place]
-
     def keep(self, roots: Iterable[Value]) -> list[int]:
-        """The place of each, which becomes an output if it has none yet."""
+        """Return the place of each root, which becomes an output if it has none yet."""
         found = []
         for root in roots:
             if root not in self._defined:
@@ -47,7 +44,7 @@ class Places:
         self.whole.update(self._index[value] for value in values if value in self._index)
 
     def versioned_with(self, tensors: Iterable[Tensor | None]) -> set[int]:
-        """The places through which a write would change the version of one of these tensors."""
+        """Return the places through which a write would change the version of one of `tensors`."""
         found = set()
         for tensor in tensors:
             if tensor is None or not _has_storage(tensor):
@@ -66,7 +63,7 @@ class Places:
         return self._index[value]
 
     def _find_aliases(self) -> tuple[Alias, ...]:
-        """Outputs whose history or version must follow a write to memory that they share."""
+        """Return the outputs whose history or version must follow a write to shared memory."""
         sharing = collections.defaultdict(list)
         for place, tensor in self.real.items():
             if _has_storage(tensor):
@@ -89,7 +86,7 @@ class Places:
         return _bases_first([*filter(None, aliases)])
 
     def _as_view(self, place: int, first: int, histories: dict[Any, int]) -> Alias | None:
-        """A view of the nearest tensor that the caller can see, among those that it came from."""
+        """Describe an output as a view of its nearest ancestor that the caller can see."""
         base, given = private.base_of(self.real[place]), self.real[first]
         assert base is not None
         node: Any = self.real[place].grad_fn
@@ -115,16 +112,15 @@ class Places:
         return alias
 
     def _as_detached(self, place: int, group: Sequence[int]) -> Alias | None:
+        tensor = self.real[place]
         for other in group:
             is_made_first = other < place or self.real[other].requires_grad
-            if is_made_first and private.count_versions_together(
-                self.real[place], self.real[other]
-            ):
+            if is_made_first and private.count_versions_together(tensor, self.real[other]):
                 return self._alias(place, other, None)
         return None
 
     def _alias(self, place: int, base: int, origin: Any) -> Alias | None:
-        """None unless `as_strided` can make the one from the other."""
+        """Describe `place` as an alias of `base`, or return None if `as_strided` cannot make it."""
         view, whole = self.values[place], self.values[base]
         is_lazy = any(type_.conj or type_.neg for type_ in (view.type, whole.type))
         if is_lazy or view.type.dtype != whole.type.dtype or view.root is not whole.root:
@@ -133,7 +129,7 @@ class Places:
 
 
 def _bases_first(aliases: Sequence[Alias]) -> tuple[Alias, ...]:
-    """After a write, a view's node is made anew when it is next used: later than its user's."""
+    """Sort each alias after its base. After a write, a view's node may be newer than its user's."""
     waiting, ordered = {alias.place: alias for alias in aliases}, []
     for alias in aliases:
         chain, place = [], alias.place
@@ -145,7 +141,7 @@ def _bases_first(aliases: Sequence[Alias]) -> tuple[Alias, ...]:
 
 
 def is_piece(tensor: Tensor) -> bool:
-    """Whether it is one of several views that one operator gave."""
+    """Whether `tensor` is one of several views that one operator gave."""
     return _origin(tensor) == private.SIBLING_VIEW
 
 
@@ -154,7 +150,7 @@ def _has_storage(tensor: Tensor) -> bool:
 
 
 def _origin(tensor: Tensor) -> Any:
-    """Which writes it allows, if it is a view whose gradient goes to its base unchanged."""
+    """Return which writes a view allows, if its gradient goes to its base unchanged."""
     if tensor.grad_fn is None or private.base_of(tensor) is None:
         return None
     origin = private.view_origin(tensor)

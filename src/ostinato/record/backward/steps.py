@@ -1,4 +1,4 @@
-"""Makes a step of each node that a backward could reach."""
+"""Makes a derivative's `Step` of each autograd node that a backward could reach."""
 
 import collections
 import functools
@@ -23,7 +23,7 @@ from ostinato.record.backward.places import Places
 from ostinato.record.eager_formulas import rejection
 
 # A node with several slots gets a formula for each set that can be filled, up to this many.
-_MAX_SHARES = 16
+_MAX_SUBSETS = 16
 # A differentiable formula this long is an unrolled recurrence: slow to record, and safe with zeros.
 _LONG_FORMULA = 200
 # The errors that every backward of every such call would raise.
@@ -33,6 +33,8 @@ Slots = frozenset[int]
 
 
 class Steps:
+    """Builds the steps, with a formula for each set of gradients that can arrive at one."""
+
     def __init__(
         self, nodes: Nodes, formulas: Formulas, places: Places, applications: Applications
     ) -> None:
@@ -47,9 +49,9 @@ class Steps:
         self._met_strays = False
 
     def make(self, entries: dict[int, Edge]) -> tuple[Step, ...] | None:
-        """None if it has met strays, so that the nodes have to be sorted again."""
+        """Return the steps, or None if strays turned up and the nodes must be sorted again."""
         for place, edge in entries.items():
-            self._send(edge, 1 << place, self._places.value(place).type)
+            self._send(edge, 1 << place, self._places.values[place].type)
         with self._formulas.watching(self._applications):
             as_a_backward(self._first_pass)
             if self._met_strays:
@@ -57,12 +59,12 @@ class Steps:
             usual = [(i, frozenset(self._senders[i])) for i in self._with_formulas()]
             as_a_backward(functools.partial(self._record_each, usual, True))
             saved = self._histories()
-            others = ([(i, share) for share in self._other_shares(i, saved)] for i, _ in usual)
+            others = ([(i, subset) for subset in self._other_subsets(i, saved)] for i, _ in usual)
             for batch in itertools.zip_longest(*others):  # No node runs twice in one backward.
                 for differentiable in (False, True):
-                    shares = [*filter(None, batch)]
-                    as_a_backward(functools.partial(self._record_each, shares, differentiable))
-        if self._nodes.unblamed or any(e.step not in self._senders for e in self._histories()):
+                    subsets = [*filter(None, batch)]
+                    as_a_backward(functools.partial(self._record_each, subsets, differentiable))
+        if self._nodes.unassigned or any(e.step not in self._senders for e in self._histories()):
             raise Unsupported("its backward keeps a tensor whose own history cannot be followed")
         return self._past_failures()
 
@@ -87,10 +89,10 @@ class Steps:
                 self._send(edge, senders, result.type if result else None)
             for edge in self._nodes.stray_edges(node):
                 self._send(edge, 0, None)
-            self._met_strays |= self._nodes.blame(node)
+            self._met_strays |= self._nodes.assign_strays(node)
 
     def _send(self, edge: Edge | None, senders: int, type_: Type | None) -> None:
-        """A slot takes the layout of the first gradient that reaches it, to spare a copy."""
+        """Note a gradient on `edge`. A slot takes its first one's layout, to spare a copy."""
         if edge is None or edge.step == OUTSIDE:
             return
         if type_ and type_.opaque:
@@ -108,8 +110,8 @@ class Steps:
     def _histories(self) -> set[Edge]:
         return {edge for step in self._steps for edge in step.histories if edge.step != OUTSIDE}
 
-    def _other_shares(self, index: int, saved: set[Edge]) -> list[Slots]:
-        """The other sets of a step's slots that a backward can fill.
+    def _other_subsets(self, index: int, saved: set[Edge]) -> list[Slots]:
+        """Return the other sets of a step's slots that a backward can fill.
 
         Zeros do not always do for an absent gradient: `eigh` would divide them by zero. They do
         for a split, which saves nothing and makes the same zeros itself.
@@ -121,18 +123,18 @@ class Steps:
         parts = {frozenset(slot for slot in senders if senders[slot] >> bit & 1) for bit in bits}
         # A second derivative also brings gradients for the results that were saved.
         parts.add(frozenset(slot for slot in range(len(step.slots)) if (index, slot) in saved))
-        shares: set[Slots] = {frozenset()}
+        subsets: set[Slots] = {frozenset()}
         for part in parts:
-            shares |= {share | part for share in shares}
-            if len(shares) > _MAX_SHARES:
+            subsets |= {subset | part for subset in subsets}
+            if len(subsets) > _MAX_SUBSETS:
                 raise Unsupported(
                     f"it returns many results of one operator, whose backward is {step.name}",
                     advice="Apply that operator to each tensor by itself.",
                 )
-        return sorted(shares - {frozenset(), frozenset(senders)}, key=sorted)
+        return sorted(subsets - {frozenset(), frozenset(senders)}, key=sorted)
 
-    def _record_each(self, shares: Sequence[tuple[int, Slots]], differentiable: bool) -> None:
-        for index, slots in shares:
+    def _record_each(self, subsets: Sequence[tuple[int, Slots]], differentiable: bool) -> None:
+        for index, slots in subsets:
             known = self._steps[index].differentiable if differentiable else ()
             is_covered = known and all(known[0].grads[slot] for slot in slots)
             if is_covered and len(known[0].nodes) > _LONG_FORMULA:
@@ -162,11 +164,11 @@ class Steps:
         self._steps[index] = self._noting(replace(step, saves=saves), formula, shown or used)
 
     def _fitted(self, grad: Tensor | None, edge: Edge | None) -> Tensor | None:
-        """What the engine does with a gradient before it passes it on."""
+        """Sum and convert a gradient to the type of its target, as the engine does."""
         if grad is None or edge is None:
             return None
         if edge.step == OUTSIDE:
-            target = self._places.value(edge.slot).type
+            target = self._places.values[edge.slot].type
         else:
             target = self._steps[edge.step].slots[edge.slot]
         if grad.shape != target.sizes:
@@ -189,12 +191,11 @@ class Steps:
         )
         by_argument = tuple(next(edges) if needs else None for needs in custom.needs_input_grad)
         step = replace(self._steps[index], edges=by_argument, formulas=(formula,), custom=custom)
-        self._steps[index] = self._noting(
-            replace(step, saves=True), formula, private.saved_by(node)
-        )
+        step = replace(step, saves=True)
+        self._steps[index] = self._noting(step, formula, private.saved_by(node))
 
     def _noting(self, step: Step, formula: Formula, saved: Sequence[Tensor | None]) -> Step:
-        """The step, with what one of its formulas reads and what it saved."""
+        """Return the step with what one of its formulas reads and what its node saved."""
         recomputed, places = self._formulas.recomputed, self._places
         pending = self._used_by(formula.nodes, formula.results).difference(formula.grads)
         roots: set[Value] = set()
@@ -218,12 +219,12 @@ class Steps:
         )
 
     def _used_by(self, nodes: Sequence[Node], results: Sequence[Value | None] = ()) -> set[Value]:
-        """Older memory, and recomputed views, which may be views of the forward's memory."""
+        """Return the older memory that `nodes` use, and the recomputed views, which may show it."""
         used = {*filter(None, results), *(operand for node in nodes for operand in node.operands)}
         return free_roots(nodes, results) | (used & self._formulas.recomputed.keys())
 
     def _past_failures(self) -> tuple[Step, ...]:
-        """A failing step leads straight to the tensors below it: no step between can matter."""
+        """Return the steps, with each failing one joined straight to the tensors below it."""
         steps = self._steps
         if not any(step.failure for step in steps):
             return tuple(steps)

@@ -6,7 +6,7 @@ run ends in anything that it does not know, the object *escapes*: any code may t
 Any step of a run may itself run code, such as a property, and so lead to any object that has
 escaped. Each attribute that a run names is therefore also a *loose* use, which applies to all of
 those. Only two kinds of step are proved narrower: the first on a parameter, whose class is seen as
-its frame starts, and one inside a library's module (`Experience.loosen_globals`).
+its frame starts, and one inside a library's module (`CodeProfile.loosen_globals`).
 """
 
 import dis
@@ -77,7 +77,7 @@ ESCAPES = Use(escapes=True)
 
 @dataclass(eq=False, slots=True)
 class Names:
-    """Uses by where their object comes from. `scope`, `cells` and `params` hold them as items."""
+    """The uses in one code object. `scope`, `cells` and `params` hold them as items, by name."""
 
     scope: Use = field(default_factory=Use)
     cells: Use = field(default_factory=Use)
@@ -90,9 +90,9 @@ class Names:
     plain_params: set[str] = field(default_factory=set)
     #: Global names, and their attributes as in `math.cos`, that are only ever called.
     called: set[str] = field(default_factory=set)
-    #: The global names and the attributes that it assigns or deletes.
+    #: The global names and the attributes that the code assigns or deletes.
     stored: set[str] = field(default_factory=set)
-    #: The attributes that it deletes, or that its class patterns ask for. It can depend on their
+    #: The attributes that the code deletes, or that class patterns ask for. It can depend on their
     #: absence though no error is raised.
     tested: set[str] = field(default_factory=set)
 
@@ -106,7 +106,7 @@ Instructions = Sequence[dis.Instruction]
 
 @functools.lru_cache(maxsize=1 << 14)
 def names_in(code: CodeType) -> Names:
-    """Raises `Unsupported` if `code` has an instruction that is not known."""
+    """Return the uses in `code`. Raise `Unsupported` if it has an unknown instruction."""
     names, instructions = Names(), _instructions(code)
     fixed = _fixed_parameters(code, instructions)
     not_called: set[str] = set()
@@ -147,7 +147,7 @@ def names_in(code: CodeType) -> Names:
 
 
 def _instructions(code: CodeType) -> Instructions:
-    """Without padding; an instruction that a jump can reach comes after a barrier."""
+    """Return the instructions without padding, and with a barrier before each jump target."""
     found = []
     for instruction in opcodes.known_instructions(code):
         if instruction.is_jump_target:
@@ -222,7 +222,7 @@ def _calls_len(instruction: dis.Instruction | None) -> bool:
 
 
 def _may_slice(ahead: Instructions, ops: list[str]) -> bool:
-    """A variable index may be a slice, whose result is a new list and not one item."""
+    """Whether a variable index may be a slice, whose result is a new list and not one item."""
     return not (ops[2] in opcodes.LOADS_ATTRIBUTE and ahead[2].argval == "append")
 
 
@@ -231,7 +231,10 @@ def _is_text(instruction: dis.Instruction) -> bool:
 
 
 def _single(instructions: Instructions, at: int, names: Names) -> None:
-    """A store counts as a shallow read: storing what is already there leaves no trace to replay."""
+    """Note an instruction that starts no run.
+
+    A store counts as a shallow read: storing what is already there leaves no trace to replay.
+    """
     op, name = instructions[at].opname, instructions[at].argval
     if op in opcodes.FINDS_ATTRIBUTE:
         names.loose.attr(name).escapes = True

@@ -14,7 +14,7 @@ def _group(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# These name a variable or an attribute, and `state/names.py` notes each.
+# These name a variable or an attribute, and `names.py` notes each.
 LOADS_GLOBAL = _group("LOAD_GLOBAL LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS")
 STORES_GLOBAL = _group("STORE_GLOBAL DELETE_GLOBAL STORE_NAME DELETE_NAME")
 LOADS_CELL = _group("LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF")
@@ -74,9 +74,8 @@ def known_instructions(code: CodeType) -> list[dis.Instruction]:
     found = list(dis.get_instructions(code))
     for instruction in found:
         name = instruction.opname
-        if name not in _KNOWN or (
-            "INTRINSIC" in name and instruction.argrepr in _IMPURE_INTRINSICS
-        ):
+        is_impure = "INTRINSIC" in name and instruction.argrepr in _IMPURE_INTRINSICS
+        if name not in _KNOWN or is_impure:
             line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
             raise Unsupported(
                 f"it runs the instruction {name}, whose effects the recorder does not know",

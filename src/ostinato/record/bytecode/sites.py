@@ -47,7 +47,7 @@ _CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__hash__")
 _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
 
 Visitor = Callable[[FrameType, Site], None]
-#: Is told of each exception that a watched frame meets.
+#: A function that is told of each exception that a watched frame meets.
 Listener = Callable[[BaseException], None]
 
 #: A trace function that does nothing, in C. Frames are chosen one by one, through their own.
@@ -98,7 +98,7 @@ class _TraceFunction:
         sys.settrace(self._hook)
 
     def stop(self) -> bool:
-        """Return whether it stopped at every site since it started."""
+        """Stop tracing. Return whether every site was visited since the start."""
         if self._is_on:
             self._is_lost |= sys.gettrace() is not self._hook
             if not self._is_lost or sys.gettrace() is None:
@@ -131,7 +131,7 @@ class _TraceFunction:
         frame.f_trace_lines &= theirs is not None
 
     def is_intact(self, frame: FrameType) -> bool:
-        """Whether its stack is as deep as its bytecode says: no exception has emptied it."""
+        """Whether the frame's stack is as deep as its bytecode says, as no exception emptied it."""
         is_watched = frame.f_trace is not None and frame.f_trace_opcodes
         return self._is_on and is_watched and id(frame) not in self._unwound
 
@@ -159,7 +159,7 @@ class _Monitor:
         api.set_events(self._tool, api.events.RAISE)
 
     def stop(self) -> bool:
-        """Return whether it stopped at every site since it started."""
+        """Stop tracing. Return whether every site was visited since the start."""
         if self._is_on:
             for code, _ in self._watched.values():
                 self._api.set_local_events(self._tool, code, 0)
@@ -177,7 +177,7 @@ class _Monitor:
             self._api.set_local_events(self._tool, code, self._api.events.INSTRUCTION)
 
     def is_intact(self, frame: FrameType) -> bool:
-        """Whether its stack is as deep as its bytecode says: no exception has emptied it."""
+        """Whether the frame's stack is as deep as its bytecode says, as no exception emptied it."""
         return self._is_on and id(frame.f_code) in self._watched and id(frame) not in self._unwound
 
     def _instruction(self, code: CodeType, offset: int) -> Any:

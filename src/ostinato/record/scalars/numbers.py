@@ -1,7 +1,7 @@
-"""Stand-ins for Python numbers that change between calls; they record the arithmetic done on them.
+"""Proxies for Python numbers that change between calls. They record the arithmetic done on them.
 
-They are no subclass of `float` or `int`, since C code would then read them unseen. Whatever cannot
-be recorded *pins* a stand-in: the recording then holds for its present value alone.
+A proxy is no subclass of `float` or `int`, since C code would then read it unseen. Whatever cannot
+be recorded *pins* a proxy: the recording then holds for its present value alone.
 """
 
 import collections
@@ -73,6 +73,8 @@ def _call_pinned(cls: type, func: Any, kinds: Any, args: Any = (), kwargs: Any =
 
 
 class ScalarProxy:
+    """A real number together with its value in the graph. It passes for the real one."""
+
     __slots__ = ("__weakref__", "_real", "_tape", "_value")
     __array_priority__ = -1
 
@@ -136,10 +138,14 @@ class ScalarProxy:
 
 
 class Float(ScalarProxy):
+    """A proxy for a float."""
+
     __slots__ = ()
 
 
 class Int(ScalarProxy):
+    """A proxy for an integer."""
+
     __slots__ = ()
 
     def __index__(self) -> int:
@@ -151,33 +157,34 @@ def is_number(thing: Any) -> bool:
 
 
 def real(thing: Any) -> Any:
-    """The present value, for use where the recording does not come to depend on it."""
+    """Return the present number, without making the recording depend on it."""
     if is_number(thing):
         return thing._real
     return thing.node.hint if _is_size(thing) else thing
 
 
 def _is_size(thing: Any) -> bool:
-    """A rehearsal's symbol, which is a constant in each call."""
+    """Whether `thing` is a size of a symbolic run, which is a constant within each call."""
     return type(thing) in (torch.SymInt, torch.SymFloat) and hasattr(thing.node, "hint")
 
 
 def value_of(thing: Any) -> Value | None:
-    """The graph's value for a stand-in that still varies."""
+    """Return the graph's value for a proxy that is not pinned, or None."""
     return thing._value if is_number(thing) and thing._tape.live else None
 
 
 def operand(thing: Any) -> Any:
+    """Return what a node takes for `thing`: its value in the graph, or else the real number."""
     return value_of(thing) or real(thing)
 
 
 def unlisted(thing: Any) -> Any:
-    """A twin that may outlive the call, for a holder that never hands it to the user."""
+    """Return a copy of a proxy that may outlive the call, for holders that no user can see."""
     return type(thing)(thing._tape, thing._value, thing._real, False) if is_number(thing) else thing
 
 
 def pin(thing: Any) -> Any:
-    """The present value, which the recording now requires."""
+    """Return the present number, and make the recording depend on its exact value."""
     if not is_number(thing):
         return thing
     tape = thing._tape
@@ -193,6 +200,7 @@ def pin_all(tree: Any) -> Any:
 
 
 def require_equal(tape: Tape, value: Value, expected: Any) -> None:
+    """Make the recording depend on `value` being `expected`, by a guard or by a check."""
     if value in tape.number_inputs:
         tape.pinned.setdefault(value, user_line())
         return
@@ -208,7 +216,7 @@ def require_equal(tape: Tape, value: Value, expected: Any) -> None:
 
 
 def new_proxy(tape: Tape, value: Value, number: Any) -> Any:
-    """`number` as a stand-in for `value` if it can be one, else pinned."""
+    """Return a proxy of `number` for `value`. If there can be none, pin and return the number."""
     if type(number) in FLOATS:
         return Float(tape, value, number)
     if type(number) is int and _is_below(number, INT_LIMIT):
@@ -219,7 +227,7 @@ def new_proxy(tape: Tape, value: Value, number: Any) -> Any:
 
 
 def item(tape: Tape, tensor: Value, number: Any) -> Any:
-    """What `item()` gives for a tensor of one element."""
+    """Return what `item()` gives for a tensor of one element."""
     if isinstance(number, complex):
         tape.refuse("it reads a complex number out of a tensor")
         return number
@@ -227,7 +235,7 @@ def item(tape: Tape, tensor: Value, number: Any) -> Any:
 
 
 def _is_below(number: int, limit: int) -> bool:
-    """Whether `_require_small` passes it, as the nearest float."""
+    """Whether `number`, as the nearest float, would pass `_require_small`."""
     return abs(number) < limit and abs(float(number)) < limit
 
 
@@ -238,7 +246,7 @@ def _require_small(tape: Tape, as_float: Value, limit: int = INT_LIMIT) -> None:
 
 
 def _require_exact(tape: Tape, *things: Any) -> None:
-    """Python divides integers, and compares one with a float, without rounding them first."""
+    """Check that integers are exact as floats, since Python divides and compares them unrounded."""
     for thing in things:
         if type(thing) is Int and value_of(thing):
             _require_small(tape, _as(tape, FLOAT, thing), _EXACT_LIMIT)
@@ -262,17 +270,16 @@ def require_in_range(number: Any) -> None:
 
 
 def _require_finite(tape: Tape, value: Value) -> None:
-    """Where C gives infinity or NaN, Python raises or turns to complex numbers."""
+    """Check that `value` is finite. Where it is not, Python raises or gives a complex number."""
     size = tape.prim(prims.absolute, FLOAT, value)
     tape.check(tape.prim(prims.lt, BOOL, size, math.inf), "a number stays finite")
 
 
 def _tape_for(*things: Any) -> Tape | None:
-    """The tape, if one of `things` varies and all are numbers that it can hold."""
+    """Return the tape, if one of `things` varies and all are numbers that a graph can hold."""
     for thing in map(real, things):
-        if type(thing) not in FLOATS and not (
-            type(thing) in (int, bool) and _is_below(thing, INT_LIMIT)
-        ):
+        is_small_int = type(thing) in (int, bool) and _is_below(thing, INT_LIMIT)
+        if type(thing) not in FLOATS and not is_small_int:
             return None
     return next((thing._tape for thing in things if value_of(thing)), None)
 
@@ -287,7 +294,7 @@ def _as(tape: Tape, type_: Type, thing: Any) -> Any:
 
 
 def _attempt(function: Callable[..., Any], *things: Any) -> Any:
-    """The real result. An error depends on the values, and the caller may catch it."""
+    """Return the real result. An error pins the operands, since the caller may catch it."""
     try:
         return function(*map(real, things))
     except (ArithmeticError, ValueError):
@@ -296,6 +303,7 @@ def _attempt(function: Callable[..., Any], *things: Any) -> Any:
 
 
 def arithmetic(name: str, left: Any, right: Any) -> Any:
+    """Record the binary operator `name`, or pin its operands if a graph's result could differ."""
     function, prim = getattr(operator, name), _ARITHMETIC[name]
     if name == "pow" and type(left) is Int and type(right) is int and right == 2:
         return arithmetic("mul", left, left)
@@ -334,6 +342,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
 
 
 def compare(name: str, left: Any, right: Any) -> Any:
+    """Return the result of a comparison, and record a check that it comes out the same."""
     function, (prim, swap) = getattr(operator, name), _COMPARISONS[name]
     tape = _tape_for(left, right)
     type_ = FLOAT if any(type(real(side)) in FLOATS for side in (left, right)) else INT
@@ -351,7 +360,7 @@ def compare(name: str, left: Any, right: Any) -> Any:
 
 
 def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
-    """A function that keeps its operand's type and never fails."""
+    """Record a function that keeps its operand's type and never fails."""
     result = function(real(number))
     if value := value_of(number):
         with number._tape.working():
@@ -360,7 +369,7 @@ def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
 
 
 def real_function(function: Callable[..., Any], prim: Prim, *things: Any) -> Any:
-    """One of `math`'s functions on floats, or `float` itself."""
+    """Record one of `math`'s functions on floats, or `float` itself."""
     tape = _tape_for(*things)
     if tape is None or not math.isfinite(result := _attempt(function, *things)):
         return function(*pin_all(things))

@@ -14,7 +14,7 @@ from ostinato.record.scalars.symbolic import symbol_for
 
 
 def _can_move(tensor: Any) -> bool:
-    """Autograd keeps a view's position as a constant."""
+    """Whether a view of `tensor` may move. Autograd keeps a view's position as a constant."""
     return isinstance(tensor, Tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
 
 
@@ -23,7 +23,7 @@ def _moves(index: Any) -> bool:
 
 
 def _window(memory: Memory, tensor: Tensor, dim: int, start: Any, length: int) -> Tensor | None:
-    """`tensor.narrow(dim, start, length)` with `start` left free, if it is in range."""
+    """Return `tensor.narrow(dim, start, length)` with `start` left free; None if it cannot be."""
     size = tensor.shape[dim]
     if not _moves(start) or length <= 0 or tensor.numel() == 0:
         return None
@@ -35,13 +35,11 @@ def _window(memory: Memory, tensor: Tensor, dim: int, start: Any, length: int) -
     with memory.tape.working():
         node, fixed = memory.tape.nodes[-1], memory.value_of(window)
         shift = Shift(index, tensor.stride(dim), size - length + 1)
-        moving = replace(
-            fixed, offset=fixed.offset - now * shift.step, shifts=(*fixed.shifts, shift)
-        )
+        offset = fixed.offset - now * shift.step
+        moving = replace(fixed, offset=offset, shifts=(*fixed.shifts, shift))
         memory.tape.nodes.pop()
-        memory.tape.call(
-            torch.ops.aten.narrow.default, (node.args[0], dim, index, length), [moving]
-        )
+        args = node.args[0], dim, index, length
+        memory.tape.call(torch.ops.aten.narrow.default, args, [moving])
         memory.regions[fixed.root].positions.append((index, now))
         memory.bind(window, moving)
     # Later calls must meet the same range, even if nothing ever reads the view.
@@ -49,7 +47,7 @@ def _window(memory: Memory, tensor: Tensor, dim: int, start: Any, length: int) -
 
 
 def _narrowed(memory: Memory, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
-    """Apply the moving parts of an index; give what is left of it."""
+    """Apply the moving parts of an index. Return the view, and what is left of the index."""
     parts = list(index) if type(index) is tuple else [index]
     widths = [_dimensions_taken(part) for part in parts]
     if None in widths or not _can_move(tensor) or sum(w or 0 for w in widths) > tensor.dim():
@@ -89,7 +87,7 @@ def _setitem(memory: Memory, func: Any, tensor: Tensor, index: Any, value: Any) 
 
 
 def _narrow(memory: Memory, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """`narrow(tensor, dim, start, length)`, and `select`, which has no length."""
+    """Handle `narrow(tensor, dim, start, length)`, and `select`, which has no length."""
     if not kwargs and len(args) > 2 and _can_move(args[0]):
         tensor, start = args[0], args[2]
         dim, *length = numbers.pin_all((args[1], *args[3:]))

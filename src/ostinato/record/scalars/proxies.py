@@ -1,4 +1,4 @@
-"""Puts stand-ins in place of the numbers that keep changing, and takes every one out again."""
+"""Puts proxies in place of the numbers that keep changing, and takes every one out again."""
 
 import collections
 import ctypes
@@ -15,16 +15,14 @@ from ostinato.ir.graph import Type, Value, substitute
 from ostinato.record.bytecode.stack import Slots
 from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
-from ostinato.record.state.kinds import Kind, kind_of, native_base, slots_of
+from ostinato.record.state.kinds import CELL_CONTENTS, Kind, kind_of, native_base, slots_of
 from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 from ostinato.record.tape import Tape
 
-_CONTENTS = vars(types.CellType)["cell_contents"]
-
 
 def changing_numbers(walk: Walk) -> list[TrackedObject]:
-    """Note each number that could be replaced; give those that have differed between calls."""
+    """Note each number that could be replaced. Return those that have differed between calls."""
     return [
         tracked
         for tracked in walk.all
@@ -35,7 +33,7 @@ def changing_numbers(walk: Walk) -> list[TrackedObject]:
 
 
 def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[TrackedObject, Value]:
-    """Give the input of the graph that each of `changing` now stands for."""
+    """Replace each of `changing` by a proxy. Return the graph's input for each."""
     inputs = {}
     for tracked in changing:
         if type(tracked.thing) is not int or abs(tracked.thing) < numbers.INT_LIMIT:
@@ -46,7 +44,7 @@ def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[Track
 
 
 def remove(walk: Walk, result: Any) -> Any:
-    """Make every stand-in real, wherever the call has put it; give `result` likewise."""
+    """Replace every proxy by its number, wherever the call put it. Return `result` likewise."""
     done = set(walk.by_id)
     for tracked in walk.all:
         for key, now, child in _places(tracked):
@@ -62,7 +60,7 @@ def remove(walk: Walk, result: Any) -> Any:
 def remove_from_stack(
     outermost: types.CodeType, walk: Walk, operands_of: Callable[[types.FrameType], Slots | None]
 ) -> None:
-    """Make real what the running frames hold, out to the one that runs `outermost`."""
+    """Replace the proxies in the running frames, out to the one that runs `outermost`."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not outermost:
         if owner_of(frame.f_code.co_filename) is not Owner.OSTINATO:
@@ -84,7 +82,7 @@ def replace_variables(frame: types.FrameType, change: Callable[[Any], Any], done
 
 
 def replace_in_containers(thing: Any, change: Callable[[Any], Any], depth: int = 8) -> Any:
-    """Return `thing` with `change` made to the stand-ins in its lists, tuples and dicts.
+    """Return `thing` with `change` made to the proxies in its lists, tuples and dicts.
 
     Lists, dicts and sets are changed in place, as the callee may be about to change them too.
     """
@@ -104,12 +102,12 @@ def replace_in_containers(thing: Any, change: Callable[[Any], Any], depth: int =
 
 
 def remove_strays(tape: Tape) -> None:
-    """Search the heap for holders that the guards do not cover, such as a library's own caches."""
+    """Replace proxies in holders that the walk did not reach, such as a library's own caches."""
     strays = [number for reference in tape.proxies if (number := reference()) is not None]
     for _ in range(4):  # tuples within tuples
-        holders = (
-            [found for found in gc.get_referrers(*strays) if found is not strays] if strays else []
-        )
+        if not strays:
+            break
+        holders = [found for found in gc.get_referrers(*strays) if found is not strays]
         for holder in holders:
             if type(holder) is types.GeneratorType:
                 _replace_in_generator(holder)
@@ -126,7 +124,7 @@ def _replace_in_generator(generator: Any) -> None:
 def replace_within(
     thing: Any, change: Callable[[Any], Any], done: set[int], only_tuples: bool = False
 ) -> Any:
-    """`thing`, with `change` made to the stand-ins in it, in place wherever that is possible."""
+    """Return `thing` with `change` made to the proxies in it, in place wherever possible."""
     if numbers.is_number(thing):
         return change(thing)
     kind = kind_of(thing)
@@ -143,12 +141,9 @@ def replace_within(
     if kind is Kind.FUNCTION:
         return thing
     holder = TrackedObject(thing, kind, None, "")
-    found: list[tuple[Any, Any]] = [
-        (slot, attribute(thing, slot)) for slot in slots_of(type(thing))
-    ]
-    if type(thing) is types.CellType:
-        found.append((_CONTENTS, attribute(thing, _CONTENTS)))
-    holder.members = dict.fromkeys((slot for slot, _ in found), holder)
+    slots = [CELL_CONTENTS] if type(thing) is types.CellType else slots_of(type(thing))
+    found = [(slot, attribute(thing, slot)) for slot in slots]
+    holder.members = dict.fromkeys(slots, holder)
     if kind is not Kind.OBJECT:
         found += entries(thing) if kind is Kind.DICT else enumerate(elements(thing))
     for key, item in found:
@@ -160,14 +155,11 @@ def replace_within(
 
 
 def _replace_fixed_parts(thing: Any, kind: Kind, change: Callable[[Any], Any]) -> None:
-    """Keys, members of sets and the tuples in C objects, which cannot be assigned one by one."""
+    """Replace proxies in keys, sets and C objects' tuples, which cannot be assigned one by one."""
 
     def replaced(part: Any) -> Any:
-        return (
-            replace_within(part, change, set(), only_tuples=True)
-            if isinstance(part, tuple) or numbers.is_number(part)
-            else part
-        )
+        may_hold_one = isinstance(part, tuple) or numbers.is_number(part)
+        return replace_within(part, change, set(), only_tuples=True) if may_hold_one else part
 
     if kind is Kind.DICT and any(replaced(key) is not key for key in dict.keys(thing)):
         base, pairs = dict_base(thing), entries(thing)
@@ -206,9 +198,7 @@ def _is_replaceable(tracked: TrackedObject, walk: Walk) -> bool:
         is_plain = type(holder.thing) is tuple or hasattr(type(holder.thing), "_fields")
         return holder is walk.args or (is_plain and holder.whole and _is_replaceable(holder, walk))
     descriptor = next((key for key, member in holder.members.items() if member is tracked), None)
-    return (
-        descriptor is None or descriptor is _CONTENTS or descriptor in slots_of(type(holder.thing))
-    )
+    return descriptor in (None, CELL_CONTENTS) or descriptor in slots_of(type(holder.thing))
 
 
 def _show(tracked: TrackedObject, proxy: Any) -> None:
@@ -224,10 +214,8 @@ def _show(tracked: TrackedObject, proxy: Any) -> None:
 
 
 def _put(holder: TrackedObject, key: Any, thing: Any) -> None:
-    if (
-        isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType)
-        and key in holder.members
-    ):
+    is_descriptor = isinstance(key, types.MemberDescriptorType | types.GetSetDescriptorType)
+    if is_descriptor and key in holder.members:
         key.__set__(holder.thing, thing)
     elif isinstance(holder.owner, type):  # Its dict is behind a cache of lookups.
         type.__setattr__(holder.owner, key, thing)

@@ -1,7 +1,7 @@
-"""Carries a stand-in number through torch's C++ as a `SymFloat` or `SymInt`.
+"""Carries a proxy through torch's C++ as a `SymFloat` or `SymInt`.
 
-It then reaches the dispatch mode as itself, in backward formulas too, and C++ that needs its value
-has to ask, which pins it.
+The proxy then reaches the dispatch mode as itself, in backward formulas too. C++ that needs its
+value has to ask, which pins it.
 """
 
 import operator
@@ -35,7 +35,7 @@ def number_in(symbol: Any) -> Any:
 
 
 class _Node:
-    """The interface of `c10::SymNodeImpl`, over a stand-in or a plain number."""
+    """The interface of `c10::SymNodeImpl`, over a proxy or a plain number."""
 
     def __init__(self, number: Any) -> None:
         self.number = numbers.unlisted(number)  # autograd saves symbols

@@ -5,7 +5,6 @@ import functools
 import weakref
 from collections.abc import Callable
 
-from ostinato.ir import recipe as r
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.kinds import is_mutable_class
 from ostinato.record.state.walk import Walk
@@ -19,7 +18,7 @@ _checks: weakref.WeakValueDictionary[Pairs, Callable[[object], bool]] = (
 
 
 def guard_abstract_classes(guards: Guards, walk: Walk) -> None:
-    """Require that no class has come under an abstract class that the call found it outside."""
+    """Guard that each `isinstance` on an abstract class which was false is false still."""
 
     def outlives_the_call(kind: type) -> bool:
         return id(kind) in walk.by_id or not is_mutable_class(kind)
@@ -31,7 +30,7 @@ def guard_abstract_classes(guards: Guards, walk: Walk) -> None:
         if outlives_the_call(kind) and not issubclass(kind, abstract)
     )
     if pairs:
-        token = guards.load("", lambda out: r.Apply(out, abc.get_cache_token, ()))
+        token = guards.apply("", abc.get_cache_token)
         label = "whether abstract classes have the members that they had"
         guards.require(label, _checks.setdefault(pairs, _check_for(pairs)), True, token)
 

@@ -11,7 +11,7 @@ from ostinato.record.state.kinds import LOCKS, Transparent, find_in_class, is_cy
 
 
 class _AllBut(frozenset[str]):
-    """Every name of a module or type that is pure as a whole, but for these."""
+    """The set of all names except those given."""
 
     def __contains__(self, name: object) -> bool:
         return not super().__contains__(name)
@@ -24,7 +24,7 @@ def _names(text: str) -> frozenset[str]:
 _ALL = _AllBut()
 
 #: Functions, by their top-level module. `getattr`, `vars`, `id` and their kin are missing because
-#: the recorder must hear what they are given: it shadows them, or sees the call's operands.
+#: the recorder must see what they are given: it patches them, or reads the call's operands.
 _FUNCTIONS: dict[str, frozenset[str]] = {
     "builtins": _names(
         """abs aiter all anext any ascii bin callable chr compile divmod format hash hex isinstance
@@ -90,13 +90,13 @@ REFLECTS = {
 ADDS_HOOK = _names("register_hook register_prehook retain_grad _register_hook_dict")
 #: Methods of `str` that read the attributes which the text names, as in "{0.rate}".
 FORMATS, FORMAT_FIELD = _names("format format_map"), re.compile(r"\.([A-Za-z_]\w*)(?=[^{}]*[{}])")
-# These are harmless only where the recorder hears of the call, and notes what it does.
-_HEEDED = {
+# These are harmless only where the recorder sees the call, and notes what it does.
+_NEED_WATCHING = {
     *_names("get_ident getrecursionlimit exc_info exception _getframe run_backward tolist"),
     *(*ADDS_HOOK, *REFLECTS),
 }
 # No comparison shows that a full deque was appended to, or that a lock was taken.
-_SEEN_BY_CALLS = (collections.deque, *LOCKS)
+_WATCHED_TYPES = (collections.deque, *LOCKS)
 # After these, a generator of NumPy's may be where it was before, or depend on where it is.
 _SETS_A_GENERATOR = _names("seed set_state get_state set_bit_generator spawn advance jumped")
 
@@ -151,7 +151,7 @@ def is_harmless(function: Any) -> bool:
 
 
 def can_run_unheard(function: Any) -> bool:
-    """Whether C code may call it, as `map` and `partial` do. No hook hears of such a call."""
+    """Whether C code may safely call `function`, as `map` does. No hook sees such a call."""
     function, _ = innermost(function, [])
     if not (callable(function) and is_in_c(function)):
         return True
@@ -159,14 +159,14 @@ def can_run_unheard(function: Any) -> bool:
         return False
     if not isinstance(function, (types.BuiltinFunctionType, *_UNBOUND, *_SLOTS)):
         return True
-    if owner_type(function) in _SEEN_BY_CALLS and not isinstance(function, _SLOTS):
+    if owner_type(function) in _WATCHED_TYPES and not isinstance(function, _SLOTS):
         return False
     if function.__name__ in FORMATS and owner_type(function) is str:
         return not FORMAT_FIELD.search(getattr(function, "__self__", "{0.any}"))
+    if function.__name__ in _NEED_WATCHING:
+        return False
     is_torchs = isinstance(function, types.BuiltinFunctionType) and home_of(function) == "torch"
-    return function.__name__ not in _HEEDED and not (
-        is_torchs and allowed.settings_read_by(function)
-    )
+    return not (is_torchs and allowed.settings_read_by(function))
 
 
 def innermost(callee: Any, args: list[Any]) -> tuple[Any, list[Any]]:
@@ -196,7 +196,7 @@ def is_in_c(callee: Any) -> bool:
 
 
 def describe(function: Any) -> str:
-    """Return its name as the user would write it: `print`, `time.time`, `Generator.manual_seed`."""
+    """Return the function's name as a user would write it, such as `print` or `time.time`."""
     function, _ = innermost(function, [])
     home = home_of(function).lstrip("_")
     named = function if hasattr(function, "__qualname__") else type(function)

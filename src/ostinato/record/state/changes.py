@@ -1,4 +1,4 @@
-"""What a call has changed in the Python state that was walked before it."""
+"""Finds what a call has changed in the Python state that was walked before it."""
 
 import collections
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ostinato.record.state.walk import Walk
 
 @dataclass(frozen=True)
 class SetEntry:
-    """A key of a dict, which may be an object's attributes. ABSENT removes it."""
+    """A write to a key of a dict, which may hold an object's attributes. ABSENT removes the key."""
 
     holder: TrackedObject
     key: Any
@@ -24,7 +24,7 @@ class SetEntry:
 
 @dataclass(frozen=True)
 class SetMember:
-    """A slot, a cell's contents or a tensor's `.grad`."""
+    """A write to a slot, to a cell's contents or to a tensor's `.grad`."""
 
     holder: TrackedObject
     key: Any
@@ -33,12 +33,16 @@ class SetMember:
 
 @dataclass(frozen=True)
 class Append:
+    """An item added at the end of a list or a deque."""
+
     holder: TrackedObject
     value: Any
 
 
 @dataclass(frozen=True)
 class Clear:
+    """The emptying of a container, which later changes fill again."""
+
     holder: TrackedObject
 
 
@@ -46,7 +50,10 @@ Change = SetEntry | SetMember | Append | Clear
 
 
 def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]:
-    """Raises `Unsupported` for a change that cannot be made again."""
+    """Return the changes since the walk. Raise `Unsupported` if one cannot be repeated.
+
+    `appended` counts, by id, the items that the call appended to each deque.
+    """
     for tracked, state in walk.streams:
         read_state = kinds.stream_state(tracked.thing)
         if read_state and read_state(tracked.thing) != state:
@@ -86,7 +93,7 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
 
 
 def is_unchanged(before: Any, now: Any) -> bool:
-    """For what C makes afresh at each read, an equal value is the same thing."""
+    """Whether `now` is `before`, or an equal value such as C makes afresh at each read."""
     if before is now:
         return True
     if type(before) is tuple and type(now) is tuple:
@@ -102,12 +109,9 @@ def _dict_changes(tracked: TrackedObject) -> Iterator[Change]:
     if tracked.whole and tracked.owner is None and any(a is not b for a, b in zip(kept, now)):
         yield Clear(tracked)
         before = {}
-    # Other threads and Python itself write to a module's globals; the call's own writes are named.
-    is_scope = tracked.owner is tracked.thing or kinds.kind_of(tracked.owner) is Kind.MODULE
     for key, value in (dict.fromkeys(before, ABSENT) | now).items():
-        if before.get(key, ABSENT) is not value:
-            if not is_scope or tracked.whole or any(key in keys for keys in tracked.watched):
-                yield SetEntry(tracked, key, value)
+        if before.get(key, ABSENT) is not value and tracked.call_may_write(key):
+            yield SetEntry(tracked, key, value)
 
 
 def _list_changes(walk: Walk, tracked: TrackedObject, appended: int) -> Iterator[Change]:

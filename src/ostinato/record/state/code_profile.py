@@ -18,10 +18,10 @@ from ostinato.record.bytecode.names import Names, Use, names_in
 from ostinato.record.sources import Owner, is_users, owner_of
 from ostinato.record.state.kinds import Transparent
 
-# It passes `self.__dict__` to a helper, but only to drop the name that is being set.
+# This code passes `self.__dict__` to a helper, but only to drop the name that is being set.
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
 
-# Their attributes are those of another object.
+# Types whose attributes are those of another object.
 _FORWARDS: tuple[Any, ...] = (MethodType, super, GenericAlias, *weakref.ProxyTypes)
 _LEN = len
 _FEW_CODES = 20
@@ -29,16 +29,16 @@ _MAX_NUMBERS = 1 << 17
 
 
 class CodeProfile:
-    """A recording is sound if what it was guarded by did not grow while it ran."""
+    """The code and names that earlier calls used. A call that adds to them gives no recording."""
 
     def __init__(self) -> None:
-        #: Whether a call has run to its end with nothing that a stand-in number could break.
+        #: Whether a call has run to its end with nothing that a proxy could break.
         self.allows_proxies = False
-        #: Whether something that it runs is known to break on one.
+        #: Whether something that the function runs is known to break on a proxy.
         self.needs_real_numbers = False
-        #: Whether it has just been forgotten, and so holds nothing from a call that set things up.
+        #: Whether the code was just forgotten, so that none is left from a call that set things up.
         self.is_recent = False
-        #: Whether it changes state, or reads a changing number, that another thread could reach.
+        #: Whether a call changes state, or reads a changing number, that other threads can reach.
         self.shares_state = False
         self._calls = 0
         self._numbers: dict[str, Any] = {}
@@ -71,22 +71,26 @@ class CodeProfile:
     def begin_call(self) -> None:
         self.news.clear()
         self._met: dict[Any, Any] = {}
-        #: How to learn again what this one call has shown.
-        self._lessons: list[tuple[Any, ...]] = []
+        #: What this one call has shown, as methods of this class with their arguments.
+        self._log: list[tuple[Any, ...]] = []
 
     def end_call(self, is_complete: bool) -> None:
-        """The first call often sets things up, with code that would only cost guards afterwards."""
-        lessons, self._met, self._lessons = self._lessons, {}, []
+        """End a call. After the second, forget code that only the first ran, if there is much.
+
+        The first call often sets things up, with code that would only cost guards afterwards.
+        """
+        log, self._met, self._log = self._log, {}, []
         self._calls += is_complete
-        ran = sum(lesson[0] == self._learn for lesson in lessons)
+        ran = sum(entry[0] == self._learn for entry in log)
         if is_complete and self._calls == 2 and len(self.codes) > 2 * ran + _FEW_CODES:
             self.forget_code()
             self.has_watched = True
-            for learn, *what in lessons:
+            for learn, *what in log:
                 learn(*what)
-            self._lessons = []
+            self._log = []
 
     def enter(self, frame: FrameType) -> Names:
+        """Note that `frame` is starting, and return the names that its code uses."""
         code, scope = frame.f_code, frame.f_globals
         names = self._met.get((id(code), id(scope)))  # Hashing code is slow.
         if names is None:
@@ -106,39 +110,39 @@ class CodeProfile:
         return names
 
     def looks_up(self, owner: Any, name: str, escapes: bool = True) -> None:
-        """`getattr` or one of its kin was called, with a name that may be in no bytecode."""
+        """Note a lookup by `getattr` or its kin, whose name may be in no bytecode."""
         kind = pool_of(owner)
         if (id(kind), name, escapes) not in self._met:
             self._met[id(kind), name, escapes] = kind
             self._add(kind, Use(attrs={name: Use(escapes=escapes)}))
 
     def imports_by_name(self, module: str) -> None:
-        """A module was loaded, or `import_module` asked for it."""
-        self._lessons.append((self.imports_by_name, module))
+        """Note that a module was loaded, or that `import_module` asked for it."""
+        self._log.append((self.imports_by_name, module))
         if module not in self.imports:
             self.imports[module] = None
             self.news.add(None)
 
     def looks_in(self, registry: dict[str, Any], key: Any) -> None:
-        """`sys.modules` or a module's globals were asked for a key that may be in no bytecode."""
+        """Note a lookup in `sys.modules` or in globals, whose key may be in no bytecode."""
         if not isinstance(key, str):
             return
         if registry is sys.modules:
             self.imports_by_name(key)
             return
-        self._lessons.append((self.looks_in, registry, key))
+        self._log.append((self.looks_in, registry, key))
         if self._uses_in(registry).absorb(Use(items={key: Use(escapes=True)})):
             self.news.add(None)
 
     def finds(self, thing: Any) -> None:
-        """A registry gave it, and will always give the same."""
-        self._lessons.append((self.finds, thing))
+        """Note an object from a registry that will always give the same one, such as a logger."""
+        self._log.append((self.finds, thing))
         if id(thing) not in self.found:
             self.found[id(thing)] = thing
             self.news.add(None)
 
     def may_read(self, names: Iterable[str]) -> None:
-        """C code may read these attributes of any object, as it does for "{0.rate}"."""
+        """Note that C code may read these attributes of any object, as for "{0.rate}"."""
         if self.loose.absorb(Use(attrs={name: Use(escapes=True) for name in names})):
             self.news.add(None)
 
@@ -161,8 +165,8 @@ class CodeProfile:
 
     def has_its_own_len(self) -> bool:
         """Whether the name `len` may mean something other than the built-in."""
-        is_shadowed = any("len" in scope for scope, _ in self.scopes.values())
-        return is_shadowed or "len" in self.stored or builtins.len is not _LEN
+        is_defined = any("len" in scope for scope, _ in self.scopes.values())
+        return is_defined or "len" in self.stored or builtins.len is not _LEN
 
     def changes(self, path: str, number: Any) -> bool:
         """Note the number now at `path`; say whether it has ever differed between recordings."""
@@ -173,7 +177,7 @@ class CodeProfile:
         return path in self._changing
 
     def _add(self, kind: type, use: Use) -> None:
-        self._lessons.append((self._add, kind, use))
+        self._log.append((self._add, kind, use))
         if issubclass(kind, _FORWARDS) and self.loose.absorb(Use(attrs=use.attrs)):
             self.news.add(None)
         if self.typed.setdefault(kind, Use()).absorb(use):
@@ -182,7 +186,7 @@ class CodeProfile:
             self.tensor_names.update(name for name in use.attrs if not hasattr(kind, name))
 
     def _learn(self, code: CodeType, scope: dict[str, Any]) -> Names:
-        self._lessons.append((self._learn, code, scope))
+        self._log.append((self._learn, code, scope))
         if (code, id(scope)) in self._learned:
             return self.codes[code]
         names = self.codes[code] = names_in(code)
@@ -206,7 +210,7 @@ class CodeProfile:
         return any(code in outer.co_consts for outer in self.codes)
 
     def line_naming(self, path: str) -> Source | None:
-        """A line, the user's own if possible, that names a late part of `path`."""
+        """Return a line, the user's own if possible, that names a late part of `path`."""
         for owner in (Owner.USER, Owner.LIBRARY):
             codes = [code for code in self.codes if owner_of(code.co_filename) is owner]
             for name in reversed(re.findall(r"[^\W\d]\w*", path)):

@@ -1,4 +1,4 @@
-"""Steps that make a call's changes again: to Python's state, and to the tensors it was given."""
+"""The steps by which a replay repeats a call's changes to Python's state and to its tensors."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def repeat_changes(build: Rebuilder, walk: Walk, changes: list[Change]) -> None:
+    """Add to `build` the steps that repeat each change."""
     for change in changes:
         holder = change.holder
         slot = build.guards.slots.get(holder)
@@ -50,7 +51,7 @@ def repeat_changes(build: Rebuilder, walk: Walk, changes: list[Change]) -> None:
 
 
 def _latest(build: Rebuilder, log: TrackedObject) -> Slot | None:
-    """Load again a list that is only appended to: another thread may have swapped it meanwhile."""
+    """Load again a list that is only appended to, since another thread may have swapped it."""
     guards, parent = build.guards, log.parent
     if log.whole or log.sized or log in guards.shared or parent is None:
         return None
@@ -63,7 +64,7 @@ def _latest(build: Rebuilder, log: TrackedObject) -> Slot | None:
 
 
 def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
-    """Their contents aside, which the graph writes. Gives a slot for each step of a version."""
+    """Add steps for changes to tensors' metadata. Return a slot for each bump of a version."""
     memory = build.memory
     roots = {id(tensor): value for value, tensor in memory.inputs.items()}
     bumped = []
@@ -92,7 +93,7 @@ def bump(build: Rebuilder, bumped: list[Slot]) -> None:
 
 
 def _has_moved(tracked: TrackedObject, root: Value | None, now: Value | None) -> bool:
-    """Whether `t_`, `.data =` or their kin have made it a view of something else."""
+    """Whether `t_`, `.data =` or their kin have made the tensor a view of something else."""
     assert tracked.tensor
     if Type.of(tracked.thing) != tracked.tensor.type:
         return True

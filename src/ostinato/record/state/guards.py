@@ -1,4 +1,4 @@
-"""Turns a walk into the steps that check, at a later call, that nothing it could read differs."""
+"""Turns a walk into guards, which test at a later call that all it could read is unchanged."""
 
 import collections
 import types
@@ -15,7 +15,7 @@ _CLOSURE = vars(types.FunctionType)["__closure__"]
 
 
 class Guards:
-    """`steps` grows; `labels` names what each slot holds, for explanations."""
+    """The guard steps of a recipe under construction. `labels` names each slot for messages."""
 
     def __init__(self) -> None:
         self.steps: list[r.Step] = []
@@ -30,15 +30,21 @@ class Guards:
         return self.count - 1
 
     def load(self, label: str, make: Callable[[r.Slot], r.Step]) -> r.Slot:
+        """Add the step that `make` builds for a new slot, and return that slot."""
         out = self.new_slot()
         self.labels[out] = label
         self.steps.append(make(out))
         return out
 
+    def known(self, label: str, value: Any) -> r.Slot:
+        return self.load(label, lambda out: r.Known(out, value))
+
+    def apply(self, label: str, function: Callable[..., Any], *args: r.Slot) -> r.Slot:
+        return self.load(label, lambda out: r.Apply(out, function, args))
+
     def require(self, label: str, function: Callable[..., Any], value: Any, *args: r.Slot) -> None:
-        """`function(*args)` must give `value`."""
-        out = self.load(label, lambda out: r.Apply(out, function, args))
-        self.require_value(out, value)
+        """Guard that `function(*args)` gives `value`."""
+        self.require_value(self.apply(label, function, *args), value)
 
     def require_attribute(self, tracked: TrackedObject, descriptor: Any, value: Any) -> None:
         label = f"{tracked.path}.{descriptor.__name__}"
@@ -46,7 +52,7 @@ class Guards:
         self.require_value(out, value)
 
     def require_value(self, slot: r.Slot, value: Any) -> None:
-        """The slot must hold `value`, or something that cannot be told from it."""
+        """Guard that the slot holds `value`, or something that cannot be told from it."""
         if value is None or type(value) is bool:
             self.steps.append(r.Is(slot, value))
         elif fingerprint(value) is None:
@@ -54,19 +60,23 @@ class Guards:
         else:
             if value == value:  # This check gives the better message.
                 self.steps.append(r.Equals(slot, value))
-            known = self.load("", lambda out: r.Known(out, value))
             label = f"whether {self.labels[slot]} is exactly as it was"
-            self.require(label, is_same_atom, True, slot, known)
+            self.require(label, is_same_atom, True, slot, self.known("", value))
 
 
 def guard_state(
     guards: Guards, walk: Walk, changes: list[Change], matters: Callable[[TrackedObject, Any], bool]
 ) -> None:
-    """`matters(tensor, descriptor)` says whether the call depended on its `.grad` or its hooks."""
+    """Add guards on all that the walk reached.
+
+    `matters(tensor, descriptor)` says whether the call depended on a tensor's `.grad` or hooks.
+    """
     _StateGuards(guards, walk, changes, matters).emit()
 
 
 class _StateGuards:
+    """One breadth-first pass over a walk that adds a load and a guard for each object."""
+
     def __init__(
         self,
         guards: Guards,
@@ -101,22 +111,20 @@ class _StateGuards:
             self._expand(self._pending.popleft())
 
     def _constant(self, tracked: TrackedObject) -> None:
-        """An object that is the same one at every call."""
+        """Guard an object that is the same one at every call."""
         if tracked in self._constants:
             return
         self._constants.add(tracked)
         if tracked in self.slots:
             self.steps.append(r.Is(self.slots[tracked], tracked.thing))
         elif _has_parts(tracked) or tracked.read or tracked in self.changed:
-            self.slots[tracked] = self.guards.load(
-                tracked.path, lambda out: r.Known(out, tracked.thing)
-            )
+            self.slots[tracked] = self.guards.known(tracked.path, tracked.thing)
             if not tracked.fixed and type(tracked.thing) not in (dict, tuple, types.CellType):
                 self._check_type(tracked, self.slots[tracked])
             self._pending.append(tracked)
 
     def _arrive(self, tracked: TrackedObject, slot: r.Slot, place: Any = None) -> None:
-        """A load has put `tracked` in `slot`."""
+        """Guard `tracked`, which a load has just put in `slot`."""
         self.guards.labels[slot] = tracked.path
         is_unread = not (tracked.read or _has_parts(tracked) or tracked.proxy is not None)
         if is_unread and place in self.replaced:
@@ -134,7 +142,7 @@ class _StateGuards:
             elif not is_unread:
                 self._check_type(tracked, slot)
                 self._pending.append(tracked)
-            elif tracked.kind is Kind.TUPLE:  # It may be a constant that the call has stored again.
+            elif tracked.kind is Kind.TUPLE:  # The call may have stored this constant again.
                 self.steps.append(r.Is(slot, tracked.thing))
 
     def _check_type(self, tracked: TrackedObject, slot: r.Slot) -> None:
@@ -159,24 +167,21 @@ class _StateGuards:
                     self._constant(cell)
             elif not tracked.tensor or self.matters(tracked, descriptor):
                 if tracked.tensor and member.kind is Kind.UNKNOWN:
-                    raise self.walk.refusal(
-                        tracked, f"{member.path} is sparse or lazily conjugated"
-                    )
+                    reason = f"{member.path} is sparse or lazily conjugated"
+                    raise self.walk.refusal(tracked, reason)
                 out = self.guards.new_slot()
                 self.steps.append(r.Attribute(out, of, descriptor))
                 self._arrive(member, out, (tracked, descriptor))
         for probe, found in tracked.probes.items():
-            self._arrive(found, self._applied(probe, of))
+            self._arrive(found, self.guards.apply("", probe, of))
         if tracked.sized and not tracked.whole:
             self.guards.require(f"len({tracked.path})", len, len(tracked.contents), of)
         if tracked.whole:
             self._whole(tracked, of)
         elif tracked.watched:
-            outs = self._new_slots(tracked.children)
-            self.steps.append(
-                r.Fields(outs, of, tuple(tracked.children), self._watched_in(tracked))
-            )
-            self._children(tracked, tracked.children, outs)
+            keys, outs = tuple(tracked.children), self._new_slots(tracked.children)
+            self.steps.append(r.Fields(outs, of, keys, self._watched_in(tracked)))
+            self._children(tracked, keys, outs)
 
     def _arrive_at_namespace(self, own: TrackedObject, slot: r.Slot) -> None:
         self.guards.labels[slot] = own.path
@@ -190,7 +195,7 @@ class _StateGuards:
         outs = self._new_slots(tracked.contents)
         if tracked.kind is not Kind.DICT:
             if list_base(tracked.thing) is collections.deque:
-                of = self._applied(elements, of, tracked)
+                of = self.guards.apply(tracked.path, elements, of)
             self.steps.append(r.Items(outs, of))
             self._children(tracked, range(len(outs)), outs)
             return
@@ -199,61 +204,45 @@ class _StateGuards:
             self.steps.append(r.Entries(keys, outs, of))
         else:  # An OrderedDict keeps its order apart from the dict beneath.
             pairs = tuple(slot for pair in zip(keys, outs) for slot in pair)
-            self.steps.append(r.Items(pairs, self._applied(_keys_and_values, of, tracked)))
+            self.steps.append(r.Items(pairs, self.guards.apply(tracked.path, _keys_and_values, of)))
         for key, slot in zip(tracked.keys, keys):
             self._arrive(key, slot)
         self._children(tracked, tracked.contents, outs)
 
-    def _children(
-        self, tracked: TrackedObject, keys: Iterable[Any], outs: Iterable[r.Slot]
-    ) -> None:
+    def _children(self, parent: TrackedObject, keys: Iterable[Any], outs: Iterable[r.Slot]) -> None:
         for key, out in zip(keys, outs):
-            self._arrive(tracked.children[key], out, (tracked, key))
-
-    def _applied(
-        self, function: Callable[[Any], Any], of: r.Slot, tracked: TrackedObject | None = None
-    ) -> r.Slot:
-        return self.guards.load(
-            tracked.path if tracked else "", lambda out: r.Apply(out, function, (of,))
-        )
+            self._arrive(parent.children[key], out, (parent, key))
 
     def _new_slots(self, things: Iterable[Any]) -> tuple[r.Slot, ...]:
         return tuple(self.guards.new_slot() for _ in things)
 
     def _watched_in(self, tracked: TrackedObject) -> frozenset[Any]:
-        """One set serves all the objects that the same uses apply to."""
+        """Return the watched keys, as one set for all the objects that have the same uses."""
         key = tuple(map(id, tracked.watched))
         if key not in self._watched:
             self._watched[key] = frozenset().union(*tracked.watched)
         return self._watched[key]
 
     def _distinct(self) -> None:
-        """Objects that were two must not now be one: `is` or a write could tell."""
+        """Guard that objects which were two have not become one, as `is` or a write could tell."""
         written = {type(tracked.thing) for tracked in self.changed}
         by_type = collections.defaultdict(list)
         for tracked, slot in self.slots.items():
-            if (
-                tracked.fixed
-                or tracked.kind in (Kind.ATOM, Kind.TUPLE)
-                or tracked is self.walk.kwargs
-            ):
+            is_value = tracked.kind in (Kind.ATOM, Kind.TUPLE)
+            if tracked.fixed or is_value or tracked is self.walk.kwargs:
                 continue
-            is_bare = tracked.contents is not None and (
-                not tracked.contents or tracked.owner is not None
-            )
-            if (tracked.read or _has_parts(tracked)) and (
-                not is_bare or type(tracked.thing) in written
-            ):
-                by_type[type(tracked.thing)].append((tracked, slot))
+            kind, contents = type(tracked.thing), tracked.contents
+            is_bare = contents is not None and (not contents or tracked.owner is not None)
+            if (tracked.read or _has_parts(tracked)) and (not is_bare or kind in written):
+                by_type[kind].append((tracked, slot))
         for group in by_type.values():
             if len(group) > 1 and not all(tracked in self._constants for tracked, _ in group):
                 self.steps.append(r.Distinct(tuple(slot for _, slot in group)))
 
 
 def _has_parts(tracked: TrackedObject) -> bool:
-    return bool(
-        tracked.namespace or tracked.members or tracked.probes or tracked.whole or tracked.watched
-    )
+    has_items = tracked.whole or tracked.watched
+    return bool(tracked.namespace or tracked.members or tracked.probes or has_items)
 
 
 def _keys_and_values(mapping: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from ostinato.record.state.tracked import TrackedObject
 class Identities:
     """What one call has asked about the identity of objects. Each set holds ids."""
 
-    #: A library called `id` on these. It does so to key tables that end with the call.
+    #: A library called `id` on these, to key tables that end with the call.
     keyed: set[int] = field(default_factory=set)
     #: The user's code has seen the addresses of these, and may do anything with them.
     addressed: set[int] = field(default_factory=set)

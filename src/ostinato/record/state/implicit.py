@@ -52,7 +52,7 @@ _OF_USERS_FUNCTIONS = (
 
 
 def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
-    """Whether it is a C descriptor that gives a part of the object which can be assigned."""
+    """Whether `descriptor` is written in C, and gives an assignable part of the object."""
     if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return False
     kind, name = descriptor.__objclass__, descriptor.__name__

@@ -1,4 +1,4 @@
-"""The allow-list of types: how much of each object's state can be seen, and so guarded."""
+"""The allow-list of types, which says how much of an object's state can be guarded."""
 
 import abc
 import collections
@@ -32,6 +32,7 @@ from ostinato.record.sources import Owner, owner_of
 MAX_ARRAY_BYTES = 1 << 20
 
 MRO, _OWN = vars(type)["__mro__"], vars(type)["__dict__"]
+CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _Memoised = type(functools.cache(len))
 
@@ -50,6 +51,8 @@ class Sealed:
 
 
 class Kind(enum.Enum):
+    """How the walk treats an object."""
+
     ATOM = enum.auto()  # immutable, and compared by value
     INERT = enum.auto()  # no state that matters, or none that a call can reach unseen
     TENSOR = enum.auto()
@@ -70,11 +73,7 @@ _ATOMS = {
 }
 _NUMPY_NUMBERS = (numpy.number, numpy.bool_)
 # Two of these can be equal and yet tell apart, as `range(0, 10, 4)` and `range(0, 12, 4)` do.
-_LOOSELY_EQUAL = (
-    *(complex, range, frozenset, datetime.datetime),
-    numpy.inexact,
-    numpy.timedelta64,
-)
+_LOOSELY_EQUAL = (complex, range, frozenset, datetime.datetime, numpy.inexact, numpy.timedelta64)
 _INERT = (
     *(Sealed, types.GeneratorType, types.CodeType, re.Pattern),
     *(numpy.dtype, numpy.ufunc, type(numpy.sum)),
@@ -134,13 +133,13 @@ def _members(collection: Any) -> tuple[Any, ...]:
 
 
 def _is_pure_memo(function: Any) -> bool:
-    """Python's and torch's own uses of `lru_cache` hold nothing that a user changes."""
+    """Whether an `lru_cache` is Python's or torch's own, and so holds nothing a user changes."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code is None or owner_of(code.co_filename) <= Owner.TORCH
 
 
 def _remembered(function: Any) -> tuple[Any, ...]:
-    """The keys and results in an `lru_cache`."""
+    """Return the keys and results in an `lru_cache`."""
     held = [found for found in gc.get_referents(function) if found is not vars(function)]
     if function.cache_parameters()["maxsize"] is None:
         return tuple(found for found in held if type(found) is dict)
@@ -152,8 +151,8 @@ def _is_link_type(thing: Any) -> bool:
     return type(thing) is type and thing.__name__ == "_lru_list_elem"
 
 
-def _proxied(proxy: Any) -> tuple[Any, ...]:
-    return tuple(proxy.items())
+def _items(mapping: Any) -> tuple[Any, ...]:
+    return tuple(mapping.items())
 
 
 #: C types whose state a function shows. A call that changes it cannot be replayed.
@@ -161,7 +160,7 @@ PROBES: dict[type, Callable[[Any], Any]] = {
     weakref.ref: weakref.ref.__call__,
     contextvars.ContextVar: _context_value,
     threading.local: operator.attrgetter("__dict__"),
-    types.MappingProxyType: _proxied,
+    types.MappingProxyType: _items,
     _Memoised: _remembered,
     set: _members,
     frozenset: _members,
@@ -176,7 +175,7 @@ PROBES: dict[type, Callable[[Any], Any]] = {
 
 
 def probe_for(thing: Any) -> Callable[[Any], Any]:
-    """Return the function that shows its state: one in C where that serves, as guards call it."""
+    """Return the function that shows the state of `thing`. One in C makes a faster guard."""
     if type(thing) in (set, frozenset):
         return tuple
     if type(thing) is contextvars.ContextVar and _context_value(thing):
@@ -197,7 +196,10 @@ def _frozen(state: Any) -> Any:
 
 
 def stream_state(thing: Any) -> Callable[[Any], Any] | None:
-    """For a generator of random numbers, which needs no guard unless the call moves it."""
+    """Return the function that reads the state of a random generator, or None for other things.
+
+    Such a generator needs no guard unless the call moves it.
+    """
     module = native_base(type(thing)).__module__
     if module == "_random" and type(thing) is not random.SystemRandom:
         return random.Random.getstate
@@ -224,7 +226,7 @@ _bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
 
 
 def native_base(kind: type) -> type:
-    """The C type that gives instances of `kind` their layout."""
+    """Return the C type that gives instances of `kind` their memory layout."""
     if kind not in _bases:
         base = kind
         while _is_written_in_python(base):
@@ -266,7 +268,7 @@ def kind_of(thing: Any) -> Kind:
 
 
 def has_hidden_state(thing: Any) -> bool:
-    """Whether C code answers for it from something other than its attributes."""
+    """Whether `thing` has state in C besides its attributes."""
     base = native_base(type(thing))
     return base in PROBES or bool(MEMBERS.get(base))
 
@@ -306,7 +308,7 @@ def _is_inert(thing: Any, base: type) -> bool:
 
 
 def slots_of(kind: type) -> list[Any]:
-    """The descriptors of the `__slots__` that `kind` and its bases declare."""
+    """Return the descriptors of the `__slots__` that `kind` and its bases declare."""
     return [
         found
         for base in kind.__mro__

@@ -1,4 +1,4 @@
-"""Inputs that share memory which the call writes become views of one input."""
+"""Turns inputs that share written memory into views of one input."""
 
 from dataclasses import replace
 
@@ -19,15 +19,13 @@ from ostinato.record.state.walk import Walk
 def separate(
     graph: Graph, slots: dict[Value, r.Slot], memory: Memory, guards: Guards
 ) -> tuple[Graph, dict[Value, r.Slot]]:
-    """A graph whose written inputs overlap no others, the slots of its inputs, and their guards."""
+    """Return a graph whose written inputs overlap no others, and its inputs' slots. Guard that."""
     slots, written = dict(slots), set(memory.written)
     homes: dict[Value, tuple[Value, int]] = {}
     for group in _overlapping(memory):
         first = group[0]
         tensors = [memory.inputs[value] for value in group]
-        if any(
-            t.dtype != tensors[0].dtype or storage_of(t) != storage_of(tensors[0]) for t in tensors
-        ):
+        if len({(tensor.dtype, storage_of(tensor)) for tensor in tensors}) > 1:
             raise Unsupported(
                 "it writes memory that it was also given under another dtype or storage"
             )
@@ -39,34 +37,30 @@ def separate(
         members = [slots.pop(value) for value in group]
         label = " and ".join(guards.labels[slot] for slot in members)
         guards.require(f"the overlap of {label}", _offsets, offsets, *members)
-        args = members[0], guards.load(label, lambda out, count=count: r.Known(out, count))  # type: ignore[misc]
-        slots[whole] = guards.load(label, lambda out, args=args: r.Apply(out, _spanning, args))  # type: ignore[misc]
-        guards.steps.append(
-            r.TensorIs(slots[whole], Tensor, whole.type, False, tensors[0].is_inference())
-        )
+        slot = slots[whole] = guards.apply(label, _spanning, members[0], guards.known(label, count))
+        guards.steps.append(r.TensorIs(slot, Tensor, whole.type, False, tensors[0].is_inference()))
         written.add(whole)
     tensors_in = {value: slot for value, slot in slots.items() if not value.type.number}
     changed = tuple(slot for value, slot in tensors_in.items() if value in written)
     if changed and len(tensors_in) > 1:
         others = tuple(slot for value, slot in tensors_in.items() if value not in written)
         guards.steps.append(r.Apart(changed, others))
-    return (_rehomed(graph, homes, tuple(slots)) if homes else graph), slots
+    return (_with_views(graph, homes, tuple(slots)) if homes else graph), slots
 
 
 def require_no_array_written(walk: Walk, memory: Memory) -> None:
-    """An array is guarded by what it held before the call, not by what a write then puts there."""
+    """Refuse a write to a NumPy array's memory, as its guard holds only the earlier contents."""
     for tracked in walk.all:
         if tracked.read and isinstance(tracked.thing, numpy.ndarray):
             low, high = numpy.lib.array_utils.byte_bounds(tracked.thing)
             spans = (_span_of(memory, value) for value in memory.written & memory.inputs.keys())
             if any(first < high and low < last for first, last in spans):
-                raise walk.refusal(
-                    tracked, f"it writes to memory that the array {tracked.path} shares"
-                )
+                reason = f"it writes to memory that the array {tracked.path} shares"
+                raise walk.refusal(tracked, reason)
 
 
 def _overlapping(memory: Memory) -> list[list[Value]]:
-    """Runs of inputs that overlap and include a written one, each in the order of its memory."""
+    """Return the groups of overlapping inputs that include a written one, in memory order."""
     runs: list[list[Value]] = []
     end = 0
     spans = [(*_span_of(memory, value), n, value) for n, value in enumerate(memory.inputs)]
@@ -93,16 +87,14 @@ def _spanning(first: Tensor, count: int) -> Tensor:
     return first.detach().as_strided((count,), (1,))
 
 
-def _rehomed(
+def _with_views(
     graph: Graph, homes: dict[Value, tuple[Value, int]], inputs: tuple[Value, ...]
 ) -> Graph:
+    """Return `graph` with each input in `homes` made a view of a new input, at an offset."""
     new = {value: Value(value.type, whole, at) for value, (whole, at) in homes.items()}
+    as_strided = torch.ops.aten.as_strided.default
     nodes = [
-        Node(
-            torch.ops.aten.as_strided.default,
-            (view.root, view.type.sizes, view.type.strides, view.offset),
-            (view,),
-        )
+        Node(as_strided, (view.root, view.type.sizes, view.type.strides, view.offset), (view,))
         for view in new.values()
     ]
 

@@ -1,4 +1,4 @@
-"""Steps that make again, at each replay, the objects that the call returned or stored."""
+"""The steps by which a replay rebuilds the objects that the call returned or stored."""
 
 import collections
 import enum
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
-from ostinato._torch.recording import counter_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import attribute, namespace
@@ -32,7 +31,7 @@ from ostinato.record.state.tracked import (
     list_base,
 )
 
-_CONTENTS = vars(types.CellType)["cell_contents"]
+_FILLED = (object, types.SimpleNamespace, types.CellType)
 _WRAPPED = ("__qualname__", "__module__", "__doc__", "__annotations__")
 #: C types that are made from these attributes of theirs.
 _CONSTRUCTED: dict[type, tuple[str, ...]] = {
@@ -42,7 +41,7 @@ _CONSTRUCTED: dict[type, tuple[str, ...]] = {
 
 
 class Rebuilder:
-    """`steps` run after the graph, whose `outputs` they need."""
+    """Builds the `steps` that run after the graph, and collects the `outputs` that they need."""
 
     def __init__(
         self, guards: Guards, operators: Operators, inputs: dict[TrackedObject, Value]
@@ -86,9 +85,10 @@ class Rebuilder:
         return self.outputs[-1][1]
 
     def slot_for(self, thing: Any) -> r.Slot:
+        """Return the slot that holds `thing` in a replay, adding the steps that make it."""
         if numbers.is_number(thing):
             return self._number(thing)
-        if type(thing) in SYMBOLS:  # A rehearsal's size, which `resized` will have computed.
+        if type(thing) in SYMBOLS:  # A symbolic size, which `sizes/guarded.py` computes.
             return self.known(thing)
         if id(thing) not in self._made:
             self._alive.append(thing)
@@ -132,11 +132,7 @@ class Rebuilder:
             return self.apply(type(thing), self.pack(list, thing))
         if type(thing) is weakref.ref and thing() is not None and thing.__callback__ is None:
             return self.apply(weakref.ref, self.slot_for(thing()))
-        if kind in (Kind.DICT, Kind.LIST) or base in (
-            object,
-            types.SimpleNamespace,
-            types.CellType,
-        ):
+        if kind in (Kind.DICT, Kind.LIST) or base in _FILLED:
             return self._instance(thing, kind, base)
         raise Unsupported(
             f"it returns or stores a new {type(thing).__name__}, which a replay cannot make",
@@ -144,7 +140,7 @@ class Rebuilder:
         )
 
     def _instance(self, thing: Any, kind: Kind, base: Any) -> r.Slot:
-        """Made empty and then filled, so that what it holds may refer to it."""
+        """Make an object empty and then fill it, so that what it holds may refer to it."""
         slot = self._made[id(thing)] = self.apply(base.__new__, self.known(type(thing)))
         if base is collections.deque:
             self.apply(base.__init__, slot, self.known(()), self.slot_for(thing.maxlen))
@@ -154,7 +150,7 @@ class Rebuilder:
         elif kind is Kind.LIST:
             self.apply(list_base(thing).extend, slot, self.pack(list, elements(thing)))
         members = kinds.slots_of(type(thing))
-        members += [_CONTENTS] if base is types.CellType else []
+        members += [kinds.CELL_CONTENTS] if base is types.CellType else []
         members += [vars(base)["default_factory"]] if base is collections.defaultdict else []
         for descriptor in members:
             if (value := attribute(thing, descriptor)) is not r.ABSENT:
@@ -186,13 +182,13 @@ class Rebuilder:
         return self._with_attributes(function, slot)
 
     def _related(self, tensor: Tensor, value: Value, slot: r.Slot) -> r.Slot:
-        """A program's outputs share memory as eager's do, but not their version counters."""
+        """Make an output share a version counter as in eager. An executable's share only memory."""
         if tensor.is_inference() or value.type.opaque:
             return slot
-        given = self.memory.inputs.get(value.root)
+        given, counter = self.memory.inputs.get(value.root), private.counter_of(tensor)
         relatives = self._relatives.setdefault(value.root, [] if given is None else [given])
         for other in relatives:
-            if counter_of(other) == counter_of(tensor) and other.dtype is tensor.dtype:
+            if private.counter_of(other) == counter and other.dtype is tensor.dtype:
                 if not (tensor.is_conj() or tensor.is_neg()):
                     is_view = private.is_view(tensor) and not other.requires_grad
                     return self.apply(_view_like, self.slot_for(other), slot, self.known(is_view))
@@ -205,8 +201,8 @@ class Rebuilder:
         value = self.memory.value_of(tensor)
         if value in self.memory.inputs and self.memory.inputs[value] is tensor:
             raise Unsupported("it returns a tensor that no guard leads to")
-        region = self.memory.regions.get(value.root)
-        if region and region.foreign:
+        storage = self.memory.regions.get(value.root)
+        if storage and storage.foreign:
             raise Unsupported("it returns or stores a tensor that shares a NumPy array's memory")
         slot = self.output(value, tensor)
         slot = slot if _has_history(tensor) else self._related(tensor, value, slot)

@@ -22,7 +22,7 @@ _DESCRIPTIONS = {
 
 
 def ambient_refusal() -> Refusal | None:
-    """Something that must see each operator is active."""
+    """Return a refusal if a mode or transform that must see each operator is active."""
     for probe, (expected, what) in ambient.QUIET.items():
         if probe() != expected:
             return Refusal(what, user_line(), _ADVICE)
@@ -32,7 +32,7 @@ def ambient_refusal() -> Refusal | None:
 
 
 class Settings:
-    """Made before the call, with no mode of the recorder's active."""
+    """Torch's settings before a call. They are read with no mode of the recorder's active."""
 
     def __init__(self) -> None:
         self._values: dict[Probe, Any] = {probe: probe() for probe in ambient.RESTORED}
@@ -46,6 +46,7 @@ class Settings:
                 )
 
     def guard(self, guards: Guards, asked: dict[Probe, None], nodes: list[Node]) -> None:
+        """Guard the settings that all calls depend on, those `asked` for, and those of `nodes`."""
         probes = dict.fromkeys(ambient.GUARDED) | asked
         if self._values[ambient.any_autocast]:
             probes |= dict.fromkeys(ambient.AUTOCAST)
@@ -59,7 +60,7 @@ class Settings:
 
 
 def switches_for(nodes: Sequence[Node]) -> Iterator[Probe]:
-    """The settings that these operators consult, beyond those that every recording guards."""
+    """Yield the settings that these operators consult, beyond those that are always guarded."""
     names = " ".join(map(str, {node.op for node in nodes}))
     for pattern, switches in ambient.SWITCHES.items():
         if re.search(pattern, names):

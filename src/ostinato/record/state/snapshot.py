@@ -1,4 +1,4 @@
-"""The state that a walk reached, held so that it can be put back."""
+"""Saves and restores the Python state that a walk reached."""
 
 import logging
 import sys
@@ -9,7 +9,6 @@ from typing import Any
 from ostinato.ir.evaluator import attribute
 from ostinato.ir.recipe import ABSENT
 from ostinato.record.scalars.proxies import tuple_like
-from ostinato.record.state import kinds
 from ostinato.record.state.changes import is_unchanged
 from ostinato.record.state.kinds import Kind
 from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
@@ -25,7 +24,7 @@ class Snapshot:
 
     @staticmethod
     def before(walk: Walk, change: Callable[[Any], Any]) -> "Snapshot":
-        """As the walk found it, with `change` applied to all that it held."""
+        """Return the state as the walk found it, with `change` applied to each thing held."""
         contents: dict[TrackedObject, Any] = {}
         for tracked in walk.all:
             if tracked.kind is Kind.DICT:
@@ -43,16 +42,15 @@ class Snapshot:
     def now(walk: Walk) -> "Snapshot":
         contents: dict[TrackedObject, Any] = {}
         for tracked in walk.all:
-            if tracked.kind in (Kind.DICT, Kind.LIST):
-                is_dict = tracked.kind is Kind.DICT
-                contents[tracked] = (
-                    dict(entries(tracked.thing)) if is_dict else elements(tracked.thing)
-                )
-        members = {(s, key): attribute(s.thing, key) for s in walk.all for key in s.members}
+            if tracked.kind is Kind.DICT:
+                contents[tracked] = dict(entries(tracked.thing))
+            elif tracked.kind is Kind.LIST:
+                contents[tracked] = elements(tracked.thing)
+        members = {(t, key): attribute(t.thing, key) for t in walk.all for key in t.members}
         return Snapshot(contents, members)
 
     def restore(self) -> None:
-        """Put it all back, even if an interrupt comes half-way."""
+        """Put the state back, even if an interrupt comes half-way."""
         try:
             self._restore()
         except BaseException:
@@ -70,14 +68,13 @@ class Snapshot:
                 base.clear(tracked.thing)
                 base.extend(tracked.thing, contents)
         for (tracked, key), member in self.members.items():
-            if not is_unchanged(member, attribute(tracked.thing, key)):
-                key.__delete__(tracked.thing) if member is ABSENT else key.__set__(
-                    tracked.thing, member
-                )
+            holder = tracked.thing
+            if not is_unchanged(member, attribute(holder, key)):
+                key.__delete__(holder) if member is ABSENT else key.__set__(holder, member)
 
 
 def within(thing: Any, change: Callable[[Any], Any]) -> Any:
-    """`change(thing)`, or for a tuple, one of changed items."""
+    """Return `change(thing)`, or for a tuple, a like tuple with `change` applied to its items."""
     if not issubclass(type(thing), tuple):
         return change(thing)
     items = [within(item, change) for item in elements(thing)]
@@ -85,7 +82,7 @@ def within(thing: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _is_registry(tracked: TrackedObject | None) -> bool:
-    """Torch's symbolic machinery imports modules and makes loggers, which must not be undone."""
+    """Whether `tracked` lies under `sys.modules` or the loggers, where torch's additions stay."""
     while tracked:
         if tracked.thing is sys.modules or type(tracked.thing) is logging.Manager:
             return True
@@ -104,14 +101,13 @@ def _refill_dict(tracked: TrackedObject, contents: dict[Any, Any]) -> None:
     now = dict(entries(mapping))
     if _alike(contents, now):
         return
-    is_scope = tracked.owner is mapping or kinds.kind_of(tracked.owner) is Kind.MODULE
-    if not (is_scope or isinstance(tracked.owner, type) or _alike(list(contents), list(now))):
+    if not (
+        tracked.is_globals or isinstance(tracked.owner, type) or _alike(list(contents), list(now))
+    ):
         base.clear(mapping)  # The order of the keys matters too.
         now = {}
     for key, value in (dict.fromkeys(now, ABSENT) | contents).items():
-        # Other threads and Python itself write to a module's globals.
-        is_ours = not is_scope or tracked.whole or any(key in keys for keys in tracked.watched)
-        if now.get(key, ABSENT) is value or not is_ours:
+        if now.get(key, ABSENT) is value or not tracked.call_may_write(key):
             continue
         if isinstance(tracked.owner, type):  # Its dict is behind a cache of lookups.
             place = tracked.owner, key

@@ -11,13 +11,15 @@ from ostinato._torch.recording import version_of
 from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
 from ostinato.record.bytecode.names import Use
-from ostinato.record.state.kinds import Kind
+from ostinato.record.state.kinds import Kind, kind_of
 
 GRAD: Any = torch.Tensor.grad
 
 
 @dataclass(frozen=True, slots=True)
 class TensorState:
+    """A tensor's metadata before the call."""
+
     type: Type
     requires_grad: bool
     inference: bool
@@ -28,15 +30,15 @@ class TensorState:
 
 @dataclass(eq=False, slots=True)
 class TrackedObject:
-    """An object, and what was reached through it."""
+    """An object that the walk reached, with what the call can read of it."""
 
     thing: Any
     kind: Kind
     parent: "TrackedObject | None"
     label: str
-    #: Whether it is guarded by identity, rather than by type and contents.
+    #: Whether the object is guarded by identity, rather than by type and contents.
     fixed: bool = False
-    #: False if the code can at most replace it, or see that it is there.
+    #: False if the code can at most replace the object, or see that it is there.
     read: bool = False
     applied: list[Use] = field(default_factory=list)
     namespace: "TrackedObject | None" = None
@@ -48,19 +50,19 @@ class TrackedObject:
     #: Whether the code could see which elements there are. A dict's keys are then reached too.
     whole: bool = False
     keys: list["TrackedObject"] = field(default_factory=list)
-    #: Whether it could see how many there are.
+    #: Whether the code could see how many there are.
     sized: bool = False
-    #: Unless it is whole, collections of the keys that it could ask for.
+    #: Unless the container is whole, collections of the keys that the code could ask for.
     watched: list[Any] = field(default_factory=list)
     #: For the dict of an instance, a module or a class: that object.
     owner: Any = None
     tensor: TensorState | None = None
-    #: What takes its place during the call: a stand-in number, or a tuple that holds one.
+    #: What takes the object's place during the call: a proxy, or a tuple that holds one.
     proxy: Any = None
 
     @property
     def shown(self) -> Any:
-        """What the call finds in its place."""
+        """The object, or the proxy that the call finds in its place."""
         return self.thing if self.proxy is None else self.proxy
 
     @property
@@ -71,9 +73,17 @@ class TrackedObject:
             tracked = tracked.parent
         return tracked.label + "".join(reversed(labels))
 
+    @property
+    def is_globals(self) -> bool:
+        return self.owner is self.thing or kind_of(self.owner) is Kind.MODULE
+
+    def call_may_write(self, key: Any) -> bool:
+        """Whether a change at `key` counts as the call's. Others write to globals too."""
+        return not self.is_globals or self.whole or any(key in keys for keys in self.watched)
+
 
 def dict_base(mapping: Any) -> Any:
-    """The type whose methods work on a dict's entries without running a subclass's Python."""
+    """Return the type whose methods work on a dict without running a subclass's Python."""
     return collections.OrderedDict if issubclass(type(mapping), collections.OrderedDict) else dict
 
 
@@ -91,7 +101,7 @@ def elements(sequence: Any) -> list[Any]:
 
 
 def tensor_state(tracked: TrackedObject) -> TensorState | None:
-    """None for a tensor that cannot be an input; that matters only if the call can use it."""
+    """Return the tensor's state, or mark it UNKNOWN and return None if it cannot be an input."""
     tensor = tracked.thing
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
         tracked.kind = Kind.UNKNOWN

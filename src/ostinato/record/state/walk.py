@@ -20,14 +20,13 @@ from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
 from ostinato.record.state import calls, implicit, kinds, obstacles
 from ostinato.record.state.code_profile import CodeProfile, pool_of
-from ostinato.record.state.kinds import Kind, Transparent
+from ostinato.record.state.kinds import CELL_CONTENTS, Kind, Transparent
 from ostinato.record.state.tracked import GRAD, TrackedObject, elements, entries, tensor_state
 
 MAX_OBJECTS = 200_000
 
 _FUNCTION = vars(types.FunctionType)
-_CONTENTS = vars(types.CellType)["cell_contents"]
-_SHALLOW = Use()
+_SHALLOW = Use()  # reaches an object, and reads nothing of it
 _IS_CLOSED = operator.attrgetter("closed")
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 
@@ -41,7 +40,7 @@ def _keys_of(getter: Any) -> Any:
 
 
 class Walk:
-    """Follows every use that the function's code is known to make, until nothing new is reached."""
+    """The objects that a call can reach, found by following each known use until none is new."""
 
     def __init__(self, code_profile: CodeProfile, fn: Any, args: Any, kwargs: Any) -> None:
         self.code_profile = code_profile
@@ -70,9 +69,8 @@ class Walk:
             self._use(tracked, use)
             built_in = {name: u for name, u in use.items.items() if name not in scope}
             self._use(self._root(vars(builtins), "builtins"), Use(items=built_in))
-        self._keys(
-            self._root(sys.modules, "sys.modules"), dict.fromkeys(code_profile.imports, ESCAPES)
-        )
+        imported = dict.fromkeys(code_profile.imports, ESCAPES)
+        self._keys(self._root(sys.modules, "sys.modules"), imported)
         for use in (code_profile.loose, implicit.SPECIAL):  # for the tensors that the call makes
             self._look_up(torch.Tensor, use)
         for thing in code_profile.found.values():
@@ -84,7 +82,7 @@ class Walk:
         return {id(tracked.thing): tracked.thing for tracked in self.all if tracked.tensor}
 
     def _arguments(self, fn: Any) -> None:
-        """A plain function's code says how it uses each: a batch may hold more than it reads."""
+        """Apply a plain function's uses of each argument: a batch may hold more than it reads."""
         names = self.code_profile.codes.get(fn.__code__) if type(fn) is types.FunctionType else None
         if names is None or self.args.kind is Kind.ATOM:
             self._use(self.args, ESCAPES)
@@ -94,9 +92,8 @@ class Walk:
         for at, argument in enumerate(self.args.contents):
             name = parameters.get(at)
             is_narrow = name in names.plain_params and type(argument) in (dict, list)
-            self._child(
-                self.args, at, names.params.items.get(name, _SHALLOW) if is_narrow else ESCAPES
-            )
+            use = names.params.items.get(name, _SHALLOW) if is_narrow else ESCAPES
+            self._child(self.args, at, use)
 
     def _settle(self) -> None:
         while self._pending:
@@ -107,7 +104,7 @@ class Walk:
                 raise self.refusal(tracked, error.refusal.reason, error.refusal.advice) from None
 
     def refusal(self, tracked: TrackedObject, reason: str, advice: str = "") -> Unsupported:
-        """For something about `tracked`, at a line that names it."""
+        """Return an error about `tracked`, placed at a line that names it."""
         return Unsupported(reason, self.code_profile.line_naming(tracked.path), advice)
 
     def _use(self, tracked: TrackedObject, use: Use) -> None:
@@ -117,6 +114,11 @@ class Walk:
         if tracked.kind is not Kind.ATOM and use not in tracked.applied:
             tracked.applied.append(use)
             self._pending.append((tracked, use))
+
+    def _uses_once_escaped(self, pool: type) -> tuple[Use, ...]:
+        """Return the uses that apply to any escaped object of the class `pool`."""
+        loose, typed = self.code_profile.loose, self.code_profile.typed.get(pool)
+        return (loose, typed) if typed else (loose,)
 
     def _root(self, thing: Any, label: str) -> TrackedObject:
         tracked = self._reach(thing, None, label)
@@ -159,13 +161,10 @@ class Walk:
             tracked.members[descriptor] = self._reach(found, tracked, f".{descriptor.__name__}")
         self._use(tracked.members[descriptor], use)
 
-    def _probe(
-        self, tracked: TrackedObject, probe: Callable[[Any], Any], use: Use = ESCAPES
-    ) -> TrackedObject:
+    def _probe(self, tracked: TrackedObject, probe: Callable[..., Any], use: Use = ESCAPES) -> None:
         if probe not in tracked.probes:
             tracked.probes[probe] = self._reach(probe(tracked.thing), tracked, "()")
         self._use(tracked.probes[probe], use)
-        return tracked.probes[probe]
 
     def _child(self, tracked: TrackedObject, key: Any, use: Use) -> None:
         if key not in tracked.children:
@@ -207,29 +206,26 @@ class Walk:
                 self._attributes(tracked, use)
 
     def _wrapper(self, tracked: TrackedObject, use: Use) -> None:
-        """Users keep attributes on a wrapped function, as they do on a plain one."""
+        """Pass `use` on to the wrapped function, and watch attributes set on the wrapper itself."""
         self._probe(tracked, _wrapped, use)
-        kind, code_profile = type(tracked.thing), self.code_profile
-        if not hasattr(kind, "__getattr__") and (own := self._namespace(tracked)):
+        if not hasattr(type(tracked.thing), "__getattr__") and (own := self._namespace(tracked)):
             pool = pool_of(tracked.thing)
             self.classes.add(pool)
-            for each in (
-                (code_profile.loose, code_profile.typed.get(pool)) if use is ESCAPES else [use]
-            ):
-                self._keys(own, each.attrs if each else {})
+            for each in self._uses_once_escaped(pool) if use is ESCAPES else [use]:
+                self._keys(own, each.attrs)
 
     def _inert(self, tracked: TrackedObject, use: Use) -> None:
-        """Its methods show as calls, but no hook sees an attribute of a C object being read."""
-        thing, code_profile = tracked.thing, self.code_profile
+        """Handle reads of a C object's attributes, which no hook sees, unlike its methods."""
+        thing = tracked.thing
         if issubclass(type(thing), io.IOBase):
             self._probe(tracked, _IS_CLOSED)
         elif type(thing) is operator.attrgetter:
-            code_profile.may_read(".".join(_keys_of(thing)).split("."))
+            self.code_profile.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
             if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
                 self._probe(tracked, _keys_of)
         elif kinds.stream_state(thing):
-            uses = (use, code_profile.loose, code_profile.typed.get(type(thing), use))
+            uses = (use, *self._uses_once_escaped(type(thing)))
             names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
             if any(name in each.attrs for name in names for each in uses):
                 raise obstacles.reads_a_generator(tracked)
@@ -245,12 +241,10 @@ class Walk:
                 self._use(tracked, ESCAPES)
         is_plain_container = type(thing) is kinds.native_base(type(thing))
         methods = use.attrs.keys() - ({"append", "extend"} if tracked.kind is Kind.LIST else set())
-        if methods or not is_plain_container or isinstance(thing, collections.defaultdict):
-            only_indexed = is_plain_container and not methods
-            if not only_indexed:
-                self._use(tracked, ESCAPES)
-            elif use is not ESCAPES:
-                self._called_by_c(tracked, vars(collections.defaultdict)["default_factory"])
+        if methods or not is_plain_container:
+            self._use(tracked, ESCAPES)
+        elif isinstance(thing, collections.defaultdict) and use is not ESCAPES:
+            self._called_by_c(tracked, vars(collections.defaultdict)["default_factory"])
         if use is ESCAPES or use.any_item:
             self._whole(tracked, use.any_item or ESCAPES)
         if tracked.kind is Kind.DICT:
@@ -278,7 +272,7 @@ class Walk:
             self._child(tracked, key, use)
 
     def _escape(self, tracked: TrackedObject) -> None:
-        """Any code may have it now, C code and its own special methods included."""
+        """Reach all that any code could read of `tracked`, C code and special methods included."""
         thing = tracked.thing
         pool = thing if tracked.kind is Kind.CLASS else type(thing)
         self.classes.add(pool)
@@ -300,21 +294,16 @@ class Walk:
             self._member(tracked, vars(BaseException)["args"], ESCAPES)
         if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
             self._use(self._namespace(tracked) or tracked, ESCAPES)
-        if type(thing) not in (dict, list, tuple) and (
-            type(thing).__dictoffset__ or pool is not base
-        ):
-            for use in (
-                self.code_profile.loose,
-                self.code_profile.typed.get(pool),
-                implicit.SPECIAL,
-            ):
-                if use and use.attrs:
+        has_attributes = type(thing).__dictoffset__ or pool is not base
+        if has_attributes and type(thing) not in (dict, list, tuple):
+            for use in (*self._uses_once_escaped(pool), implicit.SPECIAL):
+                if use.attrs:
                     self._attributes(tracked, use)
 
     def _class(self, kind: type) -> None:
         if issubclass(kind, torch.autograd.Function):
             self._look_up(kind, implicit.AUTOGRAD_FUNCTION)
-        uses = self.code_profile.loose, self.code_profile.typed.get(kind, _SHALLOW)
+        uses = self._uses_once_escaped(kind)
         if any(name in use.attrs for name in implicit.LEADS_TO_BASES for use in uses):
             for base in kinds.MRO.__get__(kind)[1:]:
                 self._use(self._root(base, base.__name__), ESCAPES)
@@ -348,11 +337,11 @@ class Walk:
         for index, name in enumerate(code.co_freevars):
             if use := names.cells.items.get(name):
                 cell = cells.children[index]
-                if _CONTENTS not in cell.members:
-                    found = attribute(cell.thing, _CONTENTS)
+                if CELL_CONTENTS not in cell.members:
+                    found = attribute(cell.thing, CELL_CONTENTS)
                     cell.parent, cell.label = tracked, ""
-                    cell.members[_CONTENTS] = self._reach(found, cell, f".<{name}>")
-                self._use(cell.members[_CONTENTS], use)
+                    cell.members[CELL_CONTENTS] = self._reach(found, cell, f".<{name}>")
+                self._use(cell.members[CELL_CONTENTS], use)
 
     def _attributes(self, tracked: TrackedObject, use: Use) -> None:
         thing, kind = tracked.thing, type(tracked.thing)
@@ -398,7 +387,7 @@ class Walk:
         return self._namespace(tracked)
 
     def _look_up(self, kind: type, use: Use) -> list[tuple[Any, Use]]:
-        """Watch what the class and its bases hold under the names of `use`. Give what binds."""
+        """Watch the names of `use` in a class and its bases. Return the descriptors among them."""
         if (kind, use) not in self._lookups:
             found = self._lookups[kind, use] = []
             if kinds.is_mutable_class(kind):  # A change of any base's bases makes a new tuple.
@@ -417,7 +406,7 @@ class Walk:
         return self._lookups[kind, use]
 
     def _class_attribute(self, own: TrackedObject, name: str) -> None:
-        """Looking a descriptor up hands it to its own code, and Python calls special methods."""
+        """Handle what runs implicitly: a descriptor's own code, and special methods."""
         found = own.contents[name]
         if _binds(found):
             self._child(own, name, ESCAPES)
@@ -441,24 +430,18 @@ class Walk:
             assert own is not None
             self._keys(own, dict.fromkeys(self.code_profile.tensor_names, ESCAPES))
             self._look_up(type(tensor), implicit.SPECIAL)
-            for pool in (self.code_profile.loose, self.code_profile.typed.get(type(tensor))):
-                if pool:
-                    self._look_up(type(tensor), pool)
-                    self._keys(own, {k: pool.attrs[k] for k in own.contents if k in pool.attrs})
-                    self._use(own, pool.attrs.get("__dict__", _SHALLOW))
+            for each in self._uses_once_escaped(type(tensor)):
+                self._look_up(type(tensor), each)
+                self._keys(own, {k: each.attrs[k] for k in own.contents if k in each.attrs})
+                self._use(own, each.attrs.get("__dict__", _SHALLOW))
         elif own := self._namespace(tracked):
             self._use(own, use.attrs.get("__dict__", _SHALLOW))
-            self._keys(
-                own,
-                {
-                    k: u
-                    for k, u in use.attrs.items()
-                    if k in own.contents or not hasattr(torch.Tensor, k)
-                },
-            )
+            names = (k for k in use.attrs if k in own.contents or not hasattr(torch.Tensor, k))
+            self._keys(own, {name: use.attrs[name] for name in names})
 
 
 def _is_fixed(tracked: TrackedObject) -> bool:
+    """Whether the object is guarded by identity."""
     if tracked.kind is Kind.FUNCTION:
         holder = tracked.parent and tracked.parent.owner
         is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
@@ -474,12 +457,12 @@ def _is_unbound(builtin: Any) -> bool:
 
 
 def _binds(found: Any) -> bool:
-    """Whether looking it up on an object hands that object to code."""
+    """Whether looking `found` up on an object hands that object to code."""
     return isinstance(found, _METHODS) or hasattr(type(found), "__get__")
 
 
 def _may_be_read_whole(tracked: TrackedObject) -> bool:
-    """Behind a logger or a library's module lies a registry of the whole process."""
+    """Whether to walk a whole `__dict__`. A logger's or a library's leads to the whole process."""
     if tracked.kind is Kind.MODULE:
         return is_users(tracked.thing)
     return not issubclass(type(tracked.thing), logging.Logger)

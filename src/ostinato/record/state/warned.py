@@ -1,4 +1,4 @@
-"""Warnings that the call gives, which a replay gives again after its program has run."""
+"""Warnings that the call gives, which a replay gives again after its graph has run."""
 
 import contextlib
 import functools
@@ -38,6 +38,8 @@ class _Filter(type):
 
 
 class Warned:
+    """The warnings of one recorded call."""
+
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self._given: list[tuple[Any, ...]] = []
@@ -45,7 +47,7 @@ class Warned:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Code that holds the built-in itself, or has replaced it, is refused as for any I/O."""
+        """Collect warnings. A call of the unpatched `warn` is refused, as any other I/O is."""
         filters: Any = warnings.filters
         listener = _Filter("Listener", (Warning,), {})
         listener.hear = self._hear
@@ -114,7 +116,7 @@ def _arguments(text: str, kind: type[Warning], frame: FrameType) -> tuple[Any, .
 
 
 def _errors() -> tuple[Any, ...]:
-    """If any could match, the call must raise part-way, as only its own Python can."""
+    """Return the filters that could turn a warning into an error, which only eager can raise."""
     last = max((at for at, rule in enumerate(warnings.filters) if rule[0] == "error"), default=-1)
     return tuple(warnings.filters[: last + 1])
 
