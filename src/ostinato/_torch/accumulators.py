@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ostinato._torch.tensor_abi import WORD, layout, plainly, require, word_at
 
-# Less than the size of either structure.
-_META_WORDS, _NODE_WORDS = 8, 40
+# Less than the size of either structure, and enough for the wider pointers of torch 2.11.
+_META_WORDS, _NODE_WORDS = 12, 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,9 @@ def offsets() -> Offsets:
     pointers = _newly_set(before, _words(meta, _META_WORDS))
     require(bool(pointers), "autograd's nodes")
     address, hooks = word_at(meta + pointers[0]), []
+    # Torch 2.11 has a `std::weak_ptr`, which keeps the node's memory only if its counts lie there.
+    counts = word_at(meta + pointers[-1])
+    require(0 <= address - counts <= 2 * WORD, "autograd's nodes")
     for register in (node.register_prehook, node.register_hook):
         before = _words(address, _NODE_WORDS)
         register(lambda *_: None)

@@ -5,6 +5,7 @@ check. `hide` gives it the answer no, and still brings each operator to the mode
 fallback on a dispatch key that torch leaves unused.
 """
 
+import ctypes
 import functools
 import sys
 import traceback
@@ -20,6 +21,7 @@ _KEY_NAME = "Fake"  # This key lies below autograd, next to the key of the modes
 _KEY = _C._parse_dispatch_key(_KEY_NAME)
 # A key of torch's thread-local objects, which the engine restores after each node, like the stacks.
 _HIDDEN = "ostinato.hidden_modes"
+_incref = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 _FIND_OPERATORS = tuple(
     kind.__getattr__.__code__
     for kind in (type(torch.ops), type(torch.ops.aten), type(torch.ops.aten.add))
@@ -136,7 +138,7 @@ def hide() -> list[Any]:
     for _ in modes:
         DISPATCH.pop()
     if can_hide():
-        _C._stash_obj_in_tls(_HIDDEN, modes)
+        _stash(modes)
         _C._dispatch_tls_set_dispatch_key_included(_KEY, True)
     return modes
 
@@ -145,9 +147,24 @@ def reveal(modes: list[Any]) -> None:
     """Undo the `hide` that returned `modes`."""
     if modes and can_hide():
         _C._dispatch_tls_set_dispatch_key_included(_KEY, False)
-        _C._stash_obj_in_tls(_HIDDEN, [])
+        _stash([])
     for mode in modes:
         DISPATCH.push(mode)
+
+
+def _stash(modes: list[Any]) -> None:
+    if _stash_steals():
+        _incref(modes)
+    _C._stash_obj_in_tls(_HIDDEN, modes)
+
+
+@functools.cache
+def _stash_steals() -> bool:
+    """Whether stashing takes over a reference and adds none of its own, as in torch 2.11."""
+    _incref(probe := object())
+    count = sys.getrefcount(probe)
+    _C._stash_obj_in_tls(_HIDDEN, probe)
+    return sys.getrefcount(probe) == count
 
 
 def can_hide() -> bool:
