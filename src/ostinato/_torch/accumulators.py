@@ -46,7 +46,7 @@ def offsets() -> Offsets:
 
 
 def are_hooked(*leaves: Tensor) -> bool:
-    """Whether a hook was ever put on the latest node of one of these leaves."""
+    """Return whether a hook was ever put on the latest node of one of these leaves."""
     found = offsets()
     for leaf in leaves:
         meta = word_at(leaf._cdata + layout().autograd)

@@ -103,12 +103,12 @@ STATELESS_TYPES = tuple(
 
 
 def is_enum(kind: type) -> bool:
-    """Whether pybind made this type from a C++ enum."""
+    """Return whether pybind made this type from a C++ enum."""
     return "__entries" in vars(kind)
 
 
 def is_allowed(function: Any) -> bool:
-    """Whether a replay may leave out a call of this C function of torch's."""
+    """Return whether a replay may leave out a call of this C function of torch's."""
     name, owner, module = function.__name__, function.__self__, function.__module__
     is_tensors = issubclass(owner if isinstance(owner, type) else type(owner), _C.TensorBase)
     if is_tensors or owner is None or module in _OPERATOR_MODULES:
@@ -162,7 +162,7 @@ def settings_read_by(function: Any) -> list[Callable[[], Any]]:
 
 
 def _is_setting(function: Any) -> bool:
-    """Whether `function` takes no arguments and gives a plain value, so a guard can call it."""
+    """Return whether a guard can call `function`: it takes nothing and gives a plain value."""
     owner = function.__self__
     is_method = not (isinstance(owner, types.ModuleType) or "pybind11" in repr(type(owner)))
     if is_method or function.__module__ == _TRANSFORMS or not _GETTER.fullmatch(function.__name__):

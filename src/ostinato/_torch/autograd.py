@@ -17,6 +17,7 @@ _C = torch._C
 _SAVED_TENSOR: Any = _C._autograd.SavedTensor
 
 next_sequence_number = _C._autograd._get_sequence_nr
+running_node: Callable[[], Any] = _C._current_autograd_node
 running_task = _C._current_graph_task_id
 task_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 #: Whether the running backward was given no `inputs`, and so visits every node that it reaches.
@@ -33,10 +34,6 @@ CHECKPOINT_BEGINS = checkpoint._CheckpointFrame.__init__.__code__
 CHECKPOINT_HOOKS = (checkpoint._checkpoint_hook, checkpoint._recomputation_hook)
 
 # Nodes
-
-
-def running_node() -> Any:
-    return _C._current_autograd_node()
 
 
 def sequence_number(node: Any) -> int:
@@ -66,7 +63,7 @@ def is_accumulator(node: Any) -> bool:
 
 
 def wraps_another(node: Any) -> bool:
-    """Whether `node` stands for a write through a view. Once run, it frees the write's own node."""
+    """Return whether `node` is a write through a view, which frees its inner node once run."""
     return type(node) is _C._functions.CopySlices  # type: ignore[attr-defined]
 
 
@@ -124,7 +121,7 @@ def version_restored(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
 
 
 def count_versions_together(first: Tensor, second: Tensor) -> bool:
-    """Whether the two tensors share a version counter."""
+    """Return whether the two tensors share a version counter."""
     if first.is_inference() or second.is_inference():
         return False
     before = second._version
@@ -172,7 +169,7 @@ def after_the_task(action: Callable[[], None]) -> None:
 
 
 def task_wants(nodes: Iterable[Any]) -> tuple[bool, ...]:
-    """Whether the running backward has any use for a gradient that is sent to each node."""
+    """Return whether the running backward has any use for a gradient that is sent to each node."""
     with unseen(), torch.inference_mode(False):  # which also turns grad on
         return tuple([node is not None and _task_wants(node) for node in nodes])
 
@@ -188,7 +185,7 @@ def _task_wants(node: Any) -> bool:
 
 
 def operators_are_watched() -> bool:
-    """Whether a mode, a transform or autocast has to see each operator of a backward."""
+    """Return whether a mode, a transform or autocast has to see each operator of a backward."""
     has_modes = _C._len_torch_dispatch_stack() > 0
     return has_modes or _C._is_any_autocast_enabled() or transforms_are_active()
 
@@ -198,7 +195,7 @@ def is_batched(thing: Any) -> bool:
 
 
 def is_ordinary(grad: Tensor) -> bool:
-    """Whether `grad` is a plain strided tensor: not batched, sparse, lazy or of a subclass."""
+    """Return whether `grad` is plain and strided: not batched, sparse, lazy or a subclass."""
     return type(grad) is Tensor and _C._dispatch_keys(grad).raw_repr() == _plain_keys(grad.device)
 
 

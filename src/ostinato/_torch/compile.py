@@ -54,7 +54,7 @@ def traced_name() -> str:
 
 
 def is_higher_order(target: object) -> bool:
-    """Whether `target` takes graphs or operators as arguments, as `torch.cond` does."""
+    """Return whether `target` takes graphs or operators as arguments, as `torch.cond` does."""
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 

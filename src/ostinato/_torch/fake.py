@@ -33,6 +33,8 @@ Judge = Callable[[Any, Any, str | None], bool]
 #: Takes the name of one of Python's operations, then symbols or numbers. Returns the result.
 Compute = Callable[..., Any]
 
+#: A context with torch's Python composites, since some of the C++ ones refuse symbols.
+python_composites = enable_python_dispatcher
 SYMBOLIC_FILES = (nodes.__file__, symbolic_shapes.__file__, __file__)
 # Their fake kernels choose a backend by size, which would make a guard of each threshold.
 _PLAIN_RULES = (aten.convolution.default, aten.convolution_backward.default)
@@ -190,12 +192,12 @@ class Symbols:
         return made
 
     def owns(self, symbol: Any) -> bool:
-        """Whether `symbol` was made by this object, and has an example value."""
+        """Return whether `symbol` was made by this object, and has an example value."""
         node = vars(symbol).get("node")
         return getattr(node, "shape_env", None) is self._environment and node.has_hint()
 
     def follows(self, condition: Any) -> bool:
-        """Whether what torch already relies on implies the condition, as far as it can tell."""
+        """Return whether torch can prove the condition from what it already relies on."""
         return bool(self._environment._maybe_evaluate_static(condition))
 
     def examples_in(self, expr: Any) -> list[tuple[Any, Any]]:
@@ -304,11 +306,6 @@ def keeping(tensors: Sequence[Tensor]) -> Iterator[None]:
         torch._C._autograd._unsafe_set_version_counter(tuple(tracked), tuple(versions))
 
 
-def python_composites() -> contextlib.AbstractContextManager[object]:
-    """Return a context with torch's Python composites, as some of the C++ ones refuse symbols."""
-    return enable_python_dispatcher()
-
-
 @contextlib.contextmanager
 def upsampling_symbolically() -> Iterator[None]:
     """Keep sizes symbolic in `interpolate`, whose C++ would ask for the value of each."""
@@ -336,7 +333,7 @@ def _upsample(name: str, original: Any, x: Tensor, sizes: Any, *rest: Any) -> Te
 
 
 def lacks_symbols(error: BaseException | None) -> bool:
-    """Whether `error` says that C++ which handles only integers met a symbol."""
+    """Return whether `error` says that C++ which handles only integers met a symbol."""
     return isinstance(error, RuntimeError) and bool(_LACKS_SYMBOLS.search(str(error)))
 
 

@@ -74,13 +74,13 @@ def _has_kernel(op: OpOverload, key: Any) -> bool:
 
 @functools.cache
 def is_composite(op: OpOverload) -> bool:
-    """Whether eager runs `op` as other operators. It arrives whole only if autograd is skipped."""
+    """Return whether `op` runs as other operators. A mode sees it whole only without autograd."""
     return _has_kernel(op, _KEY.CompositeImplicitAutograd) and not _has_kernel(op, _KEY.CPU)
 
 
 @functools.cache
 def calls_other_operators(op: OpOverload) -> bool:
-    """Whether the kernel of `op` may call operators, on which autocast acts unseen by modes."""
+    """Return whether the kernel of `op` may call operators, which autocast casts unseen."""
     is_listed = op._schema.name in (*FUSED_LAYERS, *_MULTIPLY_INSIDE)
     return is_listed or op.namespace not in (*OWN_NAMESPACES, "profiler")
 

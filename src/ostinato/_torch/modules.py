@@ -13,7 +13,7 @@ OVERRIDDEN = tuple(
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling `module` does more than calling its `forward`."""
+    """Return whether calling `module` does more than calling its `forward`."""
     every = torch.nn.modules.module
     return bool(
         module._forward_hooks

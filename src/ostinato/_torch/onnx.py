@@ -115,11 +115,6 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def memory_of(tensor: Tensor) -> int:
-    """Return a key that tensors have in common just if they share a storage, even a fake one."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 class Fakes:
     """Runs code on tensors that have symbolic sizes and no elements."""
 

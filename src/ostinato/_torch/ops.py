@@ -9,11 +9,8 @@ from torch._ops import OpOverload
 __all__ = ["UNSAFE_VIEW", "OpOverload", "below_autograd", "without_autocast"]
 
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
-
-
-def without_autocast() -> contextlib.AbstractContextManager[object]:
-    """Return a context with autocast off, since recorded operators already hold its casts."""
-    return torch._C._DisableAutocast()
+#: A context with autocast off, since recorded operators already hold its casts.
+without_autocast = torch._C._DisableAutocast
 
 
 @contextlib.contextmanager

@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from ostinato._torch.ambient import forward_level
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import out_names
-from ostinato._torch.tensor_abi import layout, word_at
 
 _C: Any = torch._C
 aten = torch.ops.aten
@@ -31,6 +29,7 @@ RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 REGISTER_OPERATOR = torch.jit._builtins._register_builtin.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
+function_modes = torch.overrides._get_current_function_mode_stack
 function_mode_is_on = torch._C._is_torch_function_mode_enabled
 CAN_REDISPATCH = hasattr(torch.overrides, "redispatch_function")  # False in torch 2.11
 
@@ -48,12 +47,12 @@ _PLUMBING = tuple(
 
 
 def is_plumbing(file: str) -> bool:
-    """Whether this file of torch only carries calls onward, and has no say in what they compute."""
+    """Return whether this file of torch only passes calls on, with no say in their results."""
     return file.startswith(_PLUMBING)
 
 
 def starts_dynamo(code: types.CodeType) -> bool:
-    """Whether Dynamo is about to run, which would trace the recorder's modes if they stayed on."""
+    """Return whether `code` starts Dynamo, which would trace the recorder's own modes."""
     file = code.co_filename
     is_entry = file == _DYNAMO and code.co_name == "compile_wrapper"
     return is_entry or (file == _HIGHER_ORDER and "compil" in code.co_name)
@@ -70,10 +69,6 @@ def unseen() -> Iterator[None]:
     """Use tensors without any mode or transform noticing."""
     with unseen_by_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
-
-
-def function_modes() -> list[TorchFunctionMode]:
-    return torch.overrides._get_current_function_mode_stack()
 
 
 def default_devices() -> tuple[torch.device | None, ...]:
@@ -133,7 +128,7 @@ class WithoutMkldnn:
 
 
 def fills_new_memory() -> bool:
-    """Whether `empty` and `resize_` give NaN, or an integer type's largest value."""
+    """Return whether `empty` and `resize_` give NaN, or an integer type's largest value."""
     return _C._get_deterministic_algorithms() and _C._get_deterministic_fill_uninitialized_memory()
 
 
@@ -144,17 +139,12 @@ def address_of(tensor: Any) -> int:
     return getattr(tensor, "const_data_ptr", tensor.data_ptr)()  # torch 2.11 has only the second
 
 
-def counter_of(tensor: torch.Tensor) -> int:
-    """Return the address of the tensor's version counter, which its views share."""
-    return word_at(tensor._cdata + layout().counter)
-
-
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:
-    """Whether `torch.func` or functionalisation wraps `tensor`."""
+    """Return whether `torch.func` or functionalisation wraps `tensor`."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     return wrapped or torch._is_functional_tensor(tensor)
 
@@ -170,7 +160,7 @@ def argument_names(op: OpOverload) -> tuple[str, ...]:
 
 @functools.cache
 def takes_loose_sizes(name: str) -> bool:
-    """Whether the function of this name may be called as `zeros(2, 3)` is."""
+    """Return whether the function of this name may be called as `zeros(2, 3)` is."""
     for schema in _C._jit_get_schemas_for_operator(f"aten::{name}"):
         given = [a for a in schema.arguments if not a.kwarg_only and a.name != "self"]
         if len(given) == 1 and str(given[0].type) == "List[int]":

@@ -7,6 +7,9 @@ import torch
 
 from ostinato._torch.ops import OpOverload
 
+#: Returns a view of a tensor with the lazy negative bit flipped.
+negative_view = torch._neg_view
+
 
 def aten_name(op: Any) -> str:
     """Return the bare name of an ATen overload, such as "add_", or "" for anything else."""
@@ -68,14 +71,9 @@ def overload_taking(name: str, tensors: tuple[bool, ...]) -> tuple[OpOverload, l
     return None
 
 
-def negative_view(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a view of `tensor` with the lazy negative bit flipped."""
-    return torch._neg_view(tensor)
-
-
 @functools.cache
 def is_pure(op: OpOverload) -> bool:
-    """Whether `op` only computes new tensors: it neither writes, nor gives a view, nor draws."""
+    """Return whether `op` only computes new tensors: it has no write, view or draw."""
     schema = op._schema
     aliases = any(part.alias_info for part in (*schema.arguments, *schema.returns))
     gives_tensors = schema.returns and all("Tensor" in str(part.type) for part in schema.returns)

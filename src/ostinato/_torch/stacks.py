@@ -97,7 +97,7 @@ def leave(*modes: Leavable) -> bool:
 
 
 def _is_finding_an_operator() -> bool:
-    """Whether an operator is being looked up: C++ may be on its way to a mode that must stay."""
+    """Return whether an operator is being looked up, perhaps by C++ that then expects a mode."""
     return any(
         frame.f_code in _FIND_OPERATORS for frame, _ in traceback.walk_stack(sys._getframe())
     )
@@ -160,7 +160,7 @@ def _stash(modes: list[Any]) -> None:
 
 @functools.cache
 def _stash_steals() -> bool:
-    """Whether stashing takes over a reference and adds none of its own, as in torch 2.11."""
+    """Return whether stashing takes over a reference and adds none of its own, as in torch 2.11."""
     _incref(probe := object())
     count = sys.getrefcount(probe)
     _C._stash_obj_in_tls(_HIDDEN, probe)
@@ -168,7 +168,7 @@ def _stash_steals() -> bool:
 
 
 def can_hide() -> bool:
-    """Whether the dispatch key is free, or already ours."""
+    """Return whether the dispatch key is free, or already ours."""
     return _fallback() is not None
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.ops import OpOverload, below_autograd
+from ostinato._torch.recording import unseen
 from ostinato.diagnostics import Unsupported
 
 WORD = 8
@@ -47,12 +48,7 @@ class TensorAbi:
 @contextlib.contextmanager
 def plainly(inference: bool = False) -> Iterator[None]:
     """Make ordinary tensors, whatever modes and transforms the caller is under."""
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        torch.inference_mode(inference),
-    ):
+    with unseen(), torch.inference_mode(inference):
         yield
 
 
@@ -174,6 +170,11 @@ def without_frame(op: Any) -> Callable[..., Any]:
 
 def is_aten(op: Any) -> bool:
     return type(op) is OpOverload and op.namespace == "aten"
+
+
+def counter_of(tensor: torch.Tensor) -> int:
+    """Return the address of the tensor's version counter, which its views share."""
+    return word_at(tensor._cdata + layout().counter)
 
 
 def bump_versions(*tensors: torch.Tensor) -> None:

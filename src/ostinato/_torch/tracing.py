@@ -11,6 +11,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.recording import transforms_are_active
 
 _C = torch._C
 SET_GRAD_MODE = _C._set_grad_enabled
@@ -75,7 +76,7 @@ def has_tensor_hooks(tensor: torch.Tensor) -> bool:
 
 
 def starts_a_history(tensor: torch.Tensor) -> bool:
-    """Whether `tensor` is a leaf that requires grad, and no view of one made under `no_grad`."""
+    """Return whether `tensor` is a leaf that requires grad, and no `no_grad` view of one."""
     if not tensor.requires_grad or tensor.grad_fn is not None:
         return False
     return tensor._base is None or not tensor._base.requires_grad
@@ -124,12 +125,12 @@ def is_mutable(op: OpOverload) -> bool:
 
 
 def is_dispatched(op: OpOverload) -> bool:
-    """Whether `op` belongs to the dispatcher, and is no built-in of TorchScript's interpreter."""
+    """Return whether `op` is the dispatcher's, and no built-in of TorchScript's interpreter."""
     return bool(_C._dispatch_has_kernel(op.name()))
 
 
 def fits_schema(op: OpOverload, args: Any, kwargs: Any) -> bool:
-    """Whether the number of `args` and the names in `kwargs` fit the schema of `op`."""
+    """Return whether the number of `args` and the names in `kwargs` fit the schema of `op`."""
     declared = op._schema.arguments
     rest = declared[len(args) :]
     if len(args) > sum(not each.kwarg_only for each in declared):
@@ -143,17 +144,16 @@ def in_backward() -> bool:
 
 
 def in_function_forward() -> bool:
-    """Whether a custom Function's `forward` is running, which turns off forward-mode grad too."""
+    """Return whether a custom Function's `forward` is running, which turns forward mode off."""
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or in_backward())
 
 
 def nothing_watches() -> bool:
-    """Whether no mode, transform or tracer needs to see each operator."""
+    """Return whether no mode, transform or tracer needs to see each operator."""
     return not (
         _C._len_torch_dispatch_stack()
         or _C._is_torch_function_mode_enabled()
-        or _C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        or transforms_are_active()
         or _C._is_tracing()
         or torch.compiler.is_compiling()
     )
@@ -220,7 +220,7 @@ _tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
 
 def in_a_trace() -> bool:
-    """Whether this thread is inside the program that `ostinato.trace` is recording."""
+    """Return whether this thread is inside the program that `ostinato.trace` is recording."""
     return _tracing.get()
 
 

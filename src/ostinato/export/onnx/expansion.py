@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ostinato._torch import onnx as internals
 from ostinato._torch.ops import OpOverload
-from ostinato._torch.recording import written_arguments
+from ostinato._torch.recording import storage_of, written_arguments
 from ostinato._torch.schemas import functional_variant
 from ostinato.export.onnx.errors import Untranslatable
 from ostinato.ir import prims
@@ -74,7 +74,7 @@ class _Recorder:
         self._sizes: dict[Any, Any] = {}
         self._names: dict[str, str] = {}
         self._values: dict[int, tuple[Tensor, Value]] = {}
-        self._roots: dict[int, Value] = {}
+        self._roots: dict[object, Value] = {}
 
     def fake(self, arg: Any) -> Any:
         """Return what the decomposition gets for an argument. A symbolic float becomes a tensor."""
@@ -164,7 +164,7 @@ class _Recorder:
         sizes, strides = self.argument(tensor.shape), self.argument(tensor.stride())
         type_, memory = (
             Type(tensor.dtype, tuple(sizes), tuple(strides)),
-            internals.memory_of(tensor),
+            storage_of(tensor),
         )
         if base := self._roots.get(memory):
             value = Value(type_, base, self.argument(tensor.storage_offset()))

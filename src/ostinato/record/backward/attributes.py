@@ -46,7 +46,8 @@ class Copier:
             self.parts.append(thing)
             return operator.itemgetter(len(self.parts) - 1)
         if numbers.is_number(thing):
-            return functools.partial(_constant, numbers.real(thing))
+            thing = numbers.real(thing)
+            return lambda parts: thing
         if kind is tuple or kind is torch.Size or kind is frozenset:
             return self._built(lambda *items: kind(items), *thing)
         if isinstance(thing, tuple) and hasattr(kind, "_fields"):
@@ -56,7 +57,7 @@ class Copier:
         if kind is types.MethodType:
             return self._built(kind, thing.__func__, thing.__self__)
         if isinstance(thing, _CONSTANTS) or self._keep(thing) or _is_global(thing):
-            return functools.partial(_constant, thing)
+            return lambda parts: thing
         if kind is types.FunctionType:
             return self._function(thing)
         if kind is types.CellType:
@@ -155,10 +156,6 @@ def _is_global(thing: Any) -> bool:
     if type(thing) is types.BuiltinFunctionType:
         return thing.__self__ is None or isinstance(thing.__self__, types.ModuleType)
     return type(thing) is types.FunctionType and "<" not in thing.__code__.co_qualname
-
-
-def _constant(thing: Any, parts: Sequence[Any]) -> Any:
-    return thing
 
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:

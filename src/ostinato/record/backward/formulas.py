@@ -28,6 +28,8 @@ from ostinato.record.scalars import numbers
 
 
 class _Task(torch.autograd.Function):
+    """A Function whose backward runs `work`."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, work: Callable[[], None]) -> Tensor:
         ctx.work = work
@@ -56,7 +58,7 @@ class Formulas(DispatchMode):
     def __init__(
         self, operators: Operators, nodes: Nodes, forward: Sequence[Node], objection: str
     ) -> None:
-        """An `objection` is something that the call does which rules out any recomputation."""
+        """Take as `objection` what the call does that rules out recomputation, if anything."""
         super().__init__()
         self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
         self.recomputed: dict[Value, Recomputation] = {}

@@ -69,7 +69,7 @@ class Nodes:
         return [self._edge(*stray) for stray in self.strays.get(node, ())]
 
     def was_saved(self, tensor: Tensor) -> bool:
-        """Whether a tensor that requires grad has that from the call, and not from a formula."""
+        """Return whether `tensor` requires grad because of the call, and not of a formula."""
         node = tensor.grad_fn
         if node is None:  # A view that is taken under `no_grad` claims to require grad too.
             return private.base_of(tensor) is None or id(tensor) in self._leaves

@@ -141,7 +141,7 @@ def _bases_first(aliases: Sequence[Alias]) -> tuple[Alias, ...]:
 
 
 def is_piece(tensor: Tensor) -> bool:
-    """Whether `tensor` is one of several views that one operator gave."""
+    """Return whether `tensor` is one of several views that one operator gave."""
     return _origin(tensor) == private.SIBLING_VIEW
 
 

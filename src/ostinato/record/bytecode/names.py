@@ -210,7 +210,7 @@ def _follow(instructions: Instructions, at: int, use: Use) -> int:
 
 
 def _is_one_key(ahead: Instructions, ops: list[str]) -> bool:
-    """Whether the arguments that start here are a constant key, and at most a constant default."""
+    """Return whether the arguments here are a constant key, and at most a constant default."""
     ends = ops[1] in opcodes.CALLS or (ops[1] == "LOAD_CONST" and ops[2] in opcodes.CALLS)
     return ends and _is_text(ahead[0])
 
@@ -222,7 +222,7 @@ def _calls_len(instruction: dis.Instruction | None) -> bool:
 
 
 def _may_slice(ahead: Instructions, ops: list[str]) -> bool:
-    """Whether a variable index may be a slice, whose result is a new list and not one item."""
+    """Return whether a variable index may be a slice, which gives a new list and not an item."""
     return not (ops[2] in opcodes.LOADS_ATTRIBUTE and ahead[2].argval == "append")
 
 

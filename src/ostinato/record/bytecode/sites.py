@@ -131,7 +131,7 @@ class _TraceFunction:
         frame.f_trace_lines &= theirs is not None
 
     def is_intact(self, frame: FrameType) -> bool:
-        """Whether the frame's stack is as deep as its bytecode says, as no exception emptied it."""
+        """Return whether no exception has emptied the frame's stack, so its depth is known."""
         is_watched = frame.f_trace is not None and frame.f_trace_opcodes
         return self._is_on and is_watched and id(frame) not in self._unwound
 
@@ -177,7 +177,7 @@ class _Monitor:
             self._api.set_local_events(self._tool, code, self._api.events.INSTRUCTION)
 
     def is_intact(self, frame: FrameType) -> bool:
-        """Whether the frame's stack is as deep as its bytecode says, as no exception emptied it."""
+        """Return whether no exception has emptied the frame's stack, so its depth is known."""
         return self._is_on and id(frame.f_code) in self._watched and id(frame) not in self._unwound
 
     def _instruction(self, code: CodeType, offset: int) -> Any:

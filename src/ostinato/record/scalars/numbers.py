@@ -164,7 +164,7 @@ def real(thing: Any) -> Any:
 
 
 def _is_size(thing: Any) -> bool:
-    """Whether `thing` is a size of a symbolic run, which is a constant within each call."""
+    """Return whether `thing` is a size of a symbolic run, which is a constant within each call."""
     return type(thing) in (torch.SymInt, torch.SymFloat) and hasattr(thing.node, "hint")
 
 
@@ -235,7 +235,7 @@ def item(tape: Tape, tensor: Value, number: Any) -> Any:
 
 
 def _is_below(number: int, limit: int) -> bool:
-    """Whether `number`, as the nearest float, would pass `_require_small`."""
+    """Return whether `number`, as the nearest float, would pass `_require_small`."""
     return abs(number) < limit and abs(float(number)) < limit
 
 

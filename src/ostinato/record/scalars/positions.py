@@ -14,7 +14,7 @@ from ostinato.record.scalars.symbolic import symbol_for
 
 
 def _can_move(tensor: Any) -> bool:
-    """Whether a view of `tensor` may move. Autograd keeps a view's position as a constant."""
+    """Return whether a view of `tensor` may move. Autograd takes positions for constants."""
     return isinstance(tensor, Tensor) and not (tensor.requires_grad and torch.is_grad_enabled())
 
 

@@ -131,7 +131,7 @@ def owner_type(function: Any) -> type | None:
 
 
 def is_harmless(function: Any) -> bool:
-    """Whether a replay may leave out a call of this C function, method, class or object."""
+    """Return whether a replay may leave out a call of this C function, method, class or object."""
     function = native_base(function) if isinstance(function, type) else function
     home, kind = home_of(function), owner_type(function)
     if home == "numpy" and getattr(function, "__name__", "") in _SETS_A_GENERATOR:
@@ -151,7 +151,7 @@ def is_harmless(function: Any) -> bool:
 
 
 def can_run_unheard(function: Any) -> bool:
-    """Whether C code may safely call `function`, as `map` does. No hook sees such a call."""
+    """Return whether C code may safely call `function`, as `map` does. No hook sees such a call."""
     function, _ = innermost(function, [])
     if not (callable(function) and is_in_c(function)):
         return True
@@ -183,7 +183,7 @@ def innermost(callee: Any, args: list[Any]) -> tuple[Any, list[Any]]:
 
 
 def is_in_c(callee: Any) -> bool:
-    """Whether C code is given the arguments of a call, rather than a Python function."""
+    """Return whether C code is given the arguments of a call, rather than a Python function."""
     kind = type(callee)
     if kind is types.BuiltinFunctionType or kind is types.MethodDescriptorType:
         return True

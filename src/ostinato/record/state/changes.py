@@ -93,7 +93,7 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
 
 
 def is_unchanged(before: Any, now: Any) -> bool:
-    """Whether `now` is `before`, or an equal value such as C makes afresh at each read."""
+    """Return whether `now` is `before`, or an equal value such as C makes afresh at each read."""
     if before is now:
         return True
     if type(before) is tuple and type(now) is tuple:

@@ -164,7 +164,7 @@ class CodeProfile:
                     self.loose.absorb_every_step(use)
 
     def has_its_own_len(self) -> bool:
-        """Whether the name `len` may mean something other than the built-in."""
+        """Return whether the name `len` may mean something other than the built-in."""
         is_defined = any("len" in scope for scope, _ in self.scopes.values())
         return is_defined or "len" in self.stored or builtins.len is not _LEN
 
@@ -206,7 +206,7 @@ class CodeProfile:
         return self.scopes.setdefault(id(scope), (scope, Use()))[1]
 
     def has_defined(self, code: CodeType) -> bool:
-        """Whether code that has run can make a function of `code`."""
+        """Return whether code that has run can make a function of `code`."""
         return any(code in outer.co_consts for outer in self.codes)
 
     def line_naming(self, path: str) -> Source | None:

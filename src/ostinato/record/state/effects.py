@@ -93,7 +93,7 @@ def bump(build: Rebuilder, bumped: list[Slot]) -> None:
 
 
 def _has_moved(tracked: TrackedObject, root: Value | None, now: Value | None) -> bool:
-    """Whether `t_`, `.data =` or their kin have made the tensor a view of something else."""
+    """Return whether `t_`, `.data =` or their kin have made the tensor a view of something else."""
     assert tracked.tensor
     if Type.of(tracked.thing) != tracked.tensor.type:
         return True

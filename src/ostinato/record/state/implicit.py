@@ -52,7 +52,7 @@ _OF_USERS_FUNCTIONS = (
 
 
 def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
-    """Whether `descriptor` is written in C, and gives an assignable part of the object."""
+    """Return whether `descriptor` is written in C, and gives an assignable part of the object."""
     if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return False
     kind, name = descriptor.__objclass__, descriptor.__name__
@@ -67,6 +67,6 @@ def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
 
 
 def is_borrowed(method: Any) -> bool:
-    """Whether a class holds a built-in function as a method, as in `__call__ = time.time`."""
+    """Return whether a class's method is a built-in function, as in `__call__ = time.time`."""
     function = method.__func__ if type(method) in (staticmethod, classmethod) else method
     return type(function) is types.BuiltinFunctionType and not isinstance(function.__self__, type)

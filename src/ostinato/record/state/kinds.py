@@ -133,7 +133,7 @@ def _members(collection: Any) -> tuple[Any, ...]:
 
 
 def _is_pure_memo(function: Any) -> bool:
-    """Whether an `lru_cache` is Python's or torch's own, and so holds nothing a user changes."""
+    """Return whether an `lru_cache` is Python's or torch's, so holds nothing a user changes."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return code is None or owner_of(code.co_filename) <= Owner.TORCH
 
@@ -268,7 +268,7 @@ def kind_of(thing: Any) -> Kind:
 
 
 def has_hidden_state(thing: Any) -> bool:
-    """Whether `thing` has state in C besides its attributes."""
+    """Return whether `thing` has state in C besides its attributes."""
     base = native_base(type(thing))
     return base in PROBES or bool(MEMBERS.get(base))
 
@@ -279,7 +279,7 @@ def fingerprint(atom: Any) -> str | None:
 
 
 def is_same_atom(found: Any, expected: Any) -> bool:
-    """Whether nothing but `is` can tell the two apart."""
+    """Return whether nothing but `is` can tell the two apart."""
     if found is expected or type(found) is not type(expected):
         return found is expected
     text = fingerprint(expected)

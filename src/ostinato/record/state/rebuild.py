@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
+from ostinato._torch.tensor_abi import counter_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.evaluator import attribute, namespace
@@ -185,10 +186,10 @@ class Rebuilder:
         """Make an output share a version counter as in eager. An executable's share only memory."""
         if tensor.is_inference() or value.type.opaque:
             return slot
-        given, counter = self.memory.inputs.get(value.root), private.counter_of(tensor)
+        given = self.memory.inputs.get(value.root)
         relatives = self._relatives.setdefault(value.root, [] if given is None else [given])
         for other in relatives:
-            if private.counter_of(other) == counter and other.dtype is tensor.dtype:
+            if counter_of(other) == counter_of(tensor) and other.dtype is tensor.dtype:
                 if not (tensor.is_conj() or tensor.is_neg()):
                     is_view = private.is_view(tensor) and not other.requires_grad
                     return self.apply(_view_like, self.slot_for(other), slot, self.known(is_view))

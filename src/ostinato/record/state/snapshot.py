@@ -82,7 +82,7 @@ def within(thing: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _is_registry(tracked: TrackedObject | None) -> bool:
-    """Whether `tracked` lies under `sys.modules` or the loggers, where torch's additions stay."""
+    """Return whether `tracked` is under `sys.modules` or the loggers, which are never undone."""
     while tracked:
         if tracked.thing is sys.modules or type(tracked.thing) is logging.Manager:
             return True

@@ -78,7 +78,7 @@ class TrackedObject:
         return self.owner is self.thing or kind_of(self.owner) is Kind.MODULE
 
     def call_may_write(self, key: Any) -> bool:
-        """Whether a change at `key` counts as the call's. Others write to globals too."""
+        """Return whether a change at `key` counts as the call's. Others write to globals too."""
         return not self.is_globals or self.whole or any(key in keys for keys in self.watched)
 
 

@@ -441,7 +441,7 @@ class Walk:
 
 
 def _is_fixed(tracked: TrackedObject) -> bool:
-    """Whether the object is guarded by identity."""
+    """Return whether the object is guarded by identity."""
     if tracked.kind is Kind.FUNCTION:
         holder = tracked.parent and tracked.parent.owner
         is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
@@ -457,12 +457,12 @@ def _is_unbound(builtin: Any) -> bool:
 
 
 def _binds(found: Any) -> bool:
-    """Whether looking `found` up on an object hands that object to code."""
+    """Return whether looking `found` up on an object hands that object to code."""
     return isinstance(found, _METHODS) or hasattr(type(found), "__get__")
 
 
 def _may_be_read_whole(tracked: TrackedObject) -> bool:
-    """Whether to walk a whole `__dict__`. A logger's or a library's leads to the whole process."""
+    """Return whether to walk all of a `__dict__`. A logger's or a library's holds a registry."""
     if tracked.kind is Kind.MODULE:
         return is_users(tracked.thing)
     return not issubclass(type(tracked.thing), logging.Logger)
