@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from support.optimised import optimised
 from support.product_checks import assert_native_as_eager, every_target, steps, whole
 
+import ostinato
 from ostinato.cpu import target
 from ostinato.cpu.kernels import compile_steps
 from ostinato.plan import make_plan
@@ -146,3 +147,22 @@ def test_the_number_of_threads_changes_no_bit():
         torch.set_num_threads(before)
     assert all(torch.equal(each, found[0]) for each in found)
     torch.testing.assert_close(found[0], a @ b, rtol=1e-4, atol=1e-4)
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("product", "sizes"),
+    [
+        (lambda a, b: (a @ b.T + 1).relu(), lambda n: [(n, 19), (45, 19)]),
+        (lambda a, b: a.T @ b, lambda n: [(n, 21), (n, 37)]),
+        (lambda a, b: (a @ b).mT.contiguous(), lambda n: [(2, n, n), (2, n, n)]),
+    ],
+    ids=["rows", "depth", "all"],
+)
+def test_symbolic_sizes_on_both_sides_of_a_block(isa, dtype, product, sizes):
+    jitted = ostinato.jit(product)
+    with target.using(isa):
+        for size in (5, 9, 11, 13, 6, 2, 3, 17, 96, 97, 129, 257, 530):
+            a, b = (whole(*each, dtype=dtype) for each in sizes(size))
+            assert torch.equal(jitted(a, b), product(a, b))
+    assert jitted.stats.replays >= 8

@@ -1,17 +1,19 @@
 """The kernel of one matrix product: loops over blocks, around calls of the shared routines."""
 
-import contextlib
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, round_up, smaller, unravel
-from ostinato.cpu.matmul.schedule import Finish, Problem, Result, Side, choose, sides
+from ostinato.cpu.matmul.schedule import Finish, Problem, Result, Schedule, Side, choose, sides
 from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
 from ostinato.plan.steps import Access, Matmul
 
+Extents = tuple[Extent, Extent]
 _STREAMED = costs.L2_BYTES // 2
 
 
@@ -24,34 +26,44 @@ def generate(module: Module, form: Matmul, epilogue: Epilogue) -> list[Piece]:
 class Driver:
     """Writes a product's kernel. A subclass can supply an operand that is not in memory."""
 
-    frame: Frame
-
     def __init__(self, problem: Problem, epilogue: Epilogue) -> None:
         self.problem = problem
         self.epilogue = epilogue
 
     def generate(self, module: Module) -> list[Piece]:
-        problem, epilogue = self.problem, self.epilogue
-        result = Result(epilogue.bare, epilogue.preferred, epilogue.weight)
-        self.schedule = schedule = choose(module.target, problem, result)
+        """Choose a schedule for fixed sizes, and write the kernel."""
+        result = Result(self.epilogue.bare, self.epilogue.preferred, self.epilogue.weight)
+        with kernel(module, "product", self.problem.element) as frame:
+            self.emit(frame, choose(module.target, self.problem, result))
+        return [frame.piece]
+
+    def emit(self, frame: Frame, schedule: Schedule) -> None:
+        """Emit the loops over the blocks of `schedule`."""
+        self.frame, self.b, self.schedule = frame, frame.b, schedule
         self.method, self.tiling = schedule.method, schedule.method.tiling
         self.direct = self.method.finish is Finish.DIRECT
-        self.layers = problem.repeats * schedule.depths.count
-        sizes = [*problem.batch, schedule.columns.count, schedule.groups]
-        with kernel(module, "product", problem.element) as self.frame:
-            self.b = self.frame.b
-            if not self.direct:
-                self.finish = epilogue.bind(self.b)
-            self.last_packed = self.b.variable(-1)
-            with self.frame.units(math.prod(sizes), schedule.parallel) as unit:
-                *batch, block, group = unravel(unit, sizes)
-                with each(self.b, self.layers) as layer:
-                    self._layer(batch, block, group, layer, unit // schedule.groups)
-        return [self.frame.piece]
+        self.layers = self.problem.repeats * schedule.depths.count
+        if not self.direct:
+            self.finish = self.epilogue.bind(self.b)
+        self.last_packed = self.b.variable(-1)
+        sizes = [*self.problem.batch, schedule.columns.count, schedule.groups]
+        with self.units(math.prod(sizes)) as unit:
+            *batch, block, group = unravel(unit, sizes)
+            with each(self.b, self.layers) as layer:
+                self._layer(batch, block, group, layer, unit // schedule.groups)
+
+    def units(self, count: Int) -> AbstractContextManager[Int]:
+        """Emit a loop over this call's share of `count` units of work."""
+        return self.frame.units(count, self.schedule.parallel)
+
+    def needs_packing(self, identity: Int) -> Value | bool:
+        """Return whether the right's block for units of this `identity` is not packed yet."""
+        reusable = self.layers == 1 and self.schedule.groups > 1
+        return not reusable or self.last_packed.value != identity
 
     def left(self, start: Value, row: Int, rows: Extent, k: Int, depth: Int) -> Panels:
         """Return a strip of the left operand, whose matrix in the batch is at `start`."""
-        source = _panels(start, self.method.left, self.tiling.rows, row, k)
+        source = panels_at(start, self.method.left, self.tiling.rows, row, k)
         if not self.schedule.pack_left:
             return source
         target = self._packed(self.schedule.strips.largest, self.tiling.rows)
@@ -63,12 +75,21 @@ class Driver:
     ) -> None:
         """Pack a block of the right operand, whose matrix is at `start`, into `target`."""
         side = self.method.right
-        source = _panels(start, side, self.tiling.columns, column, k)
+        source = panels_at(start, side, self.tiling.columns, column, k)
         if side.adjacent:
             packing.copy(self.b, columns, depth, source, target, self.frame.lanes)
         else:
             run = packing.run_length(self.frame.element, side.depth, self.schedule.depths.last)
             packing.transpose(self.b, columns.length, depth, source, target, run)
+
+    def multiply(self, corner: list[Int], extents: Extents, depth: Int, *operands: Any) -> None:
+        """Multiply one block. `operands` are the left and right `Panels`, and the `Sums`."""
+        hints = self._ahead(operands[0]), self._streams(corner)
+        self.tiling.multiply(self.b, extents, depth, *operands, *hints)
+
+    def vector_loops(self, along: Extent) -> list[AbstractContextManager[tuple[Int, int]]]:
+        """Return the loops in which the epilogue takes one line of sums, as `Frame.vectors`."""
+        return [self.frame.vectors(along, self.epilogue.weight)]
 
     def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
         """Exit if a finished block of sums shows that the call must be left to eager."""
@@ -89,8 +110,7 @@ class Driver:
             right = self._packed(schedule.columns.largest, self.tiling.columns)
             pitch = round_up(depths.largest, self.frame.lanes)
             fringe = Panels(self.frame.allocate(method.fringe * pitch), pitch, 1, 0)
-            reusable = self.layers == 1 and schedule.groups > 1
-            with self._when(not reusable or self.last_packed.value != identity):
+            with self._when(self.needs_packing(identity)):
                 self.pack_right(right_start, column, columns, k, depth, right)
                 self.last_packed.value = identity
                 if method.fringe:
@@ -99,7 +119,7 @@ class Driver:
             if not self.direct:
                 covered = covered.padded(self.frame.lanes)
         else:
-            right = _panels(right_start, method.right, self.tiling.columns, column, k)
+            right = panels_at(right_start, method.right, self.tiling.columns, column, k)
 
         first = group * schedule.group
         count = smaller(schedule.group, strips.count - first) if schedule.group > 1 else 1
@@ -107,8 +127,7 @@ class Driver:
             row, rows = strips.start(first + member), strips.extent(first + member)
             left = self.left(left_start, row, rows, k, depth)
             sums = self._sums([*batch, row, column], member)._replace(add=layer != 0)
-            hints = self._ahead(left), self._streams([*batch, row, column])
-            self.tiling.multiply(b, (rows, covered), depth, left, right, sums, *hints)
+            self.multiply([*batch, row, column], (rows, covered), depth, left, right, sums)
             if method.fringe:
                 with self._when(block == schedule.columns.count - 1):
                     self._multiply_fringe(rows, depth, left, fringe, sums)
@@ -155,8 +174,8 @@ class Driver:
             if access.strides[right.dim] == 1 and access.strides[left.dim]
         ]
 
-    def _when(self, condition: Value | bool) -> contextlib.AbstractContextManager[None]:
-        return self.b.when(condition) if isinstance(condition, Value) else contextlib.nullcontext()
+    def _when(self, condition: Value | bool) -> AbstractContextManager[None]:
+        return self.b.when(condition) if isinstance(condition, Value) else nullcontext()
 
     def _ahead(self, left: Panels) -> Ahead | None:
         dense = self.method.left.depth == 1 and self.layers == 1
@@ -194,11 +213,13 @@ class Driver:
         *batch, row, column = corner
         with each(self.b, outer.length) as line:
             run = sums.start + line * sums.pitch
-            with frame.vectors(inner, self.epilogue.weight) as (at, lanes):
-                i, j = (at, line) if transposed else (line, at)
-                self.finish(self._position([*batch, row + i, column + j]), dim, run.load(at, lanes))
+            for loop in self.vector_loops(inner):
+                with loop as (at, lanes):
+                    i, j = (at, line) if transposed else (line, at)
+                    position = self._position([*batch, row + i, column + j])
+                    self.finish(position, dim, run.load(at, lanes))
 
 
-def _panels(start: Value, side: Side, tile: int, line: Int, k: Int) -> Panels:
+def panels_at(start: Value, side: Side, tile: int, line: Int, k: Int) -> Panels:
     corner = start + offset([line, k], (side.line, side.depth))
     return Panels(corner, side.line, side.depth, tile * side.line)

@@ -32,6 +32,11 @@ def round_up(count: Int, size: int) -> Int:
     return ceil_div(count, size) * size
 
 
+def is_one(count: Int) -> bool:
+    """Return whether `count` is known to be 1 while the code is being written."""
+    return isinstance(count, int) and count == 1
+
+
 def smaller(left: Int, right: Int) -> Int:
     for side in (left, right):
         if isinstance(side, Value):
@@ -125,17 +130,17 @@ class Blocks:
 @contextlib.contextmanager
 def each(b: Builder, count: Int) -> Iterator[Int]:
     """Emit a loop over `range(count)`, or no loop if `count` is the constant 1."""
-    if isinstance(count, int) and count == 1:
+    if is_one(count):
         yield 0
     else:
         with b.loop(count) as index:
             yield index
 
 
-def unravel(index: Int, sizes: list[int]) -> list[Int]:
+def unravel(index: Int, sizes: list[Int]) -> list[Int]:
     """Return the position of a row-major index, with a constant 0 wherever the size is 1."""
     position: list[Int] = []
     for size in reversed(sizes):
-        position.append(index % size if size > 1 else 0)
-        index = index // size if size > 1 else index
+        position.append(0 if is_one(size) else index % size)
+        index = index if is_one(size) else index // size
     return position[::-1]
