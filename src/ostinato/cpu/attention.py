@@ -33,9 +33,8 @@ class _Matrix(NamedTuple):
         return self._replace(start=self.start + row * self.row)
 
     def load(self, row: Int, column: Int, lanes: int | None = None) -> Value:
-        element = self.start.type.pointee
-        assert element is not None
-        return self.from_row(row).start.load(column, lanes or self.start.b.target.lanes(element))
+        start = self.from_row(row).start
+        return start.load(column, lanes or start.b.target.lanes(start.pointee))
 
     def store(self, vector: Value, row: Int, column: Int) -> None:
         self.from_row(row).start.store(vector, column)

@@ -215,21 +215,21 @@ class Value:
             found = Value(b, b.ir.load(at.ir, typ=stored.llvm, align=stored.bytes), stored)
         else:
             mask = b.value(True if mask is None else mask, i1.vector(lanes))
-            blank = b.value(other, self._pointee.vector(lanes)).to(stored)
+            blank = b.value(other, self.pointee.vector(lanes)).to(stored)
             if lanes == 1:
                 at = b.select(mask, at, b.variable(blank).slot.to(at.type))
                 return at.load()
             name = "gather" if at.type.lanes > 1 else "load"
             name = f"llvm.masked.{name}.{stored.mangled}.{at.type.mangled}"
             found = b.call(name, stored, at, b.value(1, i32), mask, blank)
-        return found.to(self._pointee)
+        return found.to(self.pointee)
 
     def store(self, value: Operand, offset: Operand = 0, mask: "Value | None" = None) -> None:
         """Store each lane of `value`, adjacent or scattered (the last lane wins), as `load`."""
         b, at = self.b, self + offset
-        shapes = (self._pointee, *(v.type for v in (value, at, mask) if isinstance(v, Value)))
+        shapes = (self.pointee, *(v.type for v in (value, at, mask) if isinstance(v, Value)))
         lanes = max(shape.lanes for shape in shapes)
-        value = b.value(value, self._pointee.vector(lanes)).to(self._stored)
+        value = b.value(value, self.pointee.vector(lanes)).to(self._stored)
         if mask is None and at.type.lanes == 1:
             b.ir.store(value.ir, at.ir, align=value.type.bytes)
             return
@@ -247,14 +247,14 @@ class Value:
         self.b.call("llvm.prefetch.p0", void, self + offset, for_reading, keep_close, data)
 
     @property
-    def _pointee(self) -> Type:
+    def pointee(self) -> Type:
         if self.type.pointee is None:
             raise TypeError(f"{self.type} is no pointer")
         return self.type.pointee
 
     @property
     def _stored(self) -> Type:
-        pointee = self._pointee
+        pointee = self.pointee
         return i8.vector(pointee.lanes) if pointee.bits == 1 else pointee
 
     def _offset(self, offset: Operand) -> "Value":

@@ -33,6 +33,8 @@ WIDENED_WEIGHT = 48
 MAX_WIDENING = 4
 # So does one whose work is a longer chain than the processor can overlap with the next step's.
 LONG_CHAIN = 28
+# A symbolic chain counts as so long that sums use float64, indices int64, and no row is kept.
+_SYMBOLIC_CHAIN = 1 << 31
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +57,14 @@ class LoopSchedule:
     transposed: tuple[int, ...] = ()
 
     def steps(self, dim: int) -> int:
-        return -(-self.sizes[dim] // self.count) if dim == self.vector else self.sizes[dim]
+        size = self.sizes[dim]
+        return (size + (self.count - 1)) // self.count if dim == self.vector else size
 
     @property
     def chain(self) -> int:
         """The number of steps in one pass through the reduced loops."""
-        return math.prod(map(self.steps, self.reduced))
+        is_fixed = all(isinstance(self.sizes[dim], int) for dim in self.reduced)
+        return math.prod(map(self.steps, self.reduced)) if is_fixed else _SYMBOLIC_CHAIN
 
 
 def choose_schedule(

@@ -7,7 +7,7 @@ element `i` of each row is in the `i`-th vector.
 from collections.abc import Callable
 
 from ostinato.cpu.builder import Builder, Value, void
-from ostinato.cpu.shuffles import joined, transposed
+from ostinato.cpu.shuffles import across, transposed
 
 # Shuffles within this many bytes are the cheap ones, so rows move in runs of that length.
 RUN_BYTES = 16
@@ -25,9 +25,7 @@ def from_scratch(rows: Value, pitch: int, count: int, length: int, scratch: Valu
 
 
 def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
-    element = rows.type.pointee
-    assert element is not None
-    run = RUN_BYTES // element.bytes
+    run = RUN_BYTES // rows.pointee.bytes
 
     def write(b: Builder) -> None:
         first, pitch, length, scratch = b.args
@@ -36,13 +34,12 @@ def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch:
             at = b.min(planned, length - run)  # the last run overlaps the one before it
             move([first + at + offset for offset in offsets], scratch + at * count, run)
 
-    name = f"transpose{move.__name__}.{element}.{count}"
+    name = f"transpose{move.__name__}.{rows.pointee}.{count}"
     rows.b.routine(name, write, void, rows, pitch, length, scratch)
 
 
 def _move_in(rows: list[Value], scratch: Value, run: int) -> None:
-    runs = [row.load(lanes=run) for row in rows]
-    for i, vector in enumerate(transposed([joined(runs[i::run]) for i in range(run)])):
+    for i, vector in enumerate(across(rows, 0, run)):
         scratch.store(vector, i * len(rows))
 
 

@@ -71,21 +71,14 @@ def copy(
     b: Builder, lines: Extent, depth: Int, source: Panels, target: Panels, unit: int = 1
 ) -> None:
     """Pack adjacent lines into tiles of `target.depth`; a ragged one is padded to `unit` lines."""
-    element = _element(source)
     for first, tiles, size in lines.tiles(target.depth):
-        routine = Copy(element, size, round_up(size, unit))
+        routine = Copy(source.start.pointee, size, round_up(size, unit))
         routine(b, tiles, depth, *source.skip(first), *target.skip(first))
 
 
 def transpose(b: Builder, lines: Int, depth: Int, source: Panels, target: Panels, run: int) -> None:
     """Pack any lines into tiles of `target.depth`, a multiple of the vector width."""
-    Transpose(_element(source), run)(b, lines, depth, target.depth, *source, *target)
-
-
-def _element(panels: Panels) -> Type:
-    element = panels.start.type.pointee
-    assert element is not None
-    return element
+    Transpose(source.start.pointee, run)(b, lines, depth, target.depth, *source, *target)
 
 
 def _widened(vector: Value, lanes: int) -> Value:

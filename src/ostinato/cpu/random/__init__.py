@@ -45,7 +45,7 @@ class _Method:
     ulps: int = 0
 
     def emit(self, state: Value, out: Value, count: Value, *parameters: Value) -> None:
-        name = f"random.{self.fill.__name__}.{out.type.pointee}"
+        name = f"random.{self.fill.__name__}.{out.pointee}"
         out.b.routine(name, lambda b: self.fill(*b.args), void, state, out, count, *parameters)
 
 
@@ -60,14 +60,9 @@ _METHODS = {
 }
 
 
-def is_native() -> bool:
-    """Return whether native code can reach the default generator."""
-    return generators.layout() is not None
-
-
 def supports(prim: prims.Prim, dtype: torch.dtype) -> bool:
     """Return whether `draw` equals eager on this build and processor. If not, ATen must draw."""
-    if not is_native() or dtype not in (torch.float32, torch.float64):
+    if generators.layout() is None or dtype not in (torch.float32, torch.float64):
         return False
     return all(_agrees(method, dtype, target.current()) for method in _METHODS[prim])
 
@@ -87,8 +82,7 @@ def draw(
     """
     size = b.value(count, i64)
     numbers = [b.value(parameter, f64) for parameter in parameters]
-    assert out.type.pointee is not None
-    valid = _VALID[prim](out.type.pointee, *numbers)
+    valid = _VALID[prim](out.pointee, *numbers)
     with b.when(valid, likely=True):
         arguments = (b.symbol(_STATE), out, size, *numbers)
         if prim is prims.normal:

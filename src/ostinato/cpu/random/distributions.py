@@ -22,11 +22,6 @@ _CHUNK = 2048  # words at a time, which stay in the first cache
 _HIGH_BITS = 21  # a float64 takes these from one word, and all 32 of the next
 
 
-def _element(out: Value) -> Type:
-    assert out.type.pointee is not None
-    return out.type.pointee
-
-
 def _fill(
     state: Value, out: Value, count: Value, lanes: int, width: int, make: Callable[[Value], Value]
 ) -> None:
@@ -72,7 +67,7 @@ def _excludes_bound() -> bool:
 
 
 def uniform(state: Value, out: Value, count: Value, low: Value, high: Value) -> None:
-    b, element = out.b, _element(out)
+    b, element = out.b, out.pointee
     lanes = b.target.lanes(i32)
     low, high = (bound.to(element).splat(lanes) for bound in (low, high))
     span = high - low
@@ -93,7 +88,7 @@ def bernoulli(state: Value, out: Value, count: Value, p: Value) -> None:
 
     def make(words: Value) -> Value:
         high = _high(words)
-        values = b.variable((high < high_bound).to(_element(out)))
+        values = b.variable((high < high_bound).to(out.pointee))
         tied = high == high_bound
         with b.when(tied.any(), likely=False):
             values.value = b.select(tied & _low(words).below(low_bound), 1, values.value)
@@ -104,7 +99,7 @@ def bernoulli(state: Value, out: Value, count: Value, p: Value) -> None:
 
 def normal_by_blocks(state: Value, out: Value, count: Value, mean: Value, std: Value) -> None:
     """Draw normals for a contiguous tensor of a block or more. They are eager's to rounding."""
-    b, element = out.b, _element(out)
+    b, element = out.b, out.pointee
     width, half = element.bits // 32, NORMAL_BLOCK // 2
     mean, std = (parameter.to(element).splat(half) for parameter in (mean, std))
 
@@ -129,7 +124,7 @@ def normal_by_pairs(state: Value, out: Value, count: Value, mean: Value, std: Va
     words = b.stack(i32, 4)
 
     def put(at: Operand, standard: Value) -> None:
-        out[at] = b.fma(standard, std, mean).to(_element(out))
+        out[at] = b.fma(standard, std, mean).to(out.pointee)
 
     with b.loop(count) as i:
         with b.branch(has_spare[0]) as (kept, fresh):

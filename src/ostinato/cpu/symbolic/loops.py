@@ -1,7 +1,7 @@
 """Loop nests some of whose sizes and strides are parameters."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ostinato.cpu.builder import Module
@@ -15,28 +15,11 @@ from ostinato.cpu.loops.schedule import (
     choose_schedule,
     native_lanes,
 )
-from ostinato.cpu.matmul.routine import Int, ceil_div
 from ostinato.cpu.sharing import symbolic_tasks
 from ostinato.cpu.symbolic.parameters import Parameter, Parameters, at_typical
 from ostinato.cpu.target import Target
 from ostinato.plan.pending import weight_of
 from ostinato.plan.steps import Kernel
-
-# A chain so long that sums are kept in float64, indices in int64, and no row in scratch memory.
-_ANY_CHAIN = 1 << 31
-
-
-@dataclass(frozen=True, slots=True)
-class _SymbolicSchedule(LoopSchedule):
-    """A schedule whose sizes may be values that the kernel has loaded."""
-
-    def steps(self, dim: int) -> Int:
-        return ceil_div(self.sizes[dim], self.count) if dim == self.vector else self.sizes[dim]
-
-    @property
-    def chain(self) -> int:
-        is_fixed = all(isinstance(self.sizes[dim], int) for dim in self.reduced)
-        return math.prod(map(self.steps, self.reduced)) if is_fixed else _ANY_CHAIN
 
 
 def choose(kernel: Kernel, least_sizes: tuple[int, ...], target: Target) -> LoopSchedule:
@@ -80,15 +63,11 @@ def generate(
 
         def emit(schedule: LoopSchedule) -> int:
             flow = analyse(replace(kernel, reduced=tuple(sorted(schedule.reduced))))
-            fields: dict[str, Any] = {
-                name: getattr(schedule, name) for name in LoopSchedule.__dataclass_fields__
-            }
-            fields["sizes"] = kernel.sizes
-            symbolic = _SymbolicSchedule(**fields)
-            nest = Nest(b, flow, symbolic)
+            schedule = replace(schedule, sizes=kernel.sizes)
+            nest = Nest(b, flow, schedule)
             nest.tasks = parameters.tasks
             nest.emit()
-            return scratch_offsets(flow, symbolic)[1]
+            return scratch_offsets(flow, schedule)[1]
 
         scratch = 0
         if short and schedule.vector is not None:
