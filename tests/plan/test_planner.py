@@ -9,8 +9,10 @@ from support.prim_graphs import RandomSketch, Sketch
 from ostinato.cpu import target
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
+from ostinato.ir.polynomial import Domain
 from ostinato.ir.prims import Exit
 from ostinato.plan import make_plan
+from ostinato.plan.inlining import along_longest
 from ostinato.plan.steps import Loop, Product
 from ostinato.runtime.plans import compile_plan
 
@@ -135,3 +137,10 @@ def test_an_update_of_a_column_leaves_its_neighbours_alone():
 
     column = torch.randn(4, 2)[:, 1]
     assert_runs_as_interpreted(optimised(update, column), [column])
+
+
+def test_a_better_layout_has_room_for_a_size_that_is_typically_one():
+    domain = Domain([{"n": n} for n in (150, 250, 320, 64)])
+    size = domain.symbol("n") // 100 + 1
+    better = along_longest(Type.contiguous(torch.float32, (64, size, 3)))
+    assert better.strides == (1, 192, 64)

@@ -88,7 +88,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
 def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
     """Return the layout with the longest dimension innermost, if rows are shorter than `short`."""
     sizes = [typical(size) for size in type_.sizes]
-    dims = [dim for dim, size in enumerate(sizes) if size > 1]
+    dims = [dim for dim, size in enumerate(type_.sizes) if size not in (0, 1)]
     order = sorted(dims, key=lambda dim: typical(type_.strides[dim]))
     if not order:
         return None
