@@ -162,7 +162,7 @@ class Compiler:
             return self._by_image(found, parameters[0])
         if sizes and type(form) is not Matmul:
             raise NoKernel("a product's epilogue depends on a size that varies")
-        generate = symbolic_matmul.generate if sizes else GENERATORS[type(form)]
+        generate: Any = symbolic_matmul.generate if sizes else GENERATORS[type(form)]
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 

@@ -133,11 +133,6 @@ def native_lanes(flow: Dataflow, target: Target) -> int:
     return target.lanes(f32 if torch.float32 in varying or varying == {torch.bool} else f64)
 
 
-def task_count(cost: float, steps: int) -> int:
-    tasks = int(cost // TASK_COST)
-    return min(tasks, MAX_TASKS, steps) if tasks >= MIN_TASKS else 1
-
-
 def _may_vectorise(flow: Dataflow, dim: int) -> bool:
     """Return whether `dim` may fill vectors without reordering stores that can collide."""
     kernel = flow.kernel
@@ -218,5 +213,6 @@ def _shared(flow: Dataflow, schedule: LoopSchedule, cost: float) -> LoopSchedule
         return schedule
     # The outermost loop that divides evenly enough, so that each task has long runs of memory.
     dim = max(schedule.kept, key=lambda dim: min(schedule.steps(dim), 2 * MIN_TASKS))
-    tasks = task_count(cost, schedule.steps(dim))
+    worth = int(cost // TASK_COST)
+    tasks = min(worth, MAX_TASKS, schedule.steps(dim)) if worth >= MIN_TASKS else 1
     return replace(schedule, shared=dim, tasks=tasks) if tasks > 1 else schedule

@@ -2,7 +2,6 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops import Epilogue, Piece
@@ -14,6 +13,7 @@ from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
 from ostinato.plan.steps import Access, Matmul
 
 Extents = tuple[Extent, Extent]
+Operands = tuple[Panels, Panels, Sums]
 _STREAMED = costs.L2_BYTES // 2
 
 
@@ -82,8 +82,8 @@ class Driver:
             run = packing.run_length(self.frame.element, side.depth, self.schedule.depths.last)
             packing.transpose(self.b, columns.length, depth, source, target, run)
 
-    def multiply(self, corner: list[Int], extents: Extents, depth: Int, *operands: Any) -> None:
-        """Multiply one block. `operands` are the left and right `Panels`, and the `Sums`."""
+    def multiply(self, corner: list[Int], extents: Extents, depth: Int, operands: Operands) -> None:
+        """Multiply the block at `corner`, a batch, row and column of the sums."""
         hints = self._ahead(operands[0]), self._streams(corner)
         self.tiling.multiply(self.b, extents, depth, *operands, *hints)
 
@@ -127,7 +127,7 @@ class Driver:
             row, rows = strips.start(first + member), strips.extent(first + member)
             left = self.left(left_start, row, rows, k, depth)
             sums = self._sums([*batch, row, column], member)._replace(add=layer != 0)
-            self.multiply([*batch, row, column], (rows, covered), depth, left, right, sums)
+            self.multiply([*batch, row, column], (rows, covered), depth, (left, right, sums))
             if method.fringe:
                 with self._when(block == schedule.columns.count - 1):
                     self._multiply_fringe(rows, depth, left, fringe, sums)

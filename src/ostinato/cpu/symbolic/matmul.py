@@ -7,12 +7,11 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul import costs, packing
-from ostinato.cpu.matmul.driver import Driver, Extents, panels_at
+from ostinato.cpu.matmul.driver import Driver, Extents, Operands, panels_at
 from ostinato.cpu.matmul.frame import Frame, kernel
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, round_up, smaller
 from ostinato.cpu.matmul.schedule import Finish, Method, Problem, Schedule, Side, sides
@@ -121,7 +120,7 @@ class _SymbolicDriver(Driver):
             with shallow:
                 packing.transpose(b, lines, depth, source, target, 1)
 
-    def multiply(self, corner: list[Int], extents: Extents, depth: Int, *operands: Any) -> None:
+    def multiply(self, corner: list[Int], extents: Extents, depth: Int, operands: Operands) -> None:
         tiling, (left, right, sums) = self.tiling, operands
         if not isinstance(self.schedule.strips, _SymbolicBlocks):
             return tiling.multiply(self.b, extents, depth, left, right, sums)
