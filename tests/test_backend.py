@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,22 +13,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from ostinato import backend
-from ostinato.backend import graphs, sizes
+from ostinato.backend import sizes
 from ostinato.diagnostics import EagerWarning, Unsupported
+from ostinato.record import tape
+from ostinato.replay import cache, policy
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
 
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Each graph that the backend is given, in order."""
+    """The cache of each graph that the backend is given, in order."""
     made = []
-
-    def noting(*args):
-        made.append(graphs.CompiledGraph(*args))
-        return made[-1]
-
-    monkeypatch.setattr(backend, "CompiledGraph", noting)
+    monkeypatch.setattr(cache, "observers", [made.append])
     # Dynamo turns this off for the whole process.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     yield made
@@ -59,7 +57,7 @@ def test_training_replays_forward_and_backward_with_eagers_draws(compiled):
         grads = [p.grad for p in model.parameters()]
         found.append((losses, grads, model.state_dict(), torch.get_rng_state()))
     assert_close(*found)
-    assert [(graph.replays, len(graph.programs)) for graph in compiled] == [(2, 1), (2, 1)]
+    assert [(graph.replays, graph.stats.compiles) for graph in compiled] == [(2, 1), (2, 1)]
 
 
 def test_one_compile_serves_every_dynamic_size(compiled):
@@ -71,7 +69,7 @@ def test_one_compile_serves_every_dynamic_size(compiled):
         x = torch.randn(rows, 5, requires_grad=True)
         assert_close(*((y, torch.autograd.grad(y, x)) for y in (f(x, first), fn(x, first))))
     assert [graph.replays for graph in compiled] == [3, 3]
-    assert [[p.compiles for _, p in graph.programs.values()] for graph in compiled] == [[1], [1]]
+    assert [graph.stats.compiles for graph in compiled] == [1, 1]
 
 
 def test_without_a_general_program_sizes_that_recur_get_their_own_up_to_a_limit(
@@ -81,16 +79,16 @@ def test_without_a_general_program_sizes_that_recur_get_their_own_up_to_a_limit(
         raise Unsupported("it cannot be rehearsed")
 
     monkeypatch.setattr(sizes, "_generalised", refuse)
-    monkeypatch.setattr(graphs, "MAX_PROGRAMS", 2)
+    monkeypatch.setattr(policy, "BACKEND", replace(policy.BACKEND, max_compiles=2))
     f = jit(lambda x: x + x.shape[0], dynamic=True)
-    assert [f(torch.ones(n))[0] for n in (2, 3, 4, 3, 2, 3)] == [3, 4, 5, 4, 3, 4]
-    assert compiled[0].replays == 2
-    with pytest.warns(EagerWarning, match="already has programs for 2 other"):
-        assert f(torch.ones(4))[0] == 5
+    assert [f(torch.ones(n))[0] for n in (2, 3, 4)] == [3, 4, 5]
+    with pytest.warns(EagerWarning, match="limit of 2 compiled"):
+        assert [f(torch.ones(n))[0] for n in (3, 2, 3, 4, 4)] == [4, 3, 4, 5, 5]
+    assert (compiled[0].replays, compiled[0].stats.compiles) == (2, 2)
 
 
 def test_a_graph_whose_values_keep_changing_gives_up_and_says_so(compiled, monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_EXITS", 2)
+    monkeypatch.setattr(policy, "BACKEND", replace(policy.BACKEND, max_exits=2))
     f = jit(lambda x: x[x > 0] * 2, fullgraph=True)
     with pytest.warns(EagerWarning, match="keep changing"):
         assert [len(f(torch.arange(5.0) - n)) for n in range(4)] == [4, 3, 2, 1]
@@ -149,8 +147,8 @@ def test_philox_agrees_between_calls_forward_and_backward(compiled):
         runs.append(f(x))
         assert_close(torch.autograd.grad(runs[-1].sum(), x)[0], runs[-1])
     assert torch.equal(runs[0], runs[1]) and not torch.equal(runs[1], runs[2])
-    ((recording, _),) = compiled[0].programs.values()
-    assert "philox_rand" in str(recording.graph) and compiled[0].replays == 2
+    (entry,) = compiled[0].entries
+    assert "philox_rand" in str(entry.recording.graph) and compiled[0].replays == 2
 
 
 def test_an_explicit_philox_state_gives_what_jit_gives(compiled):
@@ -172,6 +170,16 @@ def test_a_higher_order_operator_runs_eagerly_and_names_its_line(compiled):
     x = torch.ones(2)
     with pytest.warns(EagerWarning, match=r"`fn` eagerly: .* cond\.\n.*return torch\.cond"):
         assert_close(jit(fn)(x), x.sin())
+
+
+def test_a_refusal_while_recording_names_the_users_line(compiled, monkeypatch):
+    def fn(x):
+        y = x.sin()
+        return y.cos()
+
+    monkeypatch.setattr(tape, "MAX_OPERATORS", 1)
+    with pytest.warns(EagerWarning, match=r"more than 1 operators\.\n.*return y\.cos"):
+        assert_close(jit(fn)(torch.ones(2)), fn(torch.ones(2)))
 
 
 def test_a_dispatch_mode_sees_the_backward(compiled):

@@ -65,8 +65,8 @@ def test_state_that_cannot_be_put_back_is_not_blamed_on_the_replay():
 def test_a_wrong_program_is_found(monkeypatch):
     from ostinato.replay import entry
 
-    def wrong(graph, right=entry.compile_graph):
-        program = right(graph)
+    def wrong(graph, symbols, right=entry.compile_graph):
+        program = right(graph, symbols)
         return lambda *inputs: [output + 0.01 for output in program(*inputs)]
 
     monkeypatch.setattr(entry, "compile_graph", wrong)

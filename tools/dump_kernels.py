@@ -114,10 +114,9 @@ def triton_kernels(graph: Any) -> Iterator[str]:
     """The text of each Triton kernel of a graph on the GPU. This needs no GPU and no Triton."""
     from ostinato.cuda import tiles
     from ostinato.cuda.program import plan_graph
-    from ostinato.passes import optimise
     from ostinato.plan.steps import Loop
 
-    for plan in plan_graph(graph, optimise).plans.values():
+    for plan in plan_graph(graph).plans.values():
         for step in plan.steps:
             if isinstance(step, Loop):
                 source = tiles.write(step.kernel)

@@ -14,15 +14,13 @@ from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 from ostinato.record.state.restore import restoring
 from ostinato.record.state.undo import Undo
+from ostinato.replay.compare import differences, scaled, weighted_gradients
 from ostinato.tracing.state import named_tensors
 from ostinato.wrappers import JitFunction, JitModule, jit
 
 TOLERANCE = 1e-4
 #: More calls than a function that can be replayed needs before it is.
 PATIENCE = 12
-#: Elements this large are taken for masks, and say nothing of the scale of the others.
-_MASK = 1e8
-_ROUNDINGS = 4
 _LISTED = 5
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
@@ -139,57 +137,15 @@ def _parts(thing: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[str
 
 
 def _gradients(results: Sequence[Any], tensors: dict[str, Tensor]) -> Observed:
-    """Of a fixed random mixture of the results that have a history. No `.grad` changes."""
-    outputs = [part for part in results if isinstance(part, Tensor) and part.grad_fn]
     leaves = {name: t for name, t in tensors.items() if t.is_leaf and t.requires_grad}
-    if not outputs or not leaves:
-        return {}
-    source = torch.Generator().manual_seed(0)
-    weights = [torch.randn(part.shape, generator=source, device="cpu").to(part) for part in outputs]
     try:
-        grads = torch.autograd.grad(
-            outputs, list(leaves.values()), weights, retain_graph=True, allow_unused=True
-        )
+        grads = weighted_gradients(results, leaves)
     except RuntimeError:  # As for a loss whose backward the function has already run.
         return {"whether the result can be differentiated": False}
-    return {f"the gradient of {name}": grad for name, grad in zip(leaves, grads)}
+    return {f"the gradient of {name}": grad for name, grad in grads.items()}
 
 
 def _differences(found: Observed, expected: Observed, tolerance: float) -> list[str]:
-    whys = {
-        name: _compare(found.get(name), expected.get(name), tolerance) for name in expected | found
-    }
-    lines = [f"{name}: {why}" for name, why in whys.items() if why]
+    whys = differences(found, expected, scaled(tolerance)).items()
+    lines = [f"{name}: {'; '.join(why.splitlines()[1:3]) or why}" for name, why in whys]
     return lines[:_LISTED] + [f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)
-
-
-def _compare(found: Any, expected: Any, tolerance: float) -> str:
-    if type(found) is type(expected) and isinstance(expected, float | complex):
-        found, expected = (torch.from_numpy(numpy.array(x)) for x in (found, expected))
-    if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
-        is_same = type(found) is type(expected) and found == expected
-        return "" if is_same else f"{_brief(found)}, where eager has {_brief(expected)}"
-    found, expected = _dense(found), _dense(expected)
-    rtol = atol = 0.0
-    if expected.is_floating_point() or expected.is_complex():
-        # Sums are reordered, so an element's error goes by the largest, not by its own size.
-        sizes = expected.abs().double()
-        scale = float(torch.cat([sizes[sizes < _MASK], sizes.new_tensor([0.1])]).max())
-        rtol = max(tolerance, _ROUNDINGS * torch.finfo(expected.dtype).eps)
-        atol = rtol * scale
-    try:
-        torch.testing.assert_close(found, expected, rtol=rtol, atol=atol, equal_nan=True)
-    except AssertionError as error:
-        lines = str(error).splitlines()
-        return "; ".join(lines[2:4] or lines)
-    return ""
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.is_nested:
-        return torch.nested.to_padded_tensor(tensor, 0)
-    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-
-
-def _brief(thing: Any) -> str:
-    return f"a tensor {show_type(Type.of(thing))}" if isinstance(thing, Tensor) else repr(thing)

@@ -24,6 +24,8 @@ class Refusal:
     reason: str
     source: Source | None = None
     advice: str = ""
+    #: Whether the user is warned of it. One that is routine is only counted.
+    warns: bool = True
 
     def message(self, name: str) -> str:
         where = f"\n  {self.source}" if self.source else ""

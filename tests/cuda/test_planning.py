@@ -14,7 +14,6 @@ from ostinato.cuda.split import Side
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value
 from ostinato.ir.interpreter import interpret
-from ostinato.passes import optimise
 from ostinato.replay.philox import functional
 
 
@@ -204,7 +203,7 @@ def test_two_gpus_are_refused():
     graph = recorded(torch.neg, torch.ones(3))
     other = Value(dataclasses.replace(graph.inputs[0].type, device=torch.device("cuda", 1)))
     with pytest.raises(Unsupported, match="more than one GPU"):
-        plan_graph(dataclasses.replace(graph, inputs=(*graph.inputs, other)), optimise)
+        plan_graph(dataclasses.replace(graph, inputs=(*graph.inputs, other)))
 
 
 def test_scatters_are_refused_when_algorithms_must_be_deterministic(monkeypatch):

@@ -14,7 +14,6 @@ from ostinato.backend import compile_fx
 from ostinato.cuda import CudaExecutable, program
 from ostinato.diagnostics import EagerWarning, ReplayError
 from ostinato.replay.philox import functional
-from ostinato.replay.symbolic import SymbolicExecutable
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
 
@@ -166,19 +165,12 @@ def test_sizes_that_change_get_a_capture_each(wrapper, device, programs, monkeyp
     def fn(x):
         return x.softmax(0) * x.shape[0]
 
-    if device == "cpu" and wrapper == "jit":  # It builds this program from the graph as recorded.
-        build = SymbolicExecutable.__init__
-
-        def relabelling(self, graph, *args, **options):
-            build(self, no_gpu.on_cuda(graph), *args, **options)
-
-        monkeypatch.setattr(SymbolicExecutable, "__init__", relabelling)
     example = (torch.ones(4, device=device),)
     wrapped = ostinato.jit(fn) if wrapper == "jit" else ostinato.trace(fn, example)
     for size in (4, 5, 6, 7, 8) * 3:
         assert_close(wrapped(x := torch.randn(size, device=device)), fn(x))
     assert sum(bool(each.captures) for each in programs) >= 3
-    assert wrapper == "trace" or "captured" in wrapped.explain()
+    assert "captured" in wrapped.explain()
 
 
 @everywhere

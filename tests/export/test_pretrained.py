@@ -22,7 +22,7 @@ for path in sys.argv[2:]:
     expected = inputs.pop("expected")
     with torch.no_grad():
         torch.testing.assert_close(loaded(**inputs), expected, rtol=1e-3, atol=1e-3)
-assert loaded._runners["forward"].native_calls == len(sys.argv[2:])
+assert loaded.stats.replays == len(sys.argv[2:])
 loaded(**inputs).square().mean().backward()
 assert sum(p.grad is not None and bool(p.grad.any()) for p in loaded.parameters()) > 50
 assert "transformers" not in sys.modules

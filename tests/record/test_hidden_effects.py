@@ -334,4 +334,4 @@ def test_a_call_that_is_too_long_is_tried_once(monkeypatch):
     (wrapper,), messages = compare(scenario)
     assert "more than 50 operators" in messages[0]
     assert wrapper.stats.eager_calls == CALLS
-    assert wrapper._cache._with_misses.calls_left == 1000 - (CALLS - 1)
+    assert wrapper._cache._after_misses.calls_left == 1000 - (CALLS - 1)

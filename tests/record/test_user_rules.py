@@ -119,7 +119,9 @@ def test_a_wrong_rule_is_named_and_not_used(rule, problem):
     ostinato.decomposes(swish)(rule)
     function, x = ostinato.jit(lambda x: swish(x, 2.0)), torch.randn(5)
     state = torch.get_rng_state()
-    with pytest.warns(ostinato.EagerWarning, match=f"(?s)the rule for .*{problem}.*test_user_rules.py"):
+    with pytest.warns(
+        ostinato.EagerWarning, match=f"(?s)the rule for .*{problem}.*test_user_rules.py"
+    ):
         for _ in range(3):
             assert torch.equal(function(x), swish(x, 2.0))
     assert torch.equal(torch.get_rng_state(), state)

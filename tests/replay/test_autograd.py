@@ -24,10 +24,10 @@ def test_the_backward_is_compiled_once_and_only_when_it_is_run():
     f = ostinato.jit(mlp())
     outputs = [f(torch.randn(2, 3)) for _ in CALLS]
     (entry,) = f._cache.entries
-    assert len(entry.programs) == 1
+    assert len(entry.executables) == 1
     for output in outputs:
         output.sum().backward()
-    assert len(entry.programs) == 2
+    assert len(entry.executables) == 2
 
 
 @replayed

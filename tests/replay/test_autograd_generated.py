@@ -103,4 +103,4 @@ def scenario(wrap, seed):
 )
 def test_generated(seed):
     (wrapper,) = compare(scenario, seed=seed)
-    assert wrapper.stats.replays or wrapper._cache.last_refusal
+    assert wrapper.stats.replays or wrapper._cache.stats.last_refusal

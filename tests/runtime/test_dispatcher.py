@@ -65,7 +65,7 @@ def test_an_entry_may_empty_the_list():
     assert front(2) is None and front.entries == []
 
 
-def test_a_subclass_has_attributes_binds_as_a_method_and_is_collected():
+def test_a_subclass_has_attributes_and_is_collected():
     class Wrapper(Dispatcher):
         def __init__(self, name):
             self.name = name
@@ -74,13 +74,10 @@ def test_a_subclass_has_attributes_binds_as_a_method_and_is_collected():
         def otherwise(self, args, kwargs, exited):
             return self.name, args
 
-    class Owner:
-        method = Wrapper("method")
-
-    owner = Owner()
-    assert owner.method(1) == ("method", (owner, 1)) and Owner.method(1) == ("method", (1,))
-    alive = weakref.ref(Owner.method)
-    del Owner.method
+    wrapper = Wrapper("f")
+    assert wrapper(1) == ("f", (1,))
+    alive = weakref.ref(wrapper)
+    del wrapper
     gc.collect()
     assert alive() is None
 

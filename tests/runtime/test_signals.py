@@ -88,7 +88,7 @@ def test_a_handler_may_replace_the_memory_of_an_input(compiled, handle):
 
 
 def test_small_early_writes_are_copied_and_the_last_large_one_is_not(compiled):
-    plan = compiled[0]._cache.entries[0].programs[0].plan
+    plan = compiled[0]._cache.entries[0].executables[0].plan
     chosen = pauses.choose(plan)
     assert [buffer.type.sizes for buffer in chosen.saved] == [(3,)]
     assert len(chosen.steps) >= 99

@@ -10,9 +10,11 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import show
 from ostinato.ir.specialise import Unfit, bind
+from ostinato.record.known_graph import KnownGraph
 from ostinato.record.recorder import Recorder
 from ostinato.record.sizes.generalise import generalise
 from ostinato.replay.compiler import compile_graph
+from ostinato.replay.lowering import Symbols
 
 
 def general(fn, *tensors, dynamic=None):
@@ -31,14 +33,16 @@ def general(fn, *tensors, dynamic=None):
 def agrees(fn, example, others, dynamic=None):
     """Gives the program, after it has matched eager on tensors of each of the other shapes."""
     graph, rest = general(fn, *map(torch.randn, example), dynamic=dynamic)
-    program = compile_graph(graph)
+    sizer, program = KnownGraph(graph).sizer, None
     for shapes in others:
         given = list(map(torch.randn, shapes))
         copies = [tensor.clone() for tensor in given]
         torch.manual_seed(1)
         expected = [tensor.detach() for tensor in leaves(fn(*copies))]
         torch.manual_seed(1)
-        torch.testing.assert_close(program(*given, *rest), expected, atol=1e-4, rtol=1e-4)
+        sizes = sizer(*given, *rest)
+        program = program or compile_graph(graph, Symbols(sizes, graph.assumptions))
+        torch.testing.assert_close(program(*given, *rest, sizes), expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(given, copies)
     return program
 
@@ -162,8 +166,10 @@ def test_an_assumption_names_its_line(fn, why, condition):
 @pytest.mark.filterwarnings("ignore:Using torch.cross")
 def test_sizes_at_which_eager_does_something_else_are_refused(fn, example, other):
     graph, _ = general(fn, *map(torch.randn, example))
+    given = list(map(torch.randn, other))
     with pytest.raises(Exit):
-        compile_graph(graph)(*map(torch.randn, other))
+        sizes = KnownGraph(graph).sizer(*given)
+        compile_graph(graph, Symbols(sizes, graph.assumptions))(*given, sizes)
 
 
 def test_a_program_that_tells_a_symbol_from_an_int_is_refused():

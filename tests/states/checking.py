@@ -46,7 +46,7 @@ def check(program):
             if wrapped.fn.stats.replays:
                 break
         else:
-            refusal = wrapped.fn._cache.last_refusal
+            refusal = wrapped.fn._cache.stats.last_refusal
             return refusal.reason if refusal else "it never settles"
         stop_recording(wrapped.fn)
         for statements in program.changes:

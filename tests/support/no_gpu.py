@@ -20,9 +20,7 @@ from ostinato.cuda.capture_context import warnings_from
 from ostinato.cuda.program import plan_graph
 from ostinato.ir.graph import CPU, Shift, Value
 from ostinato.ir.philox import philox_rand
-from ostinato.passes import optimise
 from ostinato.replay import compiler
-from ostinato.runtime.plans import compile_plan
 from support.capture import capture_with_inputs
 
 aten = torch.ops.aten
@@ -88,11 +86,11 @@ def recorded(fn, *tensors, host=()):
 
 
 def planned(fn, *tensors, host=()):
-    return plan_graph(recorded(fn, *tensors, host=host), optimise)
+    return plan_graph(recorded(fn, *tensors, host=host))
 
 
 def program(graph, driver=None):
-    return cuda.CudaExecutable(graph, optimise, compile_plan, driver or Double())
+    return cuda.CudaExecutable(graph, driver or Double())
 
 
 class Libdevice:
@@ -267,12 +265,10 @@ def through_double(monkeypatch):
     """From here on all wrappers take each tensor with dimensions for one on the GPU."""
     driver = Double()
 
-    def compile_graph(graph):
+    def compile_graph(graph, symbols):
         host = [index for index, value in enumerate(graph.inputs) if not value.type.sizes]
-        return compiler.compile_graph(on_cuda(graph, host, factories=True))
+        return compiler.compile_graph(on_cuda(graph, host, factories=True), symbols)
 
     monkeypatch.setattr("ostinato.cuda.program.Driver", lambda device: driver)
     monkeypatch.setattr("ostinato.replay.entry.compile_graph", compile_graph)
-    monkeypatch.setattr("ostinato.backend.graphs.compile_graph", compile_graph)
-    monkeypatch.setattr("ostinato.tracing.runner.compile_graph", compile_graph)
     return driver

@@ -80,7 +80,7 @@ def test_a_trace_its_code_and_its_file_match_eager_at_other_sizes(name):
         for rows in (3, 7, 1):
             assert_same(runnable, program, torch.randn(rows, 4))
     assert_same(reloaded(made), program, torch.randn(5, 4))
-    assert made._runners["forward"].native_calls >= 2
+    assert made.stats.replays >= 2
 
 
 def test_rows_assigned_in_a_loop():
@@ -207,7 +207,7 @@ def test_inputs_of_other_strides():
 def test_strides_that_mean_nothing_keep_to_the_native_path():
     made, x = traced(torch.sin, torch.randn(1, 3), dynamic=False), torch.randn(1, 9)[:, :3]
     torch.testing.assert_close(made(x), x.sin())
-    assert made._runners["forward"].native_calls == 1
+    assert made.stats.replays == 1
 
 
 def test_a_program_that_depends_on_strides_refuses_others():

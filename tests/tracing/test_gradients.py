@@ -77,7 +77,7 @@ def test_a_loaded_trace_trains_as_its_model_does_and_natively():
             F.mse_loss(each(torch.randn(6, 4)), torch.randn(6, 8)).backward()
             optimizer.step()
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
-    assert loaded._runners["forward"].guarded.stats.replays >= 2
+    assert loaded.stats.replays >= 2
 
 
 def test_training_at_many_batch_sizes_shares_its_compiles():
@@ -86,7 +86,7 @@ def test_training_at_many_batch_sizes_shares_its_compiles():
     for rows in range(2, 14):
         x = torch.randn(rows, 4)
         torch.testing.assert_close(gradient(made, x), gradient(model, x))
-    stats = made._runners["forward"].guarded.stats
+    stats = made.stats
     assert stats.replays >= 6
     assert stats.compiles <= 2
 

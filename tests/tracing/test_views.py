@@ -38,7 +38,7 @@ def test_results_that_share_memory_share_a_version():
     row.add_(1)
     assert turned.tolist() == [[2, 3]] * 3
     assert row._version == whole._version == turned._version == 1
-    assert made._runners["forward"].native_calls == 1
+    assert made.stats.replays == 1
 
 
 def test_a_view_of_an_input_with_other_strides_is_no_copy():

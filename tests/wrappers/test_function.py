@@ -21,7 +21,7 @@ from torch import nn
 
 import ostinato
 from ostinato.record import tape
-from ostinato.replay import backoff, cache, entry
+from ostinato.replay import backoff, entry, policy
 
 
 @ostinato.jit
@@ -129,7 +129,7 @@ def test_verify_names_the_first_node_that_differs(monkeypatch):
 
 
 def test_a_fault_in_the_compiler_falls_back(monkeypatch):
-    monkeypatch.setattr(entry, "compile_graph", lambda graph: 1 / 0)
+    monkeypatch.setattr(entry, "compile_graph", lambda *_: 1 / 0)
     f = ostinato.jit(lambda x: x + 1)
     with pytest.warns(ostinato.EagerWarning, match="the compiler failed with ZeroDivisionError"):
         assert [f(torch.tensor(n)).item() for n in range(8)] == list(range(1, 9))
@@ -143,7 +143,7 @@ def test_the_limit_on_operators(monkeypatch):
 
 
 def test_the_limit_on_recordings(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 3)
+    monkeypatch.setattr(policy, "JIT", policy.Policy(max_compiles=3))
     f = ostinato.jit(lambda x, name: x + len(name))
     with pytest.warns(ostinato.EagerWarning, match="limit of 3 compiled recordings"):
         found = [f(torch.zeros(()), "a" * (n // 4)).item() for n in range(24)]
@@ -161,12 +161,12 @@ def test_a_function_that_never_settles_is_seldom_recorded():
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 def test_it_tries_again_after_a_rest(monkeypatch):
-    monkeypatch.setattr(backoff, "REST_RATIO", 0)
+    monkeypatch.setattr(backoff, "TIME_RATIO", 0)
     verbose = [True]
     f = ostinato.jit(lambda x: x + (verbose[0] and time.time() < 0))
     calls(f, 2)
     verbose[0] = False
-    calls(f, 2, times=backoff.FIRST_REST + 10)
+    calls(f, 2, times=backoff.FIRST_LENGTH + 10)
     assert f.stats.replays
 
 
@@ -289,7 +289,7 @@ def test_dropping_the_wrapper_frees_it_all():
         optimizer.step()
 
     wrappers = [warmed(step, (2, 3)), warmed(model, (2, 3))]
-    programs = [f._cache.entries[0].programs[0] for f in wrappers]
+    programs = [f._cache.entries[0].executables[0] for f in wrappers]
     watched = [weakref.ref(thing) for thing in (*programs, model, model.weight, optimizer)]
     del model, optimizer, step, wrappers, programs
     gc.collect()

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, fx
 
 from ostinato._torch.compile import through_aot_autograd, traced_name
-from ostinato.backend.graphs import CompiledGraph
-from ostinato.backend.recording import Run
+from ostinato.backend.frontend import GraphFrontend
+from ostinato.backend.lines import Lines
+from ostinato.backend.recording import Around, Run, unrecordable
+from ostinato.replay import policy
+from ostinato.replay.cache import Cache
 from ostinato.replay.philox import Stream, functional, stream_for
 
 __all__ = ["compile_fx"]
@@ -39,14 +42,22 @@ def _compile(
     seeded = torch.Tag.nondeterministic_seeded
     draws = any(seeded in getattr(node.target, "tags", ()) for node in module.graph.nodes)
     if stream is None or not draws:
-        return CompiledGraph(module, lambda run, args: run(*args), name)
-    graph = CompiledGraph(module, _drawing_from_philox, name)
+        return _cached(module, lambda run, args: run(*args), name)
+    graph = _cached(module, _drawing_from_philox, name)
 
     def call(seed: Tensor, offset: Tensor, args: list[Any]) -> tuple[list[Any], Tensor]:
         *results, offset = graph([seed, offset, *args])
         return results, offset
 
     return functools.partial(stream.run, call)
+
+
+def _cached(module: fx.GraphModule, around: Around, name: str) -> Callable[[list[Any]], Any]:
+    """Return a function that replays the graph where it can, and otherwise runs the module."""
+    cache = Cache(GraphFrontend(module, around), policy.BACKEND, name, Lines(module).first)
+    if refusal := unrecordable(module):
+        cache.give_up(refusal)
+    return cache.dispatcher
 
 
 def _drawing_from_philox(run: Run, args: Sequence[Any]) -> list[Any]:

@@ -4,21 +4,19 @@ The graph's own notes on sizes and strides come from fake tensors. A real run ha
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx
 
-from ostinato._torch import ambient
-from ostinato._torch.compile import is_higher_order, stack_of
+from ostinato._torch.compile import is_higher_order
 from ostinato._torch.recording import is_transformed, is_zero_tensor
-from ostinato.diagnostics import Refusal, Source
+from ostinato.backend.lines import Lines
+from ostinato.diagnostics import Refusal
 from ostinato.ir.graph import Graph, Type, Value
-from ostinato.ir.sizer import Sizes
-from ostinato.record.aliases import Memory
-from ostinato.record.operators import Operators
-from ostinato.record.sources import Owner, owner_of
-from ostinato.record.tape import Tape
+from ostinato.record.known_graph import numeric_settings
+from ostinato.record.recorder import Recorder
+from ostinato.record.sources import model_line
 
 #: Runs the graph's operators, and gives its results.
 Run = Callable[..., Sequence[Any]]
@@ -26,16 +24,14 @@ Run = Callable[..., Sequence[Any]]
 Around = Callable[[Run, Sequence[Any]], Sequence[Any]]
 
 
-def _settings() -> tuple[Any, ...]:
-    return tuple(probe() for probe in ambient.NUMERIC)
-
-
 @dataclass(frozen=True, slots=True)
-class Recording:
+class RecordedGraph:
     """`arguments` has an input of `graph` for each tensor, and `results` a value or a constant."""
 
     graph: Graph
     arguments: tuple[Value | None, ...]
+    #: By position, the arguments that are not tensors.
+    numbers: dict[int, Any]
     #: The other inputs, which the module holds.
     constants: dict[Value, Tensor]
     results: tuple[Any, ...]
@@ -46,15 +42,11 @@ class Recording:
     #: The arguments and results that are integers, though the graph has a carrier for each.
     carried_in: frozenset[int] = frozenset()
     carried_out: frozenset[int] = frozenset()
-    #: If the graph has symbolic sizes, what they were in the recorded run.
-    sizes: Sizes | None = None
-    #: The answer of each of `ambient.NUMERIC` when it was made.
-    settings: tuple[Any, ...] = field(default_factory=_settings)
 
 
 def signature(args: Sequence[Any]) -> Hashable | None:
     """What a recording depends on, or None if one of the arguments allows no replay."""
-    found: list[Hashable] = [_settings()]
+    found: list[Hashable] = [numeric_settings()]
     for arg in args:
         if isinstance(arg, Tensor) and _is_plain(arg):
             found.append(Type.of(arg))
@@ -75,40 +67,19 @@ def _is_plain(tensor: Tensor) -> bool:
 def unrecordable(module: fx.GraphModule) -> Refusal | None:
     for node in module.graph.nodes:
         if is_higher_order(node.target):
-            return Refusal(f"it holds the higher-order operator {node.target}", _line_of(node))
+            reason = f"it holds the higher-order operator {node.target}"
+            return Refusal(reason, Lines(module).by_name[node.name])
     return None
-
-
-def _line_of(node: fx.Node) -> Source | None:
-    lines = [line for line in stack_of(node) if owner_of(line.file) >= Owner.LIBRARY]
-    return lines[-1] if lines else None
-
-
-class _Sourced(fx.Interpreter):
-    """Gives what each node puts on the tape the line that Dynamo traced it from."""
-
-    def __init__(self, module: fx.GraphModule, tape: Tape) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self.tape = tape
-
-    def run_node(self, n: fx.Node) -> Any:
-        tape = self.tape
-        first, refused = len(tape.nodes), tape.refusal
-        result = super().run_node(n)
-        source = _line_of(n)
-        tape.nodes[first:] = [replace(node, source=source) for node in tape.nodes[first:]]
-        if tape.refusal and not refused:
-            tape.refusal = replace(tape.refusal, source=source, advice="")
-        return result
 
 
 def record(
     module: fx.GraphModule, around: Around, args: Sequence[Any]
-) -> tuple[Sequence[Any], Recording | Refusal]:
+) -> tuple[Sequence[Any], RecordedGraph | Refusal]:
     """The results of a real run, and its recording or why there is none."""
-    tape = Tape()
-    memory = Memory(tape)
+    recorder = Recorder(function_mode=False)
+    tape, memory = recorder.tape, recorder.memory
+    stopped_at: list[Any] = []  # A line of the module's code, not of whoever called it.
+    tape.when_stopped.append(lambda: stopped_at.append(model_line()))
     # One tensor may stand for two arguments now, as a gradient often does, and not next time.
     given = []
     for arg in args:
@@ -117,20 +88,21 @@ def record(
         if is_tensor:
             memory.value_of(given[-1])
     arguments = tuple(memory.peek(x) if isinstance(x, Tensor) else None for x in given)
-    operators = Operators(memory)
-    with operators:
-        returned = around(_Sourced(module, tape).run, given)
+    returned = recorder.call(around, module.forward, given)
     with tape.working():
         results = tuple(memory.value_of(x) if isinstance(x, Tensor) else x for x in returned)
         if not all(_is_whole(memory.value_of(x), v) for x, v in zip(given, arguments) if v):
             tape.refuse("it gives one of its inputs other sizes or other memory")
     if tape.refusal:
-        return returned, tape.refusal
+        return returned, Refusal(tape.refusal.reason, *stopped_at)
     made = (x for x in results if isinstance(x, Value) and x not in memory.inputs)
-    graph = Graph(tuple(memory.inputs), tuple(tape.nodes), tuple(dict.fromkeys(made)))
+    graph = recorder.graph(dict.fromkeys(made))
     constants = {value: x for value, x in memory.inputs.items() if value not in set(arguments)}
-    offsets = {value: int(memory.inputs[value].storage_offset()) for value in operators.placed}
-    return returned, Recording(graph, arguments, constants, results, offsets, tape.answers)
+    numbers = {at: x for at, x in enumerate(args) if not isinstance(x, Tensor)}
+    offsets = {v: int(memory.inputs[v].storage_offset()) for v in recorder.operators.placed}
+    return returned, RecordedGraph(
+        graph, arguments, numbers, constants, results, offsets, tape.answers
+    )
 
 
 def _is_whole(value: Value, root: Value) -> bool:

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from ostinato._torch.tensor_abi import plainly
-from ostinato.backend.recording import Around, Recording, Run, record
+from ostinato.backend.recording import Around, RecordedGraph, Run, record
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
-from ostinato.ir.sizer import Sizer
-from ostinato.ir.specialise import Signature, has_symbolic_sizes
+from ostinato.ir.specialise import has_symbolic_sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +61,9 @@ def _carrying(size: int) -> Tensor:
     return torch.zeros((), dtype=torch.bool, device="cpu").expand(size)
 
 
-def record_for_any_size(
+def record_symbolic(
     module: fx.GraphModule, around: Around, args: Sequence[Any], dynamic: Dynamic
-) -> tuple[Sequence[Any], Recording | Refusal]:
+) -> tuple[Sequence[Any], RecordedGraph | Refusal]:
     """As `record`, but the graph has symbolic sizes wherever that can be had."""
     carried = frozenset(at for at, x in enumerate(args) if dynamic.dims[at] and type(x) is int)
 
@@ -99,8 +98,8 @@ def record_for_any_size(
 
 
 def _generalised(
-    real: Recording, fn: Any, tensors: list[Tensor], dims: list[tuple[int, ...]]
-) -> Recording:
+    real: RecordedGraph, fn: Any, tensors: list[Tensor], dims: list[tuple[int, ...]]
+) -> RecordedGraph:
     from ostinato.record.sizes.generalise import generalise  # which takes a while to import
 
     if real.offsets:
@@ -109,7 +108,6 @@ def _generalised(
     general = generalise(every, [*tensors, *real.constants.values()], fn, dims, real.answers)
     if not has_symbolic_sizes(general):
         return real
-    types = tuple(value.type for value in general.inputs)
     inputs, outputs = dict(zip(every.inputs, general.inputs)), iter(general.outputs)
     results = tuple(next(outputs) if type(x) is Value else x for x in real.results)
     made = dict.fromkeys(value for value in general.outputs if value not in inputs.values())
@@ -119,5 +117,4 @@ def _generalised(
         arguments=tuple(value and inputs[value] for value in real.arguments),
         constants={inputs[value]: tensor for value, tensor in real.constants.items()},
         results=results,
-        sizes=Sizer(Signature(types, general.assumptions))(*tensors, *real.constants.values()),
     )

@@ -10,10 +10,9 @@ import weakref
 from typing import Any
 
 from ostinato.cli.result import INTERRUPTED, CommandError, CommandResult
-from ostinato.replay.cache import Cache
+from ostinato.replay.cache import Cache, observers
 from ostinato.report.summary import summary
 from ostinato.report.table import table
-from ostinato.wrappers import function
 
 _LISTED = 5
 
@@ -40,11 +39,11 @@ def run(options: argparse.Namespace) -> CommandResult:
         entries.append({})
         summaries.add(vars(cache).setdefault("_summary", _FinalSummary(cache, entries[-1])))
 
-    function.observers.append(note)
+    observers.append(note)
     try:
         status = _execute(options.script, options.args)
     finally:
-        function.observers.remove(note)
+        observers.remove(note)
     for each in list(summaries):
         each.update()
     found = [dict(entry) for entry in entries if entry]

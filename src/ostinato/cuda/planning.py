@@ -1,7 +1,7 @@
 """Plans the GPU's parts, and says what a replay copies, stages, captures and saves."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,10 +16,9 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import CPU, Graph, Node, Value, leaves
 from ostinato.ir.prims import Prim
+from ostinato.passes import optimise
 from ostinato.plan import Plan, make_plan
 from ostinato.plan.steps import Call, Input, Loop, Ref, Step
-
-Optimise = Callable[[Graph], Graph]
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +38,7 @@ class Eager:
         return self.op(*args, **kwargs)
 
 
-def plan_part(part: Part, optimise: Optimise) -> Plan:
+def plan_part(part: Part) -> Plan:
     """Plan a part that runs on the GPU.
 
     The passes and the planner know no device, and take the GPU's memory for the CPU's.

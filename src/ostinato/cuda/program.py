@@ -3,7 +3,7 @@
 import functools
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from ostinato.cuda.buffers import duplicate
 from ostinato.cuda.capture import Capture, Runnable, save_all
 from ostinato.cuda.devices import device_of, moved, on_gpu
 from ostinato.cuda.driver import Driver
-from ostinato.cuda.planning import Optimise, Planned, plan_part
+from ostinato.cuda.planning import Planned, plan_part
 from ostinato.cuda.split import Part, Side, blocking, split
 from ostinato.cuda.trial import Trial, unspecified
 from ostinato.diagnostics import Refusal
@@ -25,55 +25,47 @@ from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
-from ostinato.plan import Plan, make_plan
+from ostinato.plan import make_plan
 from ostinato.plan.steps import Loop
+from ostinato.runtime.executable import Executable
+from ostinato.runtime.plans import compile_for_cpu, compile_plan
 
 _REPORT = "Please report this as a bug."
 
 _log = logging.getLogger("ostinato")
 
 
-def plan_graph(graph: Graph, optimise: Optimise) -> Planned:
+def plan_graph(graph: Graph) -> Planned:
     """All that is decided without a GPU."""
     graph = replace(graph, nodes=tuple(map(blocking, graph.nodes)))
     parts = split(graph)
     chosen = {index: part for index, part in enumerate(parts) if part.side is Side.GPU}
-    return Planned(graph, parts, {index: plan_part(p, optimise) for index, p in chosen.items()})
+    return Planned(graph, parts, {index: plan_part(p) for index, p in chosen.items()})
 
 
-class CudaExecutable:
+class CudaExecutable(Executable):
     """Called with a graph's inputs, it gives the outputs, or raises `Exit` with nothing changed.
 
     It captures at the first call, with every input where it lies. An input that turns up elsewhere
     is an argument: from then on it is copied into a static buffer, in a new capture.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        optimise: Optimise,
-        compile_for_host: Callable[[Plan], Runnable],
-        driver: Driver | None = None,
-    ) -> None:
-        #: Once set, every call exits.
-        self.refusal: Refusal | None = None
+    def __init__(self, graph: Graph, driver: Driver | None = None) -> None:
         self.captures = 0
         self._driver = driver or Driver(device_of(graph))
-        self.planned = plan_graph(graph, optimise)
+        self.planned = plan_graph(graph)
         for plan in self.planned.plans.values():
             for step in plan.steps:
                 if isinstance(step, Loop):
                     kernels.load(tiles.write(step.kernel).text)
         self._others = {
-            index: compile_for_host(make_plan(optimise(part.graph)))
-            if part.side is Side.HOST
-            else self._crossing(part)
+            index: compile_for_cpu(part.graph) if part.side is Side.HOST else self._crossing(part)
             for index, part in enumerate(self.planned.parts)
             if part.side is not Side.GPU
         }
         self._reference = moved(self.planned.graph, self._driver.device)
         # A program that does nothing still checks the types of its inputs, and natively.
-        self._check_types = compile_for_host(make_plan(Graph(self._reference.inputs, (), ())))
+        self._check_types = compile_plan(make_plan(Graph(self._reference.inputs, (), ())))
         self._capture: Capture | None = None
         self._copied: set[int] = set()
         self._lock = threading.Lock()

@@ -44,6 +44,10 @@ class Aliases:
         #: The indices of the inputs of which an output is a view.
         self.viewed = sorted(at for at in viewed if at < len(graph.inputs))
 
+    @property
+    def has_links(self) -> bool:
+        return bool(self._links)
+
     def link(self, inputs: Sequence[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """Replace each output that shares memory with a true view of the tensor that owns it."""
         for at, place, is_base, is_detached in self._links:

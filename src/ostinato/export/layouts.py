@@ -20,7 +20,7 @@ def run_in_layout(
     have_addresses: bool = True,
 ) -> list[Tensor]:
     """Call `run` on inputs with the recorded strides, and copy what it writes back to them."""
-    fitted = [_fitted(traced, at, tensor, bindings) for at, tensor in enumerate(inputs)]
+    fitted = fit(traced, inputs, bindings)
     copied = [at for at in traced.written if fitted[at] is not inputs[at]]
     if have_addresses and any(new is not old for new, old in zip(fitted, inputs)):
         _require_apart(traced, inputs)
@@ -29,6 +29,11 @@ def run_in_layout(
         inputs[at].copy_(fitted[at])
     originals = {id(new): old for new, old in zip(fitted, inputs)}
     return [originals.get(id(output), output) for output in outputs]
+
+
+def fit(traced: TracedGraph, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> list[Tensor]:
+    """Return the inputs, with a copy in place of each that has other strides than the graph's."""
+    return [_fitted(traced, at, tensor, bindings) for at, tensor in enumerate(inputs)]
 
 
 def _fitted(traced: TracedGraph, at: int, tensor: Tensor, bindings: dict[str, Any]) -> Tensor:

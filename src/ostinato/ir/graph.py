@@ -170,6 +170,12 @@ class Graph:
     writes: tuple[tuple[Value, Value], ...] = ()
     assumptions: tuple[Assumption, ...] = ()
 
+    @property
+    def generators(self) -> list[torch.Generator]:
+        """The generators that its nodes are given by name."""
+        given = (arg for node in self.nodes for arg in (*node.args, *node.kwargs.values()))
+        return [arg for arg in given if isinstance(arg, torch.Generator)]
+
     def __str__(self) -> str:
         from ostinato.ir.printer import show
 

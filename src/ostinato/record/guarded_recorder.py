@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ostinato._torch.autograd import applications_visible
-from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.diagnostics import Unsupported
 from ostinato.record import backward, threads
 from ostinato.record.build_recording import Observations, RecordingBuilder
 from ostinato.record.builtin_patches import BuiltinPatches
@@ -16,7 +15,7 @@ from ostinato.record.frames import Frames
 from ostinato.record.functions import fused_paths_allowed
 from ostinato.record.heap import Collections
 from ostinato.record.recorder import Recorder
-from ostinato.record.recording import Recording
+from ostinato.record.recording import Outcome, Recording
 from ostinato.record.scalars import proxies
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.settings import Settings
@@ -29,19 +28,6 @@ _MAY_BE_OURS = (
     "ostinato was recording this call with stand-ins for numbers that change, which some C code "
     "rejects. Later calls will be given real numbers."
 )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """With neither a recording nor a refusal, the call ran code that its guards did not cover."""
-
-    result: Any
-    recording: Recording | None = None
-    refusal: Refusal | None = None
-    #: Whether the refusal is for something that the user's own code did.
-    refused_user: bool = False
-    #: Whether `wanted` accepted the recording, which is then ready to be compiled.
-    wanted: bool = False
 
 
 class GuardedRecorder(Recorder):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ostinato.diagnostics import Source
+from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
 from ostinato.ir.recipe import Recipe, Slot
@@ -38,6 +38,28 @@ class Recording:
         steps = itertools.chain(recipe.before, recipe.after)
         ends = recipe.inputs, recipe.outputs, recipe.result
         return tuple(node_keys(self.graph)), tuple(step_key(s, constant_key) for s in steps), ends
+
+    @functools.cached_property
+    def guard_key(self) -> Any:
+        """Equal for two recordings that have the very same graph behind the same guards."""
+        return id(self.graph), tuple(step_key(step, constant_key) for step in self.recipe.before)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of recording a call.
+
+    With neither a recording nor a refusal, the call ran code that its guards did not cover.
+    """
+
+    result: Any
+    recording: Recording | None = None
+    refusal: Refusal | None = None
+    #: Whether the refusal is for something that the user's own code did, or for the call's length.
+    refused_user: bool = False
+    is_too_long: bool = False
+    #: Whether the cache wants the recording, which is then ready to be compiled.
+    wanted: bool = False
 
 
 def constant_key(value: Any) -> Any:

@@ -1,158 +1,191 @@
-"""What happens when no compiled recording takes a call: record it, compile, or run it eagerly."""
+"""The entries of one function, and what happens to a call that none of them takes."""
 
 import collections
+import functools
 import logging
-import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
+from ostinato import config
 from ostinato._torch.tracing import in_a_trace
-from ostinato.diagnostics import Refusal, Source, Unsupported
-from ostinato.interrupts import reraise_interrupt
-from ostinato.record import threads
-from ostinato.record.guarded_recorder import GuardedRecorder, Outcome
-from ostinato.record.heap import without_collections, without_full_collections
-from ostinato.record.recording import Recording
-from ostinato.record.state.code_profile import CodeProfile
-from ostinato.record.state.settings import ambient_refusal
-from ostinato.replay.backoff import REFUSALS, Backoff
+from ostinato.diagnostics import Refusal, Source
+from ostinato.locks import new_lock
+from ostinato.record.heap import without_collections
+from ostinato.record.recording import Outcome, Recording
+from ostinato.replay import recording_lock
+from ostinato.replay.backoff import MAX_REFUSALS, Backoff
 from ostinato.replay.call_stats import CallStats
 from ostinato.replay.entry import Entry
-from ostinato.replay.misses import Miss, find_miss, unsettled
-from ostinato.replay.size_tracker import SizeTracker
+from ostinato.replay.frontend import Frontend, NewInputs
+from ostinato.replay.lowering import refusal_for
+from ostinato.replay.misses import Miss, find_miss
+from ostinato.replay.policy import Policy
+from ostinato.runtime.guards import Dispatcher
 
-MAX_ENTRIES = 64
-#: Recordings that wait for a second one to agree, and the operators that they may hold in all.
+#: The most recordings that wait for a second one to agree, and the most operators in them all.
 MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
-#: A program that exits this often with no replay in between only wastes time.
-MAX_EXITS = 16
+_MAX_SIGHTINGS = 4096
+_BUSY = Refusal("another thread was being recorded", warns=False)
+_NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
+
+#: Each is given every new cache, which is how `ostinato run` finds them.
+observers: list[Callable[["Cache"], None]] = []
 
 _log = logging.getLogger("ostinato")
 
 
-class _Turn:
-    """One call is recorded at a time, since a recording puts shadows into shared globals."""
+class Missed(NamedTuple):
+    """A call that no entry took, with the entries that exited."""
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.thread: int | None = None
-        self.recorder: GuardedRecorder | None = None
-
-
-_turn = _Turn()
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    exited: list[Entry]
 
 
-def _after_fork() -> None:
-    if _turn.thread != threading.get_ident():
-        _turn.__init__()  # type: ignore[misc]
+class Cache:
+    """Answers the calls of one function: by a replay, by recording, or eagerly.
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def enclosing_recorder() -> GuardedRecorder | None:
-    """The recording that this thread is inside, if any."""
-    return _turn.recorder if _turn.thread == threading.get_ident() else None
-
-
-class Cache(CallStats):
-    """`entries` and `replays` belong to the native dispatcher that calls `miss`."""
-
-    entries: list[Entry]
-    replays: Callable[[], int]
+    Calls go to `dispatcher`, which tries the entries in native code and then comes to `_miss`.
+    """
 
     def __init__(
-        self, fn: Callable[..., Any], name: str, source: Source | None, strict: bool
+        self,
+        frontend: Frontend,
+        policy: Policy,
+        name: str,
+        source: Source | None,
+        strict: bool = False,
     ) -> None:
-        super().__init__(name, source, strict)
-        self.fn = fn
-        self.resizing = SizeTracker()
-        self._code_profile = CodeProfile()
+        self.frontend, self.policy, self.strict = frontend, policy, strict
+        self.stats = CallStats(name, source)
+        self._is_native = not config.is_disabled()
+        self.dispatcher = Dispatcher(self._miss, name, self._is_native)
+        self.entries: list[Entry] = self.dispatcher.entries
+        self._looks_up = frontend.knows_graphs
         self._candidates: list[Recording] = []
-        # Apart, so that a branch that prints now and then does not keep a new size from compiling.
-        self._with_misses, self._with_exits = Backoff(), Backoff()
+        self._sightings: collections.Counter[Hashable] = collections.Counter()
+        # Misses and exits back off separately, so that a rare eager branch does not stop new
+        # sizes from compiling.
+        self._after_misses, self._after_exits = Backoff(), Backoff()
         self._replays_seen = 0
+        self._lock = new_lock()
+        for observer in observers:
+            observer(self)
+        if not self._is_native:
+            self.disable(Refusal("OSTINATO_DISABLE is set"))
 
     @property
-    def reasons(self) -> collections.Counter[Refusal]:
-        """How many calls have run eagerly for each reason."""
-        for backoff in (self._with_misses, self._with_exits):
-            if backoff.rested:
-                self._reasons[backoff.reason] += backoff.rested
-                backoff.rested = 0
-        return self._reasons
+    def replays(self) -> int:
+        return self.dispatcher.replays
 
-    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
-        backoff = self._with_misses
-        if exited:
-            self._note_exits(exited)
-            backoff = self._with_exits
-        if not self.strict and (backoff.calls_left > 0 or backoff.rests_on()):
-            backoff.calls_left -= 1
-            backoff.rested += 1
-            self.eager_calls += 1
-            return self.fn(*args, **kwargs)
-        if enclosing_recorder() or in_a_trace():
-            return self.fn(*args, **kwargs)
-        if refusal := (backoff.reason if backoff.calls_left > 0 else ambient_refusal()):
-            self._count(refusal)
-            self._report(refusal)
-        elif _turn.lock.acquire(blocking=False):
-            recorder, began = None, time.perf_counter()
-            try:
-                recorder = _turn.recorder = GuardedRecorder(self._code_profile)
-                _turn.thread = threading.get_ident()
-                return self._record(recorder, args, kwargs, backoff)
-            finally:
-                try:
-                    if recorder:
-                        recorder.undo()
-                finally:
-                    _turn.thread = _turn.recorder = None
-                    _turn.lock.release()
-                if recorder:
-                    recorder.close()
-                backoff.wasted_seconds += time.perf_counter() - began if backoff.fruitless else 0
-        else:
-            self._count(Refusal("another thread was being recorded"))
-        self.eager_calls += 1
-        return self.fn(*args, **kwargs)
+    @property
+    def refusals(self) -> collections.Counter[Refusal]:
+        """How many calls have run eagerly for each reason."""
+        self._count_backed_off()
+        return self.stats.refusals
+
+    @functools.cached_property
+    def try_replay(self) -> Dispatcher:
+        """A dispatcher over the same entries that returns `Missed` where none takes the call."""
+        return Dispatcher(Missed, self.stats.name, self._is_native, self.dispatcher)
 
     def disable(self, refusal: Refusal) -> None:
-        self.strict = False
+        """Run every call that misses eagerly from now on, with no warning and no error."""
+        self.strict = self._looks_up = False
         self._stop_recording(refusal)
 
-    def _record(self, recorder: GuardedRecorder, args: Any, kwargs: Any, backoff: Backoff) -> Any:
-        if self.entries and backoff is self._with_misses:
+    def give_up(self, refusal: Refusal) -> None:
+        """Run every call that misses eagerly from now on, and say why."""
+        self._looks_up = False
+        self._report(self._stop_recording(refusal))
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
+        backoff, found = self._after_misses, None
+        if exited:
+            self._note_exits(exited)
+            backoff = self._after_exits
+            if not self.policy.records_exits and not backoff.calls_left:
+                why = self.stats.last_miss or "a check failed"
+                return self._eagerly(Refusal(f"a replay exited: {why}", warns=False), args, kwargs)
+        elif self._looks_up:
+            found = self.frontend.lookup(args)
+            if isinstance(found, Recording):
+                return self._replay_known(found, args, kwargs)
+            if isinstance(found, Refusal):
+                return self._eagerly(found, args, kwargs)
+        if not self.strict and (backoff.calls_left > 0 or backoff.extend()):
+            backoff.calls_left -= 1
+            backoff.uncounted += 1
+            self.stats.eager_calls += 1
+            return self.frontend.fn(*args, **kwargs)
+        if is_being_recorded():
+            return self.frontend.fn(*args, **kwargs)
+        if refusal := (backoff.reason if backoff.calls_left > 0 else self.frontend.obstacle()):
+            return self._eagerly(refusal, args, kwargs)
+        if isinstance(found, NewInputs) and not self._has_recurred(found):
+            return self._eagerly(_NEW, args, kwargs)
+        current = recording_lock.current
+        if not current.lock.acquire(blocking=False):
+            return self._eagerly(_BUSY, args, kwargs)
+        began = time.perf_counter()
+        try:
+            current.thread = threading.get_ident()
+            return self._record(args, kwargs, backoff)
+        finally:
+            current.thread = current.recorder = None
+            current.lock.release()
+            backoff.wasted_seconds += time.perf_counter() - began if backoff.fruitless else 0
+
+    def _eagerly(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_being_recorded():
+            if refusal.warns:
+                self._report(refusal := self.stats.located(refusal))
+            self.stats.count_eager(refusal)
+        return self.frontend.fn(*args, **kwargs)
+
+    def _has_recurred(self, inputs: NewInputs) -> bool:
+        if len(self._sightings) > _MAX_SIGHTINGS:
+            self._sightings.clear()
+        self._sightings[inputs.key] += 1
+        return self._sightings[inputs.key] >= self.policy.sightings or not self.entries
+
+    def _replay_known(self, recording: Recording, args: Any, kwargs: Any) -> Any:
+        """Add an entry for a recording that took no run to make, and replay the call with it."""
+        with self._lock:
+            if not any(each.recording.guard_key == recording.guard_key for each in self.entries):
+                if refusal := self._add(recording):
+                    self.give_up(refusal)
+                    return self._miss(args, kwargs, [])
+        result = self.try_replay(*args, **kwargs)
+        if type(result) is not Missed:
+            return result
+        if result.exited:
+            return self._miss(*result)
+        refusal = Refusal("native code cannot read one of its tensors", warns=False)
+        return self._eagerly(refusal, args, kwargs)
+
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], backoff: Backoff) -> Any:
+        if self.entries and backoff is self._after_misses:
             misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
             if closest := max(filter(None, misses), key=lambda m: m.progress, default=None):
-                self._missed(str(closest))
+                self.stats.count_miss(str(closest))
         backoff.fruitless += 1
-        # Only the last recording before a rest needs to say why it differs from the one before.
-        previous = self._candidates[-1] if self._candidates and backoff.is_spent else None
+        # Only the last recording before a backoff needs to say why it differs from the one before.
+        previous = self._candidates[-1] if self._candidates and backoff.is_due else None
         miss = find_miss(previous, args, kwargs) if previous else None
         try:
-            outcome = recorder.run(self.fn, args, kwargs, self._has_twin)
+            outcome = self.frontend.record(args, kwargs, self._is_wanted)
         except BaseException:
-            self.eager_calls += 1
-            self._count(Refusal("it raised an exception"))
-            if backoff.is_spent and not self.strict:
-                self._report(self._rest(backoff, Refusal("it keeps raising exceptions")))
+            self.stats.count_eager(Refusal("it raised an exception"))
+            if backoff.is_due and not self.strict:
+                self._report(self._back_off(backoff, Refusal("it keeps raising exceptions")))
             raise
         if outcome.refusal:
-            if recorder.tape.is_too_long:  # Another try would cost as much again.
-                backoff.refusals = REFUSALS
-            self._refused(backoff, self._located(outcome.refusal), outcome.refused_user)
+            self._refused(backoff, self.stats.located(outcome.refusal), outcome)
             return outcome.result
-        self.recordings += 1
-        with without_full_collections():
-            general = self.resizing.generalised(recorder, outcome.recording, self.fn)
-        if general:
-            outcome = Outcome(outcome.result, general, wanted=True)
-        threads.resume()
+        self.stats.recordings += 1
         if outcome.recording:
             backoff.refusals = 0
         if outcome.recording and outcome.wanted:
@@ -161,11 +194,10 @@ class Cache(CallStats):
             self._keep_waiting(outcome.recording, previous, miss, backoff)
         return outcome.result
 
-    def _recompiled(self) -> None:
-        self.compiles += 1
-
-    def _has_twin(self, recording: Recording) -> bool:
-        """First calls differ from later ones, so only what has happened twice is compiled."""
+    def _is_wanted(self, recording: Recording) -> bool:
+        """Return whether the recording should be compiled."""
+        if not self.policy.confirms:
+            return True
         if any(entry.recording.key == recording.key for entry in self.entries):
             return False
         return any(candidate.key == recording.key for candidate in self._candidates)
@@ -177,78 +209,106 @@ class Cache(CallStats):
             self._candidates.append(new)
             while len(self._candidates) > MAX_CANDIDATES or self._holds_too_much():
                 del self._candidates[0]
-        if backoff.is_spent:
+        if backoff.is_due:
             refusal = Refusal("it runs new code at every call")
             if old and new:
-                refusal = self.resizing.explained(unsettled(old, new, miss, self._code_profile))
-            self._report(self._rest(backoff, refusal))
+                refusal = self.frontend.why_unsettled(old, new, miss)
+            self._report(self._back_off(backoff, refusal))
 
     def _holds_too_much(self) -> bool:
         return sum(len(c.graph.nodes) for c in self._candidates[1:]) > MAX_CANDIDATE_OPERATORS
 
     def _compile(self, recording: Recording, backoff: Backoff) -> None:
-        began = time.perf_counter()
+        if refusal := self._add(recording):
+            self._report(self._back_off(backoff, refusal))
+            return
+        self._candidates = [c for c in self._candidates if c.key != recording.key]
+        backoff.reset()
+        if self.stats.compiles >= (limit := self.policy.max_compiles):
+            reason = f"it has reached the limit of {limit} compiled recordings"
+            advice = "Pad inputs to a few sizes, and pass what changes as a tensor."
+            refusal = Refusal(f"{reason} ({self.stats.last_miss})", advice=advice)
+            refusal = self._stop_recording(refusal)
+            if not self.strict:
+                self._report(refusal)
+
+    def _add(self, recording: Recording) -> Refusal | None:
+        """Make an entry of the recording, or return why that fails."""
+        same = (entry for entry in self.entries if entry.recording.graph is recording.graph)
+        compiled = next((entry.executables[0] for entry in same), None)
+        stats, began = self.stats, time.perf_counter()
         try:
             with without_collections():
-                entry = Entry(recording, self._recompiled)
-        except Unsupported as error:
-            reraise_interrupt(error)
-            refusal = error.refusal
+                self.entries.insert(0, Entry(recording, stats.count_recompile, compiled))
         except Exception as error:
-            reraise_interrupt(error)
-            _log.debug("compiling %s failed", self.name, exc_info=True)
-            advice = "Please report this as a bug."
-            refusal = Refusal(f"the compiler failed with {error!r}", advice=advice)
-        else:
-            self.entries.insert(0, entry)
-            self._candidates = [c for c in self._candidates if c.key != recording.key]
-            backoff.renew()
-            self.compiles += 1
-            self.compile_seconds += time.perf_counter() - began
-            _log.info("compiled %s in %.2f s", self.name, time.perf_counter() - began)
-            if self.compiles >= MAX_ENTRIES:
-                refusal = self._stop_recording(self._too_many())
-                if not self.strict:
-                    self._report(refusal)
-            return
-        self._report(self._rest(backoff, refusal))
+            return refusal_for(error)
+        if compiled is None:
+            stats.compiles += 1
+            stats.compile_seconds += time.perf_counter() - began
+            _log.info("compiled %s in %.2f s", stats.name, time.perf_counter() - began)
+        del self.entries[
+            2 * self.policy.max_compiles :
+        ]  # Those that share a graph cost no compile.
+        return None
 
-    def _too_many(self) -> Refusal:
-        return Refusal(
-            f"it has reached the limit of {MAX_ENTRIES} compiled recordings ({self.last_miss})",
-            advice="Pad inputs to a few sizes, and pass what changes as a tensor.",
-        )
+    def _refused(self, backoff: Backoff, refusal: Refusal, outcome: Outcome) -> None:
+        """Count a refused recording, and back off after a few.
 
-    def _refused(self, backoff: Backoff, refusal: Refusal, by_user: bool) -> None:
-        """A library's first call often logs or sets itself up, which says nothing of later ones."""
-        self.eager_calls += 1
-        self._count(refusal)
-        backoff.refusals += 1
+        A library's first call often logs or sets itself up, so only its second gives a warning.
+        """
+        self.stats.count_eager(refusal)
+        # Another try at a call that is too long would cost as much again.
+        is_final = outcome.is_too_long or not self.policy.retries
+        backoff.refusals = MAX_REFUSALS if is_final else backoff.refusals + 1
         if backoff.is_refused_too_often:
-            self._rest(backoff, refusal)
-        if by_user or backoff.refusals > 1:
+            self._back_off(backoff, refusal)
+        if outcome.refused_user or backoff.refusals > 1:
             self._report(refusal)
 
-    def _rest(self, backoff: Backoff, refusal: Refusal, forever: bool = False) -> Refusal:
-        self._reasons = self.reasons  # The calls of the last rest are counted under its own reason.
-        located = self.last_refusal = self._located(refusal)
-        backoff.rest(located, forever)
+    def _note_exits(self, exited: list[Entry]) -> None:
+        policy, stats = self.policy, self.stats
+        if self.replays != self._replays_seen:
+            self._replays_seen = self.replays
+            for entry in self.entries:
+                entry.exits = 0
+        stats.exits += 1
+        for entry in exited:
+            entry.exits += 1
+            if exit_ := entry.executables[0].last_exit:
+                stats.count_miss(str(exit_))
+            is_useless = policy.records_exits and entry.exits >= policy.max_exits
+            if (is_useless or entry.refusal) and entry in self.entries:
+                self.entries.remove(entry)
+            if entry.refusal:
+                self.give_up(entry.refusal)
+        if not policy.records_exits and stats.exits >= max(policy.max_exits, self.replays):
+            self.entries.clear()
+            reason = "the values or the sizes that it reads from tensors keep changing"
+            self.give_up(Refusal(f"{reason} ({stats.last_miss})" if stats.last_miss else reason))
+
+    def _back_off(self, backoff: Backoff, refusal: Refusal, forever: bool = False) -> Refusal:
+        self._count_backed_off()  # The calls of the last backoff go under its own reason.
+        located = self.stats.last_refusal = self.stats.located(refusal)
+        if not (forever or self.policy.retries):
+            forever, self._looks_up = True, False
+        backoff.begin(located, forever)
         return located
 
     def _stop_recording(self, refusal: Refusal) -> Refusal:
-        self._rest(self._with_exits, refusal, forever=True)
-        return self._rest(self._with_misses, refusal, forever=True)
+        self._back_off(self._after_exits, refusal, forever=True)
+        return self._back_off(self._after_misses, refusal, forever=True)
 
-    def _note_exits(self, exited: list[Entry]) -> None:
-        if self.replays() != self._replays_seen:
-            self._replays_seen = self.replays()
-            for entry in self.entries:
-                entry.exits = 0
-        for entry in exited:
-            entry.exits += 1
-            if exit_ := entry.programs and getattr(entry.programs[0], "last_exit", None):
-                self._missed(str(exit_))
-            if (entry.exits >= MAX_EXITS or entry.refusal) and entry in self.entries:
-                self.entries.remove(entry)
-            if entry.refusal:
-                self._report(self._stop_recording(entry.refusal))
+    def _count_backed_off(self) -> None:
+        """Move the calls that backoffs have counted, which is quicker, into the statistics."""
+        for backoff in (self._after_misses, self._after_exits):
+            if backoff.uncounted:
+                self.stats.refusals[backoff.reason] += backoff.uncounted
+                backoff.uncounted = 0
+
+    def _report(self, refusal: Refusal) -> None:
+        self.stats.report(refusal, self.strict)
+
+
+def is_being_recorded() -> bool:
+    """Return whether this thread is inside a recording or a trace, which a call is then part of."""
+    return bool(recording_lock.enclosing_recorder() or in_a_trace())

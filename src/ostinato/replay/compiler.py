@@ -1,27 +1,28 @@
-"""From a recorded graph to something that runs it."""
+"""Compiles a recorded graph into an executable. Every frontend comes through `compile_graph`."""
 
-from collections.abc import Callable
-from typing import Any
-
-from ostinato import cuda
+from ostinato import config
 from ostinato.ir.graph import Graph
-from ostinato.ir.specialise import has_symbolic_sizes
-from ostinato.passes import optimise
-from ostinato.plan import make_plan
-from ostinato.replay.draws import with_exact_draws
-from ostinato.runtime.plans import compile_plan, runner
-
-#: From a graph's inputs to its outputs. It raises `Exit`, with nothing changed, if a check fails.
-Runnable = Callable[..., list[Any]]
+from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed
+from ostinato.runtime.executable import Executable
 
 
-def compile_graph(graph: Graph) -> Runnable:
-    """Raises `Unsupported` for a graph that has no exact compiled form."""
-    if has_symbolic_sizes(graph):
-        from ostinato.replay.symbolic import compile_general
+def compile_graph(graph: Graph | DeferredGraph, symbols: Symbols | None = None) -> Executable:
+    """Compile a graph, whose sizes are symbolic if `symbols` are given.
 
-        runner.load()  # Its kernels come later, too late to say that no machine code can run.
-        return compile_general(graph)
-    if cuda.holds_cuda(graph):
-        return cuda.CudaExecutable(graph, optimise, compile_plan)
-    return compile_plan(make_plan(with_exact_draws(optimise(graph))))
+    Raises `Unsupported` if it has no exact compiled form. Under `OSTINATO_VERIFY`, the result
+    compares each of its runs with the reference interpreter.
+    """
+    if not config.verifies_replays():
+        return _compile(graph, symbols)
+    from ostinato.replay.verification import VerifiedExecutable
+
+    return VerifiedExecutable(graph, symbols, _compile)
+
+
+def _compile(graph: Graph | DeferredGraph, symbols: Symbols | None) -> Executable:
+    if symbols is None:
+        assert isinstance(graph, Graph)
+        return compile_fixed(graph)
+    from ostinato.replay.symbolic.executable import SymbolicExecutable  # This imports sympy.
+
+    return SymbolicExecutable(graph, symbols)

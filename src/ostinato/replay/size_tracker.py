@@ -1,16 +1,15 @@
 """Notices that recordings differ only in the sizes of tensors, and which sizes keep changing."""
 
-import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ostinato.diagnostics import Refusal, Unsupported
-from ostinato.interrupts import reraise_interrupt
+from ostinato.diagnostics import Refusal
 from ostinato.ir import recipe as r
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
+from ostinato.replay.lowering import refusal_for
 
 #: Two sizes are usual, as an epoch's last batch is short, and each is fastest with code of its own.
 DISTINCT_SIZES = 3
@@ -19,8 +18,6 @@ ATTEMPTS = 3
 _MAX_FAMILIES, _MAX_GENERAL = 16, 16
 
 _REHEARSES = "ostinato.record.sizes.guarded"
-
-_log = logging.getLogger("ostinato")
 
 Dimensions = dict[r.Slot, set[int]]
 
@@ -57,12 +54,8 @@ class SizeTracker:
             from ostinato.record.sizes.guarded import generalise_recording
 
             general, obstacle = generalise_recording(recorder, recording, fn, dimensions)
-        except Unsupported as error:
-            obstacle = error.refusal
         except Exception as error:
-            reraise_interrupt(error)
-            _log.debug("a rehearsal failed", exc_info=True)
-            obstacle = Refusal(f"the rehearsal failed with {error!r}", None, "Please report this.")
+            obstacle = refusal_for(error, "its run with symbolic sizes")
         self._families[0].failures += bool(obstacle) and not (
             is_first and _REHEARSES in sys.modules
         )

@@ -1,9 +1,9 @@
-"""`OSTINATO_VERIFY=1`: compares each replay with the reference interpreter."""
+"""`OSTINATO_VERIFY=1`: compares each run of an executable with the reference interpreter."""
 
 import bisect
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,98 +11,120 @@ from torch import Tensor
 
 from ostinato.diagnostics import ReplayError
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.graph import Graph, Node
+from ostinato.ir.graph import Graph, Node, Type
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
 from ostinato.ir.printer import Printer
-from ostinato.replay.compiler import Runnable, compile_graph
+from ostinato.ir.sizer import Sizes
+from ostinato.record.state.undo import Undo
+from ostinato.replay.compare import differences, verifying
+from ostinato.replay.lowering import DeferredGraph, Symbols
+from ostinato.runtime.executable import Executable, Timed
 
-#: Relative to the largest element: sums are reordered, so a small result can lose all its digits.
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+Compile = Callable[[Graph | DeferredGraph, Symbols | None], Executable]
+
 _UNINITIALISED = ("aten.empty", "aten.new_empty", "aten.resize")
+_MAX_SIZES = 64
 
 
-def verified(graph: Graph, program: Runnable) -> Runnable:
-    """`program`, but raising `ReplayError`, with nothing changed, where it differs from `graph`."""
+class VerifiedExecutable(Executable):
+    """Runs an executable and the interpreter on copies of the inputs, before each real run.
 
-    def run(*inputs: Any) -> list[Any]:
-        if difference := _difference(graph, program, inputs):
-            node = _first_difference(graph, inputs)
-            where = (
-                f"\nThe first node that differs is {Printer().node(node)}\n  {node.source}"
-                if node
-                else ""
-            )
-            raise ReplayError(
-                f"a replay differs from the reference interpreter: {difference}.{where}"
-            )
-        return program(*inputs)
+    It raises `ReplayError`, with nothing changed, if the two differ.
+    """
 
-    return run
+    def __init__(
+        self, graph: Graph | DeferredGraph, symbols: Symbols | None, compile: Compile
+    ) -> None:
+        self._inner = compile(graph, symbols)
+        self._graph, self._symbols, self._compile = graph, symbols, compile
+        deferred = DeferredGraph(graph) if isinstance(graph, Graph) else graph
+        self._graph_at = functools.lru_cache(_MAX_SIZES)(deferred.at)
+        self.plan = self._inner.plan
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        given, sizes = (inputs[:-1], inputs[-1:]) if self._symbols else (inputs, ())
+        graph: Any = self._graph_at(*sizes) if sizes else self._graph
+        try:
+            if difference := _difference(graph, self._inner, given, sizes):
+                message = f"a replay differs from the reference interpreter: {difference}"
+                if node := self._first_difference(graph, given, sizes):
+                    message += f"\nThe first node that differs is {Printer().node(node)}"
+                    message += f"\n  {node.source}"
+                raise ReplayError(message)
+            return self._inner(*inputs)
+        finally:
+            self.refusal = self._inner.refusal
+
+    @property
+    def last_exit(self) -> Exit | None:
+        return self._inner.last_exit
+
+    def timed(self, sizes: Sizes | None) -> Timed | None:
+        return self._inner.timed(sizes)
+
+    def explain(self) -> str:
+        return self._inner.explain()
+
+    def _first_difference(
+        self, graph: Graph, inputs: Sequence[Any], sizes: Sequence[Sizes]
+    ) -> Node | None:
+        """Find the node by compiling prefixes of the graph, as fusion hides the nodes' results."""
+        source, symbols = self._graph, self._symbols
+        if not isinstance(source, Graph):
+            source, symbols, sizes = graph, None, ()
+        symbols = symbols and Symbols(sizes[0], symbols.assumptions)
+
+        def differs_by(last: int) -> bool:
+            executable = self._compile(_prefix(source, last), symbols)
+            return bool(_difference(_prefix(graph, last), executable, inputs, sizes))
+
+        at = bisect.bisect_left(range(len(graph.nodes)), True, key=differs_by)
+        return graph.nodes[at] if at < len(graph.nodes) else None
 
 
-def _difference(graph: Graph, program: Runnable, inputs: Sequence[Any]) -> str | None:
-    expected = _observed(graph, lambda *given: interpret(graph, given), inputs)
-    found = _observed(graph, program, inputs)
+def _difference(
+    graph: Graph, executable: Executable, inputs: Sequence[Any], sizes: Sequence[Sizes]
+) -> str:
+    expected = _observed(graph, lambda given: interpret(graph, given), inputs)
+    found = _observed(graph, lambda given: executable(*given, *sizes), inputs)
     if found is None:  # An exit is always safe: the call then runs eagerly.
-        return None
+        return ""
     if expected is None:
-        return "the interpreter fails where the replay does not"
-    for name, value in expected.items():
-        if not _agree(found[name], value):
-            return name
-    return None
+        return "the interpreter fails where the replay does not."
+    differing = differences(found, expected, verifying).items()
+    return next((f"{name}.\n{why}" for name, why in differing), "")
 
 
 def _observed(
-    graph: Graph, run: Callable[..., Any], inputs: Sequence[Any]
+    graph: Graph, run: Callable[[list[Any]], Any], inputs: Sequence[Any]
 ) -> dict[str, Any] | None:
-    """All that a run on copies gives and changes."""
+    """Return all that a run on copies of the inputs gives and changes, or None if it fails."""
     copies = [_copied(given) if isinstance(given, Tensor) else given for given in inputs]
-    named = [arg for node in graph.nodes for arg in (*node.args, *node.kwargs.values())]
-    generators = [torch.default_generator, *(g for g in named if isinstance(g, torch.Generator))]
-    states = [generator.get_state() for generator in generators]
-    try:
-        seen = {f"output {at}": output for at, output in enumerate(run(*copies))}
-        seen |= {f"input {at}": copy for at, copy in enumerate(copies)}
-        return seen | {"the generator's state": torch.get_rng_state()}
-    except (Exit, RuntimeError, IndexError, ValueError) as error:
-        reraise_interrupt(error)
-        return None
-    finally:
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
+    with Undo(generators=graph.generators) as undo:
+        try:
+            found = {f"output {at}": output for at, output in enumerate(run(copies))}
+        except (Exit, RuntimeError, IndexError, ValueError) as error:
+            reraise_interrupt(error)
+            return None
+        found |= {f"input {at}": copy for at, copy in enumerate(copies)}
+        return found | {f"generator {at}": g.get_state() for at, g in enumerate(undo.generators)}
 
 
 def _copied(tensor: Tensor) -> Tensor:
-    """With the same strides and offset, in memory of its own."""
+    """Return a copy with the same strides and offset."""
     with torch.inference_mode(tensor.is_inference()):
+        if Type.of(tensor).opaque:
+            return tensor.detach().clone()
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         return blank.set_(tensor.untyped_storage().clone(), *layout)
 
 
-def _agree(found: Any, expected: Any) -> bool:
-    found, expected = (torch.as_tensor(side).detach() for side in (found, expected))
-    if expected.layout != torch.strided or expected.is_nested:
-        return True  # Only ATen makes these, in both runs.
-    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
-        return torch.equal(found, expected)
-    tolerance = _TOLERANCES.get(expected.dtype, 1e-3)
-    scale = max(float(expected.abs().nan_to_num(0, 0, 0).max()), 1e-2)
-    return torch.allclose(found, expected, tolerance, tolerance * scale, equal_nan=True)
-
-
-def _first_difference(graph: Graph, inputs: Sequence[Any]) -> Node | None:
-    """Fusion leaves no node's result to look at, so this compiles ever shorter prefixes."""
-    at = bisect.bisect_left(range(len(graph.nodes)), True, key=partial(_differs_by, graph, inputs))
-    return graph.nodes[at] if at < len(graph.nodes) else None
-
-
-def _differs_by(graph: Graph, inputs: Sequence[Any], last: int) -> bool:
+def _prefix(graph: Graph, last: int) -> Graph:
+    """Return the graph up to a node, with all that it has made or written by then as outputs."""
     nodes = graph.nodes[: last + 1]
     made = [node for node in nodes if not str(node.op).startswith(_UNINITIALISED)]
     outputs = [value for node in made for value in node.results if value and not value.base]
     outputs += [value.root for node in nodes for value in node.writes]
-    prefix = replace(graph, nodes=nodes, outputs=tuple(dict.fromkeys(outputs)))
-    return _difference(prefix, compile_graph(prefix), inputs) is not None
+    return replace(graph, nodes=nodes, outputs=tuple(dict.fromkeys(outputs)))

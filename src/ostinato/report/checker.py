@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ostinato.diagnostics import Source
@@ -16,6 +15,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node
 from ostinato.ir.printer import Printer, show_type
 from ostinato.ir.sizes import show
+from ostinato.replay.compare import compare, differences, elementwise
 
 _MAX_DIFF_LINES = 60
 _MAX_LISTED = 5
@@ -112,10 +112,7 @@ def value_differences(
 ) -> list[Difference]:
     """Compare what Python gave with what the trace gave, name by name."""
     lines: list[str] = []
-    names = list(dict.fromkeys([*expected, *found]))
-    differing = [
-        (n, why) for n in names if (why := compare(found.get(n), expected.get(n), tolerance))
-    ]
+    differing = list(differences(found, expected, elementwise(tolerance)).items())
     for name, why in differing[:_MAX_LISTED]:
         lines += [f"{name}:", textwrap.indent(why, "  ")]
     if len(differing) > _MAX_LISTED:
@@ -128,28 +125,6 @@ _HEADINGS = {
     "mutation": "The trace leaves tensors in another state than Python does:",
     "gradient": "Gradients differ from Python's:",
 }
-
-
-def compare(found: Any, expected: Any, tolerance: float) -> str:
-    """How they differ, or "" if they do not. Floats may differ by `tolerance`, and by rounding."""
-    if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
-        if type(found) is type(expected) and (found == expected or repr(found) == repr(expected)):
-            return ""
-        if isinstance(found, float) and isinstance(expected, float):
-            found, expected = (torch.tensor(x, dtype=torch.float64) for x in (found, expected))
-        else:
-            return f"{_brief(found)}, where {_brief(expected)} was expected"
-    if found.is_meta and expected.is_meta:
-        return ""
-    is_inexact = expected.is_floating_point() or expected.is_complex()
-    rtol = tolerance if is_inexact else 0
-    atol = min(rtol, 1e-12 if expected.dtype in (torch.float64, torch.complex128) else 1e-5)
-    try:
-        pair = (t.unbind() if t.is_nested else t for t in (found.detach(), expected.detach()))
-        torch.testing.assert_close(*pair, rtol=rtol, atol=atol, equal_nan=True)
-    except AssertionError as error:
-        return "\n".join(filter(None, str(error).splitlines()))
-    return ""
 
 
 class _Listing:
@@ -176,7 +151,8 @@ def _constant_differences(first: Named, second: Named) -> Iterator[Difference]:
     """Constants are paired by the line that made or first used them."""
     ours, theirs = _constants(first), _constants(second)
     pairs = [(key, ours[key], theirs[key]) for key in ours if key in theirs]
-    differing = [(key, why) for key, a, b in pairs if a is not b and (why := compare(b, a, 0))]
+    exact = elementwise(0)
+    differing = [(key, why) for key, a, b in pairs if a is not b and (why := compare(b, a, exact))]
     for (source, what, _), why in differing[:_MAX_LISTED]:
         lines = [*([str(source)] if source else []), why]
         yield "constant", _section(f"{what} had other values in this recording:", lines)
@@ -206,9 +182,3 @@ def _constants(named: Named) -> dict[tuple[Source | None, str, int], Any]:
 
 def _section(heading: str, lines: Sequence[str]) -> str:
     return f"{heading}\n" + textwrap.indent("\n".join(lines), "  ")
-
-
-def _brief(thing: Any) -> str:
-    if isinstance(thing, Tensor):
-        return f"a tensor of sizes {list(thing.shape)}" if not thing.is_nested else "a tensor"
-    return "nothing" if thing is None else repr(thing)

@@ -3,9 +3,11 @@
 import collections
 import os
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from ostinato.diagnostics import Refusal
+from ostinato.export.errors import TraceInputError
 from ostinato.export.files import write_whole
 from ostinato.ir import prims
 from ostinato.ir import recipe as r
@@ -16,6 +18,7 @@ from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
 from ostinato.report.redaction import Redactor
 from ostinato.report.summary import refusals
+from ostinato.runtime.executable import Executable
 
 _LISTED = 8
 
@@ -23,13 +26,20 @@ _LISTED = 8
 class Explanation(str):
     """The text of `explain()`, which can also make a page of the wrapper as it is by then."""
 
-    _call: tuple[Cache, tuple[Any, ...], dict[str, Any]]
+    _cache: Cache
+    _example: Callable[[], Any]
 
     def html(self) -> str:
         """A page that needs no other file: source, graph, kernels, memory, guards and misses."""
         from ostinato.report.page import page
 
-        return page(*self._call)
+        try:
+            args, kwargs = self._example()
+        except (
+            TraceInputError
+        ):  # As when a trace is given no arguments. The page then has no times.
+            args, kwargs = (), {}
+        return page(self._cache, args, kwargs)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         write_whole(path, [self.html().encode()])
@@ -48,29 +58,32 @@ class Explanation(str):
         return str, (str(self),)
 
 
-def explain(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Explanation:
+def explain(cache: Cache, example: Callable[[], Any]) -> Explanation:
+    """Return the explanation. `example` gives the arguments of a call, for the times of a page."""
     explanation = Explanation(_text(cache))
-    explanation._call = cache, args, kwargs
+    explanation._cache, explanation._example = cache, example
     return explanation
 
 
 def _text(cache: Cache) -> str:
-    calls = cache.replays() + cache.recordings + cache.eager_calls
+    stats = cache.stats
+    calls = cache.replays + stats.recordings + stats.eager_calls
     lines = [
-        f"`{cache.name}`: {_count(calls, 'call')}; {cache.replays():,} replayed, "
-        f"{cache.recordings:,} recorded, {cache.eager_calls:,} eager."
+        f"`{stats.name}`: {_count(calls, 'call')}; {cache.replays:,} replayed, "
+        f"{stats.recordings:,} recorded, {stats.eager_calls:,} eager."
     ]
-    if cache.compiles:
-        lines.append(f"{_count(cache.compiles, 'compile')} took {cache.compile_seconds:.2f} s.")
-    elif not cache.reasons:
-        lines.append("Nothing is compiled yet: that happens once two recordings agree.")
+    if stats.compiles:
+        lines.append(f"{_count(stats.compiles, 'compile')} took {stats.compile_seconds:.2f} s.")
+    elif not cache.refusals:
+        when = "at its first call" if cache.frontend.knows_graphs else "once two recordings agree"
+        lines.append(f"Nothing is compiled yet: that happens {when}.")
     for number, entry in enumerate(cache.entries[:_LISTED], 1):
         lines += ["", f"Recording {number}:", *_indented(_entry(entry))]
     if len(cache.entries) > _LISTED:
         lines += ["", f"{_count(len(cache.entries) - _LISTED, 'more recording')}."]
-    if cache.last_miss:
-        lines += ["", f"The last guard missed: {cache.last_miss}."]
-    if obstacle := cache.resizing.obstacle:
+    if stats.last_miss:
+        lines += ["", f"The last guard missed: {stats.last_miss}."]
+    if obstacle := cache.frontend.size_obstacle:
         lines += ["", f"Sizes that keep changing cannot share a program: {obstacle.reason}."]
         lines += _where_and_what(obstacle)
     for refusal, times in refusals(cache).items():
@@ -90,7 +103,7 @@ def _entry(entry: Entry) -> list[str]:
     given = [
         f"{labels[slot]}: {show_type(value.type)}"
         for slot, value in zip(recipe.inputs, graph.inputs)
-        if value.type.number or labels[slot].startswith(("args", "kwargs"))
+        if value.type.number or labels[slot].startswith(("args", "kwargs", "argument "))
     ]
     operators = sum(not isinstance(node.op, prims.Prim) for node in graph.nodes)
     checks = [node for node in graph.nodes if node.op is prims.check]
@@ -105,20 +118,20 @@ def _entry(entry: Entry) -> list[str]:
         assumed = recording.sizer.signature.assumptions
         found = [f"{show(a.condition)}  {a.source or ''}".rstrip() for a in assumed]
         lines += _listed("It serves every size at which:", found)
-    for index, program in enumerate(entry.programs):
+    for index, executable in enumerate(entry.executables):
         title = "Backward" if index else "Forward" if recording.derivative else "Program"
-        lines += _program(title, program)
+        lines += _executable(title, executable)
     return lines
 
 
-def _program(title: str, program: Any) -> list[str]:
-    if hasattr(program, "explain"):
-        return [f"{title}:", *_indented(program.explain().splitlines())]
-    steps = program.plan.steps
+def _executable(title: str, executable: Executable) -> list[str]:
+    if executable.plan is None:
+        return [f"{title}:", *_indented(executable.explain().splitlines())]
+    steps = executable.plan.steps
     calls = collections.Counter(
         f"{step.node.op} at {step.node.source}" for step in steps if isinstance(step, Call)
     )
-    arena = program.plan.arena_bytes
+    arena = executable.plan.arena_bytes
     memory = (
         f"{arena:,} bytes of working memory" if type(arena) is int else "memory to suit the sizes"
     )

@@ -1,10 +1,9 @@
 """Where a replay's time goes: each kernel with its source lines, arithmetic and memory traffic."""
 
-import contextlib
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,10 @@ from ostinato.diagnostics import ReplayError, Source
 from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit
 from ostinato.plan.steps import Call, Plan, Step
+from ostinato.record.state.undo import Undo
 from ostinato.report import work
 from ostinato.report.table import table
-from ostinato.runtime.plans import CpuExecutable
+from ostinato.runtime.executable import Timed
 from ostinato.runtime.plans.copies import private_copy
 
 _ROWS, _LINES = 20, 3
@@ -84,16 +84,16 @@ class Profile:
         return [time, f"{share:.1%}", str(row.calls), *speeds, row.name]
 
 
-def profile(program: CpuExecutable, inputs: Sequence[Any], runs: int = 10) -> Profile:
+def profile(timed: Timed, inputs: Sequence[Any], runs: int = 10) -> Profile:
     """The median of `runs` timings. No input changes, and no generator moves."""
-    plan, timings = program.plan, []
+    plan, timings = timed.plan, []
     for _ in range(runs + 1):
         given = list(inputs)
         for buffer in plan.written:
             given[buffer.index] = private_copy(given[buffer.index])
         try:
-            with _generators_kept(plan):
-                timings.append(program.profile(*given))
+            with Undo(generators=_generators(plan)):
+                timings.append(timed.profile(*given))
         except Exit as exit_:
             raise ReplayError(f"these arguments leave the recorded path: {exit_}") from None
     # The first run pays for touching memory.
@@ -106,17 +106,10 @@ def profile(program: CpuExecutable, inputs: Sequence[Any], runs: int = 10) -> Pr
     return Profile(tuple(sorted(rows, key=lambda row: -row.seconds)))
 
 
-@contextlib.contextmanager
-def _generators_kept(plan: Plan) -> Iterator[None]:
+def _generators(plan: Plan) -> list[torch.Generator]:
     calls = (step for step in plan.steps if isinstance(step, Call))
     arguments = leaves([(call.args, list(call.kwargs.values())) for call in calls])
-    own = [argument for argument in arguments if isinstance(argument, torch.Generator)]
-    states = [(each, each.get_state()) for each in (torch.default_generator, *own)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
+    return [argument for argument in arguments if isinstance(argument, torch.Generator)]
 
 
 def _row(step: Step, seconds: float) -> Row:

@@ -9,14 +9,14 @@ from ostinato.replay.cache import Cache
 
 def summary(cache: Cache) -> dict[str, Any]:
     return {
-        "name": cache.name,
-        "source": _source(cache.source),
-        "replays": cache.replays(),
-        "recordings": cache.recordings,
-        "eager_calls": cache.eager_calls,
-        "compiles": cache.compiles,
-        "compile_seconds": cache.compile_seconds,
-        "misses": [{"why": why, "calls": calls} for why, calls in cache.misses.most_common()],
+        "name": cache.stats.name,
+        "source": _source(cache.stats.source),
+        "replays": cache.replays,
+        "recordings": cache.stats.recordings,
+        "eager_calls": cache.stats.eager_calls,
+        "compiles": cache.stats.compiles,
+        "compile_seconds": cache.stats.compile_seconds,
+        "misses": [{"why": why, "calls": calls} for why, calls in cache.stats.misses.most_common()],
         "refusals": [
             {"why": r.reason, "calls": calls, "source": _source(r.source), "advice": r.advice}
             for r, calls in refusals(cache).items()
@@ -26,9 +26,9 @@ def summary(cache: Cache) -> dict[str, Any]:
 
 def refusals(cache: Cache) -> dict[Refusal, int]:
     """How many calls ran eagerly for each reason; 0 for one that stops further calls."""
-    reasons = dict(cache.reasons.most_common())
-    if cache.last_refusal:
-        reasons.setdefault(cache.last_refusal, 0)
+    reasons = dict(cache.refusals.most_common())
+    if cache.stats.last_refusal:
+        reasons.setdefault(cache.stats.last_refusal, 0)
     return reasons
 
 

@@ -19,6 +19,7 @@ from ostinato.export.layouts import run_in_layout
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.record.state.undo import Undo
+from ostinato.replay.compare import weighted_gradients
 from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
 from ostinato.tracing.build_trace import Assembled, general_graph, tidy
@@ -175,23 +176,14 @@ def _kept(value: Any) -> Any:
 
 
 def _gradients(results: Sequence[Any], edges: dict[str, Any]) -> dict[str, Tensor] | str | None:
-    """Of a random weighting of the results, which is the same for both runs. No `.grad` is set."""
+    """Return the gradients, or the error that taking them raises, or None if none is wanted."""
     if not edges:
         return None
-    outputs, weights = [], []
-    for at, result in enumerate(results):
-        if isinstance(result, Tensor) and result.grad_fn and result.layout == torch.strided:
-            weight = torch.rand(result.shape, generator=torch.Generator().manual_seed(at))
-            outputs.append(result)
-            weights.append((weight + 0.5).to(result.device, result.dtype))
-    if not outputs:
-        return {}
     try:
-        found = torch.autograd.grad(outputs, list(edges.values()), weights, allow_unused=True)
+        return weighted_gradients(results, edges)
     except Exception as error:
         reraise_interrupt(error)
         return f"{type(error).__name__}: {error}"
-    return {name: grad for name, grad in zip(edges, found) if grad is not None}
 
 
 def _with_zeros(a: dict[str, Tensor], b: dict[str, Tensor]) -> list[dict[str, Tensor]]:

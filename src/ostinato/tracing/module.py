@@ -19,13 +19,17 @@ from ostinato.export.source import source_of
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Graph
 from ostinato.record.guarded_recorder import GuardedRecorder
-from ostinato.replay.cache import enclosing_recorder
+from ostinato.replay.cache import Cache
 from ostinato.replay.philox import Philox, stream_for
+from ostinato.replay.recording_lock import enclosing_recorder
+from ostinato.tracing.frontend import runners_for
 from ostinato.tracing.notes import current_notes
 from ostinato.tracing.runner import Runner
+from ostinato.wrappers.function import Arguments, Inspectable
 
 #: No condition is about a seed or an offset, so these only keep the other inputs' indices.
 _NO_STREAM: Any = (torch.empty(0, device="meta"),) * 2
+_REPORTS = ("stats", "explain", "profile")
 #: The questions whose answers `jit` guards for a trace that it calls.
 _GUARDED = frozenset(
     "training autocast grad inference anomaly deterministic default_dtype default_device "
@@ -67,14 +71,14 @@ class TracedModule(Part):
             tables(part)[role != "parameter"][name] = tensor
             if role == "constant":
                 unsaved_buffers(part).add(name)
-        runners = {
-            name: Runner(program, contents.name if method_of(name) == "forward" else name, trusted)
-            for name, program in contents.traced_graphs.items()
-        }
-        variants = {
-            name: tuple(r for n, r in runners.items() if method_of(n) == name) for name in runners
-        }
-        cases = (case for program in contents.traced_graphs.values() for case in program.cases)
+        graphs, variants = contents.traced_graphs, {}
+        runners: dict[str, Runner] = {}
+        for method in dict.fromkeys(map(method_of, graphs)):
+            names = [name for name in graphs if method_of(name) == method]
+            title = contents.name if method == "forward" else method
+            variants[method] = runners_for([graphs[name] for name in names], title, trusted)
+            runners |= dict(zip(names, variants[method]))
+        cases = (case for traced in contents.traced_graphs.values() for case in traced.cases)
         read = {str(c.operands[0]) for case in cases for c in case if c.question == "training"}
         readers = {name: _part(self, name) for name in read - contents.outsiders.keys()}
         # These go past `__setattr__`, which refuses a name that a submodule has too.
@@ -89,7 +93,14 @@ class TracedModule(Part):
         if name in vars(self).get("_runners", ()):
             return TracedMethod(self, name)
         _reveal(self)
+        # These are no properties, so that a tensor or a submodule of the same name comes first.
+        if name in _REPORTS and not any(name in table for table in tables(self)):
+            if "forward" in self._runners:
+                return getattr(TracedMethod(self, "forward"), name)
         return super().__getattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *(_REPORTS if "forward" in self._runners else ())})
 
     @property
     def original_name(self) -> str:
@@ -136,18 +147,18 @@ class TracedModule(Part):
         from ostinato.export.onnx import export_onnx
 
         self._require_modes("forward")
-        program = self._runner("forward").program
-        state, examples = self._state(program), [] if self._example is None else [self._example]
+        traced = self._runner("forward").traced
+        state, examples = self._state(traced), [] if self._example is None else [self._example]
         for inputs in check_inputs or ():
             args = inputs if isinstance(inputs, tuple | list) else (inputs,)
             call = ((), inputs) if isinstance(inputs, Mapping) else (args, {})
-            program.bind([*(tensors := program.gather(*call)), *state])
+            traced.bind([*(tensors := traced.gather(*call)), *state])
             examples.append(tensors)
-        export_onnx(program, state, f, opset_version, examples)
+        export_onnx(traced, state, f, opset_version, examples)
 
     def python_call(self, number: int) -> PythonCall:
         """How `code` reaches an `autograd.Function`."""
-        ops = (n.op for runner in self._runners.values() for n in runner.program.graph.nodes)
+        ops = (n.op for runner in self._runners.values() for n in runner.traced.graph.nodes)
         return next(op for op in ops if isinstance(op, PythonCall) and op.number == number)
 
     def extra_repr(self) -> str:
@@ -175,16 +186,16 @@ class TracedModule(Part):
         if recorder := enclosing_recorder():
             self._reveal_to(recorder)
         runner, tensors = self._choose(method, args, kwargs, recorder)
-        program = runner.program
-        for at in program.marked:
-            tensors[at - 2 * program.philox].requires_grad_()
-        if not program.philox:
-            outputs, bindings = runner(tensors)
-            return structure.build(program.result, iter(outputs), bindings)
+        traced = runner.traced
+        for at in traced.marked:
+            tensors[at - 2 * traced.philox].requires_grad_()
+        if not traced.philox:
+            outputs, bindings = runner.run(tensors)
+            return structure.build(traced.result, iter(outputs), bindings)
 
         def draw(seed: Tensor, offset: Tensor) -> tuple[Any, Tensor]:
-            outputs, bindings = runner([seed, offset, *tensors])
-            return structure.build(program.result, iter(outputs), bindings), outputs[-1]
+            outputs, bindings = runner.run([seed, offset, *tensors])
+            return structure.build(traced.result, iter(outputs), bindings), outputs[-1]
 
         return self._stream.run(draw)
 
@@ -194,24 +205,24 @@ class TracedModule(Part):
         """Return the runner whose program serves this call, and the tensors to give it."""
         refused, readers = None, self._readers
         for runner in self._variants.get(method) or [self._runner(method)]:
-            program = runner.program
-            tensors = program.gather(args, kwargs) + self._state(program)
-            inputs = [*_NO_STREAM, *tensors] if program.philox else tensors
+            traced = runner.traced
+            tensors = traced.gather(args, kwargs) + self._state(traced)
+            inputs = [*_NO_STREAM, *tensors] if traced.philox else tensors
             if recorder or in_a_trace():
-                _pass_on(program, inputs, recorder)
-            if program.serves(inputs, readers):
+                _pass_on(traced, inputs, recorder)
+            if traced.serves(inputs, readers):
                 return runner, tensors
-            refused = refused or (program, inputs)
+            refused = refused or (traced, inputs)
         assert refused is not None
         raise refused[0].refusal(Situation(refused[1], readers))
 
     def _require_modes(self, method: str) -> None:
         """Raise unless the modules' modes are ones that the method's first program serves."""
-        program = self._runner(method).program
-        cases = tuple(tuple(c for c in case if c.question == "training") for case in program.cases)
-        program, situation = replace(program, cases=cases), Situation((), self._readers)
-        if not program.serves(*situation):
-            raise program.refusal(situation)
+        traced = self._runner(method).traced
+        cases = tuple(tuple(c for c in case if c.question == "training") for case in traced.cases)
+        traced, situation = replace(traced, cases=cases), Situation((), self._readers)
+        if not traced.serves(*situation):
+            raise traced.refusal(situation)
 
     def _reveal_to(self, recorder: GuardedRecorder) -> None:
         """`jit` guards what the code that it watches names, and it does not watch this code."""
@@ -225,20 +236,20 @@ class TracedModule(Part):
             _reveal(part := pending.pop())
             pending += tables(part)[2].values()
 
-    def _state(self, program: TracedGraph) -> list[Tensor]:
+    def _state(self, traced: TracedGraph) -> list[Tensor]:
         """Looked up at each call, so that a tensor which is assigned takes effect."""
         try:
-            return tensors_at(self, program.places)
+            return tensors_at(self, traced.places)
         except KeyError as error:
             raise TraceError(f"the trace needs {error}, which its module no longer has") from None
 
     def _contents(self) -> Contents:
-        programs = {name: runner.program for name, runner in self._runners.items()}
+        programs = {name: runner.traced for name, runner in self._runners.items()}
         return Contents(self._name, programs, *describe_module(self), self._rng, self._outsiders)
 
 
-class TracedMethod:
-    """A method other than `forward` that `trace_module` traced."""
+class TracedMethod(Inspectable):
+    """One traced method of a module."""
 
     def __init__(self, module: TracedModule, name: str) -> None:
         self.module, self.name = module, name
@@ -249,12 +260,21 @@ class TracedMethod:
 
     @property
     def graph(self) -> Graph:
-        return self.module._runner(self.name).program.graph
+        return self.module._runner(self.name).traced.graph
 
     @property
     def code(self) -> str:
         shadowed = {*dir(TracedModule), *vars(self.module)}
-        return source_of(self.module._runner(self.name).program, self.name, shadowed)
+        return source_of(self.module._runner(self.name).traced, self.name, shadowed)
+
+    @property
+    def _cache(self) -> Cache:  # type: ignore[override]
+        return self.module._runner(self.name).cache
+
+    def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        runner, tensors = self.module._choose(self.name, args, kwargs, None)
+        stream = self.module._stream.example() if runner.traced.philox else ()
+        return runner.arguments([*stream, *tensors]), {}
 
 
 def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], dict[str, bool]]:
@@ -271,17 +291,17 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
     return tensors, {path: part.training for path, part in parts.items()}
 
 
-def _pass_on(program: TracedGraph, inputs: list[Tensor], recorder: GuardedRecorder | None) -> None:
-    """Make what `program` assumes an assumption of the recording that is calling it."""
+def _pass_on(traced: TracedGraph, inputs: list[Tensor], recorder: GuardedRecorder | None) -> None:
+    """Make what `traced` assumes an assumption of the recording that is calling it."""
     notes = current_notes()
-    for each in dict.fromkeys(condition for case in program.cases for condition in case):
+    for each in dict.fromkeys(condition for case in traced.cases for condition in case):
         if notes and each.question != "training":  # The outer trace sees those reads itself.
             operands = [inputs[x] if isinstance(x, int) else x for x in each.operands]
             notes.ask(each.question, *operands, in_python=each.source is not None)
         elif recorder and each.question not in _GUARDED:
             if each.question != "feeds" or not all(t.is_leaf for t in inputs):
                 recorder.tape.refuse(
-                    f"it calls a trace that assumes {each.show(program.input_names)}"
+                    f"it calls a trace that assumes {each.show(traced.input_names)}"
                 )
 
 

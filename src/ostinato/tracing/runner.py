@@ -1,192 +1,148 @@
-"""Chooses how each call of a program runs: natively, through `jit` to train, or node by node."""
+"""Runs a traced graph: through its method's cache where it can, and otherwise node by node."""
 
-import logging
 import operator
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ostinato._torch import profiling
 from ostinato._torch.tracing import nothing_watches
-from ostinato.diagnostics import EagerWarning, Refusal, Source, Unsupported
+from ostinato.diagnostics import Refusal
 from ostinato.export.errors import TraceInputError
 from ostinato.export.interpreter import PythonCall, TraceInterpreter
-from ostinato.export.layouts import run_in_layout, with_exact_strides
+from ostinato.export.layouts import fit, run_in_layout, with_exact_strides
 from ostinato.export.traced_graph import TracedGraph
-from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.evaluator import apart
-from ostinato.ir.prims import Exit
-from ostinato.locks import new_lock
-from ostinato.record.sources import user_line
+from ostinato.record.known_graph import KnownGraph, numeric_settings
 from ostinato.record.state.kinds import Sealed
 from ostinato.record.state.undo import Undo
-from ostinato.replay.cache import enclosing_recorder
-from ostinato.replay.compiler import compile_graph
-from ostinato.wrappers import jit
+from ostinato.replay.cache import Cache, Missed, is_being_recorded
+from ostinato.replay.recording_lock import enclosing_recorder
 
 _PLAIN = frozenset({Tensor, nn.Parameter})
+_WATCHED = Refusal("a mode, a transform or a tensor subclass has to see each operator")
+_FINDS_SIZES = Refusal("one of its sizes depends on values")
+_VIEWS_COPY = Refusal("it returns a view of an input that has other strides than the example")
 _requires_grad = operator.attrgetter("requires_grad")
-_log = logging.getLogger("ostinato")
+
+#: The outputs of a graph, and the values of its symbols if the method's result needs them.
+Results = tuple[list[Tensor], dict[str, Any]]
 
 
 class Runner(Sealed):
-    """What it computes never changes, though it compiles as it goes."""
+    """Checks the inputs of one traced graph, and runs it. `jit` guards it by identity alone."""
 
-    def __init__(self, program: TracedGraph, name: str, trusted: bool = True) -> None:
-        """The native form relies on the graph's types, so those of an untrusted one are tried."""
-        self.program, self.name, self._trusted = program, name, trusted
-        self.interpreter = TraceInterpreter(program)
-        self.native_calls = 0
-        self._given = len(program.input_names) - len(program.state)
-        self._native: Callable[..., list[Any]] | None = None
-        # Python's own calls need guards, which only `jit` has.
-        self._needs_guards = any(isinstance(node.op, PythonCall) for node in program.graph.nodes)
-        self._compiles = not self._needs_guards and not program.finds_sizes
-        self._compiles &= program.aliases.can_link
-        self._writes_arguments = any(at < self._given for at in program.written)
-        #: Whether a call may go straight to compiled code, which checks its inputs itself.
+    def __init__(self, traced: TracedGraph, cache: Cache, trusted: bool) -> None:
+        """Native code relies on the graph's types, so those of an untrusted one are tried first."""
+        self.traced, self.cache, self._trusted = traced, cache, trusted
+        self.calls_python = calls_python(traced)
+        self._interpreter = TraceInterpreter(traced)
+        self._given = len(traced.input_names) - len(traced.state)
+        self._writes_arguments = any(at < self._given for at in traced.written)
+        #: Whether a call may go straight to the cache, whose guards check its inputs.
         self._is_warm = False
-        self._lock = new_lock()
-        self.guarded = jit(_Sealed(self.interpreter, name, self._needs_guards))
+        self._known: dict[tuple[Any, ...], KnownGraph] = {}
 
     def __deepcopy__(self, memo: Any) -> "Runner":
         return self
 
-    def __call__(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], dict[str, Any]]:
-        """The outputs, and if the result needs them, the sizes."""
-        is_unseen = nothing_watches() and _PLAIN.issuperset(map(type, inputs))
-        trains = torch.is_grad_enabled() and any(map(_requires_grad, inputs))
-        if is_unseen and self._is_warm and not any(map(_is_lazy, inputs[: self._given])):
-            if trains and not self._writes_arguments:
-                return self.guarded(*inputs), {}
-            if not trains and (outputs := self._natively(inputs, inputs)) is not None:
+    @property
+    def known(self) -> KnownGraph:
+        """The graph, in a copy of its own for each set of the settings that kernels depend on."""
+        if (settings := numeric_settings()) not in self._known:
+            self._known.setdefault(settings, KnownGraph(replace(self.traced.graph)))
+        return self._known[settings]
+
+    def run(self, inputs: Sequence[Tensor]) -> Results:
+        """Run the graph in the fastest way that these inputs allow."""
+        cache, is_unwatched = self.cache, nothing_watches()
+        if is_unwatched and self._is_warm:
+            if type(outputs := cache.try_replay(self, *inputs)) is not Missed:
                 return outputs, {}
-        if not is_unseen:
-            return _replay(self.interpreter, inputs, self._needs_guards)
-        bindings = self.program.bind(inputs)
+        if not (is_unwatched and _PLAIN.issuperset(map(type, inputs))):
+            if not is_being_recorded():
+                cache.stats.count_eager(_WATCHED)
+            return self.interpret(inputs)
+        if self._records_as_given(inputs):
+            return cache.dispatcher(self, *inputs), {}
+        traced, bindings = self.traced, self.traced.bind(inputs)
 
-        def run(fitted: Sequence[Tensor]) -> list[Tensor]:
-            loose = self.interpreter.with_viewed(fitted, inputs)
-            if self.program.finds_sizes or loose is not fitted:
-                return self._carefully(loose, bindings)
+        def run_fitted(fitted: Sequence[Tensor]) -> list[Tensor]:
+            loose = self._interpreter.with_viewed(fitted, inputs)
+            if traced.finds_sizes or loose is not fitted:
+                cache.stats.count_eager(_FINDS_SIZES if traced.finds_sizes else _VIEWS_COPY)
+                return self._undoing_on_refusal(loose, bindings)
             self._vet(fitted, bindings)
-            self._is_warm = not self.program.returns_sizes
-            if trains or self._needs_guards:
-                return self.guarded(*fitted)
-            restrided = with_exact_strides(self.program, fitted, bindings)
-            outputs = self._natively(restrided, fitted) if self._compile() else None
-            return self._carefully(fitted, bindings) if outputs is None else outputs
+            self._is_warm = not traced.returns_sizes
+            exact = self._exact(fitted, bindings)
+            originals = {id(view): tensor for view, tensor in zip(exact, fitted)}
+            return [originals.get(id(each), each) for each in cache.dispatcher(self, *exact)]
 
-        return run_in_layout(self.program, inputs, bindings, run), bindings
+        return run_in_layout(traced, inputs, bindings, run_fitted), bindings
 
-    def _natively(self, inputs: Sequence[Tensor], given: Sequence[Tensor]) -> list[Tensor] | None:
-        """None, with nothing changed, unless the native program takes `inputs` as they are.
+    def arguments(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        """Return what `run` would give the cache for these inputs."""
+        if self._records_as_given(inputs):
+            return self, *inputs
+        bindings = self.traced.bind(inputs)
+        return self, *self._exact(fit(self.traced, inputs, bindings), bindings)
 
-        They are the tensors that were `given`, or views of them.
-        """
-        if (native := self._native) is None:
-            return None
-        written = self.program.written
+    def interpret(self, inputs: Sequence[Tensor]) -> Results:
+        """Run the graph node by node, which raises what eager would."""
+        # A recording `jit` must see the user's own code, and none of the interpreter's.
+        hook = sys.getprofile() if enclosing_recorder() else None
+        is_unwatched = nothing_watches() and _PLAIN.issuperset(map(type, inputs))
+        run = self._undoing_on_refusal if is_unwatched else self._interpreter.run
+
+        def run_fitted(fitted: Sequence[Tensor]) -> list[Tensor]:
+            if hook and self.calls_python:
+                sys.setprofile(hook)
+            return run(self._interpreter.with_viewed(fitted, inputs), bindings)
+
         try:
-            if written and not _can_write(inputs, written):
-                return None
-            if profiling.FLAGS[profiling.FLAG]:
-                with profiling.marked(self.name):
-                    outputs = native(*inputs)
-            else:
-                outputs = native(*inputs)
-        except Exit:
-            if refusal := getattr(native, "refusal", None):  # A GPU's first replay is compared.
-                self._give_up(Unsupported(refusal.reason, refusal.source, refusal.advice))
-            return None
-        except Exception as error:  # With symbolic sizes, it compiles when it is first called.
-            reraise_interrupt(error)
-            self._give_up(error)
-            return None
-        if written:
-            torch.autograd.graph.increment_version([inputs[at] for at in written])
-        self.native_calls += 1
-        return self.program.aliases.link(given, outputs)
+            if hook:
+                sys.setprofile(None)
+            bindings = self.traced.bind(inputs)
+            return run_in_layout(self.traced, inputs, bindings, run_fitted, False), bindings
+        finally:
+            if hook:
+                sys.setprofile(hook)
 
-    def _carefully(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> list[Tensor]:
-        """Node by node, which raises what eager would. A refused call changes nothing."""
-        undo = Undo(inputs[at] for at in self.program.written)
+    def _records_as_given(self, inputs: Sequence[Tensor]) -> bool:
+        """Return whether a training call skips `fit`, so that any copy is part of its replay."""
+        is_lazy = any(tensor.is_conj() or tensor.is_neg() for tensor in inputs[: self._given])
+        return self._is_warm and not (self._writes_arguments or is_lazy) and trains(inputs)
+
+    def _exact(self, fitted: Sequence[Tensor], bindings: dict[str, Any]) -> Sequence[Tensor]:
+        """Return the inputs with the graph's very strides, unless the call will be recorded."""
+        if self.calls_python or trains(fitted):
+            return fitted
+        return with_exact_strides(self.traced, fitted, bindings)
+
+    def _undoing_on_refusal(
+        self, inputs: Sequence[Tensor], bindings: dict[str, Any]
+    ) -> list[Tensor]:
+        undo = Undo(inputs[at] for at in self.traced.written)
         try:
-            return self.interpreter.run(inputs, bindings)
+            return self._interpreter.run(inputs, bindings)
         except TraceInputError:
             undo.restore()
             raise
 
     def _vet(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> None:
         if not self._trusted:
-            with Undo(inputs[at] for at in self.program.written), torch.no_grad():
-                self.interpreter.run(inputs, dict(bindings), suspicious=True)
+            with Undo(inputs[at] for at in self.traced.written), torch.no_grad():
+                self._interpreter.run(inputs, dict(bindings), suspicious=True)
             self._trusted = True
 
-    def _compile(self) -> bool:
-        with self._lock:
-            if self._compiles:
-                try:
-                    self._native = compile_graph(self.program.graph)
-                except Exception as error:
-                    reraise_interrupt(error)
-                    self._give_up(error)
-                self._compiles = False
-        return self._native is not None
 
-    def _give_up(self, error: Exception) -> None:
-        _log.debug("compiling %s failed", self.name, exc_info=error)
-        bug = Refusal(f"the compiler failed with {error!r}", None, "Please report this as a bug.")
-        refusal, self._native = error.refusal if isinstance(error, Unsupported) else bug, None
-        where = refusal.source or user_line() or Source("<unknown>", 0)
-        warnings.warn_explicit(refusal.message(self.name), EagerWarning, where.file, where.line)
+def calls_python(traced: TracedGraph) -> bool:
+    """Return whether the graph calls an `autograd.Function`, whose Python needs guards."""
+    return any(isinstance(node.op, PythonCall) for node in traced.graph.nodes)
 
 
-class _Sealed(Sealed):
-    """A replayer, as a function that `jit` need not look into."""
-
-    def __init__(self, interpreter: TraceInterpreter, name: str, calls_python: bool) -> None:
-        self._interpreter, self.__name__, self._calls_python = interpreter, name, calls_python
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        return _replay(self._interpreter, inputs, self._calls_python)[0]
-
-
-def _replay(
-    interpreter: TraceInterpreter, inputs: Sequence[Tensor], calls_python: bool
-) -> tuple[list[Tensor], dict[str, Any]]:
-    """Where something sees each operator. `jit` then has only the user's code to watch."""
-    hook = sys.getprofile() if enclosing_recorder() else None
-
-    def run(fitted: Sequence[Tensor]) -> list[Tensor]:
-        if hook and calls_python:
-            sys.setprofile(hook)
-        return interpreter.run(interpreter.with_viewed(fitted, inputs), bindings)
-
-    try:
-        if hook:
-            sys.setprofile(None)
-        bindings = interpreter.traced.bind(inputs)
-        return run_in_layout(interpreter.traced, inputs, bindings, run, False), bindings
-    finally:
-        if hook:
-            sys.setprofile(hook)
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    """Native code reads a tensor's memory, which does not show these bits."""
-    return tensor.is_conj() or tensor.is_neg()
-
-
-def _can_write(inputs: Sequence[Tensor], written: Sequence[int]) -> bool:
-    """Native code assumes that what it writes overlaps nothing else."""
-    targets = [inputs[at] for at in written]
-    if any(tensor.layout != torch.strided for tensor in inputs):
-        return False
-    if not torch.is_inference_mode_enabled() and any(t.is_inference() for t in targets):
-        return False
-    return apart(targets, [tensor for at, tensor in enumerate(inputs) if at not in written])
+def trains(inputs: Sequence[Tensor]) -> bool:
+    """Return whether gradients can flow from a call's results to these inputs."""
+    return torch.is_grad_enabled() and any(map(_requires_grad, inputs))

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
-from ostinato import config
-from ostinato.diagnostics import Refusal, Source
+from ostinato.diagnostics import Source
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state.kinds import Transparent
-from ostinato.replay.cache import Cache, enclosing_recorder
+from ostinato.replay import policy
+from ostinato.replay.cache import Cache
+from ostinato.replay.recording_lock import enclosing_recorder
 from ostinato.runtime.guards import Dispatcher
+from ostinato.wrappers.frontend import JitFrontend
 
 if TYPE_CHECKING:
     from ostinato.report.explain import Explanation
@@ -24,8 +26,8 @@ if TYPE_CHECKING:
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-#: Each is given the cache of every new wrapper, which is how `ostinato run` finds them.
-observers: list[Callable[[Cache], None]] = []
+#: The positional and the keyword arguments of a call.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,40 @@ class Stats:
     compiles: int
 
 
-class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
+class Inspectable:
+    """The reports that wrappers and traced methods give on their calls."""
+
+    __slots__ = ()
+    _cache: Cache
+
+    @property
+    def stats(self) -> Stats:
+        """How many calls were replayed, recorded and run eagerly, and how many compiles it took."""
+        stats = self._cache.stats
+        return Stats(self._cache.replays, stats.recordings, stats.eager_calls, stats.compiles)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
+        """Say what was recorded, how much is native, the last miss, and why calls were eager.
+
+        The result is a string that can also make a page, with times if arguments are given.
+        """
+        from ostinato.report.explain import explain
+
+        return explain(self._cache, functools.partial(self._as_cached, args, kwargs))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> "Profile":
+        """Time each kernel of the replay that these arguments lead to, changing nothing."""
+        from ostinato.report.matching import timed_for
+        from ostinato.report.profile import profile
+
+        return profile(*timed_for(self._cache, *self._as_cached(args, kwargs)))
+
+    def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Return the arguments that the cache is given for a call with these."""
+        raise NotImplementedError
+
+
+class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
     """Call it as the function that it wraps. As a `partial`, it is called with no Python frame."""
 
     __slots__ = ("_cache", "_options", "_stream")
@@ -62,14 +97,8 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
 
             self._stream = stream_for(options.rng)
             target = functional(fn) if self._stream else fn
-        cache = self._cache = Cache(target, name, _definition(fn), options.strict)
-        is_disabled = config.is_disabled()
-        dispatcher = Dispatcher(cache.miss, name, native=not is_disabled)
-        cache.entries, cache.replays = dispatcher.entries, lambda: dispatcher.replays
-        for observer in observers:
-            observer(cache)
-        if is_disabled:
-            cache.disable(Refusal("OSTINATO_DISABLE is set"))
+        self._cache = Cache(JitFrontend(target), policy.JIT, name, _definition(fn), options.strict)
+        dispatcher = self._cache.dispatcher
         call = (
             functools.partial(_with_stream, self._stream, dispatcher)
             if self._stream
@@ -81,29 +110,8 @@ class JitFunction(functools.partial, Transparent, Generic[_P, _R]):
 
         def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
-    @property
-    def stats(self) -> Stats:
-        cache = self._cache
-        return Stats(cache.replays(), cache.recordings, cache.eager_calls, cache.compiles)
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
-        """What was recorded, how much is native, the last miss, and why calls were eager.
-
-        It is a string that can also make a page, which has times if a call's arguments are given.
-        """
-        from ostinato.report.explain import explain
-
-        return explain(self._cache, self._with_example(args), kwargs)
-
-    def profile(self, *args: Any, **kwargs: Any) -> "Profile":
-        """Time each kernel of the replay that these arguments lead to, changing nothing."""
-        from ostinato.report.matching import program_for
-        from ostinato.report.profile import profile
-
-        return profile(*program_for(self._cache, self._with_example(args), kwargs))
-
-    def _with_example(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*self._stream.example(), *args) if self._stream else args
+    def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return (*self._stream.example(), *args) if self._stream else args, kwargs
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and inspect.isfunction(inspect.unwrap(self))

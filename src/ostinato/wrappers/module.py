@@ -2,19 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ostinato._torch.modules import OVERRIDDEN, has_hooks
 from ostinato.record.state.kinds import Transparent
-from ostinato.wrappers.function import JitFunction, Options, Stats
-
-if TYPE_CHECKING:
-    from ostinato.report.explain import Explanation
+from ostinato.wrappers.function import Arguments, Inspectable, JitFunction, Options
 
 
-class JitModule(torch.nn.Module, Transparent):
+class JitModule(torch.nn.Module, Inspectable, Transparent):
     """The module that it wraps in all but its call: the two have one set of attributes."""
 
     # With `__call__` in a slot, a call reaches native code with no Python frame.
@@ -24,18 +21,6 @@ class JitModule(torch.nn.Module, Transparent):
         object.__setattr__(self, "__wrapped__", module)
         object.__setattr__(self, "__call__", JitFunction(module, options))
         object.__setattr__(self, "__dict__", vars(module))
-
-    @property
-    def stats(self) -> Stats:
-        return self._function.stats
-
-    def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
-        """What was recorded, how much is native, the last miss, and why calls were eager."""
-        return self._function.explain(*args, **kwargs)
-
-    def profile(self, *args: Any, **kwargs: Any) -> Any:
-        """Time each kernel of the replay that these arguments lead to, changing nothing."""
-        return self._function.profile(*args, **kwargs)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """As ever, `forward` skips the module's own hooks."""
@@ -47,8 +32,11 @@ class JitModule(torch.nn.Module, Transparent):
         return self.__call__  # type: ignore[return-value]
 
     @property
-    def _cache(self) -> Any:
+    def _cache(self) -> Any:  # type: ignore[override]
         return self._function._cache
+
+    def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        return self._function._as_cached(args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)

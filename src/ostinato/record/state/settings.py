@@ -41,7 +41,7 @@ class Settings:
         for probe, value in self._values.items():
             if probe() != value:
                 raise Unsupported(
-                    f"it leaves one of torch's settings changed ({_name(probe)})",
+                    f"it leaves one of torch's settings changed ({name_of(probe)})",
                     advice="Change that setting outside the function, or with a `with` block.",
                 )
 
@@ -56,7 +56,7 @@ class Settings:
             probes |= dict.fromkeys(ambient.DETERMINISM)
         probes |= dict.fromkeys(switches_for(nodes))
         for probe in probes:
-            guards.require(_name(probe), probe, probe())
+            guards.require(name_of(probe), probe, probe())
 
 
 def switches_for(nodes: Sequence[Node]) -> Iterator[Probe]:
@@ -72,7 +72,7 @@ def switches_for(nodes: Sequence[Node]) -> Iterator[Probe]:
         yield from ambient.CUDA
 
 
-def _name(probe: Any) -> str:
+def name_of(probe: Any) -> str:
     if probe in _DESCRIPTIONS:
         return _DESCRIPTIONS[probe]
     name = getattr(probe, "func", probe).__name__.lstrip("_")

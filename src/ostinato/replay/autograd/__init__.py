@@ -11,9 +11,6 @@ from ostinato.replay.autograd.backward_node import BackwardNode, Compile, Wiring
 from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
-from ostinato.replay.compiler import compile_graph
-
-__all__ = ["Bridge", "bridge"]
 
 
 class Bridge:
@@ -23,6 +20,7 @@ class Bridge:
     """
 
     def __init__(self, derivative: Derivative, compile: Compile, bumps: Iterable[int]) -> None:
+        """`bumps` are the inputs whose versions each call moves, before any is saved."""
         segments = partition(derivative)
         wiring, size = _wire(derivative, segments)
         self.derivative = derivative
@@ -67,16 +65,6 @@ class Bridge:
                 node.attach(values)
             for index in self._due.get(turn, ()):
                 _make_alias(self.derivative.aliases[index], values)
-
-
-def bridge(
-    derivative: Derivative, compile: Compile = compile_graph, bumps: Iterable[int] = ()
-) -> Bridge:
-    """Return the `Bridge` for a derivative. Raise `Unsupported` if it cannot be compiled.
-
-    `bumps` are the inputs whose versions each call increments, before the backward notes any.
-    """
-    return Bridge(derivative, compile, bumps)
 
 
 def _make_alias(alias: Alias, values: list[Any]) -> None:

@@ -13,10 +13,10 @@ from ostinato.ir.sizes import evaluate, innermost_first
 from ostinato.ir.specialise import specialise
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import Bridge
-from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, _blank
+from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, Runnable, _blank
 from ostinato.replay.autograd.custom import CustomBackwardNode
-from ostinato.replay.compiler import Runnable
-from ostinato.replay.symbolic.executable import SymbolicExecutable
+from ostinato.replay.lowering import DeferredGraph
+from ostinato.runtime.executable import Executable
 
 _MAX_SIZES = 256
 
@@ -43,14 +43,14 @@ class SymbolicBridge:
     def __init__(
         self,
         derivative: Derivative,
-        compile: Callable[..., SymbolicExecutable],
+        compile: Callable[..., Executable],
         example: Sizes,
         bumps: Iterable[int],
     ) -> None:
         self._derivative, self._compile = derivative, compile
         self._forward = compile(derivative.forward, example)
         self._pattern = Bridge(specialise(derivative, example.bindings), lambda _: list, bumps)
-        self._backwards: dict[Any, tuple[Backward, SymbolicExecutable]] = {}
+        self._backwards: dict[Any, tuple[Backward, Executable]] = {}
         self._at = functools.lru_cache(_MAX_SIZES)(self._resized)
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -98,14 +98,14 @@ class SymbolicBridge:
                 joined[:] = [join(source[0], steps, source[1], wanted)]
                 return joined[0].graph
 
-            executable = self._compile((self._derivative, types), sizes, build=build)
+            executable = self._compile(DeferredGraph((self._derivative, types), build), sizes)
             self._backwards[key] = joined[0], executable
         backward, executable = self._backwards[key]
         return backward, _running(executable, sizes)
 
 
-def _running(executable: SymbolicExecutable, sizes: Sizes) -> Runnable:
-    return lambda *inputs: executable.run(sizes, inputs)
+def _running(executable: Executable, sizes: Sizes) -> Runnable:
+    return lambda *inputs: executable(*inputs, sizes)
 
 
 def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:

@@ -1,99 +1,97 @@
-"""One graph, run at whatever sizes its inputs have."""
+"""The executable of a graph with symbolic sizes, which compiles as it meets new ones."""
 
-import functools
 import logging
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from ostinato import config
-from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Exit
-from ostinato.ir.sizer import Sizer, Sizes
-from ostinato.ir.sizes import Assumption
-from ostinato.ir.specialise import Signature, specialise
+from ostinato.ir.sizer import Sizes
+from ostinato.ir.sizes import symbols_of
 from ostinato.locks import new_lock
 from ostinato.passes.opaque import left_to_aten
-from ostinato.replay.compiler import compile_graph
+from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed, refusal_for
 from ostinato.replay.symbolic.planning import compile_for_range
+from ostinato.runtime.executable import Executable, Timed
+from ostinato.runtime.plans import runner
 from ostinato.runtime.plans.symbolic import SymbolicPlan
 
-#: Programs that each serve a range of sizes, and programs for one size that are kept.
+#: The most plans that each serve a range of sizes, and the most executables for one size.
 MAX_RANGES, MAX_SPECIALISED = 8, 32
 _MAX_REMEMBERED = 4096
 
 _log = logging.getLogger("ostinato")
 
 
-class SymbolicExecutable:
-    """From the inputs to the outputs. Raises `Unfit` for sizes that the graph is not valid for.
+class SymbolicExecutable(Executable):
+    """Runs one graph at any sizes that meet its assumptions.
 
-    It compiles when it first meets sizes that no program so far serves, and tells `recompiled` of
-    each time but the first. Sizes of 0 and 1, and CUDA tensors, get a program for each size.
-
-    `source` is the graph, or whatever `build` makes one of once its sizes act like integers.
+    One plan usually serves them all. Sizes of 0 and 1, and CUDA tensors, get an executable each.
     """
 
-    def __init__(
-        self,
-        source: Any,
-        assumptions: Sequence[Assumption] = (),
-        recompiled: Callable[[], None] = lambda: None,
-        build: Callable[[Any], Graph] = lambda graph: graph,
-    ) -> None:
-        if isinstance(source, Graph):
-            source = left_to_aten(source)
-        self._source, self._build = source, build
+    def __init__(self, graph: Graph | DeferredGraph, symbols: Symbols) -> None:
+        runner.load()  # Fail now if no machine code can run here.
+        if isinstance(graph, Graph):
+            _require_known_sizes(graph, symbols.example)
+            graph = DeferredGraph(left_to_aten(graph))
+        self._graph, self._symbols = graph, symbols
         self.ranges: list[SymbolicPlan] = []
         self.compiles = 0
-        self._assumptions = assumptions
-        self._recompiled = recompiled
-        self._shared: dict[Sizes, Any] = {}
-        self._specialised: dict[Sizes, Any] = {}
+        self._in_range: dict[Sizes, SymbolicPlan] = {}
+        self._specialised: dict[tuple[int, ...], Executable] = {}
+        self._last_exit: Exit | None = None
         self._lock = new_lock()
-
-    @functools.cached_property
-    def _sizer(self) -> Sizer:
-        return Sizer(
-            Signature(tuple(v.type for v in self._source.inputs), tuple(self._assumptions))
-        )
+        first = self._serving(symbols.example)
+        self.plan = first.plan
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return self.run(self._sizer(*inputs), inputs)
+        sizes, inputs = inputs[-1], inputs[:-1]
+        found = self._in_range.get(sizes) or self._serving_or_exit(sizes)
+        try:
+            return found.run(sizes, inputs) if isinstance(found, SymbolicPlan) else found(*inputs)
+        except Exit as exit_:
+            self._last_exit = Exit(str(exit_))  # Its traceback would hold the call's tensors.
+            if isinstance(found, Executable) and found.refusal:
+                self.refusal = found.refusal
+            raise
 
-    def run(self, sizes: Sizes, inputs: Sequence[Any]) -> list[Any]:
-        program = self._shared.get(sizes)
-        if program is None:
-            try:
-                program = self.at(sizes)
-            except Unsupported as error:
-                raise Exit(f"it cannot be compiled for these sizes: {error}") from error
-        if type(program) is SymbolicPlan:
-            return program.run(sizes, inputs)
-        return program(*inputs)
+    @property
+    def last_exit(self) -> Exit | None:
+        return self._last_exit
 
-    def at(self, sizes: Sizes) -> Any:
-        """The program that serves these sizes. Raises `Unsupported`."""
+    def timed(self, sizes: Sizes | None) -> Timed | None:
+        sizes = sizes or self._symbols.example
+        return self._serving(sizes).timed(sizes)
+
+    def explain(self) -> str:
+        return next((each.explain() for each in self._specialised.values()), "")
+
+    def _serving_or_exit(self, sizes: Sizes) -> SymbolicPlan | Executable:
+        try:
+            return self._serving(sizes)
+        except Exception as error:
+            refusal = refusal_for(error)
+            if not isinstance(error, Unsupported):  # Other sizes would meet the same fault.
+                self.refusal = refusal
+        self._last_exit = Exit(f"it cannot be compiled for these sizes: {refusal.reason}")
+        raise Exit(str(self._last_exit))
+
+    def _serving(self, sizes: Sizes) -> SymbolicPlan | Executable:
+        """Return what serves these sizes, compiled now if need be. Raises `Unsupported`."""
         with self._lock:
-            if found := self._specialised.get(sizes):
-                return found
-            found = self._range_for(sizes) or self._new_range(sizes)
-            kept, most = self._shared, _MAX_REMEMBERED
-            if found is None:
-                found = compile_graph(self._build(specialise(self._source, sizes.bindings)))
-                kept, most = self._specialised, MAX_SPECIALISED
-                self._count()
-            if len(kept) >= most:
-                del kept[next(iter(kept))]
-            kept[sizes] = found
-            return found
-
-    def timed(self, sizes: Sizes) -> Any:
-        """The program for these sizes, as a profile takes it."""
-        program = self.at(sizes)
-        return program.timed(sizes) if type(program) is SymbolicPlan else program
+            values = tuple(sizes.bindings.values())
+            if specialised := self._specialised.get(values):
+                return specialised
+            if plan := self._range_for(sizes) or self._new_range(sizes):
+                _remember(self._in_range, sizes, plan, _MAX_REMEMBERED)
+                return plan
+            specialised = compile_fixed(self._graph.at(sizes))
+            self._count()
+            _remember(self._specialised, values, specialised, MAX_SPECIALISED)
+            return specialised
 
     def _range_for(self, sizes: Sizes) -> SymbolicPlan | None:
         return next((p for p in self.ranges if p.domain.at(sizes.bindings).is_inside), None)
@@ -103,31 +101,31 @@ class SymbolicExecutable:
         if is_small or len(self.ranges) >= MAX_RANGES:
             return None
         try:
-            program = compile_for_range(
-                self._source, self._build, self._assumptions, sizes.bindings
-            )
+            plan = compile_for_range(*self._graph, self._symbols.assumptions, sizes.bindings)
         except Exception as error:
             reraise_interrupt(error)
-            _log.debug("a graph cannot be compiled for all sizes at once", exc_info=True)
+            _log.debug("a graph cannot be compiled for a range of sizes", exc_info=True)
             if not isinstance(error, Unknown | Unsupported) and config.checks_itself():
                 raise
             return None
-        self.ranges.append(program)
+        self.ranges.append(plan)
         self._count()
-        return program
+        return plan
 
     def _count(self) -> None:
         self.compiles += 1
         if self.compiles > 1:
-            self._recompiled()
+            self._symbols.on_recompile()
 
-    @property
-    def refusal(self) -> Refusal | None:
-        found = (getattr(program, "refusal", None) for program in self._specialised.values())
-        return next(filter(None, found), None)
 
-    def __getattr__(self, name: str) -> Any:
-        """Reports see the `plan` or the `explain` of its first program."""
-        if name not in ("plan", "explain"):
-            raise AttributeError(name)
-        return getattr(next(iter((*self.ranges, *self._specialised.values())), None), name)
+def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    if len(table) >= limit:
+        del table[next(iter(table))]
+    table[key] = value
+
+
+def _require_known_sizes(graph: Graph, example: Sizes) -> None:
+    for node in graph.nodes:
+        for size in (size for result in filter(None, node.results) for size in result.type.sizes):
+            if not symbols_of(size) <= example.bindings.keys():
+                raise Unsupported("the size of a result depends on values", node.source)

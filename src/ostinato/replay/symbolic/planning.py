@@ -21,7 +21,7 @@ from ostinato.passes import optimise
 from ostinato.passes.opaque import Opaque
 from ostinato.plan import make_plan, products, slots
 from ostinato.plan.steps import Call, Claim, Plan
-from ostinato.replay.draws import with_exact_draws
+from ostinato.runtime.draws import with_exact_draws
 from ostinato.runtime.plans.symbolic import SymbolicPlan
 
 _SAMPLES, _TRIES = 5, 60

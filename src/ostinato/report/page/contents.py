@@ -16,7 +16,7 @@ from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
 from ostinato.report import work
 from ostinato.report.guards import describe_guards
-from ostinato.report.matching import entry_for, program_for
+from ostinato.report.matching import entry_for, timed_for
 from ostinato.report.profile import profile
 from ostinato.report.redaction import Redactor
 from ostinato.report.summary import refusals, summary
@@ -62,7 +62,7 @@ class _Lines:
 def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the page's data, all of whose text has been redacted."""
     lines, data = _Lines(), summary(cache)
-    lines(cache.source)
+    lines(cache.stats.source)
     for shown, refusal in zip(data["refusals"], refusals(cache)):
         shown.update(line=lines(refusal.source), source=refusal.source)
     timed = entry_for(cache, args, kwargs)
@@ -73,9 +73,11 @@ def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
             _timing(cache, args, kwargs) if entry is timed else (None, {}, _UNTIMED)
         )
         recordings.append(_recording(entry, first, times, lines) | {"note": note})
-    data.update(source=cache.source, compiled=recordings, omitted=len(cache.entries) - len(entries))
+    data.update(
+        source=cache.stats.source, compiled=recordings, omitted=len(cache.entries) - len(entries)
+    )
     redactor = Redactor((entry.recording.recipe for entry in cache.entries), lines.numbers)
-    own = {"name": redactor.name(cache.name), "files": lines.listing(redactor)}
+    own = {"name": redactor.name(cache.stats.name), "files": lines.listing(redactor)}
     return {key: _redacted(part, redactor) for key, part in data.items()} | own
 
 
@@ -95,8 +97,8 @@ def _redacted(part: Any, redactor: Redactor) -> Any:
 def _timing(cache: Cache, args: Any, kwargs: Any) -> tuple[Plan | None, Times, str]:
     """The forward plan at the sizes of these arguments, its times, and why there are none."""
     try:
-        program, inputs = program_for(cache, args, kwargs)
-        rows = profile(program, inputs).rows
+        timed, inputs = timed_for(cache, args, kwargs)
+        rows = profile(timed, inputs).rows
     except ReplayError as error:
         return None, {}, f"There are no times: {error}"
     # A row's totals are over steps that do the same work.
@@ -104,7 +106,7 @@ def _timing(cache: Cache, args: Any, kwargs: Any) -> tuple[Plan | None, Times, s
         (r.name, r.flops and r.flops // r.calls, r.bytes // r.calls): r.seconds / r.calls
         for r in rows
     }
-    return program.plan, times, ""
+    return timed.plan, times, ""
 
 
 def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) -> dict[str, Any]:
@@ -119,14 +121,13 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     guards = [(text, None) for text in describe_guards(recording)]
     assumed = recording.sizer.signature.assumptions if recording.sizer else ()
     programs = []
-    for index, program in enumerate(entry.programs):
+    for index, executable in enumerate(entry.executables):
         title = f"backward {index}" if index else "forward" if recording.derivative else "program"
-        if recording.sizer:
-            program = program.timed(recording.sizer.example)
-        if not hasattr(program, "plan"):
-            programs.append({"title": title, "steps": [], "text": program.explain()})
+        timed = executable.timed(recording.sizer and recording.sizer.example)
+        if timed is None:
+            programs.append({"title": title, "steps": [], "text": executable.explain()})
             continue
-        plan = first if first and not index else program.plan
+        plan = first if first and not index else timed.plan
         programs.append({"title": title} | _plan(plan, {} if index else times, lines))
     return {
         "inputs": len(graph.inputs),

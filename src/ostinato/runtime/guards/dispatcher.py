@@ -2,7 +2,6 @@
 
 import array
 import functools
-import types
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -35,12 +34,14 @@ class Dispatcher(functools.partial):
     __slots__ = ("_entries", "_replays")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # The function comes in `__init__`, so that `fallback` can be a method of a subclass.
         return super().__new__(cls, type(None))
 
-    def __init__(self, fallback: Fallback, name: str = "call", native: bool = True) -> None:
-        self._entries: list[Any] = []
-        self._replays = array.array("q", [0])
+    def __init__(
+        self, fallback: Fallback, name: str = "call", native: bool = True, twin: Self | None = None
+    ) -> None:
+        """With a `twin`, it shares that dispatcher's entries and its count of replays."""
+        self._entries: list[Any] = twin.entries if twin else []
+        self._replays: array.array = twin._replays if twin else array.array("q", [0])
         state = (address(self._replays), self._entries, fallback, "call", MISS, EXITED)
         function = lambda *args, **kwargs: fallback(args, kwargs, [])  # noqa: E731
         if native:
@@ -61,9 +62,6 @@ class Dispatcher(functools.partial):
     def replays(self) -> int:
         """How many calls an entry has answered."""
         return self._replays[0]
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
 
 
 def _marked(name: str, dispatch: Callable[..., Any], args: Any, kwargs: Any) -> Any:

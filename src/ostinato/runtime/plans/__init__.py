@@ -6,8 +6,14 @@ import itertools
 from typing import Any
 
 from ostinato.cpu import kernels
+from ostinato.ir.graph import Graph
 from ostinato.ir.prims import Exit
+from ostinato.ir.sizer import Sizes
+from ostinato.passes import optimise
+from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Fresh, Plan, Ref
+from ostinato.runtime.draws import with_exact_draws
+from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import runner
 from ostinato.runtime.plans.encoder import Launches, PlanEncoder
 
@@ -29,11 +35,13 @@ class StepExit(Exit):
         super().__init__(f"{what} at {failed.sources[0]}" if failed.sources else what)
 
 
-class CpuExecutable:
+class CpuExecutable(Executable):
     """Runs a plan, given the launches of its kernels and the `code` that they lie in.
 
     Native callers use `entry` and `state`: see `runner`.
     """
+
+    plan: Plan
 
     def __init__(
         self, plan: Plan, launches: Launches, code: object, assembled: PlanEncoder | None = None
@@ -66,6 +74,9 @@ class CpuExecutable:
         position = self._words[runner.Header.LAST_EXIT]
         return self._exit_at(position) if position else None
 
+    def timed(self, sizes: Sizes | None) -> "CpuExecutable":
+        return self
+
     def profile(self, *inputs: Any) -> list[float]:
         """Run once, writes and draws included, and give the seconds that each step took."""
         self._timed(*inputs)
@@ -83,6 +94,11 @@ class CpuExecutable:
     def _exit_at(self, position: int) -> StepExit:
         step = bisect.bisect_right(self._starts, position) - 1
         return StepExit(self.plan, step if 0 <= step < len(self.plan.steps) else None)
+
+
+def compile_for_cpu(graph: Graph) -> CpuExecutable:
+    """Take a recorded graph with fixed sizes through the passes, the planner and LLVM."""
+    return compile_plan(make_plan(with_exact_draws(optimise(graph))))
 
 
 def compile_plan(plan: Plan) -> CpuExecutable:

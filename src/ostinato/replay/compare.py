@@ -1,0 +1,108 @@
+"""Says how two results differ. `assert_same`, the trace checker and verification all use it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato.ir.graph import Type
+from ostinato.ir.printer import show_type
+
+#: Gives the relative and the absolute tolerance for an expected tensor of floats.
+Tolerance = Callable[[Tensor], tuple[float, float]]
+
+#: Elements this large are taken for masks, and say nothing of the scale of the others.
+_MASK = 1e8
+_ROUNDINGS = 4
+_VERIFIED = {torch.float64: 1e-7, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+
+def elementwise(relative: float) -> Tolerance:
+    """Return a tolerance that holds each element to its own size, for runs of the same kernels."""
+
+    def bounds(expected: Tensor) -> tuple[float, float]:
+        is_double = expected.dtype in (torch.float64, torch.complex128)
+        return relative, min(relative, 1e-12 if is_double else 1e-5)
+
+    return bounds
+
+
+def scaled(relative: float) -> Tolerance:
+    """Return a tolerance that goes by the largest element, since a replay reorders sums."""
+
+    def bounds(expected: Tensor) -> tuple[float, float]:
+        rtol = max(relative, _ROUNDINGS * torch.finfo(expected.dtype).eps)
+        return rtol, rtol * _largest(expected, below=_MASK, at_least=0.1)
+
+    return bounds
+
+
+def verifying(expected: Tensor) -> tuple[float, float]:
+    """The tolerance of `OSTINATO_VERIFY`. It is wide, as a false alarm would stop a program."""
+    rtol = _VERIFIED.get(expected.dtype, 1e-3)
+    return rtol, rtol * _largest(expected, below=torch.inf, at_least=1e-2)
+
+
+def compare(found: Any, expected: Any, tolerance: Tolerance) -> str:
+    """Return how two tensors or plain values differ, or "" if they do not."""
+    if not (isinstance(found, Tensor) and isinstance(expected, Tensor)):
+        if type(found) is type(expected) and (found == expected or repr(found) == repr(expected)):
+            return ""
+        if type(found) is not type(expected) or not isinstance(expected, float | complex):
+            return f"{_brief(found)}, where {_brief(expected)} was expected"
+        dtype = torch.float64 if isinstance(expected, float) else torch.complex128
+        found, expected = (torch.tensor(x, dtype=dtype, device="cpu") for x in (found, expected))
+    if found.is_meta and expected.is_meta:
+        return ""
+    found, expected = _dense(found), _dense(expected)
+    is_inexact = expected.is_floating_point() or expected.is_complex()
+    rtol, atol = tolerance(expected) if is_inexact else (0, 0)
+    try:
+        torch.testing.assert_close(found, expected, rtol=rtol, atol=atol, equal_nan=True)
+    except AssertionError as error:
+        return "\n".join(filter(None, str(error).splitlines()))
+    return ""
+
+
+def differences(
+    found: Mapping[str, Any], expected: Mapping[str, Any], tolerance: Tolerance
+) -> dict[str, str]:
+    """Return, by name, how each value differs that does."""
+    names = dict.fromkeys([*expected, *found])
+    whys = {name: compare(found.get(name), expected.get(name), tolerance) for name in names}
+    return {name: why for name, why in whys.items() if why}
+
+
+def weighted_gradients(results: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the gradients of a fixed random weighting of the results. No `.grad` changes."""
+    outputs, weights = [], []
+    for at, result in enumerate(results):
+        if isinstance(result, Tensor) and result.grad_fn and result.layout == torch.strided:
+            source = torch.Generator().manual_seed(at)
+            weight = torch.rand(result.shape, generator=source, device="cpu") + 0.5
+            outputs.append(result)
+            weights.append(weight.to(result.device, result.dtype))
+    if not outputs or not inputs:
+        return {}
+    wanted = list(inputs.values())
+    grads = torch.autograd.grad(outputs, wanted, weights, retain_graph=True, allow_unused=True)
+    return {name: grad for name, grad in zip(inputs, grads) if grad is not None}
+
+
+def _largest(tensor: Tensor, below: float, at_least: float) -> float:
+    sizes = tensor.abs().double()
+    return float(torch.cat([sizes[sizes < below], sizes.new_tensor([at_least])]).max())
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return torch.nested.to_padded_tensor(tensor, 0)
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+
+
+def _brief(thing: Any) -> str:
+    if isinstance(thing, Tensor):
+        return f"a tensor {show_type(Type.of(thing))}"
+    return "nothing" if thing is None else repr(thing)

@@ -1,0 +1,47 @@
+"""What a cache asks of the frontend that it serves."""
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from ostinato.diagnostics import Refusal
+from ostinato.record.recording import Outcome, Recording
+from ostinato.replay.misses import Miss
+
+
+class NewInputs(NamedTuple):
+    """Inputs that need a recording of their own. Those with equal keys would share one."""
+
+    key: Hashable
+
+
+class Frontend(abc.ABC):
+    """Runs and records the calls of one function. The cache decides when."""
+
+    #: Runs a call eagerly.
+    fn: Callable[..., Any]
+    #: Whether `lookup` can ever find anything.
+    knows_graphs = False
+    #: Why sizes that keep changing cannot be symbolic, if that has been found.
+    size_obstacle: Refusal | None = None
+
+    @abc.abstractmethod
+    def record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+    ) -> Outcome:
+        """Run the call once and record it. A recording that is `wanted` is made fit to compile."""
+
+    def lookup(self, args: tuple[Any, ...]) -> Recording | Refusal | NewInputs | None:
+        """Return a recording for this call, if its graph is known without running it.
+
+        A refusal sends the call to `fn`. Anything else leaves it to be recorded.
+        """
+        return None
+
+    def obstacle(self) -> Refusal | None:
+        """Return why no call can be recorded just now, if that is so."""
+        return None
+
+    def why_unsettled(self, old: Recording, new: Recording, miss: Miss | None) -> Refusal:
+        """Return why two recordings differ. `miss` is how the new call missed the old guards."""
+        return Refusal("its recordings keep differing")

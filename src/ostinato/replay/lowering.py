@@ -1,0 +1,50 @@
+"""What the compiler is given, and the way from a graph with fixed sizes to its device."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ostinato import cuda
+from ostinato.diagnostics import Refusal, Unsupported
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.graph import Graph
+from ostinato.ir.sizer import Sizes
+from ostinato.ir.sizes import Assumption
+from ostinato.ir.specialise import specialise
+from ostinato.runtime.executable import Executable
+from ostinato.runtime.plans import compile_for_cpu
+
+
+class Symbols(NamedTuple):
+    """What the compiler must know of a graph's symbolic sizes."""
+
+    #: The sizes to compile for first, which are taken for typical.
+    example: Sizes
+    assumptions: Sequence[Assumption]
+    #: It is called whenever other sizes have needed another compile.
+    on_recompile: Callable[[], None] = lambda: None
+
+
+class DeferredGraph(NamedTuple):
+    """A graph that `build` can make from `source` only once the sizes there act like integers."""
+
+    source: Any
+    build: Callable[[Any], Graph] = lambda graph: graph
+
+    def at(self, sizes: Sizes) -> Graph:
+        """Return the graph for these sizes."""
+        return self.build(specialise(self.source, sizes.bindings))
+
+
+def compile_fixed(graph: Graph) -> Executable:
+    """Compile a graph with fixed sizes for the device that its tensors are on."""
+    return cuda.CudaExecutable(graph) if cuda.holds_cuda(graph) else compile_for_cpu(graph)
+
+
+def refusal_for(error: Exception, stage: str = "the compiler") -> Refusal:
+    """Return the refusal that an error of ours stands for. A signal handler's error is raised."""
+    reraise_interrupt(error)
+    if isinstance(error, Unsupported):
+        return error.refusal
+    logging.getLogger("ostinato").debug("%s failed", stage, exc_info=error)
+    return Refusal(f"{stage} failed with {error!r}", advice="Please report this as a bug.")

@@ -1,0 +1,30 @@
+"""The numbers by which a cache records, compiles and gives up. Each frontend has its own."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    """When a cache records, compiles and gives up."""
+
+    #: Whether a recording is compiled only once a second one agrees with it.
+    confirms: bool = True
+    #: How often new inputs must come before they are recorded. A first call never waits.
+    sightings: int = 1
+    #: Whether a refusal leads to a backoff and another try. Otherwise it is final.
+    retries: bool = True
+    #: Whether a call that exits is recorded, as it may have taken another branch.
+    records_exits: bool = True
+    #: With `records_exits`, an entry is dropped after this many exits with no replay between.
+    #: Without, the cache gives up after this many, once they also outnumber the replays.
+    max_exits: float = 16
+    max_compiles: int = 64
+
+
+#: A first call fills caches and makes lazy state, so only what has happened twice is compiled.
+JIT = Policy()
+#: A trace has one path, so an exit means that the call is about to be refused.
+TRACE = Policy(records_exits=False, max_exits=math.inf)
+#: Dynamo has already guarded the Python, and has split the graph at each branch.
+BACKEND = Policy(confirms=False, sightings=2, retries=False, records_exits=False)

@@ -1,0 +1,46 @@
+"""The common type of every compiled graph."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from ostinato.diagnostics import Refusal
+from ostinato.ir.prims import Exit
+from ostinato.ir.sizer import Sizes
+from ostinato.plan.steps import Plan
+
+
+class Timed(Protocol):
+    """A plan for fixed sizes whose steps can be timed."""
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def profile(self, *inputs: Any) -> Sequence[float]:
+        """Run once, writes and draws included, and return the seconds that each step took."""
+
+
+class Executable(abc.ABC):
+    """A compiled graph. If its sizes are symbolic, their `Sizes` follow the graph's inputs."""
+
+    #: The steps that it runs on the CPU. One that runs on a GPU has None, and `explain`s itself.
+    plan: Plan | None = None
+    #: Why it must no longer be used, if it has found that out since it was compiled.
+    refusal: Refusal | None = None
+
+    @abc.abstractmethod
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """Return the graph's outputs, or raise `Exit` with nothing changed."""
+
+    @property
+    def last_exit(self) -> Exit | None:
+        """The most recent exit on any thread, if it is known."""
+        return None
+
+    def timed(self, sizes: Sizes | None) -> Timed | None:
+        """Return what runs at these sizes on the CPU, for a profile."""
+        return None
+
+    def explain(self) -> str:
+        """Return what it does on a GPU, as text."""
+        return ""

@@ -1,0 +1,102 @@
+"""The frontend of a traced method. Inference needs no recording, and training is `jit`'s."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ostinato._torch.tensor_abi import bump_versions
+from ostinato.diagnostics import Refusal
+from ostinato.export.traced_graph import TracedGraph
+from ostinato.ir import recipe as r
+from ostinato.record.known_graph import RecipeWriter
+from ostinato.record.recording import Outcome, Recording
+from ostinato.record.sources import user_line
+from ostinato.record.state.kinds import Sealed
+from ostinato.replay import policy
+from ostinato.replay.cache import Cache
+from ostinato.replay.misses import find_miss
+from ostinato.tracing.runner import Runner, calls_python, trains
+from ostinato.wrappers.frontend import JitFrontend
+
+
+def runners_for(variants: Sequence[TracedGraph], name: str, trusted: bool) -> tuple[Runner, ...]:
+    """Return a runner for each traced graph of one method. They share a cache."""
+    chosen = policy.JIT if any(map(calls_python, variants)) else policy.TRACE
+    cache = Cache(TraceFrontend(), chosen, name, user_line())
+    return tuple(Runner(traced, cache, trusted) for traced in variants)
+
+
+class TraceFrontend(JitFrontend):
+    """Its calls take a `Runner` and then the inputs of that runner's graph.
+
+    A call that needs gradients, or that calls an `autograd.Function`, is recorded from the
+    interpreter as any other function would be.
+    """
+
+    knows_graphs = True
+
+    def __init__(self) -> None:
+        super().__init__(_Interpret())
+
+    def lookup(self, args: tuple[Any, ...]) -> Recording | Refusal | None:
+        runner, *inputs = args
+        if runner.calls_python or trains(inputs):
+            return None
+        traced = runner.traced
+        if not traced.aliases.can_link:
+            return Refusal("it returns a view that has another dtype", warns=False)
+        if not torch.is_inference_mode_enabled():
+            if any(inputs[at].is_inference() for at in traced.written):
+                return Refusal("it writes to a tensor made in inference mode", warns=False)
+        recording = _inference(runner, inputs)
+        if miss := find_miss(recording, args, {}):
+            return Refusal(f"native code cannot take its inputs ({miss})", warns=False)
+        return recording
+
+    def record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+    ) -> Outcome:
+        outcome = super().record(args, kwargs, wanted)
+        if recording := outcome.recording:
+            names = _labels(args[0])
+            recording.labels = {
+                slot: re.sub(r"\bargs\[(\d+)\]", lambda found: names[int(found[1])], label)
+                for slot, label in recording.labels.items()
+            }
+        return outcome
+
+
+class _Interpret(Sealed):
+    """The function that runs a traced graph eagerly, in a form that `jit` need not look into."""
+
+    def __call__(self, runner: Runner, *inputs: Tensor) -> list[Tensor]:
+        return runner.interpret(inputs)[0]
+
+
+def _inference(runner: Runner, inputs: Sequence[Tensor]) -> Recording:
+    """Return the runner's graph with guards for inputs of these kinds, which need no gradients."""
+    writer, traced = RecipeWriter(runner.known), runner.traced
+    own, *slots = writer.items(r.ARGS, _labels(runner))
+    writer.steps.append(r.Is(own, runner))
+    if any(tensor.requires_grad for tensor in inputs):
+        writer.require("grad mode", torch.is_grad_enabled, False)
+    if any(inputs[at].is_inference() for at in traced.written):
+        writer.require("inference mode", torch.is_inference_mode_enabled, True)
+    writer.guard_inputs(slots, inputs)
+    if written := tuple(slots[at] for at in traced.written):
+        writer.then(lambda out: r.Apply(out, bump_versions, written))
+    outputs = writer.then(lambda out: r.Pack(out, list, writer.outputs))
+    if not traced.aliases.has_links:
+        return writer.finish(outputs)
+    given = writer.then(lambda out: r.Pack(out, tuple, tuple(slots)))
+    return writer.finish(writer.then(lambda o: r.Apply(o, traced.aliases.link, (given, outputs))))
+
+
+def _labels(runner: Runner) -> list[str]:
+    """Return what reports call each argument of a call."""
+    names, state = runner.traced.input_names, runner.traced.state
+    given = names[: len(names) - len(state)]
+    return ["the traced graph", *(f"argument {name}" for name in given), *state]

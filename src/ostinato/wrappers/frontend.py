@@ -1,0 +1,49 @@
+"""The frontend of `jit`: records a call with all that its Python reads and changes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ostinato.diagnostics import Refusal
+from ostinato.record.guarded_recorder import GuardedRecorder
+from ostinato.record.heap import without_full_collections
+from ostinato.record.recording import Outcome, Recording
+from ostinato.record.state.code_profile import CodeProfile
+from ostinato.record.state.settings import ambient_refusal
+from ostinato.replay import recording_lock
+from ostinato.replay.frontend import Frontend
+from ostinato.replay.misses import Miss, unsettled
+from ostinato.replay.size_tracker import SizeTracker
+
+
+class JitFrontend(Frontend):
+    """Records the calls of any Python function, with symbolic sizes once those keep changing."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = fn
+        self._code_profile, self._sizes = CodeProfile(), SizeTracker()
+
+    def obstacle(self) -> Refusal | None:
+        return ambient_refusal()
+
+    def record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+    ) -> Outcome:
+        recorder = recording_lock.current.recorder = GuardedRecorder(self._code_profile)
+        try:
+            outcome = recorder.run(self.fn, args, kwargs, wanted)
+            if outcome.refusal:
+                return replace(outcome, is_too_long=recorder.tape.is_too_long)
+            with without_full_collections():
+                symbolic = self._sizes.generalised(recorder, outcome.recording, self.fn)
+            self.size_obstacle = self._sizes.obstacle
+            return Outcome(outcome.result, symbolic, wanted=True) if symbolic else outcome
+        finally:
+            try:
+                recorder.undo()
+            finally:
+                recording_lock.current.recorder = None
+            recorder.close()
+
+    def why_unsettled(self, old: Recording, new: Recording, miss: Miss | None) -> Refusal:
+        return self._sizes.explained(unsettled(old, new, miss, self._code_profile))
