@@ -1,1 +1,1 @@
-"""Run the user's Python once; give a graph, what it read, and what it changed."""
+"""Records one run of the user's Python as a graph, with what the run read and changed."""

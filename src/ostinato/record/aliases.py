@@ -1,4 +1,4 @@
-"""Which value of the graph each real tensor is, judged by the memory that it looks at."""
+"""Maps each real tensor to a value of the graph, by the memory that the tensor views."""
 
 import math
 import weakref
@@ -33,14 +33,17 @@ class StorageRecord:
     start: int
     #: For memory that NumPy can change unseen, a tensor over it and what it held at first.
     foreign: tuple[Tensor, Tensor] | None = None
-    #: If it was left empty, the bytes that it holds until an operator writes: one, or all of them.
+    #: For memory from `empty`, its bytes until an operator writes: all of them, or one repeated.
     blank: Tensor | None = None
     #: Positions of run-time views into it.
     positions: list[tuple[Value, int]] = field(default_factory=list)
 
 
 class Memory:
-    """Holds no tensor made inside the call: a reference would stop autograd from reusing it."""
+    """The values of a recording's tensors, and the storage behind each root value.
+
+    It holds no tensor made inside the call, since a reference would stop autograd from reusing one.
+    """
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -52,7 +55,7 @@ class Memory:
         #: True inside a function whose C++ fills tensors only from what is pinned or constant.
         self.fills_are_constant = False
         self.inputs: dict[Value, Tensor] = {}
-        self.regions: dict[Value, StorageRecord] = {}
+        self.storages: dict[Value, StorageRecord] = {}
         #: Where each input's first element lay when the call first used it.
         self.addresses: dict[Value, int] = {}
         self.written: set[Value] = set()
@@ -61,23 +64,24 @@ class Memory:
         tape.when_stopped.append(self._values.clear)  # `swap_tensors` allows no weak reference.
 
     def value_of(self, tensor: Tensor) -> Value:
+        """Return the value of `tensor`, which may become an input. Refuse unrecorded writes."""
         value = self.peek(tensor)
         if value is None:
             value = self._discover(tensor)
             self.bind(tensor, value)
-        region = self.regions.get(value.root)
-        if region and region.foreign:
+        stored = self.storages.get(value.root)
+        if stored and stored.foreign:
             with unseen():
-                if not torch.equal(*region.foreign):
+                if not torch.equal(*stored.foreign):
                     raise Unsupported("it changes a NumPy array that a tensor shares")
-        if region and region.blank is not None:
-            self._look_for_fill(tensor, value.root, region)
+        if stored and stored.blank is not None:
+            self._look_for_fill(tensor, value.root, stored)
         return value
 
-    def _look_for_fill(self, tensor: Tensor, root: Value, region: StorageRecord) -> None:
+    def _look_for_fill(self, tensor: Tensor, root: Value, stored: StorageRecord) -> None:
         with unseen():
             storage = tensor.untyped_storage()
-            is_filled = region.blank is not None and _bytes_of(tensor).ne(region.blank).any().item()
+            is_filled = stored.blank is not None and _bytes_of(tensor).ne(stored.blank).any().item()
         if not is_filled:
             return
         if not self.fills_are_constant:
@@ -88,27 +92,29 @@ class Memory:
         with unseen():
             blank: Any = tensor.new_empty(0, dtype=root.type.dtype)
             copy = blank.set_(storage, 0, root.type.sizes, root.type.strides).clone()
-        region.blank = None
+        stored.blank = None
         literal = self.tape.prim(prims.constant, Type.of(copy), copy)
         self.tape.call(aten.copy_.default, (root, literal), [Value(root.type, root)], {}, [root])
 
     def note_blank(self, tensor: Tensor) -> None:
         """Give what `empty` made known contents, so that a write through its pointer shows."""
         value, is_filled = self.value_of(tensor), fills_new_memory()
-        region = self.regions.get(value.root)
-        if region and is_filled:
+        stored = self.storages.get(value.root)
+        if stored and is_filled:
             fill = (value, _unset_element(value.type.dtype))
             self.tape.call(aten.fill_.Scalar, fill, [Value(value.type, value.root)], {}, [value])
-        if region and not value.base and tensor.is_cpu and tensor.numel():
+        if stored and not value.base and tensor.is_cpu and tensor.numel():
             with unseen():
                 held = _bytes_of(tensor)
-                region.blank = held.clone() if is_filled else held.zero_().new_zeros(())
+                stored.blank = held.clone() if is_filled else held.zero_().new_zeros(())
 
     def expect_write(self, tensor: Tensor) -> None:
-        if region := self.regions.get(self.value_of(tensor).root):
-            region.blank = None
+        """Note that an operator will write to `tensor`, whose memory is then no longer blank."""
+        if stored := self.storages.get(self.value_of(tensor).root):
+            stored.blank = None
 
     def peek(self, tensor: Tensor) -> Value | None:
+        """Return the value of `tensor` if it has one already."""
         entry = self._values.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else None
 
@@ -120,14 +126,14 @@ class Memory:
         return value
 
     def result(self, tensor: Tensor, operands: Sequence[Value]) -> Value:
-        """The value of a call's result: a view of an operand's memory, or new memory."""
+        """Return the value of a call's result: a view of an operand's memory, or new memory."""
         type_ = Type.of(tensor)
         if type_.opaque or is_zero_tensor(tensor):
             return self.bind(tensor, Value(type_))
         storage = storage_of(tensor)
         for operand in operands:
-            region = self.regions.get(operand.root)
-            if region and region.storage == storage:
+            stored = self.storages.get(operand.root)
+            if stored and stored.storage == storage:
                 return self.bind(tensor, self._view(tensor, type_, operand.root, operand.shifts))
         if storage in self._roots:
             raise Unsupported("an operator gives memory that none of its operands holds")
@@ -138,14 +144,14 @@ class Memory:
     def own(self, tensor: Tensor, root: Value, storage: object = None) -> Value:
         """Make `root` the owner of the memory that `tensor` spans."""
         storage = storage or storage_of(tensor)
-        self.regions[root] = StorageRecord(
+        self.storages[root] = StorageRecord(
             storage, int(tensor.storage_offset()) * tensor.element_size()
         )
         self._roots.setdefault(storage, []).append(root)
         return root
 
     def literal(self, tensor: Tensor) -> Value:
-        """A tensor that was made from Python data."""
+        """Record a tensor that was made from Python data as a constant, and return its value."""
         with unseen():
             whole, copy, is_pinned = tensor, tensor.detach().clone(), tensor.is_pinned()
             if copy.stride() != tensor.stride():  # It is part of a NumPy array.
@@ -154,11 +160,11 @@ class Memory:
         value = self.tape.prim(prims.constant, Type.of(whole), copy)
         value = self.own(whole, self._pinned(value) if is_pinned else value)
         if not tensor.untyped_storage().resizable() and tensor.numel():
-            self.regions[value].foreign = whole, copy
+            self.storages[value].foreign = whole, copy
         return self.bind(tensor, value if whole is tensor else self.fixed_view(tensor, value))
 
     def _pinned(self, literal: Value) -> Value:
-        """New pinned memory that holds it."""
+        """Return new pinned memory that holds `literal`."""
         type_, value = literal.type, Value(literal.type)
         options = {"dtype": type_.dtype, "device": type_.device, "pin_memory": True}
         self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
@@ -168,26 +174,26 @@ class Memory:
     def note_write(self, value: Value) -> None:
         if value.type.opaque:
             raise Unsupported("it writes in place to a sparse, nested or quantised tensor")
-        if self.regions[value.root].foreign:
+        if self.storages[value.root].foreign:
             raise Unsupported("it writes to a tensor that shares a NumPy array's memory")
         self.written.add(value.root)
 
     def fits(self, tensor: Tensor, root: Value) -> bool:
-        """Whether `tensor` lies within the memory of `root`."""
-        size, region = tensor.element_size(), self.regions[root]
-        first = tensor.storage_offset() * size - region.start
+        """Return whether `tensor` lies within the memory of `root`."""
+        size, stored = tensor.element_size(), self.storages[root]
+        first = tensor.storage_offset() * size - stored.start
         last = first + Type.of(tensor).extent * size
         inside = first >= 0 and last <= root.type.extent * root.type.dtype.itemsize
         return tensor.numel() == 0 or (inside and first % size == 0)
 
     def forget(self, root: Value) -> None:
-        """The storage of `root` has been reallocated; older views of it are no longer known."""
-        self._roots[self.regions[root].storage].remove(root)
+        """Forget the views of `root`, whose storage has been reallocated."""
+        self._roots[self.storages[root].storage].remove(root)
         for key in [key for key, (_, value) in self._values.items() if value.root is root]:
             del self._values[key]
 
     def fixed_view(self, tensor: Tensor, root: Value) -> Value:
-        """A new value for the part of `root` that `tensor` looks at now."""
+        """Return a new value for the part of `root` that `tensor` views now."""
         view = self._view(tensor, Type.of(tensor), root, ())
         layout = (root, view.type.sizes, view.type.strides, view.offset)
         self.tape.call(aten.as_strided.default, layout, [view])
@@ -199,11 +205,11 @@ class Memory:
         if not self.fits(tensor, root):
             raise Unsupported("it looks at memory outside the tensor that it was given")
         size = tensor.element_size()
-        offset = (tensor.storage_offset() * size - self.regions[root].start) // size
+        offset = (tensor.storage_offset() * size - self.storages[root].start) // size
         if shifts:
             if size != root.type.dtype.itemsize:
                 raise Unsupported("it reinterprets the dtype of a slice whose position changes")
-            now = dict(self.regions[root].positions)
+            now = dict(self.storages[root].positions)
             offset -= sum(now[shift.index] * shift.step for shift in shifts)
         return Value(type_, root, offset, shifts)
 
@@ -217,7 +223,7 @@ class Memory:
             # Autograd and `.data` make tensors over known memory without any operator.
             for root in self._roots.get(storage_of(tensor), ()):
                 given = root in self.inputs
-                if self.regions[root].positions or (given and self.known is None):
+                if self.storages[root].positions or (given and self.known is None):
                     break
                 if self.fits(tensor, root) and (not given or root.type == type_):
                     return self.fixed_view(tensor, root)
@@ -229,7 +235,7 @@ class Memory:
         )
 
     def zeros(self, type_: Type) -> Value:
-        """Real zeros for one of forward-mode differentiation's tensors without memory."""
+        """Return real zeros in place of a tensor without memory from forward-mode autograd."""
         value = Value(Type.contiguous(type_.dtype, type_.sizes, type_.device))
         options = {"dtype": type_.dtype, "device": type_.device}
         self.tape.call(aten.zeros.default, [list(type_.sizes)], [value], options)
@@ -250,7 +256,7 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 def _unset_element(dtype: torch.dtype) -> Any:
-    """What torch fills new memory with, when it is asked to be deterministic."""
+    """Return what torch fills new memory with, when it is asked to be deterministic."""
     if dtype.is_floating_point or dtype.is_complex:
         return math.nan
     return True if dtype is torch.bool else torch.iinfo(dtype).max

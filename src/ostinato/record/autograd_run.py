@@ -1,4 +1,4 @@
-"""What a run of the autograd engine inside the call can reach."""
+"""Finds which leaves a run of the autograd engine reaches, when that run is inside the call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +15,16 @@ from ostinato.record.state.guards import Guards
 
 @dataclass(frozen=True)
 class Backward:
-    #: Ids of the leaves that it reaches.
+    """One run of the autograd engine, as `backward()` or `torch.autograd.grad` starts it."""
+
+    #: Ids of the leaves that the run reaches.
     leaves: frozenset[int]
     accumulates: bool
     source: Source | None
 
     @staticmethod
     def starting_in(frame: FrameType, histories: dict[Any, int]) -> "Backward":
-        """Refuses a run that would go on into history from before the call, which has no guard."""
+        """Describe the run that `frame` starts. Refuse it if it enters older, unguarded history."""
         given = frame.f_locals
         options = (
             dict(zip(("grads", "retain", "create", "inputs"), given["args"])) | given["kwargs"]

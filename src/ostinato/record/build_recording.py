@@ -1,4 +1,4 @@
-"""After the real call: its graph, guards and effects, put together as a recording."""
+"""Builds a recording, with its graph, guards and effects, once the real call has returned."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +52,8 @@ class Observations:
 
 
 class RecordingBuilder:
+    """Builds `recording` as it is constructed. Raises `Unsupported` if no replay would be exact."""
+
     def __init__(self, observed: Observations, result: Any) -> None:
         self.observed, self.operators = observed, observed.functions.operators
         walk = self.walk = observed.walk
@@ -138,7 +140,7 @@ class RecordingBuilder:
         )
 
     def _matters(self, tracked: TrackedObject, descriptor: Any) -> bool:
-        """Whether the call depended on this tensor's `.grad`, or on its hooks."""
+        """Return whether the call depended on this tensor's `.grad`, or on its hooks."""
         observed, key = self.observed, id(tracked.thing)
         runs = observed.frames.backwards
         if descriptor is not GRAD:
@@ -161,7 +163,7 @@ class RecordingBuilder:
         return self.guards.load(tracked.path, lambda out: r.Apply(out, float, (slot,)))
 
     def _guard_tensors(self) -> None:
-        """What a tensor's type does not say, where the call has depended on it."""
+        """Guard what a tensor's type does not say, where the call has depended on it."""
         observed, guards = self.observed, self.guards
         placed = {id(self.operators.memory.inputs[value]) for value in self.operators.placed}
         for tracked, slot in list(guards.slots.items()):

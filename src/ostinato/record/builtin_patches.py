@@ -1,7 +1,7 @@
-"""Built-in functions that would hide something from the recorder, shadowed while it runs.
+"""Patches the built-in functions that would hide something from the recorder.
 
-`getattr` hides which name was read, and `float` or `math.cos` would pin a stand-in number. Each
-shadow goes into the globals of a running frame and behaves as the original does for everyone else.
+`getattr` hides which name was read, and `float` or `math.cos` would pin a proxy. Each patch goes
+into the globals of a running frame, and behaves as the original does for everyone else.
 """
 
 import builtins
@@ -58,8 +58,8 @@ vars(_LIFTED[math]).update(
 )
 
 
-class _Impostor(type):
-    """Makes a shadow of a class pass for it, should another thread meet one."""
+class _ClassPatch(type):
+    """Makes the patch for a class pass for that class, should another thread meet it."""
 
     original: type
     convert: Callable[..., Any]
@@ -104,7 +104,7 @@ def _type(thing: Any) -> type:
 
 
 _CLASSES = {
-    kind.__name__: _Impostor(
+    kind.__name__: _ClassPatch(
         kind.__name__, (), {"original": kind, "convert": staticmethod(convert)}
     )
     for kind, convert in ((float, _float), (int, _int), (type, _type))
@@ -113,8 +113,10 @@ _MISSING = object()
 
 
 class BuiltinPatches:
-    def __init__(self, tape: Tape, code_profile: CodeProfile, lifts_numbers: bool) -> None:
-        self.tape, self.code_profile, self.lifts_numbers = tape, code_profile, lifts_numbers
+    """Puts patches into the globals of the code that is running, and takes them out again."""
+
+    def __init__(self, tape: Tape, code_profile: CodeProfile, follows_numbers: bool) -> None:
+        self.tape, self.code_profile, self.follows_numbers = tape, code_profile, follows_numbers
         self.identities = Identities()
         self._reflection = {
             **{name: self._by_name(name) for name in ("getattr", "hasattr", "setattr", "delattr")},
@@ -124,12 +126,12 @@ class BuiltinPatches:
         self._wanted: dict[Names, dict[str, Any]] = {}
         self._placed: dict[int, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {}
 
-    def add(self, name: str, shadow: Callable[..., Any]) -> None:
-        """Shadow one more built-in."""
-        self._reflection[name] = shadow
+    def add(self, name: str, patch: Callable[..., Any]) -> None:
+        """Patch one more built-in."""
+        self._reflection[name] = patch
 
     def show(self, names: Names | None, scope: dict[str, Any]) -> None:
-        """Give `scope` the shadows, and only those, that suit the code about to run in it."""
+        """Give `scope` the patches, and only those, that suit the code about to run in it."""
         placed = self._placed.get(id(scope))
         wanted = self._wanted.get(names) if names else {}
         if placed and placed[1] is wanted:
@@ -148,9 +150,9 @@ class BuiltinPatches:
             self._remove(key)
 
     def _remove(self, key: int) -> None:
-        scope, builtin_patches, hidden = self._placed.pop(key)
+        scope, patches, hidden = self._placed.pop(key)
         for name, original in hidden.items():
-            if scope.get(name) is builtin_patches[name]:
+            if scope.get(name) is patches[name]:
                 scope[name] = original
                 if original is _MISSING:
                     del scope[name]
@@ -161,7 +163,7 @@ class BuiltinPatches:
             found = scope.get(name, _MISSING)
             if found is _MISSING and name in self._reflection:
                 chosen[name] = self._reflection[name]
-            elif not self.lifts_numbers:
+            elif not self.follows_numbers:
                 continue
             elif found is _MISSING and name in _CLASSES and name in names.called:
                 chosen[name] = _CLASSES[name]
@@ -177,23 +179,23 @@ class BuiltinPatches:
     def _by_name(self, builtin: str) -> Callable[..., Any]:
         original, escapes = getattr(builtins, builtin), builtin == "getattr"
 
-        def shadow(owner: Any, name: Any, /, *rest: Any) -> Any:
+        def patch(owner: Any, name: Any, /, *rest: Any) -> Any:
             self._note(owner, name, escapes)
             return original(owner, name, *rest)
 
-        return shadow
+        return patch
 
     def _by_namespace(self, builtin: str) -> Callable[..., Any]:
         original = getattr(builtins, builtin)
 
-        def shadow(*owner: Any) -> Any:
+        def patch(*owner: Any) -> Any:
             if not owner:  # It is about the caller's own variables.
                 variables = numbers.pin_all(dict(sys._getframe(1).f_locals))
                 return variables if original is vars else sorted(variables)
             self._note(owner[0], "__dict__", escapes=True)
             return original(*owner)
 
-        return shadow
+        return patch
 
     def _id(self, thing: Any, /) -> int:
         if self.tape.live and not self.tape.busy:

@@ -27,7 +27,7 @@ _AMBIENT: dict[Any, Callable[[], Any]] = {
 
 
 class CCalls:
-    """What the C functions of one call have done that no comparison of its state would show."""
+    """Notes what the C functions of one call do that no comparison of its state would show."""
 
     def __init__(self, code_profile: CodeProfile, walk: Walk | None) -> None:
         self._code_profile, self._walk = code_profile, walk

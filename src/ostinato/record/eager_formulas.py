@@ -1,9 +1,9 @@
 """Keeps eager's formulas where torch has others for use under a dispatch mode.
 
-Most of the others only spare an in-place write. Those listed here can give other values or
-strides, or skip a check. Each has a test of whether it will do for this call. If not, the modes are
-hidden, and eager's formula is recorded with its branches on values as checks. The mode's formula is
-preferred because it has no such branches, and is the one that a rehearsal of sizes gets.
+Most of the others only spare an in-place write. Those listed here can give other values or strides,
+or skip a check. Each has a test of whether it will do for this call. If not, the modes are hidden,
+and eager's formula is recorded with its branches on values as checks. The mode's formula is
+preferred because it has no such branches, and is the one that a symbolic run gets.
 """
 
 import functools
@@ -27,7 +27,7 @@ def _never(*_: Any, **__: Any) -> bool:
 
 
 def _is_normal(result: Tensor) -> Tensor:
-    """Eager divides a product by each factor, which is the same unless it has left the range."""
+    """Return whether a product is in the normal range, where eager's formula gives the same."""
     limits, size = torch.finfo(result.dtype), result.abs()
     return ((size >= limits.tiny) & (size <= limits.max)).all()
 
@@ -61,7 +61,7 @@ def _mask_fits(
     by_query = (*ones, *query.shape[:-1], 1)[::-1]
     by_key = (*ones, *key.shape[:-2], 1, key.shape[-2])[::-1]
     sizes = zip(attn_mask.shape[::-1], by_query, by_key)
-    # A rehearsal's sizes are symbols, and the real call has passed this test.
+    # A symbolic run's sizes are symbols, and the real call has passed this test.
     return not any(all(type(n) is int for n in s) and s[0] > max(1, *s[1:]) for s in sizes)
 
 
@@ -94,7 +94,7 @@ _SOLVERS = {"LinalgEigBackward0": torch.linalg.eig, "LinalgEighBackward0": torch
 
 @functools.cache
 def rejection(node_name: str) -> str | None:
-    """The error of a node that reads its gradient's values only to reject some, if it is one."""
+    """Return the error of a node that reads its gradient only to reject some values, if any."""
     if solve := _SOLVERS.get(node_name):
         with unseen(), torch.enable_grad():
             matrix = torch.eye(1, dtype=torch.complex64, device="cpu", requires_grad=True)
@@ -127,7 +127,7 @@ class EagerFormulas:
         return self._hidden(run) if self._differs(node, read) else run()
 
     def _assumed(self, verdict: Any) -> bool:
-        """A rehearsal has no values, nor a real backward to ask. The check will tell."""
+        """Take a test to pass and record a check of that, since a symbolic run has no values."""
         if not isinstance(verdict, Tensor):
             return verdict
         with self._tape.working():
@@ -161,7 +161,7 @@ class EagerFormulas:
         return is_unseen or not self._passes(lambda: read(test(*saved)))
 
     def _passes(self, test: Callable[[], bool]) -> bool:
-        """A test that reads values is recorded, and so becomes a check."""
+        """Run a test. One that reads values is recorded, and so becomes a check."""
         if private.is_functorch_active():  # Its tensors get the other formula in eager too.
             return True
         with unseen_by_function_modes(), private.WithoutGrad():

@@ -20,6 +20,8 @@ _MAKES_MASK, _APPLIES_MASK = aten.logical_or_.default, aten.mul.Tensor
 
 
 class ExtremumGradient:
+    """Recognises the multiplication by a mask in the backward of an extremum."""
+
     def __init__(self) -> None:
         self._node: Any = None
         self._mask: Tensor | None = None
@@ -33,7 +35,7 @@ class ExtremumGradient:
             self._node = None
 
     def is_masking(self, func: OpOverload, args: Any) -> bool:
-        """Whether this is that product. It has to be shown each operator in turn."""
+        """Return whether `func` is that multiplication. Call this for each operator in turn."""
         if func is _MAKES_MASK:
             node = self._node or running_node()
             self._mask = args[0] if node and node.name() in _NODES else None
@@ -45,4 +47,5 @@ class ExtremumGradient:
 
 
 def written_into_zeros(mask: Tensor, share: Tensor) -> Tensor:
+    """Return eager's gradient, in place of `mask * share`."""
     return torch.where(mask, share, share.new_zeros(())).contiguous()

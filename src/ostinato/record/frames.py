@@ -1,4 +1,4 @@
-"""The hooks on Python: which code the call runs, and what that code calls."""
+"""Watches the Python of a call for `jit`: which code runs, and what that code calls."""
 
 import abc
 import inspect
@@ -95,7 +95,7 @@ class Frames(PythonHooks):
         self.c_calls = CCalls(code_profile, walk)
         #: The recorder's modes, which come off with the hook once the call is refused.
         self.modes: tuple[stacks.Leavable, ...] = ()
-        #: How many calls, returns and sites it has seen: a measure of the call's work in Python.
+        #: The calls, returns and sites seen so far: a measure of the call's work in Python.
         self.events = 0
         #: Functions of torch that mean something of their own; each is told of its call and return.
         self.handlers: dict[CodeType, Handler] = {
@@ -157,7 +157,7 @@ class Frames(PythonHooks):
             self._resume(frame.f_back)
 
     def _leave(self) -> None:
-        """Let a refused call run at full speed. Frames that have begun may still hold stand-ins."""
+        """Let a refused call run at full speed. Sites stay watched while proxies may be about."""
         self.builtin_patches.clear()
         while self._inference_blocks:
             stacks.allow_leaving(self._inference_blocks.pop())
@@ -241,14 +241,14 @@ class Frames(PythonHooks):
             self._leave()
 
     def _raised(self, error: BaseException) -> None:
-        """A tensor's own attributes are guarded as absent only where code has found them so."""
+        """Note an attribute that a tensor lacks. Only those that code has missed are guarded."""
         if type(error) is AttributeError and issubclass(type(error.obj), torch.Tensor):
             if self.tape.open and not self.tape.busy and error.name:
                 with self.tape.working():
                     self.code_profile.looks_up(error.obj, error.name)
 
     def _require_reached(self, frame: FrameType) -> None:
-        """A function that only C holds, as a node of autograd holds a hook, has no guards."""
+        """Refuse a function that only C holds, such as a node's hook, since it has no guards."""
         code, code_profile = frame.f_code, self.code_profile
         if self._functions is None or id(code) in self._functions or code_profile.news:
             return
@@ -283,7 +283,7 @@ class Frames(PythonHooks):
         raise Unsupported(reason, advice=obstacles.MOVE_IT)
 
     def _abstract_class(self, frame: FrameType, event: str, arg: Any) -> None:
-        """Note the question. Those that answering it raises are asked only until it is cached."""
+        """Note a test against an abstract class. Nested tests are skipped: a cache hides them."""
         is_inner = frame.f_back and frame.f_back.f_code in (_IS_INSTANCE, _IS_SUBCLASS)
         if event == "call" and not is_inner and not self.tape.is_symbolic:
             given = frame.f_locals
@@ -293,7 +293,10 @@ class Frames(PythonHooks):
                 self.code_profile.abstract.setdefault(given["cls"], weakref.WeakSet()).add(kind)
 
     def _new_handle(self, frame: FrameType, event: str, arg: Any) -> None:
-        """Its id only has to be new. If a hook outlives the call, no two recordings agree."""
+        """Give a hook's handle a real id, which only has to be new.
+
+        If the hook outlives the call, no two recordings agree.
+        """
         if event == "return":
             handle = frame.f_locals["self"]
             handle.id = numbers.real(handle.id)
@@ -308,6 +311,7 @@ class Frames(PythonHooks):
 
 
 def is_watched(code: CodeType) -> bool:
+    """Return whether `code` counts as a part of the call, rather than as plumbing or our own."""
     file = code.co_filename
     owner = owner_of(file)
     if owner is Owner.TORCH:

@@ -1,4 +1,4 @@
-"""The function mode: uses of tensors that reach no operator, and stand-in numbers as arguments."""
+"""The function mode, which sees uses of tensors that reach no operator, and proxy arguments."""
 
 import contextlib
 import functools
@@ -71,6 +71,8 @@ _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 
 
 class Functions(Leavable, TorchFunctionMode):
+    """Handles each call of a torch function before its operators reach the dispatch mode."""
+
     def __init__(self, operators: Operators) -> None:
         super().__init__()
         self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
@@ -129,7 +131,7 @@ class Functions(Leavable, TorchFunctionMode):
         return self.operators.eager_formulas.call(func, name, args, kwargs, run)
 
     def _only_count(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Call `func` past the dispatch mode, for which a call that is only watched has no use."""
+        """Call `func` past the dispatch mode, which a call that is only watched does not need."""
         tape = self.tape
         tape.busy = True
         try:
@@ -200,7 +202,7 @@ class Functions(Leavable, TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Its parameters are C numbers, which carry no symbol; they are known by value instead."""
+        """Call a random function. Its parameters carry no symbol, so proxies are known by value."""
         given = [*args, *kwargs.values()]
         scalars = [numbers.real(arg) for arg in leaves(given) if isinstance(arg, int | float)]
         passing = {
@@ -223,7 +225,7 @@ class Functions(Leavable, TorchFunctionMode):
             self.operators.passing = {}
 
     def _read(self, func: Any, tensor: Tensor) -> Any:
-        """The one element of `tensor` as a stand-in, beside what `func` makes of it."""
+        """Return the one element of `tensor` as a proxy, and the result of `func(tensor)`."""
         found: list[Any] = []
         self.operators.scalars_read = found
         try:
@@ -240,7 +242,7 @@ class Functions(Leavable, TorchFunctionMode):
         return number if self.follows_numbers else numbers.pin(number)
 
     def _read_positions(self, index: Any) -> Any:
-        """C++ would read an index of no dimensions as a number, and so fix it."""
+        """Turn each 0-dim tensor in an index into a proxy, since C++ would pin its value."""
         if type(index) is tuple:
             return tuple(map(self._read_positions, index))
         is_position = type(index) is Tensor and index.dim() == 0 and index.dtype is torch.int64
@@ -248,7 +250,7 @@ class Functions(Leavable, TorchFunctionMode):
         return self._item(Tensor.item, index) if can_read else index
 
     def _read_scale(self, scale: Any) -> Any:
-        """As with an index. A learning rate that is a tensor comes this way."""
+        """Turn a 0-dim `alpha` or `value`, such as a learning rate, into a proxy."""
         is_number = type(scale) is Tensor and scale.dim() == 0 and scale.is_floating_point()
         can_read = is_number and not (scale.requires_grad or private.transforms_are_active())
         return self._item(Tensor.item, scale) if can_read else scale
@@ -276,7 +278,7 @@ class Functions(Leavable, TorchFunctionMode):
             return func(tensor)
 
     def _from_data(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """C++ reads the numbers and tensors in a list unseen, so they are written in afterwards."""
+        """Make a tensor from a list. Its proxies and tensors are written in after, as operators."""
         at = int(func.__name__ == "new_tensor")
         data = args[at] if len(args) > at else None
         varying = [] if isinstance(data, Tensor) else list(_varying(data, ()))
@@ -326,7 +328,7 @@ class Functions(Leavable, TorchFunctionMode):
 
 
 def _lstm(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """A small LSTM is faster as fused cells than as oneDNN's one operator."""
+    """Run an LSTM, a small one without oneDNN, since its fused cells are faster."""
     sequence, state = args[0], args[1] if len(args) > 1 else None
     is_small = False
     if isinstance(state, list | tuple) and sequence.dtype == torch.float32:
@@ -363,7 +365,7 @@ def _varying(data: Any, index: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...
 
 
 def _filled(func: Any, args: Any, kwargs: Any) -> Tensor:
-    """`full` infers its dtype from the number, which it can do from a zero of the same type."""
+    """Run `full` with a proxy, as a fill of zeros whose type gives the same dtype."""
     if "fill_value" in kwargs and "size" not in kwargs:
         kwargs = dict(kwargs)
         args = (*args, kwargs.pop("fill_value"))
@@ -393,5 +395,8 @@ def _has_torch_function_but_ours(operands: Any) -> bool:
 
 
 def fused_paths_allowed() -> contextlib.AbstractContextManager[None]:
-    """`nn.Transformer` leaves its fused path, whose padded rows differ, under any function mode."""
+    """Keep `nn.Transformer` on its fused path, which it leaves under any function mode.
+
+    The padded rows of the two paths differ.
+    """
     return patched(torch.overrides, "has_torch_function", _has_torch_function_but_ours)

@@ -1,4 +1,4 @@
-"""One real call under the recorder, from the walk before it to the recording after."""
+"""Records a call for `jit`, with guards on the Python state that it reads and its effects."""
 
 import re
 from collections.abc import Callable
@@ -25,13 +25,16 @@ from ostinato.record.state.warned import Warned
 
 _OURS = re.compile(r"\b(Int|Float)\b(?! *Tensor)|(?i:type|not|got)\W+(int|float)\b")
 _MAY_BE_OURS = (
-    "ostinato was recording this call with stand-ins for numbers that change, which some C code "
+    "ostinato was recording this call with proxies for numbers that change, which some C code "
     "rejects. Later calls will be given real numbers."
 )
 
 
 class GuardedRecorder(Recorder):
-    """Whatever goes wrong here, the function runs exactly once and its own result or error wins."""
+    """A recorder that walks Python's state, installs proxies and watches the call's code.
+
+    Whatever goes wrong here, the function runs exactly once and its own result or error wins.
+    """
 
     frames_type = Frames
 
@@ -53,6 +56,7 @@ class GuardedRecorder(Recorder):
         kwargs: dict[str, Any],
         wanted: Callable[[Recording], bool],
     ) -> Outcome:
+        """Call `fn` and record it. The backward is derived only if the recording is `wanted`."""
         tape, code_profile = self.tape, self.code_profile
         result, recording, accepted = None, None, False
         tape.when_stopped.append(self._step_aside)
@@ -83,7 +87,7 @@ class GuardedRecorder(Recorder):
         return Outcome(result, recording, wanted=accepted)
 
     def _prepare(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The first call is only watched, since nothing says yet what its code can read."""
+        """Walk the state and set up the observers. A first call is only watched, with no walk."""
         tape, code_profile = self.tape, self.code_profile
         code_profile.begin_call()
         self._collections.hold()
@@ -118,7 +122,11 @@ class GuardedRecorder(Recorder):
             )
 
     def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk | None:
-        """What stops a walk may be named only by code that no longer runs, so that is retried."""
+        """Return the walk, or None if the call is only to be watched.
+
+        What stops a walk may be named only by code that no longer runs. So the first failure
+        forgets the known code, to learn it afresh.
+        """
         code_profile = self.code_profile
         was_recent, code_profile.is_recent = code_profile.is_recent, False
         try:
@@ -156,6 +164,7 @@ class GuardedRecorder(Recorder):
                 self.tape.is_running = False
 
     def _was_covered(self, walk: Walk) -> bool:
+        """Return whether the call read nothing that was unknown when `walk` was made."""
         return self.code_profile.news.isdisjoint({None, *walk.classes})
 
     def _slot_of(self, thing: Any) -> int | None:
@@ -169,7 +178,7 @@ class GuardedRecorder(Recorder):
         return tracked is not None
 
     def _step_aside(self) -> None:
-        """Give a refused call its real numbers, its threads and its collector. It may run long."""
+        """Give a refused call, which may run long, its real numbers, threads and collector."""
         tape = self.tape
         was_busy, tape.busy = tape.busy, True
         try:
@@ -203,7 +212,7 @@ class GuardedRecorder(Recorder):
         threads.resume()
 
     def close(self) -> None:
-        """Let go of the call's objects now: the recorder's cycles would keep them for a while."""
+        """Release the call's objects now, since the recorder's cycles would keep them a while."""
         self.code_profile.end_call(self.ran_to_its_end)
         for tracked in self.walk.all if self.walk else ():
             tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None

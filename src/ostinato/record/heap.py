@@ -14,7 +14,7 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 class Heap:
-    """Nodes lodge in the holes that freed tensors leave, so glibc cannot reuse those for others."""
+    """Trims the C heap. Nodes lodge in the holes of freed tensors, so glibc cannot reuse those."""
 
     def __init__(self) -> None:
         self._allocated = 0
@@ -67,7 +67,7 @@ class Collections:
         self._hiding: contextlib.AbstractContextManager[Any] | None = None
 
     def hold(self) -> None:
-        """Turn it off, once all that exists has been moved to the oldest generation."""
+        """Turn the collector off, once all that exists has moved to the oldest generation."""
         if gc.isenabled() and not self._is_held:
             gc.collect(1)
             self._is_held = True
@@ -76,7 +76,7 @@ class Collections:
             gc.callbacks[:] = [self._before, *gc.callbacks, self._after]
 
     def __enter__(self) -> None:
-        """Turn it on for the young generations."""
+        """Turn the collector on for the young generations."""
         if self._is_held:
             gc.enable()
 
@@ -85,7 +85,7 @@ class Collections:
             gc.disable()
 
     def release(self) -> None:
-        """Leave it as it was found."""
+        """Leave the collector as it was found."""
         if self._is_held:
             gc.callbacks[:] = [f for f in gc.callbacks if f not in (self._before, self._after)]
             gc.set_threshold(*self._thresholds)

@@ -55,7 +55,7 @@ _known_for_effects: set[OpOverload] = set()
 
 @dataclass
 class Opaque:
-    """What the custom operators of one recording have done."""
+    """Runs the custom operators of one recording, and keeps what each did besides computing."""
 
     tape: Tape
     #: By the position of its node, each call that had effects or ran native code.
@@ -80,7 +80,7 @@ class Opaque:
                 self.tape.refuse(f"{op} calls a collective, which cannot be undone or repeated")
 
     def require_repeatable(self, nodes: Sequence[Node], changed: set[int]) -> None:
-        """`changed` has the ids of the containers whose changes the recipe will repeat."""
+        """Refuse if an exit could follow an effect, or if the recipe also `changed` a container."""
         first = effect = None
         for position, node in enumerate(nodes if self.calls else ()):
             call = self.calls.get(position)
@@ -104,7 +104,7 @@ def _can_fail(node: Node) -> bool:
 
 
 def _fails_on_some_values(op: OpOverload, dtypes: Sequence[torch.dtype]) -> bool:
-    """Whether it may, given the dtypes of its results."""
+    """Return whether some values could make `op` fail, given the dtypes of its results."""
     name = aten_name(op).removesuffix("_")
     if name in _DIVISIONS:
         return not all(dtype.is_floating_point for dtype in dtypes)
@@ -178,7 +178,7 @@ def _is_io(function: Any) -> bool:
 
 
 def _state(frame: FrameType) -> dict[Any, list[Any]]:
-    """The contents of its outer variables, and of the containers and objects that they lead to."""
+    """Return what a frame's outer variables hold, and the containers and objects beyond them."""
     code, scope, variables = frame.f_code, frame.f_globals, frame.f_locals
     named = [scope.get(name) for name in code.co_names]
     cells = [variables.get(name) for name in code.co_freevars]
@@ -209,7 +209,7 @@ def _state(frame: FrameType) -> dict[Any, list[Any]]:
 
 
 def _digest(tensor: Any) -> int:
-    """A number that moves when the tensor is written, as its version does not below autograd."""
+    """Return a number that changes when `tensor` is written, unlike its version in a kernel."""
     with private.unseen():
         is_plain = tensor.is_cpu and not Type.of(tensor).opaque and tensor.itemsize != 1
         return hash(repr(tensor.detach().sum().item())) if is_plain else 0

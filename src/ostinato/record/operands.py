@@ -35,14 +35,14 @@ _BY_KEY = frozenset({"get", "__getitem__", "__contains__", "pop", "setdefault", 
 #: These never call an argument, by id.
 _INSPECTS = frozenset(map(id, (isinstance, issubclass, callable, type, repr, str)))
 #: These store a number, or use it only through its special methods.
-_TAKES_STAND_INS = {
+_TAKES_PROXIES = {
     *(abs, all, any, bool, callable, dict, divmod, enumerate, filter, float, format, frozenset),
     *(int, isinstance, iter, len, list, map, max, min, next, pow, range, repr, reversed, round),
     *(set, slice, sorted, str, sum, super, tuple, zip, getattr, setattr, hasattr),
     *(collections.OrderedDict, collections.defaultdict, types.SimpleNamespace, functools.partial),
     functools.reduce,
 }
-_HOLD_STAND_INS = (
+_HOLD_PROXIES = (
     *(object, type, list, tuple, dict, set, collections.deque, collections.OrderedDict),
     *(collections.defaultdict, types.SimpleNamespace, types.GeneratorType, BaseException, *_SLOTS),
 )
@@ -73,6 +73,7 @@ class Operands:
         self.c_calls, self.identities = c_calls, identities
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
+        """Look at the operands of the instruction that `frame` is about to run."""
         slots = Slots(frame, site.first, site.count)
         match site.action, slots.values:
             case Action.CALL | Action.UNPACKED_CALL, _:
@@ -122,7 +123,7 @@ class Operands:
                 self._read_whole(frame, arg)
 
     def _give_real_numbers(self, slots: Slots, callee: Any, args: list[Any]) -> None:
-        """Keep stand-ins from C code that may accept only a true number."""
+        """Keep proxies from C code that may accept only a true number."""
         given = [] if id(callee) in _INSPECTS else list(filter(_is_c_callable, args))
         if len(given) == 1 and id(callee) in _FEEDS and _needs_real_numbers(given[0]):
             if places := [at for at, value in enumerate(slots.values) if value is given[0]]:
@@ -160,7 +161,7 @@ class Operands:
         return True
 
     def _judge(self, frame: types.FrameType, outer: Any, callee: Any) -> None:
-        """The profile hook hears of a built-in function or method that is called directly."""
+        """Judge a call of C code, unless it is a direct one, which the profile hook hears of."""
         is_builtin = isinstance(callee, types.BuiltinFunctionType)
         if callee is outer and (is_builtin or type(callee) is types.MethodDescriptorType):
             return
@@ -204,7 +205,7 @@ class Operands:
 
 
 class _Range:
-    """A range to search for a stand-in, which Python would compare with every item in turn."""
+    """A range to search for a proxy, which Python would compare with every item in turn."""
 
     def __init__(self, span: range) -> None:
         self._span = span if span.step > 0 else span[::-1]
@@ -226,19 +227,19 @@ def _call_with_real_numbers(function: Any, *args: Any) -> Any:
 
 
 def make_real(frame: types.FrameType, site: Site) -> None:
-    """Replace the stand-ins among the operands of a site, once the call has been refused."""
+    """Replace the proxies among the operands of a site, once the call has been refused."""
     _replace_numbers(Slots(frame, site.first, site.count), numbers.real)
 
 
 def _require_unheard_calls_harmless(args: Sequence[Any]) -> None:
-    """No hook hears of a call that C makes, as `map(print, names)` does."""
+    """Refuse an argument that C may call where no hook hears it, as in `map(print, names)`."""
     for arg in args:
         if callable(arg) and not calls.can_run_unheard(arg):
             raise obstacles.unheard(arg, "the code that it hands it to")
 
 
 def _require_no_finaliser(frame: types.FrameType, callee: Any, args: list[Any]) -> None:
-    """A replay makes only the objects that outlive the call, so it would run no other's."""
+    """Refuse a new object with a finaliser. A replay makes only those that outlive the call."""
     is_new = type(callee) is types.BuiltinMethodType and callee.__name__ == "__new__"
     kind = args[0] if is_new and args else callee
     if not issubclass(type(kind), type):
@@ -255,14 +256,14 @@ def _require_no_finaliser(frame: types.FrameType, callee: Any, args: list[Any]) 
 
 
 def _is_registry(container: Any) -> bool:
-    """Whether it is `sys.modules` or a module's globals, which are guarded only key by key."""
+    """Return whether this is `sys.modules` or a module's globals, which are guarded key by key."""
     return type(container) is dict and (
         container is sys.modules or ("__builtins__" in container and "__name__" in container)
     )
 
 
 def _is_followed(callee: Any) -> bool:
-    """Whether its own sites will be visited."""
+    """Return whether the sites of `callee` itself will be visited."""
     if type(callee) is not types.FunctionType:
         return False
     return owner_of(callee.__code__.co_filename) is not Owner.TORCH
@@ -275,16 +276,16 @@ def _is_c_callable(thing: Any) -> bool:
 def _takes_proxies(callee: Any) -> bool:
     if isinstance(callee, type):
         base = kinds.native_base(callee)
-        if base is type or base is object or base in _TAKES_STAND_INS:
+        if base is type or base is object or base in _TAKES_PROXIES:
             return callee is base or base not in (int, float, str)
         return issubclass(base, BaseException) or calls.home_of(base) == "itertools"
-    if type(callee) in _UFUNCS or (type(callee) in _BOUND and callee in _TAKES_STAND_INS):
+    if type(callee) in _UFUNCS or (type(callee) in _BOUND and callee in _TAKES_PROXIES):
         return True
     home, owner = calls.home_of(callee), calls.owner_type(callee)
     if home == "torch":  # The function mode is given them.
         return owner is not torch.Generator and calls.is_harmless(callee)
     is_arithmetic = home == "_operator" or (home == "math" and callee.__name__ in _ROUNDS)
-    return is_arithmetic or owner in _HOLD_STAND_INS
+    return is_arithmetic or owner in _HOLD_PROXIES
 
 
 def _replace_numbers(slots: Slots, change: Callable[[Any], Any]) -> None:
@@ -292,7 +293,7 @@ def _replace_numbers(slots: Slots, change: Callable[[Any], Any]) -> None:
 
 
 def _look_alike(left: Any, right: Any) -> bool:
-    """Whether guards on types and contents would not tell one of these objects from two."""
+    """Return whether guards on types and contents could not tell these two objects from one."""
     kind = type(left)
     if kind is not type(right) or kind is bool:
         return False
@@ -306,5 +307,5 @@ def _look_alike(left: Any, right: Any) -> bool:
 
 
 def _numpy_error_state() -> tuple[object, ...]:
-    """What NumPy does on a division by zero, an overflow and their kin."""
+    """Return what NumPy does on a division by zero, an overflow and their kin."""
     return tuple(numpy.geterr().values())

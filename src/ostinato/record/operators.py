@@ -1,4 +1,4 @@
-"""The dispatch mode: each ATen call of the real run becomes a node."""
+"""The dispatch mode, which turns each ATen call of a run into a node."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +52,8 @@ _WITH_A_RULE = "Give it a rule with torch.library.register_autocast, or turn aut
 
 
 class Operators(DispatchMode):
+    """Runs each operator, and puts it on the tape with values in place of its tensors."""
+
     supports_higher_order_operators = True
 
     def __init__(self, memory: Memory) -> None:
@@ -59,21 +61,23 @@ class Operators(DispatchMode):
         #: If false, operators are only counted, and their own Python is hidden from the hooks.
         self.records = True
         self.memory, self.tape = memory, memory.tape
-        #: While a list, scalars read from tensors go there; else each is pinned to its value.
+        #: If this is a list, scalars read from tensors go into it. Otherwise each is pinned.
         self.scalars_read: list[Any] | None = None
-        #: Stand-ins by their values, while a function hands those straight to its operator.
+        #: Proxies by their values, while a function hands those straight to its operator.
         self.passing: dict[float, Any] = {}
         #: Inputs whose place in their storage the program depends on.
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
         self.opaque = Opaque(self.tape)
-        self.ties = ExtremumGradient()
+        self.extremum_gradient = ExtremumGradient()
         self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
 
     def call_node(self, node: Any, *grads: Tensor | None) -> Any:
         """Call a node of autograd by itself, with the formula that it has in eager."""
-        return self.eager_formulas.call_node(node, lambda: self.ties.call(node, *grads))
+        return self.eager_formulas.call_node(
+            node, lambda: self.extremum_gradient.call(node, *grads)
+        )
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
@@ -84,12 +88,12 @@ class Operators(DispatchMode):
         if is_composite(func):
             with self:
                 return decomposed(func, args, kwargs)
-        if self.ties.is_masking(func, args):
+        if self.extremum_gradient.is_masking(func, args):
             with private.unseen_by_function_modes(), self:
                 return written_into_zeros(*args)
         by_rule = self._rules.covers(func)
         if by_rule and tape.is_symbolic:
-            return self._rules.rehearse(func, args, kwargs)
+            return self._rules.expand_symbolic(func, args, kwargs)
         with Unhooked():
             operands = None
             if self.records or func.namespace in _COLLECTIVES:
@@ -136,19 +140,19 @@ class Operators(DispatchMode):
             raise Unsupported("it prints")
         if func in _LITERALS and not self.memory.knows(args[0]):
             self.memory.literal(args[0])
-        given = self._symbolic(args), {name: self._symbolic(arg) for name, arg in kwargs.items()}
+        given = self._operand(args), {name: self._operand(arg) for name, arg in kwargs.items()}
         for target in leaves(private.written_arguments(func, args, kwargs)):
             if target is not None:
                 self.memory.expect_write(target)
         return given
 
-    def _symbolic(self, arg: Any) -> Any:
+    def _operand(self, arg: Any) -> Any:
         if isinstance(arg, Tensor):
             if type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise Unsupported(f"it uses the tensor subclass {type(arg).__name__}")
             return self.memory.value_of(arg)
         if isinstance(arg, list | tuple):
-            return [self._symbolic(item) for item in arg]
+            return [self._operand(item) for item in arg]
         if _is_proxy(arg):
             return numbers.operand(number_in(arg))
         if type(arg) in (int, float) and arg in self.passing:
@@ -225,7 +229,7 @@ class Operators(DispatchMode):
         return self._grow(out, value, keep=False)
 
     def _change_layout(self, func: OpOverload, tensor: Tensor, given: Any, options: Any) -> None:
-        """`t_`, `resize_` and their kin: from here on the tensor is another view."""
+        """Record `t_`, `resize_` or their kin, after which the tensor is another view."""
         memory, old = self.memory, given[0]
         if old.type.opaque:
             raise Unsupported("it reshapes a sparse or nested tensor in place")
@@ -260,18 +264,19 @@ class Operators(DispatchMode):
         return value
 
     def fix_place(self, value: Value) -> None:
-        """The program has seen where `value` starts in its storage."""
+        """Note that the program has seen where `value` starts in its storage."""
         self.pin_positions(value.root)
         if value.root in self.memory.inputs:
             self.placed.add(value.root)
 
     def pin_positions(self, root: Value) -> None:
-        region = self.memory.regions.get(root)
-        for index, position in region.positions if region else ():
+        """Make the recording depend on the present position of each run-time view of `root`."""
+        stored = self.memory.storages.get(root)
+        for index, position in stored.positions if stored else ():
             numbers.require_equal(self.tape, index, position)
 
     def pin_contents(self, tensor: Tensor) -> None:
-        """The program depends on every element of `tensor`."""
+        """Make the recording depend on every element of `tensor`."""
         value = self.memory.value_of(tensor)
         with private.unseen():
             contents = tensor.detach().contiguous().clone()
@@ -286,7 +291,7 @@ def _any_requires_grad(args: Sequence[Any]) -> bool:
 
 
 def _is_proxy(arg: Any) -> bool:
-    """The other symbols are a rehearsal's sizes, which pass through as constants do."""
+    """Return whether `arg` is a proxy's symbol. A symbolic run's sizes pass as constants do."""
     return type(arg) in SYMBOLS and hasattr(arg.node, "number")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def patched(module: types.ModuleType, name: str, replacement: Any) -> Iterator[None]:
-    """Afterwards a module that was imported meanwhile, and took the function, has the real one."""
+    """Replace `module.name`. Afterwards mend each new module that imported the replacement."""
     original, count = getattr(module, name), len(sys.modules)
     try:
         setattr(module, name, replacement)

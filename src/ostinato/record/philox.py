@@ -50,6 +50,8 @@ class Functional(Transparent):
 
 
 class _Draws(DispatchMode, Removable):
+    """The dispatch mode that replaces each random operator by its rule."""
+
     supports_higher_order_operators = True
 
     def __init__(self, seed: Tensor, offset: Tensor) -> None:
@@ -133,5 +135,5 @@ class _Draws(DispatchMode, Removable):
 
 
 def _surely_draws(func: OpOverload) -> bool:
-    """Fused attention is tagged as a draw even when it has no dropout; it takes no generator."""
+    """Return whether `func` takes a generator. Attention is tagged a draw even with no dropout."""
     return "generator" in (*private.argument_names(func), *func.overloadpacket.overloads())

@@ -1,4 +1,4 @@
-"""Each random operator that Philox covers, as `philox_rand` and plain ATen calls.
+"""Rules that rewrite random operators as `philox_rand` and plain ATen calls.
 
 A rule runs for real, so its calls are those that round alike in eager and in a fused kernel. It
 gives None, before it has drawn, for what it leaves to eager: above all, what eager rejects.
@@ -23,11 +23,13 @@ _MOST_SCALED = 2**32
 
 
 class Source(Protocol):
+    """The stream from which a rule draws."""
+
     def covers(self, tensor: Tensor) -> bool:
-        """Whether values can be drawn for it."""
+        """Return whether values can be drawn for `tensor`."""
 
     def take(self, like: Tensor, distribution: str, dtype: torch.dtype) -> Tensor:
-        """The next values of the stream, in the sizes and on the device of `like`."""
+        """Return the next values of the stream, in the sizes and on the device of `like`."""
 
 
 Rule = Callable[..., Any]
@@ -44,7 +46,7 @@ def _rule(*ops: Any) -> Callable[[Rule], Rule]:
 
 
 def _fills(*ops: Any, dtypes: Sequence[torch.dtype]) -> Callable[[Rule], Rule]:
-    """A rule for an in-place operator, from a function that gives the values to store."""
+    """Register a rule for an in-place operator, from a function that gives the values to store."""
 
     def register(values_for: Rule) -> Rule:
         def fill(source: Source, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -112,7 +114,7 @@ def bernoulli(source: Source, x: Tensor, p: float | Tensor = 0.5) -> Tensor | No
     dtypes=(*_FLOATS, *_INTEGERS, torch.bool),
 )
 def integers(source: Source, x: Tensor, *bounds: Any) -> Tensor | None:
-    """The bounds are nothing, `high`, or `low` and `high`, which may be None."""
+    """Draw integers. The bounds are nothing, `high`, or `low` and a `high` that may be None."""
     least, most = _whole_numbers(x.dtype)
     low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
     high = most + 1 if high is None else high
@@ -131,7 +133,7 @@ def integers(source: Source, x: Tensor, *bounds: Any) -> Tensor | None:
 
 
 def _whole_numbers(dtype: torch.dtype) -> tuple[int, int]:
-    """The least and the greatest of the unbroken run of integers that `dtype` holds."""
+    """Return the least and the greatest of the unbroken run of integers that `dtype` holds."""
     if dtype.is_floating_point:
         most = round(2 / torch.finfo(dtype).eps)
         return -most, most

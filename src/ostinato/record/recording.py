@@ -16,6 +16,8 @@ from ostinato.record.state.kinds import Kind, fingerprint, kind_of
 
 @dataclass(eq=False)
 class Recording:
+    """A call's graph, with the recipe that guards it and repeats its effects."""
+
     graph: Graph
     recipe: Recipe
     #: The path of what each of the recipe's slots holds.
@@ -33,7 +35,7 @@ class Recording:
 
     @functools.cached_property
     def key(self) -> Any:
-        """Equal for two recordings that guard, compute and change the same things."""
+        """A key that is equal for recordings that guard, compute and change the same things."""
         recipe = self.recipe
         steps = itertools.chain(recipe.before, recipe.after)
         ends = recipe.inputs, recipe.outputs, recipe.result
@@ -63,6 +65,7 @@ class Outcome:
 
 
 def constant_key(value: Any) -> Any:
+    """Return a key that is equal only for constants that a guard could not tell apart."""
     if type(value) is tuple:
         return tuple(map(constant_key, value))
     if kind_of(value) is not Kind.ATOM:

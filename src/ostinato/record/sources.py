@@ -1,4 +1,4 @@
-"""Whose code a frame runs, and which line of the running stack to show the user."""
+"""Tells whose code a frame runs, and which line of the running stack to show the user."""
 
 import enum
 import functools
@@ -16,6 +16,8 @@ from ostinato.diagnostics import Source
 
 
 class Owner(enum.IntEnum):
+    """Whose code a file holds, from the nearest to us to the nearest to the user."""
+
     OSTINATO = 0
     PYTHON = 1
     TORCH = 2
@@ -43,6 +45,7 @@ def owner_of(file: str) -> Owner:
 
 
 def is_users(module: Any) -> bool:
+    """Return whether `module` is a module of the user's own."""
     if not issubclass(type(module), ModuleType):
         return False
     own = object.__getattribute__(module, "__dict__")  # A lazy module's own lookup would import.
@@ -53,7 +56,7 @@ def is_users(module: Any) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    """Whether the user defined it. A module that was never registered counts as the user's."""
+    """Return whether the user defined `kind`. An unregistered module counts as the user's."""
     name = vars(type)["__dict__"].__get__(kind).get("__module__")
     if not isinstance(name, str):
         return False
@@ -61,7 +64,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def is_users_function(function: FunctionType) -> bool:
-    """Whether the user defined it. Generated code, as a dataclass has, belongs to its module."""
+    """Return whether the user defined `function`. Generated code belongs to its module."""
     file = function.__code__.co_filename
     if file.startswith("<") and isinstance(module := function.__globals__.get("__file__"), str):
         file = module
@@ -69,17 +72,17 @@ def is_users_function(function: FunctionType) -> bool:
 
 
 def model_line() -> Source | None:
-    """The innermost line outside torch, which may be in a library's model."""
+    """Return the innermost line outside torch, which may be in a library's model."""
     return _innermost(Owner.LIBRARY)
 
 
 def user_line() -> Source | None:
-    """The innermost line that the user can edit."""
+    """Return the innermost line that the user can edit, or else a library's."""
     return _innermost(Owner.USER) or _innermost(Owner.LIBRARY)
 
 
 def innermost_owner() -> Owner:
-    """Whose code, Python's own library aside, is making the present call."""
+    """Return whose code, Python's own library aside, is making the present call."""
     line = _innermost(Owner.TORCH)
     return owner_of(line.file) if line else Owner.PYTHON
 

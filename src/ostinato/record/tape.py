@@ -21,7 +21,7 @@ _log = logging.getLogger("ostinato")
 
 
 class Tape:
-    """The real call goes on whatever happens here: a refusal or a fault only stops the tape."""
+    """The nodes recorded so far. A refusal or a fault stops the tape, and the call goes on."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -35,18 +35,18 @@ class Tape:
         #: Number inputs whose exact value the program turned out to depend on, and where.
         self.pinned: dict[Value, Source | None] = {}
         self.number_inputs: set[Value] = set()
-        #: Every stand-in number made for this call, so that none outlives it.
+        #: Every proxy made for this call, so that none outlives it.
         self.proxies: list[weakref.ref[Any]] = []
         #: Whether the C function now being entered may take its sizes as separate arguments.
         self.takes_loose_sizes = False
-        #: Whether it tries its integers before it hands them to the function mode.
+        #: Whether that function tries its integers before it hands them to the function mode.
         self.tries_integers = False
         #: Whether the refusal is for what the user's own code did, rather than a library's.
         self.refused_user = False
         self.when_stopped: list[Callable[[], Any]] = []
         #: The numbers that operators gave to Python, in order.
         self.answers: list[Any] = []
-        #: Whether the call is a rehearsal, whose tensors hold nothing.
+        #: Whether the call is a symbolic run, whose tensors hold nothing.
         self.is_symbolic = False
         self._thread = threading.get_ident()
 
@@ -60,10 +60,11 @@ class Tape:
         return self.operators > MAX_OPERATORS
 
     def refuse(self, reason: str, advice: str = "") -> None:
+        """Stop the tape, with a refusal at the user's present line."""
         self.stop(Refusal(reason, user_line(), advice))
 
     def working(self) -> "_Working":
-        """A context for the recorder's own code, whose failures must not reach the user's."""
+        """Return a context for the recorder's own code, in which an error only stops the tape."""
         return _Working(self)
 
     def count(self) -> None:
@@ -83,12 +84,14 @@ class Tape:
         kwargs: dict[str, Any] | None = None,
         writes: Sequence[Value] = (),
     ) -> None:
+        """Append a node that calls an operator."""
         self.count()
         source, grad = model_line(), torch.is_grad_enabled()
         node = Node(op, tuple(args), tuple(results), kwargs or {}, source, tuple(writes), grad)
         self.nodes.append(node)
 
     def prim(self, op: Prim, result: Type, *args: Any) -> Value:
+        """Append a node that calls a primitive, and return its result."""
         value = Value(result)
         self.nodes.append(Node(op, args, (value,), source=model_line()))
         return value
@@ -97,6 +100,7 @@ class Tape:
         self.nodes.append(Node(prims.check, (condition, what), (), source=model_line()))
 
     def stop(self, refusal: Refusal) -> None:
+        """Close the tape. Only the first refusal is kept."""
         if self.open:
             self.refusal, self.open = refusal, False
             self.refused_user = innermost_owner() is Owner.USER
@@ -105,7 +109,7 @@ class Tape:
 
 
 class _Working:
-    """Written without `contextlib`, whose frames the profile hook would take for the user's."""
+    """The context of `Tape.working`. The hook would take `contextlib`'s frames for the user's."""
 
     __slots__ = ("tape", "was_busy")
 

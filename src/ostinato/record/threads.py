@@ -1,7 +1,7 @@
 """Pauses the other threads of the process while the recorder holds state that they could share.
 
-Without that, one could meet a stand-in, have its own change taken for the call's, or lose it when a
-rehearsal puts the state back. Each waits in a trace function, before its next instruction.
+Without that, one could meet a proxy, have its own change taken for the call's, or lose it when a
+symbolic run puts the state back. Each waits in a trace function, before its next instruction.
 """
 
 import ctypes
@@ -31,9 +31,11 @@ _RUNS_ON = ("<frozen importlib", logging.__file__, threading.__file__)
 
 
 class _Pause:
-    def __init__(self, is_patient: bool) -> None:
+    """One pause of the other threads, with the trace functions to put back when it ends."""
+
+    def __init__(self, without_deadline: bool) -> None:
         self.thread, self.ended = threading.get_ident(), threading.Event()
-        self.deadline = math.inf if is_patient else time.monotonic() + MAX_SECONDS
+        self.deadline = math.inf if without_deadline else time.monotonic() + MAX_SECONDS
         #: Whether a thread has given up waiting.
         self.is_broken = False
         self.earlier = threading.gettrace()
@@ -71,17 +73,17 @@ class _Pause:
 _pause: _Pause | None = None
 
 
-def pause(is_patient: bool = False) -> bool:
-    """Pause them until `resume`. Return whether any could run until now.
+def pause(without_deadline: bool = False) -> bool:
+    """Pause the other threads until `resume`. Return whether any could run until now.
 
-    With `is_patient`, they wait for as long as the recorder is at work.
+    With `without_deadline`, they wait for as long as the recorder is at work.
     """
     global _pause
-    if _pause and is_patient:
+    if _pause and without_deadline:
         _pause.deadline = math.inf
     if _pause or len(sys._current_frames()) == 1:
         return False
-    _pause = _Pause(is_patient)
+    _pause = _Pause(without_deadline)
     _pause.begin()
     return True
 

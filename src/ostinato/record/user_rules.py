@@ -61,7 +61,7 @@ class Expander:
         return op in RULES and op not in self._inside
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any, expected: Any) -> Any:
-        """The rule's results, laid out as `expected`; or, having refused, `expected` itself."""
+        """Return the rule's results, laid out as `expected`, or refuse and return `expected`."""
         tape = self._tape
         with tape.working():
             state = torch.get_rng_state()
@@ -81,14 +81,14 @@ class Expander:
         with self._recording():
             return _laid_out(iter(list(leaves(found))), expected)
 
-    def rehearse(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The same operators as `expand` records, unless that had to change a layout."""
+    def expand_symbolic(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Record in a symbolic run what `expand` recorded, unless that changed a layout."""
         found = self._apply(op, args, kwargs)
         with self._recording():
             return _copied(found)
 
     def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """On copies, which the passes remove again: a rule may work in place."""
+        """Run the rule on copies, since it may work in place. The passes remove the copies."""
         rule, _ = RULES[op]
         self._inside.add(op)
         try:
@@ -128,7 +128,7 @@ def _described(result: Any) -> str:
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
-    """To half the digits of the largest element: another formula rounds in other places."""
+    """Compare to half the digits of the largest element, as another formula rounds elsewhere."""
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.equal(found, expected)
     largest = expected.abs().nan_to_num(0, 0, 0).max().item()

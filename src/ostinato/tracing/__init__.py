@@ -1,4 +1,4 @@
-"""Traces: fixed programs that check their inputs, train, and go into files."""
+"""Traces: fixed graphs that check their inputs, can be trained, and can be saved."""
 
 from ostinato.export.errors import ArchiveError, TraceError, TraceInputError, TracerWarning
 from ostinato.report.checker import TracingCheckError

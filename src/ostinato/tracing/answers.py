@@ -27,7 +27,7 @@ _FALSE_OF_TWINS = (
 
 
 class Answers:
-    """Made after a real run, whose arguments were twins of those `given`."""
+    """Finds the conditions of a real run, whose arguments were twins of those `given`."""
 
     def __init__(self, memory: Memory, gradients: Gradients, given: Sequence[Tensor]) -> None:
         self._memory, self._gradients, self._notes = memory, gradients, gradients.notes
@@ -131,7 +131,7 @@ def _device_types(nodes: Sequence[Node]) -> list[str]:
 
 
 def _takes_default_dtype(node: Node) -> bool:
-    """Whether it makes floats out of no floats, and is not told which kind."""
+    """Return whether `node` makes floats out of no floats, and is not told which kind."""
     if isinstance(node.op, prims.Prim) or node.kwargs.get("dtype") is not None:
         return False
 

@@ -209,7 +209,7 @@ class _Job:
             return []
         checker = Checker(recording, assembled, self.dynamic, self.tolerance)
         others = (f"check_inputs[{at}]" for at in range(len(self.checks)))
-        calls = zip((recording.run.call, *self.checks), labels or ("the example", *others))
+        calls = zip((recording.traced_call.call, *self.checks), labels or ("the example", *others))
         return [problem for call, label in calls for problem in checker.problems(call, label)]
 
 
@@ -226,7 +226,7 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
             # A variant must see a tensor that is assigned to the first program's name for it.
             known = {id(t): path for path, t in variants[0].assembled.state.items() if at}
             paths = tuple(known.get(id(tensor), path) for path, tensor in state.items())
-            program = replace(variant.assembled.program, state=paths, cases=tuple(variant.cases))
+            program = replace(variant.assembled.traced, state=paths, cases=tuple(variant.cases))
             programs[variant_name(name, at)] = program
             outsiders |= {n: part for n, part in variant.readers.items() if n not in modules}
             for path, tensor in zip(paths, state.values()):

@@ -1,4 +1,4 @@
-"""From a recording to a program: symbolic sizes, no dead nodes, and what to warn of."""
+"""Builds a traced graph from a run, with symbolic sizes, no dead nodes and its warnings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,57 +30,60 @@ _WHY = {
 
 @dataclass(frozen=True, eq=False)
 class Assembled:
-    program: TracedGraph
-    #: The tensors that `program.state` names.
+    """A traced graph, with its tensors and the findings to warn of."""
+
+    traced: TracedGraph
+    #: The tensors that `traced.state` names.
     state: dict[str, Tensor]
     frozen: list[Finding]
 
 
-def assemble(recording: TraceRun, dynamic: Dynamic, prefix: str = "") -> Assembled:
-    """Tensors that the module does not name get names that start with `prefix`."""
-    run = recording.run
-    graph, frozen = general_graph(recording, dynamic)
-    frozen = [*run.notes.frozen, *_values_read(recording, graph), *frozen]
+def assemble(run: TraceRun, dynamic: Dynamic, prefix: str = "") -> Assembled:
+    """Build the traced graph of `run`. Tensors without a name get one that starts with `prefix`."""
+    traced_call = run.traced_call
+    graph, frozen = symbolic_graph(run, dynamic)
+    frozen = [*traced_call.notes.frozen, *_values_read(run, graph), *frozen]
     for source, message in filter(None, map(_size_read, graph.assumptions)):
-        frozen.append((source, spelled_out(message, graph, recording.names)))
-    graph, result = _with_numbers_inline(graph, recording)
-    graph, literals = _with_large_literals_as_inputs(tidy(run.resolved(graph)))
-    names = [*recording.names, *(f"literal{at}" for at in range(len(literals)))]
-    tensors = [*recording.inputs, *literals]
+        frozen.append((source, spelled_out(message, graph, run.names)))
+    graph, result = _with_numbers_inline(graph, run)
+    graph, literals = _with_large_literals_as_inputs(tidy(traced_call.resolved(graph)))
+    names = [*run.names, *(f"literal{at}" for at in range(len(literals)))]
+    tensors = [*run.inputs, *literals]
     state = {
-        name if name in recording.state else prefix + name: tensor
-        for name, tensor in list(zip(names, tensors))[recording.given :]
+        name if name in run.state else prefix + name: tensor
+        for name, tensor in list(zip(names, tensors))[run.given :]
     }
-    program = TracedGraph(
+    traced = TracedGraph(
         graph,
-        run.arguments,
+        traced_call.arguments,
         result,
         tuple(state),
-        philox=run.call.subject.stream is not None,
-        exact=recording.exact,
+        philox=traced_call.call.subject.stream is not None,
+        exact=run.exact,
         example=tuple(() if t.is_nested else tuple(t.shape) for t in tensors),
-        cases=(recording.case,),
-        marked=recording.marked,
+        cases=(run.case,),
+        marked=run.marked,
     )
-    return Assembled(program, state, list(dict.fromkeys(frozen)))
+    return Assembled(traced, state, list(dict.fromkeys(frozen)))
 
 
-def general_graph(recording: TraceRun, dynamic: Dynamic) -> tuple[Graph, list[Finding]]:
-    free = recording.run.call.free_dimensions(dynamic)
-    if not any(t.dim() and (dims is None or dims) for t, dims in zip(recording.inputs, free)):
-        return recording.graph, []
+def symbolic_graph(run: TraceRun, dynamic: Dynamic) -> tuple[Graph, list[Finding]]:
+    """Return the graph with symbolic sizes, or else the fixed graph and a finding that says why."""
+    free = run.traced_call.call.free_dimensions(dynamic)
+    if not any(t.dim() and (dims is None or dims) for t, dims in zip(run.inputs, free)):
+        return run.graph, []
     from ostinato.record.sizes.generalise import generalise
 
     try:
         with ordinary_tensors():
-            graph, inputs = recording.graph, recording.inputs
-            return generalise(graph, inputs, recording.run, free, recording.answers), []
+            graph, inputs = run.graph, run.inputs
+            return generalise(graph, inputs, run.traced_call, free, run.answers), []
     except Unsupported as error:
         message = (
             f"the trace is valid only for the example's sizes, because {error.refusal.reason}. "
             "If that will do, pass dynamic=False."
         )
-        return recording.graph, [(error.refusal.source, message)]
+        return run.graph, [(error.refusal.source, message)]
 
 
 def tidy(graph: Graph) -> Graph:
@@ -95,37 +98,37 @@ def tidy(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(reversed(kept)))
 
 
-def _values_read(recording: TraceRun, general: Graph) -> list[Finding]:
-    """Checks on constants always pass, so only those on what can change are worth a warning."""
+def _values_read(run: TraceRun, symbolic: Graph) -> list[Finding]:
+    """Return a finding for each check on a value that can change. Checks on constants pass."""
     found: list[Finding] = []
-    varying = set(recording.graph.inputs)
-    is_general = general is not recording.graph
-    free = _sizes_from_values(general)
-    for node in recording.graph.nodes:
+    varying = set(run.graph.inputs)
+    is_symbolic = symbolic is not run.graph
+    free = _sizes_from_values(symbolic)
+    for node in run.graph.nodes:
         if node.op in COMPARE_TYPES:
             continue
         # A factory's sizes may be symbolic, and what it holds with them.
-        is_factory = not node.operands and not isinstance(node.op, prims.Prim) and is_general
+        is_factory = not node.operands and not isinstance(node.op, prims.Prim) and is_symbolic
         if node.draws or is_factory or any(value.root in varying for value in node.operands):
             varying.update(value.root for value in (*node.results, *node.writes) if value)
             if node.op is prims.check:
                 message = f"a value goes from a tensor to Python, {_REFUSES_OTHERS}"
-                found.append((recording.lines.get(node), message))
-            elif node in recording.lines and _counts(node) and (node.op, node.source) not in free:
+                found.append((run.lines.get(node), message))
+            elif node in run.lines and _counts(node) and (node.op, node.source) not in free:
                 message = f"the size of a result depends on values, {_REFUSES_OTHERS}"
-                found.append((recording.lines[node], message))
+                found.append((run.lines[node], message))
     return found
 
 
 def _counts(node: Node) -> bool:
-    """Indexing is tagged as giving sizes from values, which it does only with a mask."""
+    """Return whether the result's size depends on values. For indexing, only a mask makes it so."""
     if node.op is not torch.ops.aten.index.Tensor:
         return True
     return any(value.type.dtype in (torch.bool, torch.uint8) for value in node.operands[1:])
 
 
 def _sizes_from_values(graph: Graph) -> set[tuple[object, Source | None]]:
-    """The calls whose results bring a symbol of their own."""
+    """Return the calls whose results bring a symbol of their own."""
     known = {size for value in graph.inputs for size in value.type.sizes}
     found = set()
     for node in graph.nodes:
@@ -137,7 +140,10 @@ def _sizes_from_values(graph: Graph) -> set[tuple[object, Source | None]]:
 
 
 def _size_read(assumption: Assumption) -> Finding | None:
-    """An assertion is no branch, and a library's branches on sizes mostly validate them."""
+    """Return a warning for an assumption that Python caused, unless by validating a size.
+
+    Assertions count as validation, and so do a library's branches.
+    """
     source = assumption.source
     if assumption.why not in _WHY:
         return None
@@ -148,12 +154,12 @@ def _size_read(assumption: Assumption) -> Finding | None:
     return source, _WHY[assumption.why].format(show(assumption.condition))
 
 
-def _with_numbers_inline(graph: Graph, recording: TraceRun) -> tuple[Graph, Tree]:
-    """Numbers among the results, which were recorded as tensors, become part of the structure."""
-    run = recording.run
-    assert run.result is not None
+def _with_numbers_inline(graph: Graph, run: TraceRun) -> tuple[Graph, Tree]:
+    """Move the numbers among the results, which were recorded as tensors, into the structure."""
+    traced_call = run.traced_call
+    assert traced_call.result is not None
     makers = {node.results[0]: node for node in graph.nodes if node.results}
-    nodes = {at: makers[graph.outputs[at]] for at in run.numbers}
+    nodes = {at: makers[graph.outputs[at]] for at in traced_call.numbers}
     places = iter(range(len(graph.outputs)))
 
     def inline(part: Tree) -> Tree:
@@ -162,11 +168,13 @@ def _with_numbers_inline(graph: Graph, recording: TraceRun) -> tuple[Graph, Tree
 
     outputs = tuple(value for at, value in enumerate(graph.outputs) if at not in nodes)
     kept = tuple(node for node in graph.nodes if node not in nodes.values())
-    return replace(graph, nodes=kept, outputs=outputs), structure.map_parts(run.result, inline)
+    return replace(graph, nodes=kept, outputs=outputs), structure.map_parts(
+        traced_call.result, inline
+    )
 
 
 def _with_large_literals_as_inputs(graph: Graph) -> tuple[Graph, Sequence[Tensor]]:
-    """They would swamp the text. One that is written or returned must be made anew in each call."""
+    """Make large constants inputs, as they would swamp the text. Written or returned ones stay."""
     fresh = graph.written_roots()
     fresh |= {value.root for value in graph.outputs}
     large: dict[Value, Node] = {

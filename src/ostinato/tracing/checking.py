@@ -22,7 +22,7 @@ from ostinato.record.state.undo import Undo
 from ostinato.replay.compare import weighted_gradients
 from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
-from ostinato.tracing.build_trace import Assembled, general_graph, tidy
+from ostinato.tracing.build_trace import Assembled, symbolic_graph, tidy
 from ostinato.tracing.encoders import unfused_transformers
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.state import named_tensors, twin
@@ -51,8 +51,8 @@ class Checker:
     def problems(self, call: Call, label: str) -> list[Problem]:
         """Raises the error of a program that fails on these inputs by itself."""
         with ordinary_tensors():
-            is_example = call is self.first.run.call
-            second = record(call, self.first.run.options, audited=is_example)
+            is_example = call is self.first.traced_call.call
+            second = record(call, self.first.traced_call.options, audited=is_example)
             found = self._run_differences(second)
             found[:0] = self._graph_differences(second, bool(found))
             found = found or checker.frozen_differences(second.faults)
@@ -67,8 +67,8 @@ class Checker:
             graphs = first.graph, second.graph
             with contextlib.suppress(SizeInData):
                 graphs = (
-                    general_graph(first, self.dynamic)[0],
-                    general_graph(second, self.dynamic)[0],
+                    symbolic_graph(first, self.dynamic)[0],
+                    symbolic_graph(second, self.dynamic)[0],
                 )
         else:  # At other sizes or strides torch may rightly take another way to the same values.
             return []
@@ -111,14 +111,14 @@ class Checker:
         return found
 
     def _inputs(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-        program, values = self.assembled.program, call.values(tensors)
+        program, values = self.assembled.traced, call.values(tensors)
         split = len(values) - call.keywords
         kwargs = dict(zip((name for name, _ in call.arguments[split:]), values[split:]))
         given = [*tensors[: 2 * program.philox], *program.gather(values[:split], kwargs)]
         return [*given, *self.assembled.state.values()]
 
     def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        program, inputs = self.assembled.program, self._inputs(call, tensors)
+        program, inputs = self.assembled.traced, self._inputs(call, tensors)
         situation = Situation(self._inputs(call, call.tensors), self.first.readers)
         if not program.serves(*situation):
             raise program.refusal(situation)
@@ -132,8 +132,8 @@ class Checker:
     def _outcome(
         self, second: TraceRun, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
     ) -> _Outcome:
-        call, module = second.run.call, second.run.call.subject.module
-        tensors = second.run.options.tie([twin(tensor) for tensor in call.tensors])
+        call, module = second.traced_call.call, second.traced_call.call.subject.module
+        tensors = second.traced_call.options.tie([twin(tensor) for tensor in call.tensors])
         given = dict(zip(call.names, tensors))
         written = [*self.first.written, *second.written]
         held = {**self.assembled.state, **named_tensors(module)}
@@ -198,7 +198,7 @@ def _named(recording: TraceRun, graph: Graph) -> Named:
     names = recording.names
     held = list(zip(names, recording.inputs))[recording.given :]
     constants = {name: tensor for name, tensor in held if name not in recording.state}
-    return Named(tidy(recording.run.resolved(graph)), names, constants)
+    return Named(tidy(recording.traced_call.resolved(graph)), names, constants)
 
 
 class _Zeroing(DispatchMode):

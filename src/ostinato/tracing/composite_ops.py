@@ -15,9 +15,10 @@ from ostinato.tracing.functions import with_history
 
 _SCHEMA = "(int number, Tensor[] tensors, SymInt[] integers) -> Tensor[]"
 _library = torch.library.Library("ostinato", "FRAGMENT")
-_library.define(f"whole{_SCHEMA}")
-_library.define(f"whole_counting{_SCHEMA}", tags=(torch.Tag.dynamic_output_shape,))
-_WHOLE, _COUNTING = torch.ops.ostinato.whole.default, torch.ops.ostinato.whole_counting.default
+_library.define(f"composite{_SCHEMA}")
+_library.define(f"composite_counting{_SCHEMA}", tags=(torch.Tag.dynamic_output_shape,))
+_COMPOSITE = torch.ops.ostinato.composite.default
+_COUNTING = torch.ops.ostinato.composite_counting.default
 _running = threading.local()
 
 
@@ -49,7 +50,7 @@ _RULES: dict[str, Callable[..., Sequence[Tensor]]] = {
 
 @dataclass(frozen=True)
 class _Call:
-    """`arguments` has `Tensor` in the place of each tensor, and `int` in that of each integer."""
+    """One call of a composite operator, whose `arguments` have `Tensor` and `int` as blanks."""
 
     op: OpOverload
     arguments: Any
@@ -59,13 +60,13 @@ class _Call:
 
 
 class CompositeOps:
-    """Shows the recorder each call as the operator `whole`, which `resolve` replaces."""
+    """Shows the recorder each call as the operator `composite`, which `resolve` replaces."""
 
     def __init__(self) -> None:
         self.calls: list[_Call] = []
 
     def call(self, name: str, args: Sequence[Any]) -> Any:
-        """NotImplemented if the function of this name is not one to keep whole."""
+        """Call the function of this name as one operator, or else return NotImplemented."""
         op = internals.overload_for(name, args) if name in _RULES else None
         if op is None:
             return NotImplemented
@@ -73,12 +74,11 @@ class CompositeOps:
         integers = [leaf for leaf in leaves(args) if type(leaf) in (int, torch.SymInt)]
         self.calls.append(_Call(op, _blank(args)))
         _running.calls = self.calls
-        stand_in = _COUNTING if _RULES[name] in (_packed, _padded) else _WHOLE
-        results = with_history(stand_in(len(self.calls) - 1, tensors, integers), name, tensors)
-        return results
+        placeholder = _COUNTING if _RULES[name] in (_packed, _padded) else _COMPOSITE
+        return with_history(placeholder(len(self.calls) - 1, tensors, integers), name, tensors)
 
     def resolve(self, node: Node) -> Node:
-        if node.op not in (_WHOLE, _COUNTING):
+        if node.op not in (_COMPOSITE, _COUNTING):
             return node
         call = self.calls[node.args[0]]
         return replace(node, op=call.op, args=tuple(call.filled(*node.args[1:])))
@@ -110,7 +110,7 @@ def _infer(number: int, tensors: Sequence[Tensor], integers: Sequence[int]) -> l
     return list(rule(*call.filled(tensors, integers)))
 
 
-for _name in ("whole", "whole_counting"):
+for _name in ("composite", "composite_counting"):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"ostinato::{_name}", _infer, lib=_library)

@@ -101,7 +101,7 @@ def _is_followed(thing: Any) -> bool:
 
 
 def _is_private(module: Any) -> bool:
-    """Whether its objects only count and cache, or change whenever garbage is collected."""
+    """Return whether a module's objects only count and cache, or change with each collection."""
     return f"{module}.".startswith(("ostinato.", "torch._", "weakref.", "_weakrefset."))
 
 

@@ -22,6 +22,7 @@ _may_fuse: ContextVar[bool | None] = ContextVar("may_fuse", default=None)
 
 @contextlib.contextmanager
 def unfused_transformers() -> Iterator[None]:
+    """Turn the fused paths off, and give `nn.TransformerEncoder` their zeros for padding."""
     if _may_fuse.get() is not None:
         yield
         return
@@ -66,7 +67,7 @@ def _with_zeros(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _would_pack(encoder: Any, src: Tensor) -> bool:
-    """Whether eager would, given a mask that allows it."""
+    """Return whether eager would pack `src` into a nested tensor, given a mask that allows it."""
     if not (_may_fuse.get() and getattr(encoder, "use_nested_tensor", False)):
         return False
     layer = encoder.layers[0]

@@ -1,4 +1,4 @@
-"""Other ways to the same values, where torch's own would freeze a value or a size."""
+"""Replacements for the torch functions that would freeze a value or a size into a trace."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _ZEROS = {bool: False, int: 0, float: 0.0, torch.SymInt: 0, torch.SymFloat: 0.0}
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Torch's own reads the extreme indices to check them, as `scatter_` does without Python."""
+    """Compute `one_hot` by `scatter_`. Torch's own reads the extreme indices to check them."""
     if tensor.dtype != torch.int64 or num_classes == -1:
         return ONE_HOT(tensor, num_classes)
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
@@ -24,7 +24,7 @@ def holds_symbols(data: Any) -> bool:
 
 
 def of_numbers(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
-    """`torch.tensor` or its like, whose data is the last argument, made a number at a time."""
+    """Run `torch.tensor` or its like a number at a time. The data is the last argument."""
     *rest, data = args
     if not all(type(leaf) in _ZEROS for leaf in leaves(data)) or not list(leaves(data)):
         return func(*args, **kwargs)
@@ -39,7 +39,7 @@ def of_numbers(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ten
 
 
 def gathered(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
-    """An indexing that gives the same values, and has no 0-dim tensor for a position.
+    """Return a tensor and an index that give the same values, with no 0-dim tensor as a position.
 
     What such a position picks is then a copy, where eager has a view.
     """
@@ -59,7 +59,7 @@ def _is_position(part: Any) -> bool:
 
 
 def _width(part: Any) -> int | None:
-    """How many dimensions a part of an index takes, if that is plain."""
+    """Return how many dimensions a part of an index takes, or None if that is not plain."""
     if part is None or part is Ellipsis:
         return 0
     if isinstance(part, Tensor):

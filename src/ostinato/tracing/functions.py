@@ -1,4 +1,4 @@
-"""Each `autograd.Function` in a trace stays one call into Python, and so keeps its own backward."""
+"""Keeps each `autograd.Function` in a trace as one call into Python, with its own backward."""
 
 import threading
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ class Functions:
         self._inside = False
 
     def apply(self, function: Any, *args: Any) -> Any:
+        """Replace `function.apply(*args)` while a trace is recorded."""
         if self._inside:
             return apply_function(function, *args)
         if function is CheckpointFunction:  # It only trades memory for time.
@@ -59,6 +60,7 @@ class Functions:
         return replace(node, op=self.calls[node.args[0]], args=tuple(node.args[1]))
 
     def run(self, number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Run the call of this number, as the kernel of `python_call`."""
         call, supply = self.calls[number], iter(tensors)
         self._inside = True
         try:
@@ -78,7 +80,7 @@ class Functions:
 def with_history(
     results: list[Tensor], name: str, operands: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    """The results of a call that autograd did not see, requiring grad as they would have."""
+    """Return the results of a call that autograd did not see, requiring grad as they would have."""
     return tuple(apply_function(_Opaque, results, name, *operands))
 
 
@@ -97,7 +99,7 @@ class _Opaque(torch.autograd.Function):
 
 
 def _settled(arg: Any) -> Any:
-    """Sizes that go to Python are fixed."""
+    """Return `arg` with numbers for its symbols, since a size that goes to Python is fixed."""
     if type(arg) in (list, tuple, torch.Size):
         return type(arg)([_settled(item) for item in arg])
     if isinstance(arg, torch.SymInt | torch.SymFloat | torch.SymBool):

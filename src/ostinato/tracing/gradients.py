@@ -1,7 +1,7 @@
-"""The dispatch mode of a trace: where gradients start and stop, and which generators move.
+"""The dispatch mode of a trace, which sees where gradients stop and which generators move.
 
-It lies above the recorder's and speaks to it only through operators, so it serves the real call
-and its rehearsal over symbolic sizes alike.
+It lies above the recorder's and speaks to it only through operators, so it serves the real call and
+its symbolic run alike.
 """
 
 import random
@@ -89,13 +89,13 @@ class Gradients(DispatchMode):
         return arg if other is None else other
 
     def has_made(self, tensor: Tensor) -> bool:
-        """Whether it is new in this call, as an operator's result or an alias of known memory."""
+        """Return whether `tensor` is new in this call, as a result or an alias of known memory."""
         if tensor in self._stands_for:
             return tensor in self._made or self._stands_for[tensor] is not None
         return (storage := storage_key(tensor)) is not None and storage in self._storages
 
     def notice_history(self, result: Tensor) -> None:
-        """A trace's result has a history only from its inputs, and only if grad mode is on."""
+        """Note a result with a history that a trace's will lack, as it comes from no input."""
         if not (result.requires_grad and self.has_made(result)):
             return
         if result.grad_fn is None:
@@ -112,7 +112,7 @@ class Gradients(DispatchMode):
             )
 
     def cut(self, tensor: Tensor) -> None:
-        """From now on no gradient passes through `tensor` to its history."""
+        """Stop gradients from passing through `tensor` to its history, from now on."""
         with private.unseen_by_function_modes():
             self._stands_for[tensor] = aten.detach.default(tensor)
 
@@ -124,7 +124,7 @@ class Gradients(DispatchMode):
             )
 
     def notice_python_draws(self) -> None:
-        """They show at the next operator, which is most often the one that uses them."""
+        """Note a draw from Python's or NumPy's generator. The next operator most often uses it."""
         before, self._streams = self._streams, _python_streams()
         if before != self._streams:
             self.notes.freeze(
@@ -133,7 +133,7 @@ class Gradients(DispatchMode):
             )
 
     def _unseen_alias(self, tensor: Tensor) -> Tensor | None:
-        """`nn.Parameter(x)` and its like make a tensor over known memory with no operator."""
+        """Record an alias that no operator made, as `nn.Parameter(x)` makes, if `tensor` is one."""
         storage = storage_key(tensor)
         if storage is None or storage not in self._storages:
             return None
@@ -145,7 +145,7 @@ class Gradients(DispatchMode):
         return found
 
     def _differentiable(self) -> bool:
-        """The caller's `no_grad` is no part of the program; the program's own is."""
+        """Return the grad mode to record. The program's own `no_grad` counts, not its caller's."""
         if self._ambient or torch.is_grad_enabled() or internals.in_backward():
             return torch.is_grad_enabled()
         asked = next(reversed(self.contexts.values()), True)

@@ -1,8 +1,8 @@
 """Records a program again in other modes than its example's, so that its trace may serve them.
 
-Much code reads a mode and then does the same in each, as a dropout of zero does. A mode in which
-the program is the same becomes one more case of it. Only the other grad mode may get a program of
-its own, since one trace is meant both to train and to infer.
+Much code reads a mode and then does the same in each, as a dropout of zero does. A mode that gives
+the same graph becomes one more case of it. Only the other grad mode may get a graph of its own,
+since one trace is meant both to train and to infer.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.subject import Call
 from ostinato.tracing.watcher import SizeInData
 
-_MAX_RECORDINGS = 12
+_MAX_RUNS = 12
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer")
 
 
@@ -47,80 +47,80 @@ class _Mode:
 
 @dataclass
 class Variant:
-    """A program, with the recording that it was made of and each case that it serves."""
+    """A traced graph, with the run that it was built from and each case that it serves."""
 
-    recording: TraceRun
+    run: TraceRun
     assembled: Assembled
     cases: list[Case] = field(default_factory=list)
     #: By name, the modules whose mode some case depends on.
     readers: dict[str, nn.Module] = field(default_factory=dict)
 
-    def serving(self, recording: TraceRun) -> "Variant":
-        self.cases.append(recording.case)
-        self.readers |= recording.readers
+    def serving(self, run: TraceRun) -> "Variant":
+        self.cases.append(run.case)
+        self.readers |= run.readers
         return self
 
 
 @dataclass(frozen=True)
 class Explorer:
-    """`assemble` makes a program of a recording, and `passes` checks one; None if nothing does."""
+    """Tries other modes. `assemble` builds a run's traced graph, and any `passes` checks it."""
 
     assemble: Callable[[TraceRun, int], Assembled]
     passes: Callable[[TraceRun, Assembled], bool] | None
 
     def variants(self, first: TraceRun, assembled: Assembled) -> list[Variant]:
-        """Return the program as it was traced, then any for the other grad mode."""
+        """Return the graph as it was traced, then any for the other grad mode."""
         found, pending = [Variant(first, assembled).serving(first)], [(_Mode(), first)]
         tried = {_Mode()}
         while pending:
             for mode in _neighbours(*pending.pop(0)):
-                if mode not in tried and len(tried) <= _MAX_RECORDINGS:
+                if mode not in tried and len(tried) <= _MAX_RUNS:
                     tried.add(mode)
-                    if recording := self._try(mode, found):
-                        pending.append((mode, recording))
+                    if run := self._try(mode, found):
+                        pending.append((mode, run))
         return found
 
     def _try(self, mode: _Mode, found: list[Variant]) -> TraceRun | None:
-        """Add the mode to `found` and return its recording, unless no trace can serve it."""
-        first = found[0].recording
+        """Add the mode to `found` and return its run, unless no trace can serve it."""
+        first = found[0].run
         try:
-            with _leaving_no_mark(first.run.call), _entered(mode, first) as call:
-                recording = record(call, first.run.options, audited=self.passes is not None)
-                faults = {text for _, text in recording.faults} - {text for _, text in first.faults}
-                return recording if not faults and self._add(mode, recording, found) else None
+            with _without_effects(first.traced_call.call), _entered(mode, first) as call:
+                run = record(call, first.traced_call.options, audited=self.passes is not None)
+                faults = {text for _, text in run.faults} - {text for _, text in first.faults}
+                return run if not faults and self._add(mode, run, found) else None
         except (Exception, SizeInData) as error:
             reraise_interrupt(error)
             return None
 
-    def _add(self, mode: _Mode, recording: TraceRun, found: list[Variant]) -> bool:
-        alike = [each for each in found if _record_alike(each.recording, recording)]
-        is_asked = any(each.question == "autocast" and each.source for each in recording.case)
+    def _add(self, mode: _Mode, run: TraceRun, found: list[Variant]) -> bool:
+        alike = [each for each in found if _record_alike(each.run, run)]
+        is_asked = any(each.question == "autocast" and each.source for each in run.case)
         if alike and mode == _Mode(autocast=mode.autocast) and not is_asked:
-            alike[0].serving(recording)  # Python cannot have done anything else.
+            alike[0].serving(run)  # Python cannot have done anything else.
             return True
         may_be_new = mode == _Mode(grad=mode.grad)
         if not (alike or may_be_new):
             return False
-        assembled = self.assemble(recording, len(found))
+        assembled = self.assemble(run, len(found))
         for each in alike:
             if _run_alike(each.assembled, assembled):
-                each.serving(recording)
+                each.serving(run)
                 return True
-        if may_be_new and (self.passes is None or self.passes(recording, assembled)):
-            found.append(Variant(recording, assembled).serving(recording))
+        if may_be_new and (self.passes is None or self.passes(run, assembled)):
+            found.append(Variant(run, assembled).serving(run))
             return True
         return False
 
 
-def _neighbours(mode: _Mode, recording: TraceRun) -> Iterator[_Mode]:
-    """Yield the modes that differ from `mode` in one setting which `recording` depends on."""
-    for each in recording.case:
+def _neighbours(mode: _Mode, run: TraceRun) -> Iterator[_Mode]:
+    """Yield the modes that differ from `mode` in one setting which `run` depends on."""
+    for each in run.case:
         name, answer = each.question, not each.answer
         if name == "autocast":
             device, answer = str(each.operands[0]), each.answer == "off"
-            if any(has_autocast_rule(node.op, device) for node in recording.graph.nodes):
+            if any(has_autocast_rule(node.op, device) for node in run.graph.nodes):
                 continue
-        elif name == "requires_grad" and int(each.operands[0]) >= recording.given:
+        elif name == "requires_grad" and int(each.operands[0]) >= run.given:
             continue
         if name in ("grad", "requires_grad", "training", "autocast"):
             if getattr(mode, name) is None:
@@ -130,7 +130,7 @@ def _neighbours(mode: _Mode, recording: TraceRun) -> Iterator[_Mode]:
 @contextlib.contextmanager
 def _entered(mode: _Mode, first: TraceRun) -> Iterator[Call]:
     """Put the process in `mode`, and give the example as it then is."""
-    call = first.run.call
+    call = first.traced_call.call
     with contextlib.ExitStack() as stack:
         stack.enter_context(ordinary_tensors())
         if mode.grad is not None:
@@ -150,7 +150,7 @@ def _entered(mode: _Mode, first: TraceRun) -> Iterator[Call]:
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
-    """Unlike `train`, which a class may override, this does only what it does to a trace."""
+    """Set `training` alone, as happens to a trace. A class may override `train` to do more."""
     module.training = training
 
 
@@ -160,8 +160,8 @@ def _requiring(tensor: Tensor, wanted: bool) -> Tensor:
 
 
 @contextlib.contextmanager
-def _leaving_no_mark(call: Call) -> Iterator[None]:
-    """The user has not asked for this call, so it gives no warning and its effects are undone."""
+def _without_effects(call: Call) -> Iterator[None]:
+    """Silence a call that the user has not asked for, and undo its effects."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(restoring(call.subject.fn))
@@ -171,24 +171,24 @@ def _leaving_no_mark(call: Call) -> Iterator[None]:
 
 
 def _record_alike(one: TraceRun, other: TraceRun) -> bool:
-    graphs = [_essence(tidy(each.run.resolved(each.graph))) for each in (one, other)]
+    graphs = [_normalised(tidy(each.traced_call.resolved(each.graph))) for each in (one, other)]
     return (
         graphs[0] == graphs[1]
         and (one.exact, one.marked) == (other.exact, other.marked)
-        and one.run.result == other.run.result
+        and one.traced_call.result == other.traced_call.result
         and _python_calls(graphs[0]) == _python_calls(graphs[1])
         and all(map(_is_alike, one.inputs[one.given :], other.inputs[one.given :]))
     )
 
 
 def _run_alike(one: Assembled, other: Assembled) -> bool:
-    """Whether two programs that are alike at the example's sizes are alike at all."""
-    ours, theirs = one.program, other.program
+    """Return whether two traced graphs that are alike at the example's sizes are alike at all."""
+    ours, theirs = one.traced, other.traced
     ends = [
         (each.result, [(part.ordered, part.typed) for part in _branches(each.arguments)])
         for each in (ours, theirs)
     ]
-    return _essence(ours.graph) == _essence(theirs.graph) and ends[0] == ends[1]
+    return _normalised(ours.graph) == _normalised(theirs.graph) and ends[0] == ends[1]
 
 
 def _branches(arguments: Sequence[tuple[str, structure.Tree]]) -> list[structure.Branch]:
@@ -205,12 +205,12 @@ def _python_calls(graph: Graph) -> list[Any]:
     return [(call.function, call.arguments) for call in calls]
 
 
-def _essence(graph: Graph) -> Graph:
+def _normalised(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(map(_without_idle_mode, graph.nodes)))
 
 
 def _without_idle_mode(node: Node) -> Node:
-    """On the CPU, a recurrent layer uses its mode only for dropout."""
+    """Clear a recurrent layer's `train` where it is unused: on the CPU, with no dropout."""
     if not isinstance(node.op, OpOverload) or node.op.overloadpacket.__name__ not in _RECURRENT:
         return node
     given = dict(zip(argument_names(node.op), node.args))

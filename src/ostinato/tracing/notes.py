@@ -1,4 +1,4 @@
-"""What one run of a program was seen to ask about, and what of it a trace cannot repeat."""
+"""Notes of what one run of a program asked about, and of what a trace cannot repeat."""
 
 import contextlib
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ class Asked(NamedTuple):
 
 @dataclass
 class Notes:
-    """What the real call found out. Its rehearsal reads `answers`, and its own notes are unused."""
+    """What a real call found out. Its symbolic run reads `answers`, and its own notes go unused."""
 
     #: What the trace keeps as it was, each with whether that fails the check.
     frozen: dict[Finding, bool] = field(default_factory=dict)
@@ -53,10 +53,11 @@ class Notes:
     answers: list[Any] = field(default_factory=list)
 
     def freeze(self, message: str, fails: bool = True) -> None:
+        """Note something that the trace will not repeat. With `fails`, the check fails for it."""
         self.frozen[user_line(), message] = fails
 
     def ask(self, question: str, *operands: Any, in_python: bool = True) -> None:
-        """Note that what the program does depends on the answer. Else only torch's C++ asked."""
+        """Note that the run depends on the answer. Without `in_python`, only torch's C++ asked."""
         key = question, *(id(each) if isinstance(each, Tensor) else each for each in operands)
         if key not in self.asked or (in_python and self.asked[key].source is None):
             source = (user_line() or Source("<unknown>", 0)) if in_python else None
@@ -79,7 +80,7 @@ _current: ContextVar[Notes | None] = ContextVar("notes", default=None)
 
 
 def current_notes() -> Notes | None:
-    """Return those of the trace whose program this thread is inside, if any."""
+    """Return the notes of the trace whose program this thread is inside, if any."""
     return _current.get() if in_a_trace() else None
 
 

@@ -39,7 +39,7 @@ _REFLECTION = {
 } | {id(warnings.warn), id(warnings.warn_explicit), id(operator.call)}
 #: These call their first argument from C, where nothing sees it.
 _CALLS_FIRST = {id(each) for each in (map, filter, iter, operator.call)}
-#: Packages that only report, or that compute on a rehearsal's symbols.
+#: Packages that only report, or that compute on a symbolic run's symbols.
 _IGNORED = ("logging", "warnings", "sympy", "mpmath")
 _FLAGS = {id(getter): name for name, getter in BACKEND_FLAGS.items()}
 _LOGS = vars(logging.Logger)["_log"].__code__
@@ -48,7 +48,7 @@ _GLOBAL_STREAM = getattr(random.random, "__self__", None)
 
 
 class Observer(PythonHooks):
-    """Runs one call under Python's hooks. In a rehearsal it only makes sizes pass for numbers."""
+    """Runs one call under Python's hooks. In a symbolic run it makes sizes pass for numbers."""
 
     unheard = replaced = "a profiler or a debugger is in the way"
 
@@ -60,7 +60,7 @@ class Observer(PythonHooks):
         self._notes, self._is_real = notes, is_real
         self._given, self._containers = set(map(id, given)), set(map(id, containers))
         self.stores = Stores()
-        #: Why it may have missed something, if it may.
+        #: Why the observer may have missed something; empty if it saw all.
         self.blindness = ""
         self._watched: set[FrameType] = set()
         self._identified: dict[int, Tensor] = {}
@@ -69,7 +69,7 @@ class Observer(PythonHooks):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """What an operator runs, such as a custom one's Python, runs at each call of the trace."""
+        """Ignore events, as inside a custom operator, whose Python runs at each later call too."""
         was, self._is_paused = self._is_paused, True
         try:
             yield
@@ -130,7 +130,7 @@ class Observer(PythonHooks):
                 self.stores.visit(frame, site)
                 return
             if not self._is_real:
-                self._disguise(frame, site)
+                self._hide_symbols(frame, site)
             slots = Slots(frame, site.first, site.count)
             if site.action is Action.CALL or site.action is Action.UNPACKED_CALL:
                 args: list[Any]
@@ -146,8 +146,8 @@ class Observer(PythonHooks):
             elif site.action is Action.ITEM:
                 self.stores.touch(frame, slots.values[0])
 
-    def _disguise(self, frame: FrameType, site: Site) -> None:
-        # Only a rehearsal pays the seconds that this module takes to import.
+    def _hide_symbols(self, frame: FrameType, site: Site) -> None:
+        # Only a symbolic run pays the seconds that this module takes to import.
         from ostinato.record.sizes.as_numbers import hide_type
 
         hide_type(frame, site)
@@ -207,7 +207,7 @@ class Observer(PythonHooks):
             self._note_call(f"calls {calls.describe(callee)}()")
 
     def _is_seeded(self, method: Any, args: list[Any]) -> bool:
-        """Whether this method is of a `random.Random` that the call itself has seeded."""
+        """Return whether this method is of a `random.Random` that the call itself has seeded."""
         generator, *rest = args or [None]
         if method.__name__ == "seed" and rest and rest[0] is not None:
             self._seeded[id(generator)] = generator
@@ -224,7 +224,7 @@ class Observer(PythonHooks):
             self._notes.freeze("the trace cannot check whether two arguments are one container")
 
     def _identify(self, tensor: Tensor) -> None:
-        """An id or a hash tells a tensor from each other one whose id or hash is taken."""
+        """Note that a tensor's id or hash was taken, which compares it with each other such one."""
         if self._is_real and id(tensor) not in self._identified:
             for other in self._identified.values():
                 self._compare(other, tensor)
@@ -232,7 +232,7 @@ class Observer(PythonHooks):
 
 
 def _is_users(frame: FrameType | None) -> bool:
-    """Whether it runs the user's code, or the logging that the user's code called."""
+    """Return whether `frame` runs the user's code, or the logging that the user's code called."""
     while frame and owner_of(frame.f_code.co_filename) is Owner.PYTHON:
         frame = frame.f_back
     return frame is not None and owner_of(frame.f_code.co_filename) is Owner.USER
@@ -247,6 +247,6 @@ def _is_symbol(thing: Any) -> bool:
 
 
 def _classes_in(classes: Any) -> set[type]:
-    """Return those that the second argument of `isinstance` names."""
+    """Return the classes that the second argument of `isinstance` names."""
     unions = [each.__args__ if type(each) is types.UnionType else each for each in leaves(classes)]
     return {each for each in leaves(unions) if isinstance(each, type)}

@@ -42,7 +42,7 @@ aten = torch.ops.aten
 
 
 class TracedCall:
-    """The call as a function from tensors to tensors. The first run is real; others rehearse it.
+    """The user's call as a function from tensors to tensors. Runs after the first are symbolic.
 
     Numbers among its results come out as 0-dim tensors, so that those which are sizes are traced.
     """
@@ -71,8 +71,10 @@ class TracedCall:
         gradients = Gradients(notes, tensors, observer.paused)
         # Philox must see the dropout inside a recurrent layer.
         keeps_whole = self.options.is_symbolic and self.call.subject.stream is None
-        whole = (self.composite_ops if is_real else CompositeOps()).call if keeps_whole else None
-        watcher = Watcher(gradients, self.options, None if is_real else self.notes, whole)
+        composite = (
+            (self.composite_ops if is_real else CompositeOps()).call if keeps_whole else None
+        )
+        watcher = Watcher(gradients, self.options, None if is_real else self.notes, composite)
         torch.clear_autocast_cache()
         tracer = as_a_tracer(functions.apply, notes.read_mode, notes.modes_set.add, scripted.call)
         with tracer, notes.current(), gradients:
@@ -97,7 +99,7 @@ class TracedCall:
             return [*(gradients.operand(_as_tensor(leaf)) for leaf in found), *offset]
 
     def resolved(self, graph: Graph) -> Graph:
-        """With the calls themselves in the place of the operators that stood for them."""
+        """Return `graph` with the real calls in place of the operators that stood for them."""
         nodes = (self.composite_ops.resolve(self.functions.resolve(node)) for node in graph.nodes)
         return replace(graph, nodes=tuple(nodes))
 
@@ -123,10 +125,11 @@ class TracedCall:
 
 @dataclass(frozen=True, eq=False)
 class TraceRun:
-    """`inputs` has twins of the call's tensors, then the other tensors that the program used."""
+    """One recorded run of a program, from which a traced graph is built."""
 
-    run: TracedCall
+    traced_call: TracedCall
     graph: Graph
+    #: Twins of the call's tensors, then the other tensors that the program used.
     inputs: list[Tensor]
     answers: Sequence[Any]
     #: The module's tensors as they were bound before the call.
@@ -136,22 +139,26 @@ class TraceRun:
     lines: dict[Any, Source | None]
     #: The indices of the inputs whose layout the program depends on.
     exact: frozenset[int]
-    #: What else it depends on, and by name the modules whose mode is among that.
+    #: The run's other conditions, and by name the modules whose mode is among them.
     case: Case
     readers: dict[str, nn.Module]
     #: The indices of the arguments that the program makes require grad.
     marked: tuple[int, ...]
-    #: Its lost effects and impure calls, if it was `audited`.
+    #: The run's lost effects and impure calls, if it was `audited`.
     lost: list[Finding]
 
     @property
     def faults(self) -> list[Finding]:
-        """What a trace of it would neither check nor repeat."""
-        return [*(each for each, fails in self.run.notes.frozen.items() if fails), *self.lost]
+        """The findings that a trace of this run would neither check nor repeat."""
+        return [
+            *(each for each, fails in self.traced_call.notes.frozen.items() if fails),
+            *self.lost,
+        ]
 
     @property
     def given(self) -> int:
-        return len(self.run.call.tensors)
+        """How many of the inputs are the call's arguments."""
+        return len(self.traced_call.call.tensors)
 
     @property
     def written(self) -> list[Tensor]:
@@ -162,9 +169,9 @@ class TraceRun:
 
     @property
     def names(self) -> list[str]:
-        """Of each input. A tensor that is no parameter or buffer of the module gets a new one."""
+        """The name of each input. A tensor that is not the module's gets a new one."""
         known = {id(tensor): name for name, tensor in reversed(self.state.items())}
-        found, count = self.run.call.names, 0
+        found, count = self.traced_call.call.names, 0
         for tensor in self.inputs[self.given :]:
             count += id(tensor) not in known
             found.append(known.get(id(tensor), f"captured{count - 1}"))
@@ -172,59 +179,65 @@ class TraceRun:
 
 
 def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun:
-    """Raises `TraceError` if no trace can hold the program, and the program's own errors.
+    """Record one run of `call`. Raise `TraceError` if no trace can hold it, or its own error.
 
-    A first call fills caches and loads modules, so only a later one is worth being `audited`.
+    An `audited` run also looks for lost effects. A first call fills caches and loads modules, so
+    only a later one is worth auditing.
     """
-    run, module = TracedCall(call, options), call.subject.module
+    traced_call, module = TracedCall(call, options), call.subject.module
     state = named_tensors(module)
     if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
         raise TraceError("the module has lazy parameters; call it once before tracing it")
     tape, twins = _Tape(), [twin(tensor) for tensor in call.tensors]
-    memory = _Memory(tape, run.notes)
+    memory = _Memory(tape, traced_call.notes)
     before = Snapshot(call.subject.fn) if audited else None
     with ordinary_tensors(), Undo() as undo:
         settings = Settings()
         recorder = Recorder(twins, operators=_Operators(memory, undo))
-        recorded = recorder.record(run, *twins)
+        recorded = recorder.record(traced_call, *twins)
         try:
             settings.require_restored()
         except Unsupported as error:
-            run.notes.freeze(f"the trace will not do what the program does: {error}")
+            traced_call.notes.freeze(f"the trace will not do what the program does: {error}")
     if isinstance(recorded, Refusal):
         lines = [f"`{call.subject.name}` cannot be traced: {recorded.reason}."]
         lines += [f"  {recorded.source}"] if recorded.source else []
         raise TraceError("\n".join([*lines, recorded.advice]).strip())
-    if any(memory.regions[root].storage in run.notes.picks for root in memory.written):
+    if any(memory.storages[root].storage in traced_call.notes.picks for root in memory.written):
         return record(call, replace(options, may_copy=False), audited)  # A write would miss it.
     for name, value, tensor in zip(call.names, memory.inputs, twins):
         if Type.of(tensor) != value.type or memory.value_of(tensor).root is not value:
-            run.notes.freeze(
+            traced_call.notes.freeze(
                 f"the program gives `{name}` another shape or memory; the trace will not"
             )
-    _note_module(run.notes, module, state)
-    answers, readers = Answers(memory, run.gradients, call.tensors), _readers(run.notes, module)
+    _note_module(traced_call.notes, module, state)
+    answers, readers = (
+        Answers(memory, traced_call.gradients, call.tensors),
+        _readers(traced_call.notes, module),
+    )
     with ordinary_tensors():
         case = answers.case(options.tied, readers)
     if tied := _tied(case, call):
         return record(call, replace(options, tied=(*options.tied, *tied)), audited)
     graph = recorder.graph(recorded.outputs)  # `Answers` may have added inputs.
-    exact = frozenset({*answers.exact, *_laid_out(graph, recorder, run.notes)})
-    marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in run.notes.marked)
-    lost = list(run.notes.calls) if before else []
+    exact = frozenset({*answers.exact, *_laid_out(graph, recorder, traced_call.notes)})
+    marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in traced_call.notes.marked)
+    lost = list(traced_call.notes.calls) if before else []
     if before:
-        lost += before.changes(answers.varies, run.observer.stores)
-        lost += before.arrays_among(run.notes.arrays)
+        lost += before.changes(answers.varies, traced_call.observer.stores)
+        lost += before.arrays_among(traced_call.notes.arrays)
     inputs, rest = list(memory.inputs.values()), (exact, case, readers, marked, lost)
-    return TraceRun(run, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest)
+    return TraceRun(
+        traced_call, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest
+    )
 
 
 def _laid_out(graph: Graph, recorder: Recorder, notes: Notes) -> Iterator[int]:
     """Yield the inputs for which a copy with other strides cannot stand."""
     memory, viewed = recorder.memory, Aliases(graph).viewed
     for at, value in enumerate(graph.inputs):
-        if region := memory.regions.get(value):
-            storage, is_written = region.storage, value in memory.written
+        if stored := memory.storages.get(value):
+            storage, is_written = stored.storage, value in memory.written
             if (
                 storage in notes.layouts_seen
                 or value in recorder.operators.placed
@@ -256,7 +269,7 @@ def _readers(notes: Notes, module: nn.Module | None) -> dict[str, nn.Module]:
 
 @contextlib.contextmanager
 def ordinary_tensors() -> Iterator[None]:
-    """Inference mode counts as `no_grad`, since a trace may later be trained."""
+    """Turn inference mode into `no_grad`, since a trace may later be trained."""
     grad = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad):
         yield
@@ -277,6 +290,8 @@ def _note_module(notes: Notes, module: nn.Module | None, before: dict[str, Tenso
 
 
 class _Tape(Tape):
+    """Also keeps the user's line for each check, and for each size that depends on values."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lines: dict[Any, Source | None] = {}
@@ -292,6 +307,8 @@ class _Tape(Tape):
 
 
 class _Memory(Memory):
+    """Also notes each NumPy array that becomes a constant."""
+
     def __init__(self, tape: Tape, notes: Notes) -> None:
         super().__init__(tape)
         self._notes = notes

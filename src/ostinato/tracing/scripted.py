@@ -98,7 +98,7 @@ _CONTROL = ("Constant", "GetAttr", "CallMethod", "If", "Loop", "RaiseException")
 
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """NotImplemented, before anything has run, if it has a node that only TorchScript knows."""
+    """Interpret a TorchScript function. Return NotImplemented, unrun, if a node is unknown."""
     graph = function.inlined_graph
     if notes := current_notes():
         for question in filter(None, (_SETTINGS.get(node.kind()) for node in _nodes(graph))):
@@ -141,6 +141,8 @@ def _operator(node: Any) -> OpOverload | None:
 
 
 class _Interpreter:
+    """Runs the nodes of a TorchScript graph one by one."""
+
     def __init__(self) -> None:
         self._values: dict[int, Any] = {}
 
@@ -193,16 +195,16 @@ class _Interpreter:
         return op(*args[:split], **dict(zip(names, args[split:])))
 
     def _on_boxes(self, node: Any, name: str, args: list[Any]) -> Any:
-        """Arithmetic on sizes stays arithmetic. Division would round as a float32 does."""
+        """Compute on boxed integers as numbers. True division would round as a float32 does."""
         if not args or not isinstance(args[0], _Boxed) or any(isinstance(a, Tensor) for a in args):
             return NotImplemented
         numbers = [arg.number if isinstance(arg, _Boxed) else arg for arg in args]
         if name in ("Int", "Float", "ScalarImplicit"):
             return _ON_NUMBERS[name](*numbers)
-        is_whole = all(isinstance(number, int | torch.SymInt | str) for number in numbers)
+        are_integers = all(isinstance(number, int | torch.SymInt | str) for number in numbers)
         if (
-            not is_whole
-            or name.removesuffix("_") not in _WHOLE
+            not are_integers
+            or name.removesuffix("_") not in _OF_INTEGERS
             or (name == "div" and len(args) < 3)
         ):
             return NotImplemented
@@ -214,7 +216,7 @@ class _Interpreter:
         return self._values[node.inputsAt(0).unique()] if name.endswith("_") else _Boxed(found)
 
 
-_WHOLE = ("add", "sub", "rsub", "mul", "neg", "div", "floor_divide", "remainder")
+_OF_INTEGERS = ("add", "sub", "rsub", "mul", "neg", "div", "floor_divide", "remainder")
 
 
 def _constant(node: Any) -> Any:

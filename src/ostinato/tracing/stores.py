@@ -24,6 +24,8 @@ CONTENTS = object()
 
 @dataclass(frozen=True, slots=True)
 class StoreSite(Site):
+    """The site of an assignment."""
+
     opname: str
     name: str
     arg: int
@@ -46,6 +48,8 @@ def sites_and_stores_in(code: CodeType) -> Mapping[int, Site]:
 
 
 class Stores:
+    """The assignments of one run, by which a lost effect gets its line."""
+
     def __init__(self) -> None:
         #: The last line that assigned to each name, and by id the last that used each container.
         self.lines: dict[str | int, Source] = {}
@@ -67,12 +71,13 @@ class Stores:
             self.assign(frame, id(owner), site.name, value)
 
     def assign(self, frame: FrameType, owner: int | None, name: str, value: Any) -> None:
-        """`owner` is the id of an object or a cell; None for a global variable."""
+        """Note an assignment. `owner` is the id of an object or a cell, or None for a global."""
         if owner_of(frame.f_code.co_filename) >= Owner.LIBRARY:
             self.lines[name] = _line(frame)
             self._note(frame, owner, name, value)
 
     def touch(self, frame: FrameType, container: Any, method: str = "") -> None:
+        """Note a use of `container`, through `method` if one is named."""
         if method in _CHANGES:
             self._note(frame, id(container), CONTENTS, None)
         if owner_of(frame.f_code.co_filename) >= Owner.LIBRARY:

@@ -18,7 +18,7 @@ Dynamic = bool | Mapping[str | int, Sequence[int]]
 
 @dataclass(frozen=True)
 class Subject:
-    """`fn` is `module`, one of its methods, or a function that belongs to no module."""
+    """What is traced: `module`, one of its methods, or a function that belongs to no module."""
 
     fn: Callable[..., Any]
     module: nn.Module | None
@@ -48,7 +48,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Call:
-    """The last `keywords` of the `arguments` go by name. Philox puts two `tensors` first."""
+    """A subject with its arguments. The last `keywords` go by name; Philox's `tensors` go first."""
 
     subject: Subject
     arguments: tuple[tuple[str, Tree], ...]
@@ -77,12 +77,12 @@ class Call:
         return ["seed", "offset", *paths] if self.subject.stream else paths
 
     def values(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """The arguments around `tensors`. Each dict among them notes whether it is gone through."""
+        """Build the arguments around `tensors`. Each dict notes whether it is iterated over."""
         supply = iter(tensors[2:] if self.subject.stream else tensors)
         return [_build(tree, supply) for _, tree in self.arguments]
 
     def run(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> tuple[Any, list[Tensor]]:
-        """The result, and under Philox the new offset."""
+        """Call the subject. Return its result, and under Philox the new offset."""
         split = len(values) - self.keywords
         kwargs = dict(zip((name for name, _ in self.arguments[split:]), values[split:]))
         if self.subject.stream is None:
@@ -92,7 +92,7 @@ class Call:
         return result, [offset]
 
     def containers(self, values: Sequence[Any]) -> list[Any]:
-        """The containers among fresh `values`, however deep."""
+        """Return the containers among fresh `values`, however deep."""
         return [
             x for (_, tree), value in zip(self.arguments, values) for x in _containers(tree, value)
         ]
@@ -100,12 +100,12 @@ class Call:
     def as_used(
         self, values: Sequence[Any], kinds_seen: Collection[int]
     ) -> tuple[tuple[str, Tree], ...]:
-        """`arguments`, with each container marked whose order or type the program saw."""
+        """Return `arguments`, with each container marked whose order or type the program saw."""
         pairs = zip(self.arguments, values)
         return tuple((name, _as_used(tree, value, kinds_seen)) for (name, tree), value in pairs)
 
     def free_dimensions(self, dynamic: Dynamic) -> list[Sequence[int] | None]:
-        """For each of `tensors`, the dimensions that may vary; None stands for all."""
+        """Return for each of `tensors` the dimensions that may vary; None stands for all."""
         if isinstance(dynamic, bool):
             return [None if dynamic else () for _ in self.tensors]
         if not isinstance(dynamic, Mapping):
@@ -159,7 +159,7 @@ def _build(tree: Tree, supply: Any) -> Any:
 
 
 def _items(branch: Branch, value: Any) -> list[Any]:
-    """What a container holds now, without going through an `_Entries`."""
+    """Return what a container holds now, without iterating over an `_Entries`."""
     if isinstance(value, dict):
         return list(dict.values(value))
     if isinstance(value, Mapping):

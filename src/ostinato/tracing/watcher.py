@@ -1,7 +1,7 @@
-"""The function mode of a trace: what the program asks of tensors, and what gets frozen.
+"""The function mode of a trace, which sees what the program asks of tensors.
 
-It lies above the recorder's and speaks to it only through operators, so it serves the real call
-and its rehearsal over symbolic sizes alike.
+It lies above the recorder's and speaks to it only through operators, so it serves the real call and
+its symbolic run alike.
 """
 
 import sys
@@ -46,13 +46,13 @@ _UNCHECKED = {f"{name}.__get__" for name in ("grad", "_grad", "_base", "retains_
 _UNCHECKED |= {"_is_view", "is_shared", "is_pinned"}
 
 
-#: Given a function's name and arguments, it may make the call, or else give NotImplemented.
-Whole = Callable[[str, Sequence[Any]], Any]
+#: Takes a function's name and arguments, and makes the call or returns NotImplemented.
+CompositeCall = Callable[[str, Sequence[Any]], Any]
 
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """Choices that a real call and its rehearsal must make alike."""
+    """Choices that a real call and its symbolic run must make alike."""
 
     is_symbolic: bool
     #: Whether a 0-dim tensor that is an index may pick a copy.
@@ -70,19 +70,25 @@ class TraceOptions:
 
 
 class SizeInData(BaseException):
-    """Ends a rehearsal, so that the call is recorded again in this `options`."""
+    """Ends a symbolic run that gave a size to `torch.tensor`. Record again with `options`."""
 
     def __init__(self, options: TraceOptions) -> None:
         self.options = options
 
 
 class Watcher(TorchFunctionMode):
+    """Notes the questions and frozen values of each torch function, and replaces a few."""
+
     def __init__(
-        self, gradients: Gradients, options: TraceOptions, real: Notes | None, whole: Whole | None
+        self,
+        gradients: Gradients,
+        options: TraceOptions,
+        real: Notes | None,
+        composite: CompositeCall | None,
     ) -> None:
-        """`real` is given for a rehearsal, whose tensors hold nothing."""
+        """`real` is given for a symbolic run, whose tensors hold nothing."""
         super().__init__()
-        self._options, self._whole = options, whole
+        self._options, self._composite = options, composite
         self.gradients, self.notes = gradients, gradients.notes
         self._earlier = iter(real.answers) if real else None
 
@@ -119,8 +125,8 @@ class Watcher(TorchFunctionMode):
             if name == "__deepcopy__":
                 return args[0].detach().clone()
             self._observe(name, args[0])
-            if self._whole and not kwargs:
-                found = self._whole(name.partition(".")[0], args)
+            if self._composite and not kwargs:
+                found = self._composite(name.partition(".")[0], args)
                 if found is not NotImplemented:
                     return found
         return func(*args, **kwargs)
@@ -161,7 +167,7 @@ class Watcher(TorchFunctionMode):
             )
 
     def _note_gradient(self, targets: Any) -> None:
-        """The recorded backward follows only the paths that lie inside the program."""
+        """Note the targets of `autograd.grad`. Its recording follows only paths in the program."""
         for target in leaves(list(targets.values()) if isinstance(targets, dict) else targets):
             if isinstance(target, Tensor):
                 self.notes.ask("feeds", target)
@@ -196,7 +202,7 @@ class Watcher(TorchFunctionMode):
                 self.notes.made_contiguous.add(storage_key(tensor))
 
     def _read(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        """Memory that Python reads directly. Contents that it may compute with are checked."""
+        """Let Python read a tensor's memory. Contents that it may compute with get a check."""
         if self._earlier:
             answer, contents = next(self._earlier)
         else:
@@ -213,7 +219,7 @@ class Watcher(TorchFunctionMode):
         return answer
 
     def _note_grad_mode(self, enabled: bool) -> None:
-        """Under the caller's `no_grad`, entering and leaving one look alike but for the frames."""
+        """Note an entry into a grad mode or an exit, which under `no_grad` only the frames show."""
         frame, context = sys._getframe(2), None
         while frame.f_back and frame.f_code.co_filename == internals.GRAD_MODE_FILE:
             frame, context = frame.f_back, frame
@@ -228,7 +234,7 @@ class Watcher(TorchFunctionMode):
 
 
 def _is_asked_by(least: Owner) -> bool:
-    """Whether the code that called the function mode is of this owner or further out."""
+    """Return whether the code that called the function mode is of this owner or further out."""
     frame = sys._getframe(3)
     while frame.f_back and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         frame = frame.f_back

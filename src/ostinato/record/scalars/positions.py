@@ -40,7 +40,7 @@ def _window(memory: Memory, tensor: Tensor, dim: int, start: Any, length: int) -
         memory.tape.nodes.pop()
         args = node.args[0], dim, index, length
         memory.tape.call(torch.ops.aten.narrow.default, args, [moving])
-        memory.regions[fixed.root].positions.append((index, now))
+        memory.storages[fixed.root].positions.append((index, now))
         memory.bind(window, moving)
     # Later calls must meet the same range, even if nothing ever reads the view.
     return window if start <= size - length else None

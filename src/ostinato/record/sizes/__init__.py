@@ -1,1 +1,1 @@
-"""From a recording for fixed sizes to one for any, by rehearsing the call over symbols."""
+"""Gives a recording symbolic sizes, by running its call again over symbols."""

@@ -1,4 +1,4 @@
-"""Whether a rehearsal recorded the same program as the real call."""
+"""Checks that a symbolic run recorded the same computation as the real call."""
 
 from itertools import groupby, zip_longest
 from typing import Any
@@ -15,23 +15,23 @@ aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.copy_.default, aten.new_empty_strided.default)
 
 
-def require_same(real: Graph, rehearsed: Graph) -> None:
-    """Both have fixed sizes. They may reach the same view of some memory by different steps."""
-    for ours, theirs in zip_longest(_lines(real), _lines(rehearsed), fillvalue=(None, None)):
+def require_same(real: Graph, symbolic: Graph) -> None:
+    """Refuse unless two graphs of fixed sizes agree. They may reach a view by different steps."""
+    for ours, theirs in zip_longest(_lines(real), _lines(symbolic), fillvalue=(None, None)):
         if ours[0] != theirs[0]:
             raise _differs(ours[1] or theirs[1])
 
 
-def require_same_path(real: Graph, rehearsed: Graph) -> None:
-    """For when torch may have split its operators up in another way: the same lines compute."""
-    for ours, theirs in zip_longest(_path(real), _path(rehearsed)):
+def require_same_path(real: Graph, symbolic: Graph) -> None:
+    """Refuse unless the same lines compute in both. Torch may have split operators differently."""
+    for ours, theirs in zip_longest(_path(real), _path(symbolic)):
         if ours != theirs:
             raise _differs(ours or theirs)
-    ends = [[(v.type.dtype, v.type.sizes) for v in g.outputs] for g in (real, rehearsed)]
+    ends = [[(v.type.dtype, v.type.sizes) for v in g.outputs] for g in (real, symbolic)]
     fixed = [
-        [_constant(n.args) for n in g.nodes if n.op is prims.constant] for g in (real, rehearsed)
+        [_constant(n.args) for n in g.nodes if n.op is prims.constant] for g in (real, symbolic)
     ]
-    if ends[0] != ends[1] or fixed[0] != fixed[1] or len(real.inputs) != len(rehearsed.inputs):
+    if ends[0] != ends[1] or fixed[0] != fixed[1] or len(real.inputs) != len(symbolic.inputs):
         raise _differs(None)
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on a rehearsal's symbols, done as Python does it.
+"""Arithmetic on a symbolic run's symbols, done as Python does it.
 
 Torch simplifies with real numbers, so it is trusted only with sums, products and extremes of
 integers, and their division by a positive one. The result of any other operation is a new symbol
@@ -49,12 +49,12 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
 
 
 def pin(thing: Any) -> Any:
-    """The value of a symbol, which becomes an assumption; anything else as it is."""
+    """Return the value of a symbol, which becomes an assumption. Other things pass through."""
     return type(thing.node.hint)(thing) if type(thing) in SYMBOLS else thing
 
 
 class Arithmetic:
-    """The symbols of one rehearsal, and what each means.
+    """The symbols of one symbolic run, and what each means.
 
     `require` is told each condition without which an operation would raise or mean another thing.
     """
@@ -83,7 +83,7 @@ class Arithmetic:
         return self._translated(expr) if is_symbolic(expr) else expr
 
     def solved(self, thing: Any) -> Any:
-        """Return its `expression` over just those sizes that no assumption has fixed or tied."""
+        """Return `expression(thing)` over just those sizes that no assumption has fixed or tied."""
         expr = self.expression(self.symbols.solved(thing))
         if not is_symbolic(expr):
             return expr
@@ -167,7 +167,7 @@ class Arithmetic:
 
 
 def _rounded(number: Any, digits: int) -> Any:
-    """`round(number, digits)` for an integer: a tie goes to the even multiple."""
+    """Return `round(number, digits)` for an integer: a tie goes to the even multiple."""
     if digits >= 0:
         return number
     step = 10**-digits

@@ -1,8 +1,8 @@
-"""While a rehearsal runs, torch's symbols pass for plain numbers in the user's code.
+"""Makes torch's symbols pass for plain numbers in the user's code, during a symbolic run.
 
 Otherwise a branch on a size's type or text, or arithmetic that torch does in its own way, could
 agree with the real call by chance, and no assumption would keep other sizes out. Symbols that
-belong to no rehearsal see no change.
+belong to no symbolic run see no change.
 """
 
 import contextlib
@@ -44,12 +44,13 @@ Method = Callable[..., Any]
 
 @contextlib.contextmanager
 def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
+    """Patch torch's symbol classes, so that the symbols of `assumptions` act as plain numbers."""
     owns = assumptions.symbols.owns
 
     def kind_of(symbol: Any) -> type:
         return _PLAIN[type(symbol)] if owns(symbol) and _user_asks() else type(symbol)
 
-    def disguised(kind: type, name: str, method: Method) -> Method:
+    def patched(kind: type, name: str, method: Method) -> Method:
         original = getattr(kind, name, None) or _absent(name)
 
         def either(symbol: Any, *args: Any) -> Any:
@@ -65,7 +66,7 @@ def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
         for kind in _PLAIN:
             namespace(kind)["__class__"] = property(kind_of)
         for (kind, name), method in methods.items():
-            setattr(kind, name, disguised(kind, name, method))
+            setattr(kind, name, patched(kind, name, method))
         yield
     finally:
         # The cache holds no reference, so these must live until it is renewed.
@@ -109,7 +110,7 @@ def _examples_in(items: Any) -> Any:
 
 
 def _user_asks() -> bool:
-    """Whether the caller's caller is the user's code or a library's, or Python's on its behalf."""
+    """Return whether the caller's caller is the user's or a library's code, or Python's for it."""
     frame = sys._getframe(2)
     while frame.f_back and _is_built_in(frame.f_code.co_filename):
         frame = frame.f_back
@@ -122,7 +123,7 @@ def _is_built_in(file: str) -> bool:
 
 
 def _torch_errs(name: str, *operands: Any) -> bool:
-    """Whether torch's method differs from Python's before it reaches the symbol's node."""
+    """Return whether torch's method differs from Python's before it reaches the symbol's node."""
     if name in ("__floordiv__", "__rfloordiv__"):
         return any(type(operand) in (float, torch.SymFloat) for operand in operands)
     return name == "__round__"

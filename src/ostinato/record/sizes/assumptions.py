@@ -1,4 +1,4 @@
-"""The symbols of one rehearsal, and which of the questions asked about them become assumptions.
+"""Decides which of the questions that a symbolic run asks about sizes become assumptions.
 
 Torch takes every symbol to be at least 2. What it derives for those sizes is right for 0 and 1 too,
 except where Python or one of the operators that cut a dimension up has looked at the size.
@@ -36,19 +36,19 @@ _LAYS_OUT = ("aten::view", "aten::_unsafe_view", "aten::clone", "aten::cat", "at
 
 
 class SymbolicRunFailed(BaseException):
-    """Ends a rehearsal, past any `except Exception` in the user's code."""
+    """Ends a symbolic run, past any `except Exception` in the user's code."""
 
     def __init__(
         self, reason: str, source: Source | None = None, symbols: Iterable[str] = (), why: str = ""
     ) -> None:
         super().__init__(reason)
         self.error = Unsupported(reason, source or model_line())
-        #: Those that cannot vary, if that is the cause, and why as an `Assumption` says it.
+        #: The symbols that cannot vary, if that is the cause, and the `why` of that assumption.
         self.symbols, self.why = set(symbols), why
 
     @staticmethod
     def by(error: Exception) -> "SymbolicRunFailed":
-        """For an error that the real call did not raise."""
+        """Return the failure for an error that the real call did not raise."""
         lines = [Source(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
         ours = [line for line in lines if owner_of(line.file) >= Owner.LIBRARY]
         message = str(error).partition("\n")[0]
@@ -57,9 +57,10 @@ class SymbolicRunFailed(BaseException):
 
 
 class Assumptions:
-    """`exact` also keeps what only decides whether torch copies a tensor or views it."""
+    """The symbols of one symbolic run, and the assumptions made about them so far."""
 
     def __init__(self, exact: bool) -> None:
+        """`exact` also keeps what only decides whether torch copies a tensor or views it."""
         self.arithmetic = Arithmetic(self._judge, self._require)
         self.symbols = self.arithmetic.symbols
         self.tape: Tape | None = None
@@ -76,13 +77,14 @@ class Assumptions:
         self._verdicts: dict[Any, bool] = {}
 
     def new(self, name: str, example: int, pretended: int) -> torch.SymInt:
+        """Return a symbol for a size that was `example`, and that torch takes to be `pretended`."""
         size = self.arithmetic.new(name, pretended)
         self.examples[name] = example
         self.pretends |= example != pretended
         return size
 
     def find(self, example: int) -> torch.SymInt:
-        """A symbol for a size that is known only once an operator has run."""
+        """Return a symbol for a size that is known only once an operator has run."""
         if self.found is None or example < 2:
             raise ValueError("its result has a size that depends on values")
         name = f"found{len(self.found)}"
@@ -90,16 +92,16 @@ class Assumptions:
         return self.found[name]
 
     def expression(self, thing: Any) -> Any:
-        """A size or any other constant, in terms of the symbols that are still free."""
+        """Return a size or any other constant in terms of the symbols that are still free."""
         return self.arithmetic.solved(thing)
 
     def example(self, thing: Any) -> Any:
-        """What it was in the real call."""
+        """Return the value that `thing` had in the real call."""
         return evaluate(self.arithmetic.expression(thing), self.examples)
 
     @contextlib.contextmanager
     def asking(self, why: str) -> Iterator[None]:
-        """What Python asks of a size meanwhile is assumed for this reason."""
+        """Give `why` as the reason for each assumption that Python causes meanwhile."""
         earlier, self._why = self._why, why
         try:
             yield
@@ -108,7 +110,7 @@ class Assumptions:
 
     @contextlib.contextmanager
     def requiring(self, op: OpOverload) -> Iterator[None]:
-        """Every comparison made meanwhile is something that `op` needs."""
+        """Keep every comparison made meanwhile, as something that `op` needs."""
         self.operator, self._requiring = op, True
         try:
             yield
@@ -190,7 +192,7 @@ def _exceeds(bound: Assumption, sizes: dict[str, int]) -> bool:
 
 
 def _rules_out_a_coincidence(fact: Any) -> bool:
-    """Torch's general case also gives the right values where a special one would apply."""
+    """Return whether `fact` only says that sizes differ. Torch's general case then serves both."""
     if isinstance(fact, sympy.Not):
         fact = sympy.to_nnf(fact, simplify=False)
     if isinstance(fact, sympy.And | sympy.Or):

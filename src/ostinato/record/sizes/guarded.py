@@ -76,7 +76,7 @@ def generalise_recording(
         return symbolic.get(id(thing), thing)
 
     recorder = _SymbolicRecorder(real, recording, assumptions)
-    threads.pause(is_patient=True)
+    threads.pause(without_deadline=True)
     after = Snapshot.now(walk)
     try:
         _warm_up()

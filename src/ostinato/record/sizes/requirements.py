@@ -31,19 +31,19 @@ def _labels(x: Tensor, labels: Tensor, weight: Tensor | None, *_: Any) -> bool:
 
 
 def _positions(x: Tensor, dim: int, index: Tensor, source: Any = None, **_: Any) -> bool:
-    """Torch's rules do ask this, but take a symbol to be at least 2."""
+    """Compare an index's sizes. Torch's rules do too, but they take a symbol to be at least 2."""
     others = [pair for at, pair in enumerate(zip(index.shape, x.shape)) if at != dim % x.dim()]
     given = zip(index.shape, source.shape) if isinstance(source, Tensor) else ()
     return all(taken <= held for taken, held in (*others, *given))
 
 
 def _cross(a: Tensor, b: Tensor, dim: int = -1) -> bool:
-    """Given no dimension, `cross` takes the first whose size is 3."""
+    """Compare earlier sizes with 3, as `cross` with no dimension takes the first of that size."""
     return not any(size == 3 for size in a.shape[: max(dim, 0)])
 
 
 def _solve(a: Tensor, b: Tensor, **_: Any) -> bool:
-    """Whether `b` is a batch of vectors or a matrix depends on its sizes."""
+    """Compare the sizes that decide whether `b` is a batch of vectors or a matrix."""
     return b.dim() == a.dim() - 1 and _same(b.shape, a.shape[:-1])
 
 

@@ -110,7 +110,7 @@ class SymbolicResult:
         return self._known[key]
 
     def _condition(self, condition: Any) -> Any:
-        """A tie keeps the names of both dimensions: renamed, it could hold whatever they are."""
+        """Rename a condition's symbols, except in a tie of two sizes, which would be lost."""
         name, sides = parts(condition)
         is_tie = name == "eq" and all(is_symbolic(side) and side.is_Symbol for side in sides)
         if is_tie and self._found.keys().isdisjoint(symbols_of(condition)):
@@ -122,7 +122,7 @@ class SymbolicResult:
 
 
 def _grows(size: Any) -> bool:
-    """Whether it is made of sums and products alone, and so is at least 2 if its symbols are."""
+    """Return whether `size` has only sums and products, and so is at least 2 if its symbols are."""
     if not is_symbolic(size):
         return size > 0
     name, operands = parts(size)
@@ -139,7 +139,7 @@ def _nodes_of(whole: Graph | Derivative) -> list[Node]:
 
 
 def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    """They have become assumptions, and the real call had none."""
+    """Drop the nodes that ask for a layout. They became assumptions, and the real call had none."""
     measured: set[Value | None] = set()
     kept = []
     for node in nodes:
@@ -151,7 +151,7 @@ def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _bounds(nodes: Sequence[Node]) -> Iterator[Assumption]:
-    """`as_strided` must stay inside its memory, which torch's rule for it does not ask."""
+    """Yield assumptions that keep `as_strided` inside its memory. Torch's rule makes none."""
     for node in nodes:
         if node.op is torch.ops.aten.as_strided.default and (view := node.result).base:
             spare = sympy.expand(view.base.type.extent - view.offset - view.type.extent)

@@ -1,7 +1,7 @@
-"""A call that runs the user's Python over symbolic sizes, and no kernel.
+"""Runs the user's Python over symbolic sizes, with no kernel running.
 
-Its dispatch mode lies beneath the recorder's. Results have the right types and no contents; what
-Python reads out of them is what it read in the real call.
+The dispatch mode here lies beneath the recorder's. Results have the right types and no contents.
+What Python reads out of them is what it read in the real call.
 """
 
 import collections
@@ -200,7 +200,7 @@ class SymbolicRun(DispatchMode):
                 found[str(size)] = self.assumptions.find(example)
             return found.get(str(size), size)
 
-        def describe(result: Tensor | None) -> _Layout | None:
+        def layout_of(result: Tensor | None) -> _Layout | None:
             expected = next(recorded, None)
             if result is None or (real and expected is None):
                 return None
@@ -218,10 +218,10 @@ class SymbolicRun(DispatchMode):
             return _Layout(self._as_recorded(type_, expected) if expected else type_)
 
         plain = tuple(returned) if isinstance(returned, tuple) else returned  # It may be named.
-        return substitute(plain, describe, (Tensor, type(None)))
+        return substitute(plain, layout_of, (Tensor, type(None)))
 
     def _as_recorded(self, type_: Type, real: Type) -> Type:
-        """Torch's rules sometimes lay a result out in another order than its kernels do."""
+        """Return `type_` in the real call's order of dimensions, which torch's rules may miss."""
         example = self.assumptions.example
         if (type_.dtype, tuple(map(example, type_.sizes))) != (real.dtype, real.sizes):
             raise ValueError("torch's rule and its kernel disagree")
@@ -267,7 +267,7 @@ class SymbolicRun(DispatchMode):
                     float(size) if isinstance(size, torch.SymFloat) else int(size)
 
     def _signature(self, op: Any, args: Any, kwargs: Any, size: Any, placed: bool = False) -> Any:
-        """What decides a call's result types, with `size` applied to each symbol."""
+        """Return what decides a call's result types, with `size` applied to each symbol."""
 
         def part(arg: Any) -> Any:
             if isinstance(arg, list | tuple):
@@ -286,7 +286,7 @@ class SymbolicRun(DispatchMode):
 
 
 def blank(type_: Type) -> Tensor:
-    """A tensor of this type, over memory that nothing is expected to read."""
+    """Return a tensor of this type, over memory that nothing is expected to read."""
     sizes, strides = (tuple(map(fake.example_of, each)) for each in (type_.sizes, type_.strides))
     with private.unseen():
         memory = torch.empty(extent(sizes, strides), dtype=type_.dtype, device=type_.device)
@@ -294,7 +294,7 @@ def blank(type_: Type) -> Tensor:
 
 
 def _in_order(real: Type, sizes: tuple[Any, ...]) -> Type:
-    """A dense type of these sizes, whose dimensions lie in memory as those of `real` do."""
+    """Return a dense type of these sizes, whose dimensions lie in memory as those of `real` do."""
     strides, step = [0] * len(sizes), 1
     for dim in innermost_first(real.strides):
         strides[dim], step = step, step * sizes[dim]

@@ -29,8 +29,8 @@ def separate(
             raise Unsupported(
                 "it writes memory that it was also given under another dtype or storage"
             )
-        start, size = memory.regions[first].start, first.type.dtype.itemsize
-        offsets = tuple((memory.regions[value].start - start) // size for value in group)
+        start, size = memory.storages[first].start, first.type.dtype.itemsize
+        offsets = tuple((memory.storages[value].start - start) // size for value in group)
         count = max(at + value.type.extent for at, value in zip(offsets, group))
         whole = Value(Type(first.type.dtype, (count,), (1,), first.type.device))
         homes |= {value: (whole, at) for value, at in zip(group, offsets)}

@@ -202,7 +202,7 @@ class Rebuilder:
         value = self.memory.value_of(tensor)
         if value in self.memory.inputs and self.memory.inputs[value] is tensor:
             raise Unsupported("it returns a tensor that no guard leads to")
-        storage = self.memory.regions.get(value.root)
+        storage = self.memory.storages.get(value.root)
         if storage and storage.foreign:
             raise Unsupported("it returns or stores a tensor that shares a NumPy array's memory")
         slot = self.output(value, tensor)
