@@ -10,7 +10,7 @@ from ostinato._torch.recording import argument_names
 from ostinato.export.conditions import Case, has_autocast
 from ostinato.export.fields import need
 from ostinato.export.traced_graph import TracedGraph
-from ostinato.ir.graph import Node, Value
+from ostinato.ir.graph import Node, Value, substitute
 
 aten = torch.ops.aten
 
@@ -22,19 +22,17 @@ def on_device(traced: TracedGraph, device: torch.device) -> TracedGraph:
     """
     values: dict[Value, Value] = {}
 
-    def moved(arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return type(arg)(map(moved, arg))
-        if isinstance(arg, Value) and arg not in values:
-            type_ = arg.type if arg.type.number else replace(arg.type, device=device)
-            values[arg] = replace(arg, type=type_, base=moved(arg.base))
-        if isinstance(arg, Value):
-            return values[arg]
-        return device if isinstance(arg, torch.device) else arg
+    def moved_value(old: Value) -> Value:
+        if old not in values:
+            type_ = old.type if old.type.number else replace(old.type, device=device)
+            values[old] = replace(old, type=type_, base=old.base and moved_value(old.base))
+        return values[old]
+
+    def moved(tree: Any) -> Any:
+        return substitute(substitute(tree, moved_value), lambda _: device, torch.device)
 
     def node(old: Node) -> Node:
-        args, results, writes = moved((old.args, old.results, old.writes))
-        kwargs = {name: moved(arg) for name, arg in old.kwargs.items()}
+        args, kwargs, results, writes = moved((old.args, dict(old.kwargs), old.results, old.writes))
         if kwargs.get("pin_memory") and device.type != "cpu":
             kwargs["pin_memory"] = False
         new = replace(old, args=args, results=results, kwargs=kwargs, writes=writes)

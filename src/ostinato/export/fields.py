@@ -13,6 +13,7 @@ def need(condition: object, problem: str) -> None:
 
 
 def field(owner: Mapping[str, Any], name: str, kind: type[T]) -> T:
+    """Return `owner[name]`, which must be exactly of type `kind`."""
     found = owner.get(name)
     if not isinstance(found, kind) or type(found) is not kind:
         raise ValueError(f"`{name}` is missing, or is no {kind.__name__}")
@@ -20,6 +21,7 @@ def field(owner: Mapping[str, Any], name: str, kind: type[T]) -> T:
 
 
 def items(found: Any, kind: type[T]) -> list[T]:
+    """Return `found`, which must be a list of items that are exactly of type `kind`."""
     fits = type(found) is list and all(type(item) is kind for item in found)
     need(fits, f"expected a list of {kind.__name__}")
     return list(found)

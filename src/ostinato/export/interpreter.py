@@ -131,10 +131,7 @@ class _Run:
         args = self._resolve(node.args)
         if node.op is prims.check:
             if not args[0]:
-                raise TraceInputError(
-                    "the trace is not valid for these inputs: it assumes that Python sees what it "
-                    f"saw when it was traced ({args[1]}){_where(node)}"
-                )
+                raise _invalid(node, f"Python sees what it saw when it was traced ({args[1]})")
         elif node.op is prims.constant:
             self.values[node.result] = aten.lift_fresh_copy(args[0]).to(node.result.type.device)
         elif node.op is prims.convert:
@@ -157,10 +154,7 @@ class _Run:
             returned = node.op(*args, **kwargs)
         found = list(leaves(returned)) if node.results else []
         if len(found) != len(node.results):
-            raise TraceInputError(
-                f"the trace is not valid for these inputs: it assumes that {node.op} gives "
-                f"{len(node.results)} results, not {len(found)}{_where(node)}"
-            )
+            raise _invalid(node, f"{node.op} gives {len(node.results)} results, not {len(found)}")
         for value, result in zip(node.results, found):
             if value:
                 if isinstance(result, Tensor) and (self.is_degenerate or _may_vary(node)):
@@ -188,10 +182,8 @@ class _Run:
             if getattr(size, "is_Symbol", False) and str(size) not in self.bindings:
                 self._bind(str(size), actual)
         if (result.dtype, list(result.shape)) != (type_.dtype, self._resolve(type_.sizes)):
-            raise TraceInputError(
-                f"the trace is not valid for these inputs: it assumes that {node.op} gives "
-                f"{show_type(type_)}, not {show_type(Type.of(result))}{_where(node)}"
-            )
+            found = show_type(Type.of(result))
+            raise _invalid(node, f"{node.op} gives {show_type(type_)}, not {found}")
 
     def _bind(self, name: str, size: int) -> None:
         self.bindings[name] = size
@@ -243,5 +235,6 @@ def _mentioned(node: Node) -> list[Value]:
     return node.operands + results + ([node.result.root] if is_placed(node) else [])
 
 
-def _where(node: Node) -> str:
-    return f"\n  {node.source}" if node.source else ""
+def _invalid(node: Node, assumed: str) -> TraceInputError:
+    reason = f"the trace is not valid for these inputs: it assumes that {assumed}"
+    return TraceInputError(f"{reason}\n  {node.source}" if node.source else reason)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
 from ostinato.export.traced_graph import TracedGraph
-from ostinato.ir.graph import Graph, Node, Type, Value, leaves
+from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.sizes import is_dense, is_symbolic
 
 # These can address the gaps between their operand's elements.
@@ -62,9 +62,7 @@ def _reads(graph: Graph, roots: Mapping[Value, str]) -> Iterator[tuple[Value, Pa
     for node in graph.nodes:
         is_view = _views_its_operand(node)
         if _BY_TYPE.fullmatch(aten_name(node.op)):
-            used += [
-                x for x in leaves((node.args[1:], [*node.kwargs.values()])) if type(x) is Value
-            ]
+            used += replace(node, args=node.args[1:]).operands
         elif not is_view:
             used += node.operands
         if aten_name(node.op).startswith(_BY_STRIDES):

@@ -19,7 +19,7 @@ from ostinato.ir.code import NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value, leaves
 from ostinato.ir.parser import Named
 from ostinato.ir.philox import philox_rand
-from ostinato.ir.sizes import dimension_name, is_symbolic, symbols_of
+from ostinato.ir.sizes import dimension_name, symbols_of
 from ostinato.ir.verify import InvalidGraph, verify
 
 # The words of which the types in a schema may be made: no storage, stream, object or `Any`.
@@ -141,9 +141,7 @@ def _require_bound(traced: TracedGraph) -> None:
         bound.update(str(size) for size in value.type.sizes if getattr(size, "is_Symbol", False))
 
     def use(*things: Any) -> None:
-        used = {
-            name for thing in leaves(things) if is_symbolic(thing) for name in symbols_of(thing)
-        }
+        used = {name for thing in leaves(things) for name in symbols_of(thing)}
         need(used <= bound, f"its graph uses {sorted(used - bound)[:3]}, which nothing defines")
 
     for at, value in enumerate(graph.inputs):

@@ -151,6 +151,7 @@ def build(tree: Tree, supply: Iterator[Any], bindings: Mapping[str, Any] | None 
 
 
 def make(branch: Branch, items: list[Any]) -> Any:
+    """Return the container that `branch` describes, with these items."""
     if branch.kind == "fields":
         if branch.maker:
             return getattr(branch.maker, "_make", branch.maker)(items)

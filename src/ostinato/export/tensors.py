@@ -33,21 +33,19 @@ class _Member(NamedTuple):
     parts: list[Part]
 
 
-def pack(
-    named: Named, traced_graphs: Collection[TracedGraph]
-) -> tuple[list[dict[str, Any]], bytes]:
+def pack(named: Named, graphs: Collection[TracedGraph]) -> tuple[list[dict[str, Any]], bytes]:
     """Return an entry for each distinct tensor, and a file with a block for each run of memory.
 
     A buffer that `state_dict` leaves out is left out here too, unless a graph uses it.
     """
-    used = {id(named[name][1]) for traced in traced_graphs for name in traced.state}
+    used = {id(named[name][1]) for traced in graphs for name in traced.state}
     named = {
         name: (role, tensor)
         for name, (role, tensor) in named.items()
         if role != "constant" or id(tensor) in used
     }
     dense = {name: (role, _data(name, tensor)) for name, (role, tensor) in named.items()}
-    needed = needed_parts(dense, traced_graphs)
+    needed = needed_parts(dense, graphs)
     members: dict[int, _Member] = {}
     for name, (role, tensor) in named.items():
         data = dense[name][1]
@@ -69,6 +67,7 @@ def pack(
 
 
 def unpack(entries: Any, raw: bytes, device: torch.device | None) -> Named:
+    """Return the tensors that `pack` stored, on `device` if one is given."""
     try:
         blocks = safetensors.torch.load(raw)
     except Exception as error:

@@ -120,6 +120,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def tensor_is(found: Any, step: r.TensorIs) -> bool:
+    """Return whether `found` is a plain tensor that matches the guard `step`."""
     kind: Any = type(found)
     if kind is not step.kind or not is_plain(found):
         return False

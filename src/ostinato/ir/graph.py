@@ -149,8 +149,8 @@ class Node:
         return bool(self.results) and not self.writes and all(r and r.base for r in self.results)
 
     def with_operands(self, change: Callable[[Value], Any]) -> "Node":
-        kwargs = {name: substitute(arg, change) for name, arg in self.kwargs.items()}
-        args, writes = substitute((self.args, self.writes), change)
+        """Return the node with `change` applied to each value that it reads or writes."""
+        args, kwargs, writes = substitute((self.args, dict(self.kwargs), self.writes), change)
         return replace(self, args=args, kwargs=kwargs, writes=writes)
 
 

@@ -47,7 +47,7 @@ def bind_sizes(graph: Graph, inputs: Sequence[Any]) -> dict[str, int]:
 
 def run_node(node: Node, env: Environment, bindings: dict[str, int]) -> None:
     """Run `node`, and add its results to `env`."""
-    args = _with_sizes(node.args, bindings) if bindings else node.args
+    args, kwargs = _with_sizes((node.args, dict(node.kwargs)), bindings)
     types = [_concrete(r.type, bindings) if r else None for r in node.results]
     if isinstance(node.op, Prim):
         operands = substitute(args, lambda value: _as_operand(env[value], value.type))
@@ -55,11 +55,8 @@ def run_node(node: Node, env: Environment, bindings: dict[str, int]) -> None:
         if types and types[0]:
             env[node.result] = found if node.op is prims.view else _laid_out(found, types[0])
         return
-    kwargs = {
-        name: substitute(_with_sizes(arg, bindings), env.__getitem__)
-        for name, arg in node.kwargs.items()
-    }
-    returned = list(leaves(node.op(*substitute(args, env.__getitem__), **kwargs)))
+    args, kwargs = substitute((args, kwargs), env.__getitem__)
+    returned = list(leaves(node.op(*args, **kwargs)))
     if node.results and len(returned) != len(node.results):
         raise Exit(f"{node.op} gives another number of results")
     for value, expected, found in zip(node.results, types, returned):
@@ -93,6 +90,4 @@ def _concrete(type_: Type, bindings: dict[str, int]) -> Type:
 
 
 def _with_sizes(tree: Any, bindings: dict[str, int]) -> Any:
-    if type(tree) is list or type(tree) is tuple:
-        return type(tree)([_with_sizes(branch, bindings) for branch in tree])
-    return evaluate(tree, bindings)
+    return substitute(tree, lambda leaf: evaluate(leaf, bindings), object) if bindings else tree

@@ -82,6 +82,7 @@ class Printer:
         return self._names.setdefault(value, f"%{len(self._names) - self._named}")
 
     def declare(self, value: Value | None) -> str:
+        """Return the text that defines `value`: its name, its type and any base."""
         if value is None:
             return "_"
         text = f"{self.name(value)}: {show_type(value.type)}"

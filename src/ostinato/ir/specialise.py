@@ -164,6 +164,7 @@ _RECORDS = frozenset({Graph, Node, Value, Shift, Derivative, Step, Formula, Reco
 
 
 def map_type(type_: Type, change: Callable[[Any], Any]) -> Type:
+    """Return `type_` with `change` applied to its sizes and strides."""
     sizes, strides = tuple(map(change, type_.sizes)), tuple(map(change, type_.strides))
     if _is_empty(sizes) and not _is_empty(type_.sizes):  # Torch multiplies by 1 in place of 0.
         strides = contiguous_strides(sizes)

@@ -156,6 +156,7 @@ class Builder:
         return Graph(old.inputs, tuple(self.nodes), found, tuple(writes))
 
     def finish_renamed(self, old: Graph, renamed: dict[Value, Value]) -> Graph:
+        """Finish a graph that repeats `old`, whose values `renamed` maps to this graph's."""
         writes = [(target, renamed[final]) for target, final in old.writes]
         return self.finish(old, renamed.__getitem__, writes)
 

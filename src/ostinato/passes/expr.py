@@ -83,6 +83,7 @@ def result(index: int = 0) -> Type:
 
 
 def emit(op: Prim, args: tuple[Any, ...], type_: Type) -> "Expr":
+    """Add a primitive to the current graph, with no promotion or broadcasting."""
     return Expr(SITE.get().builder.emit(op, args, type_))
 
 
@@ -158,6 +159,7 @@ class Expr:
         return self.laid_out(Type(dtype, self.sizes, strides_like(self.sizes, self.strides)))
 
     def laid_out(self, type_: Type) -> "Expr":
+        """Convert to exactly this type, with a copy only if one is needed."""
         return Expr(SITE.get().builder.conform(self.value, type_))
 
     def contiguous(self) -> "Expr":
@@ -175,6 +177,7 @@ class Expr:
         return tuple(sorted(self.axis(dim) for dim in named))
 
     def count(self, dims: Dims) -> Size:
+        """Return how many elements a reduction over `dims` combines."""
         return math.prod(self.sizes[dim] for dim in self.axes(dims))
 
     def view(self, sizes: Iterable[Size], strides: Iterable[Size], offset: Size = 0) -> "Expr":
@@ -383,6 +386,6 @@ sqrt, exp, expm1 = _function(prims.sqrt), _function(prims.exp), _function(prims.
 log, log1p, erf = _function(prims.log), _function(prims.log1p), _function(prims.erf)
 tanh, sigmoid = _function(prims.tanh), _function(prims.sigmoid)
 sin, cos, power = _function(prims.sin), _function(prims.cos), _function(prims.power)
-floor, ceil, trunc = _function(prims.floor), _function(prims.ceil), _function(prims.trunc)
+floor, trunc = _function(prims.floor), _function(prims.trunc)
 maximum, minimum = _function(prims.maximum), _function(prims.minimum)
 floordiv, mod = _function(prims.floordiv), _function(prims.mod)

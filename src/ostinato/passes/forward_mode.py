@@ -27,23 +27,19 @@ def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 def _by_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     env: dict[Value, Any] = {}
 
-    def symbolic(arg: Any) -> Any:
-        if isinstance(arg, list | tuple):
-            return [symbolic(item) for item in arg]
-        if not isinstance(arg, Tensor):
-            return arg
+    def as_input(arg: Tensor) -> Value:
         tensor = arg.contiguous()
         value = Value(Type.of(tensor))
         env[value] = tensor
         return value
 
-    given, options = symbolic(args), {name: symbolic(arg) for name, arg in kwargs.items()}
-    bare, keywords = substitute((given, list(options.values())), lambda v: env[v].detach())
-    primal = op(*bare, **dict(zip(options, keywords)))
+    given, options = substitute((tuple(args), dict(kwargs)), as_input, Tensor)
+    bare, keywords = substitute((given, options), lambda v: env[v].detach())
+    primal = op(*bare, **keywords)
     returned = list(leaves(primal))
     results = [None if tensor is None else Value(Type.of(tensor)) for tensor in returned]
     places = [at for at, tensor in enumerate(returned) if _has_tangent(tensor)]
-    node = Node(op, tuple(given), tuple(results), options)
+    node = Node(op, given, tuple(results), options)
     graph = Graph(tuple(env), (node,), tuple(filter(None, (results[at] for at in places))))
     graph = decompose(graph, (FORWARD_MODE, GENERAL), at_any_cost=True)
     if any(step.op is op for step in graph.nodes):

@@ -49,10 +49,9 @@ class _Uses:
     def single_use(self, value: Value) -> _Term | None:
         node = self.definitions.get(value.root)
         alone = self.counts[value] == self.counts[value.root] == 1
-        is_primitive = node and isinstance(node.op, prims.Prim)
-        return (
-            _Term(value, node) if node and is_primitive and alone and covers_root(value) else None
-        )
+        if node and isinstance(node.op, prims.Prim) and alone and covers_root(value):
+            return _Term(value, node)
+        return None
 
     def is_zeros(self, value: Value) -> bool:
         node = self.definitions.get(value)
@@ -110,19 +109,13 @@ def _merge_key(term: _Term, uses: _Uses) -> tuple[Any, ...] | None:
     if _is_product(node):
         *_, rows, columns = map(typical, type_.sizes)
         copied = typical(node.args[0].type.sizes[-1]) * (rows + columns)
-        return (
-            (_merged_products, term.value.type, type_)
-            if copied <= 2 * rows * columns + _LAUNCH
-            else None
-        )
+        small = copied <= 2 * rows * columns + _LAUNCH
+        return (_merged_products, term.value.type, type_) if small else None
     if node.op is prims.total:
         summed = node.args[0].type
         small = typical(summed.numel) <= 16 * typical(type_.numel) + _LAUNCH
-        return (
-            (_merged_reductions, term.value.type, type_, summed.sizes, node.args[1])
-            if small
-            else None
-        )
+        key = _merged_reductions, term.value.type, type_, summed.sizes, node.args[1]
+        return key if small else None
     if node.op is prims.scatter and uses.is_zeros(node.args[0]):
         _, source, strides, _, terms, accumulates = node.args
         distinct = not terms and not overlaps_itself(Type(type_.dtype, source.type.sizes, strides))

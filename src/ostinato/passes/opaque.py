@@ -50,11 +50,8 @@ def left_to_aten(graph: Graph) -> Graph:
 def _is_unchecked(node: Node) -> bool:
     name = aten_name(node.op)
     tensors = [value for value in node.operands if value.type.sizes]
-    if (
-        not name
-        or len(tensors) < 2
-        or not any(is_symbolic(s) for v in tensors for s in v.type.sizes)
-    ):
+    varies = any(is_symbolic(size) for value in tensors for size in value.type.sizes)
+    if not (name and len(tensors) > 1 and varies):
         return False
     # The operands of a gradient's formula fit if those of its forward did.
     is_trusted = (

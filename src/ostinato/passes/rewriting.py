@@ -14,6 +14,7 @@ Rewrites = dict[Value, Rewrite | None]
 
 
 def rewritten(graph: Graph, rewrites: Rewrites) -> Graph:
+    """Return `graph` with `rewrites` applied, and without the nodes that are then dead."""
     if not rewrites:
         return graph
     renamed = {value: value for value in graph.inputs}

@@ -23,7 +23,7 @@ from ostinato.export.onnx.rules import RULES, Call
 from ostinato.export.onnx.values import compared, constant, converted, op, type_of
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
-from ostinato.ir.graph import NUMBER_DTYPES, Node, leaves
+from ostinato.ir.graph import NUMBER_DTYPES, Node, leaves, substitute
 from ostinato.ir.operations import COMPARISONS
 
 #: Onnxscript's translations of these disagree with torch, so torch's decompositions serve.
@@ -104,8 +104,8 @@ def translate(
     function = internals.translation_of(operator, is_complex)
     if not function or (name in DISTRUSTED and not is_complex) or name.startswith("prims."):
         return None
-    given = [_for_onnxscript(arg) for arg in list(named.values())[: len(args)]]
-    options = {key: _for_onnxscript(named[key]) for key in kwargs}
+    given, options = list(named.values())[: len(args)], {key: named[key] for key in kwargs}
+    given, options = substitute((given, options), _for_onnxscript, object)
     if "dtype" in options:
         options["dtype"] = internals.onnx_dtype(call.dtype) if kwargs["dtype"] else -1
     start = len(made)
@@ -137,9 +137,7 @@ def _in_common_dtype(call: Call, name: str, named: dict[str, Any]) -> tuple[Call
         return torch.int32 if is_narrow and not moves else dtype
 
     def widened(arg: Any) -> Any:
-        if isinstance(arg, list):
-            return [widened(item) for item in arg]
-        if not isinstance(arg, ir.Value) or type_of(arg).number:
+        if type_of(arg).number:
             return arg
         if name in _IN_RESULT_DTYPE:
             arg = converted(arg, call.dtype)
@@ -158,7 +156,7 @@ def _in_common_dtype(call: Call, name: str, named: dict[str, Any]) -> tuple[Call
             keeps_digits = call.dtype.is_floating_point and name not in pointwise.SELECTIONS
             found[key] = converted(arg if keeps_digits else converted(arg, common), wide(common))
         else:
-            found[key] = arg if key in ("condition", "mask") else widened(arg)
+            found[key] = arg if key in ("condition", "mask") else substitute(arg, widened, ir.Value)
     return replace(call, dtype=wide(common)), found
 
 
@@ -176,8 +174,6 @@ def _promotion_example(arg: Any) -> Any:
 
 
 def _for_onnxscript(arg: Any) -> Any:
-    if isinstance(arg, list):
-        return [_for_onnxscript(item) for item in arg]
     if isinstance(arg, torch.device | torch.memory_format | torch.layout):
         return str(arg)
     if isinstance(arg, ir.Value) and type_of(arg).number and type_of(arg).dtype == torch.float64:

@@ -21,8 +21,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Decomposition(NamedTuple):
+    """A decomposition, and the test of whether it applies to a call."""
+
     function: Callable[..., Any]
-    #: Whether the decomposition applies to a call.
     when: Callable[[Node], bool]
 
 

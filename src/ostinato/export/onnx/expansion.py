@@ -162,10 +162,8 @@ class _Recorder:
 
     def _new(self, tensor: Tensor) -> Value:
         sizes, strides = self.argument(tensor.shape), self.argument(tensor.stride())
-        type_, memory = (
-            Type(tensor.dtype, tuple(sizes), tuple(strides)),
-            storage_of(tensor),
-        )
+        type_ = Type(tensor.dtype, tuple(sizes), tuple(strides))
+        memory = storage_of(tensor)
         if base := self._roots.get(memory):
             value = Value(type_, base, self.argument(tensor.storage_offset()))
         else:

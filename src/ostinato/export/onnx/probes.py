@@ -116,6 +116,7 @@ def _fits(graph: Graph, sizes: Sizes) -> bool:
 def made_up(
     types: Sequence[Type], sizes: Sizes, kind: str, generator: torch.Generator
 ) -> list[Tensor]:
+    """Return random inputs of these types and sizes, with values of one of the kinds."""
     return [_tensor(type_, sizes, kind, generator).to(type_.device) for type_ in types]
 
 

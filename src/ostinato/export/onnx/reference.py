@@ -112,11 +112,8 @@ def _takes_empty(node: Node) -> bool:
 def _reject_empty(node: Node, *operands: Any) -> None:
     """Raise `Empty` for an operand that is empty in a dimension other than its first."""
     for value, tensor in zip(node.operands, operands):
-        if any(
-            is_symbolic(size) and not tensor.shape[dim]
-            for dim, size in enumerate(value.type.sizes)
-            if dim
-        ):
+        later = enumerate(value.type.sizes[1:], 1)
+        if any(is_symbolic(size) and not tensor.shape[dim] for dim, size in later):
             raise Empty([value])
 
 

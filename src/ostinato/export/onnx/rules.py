@@ -41,6 +41,8 @@ class Call:
 
 
 class Rule(NamedTuple):
+    """A translation. Unless it `takes_complex`, it is skipped for complex numbers."""
+
     function: Callable[..., Any]
     takes_complex: bool
 

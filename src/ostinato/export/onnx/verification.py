@@ -88,11 +88,8 @@ class _Verifier:
 
     def _computes_on_integers(self) -> bool:
         """Return whether to try large integers. As counts they could ask for all the memory."""
-        nodes = self._spec.traced.graph.nodes
-        if any(
-            is_data_dependent(node) and aten_name(node.op) not in ("index", "nonzero")
-            for node in nodes
-        ):
+        counting = filter(is_data_dependent, self._spec.traced.graph.nodes)
+        if any(aten_name(node.op) not in ("index", "nonzero") for node in counting):
             return False
         return any(type_.dtype in (torch.int32, torch.int64) for type_ in self._types)
 

@@ -21,7 +21,7 @@ def _rank(call: Call) -> int:
 
 
 def _pooled(call: Call, pool: Any, x: Any, filler: Any, ceil: bool, **options: Any) -> Any:
-    """`pool` of `x`. Runtimes disagree on `ceil_mode`, so this pads for it and cuts the result."""
+    """Apply `pool` to `x`. Runtimes disagree on `ceil_mode`, so pad for it and cut the result."""
     rank, sizes = _rank(call), call.type.sizes
     axes, is_batched = list(range(-rank, 0)), len(sizes) == rank + 2
     x = x if is_batched else op.Unsqueeze(x, [0])
@@ -39,7 +39,7 @@ def _pooled(call: Call, pool: Any, x: Any, filler: Any, ceil: bool, **options: A
 def _max_pool(
     call: Call, x: Any, window: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> Any:
-    """The values alone. ONNX Runtime loses NaN and minus infinity, so a second pool finds those."""
+    """Pool the values only. ONNX Runtime loses NaN and -inf, so a second pool finds those."""
     names = "kernel_shape", "strides", "pads", "dilations"
     given = window, stride or window, padding, dilation
     options = {name: per_axis(numbers, _rank(call)) for name, numbers in zip(names, given)}
@@ -92,7 +92,7 @@ def _average_pool(
 @rule("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
 @rule("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d")
 def _nearest(call: Call, x: Any, _: Any, *scales: Any) -> Any:
-    """Rounding decides which element is nearest, so this repeats torch's arithmetic in float32."""
+    """Repeat torch's float32 arithmetic, since rounding decides which element is nearest."""
     if call.node.op.name().endswith(".vec"):
         return NotImplemented
     old, new = sizes_of(x)[2:], call.type.sizes[2:]
