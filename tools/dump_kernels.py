@@ -73,7 +73,7 @@ def install_hooks(dump: Dump) -> None:
     from ostinato import passes, plan
     from ostinato.cpu import linker, target
     from ostinato.ir.polynomial import Domain
-    from ostinato.ir.recipe import Check
+    from ostinato.ir.recipe import Guard
     from ostinato.ir.specialise import Signature
     from ostinato.runtime.guards.guarded_call import GuardedCall
 
@@ -82,7 +82,7 @@ def install_hooks(dump: Dump) -> None:
         dump.routine_names.update(module.routines)
 
     def add_recipe(recipe: Any) -> None:
-        guards = sum(isinstance(step, Check) for step in recipe.before)
+        guards = sum(isinstance(step, Guard) for step in recipe.before)
         loads = len(recipe.before) - guards
         dump.guards.append(f"{guards} guards, {loads} loads, {len(recipe.after)} steps of effects")
 

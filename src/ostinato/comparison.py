@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
-from ostinato.record.state.restore import restoring
 from ostinato.record.state.undo import Undo
 from ostinato.replay.compare import differences, scaled, weighted_gradients
 from ostinato.tracing.state import named_tensors
@@ -20,7 +18,7 @@ from ostinato.wrappers import JitFunction, JitModule, jit
 
 TOLERANCE = 1e-4
 #: More calls than a function that can be replayed needs before it is.
-PATIENCE = 12
+MAX_CALLS = 12
 _LISTED = 5
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
@@ -36,13 +34,13 @@ def unwrapped(fn: Callable[..., Any]) -> Callable[..., Any]:
 def replay_problem(
     fn: Callable[..., Any], inputs: Sequence[Sequence[Any]], tolerance: float, must_replay: bool
 ) -> str:
-    """What is wrong with `jit(fn)` on `inputs`, or "". Afterwards all is as it was before."""
+    """Return what is wrong with `jit(fn)` on `inputs`, or "". All state is put back."""
     fn = unwrapped(fn)
     wrapper = jit(fn)
-    with _put_back((fn, inputs)):
+    with _restoring((fn, inputs)):
         for at, args in enumerate(inputs):
             enough = wrapper.stats.replays + 2
-            for call in range(1, PATIENCE + 1):
+            for call in range(1, MAX_CALLS + 1):
                 if found := difference(fn, wrapper, args, tolerance):
                     return f"With inputs[{at}], at call {call}, {found}"
                 if wrapper.stats.replays == enough:
@@ -55,10 +53,10 @@ def replay_problem(
 def difference(
     fn: Callable[..., Any], other: Callable[..., Any], args: Sequence[Any], tolerance: float
 ) -> str:
-    """How `other(*args)` differs from `fn(*args)`, or "". Only the effects of `other` remain."""
-    with _put_back((fn, args)) as tensors:
+    """Return how `other(*args)` differs from `fn(*args)`, or "". Only its effects remain."""
+    with _restoring((fn, args)) as tensors:
         expected = _observe(fn, args, tensors)
-    with _put_back((fn, args)):
+    with _restoring((fn, args)):
         repeated = _observe(fn, args, tensors)
     if lines := _differences(repeated, expected, tolerance):
         heading = "eager differs from itself, so it has state that cannot be put back:"
@@ -68,24 +66,22 @@ def difference(
 
 
 @contextlib.contextmanager
-def _put_back(root: tuple[Any, Any]) -> Iterator[dict[str, Tensor]]:
-    """Gives the tensors that a function and its arguments lead to, by name."""
-    with restoring(root) as things:
+def _restoring(root: tuple[Any, Any]) -> Iterator[dict[str, Tensor]]:
+    """Yield by name the tensors that a function and its arguments reach, then restore all."""
+    with Undo() as undo:
+        things = undo.keep_reachable(root)
         tensors = _named(things, root[1])
-        grads = [(tensor, tensor.grad) for tensor in tensors.values() if tensor.is_leaf]
-        held = [*tensors.values(), *(grad for _, grad in grads if grad is not None)]
-        # An expanded tensor cannot be written, and is restored with whatever it is a view of.
-        kept = [t for t in held if not Type.of(t).opaque and not _is_expanded(t)]
-        undo = Undo(kept, (thing for thing in things if type(thing) is torch.Generator))
-        states = random.getstate(), numpy.random.get_state()
-        try:
-            yield tensors
-        finally:
-            undo.restore()
-            for tensor, grad in grads:
-                tensor.grad = grad
-            random.setstate(states[0])
-            numpy.random.set_state(states[1])
+        leaves = [tensor for tensor in tensors.values() if tensor.is_leaf]
+        for leaf in leaves:
+            undo.keep_grad(leaf)
+        for tensor in (*tensors.values(), *(t.grad for t in leaves if t.grad is not None)):
+            # An expanded tensor cannot be written, and is restored with the one that it views.
+            if not Type.of(tensor).opaque and not _is_expanded(tensor):
+                undo.keep(tensor)
+        for generator in (thing for thing in things if type(thing) is torch.Generator):
+            undo.keep_generator(generator)
+        undo.keep_python_generators()
+        yield tensors
 
 
 def _is_expanded(tensor: Tensor) -> bool:
@@ -106,17 +102,17 @@ def _named(things: Sequence[Any], args: Any) -> dict[str, Tensor]:
 
 
 def _observe(fn: Callable[..., Any], args: Sequence[Any], tensors: dict[str, Tensor]) -> Observed:
-    seen = dict(_parts(fn(*args), "the result", ()))
-    seen |= _gradients(list(seen.values()), tensors)
+    found = dict(_parts(fn(*args), "the result", ()))
+    found |= _gradients(list(found.values()), tensors)
     for name, tensor in tensors.items():
-        seen[name] = tensor
-        seen[f"{name}.grad"] = tensor.grad if tensor.is_leaf else None
-    seen["the state of torch's generator"] = torch.get_rng_state()
-    return {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in seen.items()}
+        found[name] = tensor
+        found[f"{name}.grad"] = tensor.grad if tensor.is_leaf else None
+    found["the state of torch's generator"] = torch.get_rng_state()
+    return {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in found.items()}
 
 
 def _parts(thing: Any, path: str, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values in a result, and the types of what holds them."""
+    """Yield the tensors and plain values in a result, and the types of what holds them."""
     if isinstance(thing, numpy.ndarray | numpy.generic) and thing.dtype.kind in "biufc":
         thing = torch.from_numpy(numpy.array(thing))
     if isinstance(thing, (Tensor, *_PLAIN)):

@@ -1,4 +1,4 @@
-"""For users' own test suites."""
+"""Assertions for users' own test suites."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="ostinato")`: AOTAutograd's graphs as native programs."""
+"""`torch.compile(model, backend="ostinato")`: compiles the graphs that AOTAutograd makes."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ def compile_fx(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """The entry point that `torch.compile` finds under the name "ostinato"."""
+    """Compile a graph from Dynamo. `torch.compile` finds this under the name "ostinato"."""
     options = options or {}
     if mode is not None:
         raise ValueError(f"the ostinato backend has no modes, so leave out mode={mode!r}")
@@ -61,6 +61,6 @@ def _cached(module: fx.GraphModule, around: Around, name: str) -> Callable[[list
 
 
 def _drawing_from_philox(run: Run, args: Sequence[Any]) -> list[Any]:
-    """The seed and the offset come first among the arguments, and the new offset comes last."""
+    """Run a graph with a seed and an offset before its arguments, and the new offset last."""
     results, offset = functional(run)(*args)
     return [*results, offset]

@@ -26,7 +26,10 @@ Around = Callable[[Run, Sequence[Any]], Sequence[Any]]
 
 @dataclass(frozen=True, slots=True)
 class RecordedGraph:
-    """`arguments` has an input of `graph` for each tensor, and `results` a value or a constant."""
+    """A recorded graph, and how the module's arguments and results map onto it.
+
+    `arguments` has an input of the graph for each tensor. `results` holds values and constants.
+    """
 
     graph: Graph
     arguments: tuple[Value | None, ...]
@@ -45,7 +48,7 @@ class RecordedGraph:
 
 
 def signature(args: Sequence[Any]) -> Hashable | None:
-    """What a recording depends on, or None if one of the arguments allows no replay."""
+    """Return a key for all that a recording depends on, or None if an argument allows no replay."""
     found: list[Hashable] = [numeric_settings()]
     for arg in args:
         if isinstance(arg, Tensor) and _is_plain(arg):
@@ -75,7 +78,7 @@ def unrecordable(module: fx.GraphModule) -> Refusal | None:
 def record(
     module: fx.GraphModule, around: Around, args: Sequence[Any]
 ) -> tuple[Sequence[Any], RecordedGraph | Refusal]:
-    """The results of a real run, and its recording or why there is none."""
+    """Run the module. Return its results, and its graph or why there is none."""
     recorder = Recorder(function_mode=False)
     tape, memory = recorder.tape, recorder.memory
     stopped_at: list[Any] = []  # A line of the module's code, not of whoever called it.

@@ -1,4 +1,4 @@
-"""One program for all the sizes of a graph that Dynamo has made dynamic.
+"""Gives symbolic sizes to a graph that Dynamo has made dynamic.
 
 Such a graph takes and gives sizes as integers, whereas the symbols of the IR are sizes of tensors.
 So each of those integers travels as the length of a carrier, a tensor with one element of memory.
@@ -24,14 +24,14 @@ from ostinato.ir.specialise import has_symbolic_sizes
 
 @dataclass(frozen=True, slots=True)
 class Dynamic:
-    """For each argument its dynamic dimensions; and the results that are sizes."""
+    """The dynamic dimensions of each argument, and the positions of the results that are sizes."""
 
     dims: tuple[tuple[int, ...], ...]
     results: frozenset[int]
 
 
 def dynamic_of(module: fx.GraphModule, args: Sequence[Any]) -> Dynamic | None:
-    """None unless some size is dynamic, and nothing else is. `args` end with the module's own."""
+    """Return what is dynamic, if only sizes are. The module's own arguments end `args`."""
     given = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     (returned,) = module.graph.output_node().args
     made = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in returned]  # type: ignore[union-attr]
@@ -64,7 +64,7 @@ def _carrying(size: int) -> Tensor:
 def record_symbolic(
     module: fx.GraphModule, around: Around, args: Sequence[Any], dynamic: Dynamic
 ) -> tuple[Sequence[Any], RecordedGraph | Refusal]:
-    """As `record`, but the graph has symbolic sizes wherever that can be had."""
+    """Do as `record` does, but give the graph symbolic sizes if that can be done."""
     carried = frozenset(at for at, x in enumerate(args) if dynamic.dims[at] and type(x) is int)
 
     def with_carriers(run: Run, given: Sequence[Any]) -> list[Any]:
@@ -79,13 +79,13 @@ def record_symbolic(
     real = replace(real, carried_in=carried, carried_out=dynamic.results)
     places = [at for at, value in enumerate(real.arguments) if value]
 
-    # A rehearsal saves all that it can reach, which must not be the module's fake tensors.
-    unreached: Any = weakref.ref(module)
+    # A symbolic run saves all that it can reach, which must not be the module's fake tensors.
+    weak_module: Any = weakref.ref(module)
 
     def on_tensors(*tensors: Tensor) -> list[Any]:
-        stand_ins = dict(zip(places, tensors))
+        by_place = dict(zip(places, tensors))
         return with_carriers(
-            unreached().forward, [stand_ins.get(at, x) for at, x in enumerate(given)]
+            weak_module().forward, [by_place.get(at, x) for at, x in enumerate(given)]
         )
 
     try:
@@ -105,15 +105,15 @@ def _generalised(
     if real.offsets:
         raise Unsupported("it depends on where an input lies in its storage")
     every = replace(real.graph, outputs=tuple(x for x in real.results if type(x) is Value))
-    general = generalise(every, [*tensors, *real.constants.values()], fn, dims, real.answers)
-    if not has_symbolic_sizes(general):
+    symbolic = generalise(every, [*tensors, *real.constants.values()], fn, dims, real.answers)
+    if not has_symbolic_sizes(symbolic):
         return real
-    inputs, outputs = dict(zip(every.inputs, general.inputs)), iter(general.outputs)
+    inputs, outputs = dict(zip(every.inputs, symbolic.inputs)), iter(symbolic.outputs)
     results = tuple(next(outputs) if type(x) is Value else x for x in real.results)
-    made = dict.fromkeys(value for value in general.outputs if value not in inputs.values())
+    made = dict.fromkeys(value for value in symbolic.outputs if value not in inputs.values())
     return replace(
         real,
-        graph=replace(general, outputs=tuple(made)),
+        graph=replace(symbolic, outputs=tuple(made)),
         arguments=tuple(value and inputs[value] for value in real.arguments),
         constants={inputs[value]: tensor for value, tensor in real.constants.items()},
         results=results,

@@ -21,7 +21,7 @@ def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:
         warnings.simplefilter("ignore", EagerWarning)  # The command's own report has them.
         for args in inputs:
             before = wrapper.stats.replays
-            for _ in range(comparison.PATIENCE):
+            for _ in range(comparison.MAX_CALLS):
                 wrapper(*args)
                 if wrapper.stats.replays > before:
                     break

@@ -1,4 +1,4 @@
-"""A recorded graph with CUDA tensors as something that runs it."""
+"""The executable of a graph with CUDA tensors."""
 
 import functools
 import logging
@@ -36,7 +36,7 @@ _log = logging.getLogger("ostinato")
 
 
 def plan_graph(graph: Graph) -> Planned:
-    """All that is decided without a GPU."""
+    """Split and plan a graph. This needs no GPU."""
     graph = replace(graph, nodes=tuple(map(blocking, graph.nodes)))
     parts = split(graph)
     chosen = {index: part for index, part in enumerate(parts) if part.side is Side.GPU}
@@ -44,10 +44,10 @@ def plan_graph(graph: Graph) -> Planned:
 
 
 class CudaExecutable(Executable):
-    """Called with a graph's inputs, it gives the outputs, or raises `Exit` with nothing changed.
+    """Runs a graph as CUDA graphs, which it captures at the first call.
 
-    It captures at the first call, with every input where it lies. An input that turns up elsewhere
-    is an argument: from then on it is copied into a static buffer, in a new capture.
+    That capture uses every input where it lies. An input that later turns up elsewhere is an
+    argument: from then on it is copied into a static buffer, in a new capture.
     """
 
     def __init__(self, graph: Graph, driver: Driver | None = None) -> None:
@@ -64,7 +64,7 @@ class CudaExecutable(Executable):
             if part.side is not Side.GPU
         }
         self._reference = moved(self.planned.graph, self._driver.device)
-        # A program that does nothing still checks the types of its inputs, and natively.
+        # An empty plan still checks the types of its inputs, and natively.
         self._check_types = compile_plan(make_plan(Graph(self._reference.inputs, (), ())))
         self._capture: Capture | None = None
         self._copied: set[int] = set()

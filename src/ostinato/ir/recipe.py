@@ -3,7 +3,7 @@
 A recipe works on numbered slots that hold Python objects. Slot 0 is the call's positional
 arguments, a tuple, and slot 1 its keywords, a dict. Each other slot is filled by one step. Loads
 follow paths from there and from known objects; a load that finds another shape misses, as a failed
-check does. A step may assume the checks before it, such as the type of the object it looks into.
+guard does. A step may assume the guards before it, such as the type of the object it looks into.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ ARGS, KWARGS = 0, 1
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Known:
-    """An object that the recipe holds."""
+    """Loads an object that the recipe holds."""
 
     out: Slot
     value: Any
@@ -28,7 +28,7 @@ class Known:
 
 @dataclass(frozen=True, slots=True)
 class Attribute:
-    """What a C descriptor gives (a slot, a cell's contents, `.grad`), or ABSENT if it raises."""
+    """Loads what a C descriptor gives (a slot, a cell, `.grad`), or ABSENT if that raises."""
 
     out: Slot
     of: Slot
@@ -37,7 +37,7 @@ class Attribute:
 
 @dataclass(frozen=True, slots=True)
 class Namespace:
-    """The real dict behind the attributes of an instance, a module or a class."""
+    """Loads the real dict behind the attributes of an instance, a module or a class."""
 
     out: Slot
     of: Slot
@@ -45,7 +45,7 @@ class Namespace:
 
 @dataclass(frozen=True, slots=True)
 class Fields:
-    """Of the `watched` keys, a dict holds `keys` and no others; their values go to `outs`."""
+    """Loads the values of `keys` from a dict, which must have no other of the `watched` keys."""
 
     outs: tuple[Slot, ...]
     of: Slot
@@ -55,7 +55,7 @@ class Fields:
 
 @dataclass(frozen=True, slots=True)
 class Entries:
-    """A dict, or a subclass seen as one, has this many entries; they are loaded in order."""
+    """Loads the keys and values of a dict in order. It must have this many."""
 
     keys: tuple[Slot, ...]
     values: tuple[Slot, ...]
@@ -64,7 +64,7 @@ class Entries:
 
 @dataclass(frozen=True, slots=True)
 class Items:
-    """A list or tuple, or a subclass seen as one, has this many items; they are loaded in order."""
+    """Loads the items of a list or a tuple in order. It must have this many."""
 
     outs: tuple[Slot, ...]
     of: Slot
@@ -72,7 +72,7 @@ class Items:
 
 @dataclass(frozen=True, slots=True)
 class Apply:
-    """`function(*args)`. Before the graph it has no effects, and an error in it is a miss."""
+    """Loads `function(*args)`. Before the graph it has no effects, and an error is a miss."""
 
     out: Slot
     function: Callable[..., Any]
@@ -81,14 +81,14 @@ class Apply:
 
 @dataclass(frozen=True, slots=True)
 class Pack:
-    """A new tuple or list."""
+    """Makes a new tuple or list."""
 
     out: Slot
     kind: type
     items: tuple[Slot, ...]
 
 
-# Checks
+# Guards
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -105,7 +105,7 @@ class TypeIs:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Equals:
-    """The same exact type and an equal value; floats have the same bits."""
+    """Requires the same exact type and an equal value. Floats must have the same bits."""
 
     of: Slot
     value: Any
@@ -113,7 +113,7 @@ class Equals:
 
 @dataclass(frozen=True, slots=True)
 class Same:
-    """Two paths lead to one object."""
+    """Requires two paths to lead to one object."""
 
     of: Slot
     other: Slot
@@ -121,17 +121,17 @@ class Same:
 
 @dataclass(frozen=True, slots=True)
 class Distinct:
-    """No two of these are one object."""
+    """Requires that no two of these be one object."""
 
     slots: tuple[Slot, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class TensorIs:
-    """A plain tensor of exactly this class and type.
+    """Requires a plain tensor of exactly this class and type.
 
-    Plain means strided, with memory of its own, and not a conjugate, negative or zero tensor or
-    the wrapper of a transform.
+    Plain means strided, with memory of its own, and not a conjugate, negative or zero tensor or the
+    wrapper of a transform.
     """
 
     of: Slot
@@ -145,15 +145,15 @@ class TensorIs:
 
 @dataclass(frozen=True, slots=True)
 class Apart:
-    """No tensor of `written` overlaps another, or one of `read`. Each has passed a `TensorIs`."""
+    """Requires that no `written` tensor overlap another, or a `read` one. All are plain."""
 
     written: tuple[Slot, ...]
     read: tuple[Slot, ...]
 
 
 Load = Known | Attribute | Namespace | Fields | Entries | Items | Apply | Pack
-Check = Is | TypeIs | Equals | Same | Distinct | TensorIs | Apart
-Step = Load | Check
+Guard = Is | TypeIs | Equals | Same | Distinct | TensorIs | Apart
+Step = Load | Guard
 
 
 class _Absent:

@@ -1,4 +1,4 @@
-"""From the tensors of a call to the values of the symbols, quickly for sizes that it has met."""
+"""Finds the values of a graph's symbols from the tensors of a call, and remembers them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +14,15 @@ _MAX_REMEMBERED = 4096
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Sizes:
-    """One value for each symbol; equal values are usually the same object."""
+    """A value for each symbol. Equal values are usually the same object."""
 
     bindings: dict[str, int]
 
 
 class Sizer:
-    """Call it with tensors for the signature's types. It raises `Unfit` unless they suit it.
+    """Gives the `Sizes` of tensors, or raises `Unfit` if they do not suit its signature.
 
-    It is for others to check the tensors whose types have no symbols.
+    Other guards check the tensors whose types have no symbols.
     """
 
     def __init__(self, signature: Signature, example: Mapping[str, int] | None = None) -> None:
@@ -42,7 +42,7 @@ class Sizer:
         return self._known.get(key) or self._learn(key, tensors)
 
     def objection(self, tensors: Sequence[Tensor]) -> str:
-        """Why they do not suit it, in one line."""
+        """Return in one line why the tensors do not suit the signature, or ""."""
         try:
             self(*tensors)
         except Unfit as error:

@@ -34,7 +34,7 @@ class KnownGraph:
         self.graph, self.sizer = graph, None
         #: The settings that its kernels are compiled for.
         self.settings = numeric_settings()
-        roots = {value.root for node in graph.nodes for value in node.writes}
+        roots = graph.written_roots()
         #: The indices of the inputs that it writes.
         self.written = [at for at, value in enumerate(graph.inputs) if value in roots]
         if has_symbolic_sizes(graph):

@@ -1,1 +1,1 @@
-"""Check guards, choose a recording, apply effects, and bridge to autograd."""
+"""The path that every frontend shares: the cache, its entries, and the compiler's way in."""

@@ -26,6 +26,8 @@ _KEEP_IN_TENSORS = (
 
 @dataclass(frozen=True)
 class Miss:
+    """The first guard that a call fails: the path of what it tests, and how that has changed."""
+
     path: str
     change: str
     #: How many steps passed first: the recording that gets furthest is the closest.
@@ -36,6 +38,7 @@ class Miss:
 
 
 def find_miss(recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
+    """Return the first guard of the recording that this call fails, if any."""
     recipe = recording.recipe
     slots = evaluator.start(recipe, args, kwargs)
     step = evaluator.first_miss(recipe.before, slots)
@@ -89,7 +92,7 @@ def _tensor(kind: type, type_: Type, requires_grad: bool, inference: bool) -> st
 
 
 def show_value(thing: Any) -> str:
-    """Runs none of the user's code."""
+    """Describe an object in a few words, without running any of the user's code."""
     kind = kind_of(thing)
     if type(thing) in (torch.Tensor, torch.nn.Parameter):
         return _tensor(type(thing), Type.of(thing), thing.requires_grad, thing.is_inference())
@@ -103,7 +106,7 @@ def show_value(thing: Any) -> str:
 def unsettled(
     old: Recording, new: Recording, miss: Miss | None, code_profile: CodeProfile
 ) -> Refusal:
-    """Why two recordings differ; `miss` is how the second call missed the first's guards."""
+    """Return why two recordings differ. `miss` is how the new call missed the old guards."""
     if miss and miss.path in old.pins:
         reason = f"this line needs the exact value of a number that keeps changing ({miss})"
         return Refusal(reason, old.pins[miss.path], _KEEP_IN_TENSORS)

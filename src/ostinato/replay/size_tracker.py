@@ -11,13 +11,13 @@ from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
 from ostinato.replay.lowering import refusal_for
 
-#: Two sizes are usual, as an epoch's last batch is short, and each is fastest with code of its own.
+#: Two sizes are usual, as an epoch's last batch is short, and each gets code of its own.
 DISTINCT_SIZES = 3
 #: A size may equal another by chance, which ties them; a later one will not.
 ATTEMPTS = 3
-_MAX_FAMILIES, _MAX_GENERAL = 16, 16
+_MAX_FAMILIES, _MAX_SYMBOLIC = 16, 16
 
-_REHEARSES = "ostinato.record.sizes.guarded"
+_SYMBOLIC_RUN = "ostinato.record.sizes.guarded"
 
 Dimensions = dict[r.Slot, set[int]]
 
@@ -36,32 +36,34 @@ class _Family:
 
 
 class SizeTracker:
+    """Follows the sizes in one function's recordings, and decides when to make them symbolic."""
+
     def __init__(self) -> None:
-        #: Why some size that keeps changing cannot share one program.
+        #: Why some size that keeps changing cannot be symbolic.
         self.obstacle: Refusal | None = None
         self._families: list[_Family] = []
 
     def generalised(
         self, recorder: GuardedRecorder, recording: Recording | None, fn: Callable[..., Any]
     ) -> Recording | None:
-        """Note what `recorder` has just recorded; give it for any sizes, if some keep changing."""
+        """Note a new recording. Return it with symbolic sizes, if some keep changing."""
         dimensions = recording and self._dimensions(recording)
         if not (recording and dimensions):
             return None
         # The first import adds to state that the call may read, such as the loggers.
-        general, obstacle, is_first = None, None, _REHEARSES not in sys.modules
+        symbolic, obstacle, is_first = None, None, _SYMBOLIC_RUN not in sys.modules
         try:
             from ostinato.record.sizes.guarded import generalise_recording
 
-            general, obstacle = generalise_recording(recorder, recording, fn, dimensions)
+            symbolic, obstacle = generalise_recording(recorder, recording, fn, dimensions)
         except Exception as error:
             obstacle = refusal_for(error, "its run with symbolic sizes")
         self._families[0].failures += bool(obstacle) and not (
-            is_first and _REHEARSES in sys.modules
+            is_first and _SYMBOLIC_RUN in sys.modules
         )
-        self._families[0].successes += bool(general)
+        self._families[0].successes += bool(symbolic)
         self.obstacle = obstacle
-        return general
+        return symbolic
 
     def _dimensions(self, recording: Recording) -> Dimensions:
         steps = recording.recipe.before
@@ -76,14 +78,14 @@ class SizeTracker:
                 family.varying.setdefault(slot, set()).update(dims)
         if len(family.shapes) < DISTINCT_SIZES or family.failures >= ATTEMPTS:
             return {}
-        if family.successes >= _MAX_GENERAL:
+        if family.successes >= _MAX_SYMBOLIC:
             return {}
         # Torch takes other paths at 0 and 1, so such a call says nothing of larger ones.
         large = {s: {d for d in dims if sizes[s][d] > 1} for s, dims in family.varying.items()}
         return {tensors[at].of: dims for at, dims in large.items() if dims}
 
     def explained(self, refusal: Refusal) -> Refusal:
-        """Why calls keep differing, with the cause if it is a size that cannot be a symbol."""
+        """Return the refusal, with its cause if that is a size that cannot be symbolic."""
         if not (self.obstacle and self._families[0].failures):
             return refusal
         reason = f"its sizes keep changing, and {self.obstacle.reason}"
@@ -97,7 +99,7 @@ class SizeTracker:
 
 
 def _outline(recording: Recording) -> list[Any]:
-    """What is required of tensors, but for their sizes, and of the call's other arguments."""
+    """Return what the guards require of the arguments and of tensors, apart from sizes."""
     found: list[Any] = []
     for step in recording.recipe.before:
         if type(step) is r.TensorIs:

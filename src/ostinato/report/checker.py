@@ -59,7 +59,7 @@ class Report:
 
 
 class TracingCheckError(TraceError):
-    """A trace differs from the program that it was made of; `report` says how."""
+    """The error for a trace that differs from its program. `report` says how."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -79,7 +79,7 @@ Difference = tuple[str, str]
 
 
 def graph_differences(first: Named, second: Named) -> list[Difference]:
-    """A diff and the first node that differs; or, if there is none, the constants that do."""
+    """Return a diff and the first node that differs, and the constants that differ."""
     ours, theirs = _Listing(first), _Listing(second)
     if ours.lines == theirs.lines:
         return list(_constant_differences(first, second))
@@ -98,7 +98,7 @@ def graph_differences(first: Named, second: Named) -> list[Difference]:
 
 
 def frozen_differences(faults: Sequence[tuple[Source | None, str]]) -> list[Difference]:
-    """What a trace neither checks nor repeats, each with its line."""
+    """Describe what a trace neither checks nor repeats, each with its line."""
     found = [
         ("frozen", f"{text[0].upper()}{text[1:].rstrip('.')}." + (f"\n  {source}" * bool(source)))
         for source, text in faults[:_MAX_LISTED]
@@ -128,7 +128,7 @@ _HEADINGS = {
 
 
 class _Listing:
-    """Inputs go by name and literals by place, so that one change shows as one line."""
+    """A graph as lines, with inputs by name and no literals, so that one change is one line."""
 
     def __init__(self, named: Named) -> None:
         graph = named.graph
@@ -148,7 +148,7 @@ def _text(printer: Printer, node: Node) -> str:
 
 
 def _constant_differences(first: Named, second: Named) -> Iterator[Difference]:
-    """Constants are paired by the line that made or first used them."""
+    """Yield the constants that differ, paired by the line that made or first used them."""
     ours, theirs = _constants(first), _constants(second)
     pairs = [(key, ours[key], theirs[key]) for key in ours if key in theirs]
     exact = elementwise(0)

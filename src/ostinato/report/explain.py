@@ -30,14 +30,12 @@ class Explanation(str):
     _example: Callable[[], Any]
 
     def html(self) -> str:
-        """A page that needs no other file: source, graph, kernels, memory, guards and misses."""
+        """Return a self-contained page of source, graph, kernels, memory, guards and misses."""
         from ostinato.report.page import page
 
         try:
             args, kwargs = self._example()
-        except (
-            TraceInputError
-        ):  # As when a trace is given no arguments. The page then has no times.
+        except TraceInputError:  # With no arguments that the trace takes, there are no times.
             args, kwargs = (), {}
         return page(self._cache, args, kwargs)
 
@@ -50,11 +48,11 @@ class Explanation(str):
         return framed(self.html())
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """A notebook saves this text beside the page, so it is redacted as the page is."""
+        """Print the text redacted, since a notebook saves it beside the page."""
         printer.text("\n".join(map(Redactor((), ()).message, self.split("\n"))))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy is the text alone."""
+        """Copy and pickle as the text alone."""
         return str, (str(self),)
 
 
@@ -107,7 +105,7 @@ def _entry(entry: Entry) -> list[str]:
     ]
     operators = sum(not isinstance(node.op, prims.Prim) for node in graph.nodes)
     checks = [node for node in graph.nodes if node.op is prims.check]
-    guards = sum(isinstance(step, r.Check) for step in recipe.before)
+    guards = sum(isinstance(step, r.Guard) for step in recipe.before)
     lines = [
         f"{_count(operators, 'operator')} on {_count(len(graph.inputs), 'input')}, "
         f"behind {_count(guards, 'guard')} and {_count(len(checks), 'check')} on values.",

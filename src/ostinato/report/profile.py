@@ -57,7 +57,7 @@ class Profile:
         return sum(row.bytes for row in self.rows)
 
     def table(self, rows: int | None = _ROWS) -> str:
-        """The slowest `rows` kernels, or all if None."""
+        """Return the slowest `rows` kernels as a table, or all of them if `rows` is None."""
         shown, blank = self.rows[:rows], [""] * 6
         lines = [["time", "share", "calls", "GFLOP/s", "bytes", "GB/s", ""]]
         for row in shown:
@@ -85,7 +85,7 @@ class Profile:
 
 
 def profile(timed: Timed, inputs: Sequence[Any], runs: int = 10) -> Profile:
-    """The median of `runs` timings. No input changes, and no generator moves."""
+    """Time each step, as the median of `runs` runs. No input changes, and no generator moves."""
     plan, timings = timed.plan, []
     for _ in range(runs + 1):
         given = list(inputs)

@@ -25,7 +25,7 @@ def summary(cache: Cache) -> dict[str, Any]:
 
 
 def refusals(cache: Cache) -> dict[Refusal, int]:
-    """How many calls ran eagerly for each reason; 0 for one that stops further calls."""
+    """Return how many calls ran eagerly for each reason, with 0 for one that stops later calls."""
     reasons = dict(cache.refusals.most_common())
     if cache.stats.last_refusal:
         reasons.setdefault(cache.stats.last_refusal, 0)

@@ -23,7 +23,7 @@ _IN_PLACE = {
 
 
 def with_exact_draws(graph: Graph) -> Graph:
-    """A functional graph that means the same, and that the CPU backend has every draw for."""
+    """Return a functional graph with an ATen call for each draw that has no exact kernel."""
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in _exact(node)))
 
 

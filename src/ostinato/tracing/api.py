@@ -168,6 +168,8 @@ def load(
 
 @dataclass(frozen=True)
 class _Job:
+    """The tracing and checking of one method."""
+
     example: Call
     checks: Sequence[Call] | None
     dynamic: Dynamic
@@ -176,7 +178,7 @@ class _Job:
     def run(
         self, prefix: str = "", labels: Sequence[str] = ()
     ) -> tuple[TraceRun, Assembled, list[Problem]]:
-        """Return the recording, its program, and what the check found."""
+        """Return the recorded run, its traced graph, and what the check found."""
         if not self.tolerance >= 0:
             raise ValueError(f"check_tolerance must not be negative, and {self.tolerance} is")
         self.example.free_dimensions(self.dynamic)
@@ -192,7 +194,7 @@ class _Job:
         return recording, assembled, self._problems(recording, assembled, labels)
 
     def variants(self, prefix: str) -> list[Variant]:
-        """Return a program for each grad mode that needs one. Raises `TracingCheckError`."""
+        """Return a graph for each grad mode that needs one. Raises `TracingCheckError`."""
         recording, assembled, problems = self.run(prefix)
         if problems:
             raise TracingCheckError(Report(self.example.subject.name, tuple(problems)))
@@ -216,27 +218,27 @@ class _Job:
 def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModule:
     module = subject.module
     tensors, modules = ({}, {"": False}) if module is None else describe_module(module)
-    programs: dict[str, TracedGraph] = {}
+    graphs: dict[str, TracedGraph] = {}
     outsiders: dict[str, nn.Module] = {}
     for name, job in jobs.items():
         with alone(), rebinding_undone(module):
             variants = job.variants("_" if name == "forward" else f"_{name}_")
         for at, variant in enumerate(variants):
             state = variant.assembled.state
-            # A variant must see a tensor that is assigned to the first program's name for it.
+            # A variant must see a tensor that is assigned to the first graph's name for it.
             known = {id(t): path for path, t in variants[0].assembled.state.items() if at}
             paths = tuple(known.get(id(tensor), path) for path, tensor in state.items())
-            program = replace(variant.assembled.traced, state=paths, cases=tuple(variant.cases))
-            programs[variant_name(name, at)] = program
+            traced = replace(variant.assembled.traced, state=paths, cases=tuple(variant.cases))
+            graphs[variant_name(name, at)] = traced
             outsiders |= {n: part for n, part in variant.readers.items() if n not in modules}
             for path, tensor in zip(paths, state.values()):
                 is_parameter = module is None and isinstance(tensor, nn.Parameter)
                 tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
-    contents = Contents(subject.name, programs, tensors, modules, rng, outsiders)
+    contents = Contents(subject.name, graphs, tensors, modules, rng, outsiders)
     if "forward" not in jobs:
         return TracedModule(contents)
     with alone():
-        given = jobs["forward"].example.tensors[2 * programs["forward"].philox :]
+        given = jobs["forward"].example.tensors[2 * graphs["forward"].philox :]
         example = [tensor.detach().clone() for tensor in given]
     return TracedModule(contents, example=example)
 
@@ -250,7 +252,7 @@ def _subject(fn: Any, rng: Any) -> Subject:
 
 
 def _args(inputs: Any) -> tuple[Any, ...]:
-    """As for `torch.jit.trace`, a list holds the arguments, but a dict is one argument."""
+    """Return the arguments. As in `torch.jit.trace`, a list holds several and a dict is one."""
     return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
 
 

@@ -1,4 +1,4 @@
-"""Holds a trace against its Python: record again, run both, and compare all that they do."""
+"""Checks a trace against its Python: records again, runs both, and compares all that they do."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -32,6 +32,8 @@ from ostinato.tracing.watcher import SizeInData
 
 @dataclass
 class _Outcome:
+    """All that one run gave and changed."""
+
     outputs: dict[str, Any] = field(default_factory=dict)
     changed: dict[str, Tensor] = field(default_factory=dict)
     #: None if they cannot be taken; a string if taking them raised that.
@@ -41,7 +43,7 @@ class _Outcome:
 
 @dataclass(frozen=True)
 class Checker:
-    """The trace runs node by node, so that a difference is the trace's and never rounding's."""
+    """Compares a trace with Python. It runs node by node, so that rounding is no difference."""
 
     first: TraceRun
     assembled: Assembled
@@ -49,7 +51,7 @@ class Checker:
     tolerance: float
 
     def problems(self, call: Call, label: str) -> list[Problem]:
-        """Raises the error of a program that fails on these inputs by itself."""
+        """Return what differs on these inputs. An error of the program's own is raised."""
         with ordinary_tensors():
             is_example = call is self.first.traced_call.call
             second = record(call, self.first.traced_call.options, audited=is_example)
@@ -111,23 +113,23 @@ class Checker:
         return found
 
     def _inputs(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-        program, values = self.assembled.traced, call.values(tensors)
+        traced, values = self.assembled.traced, call.values(tensors)
         split = len(values) - call.keywords
         kwargs = dict(zip((name for name, _ in call.arguments[split:]), values[split:]))
-        given = [*tensors[: 2 * program.philox], *program.gather(values[:split], kwargs)]
+        given = [*tensors[: 2 * traced.philox], *traced.gather(values[:split], kwargs)]
         return [*given, *self.assembled.state.values()]
 
     def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        program, inputs = self.assembled.traced, self._inputs(call, tensors)
+        traced, inputs = self.assembled.traced, self._inputs(call, tensors)
         situation = Situation(self._inputs(call, call.tensors), self.first.readers)
-        if not program.serves(*situation):
-            raise program.refusal(situation)
-        for at in program.marked:
+        if not traced.serves(*situation):
+            raise traced.refusal(situation)
+        for at in traced.marked:
             inputs[at].requires_grad_()
-        bindings, interpreter = program.bind(inputs), TraceInterpreter(program)
-        outputs = run_in_layout(program, inputs, bindings, lambda xs: interpreter.run(xs, bindings))
+        bindings, interpreter = traced.bind(inputs), TraceInterpreter(traced)
+        outputs = run_in_layout(traced, inputs, bindings, lambda xs: interpreter.run(xs, bindings))
         supply = iter(outputs)
-        return structure.build(program.result, supply, bindings), list(supply)
+        return structure.build(traced.result, supply, bindings), list(supply)
 
     def _outcome(
         self, second: TraceRun, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
@@ -187,7 +189,7 @@ def _gradients(results: Sequence[Any], edges: dict[str, Any]) -> dict[str, Tenso
 
 
 def _with_zeros(a: dict[str, Tensor], b: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """No gradient is a gradient of zero."""
+    """Return both sets of gradients, with zeros for any that only the other has."""
     zeros = {
         name: torch.zeros_like(grad) for name, grad in (a | b).items() if name not in a.keys() & b
     }
@@ -202,7 +204,7 @@ def _named(recording: TraceRun, graph: Graph) -> Named:
 
 
 class _Zeroing(DispatchMode):
-    """What `torch.empty` holds is no difference between two runs."""
+    """Zeroes uninitialised memory, whose contents are no difference between two runs."""
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ostinato.diagnostics import Source
 from ostinato.ir.evaluator import equals
 from ostinato.record.sources import is_users, is_users_class
-from ostinato.record.state.restore import Scope, children_of, contents_of
+from ostinato.record.state.reachable import Scope, children_of, contents_of
 from ostinato.tracing.notes import Finding
 from ostinato.tracing.stores import CONTENTS, Stores
 

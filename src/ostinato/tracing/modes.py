@@ -6,13 +6,11 @@ since one trace is meant both to train and to infer.
 """
 
 import contextlib
-import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +22,7 @@ from ostinato.export.conditions import Case
 from ostinato.export.interpreter import PythonCall
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node
-from ostinato.record.state.restore import restoring
+from ostinato.record.state.undo import Undo
 from ostinato.tracing.build_trace import Assembled, tidy
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.subject import Call
@@ -162,11 +160,9 @@ def _requiring(tensor: Tensor, wanted: bool) -> Tensor:
 @contextlib.contextmanager
 def _without_effects(call: Call) -> Iterator[None]:
     """Silence a call that the user has not asked for, and undo its effects."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(restoring(call.subject.fn))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
+    with warnings.catch_warnings(action="ignore"), Undo() as undo:
+        undo.keep_reachable(call.subject.fn)
+        undo.keep_python_generators()
         yield
 
 

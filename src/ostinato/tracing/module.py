@@ -44,7 +44,7 @@ class Part(nn.Module):
         raise TraceError("a submodule of a trace cannot be called; trace it on its own")
 
     def __getitem__(self, key: int | str) -> Any:
-        """Reaches the items of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
+        """Return an item of what was a `Sequential`, a `ModuleList` or a `ModuleDict`."""
         _reveal(self)
         for table in tables(self):
             if str(key) in table:
@@ -108,12 +108,12 @@ class TracedModule(Part):
 
     @property
     def rng(self) -> Philox | str | None:
-        """What it draws from; a loaded `Philox` goes on from where it was saved."""
+        """The source of its random numbers. A loaded `Philox` goes on from where it was saved."""
         return self._rng
 
     @property
     def graph(self) -> Graph:
-        """Its inputs are the tensors among the arguments, then the parameters in order of use."""
+        """The graph of `forward`. Its inputs are the tensor arguments, then the parameters."""
         return TracedMethod(self, "forward").graph
 
     @property
@@ -157,7 +157,7 @@ class TracedModule(Part):
         export_onnx(traced, state, f, opset_version, examples)
 
     def python_call(self, number: int) -> PythonCall:
-        """How `code` reaches an `autograd.Function`."""
+        """Return the `autograd.Function` that `code` refers to by this number."""
         ops = (n.op for runner in self._runners.values() for n in runner.traced.graph.nodes)
         return next(op for op in ops if isinstance(op, PythonCall) and op.number == number)
 
@@ -202,7 +202,7 @@ class TracedModule(Part):
     def _choose(
         self, method: str, args: Any, kwargs: Any, recorder: GuardedRecorder | None
     ) -> tuple[Runner, list[Tensor]]:
-        """Return the runner whose program serves this call, and the tensors to give it."""
+        """Return the runner whose graph serves this call, and the tensors to give it."""
         refused, readers = None, self._readers
         for runner in self._variants.get(method) or [self._runner(method)]:
             traced = runner.traced
@@ -217,7 +217,7 @@ class TracedModule(Part):
         raise refused[0].refusal(Situation(refused[1], readers))
 
     def _require_modes(self, method: str) -> None:
-        """Raise unless the modules' modes are ones that the method's first program serves."""
+        """Raise unless the modules' modes are ones that the method's first graph serves."""
         traced = self._runner(method).traced
         cases = tuple(tuple(c for c in case if c.question == "training") for case in traced.cases)
         traced, situation = replace(traced, cases=cases), Situation((), self._readers)
@@ -225,7 +225,7 @@ class TracedModule(Part):
             raise traced.refusal(situation)
 
     def _reveal_to(self, recorder: GuardedRecorder) -> None:
-        """`jit` guards what the code that it watches names, and it does not watch this code."""
+        """Tell a recording `jit` what this call reads, since it does not watch our code."""
         if isinstance(self._rng, Philox):
             recorder.tape.refuse("it calls a trace that has a Philox state of its own")
         _reveal(self, "_runners", "_readers")
@@ -237,7 +237,7 @@ class TracedModule(Part):
             pending += tables(part)[2].values()
 
     def _state(self, traced: TracedGraph) -> list[Tensor]:
-        """Looked up at each call, so that a tensor which is assigned takes effect."""
+        """Return the graph's parameters and buffers as they are now, after any assignment."""
         try:
             return tensors_at(self, traced.places)
         except KeyError as error:
@@ -278,7 +278,7 @@ class TracedMethod(Inspectable):
 
 
 def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], dict[str, bool]]:
-    """Its tensors with their roles, and the mode of each submodule."""
+    """Return a module's tensors with their roles, and the mode of each submodule."""
     parts = dict(module.named_modules(remove_duplicate=False))
     tensors: dict[str, tuple[str, Tensor]] = {}
     for path, part in parts.items():

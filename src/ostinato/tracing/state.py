@@ -1,4 +1,4 @@
-"""The tensors and generators that a call may change, and how they are put back."""
+"""Names and copies a module's tensors, and undoes assignments to them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from ostinato._torch.tracing import tables
 
 
 def named_tensors(module: nn.Module | None) -> dict[str, Tensor]:
-    """Parameters and buffers under every name that they have."""
+    """Return the parameters and buffers, under every name that they have."""
     if module is None:
         return {}
     parameters = module.named_parameters(remove_duplicate=False)
@@ -18,7 +18,7 @@ def named_tensors(module: nn.Module | None) -> dict[str, Tensor]:
 
 
 def twin(tensor: Tensor) -> Tensor:
-    """Equal values in dense memory of their own, which autograd treats as it does `tensor`."""
+    """Return a dense copy of a tensor, which autograd treats as it treats the original."""
     with torch.inference_mode(False), torch.enable_grad():
         copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         return copy if tensor.is_leaf else copy.clone()
@@ -26,7 +26,7 @@ def twin(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def rebinding_undone(module: nn.Module | None) -> Iterator[None]:
-    """A submodule that was given other parameters or buffers gets all its attributes back."""
+    """Restore, on leaving, each submodule that was given other parameters or buffers."""
     parts = [] if module is None else list(module.modules())
     saved = [
         (part, dict(vars(part)), [dict(table) for table in tables(part)[:2]])

@@ -1,4 +1,4 @@
-"""A wrapped function."""
+"""The wrapper of a function, and the reports that every wrapper gives."""
 
 import functools
 import inspect
@@ -32,13 +32,15 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Options:
+    """The keyword arguments of `jit`. Pickles hold them, so a new field needs a default."""
+
     strict: bool = False
     rng: Any = None
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Each call counts in one of the first three."""
+    """The counts of a wrapper. Each call is a replay, a recording or an eager call."""
 
     replays: int
     recordings: int
@@ -80,7 +82,7 @@ class Inspectable:
 
 
 class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
-    """Call it as the function that it wraps. As a `partial`, it is called with no Python frame."""
+    """A wrapped function. It is a `partial`, so that a call needs no Python frame."""
 
     __slots__ = ("_cache", "_options", "_stream")
 
@@ -118,7 +120,7 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
         return types.MethodType(self, instance) if binds else self
 
     def __reduce__(self) -> Any:
-        """A decorated function is found by its name, as a plain one is; recordings are not kept."""
+        """Pickle a decorated function by its name, as a plain one is. No recording is kept."""
         found: Any = sys.modules.get(getattr(self, "__module__", ""))
         for name in getattr(self, "__qualname__", "<none>").split("."):
             found = getattr(found, name, None)
@@ -140,7 +142,7 @@ def _with_stream(stream: Any, dispatcher: Dispatcher, /, *args: Any, **kwargs: A
 
 
 def _definition(fn: Any) -> Source | None:
-    """The line to show when no better one is known: where the user defined or wrapped `fn`."""
+    """Return the line where the user defined or wrapped `fn`, for refusals that have none."""
     function = inspect.unwrap(fn.forward if isinstance(fn, torch.nn.Module) else fn)
     code = getattr(function, "__code__", None)
     if code and owner_of(code.co_filename) is Owner.USER:

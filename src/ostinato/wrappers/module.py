@@ -1,4 +1,4 @@
-"""A wrapped module."""
+"""The wrapper of a module."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from ostinato.wrappers.function import Arguments, Inspectable, JitFunction, Opti
 
 
 class JitModule(torch.nn.Module, Inspectable, Transparent):
-    """The module that it wraps in all but its call: the two have one set of attributes."""
+    """A wrapped module. It shares all its attributes with the module, and replays its calls."""
 
     # With `__call__` in a slot, a call reaches native code with no Python frame.
     __slots__ = ("__call__", "__wrapped__")
@@ -23,7 +23,7 @@ class JitModule(torch.nn.Module, Inspectable, Transparent):
         object.__setattr__(self, "__dict__", vars(module))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """As ever, `forward` skips the module's own hooks."""
+        """Call the module without its own hooks, as `forward` always does."""
         module = self.__wrapped__
         return (module.forward if has_hooks(module) else self)(*args, **kwargs)
 

@@ -25,6 +25,7 @@ from ostinato.record.backward.nodes import Nodes
 from ostinato.record.functions import Functions
 from ostinato.record.operators import Operators
 from ostinato.record.scalars import numbers
+from ostinato.record.state.undo import Undo
 
 
 class _Task(torch.autograd.Function):
@@ -115,10 +116,7 @@ class Formulas(DispatchMode):
     @contextlib.contextmanager
     def watching(self, applications: Applications) -> Iterator[None]:
         """Within it, checkpoints record what they recompute; after it, generators are put back."""
-        generators = [torch.default_generator, *self.operators.generators]
-        with contextlib.ExitStack() as stack:
-            for generator in dict.fromkeys(generators):
-                stack.callback(generator.set_state, generator.get_state())
+        with Undo(generators=self.operators.generators), contextlib.ExitStack() as stack:
             for checkpoint, source in applications.checkpoints.items():
                 context = functools.partial(self._recomputing, applications, source)
                 stack.enter_context(checkpoint.recomputing_within(context))

@@ -25,7 +25,7 @@ from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.symbolic_result import SymbolicResult
 from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
-from ostinato.record.state.restore import restoring
+from ostinato.record.state.undo import Undo
 
 aten = torch.ops.aten
 
@@ -99,7 +99,8 @@ def _symbolic_graph(
         recorder = Recorder([*given, *others])
         run = SymbolicRun(assumptions, recorder.tape, graph, answers)
         composites = fake.python_composites() if in_python else contextlib.nullcontext()
-        with composites, restoring(fn) as reached, run.attempt():
+        with composites, Undo() as undo, run.attempt():
+            reached = undo.keep_reachable(fn)
             older = [*others, *(thing for thing in reached if issubclass(type(thing), Tensor))]
             with run.keeping(older), fused_paths_allowed(), run.active():
                 recorded = recorder.record(fn, *given)

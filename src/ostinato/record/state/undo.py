@@ -1,39 +1,60 @@
-"""Saves the contents of tensors and the states of generators, and puts them back."""
+"""Saves tensors, generators and Python's state, and puts them back."""
 
-from collections.abc import Iterable
+import random
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from ostinato._torch.recording import unseen
+from ostinato.record.state.reachable import contents_of, reachable, refill
 
 
 class Undo:
-    """Puts back, on leaving, torch's generators and whatever else it was asked to keep."""
+    """A context that restores torch's default generators, and whatever else it is asked to keep."""
 
     def __init__(self, tensors: Iterable[Tensor] = (), generators: Iterable[Any] = ()) -> None:
-        self._contents: dict[int, tuple[Tensor, Tensor]] = {}
-        self._states: dict[torch.Generator, Tensor] = {}
+        self.generators: list[torch.Generator] = []
+        self._kept: dict[int, Tensor] = {}
+        self._actions: list[Callable[[], Any]] = []
         for tensor in tensors:
             self.keep(tensor)
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         for generator in (torch.default_generator, *on_gpus, *generators):
             self.keep_generator(generator)
 
-    @property
-    def generators(self) -> list[torch.Generator]:
-        return list(self._states)
-
     def keep(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._contents:
+        """Save a tensor's contents, unless they are saved already."""
+        if id(tensor) not in self._kept:
+            self._kept[id(tensor)] = tensor
             with unseen():
-                self._contents[id(tensor)] = tensor.data, tensor.detach().clone()
+                self._actions.append(partial(_write, tensor.data, tensor.detach().clone()))
+
+    def keep_grad(self, tensor: Tensor) -> None:
+        """Save which tensor a leaf's `.grad` is."""
+        self._actions.append(partial(setattr, tensor, "grad", tensor.grad))
 
     def keep_generator(self, generator: torch.Generator) -> None:
-        if generator not in self._states:
+        if generator not in self.generators:
+            self.generators.append(generator)
             with unseen():
-                self._states[generator] = generator.get_state()
+                self._actions.append(partial(generator.set_state, generator.get_state()))
+
+    def keep_python_generators(self) -> None:
+        """Save the global generators of Python and of NumPy."""
+        self._actions.append(partial(random.setstate, random.getstate()))
+        self._actions.append(partial(numpy.random.set_state, numpy.random.get_state()))
+
+    def keep_reachable(self, root: Any) -> list[Any]:
+        """Save the containers, cells and globals that `root` leads to. Return all it leads to."""
+        found = list(reachable(root))
+        for thing in found:
+            if (contents := contents_of(thing)) is not None:
+                self._actions.append(partial(refill, thing, contents))
+        return found
 
     def __enter__(self) -> "Undo":
         return self
@@ -43,8 +64,10 @@ class Undo:
 
     def restore(self) -> None:
         with unseen():
-            for tensor, contents in reversed(self._contents.values()):
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.copy_(contents)
-            for generator, state in reversed(self._states.items()):
-                generator.set_state(state)
+            for action in reversed(self._actions):
+                action()
+
+
+def _write(tensor: Tensor, contents: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.copy_(contents)

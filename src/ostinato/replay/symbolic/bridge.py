@@ -22,6 +22,8 @@ _MAX_SIZES = 256
 
 
 class _Resized(BackwardNode):
+    """A backward node for one set of sizes, whose executables all sizes share."""
+
     whole: Callable[[], Derivative]
     joined: Callable[..., tuple[Backward, Runnable]]
 
@@ -38,7 +40,7 @@ class _Custom(_Resized, CustomBackwardNode):
 
 
 class SymbolicBridge:
-    """Call it with a graph's inputs and then their `Sizes`."""
+    """A `Bridge` for symbolic sizes. It takes a graph's inputs and then their `Sizes`."""
 
     def __init__(
         self,
@@ -109,12 +111,12 @@ def _running(executable: Executable, sizes: Sizes) -> Runnable:
 
 
 def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:
-    """The slot's type with these strides, as products of its sizes wherever they are such."""
-    general: list[Any] = list(strides)
+    """Return the slot's type with these strides, as products of its sizes where they are such."""
+    symbolic: list[Any] = list(strides)
     span: Any = 1
     for dim in innermost_first(strides):
         if strides[dim] == evaluate(span, sizes.bindings):
-            general[dim] = span
+            symbolic[dim] = span
         if strides[dim]:
-            span = general[dim] * slot.sizes[dim]
-    return replace(slot, strides=tuple(general))
+            span = symbolic[dim] * slot.sizes[dim]
+    return replace(slot, strides=tuple(symbolic))

@@ -37,7 +37,7 @@ def compile_for_range(
     assumptions: Sequence[Assumption],
     bindings: Bindings,
 ) -> SymbolicPlan:
-    """A program for these sizes and for most others. Raises `Unknown` if a pass needs a size."""
+    """Compile for these sizes and most others. Raises `Unknown` if a pass needs a size."""
     domain = Domain(list(_samples(assumptions, bindings)))
     try:
         return _compiled(build(to_polynomials(source, domain)), domain, bindings)
@@ -68,7 +68,7 @@ def _compiled(graph: Graph, domain: Domain, bindings: Bindings) -> SymbolicPlan:
 
 
 def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[Bindings]:
-    """These sizes, then others that the graph is valid for, then the typical ones."""
+    """Yield these sizes, then others that the graph is valid for, then the typical ones."""
     relevant = [each for each in assumptions if symbols_of(each.condition) <= bindings.keys()]
     chance, sample = random.Random(0), dict(bindings)
     yield bindings

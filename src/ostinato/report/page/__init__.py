@@ -13,7 +13,7 @@ from ostinato.report.page.contents import contents
 
 
 def page(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """The user's text travels only as JSON, which the script only ever shows as text."""
+    """Return the page. The user's text goes in as JSON, which the script shows only as text."""
     files = resources.files(__name__)
     template, style, script = (
         files.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
@@ -27,7 +27,7 @@ def page(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
 
 
 def framed(page: str) -> str:
-    """For a notebook, whose own styles and scripts must not mix with the page's."""
+    """Return the page in a frame, so that a notebook's styles and scripts do not mix with it."""
     return (
         '<iframe sandbox="allow-scripts" title="ostinato" '
         f'style="width:100%;height:820px;border:0" srcdoc="{html.escape(page)}"></iframe>'

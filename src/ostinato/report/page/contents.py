@@ -40,7 +40,7 @@ class _Lines:
         return None if source is None else self.numbers.setdefault(source, len(self.numbers))
 
     def listing(self, redactor: Redactor) -> list[dict[str, Any]]:
-        """Each file's lines with their context; the user's own files come first."""
+        """Return each file's lines with their context. The user's own files come first."""
         files: dict[str, set[int]] = {}
         for source in self.numbers:
             last = max(source.line, len(linecache.getlines(source.file)))
@@ -95,7 +95,7 @@ def _redacted(part: Any, redactor: Redactor) -> Any:
 
 
 def _timing(cache: Cache, args: Any, kwargs: Any) -> tuple[Plan | None, Times, str]:
-    """The forward plan at the sizes of these arguments, its times, and why there are none."""
+    """Return the forward plan for these arguments and its times, or why there are none."""
     try:
         timed, inputs = timed_for(cache, args, kwargs)
         rows = profile(timed, inputs).rows
@@ -158,7 +158,7 @@ def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:
 
 
 def _code(step: Step) -> Hashable:
-    """Equal for the loops that run one kernel, which an unrolled program has thousands of."""
+    """Return a key that the loops of one kernel share. An unrolled program has thousands."""
     return step.kernel if isinstance(step, Loop) else step
 
 
@@ -175,12 +175,12 @@ def _text(step: Step) -> str:
 
 
 def _blocks(plan: Plan) -> list[list[int]]:
-    """The start, the size, and the first and last step of each region of the arena."""
+    """Return the start, the size, and the first and last step of each slice of the arena."""
     blocks: dict[ArenaSlice, list[int]] = {}
     for at, step in enumerate(plan.steps):
         for ref in _references(step):
-            if isinstance(region := ref.buffer, ArenaSlice):
-                blocks.setdefault(region, [region.start, region.size, at, at])[3] = at
+            if isinstance(part := ref.buffer, ArenaSlice):
+                blocks.setdefault(part, [part.start, part.size, at, at])[3] = at
     return list(blocks.values())
 
 

@@ -1,4 +1,4 @@
-"""The native front of a wrapped function."""
+"""The native code that a call of a wrapped function enters first."""
 
 import array
 import functools
@@ -20,10 +20,10 @@ _ENTRIES, _FALLBACK, _CALL, _MISS, _EXITED, _FLAGS, _FLAG, _PROFILED = range(1, 
 
 
 class Dispatcher(functools.partial):
-    """Calling it tries `entry.call(args, kwargs)` for each of `entries`, with no Python frame.
+    """A callable that tries `entry.call(args, kwargs)` for each of `entries`, in native code.
 
     An entry that hits moves to the front. If none does, the result is that of
-    `fallback(args, kwargs, exited)`, where `exited` lists the entries whose programs exited.
+    `fallback(args, kwargs, exited)`, where `exited` lists the entries whose runs exited.
     `entries` may be changed in place at any time. Where there is no native code, every call goes
     to `fallback`. While `torch.profiler` runs, each call is a range that has the `name`.
     Calls that update the same state take `turns`.

@@ -184,7 +184,7 @@ class GuardEncoder:
             case _:
                 self._check(step)
 
-    def _check(self, step: r.Check) -> None:
+    def _check(self, step: r.Guard) -> None:
         emit, keep, slots = self._table.emit, self._table.keep, self._slots
         match step:
             case r.Is():

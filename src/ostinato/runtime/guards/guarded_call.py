@@ -1,4 +1,4 @@
-"""A recipe and its program as one builtin."""
+"""Joins a recipe and what runs its graph into one built-in function."""
 
 import enum
 from collections.abc import Callable
@@ -14,27 +14,26 @@ class EntryStatus(enum.Enum):
     """What an entry gives in place of a result. Either way, nothing has been changed."""
 
     MISS = "a guard failed"
-    EXITED = "the program exited"
+    EXITED = "the run exited"
 
 
 MISS, EXITED = EntryStatus
 
 
 class GuardedCall:
-    """`call(args, kwargs)` is a builtin that gives the result of a replay, or an `EntryStatus`.
+    """Holds `call(args, kwargs)`, a built-in that gives a replay's result or an `EntryStatus`.
 
-    `program` is a `CpuExecutable`, or any callable from inputs to outputs that may raise `Exit`.
-    `updates` says what other threads must not change under it.
+    `run` is a `CpuExecutable`, which needs no Python frame, or any callable from inputs to outputs
+    that may raise `Exit`. `updates` says what other threads must not change meanwhile.
     """
 
     def __init__(
-        self, recipe: Recipe, program: Callable[..., Any], updates: Updates | None = None
+        self, recipe: Recipe, run: Callable[..., Any], updates: Updates | None = None
     ) -> None:
         self.recipe = recipe
-        self.program = program
         make_builtin = walker.load()
         self.call = make_builtin(
-            GuardEncoder(recipe, program, updates or Updates(), (MISS, EXITED)).state
+            GuardEncoder(recipe, run, updates or Updates(), (MISS, EXITED)).state
         )
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ class Remembered:
     """A step, and the checks of what it loads that hold for as long as it does."""
 
     step: r.Step
-    checks: list[r.Check] = field(default_factory=list)
+    checks: list[r.Guard] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""A plan as one native call."""
+"""Runs a plan on the CPU, as one native call."""
 
 import bisect
 import functools
@@ -19,7 +19,7 @@ from ostinato.runtime.plans.encoder import Launches, PlanEncoder
 
 
 class StepExit(Exit):
-    """A program exited at `plan.steps[step]`; `step` is None if it was not within one."""
+    """An exit at `plan.steps[step]`. `step` is None if the exit was not within a step."""
 
     def __init__(self, plan: Plan, step: int | None) -> None:
         self.step = step
@@ -56,14 +56,14 @@ class CpuExecutable(Executable):
         self._run = make_builtin(self.state)
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        """The outputs. Raises `StepExit`, with nothing changed, if the plan does not fit."""
+        """Return the outputs, or raise `StepExit` with nothing changed."""
         outputs = self._run(*inputs)
         if type(outputs) is int:
             raise self._exit_at(outputs)
         return outputs
 
     def spare_for(self, output: int) -> int | None:
-        """Where native code may leave a tensor for the next run to give as this output."""
+        """Return where native code may leave a tensor for the next run to use as this output."""
         ref = self.plan.outputs[output]
         is_whole = isinstance(ref.buffer, Fresh) and ref == Ref(ref.buffer, ref.buffer.type)
         return self._spares[ref.buffer] if is_whole else None

@@ -1,4 +1,7 @@
-"""Puts back the Python state that a function can reach, for callers that do not guard it."""
+"""Finds, copies and refills the Python containers that a function can reach.
+
+Unlike the walk, it follows the collector's references, and serves callers that make no guards.
+"""
 
 import collections
 import contextlib
@@ -20,20 +23,8 @@ _LEAVES = (
 )
 
 
-@contextlib.contextmanager
-def restoring(root: Any) -> Iterator[list[Any]]:
-    """Gives the objects that `root` leads to. Afterwards they hold what they held before."""
-    found = list(_reachable(root))
-    copies = [(thing, contents_of(thing)) for thing in found]
-    try:
-        yield found
-    finally:
-        for thing, before in copies:
-            if before is not None and _differs(before, contents_of(thing) or []):
-                _refill(thing, before)
-
-
-def _reachable(root: Any) -> Iterator[Any]:
+def reachable(root: Any) -> Iterator[Any]:
+    """Yield the objects that `root` leads to, nearest first, up to a limit."""
     seen, pending = {id(root), id(sys.modules)}, collections.deque([root])
     while pending and len(seen) < _MAX_OBJECTS:
         yield (thing := pending.popleft())
@@ -77,7 +68,7 @@ class Scope:
 
 
 def contents_of(thing: Any) -> list[Any] | None:
-    """What it holds, flat; None if it is nothing that can be refilled."""
+    """Return what a container holds, as a flat list, or None if it cannot be refilled."""
     kind = type(thing)
     if kind is Scope:
         return [x for name in thing.names & thing.scope.keys() for x in (name, thing.scope[name])]
@@ -93,11 +84,11 @@ def _base(container: Any) -> Any:
     return next(kind for kind in kinds if issubclass(type(container), kind))
 
 
-def _differs(before: list[Any], now: list[Any]) -> bool:
-    return len(before) != len(now) or any(a is not b for a, b in zip(before, now))
-
-
-def _refill(thing: Any, contents: list[Any]) -> None:
+def refill(thing: Any, contents: list[Any]) -> None:
+    """Make a container hold `contents` again."""
+    now = contents_of(thing) or []
+    if len(now) == len(contents) and all(a is b for a, b in zip(now, contents)):
+        return
     if type(thing) is Scope:
         for name in thing.names & thing.scope.keys() - set(contents[::2]):
             del thing.scope[name]
