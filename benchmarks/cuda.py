@@ -10,14 +10,9 @@ import time
 
 import torch
 
-import ostinato
+from benchmarks.engines import eager, ostinato
+from benchmarks.speed import FIRST_CALLS
 from benchmarks.workloads import GROUPS, WORKLOADS
-
-FIRST_CALLS = 8
-
-
-def eager(work):
-    return work.step(work.model)
 
 
 def reduce_overhead(work):
@@ -29,10 +24,6 @@ def reduce_overhead(work):
         return step(*inputs)
 
     return marked
-
-
-def replayed(work):
-    return ostinato.jit(eager(work))
 
 
 PEERS = {"eager": eager, "reduce-overhead": reduce_overhead}
@@ -60,7 +51,7 @@ def seconds_per_call(step, inputs, calls, wait):
 def race(make, peers, rounds, calls, wait):
     """Return, for each engine, the median time of a call or why it has none."""
     started, found = {"eager": start(eager, make)}, {}
-    others = {"ostinato": replayed} | {name: PEERS[name] for name in peers if name != "eager"}
+    others = {"ostinato": ostinato} | {name: PEERS[name] for name in peers if name != "eager"}
     for name, engine in others.items():
         try:
             step, _, answers = each = start(engine, make)

@@ -50,10 +50,7 @@ def _code_of(handler: Any) -> CodeType | None:
 
 
 def _was_given_a_signal(frame: FrameType) -> bool:
-    """Return whether a frame has a signal handler's arguments.
-
-    This finds a handler that has since been uninstalled.
-    """
+    """Return whether a frame has a handler's arguments, which finds an uninstalled handler."""
     names, rest, _, values = inspect.getargvalues(frame)
     given = [values.get(name) for name in names]
     if rest and type(values.get(rest)) is tuple:

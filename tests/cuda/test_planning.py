@@ -14,7 +14,7 @@ from ostinato.cuda.split import Side
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value
 from ostinato.ir.interpreter import interpret
-from ostinato.replay.philox import functional
+from ostinato.record.philox import Functional
 
 
 def text(fn, *tensors, host=(), resident=()):
@@ -186,7 +186,7 @@ def test_default_draws_stay_eagers_kernels_and_name_their_generator():
 
 
 def test_philox_offsets_are_counted_on_the_host_and_staged():
-    fn = functional(lambda x: torch.rand_like(x) * torch.randn(2, 1, device=GPU))
+    fn = Functional(lambda x: torch.rand_like(x) * torch.randn(2, 1, device=GPU))
     seed, offset = torch.tensor(1), torch.tensor(8)
     found = planned(fn, seed, offset, torch.ones(5), host=[0, 1])
     host, gpu = found.parts

@@ -8,7 +8,7 @@ from support.no_gpu import GPU, Double, needs_interpreter, on_cuda, program, rec
 from torch.testing import assert_close
 
 from ostinato.cuda import tiles, triton_ops
-from ostinato.cuda.capture_context import warnings_from
+from ostinato.cuda.cpp_warnings import warnings_from
 from ostinato.cuda.trial import unspecified
 from ostinato.ir.graph import leaves
 from ostinato.ir.prims import Exit

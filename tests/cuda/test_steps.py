@@ -13,7 +13,7 @@ import ostinato
 from ostinato.backend import compile_fx
 from ostinato.cuda import CudaExecutable, program
 from ostinato.diagnostics import EagerWarning, ReplayError
-from ostinato.replay.philox import functional
+from ostinato.record.philox import Functional
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarning")
 
@@ -138,7 +138,7 @@ def test_philox_gives_what_it_gives_on_the_cpu(device, programs):
 
     jitted, state = ostinato.jit(fn, rng=ostinato.Philox(3)), ostinato.Philox(3)
     for _ in range(5):
-        expected = state.run(functional(fn), torch.ones(33))
+        expected = state.run(Functional(fn), torch.ones(33))
         assert_close(jitted(torch.ones(33, device=device)).cpu(), expected)
     assert_captured(programs)
 

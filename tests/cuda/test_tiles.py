@@ -17,7 +17,7 @@ from ostinato.ir.graph import Node, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit, Kind
 from ostinato.plan.steps import Access, Kernel, Op
-from ostinato.replay.philox import functional
+from ostinato.record.philox import Functional
 
 pytestmark = needs_interpreter
 
@@ -132,8 +132,8 @@ def test_philox_gives_the_values_that_the_cpu_does():
         return *floats, integers, torch.randn_like(x), torch.randn_like(x, dtype=torch.float64)
 
     inputs = torch.tensor(-(2**50) - 3), torch.tensor(2**34 - 6), torch.ones(9)
-    found = run(recorded(functional(draw), *inputs, host=[0, 1]), *inputs)
-    expected = list(leaves(functional(draw)(*inputs)))
+    found = run(recorded(Functional(draw), *inputs, host=[0, 1]), *inputs)
+    expected = list(leaves(Functional(draw)(*inputs)))
     assert_close(found, expected)
     assert_close(found[:3], expected[:3], rtol=0, atol=0)
 

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ostinato
 from ostinato import Philox
-from ostinato.replay.philox import functional, stream_for
+from ostinato.record.philox import Functional
+from ostinato.replay.philox import stream_for
 
 CALLS = 5
 
@@ -28,7 +29,7 @@ def noisy(x):
 
 def uncompiled(fn, rng):
     stream = stream_for(rng)
-    return lambda *args: stream.run(functional(fn), *args)
+    return lambda *args: stream.run(Functional(fn), *args)
 
 
 def calls(fn, *args):

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ostinato import cuda
 from ostinato.cuda import kernels
-from ostinato.cuda.capture_context import warnings_from
+from ostinato.cuda.cpp_warnings import warnings_from
 from ostinato.cuda.program import plan_graph
 from ostinato.ir.graph import CPU, Shift, Value
 from ostinato.ir.philox import philox_rand

@@ -11,9 +11,10 @@ from ostinato._torch.compile import through_aot_autograd, traced_name
 from ostinato.backend.frontend import GraphFrontend
 from ostinato.backend.lines import Lines
 from ostinato.backend.recording import Around, Run, unrecordable
+from ostinato.record.philox import Functional
 from ostinato.replay import policy
 from ostinato.replay.cache import Cache
-from ostinato.replay.philox import Stream, functional, stream_for
+from ostinato.replay.philox import Stream, stream_for
 
 __all__ = ["compile_fx"]
 
@@ -62,5 +63,5 @@ def _cached(module: fx.GraphModule, around: Around, name: str) -> Callable[[list
 
 def _drawing_from_philox(run: Run, args: Sequence[Any]) -> list[Any]:
     """Run a graph with a seed and an offset before its arguments, and the new offset last."""
-    results, offset = functional(run)(*args)
+    results, offset = Functional(run)(*args)
     return [*results, offset]

@@ -18,7 +18,6 @@ from ostinato.record.sources import Owner, owner_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command that `argv` names, and return its exit status."""
     options = arguments.parser().parse_args(argv)
     try:
         with _logging(options.verbose):
@@ -39,10 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _perform(options: argparse.Namespace) -> int:
-    """Run a command and print its report.
-
-    Standard output belongs to the script under `ostinato run`, and otherwise to the report alone.
-    """
+    """Run a command and print its report: on standard error, if a script has standard output."""
     runs_script = options.command is scripts.run
     for path in filter(None, map(vars(options).get, ("html", "onnx", "report"))):
         if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):

@@ -47,9 +47,8 @@ def export(options: argparse.Namespace) -> CommandResult:
     except ImportError as error:
         raise CommandError(str(error)) from error
     size = os.path.getsize(options.onnx)
-    return CommandResult(
-        f"Wrote {options.onnx}, {size:,} bytes.", {"onnx": options.onnx, "bytes": size}
-    )
+    data = {"onnx": options.onnx, "bytes": size}
+    return CommandResult(f"Wrote {options.onnx}, {size:,} bytes.", data)
 
 
 def _method(name: str, traced: TracedGraph, with_graph: bool) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The commands and their options."""
 
 import argparse
-import importlib.metadata
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -24,18 +23,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(COULD_NOT_RUN, f"ostinato: {message} (see {self.prog} --help)\n")
 
 
-class _Version(argparse.Action):
-    """Prints the version, which is looked up only when asked for."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(f"ostinato {importlib.metadata.version('ostinato')}")
-        parser.exit()
-
-
 def parser() -> argparse.ArgumentParser:
     description = "A checked trace-and-replay compiler for PyTorch."
+    version = f"ostinato {machine.version('ostinato')}"
     top = _Parser(prog="ostinato", description=description, epilog=_STATUS)
-    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    top.add_argument(
+        "--version", action="version", version=version, help="show the version and exit"
+    )
     commands = top.add_subparsers(metavar="COMMAND", required=True)
 
     def command(run: Callable[..., Any], help: str) -> Callable[..., Any]:

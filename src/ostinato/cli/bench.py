@@ -31,7 +31,7 @@ class _Engine:
     rounds: list[float] = field(default_factory=list)
 
     def time(self, calls: int) -> float:
-        """Return the mean seconds of this many calls."""
+        """Return the mean seconds of one call, over this many."""
         call, args = self.call, self.args
         began = _clock()
         for _ in range(calls):

@@ -66,7 +66,7 @@ def doctor(options: argparse.Namespace) -> CommandResult:
     data: dict[str, Any] = {
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "packages": {name: _version(name) for name in (*_PACKAGES, *_OPTIONAL)},
+        "packages": {name: version(name) for name in (*_PACKAGES, *_OPTIONAL)},
         "processor": _processor(),
         "threads": torch.get_num_threads(),
         "thread_pool": threads.has_pool(),
@@ -81,7 +81,7 @@ def doctor(options: argparse.Namespace) -> CommandResult:
     pool = "" if data["thread_pool"] else ", but torch exports no pool, so kernels use one"
     rows = [
         ("python", f"{data['python']} on {data['platform']}"),
-        *((name, version or "not installed") for name, version in data["packages"].items()),
+        *((name, found or "not installed") for name, found in data["packages"].items()),
         ("processor", data["processor"]["summary"]),
         ("threads", f"{data['threads']}{pool}"),
         ("GPUs", data["gpus"]),
@@ -93,7 +93,7 @@ def doctor(options: argparse.Namespace) -> CommandResult:
     return CommandResult("\n".join(table(rows, "< <")), data, FOUND_A_FAULT if problem else OK)
 
 
-def _version(package: str) -> str | None:
+def version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -111,12 +111,9 @@ def _processor() -> dict[str, Any]:
 
 
 def _self_test() -> str:
-    """Replay products, fused loops, draws and a backward. Return what went wrong, or "".
-
-    The model is made of torch's modules alone, as the recorder does not watch this package's code.
-    """
+    """Replay products, fused loops, draws and a backward. Return what went wrong, or ""."""
+    # Only torch's modules, since the recorder does not watch this package's own functions.
     layers = nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Dropout(0.2), nn.Linear(32, 4)
     model, inputs = nn.Sequential(*layers), [(torch.randn(8, 16),)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", EagerWarning)
+    with warnings.catch_warnings(action="ignore", category=EagerWarning):
         return comparison.replay_problem(model, inputs, comparison.TOLERANCE, must_replay=True)

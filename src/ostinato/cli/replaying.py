@@ -59,8 +59,7 @@ def _check_trace(example: targets.Example, options: argparse.Namespace) -> tuple
 
 def _check_replays(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:
     tolerance = comparison.TOLERANCE if options.tolerance is None else options.tolerance
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", EagerWarning)
+    with warnings.catch_warnings(action="ignore", category=EagerWarning):
         problem = comparison.replay_problem(example.fn, example.inputs, tolerance, must_replay=True)
     if problem:
         return problem, [{"inputs": "inputs", "kind": "replay", "message": problem}]

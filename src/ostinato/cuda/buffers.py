@@ -38,13 +38,6 @@ def span(tensor: Tensor) -> Tensor:
     return tensor.as_strided((Type.of(tensor).extent,), (1,))
 
 
-def duplicate(tensor: Tensor) -> Tensor:
-    """Return a copy with the same sizes and strides."""
-    copy = blank(Type.of(tensor), tensor.device)
-    span(copy).copy_(span(tensor))
-    return copy
-
-
 @dataclass(frozen=True, repr=False)
 class View:
     """An operator that makes the view `value` from its root and an index for each shift."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.graph import Graph, Node, Shift, Type, Value
+from ostinato.ir.graph import Graph, Node, Shift, Value
 
 
 def on_gpu(value: Value) -> bool:
@@ -25,15 +25,10 @@ def holds_cuda(graph: Graph) -> bool:
 
 
 def device_of(graph: Graph) -> torch.device:
-    """Return the graph's GPU. Raise `Unsupported` if it uses several."""
     devices = {value.type.device for value in values_of(graph) if on_gpu(value)}
     if len(devices) > 1:
         raise Unsupported("it uses more than one GPU", advice="Wrap each device's part by itself.")
     return devices.pop()
-
-
-def moved_type(type_: Type, device: torch.device) -> Type:
-    return replace(type_, device=device) if type_.device.type == "cuda" else type_
 
 
 def moved(graph: Graph, device: torch.device) -> Graph:
@@ -44,7 +39,8 @@ def moved(graph: Graph, device: torch.device) -> Graph:
         if value not in twins:
             shifts = tuple(Shift(twin(s.index), s.step, s.limit) for s in value.shifts)
             base = value.base and twin(value.base)
-            twins[value] = Value(moved_type(value.type, device), base, value.offset, shifts)
+            type_ = replace(value.type, device=device) if on_gpu(value) else value.type
+            twins[value] = Value(type_, base, value.offset, shifts)
         return twins[value]
 
     def argument(arg: Any) -> Any:

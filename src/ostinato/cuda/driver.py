@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ostinato.cuda import kernels
-from ostinato.cuda.capture_context import collecting_no_garbage, warnings_from
+from ostinato.cuda.cpp_warnings import warnings_from
 from ostinato.ir.prims import Exit
+from ostinato.record.heap import without_collections
 
 
 @functools.cache
@@ -60,10 +61,7 @@ class Driver:
             torch.cuda.synchronize()
 
     def upload(self, staged: Tensor, packed: Tensor) -> None:
-        """Copy `packed` to the GPU without waiting.
-
-        The allocator of pinned memory keeps each block until its copy has run.
-        """
+        """Copy `packed` to the GPU without waiting. Pinned memory lasts until its copy has run."""
         staged.copy_(packed.pin_memory(), non_blocking=True)
 
     def waits(self, run: Callable[[], None]) -> bool:
@@ -98,7 +96,7 @@ def _capture(
     graph = torch.cuda.CUDAGraph()
     for generator in generators:
         graph.register_generator_state(generator)
-    with collecting_no_garbage():
+    with without_collections():  # Destroying an old CUDA graph would spoil the capture.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
             run()

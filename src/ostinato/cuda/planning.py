@@ -14,11 +14,11 @@ from ostinato.cuda.devices import moved, on_gpu
 from ostinato.cuda.split import Part, Side, Split
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
-from ostinato.ir.graph import CPU, Graph, Node, Value, leaves
+from ostinato.ir.graph import CPU, Graph, Node, Value
 from ostinato.ir.prims import Prim
 from ostinato.passes import optimise
 from ostinato.plan import Plan, make_plan
-from ostinato.plan.steps import Call, Input, Loop, Ref, Step
+from ostinato.plan.steps import Call, Input, Loop, Step
 
 
 @dataclass(frozen=True, repr=False)
@@ -140,8 +140,8 @@ class Planned:
         part = self.parts[index]
         nodes = part.graph.nodes
         if part.side is not Side.GPU:
-            exits = any(map(_can_exit, nodes))
-            yield CaptureStage(index, None, exits, frozenset(part.written), _generators(nodes))
+            exits, writes = any(map(_can_exit, nodes)), part.graph.written_roots()
+            yield CaptureStage(index, None, exits, frozenset(writes), _generators(nodes))
             return
         plan = self.plans[index]
         device = next(v.type.device for n in nodes for v in _values(n) if on_gpu(v))
@@ -181,18 +181,10 @@ def _generators(
     return distinct(found)
 
 
-def operands_of(call: Call) -> list[Ref]:
-    found = leaves((call.args, tuple(call.kwargs.values())))
-    return [leaf for leaf in found if isinstance(leaf, Ref)]
-
-
 def _written(step: Step) -> list[Input]:
-    """Return the inputs that a step writes.
-
-    A call writes an input only as the copy that ends a plan, which has no result.
-    """
+    """Return the inputs that a step writes. A call does so only as a plan's final copy."""
     if isinstance(step, Call):
-        refs = operands_of(step)[:1] if aten_name(step.node.op) and not step.results else []
+        refs = step.refs[:1] if aten_name(step.node.op) and not step.results else []
     else:
         assert isinstance(step, Loop)
         stores = (op for op in step.kernel.ops if op.name in ("store", "accumulate"))
@@ -209,19 +201,17 @@ def _uncapturable(step: Step, waiting: Collection[Step]) -> Split | None:
         return None
     if step in waiting:
         return Split(f"{step.node.op} makes the host wait for the GPU", step.node.source)
-    if any(ref.type.number for ref in operands_of(step)):
+    if any(ref.type.number for ref in step.refs):
         reason = f"{step.node.op} takes a number that changes, which a capture would freeze"
         return Split(reason, step.node.source)
     return None
 
 
 def _segments(plan: Plan, waiting: Collection[Step]) -> Iterator[Segment]:
-    """Cut a plan around each uncapturable call, and before the first write after the last check.
-
-    The flag is then read before those inputs change, so they need no saving.
-    """
+    """Cut a plan around each uncapturable call, and before the first write after the last check."""
     steps = plan.steps
     last_check = max((at for at, step in enumerate(steps) if _checks(step)), default=len(steps))
+    # The flag is read before these inputs change, so that they need no saving.
     commit = next((at for at in range(last_check + 1, len(steps)) if _written(steps[at])), None)
     splits = [_uncapturable(step, waiting) for step in steps]
     cuts = {0, len(steps), commit or 0}

@@ -13,7 +13,6 @@ from ostinato._torch.ops import below_autograd
 from ostinato._torch.recording import unseen_by_function_modes
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda import kernels, printer, tiles
-from ostinato.cuda.buffers import duplicate
 from ostinato.cuda.capture import Capture, Runnable, save_all
 from ostinato.cuda.devices import device_of, moved, on_gpu
 from ostinato.cuda.driver import Driver
@@ -29,6 +28,7 @@ from ostinato.plan import make_plan
 from ostinato.plan.steps import Loop
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import compile_for_cpu, compile_plan
+from ostinato.runtime.plans.copies import private_copy
 
 _REPORT = "Please report this as a bug."
 
@@ -100,9 +100,10 @@ class CudaExecutable(Executable):
         if aten_name(part.graph.nodes[-1].op):
             return lambda *inputs: interpret(graph, inputs)
         # A custom operator might keep an operand, which must then not be a static buffer.
-        private = [on_gpu(value) and value not in part.written for value in part.graph.inputs]
+        written = part.graph.written_roots()
+        private = [on_gpu(value) and value not in written for value in part.graph.inputs]
         return lambda *inputs: interpret(
-            graph, [duplicate(x) if copy else x for x, copy in zip(inputs, private)]
+            graph, [private_copy(x) if copy else x for x, copy in zip(inputs, private)]
         )
 
     def _capture_and_replay(self, inputs: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,6 @@ comes first, those values are staged together, and all the GPU's work follows as
 
 import enum
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -62,10 +61,6 @@ class Part:
     graph: Graph
     staged: dict[Value, Value] = field(default_factory=dict)
     split: Split | None = None
-
-    @property
-    def written(self) -> set[Value]:
-        return self.graph.written_roots()
 
 
 def split(graph: Graph) -> list[Part]:
@@ -224,16 +219,12 @@ def _closed(part: Part, needed: set[Value]) -> Graph:
     return Graph(tuple(inputs), tuple(nodes), tuple(value for value in made if value in needed))
 
 
-def _sources_of(view: Value) -> Iterator[Value]:
-    yield view.root
-    yield from (shift.index for shift in view.shifts)
+def _sources_of(view: Value) -> tuple[Value, ...]:
+    return view.root, *(shift.index for shift in view.shifts)
 
 
 def _definition(view: Value, side: Side, source: Source | None) -> Node:
-    """Return a node that defines `view`.
-
-    A crossing is interpreted, so its node must run. The passes read a view's place from the value.
-    """
+    """Return a node that defines `view`: for the passes, or in a crossing to be interpreted."""
     if side is Side.CROSSING:
-        return Node(View(view), tuple(_sources_of(view)), (view,), source=source)
+        return Node(View(view), _sources_of(view), (view,), source=source)
     return Node(prims.view, (view.root, view.offset), (view,), source=source)

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ostinato._torch.cuda import share_memory
 from ostinato.cuda import tiles
-from ostinato.cuda.buffers import ALIGNMENT, blank, copy_across, duplicate, span, window
+from ostinato.cuda.buffers import ALIGNMENT, blank, copy_across, span, window
 from ostinato.cuda.driver import Driver
-from ostinato.cuda.planning import operands_of
 from ostinato.cuda.split import Part
-from ostinato.ir.graph import CPU, Type, Value, leaves
+from ostinato.ir.graph import CPU, Value, leaves
 from ostinato.ir.interpreter import conform
 from ostinato.plan import Plan
 from ostinato.plan.steps import ArenaSlice, Buffer, Call, Constant, Fresh, Loop, Ref, Returned
+from ostinato.runtime.plans.copies import private_copy
 
 _NUMBER_FORMATS = {torch.float64: "d", torch.int64: "q", torch.bool: "?7x"}
 
@@ -70,7 +70,7 @@ class StaticPlan:
         driver: Driver,
     ) -> None:
         self.staging = Staging(part.staged, driver)
-        self._part, self._plan, self._driver = part, plan, driver
+        self._plan, self._driver = plan, driver
         self._arena, self._flag = arena.untyped_storage(), flag
         known = memory | self.staging.on_gpu
         inputs = list(zip(plan.inputs, part.graph.inputs))
@@ -88,12 +88,11 @@ class StaticPlan:
         # A capture can copy nothing from the host's ordinary memory.
         for step in plan.steps:
             assert isinstance(step, Loop | Call)
-            for ref in operands_of(step) if isinstance(step, Call) else step.operands:
+            for ref in step.refs if isinstance(step, Call) else step.operands:
                 if isinstance(ref.buffer, Constant):
                     self._tensors[ref.buffer] = ref.buffer.tensor.to(driver.device)
 
     def run(self, steps: Sequence[int]) -> None:
-        """Run these steps of the plan, as a warm-up or inside a capture."""
         for at in steps:
             step = self._plan.steps[at]
             if isinstance(step, Loop):
@@ -151,15 +150,12 @@ class StaticPlan:
         for result, found in zip(step.results, leaves(returned)):
             if result is None:
                 continue
-            found = conform(found, self._on_device(result.type))
+            found = conform(found, replace(result.type, device=self._driver.device))
             if result in self._homes:
                 span(self._homes[result]).copy_(span(found))
             else:
                 shared = any(share_memory(found, operand) for operand in operands)
-                self._tensors[result] = duplicate(found) if shared else found
-
-    def _on_device(self, type_: Type) -> Type:
-        return replace(type_, device=self._driver.device)
+                self._tensors[result] = private_copy(found) if shared else found
 
 
 class _Number:

@@ -40,7 +40,6 @@ class TritonSource:
 
 
 def can_exit(kernel: Kernel) -> bool:
-    """Return whether a kernel has a check, or an index that may be out of range."""
     return any(op.name == "check" or (_is_access(op) and op.detail.terms) for op in kernel.ops)
 
 
@@ -225,10 +224,8 @@ class _Writer:
         for dim in self.loops[axis]:
             size = self.kernel.sizes[dim]
             inner //= size
-            outermost = dim == self.loops[axis][0]
-            self._emit(
-                f"i{dim} = {axis}{f' // {inner}' * (inner > 1)}{f' % {size}' * (not outermost)}"
-            )
+            wraps = dim != self.loops[axis][0]
+            self._emit(f"i{dim} = {axis}{f' // {inner}' * (inner > 1)}{f' % {size}' * wraps}")
 
     def _offset(self, strides: Sequence[int]) -> list[str]:
         return [f"i{d}" if s == 1 else f"i{d} * {s}" for d, s in enumerate(strides) if s]

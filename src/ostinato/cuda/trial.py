@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
-from ostinato.cuda.buffers import Saved, duplicate
+from ostinato.cuda.buffers import Saved
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Value
 from ostinato.ir.prims import Exit
+from ostinato.runtime.plans.copies import private_copy
 
 #: How far a tensor may be from the interpreter's, as a part of its norm.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
@@ -129,7 +130,7 @@ def _nudged(x: Any) -> Any:
     """Return a copy whose floats are off by a last digit or so."""
     if not isinstance(x, Tensor):
         return x
-    copy = duplicate(x)
+    copy = private_copy(x)
     if x.dtype in _TOLERANCES and x.dim() and x.is_contiguous():
         signs = torch.arange(x.numel(), device=x.device).view(x.shape) % 3 - 1
         copy += x * signs * torch.finfo(x.dtype).eps

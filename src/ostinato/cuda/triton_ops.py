@@ -110,7 +110,6 @@ def pointwise(name: str, dtype: torch.dtype, args: list[str]) -> str | None:
 
 
 def constant(number: float, dtype: torch.dtype, shape: str) -> str:
-    """Return the Triton expression of a tile of this shape that is full of `number`."""
     if not dtype.is_floating_point:
         return f"tl.full({shape}, {int(number)}, {DTYPES[dtype]})"
     element = (ctypes.c_float if dtype is torch.float32 else ctypes.c_double)(number)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ostinato.diagnostics import Source
-from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.graph import Node, Type, Value, leaves
 
 ALIGNMENT = 64
 
@@ -200,6 +200,11 @@ class Call:
     kwargs: dict[str, Any]
     results: tuple[Returned | None, ...]
     sources: tuple[Source, ...] = ()
+
+    @property
+    def refs(self) -> list[Ref]:
+        """The values among its arguments, in order."""
+        return [leaf for leaf in leaves((self.args, *self.kwargs.values())) if type(leaf) is Ref]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -3,7 +3,6 @@
 The state moves only once a call has returned, so a replay that exits part-way has nothing to undo.
 """
 
-import abc
 import operator
 import sys
 import threading
@@ -20,37 +19,26 @@ from ostinato.cpu import philox as native
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import philox as operators
 from ostinato.locks import new_lock
-from ostinato.record.philox import Functional, strays
+from ostinato.record.philox import strays
 from ostinato.record.sources import user_line
-
-__all__ = ["Philox", "Stream", "functional", "stream_for"]
-
-functional = Functional
 
 # For each file, what `warnings` has already shown.
 _warned: dict[str, dict[Any, Any]] = {}
 
 
-class Stream(abc.ABC):
-    """A source of the Philox seed and offset for each call."""
+class Stream:
+    """The source of each call's seed and offset: here, a new seed from torch's CPU generator."""
 
-    @abc.abstractmethod
     def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
         """Return the result of `call(seed, offset, *args, **kwargs)`, less its new offset."""
-
-    def example(self) -> tuple[Tensor, Tensor]:
-        """Return a seed and an offset to record with, without advancing the stream."""
-        return _scalar(0), _scalar(0)
-
-
-class _FromDefaultGenerator(Stream):
-    """Each call starts a stream of its own, with a seed that the default CPU generator draws."""
-
-    def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
         with untransformed():
             seed = torch.randint(-(2**63), 2**63 - 1, (), device="cpu")
             offset = torch.scalar_tensor(0, dtype=torch.int64, device="cpu")
         return call(seed, offset, *args, **kwargs)[0]
+
+    def example(self) -> tuple[Tensor, Tensor]:
+        """Return a seed and an offset to record with, without advancing the stream."""
+        return _scalar(0), _scalar(0)
 
 
 class Philox(Stream):
@@ -100,11 +88,11 @@ class Philox(Stream):
     def run(self, call: Callable[..., tuple[Any, Tensor]], /, *args: Any, **kwargs: Any) -> Any:
         if _inside_checkpoint():
             _warn("this call is inside a checkpoint, which must repeat its draws", user_line())
-            return _FromDefaultGenerator().run(call, *args, **kwargs)
+            return super().run(call, *args, **kwargs)
         with self._lock:
             # An enclosing call answers the draw of a seed from this stream.
             if self._runner == threading.get_ident():
-                return _FromDefaultGenerator().run(call, *args, **kwargs)
+                return super().run(call, *args, **kwargs)
             noted: dict[tuple[str, Source | None], None] = {}
             token = strays.set(noted)
             try:
@@ -124,7 +112,7 @@ def stream_for(rng: object) -> Stream | None:
     if isinstance(rng, Philox):
         return rng
     if rng is None or (isinstance(rng, str) and rng in ("eager", "philox")):
-        return _FromDefaultGenerator() if rng == "philox" else None
+        return Stream() if rng == "philox" else None
     raise ValueError(f'rng must be "eager", "philox" or an ostinato.Philox, not {rng!r}')
 
 

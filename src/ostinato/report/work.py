@@ -5,9 +5,9 @@ import re
 from collections.abc import Hashable, Iterable
 
 from ostinato.cpu.loops.dataflow import analyse
-from ostinato.ir.graph import Type, leaves
+from ostinato.ir.graph import Type
 from ostinato.plan import forms
-from ostinato.plan.steps import Access, Call, Draw, Kernel, Loop, Matmul, Product, Ref, Step
+from ostinato.plan.steps import Access, Call, Draw, Kernel, Loop, Matmul, Product, Step
 
 _MOVES = frozenset({"load", "store", "literal", "index", "product", "convert", "where", "check"})
 _NAMED = 6  # operations
@@ -47,9 +47,7 @@ def traffic(step: Step) -> int:
     """Return the bytes that a step reads and writes, counting each element once."""
     match step:
         case Call():
-            given = leaves((step.args, list(step.kwargs.values())))
-            types = [each.type for each in given if isinstance(each, Ref)]
-            return _bytes([*types, *(result.type for result in step.results if result)])
+            return _bytes(each.type for each in (*step.refs, *step.results) if each)
         case Draw():
             return _bytes([step.out.type])
         case Loop():

@@ -58,7 +58,6 @@ def can_start() -> bool:
 
 
 def has_pool() -> bool:
-    """Return whether this build of torch exports its pool of threads."""
     return all(symbols.find(name) for name in (_PARALLEL_FOR, _THREAD_COUNT))
 
 

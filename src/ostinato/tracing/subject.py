@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ostinato.export import structure
 from ostinato.export.structure import Branch, Tree
 from ostinato.ir.code import is_name
-from ostinato.replay.philox import Stream, functional
+from ostinato.record.philox import Functional
+from ostinato.replay.philox import Stream
 
 Dynamic = bool | Mapping[str | int, Sequence[int]]
 
@@ -87,7 +88,7 @@ class Call:
         kwargs = dict(zip((name for name, _ in self.arguments[split:]), values[split:]))
         if self.subject.stream is None:
             return self.subject.fn(*values[:split], **kwargs), []
-        fn = functional(self.subject.fn)
+        fn = Functional(self.subject.fn)
         result, offset = fn(tensors[0], tensors[1], *values[:split], **kwargs)
         return result, [offset]
 

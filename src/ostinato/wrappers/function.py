@@ -95,10 +95,11 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
         name = getattr(fn, "__name__", None) or type(fn).__name__
         target: Callable[..., Any] = fn
         if options.rng is not None:
-            from ostinato.replay.philox import functional, stream_for
+            from ostinato.record.philox import Functional
+            from ostinato.replay.philox import stream_for
 
             self._stream = stream_for(options.rng)
-            target = functional(fn) if self._stream else fn
+            target = Functional(fn) if self._stream else fn
         self._cache = Cache(JitFrontend(target), policy.JIT, name, _definition(fn), options.strict)
         dispatcher = self._cache.dispatcher
         call = (

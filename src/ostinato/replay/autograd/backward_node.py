@@ -19,12 +19,15 @@ from ostinato.ir.graph import Graph, Type
 from ostinato.ir.prims import Exit
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import checkpoints, stepwise, strides
-from ostinato.replay.autograd.function import USED_UP, Replay, require_unchanged
 from ostinato.replay.autograd.revival import Revival, outlets_below, waiting_at
 from ostinato.replay.autograd.segments import Segment
 
 #: A node compiles its backward for this many sets and layouts of gradients; others run stepwise.
 MAX_VARIANTS = 32
+USED_UP = (
+    "Trying to backward through the graph a second time (or directly access saved tensors after "
+    "they have already been freed). Pass retain_graph=True to the first backward to keep them."
+)
 
 Runnable = Callable[..., list[Any]]
 Compile = Callable[[Graph], Runnable]
@@ -33,7 +36,6 @@ Arrivals = list[tuple[Edge, Tensor]]
 Wants = tuple[bool, ...] | None
 
 _log = logging.getLogger("ostinato")
-_apply = private.quick_apply(Replay)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,28 @@ class _Route:
     is_last: bool
 
 
+class Replay(torch.autograd.Function):
+    """Gives history to tensors that a compiled forward has already made.
+
+    Its `ctx` has `node` (the `BackwardNode`), `held` (the values kept for the backward), their
+    `versions`, and `used` (a bit for each step whose saved tensors are freed). Autograd's own saved
+    tensors would all be checked and freed together, where eager checks and frees only those of the
+    nodes that it runs.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, list[Any]], *sources: Tensor | None) -> Any:
+        return call[0].begin(ctx, call[1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        found = ctx.node.backward(ctx, grads)
+        return (None, *found, None)  # The last is for `_drain`. Autograd ignores a spare None.
+
+
+_apply = private.quick_apply(Replay)
+
+
 class BackwardNode:
     """Attaches one segment of a derivative to autograd's graph, and runs its backward.
 
@@ -80,15 +104,12 @@ class BackwardNode:
         self._compile = compile
         self._routes: dict[Any, _Route] = {}
         self._variants: dict[Any, Callable[[Sequence[Tensor], list[Any]], list[Any]] | None] = {}
-        self.inner = wiring.inner
-        self.outlets = outlets_below(derivative, segment, wiring.inner) if self._has_inner else {}
+        self.inner, self.carriers = wiring.inner, wiring.carriers
+        has_inner = not {edge.step for edge in self.inner}.isdisjoint(segment.steps)
+        self.outlets = outlets_below(derivative, segment, self.inner) if has_inner else {}
         self._recomputes = any(derivative.steps[index].recomputations for index in segment.steps)
         self._plan_outputs()
         self._plan_holding()
-
-    @property
-    def _has_inner(self) -> bool:
-        return not {edge.step for edge in self.inner}.isdisjoint(self.segment.steps)
 
     def _plan_outputs(self) -> None:
         """Choose, from a call's values, the inputs and outputs of the `Replay` function."""
@@ -106,10 +127,7 @@ class BackwardNode:
         self._blanks = [(at, _blank(type_)) for at, type_ in types.items() if at > wiring.none]
 
     def _plan_holding(self) -> None:
-        """Choose the values for `ctx.held`: first those whose versions are checked.
-
-        Outputs are held detached, so that they make no reference cycle.
-        """
+        """Choose the values for `ctx.held`: first those whose versions are checked."""
         derivative, steps = self.derivative, [self.derivative.steps[i] for i in self.segment.steps]
         watches = sorted(frozenset().union(*(step.watches for step in steps)))
         reads = sorted(frozenset().union(*(step.reads for step in steps)).difference(watches))
@@ -131,11 +149,11 @@ class BackwardNode:
         # A view that eager saved stays with the old memory if its base is given new `.data`.
         exposed = {*range(inputs + derivative.returned), *derivative.entries}
         exposed -= {place for place in derivative.saved_whole if place < inputs} | self._numbers
+        # Held with their histories, outputs would make a reference cycle.
         self._detached = [index for place, index in self._index.items() if place in exposed]
 
     def _anchor(self, edge: Edge) -> int:
-        carriers = self._wiring.carriers
-        return carriers[edge] if edge in carriers else self._wiring.tokens[edge.step]
+        return self.carriers[edge] if edge in self.carriers else self._wiring.tokens[edge.step]
 
     # Forward
 
@@ -311,19 +329,28 @@ class BackwardNode:
     # Second derivatives
 
     def anchor(self, ctx: Any, edge: Edge) -> Tensor:
-        """Return a tensor that has `edge` as its history if `carries(edge)`, or else its node."""
+        """Return a tensor whose history is `edge` if that has a carrier, or else its node."""
         at = self._anchor(edge)
         if at in self._anchor_index:
             return ctx.held[self._anchor_index[at]]
         return ctx.saved_tensors[self._own_anchors.index(at)]
 
-    def carries(self, edge: Edge) -> bool:
-        """Return whether one of a call's values has exactly `edge` as its history."""
-        return edge in self._wiring.carriers
-
     def has_anchors(self, ctx: Any) -> bool:
         """Return whether `ctx` still holds its anchors, which a backward frees."""
         return not self._anchor_index or ctx.held[-1] is not None
+
+
+def require_unchanged(ctx: Any, watched: Sequence[int]) -> None:
+    """Raise as eager does if one of these held tensors has been written since the forward."""
+    for index in watched:
+        tensor, expected = ctx.held[index], ctx.versions[index]
+        (version,) = private.versions_of([tensor])
+        if version != expected:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: [{tensor.type()} {list(tensor.shape)}] is at version "
+                f"{version}; expected version {expected} instead."
+            )
 
 
 def _picker(indices: Iterable[int]) -> Callable[[Sequence[Any]], Any]:

@@ -9,8 +9,7 @@ from torch import Tensor
 from ostinato._torch import autograd as private
 from ostinato.ir.derivative import Custom
 from ostinato.replay.autograd import stepwise
-from ostinato.replay.autograd.backward_node import BackwardNode
-from ostinato.replay.autograd.function import USED_UP, require_unchanged
+from ostinato.replay.autograd.backward_node import USED_UP, BackwardNode, require_unchanged
 
 
 class Context:

@@ -129,7 +129,7 @@ class Revival:
         anchor = node.anchor(ctx, edge)
         if edge.step == OUTSIDE and anchor.is_set_to(contents):
             return anchor
-        return _save(contents, None if node.carries(edge) else anchor.grad_fn, edge, anchor)
+        return _save(contents, None if edge in node.carriers else anchor.grad_fn, edge, anchor)
 
     def _outlet(self, owner: Any, exits: Exits) -> Tensor:
         if (id(owner), exits) not in self._outlets:

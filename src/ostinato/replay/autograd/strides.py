@@ -68,6 +68,5 @@ def laid_out(grad: Tensor | None, strides: Strides | None) -> Tensor | None:
     if all(size == 1 or old == new for size, old, new in zip(shape, grad.stride(), strides)):
         return grad.as_strided(shape, strides)
     distinct = grad[tuple(slice(None if stride else 1) for stride in strides)]
-    return (
-        grad.new_empty_strided(distinct.shape, strides).copy_(distinct).as_strided(shape, strides)
-    )
+    copy = grad.new_empty_strided(distinct.shape, strides).copy_(distinct)
+    return copy.as_strided(shape, strides)

@@ -174,13 +174,10 @@ def _wrapped(b: Builder, make: Callable[[Value], Value]) -> Value:
     """Return the tensor whose handle `make` stores, or null if `make` gives an error code."""
     handle, made = b.stack(i64), b.variable(0)
     with b.when(make(handle) == 0, likely=True):
-        made.value = b.call(_wrap_symbol(), i64, handle[0])
+        wrap = _WRAP_MOVED if symbols.find(_WRAP_MOVED) else _WRAP_COPIED
+        made.value = b.call(wrap, i64, handle[0])
         b.call("aoti_torch_delete_tensor_object", i32, handle[0])
     return made.value
-
-
-def _wrap_symbol() -> str:
-    return _WRAP_MOVED if symbols.find(_WRAP_MOVED) else _WRAP_COPIED
 
 
 def empty(spec: Value) -> Value:

@@ -49,11 +49,8 @@ class GuardEncoder:
         self._zero = table.words[Header.ZERO] = table.block([0])
         rounds = into_rounds([s for s in recipe.before if not self._fold(s)], set(self._known))
         self._needed = {recipe.result, *recipe.inputs}
-        late = (
-            *updates.rechecks,
-            *recipe.after,
-            *(s for u in updates.sums.values() for s in u.current),
-        )
+        reloads = (step for each in updates.sums.values() for step in each.current)
+        late = (*updates.rechecks, *recipe.after, *reloads)
         self._needed.update(slot for step in late for slot in reads(step))
         self._needed.update(place.holder for place in updates.places)
         self._needed.update(slot for each in rounds for s in each.others for slot in reads(s))
@@ -87,7 +84,6 @@ class GuardEncoder:
         self._slots[slot] = self._table.constant(value)
 
     def _gathering(self, instruction: Instruction, *operands: int, of: Sequence[r.Slot]) -> None:
-        """Emit an instruction whose tail gathers these slots as its arguments."""
         self._widest = max(self._widest, len(of))
         self._table.emit(instruction, *operands, tail=[self._slots[slot] for slot in of])
 
@@ -120,9 +116,8 @@ class GuardEncoder:
                 table.emit(walker.follow, tail=edges)
 
         def start_watches(first: int, count: int) -> None:
-            table.frame[first : first + count * size] = array.array(
-                "q", (self._zero, 1, table.position) * count
-            )
+            failing = array.array("q", (self._zero, 1, table.position))
+            table.frame[first : first + count * size] = failing * count
 
         loaded = [slot for unit in units for slot in loads(unit.step)]
         follow(sorted(readers.keys() - loaded - self._known.keys()))
@@ -224,9 +219,8 @@ class GuardEncoder:
         elif not step.args and (shortcut := shortcuts.find(step.function)):
             function, arguments, byte, answer = shortcut
             probe, known = map(self._table.keep, (step.function, answer))
-            self._table.emit(
-                walker.ask, self._out(step.out), probe, function, byte, known, tail=arguments
-            )
+            out = self._out(step.out)
+            self._table.emit(walker.ask, out, probe, function, byte, known, tail=arguments)
         elif step.function is accumulators.are_hooked and set(step.args) <= self._tensors.keys():
             found, leaves = accumulators.offsets(), [self._slots[arg] for arg in step.args]
             self._table.emit(walker.unhooked, found.node, *found.hooks, tail=leaves)

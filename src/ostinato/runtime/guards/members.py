@@ -44,10 +44,7 @@ def find(descriptor: Any) -> Member | None:
 
 @functools.cache
 def _plain_getters() -> dict[Any, Member]:
-    """Return the getters known to compute nothing.
-
-    Each one's word is found by storing an object through it, and searching for that object.
-    """
+    """Return the getters that compute nothing, each found by storing a value and seeking it."""
 
     def function() -> None:
         pass

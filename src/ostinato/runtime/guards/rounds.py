@@ -10,7 +10,6 @@ import collections
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -40,10 +39,7 @@ class Round:
 
 
 def into_rounds(steps: Sequence[r.Step], known: set[r.Slot]) -> list[Round]:
-    """Sort steps into rounds, each still after the checks of the slots that it reads.
-
-    `known` are the slots that hold constants.
-    """
+    """Sort steps into rounds, each after the checks of what it reads. `known` are constants."""
     if not dicts.has_tags():
         return [Round(others=list(steps))]
     rounds: dict[int, Round] = collections.defaultdict(Round)
@@ -76,13 +72,9 @@ def _is_plain_load(step: r.Step) -> bool:
         return members.find(step.descriptor) is not None
     if not isinstance(step, r.Namespace | r.Fields | r.Entries | r.Items):
         return False
-    if isinstance(step, r.Fields) and not _are_names(step.watched):
+    if isinstance(step, r.Fields) and not set(map(type, step.watched)) <= {str, int}:
         return False
     return step.of not in (r.ARGS, r.KWARGS)  # which are new at each call
-
-
-def _are_names(keys: frozenset[Any]) -> bool:
-    return set(map(type, keys)) <= {str, int}
 
 
 def _is_plain_check(step: r.Step) -> bool:
@@ -90,12 +82,10 @@ def _is_plain_check(step: r.Step) -> bool:
 
 
 def _holds_with(check: r.Is | r.TypeIs | r.Equals, load: r.Step) -> bool:
-    """Return whether a check that has passed still holds while `load` need not run again.
-
-    Only a dict can tell that it holds the same object, and not a new one at that address.
-    """
+    """Return whether a check that has passed still holds while `load` need not run again."""
     if isinstance(check, r.Is):
         return True
+    # Only a dict can tell that it holds the same object, and not a new one at that address.
     if not isinstance(load, r.Fields | r.Entries):
         return False
     if isinstance(check, r.TypeIs):  # Other objects may be given another `__class__`.

@@ -90,16 +90,12 @@ def join(call: Value, kind: Operand, count: Operand) -> Value:
 
 
 def wait(call: Value) -> Value:
-    """Wait for the call's turn, and return a `Verdict`.
-
-    The turn starts if that is `GO`, or if the call is to run in Python.
-    """
+    """Wait, and return a `Verdict`. The turn starts on `GO`, or if the call runs in Python."""
     call[VERDICT] = verdict = call.b.call("wait_for_turn", i64, call[TURN].to(WORDS))
     return verdict
 
 
 def leave(call: Value) -> None:
-    """End the call's turn, if it has one."""
     b = call.b
     with b.when(call[TURN] != 0):
         _replace(call[TURN], call[TURN].to(WORDS)[_Turn.OLDER])
@@ -178,10 +174,8 @@ def _define_blocker(module: Module) -> None:
         is_older, is_nested = b.variable(False), b.variable(False)
         with b.while_(lambda: at.value != 0):
             other = at.value.to(WORDS)
-            is_same, is_own = (
-                at.value == address_of(turn),
-                other[_Turn.THREAD] == turn[_Turn.THREAD],
-            )
+            is_same = at.value == address_of(turn)
+            is_own = other[_Turn.THREAD] == turn[_Turn.THREAD]
             has_started = other[_Turn.STARTED] != 0
             is_ahead = ~is_own & (has_started | is_older.value)
             with b.when(is_ahead), b.when(b.call("conflict", i64, turn, other) != 0):

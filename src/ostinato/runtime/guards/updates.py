@@ -10,6 +10,7 @@ without the GIL, and stores the sum after them. Three things keep such updates f
 
 import collections
 import heapq
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -67,7 +68,8 @@ def find_updates(recipe: r.Recipe, graph: Graph) -> Updates:
     written = [slot for value, slot in zip(graph.inputs, recipe.inputs) if value in roots]
     finder = _Finder(recipe, graph)
     updates = Updates(written)
-    can_exit = not written and all(map(_is_pure, {node.op for node in graph.nodes}))
+    ops = {node.op for node in graph.nodes}
+    can_exit = not written and all(is_aten(op) or isinstance(op, prims.Prim) for op in ops)
     cleared = set()
     for step in recipe.after:
         if not isinstance(step, r.Apply) or not step.args or step.args[0] in cleared:
@@ -85,16 +87,12 @@ def find_updates(recipe: r.Recipe, graph: Graph) -> Updates:
     return updates
 
 
-def _is_pure(op: Any) -> bool:
-    return is_aten(op) or isinstance(op, prims.Prim)
-
-
 class _Finder:
     """Answers questions about the places that a recipe's effects overwrite."""
 
     def __init__(self, recipe: r.Recipe, graph: Graph) -> None:
         steps = (*recipe.before, *recipe.after)
-        self._nodes, self._slots = graph.nodes, recipe.slots
+        self._nodes, self._new_slots = graph.nodes, itertools.count(recipe.slots)
         self._users: dict[Value, list[int]] = collections.defaultdict(list)
         for position, node in enumerate(graph.nodes if recipe.after else ()):
             for value in node.operands:
@@ -112,10 +110,6 @@ class _Finder:
         for step in recipe.before:
             for slot in reads(step):
                 self._readers[slot].append(step)
-
-    def _new_slot(self) -> r.Slot:
-        self._slots += 1
-        return self._slots - 1
 
     def place_of(self, effect: r.Apply) -> Place | None:
         """Return what an effect overwrites, if the call depended on what was there."""
@@ -168,7 +162,7 @@ class _Finder:
         renamed: dict[r.Slot, r.Slot] = {}
 
         def new(slot: r.Slot) -> r.Slot:
-            renamed[slot] = self._new_slot()
+            renamed[slot] = next(self._new_slots)
             return renamed[slot]
 
         for step in place.loads:
@@ -186,10 +180,10 @@ class _Finder:
         start, end = self._inputs.get(old), self._outputs.get(effect.args[-1])
         if not (start and end and start.type.number and end in self._follow(start)[0]):
             return None
-        out = self._new_slot()
+        out = next(self._new_slots)
         if isinstance(load, r.Attribute):
             return Sum(old, (replace(load, out=out),))
-        key = r.Known(self._new_slot(), place.name[0])
+        key = r.Known(next(self._new_slots), place.name[0])
         return Sum(old, (key, r.Apply(out, dict.get, (place.holder, key.out))))
 
     def only_adds(self, old: r.Slot, new: r.Slot) -> bool:
@@ -198,15 +192,11 @@ class _Finder:
         outputs = [slot for slot, value in self._outputs.items() if value in dependants]
         is_guarded = any(not isinstance(step, r.TypeIs) for step in self._readers[old])
         is_stored = self._uses[old] > len(self._readers[old]) + 1
-        return (
-            not (matters or is_guarded or is_stored) and outputs == [new] and self._uses[new] == 1
-        )
+        has_one_use = outputs == [new] and self._uses[new] == 1
+        return has_one_use and not (matters or is_guarded or is_stored)
 
     def _follow(self, start: Value) -> tuple[set[Value], set[Value], bool]:
-        """Return the sums that include `start`, all its dependants, and whether it matters.
-
-        It matters if a tensor or a check depends on it.
-        """
+        """Return the sums that include `start`, its dependants, and if a tensor or check is one."""
         sums, dependants, matters = {start}, {start}, False
         pending, done = list(self._users[start]), -1
         while pending:

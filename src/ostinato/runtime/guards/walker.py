@@ -35,10 +35,7 @@ class Header(enum.IntEnum):
 
 
 class Walker(Machine):
-    """The machine that runs a recipe. A failure is a miss until the executable starts.
-
-    From then on, a failure is an error.
-    """
+    """The machine that runs a recipe. A failure is a miss, or once kernels start an error."""
 
     def __init__(self, b: Builder, table: Value) -> None:
         self.call, self.changes = turns.take_over(b), turns.changes(b)
@@ -75,7 +72,6 @@ class Walker(Machine):
         watch[ADDRESS], watch[EXPECTED] = self.table[Header.ZERO], 1
 
     def give(self, obj: Value) -> None:
-        """Return `obj` from the replay."""
         self.result.value = python.incref(obj)
         self.b.jump(self.end)
 

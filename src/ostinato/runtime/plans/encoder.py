@@ -69,6 +69,7 @@ class PlanEncoder:
         self.clock = array.array("q", [0] * (_TIMESPEC_WORDS * (len(plan.steps) + 1) * timed))
         self._plan, self._launches = plan, launches
         self._table = table or Table(Header.WORDS)
+        self._emit = self._table.emit
         self._arena = arena or Arena(plan.arena_bytes)
         self._places: dict[Buffer, Place] = {}
         self._objects: dict[Buffer, int] = {}
@@ -122,9 +123,6 @@ class PlanEncoder:
         self._restore_generators()
         table.words[skip] = table.position
         self._emit(runner.stop, tail=self._owned)
-
-    def _emit(self, instruction: Instruction, *operands: int, tail: Any = None) -> int:
-        return self._table.emit(instruction, *operands, tail=tail)
 
     def _emit_each(self, instruction: Instruction, items: Sequence[Any]) -> None:
         if items:
@@ -254,13 +252,11 @@ class PlanEncoder:
             checks = [(i.index, self._spec(i.type), self._places[i][0]) for i in strided]
             self._located = self._table.block([len(checks), *leaves(checks)])
         self._arena.slot = self._table.slots()
-        self._emit(
-            runner.borrow_arena, self._own(), self._arena.slot, self._table.keep(Arena.place)
-        )
+        place = self._table.keep(Arena.place)
+        self._emit(runner.borrow_arena, self._own(), self._arena.slot, place)
 
-        calls = (step for step in plan.steps if isinstance(step, Call))
-        trees = [plan.outputs, *((call.args, list(call.kwargs.values())) for call in calls)]
-        seen = {leaf.buffer for leaf in leaves(trees) if isinstance(leaf, Ref)}
+        passed = (ref for step in plan.steps if isinstance(step, Call) for ref in step.refs)
+        seen = {ref.buffer for ref in (*plan.outputs, *passed)}
         taken = [i for i in plan.inputs if i.type.number or i in seen]
         self._objects.update({i: self._own() for i in taken})
         self._emit_each(runner.take_inputs, [(i.index, self._objects[i]) for i in taken])
@@ -343,13 +339,10 @@ class PlanEncoder:
                 operands += self._logs_of(step)
             elif launch.spreads and self._has_threads:
                 instruction = runner.spread
-                operands += [aligned(launch.scratch), self._ledger()]
+                self._table.keep(threads.ledger)
+                operands += [aligned(launch.scratch), ctypes.addressof(threads.ledger)]
             places = [self._place(ref) for ref in launch.operands]
             self._emit_gathering(instruction, *operands, tail=places)
-
-    def _ledger(self) -> int:
-        self._table.keep(threads.ledger)
-        return ctypes.addressof(threads.ledger)
 
     def _calls(self, steps: list[Any]) -> None:
         if self._grad is None:

@@ -187,10 +187,7 @@ def take_inputs(m: Runner) -> None:
 
 @instruction
 def allocate(m: Runner) -> None:
-    """Make each output, or take its spare.
-
-    A `spare` is the address of a reference: to None, or to a tensor that nothing else has.
-    """
+    """Make each output, unless its `spare` points to an unshared tensor and not to None."""
     b = m.b
     with m.each(4) as (_, out, base, spec, spare):
         with b.branch(read(spare) == python.none(b)) as (new, used):
@@ -411,10 +408,7 @@ def stop(m: Runner) -> None:
 
 
 def _define_run(module: Module) -> None:
-    """Define `run(table, inputs, outputs, start)`, which returns a status.
-
-    If that is `DONE`, `outputs` holds new references.
-    """
+    """Define `run`, which returns a status. With `DONE`, its outputs are new references."""
     with module.function("run", i64, [WORDS, WORDS, WORDS, i64]) as b:
         m, walking = Runner(b), b.label()
         b.place(walking)
