@@ -163,11 +163,16 @@ class Memory:
             self.storages[value].foreign = whole, copy
         return self.bind(tensor, value if whole is tensor else self.fixed_view(tensor, value))
 
+    def allocate(self, value: Value, **options: Any) -> Value:
+        """Record uninitialised memory for `value`, and return `value`."""
+        type_ = value.type
+        options = {"dtype": type_.dtype, "device": type_.device, **options}
+        self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
+        return value
+
     def _pinned(self, literal: Value) -> Value:
         """Return new pinned memory that holds `literal`."""
-        type_, value = literal.type, Value(literal.type)
-        options = {"dtype": type_.dtype, "device": type_.device, "pin_memory": True}
-        self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
+        type_, value = literal.type, self.allocate(Value(literal.type), pin_memory=True)
         self.tape.call(aten.copy_.default, (value, literal), [Value(type_, value)], {}, [value])
         return value
 

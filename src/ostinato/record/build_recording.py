@@ -93,9 +93,8 @@ class RecordingBuilder:
         bumps: tuple[int, ...] = ()
         if self.needs_gradients:
             self._require_differentiable(graph)
-            bumps = tuple(
-                map({slot: at for at, slot in enumerate(slots.values())}.__getitem__, bumped)
-            )
+            places = {slot: at for at, slot in enumerate(slots.values())}
+            bumps = tuple(places[slot] for slot in bumped)
         else:
             effects.bump(build, bumped)
         generators = tuple(self.operators.generators)
@@ -194,9 +193,7 @@ class RecordingBuilder:
             )
 
     def _require_known(self, generators: tuple[torch.Generator, ...]) -> None:
-        guarded = [
-            tracked.thing for tracked in self.walk.all if isinstance(tracked.thing, torch.Generator)
-        ]
+        guarded = [each.thing for each in self.walk.all if isinstance(each.thing, torch.Generator)]
         known = {*map(address, (torch.default_generator, *guarded))}
         if not known.issuperset(map(address, generators)):
             raise Unsupported(

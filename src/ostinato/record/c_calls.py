@@ -30,7 +30,7 @@ class CCalls:
     """Notes what the C functions of one call do that no comparison of its state would show."""
 
     def __init__(self, code_profile: CodeProfile, walk: Walk | None) -> None:
-        self._code_profile, self._walk = code_profile, walk
+        self.code_profile, self._walk = code_profile, walk
         #: How many items were appended to each deque, by id: a full one does not show it.
         self.appended: collections.Counter[int] = collections.Counter()
         #: Where a hook was put on a tensor or on a node of autograd.
@@ -68,7 +68,7 @@ class CCalls:
             if not private.function_mode_is_on():
                 raise Unsupported("it calls tolist() where the recorder cannot see it")
         elif name in calls.FORMATS and issubclass(type(owner), str):
-            self._code_profile.may_read(calls.FORMAT_FIELD.findall(owner))
+            self.code_profile.may_read(calls.FORMAT_FIELD.findall(owner))
         else:
             self._settled.add(key)
             if function in _AMBIENT:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ostinato._torch.autograd import running_node
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen_by_function_modes
+from ostinato.record.patches import Assigned
 
 aten = torch.ops.aten
 
@@ -28,11 +29,8 @@ class ExtremumGradient:
 
     def call(self, node: Any, *grads: Tensor | None) -> Any:
         """Call a node of autograd by itself, as the engine would."""
-        self._node = node
-        try:
+        with Assigned(self, _node=node):
             return node(*grads)
-        finally:
-            self._node = None
 
     def is_masking(self, func: OpOverload, args: Any) -> bool:
         """Return whether `func` is that multiplication. Call this for each operator in turn."""

@@ -6,7 +6,6 @@ import logging
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import CodeType, FrameType, MethodType
 from typing import Any
@@ -33,7 +32,6 @@ from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import obstacles
 from ostinato.record.state.calls import home_of
-from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kinds import Kind
 from ostinato.record.state.walk import Walk
 
@@ -71,17 +69,12 @@ class Frames(PythonHooks):
     """Runs one call under a profile hook, and stops at its sites to see their operands."""
 
     def __init__(
-        self,
-        memory: Memory,
-        code_profile: CodeProfile,
-        builtin_patches: BuiltinPatches,
-        walk: Walk | None,
-        collections: Collections,
+        self, memory: Memory, patches: BuiltinPatches, walk: Walk | None, collections: Collections
     ) -> None:
-        super().__init__(collections)
+        super().__init__(collections, memory.tape.working, memory.tape.refuse)
         given = walk.all if walk else []
         self.memory, self.tape = memory, memory.tape
-        self.code_profile, self.builtin_patches = code_profile, builtin_patches
+        self.code_profile, self.builtin_patches = patches.code_profile, patches
         #: The ids of the tensors that the call was given, by the node of autograd that made them.
         self.histories = {
             s.thing.grad_fn: id(s.thing) for s in given if s.tensor and s.tensor.grad_fn
@@ -92,7 +85,7 @@ class Frames(PythonHooks):
         self._generators = walk.generators if walk else {}
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
-        self.c_calls = CCalls(code_profile, walk)
+        self.c_calls = CCalls(self.code_profile, walk)
         #: The recorder's modes, which come off with the hook once the call is refused.
         self.modes: tuple[stacks.Leavable, ...] = ()
         #: The calls, returns and sites seen so far: a measure of the call's work in Python.
@@ -108,9 +101,7 @@ class Frames(PythonHooks):
             torch.set_rng_state.__code__: self._set_generator,
             torch.inference_mode.__enter__.__code__: self._inference_mode,
         }
-        self._operands = Operands(
-            self.tape, code_profile, self.c_calls, builtin_patches.identities, Frames.run.__code__
-        )
+        self._operands = Operands(self.tape, self.c_calls, patches.identities)
         self._codes: dict[int, _Code] = {}
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: A call that a subclass hides from the hooks.
@@ -119,12 +110,6 @@ class Frames(PythonHooks):
     def waiting_operands(self, frame: FrameType) -> Slots | None:
         """Return the values on the stack of a running frame that later instructions will use."""
         return waiting_in(frame) if self._tracer.is_intact(frame) else None
-
-    def _safely(self) -> AbstractContextManager[None]:
-        return self.tape.working()
-
-    def _lose_sight(self, why: str) -> None:
-        self.tape.refuse(why)
 
     def _clean_up(self) -> None:
         self.builtin_patches.clear()

@@ -17,7 +17,7 @@ from ostinato._torch.stacks import Leavable
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.record.operators import Operators
-from ostinato.record.patches import patched
+from ostinato.record.patches import Assigned, patched
 from ostinato.record.scalars import numbers, positions
 from ostinato.record.scalars.symbolic import store, symbol_for
 
@@ -105,7 +105,7 @@ class Functions(Leavable, TorchFunctionMode):
         tape.takes_loose_sizes = tape.tries_integers = False
         if tape.busy or not tape.live:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
-        name = _name_of(func)
+        name = name_of(func)
         with tape.working():
             self._observe(name, kinds, args, kwargs)
         if not tape.open:
@@ -218,20 +218,14 @@ class Functions(Leavable, TorchFunctionMode):
             return numbers.real(number) if id(number) in kept else numbers.pin(number)
 
         args, kwargs = substitute((args, kwargs), settled, numbers.ScalarProxy)
-        self.operators.passing = passing
-        try:
+        with Assigned(self.operators, passing=passing):
             return func(*args, **kwargs)
-        finally:
-            self.operators.passing = {}
 
     def _read(self, func: Any, tensor: Tensor) -> Any:
         """Return the one element of `tensor` as a proxy, and the result of `func(tensor)`."""
         found: list[Any] = []
-        self.operators.scalars_read = found
-        try:
+        with Assigned(self.operators, scalars_read=found):
             result = func(tensor)
-        finally:
-            self.operators.scalars_read = None
         if not found and self.tape.open:  # Constructors call this with the dispatch mode off.
             with self.tape.working(), private.unseen():
                 found.append(numbers.item(self.tape, self.memory.value_of(tensor), tensor.item()))
@@ -264,11 +258,8 @@ class Functions(Leavable, TorchFunctionMode):
         return result
 
     def _tolist(self, func: Any, tensor: Tensor) -> Any:
-        if (
-            tensor.dtype is not torch.bool
-            and not tensor.is_complex()
-            and 0 < tensor.numel() <= _MAX_LISTED
-        ):
+        has_numbers = tensor.dtype is not torch.bool and not tensor.is_complex()
+        if has_numbers and 0 < tensor.numel() <= _MAX_LISTED:
             if tensor.dim() == 0:
                 return self._item(Tensor.item, tensor)
             return [self._tolist(func, row) for row in tensor.detach().unbind()]
@@ -307,14 +298,11 @@ class Functions(Leavable, TorchFunctionMode):
         return result.requires_grad_(requires_grad)
 
     def _with_lengths(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        self.memory.fills_are_constant = True
-        try:
+        with Assigned(self.memory, fills_are_constant=True):
             result = func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
             with self.tape.working():
                 for tensor in leaves(result):
                     self.memory.value_of(tensor)
-        finally:
-            self.memory.fills_are_constant = False
         return result
 
     def _set_data(self, func: Any, tensor: Tensor, data: Any) -> None:
@@ -341,7 +329,8 @@ def _lstm(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
+    """Return the name of a torch function, such as `add` or, for a property, `grad.__get__`."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         return f"{getattr(func.__self__, '__name__', '')}.{name}"
@@ -369,12 +358,8 @@ def _filled(func: Any, args: Any, kwargs: Any) -> Tensor:
     if "fill_value" in kwargs and "size" not in kwargs:
         kwargs = dict(kwargs)
         args = (*args, kwargs.pop("fill_value"))
-    if (
-        not args
-        or not numbers.is_number(args[-1])
-        or kwargs.get("requires_grad")
-        or "fill_value" in kwargs
-    ):
+    ends_in_proxy = args and numbers.is_number(args[-1]) and "fill_value" not in kwargs
+    if not ends_in_proxy or kwargs.get("requires_grad"):
         return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
     zero = type(numbers.real(args[-1]))(0)
     blank = func(*numbers.pin_all(args[:-1]), zero, **numbers.pin_all(kwargs))

@@ -106,10 +106,8 @@ class GuardedRecorder(Recorder):
             bool(walk) and code_profile.allows_proxies and not code_profile.needs_real_numbers
         )
         self.operators.records, self.functions.follows_numbers = bool(walk), follows_numbers
-        self.builtin_patches = BuiltinPatches(tape, code_profile, follows_numbers)
-        self.frames = self.frames_type(
-            self.memory, code_profile, self.builtin_patches, walk, self._collections
-        )
+        patches = BuiltinPatches(tape, code_profile, follows_numbers)
+        self.frames = self.frames_type(self.memory, patches, walk, self._collections)
         self.frames.modes = self.operators, self.functions
         self.applications = backward.Applications(self._keep, self._slot_of)
         self.frames.handlers |= self.applications.handlers
@@ -184,11 +182,8 @@ class GuardedRecorder(Recorder):
         try:
             if self.walk and tape.proxies and tape.is_running:
                 proxies.remove(self.walk, None)
-                outermost, operands_of = (
-                    GuardedRecorder._watched.__code__,
-                    self.frames.waiting_operands,
-                )
-                proxies.remove_from_stack(outermost, self.walk, operands_of)
+                outermost = GuardedRecorder._watched.__code__
+                proxies.remove_from_stack(outermost, self.walk, self.frames.waiting_operands)
             if not tape.is_symbolic and (tape.is_running or not tape.proxies):
                 threads.resume()
             self._collections.release()
@@ -217,11 +212,6 @@ class GuardedRecorder(Recorder):
         for tracked in self.walk.all if self.walk else ():
             tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
         self.memory.heap.trim()
-        for part in (
-            self.walk,
-            self.memory,
-            *map(vars(self).get, ("frames", "applications")),
-            self,
-        ):
-            if part:
-                vars(part).clear()
+        made_later = map(vars(self).get, ("frames", "applications"))
+        for part in filter(None, (self.walk, self.memory, *made_later, self)):
+            vars(part).clear()

@@ -18,12 +18,18 @@ class Removable:
 class PythonHooks(Removable):
     """Installs and removes the hooks. A subclass says what to make of each event."""
 
-    #: The reasons for `_lose_sight` if the hook hears nothing, and if something replaces it.
+    #: The reasons for `lose_sight` if the hook hears nothing, and if something replaces it.
     unheard = "it is called from inside a debugger or another tracing hook"
     replaced = "a profiler or a debugger stopped the recorder from watching it"
 
-    def __init__(self, collections: Collections) -> None:
-        self._collections = collections
+    def __init__(
+        self,
+        collections: Collections,
+        safely: Callable[[], AbstractContextManager[None]],
+        lose_sight: Callable[[str], None],
+    ) -> None:
+        """`lose_sight` is told why events may be missed. An error inside `safely()` is a cause."""
+        self._collections, self._safely, self._lose_sight = collections, safely, lose_sight
         self._tracer = SiteTracer(self._site, self._raised)
         self._heard = False
         #: A running call, such as an import, inside which events are ignored.
@@ -77,14 +83,6 @@ class PythonHooks(Removable):
 
     def _raised(self, error: BaseException) -> None:
         """Note an exception that a watched frame meets."""
-
-    def _safely(self) -> AbstractContextManager[None]:
-        """Return a context that turns an error into a loss of sight."""
-        raise NotImplementedError
-
-    def _lose_sight(self, why: str) -> None:
-        """Note that the hooks may have missed a part of the call."""
-        raise NotImplementedError
 
     def _clean_up(self) -> None:
         raise NotImplementedError

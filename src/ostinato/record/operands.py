@@ -20,10 +20,10 @@ from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
+from ostinato.record.hooks import PythonHooks
 from ostinato.record.scalars import numbers, proxies
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
-from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.identities import Identities
 from ostinato.record.state.kinds import Kind
 from ostinato.record.tape import Tape
@@ -59,21 +59,11 @@ _UFUNCS = (numpy.ufunc,)
 class Operands:
     """Learns from each site that runs, or refuses the call before the instruction does."""
 
-    def __init__(
-        self,
-        tape: Tape,
-        code_profile: CodeProfile,
-        c_calls: CCalls,
-        identities: Identities,
-        base: types.CodeType,
-    ) -> None:
-        """`base` is the code of the frame from which the call is made."""
-        self._base = base
-        self.tape, self.code_profile = tape, code_profile
+    def __init__(self, tape: Tape, c_calls: CCalls, identities: Identities) -> None:
+        self.tape, self.code_profile = tape, c_calls.code_profile
         self.c_calls, self.identities = c_calls, identities
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
-        """Look at the operands of the instruction that `frame` is about to run."""
         slots = Slots(frame, site.first, site.count)
         match site.action, slots.values:
             case Action.CALL | Action.UNPACKED_CALL, _:
@@ -191,7 +181,7 @@ class Operands:
     def _require_inside(self, frame: types.FrameType, depth: int) -> None:
         """Refuse a look at a frame from before the call. Torch only looks to name a line."""
         codes = [found.f_code for found, _ in traceback.walk_stack(frame)]
-        if self._base not in codes[depth + 1 :] and innermost_owner() > Owner.TORCH:
+        if PythonHooks.run.__code__ not in codes[depth + 1 :] and innermost_owner() > Owner.TORCH:
             raise obstacles.inspects_the_stack()
 
     def _compare(self, frame: types.FrameType, slots: Slots) -> None:

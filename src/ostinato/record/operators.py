@@ -241,14 +241,14 @@ class Operators(DispatchMode):
             layout = (new.root, new.type.sizes, new.type.strides, new.offset)
             self.tape.call(aten.as_strided.default, layout, [new])
         else:
-            self._allocate(new)
+            memory.allocate(new)
 
     def _grow(self, tensor: Tensor, old: Value, keep: bool) -> Value:
         memory = self.memory
         if old.root in memory.inputs or old.offset or old.shifts:
             raise Unsupported("it resizes the memory of a tensor that it was given, or of a slice")
         memory.forget(old.root)
-        new = memory.bind(tensor, memory.own(tensor, self._allocate(Value(Type.of(tensor)))))
+        new = memory.bind(tensor, memory.own(tensor, memory.allocate(Value(Type.of(tensor)))))
         if keep and (count := old.root.type.extent):
             flat = Type(old.type.dtype, (count,), (1,), old.type.device)
             target, source = Value(flat, new), Value(flat, old.root)
@@ -256,12 +256,6 @@ class Operators(DispatchMode):
                 self.tape.call(aten.as_strided.default, (view.root, [count], [1], 0), [view])
             self.tape.call(aten.copy_.default, (target, source), [Value(flat, new)], {}, [target])
         return new
-
-    def _allocate(self, value: Value) -> Value:
-        type_ = value.type
-        options = {"dtype": type_.dtype, "device": type_.device}
-        self.tape.call(aten.empty_strided.default, (type_.sizes, type_.strides), [value], options)
-        return value
 
     def fix_place(self, value: Value) -> None:
         """Note that the program has seen where `value` starts in its storage."""

@@ -1,10 +1,26 @@
-"""Replaces a function of a module for as long as a call is recorded."""
+"""Replaces attributes of a module or an object for the length of a block."""
 
 import contextlib
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
+
+
+class Assigned:
+    """Sets attributes of `owner` for a block. The hook would watch `contextlib`'s frames."""
+
+    def __init__(self, owner: Any, **values: Any) -> None:
+        self._owner, self._values = owner, values
+        self._earlier = {name: getattr(owner, name) for name in values}
+
+    def __enter__(self) -> None:
+        for name, value in self._values.items():
+            setattr(self._owner, name, value)
+
+    def __exit__(self, *_: object) -> None:
+        for name, value in self._earlier.items():
+            setattr(self._owner, name, value)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,6 @@ class Tape:
         kwargs: dict[str, Any] | None = None,
         writes: Sequence[Value] = (),
     ) -> None:
-        """Append a node that calls an operator."""
         self.count()
         source, grad = model_line(), torch.is_grad_enabled()
         node = Node(op, tuple(args), tuple(results), kwargs or {}, source, tuple(writes), grad)

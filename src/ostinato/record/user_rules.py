@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +11,7 @@ from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen
 from ostinato._torch.schemas import is_pure, overloads_named
 from ostinato.diagnostics import Source, Unsupported
-from ostinato.ir.graph import leaves
+from ostinato.ir.graph import leaves, substitute
 from ostinato.record.tape import Tape
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,8 +52,9 @@ def decomposes(op: Any) -> Callable[[F], F]:
 class Expander:
     """Applies the rules within one recording, whose dispatch `mode` is off when this is called."""
 
-    def __init__(self, tape: Tape, mode: AbstractContextManager[Any]) -> None:
-        self._tape, self._mode = tape, weakref.ref(mode)  # The mode holds this.
+    def __init__(self, tape: Tape, mode: Any) -> None:
+        self._tape = tape
+        self._mode: Callable[[], Any] = weakref.ref(mode)  # The mode holds this.
         self._inside: set[OpOverload] = set()
 
     def covers(self, op: OpOverload) -> bool:
@@ -78,13 +78,13 @@ class Expander:
                 raise Unsupported(reason, RULES[op][1], "Correct the rule.")
         if not tape.open:
             return expected
-        with self._recording():
+        with self._mode():
             return _laid_out(iter(list(leaves(found))), expected)
 
     def expand_symbolic(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Record in a symbolic run what `expand` recorded, unless that changed a layout."""
         found = self._apply(op, args, kwargs)
-        with self._recording():
+        with self._mode():
             return _copied(found)
 
     def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -92,21 +92,15 @@ class Expander:
         rule, _ = RULES[op]
         self._inside.add(op)
         try:
-            with self._recording():
-                return rule(*_copied(args), **{k: _copied(arg) for k, arg in kwargs.items()})
+            with self._mode():
+                return rule(*_copied(args), **_copied(kwargs))
         finally:
             self._inside.remove(op)
 
-    def _recording(self) -> AbstractContextManager[Any]:
-        mode = self._mode()
-        assert mode is not None
-        return mode
 
-
-def _copied(arg: Any) -> Any:
-    if isinstance(arg, list | tuple):
-        return (list if isinstance(arg, list) else tuple)(map(_copied, arg))
-    return arg.clone() if isinstance(arg, Tensor) else arg
+def _copied(tree: Any) -> Any:
+    plain = tuple(tree) if isinstance(tree, tuple) else tree  # A rule's results may be named.
+    return substitute(plain, lambda tensor: tensor.clone(), Tensor)
 
 
 def _difference(found: Any, expected: Any) -> str:

@@ -1,7 +1,7 @@
 """Operators that a trace keeps whole, because the parts that torch makes of them fix the sizes."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +10,10 @@ from torch import Tensor
 
 from ostinato._torch import tracing as internals
 from ostinato._torch.ops import OpOverload
-from ostinato.ir.graph import Node, leaves
-from ostinato.tracing.functions import with_history
+from ostinato.ir.graph import Node, leaves, substitute
+from ostinato.tracing.functions import placeholder, with_history
 
 _SCHEMA = "(int number, Tensor[] tensors, SymInt[] integers) -> Tensor[]"
-_library = torch.library.Library("ostinato", "FRAGMENT")
-_library.define(f"composite{_SCHEMA}")
-_library.define(f"composite_counting{_SCHEMA}", tags=(torch.Tag.dynamic_output_shape,))
-_COMPOSITE = torch.ops.ostinato.composite.default
-_COUNTING = torch.ops.ostinato.composite_counting.default
 _running = threading.local()
 
 
@@ -56,7 +51,8 @@ class _Call:
     arguments: Any
 
     def filled(self, tensors: Sequence[Any], integers: Sequence[Any]) -> list[Any]:
-        return _fill(self.arguments, {Tensor: iter(tensors), int: iter(integers)})
+        supplies = {Tensor: iter(tensors), int: iter(integers)}
+        return substitute(self.arguments, lambda blank: next(supplies[blank]), type)
 
 
 class CompositeOps:
@@ -74,8 +70,8 @@ class CompositeOps:
         integers = [leaf for leaf in leaves(args) if type(leaf) in (int, torch.SymInt)]
         self.calls.append(_Call(op, _blank(args)))
         _running.calls = self.calls
-        placeholder = _COUNTING if _RULES[name] in (_packed, _padded) else _COMPOSITE
-        return with_history(placeholder(len(self.calls) - 1, tensors, integers), name, tensors)
+        shown = _COUNTING if _RULES[name] in (_packed, _padded) else _COMPOSITE
+        return with_history(shown(len(self.calls) - 1, tensors, integers), name, tensors)
 
     def resolve(self, node: Node) -> Node:
         if node.op not in (_COMPOSITE, _COUNTING):
@@ -92,12 +88,6 @@ def _blank(arg: Any) -> Any:
     return Tensor if isinstance(arg, Tensor) else int if type(arg) in (int, torch.SymInt) else arg
 
 
-def _fill(arg: Any, supplies: dict[type, Iterator[Any]]) -> Any:
-    if isinstance(arg, list):
-        return [_fill(item, supplies) for item in arg]
-    return next(supplies[arg]) if isinstance(arg, type) else arg
-
-
 def _run(number: int, tensors: Sequence[Tensor], integers: Sequence[int]) -> list[Tensor]:
     call = _running.calls[number]
     with torch.no_grad():
@@ -110,7 +100,5 @@ def _infer(number: int, tensors: Sequence[Tensor], integers: Sequence[int]) -> l
     return list(rule(*call.filled(tensors, integers)))
 
 
-for _name in ("composite", "composite_counting"):
-    _library.impl(_name, _run, "CompositeExplicitAutograd")
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"ostinato::{_name}", _infer, lib=_library)
+_COMPOSITE = placeholder("composite", _SCHEMA, _run, _infer)
+_COUNTING = placeholder("composite_counting", _SCHEMA, _run, _infer, torch.Tag.dynamic_output_shape)

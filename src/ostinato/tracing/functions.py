@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
+from ostinato._torch.ops import OpOverload
 from ostinato._torch.tracing import apply_function
 from ostinato.export.errors import TraceError
 from ostinato.export.interpreter import PythonCall
 from ostinato.export.structure import CONSTANTS
 from ostinato.ir.graph import Node, leaves
+from ostinato.record.patches import Assigned
 from ostinato.tracing.notes import Notes
 
 _library = torch.library.Library("ostinato", "FRAGMENT")
-_library.define("python_call(int number, Tensor[] tensors) -> Tensor[]")
-_PYTHON_CALL = torch.ops.ostinato.python_call.default
 _running = threading.local()
 
 
@@ -62,13 +62,9 @@ class Functions:
     def run(self, number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Run the call of this number, as the kernel of `python_call`."""
         call, supply = self.calls[number], iter(tensors)
-        self._inside = True
-        try:
-            with torch.no_grad():
-                args = [next(supply) if arg is Tensor else arg for arg in call.arguments]
-                returned = apply_function(call.function, *args)
-        finally:
-            self._inside = False
+        with Assigned(self, _inside=True), torch.no_grad():
+            args = [next(supply) if arg is Tensor else arg for arg in call.arguments]
+            returned = apply_function(call.function, *args)
         found = returned if isinstance(returned, tuple) else (returned,)
         if not all(isinstance(each, (Tensor, *CONSTANTS)) for each in found):
             raise TraceError(f"{call.function.__name__} returns something other than tensors")
@@ -111,6 +107,13 @@ def _run(number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
     return _running.functions.run(number, tensors)
 
 
-_library.impl("python_call", _run, "CompositeExplicitAutograd")
-_library.impl("python_call", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("ostinato::python_call", _run, lib=_library)
+def placeholder(name: str, schema: str, kernel: Any, fake: Any, *tags: torch.Tag) -> OpOverload:
+    """Define an operator that stands for a call on the tape, and that autograd does not see."""
+    _library.define(name + schema, tags=tags)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ostinato::{name}", fake, lib=_library)
+    return getattr(torch.ops.ostinato, name).default
+
+
+_PYTHON_CALL = placeholder("python_call", "(int number, Tensor[] tensors) -> Tensor[]", _run, _run)

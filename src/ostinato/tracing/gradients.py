@@ -5,7 +5,7 @@ its symbolic run alike.
 """
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ostinato._torch import recording as private
 from ostinato._torch import tracing as internals
+from ostinato._torch.autograd import nodes_below
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
 from ostinato.export.conditions import leaf_of
@@ -101,7 +102,8 @@ class Gradients(DispatchMode):
         if result.grad_fn is None:
             is_own = [True] * internals.starts_a_history(result)
         else:
-            is_own = [self.has_made(leaf) for leaf in _leaves_under(result.grad_fn)]
+            reached = map(leaf_of, nodes_below([result]))
+            is_own = [self.has_made(leaf) for leaf in reached if leaf is not None]
         if any(is_own):
             self.notes.ask("requires_grad", result)
         if is_own and (all(is_own) or not self._ambient):
@@ -150,16 +152,6 @@ class Gradients(DispatchMode):
             return torch.is_grad_enabled()
         asked = next(reversed(self.contexts.values()), True)
         return asked and not torch.is_inference_mode_enabled()
-
-
-def _leaves_under(node: Any) -> Iterator[Tensor]:
-    pending, seen = [node], {node, None}
-    while pending:
-        if (leaf := leaf_of(node := pending.pop())) is not None:
-            yield leaf
-        following = {each for each, _ in node.next_functions} - seen
-        seen |= following
-        pending += following
 
 
 def _python_streams() -> Any:

@@ -22,6 +22,7 @@ from ostinato.export.conditions import Case
 from ostinato.export.interpreter import PythonCall
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node
+from ostinato.record.patches import Assigned
 from ostinato.record.state.undo import Undo
 from ostinato.tracing.build_trace import Assembled, tidy
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
@@ -139,17 +140,12 @@ def _entered(mode: _Mode, first: TraceRun) -> Iterator[Call]:
         if mode.training is not None:
             parts = call.subject.module.modules() if call.subject.module is not None else ()
             for part in dict.fromkeys((*parts, *first.readers.values())):
-                stack.callback(_set_mode, part, part.training)
-                _set_mode(part, mode.training)
+                # A class may override `train` to do more than a trace of it would.
+                stack.enter_context(Assigned(part, training=mode.training))
         if mode.requires_grad is not None:
             given = {id(t): _requiring(t, mode.requires_grad) for t in call.tensors}
             call = replace(call, tensors=tuple(given[id(tensor)] for tensor in call.tensors))
         yield call
-
-
-def _set_mode(module: nn.Module, training: bool) -> None:
-    """Set `training` alone, as happens to a trace. A class may override `train` to do more."""
-    module.training = training
 
 
 def _requiring(tensor: Tensor, wanted: bool) -> Tensor:

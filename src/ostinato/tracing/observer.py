@@ -27,6 +27,7 @@ from ostinato.record.bytecode.sites import Action, Site, sites_in
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.heap import Collections
 from ostinato.record.hooks import PythonHooks, is_import
+from ostinato.record.patches import Assigned
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls
 from ostinato.tracing.notes import Notes, current_notes
@@ -56,7 +57,7 @@ class Observer(PythonHooks):
         self, notes: Notes, given: Sequence[Tensor], containers: Sequence[Any], is_real: bool
     ) -> None:
         """The call is `given` tensors, some of which lie in `containers`."""
-        super().__init__(Collections(self.paused))
+        super().__init__(Collections(self.paused), self._noting_errors, self._note_blindness)
         self._notes, self._is_real = notes, is_real
         self._given, self._containers = set(map(id, given)), set(map(id, containers))
         self.stores = Stores()
@@ -67,24 +68,19 @@ class Observer(PythonHooks):
         self._seeded: dict[int, Any] = {}
         self._is_paused = False
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> Assigned:
         """Ignore events, as inside a custom operator, whose Python runs at each later call too."""
-        was, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = was
+        return Assigned(self, _is_paused=True)
 
     @contextlib.contextmanager
-    def _safely(self) -> Iterator[None]:
+    def _noting_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             reraise_interrupt(error)
-            self._lose_sight(str(error) if isinstance(error, Unsupported) else repr(error))
+            self._note_blindness(str(error) if isinstance(error, Unsupported) else repr(error))
 
-    def _lose_sight(self, why: str) -> None:
+    def _note_blindness(self, why: str) -> None:
         self.blindness = self.blindness or why
         self._notes.freeze(f"the trace may miss what the program reads or does, because {why}")
 
@@ -117,7 +113,7 @@ class Observer(PythonHooks):
             package = str(frame.f_globals.get("__name__")).partition(".")[0]
             if package not in _IGNORED and current_notes() is self._notes:
                 self._watched.add(frame)
-                with self._safely():
+                with self._noting_errors():
                     self._tracer.watch(
                         frame, (sites_and_stores_in if self._is_real else sites_in)(code)
                     )
@@ -125,7 +121,7 @@ class Observer(PythonHooks):
     def _site(self, frame: FrameType, site: Site) -> None:
         if frame not in self._watched:
             return
-        with self._safely():
+        with self._noting_errors():
             if type(site) is StoreSite:
                 self.stores.visit(frame, site)
                 return

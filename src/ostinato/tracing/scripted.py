@@ -202,11 +202,8 @@ class _Interpreter:
         if name in ("Int", "Float", "ScalarImplicit"):
             return _ON_NUMBERS[name](*numbers)
         are_integers = all(isinstance(number, int | torch.SymInt | str) for number in numbers)
-        if (
-            not are_integers
-            or name.removesuffix("_") not in _OF_INTEGERS
-            or (name == "div" and len(args) < 3)
-        ):
+        is_exact = name.removesuffix("_") in _OF_INTEGERS and (name != "div" or len(args) >= 3)
+        if not (are_integers and is_exact):
             return NotImplemented
         found = _ON_NUMBERS[name.removesuffix("_")](*numbers)
         if found is NotImplemented:

@@ -27,11 +27,8 @@ class Subject:
 
     @property
     def name(self) -> str:
-        return getattr(self.fn, "__name__", None) or getattr(self.fn, "name", None) or self.kind
-
-    @property
-    def kind(self) -> str:
-        return str(getattr(self.fn, "original_name", None) or type(self.fn).__name__)
+        names = (getattr(self.fn, each, None) for each in ("__name__", "name", "original_name"))
+        return str(next(filter(None, names), type(self.fn).__name__))
 
     def parameter_names(self) -> list[str]:
         fn: Any = self.fn.forward if isinstance(self.fn, nn.Module) else self.fn

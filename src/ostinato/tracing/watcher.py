@@ -19,6 +19,7 @@ from ostinato._torch import tracing as internals
 from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
 from ostinato.ir.graph import leaves
+from ostinato.record.functions import name_of
 from ostinato.record.sources import Owner, model_line, owner_of, user_line
 from ostinato.tracing import exact
 from ostinato.tracing.gradients import Gradients
@@ -141,8 +142,7 @@ class Watcher(TorchFunctionMode):
         elif func is torch.autograd.grad:
             self._note_gradient(args[1] if len(args) > 1 else kwargs["inputs"])
         elif args and isinstance(tensor := args[0], Tensor):
-            if name in ("__get__", "__set__", "__delete__"):
-                name = f"{getattr(func.__self__, '__name__', '')}.{name}"
+            name = name_of(func)
             if name in ("requires_grad_", "requires_grad.__set__"):
                 self._note_mark(tensor, (*args, *kwargs.values(), True)[1])
             elif name in _ASKS and _is_asked_by(Owner.TORCH):

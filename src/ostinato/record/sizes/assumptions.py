@@ -4,10 +4,9 @@ Torch takes every symbol to be at least 2. What it derives for those sizes is ri
 except where Python or one of the operators that cut a dimension up has looked at the size.
 """
 
-import contextlib
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import sympy
@@ -20,6 +19,7 @@ from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.expressions import UNDEFINED, always, apply, is_symbolic, kind_of
 from ostinato.ir.sizes import Assumption, evaluate, symbols_of
 from ostinato.ir.specialise import holds
+from ostinato.record.patches import Assigned
 from ostinato.record.sizes.arithmetic import Arithmetic
 from ostinato.record.sources import Owner, model_line, owner_of
 from ostinato.record.tape import Tape
@@ -65,7 +65,7 @@ class Assumptions:
         self.symbols = self.arithmetic.symbols
         self.tape: Tape | None = None
         #: The operator whose shape rule is running.
-        self.operator: OpOverload | None = None
+        self._operator: OpOverload | None = None
         #: The real call's size for each symbol.
         self.examples: dict[str, int] = {}
         #: Whether some symbol stands for another size than the real call's.
@@ -73,7 +73,8 @@ class Assumptions:
         #: If not None, each size that depends on values gets a symbol, which is kept here.
         self.found: dict[str, torch.SymInt] | None = None
         self._exact, self._requiring, self._why = exact, False, ""
-        self._kept: dict[Any, Assumption] = {}
+        #: The assumptions so far, by their conditions.
+        self.kept: dict[Any, Assumption] = {}
         self._verdicts: dict[Any, bool] = {}
 
     def new(self, name: str, example: int, pretended: int) -> torch.SymInt:
@@ -99,23 +100,13 @@ class Assumptions:
         """Return the value that `thing` had in the real call."""
         return evaluate(self.arithmetic.expression(thing), self.examples)
 
-    @contextlib.contextmanager
-    def asking(self, why: str) -> Iterator[None]:
-        """Give `why` as the reason for each assumption that Python causes meanwhile."""
-        earlier, self._why = self._why, why
-        try:
-            yield
-        finally:
-            self._why = earlier
+    def asking(self, why: str) -> Assigned:
+        """Return a context in which each assumption that Python causes has this reason."""
+        return Assigned(self, _why=why)
 
-    @contextlib.contextmanager
-    def requiring(self, op: OpOverload) -> Iterator[None]:
-        """Keep every comparison made meanwhile, as something that `op` needs."""
-        self.operator, self._requiring = op, True
-        try:
-            yield
-        finally:
-            self.operator, self._requiring = None, False
+    def deciding(self, op: OpOverload, keeps_all: bool = False) -> Assigned:
+        """Return a context in which `op` asks. With `keeps_all`, it needs every comparison."""
+        return Assigned(self, _operator=op, _requiring=keeps_all)
 
     def require_in_range(self, number: Any) -> None:
         """Assume that an operator's number fits an int64 or a float32, if sizes can make it not."""
@@ -127,12 +118,8 @@ class Assumptions:
         if holds(fits, self.examples) and any(_exceeds(fits, sizes) for sizes in ends):
             self._require(fits.condition)
 
-    @property
-    def kept(self) -> list[Assumption]:
-        return list(self._kept.values())
-
     def _judge(self, expr: Any, value: Any, asker: str | None) -> bool:
-        op, is_truth, why = self.operator, type(value) is bool, ""
+        op, is_truth, why = self._operator, type(value) is bool, ""
         is_ours = self.tape is None or self.tape.busy or (asker or "").startswith(_BACKWARD)
         if op is None and is_ours:
             if is_truth:
@@ -174,13 +161,13 @@ class Assumptions:
             self._require(condition, why)
 
     def _require(self, condition: Any, why: str = "") -> None:
-        if condition not in self._kept and not always(condition):
+        if condition not in self.kept and not always(condition):
             assumption = Assumption(condition, model_line(), why)
             if not holds(assumption, self.examples):
                 raise SymbolicRunFailed(
                     "it needs a size of 0 or 1", None, symbols_of(condition), why
                 )
-            self._kept[condition] = assumption
+            self.kept[condition] = assumption
 
 
 def _exceeds(bound: Assumption, sizes: dict[str, int]) -> bool:

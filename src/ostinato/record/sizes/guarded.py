@@ -155,7 +155,7 @@ class _SymbolicRecorder(GuardedRecorder):
             return self.run(fn, args, kwargs, wanted).recording
 
     def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.builtin_patches.add("len", _length)
+        self.frames.builtin_patches.add("len", _length)
         with self.symbolic_run.active():
             return super()._watched(fn, args, kwargs)
 

@@ -74,7 +74,8 @@ class SymbolicResult:
         If `usual`, each size is also assumed to be at least 2, or to stay the 0 or 1 that it was.
         """
         nodes = _nodes_of(whole)
-        kept = [replace(a, condition=self._condition(a.condition)) for a in self._assumptions.kept]
+        made = self._assumptions.kept.values()
+        kept = [replace(each, condition=self._condition(each.condition)) for each in made]
         kept += _bounds(nodes)
         if usual:
             kept += self._least_sizes(nodes)
@@ -104,7 +105,7 @@ class SymbolicResult:
         key = type(thing), thing.node.expr
         if key not in self._known:
             try:
-                self._known[key] = self._renamed(self._assumptions.expression(thing))
+                self._known[key] = substitute(self._assumptions.expression(thing), self._names)
             except ValueError as error:
                 raise SymbolicRunFailed(str(error)) from error
         return self._known[key]
@@ -115,10 +116,7 @@ class SymbolicResult:
         is_tie = name == "eq" and all(is_symbolic(side) and side.is_Symbol for side in sides)
         if is_tie and self._found.keys().isdisjoint(symbols_of(condition)):
             return condition
-        return self._renamed(substitute(condition, self._found))
-
-    def _renamed(self, expr: Any) -> Any:
-        return substitute(expr, self._names)
+        return substitute(substitute(condition, self._found), self._names)
 
 
 def _grows(size: Any) -> bool:

@@ -18,6 +18,7 @@ from ostinato._torch import fake
 from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.tracing import patched
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves, substitute
 from ostinato.ir.sizes import extent, innermost_first
@@ -25,6 +26,7 @@ from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.as_numbers import symbols_as_numbers
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.requirements import REQUIREMENTS
+from ostinato.record.state.undo import Undo
 from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
@@ -88,14 +90,10 @@ class SymbolicRun(DispatchMode):
 
     @contextlib.contextmanager
     def keeping(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Restore the default generator and `tensors`, which are all that predate the run."""
+        """Restore the default generators and `tensors`, which are all that predate the run."""
         self._older = {id(tensor) for tensor in tensors}
-        generator = torch.default_generator.get_state()
-        try:
-            with fake.keeping(tensors):
-                yield
-        finally:
-            torch.default_generator.set_state(generator)
+        with Undo(), fake.keeping(tensors):
+            yield
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -109,19 +107,16 @@ class SymbolicRun(DispatchMode):
             with self.assumptions.asking("len"):
                 return int(size)
 
-        Tensor.__len__ = __len__  # type: ignore[method-assign]
-        try:
-            with fake.upsampling_symbolically(), symbols_as_numbers(self.assumptions), self:
-                yield
-        finally:
-            Tensor.__len__ = original  # type: ignore[method-assign]
+        as_numbers = symbols_as_numbers(self.assumptions)
+        with patched(Tensor, "__len__", __len__), fake.upsampling_symbolically(), as_numbers, self:
+            yield
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if func.namespace == "profiler" or func is aten.lift_fresh.default:
             with private.unseen():
                 return func(*args, **kwargs)
         if func in MEASURES:
-            with self._deciding(func):
+            with self.assumptions.deciding(func):
                 found = MEASURES[func](args[0])
                 return list(map(int, found)) if isinstance(found, tuple) else int(found)
         if fake.returns(func) in _NUMBER_RETURNS:
@@ -155,7 +150,7 @@ class SymbolicRun(DispatchMode):
             if type(arg) in SYMBOLS:
                 self.assumptions.require_in_range(arg)
         if requirement := REQUIREMENTS.get(func):
-            with self.assumptions.requiring(func):
+            with self.assumptions.deciding(func, keeps_all=True):
                 requirement(*args, **kwargs)
         if real and not (_has_symbols(args, kwargs) or self._finds_sizes(func)):
             layouts = _shaped_like_schema(func, real)
@@ -190,7 +185,7 @@ class SymbolicRun(DispatchMode):
         twins = {id(tensor): symbols.fake(tensor) for tensor in _tensors(args, kwargs)}
         fakes = [twins[id(tensor)] for tensor in _tensors(args, kwargs)]
         args, kwargs = substitute((args, kwargs), lambda tensor: twins[id(tensor)], Tensor)
-        with self._deciding(func):
+        with self.assumptions.deciding(func):
             returned = symbols.infer(func, args, kwargs)
         recorded = iter(real or ())
         found: dict[str, torch.SymInt] = {}
@@ -252,16 +247,8 @@ class SymbolicRun(DispatchMode):
         parts = (*thing.type.sizes, *thing.type.strides, thing.offset)
         return tuple(str(self.assumptions.symbols.solved(part)) for part in parts)
 
-    @contextlib.contextmanager
-    def _deciding(self, func: OpOverload) -> Iterator[None]:
-        self.assumptions.operator = func
-        try:
-            yield
-        finally:
-            self.assumptions.operator = None
-
     def _fix(self, thing: Any) -> None:
-        with self._deciding(private.READ_SCALAR):
+        with self.assumptions.deciding(private.READ_SCALAR):
             for size in thing.shape if isinstance(thing, Tensor) else [thing]:
                 if isinstance(size, SYMBOLS):
                     float(size) if isinstance(size, torch.SymFloat) else int(size)
