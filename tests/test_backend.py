@@ -182,6 +182,11 @@ def test_a_refusal_while_recording_names_the_users_line(compiled, monkeypatch):
         assert_close(jit(fn)(torch.ones(2)), fn(torch.ones(2)))
 
 
+def test_a_module_of_torchs_is_reported_at_the_line_that_calls_it(compiled):
+    jit(nn.Linear(2, 2))(torch.ones(2))
+    assert (compiled[0].stats.name, compiled[0].stats.source.file) == ("forward", __file__)
+
+
 def test_a_dispatch_mode_sees_the_backward(compiled):
     f = jit(lambda x: (x @ x).sum())
     x = torch.ones(2, 2, requires_grad=True)

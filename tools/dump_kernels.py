@@ -87,27 +87,12 @@ def install_hooks(dump: Dump) -> None:
         dump.guards.append(f"{guards} guards, {loads} loads, {len(recipe.after)} steps of effects")
 
     replace_function(target.usable_cores, lambda: CORES)
-    order_saved_tensors()
     watch_results(passes.optimise, dump.graphs.append)
     watch_results(plan.make_plan, dump.plans.append)
     watch_results(linker._generated, add_module)
     watch_instances(GuardedCall, lambda call: add_recipe(call.recipe))
     watch_instances(Signature, dump.signatures.append)
     watch_instances(Domain, dump.domains.append)
-
-
-def order_saved_tensors() -> None:
-    """Make a forward graph return what it saves for backward in the order of definition.
-
-    The recorder takes those values from a set, so their order follows their addresses.
-    """
-    from ostinato.ir.graph import Value
-    from ostinato.record.backward.places import Places
-
-    serial: dict[Any, int] = {}
-    watch_instances(Value, lambda value: serial.setdefault(value, len(serial)))
-    keep = Places.keep
-    Places.keep = lambda self, roots: keep(self, sorted(roots, key=serial.__getitem__))
 
 
 def triton_kernels(graph: Any) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Private names for the `torch.compile` backend: AOTAutograd and what its graphs hold."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,7 +50,8 @@ def traced_name() -> str:
     """Return the name of the function whose graph Dynamo is handing over."""
     context = torch._guards.TracingContext.try_get()
     codes = context.traced_code if context else ()
-    name = codes[0].co_name if codes else "forward"
+    # Dynamo puts a function of its own around a module whose code is torch's.
+    name = next((c.co_name for c in codes if "_dynamo" + os.sep not in c.co_filename), "forward")
     return re.sub(r"^torch_dynamo_resume_in_(.*)_at_\d+$", r"\1", name)
 
 

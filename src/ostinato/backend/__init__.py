@@ -12,6 +12,7 @@ from ostinato.backend.frontend import GraphFrontend
 from ostinato.backend.lines import Lines
 from ostinato.backend.recording import Around, Run, unrecordable
 from ostinato.record.philox import Functional
+from ostinato.record.sources import user_line
 from ostinato.replay import policy
 from ostinato.replay.cache import Cache
 from ostinato.replay.philox import Stream, stream_for
@@ -55,7 +56,9 @@ def _compile(
 
 def _cached(module: fx.GraphModule, around: Around, name: str) -> Callable[[list[Any]], Any]:
     """Return a function that replays the graph where it can, and otherwise runs the module."""
-    cache = Cache(GraphFrontend(module, around), policy.BACKEND, name, Lines(module).first)
+    cache = Cache(
+        GraphFrontend(module, around), policy.BACKEND, name, Lines(module).first or user_line()
+    )
     if refusal := unrecordable(module):
         cache.give_up(refusal)
     return cache.dispatcher

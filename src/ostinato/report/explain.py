@@ -80,9 +80,9 @@ def _text(cache: Cache) -> str:
     if len(cache.entries) > _LISTED:
         lines += ["", f"{_count(len(cache.entries) - _LISTED, 'more recording')}."]
     if stats.last_miss:
-        lines += ["", f"The last guard missed: {stats.last_miss}."]
+        lines += ["", f"The last guard missed: {stats.last_miss}"]
     if obstacle := cache.frontend.size_obstacle:
-        lines += ["", f"Sizes that keep changing cannot share a program: {obstacle.reason}."]
+        lines += ["", f"Sizes that keep changing cannot share compiled code: {obstacle.reason}."]
         lines += _where_and_what(obstacle)
     for refusal, times in refusals(cache).items():
         heading = f"{_count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
@@ -117,7 +117,7 @@ def _entry(entry: Entry) -> list[str]:
         found = [f"{show(a.condition)}  {a.source or ''}".rstrip() for a in assumed]
         lines += _listed("It serves every size at which:", found)
     for index, executable in enumerate(entry.executables):
-        title = "Backward" if index else "Forward" if recording.derivative else "Program"
+        title = "Backward" if index else "Forward" if recording.derivative else "Replay"
         lines += _executable(title, executable)
     return lines
 

@@ -23,7 +23,8 @@ class Places:
         self.whole: set[int] = set()
         self._memory, self._inputs = memory, len(graph.inputs)
         self._index = {value: place for place, value in reversed(list(enumerate(self.values)))}
-        self._defined = {*graph.inputs, *(r for node in graph.nodes for r in node.results)}
+        defined = (*graph.inputs, *(r for node in graph.nodes for r in node.results))
+        self._order = {value: at for at, value in enumerate(defined)}
         self.aliases = self._find_aliases()
         self._by_storage = collections.defaultdict(list)
         made_anew = {alias.place for alias in self.aliases}
@@ -31,14 +32,11 @@ class Places:
             if place not in made_anew and _has_storage(tensor):
                 self._by_storage[storage_of(tensor)].append(place)
 
-    def keep(self, roots: Iterable[Value]) -> list[int]:
-        """Return the place of each root, which becomes an output if it has none yet."""
-        found = []
-        for root in roots:
-            if root not in self._defined:
-                raise Unsupported("its backward uses a tensor that its forward does not")
-            found.append(self._place_of(root))
-        return found
+    def keep(self, roots: set[Value]) -> list[int]:
+        """Return the roots' places, in the graph's order. A root with none becomes an output."""
+        if not roots <= self._order.keys():
+            raise Unsupported("its backward uses a tensor that its forward does not")
+        return [self._place_of(root) for root in sorted(roots, key=self._order.__getitem__)]
 
     def note_whole(self, values: Iterable[Value | None]) -> None:
         self.whole.update(self._index[value] for value in values if value in self._index)

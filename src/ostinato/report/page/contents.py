@@ -122,7 +122,7 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     assumed = recording.sizer.signature.assumptions if recording.sizer else ()
     programs = []
     for index, executable in enumerate(entry.executables):
-        title = f"backward {index}" if index else "forward" if recording.derivative else "program"
+        title = f"backward {index}" if index else "forward"
         timed = executable.timed(recording.sizer and recording.sizer.example)
         if timed is None:
             programs.append({"title": title, "steps": [], "text": executable.explain()})
