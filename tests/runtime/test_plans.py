@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from support.memory import allocated_bytes, needs_glibc
 
 from ostinato.cpu import linker
 from ostinato.cpu.builder import f32, i32, i64, pointer, ptr
@@ -361,21 +362,16 @@ def test_dropping_a_program_frees_what_it_holds_without_the_collector():
         gc.enable()
 
 
-def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@needs_glibc
 def test_memory_is_flat():
     x, result, out = Input(0, ROW), Returned(ROW), Fresh(ROW)
     steps = [call(aten.cat.default, [[ref(x, Type.of(row()[:2]), 1)] * 2], result), double(x, out)]
     program, given = build([x], steps, [out, result, x]), row()
     program(given)
-    before = resident_bytes()
+    before = allocated_bytes()
     for _ in range(100_000):
         program(given)
-    assert resident_bytes() - before < 512 * 1024
+    assert allocated_bytes() - before < 512 * 1024
 
 
 def test_profile_gives_a_time_for_each_step():

@@ -2,12 +2,10 @@
 
 import copy
 import cProfile
-import ctypes
 import gc
 import inspect
 import multiprocessing
 import pickle
-import platform
 import sys
 import threading
 import time
@@ -16,6 +14,7 @@ import weakref
 
 import pytest
 import torch
+from support.memory import allocated_bytes, needs_glibc
 from support.same import calls, replays
 from torch import nn
 
@@ -297,21 +296,7 @@ def test_dropping_the_wrapper_frees_it_all():
     assert [reference() for reference in watched] == [None] * 5
 
 
-class MallocInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks free top".split()
-    ]
-
-
-def allocated_bytes():
-    """The resident size would also grow as malloc reuses the holes that earlier tests left."""
-    ask = ctypes.CDLL(None).mallinfo2
-    ask.restype = MallocInfo
-    return ask().uordblks + ask().hblkhd + 512 * sys.getallocatedblocks()
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's malloc")
+@needs_glibc
 def test_memory_stays_flat_over_many_replays():
     model, last = nn.Linear(8, 8), {}
     optimizer = torch.optim.Adam(model.parameters())

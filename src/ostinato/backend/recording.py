@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, fx
 
 from ostinato._torch.compile import is_higher_order
-from ostinato._torch.recording import is_transformed, is_zero_tensor
 from ostinato.backend.lines import Lines
 from ostinato.diagnostics import Refusal
+from ostinato.ir.evaluator import is_plain
 from ostinato.ir.graph import Graph, Type, Value
 from ostinato.record.known_graph import numeric_settings
 from ostinato.record.recorder import Recorder
@@ -61,10 +61,8 @@ def signature(args: Sequence[Any]) -> Hashable | None:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or is_transformed(tensor):
-        return False
-    type_ = Type.of(tensor)
-    return not (type_.opaque or type_.conj or type_.neg or tensor.is_meta or is_zero_tensor(tensor))
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not has_own_dispatch and is_plain(tensor) and not tensor.is_meta
 
 
 def unrecordable(module: fx.GraphModule) -> Refusal | None:
