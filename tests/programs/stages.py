@@ -49,10 +49,10 @@ def _interpreted(graph, *arguments):
 
 def _graph_stages(function, arguments):
     graph = capture(function, *arguments)
-    verify(graph)
+    verify(graph, functional=False)
     yield "recorded", functools.partial(_interpreted, graph)
     for name, after in passes.stages(graph):
-        verify(after)
+        verify(after, functional=name != "unroll_foreach")
         yield name, functools.partial(_interpreted, after)
     yield "native", compile_plan(make_plan(after))
 

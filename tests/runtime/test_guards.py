@@ -37,7 +37,9 @@ def evaluate(native, args, kwargs):
     slots = evaluator.start(native.recipe, args, kwargs)
     if evaluator.first_miss(native.recipe.before, slots):
         return MISS
-    return evaluator.finish(native.recipe, slots, ())
+    for step in native.recipe.after:
+        evaluator.run_step(step, slots)
+    return slots[native.recipe.result]
 
 
 def hits(native, *args, **kwargs):

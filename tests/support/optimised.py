@@ -16,7 +16,8 @@ def optimised(fn, *tensors) -> Graph:
 
 
 def text(fn, *tensors) -> str:
-    return show(optimised(fn, *tensors), sources=False)
+    lines = show(optimised(fn, *tensors), sources=False).splitlines()
+    return "\n".join(line for line in lines if not line.startswith("  grad "))
 
 
 def calls(graph: Graph) -> list[str]:

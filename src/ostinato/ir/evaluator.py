@@ -33,14 +33,6 @@ def first_miss(steps: Iterable[r.Step], slots: list[Any]) -> r.Step | None:
     return None
 
 
-def finish(recipe: r.Recipe, slots: list[Any], outputs: Sequence[Any]) -> Any:
-    """Apply the effects, and return the call's result."""
-    _fill(slots, recipe.outputs, outputs)
-    for step in recipe.after:
-        run_step(step, slots)
-    return slots[recipe.result]
-
-
 def run_step(step: r.Step, slots: list[Any]) -> bool:
     """Fill the step's slots, and return whether the step passed."""
     match step:

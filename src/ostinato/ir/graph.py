@@ -184,9 +184,11 @@ class Graph:
     __repr__ = __str__
 
     def __eq__(self, other: object) -> bool:
-        from ostinato.ir.printer import canonical
+        from ostinato.ir.printer import show
 
-        return isinstance(other, Graph) and (self is other or canonical(self) == canonical(other))
+        if not isinstance(other, Graph):
+            return False
+        return self is other or show(self, sources=False) == show(other, sources=False)
 
     def __hash__(self) -> int:
         return hash((len(self.inputs), len(self.nodes)))

@@ -2,12 +2,11 @@
 
 import ast
 import base64
-import contextlib
 import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -32,7 +31,7 @@ _ENUMS = {
 }
 DTYPES = {show_dtype(thing): thing for thing in _ENUMS.values() if isinstance(thing, torch.dtype)}
 _NUMBERS = {kind.__name__: Type(dtype, number=True) for kind, dtype in NUMBER_DTYPES.items()}
-_WORDS = {"None": None, "True": True, "False": False}
+_WORDS = {"None": None, "True": True, "False": False, **_ENUMS}
 _GENERATOR_CALLS = {call.name: call for call in (generator.get_state, generator.set_state)}
 
 _VALUE = re.compile(r"%\w+", re.ASCII)
@@ -111,7 +110,6 @@ class _Reader:
         self._declared: dict[str, Value] = {}
         self._source: Source | None = None
         self._grad = False
-        self._depth = 0
 
     def statement(self) -> None:
         if not self.line:
@@ -136,9 +134,8 @@ class _Reader:
             self.writes.append((target, self._value()))
         elif self.line == "return" or self.line.startswith("return "):
             self._expect("return")
-            self.outputs = (
-                tuple(self._comma_separated(self._value)) if self.line != "return" else ()
-            )
+            outputs = self._comma_separated(self._value) if self.line != "return" else []
+            self.outputs = tuple(outputs)
         else:
             self.nodes.append(self._node())
         if self.at < len(self.line):
@@ -186,24 +183,27 @@ class _Reader:
         self._until(")", one)
         return tuple(args), kwargs
 
-    def _argument(self) -> Any:
+    def _argument(self, depth: int = 0) -> Any:
         if self._peek("%"):
             return self._value()
         if self._peek("'") or self._peek('"'):
             return self._string()
         if self._accept("["):
-            with self._nested():
-                return self._until("]", self._argument)
+            return self._nested("]", depth + 1)
         for opening, make in _CONSTRUCTORS.items():
             if self._accept(opening):
-                with self._nested():
-                    return make(self._until(")", self._argument))
+                return make(self._nested(")", depth + 1))
         text = self._item_text()
-        if text in _WORDS or text in _ENUMS:
-            return _WORDS[text] if text in _WORDS else _ENUMS[text]
+        if text in _WORDS:
+            return _WORDS[text]
         if _INTEGER.fullmatch(text):
             return int(text)
         return float(text) if _FLOAT.fullmatch(text) else _expression(text)
+
+    def _nested(self, closing: str, depth: int) -> list[Any]:
+        if depth > _MAX_DEPTH:
+            raise ValueError("brackets are nested too deeply")
+        return self._until(closing, lambda: self._argument(depth))
 
     def _literal(self, results: list[Value | None]) -> torch.Tensor:
         self._expect("tensor(")
@@ -309,14 +309,6 @@ class _Reader:
         found = [] if self._peek(closing) else self._comma_separated(read)
         self._expect(closing)
         return found
-
-    @contextlib.contextmanager
-    def _nested(self) -> Iterator[None]:
-        self._depth += 1
-        if self._depth > _MAX_DEPTH:
-            raise ValueError("brackets are nested too deeply")
-        yield
-        self._depth -= 1
 
     def _peek(self, text: str) -> bool:
         self._skip_spaces()

@@ -298,10 +298,7 @@ VARYING: dict[type, torch.dtype] = {Polynomial: torch.int64, Derived: torch.floa
 
 
 def _quotient(domain: Domain, top: IntLike, bottom: IntLike) -> IntLike:
-    """Return `top
-
-    bottom` by long division. The quotient of the rest may be a new variable.
-    """
+    """Return `top // bottom` by long division. The rest's quotient may be a new variable."""
     lead, leading = max(_terms(bottom).items(), key=_degree)
     whole, rest = 0, top
     while found := _divisible(rest, lead, leading):

@@ -39,16 +39,7 @@ def show_type(type_: Type) -> str:
 
 
 def show(graph: Graph, sources: bool = True) -> str:
-    """Return the text of `graph`. Without `sources` it has no source lines and no grad modes."""
-    return "\n".join(_lines(graph, sources, modes=sources))
-
-
-def canonical(graph: Graph) -> str:
-    """Return the text that decides whether two graphs are equal: all but their sources."""
-    return "\n".join(_lines(graph, sources=False, modes=True))
-
-
-def _lines(graph: Graph, sources: bool, modes: bool) -> list[str]:
+    """Return the text of `graph`. Without `sources`, it is what decides whether two are equal."""
     printer = Printer()
     lines = [f"graph({', '.join(map(printer.declare, graph.inputs))}):"]
     for assumption in graph.assumptions:
@@ -57,7 +48,7 @@ def _lines(graph: Graph, sources: bool, modes: bool) -> list[str]:
         lines.append(f"  assume {show_size(assumption.condition)}{note}")
     source, grad = None, False
     for node in graph.nodes:
-        if modes and node.grad != grad and not isinstance(node.op, prims.Prim):
+        if node.grad != grad and not isinstance(node.op, prims.Prim):
             grad = node.grad
             lines.append(f"  grad {'on' if grad else 'off'}")
         if sources and node.source != source:
@@ -66,7 +57,7 @@ def _lines(graph: Graph, sources: bool, modes: bool) -> list[str]:
         lines.append(f"  {printer.node(node)}")
     lines += [f"  write {printer.name(old)} = {printer.name(new)}" for old, new in graph.writes]
     lines.append(f"  return {', '.join(map(printer.name, graph.outputs))}".rstrip())
-    return lines
+    return "\n".join(lines)
 
 
 class Printer:

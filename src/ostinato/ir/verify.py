@@ -17,14 +17,8 @@ class InvalidGraph(Exception):
     """A graph is malformed, which is a fault of whatever made it."""
 
 
-def verify(graph: Graph, functional: bool | None = None) -> None:
-    """Raise `InvalidGraph` unless `graph` is well formed.
-
-    `functional` says which form's rules apply. By default a graph with `writes` counts as
-    functional, and any other as recorded, whose rules are weaker.
-    """
-    if functional is None:
-        functional = bool(graph.writes)
+def verify(graph: Graph, functional: bool) -> None:
+    """Raise `InvalidGraph` unless `graph` is well formed, as a functional or a recorded graph."""
     defined = set(graph.inputs)
     _need(len(defined) == len(graph.inputs), "an input is repeated")
     _need(all(value.base is None for value in graph.inputs), "an input is a view")

@@ -45,7 +45,7 @@ def _by_rule(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     if any(step.op is op for step in graph.nodes):
         return None
     for step in graph.nodes:
-        run_node(step, env, {})
+        run_node(step, env)
     for at, output in zip(places, graph.outputs):
         returned[at] = env[output]
     return returned[0] if isinstance(primal, Tensor) else tuple(returned)

@@ -107,7 +107,7 @@ def propagate_constants(graph: Graph, weights: Mapping[Value, Tensor]) -> Graph:
             nodes.append(node)
             continue
         with torch.no_grad():
-            run_node(node, known, {})
+            run_node(node, known)
         results = [value for value in node.results if value]
         if any(
             value.base or not is_dense(value.type.sizes, value.type.strides) for value in results

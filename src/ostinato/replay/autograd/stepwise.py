@@ -107,7 +107,7 @@ def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> 
     if isinstance(node.op, Prim):
         operands = {operand: find(operand) for operand in node.operands}
         with torch.no_grad():
-            run_node(node, operands, {})
+            run_node(node, operands)
         values[node.result] = operands[node.result]
         return
     args = substitute(node.args, find)
