@@ -58,13 +58,8 @@ class Builder:
         if aten_name(node.op) and not node.draws:
             types = tuple([result and result.type for result in node.results])
             if not any(type_ and type_.opaque for type_ in types):
-                key = (
-                    node.op,
-                    _hashable((node.args, tuple(node.kwargs.items()))),
-                    types,
-                    node.grad,
-                )
-                earlier = self._known.setdefault(key, node)
+                given = _hashable((node.args, tuple(node.kwargs.items())))
+                earlier = self._known.setdefault((node.op, given, types, node.grad), node)
                 if earlier is not node:
                     return earlier.results
         self.nodes.append(node)
@@ -154,11 +149,6 @@ class Builder:
                 )
         found = tuple(outputs[output] for output in old.outputs)
         return Graph(old.inputs, tuple(self.nodes), found, tuple(writes))
-
-    def finish_renamed(self, old: Graph, renamed: dict[Value, Value]) -> Graph:
-        """Finish a graph that repeats `old`, whose values `renamed` maps to this graph's."""
-        writes = [(target, renamed[final]) for target, final in old.writes]
-        return self.finish(old, renamed.__getitem__, writes)
 
     def _stands_alone(self, output: Value, contents: Callable[[Value], Value]) -> bool:
         """Return whether the only output in some memory is best made a tensor of its own."""

@@ -1,5 +1,6 @@
 """Replaces each call that a rule covers by primitives, simplifying them as they are emitted."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,9 @@ from ostinato._torch.schemas import functional_variant, out_names, structural
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.polynomial import Unknown
 from ostinato.passes.calls import OnCopies
-from ostinato.passes.expr import Decline, Expr, Site, emitting, require
+from ostinato.passes.expr import SITE, Decline, Expr, Site, require
 from ostinato.passes.layout import has_no_gaps, is_native
+from ostinato.passes.rewriting import rebuilt
 from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
 
 
@@ -19,15 +21,7 @@ def decompose(
     graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM), at_any_cost: bool = False
 ) -> Graph:
     """Apply a rule to each call that has one. Of several `tables`, the first with a rule wins."""
-    renamed = {value: value for value in graph.inputs}
-    with emitting() as site:
-        site.at_any_cost = at_any_cost
-        for node in graph.nodes:
-            site.builder.source = node.source
-            rule = _rule_for(node.op, tables)
-            if not (rule and _expand(rule, node, site, renamed)):
-                site.builder.repeat(node, renamed)
-    return site.builder.finish_renamed(graph, renamed)
+    return rebuilt(graph, functools.partial(_expand, tables), at_any_cost)
 
 
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
@@ -43,7 +37,12 @@ def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     return None
 
 
-def _expand(rule: Rule, node: Node, site: Site, renamed: dict[Value, Value]) -> bool:
+def _expand(tables: Sequence[Table], node: Node, renamed: dict[Value, Value]) -> bool:
+    """Emit the decomposition of `node`, and return whether a rule covered it."""
+    site, rule = SITE.get(), _rule_for(node.op, tables)
+    if rule is None:
+        return False
+
     def wrap(operand: Value) -> Expr:
         require(is_native(operand.type) or (rule.takes_empty and operand.type.numel == 0))
         return Expr(renamed[operand])

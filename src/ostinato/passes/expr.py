@@ -1,8 +1,7 @@
 """`Expr` and its functions, with which a rule reads like its mathematics."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
@@ -42,21 +41,11 @@ class Site:
     """
 
     builder: Simplifier
+    at_any_cost: bool
     results: Sequence[Type | None] = ()
-    at_any_cost: bool = False
 
 
 SITE: ContextVar[Site] = ContextVar("site")
-
-
-@contextlib.contextmanager
-def emitting() -> Iterator[Site]:
-    """Make the expressions that are evaluated in this block go into a new graph."""
-    token = SITE.set(Site(Simplifier()))
-    try:
-        yield SITE.get()
-    finally:
-        SITE.reset(token)
 
 
 def require(condition: object) -> None:
@@ -87,8 +76,8 @@ def emit(op: Prim, args: tuple[Any, ...], type_: Type) -> "Expr":
     return Expr(SITE.get().builder.emit(op, args, type_))
 
 
-def _operator(op: Prim) -> Callable[["Expr", Operand], "Expr"]:
-    return lambda a, b: apply(op, a, b)
+def _function(op: Prim) -> Callable[..., "Expr"]:
+    return lambda *operands: apply(op, *operands)
 
 
 def _reflected(op: Prim) -> Callable[["Expr", Operand], "Expr"]:
@@ -105,30 +94,18 @@ class Expr:
         self.dtype = value.type.dtype
         self.sizes: tuple[Size, ...] = value.type.sizes
 
-    __add__, __radd__ = _operator(prims.add), _reflected(prims.add)
-    __sub__, __rsub__ = _operator(prims.sub), _reflected(prims.sub)
-    __mul__, __rmul__ = _operator(prims.mul), _reflected(prims.mul)
-    __truediv__, __rtruediv__ = _operator(prims.div), _reflected(prims.div)
-    __and__, __rand__ = _operator(prims.both), _reflected(prims.both)
-    __or__, __ror__ = _operator(prims.either), _reflected(prims.either)
-    __xor__ = _operator(prims.differ)
-    __lt__, __gt__ = _operator(prims.lt), _reflected(prims.lt)
-    __le__, __ge__ = _operator(prims.le), _reflected(prims.le)
-
-    def __eq__(self, other: Operand) -> "Expr":  # type: ignore[override]
-        return apply(prims.eq, self, other)
-
-    def __ne__(self, other: Operand) -> "Expr":  # type: ignore[override]
-        return apply(prims.ne, self, other)
-
-    def __neg__(self) -> "Expr":
-        return apply(prims.neg, self)
-
-    def __abs__(self) -> "Expr":
-        return apply(prims.absolute, self)
-
-    def __invert__(self) -> "Expr":
-        return apply(prims.invert, self)
+    __add__, __radd__ = _function(prims.add), _reflected(prims.add)
+    __sub__, __rsub__ = _function(prims.sub), _reflected(prims.sub)
+    __mul__, __rmul__ = _function(prims.mul), _reflected(prims.mul)
+    __truediv__, __rtruediv__ = _function(prims.div), _reflected(prims.div)
+    __and__, __rand__ = _function(prims.both), _reflected(prims.both)
+    __or__, __ror__ = _function(prims.either), _reflected(prims.either)
+    __xor__ = _function(prims.differ)
+    __lt__, __gt__ = _function(prims.lt), _reflected(prims.lt)
+    __le__, __ge__ = _function(prims.le), _reflected(prims.le)
+    __eq__, __ne__ = _function(prims.eq), _function(prims.ne)  # type: ignore[assignment]
+    __neg__, __abs__ = _function(prims.neg), _function(prims.absolute)
+    __invert__ = _function(prims.invert)
 
     def _unknown(self, *_: object) -> NoReturn:
         raise Decline
@@ -376,10 +353,6 @@ def check(condition: "Expr | bool", what: str) -> None:
         SITE.get().builder.check(condition.value, what)
     else:
         require(condition)
-
-
-def _function(op: Prim) -> Callable[..., Expr]:
-    return lambda *operands: apply(op, *operands)
 
 
 sqrt, exp, expm1 = _function(prims.sqrt), _function(prims.exp), _function(prims.expm1)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from ostinato.ir.graph import Graph, Value
-from ostinato.passes.expr import Expr, emitting
+from ostinato.ir.graph import Graph, Node, Value
+from ostinato.passes.expr import SITE, Expr, Site
 from ostinato.passes.prune import prune
+from ostinato.passes.simplify import Simplifier
 
 #: Maps a value of the old graph to its expression in the new one.
 Rename = Callable[[Value], Expr]
@@ -13,20 +14,35 @@ Rewrite = Callable[[Rename], Expr]
 Rewrites = dict[Value, Rewrite | None]
 
 
+def rebuilt(
+    graph: Graph, replaces: Callable[[Node, dict[Value, Value]], bool], at_any_cost: bool = False
+) -> Graph:
+    """Emit each node again, unless `replaces(node, renamed)` emits another form and returns True.
+
+    `renamed` maps the old graph's values to the new one's, to which `replaces` adds its results.
+    """
+    builder, renamed = Simplifier(), {value: value for value in graph.inputs}
+    token = SITE.set(Site(builder, at_any_cost))
+    try:
+        for node in graph.nodes:
+            builder.source = node.source
+            if not replaces(node, renamed):
+                builder.repeat(node, renamed)
+    finally:
+        SITE.reset(token)
+    writes = [(target, renamed[final]) for target, final in graph.writes]
+    return builder.finish(graph, renamed.__getitem__, writes)
+
+
 def rewritten(graph: Graph, rewrites: Rewrites) -> Graph:
     """Return `graph` with `rewrites` applied, and without the nodes that are then dead."""
-    if not rewrites:
-        return graph
-    renamed = {value: value for value in graph.inputs}
 
-    def new(value: Value) -> Expr:
-        return Expr(renamed[value])
+    def replaces(node: Node, renamed: dict[Value, Value]) -> bool:
+        if not node.results or node.results[0] not in rewrites:
+            return False
+        if rewrite := rewrites[node.result]:
+            found = rewrite(lambda value: Expr(renamed[value]))
+            renamed[node.result] = found.laid_out(node.result.type).value
+        return True
 
-    with emitting() as site:
-        for node in graph.nodes:
-            site.builder.source = node.source
-            if not node.results or node.results[0] not in rewrites:
-                site.builder.repeat(node, renamed)
-            elif rewrite := rewrites[node.result]:
-                renamed[node.result] = rewrite(new).laid_out(node.result.type).value
-    return prune(site.builder.finish_renamed(graph, renamed))
+    return prune(rebuilt(graph, replaces)) if rewrites else graph

@@ -45,7 +45,7 @@ def threshold_backward(grad: Expr, x: Expr, limit: Operand) -> Expr:
     return where(x <= limit, 0, grad)
 
 
-@decomposes(aten.leaky_relu)
+@decomposes(aten.leaky_relu, aten._prelu_kernel)
 def leaky_relu(x: Expr, slope: Operand = 0.01) -> Expr:
     return where(x > 0, x, x * slope)
 
@@ -54,11 +54,6 @@ def leaky_relu(x: Expr, slope: Operand = 0.01) -> Expr:
 def leaky_relu_backward(grad: Expr, x: Expr, slope: Operand, is_result: bool) -> Expr:
     require(not is_result or slope >= 0)
     return where(x > 0, grad, grad * slope)
-
-
-@decomposes(aten._prelu_kernel)
-def prelu(x: Expr, weight: Expr) -> Expr:
-    return leaky_relu(x, weight)
 
 
 @decomposes(aten._prelu_kernel_backward)

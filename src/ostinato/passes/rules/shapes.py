@@ -49,19 +49,14 @@ def fill(*args: Any, **options: Any) -> Expr:
     return filled(result(), stored(args[-1], result().dtype))
 
 
-@decomposes(aten.fill.Tensor)
-def fill_from(x: Expr, source: Expr) -> Expr:
-    """Fill from a tensor, which unlike a number is cast as by `copy_`, whether or not it fits."""
-    return filled(result(), source)
-
-
 @decomposes(aten.clone, aten._to_copy, aten.lift_fresh_copy)
 def clone(x: Operand, **options: Any) -> Expr:
     return filled(result(), x)
 
 
-@decomposes(aten.copy)
+@decomposes(aten.copy, aten.fill.Tensor)
 def copy(target: Expr, source: Operand, non_blocking: bool = False) -> Expr:
+    """Also fill from a tensor, which unlike a number is cast whether or not it fits."""
     return filled(result(), source)
 
 
