@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 import ostinato
 from ostinato._torch.modes import DispatchMode
 from ostinato.export.onnx import runtime
-from ostinato.export.onnx.agreement import difference
+from ostinato.export.onnx.reference import difference
 
 #: For each case of an operator, its dtype and whether its sizes are symbolic.
 CASES = [

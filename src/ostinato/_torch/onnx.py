@@ -34,15 +34,11 @@ _exporting = threading.RLock()
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Silence the libraries' logs of what they try. Onnxscript allows one export at a time."""
-    with _exporting:
-        levels = {logger: logger.level for logger in map(logging.getLogger, _LOGGERS)}
-        try:
-            for logger in levels:
-                logger.setLevel(logging.CRITICAL)
-            yield
-        finally:
-            for logger, level in levels.items():
-                logger.setLevel(level)
+    with _exporting, contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
 
 
 class _NoSharing(dict[Any, Any]):

@@ -107,25 +107,19 @@ class TraceInterpreter:
         return [run.values[value] for value in graph.outputs]
 
 
+@dataclass
 class _Run:
     """The values and bound symbols of one run of a `TraceInterpreter`."""
 
-    def __init__(
-        self,
-        traced: TracedGraph,
-        values: dict[Value, Any],
-        bindings: dict[str, Any],
-        fixed_layout: set[Value],
-    ) -> None:
-        self.traced, self.values, self.bindings, self.fixed_layout = (
-            traced,
-            values,
-            bindings,
-            fixed_layout,
-        )
+    traced: TracedGraph
+    values: dict[Value, Any]
+    bindings: dict[str, Any]
+    fixed_layout: set[Value]
+
+    def __post_init__(self) -> None:
         self.forward = transforms_are_active()
         # At sizes of 0 and 1 an operator such as `squeeze` may give another type than in general.
-        self.is_degenerate = any(type(size) is int and size < 2 for size in bindings.values())
+        self.is_degenerate = any(type(n) is int and n < 2 for n in self.bindings.values())
 
     def primitive(self, node: Node) -> None:
         args = self._resolve(node.args)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from ostinato.export import structure
 from ostinato.export.structure import Branch, Fixed, Tree
-from ostinato.export.traced_graph import TracedGraph
+from ostinato.export.traced_graph import PHILOX_INPUTS, TracedGraph
 from ostinato.ir.code import Writer, expression, is_name
 
 _IMPORTS = ("base64", "math", "torch")
@@ -18,7 +18,7 @@ def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
     `shadowed` has the names that the module's class takes for itself. Under Philox the function
     also takes the seed and the base offset, and also returns the new offset.
     """
-    parameters = ["seed", "offset"] if traced.philox else []
+    parameters = list(PHILOX_INPUTS) if traced.philox else []
     inputs = list(parameters)
     for given, tree in traced.arguments:
         parameter = given if is_name(given) else f"arg{len(parameters)}"

@@ -6,10 +6,8 @@ onnxscript's translation, else to torch's decomposition. `model` makes the nodes
 """
 
 import importlib.util
-import warnings
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from ostinato.export.errors import TraceError
@@ -33,33 +31,9 @@ def export_onnx(
     if type(opset) is not int or opset < 1:
         raise ValueError(f"opset_version must be a positive integer, not {opset_version!r}")
     _require_exportable(traced)
-    write_whole(target, [_model(traced, state, opset, examples)])
+    from ostinato.export.onnx.verification import verified_model  # It imports those packages.
 
-
-def _model(
-    traced: TracedGraph, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
-) -> bytes:
-    from ostinato._torch.onnx import quietly
-    from ostinato._torch.ops import without_autocast
-    from ostinato.export.onnx import runtime
-    from ostinato.export.onnx.model import ModelSpec
-    from ostinato.export.onnx.preparation import prepare
-    from ostinato.export.onnx.verification import verified_model
-
-    devices = {
-        value.type.device for value in traced.graph.inputs if value.type.device.type == "cuda"
-    }
-    with (
-        quietly(),
-        runtime.running(),
-        warnings.catch_warnings(action="ignore"),  # Any would be of made-up inputs or libraries.
-        torch.random.fork_rng(devices),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        without_autocast(),
-    ):
-        spec = ModelSpec(*prepare(traced, state), opset)
-        return verified_model(traced, state, spec, examples)
+    write_whole(target, [verified_model(traced, state, opset, examples)])
 
 
 def _require_exportable(traced: TracedGraph) -> None:

@@ -1,6 +1,6 @@
 """Gives one call to its rule, or else to onnxscript's translation, in dtypes that ONNX takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -54,20 +54,13 @@ _MOVES = frozenset(
 _NARROW = (torch.int8, torch.uint8, torch.int16)
 
 
-class Failed(Exception):
-    """Onnxscript's translation does not take these arguments."""
+class Declined(Untranslatable):
+    """Neither a rule nor onnxscript takes a call, though torch's decomposition still may."""
 
 
 def name_of(operator: Any) -> str:
     """Return `add` for any overload of `aten.add`, and `prims.add` for torch's primitive."""
     return aten_name(operator) or str(operator).rpartition(".")[0]
-
-
-def by_position(node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` so that it gets all arguments of the node's operator by position."""
-    return lambda *args, **kwargs: function(
-        *internals.named_arguments(node.op, args, kwargs).values()
-    )
 
 
 def primitive(node: Node, args: Sequence[Any]) -> Any:
@@ -89,8 +82,8 @@ def primitive(node: Node, args: Sequence[Any]) -> Any:
 
 def translate(
     call: Call, args: Sequence[Any], kwargs: dict[str, Any], made: list[Any]
-) -> list[Any] | None:
-    """Return the leaves of the result, or None with no translation. `made` gains the new nodes."""
+) -> list[Any]:
+    """Return the leaves of the result, or raise `Declined`. `made` gains the new nodes."""
     operator, name = call.node.op, name_of(call.node.op)
     named = internals.named_arguments(operator, args, kwargs)
     call, named = _in_common_dtype(call, name, named)
@@ -103,7 +96,7 @@ def translate(
                 return list(leaves(found))
     function = internals.translation_of(operator, is_complex)
     if not function or (name in DISTRUSTED and not is_complex) or name.startswith("prims."):
-        return None
+        raise Declined("ONNX has no operators that compute it")
     given, options = list(named.values())[: len(args)], {key: named[key] for key in kwargs}
     given, options = substitute((given, options), _for_onnxscript, object)
     if "dtype" in options:
@@ -118,7 +111,7 @@ def translate(
         for node in made[start:]:
             node.resize_inputs(0)
         del made[start:]
-        raise Failed(f"onnxscript does not take its arguments ({first_line(error)})") from None
+        raise Declined(f"onnxscript does not take its arguments ({first_line(error)})") from None
     return list(leaves(found))
 
 

@@ -4,6 +4,7 @@ Each takes every argument of its operator by position, and runs on tensors with 
 branch on a size becomes a check in the model, so they compute with sizes and do not compare them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +17,6 @@ from ostinato.export.onnx.errors import Untranslatable
 from ostinato.export.onnx.windows import per_axis
 from ostinato.ir.graph import Node
 
-aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -111,9 +111,7 @@ def _max_pool(
     return _largest_in(x, windows)
 
 
-@decomposition("max_pool3d_with_indices", when=_needs_windows)
-def _max_pool3d(*args: Any) -> tuple[Tensor, Tensor]:
-    return _max_pool(*args, rank=3)  # type: ignore[misc]
+decomposition("max_pool3d_with_indices", when=_needs_windows)(functools.partial(_max_pool, rank=3))
 
 
 def _largest_in(x: Tensor, windows: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -134,42 +132,33 @@ def _largest_in(x: Tensor, windows: list[Tensor]) -> tuple[Tensor, Tensor]:
     return found[0].squeeze(-1), found[1].squeeze(-1)
 
 
-@decomposition(
-    "addmm", when=lambda node: bool(node.kwargs) or not node.result.type.dtype.is_floating_point
-)
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
-    return _plus_product(bias, a.mm(b), beta, alpha)
-
-
-@decomposition("addmv")
-def _addmv(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _plus_product(bias, a.mv(b), beta, alpha)
-
-
-@decomposition("baddbmm")
-def _baddbmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _plus_product(bias, a.bmm(b), beta, alpha)
-
-
-@decomposition("addbmm")
-def _addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _plus_product(bias, a.bmm(b).sum(0, dtype=a.dtype), beta, alpha)
-
-
-@decomposition("addr")
-def _addr(bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    return _plus_product(bias, a.unsqueeze(1) * b, beta, alpha)
-
-
-def _plus_product(bias: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """Return `alpha * product + beta * bias`. With a `beta` of zero the bias may hold NaN."""
+def _plus_product(
+    multiply: Callable[..., Tensor], bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any
+) -> Tensor:
+    """Return `alpha * multiply(a, b) + beta * bias`. With a zero `beta` the bias may hold NaN."""
 
     def times(x: Tensor, factor: Any) -> Tensor:
         return x if type(factor) in (int, float) and factor == 1 else x * x.new_full((), factor)
 
-    if type(beta) in (int, float, bool) and not beta:
-        return times(product, alpha)
-    return times(product, alpha) + times(bias, beta)
+    product = times(multiply(a, b), alpha)
+    return product if type(beta) in (int, float, bool) and not beta else product + times(bias, beta)
+
+
+_PRODUCTS: dict[str, Callable[..., Tensor]] = {
+    "addmv": Tensor.mv,
+    "baddbmm": Tensor.bmm,
+    "addbmm": lambda a, b: a.bmm(b).sum(0, dtype=a.dtype),
+    "addr": lambda a, b: a.unsqueeze(1) * b,
+}
+for _name, _multiply in _PRODUCTS.items():
+    decomposition(_name)(functools.partial(_plus_product, _multiply))
+
+
+@decomposition(
+    "addmm", when=lambda node: bool(node.kwargs) or not node.result.type.dtype.is_floating_point
+)
+def _addmm(*args: Any) -> Tensor:
+    return _plus_product(Tensor.mm, *args)
 
 
 @decomposition("fmax")

@@ -1,8 +1,7 @@
 """Turns one call into a graph of simpler calls, by running a decomposition on fake tensors."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from ostinato._torch.recording import storage_of, written_arguments
 from ostinato._torch.schemas import functional_variant
 from ostinato.export.onnx.errors import Untranslatable
 from ostinato.ir import prims
-from ostinato.ir.expressions import apply, kind_of, plain
+from ostinato.ir.expressions import Bindings, apply, kind_of, plain
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Type, Value, leaves
 from ostinato.ir.sizes import evaluate, is_symbolic, symbol, symbols_of
 
@@ -30,56 +29,39 @@ _OPERATIONS = {
 }
 
 
-@dataclass(frozen=True)
 class Expansion:
     """A call as simpler `nodes`, whose `outputs` are its results where the `assumptions` hold."""
 
-    #: For each input, the operand or the expression that it stands for.
-    inputs: dict[Value, Any]
-    #: For each new symbol, the expression that it stands for.
-    meanings: dict[str, Any]
-    nodes: list[Node]
-    outputs: list[Value | None]
-    assumptions: list[Any]
+    def __init__(
+        self, node: Node, function: Callable[..., Any], example: Bindings, names: Iterator[str]
+    ) -> None:
+        """Record `function` on the node's arguments.
 
-
-def expand(
-    node: Node, function: Callable[..., Any], example: Mapping[str, int], names: Iterator[str]
-) -> Expansion:
-    """Record `function` on the node's arguments.
-
-    The function sees symbols at their `example` values. New symbols are named from `names`.
-    """
-    recorder = _Recorder(example, names)
-    args = [recorder.fake(arg) for arg in node.args]
-    kwargs = {name: recorder.fake(arg) for name, arg in node.kwargs.items()}
-    with recorder.fakes.running(recorder.call):
-        returned = function(*args, **kwargs)
-    if returned is NotImplemented:
-        raise Untranslatable("ONNX has no operators that compute it")
-    outputs = [recorder.argument(x) if isinstance(x, Tensor) else None for x in leaves(returned)]
-    assumptions = [recorder.expression(guard) for guard in recorder.fakes.guards]
-    return Expansion(recorder.inputs, recorder.meanings, recorder.nodes, outputs, assumptions)
-
-
-class _Recorder:
-    """Records a decomposition's calls on fake tensors as nodes."""
-
-    def __init__(self, example: Mapping[str, int], names: Iterator[str]) -> None:
-        self.fakes = internals.Fakes()
+        The function sees symbols at their `example` values. New symbols are named from `names`.
+        """
+        #: For each input, the operand or the expression that it stands for.
         self.inputs: dict[Value, Any] = {}
+        #: For each new symbol, the expression that it stands for.
         self.meanings: dict[str, Any] = {}
         self.nodes: list[Node] = []
-        self._example, self._fresh = example, names
+        self._fakes, self._example, self._fresh = internals.Fakes(), example, names
         self._sizes: dict[Any, Any] = {}
         self._names: dict[str, str] = {}
         self._values: dict[int, tuple[Tensor, Value]] = {}
         self._roots: dict[object, Value] = {}
+        args = [self._fake(arg) for arg in node.args]
+        kwargs = {name: self._fake(arg) for name, arg in node.kwargs.items()}
+        with self._fakes.running(self._call):
+            returned = function(*args, **kwargs)
+        if returned is NotImplemented:
+            raise Untranslatable("ONNX has no operators that compute it")
+        self.outputs = [self._argument(x) if torch.is_tensor(x) else None for x in leaves(returned)]
+        self.assumptions = [self._expression(guard) for guard in self._fakes.guards]
 
-    def fake(self, arg: Any) -> Any:
+    def _fake(self, arg: Any) -> Any:
         """Return what the decomposition gets for an argument. A symbolic float becomes a tensor."""
         if isinstance(arg, list | tuple):
-            return [self.fake(item) for item in arg]
+            return [self._fake(item) for item in arg]
         if isinstance(arg, torch.device):
             return torch.device("cpu")
         if is_symbolic(arg) and kind_of(arg) is int:
@@ -90,7 +72,7 @@ class _Recorder:
             type_ = arg.type
         else:
             return arg
-        tensor = self.fakes.tensor([self._size(size) for size in type_.sizes], type_.dtype)
+        tensor = self._fakes.tensor([self._size(size) for size in type_.sizes], type_.dtype)
         self.inputs[self._new(tensor)] = arg
         return tensor
 
@@ -113,11 +95,11 @@ class _Recorder:
         name = str(size) if size.is_Symbol else next(self._fresh)
         if not size.is_Symbol:
             self.meanings[name] = size
-        found = self.fakes.size(name, example)
+        found = self._fakes.size(name, example)
         self._names[str(found.node.expr)] = name
         return found
 
-    def expression(self, thing: Any) -> Any:
+    def _expression(self, thing: Any) -> Any:
         """Convert torch's symbolic number, or its sympy, to the symbols of the model."""
         expr = plain(thing.node.expr if hasattr(thing, "node") else thing)
         if not is_symbolic(expr):
@@ -128,26 +110,29 @@ class _Recorder:
             return symbol(self._names[expr.name])
         if not expr.args:
             return bool(expr)
-        operands = [self.expression(arg) for arg in expr.args]
+        operands = [self._expression(arg) for arg in expr.args]
         if not (name := _OPERATIONS.get(type(expr).__name__)):
             raise Untranslatable("its decomposition rounds a size in a way that is not exact")
         step = functools.partial(apply, name)
         return step(*operands) if len(operands) == 1 else functools.reduce(step, operands)
 
-    def argument(self, arg: Any) -> Any:
+    def _argument(self, arg: Any) -> Any:
         if isinstance(arg, list | tuple):
-            return [self.argument(item) for item in arg]
+            return [self._argument(item) for item in arg]
         if not isinstance(arg, Tensor):
-            return self.expression(arg)
+            return self._expression(arg)
         if id(arg) not in self._values:
             if internals.is_fake(arg):
                 raise Untranslatable("it makes a tensor without an operator")
             self.nodes.append(Node(prims.constant, (arg,), (self._new(arg),)))
         return self._values[id(arg)][1]
 
-    def call(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        given, options = self.argument(args), {name: self.argument(x) for name, x in kwargs.items()}
-        writes = tuple(self.argument(list(leaves(written_arguments(func, args, kwargs)))))
+    def _call(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        given, options = (
+            self._argument(args),
+            {name: self._argument(x) for name, x in kwargs.items()},
+        )
+        writes = tuple(self._argument(list(leaves(written_arguments(func, args, kwargs)))))
         returned = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             func, writes = functional_variant(func) or func, ()
@@ -161,11 +146,11 @@ class _Recorder:
         return returned
 
     def _new(self, tensor: Tensor) -> Value:
-        sizes, strides = self.argument(tensor.shape), self.argument(tensor.stride())
+        sizes, strides = self._argument(tensor.shape), self._argument(tensor.stride())
         type_ = Type(tensor.dtype, tuple(sizes), tuple(strides))
         memory = storage_of(tensor)
         if base := self._roots.get(memory):
-            value = Value(type_, base, self.argument(tensor.storage_offset()))
+            value = Value(type_, base, self._argument(tensor.storage_offset()))
         else:
             value = self._roots[memory] = Value(type_)
         self._values[id(tensor)] = tensor, value

@@ -8,7 +8,6 @@ from typing import Any
 
 import onnx_ir as ir
 import onnxscript
-import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
@@ -19,11 +18,10 @@ from ostinato.export.onnx.errors import cannot_translate, refusal
 from ostinato.export.onnx.opsets import convert
 from ostinato.export.onnx.translator import Check, Translator
 from ostinato.export.onnx.values import after, converted, op, type_of, typed
-from ostinato.export.traced_graph import TracedGraph, spelled_out
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.expressions import kind_of
-from ostinato.ir.graph import NUMBER_DTYPES, Node, Value
+from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Value
 from ostinato.ir.sizes import is_symbolic, show
-from ostinato.ir.specialise import bind
 
 # Protocol buffers end at 2 GiB.
 _MAX_BYTES = 2**31 - 2**26
@@ -76,14 +74,10 @@ def build(spec: ModelSpec, shows_steps: bool = False) -> Model:
     weights = [typed(internals.new_value(next(names)), v.type) for v in graph.inputs[given:]]
     for weight, tensor in zip(weights, spec.state):
         weight.const_value = internals.onnx_tensor(tensor)
-    example = bind(graph, [torch.empty(shape, device="meta") for shape in traced.example])
-    spell = functools.partial(spelled_out, graph=graph, names=traced.input_names)
     with internals.recording_nodes() as recorder:
-        translator = Translator(recorder, example, spell)
-        translator.begin(
-            dict(zip(graph.inputs, [*inputs, *weights])), graph.assumptions, spec.nonempty
-        )
-        steps = _translate(translator, spec, shows_steps)
+        translator = Translator(recorder, traced, spec.nonempty)
+        translator.begin([*inputs, *weights])
+        steps = _translate(translator, graph, shows_steps)
         outputs = _outputs(translator, traced, is_checked=not shows_steps)
         outputs += [typed(op.Identity(made), value.type) for (_, value), made in steps.items()]
     for output, name in zip(outputs, output_names):
@@ -113,13 +107,13 @@ def build(spec: ModelSpec, shows_steps: bool = False) -> Model:
 
 
 def _translate(
-    translator: Translator, spec: ModelSpec, shows_steps: bool
+    translator: Translator, graph: Graph, shows_steps: bool
 ) -> dict[tuple[Node, Value], Any]:
     """Translate every call. Return the steps to show, which are those that something reads."""
-    graph, steps = spec.traced.graph, {}
+    steps = {}
     read = {*graph.outputs, *(value for node in graph.nodes for value in node.operands)}
     for node in graph.nodes:
-        translator.run(node, spec.nonempty)
+        translator.run(node)
         results = [value for value in node.results if value in read and value]
         if missing := [value for value in results if value not in translator.memory]:
             place = node.results.index(missing[0])

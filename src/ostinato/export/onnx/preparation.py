@@ -18,6 +18,7 @@ from ostinato.ir.code import is_placed
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.interpreter import Environment, run_node
 from ostinato.ir.sizes import is_dense, is_symbolic
+from ostinato.ir.specialise import bind
 
 # A larger result is cheaper to compute than to store.
 _MAX_ELEMENTS = 1 << 16
@@ -29,7 +30,9 @@ def prepare(traced: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, 
     """Return the traced graph to translate, and its state with zeros for what it never reads."""
     graph = traced.graph
     given = len(graph.inputs) - len(state)
-    traced.bind([*_blanks(graph.inputs[:given], traced.example), *state])
+    types = [value.type for value in graph.inputs[:given]]
+    blanks = (torch.empty((), dtype=type_.dtype, device=type_.device) for type_ in types)
+    traced.bind([*map(Tensor.expand, blanks, traced.example), *state])
     weights = {
         value: with_strides(tensor.detach(), value.type.strides)
         for value, tensor in zip(graph.inputs[given:], state)
@@ -42,11 +45,9 @@ def prepare(traced: TracedGraph, state: Sequence[Tensor]) -> tuple[TracedGraph, 
     return traced, [_zeroed_outside(parts[name], tensor) for name, (_, tensor) in named.items()]
 
 
-def _blanks(inputs: Sequence[Value], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    return [
-        torch.empty((), dtype=value.type.dtype, device=value.type.device).expand(shape)
-        for value, shape in zip(inputs, shapes)
-    ]
+def bind_shapes(graph: Graph, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """Return each symbol's value for inputs of these shapes. Raise `Unfit` unless they suit."""
+    return bind(graph, [torch.empty(shape, device="meta") for shape in shapes])
 
 
 def _zeroed_outside(parts: Sequence[Part], tensor: Tensor) -> Tensor:

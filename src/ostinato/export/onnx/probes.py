@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from ostinato.export.onnx.preparation import bind_shapes
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.expressions import UNDEFINED, fold
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.sizes import evaluate, is_dense, symbols_of
-from ostinato.ir.specialise import Unfit, bind
+from ostinato.ir.specialise import Unfit
 
 Sizes = dict[str, int]
 
@@ -27,8 +28,10 @@ _SYMBOLS = 4
 
 
 def example_sizes(traced: TracedGraph) -> Sizes:
-    found = bind(traced.graph, [torch.empty(shape, device="meta") for shape in traced.example])
-    return {name: found[name] for name in _symbols(traced.graph)}
+    """Return the example's value for each symbol that is a size of an input."""
+    found = bind_shapes(traced.graph, traced.example)
+    sizes = (size for value in traced.graph.inputs for size in value.type.sizes)
+    return {str(size): found[str(size)] for size in sizes if getattr(size, "is_Symbol", False)}
 
 
 def other_sizes(traced: TracedGraph) -> list[Sizes]:
@@ -64,11 +67,6 @@ def unfit_sizes(traced: TracedGraph) -> list[Sizes]:
             (s for s in options if _shapes(graph, s) and not _fits(graph, s)), 1
         )
     return found
-
-
-def _symbols(graph: Graph) -> list[str]:
-    sizes = (size for value in graph.inputs for size in value.type.sizes)
-    return list(dict.fromkeys(str(size) for size in sizes if getattr(size, "is_Symbol", False)))
 
 
 def _limits(graph: Graph, symbol: str) -> list[int]:
@@ -107,20 +105,14 @@ def _fits(graph: Graph, sizes: Sizes) -> bool:
     if (shapes := _shapes(graph, sizes)) is None:
         return False
     try:
-        bind(graph, [torch.empty(shape, device="meta") for shape in shapes])
+        bind_shapes(graph, shapes)
     except Unfit:
         return False
     return True
 
 
-def made_up(
-    types: Sequence[Type], sizes: Sizes, kind: str, generator: torch.Generator
-) -> list[Tensor]:
-    """Return random inputs of these types and sizes, with values of one of the kinds."""
-    return [_tensor(type_, sizes, kind, generator).to(type_.device) for type_ in types]
-
-
-def _tensor(type_: Type, sizes: Sizes, kind: str, generator: torch.Generator) -> Tensor:
+def made_up(type_: Type, sizes: Sizes, kind: str, generator: torch.Generator) -> Tensor:
+    """Return a random input of this type and these sizes, with values of one of the kinds."""
     shape, dtype = [evaluate(size, sizes) for size in type_.sizes], type_.dtype
 
     def integers(low: int, high: int) -> Tensor:
@@ -141,7 +133,7 @@ def _tensor(type_: Type, sizes: Sizes, kind: str, generator: torch.Generator) ->
         limit = min(torch.iinfo(dtype).max, 2**40) if kind == LARGE else 9
         found = integers(-limit if dtype.is_signed else 0, limit)
         found = found + (found == 0)  # It may be a divisor.
-    return laid_out(found.to(dtype), type_, sizes)
+    return laid_out(found.to(dtype), type_, sizes).to(type_.device)
 
 
 def laid_out(tensor: Tensor, type_: Type, sizes: Sizes) -> Tensor:

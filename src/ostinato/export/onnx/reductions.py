@@ -1,5 +1,6 @@
 """Rules for reductions, with torch's meaning for NaN, for no dimensions and for large integers."""
 
+import functools
 import math
 from typing import Any
 
@@ -101,7 +102,7 @@ def _ordered(x: Any) -> Any:
     return converted(x, torch.int32) if type_of(x).dtype == torch.bool else x
 
 
-def _extreme(call: Call, largest: bool, x: Any, dims: Any, keep: Any) -> Any:
+def _extreme(largest: bool, call: Call, x: Any, dims: Any, keep: Any) -> Any:
     """Return the maximum or minimum, or NaN if there is one, which ONNX Runtime would skip."""
     axes = _axes(x, dims)
     _require_elements(call, x, axes)
@@ -111,7 +112,7 @@ def _extreme(call: Call, largest: bool, x: Any, dims: Any, keep: Any) -> Any:
     return op.Where(_any(op.IsNaN(x), axes, keep), converted(math.nan, dtype), found)
 
 
-def _place(call: Call, largest: bool, x: Any, dim: int | None, keep: bool) -> Any:
+def _place(largest: bool, call: Call, x: Any, dim: int | None, keep: bool) -> Any:
     """Return the index of the first extreme element, or of the first NaN."""
     _require_elements(call, x, _axes(x, dim))
     is_float = type_of(x).dtype.is_floating_point
@@ -132,19 +133,14 @@ def _require_elements(call: Call, x: Any, axes: list[int]) -> None:
         call.require(is_filled, f"that {call.node.op} gets elements")
 
 
+def _extreme_and_place(
+    largest: bool, call: Call, x: Any, dim: Any = None, keep: Any = False
+) -> Any:
+    found = _extreme(largest, call, x, dim, keep)
+    return found if dim is None else (found, _place(largest, call, x, dim, keep))
+
+
 for _name, _largest in (("max", True), ("min", False)):
-
-    @rule(f"a{_name} prims.a{_name}")
-    def _amax(call: Call, x: Any, dims: Any, keep: Any, largest: bool = _largest) -> Any:
-        return _extreme(call, largest, x, dims, keep)
-
-    @rule(f"arg{_name}")
-    def _argmax(call: Call, x: Any, dim: Any, keep: bool, largest: bool = _largest) -> Any:
-        return _place(call, largest, x, dim, keep)
-
-    @rule(_name)
-    def _max(
-        call: Call, x: Any, dim: Any = None, keep: Any = False, largest: bool = _largest
-    ) -> Any:
-        found = _extreme(call, largest, x, dim, keep)
-        return found if dim is None else (found, _place(call, largest, x, dim, keep))
+    rule(f"a{_name} prims.a{_name}")(functools.partial(_extreme, _largest))
+    rule(f"arg{_name}")(functools.partial(_place, _largest))
+    rule(_name)(functools.partial(_extreme_and_place, _largest))

@@ -1,7 +1,7 @@
-"""Runs a trace in torch, for a model to be compared with: as a whole, or call by call."""
+"""Runs a trace in torch, and compares a model's results with it: as a whole, or call by call."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +14,13 @@ from ostinato._torch.tracing import UNINITIALISED
 from ostinato.export import structure
 from ostinato.export.interpreter import TraceInterpreter
 from ostinato.export.layouts import run_in_layout
-from ostinato.export.onnx.agreement import difference
 from ostinato.export.onnx.model import Model, varying_results
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value
 from ostinato.ir.sizes import evaluate, is_symbolic
 
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # Torch's kernels take an empty batch. Those of these operators, and of views and pointwise ones,
 # take any empty tensor. Others may divide by its size, which ends the process.
 _TAKE_EMPTY = frozenset(
@@ -45,17 +45,11 @@ class Differs(Exception):
         self.node, self.gap, self.operands = node, gap, operands
 
 
-@dataclass(frozen=True)
-class ReferenceResult:
-    """The results that a model should give for some inputs."""
+def run_whole(traced: TracedGraph, inputs: Sequence[Tensor]) -> tuple[list[Tensor], bool]:
+    """Return what the model should give, and whether any tensor had no elements.
 
-    results: list[Tensor]
-    #: Whether a tensor had no elements. A runtime may reject that, which is no wrong answer.
-    has_empty: bool
-
-
-def run_whole(traced: TracedGraph, inputs: Sequence[Tensor]) -> ReferenceResult:
-    """Return what the model should give. Raise what the trace raises, or `Empty`."""
+    Raise what the trace raises, or `Empty`.
+    """
     outputs, bindings = _run(traced, inputs, {})
     supply = iter(outputs)
     results = [
@@ -67,7 +61,7 @@ def run_whole(traced: TracedGraph, inputs: Sequence[Tensor]) -> ReferenceResult:
     graph = traced.graph
     values = (*graph.inputs, *(value for node in graph.nodes for value in node.results if value))
     sizes = {size for value in values for size in value.type.sizes if is_symbolic(size)}
-    return ReferenceResult(results, any(evaluate(size, bindings) == 0 for size in sizes))
+    return results, any(evaluate(size, bindings) == 0 for size in sizes)
 
 
 def compare_steps(
@@ -160,3 +154,38 @@ def _as_tensor(thing: Any) -> Tensor:
     if isinstance(thing, Tensor):
         return thing
     return torch.tensor(thing, dtype=NUMBER_DTYPES[type(thing)], device="cpu")
+
+
+def difference(found: Tensor, expected: Tensor, operands: Iterable[Tensor] = ()) -> str:
+    """Return how ONNX's result differs from torch's beyond rounding, or "" if it does not.
+
+    What cancels to nothing keeps the rounding of its `operands`, so their scale counts too.
+    """
+    expected = as_onnx_has_it(expected)
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return (
+            f"{found.dtype}{list(found.shape)} in place of {expected.dtype}{list(expected.shape)}"
+        )
+    if expected.is_floating_point():
+        relative = _TOLERANCES.get(expected.dtype, 0.25)
+        share = 0.1 if expected.itemsize > 2 else 1
+        scale = max([_scale(expected), *(_scale(as_onnx_has_it(x)) / 10 for x in operands)])
+        wide = torch.float64 if expected.itemsize > 4 else torch.float32
+        floor = max(relative * share * scale, torch.finfo(expected.dtype).tiny)
+        found, expected = found.to(wide), expected.to(wide)
+        agrees = torch.isclose(found, expected, relative, floor, equal_nan=True)
+    else:
+        agrees = found == expected
+    if agrees.all():
+        return ""
+    at = int((~agrees).flatten().byte().argmax())
+    return f"{found.flatten()[at].item()!r} in place of {expected.flatten()[at].item()!r}"
+
+
+def _scale(tensor: Tensor) -> float:
+    """Return the size of a typical element. Zeros, and the huge numbers of a mask, do not count."""
+    if not tensor.is_floating_point():
+        return 0.0
+    sample = tensor.flatten()[:: tensor.numel() // 4096 | 1].double().abs()
+    sample = sample[(sample > 0) & (sample < min(1e9, torch.finfo(tensor.dtype).max / 2))]
+    return float(sample.quantile(0.75, interpolation="lower")) if len(sample) else 0.0

@@ -1,9 +1,10 @@
 """Translates a recorded graph to ONNX nodes, one call after another."""
 
+import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,16 +17,17 @@ from ostinato.export.interpreter import PythonCall
 from ostinato.export.onnx import calls
 from ostinato.export.onnx.decompositions import DECOMPOSITIONS
 from ostinato.export.onnx.errors import Untranslatable, cannot_translate, first_line, refusal
-from ostinato.export.onnx.expansion import expand
+from ostinato.export.onnx.expansion import Expansion
 from ostinato.export.onnx.memory import Memory
-from ostinato.export.onnx.preparation import is_data_dependent, needed
+from ostinato.export.onnx.preparation import bind_shapes, is_data_dependent, needed
 from ostinato.export.onnx.rules import Call
 from ostinato.export.onnx.sizes import Sizes
 from ostinato.export.onnx.values import after, cast, converted, onnx_sizes, op, typed
+from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Value
-from ostinato.ir.sizes import Assumption, dimension_name, evaluate, is_symbolic, show, symbols_of
+from ostinato.ir.sizes import dimension_name, evaluate, is_symbolic, show, symbols_of
 
 aten = torch.ops.aten
 
@@ -51,52 +53,43 @@ class Check:
 class Translator:
     """Emits the ONNX nodes for each call, and notes in each node's `meta` which call made it."""
 
-    def __init__(
-        self, recorder: Any, example: Mapping[str, int], spell: Callable[[str], str]
-    ) -> None:
-        """`spell` turns the symbols in a text into what the user calls them."""
+    def __init__(self, recorder: Any, traced: TracedGraph, nonempty: Collection[Value]) -> None:
+        """The model is to fail if an input or a result that is among `nonempty` is empty."""
         self.sizes = Sizes(self.require)
         #: For each check, a value that is zero and cannot be computed if the check fails.
         self.checks: list[Any] = []
-        self._recorder, self._example, self._spell = recorder, dict(example), spell
+        self._recorder, self._graph, self._nonempty = recorder, traced.graph, nonempty
+        self._example = bind_shapes(traced.graph, traced.example)
+        self._spell = functools.partial(spelled_out, graph=traced.graph, names=traced.input_names)
         self.memory = Memory(self.sizes, self._call)
-        self._pending: list[Assumption] = []
+        self._pending = list(traced.graph.assumptions)
         self._names = (f"d{number}" for number in itertools.count())
         self._expanding: list[Any] = []
         self._node: Node | None = None
         self._source: Source | None = None
 
-    def begin(
-        self,
-        inputs: Mapping[Value, Any],
-        assumptions: Sequence[Assumption],
-        nonempty: Collection[Value],
-    ) -> None:
-        """Take the graph's inputs, and check their sizes and that none of `nonempty` is empty."""
+    def begin(self, inputs: Sequence[Any]) -> None:
+        """Take the ONNX values of the graph's inputs, and check their sizes."""
         wanted = []
-        for index, (value, given) in enumerate(inputs.items()):
+        for index, (value, given) in enumerate(zip(self._graph.inputs, inputs)):
             self.memory.define(value, given)
             for dim, size in enumerate(value.type.sizes):
                 actual = _size_of(given, dim) if is_symbolic(size) else size
                 self.sizes.bind(name := dimension_name(index, dim), actual)
                 if is_symbolic(size) and not self._bind(size, actual):
                     wanted.append((name, size, actual))
-        for value in filter(nonempty.__contains__, inputs):
-            self._require_elements(value)
-        self._pending = list(assumptions)
+        self._require_elements(self._graph.inputs)
         self._assume()
         for name, size, actual in wanted:
             is_equal = op.Equal(actual, self.number(size))
             self.require(is_equal, self._spell(f"{name} == {show(size)}"))
 
-    def run(self, node: Node, nonempty: Collection[Value]) -> None:
-        """Translate a call. The model fails if a result that is among `nonempty` is empty."""
+    def run(self, node: Node) -> None:
+        """Translate a call, and check the assumptions about the sizes that it finds."""
         start, self._node, self._source = len(self._recorder.nodes), node, node.source
         try:
             self._run(node)
-            for value in node.results:
-                if value and value in nonempty:
-                    self._require_elements(value)
+            self._require_elements(node.results)
         except Exception as error:
             reraise_interrupt(error)
             raise cannot_translate(node, first_line(error)) from error
@@ -125,12 +118,13 @@ class Translator:
         self.checks.append(zero)
         return zero
 
-    def _require_elements(self, value: Value) -> None:
-        """Check that `value` is not empty before anything reads it, since a runtime might crash."""
-        zero = self.require(
-            op.Greater(op.Size(self.memory.read(value)), 0), "that a tensor is not empty"
-        )
-        self.memory.define(value, after(zero, self.memory.read(value)))
+    def _require_elements(self, values: Sequence[Value | None]) -> None:
+        """Check those that must not be empty before anything reads them, as a runtime may crash."""
+        for value in values:
+            if value and value in self._nonempty:
+                held = self.memory.read(value)
+                zero = self.require(op.Greater(op.Size(held), 0), "that a tensor is not empty")
+                self.memory.define(value, after(zero, held))
 
     def _assume(self) -> None:
         """Check each assumption whose symbols have values by now."""
@@ -218,21 +212,19 @@ class Translator:
             raise Untranslatable("its translation is known to disagree with torch")
         ours = DECOMPOSITIONS.get(calls.name_of(node.op))
         if ours and ours.when(node):
-            return self._expanded(node, calls.by_position(node, ours.function))
+            every = tuple(internals.named_arguments(node.op, node.args, node.kwargs).values())
+            return self._expanded(replace(node, args=every, kwargs={}), ours.function)
         args = [self._argument(arg) for arg in node.args]
         kwargs = {name: self._argument(arg) for name, arg in node.kwargs.items()}
         dtype = next((value.type.dtype for value in node.results if value), torch.bool)
         call = Call(node, self.sizes, self.require, dtype)
-        failure: Exception = Untranslatable("ONNX has no operators that compute it")
         try:
-            if (found := calls.translate(call, args, kwargs, self._recorder.nodes)) is not None:
-                return found
-        except calls.Failed as error:
-            failure = error
-        decomposition = internals.decomposition_of(node.op)
-        if decomposition and node.op not in self._expanding:
-            return self._expanded(node, decomposition)
-        raise failure
+            return calls.translate(call, args, kwargs, self._recorder.nodes)
+        except calls.Declined:
+            decomposition = internals.decomposition_of(node.op)
+            if not decomposition or node.op in self._expanding:
+                raise
+        return self._expanded(node, decomposition)
 
     def _argument(self, arg: Any, is_size: bool = False) -> Any:
         if isinstance(arg, Value):
@@ -242,7 +234,7 @@ class Translator:
         return self.sizes.value(arg, is_size)
 
     def _expanded(self, node: Node, function: Callable[..., Any]) -> list[Any]:
-        parts = expand(node, function, self._example, self._names)
+        parts = Expansion(node, function, self._example, self._names)
         for name, meaning in parts.meanings.items():
             self.sizes.bind(name, meaning)
             if symbols_of(meaning) <= self._example.keys():
@@ -253,11 +245,9 @@ class Translator:
             output if result else None for output, result in zip(parts.outputs, node.results)
         ]
         self._expanding.append(node.op)
-        try:
-            for part in needed(parts.nodes, [value for value in outputs if value]):
-                self._run(part)
-        finally:
-            self._expanding.pop()
+        for part in needed(parts.nodes, [value for value in outputs if value]):
+            self._run(part)
+        self._expanding.pop()
         for assumption in parts.assumptions:
             condition = converted(self.sizes.value(assumption), torch.bool)
             self.require(condition, f"sizes for which {node.op} was translated")

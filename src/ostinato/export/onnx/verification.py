@@ -6,6 +6,7 @@ that ONNX Runtime gave it, which either finds the call that is wrong or clears t
 """
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,15 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato._torch.onnx import quietly
+from ostinato._torch.ops import without_autocast
 from ostinato._torch.schemas import aten_name
 from ostinato.export.errors import TraceError, TraceInputError
 from ostinato.export.onnx import probes
-from ostinato.export.onnx.agreement import difference
 from ostinato.export.onnx.errors import cannot_translate, first_line, refusal
 from ostinato.export.onnx.model import Model, ModelSpec, build, owner_in
-from ostinato.export.onnx.preparation import is_data_dependent
-from ostinato.export.onnx.reference import Differs, Empty, compare_steps, run_whole
-from ostinato.export.onnx.runtime import Crash, Failure, Session
+from ostinato.export.onnx.preparation import is_data_dependent, prepare
+from ostinato.export.onnx.reference import Differs, Empty, compare_steps, difference, run_whole
+from ostinato.export.onnx.runtime import Crash, Failure, Session, running
 from ostinato.export.onnx.translator import Check
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
@@ -33,22 +35,30 @@ _FIX_SIZES = "If the model need not serve those sizes, trace again with a dynami
 
 
 def verified_model(
-    traced: TracedGraph,
-    state: Sequence[Tensor],
-    spec: ModelSpec,
-    examples: Sequence[Sequence[Tensor]],
+    traced: TracedGraph, state: Sequence[Tensor], opset: int, examples: Sequence[Sequence[Tensor]]
 ) -> bytes:
-    """Return the model of `spec`, once it has agreed with the trace's own graph and state.
+    """Return the serialised model, once it has agreed with the trace's own graph and state.
 
     A model that cannot be trusted with an empty tensor is built again so that it rejects one.
     """
-    while True:
-        verifier = _Verifier(traced, state, spec)
-        try:
-            verifier.verify(examples)
-            return verifier.model.data
-        except Empty as empty:
-            spec = replace(spec, nonempty=spec.nonempty | empty.values)
+    devices = {value.type.device for value in traced.graph.inputs}
+    with (
+        quietly(),
+        running(),
+        warnings.catch_warnings(action="ignore"),  # Any would be of made-up inputs or libraries.
+        torch.random.fork_rng([device for device in devices if device.type == "cuda"]),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        without_autocast(),
+    ):
+        spec = ModelSpec(*prepare(traced, state), opset)
+        while True:
+            verifier = _Verifier(traced, state, spec)
+            try:
+                verifier.verify(examples)
+                return verifier.model.data
+            except Empty as empty:
+                spec = replace(spec, nonempty=spec.nonempty | empty.values)
 
 
 class _Verifier:
@@ -84,7 +94,7 @@ class _Verifier:
             self._compare(self._made_up(sizes, probes.KINDS[0]))
 
     def _made_up(self, sizes: probes.Sizes, kind: str) -> list[Tensor]:
-        return probes.made_up(self._types, sizes, kind, self._generator)
+        return [probes.made_up(type_, sizes, kind, self._generator) for type_ in self._types]
 
     def _computes_on_integers(self) -> bool:
         """Return whether to try large integers. As counts they could ask for all the memory."""
@@ -108,7 +118,7 @@ class _Verifier:
     def _compare(self, inputs: Sequence[Tensor], kind: str | None = None, tries: int = 3) -> bool:
         """Return whether the trace takes these inputs. `kind` says how they were made up."""
         try:
-            expected = run_whole(self._traced, [*inputs, *self._state])
+            expected, has_empty = run_whole(self._traced, [*inputs, *self._state])
         except Empty as empty:
             if empty.values <= self._spec.nonempty:
                 return True
@@ -122,16 +132,17 @@ class _Verifier:
         try:
             found = self._session(inputs)
         except Failure as error:
-            if (expected.has_empty or kind == probes.LARGE) and not isinstance(error, Crash):
+            # A runtime may reject an empty tensor, which is no wrong answer.
+            if (has_empty or kind == probes.LARGE) and not isinstance(error, Crash):
                 return True
             self._forbid_empty(dict(zip(self._traced.graph.inputs, inputs)))
             self._steps_agree(inputs)
             raise _refusal_for(self.model, error, self._at(inputs), self._advice(inputs)) from None
         only_exact = kind == probes.LARGE
-        if not (gap := _first_difference(found, expected.results, only_exact)):
+        if not (gap := _first_difference(found, expected, only_exact)):
             return True
         stepwise = self._steps_agree(inputs, only_exact)
-        if stepwise is None or not _first_difference(stepwise, expected.results, only_exact):
+        if stepwise is None or not _first_difference(stepwise, expected, only_exact):
             # No call is at fault, so rounding has tipped once, or the runtime's rewrites err.
             if tries == 1:
                 raise refusal(
