@@ -1,4 +1,4 @@
-"""Tensors of a given type: new ones, views of a root's memory, and saved copies."""
+"""Views of a root's memory, batched copies between buffers, and saved copies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,27 +8,12 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.cuda import copy_each
-from ostinato._torch.schemas import negative_view
 from ostinato.ir.graph import Type, Value
+from ostinato.ir.interpreter import window
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import is_dense
 
 ALIGNMENT = 16
-
-
-def blank(type_: Type, device: torch.device) -> Tensor:
-    """Return an uninitialised tensor with the type's dtype and layout."""
-    return torch.empty_strided(type_.sizes, type_.strides, dtype=type_.dtype, device=device)
-
-
-def window(memory: Tensor, type_: Type, offset: int = 0) -> Tensor:
-    """Return a view of this type that starts `offset` of its elements into `memory`."""
-    start = int(memory.storage_offset()) * memory.itemsize // type_.dtype.itemsize
-    if memory.dtype != type_.dtype:
-        memory = memory.new_empty(0, dtype=type_.dtype).set_(memory.untyped_storage())
-    found = memory.as_strided(type_.sizes, type_.strides, start + offset if type_.extent else 0)
-    found = found.conj() if type_.conj != found.is_conj() else found
-    return negative_view(found) if type_.neg != found.is_neg() else found
 
 
 def span(tensor: Tensor) -> Tensor:

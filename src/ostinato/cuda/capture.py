@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from ostinato._torch.cuda import distinct
-from ostinato.cuda.buffers import Saved, blank, copy_across, span, window
+from ostinato.cuda.buffers import Saved, copy_across, span
 from ostinato.cuda.devices import on_gpu
 from ostinato.cuda.driver import Driver
 from ostinato.cuda.planning import CaptureStage, Planned
 from ostinato.cuda.statics import StaticPlan
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
+from ostinato.ir.interpreter import window
 from ostinato.ir.prims import Exit
 from ostinato.plan.steps import Call, Step
 
@@ -59,7 +60,7 @@ class Capture:
         self._memory = {roots[index]: inputs[index].detach() for index in self.plan.in_place}
         given = [value for part in planned.parts for value in part.graph.outputs if on_gpu(value)]
         for value in (*(roots[index] for index in self.plan.copied), *given):
-            self._memory[value] = blank(value.type, device)
+            self._memory[value] = value.type.empty(device)
         self._copy_targets = [span(self._memory[roots[index]]) for index in self.plan.copied]
         size = max((plan.arena_bytes for plan in planned.plans.values()), default=0)
         arena = torch.empty(size, dtype=torch.uint8, device=device)
@@ -125,7 +126,7 @@ class Capture:
         given = set(self._graph.inputs)
         roots = {value.root: None for value in self._graph.outputs}
         static = [root for root in roots if root in self._memory and root not in given]
-        values.update((root, blank(root.type, self._driver.device)) for root in static)
+        values.update((root, root.type.empty(self._driver.device)) for root in static)
         copy_across(*([span(of[root]) for root in static] for of in (values, self._memory)))
         found = []
         for value in self._graph.outputs:

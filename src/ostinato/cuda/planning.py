@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 
@@ -17,25 +16,9 @@ from ostinato.ir import prims
 from ostinato.ir.graph import CPU, Graph, Node, Value
 from ostinato.ir.prims import Prim
 from ostinato.passes import optimise
+from ostinato.passes.opaque import Opaque
 from ostinato.plan import Plan, make_plan
 from ostinato.plan.steps import Call, Input, Loop, Step
-
-
-@dataclass(frozen=True, repr=False)
-class Eager:
-    """An operator that stays ATen's own kernel, because no rule for the CPU recognises it."""
-
-    op: Any
-
-    @property
-    def tags(self) -> Sequence[torch.Tag]:
-        return getattr(self.op, "tags", ())
-
-    def __repr__(self) -> str:
-        return str(self.op)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.op(*args, **kwargs)
 
 
 def plan_part(part: Part) -> Plan:
@@ -47,7 +30,7 @@ def plan_part(part: Part) -> Plan:
     convolutions are left to cuBLAS and cuDNN.
     """
     graph = moved(part.graph, CPU)
-    nodes = [replace(node, op=Eager(node.op)) if node.draws else node for node in graph.nodes]
+    nodes = [replace(node, op=Opaque(node.op)) if node.draws else node for node in graph.nodes]
     graph = optimise(replace(graph, nodes=tuple(nodes)))
     plan = make_plan(replace(graph, nodes=tuple(map(_left_to_aten, graph.nodes))))
     ordered = any(isinstance(step, Loop) and step.kernel.ordered for step in plan.steps)
@@ -60,8 +43,8 @@ def _left_to_aten(node: Node) -> Node:
     if node.op is prims.matmul:
         batch = len(node.result.type.sizes) > 2
         op = torch.ops.aten.matmul if batch else torch.ops.aten.mm
-        return replace(node, op=Eager(op.default))
-    return node if isinstance(node.op, Prim | Eager) else replace(node, op=Eager(node.op))
+        return replace(node, op=Opaque(op.default))
+    return node if isinstance(node.op, Prim | Opaque) else replace(node, op=Opaque(node.op))
 
 
 @dataclass(frozen=True, slots=True)

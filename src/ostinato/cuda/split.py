@@ -19,7 +19,6 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.prims import NATIVE_DTYPES, Prim
-from ostinato.ir.sizes import is_dense
 
 aten = torch.ops.aten
 
@@ -148,7 +147,7 @@ class _Splitter:
         if value in self.twins:
             return self.twins[value]
         source, changes = value, value.root in self.written
-        dense = is_dense(type_.sizes, type_.strides)
+        dense = type_.is_dense
         if changes or value.base or not dense:  # The host may go on to change it.
             strides = type_.strides if dense else Type.contiguous(type_.dtype, type_.sizes).strides
             source = Value(Type(type_.dtype, type_.sizes, strides))

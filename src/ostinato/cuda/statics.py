@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ostinato._torch.cuda import share_memory
 from ostinato.cuda import tiles
-from ostinato.cuda.buffers import ALIGNMENT, blank, copy_across, span, window
+from ostinato.cuda.buffers import ALIGNMENT, copy_across, span
 from ostinato.cuda.driver import Driver
 from ostinato.cuda.split import Part
-from ostinato.ir.graph import CPU, Value, leaves
-from ostinato.ir.interpreter import conform
+from ostinato.ir.graph import CPU, Value, leaves, substitute
+from ostinato.ir.interpreter import conform, window
 from ostinato.plan import Plan
 from ostinato.plan.steps import ArenaSlice, Buffer, Call, Constant, Fresh, Loop, Ref, Returned
 from ostinato.runtime.plans.copies import private_copy
@@ -110,7 +110,7 @@ class StaticPlan:
         assert isinstance(step, Call)
         for result in step.results:
             if result and result not in self._homes:
-                self._homes[result] = blank(result.type, self._driver.device)
+                self._homes[result] = result.type.empty(self._driver.device)
                 self._tensors[result] = self._homes[result]
         args, kwargs = self._arguments(step)
         self._release(at)
@@ -131,21 +131,20 @@ class StaticPlan:
         return window(memory, ref.type, ref.offset)
 
     def _arguments(self, step: Call) -> tuple[Any, dict[str, Any]]:
-        def argument(arg: Any) -> Any:
-            if isinstance(arg, Ref) and arg.type.number:  # read at each call
-                tensor = self._numbers.get(arg.buffer)
-                return _Number(self._tensor(arg) if tensor is None else tensor)
-            if isinstance(arg, Ref):
+        def argument(arg: Ref | torch.device) -> Any:
+            if not isinstance(arg, Ref):
+                return self._driver.device
+            if not arg.type.number:
                 return self._tensor(arg)
-            if isinstance(arg, list | tuple):
-                return type(arg)([argument(item) for item in arg])
-            return self._driver.device if isinstance(arg, torch.device) else arg
+            tensor = self._numbers.get(arg.buffer)
+            return _Number(self._tensor(arg) if tensor is None else tensor)
 
-        return argument(step.args), {name: argument(arg) for name, arg in step.kwargs.items()}
+        return substitute((step.args, dict(step.kwargs)), argument, (Ref, torch.device))
 
     def _call(self, step: Call, args: Any, kwargs: dict[str, Any]) -> None:
+        args, kwargs = substitute((args, kwargs), lambda number: number.tensor.item(), _Number)
         with torch.set_grad_enabled(step.node.grad):
-            returned = step.node.op(*_read(args), **{k: _read(arg) for k, arg in kwargs.items()})
+            returned = step.node.op(*args, **kwargs)
         operands = [x for x in leaves((args, tuple(kwargs.values()))) if isinstance(x, Tensor)]
         for result, found in zip(step.results, leaves(returned)):
             if result is None:
@@ -158,14 +157,8 @@ class StaticPlan:
                 self._tensors[result] = private_copy(found) if shared else found
 
 
+@dataclass(frozen=True, slots=True)
 class _Number:
     """An argument that is read from its tensor at each call."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-
-def _read(arg: Any) -> Any:
-    if isinstance(arg, list | tuple):
-        return type(arg)([_read(item) for item in arg])
-    return arg.tensor.item() if isinstance(arg, _Number) else arg
+    tensor: Tensor

@@ -10,7 +10,7 @@ from torch import Tensor
 from ostinato._torch.schemas import aten_name
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Graph, Node, Type, Value
-from ostinato.ir.sizes import is_dense, is_symbolic
+from ostinato.ir.sizes import is_symbolic
 
 # These can address the gaps between their operand's elements.
 _BY_STRIDES = ("as_strided", "_reshape_alias")
@@ -89,7 +89,7 @@ def _widest(value: Value) -> Value:
         return Value(replace(type_, sizes=sizes), root, value.offset, value.shifts)
 
     first = resized(1)
-    if not (_is_fixed(first) and is_dense(root.type.sizes, root.type.strides)):
+    if not (_is_fixed(first) and root.type.is_dense):
         return root
     room, step = root.type.extent - first.offset - first.type.extent, type_.strides[dim]
     return resized(max(room // step + 1, 0)) if step else first

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from ostinato.diagnostics import Source
-from ostinato.ir.sizes import Assumption, Size, contiguous_strides, extent
+from ostinato.ir.sizes import Assumption, Size, contiguous_strides, extent, is_dense
 
 CPU = torch.device("cpu")
 NUMBER_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool}
@@ -68,9 +68,14 @@ class Type:
     def extent(self) -> Size:
         return extent(self.sizes, self.strides)
 
-    def empty(self) -> torch.Tensor:
-        """Return an uninitialised tensor of this type."""
-        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=self.device)
+    @property
+    def is_dense(self) -> bool:
+        return is_dense(self.sizes, self.strides)
+
+    def empty(self, device: torch.device | None = None) -> torch.Tensor:
+        """Return an uninitialised tensor of this type, on `device` if one is given."""
+        device = device or self.device
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
 
 
 @dataclass(frozen=True, slots=True)

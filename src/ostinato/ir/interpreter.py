@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.ops import below_autograd
+from ostinato._torch.schemas import negative_view
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.prims import Exit, Prim
@@ -58,6 +59,16 @@ def conform(found: Any, expected: Type) -> Any:
     if actual is None or (actual.dtype, actual.sizes) != (expected.dtype, expected.sizes):
         raise Exit("the size of a result depends on values, and changed")
     return found if actual == expected else _laid_out(found, expected)
+
+
+def window(memory: torch.Tensor, type_: Type, offset: int = 0) -> torch.Tensor:
+    """Return a view of this type that starts `offset` of its elements into `memory`."""
+    start = int(memory.storage_offset()) * memory.itemsize // type_.dtype.itemsize
+    if memory.dtype != type_.dtype:
+        memory = memory.new_empty(0, dtype=type_.dtype).set_(memory.untyped_storage())
+    found = memory.as_strided(type_.sizes, type_.strides, start + offset if type_.extent else 0)
+    found = found.conj() if type_.conj != found.is_conj() else found
+    return negative_view(found) if type_.neg != found.is_neg() else found
 
 
 def _as_operand(operand: Any, type_: Type) -> torch.Tensor:

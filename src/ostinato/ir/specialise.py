@@ -1,6 +1,6 @@
 """Binds a graph's symbolic sizes to those of one call, and substitutes them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ from ostinato.ir.sizes import (
 )
 
 T = TypeVar("T")
+
+_MAX_REMEMBERED = 4096
 
 
 class Unfit(Exit):
@@ -75,12 +77,55 @@ class Signature:
                 raise Unfit(f"size {dim} of input {index} is {actual}, not {formula}{expected}")
         return found
 
-    def require_strides(self, inputs: Sequence[Any], bindings: Bindings) -> None:
-        for index, (type_, tensor) in enumerate(zip(self.types, inputs)):
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Sizes:
+    """A value for each symbol. Equal values are usually the same object."""
+
+    bindings: dict[str, int]
+
+
+class Sizer:
+    """Gives the `Sizes` of tensors, or raises `Unfit` if they do not suit its signature.
+
+    Other guards check the tensors whose types have no symbols.
+    """
+
+    def __init__(self, signature: Signature, example: Mapping[str, int] | None = None) -> None:
+        self.signature = signature
+        self._varying = [
+            index
+            for index, type_ in enumerate(signature.types)
+            if any(map(symbols_of, (*type_.sizes, *type_.strides)))
+        ]
+        self._names = sorted({n for t in signature.types for s in t.sizes for n in symbols_of(s)})
+        self._known: dict[Any, Sizes] = {}
+        #: The sizes that it was recorded at, if known.
+        self.example = example and Sizes({name: example[name] for name in self._names})
+
+    def __call__(self, *tensors: torch.Tensor) -> Sizes:
+        key = tuple([(tensors[at].shape, tensors[at].stride()) for at in self._varying])
+        return self._known.get(key) or self._learn(key, tensors)
+
+    def objection(self, tensors: Sequence[torch.Tensor]) -> str:
+        """Return in one line why the tensors do not suit the signature, or ""."""
+        try:
+            self(*tensors)
+        except Unfit as error:
+            return str(error).replace("\n  ", ", at ")
+        return ""
+
+    def _learn(self, key: Any, tensors: tuple[torch.Tensor, ...]) -> Sizes:
+        found = self.signature.bind(tensors)
+        for index, (type_, tensor) in enumerate(zip(self.signature.types, tensors)):
             if not (type_.number or type_.opaque):
-                strides = tuple([evaluate(stride, bindings) for stride in type_.strides])
+                strides = tuple([evaluate(stride, found) for stride in type_.strides])
                 if tensor.stride() != strides:
                     raise Unfit(f"input {index} has strides {tensor.stride()}, not {strides}")
+        if len(self._known) >= _MAX_REMEMBERED:
+            self._known.clear()
+        sizes = self._known[key] = Sizes({name: found[name] for name in self._names})
+        return sizes
 
 
 def holds(assumption: Assumption, bindings: Bindings) -> bool:

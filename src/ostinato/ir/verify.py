@@ -10,7 +10,7 @@ from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.printer import Printer
-from ostinato.ir.sizes import Size, extent, is_dense
+from ostinato.ir.sizes import Size, extent
 
 
 class InvalidGraph(Exception):
@@ -84,7 +84,7 @@ def _verify_functional(node: Node) -> None:
     else:
         type_ = node.result.type
         _need(type_.dtype.is_floating_point, "a draw is not of floats")
-        _need(is_dense(type_.sizes, type_.strides) and not node.operands, "a draw is malformed")
+        _need(type_.is_dense and not node.operands, "a draw is malformed")
 
 
 def _broadcasts(sizes: Sequence[Size], to: Sequence[Size]) -> bool:

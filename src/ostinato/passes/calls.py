@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch.schemas import negative_view
+from ostinato.ir import interpreter
 from ostinato.ir.graph import Type, leaves
 
 
@@ -75,19 +75,15 @@ class Routine:
 def _window(
     base: Tensor,
     dtype: torch.dtype,
-    sizes: Sequence[int],
-    strides: Sequence[int],
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
     offset: int,
     conj: bool,
     neg: bool,
 ) -> Tensor:
-    start, misaligned = divmod(int(base.storage_offset()) * base.itemsize, dtype.itemsize)
-    if misaligned:
+    if int(base.storage_offset()) * base.itemsize % dtype.itemsize:
         raise ValueError(f"this memory cannot be seen as {dtype}")
-    window = base.new_empty(0, dtype=dtype)
-    window.set_(base.untyped_storage(), start + offset, sizes, strides)
-    window = window.conj() if conj else window
-    return negative_view(window) if neg else window
+    return interpreter.window(base, Type(dtype, sizes, strides, conj=conj, neg=neg), offset)
 
 
 @Routine

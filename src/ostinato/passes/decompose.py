@@ -12,7 +12,7 @@ from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.polynomial import Unknown
 from ostinato.passes.calls import OnCopies
 from ostinato.passes.expr import SITE, Decline, Expr, Site, require
-from ostinato.passes.layout import has_no_gaps, is_native
+from ostinato.passes.layout import is_native
 from ostinato.passes.rewriting import rebuilt
 from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
 
@@ -70,7 +70,7 @@ def _are_native(results: Sequence[Type | None]) -> bool:
     """Return whether primitives can give these results. Later ones may be empty placeholders."""
     types = [type_ for type_ in results if type_]
     wanted = types[:1] + [type_ for type_ in types[1:] if type_.numel != 0]
-    return all(is_native(type_) and has_no_gaps(type_) for type_ in wanted)
+    return all(is_native(type_) and type_.is_dense for type_ in wanted)
 
 
 def _is_ordinary(op: OpOverload, node: Node) -> bool:

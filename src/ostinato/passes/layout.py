@@ -10,17 +10,13 @@ import torch
 from ostinato._torch.tensor_abi import plainly
 from ostinato.ir.graph import CPU, Type, Value
 from ostinato.ir.prims import NATIVE_DTYPES
-from ostinato.ir.sizes import Size, is_dense
+from ostinato.ir.sizes import Size
 
 
 def is_native(type_: Type) -> bool:
     """Return whether primitives compute on a type. ATen keeps empty tensors' edge cases."""
     plain = not (type_.opaque or type_.conj or type_.neg) and 0 not in type_.sizes
     return plain and type_.dtype in NATIVE_DTYPES and type_.device.type == "cpu"
-
-
-def has_no_gaps(type_: Type) -> bool:
-    return is_dense(type_.sizes, type_.strides)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,7 +56,7 @@ def unexpanded(type_: Type) -> Type:
 
 def dense(type_: Type) -> Type:
     """Return the type of a compact copy."""
-    strides = type_.strides if has_no_gaps(type_) else strides_like(type_.sizes, type_.strides)
+    strides = type_.strides if type_.is_dense else strides_like(type_.sizes, type_.strides)
     return Type(type_.dtype, type_.sizes, strides, type_.device)
 
 
@@ -88,7 +84,7 @@ def covers_root(value: Value) -> bool:
         return False
     if same_places(own, whole):
         return True
-    return own.numel == whole.numel and has_no_gaps(own) and has_no_gaps(whole)
+    return own.numel == whole.numel and own.is_dense and whole.is_dense
 
 
 def overlaps_itself(type_: Type) -> bool:
@@ -142,7 +138,7 @@ def lies_in_root(value: Value) -> bool:
 def shows_gaps(value: Value) -> bool:
     """Return whether a view could show memory that lies between its root's elements."""
     own, whole = value.type, value.root.type
-    if has_no_gaps(whole) or covers_root(value):
+    if whole.is_dense or covers_root(value):
         return False
     if own.dtype.itemsize != whole.dtype.itemsize:
         return True

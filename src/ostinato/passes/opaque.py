@@ -26,13 +26,13 @@ _FULLY_CHECKED = frozenset(
 
 @dataclass(frozen=True, repr=False)
 class Opaque:
-    """An operator that no pass and no rule of the planner recognises."""
+    """An operator that stays a call, since no pass and no rule of the planner recognises it."""
 
     op: Any
 
     @property
     def tags(self) -> Any:
-        return self.op.tags
+        return getattr(self.op, "tags", ())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.op(*args, **kwargs)

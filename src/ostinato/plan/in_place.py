@@ -8,7 +8,6 @@ import torch
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.prims import Prim
-from ostinato.ir.sizes import is_dense
 from ostinato.plan.axes import ZERO, Index, finest, resolve, row_major, span
 from ostinato.plan.lowering import Lowered, Scatter, copy_nest, is_native
 from ostinato.plan.pending import Invocation, Nest, PendingStep, Place, literal
@@ -71,7 +70,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             read_until = last_read.get(old, -1)
             elementwise = read_until == first.time and _updates_elementwise(first, old, start)
             # A scatter begins with a copy of all the memory that its base spans, gaps included.
-            spills = start in scattered and not is_dense(old.type.sizes, old.type.strides)
+            spills = start in scattered and not old.type.is_dense
             if spills or first.time <= last_exit or not (read_until < first.time or elementwise):
                 copies.append(copy_nest(old, new))
                 continue

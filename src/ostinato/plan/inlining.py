@@ -10,7 +10,6 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import typical
 from ostinato.ir.prims import Kind, Prim
-from ostinato.ir.sizes import is_dense
 from ostinato.plan.pending import weight_of
 
 # Bounds on one expression, which also bound the recursion that builds it.
@@ -61,7 +60,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
     costs: dict[Value, tuple[int, frozenset[Value]]] = {}
     for node, operands in pointwise:
         value = node.result
-        if value in needs_memory or not is_dense(value.type.sizes, value.type.strides):
+        if value in needs_memory or not value.type.is_dense:
             continue
         numel = typical(value.type.numel)
         weight, streams = weight_of(node.op.name), frozenset[Value]()

@@ -11,7 +11,6 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import typical
 from ostinato.ir.prims import Kind, Prim
-from ostinato.ir.sizes import is_dense
 from ostinato.plan import forms, products
 from ostinato.plan.axes import (
     ZERO,
@@ -150,7 +149,7 @@ class _Lowering:
         root, type_ = place.root, place.root.type
         if len(type_.sizes) < 2 or typical(nest.volume) < REREADS * typical(type_.numel):
             return place
-        better = is_dense(type_.sizes, type_.strides) and along_longest(type_, COORDINATES + 1)
+        better = type_.is_dense and along_longest(type_, COORDINATES + 1)
         within = better and locate(place.at, type_)
         if not (better and within):
             return place

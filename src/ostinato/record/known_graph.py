@@ -8,9 +8,8 @@ from torch import Tensor
 from ostinato._torch import ambient
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph
-from ostinato.ir.sizer import Sizer
 from ostinato.ir.sizes import is_symbolic
-from ostinato.ir.specialise import Signature, has_symbolic_sizes
+from ostinato.ir.specialise import Signature, Sizer, has_symbolic_sizes
 from ostinato.record.recording import Recording
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.settings import name_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from ostinato.diagnostics import Refusal
 from ostinato.ir.graph import Graph
-from ostinato.ir.sizer import Sizes
+from ostinato.ir.specialise import Sizes
 from ostinato.record.recording import Recording
 from ostinato.replay.compiler import compile_graph
 from ostinato.replay.lowering import DeferredGraph, Symbols

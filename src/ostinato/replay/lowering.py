@@ -8,9 +8,8 @@ from ostinato import cuda
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
-from ostinato.ir.sizer import Sizes
 from ostinato.ir.sizes import Assumption
-from ostinato.ir.specialise import specialise
+from ostinato.ir.specialise import Sizes, specialise
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import compile_for_cpu
 

@@ -13,7 +13,7 @@ from ostinato.ir import recipe as r
 from ostinato.ir.diff import first_different_nodes, step_key
 from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
-from ostinato.ir.sizer import Sizer
+from ostinato.ir.specialise import Sizer
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kinds import Kind, kind_of

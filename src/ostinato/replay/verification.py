@@ -15,7 +15,7 @@ from ostinato.ir.graph import Graph, Node, Type
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
 from ostinato.ir.printer import Printer
-from ostinato.ir.sizer import Sizes
+from ostinato.ir.specialise import Sizes
 from ostinato.record.state.undo import Undo
 from ostinato.replay.compare import differences, verifying
 from ostinato.replay.lowering import DeferredGraph, Symbols

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from ostinato.diagnostics import Refusal
 from ostinato.ir.prims import Exit
-from ostinato.ir.sizer import Sizes
+from ostinato.ir.specialise import Sizes
 from ostinato.plan.steps import Plan
 
 

@@ -17,7 +17,7 @@ from ostinato.ir import prims
 from ostinato.ir.code import is_placed
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.interpreter import Environment, run_node
-from ostinato.ir.sizes import is_dense, is_symbolic
+from ostinato.ir.sizes import is_symbolic
 from ostinato.ir.specialise import bind
 
 # A larger result is cheaper to compute than to store.
@@ -110,9 +110,7 @@ def propagate_constants(graph: Graph, weights: Mapping[Value, Tensor]) -> Graph:
         with torch.no_grad():
             run_node(node, known)
         results = [value for value in node.results if value]
-        if any(
-            value.base or not is_dense(value.type.sizes, value.type.strides) for value in results
-        ):
+        if any(value.base or not value.type.is_dense for value in results):
             nodes.append(node)
         else:
             nodes += [Node(prims.constant, (known[v],), (v,), source=node.source) for v in results]

@@ -13,7 +13,6 @@ from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Custom, Edge, Formula, Recomputation, Step
 from ostinato.ir.graph import Node, Type, Value, leaves
-from ostinato.ir.sizes import is_dense
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.attributes import Attributes
 from ostinato.record.backward.formulas import Formulas, as_a_backward
@@ -98,7 +97,7 @@ class Steps:
         if type_ and type_.opaque:
             raise Unsupported("a sparse or nested gradient flows between two of its operators")
         known, step = self._senders[edge.step], self._steps[edge.step]
-        if edge.slot not in known and type_ and is_dense(type_.sizes, type_.strides):
+        if edge.slot not in known and type_ and type_.is_dense:
             slots = list(step.slots)
             slots[edge.slot] = replace(slots[edge.slot], strides=type_.strides)
             self._steps[edge.step] = replace(step, slots=tuple(slots))

@@ -22,9 +22,8 @@ from ostinato.ir import recipe as r
 from ostinato.ir.diff import step_key
 from ostinato.ir.expressions import parts
 from ostinato.ir.graph import Type, leaves
-from ostinato.ir.sizer import Sizer, Sizes
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
-from ostinato.ir.specialise import Signature, holds, map_sizes, map_type, specialise
+from ostinato.ir.specialise import Signature, Sizer, Sizes, holds, map_sizes, map_type, specialise
 from ostinato.record import threads
 from ostinato.record.bytecode.sites import Site
 from ostinato.record.frames import Frames, is_watched

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato._torch.ops import UNSAFE_VIEW, without_autocast
-from ostinato._torch.schemas import negative_view
 from ostinato.ir import prims
 from ostinato.ir.derivative import Derivative, Edge, Formula, Recomputation, Step, zeros_of
 from ostinato.ir.graph import Node, Type, Value, leaves, substitute
-from ostinato.ir.interpreter import run_node
+from ostinato.ir.interpreter import run_node, window
 from ostinato.ir.prims import Prim
 
 aten = torch.ops.aten
@@ -130,13 +129,6 @@ def _run(node: Node, find: Callable[[Value], Any], values: dict[Value, Any]) -> 
 
 
 def _view(value: Value, find: Callable[[Value], Any]) -> Tensor:
-    root, type_ = find(value.root), value.type
+    root = find(value.root)
     offset = value.offset + sum(find(shift.index) * shift.step for shift in value.shifts)
-    offset += root.storage_offset() * root.itemsize // type_.dtype.itemsize
-    if root.dtype == type_.dtype:
-        view = root.as_strided(type_.sizes, type_.strides, offset)
-    else:
-        view = root.new_empty(0, dtype=type_.dtype)
-        view.set_(root.untyped_storage(), offset, type_.sizes, type_.strides)
-    view = view.conj() if type_.conj else view
-    return negative_view(view) if type_.neg else view
+    return window(root, value.type, offset)

@@ -8,9 +8,8 @@ from typing import Any
 
 from ostinato.ir.derivative import Derivative, Edge
 from ostinato.ir.graph import Graph, Type
-from ostinato.ir.sizer import Sizes
 from ostinato.ir.sizes import evaluate, innermost_first
-from ostinato.ir.specialise import specialise
+from ostinato.ir.specialise import Sizes, specialise
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import Bridge
 from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, Runnable, _blank

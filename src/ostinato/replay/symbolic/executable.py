@@ -9,8 +9,8 @@ from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Exit
-from ostinato.ir.sizer import Sizes
 from ostinato.ir.sizes import symbols_of
+from ostinato.ir.specialise import Sizes
 from ostinato.locks import new_lock
 from ostinato.passes.opaque import left_to_aten
 from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed, refusal_for

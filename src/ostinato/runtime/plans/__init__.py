@@ -8,7 +8,7 @@ from typing import Any
 from ostinato.cpu import kernels
 from ostinato.ir.graph import Graph
 from ostinato.ir.prims import Exit
-from ostinato.ir.sizer import Sizes
+from ostinato.ir.specialise import Sizes
 from ostinato.passes import optimise
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Fresh, Plan, Ref
