@@ -19,12 +19,11 @@ from ostinato.export.traced_graph import TracedGraph
 from ostinato.record.sources import user_line
 from ostinato.replay.philox import stream_for
 from ostinato.report.checker import Problem, Report, TracingCheckError
-from ostinato.tracing.build_trace import Assembled, assemble
+from ostinato.tracing.build_trace import Variant, build_variant
 from ostinato.tracing.checking import Checker
-from ostinato.tracing.modes import Explorer, Variant
+from ostinato.tracing.modes import Explorer
 from ostinato.tracing.module import TracedMethod, TracedModule, describe_module
-from ostinato.tracing.notes import Finding
-from ostinato.tracing.recorder import TraceRun, record
+from ostinato.tracing.recorder import record
 from ostinato.tracing.state import rebinding_undone
 from ostinato.tracing.subject import Call, Dynamic, Subject
 from ostinato.tracing.watcher import SizeInData, TraceOptions
@@ -127,7 +126,7 @@ def check(
     job = _Job(calls[0], calls[1:], dynamic, check_tolerance)
     with alone(), rebinding_undone(subject.module):
         labels = [f"inputs[{at}]" for at in range(len(calls))]
-        return Report(subject.name, tuple(job.run(labels=labels)[2]))
+        return Report(subject.name, job.problems(job.first_variant(), labels))
 
 
 def save(
@@ -175,44 +174,40 @@ class _Job:
     dynamic: Dynamic
     tolerance: float
 
-    def run(
-        self, prefix: str = "", labels: Sequence[str] = ()
-    ) -> tuple[TraceRun, Assembled, list[Problem]]:
-        """Return the recorded run, its traced graph, and what the check found."""
+    def first_variant(self, prefix: str = "") -> Variant:
+        """Record the example and build its traced graph. Warn of what that leaves frozen."""
         if not self.tolerance >= 0:
             raise ValueError(f"check_tolerance must not be negative, and {self.tolerance} is")
         self.example.free_dimensions(self.dynamic)
-        options, assembled = TraceOptions(is_symbolic=self.dynamic is not False), None
-        while assembled is None:
-            recording = record(self.example, options)
+        options, variant = TraceOptions(self.dynamic), None
+        while variant is None:
+            run = record(self.example, options)
             try:
-                assembled = assemble(recording, self.dynamic, prefix)
+                variant = build_variant(run, prefix)
             except SizeInData as again:
                 options = again.options
-        for finding in assembled.frozen:
-            _warn(finding)
-        return recording, assembled, self._problems(recording, assembled, labels)
+        for source, message in variant.frozen:
+            where = source or user_line() or Source(sys.argv[0], 0)
+            text = message[0].upper() + message[1:]
+            warnings.warn_explicit(text, TracerWarning, where.file, where.line)
+        return variant
 
     def variants(self, prefix: str) -> list[Variant]:
         """Return a graph for each grad mode that needs one. Raises `TracingCheckError`."""
-        recording, assembled, problems = self.run(prefix)
-        if problems:
-            raise TracingCheckError(Report(self.example.subject.name, tuple(problems)))
-        explorer = Explorer(
-            lambda other, number: assemble(other, self.dynamic, f"{prefix}{number}_"),
-            None if self.checks is None else lambda *made: not self._problems(*made),
-        )
-        return explorer.variants(recording, assembled)
+        first = self.first_variant(prefix)
+        if problems := self.problems(first):
+            raise TracingCheckError(Report(self.example.subject.name, problems))
+        passes = None if self.checks is None else lambda other: not self.problems(other)
+        return Explorer(first, prefix, passes).variants()
 
-    def _problems(
-        self, recording: TraceRun, assembled: Assembled, labels: Sequence[str] = ()
-    ) -> list[Problem]:
+    def problems(self, variant: Variant, labels: Sequence[str] = ()) -> tuple[Problem, ...]:
+        """Return what the checker finds on the variant's own call and on each of `checks`."""
         if self.checks is None:
-            return []
-        checker = Checker(recording, assembled, self.dynamic, self.tolerance)
+            return ()
+        checker = Checker(variant, self.tolerance)
         others = (f"check_inputs[{at}]" for at in range(len(self.checks)))
-        calls = zip((recording.traced_call.call, *self.checks), labels or ("the example", *others))
-        return [problem for call, label in calls for problem in checker.problems(call, label)]
+        calls = zip((variant.run.call, *self.checks), labels or ("the example", *others))
+        return tuple(problem for call, label in calls for problem in checker.problems(call, label))
 
 
 def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModule:
@@ -224,14 +219,13 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
         with alone(), rebinding_undone(module):
             variants = job.variants("_" if name == "forward" else f"_{name}_")
         for at, variant in enumerate(variants):
-            state = variant.assembled.state
             # A variant must see a tensor that is assigned to the first graph's name for it.
-            known = {id(t): path for path, t in variants[0].assembled.state.items() if at}
-            paths = tuple(known.get(id(tensor), path) for path, tensor in state.items())
-            traced = replace(variant.assembled.traced, state=paths, cases=tuple(variant.cases))
+            known = {id(t): path for path, t in variants[0].state.items() if at}
+            paths = tuple(known.get(id(tensor), path) for path, tensor in variant.state.items())
+            traced = replace(variant.traced, state=paths, cases=tuple(variant.cases))
             graphs[variant_name(name, at)] = traced
             outsiders |= {n: part for n, part in variant.readers.items() if n not in modules}
-            for path, tensor in zip(paths, state.values()):
+            for path, tensor in zip(paths, variant.state.values()):
                 is_parameter = module is None and isinstance(tensor, nn.Parameter)
                 tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
     contents = Contents(subject.name, graphs, tensors, modules, rng, outsiders)
@@ -262,11 +256,3 @@ def _several(inputs: Iterable[Any] | None, what: str) -> list[Any]:
     if isinstance(inputs, torch.Tensor | Mapping | str) or not isinstance(inputs, Iterable):
         raise TypeError(f"{what} is a list with the inputs of each call, such as [(x,), (y,)]")
     return list(inputs)
-
-
-def _warn(finding: Finding) -> None:
-    source, message = finding
-    source = source or user_line() or Source(sys.argv[0], 0)
-    warnings.warn_explicit(
-        message[0].upper() + message[1:], TracerWarning, source.file, source.line
-    )

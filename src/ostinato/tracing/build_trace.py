@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ostinato._torch.tracing import COMPARE_TYPES
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.export import structure
+from ostinato.export.conditions import Case
 from ostinato.export.structure import LEAF, Fixed, Tree
 from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.ir import prims
@@ -18,7 +19,6 @@ from ostinato.ir.sizes import Assumption, show
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.notes import Finding
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors
-from ostinato.tracing.subject import Dynamic
 
 _REFUSES_OTHERS = "and the trace will refuse inputs for which it would differ"
 _WHY = {
@@ -29,24 +29,34 @@ _WHY = {
 
 
 @dataclass(frozen=True, eq=False)
-class Assembled:
-    """A traced graph, with its tensors and the findings to warn of."""
+class Variant:
+    """A traced graph, with the run that it was built from and each case that it serves."""
 
+    run: TraceRun
     traced: TracedGraph
     #: The tensors that `traced.state` names.
     state: dict[str, Tensor]
+    #: The findings to warn of.
     frozen: list[Finding]
+    cases: list[Case]
+    #: By name, the modules whose mode some case depends on.
+    readers: dict[str, nn.Module]
+
+    def serve(self, run: TraceRun) -> None:
+        """Add the case of another run, which gave the same graph."""
+        self.cases.append(run.case)
+        self.readers.update(run.readers)
 
 
-def assemble(run: TraceRun, dynamic: Dynamic, prefix: str = "") -> Assembled:
+def build_variant(run: TraceRun, prefix: str) -> Variant:
     """Build the traced graph of `run`. Tensors without a name get one that starts with `prefix`."""
     traced_call = run.traced_call
-    graph, frozen = symbolic_graph(run, dynamic)
+    graph, frozen = symbolic_graph(run)
     frozen = [*traced_call.notes.frozen, *_values_read(run, graph), *frozen]
     for source, message in filter(None, map(_size_read, graph.assumptions)):
         frozen.append((source, spelled_out(message, graph, run.names)))
     graph, result = _with_numbers_inline(graph, run)
-    graph, literals = _with_large_literals_as_inputs(tidy(traced_call.resolved(graph)))
+    graph, literals = _with_large_literals_as_inputs(tidy(run, graph))
     names = [*run.names, *(f"literal{at}" for at in range(len(literals)))]
     tensors = [*run.inputs, *literals]
     state = {
@@ -58,26 +68,25 @@ def assemble(run: TraceRun, dynamic: Dynamic, prefix: str = "") -> Assembled:
         traced_call.arguments,
         result,
         tuple(state),
-        philox=traced_call.call.subject.stream is not None,
+        philox=run.call.subject.stream is not None,
         exact=run.exact,
         example=tuple(() if t.is_nested else tuple(t.shape) for t in tensors),
         cases=(run.case,),
         marked=run.marked,
     )
-    return Assembled(traced, state, list(dict.fromkeys(frozen)))
+    return Variant(run, traced, state, list(dict.fromkeys(frozen)), [run.case], dict(run.readers))
 
 
-def symbolic_graph(run: TraceRun, dynamic: Dynamic) -> tuple[Graph, list[Finding]]:
+def symbolic_graph(run: TraceRun) -> tuple[Graph, list[Finding]]:
     """Return the graph with symbolic sizes, or else the fixed graph and a finding that says why."""
-    free = run.traced_call.call.free_dimensions(dynamic)
+    free = run.call.free_dimensions(run.traced_call.options.dynamic)
     if not any(t.dim() and (dims is None or dims) for t, dims in zip(run.inputs, free)):
         return run.graph, []
     from ostinato.record.sizes.generalise import generalise
 
     try:
         with ordinary_tensors():
-            graph, inputs = run.graph, run.inputs
-            return generalise(graph, inputs, run.traced_call, free, run.answers), []
+            return generalise(run.graph, run.inputs, run.traced_call, free, run.answers), []
     except Unsupported as error:
         message = (
             f"the trace is valid only for the example's sizes, because {error.refusal.reason}. "
@@ -86,10 +95,10 @@ def symbolic_graph(run: TraceRun, dynamic: Dynamic) -> tuple[Graph, list[Finding
         return run.graph, [(error.refusal.source, message)]
 
 
-def tidy(graph: Graph) -> Graph:
-    """Drop the views and constants that nothing uses, such as those that autograd saved."""
+def tidy(run: TraceRun, graph: Graph) -> Graph:
+    """Resolve placeholders, and drop unused views and constants, such as those autograd saved."""
     used, kept = set(graph.outputs), []
-    for node in reversed(graph.nodes):
+    for node in map(run.traced_call.resolve, reversed(graph.nodes)):
         results = [value for value in node.results if value]
         is_view = results and all(value.base for value in results) and not node.writes
         if not (is_view or node.op is prims.constant) or used.intersection(results):
@@ -168,15 +177,13 @@ def _with_numbers_inline(graph: Graph, run: TraceRun) -> tuple[Graph, Tree]:
 
     outputs = tuple(value for at, value in enumerate(graph.outputs) if at not in nodes)
     kept = tuple(node for node in graph.nodes if node not in nodes.values())
-    return replace(graph, nodes=kept, outputs=outputs), structure.map_parts(
-        traced_call.result, inline
-    )
+    result = structure.map_parts(traced_call.result, inline)
+    return replace(graph, nodes=kept, outputs=outputs), result
 
 
 def _with_large_literals_as_inputs(graph: Graph) -> tuple[Graph, Sequence[Tensor]]:
     """Make large constants inputs, as they would swamp the text. Written or returned ones stay."""
-    fresh = graph.written_roots()
-    fresh |= {value.root for value in graph.outputs}
+    fresh = graph.written_roots() | {value.root for value in graph.outputs}
     large: dict[Value, Node] = {
         node.result: node
         for node in graph.nodes

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,59 +22,41 @@ from ostinato.record.state.undo import Undo
 from ostinato.replay.compare import weighted_gradients
 from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
-from ostinato.tracing.build_trace import Assembled, symbolic_graph, tidy
+from ostinato.tracing.build_trace import Variant, symbolic_graph, tidy
 from ostinato.tracing.encoders import unfused_transformers
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.state import named_tensors, twin
-from ostinato.tracing.subject import Call, Dynamic
+from ostinato.tracing.subject import Call
 from ostinato.tracing.watcher import SizeInData
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Outcome:
     """All that one run gave and changed."""
 
-    outputs: dict[str, Any] = field(default_factory=dict)
-    changed: dict[str, Tensor] = field(default_factory=dict)
-    #: None if they cannot be taken; a string if taking them raised that.
-    gradients: dict[str, Tensor] | str | None = None
-    generators: list[Tensor] = field(default_factory=list)
+    outputs: dict[str, Any]
+    changed: dict[str, Tensor]
+    #: None if none is wanted; a string if taking them raised that.
+    gradients: dict[str, Tensor] | str | None
+    generators: list[Tensor]
 
 
 @dataclass(frozen=True)
 class Checker:
     """Compares a trace with Python. It runs node by node, so that rounding is no difference."""
 
-    first: TraceRun
-    assembled: Assembled
-    dynamic: Dynamic
+    variant: Variant
     tolerance: float
 
     def problems(self, call: Call, label: str) -> list[Problem]:
         """Return what differs on these inputs. An error of the program's own is raised."""
+        first = self.variant.run
         with ordinary_tensors():
-            is_example = call is self.first.traced_call.call
-            second = record(call, self.first.traced_call.options, audited=is_example)
+            second = record(call, first.traced_call.options, audited=call is first.call)
             found = self._run_differences(second)
-            found[:0] = self._graph_differences(second, bool(found))
+            found[:0] = _graph_differences((first, second), bool(found))
             found = found or checker.frozen_differences(second.faults)
         return [Problem(label, kind, message) for kind, message in found]
-
-    def _graph_differences(self, second: TraceRun, failed: bool) -> list[Difference]:
-        first = self.first
-        given = [[value.type for value in r.graph.inputs[: r.given]] for r in (first, second)]
-        if given[0] == given[1]:
-            graphs = first.graph, second.graph
-        elif failed:
-            graphs = first.graph, second.graph
-            with contextlib.suppress(SizeInData):
-                graphs = (
-                    symbolic_graph(first, self.dynamic)[0],
-                    symbolic_graph(second, self.dynamic)[0],
-                )
-        else:  # At other sizes or strides torch may rightly take another way to the same values.
-            return []
-        return checker.graph_differences(*map(_named, (first, second), graphs))
 
     def _run_differences(self, second: TraceRun) -> list[Difference]:
         found = self._compare_runs(second)
@@ -113,15 +95,13 @@ class Checker:
         return found
 
     def _inputs(self, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-        traced, values = self.assembled.traced, call.values(tensors)
-        split = len(values) - call.keywords
-        kwargs = dict(zip((name for name, _ in call.arguments[split:]), values[split:]))
-        given = [*tensors[: 2 * traced.philox], *traced.gather(values[:split], kwargs)]
-        return [*given, *self.assembled.state.values()]
+        traced = self.variant.traced
+        given = [*tensors[: 2 * traced.philox], *traced.gather(*call.split(call.values(tensors)))]
+        return [*given, *self.variant.state.values()]
 
     def _run_trace(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
-        traced, inputs = self.assembled.traced, self._inputs(call, tensors)
-        situation = Situation(self._inputs(call, call.tensors), self.first.readers)
+        traced, inputs = self.variant.traced, self._inputs(call, tensors)
+        situation = Situation(self._inputs(call, call.tensors), self.variant.run.readers)
         if not traced.serves(*situation):
             raise traced.refusal(situation)
         for at in traced.marked:
@@ -134,11 +114,12 @@ class Checker:
     def _outcome(
         self, second: TraceRun, run: Callable[[Call, Sequence[Tensor]], tuple[Any, list[Tensor]]]
     ) -> _Outcome:
-        call, module = second.traced_call.call, second.traced_call.call.subject.module
+        first, state = self.variant.run, self.variant.state
+        call, module = second.call, second.call.subject.module
         tensors = second.traced_call.options.tie([twin(tensor) for tensor in call.tensors])
         given = dict(zip(call.names, tensors))
-        written = [*self.first.written, *second.written]
-        held = {**self.assembled.state, **named_tensors(module)}
+        written = [*first.written, *second.written]
+        held = state | named_tensors(module)
         # Edges are taken now, since a write gives a tensor another history.
         edges = {
             name: torch.autograd.graph.get_gradient_edge(tensor)
@@ -146,19 +127,29 @@ class Checker:
             if torch.is_grad_enabled() and tensor.requires_grad
             if name in given or tensor.is_leaf
         }
-        outcome = _Outcome()
-        with Undo(written, [*self.first.generators, *second.generators]) as undo:
+        with Undo(written, [*first.generators, *second.generators]) as undo:
             result, offset = run(call, tensors)
-            outcome.generators = [generator.get_state() for generator in undo.generators]
-            outcome.generators += offset
+            generators = [*(generator.get_state() for generator in undo.generators), *offset]
             outputs = _flat(result)
-            outcome.outputs = {name: _kept(value) for name, value in outputs.items()}
-            now = self.assembled.state | (named_tensors(module) if run is _run_python else {})
-            for name, tensor in (given | {n: now[n] for n in self.assembled.state}).items():
+            kept, changed = {name: _kept(value) for name, value in outputs.items()}, {}
+            now = state | (named_tensors(module) if run is _run_python else {})
+            for name, tensor in (given | {name: now[name] for name in state}).items():
                 is_written = name in given or any(held[name] is other for other in written)
-                outcome.changed[name] = _kept(tensor) if is_written else tensor
-            outcome.gradients = _gradients([*outputs.values(), *tensors], edges)
-        return outcome
+                changed[name] = _kept(tensor) if is_written else tensor
+            gradients = _gradients([*outputs.values(), *tensors], edges)
+        return _Outcome(kept, changed, gradients, generators)
+
+
+def _graph_differences(runs: Sequence[TraceRun], failed: bool) -> list[Difference]:
+    """Return how the graphs of two runs differ. `failed` says that their results do."""
+    graphs = [run.graph for run in runs]
+    given = [[value.type for value in run.graph.inputs[: run.given]] for run in runs]
+    if given[0] != given[1]:
+        if not failed:  # At other sizes or strides torch may rightly take another way.
+            return []
+        with contextlib.suppress(SizeInData):
+            graphs = [symbolic_graph(run)[0] for run in runs]
+    return checker.graph_differences(*map(_named, runs, graphs))
 
 
 def _run_python(call: Call, tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -190,17 +181,14 @@ def _gradients(results: Sequence[Any], edges: dict[str, Any]) -> dict[str, Tenso
 
 def _with_zeros(a: dict[str, Tensor], b: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     """Return both sets of gradients, with zeros for any that only the other has."""
-    zeros = {
-        name: torch.zeros_like(grad) for name, grad in (a | b).items() if name not in a.keys() & b
-    }
+    zeros = {n: torch.zeros_like(grad) for n, grad in (a | b).items() if (n in a) != (n in b)}
     return [zeros | a, zeros | b]
 
 
-def _named(recording: TraceRun, graph: Graph) -> Named:
-    names = recording.names
-    held = list(zip(names, recording.inputs))[recording.given :]
-    constants = {name: tensor for name, tensor in held if name not in recording.state}
-    return Named(tidy(recording.traced_call.resolved(graph)), names, constants)
+def _named(run: TraceRun, graph: Graph) -> Named:
+    held = list(zip(run.names, run.inputs))[run.given :]
+    constants = {name: tensor for name, tensor in held if name not in run.state}
+    return Named(tidy(run, graph), run.names, constants)
 
 
 class _Zeroing(DispatchMode):

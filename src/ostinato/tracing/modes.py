@@ -7,24 +7,24 @@ since one trace is meant both to train and to infer.
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import argument_names
 from ostinato._torch.tracing import has_autocast_rule
 from ostinato.export import structure
-from ostinato.export.conditions import Case
 from ostinato.export.interpreter import PythonCall
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node
 from ostinato.record.patches import Assigned
 from ostinato.record.state.undo import Undo
-from ostinato.tracing.build_trace import Assembled, tidy
+from ostinato.tracing.build_trace import Variant, build_variant, tidy
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.subject import Call
 from ostinato.tracing.watcher import SizeInData
@@ -44,69 +44,53 @@ class _Mode:
     autocast: bool | None = None
 
 
-@dataclass
-class Variant:
-    """A traced graph, with the run that it was built from and each case that it serves."""
-
-    run: TraceRun
-    assembled: Assembled
-    cases: list[Case] = field(default_factory=list)
-    #: By name, the modules whose mode some case depends on.
-    readers: dict[str, nn.Module] = field(default_factory=dict)
-
-    def serving(self, run: TraceRun) -> "Variant":
-        self.cases.append(run.case)
-        self.readers |= run.readers
-        return self
-
-
-@dataclass(frozen=True)
 class Explorer:
-    """Tries other modes. `assemble` builds a run's traced graph, and any `passes` checks it."""
+    """Tries other modes than that of the variant `first`. Any `passes` checks each new variant."""
 
-    assemble: Callable[[TraceRun, int], Assembled]
-    passes: Callable[[TraceRun, Assembled], bool] | None
+    def __init__(
+        self, first: Variant, prefix: str, passes: Callable[[Variant], bool] | None
+    ) -> None:
+        self._first, self._found, self._prefix, self._passes = first.run, [first], prefix, passes
 
-    def variants(self, first: TraceRun, assembled: Assembled) -> list[Variant]:
+    def variants(self) -> list[Variant]:
         """Return the graph as it was traced, then any for the other grad mode."""
-        found, pending = [Variant(first, assembled).serving(first)], [(_Mode(), first)]
-        tried = {_Mode()}
+        tried, pending = {_Mode()}, [(_Mode(), self._first)]
         while pending:
             for mode in _neighbours(*pending.pop(0)):
                 if mode not in tried and len(tried) <= _MAX_RUNS:
                     tried.add(mode)
-                    if run := self._try(mode, found):
+                    if run := self._try(mode):
                         pending.append((mode, run))
-        return found
+        return self._found
 
-    def _try(self, mode: _Mode, found: list[Variant]) -> TraceRun | None:
-        """Add the mode to `found` and return its run, unless no trace can serve it."""
-        first = found[0].run
+    def _try(self, mode: _Mode) -> TraceRun | None:
+        """Make a variant serve the mode and return its run, unless no trace can serve it."""
+        first = self._first
         try:
-            with _without_effects(first.traced_call.call), _entered(mode, first) as call:
-                run = record(call, first.traced_call.options, audited=self.passes is not None)
+            with _without_effects(first.call), _entered(mode, first) as call:
+                run = record(call, first.traced_call.options, audited=self._passes is not None)
                 faults = {text for _, text in run.faults} - {text for _, text in first.faults}
-                return run if not faults and self._add(mode, run, found) else None
+                return run if not faults and self._add(mode, run) else None
         except (Exception, SizeInData) as error:
             reraise_interrupt(error)
             return None
 
-    def _add(self, mode: _Mode, run: TraceRun, found: list[Variant]) -> bool:
-        alike = [each for each in found if _record_alike(each.run, run)]
+    def _add(self, mode: _Mode, run: TraceRun) -> bool:
+        alike = [each for each in self._found if _record_alike(each.run, run)]
         is_asked = any(each.question == "autocast" and each.source for each in run.case)
         if alike and mode == _Mode(autocast=mode.autocast) and not is_asked:
-            alike[0].serving(run)  # Python cannot have done anything else.
+            alike[0].serve(run)  # Python cannot have done anything else.
             return True
         may_be_new = mode == _Mode(grad=mode.grad)
         if not (alike or may_be_new):
             return False
-        assembled = self.assemble(run, len(found))
+        variant = build_variant(run, f"{self._prefix}{len(self._found)}_")
         for each in alike:
-            if _run_alike(each.assembled, assembled):
-                each.serving(run)
+            if _run_alike(each.traced, variant.traced):
+                each.serve(run)
                 return True
-        if may_be_new and (self.passes is None or self.passes(run, assembled)):
-            found.append(Variant(run, assembled).serving(run))
+        if may_be_new and (self._passes is None or self._passes(variant)):
+            self._found.append(variant)
             return True
         return False
 
@@ -129,7 +113,7 @@ def _neighbours(mode: _Mode, run: TraceRun) -> Iterator[_Mode]:
 @contextlib.contextmanager
 def _entered(mode: _Mode, first: TraceRun) -> Iterator[Call]:
     """Put the process in `mode`, and give the example as it then is."""
-    call = first.traced_call.call
+    call = first.call
     with contextlib.ExitStack() as stack:
         stack.enter_context(ordinary_tensors())
         if mode.grad is not None:
@@ -163,7 +147,7 @@ def _without_effects(call: Call) -> Iterator[None]:
 
 
 def _record_alike(one: TraceRun, other: TraceRun) -> bool:
-    graphs = [_normalised(tidy(each.traced_call.resolved(each.graph))) for each in (one, other)]
+    graphs = [_normalised(tidy(each, each.graph)) for each in (one, other)]
     return (
         graphs[0] == graphs[1]
         and (one.exact, one.marked) == (other.exact, other.marked)
@@ -173,19 +157,19 @@ def _record_alike(one: TraceRun, other: TraceRun) -> bool:
     )
 
 
-def _run_alike(one: Assembled, other: Assembled) -> bool:
+def _run_alike(ours: TracedGraph, theirs: TracedGraph) -> bool:
     """Return whether two traced graphs that are alike at the example's sizes are alike at all."""
-    ours, theirs = one.traced, other.traced
-    ends = [
-        (each.result, [(part.ordered, part.typed) for part in _branches(each.arguments)])
-        for each in (ours, theirs)
-    ]
-    return _normalised(ours.graph) == _normalised(theirs.graph) and ends[0] == ends[1]
+    return (
+        _normalised(ours.graph) == _normalised(theirs.graph)
+        and ours.result == theirs.result
+        and _marks(ours) == _marks(theirs)
+    )
 
 
-def _branches(arguments: Sequence[tuple[str, structure.Tree]]) -> list[structure.Branch]:
-    parts = (part for name, tree in arguments for _, part in structure.walk(tree, name))
-    return [part for part in parts if isinstance(part, structure.Branch)]
+def _marks(traced: TracedGraph) -> list[tuple[bool, bool]]:
+    """Return for each container among the arguments whether its order and its type matter."""
+    parts = (part for name, tree in traced.arguments for _, part in structure.walk(tree, name))
+    return [(part.ordered, part.typed) for part in parts if isinstance(part, structure.Branch)]
 
 
 def _is_alike(one: Tensor, other: Tensor) -> bool:

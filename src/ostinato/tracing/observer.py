@@ -126,7 +126,10 @@ class Observer(PythonHooks):
                 self.stores.visit(frame, site)
                 return
             if not self._is_real:
-                self._hide_symbols(frame, site)
+                # Only a symbolic run pays the seconds that this module takes to import.
+                from ostinato.record.sizes.as_numbers import hide_type
+
+                hide_type(frame, site)
             slots = Slots(frame, site.first, site.count)
             if site.action is Action.CALL or site.action is Action.UNPACKED_CALL:
                 args: list[Any]
@@ -141,12 +144,6 @@ class Observer(PythonHooks):
                 self._compare(*slots.values)
             elif site.action is Action.ITEM:
                 self.stores.touch(frame, slots.values[0])
-
-    def _hide_symbols(self, frame: FrameType, site: Site) -> None:
-        # Only a symbolic run pays the seconds that this module takes to import.
-        from ostinato.record.sizes.as_numbers import hide_type
-
-        hide_type(frame, site)
 
     def _call(self, frame: FrameType, callee: Any, args: list[Any]) -> None:
         notes = self._notes

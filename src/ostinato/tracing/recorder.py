@@ -17,7 +17,7 @@ from ostinato.export.aliases import Aliases
 from ostinato.export.conditions import Case
 from ostinato.export.errors import TraceError
 from ostinato.export.structure import Tree
-from ostinato.ir.graph import Graph, Type, Value, leaves
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.record.aliases import Memory
 from ostinato.record.operators import Operators
 from ostinato.record.recorder import Recorder
@@ -63,18 +63,17 @@ class TracedCall:
         is_real = self.result is None
         notes = self.notes if is_real else Notes()
         functions = self.functions if is_real else Functions(notes, self.functions)
+        composite_ops = self.composite_ops if is_real else CompositeOps()
         tensors = self.options.tie(tensors)
-        values = self.call.values(tensors)
-        containers = self.call.containers(values)
+        containers: list[Any] = []
+        values = self.call.values(tensors, containers)
         observer = Observer(notes, tensors, containers, is_real)
         attributes = [set(getattr(each, "__dict__", ())) for each in containers]
         gradients = Gradients(notes, tensors, observer.paused)
         # Philox must see the dropout inside a recurrent layer.
-        keeps_whole = self.options.is_symbolic and self.call.subject.stream is None
-        composite = (
-            (self.composite_ops if is_real else CompositeOps()).call if keeps_whole else None
-        )
-        watcher = Watcher(gradients, self.options, None if is_real else self.notes, composite)
+        keeps_whole = self.options.dynamic is not False and self.call.subject.stream is None
+        real = None if is_real else self.notes
+        watcher = Watcher(gradients, self.options, real, composite_ops if keeps_whole else None)
         torch.clear_autocast_cache()
         tracer = as_a_tracer(functions.apply, notes.read_mode, notes.modes_set.add, scripted.call)
         with tracer, notes.current(), gradients:
@@ -98,10 +97,9 @@ class TracedCall:
         with private.unseen_by_function_modes():
             return [*(gradients.operand(_as_tensor(leaf)) for leaf in found), *offset]
 
-    def resolved(self, graph: Graph) -> Graph:
-        """Return `graph` with the real calls in place of the operators that stood for them."""
-        nodes = (self.composite_ops.resolve(self.functions.resolve(node)) for node in graph.nodes)
-        return replace(graph, nodes=tuple(nodes))
+    def resolve(self, node: Node) -> Node:
+        """Return `node`, with the real call in place of an operator that stood for one."""
+        return self.composite_ops.resolve(self.functions.resolve(node))
 
     def _note_results(self, given: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         with private.unseen():
@@ -127,6 +125,7 @@ class TracedCall:
 class TraceRun:
     """One recorded run of a program, from which a traced graph is built."""
 
+    call: Call
     traced_call: TracedCall
     graph: Graph
     #: Twins of the call's tensors, then the other tensors that the program used.
@@ -150,15 +149,13 @@ class TraceRun:
     @property
     def faults(self) -> list[Finding]:
         """The findings that a trace of this run would neither check nor repeat."""
-        return [
-            *(each for each, fails in self.traced_call.notes.frozen.items() if fails),
-            *self.lost,
-        ]
+        frozen = self.traced_call.notes.frozen
+        return [*(each for each, fails in frozen.items() if fails), *self.lost]
 
     @property
     def given(self) -> int:
         """How many of the inputs are the call's arguments."""
-        return len(self.traced_call.call.tensors)
+        return len(self.call.tensors)
 
     @property
     def written(self) -> list[Tensor]:
@@ -171,7 +168,7 @@ class TraceRun:
     def names(self) -> list[str]:
         """The name of each input. A tensor that is not the module's gets a new one."""
         known = {id(tensor): name for name, tensor in reversed(self.state.items())}
-        found, count = self.traced_call.call.names, 0
+        found, count = self.call.names, 0
         for tensor in self.inputs[self.given :]:
             count += id(tensor) not in known
             found.append(known.get(id(tensor), f"captured{count - 1}"))
@@ -185,11 +182,11 @@ def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun
     only a later one is worth auditing.
     """
     traced_call, module = TracedCall(call, options), call.subject.module
-    state = named_tensors(module)
+    notes, state = traced_call.notes, named_tensors(module)
     if any(nn.parameter.is_lazy(tensor) for tensor in state.values()):
         raise TraceError("the module has lazy parameters; call it once before tracing it")
     tape, twins = _Tape(), [twin(tensor) for tensor in call.tensors]
-    memory = _Memory(tape, traced_call.notes)
+    memory = _Memory(tape, notes)
     before = Snapshot(call.subject.fn) if audited else None
     with ordinary_tensors(), Undo() as undo:
         settings = Settings()
@@ -198,37 +195,33 @@ def record(call: Call, options: TraceOptions, audited: bool = False) -> TraceRun
         try:
             settings.require_restored()
         except Unsupported as error:
-            traced_call.notes.freeze(f"the trace will not do what the program does: {error}")
+            notes.freeze(f"the trace will not do what the program does: {error}")
     if isinstance(recorded, Refusal):
         lines = [f"`{call.subject.name}` cannot be traced: {recorded.reason}."]
         lines += [f"  {recorded.source}"] if recorded.source else []
         raise TraceError("\n".join([*lines, recorded.advice]).strip())
-    if any(memory.storages[root].storage in traced_call.notes.picks for root in memory.written):
+    if any(memory.storages[root].storage in notes.picks for root in memory.written):
         return record(call, replace(options, may_copy=False), audited)  # A write would miss it.
     for name, value, tensor in zip(call.names, memory.inputs, twins):
         if Type.of(tensor) != value.type or memory.value_of(tensor).root is not value:
-            traced_call.notes.freeze(
-                f"the program gives `{name}` another shape or memory; the trace will not"
-            )
-    _note_module(traced_call.notes, module, state)
-    answers, readers = (
-        Answers(memory, traced_call.gradients, call.tensors),
-        _readers(traced_call.notes, module),
-    )
+            notes.freeze(f"the program gives `{name}` another shape or memory; the trace will not")
+    _note_module(notes, module, state)
+    answers, readers = Answers(memory, traced_call.gradients, call.tensors), _readers(notes, module)
     with ordinary_tensors():
         case = answers.case(options.tied, readers)
     if tied := _tied(case, call):
         return record(call, replace(options, tied=(*options.tied, *tied)), audited)
     graph = recorder.graph(recorded.outputs)  # `Answers` may have added inputs.
-    exact = frozenset({*answers.exact, *_laid_out(graph, recorder, traced_call.notes)})
-    marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in traced_call.notes.marked)
-    lost = list(traced_call.notes.calls) if before else []
+    lost: list[Finding] = []
     if before:
+        lost += notes.calls
         lost += before.changes(answers.varies, traced_call.observer.stores)
-        lost += before.arrays_among(traced_call.notes.arrays)
+        lost += before.arrays_among(notes.arrays)
+    exact = frozenset({*answers.exact, *_laid_out(graph, recorder, notes)})
+    marked = tuple(at for at, tensor in enumerate(twins) if id(tensor) in notes.marked)
     inputs, rest = list(memory.inputs.values()), (exact, case, readers, marked, lost)
     return TraceRun(
-        traced_call, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest
+        call, traced_call, graph, inputs, tape.answers, state, undo.generators, tape.lines, *rest
     )
 
 

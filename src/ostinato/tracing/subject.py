@@ -74,26 +74,24 @@ class Call:
         paths = [path for name, tree in self.arguments for path in structure.paths(tree, name)]
         return ["seed", "offset", *paths] if self.subject.stream else paths
 
-    def values(self, tensors: Sequence[Tensor]) -> list[Any]:
-        """Build the arguments around `tensors`. Each dict notes whether it is iterated over."""
+    def values(self, tensors: Sequence[Tensor], containers: list[Any] | None = None) -> list[Any]:
+        """Build the arguments around `tensors`, and add each new container to `containers`."""
         supply = iter(tensors[2:] if self.subject.stream else tensors)
-        return [_build(tree, supply) for _, tree in self.arguments]
+        made = [] if containers is None else containers
+        return [_build(tree, supply, made) for _, tree in self.arguments]
+
+    def split(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Return the `values` that go by position, and those that go by name."""
+        at = len(values) - self.keywords
+        return values[:at], dict(zip((name for name, _ in self.arguments[at:]), values[at:]))
 
     def run(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> tuple[Any, list[Tensor]]:
         """Call the subject. Return its result, and under Philox the new offset."""
-        split = len(values) - self.keywords
-        kwargs = dict(zip((name for name, _ in self.arguments[split:]), values[split:]))
+        args, kwargs = self.split(values)
         if self.subject.stream is None:
-            return self.subject.fn(*values[:split], **kwargs), []
-        fn = Functional(self.subject.fn)
-        result, offset = fn(tensors[0], tensors[1], *values[:split], **kwargs)
+            return self.subject.fn(*args, **kwargs), []
+        result, offset = Functional(self.subject.fn)(tensors[0], tensors[1], *args, **kwargs)
         return result, [offset]
-
-    def containers(self, values: Sequence[Any]) -> list[Any]:
-        """Return the containers among fresh `values`, however deep."""
-        return [
-            x for (_, tree), value in zip(self.arguments, values) for x in _containers(tree, value)
-        ]
 
     def as_used(
         self, values: Sequence[Any], kinds_seen: Collection[int]
@@ -149,11 +147,12 @@ for _name in ("__iter__", "__reversed__", "keys", "values", "items", "copy", "po
     setattr(_Entries, _name, _noting(_name))
 
 
-def _build(tree: Tree, supply: Any) -> Any:
+def _build(tree: Tree, supply: Iterator[Tensor], containers: list[Any]) -> Any:
     if not isinstance(tree, Branch):
         return structure.build(tree, supply)
-    made = structure.make(tree, [_build(child, supply) for child in tree.children])
-    return _Entries(made) if tree.kind == "dict" else made
+    made = structure.make(tree, [_build(child, supply, containers) for child in tree.children])
+    containers.append(_Entries(made) if tree.kind == "dict" else made)
+    return containers[-1]
 
 
 def _items(branch: Branch, value: Any) -> list[Any]:
@@ -164,13 +163,6 @@ def _items(branch: Branch, value: Any) -> list[Any]:
         return list(value.values())
     is_sequence = isinstance(value, list | tuple)
     return list(value) if is_sequence else [getattr(value, str(key), None) for key in branch.keys]
-
-
-def _containers(tree: Tree, value: Any) -> Iterator[Any]:
-    if isinstance(tree, Branch):
-        yield value
-        for child, item in zip(tree.children, _items(tree, value)):
-            yield from _containers(child, item)
 
 
 def _as_used(tree: Tree, value: Any, kinds_seen: Collection[int]) -> Tree:

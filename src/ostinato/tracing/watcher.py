@@ -5,7 +5,7 @@ its symbolic run alike.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,8 +22,10 @@ from ostinato.ir.graph import leaves
 from ostinato.record.functions import name_of
 from ostinato.record.sources import Owner, model_line, owner_of, user_line
 from ostinato.tracing import exact
+from ostinato.tracing.composite_ops import CompositeOps
 from ostinato.tracing.gradients import Gradients
 from ostinato.tracing.notes import Notes, storage_key
+from ostinato.tracing.subject import Dynamic
 
 aten = torch.ops.aten
 
@@ -47,15 +49,11 @@ _UNCHECKED = {f"{name}.__get__" for name in ("grad", "_grad", "_base", "retains_
 _UNCHECKED |= {"_is_view", "is_shared", "is_pinned"}
 
 
-#: Takes a function's name and arguments, and makes the call or returns NotImplemented.
-CompositeCall = Callable[[str, Sequence[Any]], Any]
-
-
 @dataclass(frozen=True)
 class TraceOptions:
     """Choices that a real call and its symbolic run must make alike."""
 
-    is_symbolic: bool
+    dynamic: Dynamic
     #: Whether a 0-dim tensor that is an index may pick a copy.
     may_copy: bool = True
     #: The lines that give sizes to `torch.tensor` as data.
@@ -85,11 +83,11 @@ class Watcher(TorchFunctionMode):
         gradients: Gradients,
         options: TraceOptions,
         real: Notes | None,
-        composite: CompositeCall | None,
+        composite_ops: CompositeOps | None,
     ) -> None:
         """`real` is given for a symbolic run, whose tensors hold nothing."""
         super().__init__()
-        self._options, self._composite = options, composite
+        self._options, self._composite_ops = options, composite_ops
         self.gradients, self.notes = gradients, gradients.notes
         self._earlier = iter(real.answers) if real else None
 
@@ -126,8 +124,8 @@ class Watcher(TorchFunctionMode):
             if name == "__deepcopy__":
                 return args[0].detach().clone()
             self._observe(name, args[0])
-            if self._composite and not kwargs:
-                found = self._composite(name.partition(".")[0], args)
+            if self._composite_ops and not kwargs:
+                found = self._composite_ops.call(name.partition(".")[0], args)
                 if found is not NotImplemented:
                     return found
         return func(*args, **kwargs)
