@@ -1,13 +1,15 @@
 """The bridge to autograd: a compiled forward whose backward is compiled when it first runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from ostinato._torch import autograd as private
 from ostinato.ir.derivative import OUTSIDE, Alias, Derivative, Edge
-from ostinato.replay.autograd.backward_node import BackwardNode, Compile, Wiring
+from ostinato.ir.graph import Graph, Type
+from ostinato.passes.join_backward import Backward, join
+from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, Runnable, Wiring
 from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
@@ -19,15 +21,25 @@ class Bridge:
     A call exits, with nothing changed, if `forward` does.
     """
 
-    def __init__(self, derivative: Derivative, compile: Compile, bumps: Iterable[int]) -> None:
+    def __init__(
+        self, derivative: Derivative, compile: Callable[[Graph], Runnable], bumps: Iterable[int]
+    ) -> None:
         """`bumps` are the inputs whose versions each call moves, before any is saved."""
+
+        def joined(
+            steps: list[int], arrivals: Arrivals, wanted: list[Edge]
+        ) -> tuple[Backward, Runnable]:
+            types = [(edge, Type.of(grad)) for edge, grad in arrivals]
+            backward = join(derivative, steps, types, wanted)
+            return backward, compile(backward.graph)
+
         segments = partition(derivative)
         wiring, size = _wire(derivative, segments)
         self.derivative = derivative
         self.forward = compile(derivative.forward)
         self._nodes = [
             (CustomBackwardNode if derivative.steps[each.steps[0]].custom else BackwardNode)(
-                derivative, each, wiring, compile
+                derivative, each, wiring, joined
             )
             for each in segments
         ]

@@ -1,5 +1,6 @@
 """The node of autograd's graph for one segment: what it saves, and how its backward runs."""
 
+import copy
 import functools
 import logging
 import operator
@@ -15,9 +16,9 @@ from ostinato._torch import autograd as private
 from ostinato.diagnostics import EagerWarning
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.derivative import Derivative, Edge, flow, leading_to, reached
-from ostinato.ir.graph import Graph, Type
+from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
-from ostinato.passes.join_backward import Backward, join
+from ostinato.passes.join_backward import Backward
 from ostinato.replay.autograd import checkpoints, stepwise, strides
 from ostinato.replay.autograd.revival import Revival, outlets_below, waiting_at
 from ostinato.replay.autograd.segments import Segment
@@ -30,8 +31,9 @@ USED_UP = (
 )
 
 Runnable = Callable[..., list[Any]]
-Compile = Callable[[Graph], Runnable]
 Arrivals = list[tuple[Edge, Tensor]]
+#: Compiles the backward through some steps, from the gradients that arrive to the exits wanted.
+Compile = Callable[[list[int], Arrivals, list[Edge]], tuple[Backward, Runnable]]
 #: Whether the running backward has a use for each exit's gradient; None if it has for all.
 Wants = tuple[bool, ...] | None
 
@@ -100,16 +102,33 @@ class BackwardNode:
     def __init__(
         self, derivative: Derivative, segment: Segment, wiring: Wiring, compile: Compile
     ) -> None:
-        self.derivative, self.segment, self._wiring = derivative, segment, wiring
-        self._compile = compile
+        self.segment, self._wiring = segment, wiring
+        self._derivative, self._compile = lambda: derivative, compile
         self._routes: dict[Any, _Route] = {}
         self._variants: dict[Any, Callable[[Sequence[Tensor], list[Any]], list[Any]] | None] = {}
+        #: Eager's strides, by route and layout of gradients.
+        self._strides: dict[Any, list[Any]] = {}
         self.inner, self.carriers = wiring.inner, wiring.carriers
         has_inner = not {edge.step for edge in self.inner}.isdisjoint(segment.steps)
         self.outlets = outlets_below(derivative, segment, self.inner) if has_inner else {}
         self._recomputes = any(derivative.steps[index].recomputations for index in segment.steps)
         self._plan_outputs()
         self._plan_holding()
+
+    @property
+    def derivative(self) -> Derivative:
+        return self._derivative()
+
+    def resized(
+        self, derivative: Callable[[], Derivative], compile: Compile, slot: Callable[[Edge], Type]
+    ) -> "BackwardNode":
+        """Return a light copy for other sizes, at which `slot` gives each entry's type."""
+        node, entries = copy.copy(self), {self.carriers[e]: e for e in self.segment.entries}
+        node._derivative, node._compile, node._variants, node._strides = derivative, compile, {}, {}
+        node._blanks = [
+            (at, _blank(slot(entries[at])) if at in entries else same) for at, same in self._blanks
+        ]
+        return node
 
     def _plan_outputs(self) -> None:
         """Choose, from a call's values, the inputs and outputs of the `Replay` function."""
@@ -271,7 +290,7 @@ class BackwardNode:
     def _variant(self, route: _Route, arrivals: Arrivals) -> Any:
         """Compile the backward for one route and layout of gradients, or warn and return None."""
         try:
-            backward, executable = self._joined(route, arrivals)
+            backward, executable = self._compile(route.steps, arrivals, route.wanted)
         except Exception as error:
             reraise_interrupt(error)
             _log.debug("a backward could not be compiled", exc_info=True)
@@ -282,11 +301,6 @@ class BackwardNode:
         sent = {edge: index for index, edge in enumerate(backward.sent)}
         by_exit = _picker([sent.get(edge, -1) if edge else -1 for edge in self.segment.exits])
         return lambda grads, held: by_exit([*executable(*grads, *operands(held)), None])
-
-    def _joined(self, route: _Route, arrivals: Arrivals) -> tuple[Backward, Runnable]:
-        types = [(edge, Type.of(grad)) for edge, grad in arrivals]
-        backward = join(self.derivative, route.steps, types, route.wanted)
-        return backward, self._compile(backward.graph)
 
     def _laid_out(
         self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals, results: list[Any]
@@ -301,11 +315,6 @@ class BackwardNode:
             found = strides.in_eager(self.derivative, route.steps, self._held(ctx), arrivals)
             self._strides[key] = [edge and found.get(edge) for edge in self.segment.exits]
         return list(map(strides.laid_out, results, self._strides[key]))
-
-    @functools.cached_property
-    def _strides(self) -> dict[Any, list[Any]]:
-        """Eager's strides by route. Made lazily, so that each size's copy has its own."""
-        return {}
 
     def _held(self, ctx: Any) -> dict[int, Any]:
         return {place: ctx.held[index] for place, index in self._index.items()}

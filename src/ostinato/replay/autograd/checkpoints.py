@@ -78,8 +78,6 @@ def _same(now: Any, before: Any) -> bool:
 class _StopRecomputation(Exception):
     """Ends a checkpointed function once it has saved its last tensor."""
 
-    pass
-
 
 def saved_in_python(
     block: Recomputation, parts: Sequence[Any], objects: Mapping[r.Slot, Any]

@@ -42,8 +42,7 @@ class Stepwise:
         self._values: dict[Value, Any] = {}
 
     def run(self, step: Step, grads: list[Tensor | None]) -> list[Any]:
-        formula = step.formula_for(grads, self._differentiable)
-        return self.evaluate(formula, grads)
+        return self.evaluate(step.formula_for(grads, self._differentiable), grads)
 
     def evaluate(self, formula: Formula, grads: Iterable[Tensor | None] = ()) -> list[Any]:
         own = {t: self.fit(grad, t.type) for t, grad in zip(formula.grads, grads) if t}
@@ -51,7 +50,8 @@ class Stepwise:
 
         def find(value: Value) -> Any:
             if value in unrevived:
-                own[value] = self._with_history(value, own.get(value), unrevived.pop(value))
+                contents = own[value] if value in own else self.older(value)
+                own[value] = self._revive(contents, unrevived.pop(value))
             return own[value] if value in own else self.older(value)
 
         for node in formula.nodes:
@@ -68,9 +68,6 @@ class Stepwise:
             return grad
         order = sorted(range(grad.dim()), key=lambda dim: -type_.strides[dim])
         return grad.permute(order).contiguous().permute([order.index(d) for d in range(grad.dim())])
-
-    def _with_history(self, value: Value, found: Tensor | None, edge: Edge | None) -> Tensor:
-        return self._revive(self.older(value) if found is None else found, edge)
 
     def older(self, value: Value) -> Any:
         """Return a value of the forward or of a recomputation, without history."""

@@ -12,30 +12,11 @@ from ostinato.ir.sizes import evaluate, innermost_first
 from ostinato.ir.specialise import Sizes, specialise
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import Bridge
-from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, Runnable, _blank
-from ostinato.replay.autograd.custom import CustomBackwardNode
+from ostinato.replay.autograd.backward_node import Arrivals, Runnable
 from ostinato.replay.lowering import DeferredGraph
 from ostinato.runtime.executable import Executable
 
 _MAX_SIZES = 256
-
-
-class _Resized(BackwardNode):
-    """A backward node for one set of sizes, whose executables all sizes share."""
-
-    whole: Callable[[], Derivative]
-    joined: Callable[..., tuple[Backward, Runnable]]
-
-    @property
-    def derivative(self) -> Derivative:  # type: ignore[override]
-        return self.whole()
-
-    def _joined(self, route: Any, arrivals: Arrivals) -> tuple[Backward, Runnable]:
-        return self.joined(route.steps, arrivals, route.wanted)
-
-
-class _Custom(_Resized, CustomBackwardNode):
-    pass
 
 
 class SymbolicBridge:
@@ -58,30 +39,18 @@ class SymbolicBridge:
         return self._at(inputs[-1])(*inputs[:-1])
 
     def _resized(self, sizes: Sizes) -> Bridge:
+        def slot(edge: Edge) -> Type:
+            return specialise(self._derivative.steps[edge.step].slots[edge.slot], sizes.bindings)
+
         bridge = copy.copy(self._pattern)
         aliases = specialise(self._derivative.aliases, sizes.bindings)
         bridge.derivative = replace(bridge.derivative, aliases=aliases)
         bridge.forward = _running(self._forward, sizes)
         # Only a backward that runs an operator at a time needs the whole of it.
         whole = functools.cache(lambda: specialise(self._derivative, sizes.bindings))
-        bridge._nodes = [self._node(node, sizes, whole) for node in bridge._nodes]
+        compile = functools.partial(self._backward, sizes)
+        bridge._nodes = [node.resized(whole, compile, slot) for node in bridge._nodes]
         return bridge
-
-    def _node(
-        self, pattern: BackwardNode, sizes: Sizes, whole: Callable[[], Derivative]
-    ) -> BackwardNode:
-        node: Any = object.__new__(_Custom if isinstance(pattern, CustomBackwardNode) else _Resized)
-        slots = {
-            pattern._wiring.carriers[edge]: self._derivative.steps[edge.step].slots[edge.slot]
-            for edge in pattern.segment.entries
-        }
-        blanks = [
-            (at, _blank(specialise(slots[at], sizes.bindings)) if at in slots else blank)
-            for at, blank in pattern._blanks
-        ]
-        own = {"_blanks": blanks, "_variants": {}, "whole": whole}
-        vars(node).update(vars(pattern), joined=functools.partial(self._backward, sizes), **own)
-        return node
 
     def _backward(
         self, sizes: Sizes, steps: Sequence[int], arrivals: Arrivals, wanted: Sequence[Edge]
