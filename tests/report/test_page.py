@@ -57,14 +57,14 @@ def test_nodes_and_kernels_name_their_lines(wrapper):
     source, (recording,) = source_of(data), data["compiled"]
     found = [source[line] for text, line in recording["nodes"] if "aten.mm" in text]
     assert found == ["y = x @ w", "return z @ y"]
-    steps = recording["programs"][0]["steps"]
+    steps = recording["executables"][0]["steps"]
     assert {source[line] for step in steps for line in step["lines"]} >= {*found}
     assert all(step["seconds"] > 0 for step in steps)
     assert ["args[0] is a Tensor f32[8, 8]", None] in recording["guards"]
 
 
 def test_blocks_that_are_alive_together_do_not_overlap(wrapper):
-    blocks = data_of(wrapper.explain())["compiled"][0]["programs"][0]["blocks"]
+    blocks = data_of(wrapper.explain())["compiled"][0]["executables"][0]["blocks"]
     assert len(blocks) >= 2
     for (a, a_size, a_first, a_last), (b, b_size, b_first, b_last) in itertools.combinations(
         blocks, 2
@@ -75,7 +75,7 @@ def test_blocks_that_are_alive_together_do_not_overlap(wrapper):
 def test_without_arguments_there_are_no_times(wrapper):
     (recording,) = data_of(wrapper.explain())["compiled"]
     assert "give explain() the arguments" in recording["note"]
-    assert {step["seconds"] for step in recording["programs"][0]["steps"]} == {None}
+    assert {step["seconds"] for step in recording["executables"][0]["steps"]} == {None}
 
 
 def test_only_lines_near_those_that_ran_are_in_it(wrapper):
@@ -125,7 +125,7 @@ def test_symbolic_sizes_backwards_and_misses():
         model(torch.randn(batch, 4)).sum().backward()
     compiles = model.stats.compiles
     data = data_of(model.explain(torch.randn(9, 4)))
-    forward, backward = data["compiled"][0]["programs"]
+    forward, backward = data["compiled"][0]["executables"]
     assert (forward["title"], backward["title"]) == ("forward", "backward 1")
     assert any("9x4" in step["name"] and step["seconds"] for step in forward["steps"])
     assert any("is now a Tensor f32[3, 4]" in miss["why"] for miss in data["misses"])
@@ -144,4 +144,4 @@ def test_a_program_for_a_gpu_is_described_and_not_timed(monkeypatch):
     no_gpu.through_double(monkeypatch)
     x = torch.ones(8)
     (recording,) = data_of(warmed(lambda x: x.sin() + 1, x).explain(x))["compiled"]
-    assert "torch.profiler" in recording["note"] and recording["programs"][0]["text"]
+    assert "torch.profiler" in recording["note"] and recording["executables"][0]["text"]

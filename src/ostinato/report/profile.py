@@ -7,19 +7,18 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from ostinato.diagnostics import ReplayError, Source
-from ostinato.ir.graph import leaves
+from ostinato.ir import evaluator
 from ostinato.ir.prims import Exit
-from ostinato.plan.steps import Call, Plan, Step
+from ostinato.plan.steps import Plan
 from ostinato.record.state.undo import Undo
+from ostinato.replay.cache import Cache
+from ostinato.replay.entry import Entry
 from ostinato.report import work
 from ostinato.report.table import table
-from ostinato.runtime.executable import Timed
 from ostinato.runtime.plans.copies import private_copy
 
-_ROWS, _LINES = 20, 3
+_ROWS, _LINES, _RUNS = 20, 3, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,15 +83,40 @@ class Profile:
         return [time, f"{share:.1%}", str(row.calls), *speeds, row.name]
 
 
-def profile(timed: Timed, inputs: Sequence[Any], runs: int = 10) -> Profile:
-    """Time each step, as the median of `runs` runs. No input changes, and no generator moves."""
+def profile(cache: Cache, args: Any, kwargs: Any) -> Profile:
+    """Return the profile of the replay that a call with these arguments would make."""
+    entry, inputs = entry_for(cache, args, kwargs)
+    if entry is None:
+        raise ReplayError(
+            f"no compiled recording of `{cache.stats.name}` takes these arguments. "
+            "Call it with them a few times first; explain() says what has happened so far."
+        )
+    return time_forward(entry, inputs)[1]
+
+
+def entry_for(cache: Cache, args: Any, kwargs: Any) -> tuple[Entry | None, list[Any]]:
+    """Return the entry that a call would replay and its inputs, without making the call."""
+    for entry in cache.entries:
+        recipe = entry.recording.recipe
+        slots = evaluator.start(recipe, args, kwargs)
+        if evaluator.first_miss(recipe.before, slots) is None:
+            return entry, [slots[slot] for slot in recipe.inputs]
+    return None, []
+
+
+def time_forward(entry: Entry, inputs: Sequence[Any]) -> tuple[Plan, Profile]:
+    """Return the forward plan, and its steps' median times. No input or generator changes."""
+    inputs, sizes = (inputs[:-1], inputs[-1]) if entry.recording.sizer else (inputs, None)
+    timed = entry.executables[0].timed(sizes)
+    if timed is None:
+        raise ReplayError("profile() times CPU kernels only; use torch.profiler on a GPU.")
     plan, timings = timed.plan, []
-    for _ in range(runs + 1):
+    for _ in range(_RUNS + 1):
         given = list(inputs)
         for buffer in plan.written:
             given[buffer.index] = private_copy(given[buffer.index])
         try:
-            with Undo(generators=_generators(plan)):
+            with Undo(generators=entry.recording.graph.generators):
                 timings.append(timed.profile(*given))
         except Exit as exit_:
             raise ReplayError(f"these arguments leave the recorded path: {exit_}") from None
@@ -100,20 +124,10 @@ def profile(timed: Timed, inputs: Sequence[Any], runs: int = 10) -> Profile:
     medians = [statistics.median(times) for times in zip(*timings[1:])]
     groups: dict[Hashable, list[Row]] = defaultdict(list)
     for step, seconds in zip(plan.steps, medians):
-        row = _row(step, seconds)
+        row = Row(work.name(step), 1, seconds, work.flops(step), work.traffic(step), step.sources)
         groups[row.name, row.flops, row.bytes].append(row)
     rows = [_total(group[0].name, group) for group in groups.values()]
-    return Profile(tuple(sorted(rows, key=lambda row: -row.seconds)))
-
-
-def _generators(plan: Plan) -> list[torch.Generator]:
-    calls = (step for step in plan.steps if isinstance(step, Call))
-    arguments = leaves([(call.args, list(call.kwargs.values())) for call in calls])
-    return [argument for argument in arguments if isinstance(argument, torch.Generator)]
-
-
-def _row(step: Step, seconds: float) -> Row:
-    return Row(work.name(step), 1, seconds, work.flops(step), work.traffic(step), step.sources)
+    return plan, Profile(tuple(sorted(rows, key=lambda row: -row.seconds)))
 
 
 def _total(name: str, rows: Sequence[Row]) -> Row:

@@ -71,10 +71,9 @@ class Inspectable:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> "Profile":
         """Time each kernel of the replay that these arguments lead to, changing nothing."""
-        from ostinato.report.matching import timed_for
         from ostinato.report.profile import profile
 
-        return profile(*timed_for(self._cache, *self._as_cached(args, kwargs)))
+        return profile(self._cache, *self._as_cached(args, kwargs))
 
     def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Return the arguments that the cache is given for a call with these."""

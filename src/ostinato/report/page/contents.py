@@ -2,22 +2,22 @@
 
 import linecache
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from ostinato.diagnostics import ReplayError, Source
-from ostinato.ir.graph import leaves
-from ostinato.ir.printer import Printer
+from ostinato.ir import recipe as r
+from ostinato.ir.printer import Printer, show_type
 from ostinato.ir.sizes import show
 from ostinato.plan.printer import show_kernel
 from ostinato.plan.steps import ArenaSlice, Call, Draw, Loop, Plan, Product, Ref, Step
+from ostinato.record.recording import Recording
 from ostinato.record.sources import owner_of
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
+from ostinato.replay.misses import show_value
 from ostinato.report import work
-from ostinato.report.guards import describe_guards
-from ostinato.report.matching import entry_for, timed_for
-from ostinato.report.profile import profile
+from ostinato.report.profile import entry_for, time_forward
 from ostinato.report.redaction import Redactor
 from ostinato.report.summary import refusals, summary
 
@@ -65,13 +65,11 @@ def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     lines(cache.stats.source)
     for shown, refusal in zip(data["refusals"], refusals(cache)):
         shown.update(line=lines(refusal.source), source=refusal.source)
-    timed = entry_for(cache, args, kwargs)
+    timed, inputs = entry_for(cache, args, kwargs)
     entries = sorted(cache.entries, key=lambda entry: entry is not timed)[:_MAX_RECORDINGS]
     recordings = []
     for entry in entries:
-        first, times, note = (
-            _timing(cache, args, kwargs) if entry is timed else (None, {}, _UNTIMED)
-        )
+        first, times, note = _timing(entry, inputs) if entry is timed else (None, {}, _UNTIMED)
         recordings.append(_recording(entry, first, times, lines) | {"note": note})
     data.update(
         source=cache.stats.source, compiled=recordings, omitted=len(cache.entries) - len(entries)
@@ -94,19 +92,17 @@ def _redacted(part: Any, redactor: Redactor) -> Any:
     return part
 
 
-def _timing(cache: Cache, args: Any, kwargs: Any) -> tuple[Plan | None, Times, str]:
-    """Return the forward plan for these arguments and its times, or why there are none."""
+def _timing(entry: Entry, inputs: Sequence[Any]) -> tuple[Plan | None, Times, str]:
+    """Return the forward plan for these inputs and its times, or why there are none."""
     try:
-        timed, inputs = timed_for(cache, args, kwargs)
-        rows = profile(timed, inputs).rows
+        plan, profile = time_forward(entry, inputs)
     except ReplayError as error:
         return None, {}, f"There are no times: {error}"
-    # A row's totals are over steps that do the same work.
-    times: Times = {
-        (r.name, r.flops and r.flops // r.calls, r.bytes // r.calls): r.seconds / r.calls
-        for r in rows
-    }
-    return timed.plan, times, ""
+    times: Times = {}
+    for row in profile.rows:  # Its totals are over steps that do the same work.
+        flops = row.flops and row.flops // row.calls
+        times[row.name, flops, row.bytes // row.calls] = row.seconds / row.calls
+    return plan, times, ""
 
 
 def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) -> dict[str, Any]:
@@ -118,23 +114,48 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     ]
     nodes += [(printer.node(node), lines(node.source)) for node in graph.nodes]
     nodes.append((f"return {', '.join(map(printer.name, graph.outputs))}", None))
-    guards = [(text, None) for text in describe_guards(recording)]
+    guards = [(text, None) for text in _guards(recording)]
     assumed = recording.sizer.signature.assumptions if recording.sizer else ()
-    programs = []
+    executables = []
     for index, executable in enumerate(entry.executables):
         title = f"backward {index}" if index else "forward"
         timed = executable.timed(recording.sizer and recording.sizer.example)
         if timed is None:
-            programs.append({"title": title, "steps": [], "text": executable.explain()})
+            executables.append({"title": title, "steps": [], "text": executable.explain()})
             continue
         plan = first if first and not index else timed.plan
-        programs.append({"title": title} | _plan(plan, {} if index else times, lines))
+        executables.append({"title": title} | _plan(plan, {} if index else times, lines))
     return {
         "inputs": len(graph.inputs),
         "nodes": nodes,
         "guards": [*((f"sizes: {show(a.condition)}", lines(a.source)) for a in assumed), *guards],
-        "programs": programs,
+        "executables": executables,
     }
+
+
+def _guards(recording: Recording) -> Iterator[str]:
+    """Yield what each guard demands, in words."""
+
+    def label(slot: r.Slot) -> str:
+        return recording.labels.get(slot, "an object")
+
+    for step in recording.recipe.before:
+        match step:
+            case r.Is():
+                yield f"{label(step.of)} is {show_value(step.value)}"
+            case r.Equals():
+                yield f"{label(step.of)} == {show_value(step.value)}"
+            case r.TypeIs():
+                yield f"{label(step.of)} is a {step.kind.__name__}"
+            case r.Same():
+                yield f"{label(step.of)} is {label(step.other)}"
+            case r.TensorIs():
+                grad = " that requires grad" * step.requires_grad
+                yield f"{label(step.of)} is a {step.kind.__name__} {show_type(step.type)}{grad}"
+            case r.Distinct():
+                yield f"{len(step.slots)} objects are distinct"
+            case r.Apart():
+                yield f"the {len(step.written)} tensors that it writes overlap no other input"
 
 
 def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:
@@ -142,7 +163,8 @@ def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:
     known: dict[Hashable, dict[str, Any]] = {}
     steps = []
     for step in plan.steps:
-        key = _code(step)
+        # The loops of one kernel share a description. An unrolled program has thousands.
+        key = step.kernel if isinstance(step, Loop) else step
         if key not in known:
             name, flops, traffic = work.name(step), work.flops(step), work.traffic(step)
             known[key] = {
@@ -155,11 +177,6 @@ def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:
             }
         steps.append(known[key] | {"lines": [lines(source) for source in step.sources]})
     return {"steps": steps, "code": list(texts), "blocks": _blocks(plan)}
-
-
-def _code(step: Step) -> Hashable:
-    """Return a key that the loops of one kernel share. An unrolled program has thousands."""
-    return step.kernel if isinstance(step, Loop) else step
 
 
 def _text(step: Step) -> str:
@@ -184,15 +201,10 @@ def _blocks(plan: Plan) -> list[list[int]]:
     return list(blocks.values())
 
 
-def _references(step: Step) -> list[Ref]:
-    match step:
-        case Call():
-            given = [step.args, list(step.kwargs.values())]
-        case Draw():
-            given = [step.args, [step.out]]
-        case _:
-            given = [step.operands]
-    return [each for each in leaves(given) if isinstance(each, Ref)]
+def _references(step: Step) -> Sequence[Ref]:
+    if isinstance(step, Draw):
+        return [each for each in (*step.args, step.out) if isinstance(each, Ref)]
+    return step.refs if isinstance(step, Call) else step.operands
 
 
 def _short(text: str) -> str:

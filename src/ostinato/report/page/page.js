@@ -205,7 +205,7 @@ function drawArena() {
 }
 
 function showProgram() {
-  const { steps } = (state.program = state.recording.programs[byId("program").value]);
+  const { steps } = (state.program = state.recording.executables[byId("program").value]);
   const native = steps.filter((step) => step.native).length;
   const seconds = steps.reduce((sum, step) => sum + step.seconds, 0);
   const note = byId("program").value > 0 ? "A backward is not timed." : state.recording.note;
@@ -224,7 +224,7 @@ function fill(id, labels) {
 
 function showRecording() {
   state.recording = data.compiled[byId("recording").value];
-  fill("program", state.recording.programs.map((program) => program.title));
+  fill("program", state.recording.executables.map((program) => program.title));
   showGraph();
   showGuards();
   showProgram();
