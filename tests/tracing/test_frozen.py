@@ -123,6 +123,22 @@ def test_a_lost_effect_is_named_with_its_line(monkeypatch):
         assert f"changes {what}, which the trace will not do.\n    {where}" in text
 
 
+def test_the_advice_fits_what_cannot_be_repeated():
+    def marking(x):
+        return x.detach().requires_grad_() * 2
+
+    def printing(x):
+        print("called")
+        return marking(x)
+
+    move = "Move that outside the traced function."
+    text = str(check(marking, [torch.ones(2)], dynamic=False))
+    assert "Return it detached" in text and move not in text
+    assert text.endswith("If it does not matter, pass check_trace=False.")
+    text = str(check(printing, [torch.ones(2)], dynamic=False))
+    assert text.index("Return it detached") < text.index("calls print()") < text.index(move)
+
+
 def test_a_changed_argument_fails_the_check():
     with pytest.raises(TraceError, match="changes the container `cache`"):
         trace(lambda x, cache: cache.append(x * 2) or x + 1, (torch.ones(2), [torch.ones(2)]))

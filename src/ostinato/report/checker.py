@@ -98,13 +98,20 @@ def graph_differences(first: Named, second: Named) -> list[Difference]:
 
 
 def frozen_differences(faults: Sequence[tuple[Source | None, str]]) -> list[Difference]:
-    """Describe what a trace neither checks nor repeats, each with its line."""
+    """Describe what a trace neither checks nor repeats, each with its line.
+
+    A fault that ends in a full stop gives its own advice. The others go last, and share some.
+    """
+    if not faults:
+        return []
+    listed = sorted(faults[:_MAX_LISTED], key=lambda fault: not fault[1].endswith("."))
     found = [
-        ("frozen", f"{text[0].upper()}{text[1:].rstrip('.')}." + (f"\n  {source}" * bool(source)))
-        for source, text in faults[:_MAX_LISTED]
+        f"{text[0].upper()}{text[1:].rstrip('.')}." + (f"\n  {source}" if source else "")
+        for source, text in listed
     ]
-    advice = "Move that outside the traced function. If it does not matter, pass check_trace=False."
-    return [*found[:-1], ("frozen", f"{found[-1][1]}\n{advice}")] if found else []
+    advice = "" if listed[-1][1].endswith(".") else "Move that outside the traced function. "
+    found[-1] += f"\n{advice}If it does not matter, pass check_trace=False."
+    return [("frozen", text) for text in found]
 
 
 def value_differences(

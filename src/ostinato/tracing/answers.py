@@ -33,8 +33,8 @@ class Answers:
         self._memory, self._gradients, self._notes = memory, gradients, gradients.notes
         self._given = given
         for asked in self._notes.asked.values():
-            for each in asked.operands:
-                if isinstance(each, Tensor) and self._is_older(each):
+            for each in (operand for operand in asked.operands if isinstance(operand, Tensor)):
+                if not (is_transformed(each) or gradients.has_made(each)):
                     memory.value_of(each)  # It becomes an input, if no operator has used it.
         self._places = {id(tensor): at for at, tensor in enumerate(memory.inputs.values())}
         self._sources = _sources(list(memory.inputs), memory.tape.nodes)
@@ -65,9 +65,6 @@ class Answers:
         if value is None or id(tensor) in self._places:
             return value is not None
         return bool(self._sources.get(value.root, 0) % (2 << len(self._given)))
-
-    def _is_older(self, tensor: Tensor) -> bool:
-        return not (is_transformed(tensor) or self._gradients.has_made(tensor))
 
     def _asked(self, asked: Asked) -> Iterator[Asked]:
         """Yield the questions about inputs and settings whose answers settle `asked`."""

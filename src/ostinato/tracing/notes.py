@@ -14,6 +14,7 @@ from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Source
 from ostinato.record.sources import user_line
 
+#: A line and a message. Only a message that ends with advice has a full stop.
 Finding = tuple[Source | None, str]
 
 
