@@ -7,6 +7,7 @@ import operator
 import pytest
 import torch
 from support.elementwise import native_map
+from support.targets import using_isa
 
 from ostinato.cpu import linker, target
 from ostinato.cpu.builder import f32, f64, i1, i32, i64, pointer, ptr, void
@@ -107,7 +108,7 @@ def test_calls_into_python():
 @pytest.mark.parametrize("isa", target.ISAS)
 @pytest.mark.parametrize("lanes", [1, 6, 16])
 def test_masked_lanes_touch_nothing(isa, lanes):
-    with target.using(isa):
+    with using_isa(isa):
 
         @native(f32, pointer(f32), pointer(i1), i64)
         def mark(b, x, positive, count):

@@ -9,6 +9,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.targets import using_isa
 
 from ostinato.cpu import linker, target
 from ostinato.cpu.builder import f64, void
@@ -42,7 +43,7 @@ def test_equal_keys_that_read_differently_are_different():
 
 def test_each_target_has_its_own_code():
     for isa in target.ISAS:
-        with target.using(isa) as chosen:
+        with using_isa(isa) as chosen:
             assert (
                 run(linker.compile("bits", returning(chosen.vector_bits, []))) == chosen.vector_bits
             )

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.guarded_plans import assert_runs_as_interpreted
 from support.prim_graphs import Sketch
+from support.targets import using_isa
 
 from ostinato.cpu import target
 from ostinato.cpu.kernels import compile_steps
@@ -20,7 +21,7 @@ LENGTHS = (1, 3, 8, 13, 16, 37, 150)
 @pytest.fixture(autouse=True, params=["avx2", "avx512"])
 def isa(request):
     torch.manual_seed(0)
-    with target.using(request.param):
+    with using_isa(request.param):
         yield
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support.optimised import optimised
 from support.product_checks import assert_native_as_eager, every_target, steps, whole
+from support.targets import using_isa
 
 import ostinato
 from ostinato.cpu import target
@@ -161,7 +162,7 @@ def test_the_number_of_threads_changes_no_bit():
 )
 def test_symbolic_sizes_on_both_sides_of_a_block(isa, dtype, product, sizes):
     jitted = ostinato.jit(product)
-    with target.using(isa):
+    with using_isa(isa):
         for size in (5, 9, 11, 13, 6, 2, 3, 17, 96, 97, 129, 257, 530):
             a, b = (whole(*each, dtype=dtype) for each in sizes(size))
             assert torch.equal(jitted(a, b), product(a, b))

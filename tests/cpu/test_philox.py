@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.capture import capture
+from support.targets import using_isa
 
 from ostinato.cpu import philox, target
 from ostinato.ir.philox import PRIMITIVES, philox_rand, reference
@@ -45,7 +46,7 @@ def test_the_known_answer():
 def test_every_width_gives_the_reference(isa, distribution, dtype):
     # The last three cross a carry in the counter, the sign bit, and the end of the stream.
     for count, offset in [(0, 0), (1, 5), (2600, 0), (700, 2**34 - 301), (9, 2**63 - 3), (9, -3)]:
-        with target.using(isa):
+        with using_isa(isa):
             found = filled(count, offset, distribution, dtype)
         state = torch.tensor(SEED), torch.tensor(offset)
         expected, _ = reference([count], *state, distribution, dtype, CPU)
@@ -77,7 +78,7 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_fusion_changes_no_bit(name, isa):
-    with target.using(isa):
+    with using_isa(isa):
         fn, plan = planned(*USES[name])
         program = compile_plan(plan)
         assert all(isinstance(step, Loop) for step in plan.steps)

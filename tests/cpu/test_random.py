@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import torch
+from support.targets import using_isa
 
 from ostinato._torch import generator as generators
 from ostinato.cpu import linker, random, symbols, target
@@ -60,7 +61,7 @@ def assert_draws_as_eager(prim, out, *parameters):
 @pytest.mark.parametrize(("prim", "parameters"), EXAMPLES)
 def test_draws_of_every_size_mixed_with_eagers(prim, parameters, dtype, isa):
     torch.manual_seed(0)
-    with target.using(isa):
+    with using_isa(isa):
         assert random.supports(prim, dtype)
         for count in (0, 624, 1, 3, 15, 16, 17, 32, 623, 1024, 2049, 5003):
             fenced = torch.full((count + 32,), 7, dtype=dtype)

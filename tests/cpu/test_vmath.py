@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.elementwise import native_map
+from support.targets import using_isa
 
 from ostinato.cpu import philox, target, vmath
 from ostinato.cpu.builder import DTYPES
@@ -118,7 +119,7 @@ def measured(name, dtype):
 @pytest.mark.parametrize("name", ELEMENTARY)
 def test_errors_are_a_few_ulps_over_the_whole_range(name, dtype, isa):
     operands, exact = measured(name, dtype)
-    with target.using(isa):
+    with using_isa(isa):
         found = native_map(rule(name), *operands)
     ulps = np.spacing(found.abs().numpy()).tolist()
     errors = [float(abs(y - x) / ulp) for x, y, ulp in zip(found.tolist(), exact, ulps)]
@@ -131,7 +132,7 @@ def test_errors_are_a_few_ulps_over_the_whole_range(name, dtype, isa):
 @pytest.mark.parametrize("name", ELEMENTARY)
 def test_special_values_are_eagers(name, dtype, isa):
     operands = special_operands(name, dtype)
-    with target.using(isa):
+    with using_isa(isa):
         found = native_map(rule(name), *operands)
     expected, info = eager(name, *operands), torch.finfo(dtype)
     torch.testing.assert_close(
@@ -157,7 +158,8 @@ def test_sigmoid_is_zero_where_eagers_is():
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_whole_powers_are_exact(dtype):
     x, y = torch.cartesian_prod(torch.arange(-15, 16), torch.arange(7)).T
-    assert torch.equal(native_map(vmath.power, x.to(dtype), y.to(dtype)), (x**y).to(dtype))
+    found = native_map(vmath.RULES[prims.power], x.to(dtype), y.to(dtype))
+    assert torch.equal(found, (x**y).to(dtype))
 
 
 @pytest.mark.parametrize("name", ["tanh", "sin", "pow"])
@@ -193,7 +195,8 @@ def test_the_smallest_integer_by_minus_one_wraps():
 
 def test_relu_keeps_nan_and_negative_zero():
     x = specials(torch.float32)
-    assert repr(native_map(lambda x: vmath.maximum(x, 0), x).tolist()) == repr(x.relu().tolist())
+    found = native_map(lambda x: vmath.emit(prims.maximum, x, 0), x)
+    assert repr(found.tolist()) == repr(x.relu().tolist())
 
 
 def test_where_takes_constants():

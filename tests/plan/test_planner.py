@@ -5,8 +5,8 @@ import torch
 from support.guarded_plans import assert_runs_as_interpreted
 from support.optimised import optimised
 from support.prim_graphs import RandomSketch, Sketch
+from support.targets import using_isa
 
-from ostinato.cpu import target
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.polynomial import Domain
@@ -101,7 +101,7 @@ def assert_random_graphs_agree(seeds):
     for seed in seeds:
         s = RandomSketch(seed)
         graph = s.draw(4 + seed % 14)
-        with target.using(("avx2", "avx512")[seed % 2]):
+        with using_isa(("avx2", "avx512")[seed % 2]):
             assert_runs_as_interpreted(graph, s.examples, exact=True)
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from ostinato.cpu import target
 from ostinato.ir.graph import leaves
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Product
 from ostinato.runtime.plans import compile_plan
 from support.guarded_plans import GuardedRun
 from support.optimised import optimised, twin
+from support.targets import using_isa
 
 every_target = pytest.mark.parametrize(
     ("isa", "dtype"),
@@ -65,7 +65,7 @@ def run_guarded(fn, *tensors, isa="avx2", at_end=True):
         memory = tensor.detach().as_strided((buffer.type.extent,), (1,))
         run.allocate(buffer, buffer.type)
         run.bytes(buffer).view(tensor.dtype).copy_(memory)
-    with target.using(isa):
+    with using_isa(isa):
         return run.run()
 
 

@@ -76,10 +76,8 @@ class _Block:
         table = self._table(self.form.keys)
         self.frame.zero(table.start, self.form.keys * self.pitch)
         tiling = costs.fringe_tiling(self.frame.element, self.form.queries)
-        left, right = (
-            Panels(*keys, tiling.rows * keys.row),
-            Panels(*queries, tiling.columns * queries.row),
-        )
+        left = Panels(*keys, tiling.rows * keys.row)
+        right = Panels(*queries, tiling.columns * queries.row)
         sums = Sums(table.start, table.row)
         tiling.multiply(self.b, (self.keys, self.queries), self.form.width, left, right, sums)
         return table
@@ -191,10 +189,8 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
                 of_scores = block.scores(v, of_outputs)
                 outputs, shifts = block.by_lane(output, forward.width), block.by_lane(logarithms, 1)
                 with b.loop(0, block.queries.length, frame.lanes) as lane:
-                    mean, shift = (
-                        _dot(of_outputs, outputs, forward.width, lane),
-                        shifts.load(0, lane),
-                    )
+                    mean = _dot(of_outputs, outputs, forward.width, lane)
+                    shift = shifts.load(0, lane)
                     with b.loop(block.keys.length) as key:
                         weight = _weight(block.logits(weights, mask, key, lane) - shift)
                         weights.store(weight, key, lane)

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from llvmlite import ir
 
 from ostinato.cpu.target import Target
-from ostinato.cpu.types import (
+from ostinato.cpu.types import (  # noqa: F401  (Generators take their types from here.)
     DTYPES,
     Type,
     f32,
@@ -33,26 +33,6 @@ from ostinato.cpu.types import (
 )
 from ostinato.cpu.values import Operand, Value, Variable
 
-__all__ = [
-    "DTYPES",
-    "Builder",
-    "Label",
-    "Module",
-    "Operand",
-    "Type",
-    "Value",
-    "Variable",
-    "f32",
-    "f64",
-    "i1",
-    "i8",
-    "i32",
-    "i64",
-    "pointer",
-    "ptr",
-    "void",
-]
-
 Label: TypeAlias = ir.Block
 Arm = contextlib.AbstractContextManager[None]
 _DEFAULT_TYPES = {bool: i1, int: i64, float: f64}
@@ -60,12 +40,6 @@ _DEFAULT_TYPES = {bool: i1, int: i64, float: f64}
 
 def _signature(result: Type, parameters: Sequence[Type]) -> ir.FunctionType:
     return ir.FunctionType(result.llvm, [parameter.llvm for parameter in parameters])
-
-
-def _is_known_to_run(start: Operand, stop: Operand, falling: bool) -> bool:
-    if isinstance(start, Value) or isinstance(stop, Value):
-        return False
-    return start > stop if falling else start < stop
 
 
 class Module:
@@ -96,16 +70,14 @@ class Module:
         known = self.ir.globals.get(name)
         return known or ir.Function(self.ir, _signature(result, parameters), name)
 
-    def defines(self, name: str) -> bool:
-        return bool(getattr(self.ir.globals.get(name), "blocks", None))
-
     @property
     def imports(self) -> list[str]:
         """The external functions and data that the code names."""
         return [
             name
             for name, symbol in self.ir.globals.items()
-            if not (name.startswith("llvm.") or self.defines(name) or name in self.routines)
+            if not (name.startswith("llvm.") or name in self.routines)
+            and not getattr(symbol, "blocks", None)
             and getattr(symbol, "initializer", None) is None
         ]
 
@@ -342,7 +314,8 @@ class Builder:
         first, last, stride = (self.value(bound, i64) for bound in (start, stop, step))
         falling = not isinstance(step, Value) and step < 0
         before, body, end = self.ir.block, self.label(), self.label()
-        if _is_known_to_run(start, stop, falling):
+        is_fixed = not (isinstance(start, Value) or isinstance(stop, Value))
+        if is_fixed and (start > stop if falling else start < stop):
             self.ir.branch(body)
         else:
             self._branch(first > last if falling else first < last, body, end, None)

@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from ostinato.cpu import attention, conv, linker, loops, matmul, random, target
+from ostinato.cpu import attention, linker, loops, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
+from ostinato.cpu.conv import pooling, products
 from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
+from ostinato.cpu.matmul import driver
 from ostinato.cpu.sharing import is_worth_threads, product_tasks
 from ostinato.cpu.symbolic import images
 from ostinato.cpu.symbolic import loops as symbolic_loops
@@ -31,11 +33,11 @@ from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, R
 T = TypeVar("T")
 
 GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
-    Matmul: matmul.generate,
-    forms.Convolution: conv.convolution,
-    forms.FilterGradient: conv.filter_gradient,
-    forms.MaxPool: conv.max_pool,
-    forms.MaxPoolGradient: conv.max_pool_gradient,
+    Matmul: driver.generate,
+    forms.Convolution: products.convolution,
+    forms.FilterGradient: products.filter_gradient,
+    forms.MaxPool: pooling.max_pool,
+    forms.MaxPoolGradient: pooling.max_pool_gradient,
     forms.Attention: attention.attention,
     forms.AttentionGradient: attention.attention_gradient,
 }

@@ -11,8 +11,6 @@ import torch
 from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 
-#: The libraries of torch that are searched, after the process's global symbols.
-torch_libraries = ["torch_cpu"]
 _provided: dict[str, Callable[[], int]] = {}
 
 
@@ -25,7 +23,7 @@ def find(name: str) -> int | None:
     """Return the address of a symbol, or None if this process has none by that name."""
     if name in _provided:
         return _provided[name]()
-    for library in _libraries(*torch_libraries):
+    for library in _libraries():
         with contextlib.suppress(AttributeError):
             return ctypes.cast(library[name], ctypes.c_void_p).value
     return None
@@ -40,11 +38,12 @@ def address(name: str) -> int:
 
 
 @functools.cache
-def _libraries(*stems: str) -> list[ctypes.CDLL]:
+def _libraries() -> list[ctypes.CDLL]:
+    """Return what is searched, in order: the process's global symbols, then torch's libraries."""
     libraries = [ctypes.CDLL(None)]
     folder = Path(torch.__file__).parent / "lib"
     # A library also answers for those that it depends on, libm among them.
-    for stem in stems:
+    for stem in ("torch_cpu", "torch_python"):
         for path in folder.glob(f"*{stem}.*"):
             try:
                 libraries.append(ctypes.CDLL(str(path)))

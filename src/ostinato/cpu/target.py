@@ -5,14 +5,11 @@ keeps its vector width and register count, and LLVM splits the vectors into what
 so any host can test any width.
 """
 
-import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import platform
-from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
@@ -50,7 +47,7 @@ class Target:
     @property
     def fuses(self) -> bool:
         """Whether `Builder.fma` rounds once."""
-        return self.has("fma") or self.has("neon")
+        return self.has("fma")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,22 +73,10 @@ _MOST_CORES = 32
 #: The most threads that one launch uses, and so the most that need scratch memory.
 MAX_THREADS = max(os.cpu_count() or 1, torch.get_num_threads())
 
-_override: ContextVar[str | None] = ContextVar("isa", default=None)
-
 
 def current() -> Target:
-    """Return the target in force: that of `using`, else of `OSTINATO_ISA`, else the host's best."""
-    return _target(_override.get() or config.isa())
-
-
-@contextlib.contextmanager
-def using(isa: str) -> Iterator[Target]:
-    """Generate code for `isa` within the block."""
-    token = _override.set(isa)
-    try:
-        yield current()
-    finally:
-        _override.reset(token)
+    """Return the target that `OSTINATO_ISA` names, or else the host's best."""
+    return _target(config.isa())
 
 
 def usable_cores() -> int:

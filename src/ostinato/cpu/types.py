@@ -1,5 +1,6 @@
 """The types of machine values: numbers, pointers and vectors of them."""
 
+import ctypes
 import functools
 import struct
 from dataclasses import dataclass
@@ -92,7 +93,7 @@ DTYPES = {torch.float32: f32, torch.float64: f64, torch.int64: i64, torch.bool: 
 def literal(number: float, type: Type) -> ir.Constant:
     """Return a constant with `number` in every lane. Integers wrap, and floats round to nearest."""
     if type.is_float:
-        rounded = number if type.bits == 64 else _to_float32(number)
+        rounded = number if type.bits == 64 else ctypes.c_float(number).value
         return _literal("0x" + struct.pack(">d", rounded).hex(), type)
     if type.is_pointer:
         if number != 0:
@@ -101,13 +102,6 @@ def literal(number: float, type: Type) -> ir.Constant:
     if isinstance(number, float) and not number.is_integer():
         raise TypeError(f"{number} is no {type}")
     return _literal(str(int(number) % (1 << type.bits)), type)
-
-
-def _to_float32(number: float) -> float:
-    try:
-        return struct.unpack("f", struct.pack("f", number))[0]
-    except OverflowError:
-        return number * float("inf")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ mixture is an error. Integers are signed, but for `i1`. Nothing here is fast-mat
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from llvmlite import ir
@@ -169,19 +170,14 @@ class Value:
         picked = self.b.ir.shuffle_vector(self.ir, other.ir, mask)
         return Value(self.b, picked, self.type.vector(len(indices)))
 
-    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """Combine the lanes by halves into a scalar."""
+    def sum(self) -> "Value":
+        """Add the lanes by halves."""
         lanes = self.type.lanes
         if lanes == 1:
             return self
         half = 1 << (lanes - 1).bit_length() - 1
         low, high = self.shuffle(range(half)), self.shuffle(range(half, lanes))
-        if 2 * half == lanes:
-            return combine(low, high).reduce(combine)
-        return combine(low.reduce(combine), high.reduce(combine))
-
-    def sum(self) -> "Value":
-        return self.reduce(_add)
+        return (low + high).sum() if 2 * half == lanes else low.sum() + high.sum()
 
     def any(self) -> "Value":
         return self.bitcast(integer(self.type.lanes)) != 0
@@ -282,14 +278,12 @@ def _cast_name(old: Type, new: Type, unsigned: bool) -> str:
     return "zext" if unsigned else "sext"
 
 
+@dataclass(eq=False, slots=True)
 class Variable:
     """A value that can change across loops and branches. Read and assign its `value`."""
 
-    __slots__ = ("slot", "type")
-
-    def __init__(self, slot: Value, type: Type) -> None:
-        self.slot = slot
-        self.type = type
+    slot: Value
+    type: Type
 
     @property
     def value(self) -> Value:

@@ -37,12 +37,8 @@ class Schedule:
         steps = sorted((s for s in self._steps if not s.merged_into), key=lambda s: s.time)
         last_exit = max((step.time for step in steps if step.exits), default=-1)
         for step in steps:
-            if (
-                isinstance(step, Nest)
-                and step.updates
-                and not step.pinned
-                and step.time < last_exit
-            ):
+            can_wait = isinstance(step, Nest) and step.updates and not step.pinned
+            if can_wait and step.time < last_exit:
                 self._move_to_end(step)
         return sorted(steps, key=lambda step: step.time)
 

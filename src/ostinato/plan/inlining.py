@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
@@ -21,18 +20,14 @@ CHEAP_WEIGHT = 3
 SHORT_ROW, LONGER = 16, 4
 
 
-class Inlining(NamedTuple):
-    """The values that need no memory of their own layout, each with its node in `inlined`.
+def choose_inlined(
+    graph: Graph, stored: Iterable[Value]
+) -> tuple[dict[Value, Node], dict[Node, Node]]:
+    """Return the values to inline, each with its node, and the nodes that get a better layout.
 
-    Some are read from a copy in a better layout, which their node in `relayouts` computes.
+    Such a node is replaced by one that computes a copy in that layout, from which its value is
+    read. Values in `stored` must have memory, of their own layout.
     """
-
-    inlined: dict[Value, Node]
-    relayouts: dict[Node, Node]
-
-
-def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
-    """Choose the values to inline. Those in `stored` must have memory, of their own layout."""
     needs_memory = {value.root for value in stored}
     elements_read: Counter[Value] = Counter()
     pointwise = []
@@ -55,7 +50,8 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
             reader = node.result if op.kind is Kind.POINTWISE else value
             elements_read[value.root] += typical(reader.type.numel)
 
-    inlined, relayouts = choice = Inlining({}, {})
+    inlined: dict[Value, Node] = {}
+    relayouts: dict[Node, Node] = {}
     copies: set[Value] = set()
     costs: dict[Value, tuple[int, frozenset[Value]]] = {}
     for node, operands in pointwise:
@@ -81,7 +77,7 @@ def choose_inlined(graph: Graph, stored: Iterable[Value]) -> Inlining:
             relayouts[node] = replace(node, results=(copy,))
             inlined[value] = Node(prims.convert, (copy,), (value,), source=node.source)
             costs[value] = 0, frozenset((copy,))
-    return choice
+    return inlined, relayouts
 
 
 def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:

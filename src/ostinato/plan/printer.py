@@ -27,14 +27,13 @@ from ostinato.plan.steps import (
 _PREFIXES = {Fresh: "out", Constant: "const", Returned: "ret"}
 
 
-def show(plan: Plan, sources: bool = True) -> str:
+def show(plan: Plan) -> str:
     names = _Names()
     inputs = ", ".join(f"{names.buffer(each)}: {show_type(each.type)}" for each in plan.inputs)
     lines = [f"plan({inputs}), arena of {plan.arena_bytes} bytes:"]
     undo = dict(plan.undo)
     for index, step in enumerate(plan.steps):
-        if sources:
-            lines += [f"  # {source}" for source in step.sources]
+        lines += [f"  # {source}" for source in step.sources]
         lines.append(f"  {names.step(step)}")
         if index in undo:
             lines.append(f"  on exit: {names.step(undo[index])}")

@@ -153,14 +153,14 @@ class Nest:
         self.move_rows(scope, "store", transpose.from_scratch)
         scope.run(self.flow.last)
 
-    def move_rows(self, scope: Scope, name: str, move: Callable[..., None]) -> None:
+    def move_rows(self, scope: Scope, name: str, move: transpose.Move) -> None:
         schedule = self.schedule
         for op in (self.ops[line] for line in schedule.transposed):
             if op.name == name and scope.transposed:
                 (along,), access = schedule.reduced, op.detail
                 rows = scope.inside(along, 0).address(access)
-                pitch = access.strides[schedule.vector]
-                move(rows, pitch, schedule.count, schedule.sizes[along], scope.transposed[access])
+                shape = access.strides[schedule.vector], schedule.count, schedule.sizes[along]
+                transpose.move_rows(move, rows, *shape, scope.transposed[access])
 
     def run_pass(self, scope: Scope, each: Pass) -> None:
         b, schedule = self.b, self.schedule

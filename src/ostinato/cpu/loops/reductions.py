@@ -83,9 +83,8 @@ class Accumulator:
         first, *indices = elements
         if first is f32 and self._adds and schedule.chain > MAX_FLOAT32_CHAIN:
             first = f64
-        if (
-            first is f32 and schedule.chain * schedule.count < 2**31
-        ):  # lanes of one width go together
+        # Lanes of one width go together.
+        if first is f32 and schedule.chain * schedule.count < 2**31:
             indices = [i32 for _ in indices]
         starts = [(_extreme(self._rule.start, first), first), *((0, e) for e in indices)]
         self._state = [b.variable(start, element.vector(lanes)) for start, element in starts]

@@ -15,16 +15,8 @@ RUN_BYTES = 16
 Move = Callable[[list[Value], Value, int], None]
 
 
-def to_scratch(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
-    """Transpose `count` rows of `length` adjacent elements, at least a run, into scratch memory."""
-    _call(_move_in, rows, pitch, count, length, scratch)
-
-
-def from_scratch(rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
-    _call(_move_out, rows, pitch, count, length, scratch)
-
-
-def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+def move_rows(move: Move, rows: Value, pitch: int, count: int, length: int, scratch: Value) -> None:
+    """Move `count` rows of `length` adjacent elements, at least a run, in or out of `scratch`."""
     run = RUN_BYTES // rows.pointee.bytes
 
     def write(b: Builder) -> None:
@@ -34,16 +26,16 @@ def _call(move: Move, rows: Value, pitch: int, count: int, length: int, scratch:
             at = b.min(planned, length - run)  # the last run overlaps the one before it
             move([first + at + offset for offset in offsets], scratch + at * count, run)
 
-    name = f"transpose{move.__name__}.{rows.pointee}.{count}"
+    name = f"transpose.{move.__name__}.{rows.pointee}.{count}"
     rows.b.routine(name, write, void, rows, pitch, length, scratch)
 
 
-def _move_in(rows: list[Value], scratch: Value, run: int) -> None:
+def to_scratch(rows: list[Value], scratch: Value, run: int) -> None:
     for i, vector in enumerate(across(rows, 0, run)):
         scratch.store(vector, i * len(rows))
 
 
-def _move_out(rows: list[Value], scratch: Value, run: int) -> None:
+def from_scratch(rows: list[Value], scratch: Value, run: int) -> None:
     count = len(rows)
     vectors = transposed([scratch.load(i * count, count) for i in range(run)])
     for number, row in enumerate(rows):

@@ -8,7 +8,7 @@ from ostinato.cpu.loops import Epilogue, Piece
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, round_up, smaller, unravel
-from ostinato.cpu.matmul.schedule import Finish, Problem, Result, Schedule, Side, choose, sides
+from ostinato.cpu.matmul.schedule import Finish, Problem, Schedule, Side, choose, sides
 from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
 from ostinato.plan.steps import Access, Matmul
 
@@ -32,9 +32,8 @@ class Driver:
 
     def generate(self, module: Module) -> list[Piece]:
         """Choose a schedule for fixed sizes, and write the kernel."""
-        result = Result(self.epilogue.bare, self.epilogue.preferred, self.epilogue.weight)
         with kernel(module, "product", self.problem.element) as frame:
-            self.emit(frame, choose(module.target, self.problem, result))
+            self.emit(frame, choose(module.target, self.problem, self.epilogue))
         return [frame.piece]
 
     def emit(self, frame: Frame, schedule: Schedule) -> None:

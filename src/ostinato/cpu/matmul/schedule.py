@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ostinato.cpu.builder import Type
+from ostinato.cpu.loops import Epilogue
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.packing import run_length
 from ostinato.cpu.matmul.routine import Blocks, ceil_div, round_up
@@ -59,14 +60,6 @@ def sides(form: Matmul) -> tuple[Side, Side]:
     return first, Side(1, rank + 1, form.n, b_line, b_depth, tuple(b_batch))
 
 
-class Result(NamedTuple):
-    """What the choice needs to know of an epilogue; `bare` holds the strides of a plain store."""
-
-    bare: tuple[int, ...] | None
-    preferred: int
-    weight: float
-
-
 class Finish(enum.Enum):
     """How the sums reach the result."""
 
@@ -108,23 +101,23 @@ class Schedule:
         return ceil_div(self.strips.count, self.group)
 
 
-def choose(target: Target, problem: Problem, result: Result) -> Schedule:
+def choose(target: Target, problem: Problem, epilogue: Epilogue) -> Schedule:
     methods = [
         method
         for left, right in problem.orders
-        for method in _methods(target, problem, left, right, result)
+        for method in _methods(target, problem, left, right, epilogue)
     ]
     method = min(methods, key=lambda method: method.cost)
     return _blocked(method, problem, target)
 
 
 def _methods(
-    target: Target, problem: Problem, left: Side, right: Side, result: Result
+    target: Target, problem: Problem, left: Side, right: Side, epilogue: Epilogue
 ) -> Iterator[Method]:
     element, depth = problem.element, problem.depth
     lanes, rows, columns = target.lanes(element), left.lines, right.lines
     size = columns * depth * element.bytes
-    finishing, finish = _finish(lanes, element, left, right, result)
+    finishing, finish = _finish(lanes, element, left, right, epilogue)
     if left.depth == right.depth == 1 and not (left.taps or right.taps):
         cost, tiling = costs.inner_tiling(target, element, rows, columns, depth)
         if size > costs.L1_BYTES:  # each tile of rows reads all the columns again
@@ -160,25 +153,23 @@ def _scattered(side: Side, depth: int, element: Type) -> bool:
 
 
 def _finish(
-    lanes: int, element: Type, left: Side, right: Side, result: Result
+    lanes: int, element: Type, left: Side, right: Side, epilogue: Epilogue
 ) -> tuple[float, Finish]:
     rows, columns = left.lines, right.lines
-    if result.bare is not None and (columns == 1 or result.bare[right.dim] == 1):
+    if epilogue.bare is not None and (columns == 1 or epilogue.bare[right.dim] == 1):
         return 0, Finish.DIRECT
 
     def along(outer: Side, inner: Side) -> float:
         # Off its preferred dimension, the epilogue loads and stores lane by lane.
-        apart = 0 if inner.dim == result.preferred else 10 * min(lanes, inner.lines)
-        return costs.finishing(lanes, outer.lines, inner.lines, result.weight + apart)
+        apart = 0 if inner.dim == epilogue.preferred else 10 * min(lanes, inner.lines)
+        return costs.finishing(lanes, outer.lines, inner.lines, epilogue.weight + apart)
 
     straight = along(left, right)
     run = run_length(element, 1, lanes)
     transposed = along(right, left) + costs.transposing(lanes, rows, round_up(columns, run), run)
-    return (
-        (straight, Finish.ALONG_COLUMNS)
-        if straight <= transposed
-        else (transposed, Finish.ALONG_ROWS)
-    )
+    if straight <= transposed:
+        return straight, Finish.ALONG_COLUMNS
+    return transposed, Finish.ALONG_ROWS
 
 
 def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:

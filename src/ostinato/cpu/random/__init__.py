@@ -13,20 +13,9 @@ import torch
 
 from ostinato._torch import generator as generators
 from ostinato.cpu import linker, symbols, target
-from ostinato.cpu.builder import (
-    DTYPES,
-    Builder,
-    Module,
-    Operand,
-    Type,
-    Value,
-    f64,
-    i64,
-    pointer,
-    ptr,
-    void,
-)
+from ostinato.cpu.builder import Builder, Module, Operand, Value
 from ostinato.cpu.random import distributions
+from ostinato.cpu.types import DTYPES, Type, f64, i64, pointer, ptr, void
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 

@@ -3,9 +3,7 @@
 An element's result depends neither on its lane nor on its neighbours.
 """
 
-import functools
 import operator
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,11 +34,8 @@ def convert(x: Value, element: Type) -> Value:
     """Cast as eager does. NaN and floats beyond an integer's range give the processor's result."""
     if not x.type.is_float or element.is_float or element.bits == 1:
         return x.to(element)
-    if platform.machine().lower() in ("x86_64", "amd64"):
-        limit = 2 ** (element.bits - 1)
-        return x.b.select(abs(x) < limit, x.to(element), -limit)
-    result = element.vector(x.type.lanes)
-    return x.b.call(f"llvm.fptosi.sat.{result.mangled}.{x.type.mangled}", result, x)
+    limit = 2 ** (element.bits - 1)
+    return x.b.select(abs(x) < limit, x.to(element), -limit)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,32 +73,16 @@ class Elementary:
 
 
 exp = Elementary("exp", exponential.exp, hot=True)
-expm1 = Elementary("expm1", exponential.expm1)
 sigmoid = Elementary("sigmoid", exponential.sigmoid, hot=True)
-tanh = Elementary("tanh", exponential.tanh, hot=True)
-erf = Elementary("erf", exponential.erf, hot=True)
 log = Elementary("log", logarithm.log)
-log1p = Elementary("log1p", logarithm.log1p)
-power = Elementary("pow", logarithm.power)
-sin = Elementary("sin", trigonometry.sin)
-cos = Elementary("cos", trigonometry.cos)
-atan2 = Elementary("atan2", trigonometry.atan2)
 
 
-def _extreme(
-    pick: Callable[[Builder, Value, Value], Value], left: Operand, right: Operand
-) -> Value:
-    b = next(operand.b for operand in (left, right) if isinstance(operand, Value))
-    x, y = b.unify(left, right)
+def _extreme(pick: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
     if not x.type.is_float:
-        return pick(b, x, y)
+        return pick(x, y)
     if y.is_constant:  # LLVM folds the test for NaN away, so `relu` is one instruction
         x, y = y, x
-    return b.select(x != x, x, pick(b, x, y))
-
-
-maximum = functools.partial(_extreme, Builder.max)
-minimum = functools.partial(_extreme, Builder.min)
+    return x.b.select(x != x, x, pick(x, y))
 
 
 def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
@@ -126,14 +105,14 @@ RULES: dict[prims.Prim, Rule] = {
     prims.absolute: abs,
     prims.sqrt: lambda x: x.b.intrinsic("sqrt", x),
     prims.exp: exp,
-    prims.expm1: expm1,
+    prims.expm1: Elementary("expm1", exponential.expm1),
     prims.log: log,
-    prims.log1p: log1p,
-    prims.tanh: tanh,
+    prims.log1p: Elementary("log1p", logarithm.log1p),
+    prims.tanh: Elementary("tanh", exponential.tanh, hot=True),
     prims.sigmoid: sigmoid,
-    prims.erf: erf,
-    prims.sin: sin,
-    prims.cos: cos,
+    prims.erf: Elementary("erf", exponential.erf, hot=True),
+    prims.sin: Elementary("sin", trigonometry.sin),
+    prims.cos: Elementary("cos", trigonometry.cos),
     prims.floor: _rounding("floor"),
     prims.ceil: _rounding("ceil"),
     prims.trunc: _rounding("trunc"),
@@ -143,10 +122,10 @@ RULES: dict[prims.Prim, Rule] = {
     prims.sub: operator.sub,
     prims.mul: operator.mul,
     prims.div: operator.truediv,
-    prims.power: power,
-    prims.atan2: atan2,
-    prims.maximum: maximum,
-    prims.minimum: minimum,
+    prims.power: Elementary("pow", logarithm.power),
+    prims.atan2: Elementary("atan2", trigonometry.atan2),
+    prims.maximum: lambda x, y: _extreme(x.b.max, x, y),
+    prims.minimum: lambda x, y: _extreme(x.b.min, x, y),
     prims.both: operator.and_,
     prims.either: operator.or_,
     prims.differ: operator.xor,

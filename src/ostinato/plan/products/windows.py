@@ -49,17 +49,13 @@ class _Settings(NamedTuple):
         """Return the image in a layout that suits the kernels, and the window of `result`."""
         origins = [-pad for pad in self.padding]
         fields = result.type.sizes[2:], weight.type.sizes[2:], self.steps, origins, self.dilations
-        return _in_rows(parts, image, *fields)
+        if not (_has_rows(image) or _is_identity(_window(image, *fields))):
+            image = parts.contiguous(image)
+        return image, _window(image, *fields)
 
 
 def _has_rows(image: Value) -> bool:
     return image.type.strides[-1] == 1 or image.type.sizes[-1] == 1
-
-
-def _in_rows(parts: Parts, image: Value, *fields: Sequence[int]) -> tuple[Value, Window]:
-    if not (_has_rows(image) or _is_identity(_window(image, *fields))):
-        image = parts.contiguous(image)
-    return image, _window(image, *fields)
 
 
 def _window(

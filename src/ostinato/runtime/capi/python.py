@@ -231,7 +231,6 @@ def reserve(name: str, size: int) -> int:
     return ctypes.addressof(memory)
 
 
-symbols.torch_libraries.append("torch_python")
 symbols.provide(_RERAISE, lambda: _keep_for_ever(reraise_interrupt))
 
 
