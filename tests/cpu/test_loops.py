@@ -9,7 +9,7 @@ from support.prim_graphs import Sketch
 from support.targets import using_isa
 
 from ostinato.cpu import target
-from ostinato.cpu.kernels import compile_steps
+from ostinato.cpu.kernels import compile_kernels
 from ostinato.cpu.loops.schedule import choose_schedule
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
@@ -35,7 +35,7 @@ def agrees(s, *outputs, writes=(), exact=True):
 
 
 def tasks(plan):
-    return [launch.tasks for step in compile_steps(plan.steps).launches for launch in step]
+    return [launch.tasks for launch in compile_kernels(plan).values()]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
@@ -147,7 +147,7 @@ def test_a_plan_that_would_share_little_keeps_to_one_thread(small_steps, spreads
     for _ in range(small_steps):
         h = s.matmul(h, weight)
     plan = make_plan(s.graph(s.map(prims.tanh, s.randn(80_000)), s.map(prims.neg, h)))
-    launches = [launch for step in compile_steps(plan.steps).launches for launch in step]
+    launches = compile_kernels(plan).values()
     assert max(launch.tasks for launch in launches) > 1
     assert any(launch.spreads for launch in launches) == spreads
 

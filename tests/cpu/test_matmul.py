@@ -14,7 +14,7 @@ from support.targets import using_isa
 
 import ostinato
 from ostinato.cpu import target
-from ostinato.cpu.kernels import compile_steps
+from ostinato.cpu.kernels import compile_kernels
 from ostinato.plan import make_plan
 from ostinato.runtime.plans import compile_plan
 
@@ -85,7 +85,7 @@ def on_cores(monkeypatch, cores):
 def test_work_is_cut_for_every_core_of_a_large_machine(monkeypatch):
     on_cores(monkeypatch, 12)
     tensors = operands(192, 1024, 192, ("columns", "rows"))
-    ((launch,),) = compile_steps(make_plan(optimised(torch.mm, *tensors)).steps).launches
+    (launch,) = compile_kernels(make_plan(optimised(torch.mm, *tensors))).values()
     assert launch.tasks >= 12
     assert_native_as_eager(torch.mm, *tensors)
 

@@ -9,12 +9,12 @@ from typing import Any
 import pytest
 import torch
 
-from ostinato.cpu.kernels import Launch, compile_steps
+from ostinato.cpu.kernels import Launch, compile_kernels
 from ostinato.ir.graph import Graph, Type, leaves
 from ostinato.ir.interpreter import conform, interpret
 from ostinato.ir.prims import Exit
 from ostinato.plan import Plan, make_plan
-from ostinato.plan.steps import ArenaSlice, Buffer, Call, Constant, Input, Ref, Workspace
+from ostinato.plan.steps import ArenaSlice, Buffer, Call, Constant, Input, Ref
 from support.optimised import twin
 
 _KERNEL = ctypes.CFUNCTYPE(
@@ -52,16 +52,13 @@ class GuardedRun:
 
     def run(self) -> list[Any]:
         plan = self.plan
-        native = [step for step in plan.steps if not isinstance(step, Call)]
-        native += [loop for _, loop in plan.undo]
-        compiled = compile_steps(native)
-        launches = dict(zip(native, compiled.launches))
+        launches = compile_kernels(plan)
         for index, step in enumerate(plan.steps):
             if isinstance(step, Call):
                 self.call(step)
-            elif not all(map(self.launch, launches[step])):
+            elif not self.launch(launches[step]):
                 for at, loop in reversed(plan.undo):
-                    assert at >= index or all(map(self.launch, launches[loop]))
+                    assert at >= index or self.launch(launches[loop])
                 raise Exit
             for buffer in plan.releases.get(index, ()):
                 del self.memory[buffer]
@@ -92,8 +89,6 @@ class GuardedRun:
         if buffer not in self.memory:
             if isinstance(buffer, Constant):
                 self.fill(buffer, Type.of(buffer.tensor), buffer.tensor)
-            elif isinstance(buffer, Workspace):
-                self.memory[buffer] = guarded_bytes(-(-buffer.size // 64) * 64, self.at_end)
             else:
                 self.allocate(buffer, buffer.type)
         return self.memory[buffer]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ostinato.cpu import vmath
 from ostinato.cpu.builder import DTYPES, Module, Value
-from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.loops import Epilogue, KernelInfo
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, smaller, unravel
@@ -129,7 +129,7 @@ class _Block:
         tiling.multiply(self.b, (rows, columns), depth.length, *operands, sums)
 
 
-def attention(module: Module, form: Attention, epilogue: Epilogue) -> list[Piece]:
+def attention(module: Module, form: Attention, epilogue: Epilogue) -> KernelInfo:
     with kernel(module, "attention", DTYPES[form.dtype]) as frame:
         b, finish, blocks = frame.b, epilogue.bind(frame.b), _query_blocks(form, frame.lanes)
         vector, sizes = frame.element.vector(frame.lanes), [*form.batch, blocks.count]
@@ -164,10 +164,10 @@ def attention(module: Module, form: Attention, epilogue: Epilogue) -> list[Piece
                 logarithms.start[query * logarithms.row] = shifts[row]
                 with frame.vectors(block.width) as (at, lanes):
                     finish([*batch, query, at], len(batch) + 1, mixed.load(row, at, lanes) * factor)
-    return [frame.piece]
+    return frame.info
 
 
-def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilogue) -> list[Piece]:
+def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilogue) -> KernelInfo:
     forward = form.forward
     with kernel(module, "attention_gradient", DTYPES[forward.dtype]) as frame:
         b, finish, blocks = frame.b, epilogue.bind(frame.b), _query_blocks(forward, frame.lanes)
@@ -202,7 +202,7 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
                 with b.loop(block.queries.length) as row, frame.vectors(block.width) as (at, lanes):
                     position = [*batch, block.first + row, at]
                     finish(position, len(batch) + 1, mixed.load(row, at, lanes))
-    return [frame.piece]
+    return frame.info
 
 
 def _query_blocks(form: Attention, lanes: int) -> Blocks:

@@ -15,7 +15,7 @@ import torch
 from ostinato.cpu import attention, linker, loops, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.conv import pooling, products
-from ostinato.cpu.loops import Epilogue, Piece, kernel_function, operand
+from ostinato.cpu.loops import Epilogue, KernelInfo, kernel_function, operand
 from ostinato.cpu.matmul import driver
 from ostinato.cpu.sharing import is_worth_threads, product_tasks
 from ostinato.cpu.symbolic import images
@@ -28,11 +28,12 @@ from ostinato.ir.polynomial import VARYING, Domain, Polynomial, lower_bound
 from ostinato.ir.prims import PRIMS
 from ostinato.plan import forms
 from ostinato.plan.axes import same_layout
-from ostinato.plan.steps import Constant, Draw, Kernel, Loop, Matmul, Product, Ref, Workspace
+from ostinato.plan.steps import Call, Constant, Draw, Kernel, Loop, Matmul, Plan, Product, Ref, Step
 
 T = TypeVar("T")
+Generator = Callable[[Module], KernelInfo]
 
-GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
+GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     Matmul: driver.generate,
     forms.Convolution: products.convolution,
     forms.FilterGradient: products.filter_gradient,
@@ -47,10 +48,11 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], list[Piece]]] = {
 class Launch:
     """One call of a kernel. Its tasks may run in any order, on any threads.
 
-    `operands` may lie in `Constant` and `Workspace` buffers that the plan does not mention. Each
-    thread needs `scratch` aligned bytes of its own.
+    `address` lies in `code`. `operands` may lie in `Constant` buffers that the plan does not
+    mention. Each thread needs `scratch` aligned bytes of its own.
     """
 
+    code: linker.Code
     address: int
     operands: tuple[Ref, ...]
     tasks: int = 1
@@ -63,25 +65,19 @@ class Launch:
         return not self.alone and (not isinstance(self.tasks, int) or self.tasks > 1)
 
 
+Launches = dict[Step, Launch]
+
+
 class NoKernel(Unsupported):
     """A product has no kernel for symbolic sizes, because of what was fused into it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Compiled:
-    """The launches of each step. Their addresses are valid while `code` is held."""
-
-    launches: list[list[Launch]]
-    code: list[linker.Code]
-
-
-def compile_steps(steps: Sequence[Loop | Product | Draw]) -> Compiled:
-    """Compile steps of fixed sizes. They use threads only if that pays for the plan as a whole."""
-    compiler = Compiler(steps)
-    launches = [compiler.launches(step) for step in steps]
-    if not is_worth_threads(steps, [any(launch.spreads for launch in each) for each in launches]):
-        launches = [[replace(launch, alone=True) for launch in each] for each in launches]
-    return Compiled(launches, compiler.code)
+def compile_kernels(plan: Plan) -> Launches:
+    """Compile a plan of fixed sizes. It uses threads only if that pays for the plan as a whole."""
+    launches = Compiler(plan).launches()
+    if is_worth_threads({step: launch.spreads for step, launch in launches.items()}):
+        return launches
+    return {step: replace(launch, alone=True) for step, launch in launches.items()}
 
 
 class Compiler:
@@ -91,26 +87,24 @@ class Compiler:
     fixed sizes has no parameters.
     """
 
-    def __init__(
-        self, steps: Sequence[Loop | Product | Draw], domain: Domain | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, domain: Domain | None = None) -> None:
         #: The address, value and dtype of each number in a `constant` that depends on sizes.
         self.cells: list[tuple[int, Any, torch.dtype]] = []
         self._domain = domain
-        self._built: dict[Hashable, tuple[linker.Code, list[Piece]]] = {}
+        steps = (*plan.steps, *(loop for _, loop in plan.undo))
+        self._steps = [step for step in steps if not isinstance(step, Call)]
+        self._built: dict[Hashable, tuple[linker.Code, KernelInfo]] = {}
         # Kernels that differ only in their length, as an optimizer's do, share one function.
         kernels = {step.kernel for step in steps if isinstance(step, Loop)}
         templates = {k: loops.for_any_length(k) for k in kernels if not self._abstract(k)[1]}
         uses = Counter(templates.values())
         self._templates = {kernel: t for kernel, t in templates.items() if t and uses[t] > 1}
 
-    @property
-    def code(self) -> list[linker.Code]:
-        """The code that must be held while the launches so far are in use."""
-        return [code for code, _ in self._built.values()]
+    def launches(self) -> Launches:
+        """Return the launch of each step but the ATen calls, and of each loop that undoes one."""
+        return {step: self._launch(step) for step in self._steps}
 
-    def launches(self, step: Loop | Product | Draw) -> list[Launch]:
-        """Return the kernel calls that carry out a step, in order."""
+    def _launch(self, step: Loop | Product | Draw) -> Launch:
         match step:
             case Loop():
                 return self._loop(step)
@@ -134,30 +128,30 @@ class Compiler:
         """Call `abstract`, unless the plan has fixed sizes and so needs no search."""
         return abstract(description) if self._domain else (description, [])
 
-    def _loop(self, step: Loop) -> list[Launch]:
+    def _loop(self, step: Loop) -> Launch:
         kernel, sizes = self._abstract(step.kernel)
         if sizes:
             return self._symbolic_loop(step, kernel, sizes)
         template = self._templates.get(kernel)
         key = (template or kernel, template is not None)
-        (launch,) = self._bind(key, lambda module: [loops.generate(module, *key)], step.operands)
+        launch = self._bind(key, lambda module: loops.generate(module, *key), step.operands)
         if template is None:
-            return [launch]
+            return launch
         tasks = loops.count_tasks(kernel, target.current())
         shape = self.constant([*kernel.sizes, tasks], torch.int64)
-        return [replace(launch, operands=(*step.operands, shape), tasks=tasks)]
+        return replace(launch, operands=(*step.operands, shape), tasks=tasks)
 
-    def _symbolic_loop(self, step: Loop, kernel: Kernel, sizes: list[Polynomial]) -> list[Launch]:
+    def _symbolic_loop(self, step: Loop, kernel: Kernel, sizes: list[Polynomial]) -> Launch:
         least = tuple(map(lower_bound, step.kernel.sizes))
         schedule = symbolic_loops.choose(kernel, least, target.current())
         short = symbolic_loops.may_be_short(kernel, schedule, least)
         key = kernel, schedule, short, len(step.operands)
         parameters = [symbolic_loops.count_tasks(step.kernel, schedule), *sizes]
         return self._bind(
-            key, lambda module: [symbolic_loops.generate(module, *key)], step.operands, parameters
+            key, lambda module: symbolic_loops.generate(module, *key), step.operands, parameters
         )
 
-    def _product(self, step: Product) -> list[Launch]:
+    def _product(self, step: Product) -> Launch:
         (form, kernel), sizes = self._abstract((step.form, step.epilogue))
         parameters = [product_tasks(step), *sizes] if sizes else []
         if sizes and (found := images.by_image(step)):
@@ -168,17 +162,17 @@ class Compiler:
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 
-    def _by_image(self, found: images.Images, tasks: Any) -> list[Launch]:
+    def _by_image(self, found: images.Images, tasks: Any) -> Launch:
         step = found.one
         key = step.form, Epilogue(step.epilogue, len(step.operands))
         shape, sizes = abstract((found.count, found.steps))
 
-        def generate(module: Module) -> list[Piece]:
+        def generate(module: Module) -> KernelInfo:
             return images.generate(module, GENERATORS[type(step.form)](module, *key), *shape)
 
         return self._bind((*key, shape), generate, step.operands, [tasks, *sizes])
 
-    def _draw(self, step: Draw) -> list[Launch]:
+    def _draw(self, step: Draw) -> Launch:
         prim, type_ = PRIMS[step.name], step.out.type
         dtype = type_.dtype
         contiguous = same_layout(type_, Type.contiguous(dtype, type_.sizes))
@@ -186,12 +180,12 @@ class Compiler:
             source = step.sources[0] if step.sources else None
             raise Unsupported(f"this torch draws `{prim}` numbers in an unknown way", source)
 
-        def generate(module: Module) -> list[Piece]:
+        def generate(module: Module) -> KernelInfo:
             with kernel_function(module, "draw") as b:
                 out, count = operand(b, 0, DTYPES[dtype]), operand(b, 1, i64)[0]
                 parameters = [operand(b, 2 + n, f64)[0] for n in range(len(step.args))]
                 b.ret(random.draw(b, prim, out, count, *parameters, contiguous=contiguous).to(i32))
-            return [Piece("draw")]
+            return KernelInfo("draw")
 
         parameters = [
             a if isinstance(a, Ref) else self.constant([a], torch.float64) for a in step.args
@@ -202,35 +196,30 @@ class Compiler:
     def _bind(
         self,
         key: Hashable,
-        generate: Callable[[Module], list[Piece]],
+        generate: Generator,
         operands: tuple[Ref, ...],
         parameters: Sequence[Any] = (),
-    ) -> list[Launch]:
-        """Return the launches on `operands` of the code that `key` describes, compiling it if new.
+    ) -> Launch:
+        """Return the launch on `operands` of the code that `key` describes, compiling it if new.
 
         `parameters`, if there are any, are the number of tasks and then the symbolic sizes.
         """
         built = self._built.get(key)
         if built is None:
             built = self._built[key] = _build(key, generate)
-        code, pieces = built
+        code, info = built
         if parameters:
             operands = (*operands, self.constant(parameters, torch.int64))
-            pieces = [replace(piece, tasks=parameters[0]) for piece in pieces]
-        size = max((piece.workspace for piece in pieces), default=0)
-        if size:
-            operands = (*operands, Ref(Workspace(size), Type(torch.uint8)))
-        return [Launch(code.address(p.name), operands, p.tasks, p.scratch) for p in pieces]
+        tasks = parameters[0] if parameters else info.tasks
+        return Launch(code, code.address(info.name), operands, tasks, info.scratch)
 
 
-def _build(
-    key: Hashable, generate: Callable[[Module], list[Piece]]
-) -> tuple[linker.Code, list[Piece]]:
+def _build(key: Hashable, generate: Generator) -> tuple[linker.Code, KernelInfo]:
     def with_contents(module: Module) -> None:
-        # The code lists its own pieces, as `generate` does not run when it comes from a cache.
-        contents = json.dumps([astuple(piece) for piece in generate(module)])
+        # The code describes itself, as `generate` does not run when the code comes from a cache.
+        contents = json.dumps([[*astuple(generate(module)), 0]])
         with module.function("contents", ptr, []) as b:
             b.ret(b.data(contents.encode() + b"\0"))
 
     code = linker.compile(("kernel", key), with_contents)
-    return code, [Piece(*row) for row in json.loads(code.function("contents", ctypes.c_char_p)())]
+    return code, KernelInfo(*json.loads(code.function("contents", ctypes.c_char_p)())[0][:3])

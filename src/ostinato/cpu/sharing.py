@@ -5,7 +5,7 @@ times as long as a small plan does. So a plan that would share little shares not
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from ostinato.cpu.matmul.costs import PARALLEL
@@ -20,11 +20,11 @@ _AMPLE, _LEAST_PART = 1_000_000, 0.4
 _OPERATIONS_PER_CYCLE = 16
 
 
-def is_worth_threads(steps: Sequence[Loop | Product | Draw], spread: Sequence[bool]) -> bool:
-    """Return whether a plan should use threads. `spread` says which steps have several tasks."""
-    cycles = [cycles_of(step, shared) for step, shared in zip(steps, spread)]
-    shared = sum(each for each, shared in zip(cycles, spread) if shared)
-    return shared >= min(_AMPLE, _LEAST_PART * sum(cycles))
+def is_worth_threads(spreads: Mapping[Any, bool]) -> bool:
+    """Return whether a plan should use threads. `spreads` says which steps have several tasks."""
+    cycles = {step: cycles_of(step, spread) for step, spread in spreads.items()}
+    shared = sum(cycles[step] for step, spread in spreads.items() if spread)
+    return shared >= min(_AMPLE, _LEAST_PART * sum(cycles.values()))
 
 
 def cycles_of(step: Loop | Product | Draw, spread: bool = True) -> float:

@@ -60,14 +60,7 @@ class Returned:
     type: Type
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Workspace:
-    """Aligned bytes that one step's launches and threads share. Only backends ask for these."""
-
-    size: int
-
-
-Buffer = Input | Fresh | ArenaSlice | Constant | Returned | Workspace
+Buffer = Input | Fresh | ArenaSlice | Constant | Returned
 
 
 @dataclass(frozen=True, slots=True)

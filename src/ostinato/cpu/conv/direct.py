@@ -8,7 +8,7 @@ import math
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.conv import padding
-from ostinato.cpu.loops import Epilogue, Piece, vector_access
+from ostinato.cpu.loops import Epilogue, KernelInfo, vector_access
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
@@ -92,7 +92,7 @@ class _Bands:
         return axis.past_lowest(tap) % axis.step * self.phase + axis.past_lowest(tap) // axis.step
 
 
-def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
+def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
     product, window = form.product, form.window
     length = window.axes[1].results
     with kernel(module, "direct_convolution", DTYPES[product.dtype]) as frame:
@@ -117,7 +117,7 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[P
                     padding.check_filters(b, 1, sums, 1, weights, product.k)
                 with frame.vectors(rows * Extent.of(length)) as (at, lanes):
                     finish([*batch, filter_, first + at], 3, sums.load(at, lanes))
-    return [frame.piece]
+    return frame.info
 
 
 def _window_sums(bands: _Bands, weights: Value, row: Value, column: Value) -> list[Value]:
@@ -139,7 +139,7 @@ def _window_sums(bands: _Bands, weights: Value, row: Value, column: Value) -> li
     return [total.value for total in totals]
 
 
-def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> list[Piece]:
+def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> KernelInfo:
     product, window = form.product, form.window
     with kernel(module, "direct_filter_gradient", DTYPES[product.dtype]) as frame:
         b, finish, bands = frame.b, epilogue.bind(frame.b), _Bands(frame, window, 1)
@@ -163,7 +163,7 @@ def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) ->
             with each(b, product.m) as filter_, each(b, window.taps) as tap:
                 total = sums.load(filter_ * each_filter + tap * frame.lanes, frame.lanes).sum()
                 finish([*batch, filter_, channel * window.taps + tap], 3, total)
-    return [frame.piece]
+    return frame.info
 
 
 def _correlate(bands: _Bands, gradient: Value, rows: Int, sums: Value) -> None:

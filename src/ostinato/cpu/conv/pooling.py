@@ -4,7 +4,7 @@ import math
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i64
 from ostinato.cpu.conv.window import Taps, visit
-from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.loops import Epilogue, KernelInfo
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import kernel
 from ostinato.cpu.matmul.routine import Extent, each, round_up
@@ -13,7 +13,7 @@ from ostinato.plan.forms import MaxPool, MaxPoolGradient, Window
 _MAX_UNROLLED = 3
 
 
-def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> list[Piece]:
+def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> KernelInfo:
     """Emit max pooling. The operands are the images, then the indices to fill, if any."""
     window, element = form.window, DTYPES[form.dtype]
     images, channels = form.planes
@@ -39,7 +39,7 @@ def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> list[Piece]:
                 if form.indices:
                     wide = indices.load(at, lanes).to(i64)
                     frame.operand(1, i64).store(wide, plane * window.pixels + at)
-    return [frame.piece]
+    return frame.info
 
 
 def _largest(b: Builder, window: Window, taps: Taps, source: Value) -> tuple[Value, Value]:
@@ -67,7 +67,7 @@ def _largest(b: Builder, window: Window, taps: Taps, source: Value) -> tuple[Val
     return best.value, index.value
 
 
-def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue) -> list[Piece]:
+def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue) -> KernelInfo:
     """Emit the gradient of max pooling. The operands are the dense gradient and the indices."""
     images, channels = form.planes
     whole = Extent.of(form.size)
@@ -86,4 +86,4 @@ def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue)
                     sums[index] += gradient[pixel]
             with frame.vectors(whole) as (at, lanes):
                 finish([plane // channels, plane % channels, at], 2, sums.load(at, lanes))
-    return [frame.piece]
+    return frame.info

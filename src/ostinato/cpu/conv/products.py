@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
 from ostinato.cpu.conv import direct, padding, winograd
 from ostinato.cpu.conv.window import Taps, visit
-from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.loops import Epilogue, KernelInfo
 from ostinato.cpu.matmul.driver import Driver
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
 from ostinato.cpu.matmul.schedule import Problem, sides
@@ -92,7 +92,7 @@ class _Correlating(_Windowed):
             padding.check_finite(self.b, sums.start, columns)
 
 
-def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
+def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
     product, window = form.product, form.window
     if direct.pays(form):
         return direct.convolution(module, form, epilogue)
@@ -104,7 +104,7 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[P
     return _Convolving(problem, epilogue, window).generate(module)
 
 
-def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> list[Piece]:
+def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> KernelInfo:
     product, window = form.product, form.window
     if direct.pays(form):
         return direct.filter_gradient(module, form, epilogue)

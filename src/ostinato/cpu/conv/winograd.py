@@ -13,7 +13,7 @@ import math
 from ostinato.cpu.builder import DTYPES, Module, Value, i1
 from ostinato.cpu.conv import padding, transforms
 from ostinato.cpu.conv.transforms import POINTS, TAPS
-from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.loops import Epilogue, KernelInfo
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
@@ -47,10 +47,10 @@ def _saves_time(form: Convolution, target: Target) -> bool:
     return transformed < 0.9 * direct and direct * product.batch[1] >= _LEAST_WORK
 
 
-def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> list[Piece]:
+def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
     with kernel(module, "winograd", DTYPES[form.product.dtype]) as frame:
         _Winograd(frame, form, epilogue).emit()
-    return [frame.piece]
+    return frame.info
 
 
 def _overlap(axis: Slide) -> range:

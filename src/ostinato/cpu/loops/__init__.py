@@ -1,12 +1,12 @@
 """Vector code for fused loop nests, and for the epilogues of products."""
 
-from ostinato.cpu.loops.abi import Piece, kernel_function, operand
+from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.loops.nest import count_tasks, for_any_length, generate
 
 __all__ = [
     "Epilogue",
-    "Piece",
+    "KernelInfo",
     "count_tasks",
     "for_any_length",
     "generate",

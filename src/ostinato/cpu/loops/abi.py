@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from ostinato.cpu.builder import Builder, Module, Type, Value, i32, i64, pointer, ptr
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """A kernel in a module. Each thread needs `scratch` bytes; all share `workspace` bytes."""
+@dataclass(slots=True)
+class KernelInfo:
+    """How to launch a kernel: its symbol, its tasks, and the `scratch` bytes of each thread."""
 
     name: str
     tasks: int = 1
     scratch: int = 0
-    workspace: int = 0
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i32, i64
 from ostinato.cpu.loops import transpose
-from ostinato.cpu.loops.abi import Piece, kernel_function, operand
+from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
 from ostinato.cpu.loops.body import Scope
 from ostinato.cpu.loops.dataflow import REDUCTIONS, Dataflow, Pass, analyse
 from ostinato.cpu.loops.reductions import Accumulator
@@ -26,12 +26,12 @@ TYPICAL_LENGTH = 1 << 20
 Body = Callable[[Scope], None]
 
 
-def generate(module: Module, kernel: Kernel, any_length: bool = False) -> Piece:
+def generate(module: Module, kernel: Kernel, any_length: bool = False) -> KernelInfo:
     """Emit a loop kernel. With `any_length`, a last int64 operand holds its length and tasks."""
     flow, schedule = choose_schedule(kernel, module.target, any_length)
     with kernel_function(module, "loop") as b:
         Nest(b, flow, schedule).emit()
-    return Piece("loop", schedule.tasks, scratch_offsets(flow, schedule)[1])
+    return KernelInfo("loop", schedule.tasks, scratch_offsets(flow, schedule)[1])
 
 
 def for_any_length(kernel: Kernel) -> Kernel | None:

@@ -4,7 +4,7 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 
 from ostinato.cpu.builder import DTYPES, Module, Value
-from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.loops import Epilogue, KernelInfo
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, round_up, smaller, unravel
@@ -17,7 +17,7 @@ Operands = tuple[Panels, Panels, Sums]
 _STREAMED = costs.L2_BYTES // 2
 
 
-def generate(module: Module, form: Matmul, epilogue: Epilogue) -> list[Piece]:
+def generate(module: Module, form: Matmul, epilogue: Epilogue) -> KernelInfo:
     first, second = sides(form)
     problem = Problem(DTYPES[form.dtype], form.batch, form.k, [(first, second), (second, first)])
     return Driver(problem, epilogue).generate(module)
@@ -30,11 +30,11 @@ class Driver:
         self.problem = problem
         self.epilogue = epilogue
 
-    def generate(self, module: Module) -> list[Piece]:
+    def generate(self, module: Module) -> KernelInfo:
         """Choose a schedule for fixed sizes, and write the kernel."""
         with kernel(module, "product", self.problem.element) as frame:
             self.emit(frame, choose(module.target, self.problem, self.epilogue))
-        return [frame.piece]
+        return frame.info
 
     def emit(self, frame: Frame, schedule: Schedule) -> None:
         """Emit the loops over the blocks of `schedule`."""

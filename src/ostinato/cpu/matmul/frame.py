@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from ostinato.cpu.builder import Builder, Module, Type, Value
-from ostinato.cpu.loops import Piece, kernel_function, operand
+from ostinato.cpu.loops import KernelInfo, kernel_function, operand
 from ostinato.cpu.matmul import packing
 from ostinato.cpu.matmul.routine import Extent, Int, each, round_up
 from ostinato.cpu.matmul.tiles import Panels, Sums
@@ -20,28 +20,22 @@ class Frame:
         self.b = b
         self.element = element
         self.lanes = b.target.lanes(element)
-        self._name = name
-        self._tasks = 1
-        self._scratch = 0
-
-    @property
-    def piece(self) -> Piece:
-        return Piece(self._name, self._tasks, self._scratch)
+        self.info = KernelInfo(name)
 
     def operand(self, index: int, element: Type | None = None) -> Value:
         return operand(self.b, index, element or self.element)
 
     def allocate(self, count: int, element: Type | None = None) -> Value:
         """Return a pointer to `count` new elements of the thread's scratch memory."""
-        start, element = self._scratch, element or self.element
-        self._scratch += round_up(count * element.bytes, ALIGNMENT)
+        start, element = self.info.scratch, element or self.element
+        self.info.scratch += round_up(count * element.bytes, ALIGNMENT)
         return self.b.args[3].field(start, element)
 
     def units(self, count: int, parallel: bool) -> contextlib.AbstractContextManager[Int]:
         """Emit a loop over units of work: one to a task if `parallel`, else all in one task."""
         if not parallel:
             return each(self.b, count)
-        self._tasks = count
+        self.info.tasks = count
         return self.b.loop(*self.b.args[1:3])
 
     def zero(self, start: Value, count: Int) -> None:

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ostinato.cpu.builder import Module, i32, ptr
-from ostinato.cpu.loops import Piece, kernel_function
+from ostinato.cpu.loops import KernelInfo, kernel_function
 from ostinato.cpu.symbolic.parameters import Parameters, abstract
 from ostinato.plan import forms
-from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref, aligned
+from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref
 
 
 class Images(NamedTuple):
@@ -77,15 +77,9 @@ def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
     return None
 
 
-def generate(
-    module: Module, pieces: list[Piece], count: Any, steps: tuple[Any, ...]
-) -> list[Piece]:
-    """Emit a loop over images around the `pieces` for one image.
-
-    If there is one piece, threads share its tasks too. Otherwise each thread takes whole images.
-    """
-    workspace = aligned(max(piece.workspace for piece in pieces))
-    parts = pieces[0].tasks if len(pieces) == 1 and not workspace else 1
+def generate(module: Module, one: KernelInfo, count: Any, steps: tuple[Any, ...]) -> KernelInfo:
+    """Emit a loop over images around the kernel for `one` image, whose tasks threads share too."""
+    parts = one.tasks
     with kernel_function(module, "images") as b:
         parameters = Parameters(b, len(steps))
         count, steps = parameters.within((count, steps))
@@ -95,12 +89,9 @@ def generate(
         with b.loop(first // parts, (last + (parts - 1)) // parts) as image:
             for number, step in enumerate(steps):
                 operands[number] = given[number] + image * step
-            for piece in pieces:
-                begin, end = b.value(0), b.value(piece.tasks)
-                if parts > 1:
-                    begin, end = b.max(first - image * parts, 0), b.min(last - image * parts, parts)
-                with b.when(
-                    b.call(piece.name, i32, operands, begin, end, scratch + workspace) != 0
-                ):
-                    b.ret(1)
-    return [Piece("images", scratch=workspace + max(piece.scratch for piece in pieces))]
+            begin, end = b.value(0), b.value(1)
+            if parts > 1:
+                begin, end = b.max(first - image * parts, 0), b.min(last - image * parts, parts)
+            with b.when(b.call(one.name, i32, operands, begin, end, scratch) != 0):
+                b.ret(1)
+    return KernelInfo("images", scratch=one.scratch)

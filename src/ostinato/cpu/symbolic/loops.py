@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ostinato.cpu.builder import Module
-from ostinato.cpu.loops import Piece, kernel_function
+from ostinato.cpu.loops import KernelInfo, kernel_function
 from ostinato.cpu.loops.dataflow import analyse
 from ostinato.cpu.loops.nest import Nest, scratch_offsets
 from ostinato.cpu.loops.schedule import (
@@ -55,7 +55,7 @@ def count_tasks(kernel: Kernel, schedule: LoopSchedule) -> Any:
 
 def generate(
     module: Module, kernel: Kernel, schedule: LoopSchedule, short: bool, operands: int
-) -> Piece:
+) -> KernelInfo:
     """Emit a loop kernel. If `short`, it has a scalar copy for loops shorter than one vector."""
     with kernel_function(module, "loop") as b:
         parameters = Parameters(b, operands)
@@ -75,4 +75,4 @@ def generate(
                 scratch = emit(replace(schedule, vector=None, count=1, transposed=()))
                 b.ret(0)
         scratch = max(scratch, emit(schedule))
-    return Piece("loop", scratch=scratch)
+    return KernelInfo("loop", scratch=scratch)

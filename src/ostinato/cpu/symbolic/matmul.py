@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import DTYPES, Module, Value
-from ostinato.cpu.loops import Epilogue, Piece
+from ostinato.cpu.loops import Epilogue, KernelInfo
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.driver import Driver, Extents, Operands, panels_at
 from ostinato.cpu.matmul.frame import Frame, kernel
@@ -50,7 +50,7 @@ def _blocks(total: Int, limit: int, unit: int, least: int) -> Blocks:
     return _SymbolicBlocks(total, round_up(limit, unit))
 
 
-def generate(module: Module, form: Matmul, epilogue: Epilogue) -> list[Piece]:
+def generate(module: Module, form: Matmul, epilogue: Epilogue) -> KernelInfo:
     element = DTYPES[form.dtype]
     swapped = _is_swapped(at_typical(form), epilogue.preferred, module.target.lanes(element))
     with kernel(module, "product", element) as frame:
@@ -60,7 +60,7 @@ def generate(module: Module, form: Matmul, epilogue: Epilogue) -> list[Piece]:
         problem = Problem(element, form.batch, form.k, [(left, right)])
         schedule = _schedule(frame, left, right, form.k, epilogue.preferred)
         _SymbolicDriver(problem, epilogue, parameters).emit(frame, schedule)
-    return [frame.piece]
+    return frame.info
 
 
 def _schedule(frame: Frame, left: Side, right: Side, depth: Int, preferred: int) -> Schedule:

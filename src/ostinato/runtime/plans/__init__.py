@@ -5,7 +5,7 @@ import functools
 import itertools
 from typing import Any
 
-from ostinato.cpu import kernels
+from ostinato.cpu.kernels import Launches, compile_kernels
 from ostinato.ir.graph import Graph
 from ostinato.ir.prims import Exit
 from ostinato.ir.specialise import Sizes
@@ -15,7 +15,7 @@ from ostinato.plan.steps import Call, Fresh, Plan, Ref
 from ostinato.runtime.draws import with_exact_draws
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import runner
-from ostinato.runtime.plans.encoder import Launches, PlanEncoder
+from ostinato.runtime.plans.encoder import PlanEncoder
 
 
 class StepExit(Exit):
@@ -36,23 +36,19 @@ class StepExit(Exit):
 
 
 class CpuExecutable(Executable):
-    """Runs a plan, given the launches of its kernels and the `code` that they lie in.
+    """Runs a plan, given the launches of its kernels.
 
     Native callers use `entry` and `state`: see `runner`.
     """
 
     plan: Plan
 
-    def __init__(
-        self, plan: Plan, launches: Launches, code: object, assembled: PlanEncoder | None = None
-    ) -> None:
-        self.plan = plan
-        self._launches, self._code = launches, code
+    def __init__(self, plan: Plan, launches: Launches, encoded: PlanEncoder | None = None) -> None:
+        self.plan, self._launches = plan, launches
         self.entry, make_builtin = runner.load()
-        assembled = assembled or PlanEncoder(plan, launches)
-        self.state: tuple[Any, ...] = (*assembled.state, code)
-        self._words, self._starts, self._clock = assembled.words, assembled.starts, assembled.clock
-        self._spares = assembled.spares
+        encoded = encoded or PlanEncoder(plan, launches)
+        self.state, self._words, self._starts = encoded.state, encoded.words, encoded.starts
+        self._clock, self._spares = encoded.clock, encoded.spares
         self._run = make_builtin(self.state)
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -89,7 +85,7 @@ class CpuExecutable(Executable):
         if self._clock:
             return self
         timed = PlanEncoder(self.plan, self._launches, timed=True)
-        return CpuExecutable(self.plan, self._launches, self._code, timed)
+        return CpuExecutable(self.plan, self._launches, timed)
 
     def _exit_at(self, position: int) -> StepExit:
         step = bisect.bisect_right(self._starts, position) - 1
@@ -102,7 +98,4 @@ def compile_for_cpu(graph: Graph) -> CpuExecutable:
 
 
 def compile_plan(plan: Plan) -> CpuExecutable:
-    steps = [step for step in plan.steps if not isinstance(step, Call)]
-    steps += [loop for _, loop in plan.undo]
-    compiled = kernels.compile_steps(steps)
-    return CpuExecutable(plan, dict(zip(steps, compiled.launches, strict=True)), compiled.code)
+    return CpuExecutable(plan, compile_kernels(plan))

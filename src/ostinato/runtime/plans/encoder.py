@@ -3,7 +3,7 @@
 import array
 import ctypes
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from ostinato._torch.ambient import keeps_denormals
 from ostinato._torch.generator import address as identity
 from ostinato._torch.tensor_abi import WORD, is_aten, keys_above_calls, without_frame, word_at
-from ostinato.cpu.kernels import Launch
+from ostinato.cpu.kernels import Launch, Launches
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type, leaves
@@ -29,7 +29,6 @@ from ostinato.plan.steps import (
     Ref,
     Returned,
     Step,
-    Workspace,
     aligned,
 )
 from ostinato.runtime import threads
@@ -45,7 +44,6 @@ from ostinato.runtime.plans.runner import NUMBER_KINDS, Header
 LONG_RUN = 1 << 18
 _TIMESPEC_WORDS = 2
 
-Launches = Mapping[Step, Sequence[Launch]]
 Place = tuple[int, int]  # a slot that holds an address, and an offset in bytes
 
 
@@ -86,12 +84,13 @@ class PlanEncoder:
         self._located = 0  # the address of what a pause checks of the inputs
         self._zero = self._table.slots()
         self._base = self._arena_address(0)
-        self._reserve_shared_memory()
+        needs = (aligned(each.scratch) * _most_threads(each) for each in launches.values())
+        self._scratch = self._arena_address(self._arena.reserve(max(needs, default=0)))
         self._encode()
         self.words = self._table.words
         self.words[Header.INPUTS], self.words[Header.OUTPUTS] = len(plan.inputs), len(plan.outputs)
         self.words[Header.ARGUMENTS] = self._table.slots(self._widest)
-        self._table.keep(self.clock)
+        self._table.keep((self.clock, {launch.code for launch in launches.values()}))
         self.state = self._table.finish(self._arena.init_frame)
 
     def _encode(self) -> None:
@@ -147,20 +146,10 @@ class PlanEncoder:
         self._arena.addresses[slot] = offset
         return slot
 
-    def _reserve_shared_memory(self) -> None:
-        launches = list(itertools.chain.from_iterable(self._launches.values()))
-        buffers = (ref.buffer for launch in launches for ref in launch.operands)
-        workspace = max((b.size for b in buffers if isinstance(b, Workspace)), default=0)
-        self._workspace = self._arena.reserve(workspace)
-        needs = (aligned(each.scratch) * _most_threads(each) for each in launches)
-        self._scratch = self._arena_address(self._arena.reserve(max(needs, default=0)))
-
     def _place(self, ref: Ref) -> Place:
         buffer = ref.buffer
         if isinstance(buffer, ArenaSlice):
             return self._base, buffer.start + ref.byte_offset
-        if isinstance(buffer, Workspace):
-            return self._base, self._workspace + ref.byte_offset
         if isinstance(buffer, Constant):
             self._table.keep(buffer.tensor)
             return self._zero, buffer.tensor.data_ptr() + ref.byte_offset
@@ -211,7 +200,6 @@ class PlanEncoder:
             if ref not in self._arena.tensors:
                 self._arena.tensors[ref] = self._table.slots()
             return self._arena.tensors[ref]
-        assert not isinstance(buffer, Workspace)
         if isinstance(buffer, Constant):
             whole, whole_type = self._table.constant(buffer.tensor), Type.of(buffer.tensor)
         else:
@@ -265,7 +253,7 @@ class PlanEncoder:
                 self._unbox(buffer)
 
     def _allocate_outputs(self) -> None:
-        operands = (launch.operands for each in self._launches.values() for launch in each)
+        operands = (launch.operands for launch in self._launches.values())
         buffers = (ref.buffer for ref in itertools.chain(self._plan.outputs, *operands))
         fresh = dict.fromkeys(buffer for buffer in buffers if isinstance(buffer, Fresh))
         self._objects.update({buffer: self._own() for buffer in fresh})
@@ -318,7 +306,7 @@ class PlanEncoder:
     # Steps
 
     def _kernels(self, steps: list[Step]) -> None:
-        launches = [launch for step in steps for launch in self._launches[step]]
+        launches = [self._launches[step] for step in steps]
         elements = sum(typical(ref.type.numel) for launch in launches for ref in launch.operands)
         is_long = elements >= LONG_RUN or any(launch.spreads for launch in launches)
         if is_long:
@@ -331,18 +319,17 @@ class PlanEncoder:
         self._drop(range(len(self.starts) - len(steps), len(self.starts)))
 
     def _launch(self, step: Step) -> None:
-        for launch in self._launches[step]:
-            operands = [launch.address, launch.tasks, self._scratch]
-            instruction = runner.launch
-            if isinstance(step, Draw):
-                instruction = runner.draw
-                operands += self._logs_of(step)
-            elif launch.spreads and self._has_threads:
-                instruction = runner.spread
-                self._table.keep(threads.ledger)
-                operands += [aligned(launch.scratch), ctypes.addressof(threads.ledger)]
-            places = [self._place(ref) for ref in launch.operands]
-            self._emit_gathering(instruction, *operands, tail=places)
+        launch, instruction = self._launches[step], runner.launch
+        operands = [launch.address, launch.tasks, self._scratch]
+        if isinstance(step, Draw):
+            instruction = runner.draw
+            operands += self._logs_of(step)
+        elif launch.spreads and self._has_threads:
+            instruction = runner.spread
+            self._table.keep(threads.ledger)
+            operands += [aligned(launch.scratch), ctypes.addressof(threads.ledger)]
+        places = [self._place(ref) for ref in launch.operands]
+        self._emit_gathering(instruction, *operands, tail=places)
 
     def _calls(self, steps: list[Any]) -> None:
         if self._grad is None:

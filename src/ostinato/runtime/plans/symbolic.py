@@ -18,7 +18,7 @@ from ostinato.cpu.symbolic.parameters import mapped
 from ostinato.ir.graph import leaves
 from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
 from ostinato.locks import new_lock
-from ostinato.plan.steps import ArenaSlice, Call, Plan, Ref
+from ostinato.plan.steps import ArenaSlice, Plan, Ref
 from ostinato.runtime.capi.python import WORDS
 from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import CpuExecutable
@@ -39,9 +39,7 @@ class SymbolicPlan:
     def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
         self.plan, self.domain = plan, domain
         self._tables = tables
-        self._steps = [step for step in plan.steps if not isinstance(step, Call)]
-        self._steps += [loop for _, loop in plan.undo]
-        self._compiler = Compiler(self._steps, domain)
+        self._compiler = Compiler(plan, domain)
         self._lock = new_lock()
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
@@ -68,17 +66,7 @@ class SymbolicPlan:
 
     def _instance(self, timed: bool) -> "_Instance":
         with self._lock, plainly():
-            compiler = self._compiler
-            compiler.cells = []
-            launches = {step: compiler.launches(step) for step in self._steps}
-            tables = []
-            for dtype in self._tables:
-                numbers = self.domain.numbers[dtype]
-                spare = self.domain.tables[dtype].type.numel - len(numbers)
-                buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
-                tables.append(buffer.tensor)
-            code, cells = compiler.code, compiler.cells
-            return _Instance(self.plan, self.domain, launches, code, cells, tables, timed)
+            return _Instance(self.plan, self.domain, self._tables, self._compiler, timed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,19 +97,24 @@ class _Instance:
         self,
         plan: Plan,
         domain: Domain,
-        launches: Any,
-        code: Any,
-        cells: list[tuple[int, Any, torch.dtype]],
-        tables: list[torch.Tensor],
+        tables: Sequence[torch.dtype],
+        compiler: Compiler,
         timed: bool,
     ) -> None:
         self.key: Any = None
-        self.tables = tables
+        compiler.cells = []
+        launches = compiler.launches()
+        self.tables = []
+        for dtype in tables:
+            numbers = domain.numbers[dtype]
+            spare = domain.tables[dtype].type.numel - len(numbers)
+            buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
+            self.tables.append(buffer.tensor)
         self._domain = domain
         self._table, self._arena = _Table(), _Arena(plan.arena_bytes)
         encoded = PlanEncoder(plan, launches, timed, self._table, self._arena)
-        self.executable = CpuExecutable(plan, launches, code, encoded)
-        cells = [*cells, *self._table.cells()]
+        self.executable = CpuExecutable(plan, launches, encoded)
+        cells = [*compiler.cells, *self._table.cells()]
         self._addresses = array.array("q", [at for at, _, _ in cells])
         distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
         places = {key: place for place, key in enumerate(distinct)}
