@@ -10,7 +10,7 @@ from support.elementwise import native_map
 from support.targets import using_isa
 
 from ostinato.cpu import linker, target
-from ostinato.cpu.builder import f32, f64, i1, i32, i64, pointer, ptr, void
+from ostinato.cpu.builder import f32, f64, i32, i64, pointer, ptr, void
 
 C_TYPES = {void: None, i64: ctypes.c_int64, f32: ctypes.c_float, f64: ctypes.c_double}
 
@@ -106,33 +106,29 @@ def test_calls_into_python():
 
 
 @pytest.mark.parametrize("isa", target.ISAS)
-@pytest.mark.parametrize("lanes", [1, 6, 16])
-def test_masked_lanes_touch_nothing(isa, lanes):
+@pytest.mark.parametrize("lanes", [2, 6, 16])
+def test_masked_lanes_load_as_zero(isa, lanes):
     with using_isa(isa):
 
-        @native(f32, pointer(f32), pointer(i1), i64)
-        def mark(b, x, positive, count):
+        @native(f32, pointer(f32), i64)
+        def add_up(b, x, count):
             total = b.variable(0, f32.vector(lanes))
             with b.loop(0, count + 1, lanes) as i:
-                mask = b.first(count - i, lanes)
-                values = x.load(i, mask=mask)
-                positive.store(values > 0, i, mask)
-                total.value += values
+                total.value += x.load(i, mask=b.first(count - i, lanes))
             return total.value.sum()
 
-    x, positive = torch.arange(40.0) - 3, torch.zeros(40, dtype=torch.bool)
-    assert mark(x, positive, 19) == x[:19].sum()
-    assert positive.view(torch.uint8).tolist() == [0] * 4 + [1] * 15 + [0] * 21
+    x = torch.arange(40.0) - 3
+    assert add_up(x, 19) == x[:19].sum()
 
 
-def test_gather_and_scatter():
+def test_gather():
     @native(void, pointer(f64))
     def reverse_the_even(b, x):
-        x.store(x.load(b.iota(4) * 2), 6 - b.iota(4) * 2)
+        x.store(x.load(6 - b.iota(4) * 2))
 
     x = torch.arange(8, dtype=torch.float64)
     reverse_the_even(x)
-    assert x.tolist() == [6, 1, 4, 3, 2, 5, 0, 7]
+    assert x.tolist() == [6, 4, 2, 0, 4, 5, 6, 7]
 
 
 def test_constant_data_and_fields():

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ostinato.cpu import vmath
 from ostinato.cpu.builder import DTYPES, Module, Value
-from ostinato.cpu.loops import Epilogue, KernelInfo
+from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, smaller, unravel

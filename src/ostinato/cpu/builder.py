@@ -11,7 +11,6 @@ def generate(module: Module) -> None:
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from llvmlite import ir
@@ -83,17 +82,6 @@ class Module:
 
     def __str__(self) -> str:
         return str(self.ir)
-
-
-@dataclass(frozen=True, slots=True)
-class Repeat:
-    """The way out of a `Builder.repeat` block."""
-
-    b: "Builder"
-    end: Label
-
-    def leave_if(self, condition: Value) -> None:
-        self.b.jump_if(condition, self.end)
 
 
 class Builder:
@@ -203,14 +191,14 @@ class Builder:
         slot.type = ptr.llvm
         return Value(self, slot, pointer(element))
 
-    def data(self, content: bytes, element: Type = i8) -> Value:
+    def data(self, content: bytes) -> Value:
         """Return a pointer to constant bytes that live as long as the code."""
         layout = ir.ArrayType(i8.llvm, len(content))
         name = self.module.ir.get_unique_name("data")
         data = ir.GlobalVariable(self.module.ir, layout, name)
         data.initializer = ir.Constant(layout, bytearray(content))
         data.global_constant, data.linkage, data.align = True, "private", 64
-        return self.symbol(name, element)
+        return self.symbol(name)
 
     def symbol(self, name: str, pointee: Type = i8) -> Value:
         """Return the address of a function of this module, or of external data."""
@@ -329,19 +317,19 @@ class Builder:
         self.ir.position_at_end(end)
 
     @contextlib.contextmanager
-    def repeat(self) -> Iterator[Repeat]:
-        """Emit a `while True` around the block."""
+    def repeat(self) -> Iterator[Label]:
+        """Emit a `while True` around the block. A jump to the label that it gives is a `break`."""
         start, end = self.label(), self.label()
         self.place(start)
-        yield Repeat(self, end)
+        yield end
         self.ir.branch(start)
         self.ir.position_at_end(end)
 
     @contextlib.contextmanager
-    def while_(self, condition: Callable[[], Value]) -> Iterator[Repeat]:
-        with self.repeat() as loop:
-            loop.leave_if(~condition())
-            yield loop
+    def while_(self, condition: Callable[[], Value]) -> Iterator[Label]:
+        with self.repeat() as end:
+            self.jump_if(~condition(), end)
+            yield end
 
     @contextlib.contextmanager
     def branch(self, condition: Value, likely: bool | None = None) -> Iterator[tuple[Arm, Arm]]:

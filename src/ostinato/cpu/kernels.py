@@ -12,10 +12,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from ostinato.cpu import attention, linker, loops, random, target
+from ostinato.cpu import attention, linker, random, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.conv import pooling, products
-from ostinato.cpu.loops import Epilogue, KernelInfo, kernel_function, operand
+from ostinato.cpu.loops import nest
+from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
+from ostinato.cpu.loops.epilogue import Epilogue
+from ostinato.cpu.loops.schedule import choose_schedule
 from ostinato.cpu.matmul import driver
 from ostinato.cpu.sharing import is_worth_threads, product_tasks
 from ostinato.cpu.symbolic import images
@@ -96,7 +99,7 @@ class Compiler:
         self._built: dict[Hashable, tuple[linker.Code, KernelInfo]] = {}
         # Kernels that differ only in their length, as an optimizer's do, share one function.
         kernels = {step.kernel for step in steps if isinstance(step, Loop)}
-        templates = {k: loops.for_any_length(k) for k in kernels if not self._abstract(k)[1]}
+        templates = {k: nest.for_any_length(k) for k in kernels if not self._abstract(k)[1]}
         uses = Counter(templates.values())
         self._templates = {kernel: t for kernel, t in templates.items() if t and uses[t] > 1}
 
@@ -134,10 +137,10 @@ class Compiler:
             return self._symbolic_loop(step, kernel, sizes)
         template = self._templates.get(kernel)
         key = (template or kernel, template is not None)
-        launch = self._bind(key, lambda module: loops.generate(module, *key), step.operands)
+        launch = self._bind(key, lambda module: nest.generate(module, *key), step.operands)
         if template is None:
             return launch
-        tasks = loops.count_tasks(kernel, target.current())
+        tasks = choose_schedule(kernel, target.current(), any_length=True)[1].tasks
         shape = self.constant([*kernel.sizes, tasks], torch.int64)
         return replace(launch, operands=(*step.operands, shape), tasks=tasks)
 

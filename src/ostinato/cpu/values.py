@@ -128,8 +128,6 @@ class Value:
 
     def bitcast(self, element: Type) -> "Value":
         """Return the same bits as lanes of `element`, of which there may be more or fewer."""
-        if self.type.is_pointer or element.is_pointer:
-            return self.to(element)
         new = element.vector(self.type.bits * self.type.lanes // element.bits)
         return Value(self.b, self.b.ir.bitcast(self.ir, new.llvm), new)
 
@@ -212,31 +210,17 @@ class Value:
         else:
             mask = b.value(True if mask is None else mask, i1.vector(lanes))
             blank = b.value(other, self.pointee.vector(lanes)).to(stored)
-            if lanes == 1:
-                at = b.select(mask, at, b.variable(blank).slot.to(at.type))
-                return at.load()
             name = "gather" if at.type.lanes > 1 else "load"
             name = f"llvm.masked.{name}.{stored.mangled}.{at.type.mangled}"
             found = b.call(name, stored, at, b.value(1, i32), mask, blank)
         return found.to(self.pointee)
 
-    def store(self, value: Operand, offset: Operand = 0, mask: "Value | None" = None) -> None:
-        """Store each lane of `value`, adjacent or scattered (the last lane wins), as `load`."""
+    def store(self, value: Operand, offset: Operand = 0) -> None:
+        """Store the lanes of `value` side by side."""
         b, at = self.b, self + offset
-        shapes = (self.pointee, *(v.type for v in (value, at, mask) if isinstance(v, Value)))
-        lanes = max(shape.lanes for shape in shapes)
+        lanes = max(self.pointee.lanes, value.type.lanes if isinstance(value, Value) else 1)
         value = b.value(value, self.pointee.vector(lanes)).to(self._stored)
-        if mask is None and at.type.lanes == 1:
-            b.ir.store(value.ir, at.ir, align=value.type.bytes)
-            return
-        mask = b.value(True if mask is None else mask, i1.vector(lanes))
-        if lanes == 1:
-            with b.when(mask):
-                b.ir.store(value.ir, at.ir, align=value.type.bytes)
-            return
-        name = "scatter" if at.type.lanes > 1 else "store"
-        name = f"llvm.masked.{name}.{value.type.mangled}.{at.type.mangled}"
-        b.call(name, void, value, at, b.value(1, i32), mask)
+        b.ir.store(value.ir, at.ir, align=value.type.bytes)
 
     def prefetch(self, offset: Operand = 0) -> None:
         for_reading, keep_close, data = (self.b.value(n, i32) for n in (0, 3, 1))

@@ -8,7 +8,9 @@ import math
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.conv import padding
-from ostinato.cpu.loops import Epilogue, KernelInfo, vector_access
+from ostinato.cpu.loops import vector_access
+from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel

@@ -4,7 +4,8 @@ import math
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i64
 from ostinato.cpu.conv.window import Taps, visit
-from ostinato.cpu.loops import Epilogue, KernelInfo
+from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import kernel
 from ostinato.cpu.matmul.routine import Extent, each, round_up

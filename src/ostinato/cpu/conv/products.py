@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
 from ostinato.cpu.conv import direct, padding, winograd
 from ostinato.cpu.conv.window import Taps, visit
-from ostinato.cpu.loops import Epilogue, KernelInfo
+from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul.driver import Driver
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
 from ostinato.cpu.matmul.schedule import Problem, sides

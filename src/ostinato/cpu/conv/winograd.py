@@ -13,7 +13,8 @@ import math
 from ostinato.cpu.builder import DTYPES, Module, Value, i1
 from ostinato.cpu.conv import padding, transforms
 from ostinato.cpu.conv.transforms import POINTS, TAPS
-from ostinato.cpu.loops import Epilogue, KernelInfo
+from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel

@@ -15,7 +15,6 @@ from ostinato.cpu.loops.dataflow import REDUCTIONS, Dataflow, Pass, analyse
 from ostinato.cpu.loops.reductions import Accumulator
 from ostinato.cpu.loops.schedule import LoopSchedule, choose_schedule
 from ostinato.cpu.loops.vector_access import padded
-from ostinato.cpu.target import Target
 from ostinato.plan.steps import Access, Kernel, aligned
 
 # A row longer than this would leave the cache, so later passes compute it again.
@@ -39,11 +38,6 @@ def for_any_length(kernel: Kernel) -> Kernel | None:
     if len(kernel.sizes) != 1 or kernel.ordered or len(analyse(kernel).passes) > 1:
         return None
     return replace(kernel, sizes=(TYPICAL_LENGTH,))
-
-
-def count_tasks(kernel: Kernel, target: Target) -> int:
-    """Return how many tasks a kernel has when it runs as code for any length."""
-    return choose_schedule(kernel, target, any_length=True)[1].tasks
 
 
 def scratch_offsets(flow: Dataflow, schedule: LoopSchedule) -> tuple[dict[int, int], int]:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from ostinato.cpu.builder import Builder, Module, Type, Value
-from ostinato.cpu.loops import KernelInfo, kernel_function, operand
+from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
 from ostinato.cpu.matmul import packing
 from ostinato.cpu.matmul.routine import Extent, Int, each, round_up
 from ostinato.cpu.matmul.tiles import Panels, Sums

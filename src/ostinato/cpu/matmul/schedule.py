@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ostinato.cpu.builder import Type
-from ostinato.cpu.loops import Epilogue
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.packing import run_length
 from ostinato.cpu.matmul.routine import Blocks, ceil_div, round_up

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ostinato.cpu.builder import Module, i32, ptr
-from ostinato.cpu.loops import KernelInfo, kernel_function
+from ostinato.cpu.loops.abi import KernelInfo, kernel_function
 from ostinato.cpu.symbolic.parameters import Parameters, abstract
 from ostinato.plan import forms
 from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref

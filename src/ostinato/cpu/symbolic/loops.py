@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ostinato.cpu.builder import Module
-from ostinato.cpu.loops import KernelInfo, kernel_function
+from ostinato.cpu.loops.abi import KernelInfo, kernel_function
 from ostinato.cpu.loops.dataflow import analyse
 from ostinato.cpu.loops.nest import Nest, scratch_offsets
 from ostinato.cpu.loops.schedule import (

@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import DTYPES, Module, Value
-from ostinato.cpu.loops import Epilogue, KernelInfo
+from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.driver import Driver, Extents, Operands, panels_at
 from ostinato.cpu.matmul.frame import Frame, kernel

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ostinato.cpu.builder import Builder, Value, i64
-from ostinato.cpu.loops import operand
+from ostinato.cpu.loops.abi import operand
 from ostinato.cpu.matmul.routine import Int
 from ostinato.ir.polynomial import Polynomial, typical
 

@@ -48,11 +48,6 @@ def has_tags() -> bool:
     return all(0 < earlier < later for earlier, later in itertools.pairwise(tags))
 
 
-def lookup(table: Value, key: Value) -> Value:
-    """Return a key's value, borrowed, or null if there is none or an error."""
-    return table.b.call("PyDict_GetItemWithError", i64, table, key)
-
-
 def namespace(owner: Value) -> Value:
     """Return a new reference to the dict behind an object's attributes, or null."""
     b = owner.b

@@ -87,14 +87,14 @@ def _sort(spans: Value, count: Value, widest_gap: Value) -> None:
     def row(index: Value) -> Value:
         return spans + index * _SPAN_WORDS
 
-    with b.repeat() as passes:
+    with b.repeat() as finished:
         with b.loop(gap.value, count) as i:
             moving, place = row(i).load(lanes=_SPAN_WORDS), b.variable(i)
-            with b.while_(lambda: place.value >= gap.value) as shifts:
+            with b.while_(lambda: place.value >= gap.value) as placed:
                 earlier = row(place.value - gap.value)
-                shifts.leave_if(earlier[_FIRST] <= moving.lane(_FIRST))
+                b.jump_if(earlier[_FIRST] <= moving.lane(_FIRST), placed)
                 row(place.value).store(earlier.load(lanes=_SPAN_WORDS))
                 place.value -= gap.value
             row(place.value).store(moving)
-        passes.leave_if(gap.value == 1)
+        b.jump_if(gap.value == 1, finished)
         gap.value = b.max(gap.value * 5 // 11, 1)

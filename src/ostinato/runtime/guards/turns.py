@@ -194,15 +194,15 @@ def _define_wait(module: Module) -> None:
         (turn,) = b.args
         shared, verdict, sleep = _words(b), b.variable(Verdict.GO.value), b.stack(i64, 2)
         sleep[0], sleep[1] = 0, _SLEEP
-        with b.repeat() as waiting:
+        with b.repeat() as done:
             found = b.call("blocker", i64, turn)
-            waiting.leave_if(found == 0)
+            b.jump_if(found == 0, done)
             other, now = found.to(WORDS), threads.now(b)
             verdict.value = Verdict.GAVE_UP.value
             other[_Turn.NOTICED] = b.select(other[_Turn.NOTICED] == 0, now, other[_Turn.NOTICED])
             in_python = (other[_Turn.KIND] == Kind.PYTHON.value) & (other[_Turn.STARTED] != 0)
             timeout = b.select(in_python, _FOR_PYTHON, _FOR_A_REPLAY)
-            waiting.leave_if(now - other[_Turn.NOTICED] > timeout)
+            b.jump_if(now - other[_Turn.NOTICED] > timeout, done)
             verdict.value = Verdict.WAITED.value
             shared[_WAITERS] += 1
             seen = changes(b) & 0xFFFF_FFFF

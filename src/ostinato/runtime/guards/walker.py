@@ -120,7 +120,7 @@ def fields(m: Walker, of: Value, watched: Value, absent: Value) -> None:
     b, table = m.b, m.dict_in(of)
     present = m.cursor.value[0]
     with m.each(2) as (_, out, key):
-        found = dicts.lookup(table, key)
+        found = b.call("PyDict_GetItemWithError", i64, table, key)
         m.fail_if(found == 0)
         m.load(out, found)
     with b.when(read(table, python.SIZE) != present):

@@ -81,11 +81,6 @@ class Runner(Machine):
     def matches(self, obj: Value, spec: Value) -> Value:
         return self.b.call("matches", i8, obj, spec) != 0
 
-    def take_gil(self) -> None:
-        with self.b.when(self.thread.value != 0):
-            self.b.call("PyEval_RestoreThread", void, self.thread.value)
-            self.thread.value = 0
-
     def go_below_autograd(self) -> None:
         self.outer_grad.value = _grad_mode(self.b)
         self.b.call(_EXCLUDE_KEYS, void, self.key_guard, self.keys.value)
@@ -273,7 +268,9 @@ def release_gil(m: Runner) -> None:
 
 @instruction
 def take_gil(m: Runner) -> None:
-    m.take_gil()
+    with m.b.when(m.thread.value != 0):
+        m.b.call("PyEval_RestoreThread", void, m.thread.value)
+        m.thread.value = 0
 
 
 @instruction
@@ -291,7 +288,7 @@ def pause(m: Runner, inputs: Value) -> None:
         waited, had_gil = b.variable(0), m.thread.value == 0
         # Only the main thread handles signals, so no other takes the GIL for them.
         with b.when(had_gil | (b.call("syscall", i64, _GETTID).to(i32) == b.call("getpid", i32))):
-            m.take_gil()
+            take_gil.emit(m)
             waited.value = threads.now(b) - now
             m.run_handlers(at(inputs))
             with b.when(~had_gil):
@@ -414,7 +411,7 @@ def _define_run(module: Module) -> None:
         b.place(walking)
         m.walk(INSTRUCTIONS)
         b.place(m.failure)
-        m.take_gil()
+        take_gil.emit(m)
         is_exit = b.variable(False)
         with b.when(~m.interrupted.value):
             is_exit.value = python.clear_failure(b)

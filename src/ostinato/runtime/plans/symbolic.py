@@ -3,7 +3,6 @@
 import array
 import ctypes
 import functools
-import struct
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +18,7 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
 from ostinato.locks import new_lock
 from ostinato.plan.steps import ArenaSlice, Plan, Ref
-from ostinato.runtime.capi.python import WORDS
+from ostinato.runtime.capi.python import WORDS, float_bits
 from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import CpuExecutable
 from ostinato.runtime.plans.arenas import Arena
@@ -37,9 +36,8 @@ class SymbolicPlan:
     """
 
     def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
-        self.plan, self.domain = plan, domain
-        self._tables = tables
-        self._compiler = Compiler(plan, domain)
+        self.plan, self.domain, self.tables = plan, domain, tables
+        self.compiler = Compiler(plan, domain)
         self._lock = new_lock()
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
@@ -66,7 +64,7 @@ class SymbolicPlan:
 
     def _instance(self, timed: bool) -> "_Instance":
         with self._lock, plainly():
-            return _Instance(self.plan, self.domain, self._tables, self._compiler, timed)
+            return _Instance(self, timed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,19 +91,13 @@ class _Setting:
 class _Instance:
     """A table and an arena for one call at a time. A *cell* is a word that depends on sizes."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        domain: Domain,
-        tables: Sequence[torch.dtype],
-        compiler: Compiler,
-        timed: bool,
-    ) -> None:
+    def __init__(self, owner: SymbolicPlan, timed: bool) -> None:
+        plan, domain, compiler = owner.plan, owner.domain, owner.compiler
         self.key: Any = None
         compiler.cells = []
         launches = compiler.launches()
         self.tables = []
-        for dtype in tables:
+        for dtype in owner.tables:
             numbers = domain.numbers[dtype]
             spare = domain.tables[dtype].type.numel - len(numbers)
             buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
@@ -148,7 +140,7 @@ class _Instance:
 
 
 def _word(number: Any, dtype: torch.dtype) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0] if dtype.is_floating_point else number
+    return float_bits(number) if dtype.is_floating_point else number
 
 
 class _Table(Table):
