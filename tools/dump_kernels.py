@@ -287,6 +287,7 @@ def all_cases() -> dict[str, Callable[[Dump], None]]:
 # Text that is the same in every run
 
 _SYMBOL = re.compile(r'@"([^"]*)"')
+_DESCRIPTION = re.compile(r'\[(\d+) x i8\] c"\[(\\22\w+\\22, \d+, \d+)\]')
 
 
 def distinct(texts: Iterable[str]) -> list[str]:
@@ -300,6 +301,15 @@ def masked(graph_or_plan: Any) -> str:
     return re.sub(r"<[\w.]+ object at 0x[0-9a-f]+>", "<object>", text)
 
 
+def masked_module(module: str) -> str:
+    """LLVM text without addresses, and with a kernel's description as earlier dumps have it.
+
+    The description was once a list of kernels, each with a fourth number that was always zero.
+    """
+    module = re.sub(r"inttoptr \(i64 \d{6,}", "inttoptr (i64 0", module)
+    return _DESCRIPTION.sub(lambda m: f'[{int(m[1]) + 5} x i8] c"[[{m[2]}, 0]]', module)
+
+
 def defined_in(module: str) -> list[str]:
     """The names of the functions that LLVM text defines."""
     return re.findall(r'(?m)^define [^@]*@"([^"]*)"', module)
@@ -310,7 +320,7 @@ def split_modules(dump: Dump) -> tuple[list[str], list[str]]:
 
     A routine's name may be the `repr` of a class, so a hash of its code takes the name's place.
     """
-    modules = distinct(re.sub(r"inttoptr \(i64 \d{6,}", "inttoptr (i64 0", m) for m in dump.modules)
+    modules = distinct(map(masked_module, dump.modules))
     routines = {n: m for m in modules for n in defined_in(m) if n in dump.routine_names}
 
     def renamed(module: str, own: str | None = None) -> str:

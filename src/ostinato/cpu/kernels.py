@@ -220,9 +220,9 @@ class Compiler:
 def _build(key: Hashable, generate: Generator) -> tuple[linker.Code, KernelInfo]:
     def with_contents(module: Module) -> None:
         # The code describes itself, as `generate` does not run when the code comes from a cache.
-        contents = json.dumps([[*astuple(generate(module)), 0]])
+        contents = json.dumps(astuple(generate(module)))
         with module.function("contents", ptr, []) as b:
             b.ret(b.data(contents.encode() + b"\0"))
 
     code = linker.compile(("kernel", key), with_contents)
-    return code, KernelInfo(*json.loads(code.function("contents", ctypes.c_char_p)())[0][:3])
+    return code, KernelInfo(*json.loads(code.function("contents", ctypes.c_char_p)()))
