@@ -24,6 +24,7 @@ from torch.utils._sympy.numbers import int_oo
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen
+from ostinato.patches import Assigned, patched
 
 aten = torch.ops.aten
 
@@ -47,6 +48,8 @@ _UPSAMPLERS = (
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
+# Torch logs a traceback here for each shape rule that raises.
+_RULE_LOG = logging.getLogger(FakeTensor.__module__)
 _LACKS_SYMBOLS = re.compile("with symbolic sizes|only concrete integers|symbolic shapes")
 
 
@@ -225,19 +228,8 @@ class Symbols:
 
     def infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Return the result of `op` on tensors that `fake` made."""
-        with self._mode, enable_python_dispatcher(), _quietly():
+        with self._mode, enable_python_dispatcher(), Assigned(_RULE_LOG, disabled=True):
             return (meta_table[op] if op in _PLAIN_RULES else op)(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence the traceback that torch logs for each shape rule that raises."""
-    logger = logging.getLogger(FakeTensor.__module__)
-    was, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was
 
 
 def example_of(size: Any) -> Any:
@@ -309,14 +301,11 @@ def keeping(tensors: Sequence[Tensor]) -> Iterator[None]:
 @contextlib.contextmanager
 def upsampling_symbolically() -> Iterator[None]:
     """Keep sizes symbolic in `interpolate`, whose C++ would ask for the value of each."""
-    originals = {name: getattr(torch._C._nn, name) for name in _UPSAMPLERS}
-    try:
-        for name, original in originals.items():
-            setattr(torch._C._nn, name, functools.partial(_upsample, name, original))
+    with contextlib.ExitStack() as stack:
+        for name in _UPSAMPLERS:
+            symbolic = functools.partial(_upsample, name, getattr(torch._C._nn, name))
+            stack.enter_context(patched(torch._C._nn, name, symbolic))
         yield
-    finally:
-        for name, original in originals.items():
-            setattr(torch._C._nn, name, original)
 
 
 def _upsample(name: str, original: Any, x: Tensor, sizes: Any, *rest: Any) -> Tensor:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import transforms_are_active
+from ostinato.patches import patched
 
 _C = torch._C
 SET_GRAD_MODE = _C._set_grad_enabled
@@ -296,17 +297,3 @@ def _answering(function: Any, answer: Callable[[], Any]) -> Iterator[None]:
     finally:
         function.__code__ = code
         function.__kwdefaults__ = defaults
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, new: Any) -> Iterator[None]:
-    """Set an attribute of `owner` for the length of the block."""
-    old = vars(owner).get(name)
-    try:
-        setattr(owner, name, new)
-        yield
-    finally:
-        if old is not None:
-            setattr(owner, name, old)
-        elif name in vars(owner):
-            delattr(owner, name)

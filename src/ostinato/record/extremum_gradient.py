@@ -12,7 +12,7 @@ from torch import Tensor
 from ostinato._torch.autograd import running_node
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen_by_function_modes
-from ostinato.record.patches import Assigned
+from ostinato.patches import Assigned
 
 aten = torch.ops.aten
 

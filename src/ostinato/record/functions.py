@@ -16,8 +16,8 @@ from ostinato._torch import recording as private
 from ostinato._torch.stacks import Leavable
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves, substitute
+from ostinato.patches import Assigned, patched
 from ostinato.record.operators import Operators
-from ostinato.record.patches import Assigned, patched
 from ostinato.record.scalars import numbers, positions
 from ostinato.record.scalars.symbolic import store, symbol_for
 

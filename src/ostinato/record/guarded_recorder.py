@@ -8,6 +8,7 @@ import torch
 
 from ostinato._torch.autograd import applications_visible
 from ostinato.diagnostics import Unsupported
+from ostinato.patches import Assigned
 from ostinato.record import backward, threads
 from ostinato.record.build_recording import Observations, RecordingBuilder
 from ostinato.record.builtin_patches import BuiltinPatches
@@ -178,8 +179,7 @@ class GuardedRecorder(Recorder):
     def _step_aside(self) -> None:
         """Give a refused call, which may run long, its real numbers, threads and collector."""
         tape = self.tape
-        was_busy, tape.busy = tape.busy, True
-        try:
+        with Assigned(tape, busy=True):
             if self.walk and tape.proxies and tape.is_running:
                 proxies.remove(self.walk, None)
                 outermost = GuardedRecorder._watched.__code__
@@ -187,8 +187,6 @@ class GuardedRecorder(Recorder):
             if not tape.is_symbolic and (tape.is_running or not tape.proxies):
                 threads.resume()
             self._collections.release()
-        finally:
-            tape.busy = was_busy
 
     def _retire_proxies(self, result: Any) -> Any:
         if self.walk and self.tape.proxies and not self._is_retired:

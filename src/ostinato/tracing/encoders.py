@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ostinato._torch.tracing import PATCHING, patched
+from ostinato._torch.tracing import PATCHING
+from ostinato.patches import patched
 from ostinato.tracing.notes import current_notes
 
 #: Whether the user allows the fused paths; None outside `unfused_transformers`.

@@ -15,7 +15,7 @@ from ostinato.export.errors import TraceError
 from ostinato.export.interpreter import PythonCall
 from ostinato.export.structure import CONSTANTS
 from ostinato.ir.graph import Node, leaves
-from ostinato.record.patches import Assigned
+from ostinato.patches import Assigned
 from ostinato.tracing.notes import Notes
 
 _library = torch.library.Library("ostinato", "FRAGMENT")

@@ -22,7 +22,7 @@ from ostinato.export.interpreter import PythonCall
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node
-from ostinato.record.patches import Assigned
+from ostinato.patches import Assigned
 from ostinato.record.state.undo import Undo
 from ostinato.tracing.build_trace import Variant, build_variant, tidy
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record

@@ -23,11 +23,11 @@ from ostinato._torch.tracing import BACKEND_FLAGS, SETTINGS_READ
 from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
+from ostinato.patches import Assigned
 from ostinato.record.bytecode.sites import Action, Site, sites_in
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.heap import Collections
 from ostinato.record.hooks import PythonHooks, is_import
-from ostinato.record.patches import Assigned
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state import calls
 from ostinato.tracing.notes import Notes, current_notes

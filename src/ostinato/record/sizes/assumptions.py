@@ -19,7 +19,7 @@ from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.expressions import UNDEFINED, always, apply, is_symbolic, kind_of
 from ostinato.ir.sizes import Assumption, evaluate, symbols_of
 from ostinato.ir.specialise import holds
-from ostinato.record.patches import Assigned
+from ostinato.patches import Assigned
 from ostinato.record.sizes.arithmetic import Arithmetic
 from ostinato.record.sources import Owner, model_line, owner_of
 from ostinato.record.tape import Tape

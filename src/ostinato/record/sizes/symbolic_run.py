@@ -18,10 +18,10 @@ from ostinato._torch import fake
 from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
-from ostinato._torch.tracing import patched
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Type, Value, leaves, substitute
 from ostinato.ir.sizes import extent, innermost_first
+from ostinato.patches import patched
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.as_numbers import symbols_as_numbers
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from ostinato._torch.recording import is_plumbing
-from ostinato.record.patches import patched
+from ostinato.patches import patched
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.rebuild import Rebuilder

@@ -1,4 +1,4 @@
-"""Replaces attributes of a module or an object for the length of a block."""
+"""Replaces attributes of a module, a class or an object for the length of a block."""
 
 import contextlib
 import sys
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Assigned:
-    """Sets attributes of `owner` for a block. The hook would watch `contextlib`'s frames."""
+    """Sets attributes of `owner` for a block. The recorder would watch `contextlib`'s code."""
 
     def __init__(self, owner: Any, **values: Any) -> None:
         self._owner, self._values = owner, values
@@ -24,15 +24,22 @@ class Assigned:
 
 
 @contextlib.contextmanager
-def patched(module: types.ModuleType, name: str, replacement: Any) -> Iterator[None]:
-    """Replace `module.name`. Afterwards mend each new module that imported the replacement."""
-    original, count = getattr(module, name), len(sys.modules)
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Replace an attribute of a class or a module for a block, or give a class a new one.
+
+    Afterwards, each module that imported a module's replacement meanwhile is given the original.
+    """
+    original, count = vars(owner).get(name), len(sys.modules)
+    is_module = isinstance(owner, types.ModuleType)
     try:
-        setattr(module, name, replacement)
+        setattr(owner, name, replacement)
         yield
     finally:
-        setattr(module, name, original)
-        for new in list(sys.modules.values())[count:]:
+        if original is not None:
+            setattr(owner, name, original)
+        elif name in vars(owner):
+            delattr(owner, name)
+        for new in list(sys.modules.values())[count:] if is_module else ():
             if issubclass(type(new), types.ModuleType):
                 scope = object.__getattribute__(new, "__dict__")
                 scope.update({key: original for key in scope if scope[key] is replacement})
