@@ -4,6 +4,10 @@ Most of the others only spare an in-place write. Those listed here can give othe
 or skip a check. Each has a test of whether it will do for this call. If not, the modes are hidden,
 and eager's formula is recorded with its branches on values as checks. The mode's formula is
 preferred because it has no such branches, and is the one that a symbolic run gets.
+
+The gradient of `max`, `min` and `median` over a whole tensor is mended instead. On a CPU, eager
+writes it into zeros. Under a mode torch multiplies it by a mask, which turns a gradient that is not
+finite into NaN at every other element.
 """
 
 import functools
@@ -15,9 +19,11 @@ from torch import Tensor
 
 from ostinato._torch import autograd as private
 from ostinato._torch import stacks
+from ostinato._torch.ops import OpOverload
 from ostinato._torch.recording import unseen, unseen_by_function_modes
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import leaves
+from ostinato.patches import Assigned
 from ostinato.record.aliases import Memory
 from ostinato.record.scalars import numbers
 
@@ -90,6 +96,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _BACKWARDS = {torch.autograd.grad: "outputs", torch.autograd.backward: "tensors"}
 _SOLVERS = {"LinalgEigBackward0": torch.linalg.eig, "LinalgEighBackward0": torch.linalg.eigh}
+_EXTREMA = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
+_MAKES_MASK, _APPLIES_MASK = torch.ops.aten.logical_or_.default, torch.ops.aten.mul.Tensor
+
+
+def written_into_zeros(mask: Tensor, share: Tensor) -> Tensor:
+    """Return eager's gradient of an extremum, in place of `mask * share`."""
+    return torch.where(mask, share, share.new_zeros(())).contiguous()
 
 
 @functools.cache
@@ -111,6 +124,8 @@ class EagerFormulas:
 
     def __init__(self, memory: Memory) -> None:
         self._memory, self._tape = memory, memory.tape
+        self._node: Any = None
+        self._mask: Tensor | None = None
 
     def call(self, func: Any, name: str, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         """Return `run()`, which calls `func`."""
@@ -121,10 +136,22 @@ class EagerFormulas:
             return run()
         return self._hidden(run)
 
-    def call_node(self, node: Any, run: Callable[[], Any]) -> Any:
-        """Return `run()`, which calls `node` outside the engine."""
-        read = self._assumed if self._tape.is_symbolic else bool
-        return self._hidden(run) if self._differs(node, read) else run()
+    def call_node(self, node: Any, *grads: Tensor | None) -> Any:
+        """Call a node of autograd by itself, outside the engine."""
+        differs = self._differs(node, self._assumed if self._tape.is_symbolic else bool)
+        with Assigned(self, _node=node):
+            return self._hidden(lambda: node(*grads)) if differs else node(*grads)
+
+    def is_masking(self, func: OpOverload, args: Any) -> bool:
+        """Return whether `func` masks an extremum's gradient. Ask this of each operator in turn."""
+        if func is _MAKES_MASK:
+            node = self._node or private.running_node()
+            self._mask = args[0] if node and node.name() in _EXTREMA else None
+        elif func is _APPLIES_MASK and self._mask is not None:
+            mask, self._mask = self._mask, None
+            with unseen_by_function_modes():
+                return args[0] is mask and mask.is_cpu
+        return False
 
     def _assumed(self, verdict: Any) -> bool:
         """Take a test to pass and record a check of that, since a symbolic run has no values."""

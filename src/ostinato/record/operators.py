@@ -22,8 +22,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves, substitute
 from ostinato.record.aliases import Memory
-from ostinato.record.eager_formulas import EagerFormulas
-from ostinato.record.extremum_gradient import ExtremumGradient, written_into_zeros
+from ostinato.record.eager_formulas import EagerFormulas, written_into_zeros
 from ostinato.record.hooks import Unhooked
 from ostinato.record.opaque import Opaque
 from ostinato.record.scalars import numbers
@@ -69,15 +68,8 @@ class Operators(DispatchMode):
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
         self.opaque = Opaque(self.tape)
-        self.extremum_gradient = ExtremumGradient()
         self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
-
-    def call_node(self, node: Any, *grads: Tensor | None) -> Any:
-        """Call a node of autograd by itself, with the formula that it has in eager."""
-        return self.eager_formulas.call_node(
-            node, lambda: self.extremum_gradient.call(node, *grads)
-        )
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
@@ -88,7 +80,7 @@ class Operators(DispatchMode):
         if is_composite(func):
             with self:
                 return decomposed(func, args, kwargs)
-        if self.extremum_gradient.is_masking(func, args):
+        if self.eager_formulas.is_masking(func, args):
             with private.unseen_by_function_modes(), self:
                 return written_into_zeros(*args)
         by_rule = self._rules.covers(func)
@@ -178,7 +170,7 @@ class Operators(DispatchMode):
             if func.name() in _ABSOLUTE_OFFSETS:
                 self.fix_place(given[0][0])
             if torch.Tag.inplace_view in func.tags or func.name() in _RESIZES:
-                self._change_layout(func, args[0], *given)
+                self._change_layout(func, args[0], given[0])
             else:
                 self._call(func, args, kwargs, given[0], given[1], returned)
             if func.name() in _EMPTIES:
@@ -228,7 +220,7 @@ class Operators(DispatchMode):
             return value
         return self._grow(out, value, keep=False)
 
-    def _change_layout(self, func: OpOverload, tensor: Tensor, given: Any, options: Any) -> None:
+    def _change_layout(self, func: OpOverload, tensor: Tensor, given: Any) -> None:
         """Record `t_`, `resize_` or their kin, after which the tensor is another view."""
         memory, old = self.memory, given[0]
         if old.type.opaque:

@@ -148,7 +148,7 @@ class Steps:
         slots = [type_ if slot in present else None for slot, type_ in enumerate(step.slots)]
 
         def compute(*grads: Tensor | None) -> list[Tensor | None]:
-            returned = leaves(self._formulas.operators.call_node(node, *grads))
+            returned = leaves(self._formulas.operators.eager_formulas.call_node(node, *grads))
             return [self._fitted(grad, edge) for grad, edge in zip(returned, step.edges)]
 
         formula = self._formulas.record(compute, slots, differentiable, rejection(step.name))
