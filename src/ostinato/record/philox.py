@@ -14,14 +14,12 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
-from ostinato._torch.draws import untransformed
 from ostinato._torch.modes import DispatchMode, decomposed, is_composite
-from ostinato._torch.ops import OpOverload
+from ostinato._torch.ops import OpOverload, untransformed
 from ostinato.diagnostics import Source
-from ostinato.ir.philox import philox_rand
 from ostinato.ir.philox_words import BLOCK
 from ostinato.record.hooks import Removable
-from ostinato.record.philox_rules import RULES
+from ostinato.record.philox_rules import RULES, Stream
 from ostinato.record.sources import user_line
 from ostinato.record.state.kinds import Transparent
 
@@ -42,11 +40,11 @@ class Functional(Transparent):
     def __call__(
         self, seed: Tensor, offset: Tensor, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, Tensor]:
-        draws = _Draws(seed, offset)
+        draws = _Draws(stream := Stream(seed, offset))
         with draws, draws.watching_generator():
             result = self.__wrapped__(*args, **kwargs)
         with private.unseen_by_function_modes(), untransformed():
-            return result, (draws.offset + (BLOCK - 1)) & -BLOCK
+            return result, (stream.offset + (BLOCK - 1)) & -BLOCK
 
 
 class _Draws(DispatchMode, Removable):
@@ -54,9 +52,9 @@ class _Draws(DispatchMode, Removable):
 
     supports_higher_order_operators = True
 
-    def __init__(self, seed: Tensor, offset: Tensor) -> None:
+    def __init__(self, stream: Stream) -> None:
         super().__init__()
-        self.seed, self.offset = seed, offset
+        self._stream = stream
         # Code that saves or sets the default generator's state, as checkpointing does, counts on
         # that state to decide the draws that follow, perhaps again after this call has returned.
         self._stands_aside = False
@@ -85,7 +83,7 @@ class _Draws(DispatchMode, Removable):
         if any(isinstance(arg, torch.Generator) for arg in (*args, options.pop("generator", None))):
             return func(*args, **kwargs)
         if func in RULES and not self._stands_aside:
-            found = RULES[func](self, *args, **options)
+            found = RULES[func](self._stream, *args, **options)
             if found is not None:
                 return found
         found = func(*args, **kwargs)
@@ -98,18 +96,6 @@ class _Draws(DispatchMode, Removable):
             )
             noted[f"this call of {func.overloadpacket} {why}", user_line()] = None
         return found
-
-    def covers(self, tensor: Tensor) -> bool:
-        # A subclass with its own dispatch, such as a sharded tensor, has its own idea of a draw.
-        ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        strided = tensor.layout == torch.strided and not tensor.is_nested
-        return ordinary and strided and not tensor.is_meta
-
-    def take(self, like: Tensor, distribution: str, dtype: torch.dtype) -> Tensor:
-        values, self.offset = philox_rand(
-            like.shape, self.seed, self.offset, distribution, dtype, like.device
-        )
-        return values
 
     @contextlib.contextmanager
     def watching_generator(self) -> Iterator[None]:

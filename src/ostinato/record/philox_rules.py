@@ -5,12 +5,13 @@ gives None, before it has drawn, for what it leaves to eager: above all, what ea
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ostinato._torch.draws import assert_true
+from ostinato._torch.ops import assert_true
+from ostinato.ir.philox import philox_rand
 
 aten = torch.ops.aten
 
@@ -22,18 +23,30 @@ _COARSEST_PROBABILITY = 2.0**-12
 _MOST_SCALED = 2**32
 
 
-class Source(Protocol):
-    """The stream from which a rule draws."""
+class Stream:
+    """The seed and the present offset from which the rules draw."""
 
-    def covers(self, tensor: Tensor) -> bool:
-        """Return whether values can be drawn for `tensor`."""
+    def __init__(self, seed: Tensor, offset: Tensor) -> None:
+        # Not a dataclass's: the recorder would take that generated code for the user's.
+        self.seed, self.offset = seed, offset
 
     def take(self, like: Tensor, distribution: str, dtype: torch.dtype) -> Tensor:
-        """Return the next values of the stream, in the sizes and on the device of `like`."""
+        """Return the next values, in the sizes and on the device of `like`."""
+        values, self.offset = philox_rand(
+            like.shape, self.seed, self.offset, distribution, dtype, like.device
+        )
+        return values
+
+
+def _can_draw_for(tensor: Tensor) -> bool:
+    # A subclass with its own dispatch, such as a sharded tensor, has its own idea of a draw.
+    ordinary = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    strided = tensor.layout == torch.strided and not tensor.is_nested
+    return ordinary and strided and not tensor.is_meta
 
 
 Rule = Callable[..., Any]
-#: By overload. A rule takes a `Source`, then the operator's arguments but for `generator`.
+#: By overload. A rule takes a `Stream`, then the operator's arguments but for `generator`.
 RULES: dict[Any, Rule] = {}
 
 
@@ -49,10 +62,10 @@ def _fills(*ops: Any, dtypes: Sequence[torch.dtype]) -> Callable[[Rule], Rule]:
     """Register a rule for an in-place operator, from a function that gives the values to store."""
 
     def register(values_for: Rule) -> Rule:
-        def fill(source: Source, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-            if x.dtype not in dtypes or not source.covers(x):
+        def fill(stream: Stream, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+            if x.dtype not in dtypes or not _can_draw_for(x):
                 return None
-            values = values_for(source, x, *args, **kwargs)
+            values = values_for(stream, x, *args, **kwargs)
             return None if values is None else x.copy_(values)
 
         return _rule(*ops)(fill)
@@ -78,33 +91,33 @@ def _require(condition: Tensor, message: str) -> None:
 
 
 @_fills(aten.uniform_.default, dtypes=_FLOATS)
-def uniform(source: Source, x: Tensor, low: float = 0, high: float = 1) -> Tensor | None:
+def uniform(stream: Stream, x: Tensor, low: float = 0, high: float = 1) -> Tensor | None:
     most = torch.finfo(x.dtype).max
     if not (-most <= low <= high <= most and high - low <= most):
         return None
-    units = source.take(x, "uniform", _working(x.dtype))
+    units = stream.take(x, "uniform", _working(x.dtype))
     values = _scaled(units, high - low, low).to(x.dtype)
     # Rounding may reach the upper bound, which is excluded.
     return values if values is units else values.masked_fill(values >= high, low)
 
 
 @_fills(aten.normal_.default, dtypes=_FLOATS)
-def normal(source: Source, x: Tensor, mean: float = 0, std: float = 1) -> Tensor | None:
-    return _scaled(source.take(x, "normal", _working(x.dtype)), std, mean) if std >= 0 else None
+def normal(stream: Stream, x: Tensor, mean: float = 0, std: float = 1) -> Tensor | None:
+    return _scaled(stream.take(x, "normal", _working(x.dtype)), std, mean) if std >= 0 else None
 
 
 @_fills(aten.bernoulli_.float, aten.bernoulli_.Tensor, dtypes=(*_FLOATS, *_INTEGERS, torch.bool))
-def bernoulli(source: Source, x: Tensor, p: float | Tensor = 0.5) -> Tensor | None:
+def bernoulli(stream: Stream, x: Tensor, p: float | Tensor = 0.5) -> Tensor | None:
     if isinstance(p, Tensor):
-        if p.dtype not in _FLOATS or not source.covers(p):
+        if p.dtype not in _FLOATS or not _can_draw_for(p):
             return None
         _require((p >= 0) & (p <= 1), "Expected p_in >= 0 && p_in <= 1 to be true, but got false")
         chances = p.to(x.device).expand(x.shape)
-        return source.take(x, "uniform", _working(p.dtype)) < chances
+        return stream.take(x, "uniform", _working(p.dtype)) < chances
     if not 0 <= p <= 1:
         return None
     fine = 0 < min(p, 1 - p) < _COARSEST_PROBABILITY
-    return source.take(x, "uniform", torch.float64 if fine else torch.float32) < p
+    return stream.take(x, "uniform", torch.float64 if fine else torch.float32) < p
 
 
 @_fills(
@@ -113,7 +126,7 @@ def bernoulli(source: Source, x: Tensor, p: float | Tensor = 0.5) -> Tensor | No
     getattr(aten.random_, "from"),
     dtypes=(*_FLOATS, *_INTEGERS, torch.bool),
 )
-def integers(source: Source, x: Tensor, *bounds: Any) -> Tensor | None:
+def integers(stream: Stream, x: Tensor, *bounds: Any) -> Tensor | None:
     """Draw integers. The bounds are nothing, `high`, or `low` and a `high` that may be None."""
     least, most = _whole_numbers(x.dtype)
     low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
@@ -122,9 +135,9 @@ def integers(source: Source, x: Tensor, *bounds: Any) -> Tensor | None:
         return None
     outcomes = high - low
     if outcomes <= _MOST_SCALED:
-        scaled = source.take(x, "uniform", torch.float64) * outcomes
+        scaled = stream.take(x, "uniform", torch.float64) * outcomes
         return _scaled(scaled.to(torch.int64), 1, low)
-    bits = source.take(x, "uniform", torch.int64)
+    bits = stream.take(x, "uniform", torch.int64)
     if outcomes < 2**63:
         return _scaled(bits % outcomes, 1, low)
     # Half of all int64 or more: those outside are moved inside, by a sum that wraps round.
@@ -158,46 +171,46 @@ def _overloads(packet: Any) -> list[Any]:
 
 
 @_rule(*_overloads(aten.rand))
-def rand(source: Source, size: Sequence[int], **options: Any) -> Tensor | None:
-    return uniform(source, _blank(size, **options))
+def rand(stream: Stream, size: Sequence[int], **options: Any) -> Tensor | None:
+    return uniform(stream, _blank(size, **options))
 
 
 @_rule(*_overloads(aten.rand_like))
-def rand_like(source: Source, x: Tensor, **options: Any) -> Tensor | None:
-    return uniform(source, _blank_like(x, **options))
+def rand_like(stream: Stream, x: Tensor, **options: Any) -> Tensor | None:
+    return uniform(stream, _blank_like(x, **options))
 
 
 @_rule(*_overloads(aten.randn))
-def randn(source: Source, size: Sequence[int], **options: Any) -> Tensor | None:
-    return normal(source, _blank(size, **options))
+def randn(stream: Stream, size: Sequence[int], **options: Any) -> Tensor | None:
+    return normal(stream, _blank(size, **options))
 
 
 @_rule(*_overloads(aten.randn_like))
-def randn_like(source: Source, x: Tensor, **options: Any) -> Tensor | None:
-    return normal(source, _blank_like(x, **options))
+def randn_like(stream: Stream, x: Tensor, **options: Any) -> Tensor | None:
+    return normal(stream, _blank_like(x, **options))
 
 
 @_rule(*_overloads(aten.randint))
-def randint(source: Source, *bounds_and_size: Any, **options: Any) -> Tensor | None:
+def randint(stream: Stream, *bounds_and_size: Any, **options: Any) -> Tensor | None:
     *bounds, size = bounds_and_size
     options = options if "out" in options else {"dtype": torch.int64, **options}
-    return integers(source, _blank(size, **options), *bounds)
+    return integers(stream, _blank(size, **options), *bounds)
 
 
 @_rule(*_overloads(aten.randint_like))
-def randint_like(source: Source, x: Tensor, *bounds: Any, **options: Any) -> Tensor | None:
+def randint_like(stream: Stream, x: Tensor, *bounds: Any, **options: Any) -> Tensor | None:
     if isinstance(bounds[0], Tensor):
         if bounds[0].dim() or not bounds[0].is_cpu:
             return None
         bounds = (int(bounds[0]),)
-    return integers(source, _blank_like(x, **options), *bounds)
+    return integers(stream, _blank_like(x, **options), *bounds)
 
 
 @_rule(aten.normal.float_float, aten.normal.float_float_out)
 def normal_sized(
-    source: Source, mean: float, std: float, size: Sequence[int], **options: Any
+    stream: Stream, mean: float, std: float, size: Sequence[int], **options: Any
 ) -> Tensor | None:
-    return normal(source, _blank(size, **options), mean, std)
+    return normal(stream, _blank(size, **options), mean, std)
 
 
 @_rule(
@@ -205,10 +218,10 @@ def normal_sized(
     *(aten.normal.Tensor_float_out, aten.normal.float_Tensor_out, aten.normal.Tensor_Tensor_out),
 )
 def normal_around(
-    source: Source, mean: float | Tensor, std: float | Tensor = 1, out: Tensor | None = None
+    stream: Stream, mean: float | Tensor, std: float | Tensor = 1, out: Tensor | None = None
 ) -> Tensor | None:
     tensors = [operand for operand in (mean, std) if isinstance(operand, Tensor)]
-    if not all(x.dtype in _FLOATS and source.covers(x) for x in tensors):
+    if not all(x.dtype in _FLOATS and _can_draw_for(x) for x in tensors):
         return None
     if isinstance(std, Tensor):
         _require(std >= 0, "normal expects all elements of std >= 0.0")
@@ -218,24 +231,24 @@ def normal_around(
     x = _blank(size, out, dtype=tensors[0].dtype, device=tensors[0].device)
     if x.dtype not in _FLOATS:
         return None
-    return x.copy_(source.take(x, "normal", _working(x.dtype)) * std + mean)
+    return x.copy_(stream.take(x, "normal", _working(x.dtype)) * std + mean)
 
 
 @_rule(aten.bernoulli.default, aten.bernoulli.out)
-def bernoulli_of(source: Source, p: Tensor, out: Tensor | None = None) -> Tensor | None:
-    return bernoulli(source, _blank_like(p, out, memory_format=torch.contiguous_format), p)
+def bernoulli_of(stream: Stream, p: Tensor, out: Tensor | None = None) -> Tensor | None:
+    return bernoulli(stream, _blank_like(p, out, memory_format=torch.contiguous_format), p)
 
 
 @_rule(aten.bernoulli.p)
-def bernoulli_like(source: Source, x: Tensor, p: float) -> Tensor | None:
-    return bernoulli(source, _blank_like(x, memory_format=torch.contiguous_format), p)
+def bernoulli_like(stream: Stream, x: Tensor, p: float) -> Tensor | None:
+    return bernoulli(stream, _blank_like(x, memory_format=torch.contiguous_format), p)
 
 
 @_rule(aten.native_dropout.default)
 def dropout(
-    source: Source, x: Tensor, p: float, train: bool | None
+    stream: Stream, x: Tensor, p: float, train: bool | None
 ) -> tuple[Tensor, Tensor] | None:
     if train is False or x.dtype not in _FLOATS:
         return None
-    kept = bernoulli(source, _blank_like(x, dtype=torch.bool), 1 - p)
+    kept = bernoulli(stream, _blank_like(x, dtype=torch.bool), 1 - p)
     return None if kept is None else (x * kept * (0 if p == 1 else 1 / (1 - p)), kept)

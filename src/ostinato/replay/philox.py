@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch.draws import untransformed
+from ostinato._torch.ops import untransformed
 from ostinato.cpu import philox as native
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import philox as operators

@@ -6,7 +6,7 @@ from support.capture import capture
 from support.draw_examples import DRAWS, chances
 from support.optimised import assert_as_eager, calls, optimised
 
-from ostinato._torch.draws import assert_true
+from ostinato._torch.ops import assert_true
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.prims import Exit

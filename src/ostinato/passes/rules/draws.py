@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ostinato._torch.draws import assert_true
+from ostinato._torch.ops import assert_true
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.philox import PRIMITIVES, philox_rand
