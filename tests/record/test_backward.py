@@ -9,12 +9,14 @@ from support.scenarios import leaf
 from torch.utils.checkpoint import checkpoint
 
 import ostinato
+from ostinato._torch.autograd import next_sequence_number
 from ostinato.ir.derivative import OUTSIDE, Edge
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.interpreter import interpret
 from ostinato.passes.join_backward import join
 from ostinato.record import backward
 from ostinato.record.aliases import Memory
+from ostinato.record.backward.applications import Applications
 from ostinato.record.operators import Operators
 from ostinato.record.tape import Tape
 from ostinato.replay.autograd.segments import partition
@@ -23,11 +25,11 @@ from ostinato.replay.autograd.segments import partition
 def derived(fn, *inputs):
     memory = Memory(Tape())
     given = tuple(map(memory.value_of, inputs))
-    operators, since = Operators(memory), backward.mark()
+    operators, since = Operators(memory), next_sequence_number()
     with operators:
         outputs = fn(*inputs)
     graph = Graph(given, tuple(memory.tape.nodes), tuple(map(memory.value_of, outputs)))
-    applications = backward.Applications(keep=lambda thing: False, slot_of=lambda thing: None)
+    applications = Applications(keep=lambda thing: False, slot_of=lambda thing: None)
     return backward.derive(operators, graph, inputs, outputs, since, applications), outputs
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -78,15 +78,16 @@ def saved_as(node: Any, name: str) -> Tensor | None:
     return None if saved.unpack_hook else saved.data
 
 
-def nodes_below(roots: Iterable[Any]) -> set[Any]:
-    """Return the nodes that these tensors or gradient edges lead to."""
+def nodes_below(roots: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
+    """Return the nodes that these tensors or gradient edges lead to, going past none of `ends`."""
     pending = [r.grad_fn if isinstance(r, Tensor) else getattr(r, "node", None) for r in roots]
     met = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in met:
             met.add(node)
-            pending += [following for following, _ in node.next_functions]
+            if node not in ends:
+                pending += [following for following, _ in node.next_functions]
     return met
 
 

@@ -35,8 +35,7 @@ def structural(op: OpOverload) -> tuple[int | str, ...]:
 
 
 def _overloads(name: str) -> list[OpOverload]:
-    packet = getattr(torch.ops.aten, name, None)
-    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return overloads_named(getattr(torch.ops.aten, name, None))
 
 
 def _signature(op: OpOverload) -> list[tuple[str, bool]]:

@@ -62,12 +62,8 @@ def require(holds: bool, what: str) -> None:
 
 
 @functools.cache
+@plainly()
 def layout() -> TensorAbi:
-    with plainly():
-        return _discover()
-
-
-def _discover() -> TensorAbi:
     def blank(*sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(sizes, dtype=dtype, device="cpu")
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ostinato._torch import accumulators
+from ostinato._torch.autograd import nodes_below
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.record.sources import user_line
 from ostinato.record.state.guards import Guards
@@ -32,25 +33,13 @@ class Backward:
         accumulates = options.get("accumulate_grad", True)
         roots = given["t_outputs"]
         leaves = {id(root) for root in roots if isinstance(root, Tensor) and root.is_leaf}
-        pending: list[Any] = [
-            root.grad_fn if isinstance(root, Tensor) else root.node for root in roots
-        ]
-        met, older = set(), set()
-        while pending:
-            node = pending.pop()
-            if node is None or node in met:
-                continue
-            met.add(node)
-            if node in histories:
-                older.add(histories[node])
-            elif node.name().endswith("::AccumulateGrad"):
-                leaves.add(id(node.variable))
-            else:
-                pending += [following for following, _ in node.next_functions]
-        targets = {id(target) for target in options.get("inputs") or ()}
+        nodes = nodes_below(roots, ends=histories)
+        leaves |= {id(node.variable) for node in nodes if node.name().endswith("::AccumulateGrad")}
+        older = {histories[node] for node in nodes if node in histories}
+        targets = options.get("inputs") or ()
         # The engine stops at an older tensor if nothing else that it is asked for may lie beyond.
-        asked_of_older = {t for t in targets if t in older or t in histories.values()}
-        asks_leaves = any(getattr(t, "is_leaf", True) for t in options.get("inputs") or ())
+        asked_of_older = set(map(id, targets)).intersection(histories.values())
+        asks_leaves = any(getattr(target, "is_leaf", True) for target in targets)
         if older and (accumulates or asks_leaves or len(older | asked_of_older) > 1):
             raise Unsupported(
                 "its backward pass goes on into operators that ran before the call",

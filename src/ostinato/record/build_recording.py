@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 
 from ostinato._torch import recording as private
+from ostinato._torch.autograd import next_sequence_number
 from ostinato._torch.generator import address
+from ostinato._torch.tensor_abi import bump_versions
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Value
 from ostinato.record import backward
 from ostinato.record.autograd_run import guard_accumulators
+from ostinato.record.backward.applications import Applications
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions
 from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import find_changes
-from ostinato.record.state.guards import Guards, guard_state
+from ostinato.record.state.guards import Guards, StateGuards
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.state.settings import Settings
 from ostinato.record.state.tracked import GRAD, TrackedObject
@@ -42,13 +45,13 @@ class Observations:
     warned: Warned
     functions: Functions
     frames: Frames
-    applications: backward.Applications
+    applications: Applications
     #: The graph's input for each number that was given a proxy.
     numbers: dict[TrackedObject, Value]
     #: Objects that must be guarded by identity.
     kept: list[TrackedObject] = field(default_factory=list)
-    #: A mark that tells the call's nodes of autograd from older ones.
-    since: int = field(default_factory=backward.mark)
+    #: Autograd's sequence number before the call, which tells the call's nodes from older ones.
+    since: int = field(default_factory=next_sequence_number)
 
 
 class RecordingBuilder:
@@ -67,7 +70,7 @@ class RecordingBuilder:
         guards = self.guards = Guards()
         observed.settings.guard(guards, frames.c_calls.asked, tape.nodes)
         guard_abstract_classes(guards, walk)
-        guard_state(guards, walk, self.changes, self._matters)
+        StateGuards(guards, walk, self.changes, self._matters).emit()
 
         build = self.build = Rebuilder(guards, self.operators, observed.numbers)
         effects.repeat_changes(build, walk, self.changes)
@@ -95,8 +98,8 @@ class RecordingBuilder:
             self._require_differentiable(graph)
             places = {slot: at for at, slot in enumerate(slots.values())}
             bumps = tuple(places[slot] for slot in bumped)
-        else:
-            effects.bump(build, bumped)
+        elif bumped:
+            build.apply(bump_versions, *bumped)
         generators = tuple(self.operators.generators)
         self._require_known(generators)
         pins = {s.path: tape.pinned[v] for s, v in observed.numbers.items() if v in tape.pinned}
@@ -159,7 +162,7 @@ class RecordingBuilder:
         slot = self.guards.slots[tracked]
         if type(tracked.thing) in (int, float):
             return slot
-        return self.guards.load(tracked.path, lambda out: r.Apply(out, float, (slot,)))
+        return self.guards.apply(tracked.path, float, slot)
 
     def _guard_tensors(self) -> None:
         """Guard what a tensor's type does not say, where the call has depended on it."""

@@ -84,4 +84,5 @@ class CCalls:
         if type(thing) in kinds.LOCKS and self._walk and id(thing) in self._walk.by_id:
             file = frame.f_code.co_filename
             if owner_of(file) is not Owner.TORCH and file != functools.__file__:
-                raise obstacles.takes_a_lock()
+                reason = "it uses a lock, which a replay would not"
+                raise Unsupported(reason, advice="Take the lock outside the function.")

@@ -9,7 +9,8 @@ import torch
 from ostinato._torch.autograd import applications_visible
 from ostinato.diagnostics import Unsupported
 from ostinato.patches import Assigned
-from ostinato.record import backward, threads
+from ostinato.record import threads
+from ostinato.record.backward.applications import Applications
 from ostinato.record.build_recording import Observations, RecordingBuilder
 from ostinato.record.builtin_patches import BuiltinPatches
 from ostinato.record.frames import Frames
@@ -110,7 +111,7 @@ class GuardedRecorder(Recorder):
         patches = BuiltinPatches(tape, code_profile, follows_numbers)
         self.frames = self.frames_type(self.memory, patches, walk, self._collections)
         self.frames.modes = self.operators, self.functions
-        self.applications = backward.Applications(self._keep, self._slot_of)
+        self.applications = Applications(self._keep, self._slot_of)
         self.frames.handlers |= self.applications.handlers
         if walk:
             self.memory.known = walk.tensors

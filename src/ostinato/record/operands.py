@@ -182,7 +182,8 @@ class Operands:
         """Refuse a look at a frame from before the call. Torch only looks to name a line."""
         codes = [found.f_code for found, _ in traceback.walk_stack(frame)]
         if PythonHooks.run.__code__ not in codes[depth + 1 :] and innermost_owner() > Owner.TORCH:
-            raise obstacles.inspects_the_stack()
+            reason = "it inspects the stack of its caller, which cannot be guarded"
+            raise Unsupported(reason, advice="Pass it what it needs as an argument.")
 
     def _compare(self, frame: types.FrameType, slots: Slots) -> None:
         """Note the operands of `is`. Python keeps one object for each small integer."""

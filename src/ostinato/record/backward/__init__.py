@@ -18,13 +18,6 @@ from ostinato.record.backward.places import Places, is_piece
 from ostinato.record.backward.steps import Steps
 from ostinato.record.operators import Operators
 
-__all__ = ["Applications", "derive", "mark"]
-
-
-def mark() -> int:
-    """Return autograd's next sequence number, which tells a call's nodes from older ones."""
-    return private.next_sequence_number()
-
 
 def derive(
     operators: Operators,
@@ -39,8 +32,8 @@ def derive(
 
     The tape must still be open, and more numbers may be pinned on it. `inputs` and `outputs` are
     the call's real objects. They, their history and the generators are left as they were, and the
-    result holds none of them. `since` is the `mark()` from before the call. `changes_python` says
-    that the call has effects on Python's state. Raises `Unsupported`.
+    result holds none of them. `since` is autograd's sequence number from before the call.
+    `changes_python` says that the call has effects on Python's state. Raises `Unsupported`.
     """
     if found := applications.obstacle:
         raise Unsupported(found.reason, found.source, found.advice)
@@ -95,7 +88,7 @@ def _refuse_new_histories(graph: Graph, inputs: Sequence[Any], since: int) -> No
     writers = {target.root: node for node in graph.nodes for target in node.writes}
     for value, tensor in zip(graph.inputs, inputs):
         node = tensor.grad_fn if isinstance(tensor, Tensor) and value in writers else None
-        if node and private.sequence_number(node) in range(since, mark()):
+        if node and private.sequence_number(node) in range(since, private.next_sequence_number()):
             raise Unsupported(
                 "it writes in place to a tensor that it was given, which changes its history",
                 writers[value].source,

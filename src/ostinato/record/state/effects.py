@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.recording import TENSOR_HOOKS, version_of
-from ostinato._torch.tensor_abi import bump_versions
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.recipe import ABSENT, Slot
 from ostinato.record.state.changes import Append, Change, Clear, SetEntry, SetMember
@@ -85,11 +84,6 @@ def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
         if moved or root in memory.written:
             bumped += [slot] * (version_of(tensor) - before.version)
     return bumped
-
-
-def bump(build: Rebuilder, bumped: list[Slot]) -> None:
-    if bumped:
-        build.apply(bump_versions, *bumped)
 
 
 def _has_moved(tracked: TrackedObject, root: Value | None, now: Value | None) -> bool:

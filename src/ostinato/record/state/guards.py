@@ -64,18 +64,11 @@ class Guards:
             self.require(label, is_same_atom, True, slot, self.known("", value))
 
 
-def guard_state(
-    guards: Guards, walk: Walk, changes: list[Change], matters: Callable[[TrackedObject, Any], bool]
-) -> None:
-    """Add guards on all that the walk reached.
+class StateGuards:
+    """One breadth-first pass over a walk, in which `emit` adds a load and a guard for each object.
 
     `matters(tensor, descriptor)` says whether the call depended on a tensor's `.grad` or hooks.
     """
-    _StateGuards(guards, walk, changes, matters).emit()
-
-
-class _StateGuards:
-    """One breadth-first pass over a walk that adds a load and a guard for each object."""
 
     def __init__(
         self,

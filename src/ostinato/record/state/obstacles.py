@@ -22,26 +22,6 @@ def advances(iterator: TrackedObject) -> Unsupported:
     )
 
 
-def takes_a_lock() -> Unsupported:
-    return Unsupported(
-        "it uses a lock, which a replay would not",
-        advice="Take the lock outside the function.",
-    )
-
-
-def inspects_the_stack() -> Unsupported:
-    return Unsupported(
-        "it inspects the stack of its caller, which cannot be guarded",
-        advice="Pass it what it needs as an argument.",
-    )
-
-
-def reads_a_generator(stream: TrackedObject) -> Unsupported:
-    return Unsupported(
-        f"it can read or set the state of {stream.path}, which a replay would not", advice=MOVE_IT
-    )
-
-
 def unheard(function: Any, how: str) -> Unsupported:
     reason = f"it can call {describe(function)}() through {how}, where the recorder cannot see it"
     return Unsupported(reason, advice=MOVE_IT)

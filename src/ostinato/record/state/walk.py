@@ -228,7 +228,8 @@ class Walk:
             uses = (use, *self._uses_once_escaped(type(thing)))
             names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
             if any(name in each.attrs for name in names for each in uses):
-                raise obstacles.reads_a_generator(tracked)
+                reason = f"it can read or set the state of {tracked.path}, which a replay would not"
+                raise Unsupported(reason, advice=obstacles.MOVE_IT)
 
     def _container(self, tracked: TrackedObject, use: Use) -> None:
         thing = tracked.thing
