@@ -239,6 +239,20 @@ def test_fixed_sizes_import_no_sympy():
     assert printed.split() == ["1", "False"]
 
 
+def test_what_sympy_imports_late_costs_no_recording():
+    code = (
+        "import torch, ostinato\n"
+        "square = lambda x: x * (2 if x.shape[0] ** 2 > 50 else 3)\n"
+        "quotient = lambda x: torch.cat([x, x[1:]]).view(-1, 2)\n"
+        "for f in map(ostinato.jit, (square, quotient)):\n"
+        "    [f(torch.ones(n, 4)) for n in (14, 9, 16, 13, 17, 20)]\n"
+        "    print(f.stats.replays)"
+    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
+    assert printed.split() == ["2"] * 2
+
+
 def fill_the_rest(x):
     x = x.tanh()
     x[2:] = 2

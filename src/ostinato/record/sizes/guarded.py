@@ -6,6 +6,7 @@ takes the same path, on which the recorder has already seen that nothing else ha
 
 import contextlib
 import functools
+import importlib
 import itertools
 import logging
 import re
@@ -95,6 +96,8 @@ def generalise_recording(
 @functools.cache
 def _warm_up() -> None:
     """Make the imports and fill the caches that a first symbolic run would take for effects."""
+    importlib.import_module("sympy.sets.setexpr")  # Sympy imports it to differentiate a power,
+    importlib.import_module("sympy.physics.units")  # and this to simplify a quotient.
     assumptions = Assumptions(exact=False)
     size = assumptions.new("size", 3, 3)
     x = assumptions.symbols.fake(blank(Type(torch.float32, (size + 1,), (1,))))
