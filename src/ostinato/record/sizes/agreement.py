@@ -5,38 +5,36 @@ from typing import Any
 
 import torch
 
-from ostinato.diagnostics import Source, Unsupported
+from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir.diff import literal_key
 from ostinato.ir.graph import Graph, Type, Value
+from ostinato.record.sizes.assumptions import SymbolicRunFailed
 
 aten = torch.ops.aten
 
 _COPIES = (aten.clone.default, aten.copy_.default, aten.new_empty_strided.default)
+_DIFFERS = "it does something else when it runs again with symbols for sizes"
 
 
 def require_same(real: Graph, symbolic: Graph) -> None:
-    """Refuse unless two graphs of fixed sizes agree. They may reach a view by different steps."""
+    """Fail unless two graphs of fixed sizes agree. They may reach a view by different steps."""
     for ours, theirs in zip_longest(_lines(real), _lines(symbolic), fillvalue=(None, None)):
         if ours[0] != theirs[0]:
-            raise _differs(ours[1] or theirs[1])
+            raise SymbolicRunFailed(_DIFFERS, ours[1] or theirs[1])
 
 
 def require_same_path(real: Graph, symbolic: Graph) -> None:
-    """Refuse unless the same lines compute in both. Torch may have split operators differently."""
+    """Fail unless the same lines compute in both. Torch may have split operators differently."""
     for ours, theirs in zip_longest(_path(real), _path(symbolic)):
         if ours != theirs:
-            raise _differs(ours or theirs)
+            raise SymbolicRunFailed(_DIFFERS, ours or theirs)
     ends = [[(v.type.dtype, v.type.sizes) for v in g.outputs] for g in (real, symbolic)]
     fixed = [
         [_constant(n.args) for n in g.nodes if n.op is prims.constant] for g in (real, symbolic)
     ]
     if ends[0] != ends[1] or fixed[0] != fixed[1] or len(real.inputs) != len(symbolic.inputs):
-        raise _differs(None)
-
-
-def _differs(source: Source | None) -> Unsupported:
-    return Unsupported("it does something else when it runs again with symbols for sizes", source)
+        raise SymbolicRunFailed(_DIFFERS)
 
 
 def _path(graph: Graph) -> list[Source | None]:

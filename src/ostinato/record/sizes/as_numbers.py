@@ -86,9 +86,7 @@ def hide_type(frame: FrameType, site: Site) -> None:
     """
     slots = Slots(frame, site.first, site.count)
     if change := _change_for(site.action, [value for value in slots.values if value is not NULL]):
-        for at, value in enumerate(slots.values):
-            if (new := change(value)) is not value:
-                slots.replace(at, new)
+        slots.replace_each(change)
 
 
 def _change_for(action: Action, operands: list[Any]) -> Method | None:

@@ -42,10 +42,19 @@ from ostinato.record.sizes.symbolic_result import SymbolicResult
 from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.snapshot import Snapshot, within
+from ostinato.record.state.undo import Undo
 
 # A graph that serves no more sizes than this would not repay its compile.
 _FEW_SIZES = 3
 _SYMBOLIC_FILES = (*fake.SYMBOLIC_FILES, as_numbers.__file__)
+_RUNS_OTHER_CODE = "it runs other code when its sizes are symbols"
+_HAS_OTHER_STEPS = "what it reads, returns or stores differs when its sizes are symbols"
+_REASONS = {
+    "len": ("len() fixes a size", "Use x.shape[0] in place of len(x)."),
+    "int": ("Python needs the value of a size", "Leave the loop or the arithmetic to torch."),
+    "branch": ("Python branches on the value of a size", ""),
+    "": ("an operator fixes a size", ""),
+}
 
 _log = logging.getLogger("ostinato")
 
@@ -80,12 +89,12 @@ def generalise_recording(
     after = Snapshot.now(walk)
     try:
         _warm_up()
-        with recorder.symbolic_run.keeping(list(walk.tensors.values())):
+        with Undo(), recorder.symbolic_run.keeping(list(walk.tensors.values())):
             Snapshot.before(walk, swap).restore()
             kwargs = {name: within(arg, swap) for name, arg in walk.kwargs.contents.items()}
             recorded = recorder.run_symbolic(fn, within(walk.args.thing, swap), kwargs)
         if not recorded:
-            raise _runs_other_code()
+            raise SymbolicRunFailed(_RUNS_OTHER_CODE)
         return _with_expressions(recording, recorded, assumptions, sorted(dimensions))
     except SymbolicRunFailed as failure:
         raise failure.error from failure
@@ -104,10 +113,6 @@ def _warm_up() -> None:
     assumptions.symbols.infer(torch.ops.aten.fill.Scalar, (x, 1 / size), {})
 
 
-def _runs_other_code() -> SymbolicRunFailed:
-    return SymbolicRunFailed("it runs other code when its sizes are symbols")
-
-
 class _StrictFrames(Frames):
     """Stops the symbolic run before it does anything that the real call did not."""
 
@@ -122,7 +127,7 @@ class _StrictFrames(Frames):
             self._skipped = frame
         elif event == "call" and code not in self.code_profile.codes and is_watched(code):
             if owner_of(code.co_filename) >= Owner.LIBRARY:
-                raise _runs_other_code()
+                raise SymbolicRunFailed(_RUNS_OTHER_CODE)
             self._skipped = frame  # Such as a check that torch makes only of symbols.
         else:
             super()._hook(frame, event, arg)
@@ -174,7 +179,7 @@ def _with_expressions(
     recipe = recorded.recipe
     types = {step.of: step.type for step in recipe.before if type(step) is r.TensorIs}
     if not types.keys() >= set(slots):
-        raise _reads_or_changes_more()
+        raise SymbolicRunFailed(_HAS_OTHER_STEPS)
     result = SymbolicResult(assumptions, [types[slot] for slot in slots], recorded.graph)
     result.require_agreement(real.graph, strict=True)
     _require_same_steps(real.recipe, recipe, assumptions)
@@ -238,14 +243,6 @@ def _obstacle(signature: Signature, symbols: Collection[str]) -> Refusal | None:
     return Refusal(reason, first.source, advice)
 
 
-_REASONS = {
-    "len": ("len() fixes a size", "Use x.shape[0] in place of len(x)."),
-    "int": ("Python needs the value of a size", "Leave the loop or the arithmetic to torch."),
-    "branch": ("Python branches on the value of a size", ""),
-    "": ("an operator fixes a size", ""),
-}
-
-
 def _holds_sizes(value: Any) -> bool:
     return any(type(leaf) in SYMBOLS for leaf in leaves(value))
 
@@ -269,8 +266,4 @@ def _require_same_steps(real: r.Recipe, recorded: r.Recipe, assumptions: Assumpt
     for pair in itertools.zip_longest([*ours, ends[0]], [*theirs, ends[1]]):
         if key(pair[0]) != key(pair[1]):
             _log.debug("a symbolic run has %.300r in place of %.300r", *reversed(pair))
-            raise _reads_or_changes_more()
-
-
-def _reads_or_changes_more() -> SymbolicRunFailed:
-    return SymbolicRunFailed("what it reads, returns or stores differs when its sizes are symbols")
+            raise SymbolicRunFailed(_HAS_OTHER_STEPS)

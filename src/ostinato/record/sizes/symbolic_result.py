@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
-from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import Derivative
 from ostinato.ir.expressions import always, apply, parts, plain, substitute
 from ostinato.ir.graph import Graph, Node, Type, Value
@@ -65,8 +64,6 @@ class SymbolicResult:
             (require_same if strict else require_same_path)(real, at_example)
         except Unfit as error:
             raise SymbolicRunFailed(str(error)) from error
-        except Unsupported as error:
-            raise SymbolicRunFailed(error.refusal.reason, error.refusal.source) from error
 
     def signature(self, whole: Graph | Derivative, usual: bool = False) -> Signature:
         """Return the inputs' types and all that `whole` assumes of their sizes.

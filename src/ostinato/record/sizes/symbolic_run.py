@@ -26,7 +26,6 @@ from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.as_numbers import symbols_as_numbers
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.requirements import REQUIREMENTS
-from ostinato.record.state.undo import Undo
 from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
@@ -88,12 +87,10 @@ class SymbolicRun(DispatchMode):
         if refusal := self._tape.refusal:
             raise SymbolicRunFailed(refusal.reason, refusal.source)
 
-    @contextlib.contextmanager
-    def keeping(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """Restore the default generators and `tensors`, which are all that predate the run."""
+    def keeping(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Return a context that restores `tensors`, which are all that predate the run."""
         self._older = {id(tensor) for tensor in tensors}
-        with Undo(), fake.keeping(tensors):
-            yield
+        return fake.keeping(tensors)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
