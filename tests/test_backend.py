@@ -187,6 +187,30 @@ def test_a_module_of_torchs_is_reported_at_the_line_that_calls_it(compiled):
     assert (compiled[0].stats.name, compiled[0].stats.source.file) == ("forward", __file__)
 
 
+def test_a_dynamic_graph_may_begin_at_a_size_of_one(compiled):
+    f = jit(lambda x, step: x * step)
+    assert [f(torch.ones(3), step)[0] for step in (0, 1, 2, 3, 1)] == [0, 1, 2, 3, 1]
+    g = jit(lambda x: x[:, 1:].sin(), dynamic=True)
+    for n in (4, 5, 4):
+        assert_close(g(x := torch.randn(n, 1).T), x[:, 1:].sin())
+
+
+def test_calls_that_raise_do_not_keep_a_graph_from_compiling(compiled):
+    f, table = jit(lambda table, index: table[index]), torch.arange(3.0)
+    for _ in range(20):
+        with pytest.raises(IndexError):
+            f(table, torch.tensor([3]))
+    assert [f(table, torch.tensor([n])).item() for n in (1, 2)] == [1, 2]
+    assert compiled[0].replays == 1
+
+
+def test_verify_takes_an_integer_of_any_size(compiled, monkeypatch):
+    monkeypatch.setenv("OSTINATO_VERIFY", "1")
+    f, x = jit(lambda x, n: x + n, dynamic=True), torch.zeros(2, dtype=torch.int64)
+    assert [f(x, n)[0] for n in (5, 6, 2**53 + 1)] == [5, 6, 2**53 + 1]
+    assert compiled[0].replays == 2
+
+
 def test_a_dispatch_mode_sees_the_backward(compiled):
     f = jit(lambda x: (x @ x).sum())
     x = torch.ones(2, 2, requires_grad=True)

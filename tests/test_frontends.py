@@ -239,3 +239,43 @@ def test_verify_catches_a_wrong_backward(wrap, dynamic, monkeypatch):
     miscompile(monkeypatch, "cos", dynamic)
     with pytest.raises(ostinato.ReplayError, match="differs from the reference"):
         loss.backward()
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[0])[0]
+
+
+class Aligned(nn.Linear):
+    def forward(self, x):
+        scores = super().forward(x[0]).log_softmax(-1)
+        return F.ctc_loss(scores, torch.tensor([[1, 2, 0], [2, 1, 3]]), [8, 6], [2, 3])
+
+
+NOISY = {
+    "a gradient of zero": lambda: nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8)),
+    "a workspace": lambda: Recurrent(16, 4),
+    "a table that is partly filled": lambda: Aligned(16, 5),
+}
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.diagnostics.EagerWarning")
+@pytest.mark.parametrize("what", NOISY)
+def test_verify_takes_no_noise_for_a_fault(wrap, what, monkeypatch):
+    monkeypatch.setenv("OSTINATO_VERIFY", "1")
+    torch.manual_seed(0)
+    model, x = NOISY[what](), torch.randn(256, 8, 2, 16)
+    (expected,) = torch.autograd.grad(model(x).pow(3).sum(), next(model.parameters()))
+    wrapped = wrap(model, x)
+    weight = next(wrapped.parameters())
+    for _ in range(5):
+        wrapped.zero_grad()
+        wrapped(x).pow(3).sum().backward()
+        assert (weight.grad - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("name", ["jit", "backend"])
+def test_verify_passes_blank_and_float8_results(name, monkeypatch):
+    monkeypatch.setenv("OSTINATO_VERIFY", "1")
+    wrapped = Frontend(name)(lambda x: ((x * 2).to(torch.float8_e4m3fn), torch.empty(500)))
+    assert [wrapped(torch.ones(2))[0].float().tolist() for _ in range(5)] == [[2, 2]] * 5

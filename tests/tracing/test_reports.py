@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import ostinato
+from ostinato.replay import policy
 
 
 def counts(traced):
@@ -38,6 +39,18 @@ def test_each_call_is_counted_once(load):
     text = traced.explain()
     assert "`Linear`: 10 calls" in text and "has to see each operator" in text
     assert "argument input: f32[s0, 3]" in text and "argument input: f32[4, 3]" in text
+
+
+@pytest.mark.filterwarnings("error::ostinato.EagerWarning")
+def test_the_compiles_of_inference_leave_training_its_own_limit(monkeypatch):
+    monkeypatch.setattr(policy, "TRACE", dataclasses.replace(policy.TRACE, max_compiles=3))
+    traced = ostinato.trace(nn.Linear(3, 2), torch.randn(4, 5, 3))
+    with torch.no_grad():
+        for length in range(2, 6):
+            traced(torch.randn(1, length, 3))
+    for length in (2, 2, 2, 2, 3, 3, 3):
+        traced(torch.randn(4, length, 3)).sum().backward()
+    assert counts(traced) == (6, 5, 0, 6)
 
 
 def test_a_call_that_runs_node_by_node_says_why():

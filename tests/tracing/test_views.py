@@ -4,6 +4,8 @@ import pytest
 import torch
 from support.traces import traced
 
+import ostinato
+
 VIEWS = {
     "flatten": lambda x: x.flatten(),
     "row": lambda x: x[1],
@@ -45,3 +47,33 @@ def test_a_view_of_an_input_with_other_strides_is_no_copy():
     made, x = traced(lambda x: (x[0], x + 1), torch.ones(2, 3), dynamic=False), torch.ones(3, 2)
     made(x.t())[0].zero_()
     assert x.tolist() == [[0, 1]] * 3
+
+
+def test_a_write_reaches_a_sparse_input_that_shares_its_memory():
+    def fn(values, sparse):
+        values.add_(1)
+        return sparse @ torch.ones(2, 1)
+
+    def inputs():
+        values = torch.ones(2)
+        return values, torch.sparse_coo_tensor([[0, 1], [0, 1]], values, check_invariants=False)
+
+    made = ostinato.trace(fn, inputs(), dynamic=False, check_trace=False)
+    assert [made(*inputs()).flatten().tolist() for _ in range(3)] == [[2, 2]] * 3
+
+
+def test_a_warm_trace_still_refuses_a_dense_tensor_for_a_sparse_one():
+    sparse = torch.eye(2).to_sparse()
+    made = ostinato.trace(lambda s, x: s @ x, (sparse, torch.ones(2, 1)), dynamic=False)
+    assert [made(sparse, torch.ones(2, 1)).sum() for _ in range(2)] == [2, 2]
+    assert made.stats.replays == 2
+    with pytest.raises(ostinato.TraceInputError, match="a dense"):
+        made(torch.eye(2), torch.ones(2, 1))
+
+
+def test_a_warm_trace_still_refuses_another_storage_offset():
+    base = torch.arange(6.0)
+    made = ostinato.trace(lambda x: x.as_strided((2,), (1,), 1) * 2, base[:4], dynamic=False)
+    assert [made(base[:4]).tolist() for _ in range(2)] == [[2, 4]] * 2
+    with pytest.raises(ostinato.TraceInputError, match="offset 2"):
+        made(base[2:])

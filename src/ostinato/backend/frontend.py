@@ -69,12 +69,13 @@ class GraphFrontend(Frontend):
             nodes, assumed = (tuple(map(restored, x)) for x in (graph.nodes, graph.assumptions))
             known = KnownGraph(replace(graph, nodes=nodes, assumptions=assumed))
             self._graphs[_SYMBOLIC if known.sizer else key] = recorded, known
-            recording = _recording(recorded, known, given)
+            recording = known.recording(given, partial(_recording, recorded, known, given))
             return Outcome(list(results), recording, wanted=wanted(recording))
 
     def _fitting(self, key: Hashable, args: tuple[Any, ...]) -> Recording | None:
         """Return a recording of a known graph for these arguments, if they pass its guards."""
-        recording = _recording(*self._graphs[key], *args)
+        recorded, known = self._graphs[key]
+        recording = known.recording(args[0], partial(_recording, recorded, known, args[0]))
         return None if find_miss(recording, args, {}) else recording
 
 

@@ -19,7 +19,7 @@ from ostinato.backend.recording import Around, RecordedGraph, Run, record
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Value
-from ostinato.ir.specialise import has_symbolic_sizes
+from ostinato.record.known_graph import KnownGraph
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,8 +106,10 @@ def _generalised(
         raise Unsupported("it depends on where an input lies in its storage")
     every = replace(real.graph, outputs=tuple(x for x in real.results if type(x) is Value))
     symbolic = generalise(every, [*tensors, *real.constants.values()], fn, dims, real.answers)
-    if not has_symbolic_sizes(symbolic):
+    if not (sizer := KnownGraph(symbolic).sizer):
         return real
+    # This raises if a dimension of size 1 has another stride than the symbolic graph gives it.
+    sizer(*tensors, *real.constants.values())
     inputs, outputs = dict(zip(every.inputs, symbolic.inputs)), iter(symbolic.outputs)
     results = tuple(next(outputs) if type(x) is Value else x for x in real.results)
     made = dict.fromkeys(value for value in symbolic.outputs if value not in inputs.values())

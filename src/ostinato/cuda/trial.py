@@ -18,6 +18,8 @@ from ostinato.runtime.plans.copies import private_copy
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 #: Or, if that is more, this many times as far as rounding the inputs moves the interpreter's.
 _ROUNDINGS = 20
+#: By a part of an operator's name, the first of its results that only its backward reads.
+_NOTES_FROM = {"cudnn": 1, "attention": 1, "ctc_loss": 1, "mkldnn_rnn": 3}
 
 Run = Callable[[Sequence[Any]], list[Any]]
 
@@ -25,7 +27,7 @@ Run = Callable[[Sequence[Any]], list[Any]]
 def unspecified(graph: Graph) -> set[int]:
     """Return the indices of the outputs that may hold uninitialised memory.
 
-    Those are blank tensors, and the notes that cuDNN and fused attention leave for their backward.
+    Those are blank tensors, and the notes that some operators leave for their backward.
     """
     written = graph.written_roots()
     roots: set[Value | None] = set()
@@ -33,8 +35,9 @@ def unspecified(graph: Graph) -> set[int]:
         name = aten_name(node.op)
         if "empty" in name:
             roots.update(set(node.results) - written)
-        elif "cudnn" in name or "attention" in name:
-            roots.update(() if "backward" in name else node.results[1:])
+        elif "backward" not in name:
+            firsts = (first for part, first in _NOTES_FROM.items() if part in name)
+            roots.update(node.results[next(firsts, len(node.results)) :])
     return {index for index, value in enumerate(graph.outputs) if value.root in roots}
 
 
@@ -70,7 +73,7 @@ class Trial:
         # A gradient that should be zero is all rounding, and Adam makes a whole step of it.
         self._before.restore()
         try:
-            nearby = self._observe([_nudged(x) for x in self._inputs])
+            nearby = self._observe([nudged(x) for x in self._inputs])
         except Exit:
             return None
         noise = map(_noise, nearby, self._expected)
@@ -91,6 +94,11 @@ class Trial:
         state = self._save(inputs)
         compared = [x for index, x in enumerate(outputs) if index not in self._ignored]
         return [*compared, *state.contents, *state.states]
+
+
+def is_rounding(found: Any, expected: Any, nearby: Any) -> bool:
+    """Return whether `found` is about as near to `expected` as the result for `nudged` inputs."""
+    return _distance(found, expected) <= _ROUNDINGS * _noise(nearby, expected)
 
 
 def _doubles(x: Any) -> Tensor:
@@ -126,7 +134,7 @@ def _noise(nearby: Any, expected: Any) -> float:
     return distance if math.isfinite(distance) else 0.0
 
 
-def _nudged(x: Any) -> Any:
+def nudged(x: Any) -> Any:
     """Return a copy whose floats are off by a last digit or so."""
     if not isinstance(x, Tensor):
         return x

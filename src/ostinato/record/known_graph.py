@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ostinato._torch import ambient
 from ostinato.ir import recipe as r
-from ostinato.ir.graph import Graph
+from ostinato.ir.graph import Graph, Type
 from ostinato.ir.sizes import is_symbolic
 from ostinato.ir.specialise import Signature, Sizer, has_symbolic_sizes
 from ostinato.record.recording import Recording
@@ -15,6 +15,7 @@ from ostinato.record.state.guards import Guards
 from ostinato.record.state.settings import name_of
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
+_MAX_KINDS = 256
 
 
 def numeric_settings() -> tuple[Any, ...]:
@@ -39,6 +40,15 @@ class KnownGraph:
         if has_symbolic_sizes(graph):
             types = tuple(value.type for value in graph.inputs)
             self.sizer = Sizer(Signature(types, graph.assumptions))
+        self._recordings: dict[tuple[Any, ...], Recording] = {}
+
+    def recording(self, args: Sequence[Any], make: Callable[[], Recording]) -> Recording:
+        """Return the recording for arguments of these kinds, which `make` writes the first time."""
+        tensors = (arg for arg in args if isinstance(arg, Tensor))
+        kinds = tuple((type(x), x.requires_grad, x.is_inference()) for x in tensors)
+        if len(self._recordings) > _MAX_KINDS:
+            self._recordings.clear()
+        return self._recordings.get(kinds) or self._recordings.setdefault(kinds, make())
 
 
 class RecipeWriter(Guards):
@@ -63,8 +73,9 @@ class RecipeWriter(Guards):
         """Guard the graph's inputs, which lie in `slots`, as being of the kinds of `tensors`."""
         known, dense = self._known, []
         for slot, value, tensor in zip(slots, known.graph.inputs, tensors, strict=True):
-            if value.type.opaque:  # The executable checks the rest.
+            if value.type.opaque:
                 self.steps.append(r.TypeIs(slot, type(tensor)))
+                self.require(f"the type of {self.labels[slot]}", Type.of, value.type, slot)
                 label = f"{self.labels[slot]}.requires_grad"
                 self.require(label, _REQUIRES_GRAD.__get__, tensor.requires_grad, slot)
             else:

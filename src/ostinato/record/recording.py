@@ -41,11 +41,6 @@ class Recording:
         ends = recipe.inputs, recipe.outputs, recipe.result
         return tuple(node_keys(self.graph)), tuple(step_key(s, constant_key) for s in steps), ends
 
-    @functools.cached_property
-    def guard_key(self) -> Any:
-        """Equal for two recordings that have the very same graph behind the same guards."""
-        return id(self.graph), tuple(step_key(step, constant_key) for step in self.recipe.before)
-
 
 @dataclass(frozen=True)
 class Outcome:

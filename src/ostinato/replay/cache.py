@@ -47,7 +47,7 @@ class Missed(NamedTuple):
 class Cache:
     """Answers the calls of one function: by a replay, by recording, or eagerly.
 
-    Calls go to `dispatcher`, which tries the entries in native code and then comes to `_miss`.
+    Calls go to `dispatcher`, which tries the entries in native code and then comes to `miss`.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Cache:
         self.frontend, self.policy, self.strict = frontend, policy, strict
         self.stats = CallStats(name, source)
         self._is_native = not config.is_disabled()
-        self.dispatcher = Dispatcher(self._miss, name, self._is_native)
+        self.dispatcher = Dispatcher(self.miss, name, self._is_native)
         self.entries: list[Entry] = self.dispatcher.entries
         self._looks_up = frontend.knows_graphs
         self._candidates: list[Recording] = []
@@ -69,7 +69,7 @@ class Cache:
         # Misses and exits back off separately, so that a rare eager branch does not stop new
         # sizes from compiling.
         self._after_misses, self._after_exits = Backoff(), Backoff()
-        self._replays_seen = 0
+        self._replays_seen = self._recorded_entries = 0
         self._lock = new_lock()
         for observer in observers:
             observer(self)
@@ -101,7 +101,8 @@ class Cache:
         self._looks_up = False
         self._report(self._stop_recording(refusal))
 
-    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
+    def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
+        """Answer a call that no entry has taken. `exited` has those whose guards it passed."""
         backoff, found = self._after_misses, None
         if exited:
             self._note_exits(exited)
@@ -154,15 +155,15 @@ class Cache:
     def _replay_known(self, recording: Recording, args: Any, kwargs: Any) -> Any:
         """Add an entry for a recording that took no run to make, and replay the call with it."""
         with self._lock:
-            if not any(each.recording.guard_key == recording.guard_key for each in self.entries):
+            if not any(each.recording is recording for each in self.entries):
                 if refusal := self._add(recording):
                     self.give_up(refusal)
-                    return self._miss(args, kwargs, [])
+                    return self.miss(args, kwargs, [])
         result = self.try_replay(*args, **kwargs)
         if type(result) is not Missed:
             return result
         if result.exited:
-            return self._miss(*result)
+            return self.miss(*result)
         refusal = Refusal("native code cannot read one of its tensors", warns=False)
         return self._eagerly(refusal, args, kwargs)
 
@@ -179,7 +180,9 @@ class Cache:
             outcome = self.frontend.record(args, kwargs, self._is_wanted)
         except BaseException:
             self.stats.count_eager(Refusal("it raised an exception"))
-            if backoff.is_due and not self.strict:
+            if not self.policy.retries:  # A backoff would be final, and the fault is the call's.
+                backoff.fruitless -= 1
+            elif backoff.is_due and not self.strict:
                 self._report(self._back_off(backoff, Refusal("it keeps raising exceptions")))
             raise
         if outcome.refusal:
@@ -224,7 +227,8 @@ class Cache:
             return
         self._candidates = [c for c in self._candidates if c.key != recording.key]
         backoff.reset()
-        if self.stats.compiles >= (limit := self.policy.max_compiles):
+        self._recorded_entries += 1
+        if self._recorded_entries >= (limit := self.policy.max_compiles):
             reason = f"it has reached the limit of {limit} compiled recordings"
             advice = "Pad inputs to a few sizes, and pass what changes as a tensor."
             refusal = Refusal(f"{reason} ({self.stats.last_miss})", advice=advice)
@@ -246,9 +250,8 @@ class Cache:
             stats.compiles += 1
             stats.compile_seconds += time.perf_counter() - began
             _log.info("compiled %s in %.2f s", stats.name, time.perf_counter() - began)
-        del self.entries[
-            2 * self.policy.max_compiles :
-        ]  # Those that share a graph cost no compile.
+        # Entries that share a graph cost no compile, so they need a limit of their own.
+        del self.entries[2 * self.policy.max_compiles :]
         return None
 
     def _refused(self, backoff: Backoff, refusal: Refusal, outcome: Outcome) -> None:

@@ -97,6 +97,8 @@ def _largest(tensor: Tensor, below: float, at_least: float) -> float:
 
 def _dense(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
+    if tensor.is_floating_point() and tensor.itemsize == 1:  # Few operators take float8.
+        return tensor.to(torch.bfloat16)
     if tensor.is_nested:
         return torch.nested.to_padded_tensor(tensor, 0)
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

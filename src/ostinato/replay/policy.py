@@ -19,6 +19,7 @@ class Policy:
     #: With `records_exits`, an entry is dropped after this many exits with no replay between.
     #: Without, the cache gives up after this many, once they also outnumber the replays.
     max_exits: float = 16
+    #: How many recordings of real calls it compiles before it stops recording.
     max_compiles: int = 64
 
 

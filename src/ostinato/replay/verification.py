@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.cuda.trial import is_rounding, nudged, unspecified
 from ostinato.diagnostics import ReplayError
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph, Node, Type
@@ -86,14 +87,24 @@ class VerifiedExecutable(Executable):
 def _difference(
     graph: Graph, executable: Executable, inputs: Sequence[Any], sizes: Sequence[Sizes]
 ) -> str:
-    expected = _observed(graph, lambda given: interpret(graph, given), inputs)
+    reference = functools.partial(_observed, graph, functools.partial(interpret, graph))
+    expected = reference(inputs)
     found = _observed(graph, lambda given: executable(*given, *sizes), inputs)
     if found is None:  # An exit is always safe: the call then runs eagerly.
         return ""
     if expected is None:
         return "the interpreter fails where the replay does not."
-    differing = differences(found, expected, verifying).items()
-    return next((f"{name}.\n{why}" for name, why in differing), "")
+    if not (differing := differences(found, expected, verifying)):
+        return ""
+    # A gradient that should be zero is all rounding, so nudged inputs move it just as far.
+    # That says nothing of a result that changes by itself, as a custom operator's can.
+    nearby = reference([x if _is_opaque(x) else nudged(x) for x in inputs]) or expected
+    unsteady = differences(reference(inputs) or {}, expected, verifying)
+    for name, why in differing.items():
+        three = found[name], expected[name], nearby[name]
+        if name in unsteady or _is_opaque(expected[name]) or not is_rounding(*three):
+            return f"{name}.\n{why}"
+    return ""
 
 
 def _observed(
@@ -103,18 +114,32 @@ def _observed(
     copies = [_copied(given) if isinstance(given, Tensor) else given for given in inputs]
     with Undo(generators=graph.generators) as undo:
         try:
-            found = {f"output {at}": output for at, output in enumerate(run(copies))}
+            outputs, ignored = run(copies), unspecified(graph)
         except (Exit, RuntimeError, IndexError, ValueError) as error:
             reraise_interrupt(error)
             return None
-        found |= {f"input {at}": copy for at, copy in enumerate(copies)}
+        found = {
+            f"output {at}": _unexpanded(x) for at, x in enumerate(outputs) if at not in ignored
+        }
+        found |= {f"input {at}": _unexpanded(copy) for at, copy in enumerate(copies)}
         return found | {f"generator {at}": g.get_state() for at, g in enumerate(undo.generators)}
+
+
+def _is_opaque(thing: Any) -> bool:
+    return isinstance(thing, Tensor) and bool(Type.of(thing).opaque)
+
+
+def _unexpanded(thing: Any) -> Any:
+    """Return a tensor without its repeated elements, of which there can be any number."""
+    if not isinstance(thing, Tensor) or _is_opaque(thing):
+        return thing
+    return thing[tuple(slice(None if stride else 1) for stride in thing.stride())]
 
 
 def _copied(tensor: Tensor) -> Tensor:
     """Return a copy with the same strides and offset."""
     with torch.inference_mode(tensor.is_inference()):
-        if Type.of(tensor).opaque:
+        if _is_opaque(tensor):
             return tensor.detach().clone()
         blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()

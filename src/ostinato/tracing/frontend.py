@@ -51,7 +51,9 @@ class TraceFrontend(JitFrontend):
         if not torch.is_inference_mode_enabled():
             if any(inputs[at].is_inference() for at in traced.written):
                 return Refusal("it writes to a tensor made in inference mode", warns=False)
-        recording = _inference(runner, inputs)
+        if traced.written and any(value.type.opaque for value in traced.graph.inputs):
+            return Refusal("it writes memory that a sparse input may share", warns=False)
+        recording = runner.known.recording(inputs, lambda: _inference(runner, inputs))
         if miss := find_miss(recording, args, {}):
             return Refusal(f"native code cannot take its inputs ({miss})", warns=False)
         return recording
@@ -86,6 +88,8 @@ def _inference(runner: Runner, inputs: Sequence[Tensor]) -> Recording:
     if any(inputs[at].is_inference() for at in traced.written):
         writer.require("inference mode", torch.is_inference_mode_enabled, True)
     writer.guard_inputs(slots, inputs)
+    for slot in (slots[at] for at in sorted(traced.exact & traced.placed)):
+        writer.require(f"the offset of {writer.labels[slot]}", Tensor.storage_offset, 0, slot)
     if written := tuple(slots[at] for at in traced.written):
         writer.then(lambda out: r.Apply(out, bump_versions, written))
     outputs = writer.then(lambda out: r.Pack(out, list, writer.outputs))

@@ -61,6 +61,8 @@ class Runner(Sealed):
         if is_unwatched and self._is_warm:
             if type(outputs := cache.try_replay(self, *inputs)) is not Missed:
                 return outputs, {}
+            if outputs.exited:
+                return cache.miss(*outputs), {}
         if not (is_unwatched and _PLAIN.issuperset(map(type, inputs))):
             if not is_being_recorded():
                 cache.stats.count_eager(_WATCHED)
