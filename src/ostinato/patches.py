@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Assigned:
-    """Sets attributes of `owner` for a block. The recorder would watch `contextlib`'s code."""
+    """Sets attributes of `owner` for a block. It avoids `contextlib`, which a recorder watches."""
 
     def __init__(self, owner: Any, **values: Any) -> None:
         self._owner, self._values = owner, values

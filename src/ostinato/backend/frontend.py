@@ -29,7 +29,7 @@ _SYMBOLIC = "symbolic sizes"
 
 
 class GraphFrontend(Frontend):
-    """Its calls have one argument, the list of the graph's own. An eager call runs the module."""
+    """Runs and records one graph. A call has one argument, the list of the graph's arguments."""
 
     knows_graphs = True
 

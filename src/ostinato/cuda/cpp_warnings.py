@@ -8,7 +8,7 @@ import torch
 
 
 class _WarningBinding(torch.autograd.Function):
-    """Makes Python's warnings of C++'s, which `torch.ops` only prints outside such a binding."""
+    """Turns warnings from C++ into Python's. Outside such a binding, `torch.ops` prints them."""
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], object]) -> None:

@@ -93,12 +93,16 @@ class Pack:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Is:
+    """Requires this very object. Guards on `None`, `True` and `False` use it too."""
+
     of: Slot
     value: Any
 
 
 @dataclass(frozen=True, slots=True)
 class TypeIs:
+    """Requires exactly this type, and not a subclass."""
+
     of: Slot
     kind: type
 

@@ -46,14 +46,15 @@ class Recording:
 class Outcome:
     """What came of recording a call.
 
-    With neither a recording nor a refusal, the call ran code that its guards did not cover.
+    With neither a recording nor a refusal, it was only watched, or ran code unknown to its walk.
     """
 
     result: Any
     recording: Recording | None = None
     refusal: Refusal | None = None
-    #: Whether the refusal is for something that the user's own code did, or for the call's length.
+    #: Whether the refusal is for what the user's own code did, rather than a library's.
     refused_user: bool = False
+    #: Whether the refusal is for the number of the call's operators.
     is_too_long: bool = False
     #: Whether the cache wants the recording, which is then ready to be compiled.
     wanted: bool = False

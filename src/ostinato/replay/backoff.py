@@ -38,6 +38,7 @@ class Backoff:
         return self.calls_left > 0
 
     def begin(self, reason: Refusal, forever: bool) -> None:
+        """Start a backoff, and double the length of the next."""
         self.reason = reason
         self.calls_left = math.inf if forever else self._next_length
         self._ends = time.perf_counter() + TIME_RATIO * self.wasted_seconds
@@ -47,4 +48,5 @@ class Backoff:
         self.wasted_seconds = 0.0
 
     def reset(self) -> None:
+        """Forget the fruitless recordings, and make the next backoff as short as a first one."""
         self.fruitless, self.wasted_seconds, self._next_length = 0, 0.0, FIRST_LENGTH

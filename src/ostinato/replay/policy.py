@@ -1,4 +1,4 @@
-"""The numbers by which a cache records, compiles and gives up. Each frontend has its own."""
+"""Each frontend's settings for its cache. Those of a back-off are shared, and in `backoff`."""
 
 import math
 from dataclasses import dataclass

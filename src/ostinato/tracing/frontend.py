@@ -1,4 +1,4 @@
-"""The frontend of a traced method. Inference needs no recording, and training is `jit`'s."""
+"""The frontend of a traced method. Inference compiles its graph, and training is recorded."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ def runners_for(variants: Sequence[TracedGraph], name: str, trusted: bool) -> tu
 
 
 class TraceFrontend(JitFrontend):
-    """Its calls take a `Runner` and then the inputs of that runner's graph.
+    """Gives a traced method's cache its recordings. A call's arguments are a `Runner` and inputs.
 
     A call that needs gradients, or that calls an `autograd.Function`, is recorded from the
     interpreter as any other function would be.

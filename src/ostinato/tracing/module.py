@@ -181,6 +181,7 @@ class TracedModule(Part):
         return self._runners[method]
 
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
+        """Run a traced method: choose its graph, and give the tensors to that graph's `Runner`."""
         if torch.compiler.is_dynamo_compiling():  # It has been compiled already.
             return torch.compiler.disable(self._call)(method, args, kwargs)
         if recorder := enclosing_recorder():

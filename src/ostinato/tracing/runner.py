@@ -35,7 +35,7 @@ class Runner(Sealed):
     """Checks the inputs of one traced graph, and runs it. `jit` guards it by identity alone."""
 
     def __init__(self, traced: TracedGraph, cache: Cache, trusted: bool) -> None:
-        """Native code relies on the graph's types, so those of an untrusted one are tried first."""
+        """Unless it is `trusted`, the graph's types are tested before native code uses them."""
         self.traced, self.cache, self._trusted = traced, cache, trusted
         self.calls_python = calls_python(traced)
         self._interpreter = TraceInterpreter(traced)

@@ -1,4 +1,4 @@
-"""Rules for random operators, which draw as eager does. A rule draws once it cannot decline."""
+"""Rules for random operators, which draw as eager does. No rule may decline after a draw."""
 
 import functools
 from collections.abc import Sequence

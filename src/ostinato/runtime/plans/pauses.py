@@ -28,6 +28,7 @@ class Pauses:
 
 
 def choose(plan: Plan) -> Pauses:
+    """Return where a run of the plan pauses, and which inputs it must save for that."""
     # A call, or a step whose sizes vary, may take any time.
     varies = not all(i.type.opaque or _is_fixed(i) for i in plan.inputs)
     costs = [_BETWEEN if isinstance(step, Call) else cycles_of(step) for step in plan.steps]
