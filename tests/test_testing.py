@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import ostinato
-from ostinato import comparison
+from ostinato import against_eager
 from ostinato.testing import assert_same
 
 
@@ -91,7 +91,7 @@ def test_a_wrong_effect_is_named(fault, named):
     def other(x):
         return (step(x), fault(model, x))[0]
 
-    assert named in comparison.difference(step, other, (torch.randn(6, 4),), 1e-4)
+    assert named in against_eager.difference(step, other, (torch.randn(6, 4),), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ def test_a_wrong_effect_is_named(fault, named):
 )
 def test_a_wrong_result_is_named(right, wrong, named):
     args = (torch.ones(2, requires_grad=True),)
-    assert comparison.difference(right, right, args, 1e-4) == ""
-    assert named in comparison.difference(right, wrong, args, 1e-4)
+    assert against_eager.difference(right, right, args, 1e-4) == ""
+    assert named in against_eager.difference(right, wrong, args, 1e-4)
 
 
 @pytest.mark.parametrize("inputs", [[], (torch.ones(2),), torch.ones(2)])

@@ -98,7 +98,7 @@ def install_hooks(dump: Dump) -> None:
 def triton_kernels(graph: Any) -> Iterator[str]:
     """The text of each Triton kernel of a graph on the GPU. This needs no GPU and no Triton."""
     from ostinato.cuda import tiles
-    from ostinato.cuda.program import plan_graph
+    from ostinato.cuda.executable import plan_graph
     from ostinato.plan.steps import Loop
 
     for plan in plan_graph(graph).plans.values():

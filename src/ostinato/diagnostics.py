@@ -1,8 +1,11 @@
 """Errors, warnings and refusals, each tied to a line of the user's source."""
 
 import linecache
+import logging
 import os
 from dataclasses import dataclass
+
+from ostinato.interrupts import reraise_interrupt
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,3 +50,12 @@ class EagerWarning(UserWarning):
 
 class ReplayError(RuntimeError):
     """A call cannot be replayed under `strict=True`, or a verified replay differs."""
+
+
+def refusal_for(error: Exception, stage: str = "the compiler") -> Refusal:
+    """Return the refusal that an error of ours stands for. A signal handler's error is raised."""
+    reraise_interrupt(error)
+    if isinstance(error, Unsupported):
+        return error.refusal
+    logging.getLogger("ostinato").debug("%s failed", stage, exc_info=error)
+    return Refusal(f"{stage} failed with {error!r}", advice="Please report this as a bug.")

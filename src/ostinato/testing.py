@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ostinato import comparison
+from ostinato import against_eager
 
 __all__ = ["assert_same"]
 
@@ -12,7 +12,7 @@ def assert_same(
     fn: Callable[..., Any],
     inputs: Sequence[tuple[Any, ...]],
     *,
-    tolerance: float = comparison.TOLERANCE,
+    tolerance: float = against_eager.TOLERANCE,
     must_replay: bool = True,
 ) -> None:
     """Raise `AssertionError` unless `jit(fn)` does what `fn` does, on each tuple of `inputs`.
@@ -29,5 +29,5 @@ def assert_same(
         raise TypeError("inputs is a list with the arguments of each call, such as [(x,), (y,)]")
     if not tolerance >= 0:
         raise ValueError(f"tolerance must not be negative, and {tolerance} is")
-    if problem := comparison.replay_problem(fn, inputs, tolerance, must_replay):
+    if problem := against_eager.replay_problem(fn, inputs, tolerance, must_replay):
         raise AssertionError(problem)

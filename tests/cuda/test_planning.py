@@ -9,7 +9,7 @@ from support import seven_programs
 from support.no_gpu import CUDA, GPU, planned, recorded, to_host
 
 from ostinato.cuda import printer
-from ostinato.cuda.program import plan_graph
+from ostinato.cuda.executable import plan_graph
 from ostinato.cuda.split import Side
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import ostinato
 from ostinato.backend import compile_fx
-from ostinato.cuda import CudaExecutable, program
+from ostinato.cuda import CudaExecutable, executable
 from ostinato.diagnostics import EagerWarning, ReplayError
 from ostinato.record.philox import Functional
 
@@ -181,7 +181,7 @@ def test_a_first_replay_that_differs_falls_back_to_eager_with_a_warning(
     def fn(x):
         return x + 2
 
-    monkeypatch.setattr(program, "interpret", lambda graph, inputs: [inputs[0] * 3])
+    monkeypatch.setattr(executable, "interpret", lambda graph, inputs: [inputs[0] * 3])
     x = torch.full((3,), 5.0, device=device)
     with pytest.warns(EagerWarning, match="first replay as a CUDA graph differed"):
         wrapped = ostinato.jit(fn) if wrapper == "jit" else ostinato.trace(fn, (x,), dynamic=False)

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ostinato import cuda
 from ostinato.cuda import kernels
 from ostinato.cuda.cpp_warnings import warnings_from
-from ostinato.cuda.program import plan_graph
+from ostinato.cuda.executable import plan_graph
 from ostinato.ir.graph import CPU, Shift, Value
 from ostinato.ir.philox import philox_rand
 from ostinato.replay import compiler
@@ -269,6 +269,6 @@ def through_double(monkeypatch):
         host = [index for index, value in enumerate(graph.inputs) if not value.type.sizes]
         return compiler.compile_graph(on_cuda(graph, host, factories=True), symbols)
 
-    monkeypatch.setattr("ostinato.cuda.program.Driver", lambda device: driver)
+    monkeypatch.setattr("ostinato.cuda.executable.Driver", lambda device: driver)
     monkeypatch.setattr("ostinato.replay.entry.compile_graph", compile_graph)
     return driver

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ostinato import comparison
+from ostinato import against_eager
 from ostinato.cli import archives, bench, machine, replaying, scripts
 from ostinato.cli.result import COULD_NOT_RUN
 
@@ -44,7 +44,12 @@ def parser() -> argparse.ArgumentParser:
     add("--against", choices=["inductor"], help="time torch.compile too")
     add("--seconds", type=_positive(float), default=1.0, help="to time each for (default: 1)")
     add("--threads", type=_positive(int), help="for torch.set_num_threads")
-    add("--tolerance", type=_positive(float), default=comparison.TOLERANCE, help="(default: 1e-4)")
+    add(
+        "--tolerance",
+        type=_positive(float),
+        default=against_eager.TOLERANCE,
+        help="(default: 1e-4)",
+    )
 
     add = command(replaying.check, "check a target's trace or replays against Python")
     add("target", metavar="TARGET", help=f"{_TARGET}; further tuples are checked too")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ostinato import comparison
+from ostinato import against_eager
 from ostinato.cli import targets
 from ostinato.cli.replaying import wrapped
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
@@ -44,7 +44,7 @@ def bench(options: argparse.Namespace) -> CommandResult:
         torch.set_num_threads(options.threads)
     target = targets.find(options.target)
     example = target.make()
-    eager = _Engine("eager", comparison.unwrapped(example.fn), example.inputs[0])
+    eager = _Engine("eager", against_eager.unwrapped(example.fn), example.inputs[0])
     with progress("warming up"):
         eager.time(_WARM_CALLS)
     ours, wrapper = _ostinato(target, options.tolerance)
@@ -68,20 +68,20 @@ def bench(options: argparse.Namespace) -> CommandResult:
 
 def _ostinato(target: targets.Target, tolerance: float) -> tuple[_Engine, Any]:
     example = target.make()
-    fn, args = comparison.unwrapped(example.fn), example.inputs[0]
+    fn, args = against_eager.unwrapped(example.fn), example.inputs[0]
     began = _clock()
     wrapper = wrapped(example.fn, [args])
     engine = _Engine("ostinato", wrapper, args, start_up=_clock() - began)
     # Philox draws other numbers than eager, so agreement is judged without it.
     checked = wrapper if wrapper is not example.fn else wrapped(jit(fn), [args])
     with progress("comparing with eager"):
-        engine.difference = comparison.difference(fn, checked, args, tolerance)
+        engine.difference = against_eager.difference(fn, checked, args, tolerance)
     return engine, wrapper
 
 
 def _inductor(target: targets.Target, tolerance: float) -> _Engine:
     example = target.make()
-    fn = comparison.unwrapped(example.fn)
+    fn = against_eager.unwrapped(example.fn)
     began = _clock()
     engine = _Engine("inductor", torch.compile(fn, backend="inductor"), example.inputs[0])
     try:
@@ -92,7 +92,7 @@ def _inductor(target: targets.Target, tolerance: float) -> _Engine:
         raise CommandError(f"Inductor failed: {cause}") from error
     engine.start_up = _clock() - began
     with progress("comparing with eager"):
-        engine.difference = comparison.difference(fn, engine.call, engine.args, tolerance)
+        engine.difference = against_eager.difference(fn, engine.call, engine.args, tolerance)
     return engine
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ostinato import comparison, config
+from ostinato import against_eager, config
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandResult, progress
 from ostinato.cpu import cache as disk
 from ostinato.cpu import symbols, target
@@ -116,4 +116,6 @@ def _self_test() -> str:
     layers = nn.Linear(16, 32), nn.GELU(), nn.LayerNorm(32), nn.Dropout(0.2), nn.Linear(32, 4)
     model, inputs = nn.Sequential(*layers), [(torch.randn(8, 16),)]
     with warnings.catch_warnings(action="ignore", category=EagerWarning):
-        return comparison.replay_problem(model, inputs, comparison.TOLERANCE, must_replay=True)
+        return against_eager.replay_problem(
+            model, inputs, against_eager.TOLERANCE, must_replay=True
+        )

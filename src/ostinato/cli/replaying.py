@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ostinato import comparison, tracing
+from ostinato import against_eager, tracing
 from ostinato.cli import targets
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
 from ostinato.diagnostics import EagerWarning
@@ -21,7 +21,7 @@ def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:
         warnings.simplefilter("ignore", EagerWarning)  # The command's own report has them.
         for args in inputs:
             before = wrapper.stats.replays
-            for _ in range(comparison.MAX_CALLS):
+            for _ in range(against_eager.MAX_CALLS):
                 wrapper(*args)
                 if wrapper.stats.replays > before:
                     break
@@ -51,16 +51,18 @@ def check(options: argparse.Namespace) -> CommandResult:
 def _check_trace(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:
     given = {} if options.tolerance is None else {"check_tolerance": options.tolerance}
     try:
-        report = tracing.check(comparison.unwrapped(example.fn), example.inputs, **given)
+        report = tracing.check(against_eager.unwrapped(example.fn), example.inputs, **given)
     except tracing.TraceError as error:
         raise CommandError(f"{error} (--jit checks what cannot be traced)") from error
     return str(report), [dataclasses.asdict(problem) for problem in report.problems]
 
 
 def _check_replays(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:
-    tolerance = comparison.TOLERANCE if options.tolerance is None else options.tolerance
+    tolerance = against_eager.TOLERANCE if options.tolerance is None else options.tolerance
     with warnings.catch_warnings(action="ignore", category=EagerWarning):
-        problem = comparison.replay_problem(example.fn, example.inputs, tolerance, must_replay=True)
+        problem = against_eager.replay_problem(
+            example.fn, example.inputs, tolerance, must_replay=True
+        )
     if problem:
         return problem, [{"inputs": "inputs", "kind": "replay", "message": problem}]
     return f"Replays of {options.target} agree with eager.", []

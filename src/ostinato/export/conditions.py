@@ -59,7 +59,7 @@ class Condition:
 Case = tuple[Condition, ...]
 
 
-def checker_of(
+def predicate_of(
     cases: Sequence[Case],
 ) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
     """Return a function of a call's inputs and modules that says whether one of `cases` holds.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ostinato.export import structure
 from ostinato.export.aliases import Aliases
-from ostinato.export.conditions import Case, Situation, checker_of, complaint
+from ostinato.export.conditions import Case, Situation, complaint, predicate_of
 from ostinato.export.errors import TraceInputError
 from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
@@ -109,7 +109,7 @@ class TracedGraph:
     @functools.cached_property
     def serves(self) -> Callable[[Sequence[Tensor], Mapping[str, nn.Module]], bool]:
         """A function that says whether one of `cases` holds for a call's inputs and modules."""
-        return checker_of(self.cases)
+        return predicate_of(self.cases)
 
     def refusal(self, situation: Situation) -> TraceInputError:
         """Return the error for a call that no case serves, from the case that comes closest."""

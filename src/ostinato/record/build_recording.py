@@ -65,7 +65,7 @@ class RecordingBuilder:
         self.changes = find_changes(walk, frames.c_calls.appended)
         frames.code_profile.shares_state |= bool(self.changes)
         changed = {id(change.holder.thing) for change in self.changes}
-        self.operators.opaque.require_repeatable(tape.nodes, changed)
+        self.operators.custom_ops.require_repeatable(tape.nodes, changed)
         overlaps.require_no_array_written(walk, memory)
         guards = self.guards = Guards()
         observed.settings.guard(guards, frames.c_calls.asked, tape.nodes)

@@ -22,9 +22,9 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves, substitute
 from ostinato.record.aliases import Memory
+from ostinato.record.custom_ops import CustomOps
 from ostinato.record.eager_formulas import EagerFormulas, written_into_zeros
 from ostinato.record.hooks import Unhooked
-from ostinato.record.opaque import Opaque
 from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import SYMBOLS, number_in
 from ostinato.record.user_rules import Expander
@@ -67,7 +67,7 @@ class Operators(DispatchMode):
         #: Inputs whose place in their storage the program depends on.
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
-        self.opaque = Opaque(self.tape)
+        self.custom_ops = CustomOps(self.tape)
         self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
 
@@ -109,7 +109,7 @@ class Operators(DispatchMode):
         tape.busy = True
         try:
             if func.namespace not in OWN_NAMESPACES:
-                return self.opaque.run(func, args, kwargs)
+                return self.custom_ops.run(func, args, kwargs)
             with private.unseen_by_function_modes():
                 return func(*args, **kwargs)
         except Exception as error:

@@ -1,6 +1,5 @@
 """The nodes of one recording as they arrive, and the first reason why it cannot be replayed."""
 
-import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ostinato.diagnostics import Refusal, Source, Unsupported
+from ostinato.diagnostics import Refusal, Source, Unsupported, refusal_for
 from ostinato.interrupts import interrupt_in
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
@@ -16,8 +15,6 @@ from ostinato.ir.prims import Prim
 from ostinato.record.sources import Owner, innermost_owner, model_line, user_line
 
 MAX_OPERATORS = 200_000
-
-_log = logging.getLogger("ostinato")
 
 
 class Tape:
@@ -131,11 +128,8 @@ class _Working:
             if interrupt is not error:
                 raise interrupt
             return False
-        if isinstance(error, Unsupported):
-            found = error.refusal
+        if isinstance(error, Exception):
+            found = refusal_for(error, "the recorder")
             source = found.source or (user_line() if tape.is_running else None)
             tape.stop(Refusal(found.reason, source, found.advice))
-        elif isinstance(error, Exception):
-            _log.debug("the recorder failed", exc_info=error)
-            tape.refuse(f"the recorder failed with {error!r}", "Please report this as a bug.")
         return isinstance(error, Exception)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ostinato import config
 from ostinato._torch.tracing import in_a_trace
-from ostinato.diagnostics import Refusal, Source
+from ostinato.diagnostics import Refusal, Source, refusal_for
 from ostinato.locks import new_lock
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Outcome, Recording
@@ -19,7 +19,6 @@ from ostinato.replay.backoff import MAX_REFUSALS, Backoff
 from ostinato.replay.call_stats import CallStats
 from ostinato.replay.entry import Entry
 from ostinato.replay.frontend import Frontend, NewInputs
-from ostinato.replay.lowering import refusal_for
 from ostinato.replay.misses import Miss, find_miss
 from ostinato.replay.policy import Policy
 from ostinato.runtime.guards import Dispatcher

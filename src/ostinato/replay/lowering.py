@@ -1,12 +1,9 @@
 """What the compiler is given, and the way from a graph with fixed sizes to its device."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ostinato import cuda
-from ostinato.diagnostics import Refusal, Unsupported
-from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.sizes import Assumption
 from ostinato.ir.specialise import Sizes, specialise
@@ -38,12 +35,3 @@ class DeferredGraph(NamedTuple):
 def compile_fixed(graph: Graph) -> Executable:
     """Compile a graph with fixed sizes for the device that its tensors are on."""
     return cuda.CudaExecutable(graph) if cuda.holds_cuda(graph) else compile_for_cpu(graph)
-
-
-def refusal_for(error: Exception, stage: str = "the compiler") -> Refusal:
-    """Return the refusal that an error of ours stands for. A signal handler's error is raised."""
-    reraise_interrupt(error)
-    if isinstance(error, Unsupported):
-        return error.refusal
-    logging.getLogger("ostinato").debug("%s failed", stage, exc_info=error)
-    return Refusal(f"{stage} failed with {error!r}", advice="Please report this as a bug.")

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ostinato.diagnostics import Refusal
+from ostinato.diagnostics import Refusal, refusal_for
 from ostinato.ir import recipe as r
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
-from ostinato.replay.lowering import refusal_for
 
 #: Two sizes are usual, as an epoch's last batch is short, and each gets code of its own.
 DISTINCT_SIZES = 3

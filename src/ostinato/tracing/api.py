@@ -21,12 +21,12 @@ from ostinato.replay.philox import stream_for
 from ostinato.report.checker import Problem, Report, TracingCheckError
 from ostinato.tracing.build_trace import Variant, build_variant
 from ostinato.tracing.checking import Checker
+from ostinato.tracing.function_mode import SizeInData, TraceOptions
 from ostinato.tracing.modes import Explorer
 from ostinato.tracing.module import TracedMethod, TracedModule, describe_module
 from ostinato.tracing.recorder import record
 from ostinato.tracing.state import rebinding_undone
 from ostinato.tracing.subject import Call, Dynamic, Subject
-from ostinato.tracing.watcher import SizeInData, TraceOptions
 
 
 def trace(

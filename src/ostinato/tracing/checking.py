@@ -24,10 +24,10 @@ from ostinato.report import checker
 from ostinato.report.checker import Difference, Named, Problem
 from ostinato.tracing.build_trace import Variant, symbolic_graph, tidy
 from ostinato.tracing.encoders import unfused_transformers
+from ostinato.tracing.function_mode import SizeInData
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.state import named_tensors, twin
 from ostinato.tracing.subject import Call
-from ostinato.tracing.watcher import SizeInData
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,9 @@ from ostinato.ir.graph import Graph, Node
 from ostinato.patches import Assigned
 from ostinato.record.state.undo import Undo
 from ostinato.tracing.build_trace import Variant, build_variant, tidy
+from ostinato.tracing.function_mode import SizeInData
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors, record
 from ostinato.tracing.subject import Call
-from ostinato.tracing.watcher import SizeInData
 
 _MAX_RUNS = 12
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer")

@@ -30,13 +30,13 @@ from ostinato.tracing.answers import Answers
 from ostinato.tracing.composite_ops import CompositeOps
 from ostinato.tracing.effects import Snapshot
 from ostinato.tracing.encoders import unfused_transformers
+from ostinato.tracing.function_mode import TraceOptions, Watcher
 from ostinato.tracing.functions import Functions
 from ostinato.tracing.gradients import Gradients
+from ostinato.tracing.hooks import Observer
 from ostinato.tracing.notes import Finding, Notes
-from ostinato.tracing.observer import Observer
 from ostinato.tracing.state import named_tensors, twin
 from ostinato.tracing.subject import Call
-from ostinato.tracing.watcher import TraceOptions, Watcher
 
 aten = torch.ops.aten
 

@@ -55,7 +55,7 @@ def derive(
             break
         nodes.sort()
 
-    operators.opaque.require_repeatable([*forward, *formulas.hoisted], set())
+    operators.custom_ops.require_repeatable([*forward, *formulas.hoisted], set())
     extended = tuple(places.values[len(inputs) :])
     return Derivative(
         forward=replace(graph, nodes=(*forward, *formulas.hoisted), outputs=extended),

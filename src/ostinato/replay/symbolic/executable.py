@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ostinato import config
-from ostinato.diagnostics import Unsupported
+from ostinato.diagnostics import Unsupported, refusal_for
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
@@ -13,7 +13,7 @@ from ostinato.ir.sizes import symbols_of
 from ostinato.ir.specialise import Sizes
 from ostinato.locks import new_lock
 from ostinato.passes.opaque import left_to_aten
-from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed, refusal_for
+from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed
 from ostinato.replay.symbolic.planning import compile_for_range
 from ostinato.runtime.executable import Executable, Timed
 from ostinato.runtime.plans import runner

@@ -54,7 +54,7 @@ _known_for_effects: set[OpOverload] = set()
 
 
 @dataclass
-class Opaque:
+class CustomOps:
     """Runs the custom operators of one recording, and keeps what each did besides computing."""
 
     tape: Tape

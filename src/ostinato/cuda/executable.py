@@ -1,7 +1,6 @@
 """The executable of a graph with CUDA tensors."""
 
 import functools
-import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,8 +18,7 @@ from ostinato.cuda.driver import Driver
 from ostinato.cuda.planning import Planned, plan_part
 from ostinato.cuda.split import Part, Side, blocking, split
 from ostinato.cuda.trial import Trial, unspecified
-from ostinato.diagnostics import Refusal
-from ostinato.interrupts import reraise_interrupt
+from ostinato.diagnostics import Refusal, refusal_for
 from ostinato.ir.graph import Graph
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
@@ -31,8 +29,6 @@ from ostinato.runtime.plans import compile_for_cpu, compile_plan
 from ostinato.runtime.plans.copies import private_copy
 
 _REPORT = "Please report this as a bug."
-
-_log = logging.getLogger("ostinato")
 
 
 def plan_graph(graph: Graph) -> Planned:
@@ -117,9 +113,7 @@ class CudaExecutable(Executable):
         except Exit:
             outputs = None
         except Exception as error:
-            reraise_interrupt(error)
-            _log.debug("a CUDA capture failed", exc_info=True)
-            self.refusal = Refusal(f"capturing it as a CUDA graph failed with {error!r}")
+            self.refusal = refusal_for(error, "capturing it as a CUDA graph")
             raise Exit(self.refusal.reason) from error
         if outputs is None:
             reason = "its first replay as a CUDA graph differed from PyTorch's own operators"
