@@ -287,7 +287,6 @@ def all_cases() -> dict[str, Callable[[Dump], None]]:
 # Text that is the same in every run
 
 _SYMBOL = re.compile(r'@"([^"]*)"')
-_DESCRIPTION = re.compile(r'\[(\d+) x i8\] c"\[(\\22\w+\\22, \d+, \d+)\]')
 
 
 def distinct(texts: Iterable[str]) -> list[str]:
@@ -302,12 +301,8 @@ def masked(graph_or_plan: Any) -> str:
 
 
 def masked_module(module: str) -> str:
-    """LLVM text without addresses, and with a kernel's description as earlier dumps have it.
-
-    The description was once a list of kernels, each with a fourth number that was always zero.
-    """
-    module = re.sub(r"inttoptr \(i64 \d{6,}", "inttoptr (i64 0", module)
-    return _DESCRIPTION.sub(lambda m: f'[{int(m[1]) + 5} x i8] c"[[{m[2]}, 0]]', module)
+    """Return LLVM text without the addresses that it embeds."""
+    return re.sub(r"inttoptr \(i64 \d{6,}", "inttoptr (i64 0", module)
 
 
 def defined_in(module: str) -> list[str]:
