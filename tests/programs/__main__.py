@@ -6,6 +6,7 @@ import faulthandler
 import sys
 import traceback
 
+import pytest
 import torch
 
 from programs.resizing import check_at_other_sizes
@@ -33,7 +34,7 @@ def main():
         seen.add(program)
         try:
             outcomes[judge(program)] += 1
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             if options.shrink:
                 seen.remove(program)
                 raise

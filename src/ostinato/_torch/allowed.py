@@ -64,7 +64,7 @@ _FUNCTIONS = frozenset(
     _make_saved_tensor _get_current_graph_task_keep_graph _profiler_enabled
     _nested_tensor_from_tensor_list _jit_is_tracing _jit_is_scripting _get_operation_overload
     _maybe_call_torch_function_for_op_packet _disabled_torch_dispatch_impl
-    _is_functional_tensor _functionalize_sync
+    _is_functional_tensor _is_fake_tensor _functionalize_sync
     """.split()
 )
 # This module works on the wrappers of `torch.func`'s transforms, which end with the call.
