@@ -72,9 +72,7 @@ def test_one_compile_serves_every_dynamic_size(compiled):
     assert [graph.stats.compiles for graph in compiled] == [1, 1]
 
 
-def test_without_a_general_program_sizes_that_recur_get_their_own_up_to_a_limit(
-    compiled, monkeypatch
-):
+def test_without_symbolic_sizes_sizes_that_recur_get_their_own_up_to_a_limit(compiled, monkeypatch):
     def refuse(*_):
         raise Unsupported("it cannot be rehearsed")
 

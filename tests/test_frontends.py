@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::ostinato.diagnostics.EagerWarnin
 
 
 def loaded(fn, example, dynamic):
+    """Load in this file, which a test expects the trace's warnings to name."""
     ostinato.trace(fn, example, dynamic=dynamic).save(file := io.BytesIO())
     return ostinato.load(io.BytesIO(file.getvalue()))
 

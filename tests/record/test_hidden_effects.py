@@ -271,7 +271,7 @@ def test_a_returned_closure_keeps_what_wraps_gave_it(wrap):
     return [(g(2), g.__doc__, g.__qualname__, g.__annotations__) for g in made]
 
 
-def test_a_returned_generator_holds_no_stand_in():
+def test_a_returned_generator_holds_no_proxy():
     def scenario(wrap):
         def later(n):
             yield type(n).__name__

@@ -75,7 +75,7 @@ def test_errors_of_python_arithmetic(wrap):
 
 
 @replays
-def test_no_stand_in_outlives_its_call(wrap):
+def test_no_proxy_outlives_its_call(wrap):
     kept, box = [], nn.Module()
 
     def fn(x, t):
@@ -241,7 +241,7 @@ def test_a_checkpoint_saved_now_and_then_holds_real_numbers(tmp_path, period):
     compare(scenario)
 
 
-def test_stand_ins_leave_by_no_other_way():
+def test_proxies_leave_by_no_other_way():
     def scenario(wrap):
         def fn(x, step):
             if step == 3:

@@ -35,7 +35,7 @@ def beside(work):
         thread.join()
 
 
-def test_it_meets_no_stand_in():
+def test_it_meets_no_proxy():
     state = types.SimpleNamespace(step=0, rate=1.0)
 
     @ostinato.jit
@@ -97,7 +97,7 @@ def test_its_change_is_not_taken_for_the_calls():
     assert not state["seen"]
 
 
-def test_a_rehearsal_undoes_none_of_its_updates():
+def test_a_symbolic_run_undoes_none_of_its_updates():
     log, count = [], []
 
     def note():

@@ -177,7 +177,7 @@ def test_a_program_that_tells_a_symbol_from_an_int_is_refused():
         general(lambda x: x * (2 + isinstance(x.shape[0], torch.SymInt)), torch.randn(3))
 
 
-def test_a_rehearsal_leaves_no_trace():
+def test_a_symbolic_run_leaves_no_trace():
     model, seen = nn.BatchNorm1d(4), []
 
     def fn(x):

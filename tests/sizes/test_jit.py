@@ -146,7 +146,7 @@ def test_an_effect_at_another_size_still_happens_once(capsys):
     assert capsys.readouterr().out == "seventeen\n"
 
 
-def test_a_rehearsal_stops_before_an_effect_that_the_call_lacked(capsys):
+def test_a_symbolic_run_stops_before_an_effect_that_the_call_lacked(capsys):
     def fn(x):
         if isinstance(x.shape[0], torch.SymInt):
             print("a symbol")
@@ -220,11 +220,17 @@ def test_threads_at_different_sizes_share_no_memory():
     assert "matmul" in str(wrapped.profile(inputs[0])).lower()
 
 
-def test_a_rehearsal_puts_no_attribute_on_a_tensor():
+def test_a_symbolic_run_puts_no_attribute_on_a_tensor():
     f = ostinato.jit(lambda x: x * (2 + len(vars(x))))
     for n in range(2, 9):
         assert f(torch.ones(n)).tolist() == [2] * n
     assert f.stats.replays, f.explain()
+
+
+def printed_by(code):
+    """Return the words that the code prints in a new process."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.check_output([sys.executable, "-c", code], text=True, env=env).split()
 
 
 def test_fixed_sizes_import_no_sympy():
@@ -234,9 +240,7 @@ def test_fixed_sizes_import_no_sympy():
         "[f(torch.ones(3)) for _ in range(4)]\n"
         "print(f.stats.replays, 'sympy' in sys.modules)"
     )
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
-    assert printed.split() == ["1", "False"]
+    assert printed_by(code) == ["1", "False"]
 
 
 def test_what_sympy_imports_late_costs_no_recording():
@@ -248,9 +252,7 @@ def test_what_sympy_imports_late_costs_no_recording():
         "    [f(torch.ones(n, 4)) for n in (14, 9, 16, 13, 17, 20)]\n"
         "    print(f.stats.replays)"
     )
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
-    assert printed.split() == ["2"] * 2
+    assert printed_by(code) == ["2"] * 2
 
 
 def fill_the_rest(x):

@@ -1,10 +1,10 @@
 """`stats`, `explain()` and `profile()` of a trace."""
 
 import dataclasses
-import io
 
 import pytest
 import torch
+from support.traces import reloaded
 from torch import nn
 
 import ostinato
@@ -13,11 +13,6 @@ from ostinato.replay import policy
 
 def counts(traced):
     return dataclasses.astuple(traced.stats)
-
-
-def reloaded(traced):
-    traced.save(file := io.BytesIO())
-    return ostinato.load(io.BytesIO(file.getvalue()))
 
 
 @pytest.mark.parametrize("load", [False, True])

@@ -93,12 +93,11 @@ def _recording(recorded: RecordedGraph, known: KnownGraph, args: Sequence[Any]) 
             writer.require_value(slot, recorded.numbers[at])
         elif at in recorded.carried_in:
             writer.steps.append(r.TypeIs(slot, int))
-            carried = writer.load(f"args[{at}]", partial(r.Apply, function=carrier, args=(slot,)))
-            inputs[value] = carried, carrier(max(arg, 0))
+            inputs[value] = writer.apply(f"args[{at}]", carrier, slot), carrier(max(arg, 0))
         else:
             inputs[value] = slot, arg
     for value, tensor in recorded.constants.items():
-        inputs[value] = writer.load("a constant", partial(r.Known, value=tensor)), tensor
+        inputs[value] = writer.known("a constant", tensor), tensor
     pairs = [inputs[value] for value in graph.inputs]
     writer.guard_inputs([slot for slot, _ in pairs], [tensor for _, tensor in pairs])
     slot_of = {value: slot for value, (slot, _) in inputs.items()}

@@ -65,8 +65,7 @@ class TracedGraph:
     @functools.cached_property
     def written(self) -> list[int]:
         """The indices of the inputs that the graph writes."""
-        roots = self.graph.written_roots()
-        return [at for at, value in enumerate(self.graph.inputs) if value in roots]
+        return self.graph.written_inputs()
 
     @functools.cached_property
     def aliases(self) -> Aliases:

@@ -202,6 +202,11 @@ class Graph:
         """Return the inputs and results whose memory the nodes of a recorded graph write."""
         return {value.root for node in self.nodes for value in node.writes}
 
+    def written_inputs(self) -> list[int]:
+        """Return the indices of the inputs that a recorded graph writes."""
+        roots = self.written_roots()
+        return [at for at, value in enumerate(self.inputs) if value in roots]
+
     @staticmethod
     def parse(text: str) -> "Graph":
         """Return the graph that prints as `text`."""

@@ -34,9 +34,6 @@ class KnownGraph:
         self.graph, self.sizer = graph, None
         #: The settings that its kernels are compiled for.
         self.settings = numeric_settings()
-        roots = graph.written_roots()
-        #: The indices of the inputs that it writes.
-        self.written = [at for at, value in enumerate(graph.inputs) if value in roots]
         if has_symbolic_sizes(graph):
             types = tuple(value.type for value in graph.inputs)
             self.sizer = Sizer(Signature(types, graph.assumptions))
@@ -85,11 +82,11 @@ class RecipeWriter(Guards):
                 dense.append(slot)
         for probe, answer in zip(ambient.NUMERIC, known.settings):
             self.require(name_of(probe), probe, answer)
-        self._inputs = inputs = tuple(slots)
+        self._inputs = tuple(slots)
         if sizer := known.sizer:
             sizer.example = sizer.example or sizer(*tensors)
-            self._inputs += (self.load("an input", lambda out: r.Apply(out, sizer, inputs)),)
-        if written := tuple(slots[at] for at in known.written):
+            self._inputs += (self.apply("an input", sizer, *slots),)
+        if written := tuple(slots[at] for at in known.graph.written_inputs()):
             self.steps.append(r.Apart(written, tuple(s for s in dense if s not in written)))
 
     def then(self, make: Callable[[r.Slot], r.Step]) -> r.Slot:

@@ -22,8 +22,6 @@ class Frontend(abc.ABC):
     fn: Callable[..., Any]
     #: Whether `lookup` can ever find anything.
     knows_graphs = False
-    #: Why sizes that keep changing cannot be symbolic, if that has been found.
-    size_obstacle: Refusal | None = None
 
     @abc.abstractmethod
     def record(
@@ -40,6 +38,10 @@ class Frontend(abc.ABC):
 
     def obstacle(self) -> Refusal | None:
         """Return why no call can be recorded just now, if that is so."""
+        return None
+
+    def size_obstacle(self) -> Refusal | None:
+        """Return why sizes that keep changing cannot be symbolic, if that has been found."""
         return None
 
     def why_unsettled(self, old: Recording, new: Recording, miss: Miss | None) -> Refusal:

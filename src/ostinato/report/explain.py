@@ -81,7 +81,7 @@ def _text(cache: Cache) -> str:
         lines += ["", f"{_count(len(cache.entries) - _LISTED, 'more recording')}."]
     if stats.last_miss:
         lines += ["", f"The last guard missed: {stats.last_miss}"]
-    if obstacle := cache.frontend.size_obstacle:
+    if obstacle := cache.frontend.size_obstacle():
         lines += ["", f"Sizes that keep changing cannot share compiled code: {obstacle.reason}."]
         lines += _where_and_what(obstacle)
     for refusal, times in refusals(cache).items():

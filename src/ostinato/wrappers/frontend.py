@@ -36,7 +36,6 @@ class JitFrontend(Frontend):
                 return replace(outcome, is_too_long=recorder.tape.is_too_long)
             with without_full_collections():
                 symbolic = self._sizes.generalised(recorder, outcome.recording, self.fn)
-            self.size_obstacle = self._sizes.obstacle
             return Outcome(outcome.result, symbolic, wanted=True) if symbolic else outcome
         finally:
             try:
@@ -44,6 +43,9 @@ class JitFrontend(Frontend):
             finally:
                 recording_lock.current.recorder = None
             recorder.close()
+
+    def size_obstacle(self) -> Refusal | None:
+        return self._sizes.obstacle
 
     def why_unsettled(self, old: Recording, new: Recording, miss: Miss | None) -> Refusal:
         return self._sizes.explained(unsettled(old, new, miss, self._code_profile))

@@ -64,8 +64,7 @@ class Updates:
 
 def find_updates(recipe: r.Recipe, graph: Graph) -> Updates:
     """Return what a replay updates. The graph's inputs and outputs are the recipe's first."""
-    roots = graph.written_roots()
-    written = [slot for value, slot in zip(graph.inputs, recipe.inputs) if value in roots]
+    written = [recipe.inputs[at] for at in graph.written_inputs()]
     finder = _Finder(recipe, graph)
     updates = Updates(written)
     ops = {node.op for node in graph.nodes}
