@@ -32,6 +32,7 @@ from ostinato.record.state.tracked import (
     list_base,
 )
 
+_AS_STRIDED = torch.ops.aten.as_strided.default
 _FILLED = (object, types.SimpleNamespace, types.CellType)
 _WRAPPED = ("__qualname__", "__module__", "__doc__", "__annotations__")
 #: C types that are made from these attributes of theirs.
@@ -79,11 +80,26 @@ class Rebuilder:
         self.apply(function, slot, self.slot_for(key), self.slot_for(value))
 
     def output(self, value: Value, real: Any) -> r.Slot:
+        """Return the slot of a new output of the graph, which gives `real` in a replay."""
+        if value.shifts and _can_follow(value, real):
+            return self._moving(value, real)
         if value.shifts:
             self.operators.pin_positions(value.root)
             value = self.memory.fixed_view(real, value.root)
         self.outputs.append((value, self.guards.new_slot(), real))
         return self.outputs[-1][1]
+
+    def _moving(self, view: Value, real: Tensor) -> r.Slot:
+        """Make a view whose position changes, from outputs for its whole root and its indices."""
+        root, type_ = view.root, view.type
+        whole = Value(root.type, root)
+        self.memory.tape.call(_AS_STRIDED, (root, root.type.sizes, root.type.strides, 0), [whole])
+        now = dict(self.memory.storages[root].positions)
+        indices = [self._number_output(shift.index, now[shift.index]) for shift in view.shifts]
+        steps = tuple(shift.step for shift in view.shifts)
+        layout = self.known((type_.sizes, type_.strides, view.offset, steps))
+        is_view = self.known(private.is_view(real))
+        return self.apply(_moved, self.output(whole, real), layout, is_view, *indices)
 
     def slot_for(self, thing: Any) -> r.Slot:
         """Return the slot that holds `thing` in a replay, adding the steps that make it."""
@@ -102,8 +118,9 @@ class Rebuilder:
 
     def _number(self, number: Any) -> r.Slot:
         value, real = numbers.value_of(number), numbers.real(number)
-        if value is None:
-            return self.known(real)
+        return self.known(real) if value is None else self._number_output(value, real)
+
+    def _number_output(self, value: Value, real: Any) -> r.Slot:
         if value not in self._numbers:
             slot = self.output(value, real)
             self._numbers[value] = (
@@ -225,6 +242,20 @@ def _has_history(tensor: Tensor) -> bool:
             "it returns a view that autograd no longer accepts, as its base was changed in place",
             advice="Clone the piece before changing what it was split from.",
         ) from None
+
+
+def _can_follow(view: Value, real: Tensor) -> bool:
+    """Return whether `_moved` can make a view. Autograd takes positions for constants."""
+    type_ = view.type
+    is_plain = type_.dtype is view.root.type.dtype and not (type_.conj or type_.neg)
+    return is_plain and not real.requires_grad
+
+
+def _moved(whole: Tensor, layout: tuple[Any, ...], is_view: bool, *indices: int) -> Tensor:
+    sizes, strides, offset, steps = layout
+    start = whole.storage_offset() + offset + sum(map(operator.mul, indices, steps))
+    view = whole.as_strided(sizes, strides, start)
+    return view if is_view else view.detach()
 
 
 def _view_like(base: Tensor, alias: Tensor, is_view: bool) -> Tensor:
