@@ -2,9 +2,10 @@
 
 import collections
 import functools
+import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -14,7 +15,7 @@ from ostinato._torch import allowed
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.record.sources import Owner, owner_of, user_line
-from ostinato.record.state import calls, kinds, obstacles
+from ostinato.record.state import calls, iterators, kinds, obstacles
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.walk import Walk
 
@@ -62,6 +63,8 @@ class CCalls:
             self.appended[id(owner)] += 1 if name == "append" else _UNCOUNTED
         elif type(owner) in kinds.LOCKS:
             self.require_unshared(frame, owner)
+        elif name in iterators.SHOWS_POSITION or function is operator.length_hint:
+            self._require_no_iterator(None if function is operator.length_hint else owner)
         elif name in calls.ADDS_HOOK:
             self.hooked = self.hooked or user_line() or Source("<unknown>", 0)
         elif name == "tolist" and issubclass(type(owner), torch.Tensor):
@@ -75,6 +78,19 @@ class CCalls:
                 self.asked[_AMBIENT[function]] = None
             elif is_torchs:
                 self.asked |= dict.fromkeys(allowed.settings_read_by(function))
+
+    def _require_no_iterator(self, asked: Any) -> None:
+        """Refuse to ask where an iterator from before the call stands. None may be any of them."""
+        for tracked in self._walk.iterators if self._walk else ():
+            if asked is None or asked is tracked.thing:
+                raise obstacles.advances(tracked)
+
+    def hands_over(self, things: Iterable[Any]) -> None:
+        """Note that code is given these, though the walk may have taken them for unread lists."""
+        for thing in things if self._walk else ():
+            tracked = self._walk and self._walk.by_id.get(id(thing))
+            if tracked and type(thing) is list and not tracked.whole:
+                self.code_profile.finds(thing)
 
     def require_unshared(self, frame: FrameType, thing: Any) -> None:
         """Refuse the use of a lock that other threads may have.

@@ -17,6 +17,7 @@ import torch
 
 from ostinato._torch import allowed
 from ostinato.diagnostics import Unsupported
+from ostinato.ir.evaluator import namespace
 from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
@@ -80,6 +81,9 @@ class Operands:
                 self._compare(frame, slots)
             case Action.CONVERT, _:
                 _replace_numbers(slots, numbers.pin)
+            case Action.ADD, [*owner, log, more] if type(log) is list:
+                if kinds.find_in_class(type(more), "__radd__") or any(map(_sees_stores, owner)):
+                    self.c_calls.hands_over([log, *log])
             case Action.CALLER, [callee] if type(callee) is types.FrameType:
                 self._require_inside(callee, 1)
 
@@ -244,6 +248,20 @@ def _require_no_finaliser(frame: types.FrameType, callee: Any, args: list[Any]) 
             f"it makes a {kind.__name__}, whose finaliser a replay would not run",
             advice="Make that object outside the function, or give it a close() to call.",
         )
+
+
+def _sees_stores(owner: Any) -> bool:
+    """Return whether assigning an attribute of `owner` can run code that reading it does not."""
+    for base in kinds.MRO.__get__(type(owner)):
+        own = namespace(base)
+        is_plain = type(own.get("__setattr__", object.__setattr__)) is types.WrapperDescriptorType
+        if not (is_plain or base is torch.nn.Module):
+            return True
+        if any(
+            hasattr(k, "__set__") and not hasattr(k, "__get__") for k in map(type, own.values())
+        ):
+            return True
+    return False
 
 
 def _is_registry(container: Any) -> bool:

@@ -20,6 +20,7 @@ from typing import Any
 
 from ostinato.ir.graph import leaves
 from ostinato.record.bytecode import opcodes
+from ostinato.record.bytecode.additions import ADDS_TO, additions_in
 
 
 @dataclass(eq=False, slots=True)
@@ -147,13 +148,20 @@ def names_in(code: CodeType) -> Names:
 
 
 def _instructions(code: CodeType) -> Instructions:
-    """Return the instructions without padding, and with a barrier before each jump target."""
-    found = []
+    """Return the instructions without padding, and with a barrier before each jump target.
+
+    The target of a `+=` is loaded as it would be for `target.append`.
+    """
+    found, additions = [], additions_in(code)
+    targets = {addition.load for addition in additions}
+    copies = {offset for addition in additions for offset in addition.copies}
     for instruction in opcodes.known_instructions(code):
         if instruction.is_jump_target:
             found.append(instruction._replace(opname="BARRIER"))
-        if instruction.opname not in opcodes.PADDING:
+        if instruction.opname not in opcodes.PADDING and instruction.offset not in copies:
             found.append(instruction)
+        if instruction.offset in targets:
+            found.append(instruction._replace(opname="LOAD_ATTR", argval=ADDS_TO, argrepr=""))
     return found
 
 
@@ -223,7 +231,7 @@ def _calls_len(instruction: dis.Instruction | None) -> bool:
 
 def _may_slice(ahead: Instructions, ops: list[str]) -> bool:
     """Return whether a variable index may be a slice, which gives a new list and not an item."""
-    return not (ops[2] in opcodes.LOADS_ATTRIBUTE and ahead[2].argval == "append")
+    return not (ops[2] in opcodes.LOADS_ATTRIBUTE and ahead[2].argval in ("append", ADDS_TO))
 
 
 def _is_text(instruction: dis.Instruction) -> bool:

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ostinato.diagnostics import Unsupported
+from ostinato.record.bytecode.additions import is_addition
 from ostinato.record.bytecode.stack import positions_in, variable_count
 
 
@@ -25,6 +26,7 @@ class Action(enum.Enum):
     IDENTITY = enum.auto()  # the two sides of `is`
     CALLER = enum.auto()  # a frame, whose `f_back` is read
     CONVERT = enum.auto()  # what a method such as `__float__` returns to C
+    ADD = enum.auto()  # the two sides of `+=`, above the owner of the left if that is an attribute
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +61,8 @@ def sites_in(code: CodeType) -> Mapping[int, Site]:
     """Return the sites of `code` by their offsets."""
     sites: dict[int, Site] = {}
     prefixes, below = [], variable_count(code)
-    for position in positions_in(code):
+    positions = positions_in(code)
+    for at, position in enumerate(positions):
         step = position.instruction
         name, arg, top = step.opname, step.arg or 0, below + position.depth
         prefixes.append(step.offset)  # A long argument's first byte is where tracing stops.
@@ -74,6 +77,11 @@ def sites_in(code: CodeType) -> Mapping[int, Site]:
             site = Site(Action.CALLER, top - 1, 1)
         elif name == "RETURN_VALUE" and code.co_name in _CONVERSIONS:
             site = Site(Action.CONVERT, top - 1, 1)
+        elif is_addition(step):
+            later = (each.instruction.opname for each in positions[at + 1 : at + 8])
+            store = next((each for each in later if each.startswith("STORE")), "")
+            count = 3 if store == "STORE_ATTR" else 2
+            site = None if "FAST" in store else Site(Action.ADD, top - count, count)
         elif name in _FIXED:
             action, count = _FIXED[name]
             site = Site(action, top - count, count)

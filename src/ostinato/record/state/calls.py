@@ -93,7 +93,7 @@ FORMATS, FORMAT_FIELD = _names("format format_map"), re.compile(r"\.([A-Za-z_]\w
 # These are harmless only where the recorder sees the call, and notes what it does.
 _NEED_WATCHING = {
     *_names("get_ident getrecursionlimit exc_info exception _getframe run_backward tolist"),
-    *(*ADDS_HOOK, *REFLECTS),
+    *(*ADDS_HOOK, *REFLECTS, "length_hint", "__length_hint__"),
 }
 # No comparison shows that a full deque was appended to, or that a lock was taken.
 _WATCHED_TYPES = (collections.deque, *LOCKS)

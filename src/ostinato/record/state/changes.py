@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.recipe import ABSENT
-from ostinato.record.state import kinds
+from ostinato.record.state import iterators, kinds, obstacles
 from ostinato.record.state.kinds import Kind
 from ostinato.record.state.tracked import TrackedObject, elements, entries, list_base
 from ostinato.record.state.walk import Walk
@@ -62,6 +63,9 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
                 f"it draws from {tracked.path}, a generator that a replay would not move",
                 "Draw with torch, or draw outside the function and pass the result in as a tensor.",
             )
+    for tracked, position in walk.iterators.items():
+        if iterators.position(tracked.thing) != position:
+            raise _advanced(walk, tracked)
     changes: list[Change] = []
     for tracked in walk.all:
         if tracked.tensor and tracked.thing.grad_fn not in (None, tracked.tensor.grad_fn):
@@ -77,6 +81,8 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
             )
         for probe, earlier in tracked.probes.items():
             if not is_unchanged(earlier.thing, probe(tracked.thing)):
+                if hasattr(type(tracked.thing), "__next__"):
+                    raise _advanced(walk, tracked)
                 raise walk.refusal(
                     tracked,
                     f"it changes {tracked.path}, a {type(tracked.thing).__name__}",
@@ -90,6 +96,11 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
         elif tracked.kind is Kind.LIST:
             changes += _list_changes(walk, tracked, appended[id(tracked.thing)])
     return changes
+
+
+def _advanced(walk: Walk, iterator: TrackedObject) -> Unsupported:
+    refusal = obstacles.advances(iterator).refusal
+    return walk.refusal(iterator, refusal.reason, refusal.advice)
 
 
 def is_unchanged(before: Any, now: Any) -> bool:

@@ -4,6 +4,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from ostinato.record.bytecode.additions import ADDS_TO
 from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import is_users_class, is_users_function
 from ostinato.record.state.kinds import is_mutable_class
@@ -64,6 +65,14 @@ def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
         return name in _OF_FUNCTIONS and not tracked.fixed
     is_slot = is_mutable_class(kind) and type(descriptor) is types.MemberDescriptorType
     return is_slot or (issubclass(kind, BaseException) and name not in ("__dict__", "__weakref__"))
+
+
+def addition_runs_code(thing: Any, use: Use) -> bool:
+    """Return whether a `+=` on `thing`, or on one of its attributes, can hand it to code."""
+    if ADDS_TO in use.attrs and type(thing) is not list:
+        return True
+    is_bare = type(thing) is types.SimpleNamespace
+    return not is_bare and any(ADDS_TO in each.attrs for each in use.attrs.values())
 
 
 def is_borrowed(method: Any) -> bool:

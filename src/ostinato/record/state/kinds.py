@@ -9,6 +9,7 @@ import functools
 import gc
 import inspect
 import io
+import itertools
 import operator
 import random
 import re
@@ -165,6 +166,7 @@ PROBES: dict[type, Callable[[Any], Any]] = {
     set: _members,
     frozenset: _members,
     bytearray: bytes,
+    itertools.count: itertools.count.__repr__,
     str: str.__str__,
     int: int.__int__,
     float: float.__float__,

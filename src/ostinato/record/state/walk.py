@@ -16,9 +16,10 @@ import torch
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, is_plain, items, namespace
+from ostinato.record.bytecode.additions import ADDS_TO
 from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
-from ostinato.record.state import calls, implicit, kinds, obstacles
+from ostinato.record.state import calls, implicit, iterators, kinds, obstacles
 from ostinato.record.state.code_profile import CodeProfile, pool_of
 from ostinato.record.state.kinds import CELL_CONTENTS, Kind, Transparent
 from ostinato.record.state.tracked import GRAD, TrackedObject, elements, entries, tensor_state
@@ -28,6 +29,7 @@ MAX_OBJECTS = 200_000
 _FUNCTION = vars(types.FunctionType)
 _SHALLOW = Use()  # reaches an object, and reads nothing of it
 _IS_CLOSED = operator.attrgetter("closed")
+_ONLY_APPEND = {"append", "extend", ADDS_TO}
 _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 
 
@@ -50,6 +52,8 @@ class Walk:
         self.streams: list[tuple[TrackedObject, Any]] = []
         #: Python's generators by their frames, which the profile hook sees if they advance.
         self.generators: dict[Any, TrackedObject] = {}
+        #: Iterators that are written in C, and where each stands.
+        self.iterators: dict[TrackedObject, Any] = {}
         self.classes: set[type] = set()
         self._pending: collections.deque[tuple[TrackedObject, Use]] = collections.deque()
         self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
@@ -186,8 +190,8 @@ class Walk:
     def _apply(self, tracked: TrackedObject, use: Use) -> None:
         thing = tracked.thing
         if tracked.kind is Kind.UNKNOWN:
-            raise obstacles.unknown(tracked)
-        if use.escapes and use is not ESCAPES:
+            self._iterator(tracked)
+        if use is not ESCAPES and (use.escapes or implicit.addition_runs_code(thing, use)):
             self._use(tracked, ESCAPES)
         if isinstance(thing, Transparent) and tracked.kind is not Kind.CLASS:
             self._wrapper(tracked, use)
@@ -204,6 +208,15 @@ class Walk:
                 self._escape(tracked)
             if use.attrs and type(thing) not in (dict, list, tuple):
                 self._attributes(tracked, use)
+
+    def _iterator(self, tracked: TrackedObject) -> None:
+        """Accept an iterator that shows whether the call moves it. Refuse any other object."""
+        if (position := iterators.position(tracked.thing)) is None:
+            raise obstacles.unknown(tracked)
+        tracked.kind, tracked.fixed, self.iterators[tracked] = Kind.INERT, True, position
+        if type(tracked.thing) in iterators.OVER_CONTAINERS:
+            if not operator.length_hint(tracked.thing):  # A step past the end leaves no trace.
+                self._probe(tracked, operator.length_hint)
 
     def _wrapper(self, tracked: TrackedObject, use: Use) -> None:
         """Pass `use` on to the wrapped function, and watch attributes set on the wrapper itself."""
@@ -241,7 +254,7 @@ class Walk:
             if not (self._trusts_len and type(thing) in (dict, list, tuple)):
                 self._use(tracked, ESCAPES)
         is_plain_container = type(thing) is kinds.native_base(type(thing))
-        methods = use.attrs.keys() - ({"append", "extend"} if tracked.kind is Kind.LIST else set())
+        methods = use.attrs.keys() - (_ONLY_APPEND if tracked.kind is Kind.LIST else set())
         if methods or not is_plain_container:
             self._use(tracked, ESCAPES)
         elif isinstance(thing, collections.defaultdict) and use is not ESCAPES:
