@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.patches import Assigned, patched
 from ostinato.record.operators import Operators
-from ostinato.record.scalars import numbers, positions
-from ostinato.record.scalars.symbolic import store, symbol_for
+from ostinato.record.scalars import constructors, numbers, positions
+from ostinato.record.scalars.symbolic import symbol_for
 
 aten = torch.ops.aten
 
@@ -84,13 +84,15 @@ class Functions(Leavable, TorchFunctionMode):
         #: In a call that is only watched, the C functions that have passed inspection, and whether
         #: each works in place.
         self._ordinary: dict[Any, bool] = {}
+        from_data = functools.partial(constructors.from_data, operators)
         self._special: dict[str, Callable[..., Any]] = {
             "item": self._item,
             "tolist": self._tolist,
             "__bool__": self._truth,
             "is_nonzero": self._truth,
             **dict.fromkeys(("__float__", "__int__", "__index__", "__complex__"), self._convert),
-            **dict.fromkeys(("tensor", "as_tensor", "new_tensor", "asarray"), self._from_data),
+            **dict.fromkeys(constructors.TAKES_DATA, from_data),
+            "one_hot": functools.partial(constructors.checked_one_hot, operators),
             "data.__set__": self._set_data,
             **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), self._with_lengths),
             "lstm": _lstm,
@@ -193,7 +195,7 @@ class Functions(Leavable, TorchFunctionMode):
         if name in _ARITHMETIC and is_method:
             func = func if isinstance(args[1], Tensor) else _ARITHMETIC[name].Scalar
         elif name in ("full", "new_full"):
-            return _filled(func, args, kwargs)
+            return constructors.filled(func, args, kwargs)
         elif name.removesuffix("_") not in _TAKES_SYMBOLS and name not in _TAKES_SYMBOLS:
             # The derivative of a power branches on the exponent in a way that no symbol supports.
             if name not in ("pow", "pow_") or tracks:
@@ -268,35 +270,6 @@ class Functions(Leavable, TorchFunctionMode):
         with private.unseen():
             return func(tensor)
 
-    def _from_data(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """Make a tensor from a list. Its proxies and tensors are written in after, as operators."""
-        at = int(func.__name__ == "new_tensor")
-        data = args[at] if len(args) > at else None
-        varying = [] if isinstance(data, Tensor) else list(_varying(data, ()))
-        if not varying or private.transforms_are_active():
-            with self.tape.working():
-                listed = [
-                    item for item in (*args[at:], *kwargs.values()) if type(item) in (list, tuple)
-                ]
-                for leaf in leaves(listed):
-                    if isinstance(leaf, Tensor):
-                        self.operators.pin_contents(leaf)
-            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
-        with private.unseen():
-            blank = func(*substitute(args, numbers.real, numbers.ScalarProxy), **kwargs)
-            requires_grad = blank.requires_grad
-            blank = blank.detach()
-            for index, _ in varying:
-                blank[index] = 0
-        result = aten.lift_fresh.default(blank)
-        with torch.no_grad():
-            for index, element in varying:
-                if isinstance(element, Tensor):
-                    result[index].copy_(element.reshape(()))
-                else:
-                    store(result[index], element)
-        return result.requires_grad_(requires_grad)
-
     def _with_lengths(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         with Assigned(self.memory, fills_are_constant=True):
             result = func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
@@ -343,27 +316,6 @@ def _has_numbers(args: Any, kwargs: Any) -> bool:
         if any(map(numbers.is_number, parts)):
             return True
     return False
-
-
-def _varying(data: Any, index: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(data, list | tuple):
-        for at, element in enumerate(data):
-            yield from _varying(element, (*index, at))
-    elif numbers.is_number(data) or isinstance(data, Tensor):
-        yield index, data
-
-
-def _filled(func: Any, args: Any, kwargs: Any) -> Tensor:
-    """Run `full` with a proxy, as a fill of zeros whose type gives the same dtype."""
-    if "fill_value" in kwargs and "size" not in kwargs:
-        kwargs = dict(kwargs)
-        args = (*args, kwargs.pop("fill_value"))
-    ends_in_proxy = args and numbers.is_number(args[-1]) and "fill_value" not in kwargs
-    if not ends_in_proxy or kwargs.get("requires_grad"):
-        return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
-    zero = type(numbers.real(args[-1]))(0)
-    blank = func(*numbers.pin_all(args[:-1]), zero, **numbers.pin_all(kwargs))
-    return blank.fill_(symbol_for(args[-1]))
 
 
 _has_torch_function = torch.overrides.has_torch_function

@@ -22,7 +22,7 @@ from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
 from ostinato.record.hooks import PythonHooks
-from ostinato.record.scalars import numbers, proxies
+from ostinato.record.scalars import constructors, numbers, proxies
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
 from ostinato.record.state.identities import Identities
@@ -127,6 +127,9 @@ class Operands:
             raise Unsupported("it hands a method of int or float to C code")
         if callee is type and len(args) == 1:
             slots.replace(-1, numbers.real(slots.values[-1]))
+        elif constructors.is_tensor_class(callee) and _is_given_one_list(slots, callee):
+            listed = functools.partial(constructors.call_tensor_class, callee)
+            slots.replace_each(lambda value: listed if value is callee else value)
         elif not all(map(_takes_proxies, (callee, *given))):
             _replace_numbers(slots, numbers.pin)
             # An object such as JSON's encoder can call back for the attributes of an argument.
@@ -210,6 +213,11 @@ class _Range:
         if type(numbers.real(number)) is not int:
             return numbers.pin(number) in span
         return bool(span.start <= number < span.stop and (number - span.start) % span.step == 0)
+
+
+def _is_given_one_list(slots: Slots, callee: Any) -> bool:
+    first, *args = (value for value in slots.values if value is not NULL)
+    return first is callee and [*map(type, args)] in ([list], [tuple])
 
 
 def _needs_real_numbers(function: Any) -> bool:

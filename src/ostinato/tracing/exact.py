@@ -6,17 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch.tracing import ONE_HOT
 from ostinato.ir.graph import leaves
 
 _ZEROS = {bool: False, int: 0, float: 0.0, torch.SymInt: 0, torch.SymFloat: 0.0}
-
-
-def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """Compute `one_hot` by `scatter_`. Torch's own reads the extreme indices to check them."""
-    if tensor.dtype != torch.int64 or num_classes == -1:
-        return ONE_HOT(tensor, num_classes)
-    return tensor.new_zeros((*tensor.shape, num_classes)).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
 def holds_symbols(data: Any) -> bool:

@@ -20,6 +20,7 @@ from ostinato.diagnostics import Source
 from ostinato.export.errors import TraceError
 from ostinato.ir.graph import leaves
 from ostinato.record.functions import name_of
+from ostinato.record.scalars.constructors import one_hot
 from ostinato.record.sources import Owner, model_line, owner_of, user_line
 from ostinato.tracing import exact
 from ostinato.tracing.composite_ops import CompositeOps
@@ -103,7 +104,7 @@ class Watcher(TorchFunctionMode):
         if func is internals.SET_GRAD_MODE:
             self._note_grad_mode(*args)
         elif func is internals.ONE_HOT:
-            return exact.one_hot(*args, **kwargs)
+            return one_hot(*args, **kwargs)
         elif name == "__getitem__" and self._options.may_copy:
             return self._index(func, *args)
         elif name in _TAKES_DATA and len(args) == 1 + (name == "new_tensor"):
