@@ -25,6 +25,7 @@ import torch
 from support.same import CALLS, calls, compare, replays, runs_eagerly
 
 import ostinato
+from ostinato.replay.backoff import STRETCH
 
 
 @runs_eagerly("print()")
@@ -334,4 +335,4 @@ def test_a_call_that_is_too_long_is_tried_once(monkeypatch):
     (wrapper,), messages = compare(scenario)
     assert "more than 50 operators" in messages[0]
     assert wrapper.stats.eager_calls == CALLS
-    assert wrapper._cache._after_misses.calls_left == 1000 - (CALLS - 1)
+    assert wrapper._cache._after_misses.calls_left == STRETCH - (CALLS - 1)

@@ -20,7 +20,7 @@ from torch import nn
 
 import ostinato
 from ostinato.record import tape
-from ostinato.replay import backoff, entry, policy
+from ostinato.replay import backoff, budget, entry, policy
 
 
 @ostinato.jit
@@ -160,7 +160,7 @@ def test_a_function_that_never_settles_is_seldom_recorded():
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 def test_it_tries_again_after_a_rest(monkeypatch):
-    monkeypatch.setattr(backoff, "TIME_RATIO", 0)
+    monkeypatch.setattr(budget, "EAGER_SHARE", 1)
     verbose = [True]
     f = ostinato.jit(lambda x: x + (verbose[0] and time.time() < 0))
     calls(f, 2)

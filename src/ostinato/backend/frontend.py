@@ -1,6 +1,6 @@
 """The frontend of the backend: runs and records one graph from AOTAutograd."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,8 @@ from ostinato.ir.graph import Value
 from ostinato.record.known_graph import KnownGraph, RecipeWriter
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.state.settings import name_of
-from ostinato.replay.frontend import Frontend, NewInputs
+from ostinato.record.tape import Meter
+from ostinato.replay.frontend import Frontend, NewInputs, Wanted
 from ostinato.replay.misses import find_miss
 
 #: With other answers than these, something has to see each operator.
@@ -53,7 +54,7 @@ class GraphFrontend(Frontend):
             return (_SYMBOLIC in self._graphs and self._fitting(_SYMBOLIC, args)) or NewInputs(key)
 
     def record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
         (given,), module = args, self._module
         with outside_first_call_check():
@@ -66,6 +67,7 @@ class GraphFrontend(Frontend):
             if isinstance(recorded, Refusal):
                 return Outcome(list(results), refusal=restored(recorded))
             graph = recorded.graph
+            meter.operators, meter.nodes = len(graph.nodes), graph.nodes
             nodes, assumed = (tuple(map(restored, x)) for x in (graph.nodes, graph.assumptions))
             known = KnownGraph(replace(graph, nodes=nodes, assumptions=assumed))
             self._graphs[_SYMBOLIC if known.sizer else key] = recorded, known

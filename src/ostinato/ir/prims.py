@@ -12,14 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.diagnostics import Source
 from ostinato.ir import philox_words
 from ostinato.ir.graph import Type
 
 NATIVE_DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.bool})
 
 
+#: In the text of a check on which Python branched, this comes before what Python found.
+OUTCOME = ", which was "
+
+
 class Exit(Exception):
     """A check failed, so this graph does not describe this call. Nothing has been changed."""
+
+    #: The share of the run that was thrown away, and the lines of the step that failed, if known.
+    progress = 1.0
+    sources: tuple[Source, ...] = ()
 
 
 class Kind(enum.Enum):

@@ -174,7 +174,9 @@ class Frames(PythonHooks):
         self.events += 1
         if not self.events % 256:
             threads.require_paused()
-            if self.events > MAX_EVENTS + 100 * self.tape.operators:
+            tape = self.tape
+            if self.events > min(MAX_EVENTS + 100 * tape.operators, tape.meter.max_events):
+                tape.is_too_long = True
                 raise Unsupported(
                     "it runs too much Python for the recorder to watch",
                     advice="Wrap only the part that works on tensors.",

@@ -208,6 +208,10 @@ class GuardedRecorder(Recorder):
     def close(self) -> None:
         """Release the call's objects now, since the recorder's cycles would keep them a while."""
         self.code_profile.end_call(self.ran_to_its_end)
+        meter = self.tape.meter
+        meter.operators, meter.nodes = self.tape.operators, self.tape.nodes
+        meter.events = self.frames.events if hasattr(self, "frames") else 0
+        meter.objects = len(self.walk.all) if self.walk else 0
         for tracked in self.walk.all if self.walk else ():
             tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
         self.memory.heap.trim()

@@ -54,7 +54,7 @@ class Outcome:
     refusal: Refusal | None = None
     #: Whether the refusal is for what the user's own code did, rather than a library's.
     refused_user: bool = False
-    #: Whether the refusal is for the number of the call's operators.
+    #: Whether the refusal is for the length of the call.
     is_too_long: bool = False
     #: Whether the cache wants the recording, which is then ready to be compiled.
     wanted: bool = False

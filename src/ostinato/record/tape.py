@@ -1,8 +1,10 @@
 """The nodes of one recording as they arrive, and the first reason why it cannot be replayed."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +19,21 @@ from ostinato.record.sources import Owner, innermost_owner, model_line, user_lin
 MAX_OPERATORS = 200_000
 
 
+@dataclass
+class Meter:
+    """How much the recording of one call may do, and how much it did."""
+
+    max_operators: float = math.inf
+    #: The most calls, returns and sites of Python.
+    max_events: float = math.inf
+    operators: int = 0
+    events: int = 0
+    #: How many objects its walk reached.
+    objects: int = 0
+    symbolic_runs: int = 0
+    nodes: Sequence[Node] = ()
+
+
 class Tape:
     """The nodes recorded so far. A refusal or a fault stops the tape, and the call goes on."""
 
@@ -29,6 +46,9 @@ class Tape:
         #: False before and after the call, when the stack shows only who called the function.
         self.is_running = True
         self.operators = 0
+        self.meter = Meter()
+        #: Whether the refusal is for the length of the call.
+        self.is_too_long = False
         #: Number inputs whose exact value the program turned out to depend on, and where.
         self.pinned: dict[Value, Source | None] = {}
         self.number_inputs: set[Value] = set()
@@ -52,10 +72,6 @@ class Tape:
         """Whether what this thread does now belongs on the tape."""
         return self.open and threading.get_ident() == self._thread
 
-    @property
-    def is_too_long(self) -> bool:
-        return self.operators > MAX_OPERATORS
-
     def refuse(self, reason: str, advice: str = "") -> None:
         """Stop the tape, with a refusal at the user's present line."""
         self.stop(Refusal(reason, user_line(), advice))
@@ -67,9 +83,10 @@ class Tape:
     def count(self) -> None:
         """Count one operator. Raise `Unsupported` if that is one too many."""
         self.operators += 1
-        if self.is_too_long:
+        if self.operators > (limit := min(MAX_OPERATORS, self.meter.max_operators)):
+            self.is_too_long = True
             raise Unsupported(
-                f"it runs more than {MAX_OPERATORS:,} operators",
+                f"it runs more than {limit:,} operators",
                 advice="Wrap the body of its loop instead.",
             )
 

@@ -1,52 +1,52 @@
 """When to stop recording a function that gets nowhere, and when to try again."""
 
-import math
-import time
-
 from ostinato.diagnostics import Refusal
+from ostinato.replay.policy import Policy
 
-#: A backoff begins after this many recordings in a row that lead to nothing, or this many refusals.
-MAX_FRUITLESS, MAX_REFUSALS = 12, 3
-#: The first backoff, in calls. Each is twice the last, so that recording costs a vanishing share.
+#: The first back-off, in calls. Each is twice the last, so that recording costs a vanishing share.
 FIRST_LENGTH = 1000
-#: A backoff also lasts at least this many times as long as the recordings that led to it.
-TIME_RATIO = 30
+#: A back-off runs in stretches of this many calls, between which the cache does its accounts.
+STRETCH = 100
 
 
 class Backoff:
     """Counts the recordings that lead to nothing, and the eager calls that follow too many."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
         self.fruitless = self.refusals = 0
-        self.wasted_seconds = 0.0
-        #: Why it backs off, how many calls remain, and how many are not yet in the cache's counts.
-        self.reason, self.calls_left, self.uncounted = Refusal(""), 0.0, 0
-        self._next_length, self._ends = FIRST_LENGTH, 0.0
+        #: Why it backs off, or None if it does not.
+        self.reason: Refusal | None = None
+        #: How many calls remain of this stretch, and how many are not yet in the cache's counts.
+        self.calls_left = self.uncounted = 0
+        self._calls_after, self._next_length = 0.0, FIRST_LENGTH
 
     @property
     def is_due(self) -> bool:
-        return self.fruitless >= MAX_FRUITLESS
+        return self.fruitless >= self._policy.max_fruitless
 
     @property
     def is_refused_too_often(self) -> bool:
-        return self.refusals >= MAX_REFUSALS or self.is_due
+        return self.refusals >= self._policy.max_refusals or self.is_due
 
-    def extend(self) -> bool:
-        """Extend the backoff if its time has not passed. Return whether it goes on."""
-        if time.perf_counter() < self._ends:
-            self.calls_left = FIRST_LENGTH
-        return self.calls_left > 0
-
-    def begin(self, reason: Refusal, forever: bool) -> None:
-        """Start a backoff, and double the length of the next."""
-        self.reason = reason
-        self.calls_left = math.inf if forever else self._next_length
-        self._ends = time.perf_counter() + TIME_RATIO * self.wasted_seconds
-        self._next_length *= 2
+    def begin(self, reason: Refusal, length: float | None = None) -> None:
+        """Start a back-off of at least `length` calls, or else of twice as many as the last."""
+        if length is None:
+            length, self._next_length = self._next_length, 2 * self._next_length
+        self.reason, self.calls_left = reason, STRETCH
+        self._calls_after = max(self._calls_after, length - STRETCH)
         # Afterwards there is room for a recording to be made twice, and for little more.
-        self.fruitless, self.refusals = MAX_FRUITLESS - 4, MAX_REFUSALS - 1
-        self.wasted_seconds = 0.0
+        self.fruitless = max(self._policy.max_fruitless - 4, 0)
+        self.refusals = self._policy.max_refusals - 1
+
+    def extend(self, is_in_debt: bool) -> bool:
+        """Start another stretch, unless the calls have passed and repaid the function's debt."""
+        if self._calls_after > 0 or is_in_debt:
+            self.calls_left, self._calls_after = STRETCH, self._calls_after - STRETCH
+        else:
+            self.reason = None
+        return self.reason is not None
 
     def reset(self) -> None:
-        """Forget the fruitless recordings, and make the next backoff as short as a first one."""
-        self.fruitless, self.wasted_seconds, self._next_length = 0, 0.0, FIRST_LENGTH
+        """Forget the fruitless recordings, and make the next back-off as short as a first one."""
+        self.fruitless, self._next_length = 0, FIRST_LENGTH

@@ -1,8 +1,10 @@
 """The entries of one function, and what happens to a call that none of them takes."""
 
 import collections
+import contextlib
 import functools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -14,12 +16,14 @@ from ostinato.diagnostics import Refusal, Source, refusal_for
 from ostinato.locks import new_lock
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Outcome, Recording
-from ostinato.replay import recording_lock
-from ostinato.replay.backoff import MAX_REFUSALS, Backoff
+from ostinato.record.tape import Meter
+from ostinato.replay import budget, recording_lock
+from ostinato.replay.backoff import STRETCH, Backoff
 from ostinato.replay.call_stats import CallStats
-from ostinato.replay.entry import Entry
+from ostinato.replay.entry import Entry, pays_to_follow
+from ostinato.replay.forks import Forks
 from ostinato.replay.frontend import Frontend, NewInputs
-from ostinato.replay.misses import Miss, find_miss
+from ostinato.replay.misses import Miss, costly_guards, find_miss, forking, over_budget
 from ostinato.replay.policy import Policy
 from ostinato.runtime.guards import Dispatcher
 
@@ -28,6 +32,7 @@ MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
 _MAX_SIGHTINGS = 4096
 _BUSY = Refusal("another thread was being recorded", warns=False)
 _NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
+_DEAR_EXITS = Refusal("a replay exited too late for a second one to gain anything", warns=False)
 
 #: Each is given every new cache, which is how `ostinato run` finds them.
 observers: list[Callable[["Cache"], None]] = []
@@ -67,8 +72,9 @@ class Cache:
         self._sightings: collections.Counter[Hashable] = collections.Counter()
         # Misses and exits back off separately, so that a rare eager branch does not stop new
         # sizes from compiling.
-        self._after_misses, self._after_exits = Backoff(), Backoff()
-        self._replays_seen = self._recorded_entries = 0
+        self._after_misses, self._after_exits = Backoff(policy), Backoff(policy)
+        self.account, self._forks = budget.Account(), Forks()
+        self._replays_seen = self._uncredited = self._recorded_entries = 0
         self._lock = new_lock()
         for observer in observers:
             observer(self)
@@ -78,6 +84,11 @@ class Cache:
     @property
     def replays(self) -> int:
         return self.dispatcher.replays
+
+    @property
+    def is_backed_off(self) -> bool:
+        """Whether calls that miss, or calls that exit, are running eagerly for the time being."""
+        return bool(self._after_misses.reason or self._after_exits.reason)
 
     @property
     def refusals(self) -> collections.Counter[Refusal]:
@@ -106,7 +117,7 @@ class Cache:
         if exited:
             self._note_exits(exited)
             backoff = self._after_exits
-            if not self.policy.records_exits and not backoff.calls_left:
+            if not self.policy.records_exits and not backoff.reason:
                 why = self.stats.last_miss or "a check failed"
                 return self._eagerly(Refusal(f"a replay exited: {why}", warns=False), args, kwargs)
         elif self._looks_up:
@@ -115,28 +126,99 @@ class Cache:
                 return self._replay_known(found, args, kwargs)
             if isinstance(found, Refusal):
                 return self._eagerly(found, args, kwargs)
-        if not self.strict and (backoff.calls_left > 0 or backoff.extend()):
+        if not self.strict and (backoff.calls_left > 0 or self._goes_on(backoff, args, kwargs)):
             backoff.calls_left -= 1
             backoff.uncounted += 1
             self.stats.eager_calls += 1
             return self.frontend.fn(*args, **kwargs)
         if is_being_recorded():
             return self.frontend.fn(*args, **kwargs)
-        if refusal := (backoff.reason if backoff.calls_left > 0 else self.frontend.obstacle()):
+        if refusal := backoff.reason or self.frontend.obstacle():
             return self._eagerly(refusal, args, kwargs)
         if isinstance(found, NewInputs) and not self._has_recurred(found):
             return self._eagerly(_NEW, args, kwargs)
+        if not self.strict and exited and not pays_to_follow(exited):
+            return self._eagerly(_DEAR_EXITS, args, kwargs)
+        if not self.strict and (refusal := self._unaffordable(args, kwargs, exited)):
+            return self._eagerly(self._back_off(backoff, refusal, length=0), args, kwargs)
         current = recording_lock.current
         if not current.lock.acquire(blocking=False):
             return self._eagerly(_BUSY, args, kwargs)
-        began = time.perf_counter()
         try:
             current.thread = threading.get_ident()
             return self._record(args, kwargs, backoff)
         finally:
             current.thread = current.recorder = None
             current.lock.release()
-            backoff.wasted_seconds += time.perf_counter() - began if backoff.fruitless else 0
+
+    def _goes_on(self, backoff: Backoff, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Return whether the back-off has another stretch, once the last is accounted for."""
+        if not backoff.reason:
+            return False
+        self._settle()
+        if backoff is self._after_misses and not self._looks_up:
+            self._review_guards(args, kwargs)
+        return backoff.extend(self.account.debt > 0)
+
+    def _settle(self) -> None:
+        """Credit the calls since the last time. Native code does not count replays by entry."""
+        self._count_backed_off()
+        self.account.ran_eagerly(self._uncredited)
+        self._uncredited = 0
+        if replays := self.replays - self._replays_seen:
+            self._replays_seen += replays
+            entries = self.entries[:]
+            self.account.replayed(replays * entries[0].saves if entries else 0.0)
+            for entry in entries:
+                entry.exits = 0
+        if not self.account.debt:
+            self._forks.in_loops = 0
+
+    def _unaffordable(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]
+    ) -> Refusal | None:
+        """Return why this call is not worth recording, if it is not."""
+        self._settle()
+        account, forks = self.account, self._forks
+        if account.room(forks.in_loops) > 0:
+            return None
+        if forks.in_loops > 1:
+            return forking(forks.source)
+        if exited:
+            return forking(exited[0].failing_line())
+        if len(self._candidates) > 1:
+            old, new = self._candidates[-2:]
+            return self.frontend.why_unsettled(old, new, find_miss(new, args, kwargs))
+        miss = self._closest_miss(args, kwargs)
+        if not miss and self.stats.last_refusal and self.stats.last_refusal.warns:
+            return self.stats.last_refusal
+        return over_budget(str(miss) if miss else None)
+
+    def _closest_miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Miss | None:
+        misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
+        return max(filter(None, misses), key=lambda miss: miss.progress, default=None)
+
+    def _review_guards(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Charge for the guards that a stretch of calls missed, and drop entries that lose."""
+        account, entries = self.account, self.entries[:]
+        for entry in entries:
+            if entry.miss_work is None:
+                miss = find_miss(entry.recording, args, kwargs)
+                entry.miss_work = budget.GUARD * miss.progress if miss else 0.0
+        each_call = sum(entry.miss_work or 0.0 for entry in entries)
+        account.lose(STRETCH * each_call)
+        affordable = budget.EAGER_SHARE * account.call.eager + budget.FREE_MISS
+        if account.is_losing and each_call > affordable:
+            refusal = costly_guards(self._closest_miss(args, kwargs))
+            while each_call > affordable and entries:  # The last was replayed longest ago.
+                each_call -= entries[-1].miss_work or 0.0
+                self._drop(entries.pop())
+            account.loss = 0.0
+            self._report(self._back_off(self._after_misses, refusal))
+
+    def _drop(self, entry: Entry) -> None:
+        with contextlib.suppress(ValueError):  # Another thread has dropped it.
+            self.entries.remove(entry)
 
     def _eagerly(self, refusal: Refusal, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not is_being_recorded():
@@ -155,8 +237,8 @@ class Cache:
         """Add an entry for a recording that took no run to make, and replay the call with it."""
         with self._lock:
             if not any(each.recording is recording for each in self.entries):
-                if refusal := self._add(recording):
-                    self.give_up(refusal)
+                if isinstance(added := self._add(recording), Refusal):
+                    self.give_up(added)
                     return self.miss(args, kwargs, [])
         result = self.try_replay(*args, **kwargs)
         if type(result) is not Missed:
@@ -167,29 +249,32 @@ class Cache:
         return self._eagerly(refusal, args, kwargs)
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], backoff: Backoff) -> Any:
-        if self.entries and backoff is self._after_misses:
-            misses = [find_miss(entry.recording, args, kwargs) for entry in self.entries[:4]]
-            if closest := max(filter(None, misses), key=lambda m: m.progress, default=None):
-                self.stats.count_miss(str(closest))
+        if backoff is self._after_misses and (closest := self._closest_miss(args, kwargs)):
+            self.stats.count_miss(str(closest))
         backoff.fruitless += 1
         # Only the last recording before a backoff needs to say why it differs from the one before.
         previous = self._candidates[-1] if self._candidates and backoff.is_due else None
         miss = find_miss(previous, args, kwargs) if previous else None
+        limit = self.policy.max_operators
+        meter = Meter(limit) if self.strict else self.account.meter(limit)
         try:
-            outcome = self.frontend.record(args, kwargs, self._is_wanted)
+            outcome = self.frontend.record(args, kwargs, self._is_wanted, meter)
         except BaseException:
+            self.account.recorded(meter, is_whole=False)
             self.stats.count_eager(Refusal("it raised an exception"))
             if not self.policy.retries:  # A backoff would be final, and the fault is the call's.
                 backoff.fruitless -= 1
             elif backoff.is_due and not self.strict:
                 self._report(self._back_off(backoff, Refusal("it keeps raising exceptions")))
             raise
+        self.account.recorded(meter, is_whole=not outcome.refusal)
         if outcome.refusal:
             self._refused(backoff, self.stats.located(outcome.refusal), outcome)
             return outcome.result
         self.stats.recordings += 1
         if outcome.recording:
             backoff.refusals = 0
+            self._forks.note(outcome.recording.graph)
         if outcome.recording and outcome.wanted:
             self._compile(outcome.recording, backoff)
         else:
@@ -221,9 +306,12 @@ class Cache:
         return sum(len(c.graph.nodes) for c in self._candidates[1:]) > MAX_CANDIDATE_OPERATORS
 
     def _compile(self, recording: Recording, backoff: Backoff) -> None:
-        if refusal := self._add(recording):
-            self._report(self._back_off(backoff, refusal))
+        added = self._add(recording, self.account.call)
+        if isinstance(added, Refusal):
+            self.account.debt += budget.compile_work(recording, 0)
+            self._report(self._back_off(backoff, added))
             return
+        self.account.compiled(recording, added.steps)
         self._candidates = [c for c in self._candidates if c.key != recording.key]
         backoff.reset()
         self._recorded_entries += 1
@@ -235,14 +323,15 @@ class Cache:
             if not self.strict:
                 self._report(refusal)
 
-    def _add(self, recording: Recording) -> Refusal | None:
+    def _add(self, recording: Recording, work: budget.Work | None = None) -> Entry | Refusal:
         """Make an entry of the recording, or return why that fails."""
         same = (entry for entry in self.entries if entry.recording.graph is recording.graph)
         compiled = next((entry.executables[0] for entry in same), None)
         stats, began = self.stats, time.perf_counter()
         try:
             with without_collections():
-                self.entries.insert(0, Entry(recording, stats.count_recompile, compiled))
+                entry = Entry(recording, stats.count_recompile, compiled, work)
+                self.entries.insert(0, entry)
         except Exception as error:
             return refusal_for(error)
         if compiled is None:
@@ -251,7 +340,7 @@ class Cache:
             _log.info("compiled %s in %.2f s", stats.name, time.perf_counter() - began)
         # Entries that share a graph cost no compile, so they need a limit of their own.
         del self.entries[2 * self.policy.max_compiles :]
-        return None
+        return entry
 
     def _refused(self, backoff: Backoff, refusal: Refusal, outcome: Outcome) -> None:
         """Count a refused recording, and back off after a few.
@@ -261,51 +350,60 @@ class Cache:
         self.stats.count_eager(refusal)
         # Another try at a call that is too long would cost as much again.
         is_final = outcome.is_too_long or not self.policy.retries
-        backoff.refusals = MAX_REFUSALS if is_final else backoff.refusals + 1
+        backoff.refusals = self.policy.max_refusals if is_final else backoff.refusals + 1
         if backoff.is_refused_too_often:
             self._back_off(backoff, refusal)
-        if outcome.refused_user or backoff.refusals > 1:
+        if outcome.refused_user or backoff.refusals > 1 or backoff.reason:
             self._report(refusal)
 
     def _note_exits(self, exited: list[Entry]) -> None:
-        policy, stats = self.policy, self.stats
-        if self.replays != self._replays_seen:
-            self._replays_seen = self.replays
-            for entry in self.entries:
-                entry.exits = 0
+        policy, stats, account = self.policy, self.stats, self.account
+        self._settle()
         stats.exits += 1
+        account.lose(budget.EXIT)
         for entry in exited:
             entry.exits += 1
             if exit_ := entry.executables[0].last_exit:
                 stats.count_miss(str(exit_))
-            is_useless = policy.records_exits and entry.exits >= policy.max_exits
-            if (is_useless or entry.refusal) and entry in self.entries:
-                self.entries.remove(entry)
+            account.lose(entry.exit_work(exit_))
+            if entry.refusal or (policy.records_exits and entry.exits >= policy.max_exits):
+                self._drop(entry)
             if entry.refusal:
                 self.give_up(entry.refusal)
+        if policy.records_exits and account.is_losing and not self.strict:
+            for entry in exited:
+                self._drop(entry)
+            account.loss, refusal = 0.0, forking(exited[0].failing_line())
+            self._back_off(self._after_exits, refusal)
+            self._report(self._back_off(self._after_misses, refusal))
         if not policy.records_exits and stats.exits >= max(policy.max_exits, self.replays):
             self.entries.clear()
             reason = "the values or the sizes that it reads from tensors keep changing"
             self.give_up(Refusal(f"{reason} ({stats.last_miss})" if stats.last_miss else reason))
 
-    def _back_off(self, backoff: Backoff, refusal: Refusal, forever: bool = False) -> Refusal:
+    def _back_off(self, backoff: Backoff, refusal: Refusal, length: float | None = None) -> Refusal:
+        """Begin a back-off, which lasts until the debt is repaid and `length` calls have passed."""
         self._count_backed_off()  # The calls of the last backoff go under its own reason.
         located = self.stats.last_refusal = self.stats.located(refusal)
-        if not (forever or self.policy.retries):
-            forever, self._looks_up = True, False
-        backoff.begin(located, forever)
+        if length is None and not self.policy.retries:
+            length, self._looks_up = math.inf, False
+        backoff.begin(located, length)
+        self.account.write_off()
+        for entry in self.entries:
+            entry.miss_work = None
         return located
 
     def _stop_recording(self, refusal: Refusal) -> Refusal:
-        self._back_off(self._after_exits, refusal, forever=True)
-        return self._back_off(self._after_misses, refusal, forever=True)
+        self._back_off(self._after_exits, refusal, math.inf)
+        return self._back_off(self._after_misses, refusal, math.inf)
 
     def _count_backed_off(self) -> None:
         """Move the calls that backoffs have counted, which is quicker, into the statistics."""
         for backoff in (self._after_misses, self._after_exits):
-            if backoff.uncounted:
-                self.stats.refusals[backoff.reason] += backoff.uncounted
-                backoff.uncounted = 0
+            if backoff.uncounted and backoff.reason:
+                calls, backoff.uncounted = backoff.uncounted, 0
+                self.stats.refusals[backoff.reason] += calls
+                self._uncredited += calls
 
     def _report(self, refusal: Refusal) -> None:
         self.stats.report(refusal, self.strict)

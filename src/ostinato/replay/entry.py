@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from ostinato.diagnostics import Refusal
+from ostinato.diagnostics import Refusal, Source
+from ostinato.ir import prims
 from ostinato.ir.graph import Graph
 from ostinato.ir.specialise import Sizes
+from ostinato.plan.steps import Call
 from ostinato.record.recording import Recording
+from ostinato.replay import budget
 from ostinato.replay.compiler import compile_graph
 from ostinato.replay.lowering import DeferredGraph, Symbols
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.guards import GuardedCall
 from ostinato.runtime.guards.updates import find_updates
+
+# Work is only estimated, so a second path is compiled unless it would clearly lose.
+_MARGIN = 1.5
 
 
 class Entry:
@@ -22,8 +28,12 @@ class Entry:
         recording: Recording,
         on_recompile: Callable[[], None],
         executable: Executable | None = None,
+        work: budget.Work | None = None,
     ) -> None:
-        """`executable` is the recording's graph, if another entry has compiled that already."""
+        """`executable` is the recording's graph, if another entry has compiled that already.
+
+        `work` is that of the call that was recorded, if there was one.
+        """
         self.recording, self._on_recompile = recording, on_recompile
         #: The forward's, and then each backward's as it comes to be needed.
         self.executables = [executable] if executable else []
@@ -48,6 +58,31 @@ class Entry:
             recipe, run = remembering(recipe, run, derivative)
         self.call = GuardedCall(recipe, run, updates).call
 
+        plan, work = self.executables[0].plan, work or budget.known_work(recording.graph)
+        #: How many steps a replay runs. On a GPU, each node is taken for one.
+        self.steps = len(plan.steps if plan else recording.graph.nodes)
+        calls = sum(type(step) is Call for step in plan.steps) if plan else 0
+        self._guards_work = budget.GUARD * len(recipe.before)
+        self._run_work = budget.STEP * self.steps + budget.ATEN_CALL * calls + work.elements
+        #: The work of a replay, and how much less that is than an eager call's.
+        self.work = self._guards_work + self._run_work
+        self.saves = max(work.eager - self.work, 0.0)
+        #: The work of its guards in a call that misses them, once a back-off has measured that.
+        self.miss_work: float | None = None
+
+    def exit_work(self, exit_: prims.Exit | None) -> float:
+        """Return the work that a replay throws away when it exits in this way."""
+        return self._guards_work + self._run_work * (exit_.progress if exit_ else 1.0)
+
+    def failing_line(self) -> Source | None:
+        """Return the line of the check at which it last exited, or the best guess."""
+        exit_ = self.executables[0].last_exit
+        failed = exit_.sources if exit_ else ()
+        checks = [node for node in self.recording.graph.nodes if node.op is prims.check]
+        checks.sort(key=lambda node: prims.OUTCOME not in node.args[1])
+        lines = [node.source for node in checks if not failed or node.source in failed]
+        return next(iter([*lines, *failed]), None)
+
     @property
     def refusal(self) -> Refusal | None:
         """Why one of its executables must no longer be used, if that is so."""
@@ -61,3 +96,14 @@ class Entry:
         executable = compile_graph(graph, symbols)
         self.executables.append(executable)
         return executable
+
+
+def pays_to_follow(exited: list[Entry]) -> bool:
+    """Return whether a replay would still gain if these entries were tried first, and exited.
+
+    This has to be foreseen, since Python hears nothing of a call that any entry takes.
+    """
+    every = sum(entry.exit_work(entry.executables[0].last_exit) for entry in exited)
+    usual = every * (len(exited) + 1) / (2 * len(exited))
+    largest = max(exited, key=lambda entry: entry.work + entry.saves)
+    return usual + largest.work <= _MARGIN * (largest.work + largest.saves) + budget.EXIT

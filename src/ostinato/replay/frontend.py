@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 
 from ostinato.diagnostics import Refusal
 from ostinato.record.recording import Outcome, Recording
+from ostinato.record.tape import Meter
 from ostinato.replay.misses import Miss
+
+#: Says whether the cache will compile a recording.
+Wanted = Callable[[Recording], bool]
 
 
 class NewInputs(NamedTuple):
@@ -25,9 +29,12 @@ class Frontend(abc.ABC):
 
     @abc.abstractmethod
     def record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
-        """Run the call once and record it. A recording that is `wanted` is made fit to compile."""
+        """Run the call once and record it, within the limits of `meter`, which gets the counts.
+
+        A recording that is `wanted` is made fit to compile.
+        """
 
     def lookup(self, args: tuple[Any, ...]) -> Recording | Refusal | NewInputs | None:
         """Return a recording for this call, if its graph is known without running it.

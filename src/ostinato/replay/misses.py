@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ostinato.diagnostics import Refusal
+from ostinato.diagnostics import Refusal, Source
 from ostinato.ir import evaluator, prims
 from ostinato.ir import recipe as r
 from ostinato.ir.diff import first_different_nodes, step_key
@@ -139,6 +139,26 @@ def unsettled(
                 advice="Make that outside the function.",
             )
     return Refusal("what it returns or stores differs at every call")
+
+
+def forking(source: Source | None) -> Refusal:
+    """Return the refusal for a function whose check at `source` keeps coming out another way."""
+    reason = "what it does depends on values that keep changing, so its replays would keep exiting"
+    return Refusal(reason, source, f"{_KEEP_IN_TENSORS} Or wrap the code on each side of the line.")
+
+
+def costly_guards(miss: Miss | None) -> Refusal:
+    """Return the refusal for a function whose entries take longer to miss than they save."""
+    reason = "its calls keep failing guards that take longer to test than its replays save"
+    advice = "Pass it only what it needs, and what changes as a tensor."
+    return Refusal(f"{reason} ({miss})" if miss else reason, advice=advice)
+
+
+def over_budget(last_miss: str | None) -> Refusal:
+    """Return the refusal for a function that has spent its allowance on calls of many kinds."""
+    reason = "it has needed more recordings than its replays have repaid so far"
+    advice = "Pad inputs to a few sizes, and pass what changes as a tensor."
+    return Refusal(f"{reason} ({last_miss})" if last_miss else reason, advice=advice)
 
 
 def _operator(node: Node | None) -> str:

@@ -1,7 +1,9 @@
-"""Each frontend's settings for its cache. Those of a back-off are shared, and in `backoff`."""
+"""Each frontend's settings for its cache. The allowances are shared, and in `budget`."""
 
 import math
 from dataclasses import dataclass
+
+from ostinato.record.tape import MAX_OPERATORS
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Policy:
     max_exits: float = 16
     #: How many recordings of real calls it compiles before it stops recording.
     max_compiles: int = 64
+    #: A back-off begins after this many recordings in a row lead to no compile, or are refused.
+    max_fruitless: int = 12
+    max_refusals: int = 3
+    #: A recording stops at this many operators, and the call finishes eagerly.
+    max_operators: int = MAX_OPERATORS
 
 
 #: A first call fills caches and makes lazy state, so only what has happened twice is compiled.

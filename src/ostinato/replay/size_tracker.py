@@ -30,6 +30,7 @@ class _Family:
     first: dict[int, tuple[Any, ...]]
     shapes: set[tuple[Any, ...]] = field(default_factory=set)
     varying: Dimensions = field(default_factory=dict)
+    has_obstacle: bool = False
     failures: int = 0
     successes: int = 0
 
@@ -49,6 +50,7 @@ class SizeTracker:
         dimensions = recording and self._dimensions(recording)
         if not (recording and dimensions):
             return None
+        recorder.tape.meter.symbolic_runs += 1
         # The first import adds to state that the call may read, such as the loggers.
         symbolic, obstacle, is_first = None, None, _SYMBOLIC_RUN not in sys.modules
         try:
@@ -60,6 +62,7 @@ class SizeTracker:
         self._families[0].failures += bool(obstacle) and not (
             is_first and _SYMBOLIC_RUN in sys.modules
         )
+        self._families[0].has_obstacle |= bool(obstacle)
         self._families[0].successes += bool(symbolic)
         self.obstacle = obstacle
         return symbolic
@@ -85,7 +88,7 @@ class SizeTracker:
 
     def explained(self, refusal: Refusal) -> Refusal:
         """Return the refusal, with its cause if that is a size that cannot be symbolic."""
-        if not (self.obstacle and self._families[0].failures):
+        if not (self.obstacle and self._families[0].has_obstacle):
             return refusal
         reason = f"its sizes keep changing, and {self.obstacle.reason}"
         return Refusal(reason, self.obstacle.source, self.obstacle.advice or refusal.advice)

@@ -1,7 +1,7 @@
 """The frontend of a traced method. Inference compiles its graph, and training is recorded."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from ostinato.record.known_graph import RecipeWriter
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.sources import user_line
 from ostinato.record.state.kinds import Sealed
+from ostinato.record.tape import Meter
 from ostinato.replay import policy
 from ostinato.replay.cache import Cache
+from ostinato.replay.frontend import Wanted
 from ostinato.replay.misses import find_miss
 from ostinato.tracing.runner import Runner, calls_python, trains
 from ostinato.wrappers.frontend import JitFrontend
@@ -59,9 +61,9 @@ class TraceFrontend(JitFrontend):
         return recording
 
     def record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
-        outcome = super().record(args, kwargs, wanted)
+        outcome = super().record(args, kwargs, wanted, meter)
         if recording := outcome.recording:
             names = _labels(args[0])
             recording.labels = {

@@ -10,8 +10,9 @@ from ostinato.record.heap import without_full_collections
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.settings import ambient_refusal
+from ostinato.record.tape import Meter
 from ostinato.replay import recording_lock
-from ostinato.replay.frontend import Frontend
+from ostinato.replay.frontend import Frontend, Wanted
 from ostinato.replay.misses import Miss, unsettled
 from ostinato.replay.size_tracker import SizeTracker
 
@@ -27,9 +28,10 @@ class JitFrontend(Frontend):
         return ambient_refusal()
 
     def record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Callable[[Recording], bool]
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
         recorder = recording_lock.current.recorder = GuardedRecorder(self._code_profile)
+        recorder.tape.meter = meter
         try:
             outcome = recorder.run(self.fn, args, kwargs, wanted)
             if outcome.refusal:

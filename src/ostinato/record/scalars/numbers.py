@@ -204,7 +204,7 @@ def require_equal(tape: Tape, value: Value, expected: Any) -> None:
     if value in tape.number_inputs:
         tape.pinned.setdefault(value, user_line())
         return
-    what = f"a number that Python reads, which was {expected!r}"
+    what = f"a number that Python reads{prims.OUTCOME}{expected!r}"
     if expected != expected:
         tape.check(tape.prim(prims.ne, BOOL, value, value), what)
         return
@@ -355,7 +355,7 @@ def compare(name: str, left: Any, right: Any) -> Any:
         sides = [_as(tape, type_, side) for side in ((right, left) if swap else (left, right))]
         holds = tape.prim(prim, BOOL, *sides)
         holds = holds if result else tape.prim(prims.invert, BOOL, holds)
-        tape.check(holds, f"a comparison of numbers, which was {bool(result)}")
+        tape.check(holds, f"a comparison of numbers{prims.OUTCOME}{bool(result)}")
     return result
 
 

@@ -211,6 +211,7 @@ class CodeProfile:
 
     def line_naming(self, path: str) -> Source | None:
         """Return a line, the user's own if possible, that names a late part of `path`."""
+        path = re.sub(r"^(kw)?args\b", "", path)  # Those are our names, not the program's.
         for owner in (Owner.USER, Owner.LIBRARY):
             codes = [code for code in self.codes if owner_of(code.co_filename) is owner]
             for name in reversed(re.findall(r"[^\W\d]\w*", path)):

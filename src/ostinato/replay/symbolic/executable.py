@@ -54,6 +54,7 @@ class SymbolicExecutable(Executable):
             return found.run(sizes, inputs) if isinstance(found, SymbolicPlan) else found(*inputs)
         except Exit as exit_:
             self._last_exit = Exit(str(exit_))  # Its traceback would hold the call's tensors.
+            self._last_exit.progress, self._last_exit.sources = exit_.progress, exit_.sources
             if isinstance(found, Executable) and found.refusal:
                 self.refusal = found.refusal
             raise

@@ -29,6 +29,7 @@ class StepExit(Exit):
             )
             return
         failed = plan.steps[step]
+        self.progress, self.sources = (step + 1) / len(plan.steps), failed.sources
         what = "a check failed"
         if isinstance(failed, Call):
             what = f"{failed.node.op} raised, or its result changed size"

@@ -1,0 +1,46 @@
+"""Notices the checks at which a function's recordings go different ways."""
+
+import itertools
+from collections.abc import Hashable
+
+from ostinato.diagnostics import Source
+from ostinato.ir import prims
+from ostinato.ir.graph import Graph
+
+_MAX_PLACES = 100_000
+
+
+class Forks:
+    """Counts the forks of one function: the checks at which a recording left every earlier path.
+
+    A branch forks once. A check in a loop can fork in every round, as an early stop does.
+    """
+
+    def __init__(self) -> None:
+        #: How many recordings have forked in a loop, and the line of the last that did.
+        self.in_loops = 0
+        self.source: Source | None = None
+        #: The paths, as a tree: by a place and the next check, where each outcome leads.
+        self._tree: dict[Hashable, dict[str, int]] = {}
+        self._places = itertools.count(1)
+        self._in_loop: set[Hashable] = set()
+
+    def note(self, graph: Graph) -> None:
+        """Add the path that a new recording took."""
+        if len(self._tree) > _MAX_PLACES:
+            self._tree.clear()
+        place, fork = 0, None
+        passed: set[Hashable] = set()
+        for node in graph.nodes:
+            if node.op is not prims.check or prims.OUTCOME not in node.args[1]:
+                continue
+            subject, _, outcome = node.args[1].partition(prims.OUTCOME)
+            check = node.source, subject
+            (self._in_loop if check in passed else passed).add(check)
+            ways = self._tree.setdefault((place, check), {})
+            if outcome not in ways:
+                fork = check if ways else fork
+                ways[outcome] = next(self._places)
+            place = ways[outcome]
+        if fork and fork in self._in_loop:
+            self.in_loops, self.source = self.in_loops + 1, fork[0]
