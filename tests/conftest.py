@@ -42,7 +42,8 @@ def every_graph_reads_back():
 
     def read_back(graph):
         # While it is compiled for all sizes at once, its sizes are no expressions and have no text.
-        if not any(isinstance(n, Polynomial) for value in graph.inputs for n in value.type.sizes):
+        values = (*graph.inputs, *(each for node in graph.nodes for each in node.results if each))
+        if not any(isinstance(n, Polynomial) for value in values for n in value.type.sizes):
             assert Graph.parse(str(graph)) == graph
 
     def stages(graph, original=passes.stages):

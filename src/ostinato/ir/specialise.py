@@ -65,11 +65,7 @@ class Signature:
                     found[str(size)] = actual
                 else:
                     wanted.append((index, dim, size))
-        for assumption in self.assumptions:
-            if not holds(assumption, found):
-                names = sorted(symbols_of(assumption.condition))
-                values = ", ".join(f"{name} = {found[name]}" for name in names)
-                raise Unfit(f"it assumes {show(assumption.condition)}, but {values}", assumption)
+        require(self.assumptions, found)
         for index, dim, size in wanted:
             actual = found[dimension_name(index, dim)]
             if actual != (expected := value_at(size, found)):
@@ -126,6 +122,15 @@ class Sizer:
             self._known.clear()
         sizes = self._known[key] = Sizes({name: found[name] for name in self._names})
         return sizes
+
+
+def require(assumptions: Sequence[Assumption], bindings: Bindings) -> None:
+    """Raise `Unfit` for the first of `assumptions` that does not hold."""
+    for assumption in assumptions:
+        if not holds(assumption, bindings):
+            names = sorted(symbols_of(assumption.condition) & bindings.keys())
+            values = ", ".join(f"{name} = {bindings[name]}" for name in names)
+            raise Unfit(f"it assumes {show(assumption.condition)}, but {values}", assumption)
 
 
 def holds(assumption: Assumption, bindings: Bindings) -> bool:

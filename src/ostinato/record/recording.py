@@ -32,6 +32,8 @@ class Recording:
     derivative: Any = field(default=None, repr=False)
     #: If sizes are symbolic, what finds their values; the recipe's last input is its result.
     sizer: Any = None
+    #: If some of those depend on values, what adds them to the sizer's, with probes to compile.
+    prober: Any = None
 
     @functools.cached_property
     def key(self) -> Any:

@@ -40,6 +40,8 @@ class Entry:
         #: How often it has exited since a call of the function was last replayed.
         self.exits = 0
         recipe, derivative, sizer = recording.recipe, recording.derivative, recording.sizer
+        for probe in recording.prober.probes if recording.prober else ():
+            probe.run = self._compile_probe(probe.graph, probe.given)
         updates = find_updates(recipe, recording.graph)
         run: Callable[..., list[Any]]
         if derivative is None:
@@ -96,6 +98,14 @@ class Entry:
         executable = compile_graph(graph, symbols)
         self.executables.append(executable)
         return executable
+
+    def _compile_probe(self, graph: Graph, given: frozenset[str]) -> Executable:
+        if not given:
+            return compile_graph(graph)
+        sizer = self.recording.sizer
+        example = Sizes({k: size for k, size in sizer.example.bindings.items() if k in given})
+        symbols = Symbols(example, sizer.signature.assumptions, self._on_recompile)
+        return compile_graph(graph, symbols)
 
 
 def pays_to_follow(exited: list[Entry]) -> bool:

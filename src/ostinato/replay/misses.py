@@ -15,6 +15,7 @@ from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
 from ostinato.ir.specialise import Sizer
 from ostinato.record.recording import Recording, constant_key
+from ostinato.record.sizes.probes import Prober
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kinds import Kind, kind_of
 
@@ -54,6 +55,9 @@ def _describe(step: r.Step, slots: list[Any], labels: dict[r.Slot, str]) -> tupl
             return labels[
                 step.out
             ], f"has other sizes: {sizer.objection([slots[s] for s in step.args])}"
+        case r.Apply(function=Prober() as prober):
+            why = prober.objection(*(slots[s] for s in step.args))
+            return labels[step.out], f"is now unsuitable: {why}"
         case r.Apply():
             return labels[step.out], "can no longer be read"
         case r.Distinct():

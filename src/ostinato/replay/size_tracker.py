@@ -9,6 +9,7 @@ from ostinato.diagnostics import Refusal, refusal_for
 from ostinato.ir import recipe as r
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
+from ostinato.record.sizes.probes import Site, selections
 
 #: Two sizes are usual, as an epoch's last batch is short, and each gets code of its own.
 DISTINCT_SIZES = 3
@@ -30,6 +31,9 @@ class _Family:
     first: dict[int, tuple[Any, ...]]
     shapes: set[tuple[Any, ...]] = field(default_factory=set)
     varying: Dimensions = field(default_factory=dict)
+    #: The sizes that each line's selections first gave, and the places of those that have varied.
+    first_counts: dict[Site, list[int]] = field(default_factory=dict)
+    varying_counts: dict[Site, set[int]] = field(default_factory=dict)
     has_obstacle: bool = False
     failures: int = 0
     successes: int = 0
@@ -47,8 +51,8 @@ class SizeTracker:
         self, recorder: GuardedRecorder, recording: Recording | None, fn: Callable[..., Any]
     ) -> Recording | None:
         """Note a new recording. Return it with symbolic sizes, if some keep changing."""
-        dimensions = recording and self._dimensions(recording)
-        if not (recording and dimensions):
+        dimensions, sites = self._changing(recording) if recording else ({}, set())
+        if not (recording and (dimensions or sites)):
             return None
         recorder.tape.meter.symbolic_runs += 1
         # The first import adds to state that the call may read, such as the loggers.
@@ -56,7 +60,7 @@ class SizeTracker:
         try:
             from ostinato.record.sizes.guarded import generalise_recording
 
-            symbolic, obstacle = generalise_recording(recorder, recording, fn, dimensions)
+            symbolic, obstacle = generalise_recording(recorder, recording, fn, dimensions, sites)
         except Exception as error:
             obstacle = refusal_for(error, "its run with symbolic sizes")
         self._families[0].failures += bool(obstacle) and not (
@@ -67,24 +71,33 @@ class SizeTracker:
         self.obstacle = obstacle
         return symbolic
 
-    def _dimensions(self, recording: Recording) -> Dimensions:
+    def _changing(self, recording: Recording) -> tuple[Dimensions, set[Site]]:
+        """Note a recording's sizes. Return the dimensions and selections that need symbols."""
         steps = recording.recipe.before
         tensors = [step for step in steps if type(step) is r.TensorIs]
         sizes = dict(enumerate(step.type.sizes for step in tensors))
         family = self._family(_outline(recording), sizes)
+        counts = _counts(recording)
+        sites = set()
+        for site, found in counts.items():
+            pairs = enumerate(zip(found, family.first_counts.setdefault(site, found)))
+            varied = family.varying_counts.setdefault(site, set())
+            varied.update(at for at, (count, first) in pairs if count != first)
+            if any(count > 1 and at in varied for at, count in enumerate(found)):
+                sites.add(site)
         if len(family.shapes) < DISTINCT_SIZES:
-            family.shapes.add(tuple(sizes.values()))
+            family.shapes.add((*sizes.values(), *map(tuple, counts.values())))
         for slot, now in sizes.items():
             if now != family.first[slot]:
                 dims = (dim for dim, size in enumerate(now) if size != family.first[slot][dim])
                 family.varying.setdefault(slot, set()).update(dims)
         if len(family.shapes) < DISTINCT_SIZES or family.failures >= ATTEMPTS:
-            return {}
+            return {}, set()
         if family.successes >= _MAX_SYMBOLIC:
-            return {}
+            return {}, set()
         # Torch takes other paths at 0 and 1, so such a call says nothing of larger ones.
         large = {s: {d for d in dims if sizes[s][d] > 1} for s, dims in family.varying.items()}
-        return {tensors[at].of: dims for at, dims in large.items() if dims}
+        return {tensors[at].of: dims for at, dims in large.items() if dims}, sites
 
     def explained(self, refusal: Refusal) -> Refusal:
         """Return the refusal, with its cause if that is a size that cannot be symbolic."""
@@ -98,6 +111,15 @@ class SizeTracker:
         others = (family for family in self._families if family is not found)
         self._families = [found, *others][:_MAX_FAMILIES]
         return found
+
+
+def _counts(recording: Recording) -> dict[Site, list[int]]:
+    """Return the sizes of the results of each line's selections."""
+    found: dict[Site, list[int]] = {}
+    for node in selections(recording.graph):
+        sizes = found.setdefault((node.op, node.source), [])
+        sizes += [size for result in node.results if result for size in result.type.sizes]
+    return found
 
 
 def _outline(recording: Recording) -> list[Any]:

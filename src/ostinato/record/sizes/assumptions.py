@@ -6,7 +6,7 @@ except where Python or one of the operators that cut a dimension up has looked a
 
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import sympy
@@ -72,6 +72,10 @@ class Assumptions:
         self.pretends = False
         #: If not None, each size that depends on values gets a symbol, which is kept here.
         self.found: dict[str, torch.SymInt] | None = None
+        #: If not None, such a size stays fixed at these operators and lines, and where it is small.
+        self.steady: Collection[tuple[Any, Source | None]] | None = None
+        #: The line that gave each of the `found` sizes.
+        self.found_at: dict[str, Source | None] = {}
         self._exact, self._requiring, self._why = exact, False, ""
         #: The assumptions so far, by their conditions.
         self.kept: dict[Any, Assumption] = {}
@@ -84,13 +88,22 @@ class Assumptions:
         self.pretends |= example != pretended
         return size
 
-    def find(self, example: int) -> torch.SymInt:
-        """Return a symbol for a size that is known only once an operator has run."""
+    def find(self, example: int, op: OpOverload) -> torch.SymInt | int:
+        """Return a symbol for a size that is known only once `op` has run, unless it is steady."""
+        if self.steady is not None and (example < 2 or (op, model_line()) in self.steady):
+            return example
         if self.found is None or example < 2:
             raise ValueError("its result has a size that depends on values")
         name = f"found{len(self.found)}"
-        self.found[name] = self.new(name, example, example)
+        self.found[name], self.found_at[name] = self.new(name, example, example), model_line()
         return self.found[name]
+
+    def tie(self, sizes: Iterable[Any], others: Iterable[Any]) -> None:
+        """Assume that these sizes stay equal to the others, where they are equal now."""
+        with self.deciding(torch.ops.aten.is_same_size.default, keeps_all=True):
+            for size, other in zip(sizes, others):
+                if self.example(size) == self.example(other):
+                    bool(size == other)
 
     def expression(self, thing: Any) -> Any:
         """Return a size or any other constant in terms of the symbols that are still free."""

@@ -20,9 +20,10 @@ import torch
 from ostinato._torch import fake
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import recipe as r
+from ostinato.ir.derivative import OUTSIDE, Derivative
 from ostinato.ir.diff import step_key
-from ostinato.ir.expressions import parts
-from ostinato.ir.graph import Type, leaves
+from ostinato.ir.expressions import parts, substitute
+from ostinato.ir.graph import Graph, Node, Type, leaves
 from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, Sizer, Sizes, holds, map_sizes, map_type, specialise
 from ostinato.record import threads
@@ -31,7 +32,7 @@ from ostinato.record.frames import Frames, is_watched
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
-from ostinato.record.sizes import as_numbers
+from ostinato.record.sizes import as_numbers, probes
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.generalise import (
     require_generalisable,
@@ -64,16 +65,22 @@ def generalise_recording(
     recording: Recording,
     fn: Callable[..., Any],
     dimensions: Mapping[r.Slot, Collection[int]],
+    varying: Collection[probes.Site],
 ) -> tuple[Recording, Refusal | None]:
     """Return `recording`, which `real` has just made, with symbols for these dimensions.
 
-    The second result says why some of them are fixed nonetheless, if any are. Raises `Unsupported`.
-    In every case the state ends as `real` left it.
+    The results of the `varying` selections get symbols too. The second result says why some sizes
+    are fixed nonetheless, if any are. Raises `Unsupported`. In every case the state ends as `real`
+    left it.
     """
     require_generalisable(recording.graph)
     walk = real.walk
     assert walk
     assumptions = Assumptions(exact=writes_around_a_copy(recording.graph))
+    if varying:
+        selections = probes.selections(recording.graph)
+        _require_cpu(recording.graph, [node for node in selections if _site(node) in varying])
+        assumptions.found, assumptions.steady = {}, set(map(_site, selections)).difference(varying)
     symbolic = {}
     for index, (slot, dims) in enumerate(sorted(dimensions.items())):
         tracked = next(tracked for tracked, at in real.slots.items() if at == slot)
@@ -100,6 +107,19 @@ def generalise_recording(
         raise failure.error from failure
     finally:
         after.restore()
+
+
+def _site(node: Node) -> probes.Site:
+    return node.op, node.source
+
+
+def _require_cpu(graph: Graph, selections: list[Node]) -> None:
+    """Refuse changing counts on a GPU, where each size needs a compile of its own."""
+    values = (*graph.inputs, *(result for node in graph.nodes for result in node.results))
+    if any(value and value.type.device.type != "cpu" for value in values):
+        raise Unsupported(
+            "the size of a result depends on values", selections[0].source, probes.ADVICE
+        )
 
 
 @functools.cache
@@ -180,6 +200,8 @@ def _with_expressions(
     types = {step.of: step.type for step in recipe.before if type(step) is r.TensorIs}
     if not types.keys() >= set(slots):
         raise SymbolicRunFailed(_HAS_OTHER_STEPS)
+    if recorded.derivative and assumptions.found:
+        _tie_gradients(recorded.derivative, assumptions)
     result = SymbolicResult(assumptions, [types[slot] for slot in slots], recorded.graph)
     result.require_agreement(real.graph, strict=True)
     _require_same_steps(real.recipe, recipe, assumptions)
@@ -189,10 +211,18 @@ def _with_expressions(
     if narrow := next((a for a in signature.assumptions if _is_narrow(a, result.examples)), None):
         reason, advice = _REASONS.get(narrow.why, _REASONS[""])
         raise Unsupported(reason, narrow.source, advice)
-    obstacle = _obstacle(signature, assumptions.examples)
-    if obstacle and not any(is_symbolic(size) for t in signature.types for size in t.sizes):
+    obstacle = _obstacle(signature, assumptions.examples) or _fixed_count(assumptions)
+    if obstacle and not result.free:
         raise Unsupported(obstacle.reason, obstacle.source, obstacle.advice)
-    sizer, sizes = Sizer(signature, result.examples), recipe.slots
+    prober = None
+    if any(map(is_symbolic, map(assumptions.expression, (assumptions.found or {}).values()))):
+        forward = derivative.forward if derivative else result.graph
+        signature, prober = _with_prober(signature, forward, result.free, assumptions)
+    sizer, given = Sizer(signature, result.examples), recipe.slots
+    sizer.example = Sizes({name: result.examples[name] for name in result.free})
+    finding, sizes = [r.Apply(given, sizer, tuple(slots))], given + bool(prober)
+    if prober:
+        finding.append(r.Apply(sizes, prober, (given, *recipe.inputs)))
 
     varying = {s for s, t in zip(slots, signature.types) if any(map(is_symbolic, t.sizes))}
 
@@ -207,13 +237,64 @@ def _with_expressions(
     recipe = replace(
         recipe,
         slots=sizes + 1,
-        before=(*map(converted, recipe.before), r.Apply(sizes, sizer, tuple(slots))),
+        before=(*map(converted, recipe.before), *finding),
         inputs=(*recipe.inputs, sizes),
         after=tuple(map(converted, recipe.after)),
     )
-    labels = recorded.labels | {sizes: " and ".join(recorded.labels[slot] for slot in slots)}
+    labels = recorded.labels | {sizes: "a size that depends on values"}
+    labels[given] = " and ".join(recorded.labels[slot] for slot in slots)
     symbolic = replace(recorded, graph=result.graph, recipe=recipe, derivative=derivative)
-    return replace(symbolic, labels=labels, sizer=sizer), obstacle
+    return replace(symbolic, labels=labels, sizer=sizer, prober=prober), obstacle
+
+
+def _tie_gradients(derivative: Derivative, assumptions: Assumptions) -> None:
+    """Assume that each gradient has its target's sizes, as a formula may select by a mask anew."""
+    places = (*derivative.forward.inputs, *derivative.forward.outputs)
+    for step in (step for step in derivative.steps if not step.custom):
+        for formula in (*step.formulas, *step.differentiable):
+            for grad, edge in zip(formula.results, step.edges):
+                if grad and edge:
+                    at, slot = edge
+                    target = (
+                        places[slot].type if at == OUTSIDE else derivative.steps[at].slots[slot]
+                    )
+                    assumptions.tie(grad.type.sizes, target.sizes)
+
+
+def _with_prober(
+    signature: Signature, forward: Graph, free: Collection[str], assumptions: Assumptions
+) -> tuple[Signature, probes.Prober | None]:
+    """Return what finds the `free` symbols that no input gives, and a signature that suits it."""
+    sizes = {
+        dimension_name(index, dim): size
+        for index, type_ in enumerate(signature.types)
+        for dim, size in enumerate(type_.sizes)
+    }
+    known = {str(size) for size in sizes.values() if getattr(size, "is_Symbol", False)}
+    kept = tuple(  # A prober knows the inputs' sizes only by their symbols.
+        each
+        if symbols_of(each.condition) <= known | sizes.keys()
+        else replace(each, condition=substitute(each.condition, sizes))
+        for each in signature.assumptions
+    )
+    prober = probes.Prober(forward, known, kept)
+    in_inputs = {name for size in sizes.values() for name in symbols_of(size)}
+    if not (in_inputs <= known and prober.bound >= set(free)):
+        source = next(reversed(assumptions.found_at.values()))
+        raise Unsupported("a size that depends on values is tied to others", source, probes.ADVICE)
+    return replace(signature, assumptions=kept), prober if prober.probes else None
+
+
+def _fixed_count(assumptions: Assumptions) -> Refusal | None:
+    """Return what first fixed one of the sizes that depend on values."""
+    found = assumptions.found or {}
+    fixed = {name for name, size in found.items() if not is_symbolic(assumptions.expression(size))}
+    for each in assumptions.kept.values():
+        name, sides = parts(each.condition)
+        if name == "eq" and not is_symbolic(sides[1]) and symbols_of(sides[0]) & fixed:
+            reason, advice = _REASONS.get(each.why, _REASONS[""])
+            return Refusal(reason, each.source, advice)
+    return Refusal(_REASONS[""][0], assumptions.found_at[min(fixed)]) if fixed else None
 
 
 def _is_narrow(assumption: Assumption, examples: Mapping[str, int]) -> bool:

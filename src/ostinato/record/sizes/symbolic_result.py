@@ -33,6 +33,8 @@ class SymbolicResult:
         sizes += self._found.values()
         free = dict.fromkeys(size for size in sizes if is_symbolic(size) and size.is_Symbol)
         self._names = {old.name: symbol(f"s{number}") for number, old in enumerate(free)}
+        #: The new names.
+        self.free = [new.name for new in self._names.values()]
         self._known: dict[Any, Any] = {}
         self.types = self.of(tuple(types))
         self.examples = assumptions.examples | {

@@ -185,11 +185,11 @@ class SymbolicRun(DispatchMode):
         with self.assumptions.deciding(func):
             returned = symbols.infer(func, args, kwargs)
         recorded = iter(real or ())
-        found: dict[str, torch.SymInt] = {}
+        found: dict[str, torch.SymInt | int] = {}
 
         def known(size: Any, example: int) -> Any:
             if fake.example_of(size) is None and str(size) not in found:
-                found[str(size)] = self.assumptions.find(example)
+                found[str(size)] = self.assumptions.find(example, func)
             return found.get(str(size), size)
 
         def layout_of(result: Tensor | None) -> _Layout | None:
