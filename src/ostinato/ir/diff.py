@@ -45,6 +45,8 @@ def literal_key(arg: Any) -> Any:
         return arg.dtype, arg.shape, bytes_of(arg)
     if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.
         return torch.Generator
+    if isinstance(arg, torch.ScriptObject):  # It has no `==`.
+        return torch.ScriptObject, id(arg)
     return type(arg), repr(arg) if isinstance(arg, float | complex) else arg
 
 

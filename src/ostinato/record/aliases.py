@@ -20,6 +20,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Shift, Type, Value
 from ostinato.record.heap import Heap
+from ostinato.record.sparse import SparseMemory
 from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
@@ -52,6 +53,8 @@ class Memory:
         #: Whether new code has run, which may have reached tensors that `known` lacks.
         self.is_outdated: Callable[[], bool] = lambda: False
         self.heap = Heap()
+        #: Set if the shapes of sparse inputs will be guarded, and their parts kept from writes.
+        self.sparse: SparseMemory | None = None
         #: True inside a function whose C++ fills tensors only from what is pinned or constant.
         self.fills_are_constant = False
         self.inputs: dict[Value, Tensor] = {}
@@ -69,6 +72,8 @@ class Memory:
         if value is None:
             value = self._discover(tensor)
             self.bind(tensor, value)
+        if self.sparse:
+            self.sparse.require_fresh(value)
         stored = self.storages.get(value.root)
         if stored and stored.foreign:
             with unseen():
@@ -129,17 +134,25 @@ class Memory:
         """Return the value of a call's result: a view of an operand's memory, or new memory."""
         type_ = Type.of(tensor)
         if type_.opaque or is_zero_tensor(tensor):
-            return self.bind(tensor, Value(type_))
+            return self.bind(tensor, self._opaque(tensor, Value(type_)))
         storage = storage_of(tensor)
         for operand in operands:
             stored = self.storages.get(operand.root)
             if stored and stored.storage == storage:
                 return self.bind(tensor, self._view(tensor, type_, operand.root, operand.shifts))
+        if self.sparse and any(self.sparse.holds(operand, storage) for operand in operands):
+            self.sparse.add_part(part := Value(type_), storage)
+            return self.bind(tensor, self.own(tensor, part, storage))
         if storage in self._roots:
             raise Unsupported("an operator gives memory that none of its operands holds")
         if type(size := type_.numel * type_.dtype.itemsize) is int:
             self.heap.note(size)
         return self.bind(tensor, self.own(tensor, Value(type_), storage))
+
+    def _opaque(self, tensor: Tensor, value: Value) -> Value:
+        if self.sparse:
+            self.sparse.add(tensor, value)
+        return value
 
     def own(self, tensor: Tensor, root: Value, storage: object = None) -> Value:
         """Make `root` the owner of the memory that `tensor` spans."""
@@ -181,6 +194,8 @@ class Memory:
             raise Unsupported("it writes in place to a sparse, nested or quantised tensor")
         if self.storages[value.root].foreign:
             raise Unsupported("it writes to a tensor that shares a NumPy array's memory")
+        if self.sparse:
+            self.sparse.note_write(value.root, self.storages[value.root].storage)
         self.written.add(value.root)
 
     def fits(self, tensor: Tensor, root: Value) -> bool:
@@ -250,7 +265,7 @@ class Memory:
         value = Value(type_)
         self.inputs[value] = tensor
         if type_.opaque:
-            return value
+            return self._opaque(tensor, value)
         with unseen():
             self.addresses[value] = address_of(tensor)
         return self.own(tensor, value)

@@ -25,6 +25,7 @@ from ostinato.record.state.changes import find_changes
 from ostinato.record.state.guards import Guards, StateGuards
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.state.settings import Settings
+from ostinato.record.state.sparse_updates import trim_sparse_updates
 from ostinato.record.state.tracked import GRAD, TrackedObject
 from ostinato.record.state.walk import Walk
 from ostinato.record.state.warned import Warned
@@ -83,6 +84,8 @@ class RecordingBuilder:
         self.reals |= {value: tracked.thing for tracked, value in observed.numbers.items()}
         slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
         slots |= {value: self._number_slot(tracked) for tracked, value in observed.numbers.items()}
+        if not self.needs_gradients:
+            trim_sparse_updates(build, slots)
         outputs = tuple(value for value, _, _ in build.outputs)
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch import distributed
+from ostinato._torch import distributed, opaque
 from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode, decomposed, is_composite
 from ostinato._torch.ops import OpOverload
@@ -65,6 +65,8 @@ class CustomOps:
 
     def run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         watcher, earlier = _Watcher(op), sys.getprofile()
+        objects = filter(opaque.is_script_object, leaves((args, tuple(kwargs.values()))))
+        watcher.has_effects = not all(map(opaque.is_packed_weight, objects))  # No schema says.
         collectives = distributed.collectives_so_far()
         sys.setprofile(watcher.hook)
         try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ostinato._torch import ambient
+from ostinato._torch import ambient, opaque
 from ostinato._torch import recording as private
 from ostinato._torch.stacks import Leavable
 from ostinato.diagnostics import Unsupported
@@ -174,7 +174,11 @@ class Functions(Leavable, TorchFunctionMode):
                 if is_integer and not (name == "ctc_loss" and leaf is args[1]):
                     self.operators.pin_contents(leaf)
         elif name in ("size", "shape.__get__", "numel", "_nnz") and args[0].layout != torch.strided:
-            self.tape.refuse("it asks for the size of a sparse tensor")
+            if not (self.memory.sparse and opaque.is_sparse(args[0])):
+                self.tape.refuse("it asks for the size of a sparse tensor")
+        elif name == "sparse_coo_tensor" and len(args) < 3 and kwargs.get("size") is None:
+            if isinstance(indices := args[0] if args else kwargs.get("indices"), Tensor):
+                self.operators.pin_contents(indices)  # C++ reads their maximum to find the size.
 
     def _with_numbers(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if private.transforms_are_active():

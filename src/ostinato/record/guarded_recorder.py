@@ -19,6 +19,7 @@ from ostinato.record.heap import Collections
 from ostinato.record.recorder import Recorder
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.scalars import proxies
+from ostinato.record.sparse import SparseMemory
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.settings import Settings
 from ostinato.record.state.tracked import TrackedObject
@@ -44,6 +45,7 @@ class GuardedRecorder(Recorder):
         super().__init__()
         self.code_profile = code_profile
         self.tape.is_running = False
+        self.memory.sparse = SparseMemory(self.tape, self.memory.inputs)
         self.walk: Walk | None = None
         self.ran_to_its_end = False
         #: The slot in which the recording's guards hold each object.
@@ -114,7 +116,7 @@ class GuardedRecorder(Recorder):
         self.applications = Applications(self._keep, self._slot_of)
         self.frames.handlers |= self.applications.handlers
         if walk:
-            self.memory.known = walk.tensors
+            self.memory.known, self.operators.script_objects = walk.tensors, walk.script_objects
             self.memory.is_outdated = lambda: not self._was_covered(walk)
             numbers = proxies.install(tape, walk, changing if follows_numbers else [])
             self._observations = Observations(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato._torch import opaque
 from ostinato._torch import recording as private
 from ostinato._torch.modes import (
     FUSED_LAYERS,
@@ -27,6 +28,7 @@ from ostinato.record.eager_formulas import EagerFormulas, written_into_zeros
 from ostinato.record.hooks import Unhooked
 from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import SYMBOLS, number_in
+from ostinato.record.sparse import RequireShape
 from ostinato.record.user_rules import Expander
 
 aten = torch.ops.aten
@@ -67,6 +69,8 @@ class Operators(DispatchMode):
         #: Inputs whose place in their storage the program depends on.
         self.placed: set[Value] = set()
         self.generators: list[torch.Generator] = []
+        #: The script objects that are guarded, and that operators may therefore be given.
+        self.script_objects: dict[int, Any] = {}
         self.custom_ops = CustomOps(self.tape)
         self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
@@ -151,6 +155,8 @@ class Operators(DispatchMode):
             return numbers.operand(self.passing[arg])
         if isinstance(arg, torch.Generator):
             self.generators.append(arg)
+        elif opaque.is_script_object(arg) and opaque.script_identity(arg) in self.script_objects:
+            return self.script_objects[opaque.script_identity(arg)]
         elif isinstance(arg, torch.ScriptObject | torch.UntypedStorage | torch.TypedStorage):
             raise Unsupported(f"it gives an operator a {type(arg).__name__}")
         return arg
@@ -209,9 +215,36 @@ class Operators(DispatchMode):
                 results.append(None)
             else:
                 raise Unsupported(f"{func} returns a {type(leaf).__name__}")
-        self.tape.call(func, given, results, options, writes)
+        if memory.sparse and memory.sparse.is_used:
+            self._call_with_sparse(func, given, options, results, writes, returned)
+        else:
+            self.tape.call(func, given, results, options, writes)
         for value, scalar in scalars:
             numbers.require_equal(self.tape, value, scalar)
+
+    def _call_with_sparse(
+        self, func: OpOverload, given: Any, options: Any, results: Any, writes: Any, returned: Any
+    ) -> None:
+        """Record a call, and see that a sparse result keeps its shape and its contents."""
+        memory, sparse = self.memory, self.memory.sparse
+        assert sparse
+        made = [
+            (value, tensor)
+            for value, tensor in zip(results, leaves(returned))
+            if value and value.type.opaque and opaque.is_sparse(tensor)
+        ]
+
+        def held(operand: Value) -> Value:
+            stored = memory.storages.get(operand.root)
+            is_held = stored and any(sparse.holds(value, stored.storage) for value, _ in made)
+            return sparse.source(operand, stored.storage) if stored and is_held else operand
+
+        given, options = substitute((given, options), held)
+        self.tape.call(func, given, results, options, writes)
+        sparse.note_call(func, results)
+        is_derived = any(operand.type.opaque for operand in self.tape.nodes[-1].operands)
+        for value, tensor in () if is_derived else made:
+            self.tape.call(RequireShape(tensor.shape), [value], ())
 
     def _resized_outs(self, out: Any, value: Any) -> Any:
         if isinstance(out, list | tuple):

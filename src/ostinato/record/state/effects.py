@@ -83,6 +83,8 @@ def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
             build.apply(Tensor.requires_grad_, slot, build.known(tensor.requires_grad))
         if moved or root in memory.written:
             bumped += [slot] * (version_of(tensor) - before.version)
+    if memory.sparse:
+        memory.sparse.require_separable([value for value, _, _ in build.outputs])
     return bumped
 
 

@@ -5,6 +5,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from ostinato.ir import recipe as r
 from ostinato.record.state.changes import Change, SetEntry, SetMember
 from ostinato.record.state.kinds import Kind, fingerprint, is_same_atom
@@ -12,6 +14,8 @@ from ostinato.record.state.tracked import TrackedObject, dict_base, elements, en
 from ostinato.record.state.walk import Walk
 
 _CLOSURE = vars(types.FunctionType)["__closure__"]
+_TENSOR: Any = torch.Tensor
+_OF_SPARSE = (_TENSOR.layout, _TENSOR.shape, _TENSOR.dtype, _TENSOR.device)
 
 
 class Guards:
@@ -140,11 +144,25 @@ class StateGuards:
 
     def _check_type(self, tracked: TrackedObject, slot: r.Slot) -> None:
         kind, state = type(tracked.thing), tracked.tensor
-        if state:
+        if state and state.type.opaque:
+            self._check_sparse(tracked, slot)
+        elif state:
             flags = state.requires_grad, state.inference
             self.steps.append(r.TensorIs(slot, kind, state.type, *flags))
         else:
             self.steps.append(r.TypeIs(slot, kind))
+
+    def _check_sparse(self, tracked: TrackedObject, slot: r.Slot) -> None:
+        """Guard a sparse tensor's shape and kind. The graph checks what it learns of the parts."""
+        guards, tensor, state = self.guards, tracked.thing, tracked.tensor
+        assert state
+        self.steps.append(r.TypeIs(slot, type(tensor)))
+        for descriptor in _OF_SPARSE:
+            guards.require_attribute(tracked, descriptor, descriptor.__get__(tensor))
+        guards.require_attribute(tracked, _TENSOR.requires_grad, state.requires_grad)
+        guards.require(
+            f"{tracked.path}.is_inference()", _TENSOR.is_inference, state.inference, slot
+        )
 
     def _expand(self, tracked: TrackedObject) -> None:
         of, load = self.slots[tracked], self.guards.load
@@ -160,7 +178,7 @@ class StateGuards:
                     self._constant(cell)
             elif not tracked.tensor or self.matters(tracked, descriptor):
                 if tracked.tensor and member.kind is Kind.UNKNOWN:
-                    reason = f"{member.path} is sparse or lazily conjugated"
+                    reason = f"{member.path} is nested or lazily conjugated"
                     raise self.walk.refusal(tracked, reason)
                 out = self.guards.new_slot()
                 self.steps.append(r.Attribute(out, of, descriptor))

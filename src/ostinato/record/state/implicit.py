@@ -1,13 +1,14 @@
 """What Python and its C code read or call by themselves, so that no bytecode names it."""
 
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
+from ostinato._torch import opaque
 from ostinato.record.bytecode.additions import ADDS_TO
 from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import is_users_class, is_users_function
-from ostinato.record.state.kinds import is_mutable_class
+from ostinato.record.state.kinds import is_mutable_class, stream_state
 from ostinato.record.state.tracked import TrackedObject
 
 
@@ -40,7 +41,7 @@ AUTOGRAD_FUNCTION = _escaping(("forward", "setup_context", "jvp"))
 
 LEADS_TO_BASES = ("__mro__", "mro", "__bases__", "__base__")
 #: Attributes of NumPy's generators that show where they are.
-GENERATOR_STATE = ("bit_generator", "_bit_generator", "state")
+_GENERATOR_STATE = ("bit_generator", "_bit_generator", "state")
 #: The members of C objects, among `kinds.MEMBERS`, that those objects call.
 CALLED_MEMBERS = frozenset({"func", "fget", "fset", "fdel", "default_factory"})
 
@@ -65,6 +66,14 @@ def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
         return name in _OF_FUNCTIONS and not tracked.fixed
     is_slot = is_mutable_class(kind) and type(descriptor) is types.MemberDescriptorType
     return is_slot or (issubclass(kind, BaseException) and name not in ("__dict__", "__weakref__"))
+
+
+def doors_to_state(thing: Any) -> Collection[str]:
+    """Return the attributes of an object in C through which Python can reach its state unseen."""
+    if opaque.is_script_object(thing):
+        return () if opaque.is_packed_weight(thing) else opaque.members_of(thing)
+    is_generator = stream_state(thing)
+    return [name for name in _GENERATOR_STATE if is_generator and hasattr(type(thing), name)]
 
 
 def addition_runs_code(thing: Any, use: Use) -> bool:

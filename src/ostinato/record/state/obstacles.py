@@ -30,7 +30,9 @@ def unheard(function: Any, how: str) -> Unsupported:
 def unknown(tracked: TrackedObject) -> Unsupported:
     name = type(tracked.thing).__name__
     if isinstance(tracked.thing, torch.Tensor):
-        what = "a sparse, nested, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"
+        what = (
+            "a nested, quantised, conjugate or wrapped tensor" if name == "Tensor" else f"a {name}"
+        )
         return Unsupported(f"{tracked.path} is {what}, which cannot be an input")
     if hasattr(type(tracked.thing), "__next__"):
         return advances(tracked)

@@ -6,6 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from ostinato._torch.opaque import parts_of
 from ostinato._torch.recording import storage_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import recipe as r
@@ -22,7 +23,7 @@ def separate(
     """Return a graph whose written inputs overlap no others, and its inputs' slots. Guard that."""
     slots, written = dict(slots), set(memory.written)
     homes: dict[Value, tuple[Value, int]] = {}
-    for group in _overlapping(memory):
+    for group in overlapping(memory):
         first = group[0]
         tensors = [memory.inputs[value] for value in group]
         if len({(tensor.dtype, storage_of(tensor)) for tensor in tensors}) > 1:
@@ -40,12 +41,36 @@ def separate(
         slot = slots[whole] = guards.apply(label, _spanning, members[0], guards.known(label, count))
         guards.steps.append(r.TensorIs(slot, Tensor, whole.type, False, tensors[0].is_inference()))
         written.add(whole)
-    tensors_in = {value: slot for value, slot in slots.items() if not value.type.number}
+    tensors_in = {v: slot for v, slot in slots.items() if not (v.type.number or v.type.opaque)}
     changed = tuple(slot for value, slot in tensors_in.items() if value in written)
     if changed and len(tensors_in) > 1:
         others = tuple(slot for value, slot in tensors_in.items() if value not in written)
         guards.steps.append(r.Apart(changed, others))
+    for value in memory.inputs if changed else ():
+        if value.type.opaque:
+            _guard_parts(guards, slots[value], memory.inputs[value], changed, memory)
     return (_with_views(graph, homes, tuple(slots)) if homes else graph), slots
+
+
+def _guard_parts(
+    guards: Guards, slot: r.Slot, sparse: Tensor, written: tuple[r.Slot, ...], memory: Memory
+) -> None:
+    """Guard that a sparse input holds none of the memory that the call writes."""
+    label = guards.labels[slot]
+    if _shares_memory(sparse, *(memory.inputs[v] for v in memory.written & memory.inputs.keys())):
+        raise Unsupported(f"it writes to memory that the sparse tensor {label} shares")
+    guards.require(f"whether {label} shares written memory", _shares_memory, False, slot, *written)
+
+
+def _shares_memory(sparse: Tensor, *dense: Tensor) -> bool:
+    parts = [_storage_span(part) for part in parts_of(sparse)]
+    spans = map(_storage_span, dense)
+    return any(first < high and low < last for first, last in spans for low, high in parts)
+
+
+def _storage_span(tensor: Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return (first := storage.data_ptr()), first + storage.nbytes()
 
 
 def require_no_array_written(walk: Walk, memory: Memory) -> None:
@@ -59,11 +84,11 @@ def require_no_array_written(walk: Walk, memory: Memory) -> None:
                 raise walk.refusal(tracked, reason)
 
 
-def _overlapping(memory: Memory) -> list[list[Value]]:
+def overlapping(memory: Memory) -> list[list[Value]]:
     """Return the groups of overlapping inputs that include a written one, in memory order."""
     runs: list[list[Value]] = []
     end = 0
-    spans = [(*_span_of(memory, value), n, value) for n, value in enumerate(memory.inputs)]
+    spans = [(*_span_of(memory, value), n, value) for n, value in enumerate(memory.addresses)]
     for first, last, _, value in sorted(s for s in spans if s[0] != s[1]):
         if first >= end:
             runs.append([])

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.opaque import is_sparse
 from ostinato._torch.recording import version_of
 from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
@@ -103,9 +104,13 @@ def elements(sequence: Any) -> list[Any]:
 def tensor_state(tracked: TrackedObject) -> TensorState | None:
     """Return the tensor's state, or mark it UNKNOWN and return None if it cannot be an input."""
     tensor = tracked.thing
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_plain(tensor):
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not can_be_input(tensor):
         tracked.kind = Kind.UNKNOWN
         return None
-    flags = tensor.requires_grad, tensor.is_inference()
-    state = version_of(tensor), tensor.grad_fn, tensor.storage_offset()
-    return TensorState(Type.of(tensor), *flags, *state)
+    type_, flags = Type.of(tensor), (tensor.requires_grad, tensor.is_inference())
+    state = version_of(tensor), tensor.grad_fn, 0 if type_.opaque else tensor.storage_offset()
+    return TensorState(type_, *flags, *state)
+
+
+def can_be_input(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) or is_sparse(tensor)

@@ -13,16 +13,24 @@ from typing import Any
 
 import torch
 
+from ostinato._torch import opaque
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.evaluator import attribute, is_plain, items, namespace
+from ostinato.ir.evaluator import attribute, items, namespace
 from ostinato.record.bytecode.additions import ADDS_TO
 from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
 from ostinato.record.state import calls, implicit, iterators, kinds, obstacles
 from ostinato.record.state.code_profile import CodeProfile, pool_of
 from ostinato.record.state.kinds import CELL_CONTENTS, Kind, Transparent
-from ostinato.record.state.tracked import GRAD, TrackedObject, elements, entries, tensor_state
+from ostinato.record.state.tracked import (
+    GRAD,
+    TrackedObject,
+    can_be_input,
+    elements,
+    entries,
+    tensor_state,
+)
 
 MAX_OBJECTS = 200_000
 
@@ -54,6 +62,7 @@ class Walk:
         self.generators: dict[Any, TrackedObject] = {}
         #: Iterators that are written in C, and where each stands.
         self.iterators: dict[TrackedObject, Any] = {}
+        self.script_objects: dict[int, Any] = {}
         self.classes: set[type] = set()
         self._pending: collections.deque[tuple[TrackedObject, Use]] = collections.deque()
         self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
@@ -190,7 +199,9 @@ class Walk:
     def _apply(self, tracked: TrackedObject, use: Use) -> None:
         thing = tracked.thing
         if tracked.kind is Kind.UNKNOWN:
-            self._iterator(tracked)
+            self._script_object(tracked) if opaque.is_script_object(thing) else self._iterator(
+                tracked
+            )
         if use is not ESCAPES and (use.escapes or implicit.addition_runs_code(thing, use)):
             self._use(tracked, ESCAPES)
         if isinstance(thing, Transparent) and tracked.kind is not Kind.CLASS:
@@ -218,6 +229,11 @@ class Walk:
             if not operator.length_hint(tracked.thing):  # A step past the end leaves no trace.
                 self._probe(tracked, operator.length_hint)
 
+    def _script_object(self, tracked: TrackedObject) -> None:
+        tracked.kind, tracked.fixed = Kind.INERT, True
+        self.script_objects[opaque.script_identity(tracked.thing)] = tracked.thing
+        self.classes.add(torch.ScriptObject)
+
     def _wrapper(self, tracked: TrackedObject, use: Use) -> None:
         """Pass `use` on to the wrapped function, and watch attributes set on the wrapper itself."""
         self._probe(tracked, _wrapped, use)
@@ -237,10 +253,9 @@ class Walk:
         elif type(thing) is operator.itemgetter:
             if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
                 self._probe(tracked, _keys_of)
-        elif kinds.stream_state(thing):
+        elif names := implicit.doors_to_state(thing):
             uses = (use, *self._uses_once_escaped(type(thing)))
-            names = (name for name in implicit.GENERATOR_STATE if hasattr(type(thing), name))
-            if any(name in each.attrs for name in names for each in uses):
+            if any(name[:2] == "__" or name in each.attrs for name in names for each in uses):
                 reason = f"it can read or set the state of {tracked.path}, which a replay would not"
                 raise Unsupported(reason, advice=obstacles.MOVE_IT)
 
@@ -436,7 +451,8 @@ class Walk:
             self.classes.add(type(tensor))
             if tensor.is_leaf or tensor.retains_grad:
                 grad = tensor.grad  # One that cannot be an input matters only if it is touched.
-                self._member(tracked, GRAD, ESCAPES if grad is None or is_plain(grad) else _SHALLOW)
+                is_usual = grad is None or can_be_input(grad)
+                self._member(tracked, GRAD, ESCAPES if is_usual else _SHALLOW)
             if tensor.requires_grad:
                 for hooks in TENSOR_HOOKS:
                     self._member(tracked, hooks, ESCAPES)
