@@ -1,4 +1,4 @@
-"""Calls that read and set the state of the default CPU generator, as nodes of a graph."""
+"""Calls that read and set the state of CPU generators, as nodes of a graph."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,15 @@ from typing import Any
 
 import torch
 
+from ostinato.ir.graph import Type
+
+#: The type of a generator that the graph makes, and gives to its draws.
+GENERATOR = Type(torch.uint8, opaque=True)
+
 
 @dataclass(frozen=True, repr=False)
 class GeneratorCall:
-    """An operator that reads or sets the generator's state."""
+    """An operator that reads or sets a generator's state."""
 
     name: str
     function: Callable[..., Any]
@@ -25,3 +30,8 @@ class GeneratorCall:
 
 get_state = GeneratorCall("get_rng_state", torch.get_rng_state)
 set_state = GeneratorCall("set_rng_state", torch.set_rng_state)
+manual_seed = GeneratorCall("manual_seed", torch.Generator.manual_seed)
+seeded_generator = GeneratorCall(
+    "seeded_generator", lambda seed: torch.Generator().manual_seed(seed)
+)
+CALLS = (get_state, set_state, manual_seed, seeded_generator)

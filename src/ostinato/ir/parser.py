@@ -32,7 +32,7 @@ _ENUMS = {
 DTYPES = {show_dtype(thing): thing for thing in _ENUMS.values() if isinstance(thing, torch.dtype)}
 _NUMBERS = {kind.__name__: Type(dtype, number=True) for kind, dtype in NUMBER_DTYPES.items()}
 _WORDS = {"None": None, "True": True, "False": False, **_ENUMS}
-_GENERATOR_CALLS = {call.name: call for call in (generator.get_state, generator.set_state)}
+_GENERATOR_CALLS = {call.name: call for call in generator.CALLS}
 
 _VALUE = re.compile(r"%\w+", re.ASCII)
 _WORD = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)

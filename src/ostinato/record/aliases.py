@@ -53,6 +53,8 @@ class Memory:
         #: Whether new code has run, which may have reached tensors that `known` lacks.
         self.is_outdated: Callable[[], bool] = lambda: False
         self.heap = Heap()
+        #: By address, each generator that the call has made and seeded, and its value.
+        self.generators: dict[int, tuple[torch.Generator, Value]] = {}
         #: Set if the shapes of sparse inputs will be guarded, and their parts kept from writes.
         self.sparse: SparseMemory | None = None
         #: True inside a function whose C++ fills tensors only from what is pinned or constant.

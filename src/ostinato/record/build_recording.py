@@ -76,6 +76,7 @@ class RecordingBuilder:
         build = self.build = Rebuilder(guards, self.operators, observed.numbers)
         effects.repeat_changes(build, walk, self.changes)
         observed.warned.repeat(guards, build)
+        frames.seeding.repeat_on_devices(build)
         self.result = build.slot_for(result)
         bumped = effects.repeat_tensor_changes(build, walk)
         self.needs_gradients = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
@@ -203,8 +204,8 @@ class RecordingBuilder:
         known = {*map(address, (torch.default_generator, *guarded))}
         if not known.issuperset(map(address, generators)):
             raise Unsupported(
-                "it draws from a torch.Generator that it makes",
-                advice="Make the generator once, outside the function.",
+                "it draws from a torch.Generator that it makes and does not seed",
+                advice="Call its manual_seed(), or make it once, outside the function.",
             )
 
     def _require_differentiable(self, graph: Graph) -> None:

@@ -49,7 +49,7 @@ class CCalls:
         key = (type(owner), function.__qualname__) if is_method else function
         if key in self._settled:
             return
-        if function is self.understood:
+        if function == self.understood:  # A method is bound anew at each call.
             self.understood = None
             return
         is_torchs = calls.home_of(function) == "torch"

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, MethodType
 from typing import Any
 
+import numpy
 import torch
 from torch.utils.hooks import RemovableHandle
 
@@ -28,7 +29,8 @@ from ostinato.record.c_calls import CCalls
 from ostinato.record.heap import Collections
 from ostinato.record.hooks import PythonHooks, is_import
 from ostinato.record.operands import Operands, make_real
-from ostinato.record.scalars import numbers
+from ostinato.record.scalars import numbers, proxies
+from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import obstacles
 from ostinato.record.state.calls import home_of
@@ -40,6 +42,7 @@ MAX_EVENTS = 5_000_000
 
 _GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledFor.__code__
 _USE_REGISTRIES = frozenset(map(id, (_GET_LOGGER, _IS_ENABLED, private.REGISTER_OPERATOR)))
+_SEED = inspect.unwrap(torch.manual_seed).__code__
 _IS_INSTANCE = abc.ABCMeta.__instancecheck__.__code__
 _IS_SUBCLASS = abc.ABCMeta.__subclasscheck__.__code__
 # Torch's own code is most of what runs, so its sites are visited only where it names one of these.
@@ -86,6 +89,7 @@ class Frames(PythonHooks):
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
         self.c_calls = CCalls(self.code_profile, walk)
+        self.seeding = Seeding(memory, walk)
         #: The recorder's modes, which come off with the hook once the call is refused.
         self.modes: tuple[stacks.Leavable, ...] = ()
         #: The calls, returns and sites seen so far: a measure of the call's work in Python.
@@ -93,7 +97,7 @@ class Frames(PythonHooks):
         #: Functions of torch that mean something of their own; each is told of its call and return.
         self.handlers: dict[CodeType, Handler] = {
             private.RUN_BACKWARD: self._backward,
-            inspect.unwrap(torch.manual_seed).__code__: self._seed,
+            _SEED: self._seed,
             RemovableHandle.__init__.__code__: self._new_handle,
             _IS_INSTANCE: self._abstract_class,
             _IS_SUBCLASS: self._abstract_class,
@@ -101,7 +105,7 @@ class Frames(PythonHooks):
             torch.set_rng_state.__code__: self._set_generator,
             torch.inference_mode.__enter__.__code__: self._inference_mode,
         }
-        self._operands = Operands(self.tape, self.c_calls, patches.identities)
+        self._operands = Operands(self.tape, self.c_calls, patches.identities, self.seeding)
         self._codes: dict[int, _Code] = {}
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: A call that a subclass hides from the hooks.
@@ -167,6 +171,8 @@ class Frames(PythonHooks):
             self.code_profile.finds(answer)
         elif frame.f_code is _IS_ENABLED:
             self.c_calls.asked[MethodType(given["self"].isEnabledFor, given["level"])] = None
+        elif frame.f_code is _SEED:
+            self._resume(frame.f_back)
         else:
             self.code_profile.imports_by_name(given["name"])
 
@@ -266,8 +272,15 @@ class Frames(PythonHooks):
             self._inference_blocks.add(frame.f_locals["self"])
 
     def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
-        reason = "it seeds torch's generators, which a replay would not"
-        raise Unsupported(reason, advice=obstacles.MOVE_IT)
+        """Record `torch.manual_seed`, and pass over what it does for each kind of device."""
+        seed = frame.f_locals["seed"]
+        seed = int(seed) if issubclass(type(seed), numpy.integer) else seed
+        if not is_seed(seed):
+            reason = "it seeds torch's generators with something other than an integer"
+            raise Unsupported(reason, advice="Pass int(seed).")
+        self.seeding.seed_all(seed)
+        proxies.replace_variables(frame, numbers.real, set())
+        self._passed_over = frame
 
     def _abstract_class(self, frame: FrameType, event: str, arg: Any) -> None:
         """Note a test against an abstract class. Nested tests are skipped: a cache hides them."""

@@ -23,6 +23,7 @@ from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
 from ostinato.record.hooks import PythonHooks
 from ostinato.record.scalars import constructors, numbers, proxies
+from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
 from ostinato.record.state.identities import Identities
@@ -60,9 +61,11 @@ _UFUNCS = (numpy.ufunc,)
 class Operands:
     """Learns from each site that runs, or refuses the call before the instruction does."""
 
-    def __init__(self, tape: Tape, c_calls: CCalls, identities: Identities) -> None:
+    def __init__(
+        self, tape: Tape, c_calls: CCalls, identities: Identities, seeding: Seeding
+    ) -> None:
         self.tape, self.code_profile = tape, c_calls.code_profile
-        self.c_calls, self.identities = c_calls, identities
+        self.c_calls, self.identities, self.seeding = c_calls, identities, seeding
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
         slots = Slots(frame, site.first, site.count)
@@ -102,6 +105,9 @@ class Operands:
             if not _is_followed(callee):
                 _require_unheard_calls_harmless(args)
             return
+        if callee is outer and self._seeds(callee, args):
+            _replace_numbers(slots, numbers.real)
+            return
         if type(callee) in _UFUNCS:
             self.c_calls.asked[_numpy_error_state] = None
         if self.tape.proxies:
@@ -115,6 +121,19 @@ class Operands:
                 self.identities.note_id(args[0], owner_of(frame.f_code.co_filename))
             for arg in (callee.__self__, *args) if type(callee) in _BOUND else args:
                 self._read_whole(frame, arg)
+
+    def _seeds(self, callee: Any, args: list[Any]) -> bool:
+        """Record the call if it is a generator's `manual_seed`. Return whether it was."""
+        if type(callee) not in _FUNCTIONS or callee.__name__ != "manual_seed":
+            return False
+        generator, *seeds = [callee.__self__, *args] if type(callee) in _BOUND else args or [None]
+        if not (
+            issubclass(type(generator), torch.Generator) and len(seeds) == 1 and is_seed(*seeds)
+        ):
+            return False
+        self.seeding.seed(generator, *seeds)
+        self.c_calls.understood = generator.manual_seed
+        return True
 
     def _give_real_numbers(self, slots: Slots, callee: Any, args: list[Any]) -> None:
         """Keep proxies from C code that may accept only a true number."""

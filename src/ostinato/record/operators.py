@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ostinato._torch import opaque
 from ostinato._torch import recording as private
+from ostinato._torch.generator import address
 from ostinato._torch.modes import (
     FUSED_LAYERS,
     OWN_NAMESPACES,
@@ -154,6 +155,8 @@ class Operators(DispatchMode):
         if type(arg) in (int, float) and arg in self.passing:
             return numbers.operand(self.passing[arg])
         if isinstance(arg, torch.Generator):
+            if made := self.memory.generators.get(address(arg)):
+                return made[1]
             self.generators.append(arg)
         elif opaque.is_script_object(arg) and opaque.script_identity(arg) in self.script_objects:
             return self.script_objects[opaque.script_identity(arg)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from ostinato.cuda.trial import is_rounding, nudged, unspecified
 from ostinato.diagnostics import ReplayError
 from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.generator import GENERATOR
 from ostinato.ir.graph import Graph, Node, Type
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
@@ -151,5 +152,6 @@ def _prefix(graph: Graph, last: int) -> Graph:
     nodes = graph.nodes[: last + 1]
     made = [node for node in nodes if not str(node.op).startswith(_UNINITIALISED)]
     outputs = [value for node in made for value in node.results if value and not value.base]
+    outputs = [value for value in outputs if value.type is not GENERATOR]
     outputs += [value.root for node in nodes for value in node.writes]
     return replace(graph, nodes=nodes, outputs=tuple(dict.fromkeys(outputs)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Derivative, Edge
-from ostinato.ir.generator import set_state
+from ostinato.ir.generator import manual_seed, seeded_generator, set_state
 from ostinato.ir.graph import Graph, Node
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.formulas import Formulas
@@ -81,7 +81,8 @@ def _objection(forward: Sequence[Node], changes_python: bool) -> str:
     """Return what the call does that a checkpoint's recomputation might repeat unrecorded."""
     if changes_python:
         return "changes Python's state"
-    return "sets the generator's state" if any(node.op is set_state for node in forward) else ""
+    sets = any(node.op in (set_state, manual_seed, seeded_generator) for node in forward)
+    return "sets the generator's state" if sets else ""
 
 
 def _refuse_new_histories(graph: Graph, inputs: Sequence[Any], since: int) -> None:

@@ -96,7 +96,10 @@ def generalise_recording(
     after = Snapshot.now(walk)
     try:
         _warm_up()
-        with Undo(), recorder.symbolic_run.keeping(list(walk.tensors.values())):
+        with (
+            Undo((), recording.graph.generators),
+            recorder.symbolic_run.keeping(list(walk.tensors.values())),
+        ):
             Snapshot.before(walk, swap).restore()
             kwargs = {name: within(arg, swap) for name, arg in walk.kwargs.contents.items()}
             recorded = recorder.run_symbolic(fn, within(walk.args.thing, swap), kwargs)

@@ -11,7 +11,7 @@ _CONTAINERS: tuple[Any, ...] = (
     *({}, {}.values(), {}.items()),
 )
 #: Iterators over a container. Each step changes their fields, and the last one is final.
-OVER_CONTAINERS = frozenset({*(type(iter(each)) for each in _CONTAINERS), type(reversed([]))})
+OVER_CONTAINERS = frozenset(map(type, (*map(iter, _CONTAINERS), reversed(_CONTAINERS[0]))))
 #: Iterators that give nothing without taking a step of one that they hold.
 _OVER_ITERATORS = frozenset({enumerate, zip, map, filter, itertools.islice, itertools.chain})
 #: Methods that read or set where an iterator stands, and so need not leave it changed.

@@ -130,6 +130,8 @@ class Rebuilder:
 
     def _make(self, thing: Any) -> r.Slot:
         kind, base = kinds.kind_of(thing), kinds.native_base(type(thing))
+        if any(thing is made for made, _ in self.memory.generators.values()):
+            kind = Kind.UNKNOWN
         if kind in (Kind.ATOM, Kind.INERT, Kind.CLASS, Kind.MODULE) or isinstance(thing, enum.Enum):
             return self.known(thing)
         if kind is Kind.TENSOR:

@@ -199,9 +199,7 @@ class Walk:
     def _apply(self, tracked: TrackedObject, use: Use) -> None:
         thing = tracked.thing
         if tracked.kind is Kind.UNKNOWN:
-            self._script_object(tracked) if opaque.is_script_object(thing) else self._iterator(
-                tracked
-            )
+            (self._script_object if opaque.is_script_object(thing) else self._iterator)(tracked)
         if use is not ESCAPES and (use.escapes or implicit.addition_runs_code(thing, use)):
             self._use(tracked, ESCAPES)
         if isinstance(thing, Transparent) and tracked.kind is not Kind.CLASS:
