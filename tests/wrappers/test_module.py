@@ -1,6 +1,7 @@
 """A wrapped module is the module, but for its call."""
 
 import copy
+import inspect
 import io
 import pickle
 
@@ -96,3 +97,19 @@ def test_copies_have_their_own_weights_and_replay():
     for twin in twins:
         torch.testing.assert_close([twin(x) for _ in range(5)][-1], expected)
         assert twin.stats.replays
+
+
+def test_code_that_inspects_the_wrapper_sees_the_module():
+    model = Model().eval()
+    fast = ostinato.jit(model)
+    assert isinstance(fast, Model) and not isinstance(fast, nn.Linear)
+    assert inspect.signature(fast.forward) == inspect.signature(model.forward)
+    assert fast.forward == fast.forward
+    calls(fast.forward, (2, 3))
+    assert fast.stats.replays
+
+
+@replays
+def test_a_call_that_asks_for_the_class_of_a_wrapper(wrap):
+    f = wrap(lambda layer, x: x + isinstance(layer, nn.ReLU))
+    return [f(wrap(kind()), torch.ones(1)) for kind in [nn.ReLU] * 6 + [nn.Tanh]]

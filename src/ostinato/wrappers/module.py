@@ -1,6 +1,8 @@
 """The wrapper of a module."""
 
 import copy
+import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +11,26 @@ import torch
 from ostinato._torch.modules import OVERRIDDEN, has_hooks
 from ostinato.record.state.kinds import Transparent
 from ostinato.wrappers.function import Arguments, Inspectable, JitFunction, Options
+
+
+class _Forward:
+    """The wrapper's `forward`: a method that shows the signature of the module's own."""
+
+    def __get__(self, wrapper: Any, owner: Any = None) -> Any:
+        kind = None if wrapper is None else wrapper.__class__
+        function = _forward_like(getattr(kind, "forward", torch.nn.Module.forward))
+        return function if wrapper is None else types.MethodType(function, wrapper)
+
+
+@functools.lru_cache
+def _forward_like(original: Any) -> Callable[..., Any]:
+    def forward(self: "JitModule", /, *args: Any, **kwargs: Any) -> Any:
+        """Call the module without its own hooks, as `forward` always does."""
+        module = self.__wrapped__
+        return (module.forward if has_hooks(module) else self)(*args, **kwargs)
+
+    vars(forward)["__wrapped__"] = original
+    return forward
 
 
 class JitModule(torch.nn.Module, Inspectable, Transparent):
@@ -22,10 +44,12 @@ class JitModule(torch.nn.Module, Inspectable, Transparent):
         object.__setattr__(self, "__call__", JitFunction(module, options))
         object.__setattr__(self, "__dict__", vars(module))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the module without its own hooks, as `forward` always does."""
-        module = self.__wrapped__
-        return (module.forward if has_hooks(module) else self)(*args, **kwargs)
+    forward: Any = _Forward()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """The module's class, so that `isinstance` answers as it does for the module."""
+        return self.__wrapped__.__class__
 
     @property
     def _function(self) -> JitFunction[..., Any]:
