@@ -19,7 +19,7 @@ from ostinato.record.backward.applications import Applications
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions
 from ostinato.record.recording import Recording
-from ostinato.record.state import effects, overlaps
+from ostinato.record.state import effects, overlaps, versions
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import find_changes
 from ostinato.record.state.guards import Guards, StateGuards
@@ -80,6 +80,8 @@ class RecordingBuilder:
         self.result = build.slot_for(result)
         bumped = effects.repeat_tensor_changes(build, walk)
         self.needs_gradients = any(getattr(real, "grad_fn", None) for _, _, real in build.outputs)
+        if counters := observed.functions.counters_read:
+            versions.keep_versions(build, walk, counters, self.needs_gradients)
 
         self.reals: dict[Value, Any] = dict(memory.inputs)
         self.reals |= {value: tracked.thing for tracked, value in observed.numbers.items()}

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ostinato._torch import ambient, opaque
 from ostinato._torch import recording as private
 from ostinato._torch.stacks import Leavable
+from ostinato._torch.tensor_abi import counter_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.patches import Assigned, patched
@@ -81,6 +82,8 @@ class Functions(Leavable, TorchFunctionMode):
         #: Ids of tensors whose `.grad` the code touched, and of those whose history it asked about.
         self.grads_touched: set[int] = set()
         self.histories_asked: set[int] = set()
+        #: The version counters that the code has read, or None if they will not be guarded.
+        self.counters_read: set[int] | None = None
         #: In a call that is only watched, the C functions that have passed inspection, and whether
         #: each works in place.
         self._ordinary: dict[Any, bool] = {}
@@ -159,7 +162,10 @@ class Functions(Leavable, TorchFunctionMode):
         for kind in kinds:
             if kind not in (Tensor, torch.nn.Parameter, numbers.Float, numbers.Int):
                 self.tape.refuse(f"it uses {kind.__name__}, which overrides torch's functions")
-        if name in _READS_MEMORY:
+        if name == "_version.__get__" and self.counters_read is not None:
+            with private.unseen():
+                self.counters_read.add(counter_of(args[0]))
+        elif name in _READS_MEMORY:
             what = name.removesuffix(".__get__")
             self.tape.refuse(f"it reads a tensor's memory through {what}", _READS_MEMORY[name])
         elif name.startswith(("grad.", "_grad.")):

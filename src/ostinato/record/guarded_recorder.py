@@ -46,6 +46,7 @@ class GuardedRecorder(Recorder):
         self.code_profile = code_profile
         self.tape.is_running = False
         self.memory.sparse = SparseMemory(self.tape, self.memory.inputs)
+        self.functions.counters_read = set()
         self.walk: Walk | None = None
         self.ran_to_its_end = False
         #: The slot in which the recording's guards hold each object.

@@ -5,6 +5,7 @@ import collections
 import functools
 import itertools
 import operator
+import pickle
 import sys
 import traceback
 import types
@@ -163,6 +164,10 @@ class Operands:
             return True
         if type(callee) not in _FUNCTIONS:
             return False
+        if callee is pickle.dumps and (parts := calls.plain_data_in(args)) is not None:
+            self.identities.note_look_alikes(parts)  # A pickle shows which of them are one object.
+            self.c_calls.understood = callee
+            return True
         name = callee.__name__
         if type(callee) in _BOUND and callee.__self__ is not builtins:
             args = [callee.__self__, *args]

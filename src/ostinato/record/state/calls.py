@@ -78,6 +78,7 @@ _CONSTRUCTORS = _names(
 # `datetime64("now")` reads a clock.
 _IMPURE_CLASSES = _names("numpy.datetime64")
 _IN_MEMORY = _names("_io.StringIO _io.BytesIO")
+_PLAIN_DATA = (type(None), bool, int, float, str, bytes, tuple, list, dict)
 _UNBOUND = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _SLOTS = (types.WrapperDescriptorType, types.MethodWrapperType)
 
@@ -167,6 +168,18 @@ def can_run_unheard(function: Any) -> bool:
         return False
     is_torchs = isinstance(function, types.BuiltinFunctionType) and home_of(function) == "torch"
     return not (is_torchs and allowed.settings_read_by(function))
+
+
+def plain_data_in(things: list[Any]) -> list[Any] | None:
+    """Return `things` and all that they hold, or None if a class or any code has a part in them."""
+    found, opened = list(things), set()
+    for thing in found:
+        if type(thing) not in _PLAIN_DATA:
+            return None
+        if type(thing) in (tuple, list, dict) and id(thing) not in opened:
+            opened.add(id(thing))
+            found += [*thing, *thing.values()] if type(thing) is dict else thing
+    return found
 
 
 def innermost(callee: Any, args: list[Any]) -> tuple[Any, list[Any]]:

@@ -1,5 +1,6 @@
 """Guards on which object is which, for calls in which type and contents do not say enough."""
 
+import collections
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,14 @@ class Identities:
 
     def note_id(self, thing: Any, by: Owner) -> None:
         (self.addressed if by is Owner.USER else self.keyed).add(id(thing))
+
+    def note_look_alikes(self, things: list[Any]) -> None:
+        """Note that C code tests which of these strings and containers are the same object."""
+        groups = collections.defaultdict(list)
+        for thing in things:
+            if type(thing) in (str, bytes, tuple, list, dict):
+                groups[type(thing), thing if type(thing) in (str, bytes) else len(thing)] += [thing]
+        self.compared.update(id(each) for group in groups.values() if group[1:] for each in group)
 
     def guard(self, guards: Guards, constants: list[Any]) -> list[TrackedObject]:
         """Guard that compared containers stay apart. Return what must stay the very same object.
