@@ -43,6 +43,79 @@ def test_a_float_argument_needs_one_compile(use):
     assert f.stats.replays >= 9
 
 
+CHOICES = {
+    "two floats": lambda a, b: (max(a, b), min(a, b), max(b, a), min(b, a)),
+    "constants": lambda a, b: (max(0.0, a), min(b, 1.0), min(max(a, -0.5), 0.5), max(a, math.nan)),
+    "many": lambda a, b: (max(a, 0.25, b), min([b, a, 0.0]), max(t * t for t in (a, b, a - b))),
+    "items": lambda a, b: max(t.item() for t in torch.tensor([a, b, 0.1]).double().neg()),
+}
+FLOAT_PAIRS = [(n / 8 - 0.3, 0.1 - n / 64) for n in range(5)]
+FLOAT_PAIRS += [(2.0, 3.0), (-4.0, -5.0), (0.0, -0.0), (-0.0, 0.0), (1.0, 1.0)]
+NOT_FINITE = [(math.nan, 1.0), (1.0, math.nan), (math.inf, -math.inf)]
+
+
+@pytest.mark.parametrize("name", CHOICES)
+def test_max_and_min_choose_without_a_check(name):
+    fn, f = CHOICES[name], ostinato.jit(CHOICES[name])
+    for pair in FLOAT_PAIRS + NOT_FINITE * (name != "items"):
+        assert repr(f(*pair)) == repr(fn(*pair)), pair
+    assert (f.stats.compiles, f._cache.stats.exits) == (1, 0), f.explain()
+
+
+def test_so_do_they_among_integers():
+    def scenario(wrap):
+        f = wrap(lambda x, n: x[min(max(n - 6, 0), 3)] * max(n, 8))
+        return [f(torch.randn(4), n) for n in range(14)]
+
+    (f,), _ = compare(scenario)
+    assert (f.stats.compiles, f._cache.stats.exits) == (1, 0), f.explain()
+
+
+FLOOR = 0.5
+OTHER_CHOICES = {
+    "two types": lambda t: (max(0, t), min(t, True), max(t, numpy.float64(0.6))),
+    "identity": lambda t: max(t, FLOOR) is FLOOR,
+    "a tensor": lambda t: max(t, torch.tensor(0.4)),
+    "a key": lambda t: max(t, -0.6, key=abs),
+    "a default": lambda t: max([], default=t),
+    "nothing": lambda t: max([] if t > 0.4 else [t]),
+    "one number": lambda t: max(t),
+    "no order": lambda t: min("a" if t > 0.4 else t, t),
+    "tuples": lambda t: max((t, 1), (0.45, 2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+@pytest.mark.parametrize("name", OTHER_CHOICES)
+def test_other_uses_of_max_and_min(name):
+    fn, f = OTHER_CHOICES[name], ostinato.jit(OTHER_CHOICES[name])
+    for t in [0.1, 0.2, 0.15, 0.25, 0.3, 0.35, float("0.5"), 0.7, -1.0, 2.0, 0.0, 1.0]:
+        assert repr(outcome(f, t)) == repr(outcome(fn, t)), t
+
+
+@runs_eagerly("print")
+def test_the_key_of_max_is_still_judged(wrap):
+    f = wrap(lambda x, t: (max([t], key=print), x * t))
+    return [f(torch.ones(2), n / 7) for n in range(7)]
+
+
+def test_adafactor_needs_one_compile():
+    def scenario(wrap):
+        model = nn.Linear(3, 4)
+        optimizer = torch.optim.Adafactor(model.parameters())
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        f = wrap(step)
+        return [f(torch.randn(5, 3) * (1 + n % 3)) for n in range(20)], [*model.parameters()]
+
+    (f,), _ = compare(scenario)
+    assert (f.stats.compiles, f._cache.stats.exits) == (1, 0), f.explain()
+
+
 POSITIONS = {
     "row": lambda x, n: x[n] * 2,
     "from the end": lambda x, n: x[-n - 1] + 0,

@@ -1,7 +1,8 @@
 """Patches the built-in functions that would hide something from the recorder.
 
-`getattr` hides which name was read, and `float` or `math.cos` would pin a proxy. Each patch goes
-into the globals of a running frame, and behaves as the original does for everyone else.
+`getattr` hides which name was read, and `float` or `math.cos` would pin a proxy, and `max` would
+branch on it. Each patch goes into the globals of a running frame, and behaves as the original does
+for everyone else.
 """
 
 import builtins
@@ -15,7 +16,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.record.bytecode.names import Names
-from ostinato.record.scalars import numbers
+from ostinato.record.scalars import extrema, numbers
 from ostinato.record.sources import owner_of
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.identities import Identities
@@ -103,12 +104,13 @@ def _type(thing: Any) -> type:
     return type(numbers.real(thing))
 
 
-_CLASSES = {
+_BUILTINS: dict[str, Any] = {
     kind.__name__: _ClassPatch(
         kind.__name__, (), {"original": kind, "convert": staticmethod(convert)}
     )
     for kind, convert in ((float, _float), (int, _int), (type, _type))
 }
+_BUILTINS |= extrema.LIFTED
 _MISSING = object()
 
 
@@ -165,8 +167,8 @@ class BuiltinPatches:
                 chosen[name] = self._reflection[name]
             elif not self.follows_numbers:
                 continue
-            elif found is _MISSING and name in _CLASSES and name in names.called:
-                chosen[name] = _CLASSES[name]
+            elif found is _MISSING and name in _BUILTINS and name in names.called:
+                chosen[name] = _BUILTINS[name]
             elif found is math and not use.escapes:
                 lifted = (f"{name}.{each}" for each in use.attrs if each in _LIFTED_NAMES)
                 if names.called.issuperset(lifted):

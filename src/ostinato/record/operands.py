@@ -23,7 +23,7 @@ from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
 from ostinato.record.hooks import PythonHooks
-from ostinato.record.scalars import constructors, numbers, proxies
+from ostinato.record.scalars import constructors, extrema, numbers, proxies
 from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
@@ -93,7 +93,7 @@ class Operands:
 
     def _call(self, frame: types.FrameType, slots: Slots, is_unpacked: bool) -> None:
         args: list[Any] = [value for value in slots.values if value is not NULL]
-        outer = args.pop(0)
+        outer = extrema.original_of(args.pop(0))
         if _is_followed(outer):
             return
         if is_unpacked:

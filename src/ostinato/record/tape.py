@@ -52,6 +52,8 @@ class Tape:
         #: Number inputs whose exact value the program turned out to depend on, and where.
         self.pinned: dict[Value, Source | None] = {}
         self.number_inputs: set[Value] = set()
+        #: For each result of `max` or `min`, the comparisons that chose it, with their outcomes.
+        self.choices: dict[Value | None, tuple[tuple[Value, bool], ...]] = {}
         #: Every proxy made for this call, so that none outlives it.
         self.proxies: list[weakref.ref[Any]] = []
         #: Whether the C function now being entered may take its sizes as separate arguments.

@@ -204,6 +204,8 @@ def require_equal(tape: Tape, value: Value, expected: Any) -> None:
     if value in tape.number_inputs:
         tape.pinned.setdefault(value, user_line())
         return
+    for holds, result in tape.choices.get(value, ()):  # `is` can tell equal numbers apart.
+        _require_outcome(tape, holds, result)
     what = f"a number that Python reads{prims.OUTCOME}{expected!r}"
     if expected != expected:
         tape.check(tape.prim(prims.ne, BOOL, value, value), what)
@@ -343,7 +345,7 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
 
 def compare(name: str, left: Any, right: Any) -> Any:
     """Return the result of a comparison, and record a check that it comes out the same."""
-    function, (prim, swap) = getattr(operator, name), _COMPARISONS[name]
+    function = getattr(operator, name)
     tape = _tape_for(left, right)
     type_ = FLOAT if any(type(real(side)) in FLOATS for side in (left, right)) else INT
     if tape is None or (type_ is FLOAT and not _are_exact(left, right)):
@@ -352,11 +354,38 @@ def compare(name: str, left: Any, right: Any) -> Any:
     with tape.working():
         if type_ == FLOAT:
             _require_exact(tape, left, right)
-        sides = [_as(tape, type_, side) for side in ((right, left) if swap else (left, right))]
-        holds = tape.prim(prim, BOOL, *sides)
-        holds = holds if result else tape.prim(prims.invert, BOOL, holds)
-        tape.check(holds, f"a comparison of numbers{prims.OUTCOME}{bool(result)}")
+        _require_outcome(tape, _comparison(tape, name, type_, left, right), bool(result))
     return result
+
+
+def _comparison(tape: Tape, name: str, type_: Type, left: Any, right: Any) -> Value:
+    prim, swap = _COMPARISONS[name]
+    sides = [_as(tape, type_, side) for side in ((right, left) if swap else (left, right))]
+    return tape.prim(prim, BOOL, *sides)
+
+
+def _require_outcome(tape: Tape, holds: Value, result: bool) -> None:
+    holds = holds if result else tape.prim(prims.invert, BOOL, holds)
+    tape.check(holds, f"a comparison of numbers{prims.OUTCOME}{result}")
+
+
+def choose(name: str, left: Any, right: Any) -> Any:
+    """Return a proxy for `left` if the comparison `name` holds, or else for `right`.
+
+    Return None unless both have one type, since the result's type would need a check.
+    """
+    tape, kind = _tape_for(left, right), type(real(left))
+    if tape is None or kind is not type(real(right)):
+        return None
+    result = bool(getattr(operator, name)(real(left), real(right)))
+    chosen, proxy = left if result else right, None
+    with tape.working():
+        type_ = INT if kind is int else FLOAT
+        holds = _comparison(tape, name, type_, left, right)
+        value = tape.prim(prims.where, type_, holds, *(_as(tape, type_, x) for x in (left, right)))
+        tape.choices[value] = (*tape.choices.get(value_of(chosen), ()), (holds, result))
+        proxy = (Int if kind is int else Float)(tape, value, real(chosen))
+    return proxy
 
 
 def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:

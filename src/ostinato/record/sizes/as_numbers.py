@@ -22,6 +22,7 @@ from ostinato.ir.operations import COMPARISONS
 from ostinato.record import builtin_patches
 from ostinato.record.bytecode.sites import Action, Site
 from ostinato.record.bytecode.stack import NULL, Slots
+from ostinato.record.scalars import extrema
 from ostinato.record.scalars.numbers import is_number
 from ostinato.record.sizes.arithmetic import pin
 from ostinato.record.sizes.assumptions import Assumptions
@@ -117,7 +118,7 @@ def _user_asks() -> bool:
 
 
 def _is_built_in(file: str) -> bool:
-    return owner_of(file) is Owner.PYTHON or file == builtin_patches.__file__
+    return owner_of(file) is Owner.PYTHON or file in (builtin_patches.__file__, extrema.__file__)
 
 
 def _torch_errs(name: str, *operands: Any) -> bool:
