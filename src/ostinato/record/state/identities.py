@@ -27,7 +27,7 @@ class Identities:
 
     def note_look_alikes(self, things: list[Any]) -> None:
         """Note that C code tests which of these strings and containers are the same object."""
-        groups = collections.defaultdict(list)
+        groups: dict[Any, list[Any]] = collections.defaultdict(list)
         for thing in things:
             if type(thing) in (str, bytes, tuple, list, dict):
                 groups[type(thing), thing if type(thing) in (str, bytes) else len(thing)] += [thing]
