@@ -1,6 +1,8 @@
 """Private names of `nn.Module`."""
 
 import types
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -10,6 +12,9 @@ OVERRIDDEN = tuple(
     for name, method in vars(torch.nn.Module).items()
     if isinstance(method, types.FunctionType) and not name.startswith("__") and name != "forward"
 )
+
+#: Every call of a module has a frame of this code.
+CALL_OF_A_MODULE = torch.nn.Module._wrapped_call_impl.__code__
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -22,3 +27,22 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_pre_hooks
         or every._has_any_global_hook()
     )
+
+
+class _Listener:
+    """Stands in for the None that each call of a module reads from its class, and tells of it."""
+
+    def __init__(self, listener: Callable[[], None]) -> None:
+        self._listener = listener
+
+    def __get__(self, module: Any, owner: Any = None) -> None:
+        if module is not None:
+            self._listener()
+
+
+def listen_for_calls(listener: Callable[[], None] | None) -> None:
+    """Have `listener` called before each call of any module, or end that.
+
+    Unlike a global hook, this changes neither the path that a call takes nor its traceback.
+    """
+    torch.nn.Module._compiled_call_impl = listener and _Listener(listener)  # type: ignore[assignment]

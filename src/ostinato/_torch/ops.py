@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch._ops import OpOverload as OpOverload
@@ -13,6 +14,18 @@ without_autocast = torch._C._DisableAutocast
 untransformed = torch._C._DisableFuncTorch
 #: `(condition, message)` raises `RuntimeError` unless the one element of `condition` is true.
 assert_true = torch.ops.aten._assert_async.msg
+_OPERATOR_MODULES = ("torch", *(f"torch._C._{part}" for part in ("nn", "linalg", "fft", "special")))
+_QUERIES = (
+    *("is_", "_is_", "get_", "_get_", "set_", "_set_", "has_", "_has_", "clear_", "_parse"),
+    *("size", "dim", "numel", "nelement", "ndimension", "stride", "storage", "element_size"),
+)
+
+
+def runs_an_operator(function: Any) -> bool:
+    """Return whether one of torch's built-in functions or methods computes, rather than asks."""
+    is_method = issubclass(type(function.__self__), torch.Tensor)
+    is_bound = is_method or function.__module__ in _OPERATOR_MODULES
+    return is_bound and not function.__name__.startswith(_QUERIES)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Builds a recording, with its graph, guards and effects, once the real call has returned."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ostinato.record.functions import Functions
 from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps, versions
 from ostinato.record.state.abstract import guard_abstract_classes
-from ostinato.record.state.changes import find_changes
+from ostinato.record.state.changes import Change, SetMember, find_changes
 from ostinato.record.state.guards import Guards, StateGuards
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.state.settings import Settings
@@ -63,7 +64,8 @@ class RecordingBuilder:
         walk = self.walk = observed.walk
         tape, memory, frames = self.operators.tape, self.operators.memory, observed.frames
         observed.settings.require_restored()
-        self.changes = find_changes(walk, frames.c_calls.appended)
+        found = find_changes(walk, frames.c_calls.appended)
+        self.changes = list(_needed(found, frames.code_profile.dead_cells))
         frames.code_profile.shares_state |= bool(self.changes)
         changed = {id(change.holder.thing) for change in self.changes}
         self.operators.custom_ops.require_repeatable(tape.nodes, changed)
@@ -219,6 +221,18 @@ class RecordingBuilder:
             )
         if graph is not self.recorded:
             raise Unsupported("it writes to inputs that overlap, and its result needs gradients")
+
+
+def _needed(changes: list[Change], dead_cells: Collection[int]) -> Iterator[Change]:
+    """Yield the changes, but make no value for a cell that nothing will read.
+
+    Such a cell is emptied, which frees its old value, unless the next call's guards expect one.
+    """
+    for change in changes:
+        if not (isinstance(change, SetMember) and id(change.holder.thing) in dead_cells):
+            yield change
+        elif not (old := change.holder.members[change.key]).read and old.proxy is None:
+            yield replace(change, value=r.ABSENT)
 
 
 def _history(tensor: Tensor) -> tuple[Any, ...]:

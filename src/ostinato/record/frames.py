@@ -108,6 +108,8 @@ class Frames(PythonHooks):
         self._operands = Operands(self.tape, self.c_calls, patches.identities, self.seeding)
         self._codes: dict[int, _Code] = {}
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
+        #: Is called once a refused call goes on with no hook, which another may then set.
+        self.when_left: Callable[[], None] = lambda: None
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
 
@@ -155,6 +157,7 @@ class Frames(PythonHooks):
         sys.setprofile(None)
         if not self.tape.proxies:
             self._tracer.stop()
+            self.when_left()
 
     def _meet(self, code: CodeType) -> _Code:
         handler = self.handlers.get(code)

@@ -51,6 +51,8 @@ class GuardedRecorder(Recorder):
         self.ran_to_its_end = False
         #: The slot in which the recording's guards hold each object.
         self.slots: dict[TrackedObject, int] = {}
+        #: Is called inside a refused call, once its hooks have come off.
+        self.when_left: Callable[[], None] = lambda: None
         self._collections = Collections(self.tape.working)
         self._is_retired = False
 
@@ -113,7 +115,7 @@ class GuardedRecorder(Recorder):
         self.operators.records, self.functions.follows_numbers = bool(walk), follows_numbers
         patches = BuiltinPatches(tape, code_profile, follows_numbers)
         self.frames = self.frames_type(self.memory, patches, walk, self._collections)
-        self.frames.modes = self.operators, self.functions
+        self.frames.modes, self.frames.when_left = (self.operators, self.functions), self.when_left
         self.applications = Applications(self._keep, self._slot_of)
         self.frames.handlers |= self.applications.handlers
         if walk:

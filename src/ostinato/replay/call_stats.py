@@ -3,6 +3,7 @@
 import collections
 import logging
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 from ostinato.diagnostics import EagerWarning, Refusal, ReplayError, Source
@@ -25,6 +26,8 @@ class CallStats:
         #: How many calls have missed, and how many have run eagerly, for each reason.
         self.misses: collections.Counter[str] = collections.Counter()
         self.refusals: collections.Counter[Refusal] = collections.Counter()
+        #: Is given each refusal before the warning, and returns the one to warn of, if any.
+        self.intercept: Callable[[Refusal], Refusal | None] = lambda refusal: refusal
         self._warned: set[Source | None] = set()
 
     def located(self, refusal: Refusal) -> Refusal:
@@ -54,7 +57,9 @@ class CallStats:
         self.last_refusal = refusal
         if strict:
             raise ReplayError(refusal.message(self.name).replace("runs", "would run", 1))
+        if not (shown := self.intercept(refusal)):
+            return
         if refusal.source not in self._warned and len(self._warned) < _MAX_REASONS:
             self._warned.add(refusal.source)
-            message, where = refusal.message(self.name), refusal.source or Source("<unknown>", 0)
+            message, where = shown.message(self.name), refusal.source or Source("<unknown>", 0)
             warnings.warn_explicit(message, EagerWarning, where.file, where.line)

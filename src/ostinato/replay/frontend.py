@@ -27,6 +27,11 @@ class Frontend(abc.ABC):
     #: Whether `lookup` can ever find anything.
     knows_graphs = False
 
+    @property
+    def region_replays(self) -> int:
+        """How many times a region has replayed inside the calls of `fn`."""
+        return 0
+
     @abc.abstractmethod
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter

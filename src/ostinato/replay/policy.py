@@ -36,3 +36,25 @@ JIT = Policy()
 TRACE = Policy(records_exits=False, max_exits=math.inf)
 #: Dynamo has already guarded the Python, and has split the graph at each branch.
 BACKEND = Policy(confirms=False, sightings=2, retries=False, records_exits=False)
+
+
+@dataclass(frozen=True)
+class RegionPolicy:
+    """How hot code must be before it is surveyed, and before its regions are recorded."""
+
+    #: A block is surveyed at this run.
+    hot_runs: int = 1
+    #: A region first runs in place this many times, and then until it has run so many operators.
+    cold_runs: int = 0
+    cold_operators: int = 0
+    #: Whether cold code is followed into the user's functions, in search of loops.
+    explores: bool = False
+
+    def runs_before_recording(self, operators: int) -> int:
+        return self.cold_runs + self.cold_operators // operators
+
+
+#: The user has said that a wrapped function is hot.
+WRAPPED = RegionPolicy()
+#: Nobody has said what is hot, so code must have cost a good part of what compiling it will.
+AUTO = RegionPolicy(hot_runs=20, cold_runs=60, cold_operators=20_000, explores=True)

@@ -21,7 +21,7 @@ class JitFrontend(Frontend):
     """Records the calls of any Python function, with symbolic sizes once those keep changing."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = fn
+        self.fn = self._recorded = fn
         self._code_profile, self._sizes = CodeProfile(), SizeTracker()
 
     def obstacle(self) -> Refusal | None:
@@ -30,14 +30,14 @@ class JitFrontend(Frontend):
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
-        recorder = recording_lock.current.recorder = GuardedRecorder(self._code_profile)
+        recorder = recording_lock.current.recorder = self._new_recorder()
         recorder.tape.meter = meter
         try:
-            outcome = recorder.run(self.fn, args, kwargs, wanted)
+            outcome = recorder.run(self._recorded, args, kwargs, wanted)
             if outcome.refusal:
                 return replace(outcome, is_too_long=recorder.tape.is_too_long)
             with without_full_collections():
-                symbolic = self._sizes.generalised(recorder, outcome.recording, self.fn)
+                symbolic = self._sizes.generalised(recorder, outcome.recording, self._recorded)
             return Outcome(outcome.result, symbolic, wanted=True) if symbolic else outcome
         finally:
             try:
@@ -45,6 +45,9 @@ class JitFrontend(Frontend):
             finally:
                 recording_lock.current.recorder = None
             recorder.close()
+
+    def _new_recorder(self) -> GuardedRecorder:
+        return GuardedRecorder(self._code_profile)
 
     def size_obstacle(self) -> Refusal | None:
         return self._sizes.obstacle

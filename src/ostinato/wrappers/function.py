@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 import torch
 
+from ostinato import config
 from ostinato.diagnostics import Source
 from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state.kinds import Transparent
@@ -18,6 +19,7 @@ from ostinato.replay.cache import Cache
 from ostinato.replay.recording_lock import enclosing_recorder
 from ostinato.runtime.guards import Dispatcher
 from ostinato.wrappers.frontend import JitFrontend
+from ostinato.wrappers.splitting import SplittingFrontend
 
 if TYPE_CHECKING:
     from ostinato.report.explain import Explanation
@@ -46,6 +48,8 @@ class Stats:
     recordings: int
     eager_calls: int
     compiles: int
+    #: How many times a region has replayed, in the eager calls and in a module's other methods.
+    region_replays: int = 0
 
 
 class Inspectable:
@@ -57,8 +61,9 @@ class Inspectable:
     @property
     def stats(self) -> Stats:
         """How many calls were replayed, recorded and run eagerly, and how many compiles it took."""
-        stats = self._cache.stats
-        return Stats(self._cache.replays, stats.recordings, stats.eager_calls, stats.compiles)
+        cache = self._cache
+        stats, in_regions = cache.stats, cache.frontend.region_replays
+        return Stats(cache.replays, stats.recordings, stats.eager_calls, stats.compiles, in_regions)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
         """Say what was recorded, how much is native, the last miss, and why calls were eager.
@@ -99,7 +104,12 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
 
             self._stream = stream_for(options.rng)
             target = Functional(fn) if self._stream else fn
-        self._cache = Cache(JitFrontend(target), policy.JIT, name, _definition(fn), options.strict)
+        # Philox's numbers come from a mode around the whole call, under which nothing replays.
+        is_whole = options.strict or self._stream or config.is_disabled()
+        frontend = JitFrontend(target) if is_whole else SplittingFrontend(target)
+        self._cache = Cache(frontend, policy.JIT, name, _definition(fn), options.strict)
+        if isinstance(frontend, SplittingFrontend):
+            self._cache.stats.intercept = frontend.refused
         dispatcher = self._cache.dispatcher
         call = (
             functools.partial(_with_stream, self._stream, dispatcher)

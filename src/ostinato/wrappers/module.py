@@ -11,6 +11,7 @@ import torch
 from ostinato._torch.modules import OVERRIDDEN, has_hooks
 from ostinato.record.state.kinds import Transparent
 from ostinato.wrappers.function import Arguments, Inspectable, JitFunction, Options
+from ostinato.wrappers.splitting import SplittingFrontend
 
 
 class _Forward:
@@ -63,7 +64,12 @@ class JitModule(torch.nn.Module, Inspectable, Transparent):
         return self._function._as_cached(args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+        module = object.__getattribute__(self, "__wrapped__")
+        found = getattr(module, name)
+        if type(found) is types.MethodType and found.__self__ is module:
+            if isinstance(frontend := self._cache.frontend, SplittingFrontend):
+                return frontend.method(found)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)

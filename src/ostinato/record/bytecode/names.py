@@ -21,6 +21,7 @@ from typing import Any
 from ostinato.ir.graph import leaves
 from ostinato.record.bytecode import opcodes
 from ostinato.record.bytecode.additions import ADDS_TO, additions_in
+from ostinato.record.bytecode.stores import loads_after_stores
 
 
 @dataclass(eq=False, slots=True)
@@ -112,6 +113,7 @@ def names_in(code: CodeType) -> Names:
     fixed = _fixed_parameters(code, instructions)
     not_called: set[str] = set()
     unknown = Use()  # of locals and the results of expressions
+    reloads = loads_after_stores(code)
     at = 0
     while at < len(instructions):
         start = instructions[at]
@@ -121,8 +123,11 @@ def names_in(code: CodeType) -> Names:
             (names.called if is_call else not_called).add(path)
             if path != name:
                 not_called.add(name)
-            at = _follow(instructions, at + 1, names.scope.item(name))
-        elif op in opcodes.LOADS_CELL:
+            if start.offset in reloads:
+                at += 1
+            else:
+                at = _follow(instructions, at + 1, names.scope.item(name))
+        elif op in opcodes.LOADS_CELL and start.offset not in reloads:
             at = _follow(instructions, at + 1, names.cells.item(name))
         elif op in opcodes.LOADS_LOCAL and name in fixed:
             at = _follow(instructions, at + 1, names.params.item(name))

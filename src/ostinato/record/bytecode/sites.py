@@ -26,6 +26,7 @@ class Action(enum.Enum):
     IDENTITY = enum.auto()  # the two sides of `is`
     CALLER = enum.auto()  # a frame, whose `f_back` is read
     CONVERT = enum.auto()  # what a method such as `__float__` returns to C
+    COMPUTE = enum.auto()  # the operands of arithmetic or of a comparison
     ADD = enum.auto()  # the two sides of `+=`, above the owner of the left if that is an attribute
 
 
@@ -45,6 +46,11 @@ _FIXED = {
     "BEFORE_WITH": (Action.ENTER, 1),
     "IS_OP": (Action.IDENTITY, 2),
 }
+_COMPUTING = {
+    **dict.fromkeys(("BINARY_OP", "COMPARE_OP"), (Action.COMPUTE, 2)),
+    **dict.fromkeys(("UNARY_NEGATIVE", "UNARY_INVERT"), (Action.COMPUTE, 1)),
+    **dict.fromkeys(("BINARY_SLICE", "STORE_SLICE"), (Action.COMPUTE, 3)),
+}
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__hash__")
 _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
 
@@ -57,9 +63,10 @@ IDLE: Any = (0).__init__  # type: ignore[misc]
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def sites_in(code: CodeType) -> Mapping[int, Site]:
+def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site]:
     """Return the sites of `code` by their offsets."""
     sites: dict[int, Site] = {}
+    fixed = _FIXED | _COMPUTING if with_arithmetic else _FIXED
     prefixes, below = [], variable_count(code)
     positions = positions_in(code)
     for at, position in enumerate(positions):
@@ -82,8 +89,8 @@ def sites_in(code: CodeType) -> Mapping[int, Site]:
             store = next((each for each in later if each.startswith("STORE")), "")
             count = 3 if store == "STORE_ATTR" else 2
             site = None if "FAST" in store else Site(Action.ADD, top - count, count)
-        elif name in _FIXED:
-            action, count = _FIXED[name]
+        elif name in fixed:
+            action, count = fixed[name]
             site = Site(action, top - count, count)
         if site:
             sites |= dict.fromkeys(prefixes, site)

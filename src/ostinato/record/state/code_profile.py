@@ -6,7 +6,7 @@ import importlib.util
 import re
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CodeType, FrameType, GenericAlias, MethodType, ModuleType
 from typing import Any
 
@@ -40,6 +40,8 @@ class CodeProfile:
         self.is_recent = False
         #: Whether a call changes state, or reads a changing number, that other threads can reach.
         self.shares_state = False
+        #: The cells, by id, whose contents nothing will read after the present call.
+        self.dead_cells: Collection[int] = ()
         self._calls = 0
         self._numbers: dict[str, Any] = {}
         self._changing: set[str] = set()

@@ -1,0 +1,47 @@
+"""Finds the hot code of a program that wraps nothing, and replays it in regions."""
+
+import ast
+from types import CodeType
+from typing import Any
+
+from ostinato.diagnostics import refusal_for
+from ostinato.replay import policy
+from ostinato.wrappers.regions import source
+from ostinato.wrappers.regions.callbacks import callbacks_in
+from ostinato.wrappers.regions.program import Regions
+from ostinato.wrappers.regions.sampler import Sampler
+
+
+class Auto:
+    """A context in which a script or a notebook's cell runs with gates.
+
+    There are three ways to a hot loop. Gated code follows its own calls into the user's functions.
+    A function that the script hands to a launcher is gated beforehand. And a loop that a library
+    owns is found by looking at the stack now and then.
+    """
+
+    def __init__(self) -> None:
+        self.regions = Regions(policy.AUTO)
+        self._sampler = Sampler(self.regions)
+
+    def __enter__(self) -> "Auto":
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._sampler.stop()
+
+    def gate(self, tree: ast.Module, code: CodeType, scope: dict[str, Any]) -> CodeType:
+        """Return code to run once in `scope`, in place of the `code` that `tree` compiled to."""
+
+        def for_callback(inner: CodeType) -> CodeType:
+            is_wanted = (inner.co_qualname, inner.co_firstlineno) in callbacks
+            return (is_wanted and self.regions.shared(inner, scope)) or inner
+
+        try:
+            callbacks = callbacks_in(tree)
+            unit = self.regions.add(source.of_module(tree, code))
+            return source.mapped(unit.module_code(scope), for_callback) if unit else code
+        except Exception as error:
+            refusal_for(error, f"the gating of {code.co_filename}")
+            return code

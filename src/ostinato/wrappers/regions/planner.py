@@ -1,0 +1,349 @@
+"""Decides where to cut one function or module into regions, from what is known of it so far."""
+
+import ast
+import bisect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ostinato.diagnostics import Refusal
+from ostinato.wrappers.regions import syntax
+from ostinato.wrappers.regions.gating import operands_of
+from ostinato.wrappers.regions.outline import Cut, converted_in
+from ostinato.wrappers.regions.source import Key, key_of
+from ostinato.wrappers.regions.survey import TOO_LONG
+from ostinato.wrappers.regions.syntax import Block, Span, span_of
+from ostinato.wrappers.regions.tallies import Tallies, Tally
+from ostinato.wrappers.regions.variables import Variables, bound_by
+
+#: A region must run at least this many operators, or its gate and guards would cost as much.
+LEAST_OPERATORS = 3
+#: The most that one statement of a region may do: operators, backward passes, and replays that
+#: regions of its callees already make.
+_MOST_OPERATORS, _MOST_BACKWARDS, _MOST_REPLAYS = 10_000, 3, 16
+#: A loop is unrolled up to this many turns, or the second if it builds a history for a backward.
+_MOST_TURNS, _MOST_TURNS_WITH_HISTORY = 32, 128
+#: A block is rare if the block around it runs this many times as often.
+_RARE = 8
+
+_NOT_OUTLINED = Refusal("it needs its own frame", warns=False)
+_NOT_RUN = Refusal("it has not been seen to run", warns=False)
+_LOOP = Refusal("it is a long or variable loop", warns=False)
+_HOLDS_REGIONS = Refusal("it holds regions of its own", warns=False)
+_PASSES_ON = Refusal("it only calls another function", warns=False)
+_ARRAY = Refusal(
+    "it turns a NumPy array into a tensor", advice="Put the array in a variable first.", warns=False
+)
+
+
+class Work(NamedTuple):
+    """What one run of some code does. The fields are those of a `Tally`."""
+
+    operators: int = 0
+    torch_calls: int = 0
+    nodes: int = 0
+    backwards: int = 0
+    events: int = 0
+    replays: int = 0
+
+
+def _total(works: Iterable[Sequence[float]], times: float = 1) -> Work:
+    return Work(*(round(times * sum(column)) for column in zip(*works)))
+
+
+class Failure(NamedTuple):
+    """Why a region does not replay, with all that is known of where."""
+
+    refusal: Refusal
+    #: Where each frame was, from the region's own inwards.
+    stack: tuple[tuple[Key, Span], ...] = ()
+    #: The number of the rare block that ran.
+    rare: int | None = None
+    needs_arrays: bool = False
+
+
+class Kept(NamedTuple):
+    """A statement, or the head of one, that stays Python."""
+
+    statement: ast.stmt
+    block: Block
+    #: Its work outside regions and the calls that are entered.
+    work: Work
+    #: None if it merely has too little to do with tensors.
+    reason: Refusal | None
+
+
+@dataclass
+class Plan:
+    """The regions of a function, the calls to follow into their callees, and what is left."""
+
+    cuts: dict[Cut, tuple[Work, Block]] = field(default_factory=dict)
+    entered: dict[ast.AST, Work] = field(default_factory=dict)
+    kept: list[Kept] = field(default_factory=list)
+
+
+class Planner:
+    """Plans one function or module again and again, and remembers what has failed."""
+
+    def __init__(
+        self, variables: Variables, tallies: Tallies, runs: Callable[[Block], int]
+    ) -> None:
+        self._variables, self._tallies, self._runs = variables, tallies, runs
+        self._key = key_of(variables.definition.code)
+        self._blocked: dict[ast.AST, Refusal] = {}
+        #: The statements before which a region must end, and the first of blocks that are not rare.
+        self._boundaries: set[ast.AST] = set()
+        self._common: set[ast.AST] = set()
+        self._places: list[tuple[Span, Tally]] = []
+
+    def plan(self, body: Block, fixed: dict[Cut, Work]) -> Plan:
+        """Return a plan that keeps the `fixed` regions, which are compiled already."""
+        self._places = sorted(self._tallies.places[self._key].items(), key=lambda place: place[0])
+        self._fixed = {node: (cut, work) for cut, work in fixed.items() for node in cut.nodes}
+        self._plan = Plan()
+        self._block(body)
+        return self._plan
+
+    def learn(self, cut: Cut, failure: Failure) -> set[Key]:
+        """Note where a region has failed. Return the functions that must be planned again."""
+        if failure.rare is not None:
+            self._common.add(cut.rare[failure.rare][0])
+        elif failure.needs_arrays:
+            self._blocked |= dict.fromkeys(cut.conversions, _ARRAY)
+        elif failure.stack:
+            for key, span in failure.stack:
+                self._tallies.at(key, span).blocker = failure.refusal
+            blocks = (block for node in syntax.walk(cut.nodes) for block in syntax.blocks_of(node))
+            self._common |= {
+                b[0] for b in blocks if span_of(b[0], b[-1]).covers(failure.stack[0][1])
+            }
+        else:
+            return {self._key, *self._tallies.block_line(failure.refusal)}
+        return {self._key, *(key for key, _ in failure.stack)}
+
+    def halve(self, cut: Cut, refusal: Refusal) -> None:
+        """Make sure that no later plan has this region, which fails at no known place."""
+        if len(cut.nodes) == 1:
+            self._blocked[cut.nodes[0]] = refusal
+        else:
+            self._boundaries.add(self._middle(cut.nodes))
+
+    def tallies_in(self, span: Span) -> Iterator[tuple[Span, Tally]]:
+        first = bisect.bisect_left(self._places, span.start, key=lambda place: place[0].start)
+        for place in self._places[first:]:
+            if place[0].start >= span.end:
+                return
+            if place[0].end <= span.end:
+                yield place
+
+    def work_of(self, node: Any) -> Work:
+        """Return what one run of a statement or an expression does."""
+        works = [_total(map(_per_visit, self._head(node)))]
+        for block in syntax.blocks_of(node):
+            is_body = isinstance(node, syntax.LOOPS) and block is node.body
+            works.append(
+                _total(map(self.work_of, block), (self._turns(node) or 1) if is_body else 1)
+            )
+        return _total(works)
+
+    def _middle(self, statements: Sequence[ast.stmt]) -> ast.stmt:
+        """Return where to halve a region. If it can, that keeps a forward with its backward."""
+        works = list(map(self.work_of, statements))
+        opened = next((at for at, work in enumerate(works) if work.nodes), 0)
+        closed = max((at for at, work in enumerate(works) if work.backwards), default=0)
+        places = [at for at in range(1, len(works)) if not opened < at <= closed]
+        return statements[
+            min(places or range(1, len(works)), key=lambda at: abs(2 * at - len(works)))
+        ]
+
+    def _head(self, node: Any) -> list[Tally]:
+        """Return the tallies of a node, without those of its blocks."""
+        blocks = [span_of(block[0], block[-1]) for block in syntax.blocks_of(node)]
+        places = self.tallies_in(span_of(node))
+        return [tally for span, tally in places if not any(b.covers(span) for b in blocks)]
+
+    def _turns(self, loop: Any) -> float | None:
+        entries = max((tally.entries for tally in self._head(loop)), default=0)
+        visits = (tally.visits for statement in loop.body for tally in self._head(statement))
+        return max(visits, default=0) / entries if entries and isinstance(loop, ast.For) else None
+
+    def _block(self, block: Block) -> None:
+        run: Block = []
+        for statement in block:
+            reason = None if statement in self._fixed else self._obstacle(statement, block)
+            if reason or statement in self._fixed or self._must_start(statement, run, block):
+                self._finish(run, block)
+                run = []
+            if statement in self._fixed:
+                self._take(*self._fixed[statement], block)
+            elif reason:
+                self._keep(statement, block, reason)
+            else:
+                run.append(statement)
+        self._finish(run, block)
+
+    def _must_start(self, statement: ast.stmt, run: Block, block: Block) -> bool:
+        """Return whether a statement can only be the first of a region."""
+        arrays = Cut((), conversions=self._conversions([statement], block)).arrays
+        return statement in self._boundaries or not _assigned(run).isdisjoint(arrays)
+
+    def _finish(self, run: Block, block: Block) -> None:
+        """Make a region of consecutive statements, less those at its ends that do not use torch."""
+        works = list(map(self.work_of, run))
+        useful = [at for at, work in enumerate(works) if work.torch_calls]
+        inside = run[useful[0] : useful[-1] + 1] if useful else []
+        work = _total(works[at] for at in useful)
+        if work.operators < LEAST_OPERATORS:
+            inside = []
+        else:
+            rare = tuple(map(tuple, self._rare_in(inside, block)))
+            remaining = len(block) - block.index(inside[-1]) - 1
+            self._take(
+                Cut(tuple(inside), remaining, rare, self._conversions(inside, block)), work, block
+            )
+        for statement in run:
+            if statement not in inside:
+                self._keep(statement, block, None)
+
+    def _take(self, cut: Cut, work: Work, block: Block) -> None:
+        if cut not in self._plan.cuts:
+            self._plan.cuts[cut] = work, block
+            for rare in cut.rare:
+                self._block(list(rare))
+
+    def _keep(self, statement: ast.stmt, block: Block, reason: Refusal | None) -> None:
+        """Leave a statement to Python, and look for regions inside it."""
+        head = self._head(statement)
+        taken = _total(self._split(each, block) for each in operands_of(statement) if reason)
+        left = (max(a - b, 0) for a, b in zip(_total(map(_per_visit, head)), taken))
+        is_own = not syntax.blocks_of(statement) or statement in self._blocked
+        reason = reason if is_own else next((t.blocker for t in head if t.blocker), None)
+        if head:
+            self._plan.kept.append(Kept(statement, block, Work(*left), reason))
+        for inner in syntax.blocks_of(statement):
+            self._block(inner)
+
+    def _split(self, node: Any, block: Block) -> Work:
+        """Make regions in an expression. Return the work that they and entered callees take."""
+        if node in self._fixed:
+            self._take(*self._fixed[node], block)
+            return self._fixed[node][1]
+        work = self.work_of(node)
+        if work.operators >= LEAST_OPERATORS and not self._obstacle(node, block):
+            self._take(Cut((node,), conversions=self._conversions([node], block)), work, block)
+            return work
+        taken = [self._split(operand, block) for operand in operands_of(node)]
+        if isinstance(node, syntax.COMPREHENSIONS) and work.operators >= LEAST_OPERATORS:
+            calls = (each for each in syntax.walk([node]) if isinstance(each, ast.Call))
+            self._plan.entered |= dict.fromkeys(calls, Work())
+            return work
+        own = [t for span, t in self.tallies_in(span_of(node)) if span.end == span_of(node).end]
+        called = _total(map(_per_visit, own))
+        if isinstance(node, ast.Call) and (called.operators >= LEAST_OPERATORS or called.replays):
+            self._plan.entered[node] = called
+            taken.append(called)
+        return _total(taken)
+
+    def _obstacle(self, node: Any, block: Block) -> Refusal | None:
+        """Return why a statement or an expression cannot be in a region, if that is so."""
+        if not self._variables.can_be_outlined(node):
+            return _NOT_OUTLINED
+        parts = list(self._common_parts([node], block))
+        if refusal := next((self._blocked[part] for part in parts if part in self._blocked), None):
+            return refusal
+        if any(part in self._fixed for part in parts):
+            return _HOLDS_REGIONS
+        for part in (part for part in parts if part is node or isinstance(part, ast.stmt)):
+            if refusal := self._own_obstacle(part):
+                return refusal
+        conversions = self._conversions([node], block)
+        inner = (statement for block in syntax.blocks_of(node) for statement in block)
+        rebound = _assigned([*inner, *([node.target] if isinstance(node, ast.For) else [])])
+        if not all(map(converted_in, conversions)) or rebound & {
+            *Cut((), 0, (), conversions).arrays
+        }:
+            return _ARRAY
+        work = self.work_of(node)
+        is_long = work.operators > _MOST_OPERATORS or work.backwards > _MOST_BACKWARDS
+        return TOO_LONG if is_long or work.replays > _MOST_REPLAYS else None
+
+    def _own_obstacle(self, node: Any) -> Refusal | None:
+        head = self._head(node)
+        blockers = sorted((t.blocker for t in head if t.blocker), key=lambda each: not each.warns)
+        if blockers:
+            return blockers[0]
+        if any(
+            map(
+                self._passes_on,
+                syntax.walk(syntax.parts_of(node) if isinstance(node, ast.stmt) else [node]),
+            )
+        ):
+            return _PASSES_ON
+        if not any(tally.visits for tally in head):
+            return _NOT_RUN if _has_calls(syntax.parts_of(node)) else None
+        if not isinstance(node, syntax.LOOPS):
+            return None
+        turns, body = self._turns(node), _total(map(self.work_of, node.body))
+        most = _MOST_TURNS_WITH_HISTORY if body.nodes else _MOST_TURNS
+        breaks = any(isinstance(jump, ast.Break) for jump in syntax.jumps_in(node.body))
+        is_short = turns is not None and turns <= most and not (breaks or body.backwards)
+        return None if is_short else _LOOP
+
+    def _passes_on(self, node: ast.AST) -> bool:
+        """Return whether this is a decorator's `f(*args, **kwargs)`, which has many callees."""
+        if not (isinstance(node, ast.Call) and any(k.arg is None for k in node.keywords)):
+            return False
+        is_unpacked = any(isinstance(arg, ast.Starred) for arg in node.args)
+        others = (t for span, t in self._places if not span_of(node).covers(span))
+        return is_unpacked and not any(tally.operators >= tally.visits > 0 for tally in others)
+
+    def _is_rare(self, inner: Block, statement: ast.stmt, block: Block) -> bool:
+        """Return whether a branch seldom runs, and can be left out of a region."""
+        is_branch = isinstance(statement, ast.If | ast.Match) or (
+            isinstance(statement, ast.Try) and any(inner is h.body for h in statement.handlers)
+        )
+        if not is_branch or inner[0] in self._common or not _has_calls(inner):
+            return False
+        has_run = any(t.visits for _, t in self.tallies_in(span_of(inner[0], inner[-1])))
+        return not has_run or _RARE * (self._runs(inner) + 1) < self._runs(block)
+
+    def _common_parts(self, nodes: Iterable[Any], block: Block) -> Iterator[Any]:
+        """Yield these nodes and all that is in them, apart from rare blocks."""
+        for node in nodes:
+            yield node
+            yield from syntax.walk(syntax.parts_of(node), skip=(ast.excepthandler, ast.match_case))
+            for inner in syntax.blocks_of(node):
+                if not self._is_rare(inner, node, block):
+                    yield from self._common_parts(inner, inner)
+
+    def _rare_in(self, statements: Block, block: Block) -> Iterator[Block]:
+        """Yield the rare blocks that can run by themselves: those with no jump and in no `try`."""
+        for statement in statements:
+            for inner in syntax.blocks_of(statement):
+                if self._is_rare(inner, statement, block):
+                    yield from (
+                        [] if syntax.jumps_in(inner) or isinstance(statement, ast.Try) else [inner]
+                    )
+                elif not isinstance(statement, ast.Try):
+                    yield from self._rare_in(inner, inner)
+
+    def _conversions(self, nodes: Iterable[Any], block: Block) -> tuple[ast.expr, ...]:
+        """Return the subscripts and calls that were seen to turn an array into a tensor."""
+        nodes = list(nodes)
+        places = self.tallies_in(span_of(nodes[0], nodes[-1]))
+        ends = {span.end for span, tally in places if tally.converts}
+        parts = self._common_parts(nodes, block) if ends else ()
+        candidates = (part for part in parts if isinstance(part, ast.Call | ast.Subscript))
+        return tuple(part for part in candidates if span_of(part).end in ends)
+
+
+def _per_visit(tally: Tally) -> list[float]:
+    return [getattr(tally, name) / max(tally.visits, 1) for name in Work._fields]
+
+
+def _has_calls(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(node, ast.Call) for node in syntax.walk(nodes, syntax.CLOSURES))
+
+
+def _assigned(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name for node in syntax.walk(nodes) for name in bound_by(node)}

@@ -1,0 +1,226 @@
+"""A region as it runs: the gate that calls it, its cache, and its judgement of its own use."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any
+
+from ostinato.diagnostics import Refusal, Source, refusal_for
+from ostinato.record.guarded_recorder import GuardedRecorder
+from ostinato.record.recording import Outcome
+from ostinato.record.sources import Owner, owner_of
+from ostinato.record.tape import Meter
+from ostinato.replay import policy
+from ostinato.replay.cache import Cache
+from ostinato.replay.frontend import Wanted
+from ostinato.wrappers.frontend import JitFrontend
+from ostinato.wrappers.regions import arrays, invocation
+from ostinato.wrappers.regions.gates import Frame
+from ostinato.wrappers.regions.outline import Cut, is_region, outline
+from ostinato.wrappers.regions.planner import Failure, Work
+from ostinato.wrappers.regions.source import Key, key_of
+from ostinato.wrappers.regions.syntax import Span
+from ostinato.wrappers.regions.tallies import spans_in
+
+if TYPE_CHECKING:
+    from ostinato.wrappers.regions.unit import Unit
+
+#: What a region's cache gives for a call that it neither replays nor records.
+DECLINED: Any = object()
+#: A region is judged once it has declined this many calls, and again each time that doubles.
+_FIRST_JUDGEMENT = 32
+_SURVEYED = Refusal("it was being surveyed", warns=False)
+_NO_ARRAY = Refusal("it works on a NumPy array that torch cannot share", warns=False)
+
+
+def run(function: FunctionType, *tensors: Any) -> Any:
+    """Run a region as Python. It is an argument, so its variables are guarded as arguments are."""
+    return function(*tensors)
+
+
+class Region:
+    """The gate of a region. It replays or records the region, or else leaves the work in place."""
+
+    def __init__(self, unit: "Unit", cut: Cut, work: Work, wait: int) -> None:
+        """It declines its first `wait` calls, so that only code that stays hot is compiled."""
+        self.unit, self.cut, self.work = unit, cut, work
+        self.cache: Cache | None = None
+        self.waited = self.declined = 0
+        self.has_failed = False
+        self._wait, self._next_judgement = wait, _FIRST_JUDGEMENT
+        self._last_failure = Failure(Refusal("it seldom replays", warns=False))
+        self._arrays = cut.arrays
+        self._statements = 0 if cut.is_expression else len(cut.nodes)
+        #: Answers a call, given the region's function and its tensors. Set with `_code`.
+        self.dispatch: Callable[..., Any] | None = None
+
+    @property
+    def replays(self) -> int:
+        return self.cache.replays if self.cache else 0
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.cache and self.cache.entries) and not self.has_failed
+
+    @property
+    def source(self) -> Source:
+        return Source(self.unit.file, self.cut.span.start[0])
+
+    @functools.cached_property
+    def code(self) -> CodeType:
+        return outline(self.unit.variables, self.cut, invocation)
+
+    def __call__(self, frame: Frame) -> bool:
+        """Do the region's work in `frame`, and return whether that was done."""
+        if not (dispatch := self.dispatch or self._start()):
+            return False
+        function = FunctionType(self.code, frame.scope, None, None, frame.cells)
+        tensors: list[Any] = self._arrays and [
+            arrays.as_input(invocation.value_of(function, name)) for name in self._arrays
+        ]
+        if tensors and any(tensor is None for tensor in tensors):
+            self._last_failure = Failure(_NO_ARRAY, needs_arrays=True)
+            self.decline()
+            return False
+        try:
+            result = dispatch(function, *tensors)
+        except NameError as error:
+            if (unbound := self._as_unbound_local(error)) is None:
+                raise
+        else:
+            if result is None:
+                frame.skip = self._statements
+            elif result is DECLINED:
+                return False
+            else:
+                frame.jump, frame.value = result
+                frame.skip = self._statements and self._statements + self.cut.remaining + 1
+            return True
+        try:
+            raise unbound
+        finally:
+            del unbound
+
+    def decline(self, *args: Any) -> Any:
+        """Count a call that runs in place, and give up if most do."""
+        self.declined += 1
+        if self.declined >= self._next_judgement:
+            self._next_judgement *= 2
+            if self.declined > 2 * self.replays:
+                self._fail(self._last_failure)
+        return DECLINED
+
+    def refused(self, failure: Failure) -> None:
+        """Note why a call was not recorded. With nothing compiled to lose, give up at once."""
+        self._last_failure = failure
+        if not self.is_compiled and failure.rare is None:
+            self._fail(failure)
+
+    def invocation_of(self, function: FunctionType) -> invocation.Invocation:
+        return invocation.Invocation(function, self._arrays, self._rare_code)
+
+    @functools.cached_property
+    def dead(self) -> list[int]:
+        """The places in the closure of the variables that nothing reads after the region."""
+        variables = self.unit.variables
+        dead = () if self.cut.is_expression else variables.dead_after(list(self.cut.nodes))
+        return [at for at, name in enumerate(variables.cells) if name in dead]
+
+    def unbound_in(self, function: FunctionType) -> Span | None:
+        """Return a `try` or a `with` that could meet a variable that is now unbound."""
+        needed = self.unit.variables.needed_by(self.cut.span).items()
+        return next((at for name, at in needed if not invocation.is_bound(function, name)), None)
+
+    def _start(self) -> Callable[..., Any] | None:
+        self.waited += 1
+        if self.waited <= self._wait or self.has_failed:
+            return None
+        try:
+            name = f"{self.unit.name}, from line {self.source.line}"
+            self.cache = Cache(_Frontend(self), policy.JIT, name, None)
+            self.cache.stats.intercept = self._reported
+            self.code, self.waited = self.code, self.waited - 1
+        except Exception as error:
+            self._fail(Failure(refusal_for(error, "the outliner")))
+            return None
+        self.dispatch = self.cache.dispatcher.func
+        return self.dispatch
+
+    def _reported(self, refusal: Refusal) -> None:
+        if refusal.reason != self._last_failure.refusal.reason:
+            self.refused(Failure(refusal))
+
+    def _fail(self, failure: Failure) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            self.unit.cut_again(self, failure)
+
+    def _rare_code(self, number: int) -> CodeType:
+        return outline(self.unit.variables, Cut(self.cut.rare[number]), invocation)
+
+    def _as_unbound_local(self, error: NameError) -> UnboundLocalError | None:
+        """Return the error that the function itself would raise, for a variable that is its own."""
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_own = is_region(frame.f_code) and error.name in self.unit.variables.own
+        if not (is_own and type(error) is NameError and "free variable" in str(error)):
+            return None
+        text = (
+            f"cannot access local variable {error.name!r} where it is not associated with a value"
+        )
+        unbound = UnboundLocalError(text).with_traceback(error.__traceback__)
+        unbound.__context__ = error.__context__
+        return unbound
+
+
+class _Frontend(JitFrontend):
+    """Records a region's calls. An eager call is declined, so that it runs in its own frame."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(run)
+        self._region, self.fn = region, region.decline
+        self._stack: list[tuple[Key, Span]] = []
+
+    def obstacle(self) -> Refusal | None:
+        if self._region.unit.regions.is_surveying:
+            return _SURVEYED
+        refusal = super().obstacle()
+        return refusal and replace(refusal, warns=False)
+
+    def record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
+    ) -> Outcome:
+        region, function = self._region, args[0]
+        if block := region.unbound_in(function):
+            refusal = Refusal("it can meet a variable that is not yet bound", warns=False)
+            region.refused(Failure(refusal, stack=((key_of(region.code), block),)))
+            return Outcome(DECLINED, refusal=refusal)
+        self._code_profile.dead_cells = {id(function.__closure__[at]) for at in region.dead}
+        self._stack = []
+        with region.invocation_of(function) as running:
+            outcome = super().record(args, kwargs, wanted, meter)
+        if outcome.refusal:
+            stack = tuple(self._stack)
+            region.refused(
+                Failure(outcome.refusal, stack, running.rare_taken, running.needs_arrays)
+            )
+        return outcome
+
+    def _new_recorder(self) -> GuardedRecorder:
+        recorder = super()._new_recorder()
+        recorder.tape.when_stopped.append(self._note_stack)
+        return recorder
+
+    def _note_stack(self) -> None:
+        """Note where each frame is, out to the region's own, if the call is still running."""
+        stack = []
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            code = frame.f_code
+            if owner_of(code.co_filename) is not Owner.OSTINATO:
+                if span := spans_in(code)[frame.f_lasti // 2]:
+                    stack.append((key_of(code), span))
+                if code is self._region.code:
+                    self._stack = stack[::-1] if span else []
+                    return

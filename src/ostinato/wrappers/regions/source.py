@@ -1,0 +1,160 @@
+"""Finds the syntax tree of running code, and compiles changed trees as if they stood there."""
+
+import __future__
+
+import ast
+import functools
+import inspect
+import linecache
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from ostinato.patches import Assigned
+from ostinato.wrappers.regions import syntax
+from ostinato.wrappers.regions.syntax import Block
+
+#: Stands in a tree for the one object that `Definition.compile` puts among the constants.
+CONSTANT = "\0ostinato's constant"
+#: Names a function or a module, in its own code and in all that is compiled from its source.
+Key = tuple[str, int, str]
+
+_FUTURE = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
+# Python gave these when it first compiled the file.
+_QUIET = [("ignore", None, kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
+
+
+def key_of(code: CodeType) -> Key:
+    return code.co_filename, code.co_firstlineno, code.co_name
+
+
+@dataclass(eq=False)
+class Definition:
+    """The source of a function or of a module's top level, with the code that it compiles to."""
+
+    code: CodeType
+    body: Block
+    #: None for a module. A lambda is given as a `def` that returns its expression.
+    header: ast.FunctionDef | ast.AsyncFunctionDef | None
+    #: The names that the module imports, whose methods Python calls with other instructions.
+    imported: frozenset[str]
+
+    def compile(self, body: Block, constant: Any = None) -> CodeType:
+        """Return code like `code` that has this body, with `constant` in place of `CONSTANT`."""
+        original, nest = self.code, self.code.co_qualname.split(".")[:-1]
+        if self.header:
+            body = [
+                syntax.placed(self._nested(syntax.changed(self.header, body=body)), self.header)
+            ]
+        # The last statement never runs.
+        unused = ast.If(ast.Constant(False), [ast.Import([*map(ast.alias, self.imported)])], [])
+        tail = [syntax.placed(unused, body[-1])] if self.imported else []
+        flags = original.co_flags & _FUTURE | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code = _quietly(ast.Module([*body, *tail], []), original.co_filename, flags)
+        if self.header:
+            for _ in range(len(nest) - nest.count("<locals>") + 1):
+                (code,) = nested_in(code)
+            code = code.replace(co_qualname=original.co_qualname)
+        if constant is None:
+            return code
+        return mapped(code, functools.partial(_with_constant, constant))
+
+    def _nested(self, inner: ast.stmt) -> ast.stmt:
+        """Put a `def` in the classes and functions that the qualified name of `code` shows."""
+        parts, free = self.code.co_qualname.split(".")[:-1], set(self.code.co_freevars)
+        while parts:
+            name = parts.pop()
+            if name.startswith("<"):
+                name = parts.pop() if name == "<locals>" else name
+                inner, free = syntax.function(name, sorted(free), [inner]), set()
+            else:
+                inner = ast.ClassDef(name, [], [], [inner], [], **syntax.NO_TYPE_PARAMETERS)
+                free.discard("__class__")
+        return inner
+
+
+def of_module(tree: ast.Module, code: CodeType) -> Definition:
+    """Return the definition of the top level of a module, whose `tree` has compiled to `code`."""
+    return Definition(code, tree.body, None, _imported(tree))
+
+
+def of_function(code: CodeType, scope: dict[str, Any]) -> Definition | None:
+    """Return the definition of a function, unless its source is lost or gives other code.
+
+    Files change while a program runs, and some tools rewrite a file as they import it.
+    """
+    text = "".join(linecache.getlines(code.co_filename, scope))
+    tree, imported = _parsed(text, code.co_filename)
+    for node in _candidates(tree, code):
+        header = _header(node, code)
+        definition = Definition(code, header.body, header, imported)
+        if _is_same(definition.compile(header.body), code):
+            return definition
+    return None
+
+
+def nested_in(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+
+
+def mapped(code: CodeType, change: Callable[[CodeType], CodeType]) -> CodeType:
+    """Return `code` with `change` made to itself and to all the code in it."""
+    constants = (mapped(c, change) if isinstance(c, CodeType) else c for c in code.co_consts)
+    return change(code.replace(co_consts=tuple(constants)))
+
+
+def _with_constant(constant: Any, code: CodeType) -> CodeType:
+    constants = (constant if type(c) is str and c == CONSTANT else c for c in code.co_consts)
+    return code.replace(co_consts=tuple(constants))
+
+
+def _quietly(source: str | ast.Module, file: str, flags: int) -> Any:
+    # `catch_warnings` would make Python show again the warnings that it shows only once.
+    with Assigned(warnings, filters=[*_QUIET, *warnings.filters]):
+        return compile(source, file, "exec", flags, dont_inherit=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(text: str, file: str) -> tuple[ast.Module, frozenset[str]]:
+    tree = _quietly(text, file, ast.PyCF_ONLY_AST)
+    return tree, _imported(tree)
+
+
+def _imported(tree: ast.Module) -> frozenset[str]:
+    found = syntax.walk(tree.body, skip=(ast.expr, *syntax.DEFINITIONS))
+    aliases = (node for node in found if isinstance(node, ast.alias) and node.name != "*")
+    return frozenset((alias.asname or alias.name).partition(".")[0] for alias in aliases)
+
+
+def _candidates(node: ast.AST, code: CodeType) -> Iterator[Any]:
+    """Yield the functions and lambdas that have the name and the first line of `code`."""
+    for child in ast.iter_child_nodes(node):
+        first = getattr([*getattr(child, "decorator_list", ()), child][0], "lineno", None)
+        if first is None or first <= code.co_firstlineno <= child.end_lineno:  # type: ignore[attr-defined]
+            is_function = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+            if is_function and first == code.co_firstlineno:
+                if getattr(child, "name", "<lambda>") == code.co_name:
+                    yield child
+            yield from _candidates(child, code)
+
+
+def _header(node: Any, code: CodeType) -> Any:
+    """Return a `def` with no defaults, annotations or real decorators, which run outside it."""
+    bare = syntax.rebuilt(node.args, lambda a: syntax.changed(a, annotation=None))
+    bare = syntax.changed(bare, defaults=[], kw_defaults=[None] * len(bare.kwonlyargs))
+    if isinstance(node, ast.Lambda):
+        body: Block = [ast.copy_location(ast.Return(node.body), node.body)]
+        return syntax.changed(
+            ast.copy_location(syntax.function("<lambda>", (), body), node), args=bare
+        )
+    marks = [ast.copy_location(ast.Constant(None), first) for first in node.decorator_list[:1]]
+    return syntax.changed(node, args=bare, returns=None, decorator_list=marks)
+
+
+def _is_same(new: CodeType, live: CodeType) -> bool:
+    if live.co_name == "<lambda>":  # Its last instruction has no position of its own.
+        new = new.replace(co_linetable=live.co_linetable)
+    # `types.coroutine` adds a flag, which a rewritten function would lack.
+    return new == live and not live.co_flags & inspect.CO_ITERABLE_COROUTINE

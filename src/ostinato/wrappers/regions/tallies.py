@@ -1,0 +1,79 @@
+"""What surveys and refusals have shown about each place in the source."""
+
+import collections
+from dataclasses import dataclass, field
+from types import CodeType
+
+from ostinato.diagnostics import Refusal
+from ostinato.wrappers.regions.source import Key
+from ostinato.wrappers.regions.syntax import Span
+
+
+@dataclass(slots=True)
+class Tally:
+    """The work done at one call, subscript or operation, and in its callees, over all visits."""
+
+    visits: int = 0
+    #: How often a loop began here.
+    entries: int = 0
+    #: Calls of torch's operators from Python, and calls of any of torch's C functions.
+    operators: int = 0
+    torch_calls: int = 0
+    #: The nodes that autograd made, and the backward passes that it ran.
+    nodes: int = 0
+    backwards: int = 0
+    #: Calls, returns and sites: a measure of the work done in Python.
+    events: int = 0
+    #: The replays of regions, whose operators are among those above.
+    replays: int = 0
+    #: Why this cannot be in a region.
+    blocker: Refusal | None = None
+    #: Whether the instruction itself turns a NumPy array into a tensor.
+    converts: bool = False
+    #: The functions outside torch that it led to.
+    callees: set[Key] = field(default_factory=set)
+
+
+class Tallies:
+    """The tallies of a program, by function and by position."""
+
+    def __init__(self) -> None:
+        self.places: dict[Key, dict[Span, Tally]] = collections.defaultdict(dict)
+        #: The most operators that one call of each function was seen to run.
+        self.operators: collections.Counter[Key] = collections.Counter()
+
+    @property
+    def shows_a_cause(self) -> bool:
+        """Whether something is known that would keep the program from replaying whole."""
+        tables = self.places.values()
+        return any(tally.blocker or tally.converts for table in tables for tally in table.values())
+
+    def at(self, key: Key, span: Span) -> Tally:
+        table = self.places[key]
+        return table.get(span) or table.setdefault(span, Tally())
+
+    def block_line(self, refusal: Refusal) -> set[Key]:
+        """Block a refusal's line, and all that leads there. Return the functions affected."""
+        if not (line := refusal.source):
+            return set()
+        places = [(key, *place) for key, table in self.places.items() for place in table.items()]
+        on_it = [
+            (key, tally)
+            for key, span, tally in places
+            if key[0] == line.file and span.start[0] == line.line
+        ]
+        functions = {key for key, _ in on_it}
+        leading = [(key, tally) for key, _, tally in places if tally.callees & functions]
+        for _, tally in on_it + leading:
+            tally.blocker = tally.blocker or refusal
+        return {key for key, _ in on_it + leading}
+
+
+def spans_in(code: CodeType) -> list[Span | None]:
+    """Return the span of each two bytes of `code`. Gates and Python's own steps have none."""
+    return [
+        Span((line, start), (last, end))
+        if line and last and start is not None and end is not None and (line, start) < (last, end)
+        else None
+        for line, last, start, end in code.co_positions()
+    ]

@@ -1,0 +1,164 @@
+"""A function or a module with gates: its counters, its regions, and the keeping of them in step."""
+
+import ast
+import functools
+import logging
+import sys
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from ostinato.wrappers.regions import syntax
+from ostinato.wrappers.regions.gates import AS_IT_IS, CLOSED, Counter, Frame, Gates, Prologue
+from ostinato.wrappers.regions.gating import Gating
+from ostinato.wrappers.regions.outline import Cut
+from ostinato.wrappers.regions.planner import Failure, Plan, Planner
+from ostinato.wrappers.regions.region import Region
+from ostinato.wrappers.regions.source import key_of
+from ostinato.wrappers.regions.survey import Survey
+from ostinato.wrappers.regions.syntax import Block, Span, span_of
+from ostinato.wrappers.regions.variables import Variables
+
+if TYPE_CHECKING:
+    from ostinato.wrappers.regions.program import Regions
+
+#: A block is looked at again each time that its runs have grown by this factor.
+_GROWTH = 8
+#: A survey that has met tensors goes on for this many events, to see what is around a short loop.
+_LEAST_EVENTS = 6_000
+#: After this many runs with no tensor work, a loop runs ungated though some branch is yet to run.
+_DORMANT = 1_000
+
+_log = logging.getLogger("ostinato")
+
+
+class Unit:
+    """The gated form of one function or module."""
+
+    def __init__(self, regions: "Regions", variables: Variables) -> None:
+        self.regions, self.variables = regions, variables
+        self.original = code = variables.definition.code
+        self.name, self.file, self.key = code.co_qualname, code.co_filename, key_of(code)
+        self.gating, self.gates = Gating(variables), Gates()
+        self.gates.wake = self._wake
+        blocks, hot = self.gating.blocks, regions.policy.hot_runs
+        self._counters = [Counter(self.gates, f"due{at}", hot) for at in range(len(blocks))]
+        self._numbers = {block[0]: at for at, block in enumerate(blocks)}
+        self._planner = Planner(variables, regions.tallies, self.runs)
+        self.plan = Plan()
+        self.active: dict[Cut, Region] = {}
+        loops = (n for n in syntax.walk(self.gating.body) if isinstance(n, syntax.LOOPS))
+        self._loops = {self._numbers.get(loop.body[0]): span_of(loop) for loop in loops}
+        self._loops.pop(None, None)
+        self._set_gates()
+
+    @functools.cached_property
+    def code(self) -> CodeType:
+        """The gated code of a function."""
+        return self.gating.compile(self._prologue)
+
+    @functools.cached_property
+    def shared_code(self) -> CodeType:
+        """The gated code of a function, fit to take the place of its own."""
+        return self.gating.compile(self._prologue, is_shared=True)
+
+    def module_code(self, scope: dict[str, Any]) -> CodeType:
+        """Return the gated code of a module, for one run in `scope`."""
+        return self.gating.compile(Frame(self.gates, scope))
+
+    def runs(self, block: Block) -> int:
+        """Return how often a block has run in place."""
+        return self._counters[self._numbers[block[0]]].runs
+
+    def replan(self) -> None:
+        """Plan again from all that is now known, and keep the regions that are compiled."""
+        fixed = {cut: each.work for cut, each in self.active.items() if each.is_compiled}
+        self.plan = self._planner.plan(self.gating.body, fixed)
+        earlier, self.active = self.active, {}
+        for cut, (work, block) in self.plan.cuts.items():
+            wait = self.regions.policy.runs_before_recording(work.operators) - self.runs(block)
+            self.active[cut] = earlier.pop(cut) if cut in earlier else Region(self, cut, work, wait)
+        self.regions.retire(earlier.values())
+        self._set_gates()
+
+    def cut_again(self, region: Region, failure: Failure) -> None:
+        """Replace a region that does not replay by smaller ones."""
+        refusal = failure.refusal
+        _log.info("the region at %s is cut: %s (%s)", region.source, refusal.reason, refusal.source)
+        with self.regions.lock:
+            self.regions.replan(self._planner.learn(region.cut, failure))
+            if region.cut in self.active:
+                self._planner.halve(region.cut, refusal)
+                self.regions.replan({self.key})
+
+    def wake_at(self, span: Span) -> bool:
+        """Return whether a hot block holds a place that runs operators.
+
+        If that is news, the innermost such block is surveyed again at its next run.
+        """
+        blocks = zip(self.gating.blocks, self._counters, strict=True)
+        around = [counter for b, counter in blocks if span_of(b[0], b[-1]).covers(span)]
+        hot = [counter for counter in around if counter.runs >= self.regions.policy.hot_runs]
+        if hot and not any(tally.operators for _, tally in self._planner.tallies_in(span)):
+            hot[-1].wake_at(0)
+        return bool(hot)
+
+    @property
+    def _prologue(self) -> Prologue:
+        code = self.original
+        return Prologue(
+            self.gates, [*dict.fromkeys(code.co_varnames + code.co_cellvars), *code.co_freevars]
+        )
+
+    def _set_gates(self) -> None:
+        gates: dict[str, Any] = {f"run{at}": CLOSED for at in self.gating.runs.values()}
+        gates |= {f"run{self.gating.runs[c.nodes[0]]}": each for c, each in self.active.items()}
+        gates |= {f"enter{at}": self._entrance(node) for node, at in self.gating.calls.items()}
+        gates |= {f"on{at}": not self._is_dormant(at) for at in self._loops if at is not None}
+        for name, gate in gates.items():
+            setattr(self.gates, name, gate)
+
+    def _entrance(self, call: ast.AST) -> Any:
+        """Return what a call's callee goes through."""
+        if call in self.plan.entered:
+            return self.regions.enter
+        span = span_of(call)
+        if not self.regions.policy.explores or any(self._planner.tallies_in(span)):
+            return AS_IT_IS
+        is_in_loop = any(loop.covers(span) for loop in self._loops.values())
+        return functools.partial(self.regions.explore, is_in_loop)
+
+    def _is_dormant(self, number: int) -> bool:
+        """Return whether a loop's body has nothing to do with tensors, and so needs no gates."""
+        body = self.gating.blocks[number]
+        tallies = [tally for _, tally in self._planner.tallies_in(span_of(body[0], body[-1]))]
+        if any(tally.operators for tally in tallies) or self._has_regions(body):
+            return False
+        return self._counters[number].runs >= _DORMANT
+
+    def _has_regions(self, block: Block) -> bool:
+        span = span_of(block[0], block[-1])
+        return any(span.covers(cut.span) for cut in self.active)
+
+    def _wake(self, number: int) -> None:
+        """Survey a block that has become hot, or hotter, unless all of it is accounted for."""
+        counter, block = self._counters[number], self.gating.blocks[number]
+        counter.count_waking()
+        runs, span = counter.runs, span_of(block[0], block[-1])
+        counter.wake_at(_GROWTH * runs)
+        if self.regions.is_surveying or not self._needs_survey(block, runs):
+            return
+
+        def is_over(survey: Survey, now: Span) -> bool:
+            has_ended = counter.runs > runs or not span.covers(now)
+            return has_ended and not 0 < survey.operators < survey.events < _LEAST_EVENTS
+
+        self.regions.survey(sys._getframe(1), is_over)
+
+    def _needs_survey(self, block: Block, runs: int) -> bool:
+        """Return whether a block may be doing tensor work of which nothing is known."""
+        if any(
+            cut.span.covers(span_of(block[0], block[-1])) and not cut.rare for cut in self.active
+        ):
+            return False
+        is_first = runs <= self.regions.policy.hot_runs
+        return not (is_first and any(self._planner.tallies_in(span_of(block[0], block[-1]))))

@@ -1,0 +1,121 @@
+"""The frontend of `jit` that runs the eager calls of a function in regions."""
+
+import collections
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from ostinato.diagnostics import Refusal, Source
+from ostinato.record.guarded_recorder import GuardedRecorder
+from ostinato.record.hooks import PythonHooks
+from ostinato.record.recording import Outcome
+from ostinato.record.sources import Owner, owner_of
+from ostinato.record.tape import Meter
+from ostinato.replay import policy
+from ostinato.replay.cache import is_being_recorded
+from ostinato.replay.frontend import Wanted
+from ostinato.wrappers.frontend import JitFrontend
+
+if TYPE_CHECKING:
+    from ostinato.wrappers.regions.program import Regions
+    from ostinato.wrappers.regions.survey import Survey
+
+#: A module's other methods are gated once they have been looked up this often.
+_HOT_METHOD = 4
+#: A call that meets blockers this often has them in a loop, and is not tried whole again soon.
+_REPEATED = 16
+_LISTED = 12
+_IN_REGIONS = "The rest of it replays in regions where it can; explain() shows them."
+
+
+class SplittingFrontend(JitFrontend):
+    """Records whole calls. Once that has been refused, eager calls go to a gated copy."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn)
+        self._refusals: list[Refusal] = []
+        self._survey: Survey | None = None
+        self._listed: set[Source | None] = set()
+        self._lookups: collections.Counter[Any] = collections.Counter()
+
+    @functools.cached_property
+    def regions(self) -> "Regions":
+        from ostinato.wrappers.regions.program import Regions
+
+        return Regions(policy.WRAPPED)
+
+    @property
+    def region_replays(self) -> int:
+        return self.regions.replays if "regions" in vars(self) else 0
+
+    def method(self, method: MethodType) -> Any:
+        """Return what to call for a method of the wrapped module, other than its `forward`."""
+        if is_being_recorded():
+            return method
+        self._lookups[method.__func__] += 1
+        is_hot = self._lookups[method.__func__] >= _HOT_METHOD
+        return self.regions.gated(method) if is_hot else method
+
+    def refused(self, refusal: Refusal) -> Refusal | None:
+        """Turn to regions. Return what to warn of: the refusal, with the other lines that block."""
+        self.fn = self._in_regions
+        self._refusals[:] = [refusal]
+        if refusal.source in self._listed:
+            return None
+        lines = dict(self._survey.lines) if self._survey else {}
+        lines = {
+            line: why for line, why in lines.items() if line not in (refusal.source, *self._listed)
+        }
+        self._listed |= {refusal.source, *lines}
+        if not lines:
+            return refusal
+        rows = [f"  {line}\n    {why.reason}" for line, why in list(lines.items())[:_LISTED]]
+        rows += [f"  and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)
+        parts = (refusal.advice, "These lines stay Python too:", *rows, _IN_REGIONS)
+        return replace(refusal, advice="\n".join(filter(None, parts)))
+
+    def record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
+    ) -> Outcome:
+        self._survey = None
+        try:
+            outcome = super().record(args, kwargs, wanted, meter)
+        finally:
+            if self._survey:
+                self._survey.stop()
+        is_in_a_loop = self._survey and self._survey.blocked_user >= _REPEATED
+        return replace(outcome, is_too_long=True) if is_in_a_loop else outcome
+
+    def _new_recorder(self) -> GuardedRecorder:
+        recorder = super()._new_recorder()
+        if not self._listed:
+            recorder.when_left = self._survey_the_rest
+        return recorder
+
+    def _survey_the_rest(self) -> None:
+        """Look for more blockers in what is left of a refused call, so that one warning has all."""
+        from ostinato.wrappers.regions.survey import Survey
+        from ostinato.wrappers.regions.tallies import Tallies
+
+        frames = []
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is PythonHooks.run.__code__:
+                break
+            if owner_of(frame.f_code.co_filename) is not Owner.OSTINATO:
+                frames.append(frame)
+        self._survey = Survey(Tallies())
+        self._survey.start(frames[::-1])
+
+    def _in_regions(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_being_recorded() or self.obstacle():
+            return self._recorded(*args, **kwargs)
+        regions = self.regions
+        if self._refusals and (tallies := regions.tallies).places:
+            refusal = self._refusals.pop()
+            if not tallies.shows_a_cause:  # A region would only fail as the whole call has.
+                regions.replan(tallies.block_line(refusal))
+        return regions.gated(self._recorded)(*args, **kwargs)
