@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ostinato.diagnostics import EagerWarning, ReplayError
-from ostinato.wrappers import jit
 
 if TYPE_CHECKING:
     from ostinato import testing as testing
@@ -12,16 +11,18 @@ if TYPE_CHECKING:
     from ostinato.record.user_rules import decomposes as decomposes
     from ostinato.replay.philox import Philox as Philox
     from ostinato.tracing import *  # noqa: F403
+    from ostinato.wrappers import jit as jit
 
 _TRACING = (
     *("trace", "trace_module", "check", "save", "load", "TracedModule"),
     *("TracerWarning", "TracingCheckError", "TraceError", "TraceInputError", "ArchiveError"),
 )
-#: Names that are imported when they are first used, so that `jit` does not wait for them.
+#: Names that are imported when they are first used, so that `jit` does not wait for the
+#: others, and so that `ostinato run` leaves it to a script to import torch.
 _HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.user_rules"}
-_HOMES |= dict.fromkeys(_TRACING, "tracing")
+_HOMES |= {"jit": "wrappers"} | dict.fromkeys(_TRACING, "tracing")
 
-__all__ = ["EagerWarning", "ReplayError", "jit", "testing", *_HOMES]
+__all__ = ["EagerWarning", "ReplayError", "testing", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
@@ -29,7 +30,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("ostinato.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'ostinato' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ostinato.{_HOMES[name]}"), name)
+    found = globals()[name] = getattr(importlib.import_module(f"ostinato.{_HOMES[name]}"), name)
+    return found
 
 
 def __dir__() -> list[str]:

@@ -3,9 +3,14 @@
 import linecache
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ostinato.interrupts import reraise_interrupt
+
+#: Each is given the cache of every new wrapper, which is how `ostinato run` finds them.
+observers: list[Callable[[Any], None]] = []
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,14 +32,24 @@ print("freed" if model() is None else "kept")
 
 
 @pytest.fixture
+def run(tmp_path):
+    def run(*words):
+        command = [sys.executable, "-m", "ostinato", "run", *words]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr)
+
+    return run
+
+
+@pytest.fixture
 def write(tmp_path):
     (tmp_path / "neighbour.py").write_text("def double(x):\n    return x * 2\n")
     return (tmp_path / "script.py").write_text
 
 
-def test_it_runs_the_script_and_reports_each_wrapper(cli, write, tmp_path):
+def test_it_runs_the_script_and_reports_each_wrapper(run, write, tmp_path):
     write(SCRIPT)
-    result = cli("run", "--json", "--report", "report.json", "script.py", "--json", "-h")
+    result = run("--json", "--report", "report.json", "script.py", "--json", "-h")
     assert (result.status, result.err) == (0, "")
     assert result.out == "__main__ ['script.py', '--json', '-h']\nfreed\n"
     double, noisy, freed = json.loads((tmp_path / "report.json").read_text())["functions"]
@@ -51,9 +62,9 @@ def test_it_runs_the_script_and_reports_each_wrapper(cli, write, tmp_path):
     assert (freed["name"], freed["recordings"]) == ("Tanh", 1)
 
 
-def test_the_report_as_text_follows_the_script_s_own_traceback(cli, write):
+def test_the_report_as_text_follows_the_script_s_own_traceback(run, write):
     write(SCRIPT + "1 / 0")
-    result = cli("run", "script.py")
+    result = run("script.py")
     traceback, report = result.err.split("ZeroDivisionError: division by zero\n")
     assert result.status == 1 and "runpy" not in traceback and "script.py" in traceback
     assert report.splitlines()[1].split() == ["double", "2", "4", "0", "1", "neighbour.py:1"]
@@ -61,14 +72,15 @@ def test_the_report_as_text_follows_the_script_s_own_traceback(cli, write):
 
 
 @pytest.mark.parametrize(("code", "status"), [("", 0), ("7", 7), ("'why'", 1)])
-def test_the_status_is_the_script_s(cli, write, code, status):
+def test_the_status_is_the_script_s(run, write, code, status):
     write(f"raise SystemExit({code})")
-    result = cli("run", "script.py")
+    result = run("script.py")
     assert result.status == status and "wrapped nothing" in result.err
 
 
-def test_a_missing_script(cli):
-    assert cli("run", "absent.py").failed_with("there is no file absent.py")
+def test_a_missing_script(run):
+    result = run("absent.py")
+    assert (result.status, result.err) == (2, "ostinato: there is no file absent.py\n")
 
 
 def test_python_dash_m(write, tmp_path):

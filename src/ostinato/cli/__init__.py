@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import logging
 import os
@@ -9,16 +10,16 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
-from ostinato.cli import arguments, scripts
-from ostinato.cli.result import COULD_NOT_RUN, INTERRUPTED, CommandError
+from ostinato.cli import arguments
+from ostinato.cli.result import COULD_NOT_RUN, INTERRUPTED, OK, CommandError
 from ostinato.diagnostics import ReplayError
 from ostinato.export.errors import TraceError
-from ostinato.export.files import write_whole
-from ostinato.record.sources import Owner, owner_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = arguments.parser().parse_args(argv)
+    if options.command == "run":
+        return _run(options)
     try:
         with _logging(options.verbose):
             return _perform(options)
@@ -32,30 +33,47 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         message = " ".join(_message(error).split())
         print(f"ostinato: {message}", file=sys.stderr)
-        if options.json and options.command is not scripts.run:
+        if options.json:
             print(json.dumps({"error": message}))
         return COULD_NOT_RUN
 
 
+def _run(options: argparse.Namespace) -> int:
+    """Run a script, which has standard output and the way that the process ends to itself."""
+    from ostinato.cli import scripts
+
+    try:
+        _fix_paths(options)
+        with _logging(options.verbose):
+            scripts.run(options)
+    except CommandError as error:
+        print(f"ostinato: {error}", file=sys.stderr)
+        return COULD_NOT_RUN
+    return OK
+
+
 def _perform(options: argparse.Namespace) -> int:
-    """Run a command and print its report: on standard error, if a script has standard output."""
-    runs_script = options.command is scripts.run
-    for path in filter(None, map(vars(options).get, ("html", "onnx", "report"))):
-        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
-            raise CommandError(f"{path} is not a file in a folder that exists")
-    for name in filter(vars(options).get, ("html", "report")):  # The user's code may change folder.
-        setattr(options, name, os.path.abspath(getattr(options, name)))
-    with contextlib.nullcontext() if runs_script else contextlib.redirect_stdout(sys.stderr):
-        result = options.command(options)
-    report = json.dumps(result.data, indent=2) if options.json else result.text
-    if runs_script and options.report:
-        write_whole(options.report, [f"{report}\n".encode(errors="backslashreplace")])
-    else:
-        print(report, file=sys.stderr if runs_script else sys.stdout, flush=True)
+    """Run a command and print its report."""
+    _fix_paths(options)
+    command = getattr(importlib.import_module(options.module), options.command)
+    with contextlib.redirect_stdout(sys.stderr):
+        result = command(options)
+    print(json.dumps(result.data, indent=2) if options.json else result.text, flush=True)
     return int(result.status)
 
 
+def _fix_paths(options: argparse.Namespace) -> None:
+    """Check the files to be written, and keep them where they are if the user's code moves."""
+    for path in filter(None, map(vars(options).get, ("html", "onnx", "report"))):
+        if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+            raise CommandError(f"{path} is not a file in a folder that exists")
+    for name in filter(vars(options).get, ("html", "report")):
+        setattr(options, name, os.path.abspath(getattr(options, name)))
+
+
 def _message(error: BaseException) -> str:
+    from ostinato.record.sources import Owner, owner_of
+
     if isinstance(error, CommandError | TraceError | ReplayError):
         return str(error)
     frames = traceback.extract_tb(error.__traceback__)[1:]

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ostinato import against_eager
-from ostinato.cli import archives, bench, machine, replaying, scripts
 from ostinato.cli.result import COULD_NOT_RUN
 
 _TARGET = (
@@ -23,61 +21,73 @@ class _Parser(argparse.ArgumentParser):
         self.exit(COULD_NOT_RUN, f"ostinato: {message} (see {self.prog} --help)\n")
 
 
+class _Version(argparse.Action):
+    """Shows the version, which takes too long to look up for every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"ostinato {version('ostinato')}")
+        parser.exit()
+
+
 def parser() -> argparse.ArgumentParser:
     description = "A checked trace-and-replay compiler for PyTorch."
-    version = f"ostinato {machine.version('ostinato')}"
     top = _Parser(prog="ostinato", description=description, epilog=_STATUS)
-    top.add_argument(
-        "--version", action="version", version=version, help="show the version and exit"
-    )
+    top.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = top.add_subparsers(metavar="COMMAND", required=True)
 
-    def command(run: Callable[..., Any], help: str) -> Callable[..., Any]:
-        own = commands.add_parser(run.__name__, help=help, description=help, epilog=_STATUS)
-        own.set_defaults(command=run)
+    def command(function: str, help: str, **settings: Any) -> Callable[..., Any]:
+        """Add a command. Its function is named, since most commands import torch."""
+        module, name = function.split(".")
+        settings = {"help": help, "description": help, "epilog": _STATUS} | settings
+        own = commands.add_parser(name, **settings)
+        own.set_defaults(module=f"ostinato.cli.{module}", command=name)
         own.add_argument("--json", action="store_true", help="report as one JSON object")
         own.add_argument("-v", "--verbose", action="store_true", help="show logs and tracebacks")
         return own.add_argument
 
-    add = command(bench.bench, "time a target eagerly and replayed, and compare the results")
+    add = command("bench.bench", "time a target eagerly and replayed, and compare the results")
     add("target", metavar="TARGET", help=_TARGET)
     add("--against", choices=["inductor"], help="time torch.compile too")
     add("--seconds", type=_positive(float), default=1.0, help="to time each for (default: 1)")
     add("--threads", type=_positive(int), help="for torch.set_num_threads")
-    add(
-        "--tolerance",
-        type=_positive(float),
-        default=against_eager.TOLERANCE,
-        help="(default: 1e-4)",
-    )
+    add("--tolerance", type=_positive(float), help="(default: 1e-4)")
 
-    add = command(replaying.check, "check a target's trace or replays against Python")
+    add = command("replaying.check", "check a target's trace or replays against Python")
     add("target", metavar="TARGET", help=f"{_TARGET}; further tuples are checked too")
     add("--jit", action="store_true", help="check replays under jit, as for a training step")
     add("--tolerance", type=_positive(float), help="(default: 1e-5, or 1e-4 with --jit)")
 
-    add = command(replaying.explain, "say what is recorded, fused, guarded or refused")
+    add = command("replaying.explain", "say what is recorded, fused, guarded or refused")
     add("target", metavar="TARGET", help=_TARGET)
     add("--html", metavar="OUT", help="write a page with the source, graph, kernels and times")
 
-    add = command(scripts.run, "run a script, then report on each function that it wrapped")
+    add = command(
+        "scripts.run",
+        "run a script as python would, then report on what was replayed",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
+        epilog="The exit status is the script's.",
+        allow_abbrev=False,
+    )
+    add("--auto", action="store_true", help="find the hot code and replay it, with no edit")
     add("--report", metavar="OUT", help="write the report there, not to standard error")
-    add("script", metavar="SCRIPT")
-    add("args", metavar="ARGS", nargs=argparse.REMAINDER, help="for the script").required = False
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("argv", metavar="SCRIPT", nargs=argparse.REMAINDER, help="what follows is its arguments")
 
-    add = command(archives.inspect, "describe a saved trace, without running it")
+    add = command("archives.inspect", "describe a saved trace, without running it")
     add("file", metavar="FILE")
     add("--graph", action="store_true", help="show each method's graph")
 
-    add = command(archives.export, "convert a saved trace to ONNX")
+    add = command("archives.export", "convert a saved trace to ONNX")
     add("file", metavar="FILE")
     add("--onnx", metavar="OUT", required=True, help="the file to write")
     add("--opset", type=_positive(int), help="ONNX's operator set (default: 20)")
 
-    add = command(machine.cache, "show or empty the cache of machine code")
+    add = command("machine.cache", "show or empty the cache of machine code")
     add("action", choices=["info", "clear"])
 
-    command(machine.doctor, "show versions and the processor, and run a self-test")
+    command("machine.doctor", "show versions and the processor, and run a self-test")
     return top
 
 

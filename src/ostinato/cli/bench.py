@@ -42,6 +42,7 @@ class _Engine:
 def bench(options: argparse.Namespace) -> CommandResult:
     if options.threads:
         torch.set_num_threads(options.threads)
+    options.tolerance = options.tolerance or against_eager.TOLERANCE
     target = targets.find(options.target)
     example = target.make()
     eager = _Engine("eager", against_eager.unwrapped(example.fn), example.inputs[0])

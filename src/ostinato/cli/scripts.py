@@ -1,100 +1,125 @@
-"""`ostinato run`: a script as Python would run it, and then what became of each wrapper."""
+"""`ostinato run`: a script as Python would run it, and then a report on what was replayed."""
 
 import argparse
+import ast
+import atexit
+import contextlib
+import json
 import os
-import runpy
 import sys
-import textwrap
-import traceback
 import weakref
-from typing import Any
+from types import CodeType
+from typing import TYPE_CHECKING, Any
 
-from ostinato.cli.result import INTERRUPTED, CommandError, CommandResult
-from ostinato.replay.cache import Cache, observers
-from ostinato.report.summary import summary
-from ostinato.report.table import table
+from ostinato import config
+from ostinato.cli import interpreter, preamble, run_report
+from ostinato.cli.result import INTERRUPTED, CommandError
+from ostinato.diagnostics import observers
 
-_LISTED = 5
+if TYPE_CHECKING:
+    from ostinato.replay.cache import Cache
+    from ostinato.wrappers.regions.auto import Auto
+
+
+def run(options: argparse.Namespace) -> None:
+    """Run the script, and raise what it raises. The report follows when the process exits."""
+    argv = options.argv[options.argv[:1] == ["--"] :]
+    if not argv:
+        raise CommandError("name a script, or a module after -m (see ostinato run --help)")
+    running = _Run(argv[0], options)
+    start = interpreter.run_module if options.is_module else interpreter.run_script
+    try:
+        start(argv[0], argv[1:], running.execute)
+    except BaseException as error:
+        running.status = _status(error)
+        interpreter.hide_our_frames()
+        raise
+
+
+class _Run:
+    """One run of a script, which lasts until its threads and its exit handlers have finished."""
+
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        self._name, self._options, self._process = name, options, os.getpid()
+        self.status = 0
+        self._auto: Auto | None = None
+        self._context = contextlib.ExitStack()
+        self._has_started = False
+        self._functions: list[dict[str, Any]] = []
+        self._summaries: weakref.WeakSet[_FinalSummary] = weakref.WeakSet()
+        observers.append(self._note)
+        atexit.register(self._finish)  # It is the first handler, so it runs last.
+
+    def execute(self, code: CodeType, scope: dict[str, Any], tree: ast.Module | None) -> None:
+        self._has_started = True
+        if self._options.auto and not config.is_disabled():
+            if tree:
+                first, code, tree = preamble.split(tree, code.co_filename)
+                exec(first, scope)
+            from ostinato.wrappers.regions.auto import Auto
+
+            self._auto = self._context.enter_context(Auto())
+            code = self._auto.gate(tree, code, scope) if tree else code
+        exec(code, scope)
+
+    def _note(self, cache: "Cache") -> None:
+        self._functions.append({})
+        vars(cache)["_summary"] = final = _FinalSummary(cache, self._functions[-1])
+        self._summaries.add(final)
+
+    def _finish(self) -> None:
+        self._context.close()
+        observers.remove(self._note)
+        if not self._has_started or os.getpid() != self._process:
+            return
+        for each in list(self._summaries):
+            each.update()
+        functions = [dict(entry) for entry in self._functions if entry]
+        data = {"script": self._name, "status": self.status, "functions": functions}
+        text = run_report.text(self._name, functions)
+        if self._auto:
+            from ostinato.report.regions import describe
+            from ostinato.wrappers.regions.summary import summarise
+
+            split = summarise(self._auto.regions)
+            text = "\n".join([f"{split.replayed_share:.0%} replayed", *describe(split, 8)])
+        _write(json.dumps(data, indent=2) if self._options.json else text, self._options.report)
 
 
 class _FinalSummary:
     """Summarises a cache when that dies, so a model that the script frees is still reported."""
 
-    def __init__(self, cache: Cache, entry: dict[str, Any]) -> None:
-        self._cache, self._entry = cache, entry
+    def __init__(self, cache: "Cache", entry: dict[str, Any]) -> None:
+        from ostinato.report.summary import summary
+
+        self._cache, self._entry, self._summary = cache, entry, summary
 
     def update(self) -> None:
-        self._entry.update(summary(self._cache))
+        self._entry.update(self._summary(self._cache))
 
-    __del__ = update
-
-
-def run(options: argparse.Namespace) -> CommandResult:
-    if not os.path.isfile(options.script):
-        raise CommandError(f"there is no file {options.script}")
-    entries: list[dict[str, Any]] = []
-    summaries: weakref.WeakSet[_FinalSummary] = weakref.WeakSet()
-
-    def note(cache: Cache) -> None:
-        entries.append({})
-        summaries.add(vars(cache).setdefault("_summary", _FinalSummary(cache, entries[-1])))
-
-    observers.append(note)
-    try:
-        status = _execute(options.script, options.args)
-    finally:
-        observers.remove(note)
-    for each in list(summaries):
-        each.update()
-    found = [dict(entry) for entry in entries if entry]
-    data = {"script": options.script, "status": status, "functions": found}
-    return CommandResult(_text(options.script, found), data, status)
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.update()
 
 
-def _execute(script: str, args: list[str]) -> int:
-    """Run a script as `python` would, and return its exit status."""
-    arguments, sys.argv = sys.argv, [script, *args]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as leaving:
-        if leaving.code is None or isinstance(leaving.code, int):
-            return leaving.code or 0
-        print(leaving.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != script:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+def _status(error: BaseException) -> int:
+    if not isinstance(error, SystemExit):
         return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    finally:
-        sys.argv = arguments
-        sys.stdout.flush()
-    return 0
+    return int(error.code or 0) if isinstance(error.code, int | None) else 1
 
 
-def _text(script: str, functions: list[dict[str, Any]]) -> str:
-    if not functions:
-        return f"ostinato: {script} wrapped nothing. Put @ostinato.jit on its step."
-    rows = [["function", "replayed", "recorded", "eager", "compiles", "defined at"]]
-    for each in functions:
-        counts = (each[name] for name in ("replays", "recordings", "eager_calls", "compiles"))
-        rows.append([each["name"], *(f"{count:,}" for count in counts), _place(each["source"])])
-    lines = table(rows, "< >10 >10 >10 >10 <")
-    for each in functions:
-        notes = [f"{miss['calls']:,} missed: {miss['why']}" for miss in each["misses"][:_LISTED]]
-        if len(each["misses"]) > _LISTED:
-            notes.append(f"and {len(each['misses']) - _LISTED} more kinds of miss")
-        for refusal in each["refusals"]:
-            notes.append(f"{refusal['calls']:,} eager: {refusal['why']}")
-            if source := refusal["source"]:
-                notes.append(f"  {_place(source)}  {source['text']}")
-            notes += [f"  {refusal['advice']}"] * bool(refusal["advice"])
-        if notes:
-            lines += ["", f"{each['name']}:", textwrap.indent("\n".join(notes), "  ")]
-    return "\n".join(lines)
+def _write(report: str, path: str | None) -> None:
+    """Write the report to a file, or else to the process's own standard error in one piece."""
+    if path:
+        from ostinato.export.files import write_whole
 
-
-def _place(source: dict[str, Any] | None) -> str:
-    return f"{os.path.basename(source['file'])}:{source['line']}" if source else ""
+        try:
+            return write_whole(path, [f"{report}\n".encode(errors="backslashreplace")])
+        except OSError as error:
+            report = f"ostinato: {path}: {error.strerror}\n{report}"
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # The script may have closed or replaced it.
+            stream.flush()
+    encoding = getattr(sys.__stderr__, "encoding", "utf-8")
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as standard_error:
+        standard_error.write(f"{report}\n".encode(encoding, "backslashreplace"))

@@ -7,12 +7,12 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ostinato import config
 from ostinato._torch.tracing import in_a_trace
-from ostinato.diagnostics import Refusal, Source, refusal_for
+from ostinato.diagnostics import Refusal, Source, observers, refusal_for
 from ostinato.locks import new_lock
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Outcome, Recording
@@ -33,9 +33,6 @@ _MAX_SIGHTINGS = 4096
 _BUSY = Refusal("another thread was being recorded", warns=False)
 _NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
 _DEAR_EXITS = Refusal("a replay exited too late for a second one to gain anything", warns=False)
-
-#: Each is given every new cache, which is how `ostinato run` finds them.
-observers: list[Callable[["Cache"], None]] = []
 
 _log = logging.getLogger("ostinato")
 
@@ -76,7 +73,7 @@ class Cache:
         self.account, self._forks = budget.Account(), Forks()
         self._replays_seen = self._uncredited = self._recorded_entries = 0
         self._lock = new_lock()
-        for observer in observers:
+        for observer in observers if frontend.is_public else ():
             observer(self)
         if not self._is_native:
             self.disable(Refusal("OSTINATO_DISABLE is set"))

@@ -26,6 +26,8 @@ class Frontend(abc.ABC):
     fn: Callable[..., Any]
     #: Whether `lookup` can ever find anything.
     knows_graphs = False
+    #: Whether it serves something that the user made, as opposed to a region.
+    is_public = True
 
     @property
     def region_replays(self) -> int:

@@ -178,6 +178,8 @@ class Region:
 class _Frontend(JitFrontend):
     """Records a region's calls. An eager call is declined, so that it runs in its own frame."""
 
+    is_public = False
+
     def __init__(self, region: Region) -> None:
         super().__init__(run)
         self._region, self.fn = region, region.decline
