@@ -210,3 +210,50 @@ def test_a_shape_that_follows_from_the_indices(make):
         return [outcome(f, torch.tensor([0, last])) for last in [3] * 6 + [2, 5]]
 
     compare(scenario)
+
+
+@pytest.mark.parametrize("lookups", [1, 2])
+@pytest.mark.parametrize("mode", ["sum", "mean", None])
+def test_sparse_gradients_of_ragged_batches(mode, lookups):
+    def scenario(wrap):
+        table = nn.EmbeddingBag(20, 3, mode=mode) if mode else nn.Embedding(20, 3)
+        table.sparse, seen = True, []
+        optimizer = torch.optim.SGD(table.parameters(), lr=0.01)
+
+        def step(ids, *offsets):
+            rows = [table(each, *offsets) for each in (ids, ids // 2)[:lookups]]
+            return descend(optimizer, sum(rows).square().sum())
+
+        f = wrap(step)
+        for count in range(6, 18):
+            offsets = [torch.tensor([0, 2, 2, count // 2])] if mode else []
+            seen.append((f(torch.randint(20, (count,)), *offsets), table.weight.grad.to_dense()))
+        return seen, table.weight
+
+    (wrapper,), messages = compare(scenario)
+    assert wrapper.stats.compiles == 1 and wrapper.stats.replays >= 6, messages
+
+
+def test_what_python_learns_of_a_sparse_result_of_changing_size():
+    def scenario(wrap):
+        def fn(x):
+            ids = torch.arange(x.shape[0])[None]
+            wide = torch.sparse_coo_tensor(ids, x, (20,))
+            tight = torch.sparse_coo_tensor(ids, x, x.shape)
+            return wide.to_dense() + wide._nnz(), wide._values() * 2, tight.to_dense()
+
+        f = wrap(fn)
+        return [f(torch.randn(count)) for count in range(2, 14)]
+
+    compare(scenario)
+
+
+@replays
+def test_bags_that_are_out_of_order_or_of_range(wrap):
+    f = wrap(nn.EmbeddingBag(5, 3).requires_grad_(False))
+    given = [([1, 2, 3], [0, 1])] * 5 + [
+        ([1, 2, 3], [1, 2]),
+        ([1, 2, 3], [0, 4]),
+        ([1, 5, 3], [0, 1]),
+    ]
+    return [outcome(f, *map(torch.tensor, pair)) for pair in [*given, ([1, -1, 3], [0, 3])]]

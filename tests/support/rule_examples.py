@@ -92,6 +92,10 @@ def _index(*values):
     return torch.tensor(values)
 
 
+def _bags():
+    return torch.tensor([0, 2, 2, 1, 0]), torch.tensor([0, 2, 2, 5])
+
+
 def _rows():
     return _index([0, 2, 1, 1], [2, 2, 0, 1])
 
@@ -220,6 +224,8 @@ DIFFERENTIABLE_FLOAT32 = {
     "hypot": (torch.hypot, M, M),
 }
 FORWARD_ONLY = {
+    "bags": (lambda x: torch.embedding_bag(x, *_bags(), mode=1)[0], M),
+    "trained bags": (lambda x: torch.ops.aten._embedding_bag(x, *_bags(), False, 1), M),
     "argmax": (lambda x: [x.argmax(), x.argmin(1, True), *x.aminmax(dim=0)], M),
     "any": (lambda x: [(x > 1).any(0), (x > -1).all(), x.relu().count_nonzero(1)], M),
     "all true": (lambda x: [aten._is_all_true(x > 0), aten._is_any_true(x > 0)], M),

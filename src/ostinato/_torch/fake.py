@@ -39,6 +39,7 @@ python_composites = enable_python_dispatcher
 SYMBOLIC_FILES = (nodes.__file__, symbolic_shapes.__file__, __file__)
 # Their fake kernels choose a backend by size, which would make a guard of each threshold.
 _PLAIN_RULES = (aten.convolution.default, aten.convolution_backward.default)
+_PACKED_LAYERS = ("quantized::linear_dynamic", "quantized::linear_relu_dynamic")
 _UPSAMPLERS = (
     *(
         f"{kind}{rank}d"
@@ -228,6 +229,10 @@ class Symbols:
 
     def infer(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Return the result of `op` on tensors that `fake` made."""
+        if op.name() in _PACKED_LAYERS:  # Torch has no rule for them.
+            with unseen():
+                columns = torch.ops.quantized.linear_unpack(args[1])[0].shape[0]
+            op, args, kwargs = aten.new_empty.default, (args[0], (*args[0].shape[:-1], columns)), {}
         with self._mode, enable_python_dispatcher(), Assigned(_RULE_LOG, disabled=True):
             return (meta_table[op] if op in _PLAIN_RULES else op)(*args, **kwargs)
 

@@ -19,6 +19,7 @@ _PARTS: dict[torch.layout, Any] = {
 #: The operators through which autograd looks at a sparse gradient before it stores it.
 INSPECT_GRADIENT = (aten._indices.default, aten._values.default)
 
+_BAGS_BACKWARD = aten._embedding_bag_backward.default
 _CLASSES = "__torch__.torch.classes."
 # Objects in these namespaces are weights that were packed once, and that operators only read.
 _PACKED = tuple(f"{_CLASSES}{name}." for name in ("quantized", "sparse", "xnnpack", "mkldnn"))
@@ -33,6 +34,28 @@ def parts_of(sparse: Tensor) -> list[Tensor]:
     """Return the dense tensors that hold the indices and the values of `sparse`."""
     with unseen(), torch.no_grad():
         return [part(sparse) for part in _PARTS[sparse.layout]]
+
+
+def unchecked_coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """Return a sparse tensor over this very memory, whatever the indices hold."""
+    options = {"dtype": values.dtype, "device": values.device, "layout": torch.sparse_coo}
+    dims = indices.shape[0], values.dim() - 1
+    with unseen():
+        return aten._sparse_coo_tensor_with_dims_and_tensors(
+            *dims, shape, indices, values, **options
+        )
+
+
+def composite_inside(op: Any, args: Any) -> tuple[Any, Any] | None:
+    """Return the composite call that is all the work of `op`, if it shows dense work to compile."""
+    if op is not _BAGS_BACKWARD or len(args) != 11:  # The twelfth is a row to leave out.
+        return None
+    grad, indices, offsets, bags, sizes, _, rows, by_count, mode, is_sparse, weights = args
+    with unseen():
+        if not (is_sparse and indices.dtype == offsets.dtype and bags.shape == indices.shape):
+            return None
+    given = grad, indices, offsets, bags, sizes, rows, by_count, mode, weights
+    return aten._embedding_bag_sparse_backward.default, given
 
 
 def is_accumulating_gradient() -> bool:

@@ -85,6 +85,9 @@ class Operators(DispatchMode):
         if is_composite(func):
             with self:
                 return decomposed(func, args, kwargs)
+        if self.memory.sparse and (inner := opaque.composite_inside(func, args)):
+            with self:
+                return decomposed(*inner, {})
         if self.eager_formulas.is_masking(func, args):
             with private.unseen_by_function_modes(), self:
                 return written_into_zeros(*args)
@@ -242,6 +245,10 @@ class Operators(DispatchMode):
             is_held = stored and any(sparse.holds(value, stored.storage) for value, _ in made)
             return sparse.source(operand, stored.storage) if stored and is_held else operand
 
+        operands = [x for x in leaves((given, tuple(options.values()))) if isinstance(x, Value)]
+        owners = [memory.storages.get(x.root) for x in operands if not x.type.number]
+        for _, tensor in made:
+            sparse.sketch(tensor, [stored and stored.storage for stored in owners])
         given, options = substitute((given, options), held)
         self.tape.call(func, given, results, options, writes)
         sparse.note_call(func, results)

@@ -38,6 +38,16 @@ class RequireShape:
         return f"require_shape({'x'.join(map(str, self.shape))})"
 
 
+@dataclass(frozen=True)
+class Sketch:
+    """What a symbolic run needs of a sparse result, to make a stand-in with at most one entry."""
+
+    layout: torch.layout
+    shape: torch.Size
+    #: The type of each part, and the place among the operands of a dense one whose memory it holds.
+    parts: tuple[tuple[Type, int | None], ...]
+
+
 @dataclass
 class _Shared:
     """The values whose tensors lie in one storage."""
@@ -62,6 +72,8 @@ class SparseMemory:
         self._stale: set[Value] = set()
         #: Parts that only autograd has asked for, so that Python knows nothing of their sizes.
         self.inspected: set[Value] = set()
+        #: The sparse results of the call's operators, in order.
+        self.sketches: list[Sketch] = []
 
     @property
     def is_used(self) -> bool:
@@ -76,6 +88,12 @@ class SparseMemory:
                 shared = self._shared.setdefault(storage, _Shared())
                 shared.sparse.append(value)
                 shared.lent |= value in self._inputs
+
+    def sketch(self, tensor: Tensor, storages: list[object]) -> None:
+        """Note the sparse result of a call whose operands lie in `storages`."""
+        places = {storage: at for at, storage in enumerate(storages)}
+        parts = [(Type.of(part), places.get(storage_of(part))) for part in opaque.parts_of(tensor)]
+        self.sketches.append(Sketch(tensor.layout, tensor.shape, tuple(parts)))
 
     def holds(self, value: Value, storage: object) -> bool:
         """Return whether `value` is a sparse tensor with a part in `storage`."""

@@ -152,4 +152,6 @@ def test_every_rule_has_an_example():
         node.op for graph in graphs for node in graph.nodes if hasattr(node.op, "overloadpacket")
     }
     ops |= set(filter(None, map(functional_variant, ops)))
-    assert list(map(str, set(GENERAL) - ops - {op.overloadpacket for op in ops})) == []
+    missing = map(str, set(GENERAL) - ops - {op.overloadpacket for op in ops})
+    # Only `jit` records script objects, so `test_quantised.py` has the examples of those rules.
+    assert [name for name in missing if not name.startswith("quantized.")] == []

@@ -11,6 +11,7 @@ from ostinato.passes.rules import (  # noqa: F401
     norms,
     pooling,
     products,
+    quantised,
     reductions,
     resampling,
     shapes,

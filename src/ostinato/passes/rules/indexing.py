@@ -12,11 +12,14 @@ from ostinato.passes.expr import (
     SITE,
     Expr,
     Operand,
+    check,
     emit,
     filled,
     floordiv,
     full,
+    iota,
     is_at_most,
+    maximum,
     minimum,
     replaced,
     require,
@@ -34,6 +37,7 @@ Indices = dict[int, Expr]
 
 # Up to this many elements, moving them one by one costs less than a call of ATen does.
 FEW_ELEMENTS = 4096
+_MEAN, _FEW_BAGS = 1, 128
 
 
 def _terms(x: Expr, indices: Indices) -> tuple[Any, ...]:
@@ -171,6 +175,32 @@ def embedding_backward(grad: Expr, index: Expr, rows: int, padding: int, by_coun
     dims, index = [*[None] * index.rank, 1], index.unsqueeze(-1)
     grad = grad if padding < 0 else where(index == padding, 0, grad)
     return write(filled(result(), 0), grad, dims, {0: index}, accumulate=True)
+
+
+@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def mean_of_bags(
+    table: Expr,
+    index: Expr,
+    starts: Expr,
+    by_count: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Expr | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Expr, ...]:
+    """Return each bag's mean, each index's bag, and twice each bag's size. ATen sums faster."""
+    require(mode == _MEAN and weights is None and padding_idx < 0 and not include_last_offset)
+    require(index.rank == 1 and index.dtype == starts.dtype and result(1).sizes == index.sizes)
+    require(result(2).sizes == result(3).sizes == starts.sizes)
+    bags, count = starts.numel, index.numel
+    worthwhile(is_at_most(bags, _FEW_BAGS))
+    following = take(starts, minimum(iota(bags) + 1, bags - 1))
+    sizes = where(iota(bags) == bags - 1, count, following) - starts
+    check((sizes >= 0) & ((iota(bags) > 0) | (starts == 0)), "the bags' offsets are out of order")
+    bag = (starts <= iota(count, 0, 2)).sum(1, keepdim=False) - 1
+    total = index_add(filled(result(), 0), 0, bag, index_select(table, 0, index))
+    return total / maximum(sizes, 1).unsqueeze(1), bag, sizes, sizes
 
 
 def _wrapped(index: Expr, size: Size) -> Expr:

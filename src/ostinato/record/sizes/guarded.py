@@ -173,7 +173,10 @@ class _SymbolicRecorder(GuardedRecorder):
         self, real: GuardedRecorder, recording: Recording, assumptions: Assumptions
     ) -> None:
         super().__init__(real.code_profile)
-        self.symbolic_run = SymbolicRun(assumptions, self.tape, recording.graph, real.tape.answers)
+        sketches = real.memory.sparse.sketches if real.memory.sparse else ()
+        self.symbolic_run = SymbolicRun(
+            assumptions, self.tape, recording.graph, real.tape.answers, sketches
+        )
 
     def run_symbolic(self, fn: Any, args: Any, kwargs: dict[str, Any]) -> Recording | None:
         with self.symbolic_run.attempt(), contextlib.ExitStack() as stack:

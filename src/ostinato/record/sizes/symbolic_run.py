@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ostinato._torch import fake
+from ostinato._torch import fake, opaque
 from ostinato._torch import recording as private
 from ostinato._torch.modes import DispatchMode
 from ostinato._torch.ops import OpOverload
@@ -26,6 +26,8 @@ from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.as_numbers import symbols_as_numbers
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.requirements import REQUIREMENTS
+from ostinato.record.sizes.sparse import stand_in
+from ostinato.record.sparse import Sketch
 from ostinato.record.tape import Tape
 
 aten = torch.ops.aten
@@ -54,13 +56,18 @@ class SymbolicRun(DispatchMode):
     """The dispatch mode that stands in for kernels, and the contexts that a symbolic run needs."""
 
     def __init__(
-        self, assumptions: Assumptions, tape: Tape, real: Graph, answers: Sequence[Any]
+        self,
+        assumptions: Assumptions,
+        tape: Tape,
+        real: Graph,
+        answers: Sequence[Any],
+        sketches: Sequence[Sketch] = (),
     ) -> None:
-        """`tape` will record this run. `real` and `answers` come from the real call's tape."""
+        """`tape` will record this run. The other arguments come from the real call."""
         super().__init__()
         self.assumptions, self._tape = assumptions, tape
         assumptions.tape, tape.is_symbolic = tape, True
-        self._answers = iter(answers)
+        self._answers, self._sketches = iter(answers), iter(sketches)
         self._inferred: dict[Any, Any] = {}
         self._older: set[int] = set()
         #: The types that each distinct call gave in the real run, in order.
@@ -138,14 +145,14 @@ class SymbolicRun(DispatchMode):
 
     def _results(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         operands = _tensors(args, kwargs)
-        if any(Type.of(tensor).opaque for tensor in operands):
-            raise ValueError("it takes a sparse, nested or quantised tensor")
         key = self._signature(func, args, kwargs, self.assumptions.example)
         queue = self._real.get(key)
         real = queue and (queue.popleft() if len(queue) > 1 else queue[0])
         for arg in (*args, *kwargs.values()):
             if type(arg) in SYMBOLS:
                 self.assumptions.require_in_range(arg)
+        if any(type_ and type_.opaque for type_ in (*map(Type.of, operands), *(real or ()))):
+            return self._with_sparse(func, args, kwargs, real)
         if requirement := REQUIREMENTS.get(func):
             with self.assumptions.deciding(func, keeps_all=True):
                 requirement(*args, **kwargs)
@@ -154,6 +161,27 @@ class SymbolicRun(DispatchMode):
         else:
             layouts = self._infer(func, args, kwargs, real or None)
         return substitute(layouts, lambda layout: self._make(layout, operands), _Layout)
+
+    def _with_sparse(self, func: OpOverload, args: Any, kwargs: Any, real: Any) -> Any:
+        """Stand in for a call that takes or gives a sparse tensor. Its sizes stay as they were.
+
+        Dense tensors that only go into a sparse one stay free, as the graph checks its shape.
+        """
+        operands = _tensors(args, kwargs)
+        taken = [tensor for tensor in operands if Type.of(tensor).opaque]
+        if not all(map(opaque.is_sparse, taken)):
+            raise ValueError("it takes a nested or quantised tensor")
+        if func in opaque.INSPECT_GRADIENT:
+            with private.unseen():
+                return func(*args)
+        for leaf in leaves((args, tuple(kwargs.values()))):
+            if taken or not isinstance(leaf, Tensor):
+                self._fix(leaf)
+        if func is aten.add_.Tensor:
+            return args[0]
+        if not real or len(real) > 1:
+            raise ValueError("it takes or gives a sparse tensor")
+        return stand_in(next(self._sketches, None), operands) if real[0].opaque else blank(real[0])
 
     def _infer(self, func: OpOverload, args: Any, kwargs: Any, real: Any) -> Any:
         if func in _AS_STRIDED:
@@ -263,6 +291,8 @@ class SymbolicRun(DispatchMode):
                     offset = part(arg.storage_offset())
                     return type_.dtype, type_.device, sizes, strides, offset
                 return type_.dtype, sizes, tuple(t for s, t in zip(sizes, strides) if s[1] > 1)
+            if opaque.is_script_object(arg):
+                return opaque.script_identity(arg)
             arg = size(arg) if isinstance(arg, SYMBOLS) else arg
             return (type(arg), arg) if type(arg) in NUMBER_DTYPES else repr(arg)
 

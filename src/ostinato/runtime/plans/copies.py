@@ -10,6 +10,8 @@ from ostinato.ir.interpreter import conform
 
 def private_copy(tensor: Tensor) -> Tensor:
     """Return a copy with the same sizes and strides."""
+    if tensor.is_contiguous() and tensor.numel():
+        return tensor.detach().clone()
     sizes, strides = tensor.shape, tensor.stride()
     memory = tensor.detach().as_strided((Type.of(tensor).extent,), (1,))
     return memory.clone().as_strided(sizes, strides)
