@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from support.same import compare, outcome
 from torch import nn
 
 import ostinato
@@ -277,3 +278,17 @@ def test_a_size_at_which_a_formula_divides_by_zero():
         found, expected = (torch.autograd.grad(f(x).sum(), x) for f in (wrapped, spread))
         torch.testing.assert_close(found, expected)
     assert wrapped.stats.replays
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_max_pool1d_keeps_a_length_symbolic(requires_grad):
+    def scenario(wrap):
+        weight, found = torch.randn(4, 3, 3, requires_grad=requires_grad), []
+        f = wrap(lambda x: F.max_pool1d(F.conv1d(x.t()[None], weight), 3, 2, ceil_mode=True))
+        for length in (*range(9, 19), 5):
+            found.append(y := f(torch.randn(length, 3)))
+            found += torch.autograd.grad(y.square().sum(), weight) if requires_grad else ()
+        return found, outcome(f, torch.randn(3, 3))
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays >= 6, f.explain()

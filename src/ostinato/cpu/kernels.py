@@ -4,6 +4,7 @@ All kernels have the signature that `loops.abi` describes.
 """
 
 import ctypes
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ostinato.cpu import attention, linker, random, target
+from ostinato.cpu import attention, linker, random, recurrence, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
 from ostinato.cpu.conv import pooling, products
 from ostinato.cpu.loops import nest
@@ -44,6 +45,14 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     forms.MaxPoolGradient: pooling.max_pool_gradient,
     forms.Attention: attention.attention,
     forms.AttentionGradient: attention.attention_gradient,
+    forms.Recurrence: recurrence.generate,
+    forms.RecurrenceGradient: recurrence.generate,
+}
+#: For the forms whose kernels can read their sizes at run time.
+_SYMBOLIC_GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
+    Matmul: symbolic_matmul.generate,
+    forms.Recurrence: functools.partial(recurrence.generate, is_symbolic=True),
+    forms.RecurrenceGradient: functools.partial(recurrence.generate, is_symbolic=True),
 }
 
 
@@ -159,9 +168,9 @@ class Compiler:
         parameters = [product_tasks(step), *sizes] if sizes else []
         if sizes and (found := images.by_image(step)):
             return self._by_image(found, parameters[0])
-        if sizes and type(form) is not Matmul:
+        if sizes and type(form) not in _SYMBOLIC_GENERATORS:
             raise NoKernel("a product's epilogue depends on a size that varies")
-        generate: Any = symbolic_matmul.generate if sizes else GENERATORS[type(form)]
+        generate = (_SYMBOLIC_GENERATORS if sizes else GENERATORS)[type(form)]
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ostinato.cpu.matmul.costs import PARALLEL
 from ostinato.cpu.target import MAX_THREADS
+from ostinato.ir.cells import CELLS
 from ostinato.ir.polynomial import typical
 from ostinato.plan import forms
 from ostinato.plan.pending import weight_of
@@ -69,4 +70,8 @@ def _depth(form: Any) -> Any:
             return 3 * form.keys
         case forms.AttentionGradient():
             return 6 * form.forward.keys
+        case forms.Recurrence():
+            return CELLS[form.cell].gates * form.width
+        case forms.RecurrenceGradient():
+            return form.forward.width
     return _OPERATIONS_PER_CYCLE

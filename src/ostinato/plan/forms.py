@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ostinato.ir.cells import CELLS
 from ostinato.plan.steps import Matmul
 
 
@@ -129,6 +130,41 @@ class AttentionGradient:
 
     forward: Attention
     strides: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """A recurrent layer's loop, over the operands that `ir.recurrence` describes.
+
+    It reads the inputs, the transposed weight, the bias and the first states. The outputs are its
+    result, and it fills the last states and what is saved. All but the weight are dense.
+    """
+
+    dtype: torch.dtype
+    cell: str
+    reverse: bool
+    steps: int
+    batch: int
+    width: int
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.steps * self.batch * CELLS[self.cell].gates * self.width**2
+
+
+@dataclass(frozen=True, slots=True)
+class RecurrenceGradient:
+    """The gradient of a recurrence's inputs. It fills the operator's other results.
+
+    It reads the weight, what was saved, and the gradients of the outputs and of the last states.
+    """
+
+    forward: Recurrence
+
+
+def row_pitch(columns: int) -> int:
+    """Return the stride of a recurrence's weight, which keeps a column out of one cache set."""
+    return columns if columns % 64 else columns + 16
 
 
 def can_exit(form: Any) -> bool:

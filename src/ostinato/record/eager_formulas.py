@@ -139,8 +139,9 @@ class EagerFormulas:
     def call_node(self, node: Any, *grads: Tensor | None) -> Any:
         """Call a node of autograd by itself, outside the engine."""
         differs = self._differs(node, self._assumed if self._tape.is_symbolic else bool)
+        call = node if callable(node) else node.apply  # as for an `autograd.Function`
         with Assigned(self, _node=node):
-            return self._hidden(lambda: node(*grads)) if differs else node(*grads)
+            return self._hidden(lambda: call(*grads)) if differs else call(*grads)
 
     def is_masking(self, func: OpOverload, args: Any) -> bool:
         """Return whether `func` masks an extremum's gradient. Ask this of each operator in turn."""

@@ -16,9 +16,11 @@ from ostinato._torch import recording as private
 from ostinato._torch.stacks import Leavable
 from ostinato._torch.tensor_abi import counter_of
 from ostinato.diagnostics import Unsupported
+from ostinato.ir.cells import CELLS
 from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.patches import Assigned, patched
 from ostinato.record.operators import Operators
+from ostinato.record.recurrent import Recurrent
 from ostinato.record.scalars import constructors, numbers, positions
 from ostinato.record.scalars.symbolic import symbol_for
 
@@ -68,7 +70,6 @@ _C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
 _dispatch_modes = functools.partial(ambient.dispatch_mode_count)  # The profile hook misses it so.
 _MAX_LISTED = 64
-_MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 
 
 class Functions(Leavable, TorchFunctionMode):
@@ -79,6 +80,7 @@ class Functions(Leavable, TorchFunctionMode):
         self.operators, self.memory, self.tape = operators, operators.memory, operators.tape
         #: Whether numbers that are read from tensors become proxies, rather than being pinned.
         self.follows_numbers = False
+        self.recurrent = Recurrent()
         #: Ids of tensors whose `.grad` the code touched, and of those whose history it asked about.
         self.grads_touched: set[int] = set()
         self.histories_asked: set[int] = set()
@@ -98,7 +100,7 @@ class Functions(Leavable, TorchFunctionMode):
             "one_hot": functools.partial(constructors.checked_one_hot, operators),
             "data.__set__": self._set_data,
             **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), self._with_lengths),
-            "lstm": _lstm,
+            **dict.fromkeys(CELLS, self.recurrent),
         }
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,6 +117,10 @@ class Functions(Leavable, TorchFunctionMode):
             self._observe(name, kinds, args, kwargs)
         if not tape.open:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
+        if tape.is_symbolic and func is torch.max_pool1d:
+            # Under a dispatch mode it does just this, after a check that would fix the sizes.
+            args, kwargs = numbers.pin_all(args), numbers.pin_all(kwargs)
+            return torch.max_pool1d_with_indices(*args, **kwargs)[0]
         if name in self._special:
             return self._special[name](func, *args, **kwargs)
         if not self.operators.records and type(func) in _C_FUNCTIONS:
@@ -296,20 +302,6 @@ class Functions(Leavable, TorchFunctionMode):
         func(tensor, data)
         if values:
             self.memory.bind(tensor, values[1])
-
-
-def _lstm(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run an LSTM, a small one without oneDNN, since its fused cells are faster."""
-    sequence, state = args[0], args[1] if len(args) > 1 else None
-    is_small = False
-    if isinstance(state, list | tuple) and sequence.dtype == torch.float32:
-        layers, batch, hidden = state[-1].shape
-        cells = layers * sequence.numel() // max(sequence.shape[-1] * batch, 1)
-        is_small = cells <= _MAX_CELLS and batch * hidden**2 <= _MAX_CELL_WORK
-    if is_small and not torch.is_autocast_enabled("cpu"):
-        with private.WithoutMkldnn():
-            return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
-    return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
 
 
 def name_of(func: Any) -> str:

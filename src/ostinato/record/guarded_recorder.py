@@ -44,6 +44,7 @@ class GuardedRecorder(Recorder):
     def __init__(self, code_profile: CodeProfile) -> None:
         super().__init__()
         self.code_profile = code_profile
+        self.functions.recurrent.changes = code_profile.changes
         self.tape.is_running = False
         self.memory.sparse = SparseMemory(self.tape, self.memory.inputs)
         self.functions.counters_read = set()

@@ -77,6 +77,10 @@ def _multiply_adds(form: Hashable) -> int:
     if product := _product(form):
         repeats = form.images if isinstance(form, forms.FilterGradient) else 1
         return repeats * math.prod(product.batch) * product.m * product.n * product.k
+    if isinstance(form, forms.RecurrenceGradient):
+        return form.forward.multiply_adds
+    if isinstance(form, forms.Recurrence):
+        return form.multiply_adds
     if isinstance(form, forms.AttentionGradient):
         return _multiply_adds(form.forward) // 2 * 5
     if isinstance(form, forms.Attention):

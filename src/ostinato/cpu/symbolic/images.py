@@ -20,7 +20,7 @@ class Images(NamedTuple):
 
 def can_generate(form: Any) -> bool:
     """Return whether a product of this form, whose sizes may be polynomials, can have a kernel."""
-    if type(form) is Matmul or not abstract(form)[1]:
+    if type(form) in (Matmul, forms.Recurrence, forms.RecurrenceGradient) or not abstract(form)[1]:
         return True
     found = _one_image(form)
     return found is not None and not abstract(found[0])[1]

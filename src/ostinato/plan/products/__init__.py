@@ -1,4 +1,4 @@
-"""Turns calls of convolution, pooling and attention into `Product` steps with native kernels.
+"""Turns convolution, pooling, attention and recurrence into `Product` steps with native kernels.
 
 A rule takes the call's arguments by name, and gives up by raising `Declined`.
 """
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ostinato.ir.graph import Node, Type
-from ostinato.plan.products import attention, windows
+from ostinato.ir.recurrence import recur, recur_backward
+from ostinato.plan.products import attention, recurrence, windows
 from ostinato.plan.products.parts import Declined, Parts, require
 from ostinato.plan.steps import Claim
 
@@ -22,6 +23,8 @@ _RULES: dict[Any, Callable[..., None]] = {
     aten.max_pool2d_with_indices_backward.default: windows.max_pool_backward,
     aten._scaled_dot_product_flash_attention_for_cpu.default: attention.attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention.attention_backward,
+    recur: recurrence.recur,
+    recur_backward: recurrence.recur_backward,
 }
 
 

@@ -13,6 +13,7 @@ from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Custom, Edge, Formula, Recomputation, Step
 from ostinato.ir.graph import Node, Type, Value, leaves
+from ostinato.ir.recurrence import Recur
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.attributes import Attributes
 from ostinato.record.backward.formulas import Formulas, as_a_backward
@@ -73,7 +74,7 @@ class Steps:
                 continue
             senders = functools.reduce(int.__or__, self._senders[index].values())
             try:
-                if private.function_of(node):
+                if private.function_of(node) not in (None, Recur):
                     self._record_custom(index)
                 else:
                     self._record(index, frozenset(self._senders[index]), False)
