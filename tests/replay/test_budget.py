@@ -107,6 +107,17 @@ def test_entries_that_replay_raise_the_allowance_but_only_so_far(small_allowance
     assert "more recordings than its replays have repaid" in message and "args[1] was" in message
 
 
+def test_rare_calls_are_not_recorded_while_there_is_debt_but_a_new_phase_is(small_allowance):
+    def scenario(wrap):
+        f = wrap(lambda x, name: x + len(name))
+        names = ["usual"] * 3 + (["usual"] * 9 + ["rare"]) * 5 + ["usual"] * 99 + ["new"] * 9
+        return [f(torch.ones(2), name) for name in names]
+
+    (f,), messages = compare(scenario)
+    assert (f.stats.compiles, f.stats.eager_calls, messages) == (2, 5 + budget.BURST, [])
+    assert "too rare" in f.explain()
+
+
 def test_eager_calls_repay_the_debt_and_it_records_again(small_allowance, monkeypatch):
     monkeypatch.setattr(budget, "EAGER_SHARE", 100)
     f = ostinato.jit(lambda x, name: x + len(name))

@@ -65,6 +65,19 @@ def test_fifty_batch_sizes_through_a_training_step():
     assert step.stats.replays >= 40
 
 
+def test_the_sizes_of_the_first_call_count_although_it_is_only_watched():
+    wrapped = both(of_a_matrix(lambda x: x.tanh().sum(1)), FEW)
+    assert (wrapped.stats.recordings, wrapped.stats.compiles) == (3, 1)
+
+
+@pytest.mark.parametrize("changes_state", [False, True])
+def test_two_first_sizes_are_enough_for_a_dear_call(monkeypatch, changes_state):
+    monkeypatch.setattr("ostinato.replay.size_tracker.DEAR_EVENTS", 0)
+    seen = []
+    wrapped = both(of_a_matrix(lambda x: (changes_state and seen.append(1), x.sum(1))[1]), FEW)
+    assert (wrapped.stats.recordings, wrapped.stats.compiles) == (2 + changes_state, 1)
+
+
 def test_fifty_batch_sizes_that_each_repeat_take_at_most_four_compiles():
     wrapped = both(of_a_matrix(lambda x: x.tanh().sum(1)), [n for n in FIFTY for _ in range(4)])
     assert wrapped.stats.compiles <= 4
@@ -253,7 +266,7 @@ def test_what_sympy_imports_late_costs_no_recording():
         "    [f(torch.ones(n, 4)) for n in (14, 9, 16, 13, 17, 20)]\n"
         "    print(f.stats.replays)"
     )
-    assert printed_by(code) == ["2"] * 2
+    assert printed_by(code) == ["3"] * 2
 
 
 def fill_the_rest(x):

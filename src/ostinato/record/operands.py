@@ -24,6 +24,7 @@ from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.c_calls import CCalls
 from ostinato.record.hooks import PythonHooks
 from ostinato.record.scalars import constructors, extrema, numbers, proxies
+from ostinato.record.scalars.messages import Messages
 from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
@@ -67,6 +68,7 @@ class Operands:
     ) -> None:
         self.tape, self.code_profile = tape, c_calls.code_profile
         self.c_calls, self.identities, self.seeding = c_calls, identities, seeding
+        self._messages = Messages(tape)
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
         slots = Slots(frame, site.first, site.count)
@@ -88,6 +90,10 @@ class Operands:
             case Action.ADD, [*owner, log, more] if type(log) is list:
                 if kinds.find_in_class(type(more), "__radd__") or any(map(_sees_stores, owner)):
                     self.c_calls.hands_over([log, *log])
+            case Action.FORMAT, _:
+                self._messages.format(frame.f_code, slots)
+            case Action.MESSAGE | Action.VARIABLES, _:
+                self._messages.read(frame.f_code if site.action is Action.MESSAGE else None)
             case Action.CALLER, [callee] if type(callee) is types.FrameType:
                 self._require_inside(callee, 1)
 

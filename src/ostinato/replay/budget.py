@@ -29,6 +29,9 @@ MAX_LOSS, MAX_LOST_CALLS = SECOND / 100, 32
 #: Guards that fail within this much work are never a reason to drop an entry.
 FREE_MISS = 1
 
+#: Calls are rare if there are this many replays for each, and no more than this many in a burst.
+RARE, BURST = 8, 4
+
 # The work of each thing that is counted: in an eager call,
 _OPERATOR, _EVENT, _ELEMENT = 4, 0.1, 0.001
 # in a recording,
@@ -90,7 +93,7 @@ class Account:
         self._most_operators = self._most_events = 0
         self._growth = self._promised = 0.0
         self._has_compiled = False
-        self._wasted = 0.0
+        self._wasted = self._spare_calls = 0.0
 
     @property
     def allowance(self) -> float:
@@ -153,8 +156,16 @@ class Account:
         if not self._has_compiled:
             self._has_compiled, self._growth, self._promised = True, self.debt, 0.0
 
-    def replayed(self, saved: float) -> None:
-        """Credit the work that some replays have saved."""
+    def passes_over(self) -> bool:
+        """Return whether a call is too rare to be recorded while there is this much debt."""
+        if self.debt <= process.allowance / 2 or self._spare_calls < 1:
+            return False
+        self._spare_calls -= 1
+        return True
+
+    def replayed(self, calls: int, saved: float) -> None:
+        """Credit some replays, and the work that they have saved."""
+        self._spare_calls = min(self._spare_calls + calls / RARE, BURST)
         self._growth, self._promised = self._growth + self._promised, 0.0
         self.lose(-saved)
         self._repay(SAVED_SHARE * saved)

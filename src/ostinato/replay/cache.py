@@ -32,6 +32,7 @@ MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
 _MAX_SIGHTINGS = 4096
 _BUSY = Refusal("another thread was being recorded", warns=False)
 _NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
+_RARE = Refusal("calls of its kind were too rare to repay a recording", warns=False)
 _DEAR_EXITS = Refusal("a replay exited too late for a second one to gain anything", warns=False)
 
 _log = logging.getLogger("ostinato")
@@ -136,6 +137,9 @@ class Cache:
             return self._eagerly(_NEW, args, kwargs)
         if not self.strict and exited and not pays_to_follow(exited):
             return self._eagerly(_DEAR_EXITS, args, kwargs)
+        self._settle()
+        if not self.strict and self.account.passes_over():
+            return self._eagerly(_RARE, args, kwargs)
         if not self.strict and (refusal := self._unaffordable(args, kwargs, exited)):
             return self._eagerly(self._back_off(backoff, refusal, length=0), args, kwargs)
         current = recording_lock.current
@@ -165,7 +169,7 @@ class Cache:
         if replays := self.replays - self._replays_seen:
             self._replays_seen += replays
             entries = self.entries[:]
-            self.account.replayed(replays * entries[0].saves if entries else 0.0)
+            self.account.replayed(replays, replays * entries[0].saves if entries else 0.0)
             for entry in entries:
                 entry.exits = 0
         if not self.account.debt:
@@ -175,7 +179,6 @@ class Cache:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]
     ) -> Refusal | None:
         """Return why this call is not worth recording, if it is not."""
-        self._settle()
         account, forks = self.account, self._forks
         if account.room(forks.in_loops) > 0:
             return None

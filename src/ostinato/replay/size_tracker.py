@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from ostinato.diagnostics import Refusal, refusal_for
 from ostinato.ir import recipe as r
@@ -13,6 +15,8 @@ from ostinato.record.sizes.probes import Site, selections
 
 #: Two sizes are usual, as an epoch's last batch is short, and each gets code of its own.
 DISTINCT_SIZES = 3
+#: A call with this many steps of Python is dear to record, so two first sizes can be enough.
+DEAR_EVENTS = 20_000
 #: A size may equal another by chance, which ties them; a later one will not.
 ATTEMPTS = 3
 _MAX_FAMILIES, _MAX_SYMBOLIC = 16, 16
@@ -20,6 +24,15 @@ _MAX_FAMILIES, _MAX_SYMBOLIC = 16, 16
 _SYMBOLIC_RUN = "ostinato.record.sizes.guarded"
 
 Dimensions = dict[r.Slot, set[int]]
+
+
+class _Argument(NamedTuple):
+    """What is kept of an argument, which must not be held."""
+
+    #: A tensor's dtype and rank, a number's value, or else the type.
+    kind: Any
+    address: int
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass
@@ -46,12 +59,29 @@ class SizeTracker:
         #: Why some size that keeps changing cannot be symbolic.
         self.obstacle: Refusal | None = None
         self._families: list[_Family] = []
+        #: The arguments of the last two calls, until one has been recorded.
+        self._calls: list[dict[Any, _Argument]] = []
+
+    def note_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Note the arguments of a call that is about to run, in case it is only watched."""
+        self._calls = [] if self._families else [*self._calls[-1:], _arguments(args, kwargs)]
+
+    def _watched_sizes(self, recorder: GuardedRecorder) -> dict[r.Slot, tuple[int, ...]]:
+        """Return the sizes of the arguments in the call before, if it differed in nothing else."""
+        if len(self._calls) < 2 or not recorder.walk:
+            return {}
+        before, now = ({key: x.kind for key, x in call.items()} for call in self._calls)
+        if before != now:
+            return {}
+        tracked = {key: recorder.walk.by_id.get(x.address) for key, x in self._calls[1].items()}
+        slots = {key: recorder.slots[x] for key, x in tracked.items() if x in recorder.slots}
+        return {slots[key]: x.sizes for key, x in self._calls[0].items() if key in slots}
 
     def generalised(
         self, recorder: GuardedRecorder, recording: Recording | None, fn: Callable[..., Any]
     ) -> Recording | None:
         """Note a new recording. Return it with symbolic sizes, if some keep changing."""
-        dimensions, sites = self._changing(recording) if recording else ({}, set())
+        dimensions, sites = self._changing(recording, recorder) if recording else ({}, set())
         if not (recording and (dimensions or sites)):
             return None
         recorder.tape.meter.symbolic_runs += 1
@@ -71,13 +101,21 @@ class SizeTracker:
         self.obstacle = obstacle
         return symbolic
 
-    def _changing(self, recording: Recording) -> tuple[Dimensions, set[Site]]:
+    def _changing(
+        self, recording: Recording, recorder: GuardedRecorder
+    ) -> tuple[Dimensions, set[Site]]:
         """Note a recording's sizes. Return the dimensions and selections that need symbols."""
         steps = recording.recipe.before
         tensors = [step for step in steps if type(step) is r.TensorIs]
         sizes = dict(enumerate(step.type.sizes for step in tensors))
-        family = self._family(_outline(recording), sizes)
-        counts = _counts(recording)
+        watched, counts, enough = self._watched_sizes(recorder), _counts(recording), DISTINCT_SIZES
+        first = {at: watched.get(step.of, sizes[at]) for at, step in enumerate(tensors)}
+        family = self._family(_outline(recording), first)
+        if first != sizes:
+            family.shapes.add((*first.values(), *map(tuple, counts.values())))
+            # What a call changes may include a number that only a second recording would find.
+            if recorder.frames.events > DEAR_EVENTS and not recorder.code_profile.shares_state:
+                enough = 2
         sites = set()
         for site, found in counts.items():
             pairs = enumerate(zip(found, family.first_counts.setdefault(site, found)))
@@ -91,7 +129,7 @@ class SizeTracker:
             if now != family.first[slot]:
                 dims = (dim for dim, size in enumerate(now) if size != family.first[slot][dim])
                 family.varying.setdefault(slot, set()).update(dims)
-        if len(family.shapes) < DISTINCT_SIZES or family.failures >= ATTEMPTS:
+        if len(family.shapes) < enough or family.failures >= ATTEMPTS:
             return {}, set()
         if family.successes >= _MAX_SYMBOLIC:
             return {}, set()
@@ -120,6 +158,20 @@ def _counts(recording: Recording) -> dict[Site, list[int]]:
         sizes = found.setdefault((node.op, node.source), [])
         sizes += [size for result in node.results if result for size in result.type.sizes]
     return found
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, _Argument]:
+    """Return the arguments by their places. The values of a batch in a dict count too."""
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    for place, batch in list(given.items()):
+        if type(batch) is dict:
+            given |= {(place, key): x for key, x in batch.items() if type(key) is str}
+    return {
+        place: _Argument((x.dtype, x.dim()), id(x), tuple(x.shape))
+        if type(x) is torch.Tensor and not x.is_nested
+        else _Argument(x if type(x) in (int, float) else id(type(x)), 0)
+        for place, x in given.items()
+    }
 
 
 def _outline(recording: Recording) -> list[Any]:

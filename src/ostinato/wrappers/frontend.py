@@ -30,6 +30,7 @@ class JitFrontend(Frontend):
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
+        self._sizes.note_arguments(args, kwargs)
         recorder = recording_lock.current.recorder = self._new_recorder()
         recorder.tape.meter = meter
         try:

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ostinato.diagnostics import Unsupported
+from ostinato.record.bytecode import messages
 from ostinato.record.bytecode.additions import is_addition
 from ostinato.record.bytecode.stack import positions_in, variable_count
 
@@ -28,6 +29,9 @@ class Action(enum.Enum):
     CONVERT = enum.auto()  # what a method such as `__float__` returns to C
     COMPUTE = enum.auto()  # the operands of arithmetic or of a comparison
     ADD = enum.auto()  # the two sides of `+=`, above the owner of the left if that is an attribute
+    FORMAT = enum.auto()  # the value of a field of a message, above the text that comes before it
+    MESSAGE = enum.auto()  # nothing: the variable of a message is about to be read
+    VARIABLES = enum.auto()  # nothing: any variable of any frame may be about to be read
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +73,8 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
     fixed = _FIXED | _COMPUTING if with_arithmetic else _FIXED
     prefixes, below = [], variable_count(code)
     positions = positions_in(code)
+    found = list(messages.fields_in(positions))
+    fields, variables = {at: slots for at, slots, _ in found}, {name for *_, name in found}
     for at, position in enumerate(positions):
         step = position.instruction
         name, arg, top = step.opname, step.arg or 0, below + position.depth
@@ -92,6 +98,12 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
         elif name in fixed:
             action, count = fixed[name]
             site = Site(action, top - count, count)
+        elif slots := fields.get(step.offset):
+            site = Site(Action.FORMAT, below + slots.start, len(slots))
+        elif variables and messages.may_read(step, variables):
+            site = Site(Action.MESSAGE, 0, 0)
+        elif type(step.argval) is str and step.argval == "f_locals":
+            site = Site(Action.VARIABLES, 0, 0)
         if site:
             sites |= dict.fromkeys(prefixes, site)
         prefixes = []
