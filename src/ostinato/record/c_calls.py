@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+import numpy
 import torch
 
 from ostinato._torch import allowed
@@ -20,6 +21,7 @@ from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.walk import Walk
 
 _UNCOUNTED = 1 << 40
+_NUMPY_GENERATOR = numpy.random.rand.__self__  # type: ignore[attr-defined]
 #: For each function that reads the thread's state, one that a guard can ask.
 _AMBIENT: dict[Any, Callable[[], Any]] = {
     **{same: same for same in (threading.get_ident, sys.getrecursionlimit, sys.exception)},
@@ -91,6 +93,14 @@ class CCalls:
             tracked = self._walk and self._walk.by_id.get(id(thing))
             if tracked and type(thing) is list and not tracked.whole:
                 self.code_profile.finds(thing)
+
+    def require_own_generator(self, thing: Any) -> None:
+        """Refuse a call on a generator from before the call now, and not only once it has moved."""
+        if thing is _NUMPY_GENERATOR:
+            raise obstacles.draws()
+        if self._walk and (tracked := self._walk.by_id.get(id(thing))):
+            if kinds.stream_state(thing):
+                raise obstacles.draws(tracked.path)
 
     def require_unshared(self, frame: FrameType, thing: Any) -> None:
         """Refuse the use of a lock that other threads may have.

@@ -115,6 +115,8 @@ class Operands:
         if callee is outer and self._seeds(callee, args):
             _replace_numbers(slots, numbers.real)
             return
+        if args and calls.home_of(callee) == "numpy" and kinds.is_cython(callee):
+            self.c_calls.require_own_generator(args[0])
         if type(callee) in _UFUNCS:
             self.c_calls.asked[_numpy_error_state] = None
         if self.tape.proxies:

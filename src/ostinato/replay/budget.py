@@ -33,7 +33,7 @@ FREE_MISS = 1
 RARE, BURST = 8, 4
 
 # The work of each thing that is counted: in an eager call,
-_OPERATOR, _EVENT, _ELEMENT = 4, 0.1, 0.001
+OPERATOR, _EVENT, _ELEMENT = 4, 0.1, 0.001
 # in a recording,
 _RECORDING, _SEEN_OPERATOR, _NODE, _SEEN_EVENT, _OBJECT = 5000, 40, 80, 12, 70
 # in a symbolic run, besides that of its recording,
@@ -84,7 +84,7 @@ class Account:
     """
 
     def __init__(self) -> None:
-        self.debt = 0.0
+        self.debt = self.spent = 0.0
         #: The work of failed guards and exits, less what replays have saved.
         self.loss = 0.0
         #: The work of the call that was last recorded, which eager calls are taken to repeat.
@@ -135,7 +135,7 @@ class Account:
         """Charge for a recording. Unless it `is_whole`, the meter saw only a part of the call."""
         operators, events = meter.operators, meter.events
         eager, replayed = _on_elements(meter.nodes)
-        eager += _OPERATOR * max(operators, 1) + _EVENT * events
+        eager += OPERATOR * max(operators, 1) + _EVENT * events
         if not is_whole:
             eager = max(eager, self.call.eager, meter.objects, _UNSEEN_CALL)
         recording = _RECORDING + _SEEN_OPERATOR * operators + _NODE * len(meter.nodes)
@@ -143,6 +143,7 @@ class Account:
         self.call = Work(eager, recording, replayed)
         symbolic = meter.symbolic_runs * (recording + _SYMBOLIC_OPERATOR * operators)
         self.debt += recording + symbolic
+        self.spent += recording + symbolic
         self._symbolic += symbolic
         self._largest = max(self._largest, recording)
         self._most_operators = max(self._most_operators, operators)
@@ -153,6 +154,7 @@ class Account:
         work = compile_work(recording, steps)
         self._promised += 2 * (2 * self.call.recording + work)
         self.debt += work
+        self.spent += work
         if not self._has_compiled:
             self._has_compiled, self._growth, self._promised = True, self.debt, 0.0
 
@@ -196,7 +198,7 @@ class Account:
 def known_work(graph: Graph) -> Work:
     """Return the work of a call whose graph is known without recording it."""
     eager, replayed = _on_elements(graph.nodes)
-    return Work(eager + _OPERATOR * len(graph.nodes), 0.0, replayed)
+    return Work(eager + OPERATOR * len(graph.nodes), 0.0, replayed)
 
 
 def compile_work(recording: Recording, steps: int) -> float:

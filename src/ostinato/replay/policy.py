@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ostinato.record.tape import MAX_OPERATORS
+from ostinato.replay.budget import ALLOWANCE, SECOND
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class RegionPolicy:
     cold_operators: int = 0
     #: Whether cold code is followed into the user's functions, in search of loops.
     explores: bool = False
+    #: The work that all the regions may spend before they have repaid any.
+    allowance: float = 3 * SECOND
 
     def runs_before_recording(self, operators: int) -> int:
         return self.cold_runs + self.cold_operators // operators
@@ -57,4 +60,4 @@ class RegionPolicy:
 #: The user has said that a wrapped function is hot.
 WRAPPED = RegionPolicy()
 #: Nobody has said what is hot, so code must have cost a good part of what compiling it will.
-AUTO = RegionPolicy(hot_runs=20, cold_runs=60, cold_operators=20_000, explores=True)
+AUTO = RegionPolicy(hot_runs=20, cold_runs=60, cold_operators=20_000, explores=True, allowance=ALLOWANCE)

@@ -58,11 +58,8 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
     for tracked, state in walk.streams:
         read_state = kinds.stream_state(tracked.thing)
         if read_state and read_state(tracked.thing) != state:
-            raise walk.refusal(
-                tracked,
-                f"it draws from {tracked.path}, a generator that a replay would not move",
-                "Draw with torch, or draw outside the function and pass the result in as a tensor.",
-            )
+            refusal = obstacles.draws(tracked.path).refusal
+            raise walk.refusal(tracked, refusal.reason, refusal.advice)
     for tracked, position in walk.iterators.items():
         if iterators.position(tracked.thing) != position:
             raise _advanced(walk, tracked)

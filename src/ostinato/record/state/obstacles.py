@@ -15,6 +15,13 @@ def impure_call(function: Any) -> Unsupported:
     return Unsupported(f"it calls {describe(function)}(), which a replay would not", advice=MOVE_IT)
 
 
+def draws(generator: str = "numpy.random") -> Unsupported:
+    return Unsupported(
+        f"it draws from {generator}, a generator that a replay would not move",
+        advice="Draw with torch, or draw outside the function and pass the result in as a tensor.",
+    )
+
+
 def advances(iterator: TrackedObject) -> Unsupported:
     return Unsupported(
         f"it can advance the iterator {iterator.path}, which a replay would not",

@@ -66,6 +66,7 @@ class Kept(NamedTuple):
     """A statement, or the head of one, that stays Python."""
 
     statement: ast.stmt
+    #: The block that runs as often as it does, which for a loop is its own body.
     block: Block
     #: Its work outside regions and the calls that are entered.
     work: Work
@@ -138,12 +139,11 @@ class Planner:
 
     def work_of(self, node: Any) -> Work:
         """Return what one run of a statement or an expression does."""
-        works = [_total(map(_per_visit, self._head(node)))]
+        turns = (self._turns(node) or 1) if isinstance(node, syntax.LOOPS) else 1
+        works = [_total(map(_per_visit, self._head(node)), turns)]
         for block in syntax.blocks_of(node):
             is_body = isinstance(node, syntax.LOOPS) and block is node.body
-            works.append(
-                _total(map(self.work_of, block), (self._turns(node) or 1) if is_body else 1)
-            )
+            works.append(_total(map(self.work_of, block), turns if is_body else 1))
         return _total(works)
 
     def _middle(self, statements: Sequence[ast.stmt]) -> ast.stmt:
@@ -219,7 +219,8 @@ class Planner:
         is_own = not syntax.blocks_of(statement) or statement in self._blocked
         reason = reason if is_own else next((t.blocker for t in head if t.blocker), None)
         if head:
-            self._plan.kept.append(Kept(statement, block, Work(*left), reason))
+            counted = statement.body if isinstance(statement, syntax.LOOPS) else block
+            self._plan.kept.append(Kept(statement, counted, Work(*left), reason))
         for inner in syntax.blocks_of(statement):
             self._block(inner)
 
@@ -239,7 +240,7 @@ class Planner:
             return work
         own = [t for span, t in self.tallies_in(span_of(node)) if span.end == span_of(node).end]
         called = _total(map(_per_visit, own))
-        if isinstance(node, ast.Call) and (called.operators >= LEAST_OPERATORS or called.replays):
+        if isinstance(node, ast.Call) and any(t.most >= LEAST_OPERATORS for t in own):
             self._plan.entered[node] = called
             taken.append(called)
         return _total(taken)

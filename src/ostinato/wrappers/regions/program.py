@@ -21,6 +21,7 @@ from ostinato.wrappers.regions.outline import is_region
 from ostinato.wrappers.regions.planner import LEAST_OPERATORS
 from ostinato.wrappers.regions.region import Region
 from ostinato.wrappers.regions.source import Key, key_of
+from ostinato.wrappers.regions.spending import SharedAccount
 from ostinato.wrappers.regions.survey import Survey
 from ostinato.wrappers.regions.syntax import Span
 from ostinato.wrappers.regions.tallies import Tallies
@@ -51,6 +52,7 @@ class Regions:
     def __init__(self, policy: RegionPolicy) -> None:
         self.policy, self.tallies, self.lock = policy, Tallies(), new_lock()
         self.units: list[Unit] = []
+        self.account = SharedAccount(policy.allowance, self._active)
         self._retired_replays = self._explored = 0
         #: By the id of its code, which it holds: a function's unit, or None if it can have none.
         self._known: dict[int, tuple[CodeType, Unit | None]] = {}
@@ -59,8 +61,7 @@ class Regions:
     @property
     def replays(self) -> int:
         """How many times a region has replayed."""
-        active = (region for unit in self.units for region in list(unit.active.values()))
-        return self._retired_replays + sum(region.replays for region in active)
+        return self._retired_replays + sum(region.replays for region in self._active())
 
     @property
     def is_surveying(self) -> bool:
@@ -123,15 +124,21 @@ class Regions:
         if not variables.can_be_rewritten:
             return None
         self.units.append(unit := Unit(self, variables))
+        self.account.gated(len(unit.gating.runs))
         if unit.key in self.tallies.places:
             unit.replan()
         return unit
 
     def survey(self, frame: FrameType, is_over: Callable[[Survey, Span], bool]) -> None:
         """Survey this thread from where `frame` is, and then plan again."""
+
+        def when_over() -> None:
+            self.account.surveyed(survey.events)
+            self.replan(survey.keys)
+
         if not is_being_recorded():
             _log.debug("surveying from %s:%d", frame.f_code.co_filename, frame.f_lineno)
-            survey = Survey(self.tallies, is_over, lambda: self.replan(survey.keys), _replayed)
+            survey = Survey(self.tallies, is_over, when_over, _replayed)
             _surveying.survey = survey
             survey.start([frame])
 
@@ -145,7 +152,12 @@ class Regions:
                     refusal_for(error, "the planning of regions")
 
     def retire(self, regions: Iterable[Region]) -> None:
-        self._retired_replays += sum(region.replays for region in regions)
+        for region in regions:
+            self._retired_replays += region.replays
+            self.account.retire(region)
+
+    def _active(self) -> list[Region]:
+        return [region for unit in self.units for region in list(unit.active.values())]
 
     def _new_unit(self, code: CodeType, scope: dict[str, Any]) -> Unit | None:
         file = code.co_filename

@@ -33,6 +33,7 @@ DECLINED: Any = object()
 #: A region is judged once it has declined this many calls, and again each time that doubles.
 _FIRST_JUDGEMENT = 32
 _SURVEYED = Refusal("it was being surveyed", warns=False)
+_OVER_BUDGET = Refusal("the regions had spent their budget", warns=False)
 _NO_ARRAY = Refusal("it works on a NumPy array that torch cannot share", warns=False)
 
 
@@ -48,7 +49,8 @@ class Region:
         """It declines its first `wait` calls, so that only code that stays hot is compiled."""
         self.unit, self.cut, self.work = unit, cut, work
         self.cache: Cache | None = None
-        self.waited = self.declined = 0
+        #: The calls that ran in place: before it was hot, since, and through no fault of its own.
+        self.waited = self.declined = self.excused = 0
         self.has_failed = False
         self._wait, self._next_judgement = wait, _FIRST_JUDGEMENT
         self._last_failure = Failure(Refusal("it seldom replays", warns=False))
@@ -107,9 +109,9 @@ class Region:
     def decline(self, *args: Any) -> Any:
         """Count a call that runs in place, and give up if most do."""
         self.declined += 1
-        if self.declined >= self._next_judgement:
+        if self.declined - self.excused >= self._next_judgement:
             self._next_judgement *= 2
-            if self.declined > 2 * self.replays:
+            if self.declined - self.excused > 2 * self.replays:
                 self._fail(self._last_failure)
         return DECLINED
 
@@ -136,7 +138,7 @@ class Region:
 
     def _start(self) -> Callable[..., Any] | None:
         self.waited += 1
-        if self.waited <= self._wait or self.has_failed:
+        if self.waited <= self._wait or self.has_failed or not self.unit.regions.account.has_room():
             return None
         try:
             name = f"{self.unit.name}, from line {self.source.line}"
@@ -186,9 +188,11 @@ class _Frontend(JitFrontend):
         self._stack: list[tuple[Key, Span]] = []
 
     def obstacle(self) -> Refusal | None:
-        if self._region.unit.regions.is_surveying:
-            return _SURVEYED
-        refusal = super().obstacle()
+        region, regions = self._region, self._region.unit.regions
+        refusal = _SURVEYED if regions.is_surveying else super().obstacle()
+        if not refusal and region.is_compiled and not regions.account.has_room():
+            refusal = _OVER_BUDGET
+        region.excused += bool(refusal)
         return refusal and replace(refusal, warns=False)
 
     def record(

@@ -36,9 +36,7 @@ MAX_EVENTS = 150_000
 
 TOO_LONG = Refusal("it runs too long for one region", warns=False)
 _USES_ARRAY = Refusal("it works on a NumPy array", advice="Keep that data in tensors.", warns=False)
-_DRAWS = Refusal(
-    "it draws from NumPy's generator, which a replay would not move", advice="Draw with torch."
-)
+_DRAWS = obstacles.draws().refusal
 _HANDS_OVER = Refusal("it hands a tensor's memory to NumPy", advice=obstacles.MOVE_IT)
 #: The recorder allows these where it can see their operands.
 _SEEN_THROUGH = (id, vars, dir, globals, warnings.warn)
@@ -241,6 +239,7 @@ class Survey:
             tally.events += now[4] - since[4] + 1
             if now[:4] != since[:4]:
                 tally.operators += now[0] - since[0]
+                tally.most = max(tally.most, now[0] - since[0])
                 tally.torch_calls += now[1] - since[1]
                 tally.nodes += now[2] - since[2]
                 tally.backwards += now[3] - since[3]

@@ -19,6 +19,8 @@ class Tally:
     #: Calls of torch's operators from Python, and calls of any of torch's C functions.
     operators: int = 0
     torch_calls: int = 0
+    #: The most operators in one visit.
+    most: int = 0
     #: The nodes that autograd made, and the backward passes that it ran.
     nodes: int = 0
     backwards: int = 0

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _GROWTH = 8
 #: A survey that has met tensors goes on for this many events, to see what is around a short loop.
 _LEAST_EVENTS = 6_000
+#: A statement with more events than this runs some function that is written in Python.
+_CALLEE = 4
 #: After this many runs with no tensor work, a loop runs ungated though some branch is yet to run.
 _DORMANT = 1_000
 
@@ -44,6 +46,8 @@ class Unit:
         self._counters = [Counter(self.gates, f"due{at}", hot) for at in range(len(blocks))]
         self._numbers = {block[0]: at for at, block in enumerate(blocks)}
         self._planner = Planner(variables, regions.tallies, self.runs)
+        self._visits = [0] * len(blocks)
+        self._suspected: set[Counter] = set()
         self.plan = Plan()
         self.active: dict[Cut, Region] = {}
         loops = (n for n in syntax.walk(self.gating.body) if isinstance(n, syntax.LOOPS))
@@ -79,6 +83,7 @@ class Unit:
             self.active[cut] = earlier.pop(cut) if cut in earlier else Region(self, cut, work, wait)
         self.regions.retire(earlier.values())
         self._set_gates()
+        self._put_off_surveys()
 
     def cut_again(self, region: Region, failure: Failure) -> None:
         """Replace a region that does not replay by smaller ones."""
@@ -99,6 +104,7 @@ class Unit:
         around = [counter for b, counter in blocks if span_of(b[0], b[-1]).covers(span)]
         hot = [counter for counter in around if counter.runs >= self.regions.policy.hot_runs]
         if hot and not any(tally.operators for _, tally in self._planner.tallies_in(span)):
+            self._suspected.add(hot[-1])
             hot[-1].wake_at(0)
         return bool(hot)
 
@@ -145,20 +151,37 @@ class Unit:
         counter.count_waking()
         runs, span = counter.runs, span_of(block[0], block[-1])
         counter.wake_at(_GROWTH * runs)
-        if self.regions.is_surveying or not self._needs_survey(block, runs):
+        if self.regions.is_surveying or not self._needs_survey(number):
+            self._set_gates()
             return
+        least = 0 if self._visits[number] else _LEAST_EVENTS
 
         def is_over(survey: Survey, now: Span) -> bool:
             has_ended = counter.runs > runs or not span.covers(now)
-            return has_ended and not 0 < survey.operators < survey.events < _LEAST_EVENTS
+            return has_ended and not 0 < survey.operators < survey.events < least
 
         self.regions.survey(sys._getframe(1), is_over)
 
-    def _needs_survey(self, block: Block, runs: int) -> bool:
-        """Return whether a block may be doing tensor work of which nothing is known."""
-        if any(
-            cut.span.covers(span_of(block[0], block[-1])) and not cut.rare for cut in self.active
-        ):
+    def _put_off_surveys(self) -> None:
+        """Count a survey for each block that it has passed through, whichever block began it."""
+        for number, (block, counter) in enumerate(zip(self.gating.blocks, self._counters)):
+            tallies = self._planner.tallies_in(span_of(block[0], block[-1]))
+            if (visits := sum(tally.visits for _, tally in tallies)) > self._visits[number]:
+                self._visits[number] = visits
+                self._suspected.discard(counter)
+                counter.wake_at(_GROWTH * max(counter.runs, self.regions.policy.hot_runs))
+
+    def _needs_survey(self, number: int) -> bool:
+        """Return whether a block may be doing tensor work of which nothing is known.
+
+        Once it has been surveyed, that can only be in a callee that has no gates.
+        """
+        block = self.gating.blocks[number]
+        covered = [cut for cut in self.active if cut.span.covers(span_of(block[0], block[-1]))]
+        if covered and not any(cut.rare for cut in covered):
             return False
-        is_first = runs <= self.regions.policy.hot_runs
-        return not (is_first and any(self._planner.tallies_in(span_of(block[0], block[-1]))))
+        if not self._visits[number] or self._counters[number] in self._suspected:
+            return True
+        if self.regions.policy.explores:  # The sampler finds such a callee at less cost.
+            return False
+        return any(kept.block is block and kept.work.events > _CALLEE for kept in self.plan.kept)
