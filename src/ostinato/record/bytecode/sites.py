@@ -1,5 +1,6 @@
 """Finds the instructions whose operands the recorder must see, and stops at each as it runs."""
 
+import dis
 import enum
 import functools
 import sys
@@ -28,6 +29,7 @@ class Action(enum.Enum):
     CALLER = enum.auto()  # a frame, whose `f_back` is read
     CONVERT = enum.auto()  # what a method such as `__float__` returns to C
     COMPUTE = enum.auto()  # the operands of arithmetic or of a comparison
+    TEST = enum.auto()  # what a branch depends on
     ADD = enum.auto()  # the two sides of `+=`, above the owner of the left if that is an attribute
     FORMAT = enum.auto()  # the value of a field of a message, above the text that comes before it
     MESSAGE = enum.auto()  # nothing: the variable of a message is about to be read
@@ -55,6 +57,10 @@ _COMPUTING = {
     **dict.fromkeys(("UNARY_NEGATIVE", "UNARY_INVERT"), (Action.COMPUTE, 1)),
     **dict.fromkeys(("BINARY_SLICE", "STORE_SLICE"), (Action.COMPUTE, 3)),
 }
+_TESTS = [name for name in dis.opmap if "IF_TRUE" in name or "IF_FALSE" in name]
+_COMPUTING |= dict.fromkeys(["TO_BOOL"] if "TO_BOOL" in dis.opmap else _TESTS, (Action.TEST, 1))
+#: From Python 3.13, this bit of a comparison's argument turns its result into a `bool`.
+_TO_BOOL = 16 * ("TO_BOOL" in dis.opmap)
 _CONVERSIONS = ("__float__", "__int__", "__index__", "__complex__", "__hash__")
 _CALL = "PRECALL" if sys.version_info < (3, 12) else "CALL"
 
@@ -68,7 +74,7 @@ IDLE: Any = (0).__init__  # type: ignore[misc]
 
 @functools.lru_cache(maxsize=1 << 12)
 def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site]:
-    """Return the sites of `code` by their offsets."""
+    """Return the sites of `code` by their offsets. Only a survey needs arithmetic and branches."""
     sites: dict[int, Site] = {}
     fixed = _FIXED | _COMPUTING if with_arithmetic else _FIXED
     prefixes, below = [], variable_count(code)
@@ -90,7 +96,9 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
             site = Site(Action.CALLER, top - 1, 1)
         elif name == "RETURN_VALUE" and code.co_name in _CONVERSIONS:
             site = Site(Action.CONVERT, top - 1, 1)
-        elif is_addition(step):
+        elif with_arithmetic and name == "COMPARE_OP" and arg & _TO_BOOL:
+            site = Site(Action.TEST, top - 2, 2)
+        elif is_addition(step) and not with_arithmetic:
             later = (each.instruction.opname for each in positions[at + 1 : at + 8])
             store = next((each for each in later if each.startswith("STORE")), "")
             count = 3 if store == "STORE_ATTR" else 2

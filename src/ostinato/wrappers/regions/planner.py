@@ -30,6 +30,11 @@ _NOT_OUTLINED = Refusal("it needs its own frame", warns=False)
 _NOT_RUN = Refusal("it has not been seen to run", warns=False)
 _LOOP = Refusal("it is a long or variable loop", warns=False)
 _HOLDS_REGIONS = Refusal("it holds regions of its own", warns=False)
+_NO_FORWARD = Refusal(
+    "its forward pass is in another region, or in Python",
+    advice="Move what stays Python out from between the forward pass and backward().",
+    warns=False,
+)
 _PASSES_ON = Refusal("it only calls another function", warns=False)
 _ARRAY = Refusal(
     "it turns a NumPy array into a tensor", advice="Put the array in a variable first.", warns=False
@@ -45,6 +50,11 @@ class Work(NamedTuple):
     backwards: int = 0
     events: int = 0
     replays: int = 0
+
+    @property
+    def weight(self) -> int:
+        """The operators, with those of the backward pass if it has one."""
+        return self.operators + (2 * self.nodes if self.backwards else 0)
 
 
 def _total(works: Iterable[Sequence[float]], times: float = 1) -> Work:
@@ -137,6 +147,10 @@ class Planner:
             if place[0].end <= span.end:
                 yield place
 
+    def may_hide_work(self, kept: Kept) -> bool:
+        """Return whether a statement calls a function with no operators, which may yet run some."""
+        return any(tally.callees and not tally.most for tally in self._head(kept.statement))
+
     def work_of(self, node: Any) -> Work:
         """Return what one run of a statement or an expression does."""
         turns = (self._turns(node) or 1) if isinstance(node, syntax.LOOPS) else 1
@@ -171,6 +185,8 @@ class Planner:
         run: Block = []
         for statement in block:
             reason = None if statement in self._fixed else self._obstacle(statement, block)
+            if not reason and statement not in self._fixed and self._lacks_forward(statement, run):
+                reason = _NO_FORWARD
             if reason or statement in self._fixed or self._must_start(statement, run, block):
                 self._finish(run, block)
                 run = []
@@ -181,6 +197,12 @@ class Planner:
             else:
                 run.append(statement)
         self._finish(run, block)
+
+    def _lacks_forward(self, statement: ast.stmt, run: Block) -> bool:
+        """Return whether a statement's backward pass is through a history from before its run."""
+        if not self.work_of(statement).backwards:
+            return False
+        return not any(self.work_of(each).nodes for each in (*run, statement))
 
     def _must_start(self, statement: ast.stmt, run: Block, block: Block) -> bool:
         """Return whether a statement can only be the first of a region."""
@@ -230,7 +252,8 @@ class Planner:
             self._take(*self._fixed[node], block)
             return self._fixed[node][1]
         work = self.work_of(node)
-        if work.operators >= LEAST_OPERATORS and not self._obstacle(node, block):
+        lacks_forward = work.backwards and not work.nodes
+        if work.operators >= LEAST_OPERATORS and not (lacks_forward or self._obstacle(node, block)):
             self._take(Cut((node,), conversions=self._conversions([node], block)), work, block)
             return work
         taken = [self._split(operand, block) for operand in operands_of(node)]
@@ -240,7 +263,9 @@ class Planner:
             return work
         own = [t for span, t in self.tallies_in(span_of(node)) if span.end == span_of(node).end]
         called = _total(map(_per_visit, own))
-        if isinstance(node, ast.Call) and any(t.most >= LEAST_OPERATORS for t in own):
+        is_only_backward = lacks_forward and not any(tally.callees for tally in own)
+        has_work = any(tally.most >= LEAST_OPERATORS for tally in own) and not is_only_backward
+        if isinstance(node, ast.Call) and has_work:
             self._plan.entered[node] = called
             taken.append(called)
         return _total(taken)

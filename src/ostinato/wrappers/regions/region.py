@@ -22,7 +22,7 @@ from ostinato.wrappers.regions.gates import Frame
 from ostinato.wrappers.regions.outline import Cut, is_region, outline
 from ostinato.wrappers.regions.planner import Failure, Work
 from ostinato.wrappers.regions.source import Key, key_of
-from ostinato.wrappers.regions.syntax import Span
+from ostinato.wrappers.regions.syntax import Block, Span
 from ostinato.wrappers.regions.tallies import spans_in
 
 if TYPE_CHECKING:
@@ -45,23 +45,34 @@ def run(function: FunctionType, *tensors: Any) -> Any:
 class Region:
     """The gate of a region. It replays or records the region, or else leaves the work in place."""
 
-    def __init__(self, unit: "Unit", cut: Cut, work: Work, wait: int) -> None:
-        """It declines its first `wait` calls, so that only code that stays hot is compiled."""
-        self.unit, self.cut, self.work = unit, cut, work
+    def __init__(self, unit: "Unit", cut: Cut, work: Work, block: Block) -> None:
+        """It waits until `block` has run often enough, so that only hot code is compiled."""
+        self.unit, self.cut, self.work, self.block = unit, cut, work, block
         self.cache: Cache | None = None
-        #: The calls that ran in place: before it was hot, since, and through no fault of its own.
-        self.waited = self.declined = self.excused = 0
+        #: The calls that its cache has left to run in place, and those that were not its fault.
+        self.declined = self.excused = 0
         self.has_failed = False
-        self._wait, self._next_judgement = wait, _FIRST_JUDGEMENT
+        self._cold_runs = unit.regions.policy.runs_before_recording(work.weight)
+        self._next_judgement = _FIRST_JUDGEMENT
         self._last_failure = Failure(Refusal("it seldom replays", warns=False))
         self._arrays = cut.arrays
         self._statements = 0 if cut.is_expression else len(cut.nodes)
-        #: Answers a call, given the region's function and its tensors. Set with `_code`.
+        #: Answers a call, given the region's function and its tensors. Set with `code`.
         self.dispatch: Callable[..., Any] | None = None
+        self.code: CodeType
 
     @property
     def replays(self) -> int:
         return self.cache.replays if self.cache else 0
+
+    @property
+    def runs(self) -> int:
+        """How often its block has run, also before the region was made."""
+        return self.unit.runs(self.block)
+
+    @property
+    def is_hot(self) -> bool:
+        return self.runs > self._cold_runs
 
     @property
     def is_compiled(self) -> bool:
@@ -70,10 +81,6 @@ class Region:
     @property
     def source(self) -> Source:
         return Source(self.unit.file, self.cut.span.start[0])
-
-    @functools.cached_property
-    def code(self) -> CodeType:
-        return outline(self.unit.variables, self.cut, invocation)
 
     def __call__(self, frame: Frame) -> bool:
         """Do the region's work in `frame`, and return whether that was done."""
@@ -137,14 +144,13 @@ class Region:
         return next((at for name, at in needed if not invocation.is_bound(function, name)), None)
 
     def _start(self) -> Callable[..., Any] | None:
-        self.waited += 1
-        if self.waited <= self._wait or self.has_failed or not self.unit.regions.account.has_room():
+        if not self.is_hot or self.has_failed or not self.unit.regions.account.admits(self):
             return None
         try:
             name = f"{self.unit.name}, from line {self.source.line}"
             self.cache = Cache(_Frontend(self), policy.JIT, name, None)
             self.cache.stats.intercept = self._reported
-            self.code, self.waited = self.code, self.waited - 1
+            self.code = outline(self.unit.variables, self.cut, invocation)
         except Exception as error:
             self._fail(Failure(refusal_for(error, "the outliner")))
             return None
@@ -190,7 +196,7 @@ class _Frontend(JitFrontend):
     def obstacle(self) -> Refusal | None:
         region, regions = self._region, self._region.unit.regions
         refusal = _SURVEYED if regions.is_surveying else super().obstacle()
-        if not refusal and region.is_compiled and not regions.account.has_room():
+        if not refusal and region.is_compiled and not regions.account.admits(region):
             refusal = _OVER_BUDGET
         region.excused += bool(refusal)
         return refusal and replace(refusal, warns=False)

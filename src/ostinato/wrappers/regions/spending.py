@@ -10,8 +10,10 @@ from ostinato.wrappers.regions.region import Region
 
 # The work of surveying one event, and of gating one statement or expression.
 _SURVEYED_EVENT, _GATE = 5, 400
-#: Once the allowance is spent, the accounts are added up again at every so many questions.
-_QUESTIONS = 64
+#: A region waits while one that is this many times as heavy is not yet compiled.
+_LIGHT = 4
+#: A region that must wait is considered again after this many runs.
+_QUESTIONS = 8
 
 
 class SharedAccount:
@@ -19,7 +21,8 @@ class SharedAccount:
 
     def __init__(self, allowance: float, active: Callable[[], Iterable[Region]]) -> None:
         self._allowance, self._active = allowance, active
-        self._settled, self._refusals_left = 0.0, 0
+        self._settled = 0.0
+        self._refusals_left: dict[Region, int] = {}
 
     def surveyed(self, events: int) -> None:
         self._settled += _SURVEYED_EVENT * events
@@ -29,24 +32,35 @@ class SharedAccount:
 
     def retire(self, region: Region) -> None:
         self._settled += _debt(region)
+        self._refusals_left.pop(region, None)
 
     def has_room(self) -> bool:
-        """Return whether a region may be recorded. With none under way, there is twice the room."""
-        if self._refusals_left:
-            self._refusals_left -= 1
+        return self._settled + sum(map(_debt, self._active())) <= self._allowance
+
+    def admits(self, region: Region) -> bool:
+        """Return whether a region may be recorded now. The heaviest come first."""
+        if self._refusals_left.get(region):
+            self._refusals_left[region] -= 1
             return False
-        active = list(self._active())
-        is_first = not any(region.cache for region in active)
-        allowance = min(self._allowance, budget.process.allowance) * (1 + is_first)
-        if self._settled + sum(map(_debt, active)) > allowance:
-            self._refusals_left = _QUESTIONS
-        return not self._refusals_left
+        hot = [each for each in self._active() if each.is_hot]
+        if _weight(region) >= max(map(_weight, hot), default=0):
+            # Its own account is limit enough, unless others have come and gone before it.
+            is_admitted = self._settled <= 2 * self._allowance
+        else:
+            waiting = (_weight(each) for each in hot if not each.is_compiled)
+            is_admitted = _LIGHT * _weight(region) >= max(waiting, default=0) and self.has_room()
+        self._refusals_left[region] = 0 if is_admitted else _QUESTIONS
+        return is_admitted
+
+
+def _weight(region: Region) -> int:
+    return region.work.weight * region.runs
 
 
 def _debt(region: Region) -> float:
     cache = region.cache
     entries = cache.entries[:1] if cache else []
     saved = sum(region.replays * entry.saves for entry in entries)
-    eager = (region.waited + region.declined) * budget.OPERATOR * region.work.operators
+    eager = (region.runs - region.replays) * budget.OPERATOR * region.work.weight
     spent = cache.account.spent if cache else 0.0
     return spent - budget.SAVED_SHARE * saved - budget.EAGER_SHARE * eager

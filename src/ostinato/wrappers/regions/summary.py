@@ -26,7 +26,7 @@ def _operators(work: Work, trains: bool) -> int:
 
 def _regions(unit: Unit, trains: bool) -> Iterator[RegionSummary]:
     for cut, region in unit.active.items():
-        others = max(unit.runs(unit.plan.cuts[cut][1]) - region.replays, 0)
+        others = max(region.runs - region.replays, 0)
         operators, last = _operators(region.work, trains), cut.span.end[0]
         yield RegionSummary(
             unit.name, region.source, last, operators, region.replays, others, region.cache

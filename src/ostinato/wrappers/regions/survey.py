@@ -36,6 +36,11 @@ MAX_EVENTS = 150_000
 
 TOO_LONG = Refusal("it runs too long for one region", warns=False)
 _USES_ARRAY = Refusal("it works on a NumPy array", advice="Keep that data in tensors.", warns=False)
+_BRANCHES = Refusal(
+    "it branches on a tensor's value, now one way and now the other",
+    advice="torch.where can replace a branch.",
+    warns=False,
+)
 _DRAWS = obstacles.draws().refusal
 _HANDS_OVER = Refusal("it hands a tensor's memory to NumPy", advice=obstacles.MOVE_IT)
 #: The recorder allows these where it can see their operands.
@@ -68,6 +73,8 @@ class _Running:
     span: Span | None = None
     tally: Tally | None = None
     since: tuple[int, ...] = ()
+    #: Whether the place is a branch on a tensor's value, whose way is yet to be seen.
+    is_branching: bool = False
 
 
 class Survey:
@@ -188,6 +195,8 @@ class Survey:
             if top.code.is_watched and frame.f_code is not RUN_BACKWARD:
                 self._c_call(arg)
         else:
+            if top.is_branching:
+                self._move(top, is_visit=False)
             self._leave(top)
             if len(self._stack) == 1:
                 self.stop()
@@ -224,6 +233,11 @@ class Survey:
     def _move(self, running: _Running, is_visit: bool) -> None:
         """Follow a frame to the instruction that it has reached."""
         span = running.code.spans[running.frame.f_lasti // 2]
+        if running.is_branching and running.tally:
+            running.is_branching = False
+            running.tally.ways.add(running.frame.f_lasti)
+            if len(running.tally.ways) > 1:
+                self._block(_BRANCHES)
         if is_visit or span != running.span:
             now = self._counts()
             self._settle(running, now)
@@ -288,6 +302,9 @@ class Survey:
             self.stop()
         elif action is Action.ITERATE:
             top.tally.entries += 1
+        elif action is Action.TEST:
+            operands = Slots(frame, site.first, site.count).values
+            top.is_branching = any(type(each) in arrays.TENSORS for each in operands)
         elif action is Action.COMPUTE or action is Action.ITEM:
             self._operation(top, Slots(frame, site.first, site.count).values, action)
         elif action is Action.CALL and top.code.owner > Owner.TORCH:

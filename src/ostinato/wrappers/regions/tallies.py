@@ -32,6 +32,8 @@ class Tally:
     blocker: Refusal | None = None
     #: Whether the instruction itself turns a NumPy array into a tensor.
     converts: bool = False
+    #: The instructions that have come next, where this is a branch on a tensor's value.
+    ways: set[int] = field(default_factory=set)
     #: The functions outside torch that it led to.
     callees: set[Key] = field(default_factory=set)
 
@@ -59,11 +61,9 @@ class Tallies:
         if not (line := refusal.source):
             return set()
         places = [(key, *place) for key, table in self.places.items() for place in table.items()]
-        on_it = [
-            (key, tally)
-            for key, span, tally in places
-            if key[0] == line.file and span.start[0] == line.line
-        ]
+        around = [each for each in places if each[0][0] == line.file and line.line in each[1].lines]
+        shortest = min((len(span.lines) for _, span, _ in around), default=0)
+        on_it = [(key, tally) for key, span, tally in around if len(span.lines) == shortest]
         functions = {key for key, _ in on_it}
         leading = [(key, tally) for key, _, tally in places if tally.callees & functions]
         for _, tally in on_it + leading:

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 _GROWTH = 8
 #: A survey that has met tensors goes on for this many events, to see what is around a short loop.
 _LEAST_EVENTS = 6_000
-#: A statement with more events than this runs some function that is written in Python.
-_CALLEE = 4
 #: After this many runs with no tensor work, a loop runs ungated though some branch is yet to run.
 _DORMANT = 1_000
 
@@ -79,8 +77,7 @@ class Unit:
         self.plan = self._planner.plan(self.gating.body, fixed)
         earlier, self.active = self.active, {}
         for cut, (work, block) in self.plan.cuts.items():
-            wait = self.regions.policy.runs_before_recording(work.operators) - self.runs(block)
-            self.active[cut] = earlier.pop(cut) if cut in earlier else Region(self, cut, work, wait)
+            self.active[cut] = earlier.pop(cut) if cut in earlier else Region(self, cut, work, block)
         self.regions.retire(earlier.values())
         self._set_gates()
         self._put_off_surveys()
@@ -184,4 +181,5 @@ class Unit:
             return True
         if self.regions.policy.explores:  # The sampler finds such a callee at less cost.
             return False
-        return any(kept.block is block and kept.work.events > _CALLEE for kept in self.plan.kept)
+        kept = (each for each in self.plan.kept if each.block is block and not each.reason)
+        return any(map(self._planner.may_hide_work, kept)) and self.regions.account.has_room()
