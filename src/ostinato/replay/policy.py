@@ -60,4 +60,6 @@ class RegionPolicy:
 #: The user has said that a wrapped function is hot.
 WRAPPED = RegionPolicy()
 #: Nobody has said what is hot, so code must have cost a good part of what compiling it will.
-AUTO = RegionPolicy(hot_runs=20, cold_runs=60, cold_operators=20_000, explores=True, allowance=ALLOWANCE)
+AUTO = RegionPolicy(
+    hot_runs=20, cold_runs=60, cold_operators=20_000, explores=True, allowance=ALLOWANCE
+)

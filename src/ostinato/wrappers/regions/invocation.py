@@ -104,4 +104,5 @@ def as_operand(name: str, tensor: Tensor) -> Any:
 
 def _refuse(reason: str) -> None:
     if recorder := enclosing_recorder():
-        recorder.tape.refuse(reason)
+        with recorder.tape.working():
+            recorder.tape.refuse(reason)

@@ -18,6 +18,7 @@ from ostinato.wrappers.regions.variables import Variables, bound_by
 
 #: A region must run at least this many operators, or its gate and guards would cost as much.
 LEAST_OPERATORS = 3
+_EVENTS_PER_OPERATOR = 50
 #: The most that one statement of a region may do: operators, backward passes, and replays that
 #: regions of its callees already make.
 _MOST_OPERATORS, _MOST_BACKWARDS, _MOST_REPLAYS = 10_000, 3, 16
@@ -45,7 +46,7 @@ class Work(NamedTuple):
     """What one run of some code does. The fields are those of a `Tally`."""
 
     operators: int = 0
-    torch_calls: int = 0
+    torch_events: int = 0
     nodes: int = 0
     backwards: int = 0
     events: int = 0
@@ -53,8 +54,9 @@ class Work(NamedTuple):
 
     @property
     def weight(self) -> int:
-        """The operators, with those of the backward pass if it has one."""
-        return self.operators + (2 * self.nodes if self.backwards else 0)
+        """Its cost in operators, counting its backward pass and the Python that torch runs."""
+        backward = 2 * self.nodes if self.backwards else 0
+        return self.operators + backward + self.torch_events // _EVENTS_PER_OPERATOR
 
 
 def _total(works: Iterable[Sequence[float]], times: float = 1) -> Work:
@@ -161,8 +163,14 @@ class Planner:
         return _total(works)
 
     def _middle(self, statements: Sequence[ast.stmt]) -> ast.stmt:
-        """Return where to halve a region. If it can, that keeps a forward with its backward."""
+        """Return where to cut a region in two.
+
+        Ends with no operators go first. If it can, a forward stays with its backward.
+        """
         works = list(map(self.work_of, statements))
+        useful = [at for at, work in enumerate(works) if work.operators or work.backwards]
+        if useful and (edge := useful[0] or useful[-1] + 1) < len(works):
+            return statements[edge]
         opened = next((at for at, work in enumerate(works) if work.nodes), 0)
         closed = max((at for at, work in enumerate(works) if work.backwards), default=0)
         places = [at for at in range(1, len(works)) if not opened < at <= closed]
@@ -212,10 +220,10 @@ class Planner:
     def _finish(self, run: Block, block: Block) -> None:
         """Make a region of consecutive statements, less those at its ends that do not use torch."""
         works = list(map(self.work_of, run))
-        useful = [at for at, work in enumerate(works) if work.torch_calls]
+        useful = [at for at, work in enumerate(works) if work.torch_events]
         inside = run[useful[0] : useful[-1] + 1] if useful else []
         work = _total(works[at] for at in useful)
-        if work.operators < LEAST_OPERATORS:
+        if work.weight < LEAST_OPERATORS:
             inside = []
         else:
             rare = tuple(map(tuple, self._rare_in(inside, block)))
@@ -253,7 +261,7 @@ class Planner:
             return self._fixed[node][1]
         work = self.work_of(node)
         lacks_forward = work.backwards and not work.nodes
-        if work.operators >= LEAST_OPERATORS and not (lacks_forward or self._obstacle(node, block)):
+        if work.weight >= LEAST_OPERATORS and not (lacks_forward or self._obstacle(node, block)):
             self._take(Cut((node,), conversions=self._conversions([node], block)), work, block)
             return work
         taken = [self._split(operand, block) for operand in operands_of(node)]

@@ -6,11 +6,13 @@ Each region's cache has an account of its own, but a program can have any number
 from collections.abc import Callable, Iterable
 
 from ostinato.replay import budget
+from ostinato.replay.policy import AUTO
 from ostinato.wrappers.regions.region import Region
 
 # The work of surveying one event, and of gating one statement or expression.
 _SURVEYED_EVENT, _GATE = 5, 400
-#: A region waits while one that is this many times as heavy is not yet compiled.
+#: Beside a region that is this many times as heavy, one waits until that is compiled, and until it
+#: has itself run as many operators as it would need to in a script.
 _LIGHT = 4
 #: A region that must wait is considered again after this many runs.
 _QUESTIONS = 8
@@ -46,6 +48,8 @@ class SharedAccount:
         if _weight(region) >= max(map(_weight, hot), default=0):
             # Its own account is limit enough, unless others have come and gone before it.
             is_admitted = self._settled <= 2 * self._allowance
+        elif _weight(region) < min(max(map(_weight, hot)) / _LIGHT, AUTO.cold_operators):
+            is_admitted = False
         else:
             waiting = (_weight(each) for each in hot if not each.is_compiled)
             is_admitted = _LIGHT * _weight(region) >= max(waiting, default=0) and self.has_room()

@@ -94,7 +94,7 @@ class Survey:
         self._tallies, self._is_over, self._when_over = tallies, is_over, when_over
         self._replayed = replayed
         self.operators = self.events = 0
-        self._torch_calls = self._backwards = self._replays = self._blockers = 0
+        self._torch_events = self._backwards = self._replays = self._blockers = 0
         #: How often the user's own code has met a blocker.
         self.blocked_user = 0
         self._blocker = TOO_LONG
@@ -172,11 +172,12 @@ class Survey:
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         top = self._stack[-1]
+        self._torch_events += top.code.owner is Owner.TORCH
         if self._skipped:
             self._skipped = None
             if region := self._replayed(frame, arg):
                 self.operators += region.work.operators
-                self._torch_calls += 1
+                self._torch_events += 1
                 self._backwards += region.work.backwards
                 self._replays += 1
         elif event == "call":
@@ -208,7 +209,6 @@ class Survey:
         tracing = frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes
         self._stack.append(_Running(frame, known, self.operators, tracing))
         self._backwards += known.code is RUN_BACKWARD
-        self._torch_calls += known.code is RUN_BACKWARD
         if known.refusal:
             self._block(known.refusal)
         if known.owner > Owner.TORCH:
@@ -226,7 +226,7 @@ class Survey:
 
     def _counts(self) -> tuple[int, ...]:
         return (
-            *(self.operators, self._torch_calls, next_sequence_number(), self._backwards),
+            *(self.operators, self._torch_events, next_sequence_number(), self._backwards),
             *(self.events, self._replays, self._blockers, len(self._entered)),
         )
 
@@ -254,7 +254,7 @@ class Survey:
             if now[:4] != since[:4]:
                 tally.operators += now[0] - since[0]
                 tally.most = max(tally.most, now[0] - since[0])
-                tally.torch_calls += now[1] - since[1]
+                tally.torch_events += now[1] - since[1]
                 tally.nodes += now[2] - since[2]
                 tally.backwards += now[3] - since[3]
                 tally.replays += now[5] - since[5]
@@ -284,7 +284,7 @@ class Survey:
         if key not in self._verdicts:
             self._verdicts[key] = _verdict(function)
         is_torchs, operators, refusal = self._verdicts[key]
-        self._torch_calls += is_torchs
+        self._torch_events += is_torchs
         self.operators += operators
         if refusal:
             self._block(refusal)
@@ -314,7 +314,7 @@ class Survey:
     def _operation(self, top: _Running, operands: list[Any], action: Action) -> None:
         is_tensors = any(issubclass(type(each), torch.Tensor) for each in operands)
         self.operators += is_tensors
-        self._torch_calls += is_tensors
+        self._torch_events += is_tensors
         if action is Action.ITEM and type(operands[1]) is tuple:
             operands = [operands[0], *operands[1]]
         if numpy.ndarray in map(type, operands):

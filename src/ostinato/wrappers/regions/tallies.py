@@ -1,6 +1,7 @@
 """What surveys and refusals have shown about each place in the source."""
 
 import collections
+import linecache
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -16,9 +17,9 @@ class Tally:
     visits: int = 0
     #: How often a loop began here.
     entries: int = 0
-    #: Calls of torch's operators from Python, and calls of any of torch's C functions.
+    #: Calls of torch's operators from Python, and the events of any kind that are torch's.
     operators: int = 0
-    torch_calls: int = 0
+    torch_events: int = 0
     #: The most operators in one visit.
     most: int = 0
     #: The nodes that autograd made, and the backward passes that it ran.
@@ -58,7 +59,7 @@ class Tallies:
 
     def block_line(self, refusal: Refusal) -> set[Key]:
         """Block a refusal's line, and all that leads there. Return the functions affected."""
-        if not (line := refusal.source):
+        if not (line := refusal.source) or not linecache.getline(line.file, line.line):
             return set()
         places = [(key, *place) for key, table in self.places.items() for place in table.items()]
         around = [each for each in places if each[0][0] == line.file and line.line in each[1].lines]

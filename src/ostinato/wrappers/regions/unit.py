@@ -77,7 +77,9 @@ class Unit:
         self.plan = self._planner.plan(self.gating.body, fixed)
         earlier, self.active = self.active, {}
         for cut, (work, block) in self.plan.cuts.items():
-            self.active[cut] = earlier.pop(cut) if cut in earlier else Region(self, cut, work, block)
+            self.active[cut] = (
+                earlier.pop(cut) if cut in earlier else Region(self, cut, work, block)
+            )
         self.regions.retire(earlier.values())
         self._set_gates()
         self._put_off_surveys()

@@ -127,7 +127,12 @@ class Variables:
 
     @functools.cached_property
     def _outside_any_scope(self) -> set[ast.AST]:
-        return set(syntax.walk(self.definition.body, syntax.CLOSURES + syntax.COMPREHENSIONS))
+        scopes = syntax.CLOSURES + syntax.COMPREHENSIONS
+        found = list(syntax.walk(self.definition.body, scopes))
+        for node in found:
+            if isinstance(node, syntax.COMPREHENSIONS):  # Its first iterable is made outside.
+                found += syntax.walk([node.generators[0].iter], scopes)
+        return set(found)
 
     @functools.cached_property
     def _given_an_object(self) -> set[ast.AST]:
