@@ -22,14 +22,16 @@ class Messages:
 
     def format(self, code: CodeType, slots: Slots) -> None:
         """Give a field its real numbers, unless the text is joined to what could look at it."""
-        *joined, value = slots.values
-        parts = value if type(value) in _SEQUENCES else [value]
+        joined: list[Any] = slots.values[:]
+        value = joined.pop()
+        kind: Any = type(value)
+        parts = value if kind in _SEQUENCES else [value]
         changing = [part for part in parts if numbers.real(part) is not part]
         is_ours = self._tape.is_symbolic or all(map(numbers.is_number, changing))
         if changing and is_ours and all(type(text) is str for text in joined):
             self._unread[code] += map(numbers.unlisted, changing)
             real = [*map(numbers.real, parts)]
-            slots.replace(-1, type(value)(real) if parts is value else real[0])
+            slots.replace(-1, kind(real) if parts is value else real[0])
 
     def read(self, code: CodeType | None = None) -> None:
         """Pin the numbers in the messages of `code`, or else in all."""
