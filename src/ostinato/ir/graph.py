@@ -13,6 +13,7 @@ In both, an input that is written overlaps no other input.
 """
 
 import math
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -76,6 +77,23 @@ class Type:
         """Return an uninitialised tensor of this type, on `device` if one is given."""
         device = device or self.device
         return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """A generator of NumPy's as a node's argument. It is saved and put back as torch's are."""
+
+    source: Any
+
+    def get_state(self) -> bytes:
+        bits = getattr(self.source, "bit_generator", None)
+        return pickle.dumps(bits.state if bits else self.source.get_state(legacy=False))
+
+    def set_state(self, state: bytes) -> None:
+        if bits := getattr(self.source, "bit_generator", None):
+            bits.state = pickle.loads(state)
+        else:
+            self.source.set_state(pickle.loads(state))
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,10 +194,10 @@ class Graph:
     assumptions: tuple[Assumption, ...] = ()
 
     @property
-    def generators(self) -> list[torch.Generator]:
+    def generators(self) -> list[torch.Generator | Stream]:
         """The generators that its nodes are given by name."""
         given = (arg for node in self.nodes for arg in (*node.args, *node.kwargs.values()))
-        return [arg for arg in given if isinstance(arg, torch.Generator)]
+        return [arg for arg in given if isinstance(arg, torch.Generator | Stream)]
 
     def __str__(self) -> str:
         from ostinato.ir.printer import show

@@ -94,9 +94,12 @@ class CCalls:
             if tracked and type(thing) is list and not tracked.whole:
                 self.code_profile.finds(thing)
 
-    def require_own_generator(self, thing: Any) -> None:
-        """Refuse a call on a generator from before the call now, and not only once it has moved."""
-        if thing is _NUMPY_GENERATOR:
+    def require_own_generator(self, thing: Any, may_give_seed: bool) -> None:
+        """Refuse a call on a generator from before the call now, and not only once it has moved.
+
+        A call that is only watched has yet to show whether it seeds.
+        """
+        if thing is _NUMPY_GENERATOR and (self._walk or not may_give_seed):
             raise obstacles.draws()
         if self._walk and (tracked := self._walk.by_id.get(id(thing))):
             if kinds.stream_state(thing):

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from ostinato._torch import allowed, stacks
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Unsupported
+from ostinato.ir import prims
 from ostinato.ir.generator import get_state, set_state
 from ostinato.record import threads
 from ostinato.record.aliases import Memory
@@ -30,6 +31,7 @@ from ostinato.record.heap import Collections
 from ostinato.record.hooks import PythonHooks, is_import
 from ostinato.record.operands import Operands, make_real
 from ostinato.record.scalars import numbers, proxies
+from ostinato.record.seed_sources import SeedSources
 from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import obstacles
@@ -89,7 +91,7 @@ class Frames(PythonHooks):
         #: Each run of the autograd engine.
         self.backwards: list[Backward] = []
         self.c_calls = CCalls(self.code_profile, walk)
-        self.seeding = Seeding(memory, walk)
+        self.seeding = Seeding(memory, self.code_profile, walk)
         #: The recorder's modes, which come off with the hook once the call is refused.
         self.modes: tuple[stacks.Leavable, ...] = ()
         #: The calls, returns and sites seen so far: a measure of the call's work in Python.
@@ -105,7 +107,9 @@ class Frames(PythonHooks):
             torch.set_rng_state.__code__: self._set_generator,
             torch.inference_mode.__enter__.__code__: self._inference_mode,
         }
-        self._operands = Operands(self.tape, self.c_calls, patches.identities, self.seeding)
+        follows_seeds = patches.follows_numbers and self.code_profile.seeds
+        sources = SeedSources(self.tape, walk) if walk and follows_seeds else None
+        self._operands = Operands(self.c_calls, patches.identities, self.seeding, sources)
         self._codes: dict[int, _Code] = {}
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: Is called once a refused call goes on with no hook, which another may then set.
@@ -277,7 +281,8 @@ class Frames(PythonHooks):
     def _seed(self, frame: FrameType, event: str, arg: Any) -> None:
         """Record `torch.manual_seed`, and pass over what it does for each kind of device."""
         seed = frame.f_locals["seed"]
-        seed = int(seed) if issubclass(type(seed), numpy.integer) else seed
+        if isinstance(seed, numpy.integer):
+            seed = numbers.to_int(int, prims.trunc, seed) if numbers.is_number(seed) else int(seed)
         if not is_seed(seed):
             reason = "it seeds torch's generators with something other than an integer"
             raise Unsupported(reason, advice="Pass int(seed).")

@@ -113,6 +113,8 @@ class Functions(Leavable, TorchFunctionMode):
         if tape.busy or not tape.live:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         name = name_of(func)
+        if tape.has_numpy_integers:  # No symbol stands for one.
+            args, kwargs = substitute((args, kwargs), _unless_numpys, numbers.Int)
         with tape.working():
             self._observe(name, kinds, args, kwargs)
         if not tape.open:
@@ -310,6 +312,10 @@ def name_of(func: Any) -> str:
     if name in ("__get__", "__set__", "__delete__"):
         return f"{getattr(func.__self__, '__name__', '')}.{name}"
     return name
+
+
+def _unless_numpys(number: numbers.Int) -> Any:
+    return number if type(numbers.real(number)) is int else numbers.pin(number)
 
 
 def _has_numbers(args: Any, kwargs: Any) -> bool:

@@ -25,12 +25,12 @@ from ostinato.record.c_calls import CCalls
 from ostinato.record.hooks import PythonHooks
 from ostinato.record.scalars import constructors, extrema, numbers, proxies
 from ostinato.record.scalars.messages import Messages
+from ostinato.record.seed_sources import SeedSources, draws_integers
 from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, innermost_owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
 from ostinato.record.state.identities import Identities
 from ostinato.record.state.kinds import Kind
-from ostinato.record.tape import Tape
 
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _FUNCTIONS = (*_BOUND, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -64,11 +64,12 @@ class Operands:
     """Learns from each site that runs, or refuses the call before the instruction does."""
 
     def __init__(
-        self, tape: Tape, c_calls: CCalls, identities: Identities, seeding: Seeding
+        self, c_calls: CCalls, identities: Identities, seeding: Seeding, sources: SeedSources | None
     ) -> None:
-        self.tape, self.code_profile = tape, c_calls.code_profile
-        self.c_calls, self.identities, self.seeding = c_calls, identities, seeding
-        self._messages = Messages(tape)
+        self.tape, self.code_profile = seeding.tape, c_calls.code_profile
+        self.c_calls, self.identities = c_calls, identities
+        self.seeding, self.seed_sources = seeding, sources
+        self._messages = Messages(self.tape)
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
         slots = Slots(frame, site.first, site.count)
@@ -106,6 +107,9 @@ class Operands:
             given = list(args[0]) if type(args[0]) in (tuple, list) else []
             args = given + [value for more in args[1:] for value in more.values()]
         callee, args = calls.innermost(outer, args)
+        if self.seed_sources and (recorded := self.seed_sources.in_place_of(outer, callee, args)):
+            slots.replace([value is outer for value in slots.values].index(True), recorded)
+            return
         _require_no_finaliser(frame, callee, args)
         allowed.refuse_callee(callee)
         if not calls.is_in_c(callee):
@@ -116,7 +120,7 @@ class Operands:
             _replace_numbers(slots, numbers.real)
             return
         if args and calls.home_of(callee) == "numpy" and kinds.is_cython(callee):
-            self.c_calls.require_own_generator(args[0])
+            self.c_calls.require_own_generator(args[0], draws_integers(callee, args))
         if type(callee) in _UFUNCS:
             self.c_calls.asked[_numpy_error_state] = None
         if self.tape.proxies:

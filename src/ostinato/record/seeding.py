@@ -6,10 +6,11 @@ import torch
 
 from ostinato._torch.generator import address
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.generator import GENERATOR, manual_seed, seeded_generator
+from ostinato.ir.generator import GENERATOR, draw_integer, manual_seed, seeded_generator
 from ostinato.ir.graph import Value
 from ostinato.record.aliases import Memory
 from ostinato.record.scalars import numbers
+from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.obstacles import MOVE_IT
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.state.walk import Walk
@@ -20,13 +21,14 @@ _ONLY_ON_THE_CPU = "it seeds a generator that is not the CPU's, which a replay w
 
 def is_seed(seed: Any) -> bool:
     """Return whether `seed` is an integer that torch accepts, or a proxy for one."""
-    return type(seed) is numbers.Int or (type(seed) is int and seed in _SEEDS)
+    return type(numbers.real(seed)) is int and numbers.real(seed) in _SEEDS
 
 
 class Seeding:
     """Puts each `manual_seed` of one call on its tape."""
 
-    def __init__(self, memory: Memory, walk: Walk | None) -> None:
+    def __init__(self, memory: Memory, code_profile: CodeProfile, walk: Walk | None) -> None:
+        self._code_profile = code_profile
         self.memory, self.tape = memory, memory.tape
         things = [torch.default_generator, *(each.thing for each in (walk.all if walk else ()))]
         self._older = {
@@ -39,6 +41,7 @@ class Seeding:
         """Record `generator.manual_seed(seed)`. Each replay makes its own of a new generator."""
         if generator.device.type != "cpu":
             raise Unsupported(_ONLY_ON_THE_CPU, advice=MOVE_IT)
+        self._code_profile.seeds = True
         if address(generator) in self._older:
             self.tape.call(manual_seed, (generator, numbers.operand(seed)), ())
             return
@@ -53,6 +56,12 @@ class Seeding:
 
     def repeat_on_devices(self, build: Rebuilder) -> None:
         """Add the effect that seeds an accelerator's generators, from which no node may draw."""
+        if any(node.op is draw_integer for node in self.tape.nodes):
+            made = (each for node in self.tape.nodes for each in node.results if each)
+            if any(each.type.device.type != "cpu" for each in made):  # An exit would keep the draw.
+                raise Unsupported(
+                    "it draws from NumPy's generator, and runs on a GPU", advice=MOVE_IT
+                )
         if self._of_devices is None or (device := torch.accelerator.current_accelerator()) is None:
             return
         for node in self.tape.nodes:

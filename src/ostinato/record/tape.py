@@ -56,6 +56,8 @@ class Tape:
         self.choices: dict[Value | None, tuple[tuple[Value, bool], ...]] = {}
         #: Every proxy made for this call, so that none outlives it.
         self.proxies: list[weakref.ref[Any]] = []
+        #: Whether some of them stand for NumPy's integers, on which no arithmetic is recorded.
+        self.has_numpy_integers = False
         #: Whether the C function now being entered may take its sizes as separate arguments.
         self.takes_loose_sizes = False
         #: Whether that function tries its integers before it hands them to the function mode.

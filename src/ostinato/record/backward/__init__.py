@@ -9,7 +9,7 @@ from torch import Tensor
 from ostinato._torch import autograd as private
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Derivative, Edge
-from ostinato.ir.generator import manual_seed, seeded_generator, set_state
+from ostinato.ir.generator import CALLS, get_state
 from ostinato.ir.graph import Graph, Node
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.formulas import Formulas
@@ -81,7 +81,7 @@ def _objection(forward: Sequence[Node], changes_python: bool) -> str:
     """Return what the call does that a checkpoint's recomputation might repeat unrecorded."""
     if changes_python:
         return "changes Python's state"
-    sets = any(node.op in (set_state, manual_seed, seeded_generator) for node in forward)
+    sets = any(node.op in CALLS and node.op is not get_state for node in forward)
     return "sets the generator's state" if sets else ""
 
 

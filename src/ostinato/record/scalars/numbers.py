@@ -149,7 +149,7 @@ class Int(ScalarProxy):
     __slots__ = ()
 
     def __index__(self) -> int:
-        return self._real if self._tape.tries_integers else pin(self)
+        return operator.index(self._real if self._tape.tries_integers else pin(self))
 
 
 def is_number(thing: Any) -> bool:
@@ -191,7 +191,7 @@ def pin(thing: Any) -> Any:
     if value := value_of(thing):
         thing._value = None
         with tape.working():
-            require_equal(tape, value, thing._real)
+            require_equal(tape, value, int(thing._real) if type(thing) is Int else thing._real)
     return thing._real
 
 
@@ -390,7 +390,7 @@ def choose(name: str, left: Any, right: Any) -> Any:
 
 def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
     """Record a function that keeps its operand's type and never fails."""
-    result = function(real(number))
+    result = function(real(number) if _tape_for(number) else pin(number))
     if value := value_of(number):
         with number._tape.working():
             result = new_proxy(number._tape, number._tape.prim(prim, value.type, value), result)
@@ -411,6 +411,9 @@ def real_function(function: Callable[..., Any], prim: Prim, *things: Any) -> Any
 
 
 def to_int(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
+    if type(number) is Int and type(number._real) is not int:  # One of NumPy's, such as a seed.
+        result = function(number._real)
+        return Int(number._tape, value_of(number), result) if type(result) is int else number
     if type(number) is Int:
         return number
     result, value = _attempt(function, number), value_of(number)

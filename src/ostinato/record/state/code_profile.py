@@ -42,6 +42,8 @@ class CodeProfile:
         self.shares_state = False
         #: The cells, by id, whose contents nothing will read after the present call.
         self.dead_cells: Collection[int] = ()
+        #: Whether a call has seeded one of torch's generators.
+        self.seeds = False
         self._calls = 0
         self._numbers: dict[str, Any] = {}
         self._changing: set[str] = set()

@@ -15,7 +15,7 @@ from ostinato._torch.tensor_abi import WORD, is_aten, keys_above_calls, without_
 from ostinato.cpu.kernels import Launch, Launches
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.graph import Type, leaves
+from ostinato.ir.graph import Stream, Type, leaves
 from ostinato.ir.polynomial import typical
 from ostinato.plan.steps import (
     ArenaSlice,
@@ -79,7 +79,7 @@ class PlanEncoder:
         self._grad: bool | None = None
         #: By their identities: the logs of generators, and the states of those that can have none.
         self._logs: dict[int, int] = {}
-        self._states: list[tuple[torch.Generator, int]] = []
+        self._states: list[tuple[torch.Generator | Stream, int]] = []
         self._pauses = pauses.choose(plan)
         self._located = 0  # the address of what a pause checks of the inputs
         self._zero = self._table.slots()
@@ -292,6 +292,9 @@ class PlanEncoder:
                 self._emit(runner.save_draws, log)
             else:
                 self._states.append((generator, self._invoke(generator.get_state)))
+        calls = (step for step in self._plan.steps if isinstance(step, Call))
+        for stream in dict.fromkeys(a for call in calls for a in call.args if type(a) is Stream):
+            self._states.append((stream, self._invoke(stream.get_state)))
         self._temporaries.clear()
 
     def _restore_generators(self) -> None:
