@@ -27,6 +27,13 @@ def run_in_layout(
     outputs = run(fitted)
     for at in copied:
         inputs[at].copy_(fitted[at])
+    return with_originals(outputs, fitted, inputs)
+
+
+def with_originals(
+    outputs: Sequence[Tensor], fitted: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """Return the outputs, with the caller's own input for each that is one of `fitted`."""
     originals = {id(new): old for new, old in zip(fitted, inputs)}
     return [originals.get(id(output), output) for output in outputs]
 
@@ -83,10 +90,17 @@ def _has_strides(tensor: Tensor, strides: Sequence[int]) -> bool:
     return all(found == wanted or size <= 1 for size, found, wanted in pairs) or not tensor.numel()
 
 
-def _require_apart(traced: TracedGraph, inputs: Sequence[Tensor]) -> None:
+def overlaps(traced: TracedGraph, inputs: Sequence[Tensor]) -> bool:
+    """Return whether an input that the graph writes may share memory with another."""
+    if not traced.written:
+        return False
     written = [inputs[at] for at in traced.written]
     rest = [t for at, t in enumerate(inputs) if at not in traced.written and not Type.of(t).opaque]
-    if written and not apart(written, rest):
+    return not apart(written, rest)
+
+
+def _require_apart(traced: TracedGraph, inputs: Sequence[Tensor]) -> None:
+    if overlaps(traced, inputs):
         raise TraceInputError(
             "the trace changes an input that may share memory with another, which it can do only "
             "if all have the strides that they were traced with"

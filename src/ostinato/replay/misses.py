@@ -23,6 +23,10 @@ _ARRAY_BYTES = re.compile(r"\(\)\[3\]$")  # the last of what `kinds` probes of a
 _KEEP_IN_TENSORS = (
     "Keep such values in tensors: torch.where can replace a branch, and a mask an index."
 )
+_FEW_VALUES = (
+    "Round it to a few values outside the function, or use it only as an operand of tensors, "
+    "as in `x * n` or `torch.rand_like(x) < n`."
+)
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ def unsettled(
     """Return why two recordings differ. `miss` is how the new call missed the old guards."""
     if miss and miss.path in old.pins:
         reason = f"this line needs the exact value of a number that keeps changing ({miss})"
-        return Refusal(reason, old.pins[miss.path], _KEEP_IN_TENSORS)
+        return Refusal(reason, old.pins[miss.path], _FEW_VALUES)
     if miss and _ARRAY_BYTES.search(miss.path):
         path = _ARRAY_BYTES.sub("", miss.path)
         return Refusal(

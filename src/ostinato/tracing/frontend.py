@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ostinato._torch.tensor_abi import bump_versions
 from ostinato.diagnostics import Refusal
+from ostinato.export.layouts import overlaps
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import recipe as r
 from ostinato.record.known_graph import RecipeWriter
@@ -34,8 +35,8 @@ def runners_for(variants: Sequence[TracedGraph], name: str, trusted: bool) -> tu
 class TraceFrontend(JitFrontend):
     """Gives a traced method's cache its recordings. A call's arguments are a `Runner` and inputs.
 
-    A call that needs gradients, or that calls an `autograd.Function`, is recorded from the
-    interpreter as any other function would be.
+    A call that needs gradients, calls an `autograd.Function` or writes an input that overlaps
+    another is recorded from the interpreter, as any other function would be.
     """
 
     knows_graphs = True
@@ -55,6 +56,8 @@ class TraceFrontend(JitFrontend):
                 return Refusal("it writes to a tensor made in inference mode", warns=False)
         if traced.written and any(value.type.opaque for value in traced.graph.inputs):
             return Refusal("it writes memory that a sparse input may share", warns=False)
+        if overlaps(traced, inputs):
+            return None
         recording = runner.known.recording(inputs, lambda: _inference(runner, inputs))
         if miss := find_miss(recording, args, {}):
             return Refusal(f"native code cannot take its inputs ({miss})", warns=False)

@@ -13,13 +13,14 @@ from ostinato._torch.tracing import nothing_watches
 from ostinato.diagnostics import Refusal
 from ostinato.export.errors import TraceInputError
 from ostinato.export.interpreter import PythonCall, TraceInterpreter
-from ostinato.export.layouts import fit, run_in_layout, with_exact_strides
+from ostinato.export.layouts import fit, run_in_layout, with_exact_strides, with_originals
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.record.known_graph import KnownGraph, numeric_settings
 from ostinato.record.state.kinds import Sealed
 from ostinato.record.state.undo import Undo
 from ostinato.replay.cache import Cache, Missed, is_being_recorded
 from ostinato.replay.recording_lock import enclosing_recorder
+from ostinato.tracing.restriding import Restriding
 
 _PLAIN = frozenset({Tensor, nn.Parameter})
 _WATCHED = Refusal("a mode, a transform or a tensor subclass has to see each operator")
@@ -43,6 +44,7 @@ class Runner(Sealed):
         self._writes_arguments = any(at < self._given for at in traced.written)
         #: Whether a call may go straight to the cache, whose guards check its inputs.
         self._is_warm = False
+        self._restriding = Restriding(traced)
         self._known: dict[tuple[Any, ...], KnownGraph] = {}
 
     def __deepcopy__(self, memo: Any) -> "Runner":
@@ -59,10 +61,14 @@ class Runner(Sealed):
         """Run the graph in the fastest way that these inputs allow."""
         cache, is_unwatched = self.cache, nothing_watches()
         if is_unwatched and self._is_warm:
-            if type(outputs := cache.try_replay(self, *inputs)) is not Missed:
-                return outputs, {}
-            if outputs.exited:
-                return cache.miss(*outputs), {}
+            exact = inputs
+            if self._restriding.known and not trains(inputs):
+                exact = self._restriding.apply(inputs)
+            outputs = cache.try_replay(self, *exact)
+            if type(outputs) is Missed and outputs.exited:
+                outputs = cache.miss(*outputs)
+            if type(outputs) is not Missed:
+                return outputs if exact is inputs else with_originals(outputs, exact, inputs), {}
         if not (is_unwatched and _PLAIN.issuperset(map(type, inputs))):
             if not is_being_recorded():
                 cache.stats.count_eager(_WATCHED)
@@ -79,8 +85,9 @@ class Runner(Sealed):
             self._vet(fitted, bindings)
             self._is_warm = not traced.returns_sizes
             exact = self._exact(fitted, bindings)
-            originals = {id(view): tensor for view, tensor in zip(exact, fitted)}
-            return [originals.get(id(each), each) for each in cache.dispatcher(self, *exact)]
+            if not (self.calls_python or trains(inputs)):
+                self._restriding.learn(inputs, fitted, exact)
+            return with_originals(cache.dispatcher(self, *exact), exact, fitted)
 
         return run_in_layout(traced, inputs, bindings, run_fitted), bindings
 
