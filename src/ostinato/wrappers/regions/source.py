@@ -40,10 +40,12 @@ class Definition:
     header: ast.FunctionDef | ast.AsyncFunctionDef | None
     #: The names that the module imports, whose methods Python calls with other instructions.
     imported: frozenset[str]
+    #: The parts of the qualified name that come before the function's own, in its source.
+    nest: tuple[str, ...] = ()
 
     def compile(self, body: Block, constant: Any = None) -> CodeType:
         """Return code like `code` that has this body, with `constant` in place of `CONSTANT`."""
-        original, nest = self.code, self.code.co_qualname.split(".")[:-1]
+        original, nest = self.code, self.nest
         if self.header:
             body = [
                 syntax.placed(self._nested(syntax.changed(self.header, body=body)), self.header)
@@ -56,14 +58,14 @@ class Definition:
         if self.header:
             for _ in range(len(nest) - nest.count("<locals>") + 1):
                 (code,) = nested_in(code)
-            code = code.replace(co_qualname=original.co_qualname)
+            code = code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
         if constant is None:
             return code
         return mapped(code, functools.partial(_with_constant, constant))
 
     def _nested(self, inner: ast.stmt) -> ast.stmt:
-        """Put a `def` in the classes and functions that the qualified name of `code` shows."""
-        parts, free = self.code.co_qualname.split(".")[:-1], set(self.code.co_freevars)
+        """Put a `def` in the classes and functions that `nest` names."""
+        parts, free = list(self.nest), set(self.code.co_freevars)
         while parts:
             name = parts.pop()
             if name.startswith("<"):
@@ -87,9 +89,11 @@ def of_function(code: CodeType, scope: dict[str, Any]) -> Definition | None:
     """
     text = "".join(linecache.getlines(code.co_filename, scope))
     tree, imported = _parsed(text, code.co_filename)
-    for node in _candidates(tree, code):
+    for node, nest in _candidates(tree, code, ()):
         header = _header(node, code)
-        definition = Definition(code, header.body, header, imported)
+        if header.name == code.co_name:  # Otherwise the code is a copy under another name.
+            nest = tuple(code.co_qualname.split(".")[:-1])
+        definition = Definition(code, header.body, header, imported, nest)
         if _is_same(definition.compile(header.body), code):
             return definition
     return None
@@ -128,16 +132,18 @@ def _imported(tree: ast.Module) -> frozenset[str]:
     return frozenset((alias.asname or alias.name).partition(".")[0] for alias in aliases)
 
 
-def _candidates(node: ast.AST, code: CodeType) -> Iterator[Any]:
-    """Yield the functions and lambdas that have the name and the first line of `code`."""
+def _candidates(node: ast.AST, code: CodeType, nest: tuple[str, ...]) -> Iterator[Any]:
+    """Yield each function and lambda that starts on the first line of `code`, with its nest."""
     for child in ast.iter_child_nodes(node):
         first = getattr([*getattr(child, "decorator_list", ()), child][0], "lineno", None)
         if first is None or first <= code.co_firstlineno <= child.end_lineno:  # type: ignore[attr-defined]
             is_function = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
             if is_function and first == code.co_firstlineno:
-                if getattr(child, "name", "<lambda>") == code.co_name:
-                    yield child
-            yield from _candidates(child, code)
+                if isinstance(child, ast.Lambda) == (code.co_name == "<lambda>"):
+                    yield child, nest
+            name = getattr(child, "name", "<lambda>")
+            inner = (name, "<locals>") if is_function else (name,) * isinstance(child, ast.ClassDef)
+            yield from _candidates(child, code, nest + inner)
 
 
 def _header(node: Any, code: CodeType) -> Any:
