@@ -23,6 +23,7 @@ from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps, versions
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import Change, SetMember, find_changes
+from ostinato.record.state.decimals import guard_decimal_context
 from ostinato.record.state.guards import Guards, StateGuards
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.state.settings import Settings
@@ -73,6 +74,7 @@ class RecordingBuilder:
         guards = self.guards = Guards()
         observed.settings.guard(guards, frames.c_calls.asked, tape.nodes)
         guard_abstract_classes(guards, walk)
+        guard_decimal_context(guards, walk)
         StateGuards(guards, walk, self.changes, self._matters).emit()
 
         build = self.build = Rebuilder(guards, self.operators, observed.numbers)

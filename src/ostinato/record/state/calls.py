@@ -63,7 +63,7 @@ _METHODS: dict[str, frozenset[str]] = {
     "builtins.type": _AllBut({"__subclasses__"}),
     **dict.fromkeys(("builtins.frame", "builtins.PyCapsule"), frozenset()),
     "functools": _AllBut({"cache_info"}),
-    "_contextvars.ContextVar": _ALL,
+    **dict.fromkeys(("_contextvars.ContextVar", "decimal.Decimal"), _ALL),
     "datetime": _AllBut({"now", "utcnow", "today", "fromtimestamp", "astimezone", "timestamp"}),
     "_thread": _ALL,  # A lock that outlives the call is refused where it is taken.
     "numpy": _AllBut({"tofile", "dump", "__dlpack__"}),
@@ -77,7 +77,7 @@ _CONSTRUCTORS = _names(
 )
 # `datetime64("now")` reads a clock.
 _IMPURE_CLASSES = _names("numpy.datetime64")
-_IN_MEMORY = _names("_io.StringIO _io.BytesIO")
+_PURE_CLASSES = _names("_io.StringIO _io.BytesIO decimal.Decimal")
 _PLAIN_DATA = (type(None), bool, int, float, str, bytes, tuple, list, dict)
 _UNBOUND = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _SLOTS = (types.WrapperDescriptorType, types.MethodWrapperType)
@@ -143,7 +143,7 @@ def is_harmless(function: Any) -> bool:
         return home in _CONSTRUCTORS or home in _METHODS
     if kind is None and not isinstance(function, types.BuiltinFunctionType):
         name = f"{home}.{function.__name__}" if isinstance(function, type) else ""
-        return (home in _CONSTRUCTORS or name in _IN_MEMORY) and name not in _IMPURE_CLASSES
+        return (home in _CONSTRUCTORS or name in _PURE_CLASSES) and name not in _IMPURE_CLASSES
     if home == "torch":
         return isinstance(function, _UNBOUND) or allowed.is_allowed(function)
     if kind is None:

@@ -4,6 +4,7 @@ import abc
 import collections
 import contextvars
 import datetime
+import decimal
 import enum
 import functools
 import gc
@@ -74,7 +75,10 @@ _ATOMS = {
 }
 _NUMPY_NUMBERS = (numpy.number, numpy.bool_)
 # Two of these can be equal and yet tell apart, as `range(0, 10, 4)` and `range(0, 12, 4)` do.
-_LOOSELY_EQUAL = (complex, range, frozenset, datetime.datetime, numpy.inexact, numpy.timedelta64)
+_LOOSELY_EQUAL = (
+    *(complex, range, frozenset, datetime.datetime, decimal.Decimal),
+    *(numpy.inexact, numpy.timedelta64),
+)
 _INERT = (
     *(Sealed, types.GeneratorType, types.CodeType, re.Pattern),
     *(numpy.dtype, numpy.ufunc, type(numpy.sum)),
@@ -242,6 +246,8 @@ def native_base(kind: type) -> type:
 def kind_of(thing: Any) -> Kind:
     kind = type(thing)
     if kind in _ATOMS or issubclass(kind, _NUMPY_NUMBERS):
+        return Kind.ATOM
+    if kind is decimal.Decimal and not thing.is_nan():
         return Kind.ATOM
     if kind is frozenset and all(type(member) in _ATOMS for member in thing):
         return Kind.ATOM
