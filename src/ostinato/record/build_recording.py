@@ -19,7 +19,7 @@ from ostinato.record.autograd_run import guard_accumulators
 from ostinato.record.backward.applications import Applications
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions
-from ostinato.record.recording import Recording
+from ostinato.record.recording import Recording, first_word
 from ostinato.record.state import effects, overlaps, versions
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import Change, SetMember, find_changes
@@ -114,6 +114,9 @@ class RecordingBuilder:
         self._require_known(generators)
         pins = {s.path: tape.pinned[v] for s, v in observed.numbers.items() if v in tape.pinned}
         self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps, pins)
+        if walk.args.names:
+            given = (each for each in walk.all if each.root is walk.args)
+            self.recording.arguments = frozenset(first_word(each.path) for each in given)
 
     def differentiate(self) -> None:
         """Add the backward pass, if gradients can flow out of the call."""

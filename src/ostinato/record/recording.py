@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,12 @@ class Recording:
     sizer: Any = None
     #: If some of those depend on values, what adds them to the sizer's, with probes to compile.
     prober: Any = None
+    #: The words with which the paths that lead from the call's arguments begin.
+    arguments: frozenset[str] = frozenset({"args", "kwargs"})
+
+    def is_argument(self, slot: Slot) -> bool:
+        """Return whether a slot holds an argument or a region's variable, or a part of one."""
+        return first_word(self.labels.get(slot, "")) in self.arguments
 
     @functools.cached_property
     def key(self) -> Any:
@@ -71,3 +78,7 @@ def constant_key(value: Any) -> Any:
     return type(value), fingerprint(value) or (
         repr(value) if value != value or value == 0 else value
     )
+
+
+def first_word(path: str) -> str:
+    return re.split(r"\W", path, maxsplit=1)[0]

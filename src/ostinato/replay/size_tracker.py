@@ -182,6 +182,6 @@ def _outline(recording: Recording) -> list[Any]:
             type_, label = step.type, recording.labels.get(step.of)
             found.append((label, type_.dtype, len(type_.sizes), step.requires_grad, step.inference))
         elif type(step) is r.Equals or type(step) is r.Is:
-            if (label := recording.labels.get(step.of, "")).startswith(("args", "kwargs")):
-                found.append((label, constant_key(step.value)))
+            if recording.is_argument(step.of):
+                found.append((recording.labels[step.of], constant_key(step.value)))
     return found

@@ -44,6 +44,8 @@ class CodeProfile:
         self.dead_cells: Collection[int] = ()
         #: Whether a call has seeded one of torch's generators.
         self.seeds = False
+        #: What messages call the arguments, if those are a region's.
+        self.argument_names: tuple[str, ...] = ()
         self._calls = 0
         self._numbers: dict[str, Any] = {}
         self._changing: set[str] = set()

@@ -1,6 +1,7 @@
 """One object of the program's state, as it was before a call."""
 
 import collections
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from ostinato.record.bytecode.names import Use
 from ostinato.record.state.kinds import Kind, kind_of
 
 GRAD: Any = torch.Tensor.grad
+_VARIABLE = re.compile(r"\.<(\w+)>|\.__globals__\.(\w+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,8 @@ class TrackedObject:
     tensor: TensorState | None = None
     #: What takes the object's place during the call: a proxy, or a tuple that holds one.
     proxy: Any = None
+    #: For the arguments of a region, which are its function and its arrays: the name of each.
+    names: tuple[str, ...] = ()
 
     @property
     def shown(self) -> Any:
@@ -67,12 +71,24 @@ class TrackedObject:
         return self.thing if self.proxy is None else self.proxy
 
     @property
+    def root(self) -> "TrackedObject":
+        tracked = self
+        while tracked.parent:
+            tracked = tracked.parent
+        return tracked
+
+    @property
     def path(self) -> str:
+        """How the program reaches the object. A region's variables go by their own names."""
         labels, tracked = [], self
         while tracked.parent:
             labels.append(tracked.label)
             tracked = tracked.parent
-        return tracked.label + "".join(reversed(labels))
+        if not (tracked.names and labels):
+            return tracked.label + "".join(reversed(labels))
+        name, rest = tracked.names[int(labels.pop()[1:-1])], "".join(reversed(labels))
+        variable = _VARIABLE.match(rest)
+        return (variable[1] or variable[2]) + rest[variable.end() :] if variable else name + rest
 
     @property
     def is_globals(self) -> bool:

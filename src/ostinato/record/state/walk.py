@@ -69,6 +69,7 @@ class Walk:
         code_profile.loosen_globals()
         self._trusts_len = not code_profile.has_its_own_len()
         self.args = self._reach(args, None, "args")
+        self.args.names = code_profile.argument_names
         self.kwargs = self._reach(kwargs, None, "kwargs")
         self._arguments(fn)
         for tracked in (self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):

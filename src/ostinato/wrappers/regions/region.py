@@ -191,6 +191,7 @@ class _Frontend(JitFrontend):
     def __init__(self, region: Region) -> None:
         super().__init__(run)
         self._region, self.fn = region, region.decline
+        self._code_profile.argument_names = ("<region>", *region.cut.arrays)
         self._stack: list[tuple[Key, Span]] = []
 
     def obstacle(self) -> Refusal | None:
