@@ -28,6 +28,8 @@ __all__ = ["EagerWarning", "ReplayError", "testing", *_HOMES]
 def __getattr__(name: str) -> Any:
     if name == "testing":
         return importlib.import_module("ostinato.testing")
+    if name in ("load_ipython_extension", "unload_ipython_extension"):
+        return getattr(importlib.import_module("ostinato.notebook"), name)
     if name not in _HOMES:
         raise AttributeError(f"module 'ostinato' has no attribute {name!r}")
     found = globals()[name] = getattr(importlib.import_module(f"ostinato.{_HOMES[name]}"), name)

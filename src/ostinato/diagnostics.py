@@ -21,8 +21,14 @@ class Source:
     line: int
 
     def __str__(self) -> str:
-        text = linecache.getline(self.file, self.line).strip()
-        return f"{os.path.basename(self.file)}:{self.line}  {text}".rstrip()
+        return f"{os.path.basename(self.file)}:{self.line}  {self.text}".rstrip()
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def as_data(self) -> dict[str, Any]:
+        return {"file": self.file, "line": self.line, "text": self.text}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,92 +1,110 @@
-"""`ostinato run`."""
+"""The report of `ostinato run`. `test_as_python.py` checks how the script runs."""
 
 import json
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
+from support.processes import python
+
+from ostinato.cli import run_report
 
 SCRIPT = """
-import gc, sys, warnings, weakref
-import ostinato, torch
+import gc, os, sys, warnings, weakref
+import ostinato, torch, support.hasty
 from neighbour import double
 
 warnings.simplefilter("ignore")
 print(__name__, sys.argv)
-fast = ostinato.jit(double)
-for size in (3, 3, 3, 3, 3, 4):
-    fast(torch.ones(size))
+os.chdir("..")
 
 @ostinato.jit
 def noisy(x):
     print(end="")
-noisy(0), noisy(0)
+    return x.sin().cos() + 1
+[noisy(torch.ones(2)) for _ in range(12)]
 
 model = torch.nn.Tanh()
 ostinato.jit(model)(torch.ones(2))
 model = weakref.ref(model)
 gc.collect()
 print("freed" if model() is None else "kept")
+
+for step in range(40):
+    x = torch.ones(3).tanh().square() * 2
+    repr(x.sum())
+sys.exit(3)
+"""
+
+NEIGHBOUR = """import ostinato, torch
+@ostinato.jit
+def double(x):
+    return x * 2
+for size in (3, 3, 3, 3, 3, 4):
+    double(torch.ones(size))
 """
 
 
-@pytest.fixture
-def run(tmp_path):
-    def run(*words):
-        command = [sys.executable, "-m", "ostinato", "run", *words]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        return SimpleNamespace(status=done.returncode, out=done.stdout, err=done.stderr)
-
-    return run
-
-
-@pytest.fixture
-def write(tmp_path):
-    (tmp_path / "neighbour.py").write_text("def double(x):\n    return x * 2\n")
-    return (tmp_path / "script.py").write_text
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "neighbour.py").write_text(NEIGHBOUR)
+    (folder / "script.py").write_text(SCRIPT)
+    words = "-m ostinato run --auto --json --report report.json script.py --json -h"
+    done = python(folder, *words.split())
+    assert (done.returncode, done.stderr) == (3, "")
+    assert done.stdout == "__main__ ['script.py', '--json', '-h']\nfreed\n"
+    return json.loads((folder / "report.json").read_text())
 
 
-def test_it_runs_the_script_and_reports_each_wrapper(run, write, tmp_path):
-    write(SCRIPT)
-    result = run("--json", "--report", "report.json", "script.py", "--json", "-h")
-    assert (result.status, result.err) == (0, "")
-    assert result.out == "__main__ ['script.py', '--json', '-h']\nfreed\n"
-    double, noisy, freed = json.loads((tmp_path / "report.json").read_text())["functions"]
+def test_it_reports_each_wrapper_and_no_region_as_one(report):
+    double, noisy, freed = report["functions"]
     assert (double["replays"], double["recordings"], double["compiles"]) == (2, 4, 1)
     assert double["misses"] == [
         {"why": "args[0] was a Tensor f32[3], is now a Tensor f32[4]", "calls": 1}
     ]
     (refusal,) = noisy["refusals"]
-    assert (refusal["calls"], refusal["source"]["text"]) == (2, 'print(end="")')
-    assert (freed["name"], freed["recordings"]) == ("Tanh", 1)
+    assert (refusal["calls"], refusal["source"]["text"]) == (12, 'print(end="")')
+    assert [region["source"]["line"] for region in noisy["regions"]] == [13]
+    assert (freed["name"], freed["recordings"], report["status"]) == ("Tanh", 1, 3)
 
 
-def test_the_report_as_text_follows_the_script_s_own_traceback(run, write):
-    write(SCRIPT + "1 / 0")
-    result = run("script.py")
-    traceback, report = result.err.split("ZeroDivisionError: division by zero\n")
-    assert result.status == 1 and "runpy" not in traceback and "script.py" in traceback
-    assert report.splitlines()[1].split() == ["double", "2", "4", "0", "1", "neighbour.py:1"]
-    assert "1 missed: args[0] was" in report and "2 eager: it calls print()" in report
+def test_it_reports_the_regions_and_the_lines_between_them(report):
+    (region,) = (each for each in report["regions"] if each["replays"])
+    assert region["source"]["text"] == "x = torch.ones(3).tanh().square() * 2"
+    assert region["replays"] + region["other_runs"] == 40
+    assert report["lines"][0]["source"]["text"] == "repr(x.sum())"
+    assert 0 < report["replayed_share"] < 1
 
 
-@pytest.mark.parametrize(("code", "status"), [("", 0), ("7", 7), ("'why'", 1)])
-def test_the_status_is_the_script_s(run, write, code, status):
-    write(f"raise SystemExit({code})")
-    result = run("script.py")
-    assert result.status == status and "wrapped nothing" in result.err
+def test_the_report_as_text(report):
+    text = run_report.text(report)
+    assert text.startswith("ostinato: script.py replayed about ")
+    rows = [line.split() for line in text.splitlines()]
+    assert ["double", "2", "4", "0", "1", "neighbour.py:2"] in rows
+    assert "1 missed: args[0] was" in text and "12 eager: it calls print()" in text
+    assert "  It replayed about " in text
 
 
-def test_a_missing_script(run):
-    result = run("absent.py")
-    assert (result.status, result.err) == (2, "ostinato: there is no file absent.py\n")
+def test_a_script_with_nothing_hot(report):
+    cold = report | {"functions": [], "regions": [], "lines": []}
+    assert "none of its tensor work was hot" in run_report.text(cold)
 
 
-def test_python_dash_m(write, tmp_path):
-    write(
-        "import pickle\nclass Own: pass\nprint(len(pickle.dumps(Own())) > 0)\nraise SystemExit(3)"
-    )
-    command = [sys.executable, "-m", "ostinato", "run", tmp_path / "script.py"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (3, "True\n")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["absent.py"], "there is no file absent.py"),
+        (["-m"], "name a script, or a module after -m (see ostinato run --help)"),
+        (["--report", ".", "script.py"], ". is not a file in a folder that exists"),
+    ],
+)
+def test_mistakes(tmp_path, words, message):
+    done = python(tmp_path, "-m", "ostinato", "run", *words)
+    assert (done.returncode, done.stderr) == (2, f"ostinato: {message}\n")
+
+
+@pytest.mark.parametrize(("rank", "name"), [("0", "out.json"), ("1", "out.rank1.json")])
+def test_each_rank_has_a_file_of_its_own(tmp_path, rank, name):
+    (tmp_path / "script.py").touch()
+    words = "-m ostinato run --json --report out.json script.py"
+    python(tmp_path, *words.split(), RANK=rank, WORLD_SIZE="2")
+    assert json.loads((tmp_path / name).read_text())["rank"] == int(rank)

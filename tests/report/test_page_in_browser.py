@@ -1,10 +1,11 @@
 """The page in headless Chromium. It needs `pip install playwright`, and `chromium` on the PATH."""
 
+import re
 import shutil
 
 import pytest
 import torch
-from support.pages import HOSTILE, hostile_function, warmed
+from support.pages import HOSTILE, hostile_function, in_regions, warmed
 
 import ostinato
 
@@ -102,3 +103,14 @@ def test_ten_thousand_nodes_make_few_elements_and_can_be_scrolled(visit):
     assert "aten.cumsum" in chosen(page, "graph")[0]
     assert page.locator("#graph .chosen").is_visible()
     assert page.locator("*").count() < 1000
+
+
+def test_a_line_of_a_region_leads_to_its_graph(visit):
+    page = visit(in_regions().explain().html())
+    for text, operator in (("y.softmax(1)", "softmax"), ("cumsum(0)", "aten.sin")):
+        row = page.locator("#source .row", has_text=text)
+        assert row.locator(".tag").inner_text() in ("R1", "R2")
+        row.click()
+        assert operator in chosen(page, "graph")[0]
+    page.locator("#regions li", has_text="calls print()").click()
+    assert re.search(r'\d+%\s*print\(end=""\)', chosen(page, "source")[0])

@@ -1,6 +1,10 @@
 """Functions to make pages of."""
 
 import runpy
+import time
+import warnings
+
+import torch
 
 import ostinato
 
@@ -21,3 +25,20 @@ def hostile_function(folder):
     function = runpy.run_path(str(path))["f"]
     function.__name__ = HOSTILE
     return function
+
+
+def in_regions():
+    """A wrapper that has replayed in two regions, the first of which guards a string."""
+
+    def split(x, word):
+        y = (x @ x).tanh() * len(word)
+        y = y.softmax(1)
+        print(end="")
+        time.sleep(0 * len("unguarded"))
+        return y.sin().cumsum(0) + 1
+
+    wrapper = ostinato.jit(split)
+    with warnings.catch_warnings(action="ignore", category=ostinato.EagerWarning):
+        for _ in range(16):
+            wrapper(torch.ones(4, 4), "hunter2")
+    return wrapper

@@ -13,7 +13,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 from ostinato.ir.sizes import show
-from ostinato.report.table import table
+from ostinato.report.table import printable, table
 
 _LISTED = 20
 
@@ -34,7 +34,7 @@ def inspect(options: argparse.Namespace) -> CommandResult:
         "tensors": tensors,
         "extra_files": {name: len(content) for name, content in extra.items()},
     }
-    return CommandResult(_printable(_text(data)), data)
+    return CommandResult(printable(_text(data)), data)
 
 
 def export(options: argparse.Namespace) -> CommandResult:
@@ -88,8 +88,3 @@ def _text(data: dict[str, Any]) -> str:
         lines.append(f"  and {len(tensors) - _LISTED:,} more, which --json lists")
     lines += [f"extra file {name}: {size:,} bytes" for name, size in data["extra_files"].items()]
     return "\n".join(lines)
-
-
-def _printable(text: str) -> str:
-    """Escape control characters, so that names in an untrusted file cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

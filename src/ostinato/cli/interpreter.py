@@ -10,6 +10,7 @@ import importlib.util
 import io
 import os
 import pkgutil
+import re
 import runpy
 import subprocess
 import sys
@@ -84,8 +85,10 @@ def _without_ours(entry: TracebackType | None) -> TracebackType | None:
 
 def _become_main(argv: list[str], folder: str | None) -> dict[str, Any]:
     """Set `sys` as it would be at the start of the program, and return its empty scope."""
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    sys.argv, sys.orig_argv = argv, [sys.orig_argv[0], *flags, *argv]
+    python = sys.orig_argv[: -len(sys.argv)]  # The interpreter, and its options.
+    if len(python) > 1 and re.fullmatch(r"-[a-zA-Z]*m", python[-1]):
+        python[-1:] = [python[-1][:-1]] * (python[-1] != "-m")
+    sys.argv, sys.orig_argv = argv, [*python, *argv]
     if not sys.flags.safe_path:
         sys.path[:1] = [folder] if folder else []
     main = ModuleType("__main__")

@@ -1,45 +1,48 @@
-"""Splits the opening imports from a script, so that they run before ostinato imports torch.
+"""Runs the opening lines of a script as they are, so that it is the script that imports torch.
 
 Scripts set variables such as `OMP_NUM_THREADS` there, which torch and NumPy read only once.
 """
 
 import ast
+import sys
 import warnings
 from types import CodeType
-from typing import NamedTuple
+from typing import Any
 
 #: These may be hot or hold what is, or else need the module's one table of annotations.
 _ENDS_IT = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.For, ast.While, ast.AnnAssign)
 
 
-class Parts(NamedTuple):
-    """Two pieces of code that do, one after the other, what a module does."""
+def run(tree: ast.Module, file: str, scope: dict[str, Any]) -> tuple[ast.Module, CodeType]:
+    """Run statements until torch is imported. Return the rest of the module, and its code."""
+    futures = [each for each in tree.body if getattr(each, "module", None) == "__future__"]
+    has_docstring = ast.get_docstring(tree) is not None
+    count = first = has_docstring + len(futures)
+    exec(_compiled(tree.body[:first], file), scope)
+    end = _end_of_imports(tree)
+    while count < end and "torch" not in sys.modules:
+        exec(_compiled([*futures, ast.Pass(), tree.body[count]], file), scope)
+        count += 1
+    # What has run stays as dead code, since the compiler heeds what a module imports.
+    dead = ast.If(ast.Constant(False), [ast.Pass(), *tree.body[first:count]], [])
+    rest: list[ast.stmt] = [*futures, dead, *tree.body[count:]]
+    return ast.Module(rest, []), _compiled(rest, file)
 
-    preamble: CodeType
-    rest: CodeType
-    tree_of_rest: ast.Module
 
-
-def split(tree: ast.Module, file: str) -> Parts:
-    count = 0
+def _end_of_imports(tree: ast.Module) -> int:
+    """Return how many statements reach to the last import before anything that may be hot."""
+    end = 0
     for number, statement in enumerate(tree.body, 1):
         nodes = list(ast.walk(statement))
-        if any(isinstance(node, _ENDS_IT) for node in nodes):
+        is_main = isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+        if is_main or any(isinstance(node, _ENDS_IT) for node in nodes):
             break
         if any(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes):
-            if _is_main_block(statement):
-                break
-            count = number
-    head, body = tree.body[:count], tree.body[count:]
-    # The rest keeps the preamble as dead code, since the compiler heeds what a module imports.
-    futures = [each for each in head if getattr(each, "module", None) == "__future__"]
-    if dead := [each for each in head if each not in futures] or [ast.Pass()] * bool(head):
-        body.insert(0, ast.copy_location(ast.If(ast.Constant(False), dead, []), head[-1]))
-    trees = ast.Module(head, []), ast.fix_missing_locations(ast.Module([*futures, *body], []))
+            end = number
+    return end
+
+
+def _compiled(body: list[ast.stmt], file: str) -> CodeType:
+    tree = ast.fix_missing_locations(ast.Module(body, []))
     with warnings.catch_warnings(action="ignore"):  # Python has given them once.
-        preamble, rest = (compile(each, file, "exec", dont_inherit=True) for each in trees)
-    return Parts(preamble, rest, trees[1])
-
-
-def _is_main_block(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+        return compile(tree, file, "exec", dont_inherit=True)

@@ -15,10 +15,13 @@ from ostinato import config
 from ostinato.cli import interpreter, preamble, run_report
 from ostinato.cli.result import INTERRUPTED, CommandError
 from ostinato.diagnostics import observers
+from ostinato.export.files import write_whole
 
 if TYPE_CHECKING:
     from ostinato.replay.cache import Cache
     from ostinato.wrappers.regions.auto import Auto
+
+_NOTHING_HOT: dict[str, Any] = {"replayed_share": 0.0, "regions": [], "lines": []}
 
 
 def run(options: argparse.Namespace) -> None:
@@ -54,8 +57,7 @@ class _Run:
         self._has_started = True
         if self._options.auto and not config.is_disabled():
             if tree:
-                first, code, tree = preamble.split(tree, code.co_filename)
-                exec(first, scope)
+                tree, code = preamble.run(tree, code.co_filename, scope)
             from ostinato.wrappers.regions.auto import Auto
 
             self._auto = self._context.enter_context(Auto())
@@ -68,6 +70,7 @@ class _Run:
         self._summaries.add(final)
 
     def _finish(self) -> None:
+        """Report. An import here could make Python forget that it is to die of a Ctrl-C."""
         self._context.close()
         observers.remove(self._note)
         if not self._has_started or os.getpid() != self._process:
@@ -75,15 +78,18 @@ class _Run:
         for each in list(self._summaries):
             each.update()
         functions = [dict(entry) for entry in self._functions if entry]
-        data = {"script": self._name, "status": self.status, "functions": functions}
-        text = run_report.text(self._name, functions)
-        if self._auto:
-            from ostinato.report.regions import describe
-            from ostinato.wrappers.regions.summary import summarise
-
-            split = summarise(self._auto.regions)
-            text = "\n".join([f"{split.replayed_share:.0%} replayed", *describe(split, 8)])
-        _write(json.dumps(data, indent=2) if self._options.json else text, self._options.report)
+        data = {"script": self._name, "status": self.status, "disabled": config.is_disabled()}
+        data |= {"functions": functions} | (_NOTHING_HOT if self._options.auto else {})
+        data |= self._auto.summary() if self._auto else {}
+        path = self._options.report
+        if (rank := _rank()) is not None:
+            data["rank"] = rank
+            path = path and _own_file(path, rank)
+        if self._options.json:
+            _write(json.dumps(data, indent=2 if rank is None or path else None), path)
+        else:
+            text = run_report.text(data)
+            _write(text.partition("\n")[0] if rank and not path and self._auto else text, path)
 
 
 class _FinalSummary:
@@ -108,11 +114,21 @@ def _status(error: BaseException) -> int:
     return int(error.code or 0) if isinstance(error.code, int | None) else 1
 
 
+def _rank() -> int | None:
+    """Return the number of this process, if a launcher such as `torchrun` has started several."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "1")
+    return int(rank) if rank.isdecimal() and size != "1" else None
+
+
+def _own_file(path: str, rank: int) -> str:
+    stem, extension = os.path.splitext(path)
+    is_device = os.path.exists(path) and not os.path.isfile(path)
+    return f"{stem}.rank{rank}{extension}" if rank and not is_device else path
+
+
 def _write(report: str, path: str | None) -> None:
     """Write the report to a file, or else to the process's own standard error in one piece."""
     if path:
-        from ostinato.export.files import write_whole
-
         try:
             return write_whole(path, [f"{report}\n".encode(errors="backslashreplace")])
         except OSError as error:

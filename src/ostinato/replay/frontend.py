@@ -34,6 +34,10 @@ class Frontend(abc.ABC):
         """How many times a region has replayed inside the calls of `fn`."""
         return 0
 
+    def split(self) -> Any:
+        """Return the `report.regions.Split` of those regions, if there are any."""
+        return None
+
     @abc.abstractmethod
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter

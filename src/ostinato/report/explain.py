@@ -17,7 +17,10 @@ from ostinato.plan.steps import Call
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
 from ostinato.report.redaction import Redactor
-from ostinato.report.summary import refusals
+from ostinato.report.region_text import describe
+from ostinato.report.regions import as_data
+from ostinato.report.summary import refusals, split_of
+from ostinato.report.table import count
 from ostinato.runtime.executable import Executable
 
 _LISTED = 8
@@ -67,27 +70,29 @@ def _text(cache: Cache) -> str:
     stats = cache.stats
     calls = cache.replays + stats.recordings + stats.eager_calls
     lines = [
-        f"`{stats.name}`: {_count(calls, 'call')}; {cache.replays:,} replayed, "
+        f"`{stats.name}`: {count(calls, 'call')}; {cache.replays:,} replayed, "
         f"{stats.recordings:,} recorded, {stats.eager_calls:,} eager."
     ]
     if stats.compiles:
-        lines.append(f"{_count(stats.compiles, 'compile')} took {stats.compile_seconds:.2f} s.")
+        lines.append(f"{count(stats.compiles, 'compile')} took {stats.compile_seconds:.2f} s.")
     elif not cache.refusals:
         when = "at its first call" if cache.frontend.knows_graphs else "once two recordings agree"
         lines.append(f"Nothing is compiled yet: that happens {when}.")
     for number, entry in enumerate(cache.entries[:_LISTED], 1):
         lines += ["", f"Recording {number}:", *_indented(_entry(entry))]
     if len(cache.entries) > _LISTED:
-        lines += ["", f"{_count(len(cache.entries) - _LISTED, 'more recording')}."]
+        lines += ["", f"{count(len(cache.entries) - _LISTED, 'more recording')}."]
     if stats.last_miss:
         lines += ["", f"The last guard missed: {stats.last_miss}"]
     if obstacle := cache.frontend.size_obstacle():
         lines += ["", f"Sizes that keep changing cannot share compiled code: {obstacle.reason}."]
         lines += _where_and_what(obstacle)
     for refusal, times in refusals(cache).items():
-        heading = f"{_count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
+        heading = f"{count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
         lines += ["", f"{heading}: {refusal.reason}."]
         lines += _where_and_what(refusal)
+    if (split := split_of(cache)).regions:
+        lines += ["", *describe(f"`{stats.name}`", as_data(split), _LISTED, with_source=True)]
     return "\n".join(lines)
 
 
@@ -101,14 +106,14 @@ def _entry(entry: Entry) -> list[str]:
     given = [
         f"{labels[slot]}: {show_type(value.type)}"
         for slot, value in zip(recipe.inputs, graph.inputs)
-        if value.type.number or labels[slot].startswith(("args", "kwargs", "argument "))
+        if value.type.number or recording.is_argument(slot) or labels[slot].startswith("argument ")
     ]
     operators = sum(not isinstance(node.op, prims.Prim) for node in graph.nodes)
     checks = [node for node in graph.nodes if node.op is prims.check]
     guards = sum(isinstance(step, r.Guard) for step in recipe.before)
     lines = [
-        f"{_count(operators, 'operator')} on {_count(len(graph.inputs), 'input')}, "
-        f"behind {_count(guards, 'guard')} and {_count(len(checks), 'check')} on values.",
+        f"{count(operators, 'operator')} on {count(len(graph.inputs), 'input')}, "
+        f"behind {count(guards, 'guard')} and {count(len(checks), 'check')} on values.",
         *_listed("Arguments and changing numbers:", given),
         *_listed("Values are checked at:", list(dict.fromkeys(str(c.source) for c in checks))),
     ]
@@ -135,7 +140,7 @@ def _executable(title: str, executable: Executable) -> list[str]:
     )
     native = len(steps) - calls.total()
     return [
-        f"{title}: {_count(native, 'native kernel')} and {_count(calls.total(), 'ATen call')}; "
+        f"{title}: {count(native, 'native kernel')} and {count(calls.total(), 'ATen call')}; "
         f"{memory}.",
         *_listed("ATen calls:", [f"{times} x {call}" for call, times in calls.most_common()]),
     ]
@@ -148,7 +153,3 @@ def _listed(heading: str, items: list[str]) -> list[str]:
 
 def _indented(lines: list[str]) -> list[str]:
     return [textwrap.indent(line, "  ") for line in lines]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,16 +1,16 @@
 """What became of a wrapped function's calls, as plain data."""
 
-import linecache
 from typing import Any
 
-from ostinato.diagnostics import Refusal, Source
+from ostinato.diagnostics import Refusal
 from ostinato.replay.cache import Cache
+from ostinato.report.regions import Split, as_data
 
 
 def summary(cache: Cache) -> dict[str, Any]:
     return {
         "name": cache.stats.name,
-        "source": _source(cache.stats.source),
+        "source": cache.stats.source and cache.stats.source.as_data(),
         "replays": cache.replays,
         "recordings": cache.stats.recordings,
         "eager_calls": cache.stats.eager_calls,
@@ -18,10 +18,21 @@ def summary(cache: Cache) -> dict[str, Any]:
         "compile_seconds": cache.stats.compile_seconds,
         "misses": [{"why": why, "calls": calls} for why, calls in cache.stats.misses.most_common()],
         "refusals": [
-            {"why": r.reason, "calls": calls, "source": _source(r.source), "advice": r.advice}
+            {
+                "why": r.reason,
+                "calls": calls,
+                "source": r.source and r.source.as_data(),
+                "advice": r.advice,
+            }
             for r, calls in refusals(cache).items()
         ],
+        **as_data(split_of(cache)),
     }
+
+
+def split_of(cache: Cache) -> Split:
+    """Return the regions in which a wrapper's eager calls run."""
+    return cache.frontend.split() or Split()
 
 
 def refusals(cache: Cache) -> dict[Refusal, int]:
@@ -30,10 +41,3 @@ def refusals(cache: Cache) -> dict[Refusal, int]:
     if cache.stats.last_refusal:
         reasons.setdefault(cache.stats.last_refusal, 0)
     return reasons
-
-
-def _source(source: Source | None) -> dict[str, Any] | None:
-    if source is None:
-        return None
-    text = linecache.getline(source.file, source.line).strip()
-    return {"file": source.file, "line": source.line, "text": text}

@@ -1,4 +1,4 @@
-"""Plain-text tables, for profiles and the command line."""
+"""Plain-text tables and counts, for profiles and the command line."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,3 +16,12 @@ def table(rows: Sequence[Sequence[object]], columns: str) -> list[str]:
         gap = "" if at == 0 else "  " if spec[0] == "<" else " "
         lines = [f"{line}{gap}{cell:{spec[0]}{width}}" for line, cell in zip(lines, column)]
     return [line.rstrip() for line in lines]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that text from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -52,6 +52,11 @@ class SplittingFrontend(JitFrontend):
     def region_replays(self) -> int:
         return self.regions.replays if "regions" in vars(self) else 0
 
+    def split(self) -> Any:
+        from ostinato.wrappers.regions.summary import summarise
+
+        return summarise(self.regions) if "regions" in vars(self) else None
+
     def method(self, method: MethodType) -> Any:
         """Return what to call for a method of the wrapped module, other than its `forward`."""
         if is_being_recorded():

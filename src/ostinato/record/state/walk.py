@@ -474,6 +474,8 @@ def _is_fixed(tracked: TrackedObject) -> bool:
     if tracked.kind is Kind.FUNCTION:
         holder = tracked.parent and tracked.parent.owner
         is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
+        if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
+            return False
         return is_defined or "<" not in tracked.thing.__code__.co_qualname
     is_builtin = type(tracked.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
     is_unique = issubclass(type(tracked.thing), enum.Enum | logging.Logger)

@@ -19,12 +19,14 @@ from ostinato.replay.misses import show_value
 from ostinato.report import work
 from ostinato.report.profile import entry_for, time_forward
 from ostinato.report.redaction import Redactor
-from ostinato.report.summary import refusals, summary
+from ostinato.report.regions import as_data
+from ostinato.report.summary import refusals, split_of, summary
 
 #: Lines around each that the page refers to. The rest of a file stays out of it.
 _CONTEXT = 3
 _MAX_RECORDINGS, _MAX_TEXT = 8, 400
 _UNTIMED = "For times, give explain() the arguments of a call."
+_REGION_UNTIMED = "A region is not timed."
 
 #: The mean seconds of the steps that have one name, arithmetic and traffic.
 Times = dict[Hashable, float]
@@ -35,9 +37,17 @@ class _Lines:
 
     def __init__(self) -> None:
         self.numbers: dict[Source, int] = {}
+        #: Those that a recording has met, whose strings it would have guarded if they mattered.
+        self.recorded: set[Source] = set()
 
     def __call__(self, source: Source | None) -> int | None:
-        return None if source is None else self.numbers.setdefault(source, len(self.numbers))
+        if source is None:
+            return None
+        self.recorded.add(source)
+        return self.number(source)
+
+    def number(self, source: Source) -> int:
+        return self.numbers.setdefault(source, len(self.numbers))
 
     def listing(self, redactor: Redactor) -> list[dict[str, Any]]:
         """Return each file's lines with their context. The user's own files come first."""
@@ -62,6 +72,7 @@ class _Lines:
 def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return the page's data, all of whose text has been redacted."""
     lines, data = _Lines(), summary(cache)
+    data |= as_data(split := split_of(cache))
     lines(cache.stats.source)
     for shown, refusal in zip(data["refusals"], refusals(cache)):
         shown.update(line=lines(refusal.source), source=refusal.source)
@@ -74,9 +85,22 @@ def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     data.update(
         source=cache.stats.source, compiled=recordings, omitted=len(cache.entries) - len(entries)
     )
-    redactor = Redactor((entry.recording.recipe for entry in cache.entries), lines.numbers)
-    own = {"name": redactor.name(cache.stats.name), "files": lines.listing(redactor)}
-    return {key: _redacted(part, redactor) for key, part in data.items()} | own
+    every = list(cache.entries)
+    for number, (shown, region) in enumerate(zip(data["regions"], split.regions), 1):
+        numbers = range(region.source.line, region.last_line + 1)
+        shown.update(source=None, place=region.place, recording=None)
+        shown["lines"] = [lines.number(Source(region.source.file, at)) for at in numbers]
+        every += (own := list(region.cache.entries) if region.cache else [])
+        if own and number <= _MAX_RECORDINGS:
+            shown["recording"] = len(recordings)
+            notes = {"note": _REGION_UNTIMED, "region": number}
+            recordings.append(_recording(own[0], None, {}, lines) | notes)
+    for shown in data["lines"]:
+        source = Source(shown["source"]["file"], shown["source"]["line"])
+        shown.update(source=source, line=lines.number(source))
+    redactor = Redactor((entry.recording.recipe for entry in every), lines.recorded)
+    named = {"name": redactor.name(cache.stats.name), "files": lines.listing(redactor)}
+    return {key: _redacted(part, redactor) for key, part in data.items()} | named
 
 
 def _redacted(part: Any, redactor: Redactor) -> Any:

@@ -20,6 +20,7 @@ const duration = (seconds) => scaled(seconds * 1e6, ["us", "ms", "s"]);
 const size = (bytes) => (bytes < 1000 ? `${bytes} B` : scaled(bytes, ["B", "kB", "MB", "GB"]));
 const number = (n) => n.toLocaleString("en");
 const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
+const percent = (share) => `${Math.round(100 * share)}%`;
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 const linesOf = (line) => (line === null ? [] : [line]);
 const isChosen = (item) => item.lines.some((line) => state.lines.has(line));
@@ -36,7 +37,7 @@ class List {
     new ResizeObserver(() => this.draw()).observe(this.box);
   }
 
-  /** An item has `text` and `lines`, and may have `number`, `seconds`, `kind` and `step`. */
+  /** An item has `text` and `lines`, and may have `number`, `tag`, `seconds`, `kind` and `step`. */
   show(items) {
     this.items = items;
     this.cursor = -1;
@@ -56,6 +57,7 @@ class List {
   row(item, index) {
     const row = element("div", "", `row ${item.kind ?? ""}`);
     if (item.number) row.append(element("span", item.number, "number"));
+    if (item.tag) row.append(element("span", item.tag.text, `tag ${item.tag.kind}`));
     if (this.slowest && item.kind !== "file") {
       const time = element("span", item.seconds ? duration(item.seconds) : "", "time");
       time.style.setProperty("--share", `${(100 * (item.seconds ?? 0)) / this.slowest}%`);
@@ -106,6 +108,7 @@ const [source, graph, kernels, guards] = ["source", "graph", "kernels", "guards"
 
 /** Mark `lines` everywhere, and bring them into view in each list but the one clicked. */
 function choose(lines, step, origin) {
+  if (origin === source) openRegion(data.regions.find((each) => each.lines.includes(lines[0])));
   state.lines = new Set(lines);
   state.step = step ?? kernels.items.find(isChosen)?.step ?? null;
   for (const list of [source, graph, kernels, guards]) {
@@ -117,6 +120,30 @@ function choose(lines, step, origin) {
   drawArena();
 }
 
+/** Show the graph and kernels of a region, if it is compiled. */
+function openRegion(region) {
+  const at = region?.recording ?? null;
+  if (at === null || data.compiled[at] === state.recording) return;
+  const { cursor } = source;
+  byId("recording").value = at;
+  state.lines = new Set();
+  showRecording();
+  source.cursor = cursor;
+}
+
+/** Return what stands beside each line of source: its region, or its share of the time. */
+function tags() {
+  const found = new Map();
+  data.regions.forEach(({ lines }, at) => {
+    for (const line of lines) found.set(line, { text: `R${at + 1}`, kind: "region" });
+  });
+  for (const { line, share } of data.lines) {
+    const kind = found.has(line) ? "region python" : "python";
+    found.set(line, { text: percent(share), kind });
+  }
+  return (line) => data.regions.length && (found.get(line) ?? { text: "", kind: "" });
+}
+
 function showSource() {
   // A fused kernel's time is shared equally among its lines.
   const seconds = new Map();
@@ -126,13 +153,14 @@ function showSource() {
     }
   }
   const refused = new Set(data.refusals.flatMap((refusal) => linesOf(refusal.line)));
-  const items = [];
+  const [items, tagOf] = [[], tags()];
   for (const { file, lines } of data.files) {
     items.push({ text: file, kind: "file", lines: [] });
     lines.forEach(([at, text, line], index) => {
       if (index && lines[index - 1][0] < at - 1) items.push({ number: "...", text: "", lines: [] });
       const kind = refused.has(line) ? "warn" : "";
-      items.push({ number: at, text, kind, lines: linesOf(line), seconds: seconds.get(line) });
+      const figures = { number: at, tag: tagOf(line), seconds: seconds.get(line) };
+      items.push({ text, kind, lines: linesOf(line), ...figures });
     });
   }
   source.show(items);
@@ -209,8 +237,9 @@ function showProgram() {
   const native = steps.filter((step) => step.native).length;
   const seconds = steps.reduce((sum, step) => sum + step.seconds, 0);
   const note = byId("program").value > 0 ? "A backward is not timed." : state.recording.note;
+  const region = state.recording.region ? `Region ${state.recording.region}: ` : "";
   byId("headline").textContent = state.program.text ? "This program runs on a GPU." :
-    `${count(native, "native kernel")} and ${count(steps.length - native, "ATen call")}` +
+    `${region}${count(native, "native kernel")} and ${count(steps.length - native, "ATen call")}` +
     (seconds ? ` take ${duration(seconds)}.` : `. ${note}`);
   showKernels();
   showSource();
@@ -248,6 +277,36 @@ function showEvents() {
   if (!byId("events").children.length) add("", "None.");
 }
 
+function showRegions() {
+  const add = (heading, className, text, notes, action) => {
+    const item = byId("regions").appendChild(element("li", "", "linked"));
+    item.append(element("b", heading, className), element("span", text));
+    item.append(...notes.filter(Boolean).map((note) => element("div", note)));
+    item.addEventListener("click", action);
+  };
+  data.regions.forEach((region, at) => {
+    const counts =
+      `${count(region.operators, "operator")}; ${count(region.replays, "replay")} and ` +
+      count(region.other_runs, "other run");
+    const miss = region.last_miss && `The last guard missed: ${region.last_miss}`;
+    add(`R${at + 1} `, "region", `${region.place}, in ${region.function}`, [counts, miss], () => {
+      openRegion(region);
+      choose(region.lines);
+    });
+  });
+  if (data.lines.length) {
+    const heading = "These lines stay Python, with rough estimates of their shares of the time:";
+    byId("regions").append(element("li", heading));
+  }
+  for (const { share, source, why, advice, line, is_users } of data.lines) {
+    const notes = [why, is_users && advice];
+    add(`${percent(share)} `, "", `line ${source.line}: ${source.text}`, notes, () => choose([line]));
+  }
+  byId("regions-share").textContent = `about ${percent(data.replayed_share)} of operators replayed`;
+  byId("regions-pane").hidden = !data.regions.length;
+  document.body.classList.toggle("split", data.regions.length > 0);
+}
+
 function start() {
   document.title = `${data.name} - ostinato`;
   byId("name").textContent = data.name;
@@ -255,11 +314,13 @@ function start() {
     `${number(data.replays)} replayed, ${number(data.recordings)} recorded, ` +
     `${number(data.eager_calls)} eager. ` +
     (data.compiles ? `${count(data.compiles, "compile")} took ${data.compile_seconds.toFixed(2)} s.` : "");
-  const total = data.compiled.length + data.omitted;
-  fill("recording", data.compiled.map((_, at) => `Recording ${at + 1} of ${total}`));
+  const total = data.compiled.filter(({ region }) => !region).length + data.omitted;
+  const label = ({ region }, at) => (region ? `Region ${region}` : `Recording ${at + 1} of ${total}`);
+  fill("recording", data.compiled.map(label));
   showEvents();
+  showRegions();
   if (!data.compiled.length) {
-    document.body.className = "nothing-compiled";
+    document.body.classList.add("nothing-compiled");
     byId("headline").textContent = "Nothing is compiled: that happens once two recordings agree.";
     showSource();
     return;

@@ -6,10 +6,12 @@ from typing import Any
 
 from ostinato.diagnostics import refusal_for
 from ostinato.replay import policy
+from ostinato.report.regions import as_data
 from ostinato.wrappers.regions import source
 from ostinato.wrappers.regions.callbacks import callbacks_in
 from ostinato.wrappers.regions.program import Regions
 from ostinato.wrappers.regions.sampler import Sampler
+from ostinato.wrappers.regions.summary import summarise
 
 
 class Auto:
@@ -30,6 +32,10 @@ class Auto:
 
     def __exit__(self, *_: object) -> None:
         self._sampler.stop()
+
+    def summary(self) -> dict[str, Any]:
+        """Return the regions so far, and the lines between them, as plain data."""
+        return as_data(summarise(self.regions))
 
     def gate(self, tree: ast.Module, code: CodeType, scope: dict[str, Any]) -> CodeType:
         """Return code to run once in `scope`, in place of the `code` that `tree` compiled to."""

@@ -72,6 +72,12 @@ class Frame:
         self.skip = self.jump = 0
         self.value: Any = None
 
+    __enter__ = int  # It does nothing, with no Python frame.
+
+    def __exit__(self, kind: Any, error: Any, frames: Any) -> None:
+        if kind is not None:
+            self.tidy()
+
     def take(self) -> Any:
         """Return the value that a region gave, and forget it."""
         value, self.value = self.value, None

@@ -172,8 +172,8 @@ class Gating:
 
     def _tidying(self, block: Block) -> Block:
         """Wrap a block, so that an exception from a region has the traceback that it would have."""
-        handler = ast.ExceptHandler(None, None, [ast.Expr(call(self._frame("tidy"))), ast.Raise()])
-        return [placed(ast.Try(block, [handler], [], []), block[0])]
+        # Unlike a handler, `with` leaves the frame's `f_lineno` at the line that raised.
+        return [placed(ast.With([ast.withitem(self._frame())], block), block[0])]
 
     def _statement(self, statement: ast.stmt) -> ast.stmt:
         def block(inner: Block) -> Block:

@@ -16,6 +16,8 @@ from ostinato.wrappers.regions.syntax import Block, Span, attribute, call, load,
 from ostinato.wrappers.regions.variables import Variables, bound_by
 
 _NAME = "<region>"
+#: A region's last constant. Its names are its function's, since tracebacks show them.
+_MARK = "\0ostinato's region"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def _is_constant(node: ast.expr) -> bool:
 
 
 def is_region(code: CodeType) -> bool:
-    return code.co_qualname.endswith(_NAME)
+    return code.co_consts[-1:] == (_MARK,)
 
 
 def outline(variables: Variables, cut: Cut, helpers: Any) -> CodeType:
@@ -81,7 +83,8 @@ def outline(variables: Variables, cut: Cut, helpers: Any) -> CodeType:
     (code,) = source.nested_in(definition.compile([placed(s, first) for s in nest], helpers))
     assert code.co_freevars == variables.cells
     code = source.mapped(code, _named_as_outside)
-    return code.replace(co_name=definition.code.co_name, co_qualname=_NAME)
+    name, qualname = definition.code.co_name, definition.code.co_qualname
+    return code.replace(co_name=name, co_qualname=qualname, co_consts=(*code.co_consts, _MARK))
 
 
 def _named_as_outside(code: CodeType) -> CodeType:

@@ -115,7 +115,8 @@ class Regions:
 
     def unit_running(self, code: CodeType) -> Unit | None:
         """Return the unit of which `code` is the gated form, if there is one."""
-        units = (unit for unit in self.units if unit.key == key_of(code) and not is_region(code))
+        latest = reversed(self.units)  # The statements of a notebook's cell share their key.
+        units = (unit for unit in latest if unit.key == key_of(code) and not is_region(code))
         return next((unit for unit in units if unit.original != code), None)
 
     def add(self, definition: source.Definition) -> Unit | None:

@@ -24,6 +24,7 @@ from ostinato.wrappers.regions.planner import Failure, Work
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.syntax import Block, Span
 from ostinato.wrappers.regions.tallies import spans_in
+from ostinato.wrappers.regions.tracebacks import drop_recorder_frames
 
 if TYPE_CHECKING:
     from ostinato.wrappers.regions.unit import Unit
@@ -213,7 +214,11 @@ class _Frontend(JitFrontend):
         self._code_profile.dead_cells = {id(function.__closure__[at]) for at in region.dead}
         self._stack = []
         with region.invocation_of(function) as running:
-            outcome = super().record(args, kwargs, wanted, meter)
+            try:
+                outcome = super().record(args, kwargs, wanted, meter)
+            except BaseException as error:
+                drop_recorder_frames(error)
+                raise
         if outcome.refusal:
             stack = tuple(self._stack)
             region.refused(

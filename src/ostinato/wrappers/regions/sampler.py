@@ -63,6 +63,8 @@ class Sampler:
     def _look(self) -> bool:
         """Gate the functions that the present stack calls for. Return whether there were any."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+        main = vars(sys.modules["__main__"])  # The loops of what launched it are none of its own.
+        del frames[: next((at for at, frame in enumerate(frames) if frame.f_globals is main), 0)]
         if any(frame.f_code is Cache.miss.__code__ for frame in frames) or self._wake(frames):
             return False
         first = next(at for at, frame in enumerate(frames) if frame.f_code is CALL_OF_A_MODULE)

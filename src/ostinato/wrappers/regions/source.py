@@ -59,9 +59,7 @@ class Definition:
             for _ in range(len(nest) - nest.count("<locals>") + 1):
                 (code,) = nested_in(code)
             code = code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
-        if constant is None:
-            return code
-        return mapped(code, functools.partial(_with_constant, constant))
+        return code if constant is None else with_constant(code, constant)
 
     def _nested(self, inner: ast.stmt) -> ast.stmt:
         """Put a `def` in the classes and functions that `nest` names."""
@@ -93,9 +91,10 @@ def of_function(code: CodeType, scope: dict[str, Any]) -> Definition | None:
         header = _header(node, code)
         if header.name == code.co_name:  # Otherwise the code is a copy under another name.
             nest = tuple(code.co_qualname.split(".")[:-1])
-        definition = Definition(code, header.body, header, imported, nest)
-        if _is_same(definition.compile(header.body), code):
-            return definition
+        for names in (imported, frozenset()):  # IPython compiles each statement by itself.
+            definition = Definition(code, header.body, header, names, nest)
+            if _is_same(definition.compile(header.body), code):
+                return definition
     return None
 
 
@@ -109,9 +108,14 @@ def mapped(code: CodeType, change: Callable[[CodeType], CodeType]) -> CodeType:
     return change(code.replace(co_consts=tuple(constants)))
 
 
-def _with_constant(constant: Any, code: CodeType) -> CodeType:
-    constants = (constant if type(c) is str and c == CONSTANT else c for c in code.co_consts)
-    return code.replace(co_consts=tuple(constants))
+def with_constant(code: CodeType, constant: Any) -> CodeType:
+    """Return `code` with `constant` in place of `CONSTANT`, also in all the code in it."""
+
+    def change(code: CodeType) -> CodeType:
+        constants = (constant if type(c) is str and c == CONSTANT else c for c in code.co_consts)
+        return code.replace(co_consts=tuple(constants))
+
+    return mapped(code, change)
 
 
 def _quietly(source: str | ast.Module, file: str, flags: int) -> Any:
