@@ -13,6 +13,7 @@ from ostinato.record.sources import Owner, owner_of
 from ostinato.replay.cache import is_being_recorded
 from ostinato.wrappers.regions.gating import FRAME
 from ostinato.wrappers.regions.outline import is_region
+from ostinato.wrappers.regions.tallies import spans_in
 
 
 class _Closed(tuple[()]):
@@ -96,10 +97,14 @@ class Frame:
 
 
 def _region_below(entry: TracebackType) -> TracebackType | None:
+    """Return the entry of the region that this one has called through a gate, if it has."""
     inner = entry.tb_next
     while inner and owner_of(inner.tb_frame.f_code.co_filename) is Owner.OSTINATO:
         inner = inner.tb_next
-    return inner if inner and is_region(inner.tb_frame.f_code) else None
+    if not (inner and is_region(inner.tb_frame.f_code)):
+        return None
+    # At any place of the user's, the region stands for a callee or for an earlier `raise`.
+    return None if spans_in(entry.tb_frame.f_code)[entry.tb_lasti // 2] else inner
 
 
 class Prologue:
