@@ -305,3 +305,50 @@ def test_max_pool1d_keeps_a_length_symbolic(requires_grad):
 
     (f,), _ = compare(scenario)
     assert f.stats.replays >= 6, f.explain()
+
+
+class Log:
+    def __init__(self):
+        self.lines = []
+
+    def __add__(self, text):
+        self.lines.append(text)
+        return self
+
+
+def unread(x):
+    note = f"{x.shape[0]} rows of {x.shape}, and {len(x) * 2} halves"
+    more = "This is long."
+    more += f" It has {x.shape[0] + 1} edges."
+    return (note, more) if x.shape[0] > 12 else x * 2
+
+
+def read(x):
+    note = "rows: " + f"{x.shape[0] // 100} of {x.shape}"
+    return x * len(note), note
+
+
+def added_to_an_object(x):
+    log = kept = Log()
+    log += f"{x.shape[0]} rows"
+    return x * 2, kept.lines
+
+
+def passed_on(x):
+    count = len(f"{x.shape[0]}")
+    return x * count
+
+
+def seen_by_name(x):
+    note = f"{x.shape[0]} rows"  # noqa: F841
+    return x * 2, locals()["note"]
+
+
+@pytest.mark.parametrize("fn", [unread, read, added_to_an_object, passed_on, seen_by_name])
+def test_a_size_in_text_is_fixed_only_if_the_text_is_used(fn):
+    def scenario(wrap):
+        f = wrap(fn)
+        return [f(torch.ones(size)) for size in range(2, 16)]
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays == (7 if fn is unread else 0), f.explain()

@@ -219,12 +219,15 @@ class Frames(PythonHooks):
         code = frame.f_code
         if known.has_sites:
             if known.sites is None:
-                known.sites = sites_in(code)
+                known.sites = self._sites_in(code)
             self._tracer.watch(frame, known.sites)
         allowed.refuse_frame(code)
         self._require_reached(frame)
         known.names = self.code_profile.enter(frame)
         self.builtin_patches.show(known.names, frame.f_globals)
+
+    def _sites_in(self, code: CodeType) -> Mapping[int, Site]:
+        return sites_in(code)
 
     def _site(self, frame: FrameType, site: Site) -> None:
         tape = self.tape
