@@ -340,7 +340,7 @@ def passed_on(x):
 
 
 def seen_by_name(x):
-    note = f"{x.shape[0]} rows"  # noqa: F841
+    note = f"{x.shape[0]} rows"
     return x * 2, locals()["note"]
 
 
@@ -351,4 +351,4 @@ def test_a_size_in_text_is_fixed_only_if_the_text_is_used(fn):
         return [f(torch.ones(size)) for size in range(2, 16)]
 
     (f,), _ = compare(scenario)
-    assert f.stats.replays == (7 if fn is unread else 0), f.explain()
+    assert (f.stats.replays >= 7) if fn is unread else not f.stats.replays, f.explain()

@@ -61,6 +61,8 @@ class _Environment(symbolic_shapes.ShapeEnv):
     compute: Compute
     #: The symbols that stand for results of `compute`.
     opaque: set[Any]
+    #: What `remembered` has computed.
+    results: dict[Any, Any]
 
     def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
         expr = sym_node.expr
@@ -90,6 +92,15 @@ class _Environment(symbolic_shapes.ShapeEnv):
 class _Node(nodes.SymNode):
     """A symbol's arithmetic, which leaves to `compute` all that torch's would simplify wrongly."""
 
+    _as_int: tuple[int, int | None] = (-1, None)
+
+    def maybe_as_int(self) -> Any:
+        """Answer C++, which asks all the time, without asking sympy again."""
+        known = len(self.shape_env.replacements)  # type: ignore[union-attr]
+        if self._as_int[0] != known:
+            self._as_int = known, super().maybe_as_int()
+        return self._as_int[1]
+
     def int_floordiv(self, other: Any) -> Any:
         if other.hint is not None and other.hint < 0:  # Torch's rules are for positive divisors.
             return self.neg().int_floordiv(other.neg())
@@ -114,6 +125,33 @@ class _Node(nodes.SymNode):
         environment: Any = self.shape_env
         return nodes.to_node(self, environment.compute(name, *map(nodes.wrap_node, operands)))
 
+    def str(self) -> Any:
+        return _printed(self.expr)
+
+
+_printed = functools.lru_cache(maxsize=1 << 12, typed=True)(str)
+
+
+def remembered(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """Return `function(first, *others)`, which must be arithmetic on symbols that asks nothing.
+
+    A call has only a few distinct sizes, and sympy is slow. Operands may be symbols or their nodes.
+    """
+    key: list[Any] = [function]
+    for operand in (first, *others):
+        node = operand.node if type(operand) is torch.SymInt else operand
+        if type(node) is int:
+            key.append(node)
+        elif type(node) is _Node and type(node._hint) is int:
+            key += node._expr, node._hint
+        else:
+            return function(first, *others)
+    environment = getattr(first, "node", first).shape_env
+    known = len(environment.replacements), *key
+    if (found := environment.results.get(known)) is None:
+        found = environment.results[known] = function(first, *others)
+    return found
+
 
 def _adopted(node: Any) -> Any:
     node.__class__ = _Node
@@ -126,9 +164,13 @@ def _node_method(method: str, name: str | None, only_floats: bool) -> Callable[.
     def call(node: _Node, *others: Any) -> Any:
         if name and (not only_floats or any(each.is_float() for each in (node, *others))):
             return node._computed(method, name, *others)
-        return _adopted(original(node, *others))
+        return _adopted(remembered(original, node, *others))
 
     return call
+
+
+def _comparison(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, other: remembered(original, node, other)
 
 
 _ON_FLOATS = {name: name.removeprefix("sym_") for name in "add sub mul neg sym_min sym_max".split()}
@@ -143,6 +185,8 @@ _ON_ALL = {
 for _method in (*_ON_FLOATS, *_ON_ALL, "pos", "sym_sum", "wrap_int", "wrap_float"):
     _name = (_ON_FLOATS | _ON_ALL).get(_method)
     setattr(_Node, _method, _node_method(_method, _name, _method in _ON_FLOATS))
+for _method in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Node, _method, _comparison(getattr(nodes.SymNode, _method)))
 
 
 def _asker() -> str | None:
@@ -166,7 +210,7 @@ class Symbols:
     def __init__(self, judge: Judge, compute: Compute) -> None:
         self._environment = _Environment(duck_shape=False)
         self._environment.judge, self._environment.compute = judge, compute
-        self._environment.opaque = set()
+        self._environment.opaque, self._environment.results = set(), {}
         self._mode = FakeTensorMode(shape_env=self._environment, allow_fallback_kernels=False)
         self._mode.cache_enabled = False
         self._examples: dict[Any, Any] = {}
@@ -197,8 +241,8 @@ class Symbols:
 
     def owns(self, symbol: Any) -> bool:
         """Return whether `symbol` was made by this object, and has an example value."""
-        node = vars(symbol).get("node")
-        return getattr(node, "shape_env", None) is self._environment and node.has_hint()
+        node: Any = vars(symbol).get("node")
+        return getattr(node, "shape_env", None) is self._environment and node._hint is not None
 
     def follows(self, condition: Any) -> bool:
         """Return whether torch can prove the condition from what it already relies on."""

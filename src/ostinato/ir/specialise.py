@@ -1,5 +1,6 @@
 """Binds a graph's symbolic sizes to those of one call, and substitutes them."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
@@ -218,6 +219,8 @@ def map_type(type_: Type, change: Callable[[Any], Any]) -> Type:
     sizes, strides = tuple(map(change, type_.sizes)), tuple(map(change, type_.strides))
     if _is_empty(sizes) and not _is_empty(type_.sizes):  # Torch multiplies by 1 in place of 0.
         strides = contiguous_strides(sizes)
+    if all(map(operator.is_, (*sizes, *strides), (*type_.sizes, *type_.strides))):
+        return type_
     return replace(type_, sizes=sizes, strides=strides)
 
 

@@ -319,6 +319,8 @@ def _unless_numpys(number: numbers.Int) -> Any:
 
 
 def _has_numbers(args: Any, kwargs: Any) -> bool:
+    if {*map(type, args), *map(type, kwargs.values())} <= _PLAIN:
+        return False
     for leaf in leaves((args, tuple(kwargs.values()))):
         parts = (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
         if any(map(numbers.is_number, parts)):

@@ -6,6 +6,7 @@ belong to no symbolic run see no change.
 """
 
 import contextlib
+import functools
 import numbers
 import operator
 import sys
@@ -37,6 +38,9 @@ _OPERANDS: dict[type, type] = {
 _NUMERIC = (numbers.Number, numpy.generic, numpy.ndarray)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_ASK_NOTHING = frozenset(
+    f"__{name}__" for name in (*COMPARISONS, "add", "radd", "sub", "mul", "rmul")
+)
 _IN_PYTHON: dict[str, Callable[..., Any]] = {"pow": pow, "divmod": divmod}
 _READ_THE_TYPE = frozenset(map(id, (type, isinstance, hasattr)))
 
@@ -49,14 +53,18 @@ def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
     owns = assumptions.symbols.owns
 
     def kind_of(symbol: Any) -> type:
-        return _PLAIN[type(symbol)] if owns(symbol) and _user_asks() else type(symbol)
+        return _PLAIN[type(symbol)] if _user_asks() and owns(symbol) else type(symbol)
 
     def patched(kind: type, name: str, method: Method) -> Method:
         original = getattr(kind, name, None) or _absent(name)
+        is_pure = name in _ASK_NOTHING
 
         def either(symbol: Any, *args: Any) -> Any:
-            is_ours = owns(symbol) and (_user_asks() or _torch_errs(name, symbol, *args))
-            return (method if is_ours else original)(symbol, *args)
+            if not owns(symbol):
+                return original(symbol, *args)
+            if _user_asks() or _torch_errs(name, symbol, *args):
+                return method(symbol, *args)
+            return fake.remembered(original, symbol, *args) if is_pure else original(symbol, *args)
 
         return either
 
@@ -117,6 +125,7 @@ def _user_asks() -> bool:
     return is_users and not str(frame.f_globals.get("__name__")).startswith("sympy.")
 
 
+@functools.cache
 def _is_built_in(file: str) -> bool:
     return owner_of(file) is Owner.PYTHON or file in (builtin_patches.__file__, extrema.__file__)
 

@@ -80,6 +80,7 @@ class Assumptions:
         #: The assumptions so far, by their conditions.
         self.kept: dict[Any, Assumption] = {}
         self._verdicts: dict[Any, bool] = {}
+        self._values: dict[Any, Any] = {}
 
     def new(self, name: str, example: int, pretended: int) -> torch.SymInt:
         """Return a symbol for a size that was `example`, and that torch takes to be `pretended`."""
@@ -111,7 +112,12 @@ class Assumptions:
 
     def example(self, thing: Any) -> Any:
         """Return the value that `thing` had in the real call."""
-        return evaluate(self.arithmetic.expression(thing), self.examples)
+        expr = self.arithmetic.expression(thing)
+        if not is_symbolic(expr):
+            return evaluate(expr, self.examples)
+        if expr not in self._values:
+            self._values[expr] = evaluate(expr, self.examples)
+        return self._values[expr]
 
     def asking(self, why: str) -> Assigned:
         """Return a context in which each assumption that Python causes has this reason."""

@@ -141,15 +141,17 @@ class _StrictFrames(Frames):
     """Stops the symbolic run before it does anything that the real call did not."""
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
-        if self.tape.busy:
-            return
-        code = frame.f_code
         if self._skipped:
             if frame is self._skipped and event == "return":
                 self._skipped = None
-        elif event == "call" and code.co_filename in _SYMBOLIC_FILES:
+            return
+        if self.tape.busy or event == "c_return":
+            return
+        code = frame.f_code
+        is_new = event == "call" and id(code) not in self._codes  # Hashing code is slow.
+        if is_new and code.co_filename in _SYMBOLIC_FILES:
             self._skipped = frame
-        elif event == "call" and code not in self.code_profile.codes and is_watched(code):
+        elif is_new and is_watched(code) and code not in self.code_profile.codes:
             if owner_of(code.co_filename) >= Owner.LIBRARY:
                 raise SymbolicRunFailed(_RUNS_OTHER_CODE)
             self._skipped = frame  # Such as a check that torch makes only of symbols.

@@ -6,6 +6,7 @@ f-string goes straight into a local variable, its sizes are fixed only once that
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -54,7 +55,7 @@ class UnreadText:
                     pin(symbol)
             return
         slots = Slots(frame, site.first, site.count)
-        shown = slots.values[-1]
+        shown: Any = slots.values[-1]
         is_shape = type(shown) in (torch.Size, tuple)
         symbols = [each for each in (shown if is_shape else [shown]) if type(each) in SYMBOLS]
         if symbols and (site.count == 1 or type(slots.values[0]) is str):
@@ -96,7 +97,7 @@ def _destination(steps: Sequence[Position]) -> tuple[str, int] | None:
     The number is the stack's depth at what the text is added to, or else at the text.
     """
     depth = first = steps[0].depth
-    for step, after in zip(steps[1:], steps[2:]):
+    for step, after in itertools.pairwise(steps[1:]):
         instruction, name = step.instruction, step.instruction.opname
         if step.depth == depth and name.startswith("STORE_FAST"):
             return _names(step)[0], first
@@ -105,9 +106,9 @@ def _destination(steps: Sequence[Position]) -> tuple[str, int] | None:
             depth = min(depth, after.depth)
         elif is_addition and step.depth == depth and first == steps[0].depth:
             depth = first = after.depth
-        elif any(word in name for word in _LEAVES_THE_LINE):
-            return None
-        elif not name.startswith(_LOADS) and min(step.depth, after.depth) <= depth:
+        elif any(word in name for word in _LEAVES_THE_LINE) or (
+            not name.startswith(_LOADS) and min(step.depth, after.depth) <= depth
+        ):
             return None
     return None
 
