@@ -136,6 +136,16 @@ def test_an_error_in_a_replayed_line_has_its_plain_traceback(run, line):
     assert "ostinato" not in run("1").err
 
 
+def test_an_interrupt_shows_no_frame_of_ours(run):
+    alarm = "signal.signal(signal.SIGALRM, signal.default_int_handler), signal.setitimer(0, 0.05)"
+    cell = run(
+        "%%ostinato\nimport signal\nw = torch.eye(64)\nfor step in range(10**9):\n"
+        f"    y = (w @ w @ w @ w).sum()\n    if step == 2000: print({alarm})"
+    )
+    assert cell.replayed > 0 and "KeyboardInterrupt" in cell.error[-1]
+    assert not any(part.startswith("File ") for part in cell.error)
+
+
 @pytest.mark.parametrize("code", ["x = = 1", "train(None, 1)", "undefined"])
 def test_other_errors(run, code):
     assert both(run, code).error

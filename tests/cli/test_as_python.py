@@ -43,7 +43,7 @@ from __future__ import annotations
 import os, sys
 assert "torch" not in sys.modules
 os.environ["OMP_NUM_THREADS"] = "1"
-import atexit, io, multiprocessing, pickle, threading
+import atexit, io, logging, multiprocessing, pickle, threading
 import cloudpickle, torch, support.hasty
 from torch import nn
 
@@ -72,6 +72,7 @@ def work(seed):
     print(__name__, train(Net(3, 3), 10), flush=True)
 
 if __name__ == "__main__":
+    logging.basicConfig(level=logging.INFO)
     log = open(sys.argv[1], "w")
     log.write("never closed")
     torch.manual_seed(0)

@@ -96,5 +96,6 @@ def _logging(verbose: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        log.removeHandler(handler)
-        log.setLevel(level)
+        if verbose:
+            log.removeHandler(handler)
+            log.setLevel(level)

@@ -34,10 +34,13 @@ def run_script(script: str, args: list[str], execute: Execute) -> None:
         _become_main([script, *args], None)
         sys.path.insert(0, os.getcwd() if script == "." else path)
         return _run_module("__main__", execute, alters_argv=False)
-    if not os.path.exists(path):
-        raise CommandError(f"there is no file {script}")
-    with io.open_code(path) as file:
-        source = file.read()
+    try:
+        with io.open_code(path) as file:
+            source = file.read()
+    except FileNotFoundError:
+        raise CommandError(f"there is no file {script}") from None
+    except OSError as error:
+        raise CommandError(f"{script}: {error.strerror}") from None
     scope = _become_main([script, *args], os.path.dirname(os.path.realpath(path)))
     code, tree = pkgutil.read_code(io.BytesIO(source)), None
     loader: Any = importlib.machinery.SourcelessFileLoader

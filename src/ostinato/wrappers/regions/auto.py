@@ -1,6 +1,7 @@
 """Finds the hot code of a program that wraps nothing, and replays it in regions."""
 
 import ast
+import logging
 from types import CodeType
 from typing import Any
 
@@ -12,6 +13,8 @@ from ostinato.wrappers.regions.callbacks import callbacks_in
 from ostinato.wrappers.regions.program import Regions
 from ostinato.wrappers.regions.sampler import Sampler
 from ostinato.wrappers.regions.summary import summarise
+
+_log = logging.getLogger("ostinato")
 
 
 class Auto:
@@ -27,11 +30,16 @@ class Auto:
         self._sampler = Sampler(self.regions)
 
     def __enter__(self) -> "Auto":
+        # A script that logs at INFO has not asked for our logs. One that sets our level has.
+        self._level = _log.level
+        _log.setLevel(self._level or logging.WARNING)
         self._sampler.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._sampler.stop()
+        if _log.level == logging.WARNING:
+            _log.setLevel(self._level)
 
     def summary(self) -> dict[str, Any]:
         """Return the regions so far, and the lines between them, as plain data."""

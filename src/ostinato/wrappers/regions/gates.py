@@ -14,6 +14,7 @@ from ostinato.replay.cache import is_being_recorded
 from ostinato.wrappers.regions.gating import FRAME
 from ostinato.wrappers.regions.outline import is_region
 from ostinato.wrappers.regions.tallies import spans_in
+from ostinato.wrappers.regions.tracebacks import end_at_gate
 
 
 class _Closed(tuple[()]):
@@ -78,6 +79,8 @@ class Frame:
     def __exit__(self, kind: Any, error: Any, frames: Any) -> None:
         if kind is not None:
             self.tidy()
+            if kind is KeyboardInterrupt:
+                end_at_gate(error.__traceback__)
 
     def take(self) -> Any:
         """Return the value that a region gave, and forget it."""

@@ -1,10 +1,13 @@
-"""Takes the recorder's frames out of the traceback of an error in a region."""
+"""Takes ostinato's frames out of the tracebacks of gated code."""
 
 import itertools
+import os
 from types import TracebackType
 
 from ostinato._torch.recording import is_plumbing
 from ostinato.record.sources import Owner, owner_of
+
+_FOLDER = os.path.dirname(__file__) + os.sep
 
 
 def drop_recorder_frames(error: BaseException) -> None:
@@ -23,6 +26,14 @@ def drop_recorder_frames(error: BaseException) -> None:
             kept.pop()  # A function of torch's has called itself again, through a mode.
     for each in reversed(kept):
         each.tb_next, below = below, each
+
+
+def end_at_gate(entry: TracebackType | None) -> None:
+    """Cut off the frames below a gate, which were replaying or compiling when Ctrl-C came."""
+    while entry and entry.tb_next:
+        if entry.tb_next.tb_frame.f_code.co_filename.startswith(_FOLDER):
+            entry.tb_next = None
+        entry = entry.tb_next
 
 
 def _is_ours(entry: TracebackType) -> bool:
