@@ -111,6 +111,8 @@ _BUILTINS: dict[str, Any] = {
     for kind, convert in ((float, _float), (int, _int), (type, _type))
 }
 _BUILTINS |= extrema.LIFTED
+#: The patches that only compute on numbers.
+ON_NUMBERS = (*(_BUILTINS[name] for name in ("float", "int", "max", "min")), *_LIFTED.values())
 _MISSING = object()
 
 

@@ -24,13 +24,14 @@ from ostinato.record.aliases import Memory
 from ostinato.record.autograd_run import Backward
 from ostinato.record.builtin_patches import BuiltinPatches
 from ostinato.record.bytecode.names import Names
-from ostinato.record.bytecode.sites import Site, sites_in
+from ostinato.record.bytecode.sites import Action, Site, sites_in
 from ostinato.record.bytecode.stack import Slots, waiting_in
 from ostinato.record.c_calls import CCalls
 from ostinato.record.heap import Collections
 from ostinato.record.hooks import PythonHooks, is_import
 from ostinato.record.operands import Operands, make_real
 from ostinato.record.scalars import numbers, proxies
+from ostinato.record.scalars.branches import Branches, returns_in
 from ostinato.record.seed_sources import SeedSources
 from ostinato.record.seeding import Seeding, is_seed
 from ostinato.record.sources import Owner, owner_of
@@ -65,9 +66,10 @@ class _Code:
     is_passed_over: bool
     handler: Handler | None
     has_sites: bool
-    #: These two are set once a call of it has begun.
+    #: These are set once a call of it has begun.
     sites: Mapping[int, Site] | None = None
     names: Names | None = None
+    may_only_compute: bool = False
 
 
 class Frames(PythonHooks):
@@ -110,6 +112,7 @@ class Frames(PythonHooks):
         follows_seeds = patches.follows_numbers and self.code_profile.seeds
         sources = SeedSources(self.tape, walk) if walk and follows_seeds else None
         self._operands = Operands(self.c_calls, patches.identities, self.seeding, sources)
+        self._branches = Branches(self.tape)
         self._codes: dict[int, _Code] = {}
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: Is called once a refused call goes on with no hook, which another may then set.
@@ -209,6 +212,8 @@ class Frames(PythonHooks):
                 self._begin(frame, known)
             else:
                 self._resume(frame.f_back)
+                if frame is self._branches.frame:
+                    self._branches.abandon()
             if frame in self._generators:
                 raise obstacles.advances(self._generators[frame])
             if known.handler:
@@ -219,12 +224,16 @@ class Frames(PythonHooks):
         code = frame.f_code
         if known.has_sites:
             if known.sites is None:
-                known.sites = self._sites_in(code)
+                returns = returns_in(code)
+                known.sites = {**self._sites_in(code), **returns}
+                known.may_only_compute = bool(returns)
             self._tracer.watch(frame, known.sites)
         allowed.refuse_frame(code)
         self._require_reached(frame)
         known.names = self.code_profile.enter(frame)
         self.builtin_patches.show(known.names, frame.f_globals)
+        if known.may_only_compute and self.tape.proxies:
+            self._branches.begin(frame)
 
     def _sites_in(self, code: CodeType) -> Mapping[int, Site]:
         return sites_in(code)
@@ -237,6 +246,8 @@ class Frames(PythonHooks):
             if tape.open:
                 self._count()
                 self._operands.visit(frame, site)
+                if site.action is Action.RETURN:
+                    self._branches.returns(frame, site)
         if tape.proxies and not tape.open:
             with tape.working():
                 make_real(frame, site)

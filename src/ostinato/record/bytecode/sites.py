@@ -29,6 +29,7 @@ class Action(enum.Enum):
     CALLER = enum.auto()  # a frame, whose `f_back` is read
     CONVERT = enum.auto()  # what a method such as `__float__` returns to C
     TEXT = enum.auto()  # what goes into an f-string, which only a symbolic run looks at
+    RETURN = enum.auto()  # the result of a function that only computes on numbers
     COMPUTE = enum.auto()  # the operands of arithmetic or of a comparison
     TEST = enum.auto()  # what a branch depends on
     ADD = enum.auto()  # the two sides of `+=`, above the owner of the left if that is an attribute

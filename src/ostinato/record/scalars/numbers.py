@@ -354,7 +354,10 @@ def compare(name: str, left: Any, right: Any) -> Any:
     with tape.working():
         if type_ == FLOAT:
             _require_exact(tape, left, right)
-        _require_outcome(tape, _comparison(tape, name, type_, left, right), bool(result))
+        holds = _comparison(tape, name, type_, left, right)
+        if tape.decide:
+            return tape.decide(holds, bool(result))
+        _require_outcome(tape, holds, bool(result))
     return result
 
 
@@ -378,14 +381,19 @@ def choose(name: str, left: Any, right: Any) -> Any:
     if tape is None or kind is not type(real(right)):
         return None
     result = bool(getattr(operator, name)(real(left), real(right)))
-    chosen, proxy = left if result else right, None
     with tape.working():
-        type_ = INT if kind is int else FLOAT
-        holds = _comparison(tape, name, type_, left, right)
-        value = tape.prim(prims.where, type_, holds, *(_as(tape, type_, x) for x in (left, right)))
-        tape.choices[value] = (*tape.choices.get(value_of(chosen), ()), (holds, result))
-        proxy = (Int if kind is int else Float)(tape, value, real(chosen))
-    return proxy
+        holds = _comparison(tape, name, INT if kind is int else FLOAT, left, right)
+        return select(tape, holds, result, left, right)
+    return None
+
+
+def select(tape: Tape, holds: Value, result: bool, left: Any, right: Any) -> Any:
+    """Return a proxy for `left` where `holds`, which is now `result`, and else for `right`."""
+    chosen = left if result else right
+    type_, proxy = (INT, Int) if type(real(chosen)) is int else (FLOAT, Float)
+    value = tape.prim(prims.where, type_, holds, *(_as(tape, type_, x) for x in (left, right)))
+    tape.choices[value] = (*tape.choices.get(value_of(chosen), ()), (holds, result))
+    return proxy(tape, value, real(chosen))
 
 
 def unary(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
