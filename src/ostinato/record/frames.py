@@ -225,7 +225,7 @@ class Frames(PythonHooks):
         if known.has_sites:
             if known.sites is None:
                 returns = returns_in(code)
-                known.sites = {**self._sites_in(code), **returns}
+                known.sites = {**sites_in(code), **returns}
                 known.may_only_compute = bool(returns)
             self._tracer.watch(frame, known.sites)
         allowed.refuse_frame(code)
@@ -234,9 +234,6 @@ class Frames(PythonHooks):
         self.builtin_patches.show(known.names, frame.f_globals)
         if known.may_only_compute and self.tape.proxies:
             self._branches.begin(frame)
-
-    def _sites_in(self, code: CodeType) -> Mapping[int, Site]:
-        return sites_in(code)
 
     def _site(self, frame: FrameType, site: Site) -> None:
         tape = self.tape

@@ -28,7 +28,6 @@ class Action(enum.Enum):
     IDENTITY = enum.auto()  # the two sides of `is`
     CALLER = enum.auto()  # a frame, whose `f_back` is read
     CONVERT = enum.auto()  # what a method such as `__float__` returns to C
-    TEXT = enum.auto()  # what goes into an f-string, which only a symbolic run looks at
     RETURN = enum.auto()  # the result of a function that only computes on numbers
     COMPUTE = enum.auto()  # the operands of arithmetic or of a comparison
     TEST = enum.auto()  # what a branch depends on

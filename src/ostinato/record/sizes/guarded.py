@@ -12,7 +12,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -41,7 +41,6 @@ from ostinato.record.sizes.generalise import (
 )
 from ostinato.record.sizes.symbolic_result import SymbolicResult
 from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
-from ostinato.record.sizes.unread_text import TextSite, UnreadText
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.snapshot import Snapshot, within
 from ostinato.record.state.undo import Undo
@@ -160,17 +159,7 @@ class _StrictFrames(Frames):
             if refusal := self.tape.refusal:
                 raise SymbolicRunFailed(refusal.reason, refusal.source)
 
-    @functools.cached_property
-    def _text(self) -> UnreadText:
-        return UnreadText(self.code_profile.codes)
-
-    def _sites_in(self, code: CodeType) -> Mapping[int, Site]:
-        return {**super()._sites_in(code), **self._text.sites_in(code)}
-
     def _site(self, frame: FrameType, site: Site) -> None:
-        if type(site) is TextSite:
-            self._text.visit(frame, site)
-            return
         is_users = owner_of(frame.f_code.co_filename) >= Owner.LIBRARY
         if is_users and not (self.tape.busy or self._skipped):
             as_numbers.hide_type(frame, site)
