@@ -1,7 +1,6 @@
 """Private names of `nn.Module`."""
 
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,20 +28,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
-class _Listener:
-    """Stands in for the None that each call of a module reads from its class, and tells of it."""
-
-    def __init__(self, listener: Callable[[], None]) -> None:
-        self._listener = listener
-
-    def __get__(self, module: Any, owner: Any = None) -> None:
-        if module is not None:
-            self._listener()
-
-
-def listen_for_calls(listener: Callable[[], None] | None) -> None:
-    """Have `listener` called before each call of any module, or end that.
+def read_at_each_call(descriptor: Any) -> None:
+    """Have each call of any module read a descriptor, which must give None. None ends that.
 
     Unlike a global hook, this changes neither the path that a call takes nor its traceback.
     """
-    torch.nn.Module._compiled_call_impl = listener and _Listener(listener)  # type: ignore[assignment]
+    torch.nn.Module._compiled_call_impl = descriptor

@@ -33,6 +33,8 @@ class Policy:
 
 #: A first call fills caches and makes lazy state, so only what has happened twice is compiled.
 JIT = Policy()
+#: A region that does not settle is cut into smaller ones, so a long one is soon given up.
+LONG_REGION = Policy(max_fruitless=6)
 #: A trace has one path, so an exit means that the call is about to be refused.
 TRACE = Policy(records_exits=False, max_exits=math.inf)
 #: Dynamo has already guarded the Python, and has split the graph at each branch.

@@ -233,7 +233,11 @@ def item(tape: Tape, tensor: Value, number: Any) -> Any:
     if isinstance(number, complex):
         tape.refuse("it reads a complex number out of a tensor")
         return number
-    return new_proxy(tape, tape.prim(prims.convert, Type.of(number), tensor), number)
+    value = tape.prim(prims.convert, Type.of(number), tensor)
+    if type(number) is int and tensor.type.dtype is torch.int64:  # It may be a seed, never used.
+        tape.unbounded.add(value)
+        return Int(tape, value, number)
+    return new_proxy(tape, value, number)
 
 
 def _is_below(number: int, limit: int) -> bool:
@@ -283,7 +287,13 @@ def _tape_for(*things: Any) -> Tape | None:
         is_small_int = type(thing) in (int, bool) and _is_below(thing, INT_LIMIT)
         if type(thing) not in FLOATS and not is_small_int:
             return None
-    return next((thing._tape for thing in things if value_of(thing)), None)
+    tape: Tape | None = next((thing._tape for thing in things if value_of(thing)), None)
+    for value in map(value_of, things):
+        if tape and value in tape.unbounded:
+            tape.unbounded.remove(value)
+            with tape.working():
+                _require_small(tape, tape.prim(prims.convert, FLOAT, value))
+    return tape
 
 
 def _as(tape: Tape, type_: Type, thing: Any) -> Any:

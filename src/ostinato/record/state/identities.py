@@ -39,8 +39,7 @@ class Identities:
         `constants` are the values that the call can read or leaves behind.
         """
         fixed = set(self.addressed)
-        if self.keyed and any(map(_holds_an_address, constants)):
-            fixed |= self.keyed
+        fixed |= self._maybe_named(guards, constants) if self.keyed else set()
         compared = [tracked for tracked in guards.slots if id(tracked.thing) in self.compared]
         mutable = [tracked for tracked in compared if tracked.kind in (Kind.LIST, Kind.DICT)]
         if len(mutable) > 1:
@@ -48,8 +47,22 @@ class Identities:
         fixed |= {id(tracked.thing) for tracked in compared if tracked not in mutable}
         return [tracked for tracked in guards.slots if id(tracked.thing) in fixed]
 
+    def _maybe_named(self, guards: Guards, constants: list[Any]) -> set[int]:
+        """Return the keyed objects whose ids, at a later call, could be among the constants.
 
-def _holds_an_address(value: Any) -> bool:
+        The id of a known object can only come to name another of its type, which is guarded.
+        """
+        known = {id(tracked.thing): tracked for tracked in guards.slots}
+        addresses = {address for value in constants for address in _addresses_in(value)}
+        if not addresses <= known.keys():
+            return self.keyed
+        named = {type(known[address].thing) for address in addresses}
+        keyed = [known[at] for at in self.keyed if at in known and named]
+        return {id(each.thing) for each in keyed if type(each.thing) in named or not each.read}
+
+
+def _addresses_in(value: Any) -> list[int]:
+    """Return the integers in a constant that could be the ids of objects."""
     if type(value) in (tuple, frozenset):
-        return any(map(_holds_an_address, value))
-    return type(value) is int and value > 2**32 and value % 8 == 0
+        return [address for item in value for address in _addresses_in(item)]
+    return [value] if type(value) is int and 2**32 < value < 2**57 and value % 8 == 0 else []

@@ -3,6 +3,7 @@
 import abc
 import collections
 import contextvars
+import ctypes
 import datetime
 import decimal
 import enum
@@ -156,6 +157,11 @@ def _is_link_type(thing: Any) -> bool:
     return type(thing) is type and thing.__name__ == "_lru_list_elem"
 
 
+def _referent(proxy: Any) -> Any:
+    """Return what a weak proxy stands for, or None if that is gone. No attribute shows it."""
+    return ctypes.py_object.from_address(id(proxy) + object.__basicsize__).value
+
+
 def _items(mapping: Any) -> tuple[Any, ...]:
     return tuple(mapping.items())
 
@@ -163,6 +169,7 @@ def _items(mapping: Any) -> tuple[Any, ...]:
 #: C types whose state a function shows. A call that changes it cannot be replayed.
 PROBES: dict[type, Callable[[Any], Any]] = {
     weakref.ref: weakref.ref.__call__,
+    **dict.fromkeys(weakref.ProxyTypes, _referent),
     contextvars.ContextVar: _context_value,
     threading.local: operator.attrgetter("__dict__"),
     types.MappingProxyType: _items,
@@ -264,6 +271,8 @@ def kind_of(thing: Any) -> Kind:
     base = native_base(kind)
     if base in _BY_BASE:
         return Kind.ATOM if kind is tuple and not thing else _BY_BASE[base]
+    if base in weakref.ProxyTypes and _referent(thing) is None:  # Even `isinstance` would raise.
+        return Kind.UNKNOWN
     if base in MEMBERS or base in PROBES:
         return Kind.OBJECT
     if issubclass(kind, tuple):  # `torch.return_types.max` and other C records

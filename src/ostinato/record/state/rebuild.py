@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import operator
 import types
 import weakref
@@ -152,6 +153,9 @@ class Rebuilder:
             return self.apply(type(thing), self.pack(list, thing))
         if type(thing) is weakref.ref and thing() is not None and thing.__callback__ is None:
             return self.apply(weakref.ref, self.slot_for(thing()))
+        if type(thing) is functools.partial:
+            parts = list(map(self.slot_for, (thing.func, thing.args, thing.keywords)))
+            return self._with_attributes(thing, self.apply(_partial, *parts))
         if kind in (Kind.DICT, Kind.LIST) or base in _FILLED:
             return self._instance(thing, kind, base)
         raise Unsupported(
@@ -263,3 +267,10 @@ def _moved(whole: Tensor, layout: tuple[Any, ...], is_view: bool, *indices: int)
 def _view_like(base: Tensor, alias: Tensor, is_view: bool) -> Tensor:
     view = base.as_strided(alias.shape, alias.stride(), alias.storage_offset())
     return view if is_view else view.detach()
+
+
+def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Return a `partial` with exactly these parts, where its constructor would copy or merge."""
+    made: Any = functools.partial(len)
+    made.__setstate__((function, args, keywords, None))
+    return made

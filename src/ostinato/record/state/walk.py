@@ -3,6 +3,7 @@
 import builtins
 import collections
 import enum
+import inspect
 import io
 import logging
 import operator
@@ -247,6 +248,8 @@ class Walk:
         thing = tracked.thing
         if issubclass(type(thing), io.IOBase):
             self._probe(tracked, _IS_CLOSED)
+        elif type(thing) is types.GeneratorType:
+            self._probe(tracked, inspect.getgeneratorstate)
         elif type(thing) is operator.attrgetter:
             self.code_profile.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
@@ -477,6 +480,8 @@ def _is_fixed(tracked: TrackedObject) -> bool:
         if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
             return False
         return is_defined or "<" not in tracked.thing.__code__.co_qualname
+    if type(tracked.thing) is types.GeneratorType:  # To resume a live one is to be refused.
+        return tracked.thing.gi_frame is None
     is_builtin = type(tracked.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
     is_unique = issubclass(type(tracked.thing), enum.Enum | logging.Logger)
     return is_builtin or is_unique or tracked.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)

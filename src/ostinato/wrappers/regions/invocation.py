@@ -67,6 +67,11 @@ def run_rare(number: int) -> None:
     FunctionType(invocation.rare(number), region.__globals__, None, None, region.__closure__)()
 
 
+def variable(name: str) -> Any:
+    """Return the value of a variable that a rare block has just assigned."""
+    return value_of(_current.invocation.function, name)
+
+
 def indexed(thing: Any) -> Any:
     """Return the object of a subscript whose index is an array."""
     _current.invocation.needs_arrays |= type(thing) not in arrays.TENSORS

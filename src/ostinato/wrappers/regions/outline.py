@@ -13,7 +13,7 @@ from typing import Any
 from ostinato.wrappers.regions import source, syntax
 from ostinato.wrappers.regions.gating import JUMPS, Jump
 from ostinato.wrappers.regions.syntax import Block, Span, attribute, call, load, placed, span_of
-from ostinato.wrappers.regions.variables import Variables, bound_by
+from ostinato.wrappers.regions.variables import Variables, always_assigned, bound_by
 
 _NAME = "<region>"
 #: A region's last constant. Its names are its function's, since tracebacks show them.
@@ -116,7 +116,12 @@ class _Outliner:
     def block(self, block: Block, in_loop: bool) -> Block:
         if block[0] in self._rare:
             number = ast.Constant(self._rare[block[0]])
-            return [placed(ast.Expr(call(_helper("run_rare"), number)), block[0])]
+            steps: Block = [ast.Expr(call(_helper("run_rare"), number))]
+            # These stores change nothing, but show that later reads do not see the old values.
+            for name in sorted(always_assigned(block)):
+                value = call(_helper("variable"), ast.Constant(name))
+                steps.append(ast.Assign([ast.Name(name, ast.Store())], value))
+            return [placed(step, block[0]) for step in steps]
         return [self._statement(statement, in_loop) for statement in block]
 
     def _statement(self, statement: ast.stmt, in_loop: bool) -> ast.stmt:

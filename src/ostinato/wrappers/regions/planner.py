@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ostinato.diagnostics import Refusal
+from ostinato.record.sources import Owner, owner_of
 from ostinato.wrappers.regions import syntax
-from ostinato.wrappers.regions.gating import operands_of
+from ostinato.wrappers.regions.gating import GATED, operands_of
 from ostinato.wrappers.regions.outline import Cut, converted_in
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.survey import TOO_LONG
@@ -24,6 +25,7 @@ _EVENTS_PER_OPERATOR = 50
 _MOST_OPERATORS, _MOST_BACKWARDS, _MOST_REPLAYS = 10_000, 3, 16
 #: A loop is unrolled up to this many turns, or the second if it builds a history for a backward.
 _MOST_TURNS, _MOST_TURNS_WITH_HISTORY = 32, 128
+_NEARLY_ALL, _GLUE_EVENTS = 0.85, 500
 #: A block is rare if the block around it runs this many times as often.
 _RARE = 8
 
@@ -36,6 +38,8 @@ _NO_FORWARD = Refusal(
     advice="Move what stays Python out from between the forward pass and backward().",
     warns=False,
 )
+#: A framework's state is large and keeps changing, so a region around its step is slow to settle.
+_FRAMEWORK = Refusal("it hands the work on to other code", warns=False)
 _PASSES_ON = Refusal("it only calls another function", warns=False)
 _ARRAY = Refusal(
     "it turns a NumPy array into a tensor", advice="Put the array in a variable first.", warns=False
@@ -55,8 +59,7 @@ class Work(NamedTuple):
     @property
     def weight(self) -> int:
         """Its cost in operators, counting its backward pass and the Python that torch runs."""
-        backward = 2 * self.nodes if self.backwards else 0
-        return self.operators + backward + self.torch_events // _EVENTS_PER_OPERATOR
+        return self.operators + 2 * self.nodes + self.torch_events // _EVENTS_PER_OPERATOR
 
 
 def _total(works: Iterable[Sequence[float]], times: float = 1) -> Work:
@@ -103,6 +106,7 @@ class Planner:
     ) -> None:
         self._variables, self._tallies, self._runs = variables, tallies, runs
         self._key = key_of(variables.definition.code)
+        self._is_library = owner_of(self._key[0]) is not Owner.USER
         self._blocked: dict[ast.AST, Refusal] = {}
         #: The statements before which a region must end, and the first of blocks that are not rare.
         self._boundaries: set[ast.AST] = set()
@@ -134,12 +138,26 @@ class Planner:
             return {self._key, *self._tallies.block_line(failure.refusal)}
         return {self._key, *(key for key, _ in failure.stack)}
 
-    def halve(self, cut: Cut, refusal: Refusal) -> None:
-        """Make sure that no later plan has this region, which fails at no known place."""
-        if len(cut.nodes) == 1:
-            self._blocked[cut.nodes[0]] = refusal
-        else:
+    def halve(self, cut: Cut, refusal: Refusal) -> set[Key]:
+        """Rule out a region that fails at no known place. Return the functions to plan again.
+
+        Nearly all of its work may lie at the end of a chain of calls. Trying each of those in turn
+        would be dear, so the outer half of the chain is ruled out with it.
+        """
+        most = _NEARLY_ALL * _total(map(self.work_of, cut.nodes)).operators
+        parts = syntax.walk(cut.nodes, skip=syntax.CLOSURES)
+        heavy = [p for p in parts if isinstance(p, (ast.stmt, *GATED))]
+        heavy = [part for part in heavy if self.work_of(part).operators >= most > 0]
+        is_repeated = self._tallies.unplaced[refusal.reason] > 0
+        self._tallies.unplaced[refusal.reason] += 1
+        if len(cut.nodes) > 1 and not (heavy and is_repeated):
             self._boundaries.add(self._middle(cut.nodes))
+            return {self._key}
+        self._blocked |= dict.fromkeys((*heavy, *cut.nodes[: len(cut.nodes) == 1]), refusal)
+        if not is_repeated:
+            return {self._key}
+        callees = {key for _, tally in self.tallies_in(cut.span) for key in tally.callees}
+        return {self._key, *self._tallies.block_half(callees, most, refusal)}
 
     def tallies_in(self, span: Span) -> Iterator[tuple[Span, Tally]]:
         first = bisect.bisect_left(self._places, span.start, key=lambda place: place[0].start)
@@ -223,6 +241,9 @@ class Planner:
         useful = [at for at, work in enumerate(works) if work.torch_events]
         inside = run[useful[0] : useful[-1] + 1] if useful else []
         work = _total(works[at] for at in useful)
+        if len(useful) > 1 and (edge := self._glue_at(works, useful)):
+            self._finish(run[:edge], block)
+            return self._finish(run[edge:], block)
         if work.weight < LEAST_OPERATORS:
             inside = []
         else:
@@ -234,6 +255,19 @@ class Planner:
         for statement in run:
             if statement not in inside:
                 self._keep(statement, block, None)
+
+    def _glue_at(self, works: list[Work], useful: list[int]) -> int | None:
+        """Return where to part a run from an end that adds much Python and little tensor work.
+
+        Such a statement, as one that logs, brings state that a region would have to guard.
+        """
+        light = _total(works).weight / _RARE
+        for at, edge in (useful[-1], useful[-1]), (useful[0], useful[0] + 1):
+            work = works[at]
+            is_glue = work.events - work.torch_events > _GLUE_EVENTS and work.weight < light
+            if is_glue and not (work.backwards or (work.nodes and at < edge)):
+                return edge
+        return None
 
     def _take(self, cut: Cut, work: Work, block: Block) -> None:
         if cut not in self._plan.cuts:
@@ -306,6 +340,8 @@ class Planner:
         blockers = sorted((t.blocker for t in head if t.blocker), key=lambda each: not each.warns)
         if blockers:
             return blockers[0]
+        if self._is_library and any(t.calls_back or (t.backwards and t.callees) for t in head):
+            return _FRAMEWORK
         if any(
             map(
                 self._passes_on,

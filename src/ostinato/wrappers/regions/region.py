@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 DECLINED: Any = object()
 #: A region is judged once it has declined this many calls, and again each time that doubles.
 _FIRST_JUDGEMENT = 32
+#: A region with more events than this is dear to record.
+_LONG = 2_500
 _SURVEYED = Refusal("it was being surveyed", warns=False)
 _OVER_BUDGET = Refusal("the regions had spent their budget", warns=False)
 _NO_ARRAY = Refusal("it works on a NumPy array that torch cannot share", warns=False)
@@ -65,6 +67,10 @@ class Region:
     @property
     def replays(self) -> int:
         return self.cache.replays if self.cache else 0
+
+    @property
+    def compiles(self) -> int:
+        return self.cache.stats.compiles if self.cache else 0
 
     @property
     def runs(self) -> int:
@@ -149,7 +155,8 @@ class Region:
             return None
         try:
             name = f"{self.unit.name}, from line {self.source.line}"
-            self.cache = Cache(_Frontend(self), policy.JIT, name, None)
+            rules = policy.LONG_REGION if self.work.events > _LONG else policy.JIT
+            self.cache = Cache(_Frontend(self), rules, name, None)
             self.cache.stats.intercept = self._reported
             self.code = outline(self.unit.variables, self.cut, invocation)
         except Exception as error:

@@ -14,9 +14,10 @@ import traceback
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from ostinato._torch.modules import CALL_OF_A_MODULE, listen_for_calls
+from ostinato._torch.modules import CALL_OF_A_MODULE, read_at_each_call
 from ostinato.diagnostics import refusal_for
 from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state.kinds import Sealed
 from ostinato.replay.cache import Cache, is_being_recorded
 from ostinato.wrappers.regions.program import BACKWARD_JUMPS, Regions
 from ostinato.wrappers.regions.tallies import spans_in
@@ -27,7 +28,7 @@ _FIRST_INTERVAL = 256
 _log = logging.getLogger("ostinato")
 
 
-class Sampler:
+class Sampler(Sealed):
     """Gates the functions in whose loops modules keep running eagerly."""
 
     def __init__(self, regions: Regions) -> None:
@@ -38,18 +39,19 @@ class Sampler:
         self._last_place: list[Any] = []
 
     def start(self) -> None:
-        listen_for_calls(self._count)
+        read_at_each_call(self)
 
     def stop(self) -> None:
         """Stop looking, and give each function its own code back."""
-        listen_for_calls(None)
+        read_at_each_call(None)
         while self._replaced:
             function, (own, gated) = self._replaced.popitem()
             if function.__code__ is gated:
                 function.__code__ = own
 
-    def _count(self) -> None:
-        if is_being_recorded():
+    def __get__(self, module: Any, owner: Any = None) -> None:
+        """Count a call of a module, and look at the stack if that is due."""
+        if module is None or is_being_recorded():
             return
         self._left -= 1
         if self._left < 0 and not self._regions.is_surveying:
@@ -76,7 +78,8 @@ class Sampler:
         is_stuck = False
         for at, frame in enumerate(frames):
             code = frame.f_code
-            if owner_of(code.co_filename) <= Owner.TORCH:
+            is_layers = is_stuck and code.co_name == "forward"
+            if owner_of(code.co_filename) <= (Owner.PYTHON if is_layers else Owner.TORCH):
                 continue
             if self._regions.unit_running(code):
                 is_stuck = False

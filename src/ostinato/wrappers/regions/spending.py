@@ -14,6 +14,8 @@ _SURVEYED_EVENT, _GATE = 5, 400
 #: Beside a region that is this many times as heavy, one waits until that is compiled, and until it
 #: has itself run as many operators as it would need to in a script.
 _LIGHT = 4
+#: The heaviest region may compile this often at once: for its first sizes, and then for any.
+_FIRST_COMPILES = 2
 #: A region that must wait is considered again after this many runs.
 _QUESTIONS = 8
 
@@ -23,48 +25,60 @@ class SharedAccount:
 
     def __init__(self, allowance: float, active: Callable[[], Iterable[Region]]) -> None:
         self._allowance, self._active = allowance, active
-        self._settled = 0.0
+        self._other = 0.0
+        #: A region is retired during its last recording, which its account has yet to hear of.
+        self._retired: list[budget.Account] = []
         self._refusals_left: dict[Region, int] = {}
 
     def surveyed(self, events: int) -> None:
-        self._settled += _SURVEYED_EVENT * events
+        self._other += _SURVEYED_EVENT * events
 
     def gated(self, gates: int) -> None:
-        self._settled += _GATE * gates
+        self._other += _GATE * gates
 
     def retire(self, region: Region) -> None:
-        self._settled += _debt(region)
+        self._other -= _repaid(region)
+        self._retired += [region.cache.account] if region.cache else []
         self._refusals_left.pop(region, None)
 
-    def has_room(self) -> bool:
-        return self._settled + sum(map(_debt, self._active())) <= self._allowance
+    @property
+    def _settled(self) -> float:
+        """The debt for all but the active regions."""
+        return self._other + sum(account.spent for account in self._retired)
+
+    def has_room(self, allowances: int = 1) -> bool:
+        active = list(self._active())
+        spent = sum(region.cache.account.spent for region in active if region.cache)
+        return self._settled + spent - sum(map(_repaid, active)) <= allowances * self._allowance
 
     def admits(self, region: Region) -> bool:
-        """Return whether a region may be recorded now. The heaviest come first."""
+        """Return whether a region may be recorded now."""
         if self._refusals_left.get(region):
             self._refusals_left[region] -= 1
             return False
-        hot = [each for each in self._active() if each.is_hot]
-        if _weight(region) >= max(map(_weight, hot), default=0):
-            # Its own account is limit enough, unless others have come and gone before it.
-            is_admitted = self._settled <= 2 * self._allowance
-        elif _weight(region) < min(max(map(_weight, hot)) / _LIGHT, AUTO.cold_operators):
-            is_admitted = False
-        else:
-            waiting = (_weight(each) for each in hot if not each.is_compiled)
-            is_admitted = _LIGHT * _weight(region) >= max(waiting, default=0) and self.has_room()
+        is_admitted = self._is_next(region, [each for each in self._active() if each.is_hot])
         self._refusals_left[region] = 0 if is_admitted else _QUESTIONS
         return is_admitted
+
+    def _is_next(self, region: Region, hot: list[Region]) -> bool:
+        """Return whether there is room for a region, given that the heavy ones come first."""
+        weight, most = _weight(region), max(map(_weight, hot), default=0)
+        if weight >= most and region.compiles < _FIRST_COMPILES:
+            # Its own account limits it, unless others have failed before it.
+            return self._settled - sum(map(_repaid, hot)) <= 2 * self._allowance
+        if _LIGHT * weight >= most:
+            return self.has_room(1 if region.compiles and weight < most else 2)
+        waiting = max((_weight(each) for each in hot if not each.is_compiled), default=0)
+        return weight >= max(waiting / _LIGHT, AUTO.cold_operators) and self.has_room()
 
 
 def _weight(region: Region) -> int:
     return region.work.weight * region.runs
 
 
-def _debt(region: Region) -> float:
+def _repaid(region: Region) -> float:
     cache = region.cache
     entries = cache.entries[:1] if cache else []
     saved = sum(region.replays * entry.saves for entry in entries)
     eager = (region.runs - region.replays) * budget.OPERATOR * region.work.weight
-    spent = cache.account.spent if cache else 0.0
-    return spent - budget.SAVED_SHARE * saved - budget.EAGER_SHARE * eager
+    return budget.SAVED_SHARE * saved + budget.EAGER_SHARE * eager

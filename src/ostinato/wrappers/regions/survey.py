@@ -4,6 +4,7 @@ A survey only looks: it sets no mode of torch's and replaces no value, so it can
 anywhere. What it misses costs speed alone, since the recorder judges every region afterwards.
 """
 
+import dis
 import inspect
 import sys
 import warnings
@@ -17,6 +18,7 @@ import torch
 
 from ostinato._torch import allowed
 from ostinato._torch.autograd import next_sequence_number
+from ostinato._torch.modules import CALL_OF_A_MODULE
 from ostinato._torch.ops import runs_an_operator
 from ostinato._torch.recording import RUN_BACKWARD
 from ostinato.diagnostics import Refusal, Source, Unsupported, refusal_for
@@ -34,6 +36,9 @@ from ostinato.wrappers.regions.tallies import Tallies, Tally, spans_in
 #: A survey ends after this many events, which take about a third of a second.
 MAX_EVENTS = 150_000
 
+#: A function of the user's that runs fewer operators than this is left to its caller's region.
+_LEAST_CALLBACK = 16
+
 TOO_LONG = Refusal("it runs too long for one region", warns=False)
 _USES_ARRAY = Refusal("it works on a NumPy array", advice="Keep that data in tensors.", warns=False)
 _BRANCHES = Refusal(
@@ -41,10 +46,13 @@ _BRANCHES = Refusal(
     advice="torch.where can replace a branch.",
     warns=False,
 )
+_ADVANCES = Refusal("it advances a generator", warns=False)
 _DRAWS = obstacles.draws().refusal
 _HANDS_OVER = Refusal("it hands a tensor's memory to NumPy", advice=obstacles.MOVE_IT)
 #: The recorder allows these where it can see their operands.
 _SEEN_THROUGH = (id, vars, dir, globals, warnings.warn)
+#: The instruction at which a generator starts. Python 3.13 can add a flag to its argument.
+_FIRST_RESUME = [bytes([dis.opmap["RESUME"], flag]) for flag in (0, 4)]
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -102,6 +110,7 @@ class Survey:
         self.lines: dict[Source, Refusal] = {}
         self._entered: list[Key] = []
         self._stack: list[_Running] = []
+        self._generators: set[int] = set()
         self._codes: dict[int, _Code] = {}
         self._verdicts: dict[Any, tuple[int, int, Refusal | None]] = {}
         self._skipped: FrameType | None = None
@@ -211,10 +220,19 @@ class Survey:
         self._backwards += known.code is RUN_BACKWARD
         if known.refusal:
             self._block(known.refusal)
+        if known.code.co_flags & _RESUMABLE and self._is_older(frame):
+            self._block(_ADVANCES)
         if known.owner > Owner.TORCH:
             self._entered.append(known.key)
         if known.sites:
             self._tracer.watch(frame, known.sites)
+
+    def _is_older(self, frame: FrameType) -> bool:
+        """Return whether a callee is resuming a generator that began before the survey."""
+        if frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] in _FIRST_RESUME:
+            self._generators.add(id(frame))
+        between = (running.code.code.co_flags for running in self._stack[1:])
+        return id(frame) not in self._generators and any(not f & _RESUMABLE for f in between)
 
     def _meet(self, code: CodeType) -> _Code:
         owner, spans = owner_of(code.co_filename), spans_in(code)
@@ -268,6 +286,16 @@ class Survey:
         running.tally, key = None, running.code.key
         if (ran := self.operators - running.operators_at_start) > self._tallies.operators[key]:
             self._tallies.operators[key] = ran
+        if running.code.owner is Owner.USER and ran >= _LEAST_CALLBACK:
+            self._note_callback()
+
+    def _note_callback(self) -> None:
+        """Mark the places in libraries that have led to the innermost frame."""
+        for caller in reversed(self._stack[:-1]):
+            if caller.code.owner is Owner.USER or caller.code.code is CALL_OF_A_MODULE:
+                return
+            if caller.tally:
+                caller.tally.calls_back = True
 
     def _block(self, refusal: Refusal) -> None:
         self._blockers, self._blocker = self._blockers + 1, refusal

@@ -33,6 +33,8 @@ class Tally:
     blocker: Refusal | None = None
     #: Whether the instruction itself turns a NumPy array into a tensor.
     converts: bool = False
+    #: Whether it is in a library, and leads to tensor work of the user's that is not a module's.
+    calls_back: bool = False
     #: The instructions that have come next, where this is a branch on a tensor's value.
     ways: set[int] = field(default_factory=set)
     #: The functions outside torch that it led to.
@@ -46,6 +48,8 @@ class Tallies:
         self.places: dict[Key, dict[Span, Tally]] = collections.defaultdict(dict)
         #: The most operators that one call of each function was seen to run.
         self.operators: collections.Counter[Key] = collections.Counter()
+        #: How many regions have failed at no known place, by the reason.
+        self.unplaced: collections.Counter[str] = collections.Counter()
 
     @property
     def shows_a_cause(self) -> bool:
@@ -56,6 +60,15 @@ class Tallies:
     def at(self, key: Key, span: Span) -> Tally:
         table = self.places[key]
         return table.get(span) or table.setdefault(span, Tally())
+
+    def block_half(self, functions: set[Key], operators: float, refusal: Refusal) -> set[Key]:
+        """Block the outer half of the places in these functions that run so many operators."""
+        places = ((key, tally) for key in functions for tally in self.places[key].values())
+        chain = [(key, tally) for key, tally in places if tally.most >= operators > 0]
+        chain.sort(key=lambda each: (-each[1].events / max(each[1].visits, 1), each[0]))
+        for _, tally in (outer := chain[: len(chain) // 2]):
+            tally.blocker = tally.blocker or refusal
+        return {key for key, _ in outer}
 
     def block_line(self, refusal: Refusal) -> set[Key]:
         """Block a refusal's line, and all that leads there. Return the functions affected."""

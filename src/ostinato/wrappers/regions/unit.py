@@ -91,8 +91,7 @@ class Unit:
         with self.regions.lock:
             self.regions.replan(self._planner.learn(region.cut, failure))
             if region.cut in self.active:
-                self._planner.halve(region.cut, refusal)
-                self.regions.replan({self.key})
+                self.regions.replan(self._planner.halve(region.cut, refusal))
 
     def wake_at(self, span: Span) -> bool:
         """Return whether a hot block holds a place that runs operators.

@@ -243,6 +243,15 @@ def bound_by(node: ast.AST) -> list[str]:
     return [own] if isinstance(own, str) else []
 
 
+def always_assigned(block: Block) -> set[str]:
+    """Return the names that are bound whenever a block has run to its end."""
+    simple = (statement for statement in block if not syntax.blocks_of(statement))
+    nodes = list(syntax.walk(block))
+    unbound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Del)}
+    unbound |= {node.name or "" for node in nodes if isinstance(node, ast.ExceptHandler)}
+    return {name.id for statement in simple for name in _targets(statement)} - unbound
+
+
 def _targets(statement: ast.stmt) -> Iterator[ast.Name]:
     """Yield the names that a statement always assigns, at its end or before its body."""
     pending: list[ast.AST | None] = []
