@@ -317,10 +317,9 @@ class Log:
 
 
 def unread(x):
-    note = f"{x.shape[0]} rows of {x.shape}, and {len(x) * 2} halves"
-    more = "This is long."
-    more += f" It has {x.shape[0] + 1} edges."
-    return (note, more) if x.shape[0] > 12 else x * 2
+    note = "This is long."
+    note += f" It has {x.shape[0] + 1} edges in {x.shape}, and {len(x) * 2} halves."
+    return note if x.shape[0] > 12 else x * 2
 
 
 def read(x):
