@@ -107,6 +107,18 @@ def test_entries_that_replay_raise_the_allowance_but_only_so_far(small_allowance
     assert "more recordings than its replays have repaid" in message and "args[1] was" in message
 
 
+def test_calls_of_many_kinds_get_less_although_some_repeat(monkeypatch):
+    monkeypatch.setattr(budget, "ALLOWANCE", budget.SECOND / 5)
+
+    def scenario(wrap):
+        f = wrap(lambda x, name: x + len(name))
+        names = [name for n in range(12) for name in (f"a{n}", f"b{n}", f"c{n}", *[str(n)] * 3)]
+        return [f(torch.ones(2), name) for name in names]
+
+    (f,), (message,) = compare(scenario)
+    assert f.stats.compiles <= 3 and "args[1] was" in message
+
+
 def test_rare_calls_are_not_recorded_while_there_is_debt_but_a_new_phase_is(small_allowance):
     def scenario(wrap):
         f = wrap(lambda x, name: x + len(name))

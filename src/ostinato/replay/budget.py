@@ -17,7 +17,7 @@ from ostinato.record.tape import Meter
 SECOND = 1_000_000
 
 #: A function's allowance is the larger of this much work and this many of its own recordings.
-ALLOWANCE, RECORDINGS_ALLOWED = 5 * SECOND, 5
+ALLOWANCE, RECORDINGS_ALLOWED = 4 * SECOND, 5
 #: Entries that come to be replayed can raise the allowance to this many times its size.
 MAX_GROWTH = 4
 #: Once the process has wasted more than the first, the second takes the place of `ALLOWANCE`.
@@ -37,7 +37,7 @@ OPERATOR, _EVENT, _ELEMENT = 4, 0.1, 0.001
 # in a recording,
 _RECORDING, _SEEN_OPERATOR, _NODE, _SEEN_EVENT, _OBJECT = 5000, 40, 80, 12, 70
 # in a symbolic run, besides that of its recording,
-_SYMBOLIC_OPERATOR = 800
+_SYMBOLIC_RUN, _SYMBOLIC_OPERATOR = 100_000, 800
 # in a compile,
 _COMPILED_NODE, _COMPILED_GUARD, _COMPILED_STEP = 130, 20, 700
 #: and in a replay. An exit also has to be noted in Python.
@@ -112,14 +112,14 @@ class Account:
     def _max_loss(self) -> float:
         return MAX_LOSS + MAX_LOST_CALLS * self.call.eager
 
-    def room(self, loop_forks: int = 0) -> float:
+    def room(self, shares: int = 1) -> float:
         """Return how much more it may spend.
 
-        A loop that has ended in several places will probably end in many more, each of which needs
-        an entry. So the allowance is divided among those that have been seen.
+        Where there are signs of many more kinds of call, each of which would need an entry, it gets
+        only one of several `shares` of its allowance.
         """
-        if loop_forks > 1:
-            return self.allowance / loop_forks - self.debt
+        if shares > 1:
+            return self.allowance / shares - self.debt
         return min(self.allowance + self._growth, MAX_GROWTH * self.allowance) - self.debt
 
     def meter(self, max_operators: int) -> Meter:
@@ -141,7 +141,9 @@ class Account:
         recording = _RECORDING + _SEEN_OPERATOR * operators + _NODE * len(meter.nodes)
         recording += _SEEN_EVENT * events + _OBJECT * meter.objects
         self.call = Work(eager, recording, replayed)
-        symbolic = meter.symbolic_runs * (recording + _SYMBOLIC_OPERATOR * operators)
+        symbolic = meter.symbolic_runs * (
+            recording + _SYMBOLIC_RUN + _SYMBOLIC_OPERATOR * operators
+        )
         self.debt += recording + symbolic
         self.spent += recording + symbolic
         self._symbolic += symbolic

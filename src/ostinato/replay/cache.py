@@ -30,6 +30,8 @@ from ostinato.runtime.guards import Dispatcher
 #: The most recordings that wait for a second one to agree, and the most operators in them all.
 MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
 _MAX_SIGHTINGS = 4096
+# With more than these waiting, calls are of many kinds, and two that agreed did so by chance.
+_FEW_CANDIDATES = 8
 _BUSY = Refusal("another thread was being recorded", warns=False)
 _NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
 _RARE = Refusal("calls of its kind were too rare to repay a recording", warns=False)
@@ -180,7 +182,8 @@ class Cache:
     ) -> Refusal | None:
         """Return why this call is not worth recording, if it is not."""
         account, forks = self.account, self._forks
-        if account.room(forks.in_loops) > 0:
+        is_scattered = bool(self.entries) and len(self._candidates) > _FEW_CANDIDATES
+        if account.room(max(forks.in_loops, 2 * is_scattered)) > 0:
             return None
         if forks.in_loops > 1:
             return forking(forks.source)
@@ -188,7 +191,8 @@ class Cache:
             return forking(exited[0].failing_line())
         if len(self._candidates) > 1:
             old, new = self._candidates[-2:]
-            return self.frontend.why_unsettled(old, new, find_miss(new, args, kwargs))
+            miss = find_miss(new, args, kwargs) or find_miss(old, args, kwargs)
+            return self.frontend.why_unsettled(old, new, miss)
         miss = self._closest_miss(args, kwargs)
         if not miss and self.stats.last_refusal and self.stats.last_refusal.warns:
             return self.stats.last_refusal

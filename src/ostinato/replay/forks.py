@@ -17,7 +17,7 @@ class Forks:
     """
 
     def __init__(self) -> None:
-        #: How many recordings have forked in a loop, and the line of the last that did.
+        #: How many ways its loops have been seen to go, and the line of the last fork in one.
         self.in_loops = 0
         self.source: Source | None = None
         #: The paths, as a tree: by a place and the next check, where each outcome leads.
@@ -29,18 +29,20 @@ class Forks:
         """Add the path that a new recording took."""
         if len(self._tree) > _MAX_PLACES:
             self._tree.clear()
-        place, fork = 0, None
+        place, fork, is_late = 0, None, False
         passed: set[Hashable] = set()
         for node in graph.nodes:
             if node.op is not prims.check or prims.OUTCOME not in node.args[1]:
                 continue
             subject, _, outcome = node.args[1].partition(prims.OUTCOME)
             check = node.source, subject
-            (self._in_loop if check in passed else passed).add(check)
+            is_repeat = check in passed
+            (self._in_loop if is_repeat else passed).add(check)
             ways = self._tree.setdefault((place, check), {})
             if outcome not in ways:
-                fork = check if ways else fork
+                fork, is_late = (check, is_repeat) if ways else (fork, is_late)
                 ways[outcome] = next(self._places)
             place = ways[outcome]
         if fork and fork in self._in_loop:
-            self.in_loops, self.source = self.in_loops + 1, fork[0]
+            # A check that forks in its first round may be one branch, repeated in each layer.
+            self.in_loops, self.source = max(self.in_loops, is_late) + 1, fork[0]
