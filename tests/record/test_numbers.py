@@ -1,8 +1,10 @@
 """Numbers that keep changing are inputs: one compile serves all their values."""
 
 import functools
+import gc
 import json
 import math
+from unittest import mock
 
 import numpy
 import pytest
@@ -312,6 +314,13 @@ def test_a_checkpoint_saved_now_and_then_holds_real_numbers(tmp_path, period):
         return torch.load(tmp_path / "saved.pt")
 
     compare(scenario)
+
+
+@replays
+def test_a_returned_number_needs_no_search_of_the_heap(wrap):
+    f = wrap(lambda x: (x.sum().item(), 1))
+    with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
+        return calls(f, 2), search.call_count
 
 
 def test_proxies_leave_by_no_other_way():

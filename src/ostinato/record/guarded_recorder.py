@@ -88,7 +88,8 @@ class GuardedRecorder(Recorder):
                 builder = None  # type: ignore[assignment]
         finally:
             refusal, tape.open = tape.refusal, False
-            result = self._retire_proxies(result)
+            result = self._without_proxies(result)  # The old result would pass for a stray.
+            self._retire_proxies()
             self._collections.release()
         if refusal:
             return Outcome(result, refusal=refusal, refused_user=tape.refused_user)
@@ -195,19 +196,22 @@ class GuardedRecorder(Recorder):
                 threads.resume()
             self._collections.release()
 
-    def _retire_proxies(self, result: Any) -> Any:
+    def _without_proxies(self, result: Any) -> Any:
+        has_proxies = self.tape.proxies and not self._is_retired
+        return proxies.remove(self.walk, result) if self.walk and has_proxies else result
+
+    def _retire_proxies(self) -> None:
         if self.walk and self.tape.proxies and not self._is_retired:
-            result = proxies.remove(self.walk, result)
             proxies.remove_strays(self.tape)
         self._is_retired = True
-        return result
 
     def undo(self) -> None:
         """Take out all that the recorder put in. An interrupt may have cut `run` short of that."""
         self.tape.open = False
         if hasattr(self, "frames"):
             self.frames.stop()
-        self._retire_proxies(None)
+        self._without_proxies(None)
+        self._retire_proxies()
         self._collections.release()
         threads.resume()
 

@@ -1,5 +1,6 @@
 """Notices that recordings differ only in the sizes of tensors, and which sizes keep changing."""
 
+import collections
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -59,8 +60,13 @@ class SizeTracker:
         #: Why some size that keeps changing cannot be symbolic.
         self.obstacle: Refusal | None = None
         self._families: list[_Family] = []
+        self._failures: collections.Counter[Refusal] = collections.Counter()
         #: The arguments of the last two calls, until one has been recorded.
         self._calls: list[dict[Any, _Argument]] = []
+
+    @property
+    def _has_succeeded(self) -> bool:
+        return any(family.successes for family in self._families)
 
     def note_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Note the arguments of a call that is about to run, in case it is only watched."""
@@ -84,6 +90,9 @@ class SizeTracker:
         dimensions, sites = self._changing(recording, recorder) if recording else ({}, set())
         if not (recording and (dimensions or sites)):
             return None
+        if self.obstacle and self._failures[self.obstacle] > ATTEMPTS and not self._has_succeeded:
+            self._families[0].has_obstacle = True  # The same line has stopped other families.
+            return None
         recorder.tape.meter.symbolic_runs += 1
         # The first import adds to state that the call may read, such as the loggers.
         symbolic, obstacle, is_first = None, None, _SYMBOLIC_RUN not in sys.modules
@@ -96,6 +105,8 @@ class SizeTracker:
         self._families[0].failures += bool(obstacle) and not (
             is_first and _SYMBOLIC_RUN in sys.modules
         )
+        if obstacle and obstacle.source:
+            self._failures[obstacle] += 1
         self._families[0].has_obstacle |= bool(obstacle)
         self._families[0].successes += bool(symbolic)
         self.obstacle = obstacle

@@ -102,12 +102,26 @@ def replace_in_containers(thing: Any, change: Callable[[Any], Any], depth: int =
 
 
 def remove_strays(tape: Tape) -> None:
-    """Replace proxies in holders that the walk did not reach, such as a library's own caches."""
-    strays = [number for reference in tape.proxies if (number := reference()) is not None]
+    """Replace proxies in holders that the walk did not reach, such as a library's own caches.
+
+    A search of the whole heap can take longer than the recording, so young objects come first.
+    """
+    _replace_strays(tape, _young_referrers)
+    _replace_strays(tape, gc.get_referrers)
+
+
+def _young_referrers(*things: Any) -> list[Any]:
+    wanted, young = set(map(id, things)), gc.get_objects(0) + gc.get_objects(1)
+    found = [each for each in young if not wanted.isdisjoint(map(id, gc.get_referents(each)))]
+    return [each for each in found if each is not things]
+
+
+def _replace_strays(tape: Tape, referrers: Callable[..., list[Any]]) -> None:
+    strays: list[Any] = [each for each in map(operator.call, tape.proxies) if each is not None]
     for _ in range(4):  # tuples within tuples
         if not strays:
             break
-        holders = [found for found in gc.get_referrers(*strays) if found is not strays]
+        holders = [found for found in referrers(*strays) if found is not strays]
         for holder in holders:
             if type(holder) is types.GeneratorType:
                 _replace_in_generator(holder)
