@@ -193,6 +193,17 @@ def test_a_dynamic_graph_may_begin_at_a_size_of_one(compiled):
         assert_close(g(x := torch.randn(n, 1).T), x[:, 1:].sin())
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_graph_that_began_at_zero_or_one_serves_later_sizes(compiled, first):
+    def fn(x, n):
+        return x[n:] * 2 + n
+
+    f, x = jit(fn, dynamic=True), torch.randn(20)
+    for n in range(first, 12):
+        assert_close(f(x, n), fn(x, n))
+    assert sum(graph.replays for graph in compiled) >= 7
+
+
 def test_calls_that_raise_do_not_keep_a_graph_from_compiling(compiled):
     f, table = jit(lambda table, index: table[index]), torch.arange(3.0)
     for _ in range(20):

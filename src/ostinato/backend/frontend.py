@@ -11,7 +11,7 @@ from ostinato._torch import ambient
 from ostinato._torch.compile import outside_first_call_check
 from ostinato.backend.lines import Lines
 from ostinato.backend.recording import Around, RecordedGraph, record, signature
-from ostinato.backend.sizes import carrier, dynamic_of, record_symbolic
+from ostinato.backend.sizes import Dynamic, carrier, dynamic_of, record_symbolic
 from ostinato.diagnostics import Refusal
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Value
@@ -39,6 +39,8 @@ class GraphFrontend(Frontend):
         self.fn = lambda args: list(around(module.forward, args))
         #: By the signature of the arguments that each takes.
         self._graphs: dict[Hashable, tuple[RecordedGraph, KnownGraph]] = {}
+        #: What is dynamic, as long as the only try at symbolic sizes had a size of 0 or 1.
+        self._untried: Dynamic | None = None
 
     def lookup(self, args: tuple[Any, ...]) -> Recording | Refusal | NewInputs:
         with outside_first_call_check():
@@ -51,7 +53,12 @@ class GraphFrontend(Frontend):
             if key in self._graphs:
                 reason = "an input that it writes overlaps another, or has a new offset"
                 return self._fitting(key, args) or Refusal(reason)
-            return (_SYMBOLIC in self._graphs and self._fitting(_SYMBOLIC, args)) or NewInputs(key)
+            found = _SYMBOLIC in self._graphs and self._fitting(_SYMBOLIC, args)
+            return found or NewInputs(_SYMBOLIC if self._to_retry(*args) else key)
+
+    def _to_retry(self, given: Sequence[Any]) -> Dynamic | None:
+        """Return what is dynamic, if this call should give the graph symbolic sizes anew."""
+        return self._untried if self._untried and self._untried.is_usual(given) else None
 
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
@@ -59,7 +66,8 @@ class GraphFrontend(Frontend):
         (given,), module = args, self._module
         with outside_first_call_check():
             key = signature(given)
-            if dynamic := not self._graphs and dynamic_of(module, given):
+            if dynamic := self._to_retry(given) if self._graphs else dynamic_of(module, given):
+                self._untried = None if dynamic.is_usual(given) else dynamic
                 results, recorded = record_symbolic(module, self._around, given, dynamic)
             else:
                 results, recorded = record(module, self._around, given)

@@ -29,6 +29,11 @@ class Dynamic:
     dims: tuple[tuple[int, ...], ...]
     results: frozenset[int]
 
+    def is_usual(self, args: Sequence[Any]) -> bool:
+        """Return whether each dynamic size is at least 2. Torch takes other paths at 0 and 1."""
+        pairs = zip(args, self.dims)
+        return all((x if type(x) is int else x.shape[d]) > 1 for x, dims in pairs for d in dims)
+
 
 def dynamic_of(module: fx.GraphModule, args: Sequence[Any]) -> Dynamic | None:
     """Return what is dynamic, if only sizes are. The module's own arguments end `args`."""
