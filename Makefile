@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint sweep programs states bench
+.PHONY: demo test lint sweep programs states scripts bench
 
 demo: .venv/demo
 	$(BIN)/python examples/digits.py
@@ -24,6 +24,9 @@ programs: .venv/dev
 
 states: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m states 20000
+
+scripts: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m scripts 20000
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks

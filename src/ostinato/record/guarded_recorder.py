@@ -1,5 +1,6 @@
 """Records a call for `jit`, with guards on the Python state that it reads and its effects."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -152,13 +153,17 @@ class GuardedRecorder(Recorder):
     def _watched(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.code_profile.has_watched = True
         torch.clear_autocast_cache()  # A cached cast would hide its weight.
-        with (
-            torch.jit.optimized_execution(False),
-            torch.autograd.set_multithreading_enabled(False),
-            fused_paths_allowed(),
-            applications_visible(),
-            self.warned.listening(),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            for context in (
+                torch.jit.optimized_execution(False),
+                fused_paths_allowed(),
+                applications_visible(),
+                self.warned.listening(),
+            ):
+                context.__enter__()
+                # `contextlib` assigns to an exception that it is shown, which a frozen one forbids.
+                stack.callback(context.__exit__, None, None, None)
             try:
                 self.tape.is_running = True
                 return self.call(self.frames.run, fn, args, kwargs)

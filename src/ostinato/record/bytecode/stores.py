@@ -32,6 +32,8 @@ def loads_after_stores(code: CodeType) -> frozenset[int]:
         pending += [(index[h.target], stored) for h in handlers if h.start <= step.offset < h.end]
         if step.opname in _STORE_OF.values():
             stored |= {(step.opname, step.argval)}
+        elif step.opname == "DELETE_GLOBAL":  # The name then stands for a built-in.
+            stored -= {("STORE_GLOBAL", step.argval)}
         if step.opcode in _JUMPS:
             pending.append((index[step.argval], stored))
         if step.opname not in opcodes.ENDS_A_BLOCK:

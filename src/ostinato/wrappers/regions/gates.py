@@ -92,11 +92,10 @@ class Frame:
 
         A region has the file, the name and the lines of its function, so it looks like this frame.
         """
-        self.skip, error = 0, sys.exception()
-        if error and (entry := error.__traceback__):
-            while inner := _region_below(entry):
-                entry = inner
-            error.__traceback__ = entry
+        self.skip, (_, error, entry) = 0, sys.exc_info()
+        while error is not None and entry and (entry := _region_below(entry)):
+            # The exception's own class may forbid assignments, as a frozen dataclass does.
+            BaseException.with_traceback(error, entry)
 
 
 def _region_below(entry: TracebackType) -> TracebackType | None:
@@ -128,8 +127,8 @@ class Prologue:
 
     def hide(self, variables: Any) -> Any:
         """Return the result of `locals()` as it would be with no gates."""
-        if type(variables) is dict and FRAME in variables:
-            del variables[FRAME]
+        if type(variables) is dict:
+            variables.pop(FRAME, None)
             variables.update(
                 [(name, variables.pop(name)) for name in self._variables if name in variables]
             )
@@ -137,4 +136,4 @@ class Prologue:
 
     def __reduce__(self) -> Any:
         """Pickle as a class of built-ins, so that the code runs ungated and without ostinato."""
-        return type, ("Ungated", (), {"begin": {}.get, "hide": dict})
+        return type, ("Ungated", (), {"begin": {}.get, "hide": AS_IT_IS})

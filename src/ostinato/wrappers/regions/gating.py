@@ -18,6 +18,7 @@ A function's variables all become cells, which `F` holds and its regions share.
 import ast
 import enum
 import functools
+import sys
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
@@ -49,10 +50,8 @@ def operands_of(node: ast.AST) -> Iterator[ast.expr]:
     """Yield the outermost expressions in `node` that have gates, but none in its blocks."""
     if not isinstance(node, (*_CLOSED, *syntax.COMPREHENSIONS)):
         for part in syntax.parts_of(node):
-            if _has_gate(part):
-                yield part  # type: ignore[misc]
-            elif _is_open(node, part):
-                yield from operands_of(part)
+            if _is_open(node, part):
+                yield from [part] if _has_gate(part) else operands_of(part)  # type: ignore[misc]
 
 
 def _has_gate(node: ast.AST) -> bool:
@@ -98,12 +97,16 @@ class Gating:
         closure = syntax.declared(ast.Nonlocal, variables.cells) or [ast.Pass()]
         begin: ast.expr = call(attribute(ast.Constant(CONSTANT), "begin"), load(FRAME))
         prologue: Block = [syntax.function(FRAME, (), closure), _assign(begin)]
+        forget = ast.Delete([ast.Name(FRAME, ast.Del())])
         if is_shared:
             asks = ast.ImportFrom("torch.compiler", [ast.alias("is_compiling", FRAME)], 0)
-            prologue = [asks, ast.If(call(load(FRAME)), [_assign(ast.Constant(None))], prologue)]
+            compiled = [_assign(ast.Constant(None))]
+            if self._names_locals:  # Dynamo cannot load the constant that hides the gates.
+                compiled = [forget, *syntax.without_declarations(self.body), ast.Return()]
+            prologue = [asks, ast.If(call(load(FRAME)), compiled, prologue)]
         # A variable that only an annotation declares must stay a variable.
         prologue += syntax.made_local(variables.own)
-        either = ast.If(load(FRAME), self._gated, self._plain(self.body))
+        either = ast.If(load(FRAME), self._gated, [forget, *self._plain(self.body)])
         body = self._placed([*declarations, *prologue, either])
         return self._definition.compile([*self._head, *body], constant)
 
@@ -192,6 +195,10 @@ class Gating:
         gated = statement
         if not isinstance(statement, _CLOSED):
             gated = syntax.rebuilt(statement, part, block)
+        if isinstance(gated, ast.Expr) and isinstance(either := gated.value, ast.IfExp):
+            # Python would drop the value at no line, which a finaliser or a warning could see.
+            ways = [changed(gated, value=value) for value in (either.body, either.orelse)]
+            gated = ast.If(either.test, [ways[0]], [ways[1]])
         if isinstance(gated, ast.Global | ast.Nonlocal | ast.AnnAssign):
             header = self._definition.header
             gated = (
@@ -216,7 +223,9 @@ class Gating:
             new.func = placed(call(gate, new.func), node)
             self._place_as_method(new, node)
         if has_gates and _has_gate(node):
-            return placed(ast.IfExp(self._run(node), call(self._frame("take")), new), node)
+            either = placed(ast.IfExp(self._run(node), call(self._frame("take")), new), node)
+            # Python 3.11 gives this place to the gate's jumps, and later ones to a `for` or `with`.
+            return ast.copy_location(either, node) if sys.version_info >= (3, 12) else either
         return new
 
     def _place_as_method(self, new: ast.Call, old: ast.Call) -> None:

@@ -5,7 +5,6 @@ assigned, even if it then raises. It returns None, or the jump by which it left 
 """
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 from ostinato.wrappers.regions import source, syntax
 from ostinato.wrappers.regions.gating import JUMPS, Jump
 from ostinato.wrappers.regions.syntax import Block, Span, attribute, call, load, placed, span_of
-from ostinato.wrappers.regions.variables import Variables, always_assigned, bound_by
+from ostinato.wrappers.regions.variables import Variables, always_assigned, bound_in
 
 _NAME = "<region>"
 #: A region's last constant. Its names are its function's, since tracebacks show them.
@@ -73,7 +72,7 @@ def outline(variables: Variables, cut: Cut, helpers: Any) -> CodeType:
         body = [outliner.leaving(Jump.RETURN, outliner.part(first), first)]
     else:
         body = syntax.without_declarations(outliner.block(list(cut.nodes), in_loop=False))
-    assigned = set() if definition.header else set(_assigned_in(cut.nodes))
+    assigned = set() if definition.header else bound_in([*syntax.evaluated_here(cut.nodes)])
     body[:0] = syntax.declared(ast.Global, variables.globals | assigned)
     body[:0] = syntax.declared(ast.Nonlocal, variables.cells)
     region = syntax.function(_NAME, map(_parameter, cut.arrays), [placed(s, first) for s in body])
@@ -93,13 +92,6 @@ def _named_as_outside(code: CodeType) -> CodeType:
 
 def _parameter(array: str) -> str:
     return f".{array}"
-
-
-def _assigned_in(nodes: Any) -> Iterator[str]:
-    """Yield the names that these nodes bind in their own scope."""
-    inside = list(syntax.walk(nodes, skip=(ast.Lambda,)))
-    loops = set(syntax.walk(n.target for n in inside if isinstance(n, ast.comprehension)))
-    return (name for node in inside if node not in loops for name in bound_by(node))
 
 
 class _Outliner:
@@ -146,8 +138,9 @@ class _Outliner:
         if isinstance(node, syntax.CLOSURES):
             return node
         if syntax.is_call_of(node, "super"):
-            given = [placed(load(name), node) for name in ("__class__", self._variables.first)]
-            return syntax.changed(node, args=given)
+            # It reads the first parameter of its frame, and a region's frame has none.
+            finder = ast.Lambda(syntax.parameters([".self"]), node)
+            return placed(call(finder, load(self._variables.first)), node)
         if node not in self._cut.conversions:
             return syntax.rebuilt(node, self.part)
         (array,) = converted_in(node)

@@ -13,7 +13,7 @@ from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Outcome
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.tape import Meter
-from ostinato.replay import policy
+from ostinato.replay import policy, recording_lock
 from ostinato.replay.cache import Cache
 from ostinato.replay.frontend import Wanted
 from ostinato.wrappers.frontend import JitFrontend
@@ -207,7 +207,7 @@ class _Frontend(JitFrontend):
         refusal = _SURVEYED if regions.is_surveying else super().obstacle()
         if not refusal and region.is_compiled and not regions.account.admits(region):
             refusal = _OVER_BUDGET
-        region.excused += bool(refusal)
+        region.excused += bool(refusal) or recording_lock.current.lock.locked()  # by another thread
         return refusal and replace(refusal, warns=False)
 
     def record(

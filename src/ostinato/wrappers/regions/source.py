@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from ostinato.locks import new_lock
 from ostinato.patches import Assigned
 from ostinato.wrappers.regions import syntax
 from ostinato.wrappers.regions.syntax import Block
@@ -24,6 +25,7 @@ Key = tuple[str, int, str]
 _FUTURE = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
 # Python gave these when it first compiled the file.
 _QUIET = [("ignore", None, kind, None, 0) for kind in (SyntaxWarning, DeprecationWarning)]
+_filtering = new_lock()
 
 
 def key_of(code: CodeType) -> Key:
@@ -45,34 +47,38 @@ class Definition:
 
     def compile(self, body: Block, constant: Any = None) -> CodeType:
         """Return code like `code` that has this body, with `constant` in place of `CONSTANT`."""
-        original, nest = self.code, self.nest
+        original, depth = self.code, 0
         if self.header:
-            body = [
-                syntax.placed(self._nested(syntax.changed(self.header, body=body)), self.header)
-            ]
+            outermost, depth = self._nested(syntax.changed(self.header, body=body))
+            body = [syntax.placed(outermost, self.header)]
         # The last statement never runs.
         unused = ast.If(ast.Constant(False), [ast.Import([*map(ast.alias, self.imported)])], [])
         tail = [syntax.placed(unused, body[-1])] if self.imported else []
         flags = original.co_flags & _FUTURE | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         code = _quietly(ast.Module([*body, *tail], []), original.co_filename, flags)
-        if self.header:
-            for _ in range(len(nest) - nest.count("<locals>") + 1):
-                (code,) = nested_in(code)
-            code = code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+        for _ in range(depth):
+            (code,) = nested_in(code)
+        code = code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
         return code if constant is None else with_constant(code, constant)
 
-    def _nested(self, inner: ast.stmt) -> ast.stmt:
-        """Put a `def` in the classes and functions that `nest` names."""
+    def _nested(self, inner: Any) -> tuple[ast.stmt, int]:
+        """Put a `def` in the scopes that `code` was in. Return the outermost, and their number."""
         parts, free = list(self.nest), set(self.code.co_freevars)
+        # Neither the scope of type parameters shows in a name, nor one with a `global` for it.
+        is_hidden = self.code.co_flags & inspect.CO_NESTED and "<" not in "".join(parts)
+        depth = 1
         while parts:
-            name = parts.pop()
+            name, depth = parts.pop(), depth + 1
             if name.startswith("<"):
                 name = parts.pop() if name == "<locals>" else name
                 inner, free = syntax.function(name, sorted(free), [inner]), set()
             else:
                 inner = ast.ClassDef(name, [], [], [inner], [], **syntax.NO_TYPE_PARAMETERS)
                 free.discard("__class__")
-        return inner
+        if is_hidden:
+            body = [*syntax.declared(ast.Global, [inner.name]), inner]
+            return syntax.function("<scope>", sorted(free), body), depth + 1
+        return inner, depth
 
 
 def of_module(tree: ast.Module, code: CodeType) -> Definition:
@@ -120,7 +126,7 @@ def with_constant(code: CodeType, constant: Any) -> CodeType:
 
 def _quietly(source: str | ast.Module, file: str, flags: int) -> Any:
     # `catch_warnings` would make Python show again the warnings that it shows only once.
-    with Assigned(warnings, filters=[*_QUIET, *warnings.filters]):
+    with _filtering, Assigned(warnings, filters=[*_QUIET, *warnings.filters]):
         return compile(source, file, "exec", flags, dont_inherit=True)
 
 
@@ -151,7 +157,7 @@ def _candidates(node: ast.AST, code: CodeType, nest: tuple[str, ...]) -> Iterato
 
 
 def _header(node: Any, code: CodeType) -> Any:
-    """Return a `def` with no defaults, annotations or real decorators, which run outside it."""
+    """Return a `def` without what runs outside it, such as defaults and real decorators."""
     bare = syntax.rebuilt(node.args, lambda a: syntax.changed(a, annotation=None))
     bare = syntax.changed(bare, defaults=[], kw_defaults=[None] * len(bare.kwonlyargs))
     if isinstance(node, ast.Lambda):
@@ -160,7 +166,8 @@ def _header(node: Any, code: CodeType) -> Any:
             ast.copy_location(syntax.function("<lambda>", (), body), node), args=bare
         )
     marks = [ast.copy_location(ast.Constant(None), first) for first in node.decorator_list[:1]]
-    return syntax.changed(node, args=bare, returns=None, decorator_list=marks)
+    outside = {"returns": None, "decorator_list": marks, **syntax.NO_TYPE_PARAMETERS}
+    return syntax.changed(node, args=bare, **outside)
 
 
 def _is_same(new: CodeType, live: CodeType) -> bool:

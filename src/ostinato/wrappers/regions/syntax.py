@@ -1,7 +1,7 @@
 """Questions about syntax trees, and the making of changed copies. No tree is changed in place."""
 
 import ast
-import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,8 @@ DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 #: Code in these may run at any later time.
 CLOSURES = (*DEFINITIONS, ast.Lambda, ast.GeneratorExp)
+#: These hold no node with a place of its own.
+_PLAIN_FIELDS = ("ctx", "op", "ops", "id", "attr", "kind", "type_comment")
 
 
 class Span(NamedTuple):
@@ -47,11 +49,25 @@ def blocks_of(statement: ast.AST) -> list[Block]:
     return [block for block in found if block]
 
 
-def parts_of(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield a node's children, but none of the statements in its blocks."""
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.stmt):
-            yield child
+@functools.cache
+def _with_nodes(fields: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(field for field in fields if field not in _PLAIN_FIELDS)
+
+
+def _children(node: ast.AST) -> list[ast.AST]:
+    """Return the nodes directly inside one. A script has many, and `ast`'s own way is slow."""
+    found = []
+    for name in _with_nodes(node._fields):
+        if type(value := getattr(node, name, None)) is list:
+            found += [each for each in value if isinstance(each, ast.AST)]
+        elif isinstance(value, ast.AST):
+            found.append(value)
+    return found
+
+
+def parts_of(node: ast.AST) -> list[ast.AST]:
+    """Return a node's children, but none of the statements in its blocks."""
+    return [child for child in _children(node) if not isinstance(child, ast.stmt)]
 
 
 def walk(nodes: Iterable[ast.AST], skip: tuple[type, ...] = ()) -> Iterator[ast.AST]:
@@ -60,7 +76,16 @@ def walk(nodes: Iterable[ast.AST], skip: tuple[type, ...] = ()) -> Iterator[ast.
     while pending:
         yield (node := pending.pop())
         if not isinstance(node, skip):
-            pending += list(ast.iter_child_nodes(node))[::-1]
+            pending += _children(node)[::-1]
+
+
+def evaluated_here(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield what `walk` does, without the parameters and bodies of functions and classes."""
+    for node in walk(nodes, skip=(*DEFINITIONS, ast.Lambda)):
+        yield node
+        if isinstance(node, (*DEFINITIONS, ast.Lambda)):
+            head = (part for part in parts_of(node) if part is not node.body)
+            yield from (each for each in evaluated_here(head) if not isinstance(each, ast.arg))
 
 
 def jumps_in(block: Block) -> list[ast.stmt]:
@@ -85,8 +110,8 @@ def is_call_of(node: ast.AST, *names: str) -> bool:
 
 def changed(node: _Node, **fields: Any) -> _Node:
     """Return a shallow copy of `node` with other values in these fields."""
-    new = copy.copy(node)
-    vars(new).update(fields)
+    new = ast.AST.__new__(type(node))
+    vars(new).update(vars(node), **fields)
     return new
 
 
@@ -95,8 +120,8 @@ def rebuilt(
 ) -> _Node:
     """Return a copy of `node` with `part` applied to each child, and `block` to each block."""
     fields: dict[str, Any] = {}
-    for name, value in ast.iter_fields(node):
-        if isinstance(value, ast.AST):
+    for name in _with_nodes(node._fields):
+        if isinstance(value := getattr(node, name, None), ast.AST):
             fields[name] = part(value)
         elif value and isinstance(value, list):
             if block and isinstance(value[0], ast.stmt):
@@ -129,7 +154,7 @@ def placed(node: _Node, anchor: Any) -> _Node:
             if "lineno" in new._attributes:
                 new.lineno = new.end_lineno = anchor.lineno
                 new.col_offset = new.end_col_offset = anchor.col_offset
-            pending += ast.iter_child_nodes(new)
+            pending += _children(new)
     return node
 
 
@@ -145,10 +170,13 @@ def call(function: ast.expr, *args: ast.expr) -> ast.Call:
     return ast.Call(function, list(args), [])
 
 
-def function(name: str, parameters: Iterable[str], body: Block) -> ast.FunctionDef:
+def parameters(names: Iterable[str]) -> ast.arguments:
+    return ast.arguments([], [ast.arg(each) for each in names], None, [], [], None, [])
+
+
+def function(name: str, given: Iterable[str], body: Block) -> ast.FunctionDef:
     """Return the definition of a function with plain parameters."""
-    given = ast.arguments([], [ast.arg(each) for each in parameters], None, [], [], None, [])
-    return ast.FunctionDef(name, given, body, [], **NO_TYPE_PARAMETERS)
+    return ast.FunctionDef(name, parameters(given), body, [], **NO_TYPE_PARAMETERS)
 
 
 def declared(kind: type[ast.Global | ast.Nonlocal], names: Iterable[str]) -> Block:

@@ -153,9 +153,12 @@ class Unit:
             self._set_gates()
             return
         least = 0 if self._visits[number] else _LEAST_EVENTS
+        seen: set[Span] = set()
 
         def is_over(survey: Survey, now: Span) -> bool:
-            has_ended = counter.runs > runs or not span.covers(now)
+            # The counter alone would not do, as other threads move it too.
+            has_ended = (counter.runs > runs and now in seen) or not span.covers(now)
+            seen.add(now)
             return has_ended and not 0 < survey.operators < survey.events < least
 
         self.regions.survey(sys._getframe(1), is_over)

@@ -38,14 +38,17 @@ class Variables:
     def __init__(self, definition: Definition) -> None:
         self.definition, code = definition, definition.code
         self._nodes = list(syntax.walk(definition.body))
-        own = list(syntax.walk(definition.body, skip=syntax.CLOSURES))
+        own = list(syntax.evaluated_here(definition.body))
         self.globals = {name for node in own if isinstance(node, ast.Global) for name in node.names}
         self.free = frozenset(code.co_freevars)
         #: The function's own variables. A module has none: its names are all global.
         self.own: frozenset[str] = frozenset()
         if definition.header:
-            self.own = frozenset((*code.co_varnames, *code.co_cellvars)) - self._only_in_loops(own)
-            self.own -= self.free | self.globals
+            parameters = (n.arg for n in ast.walk(definition.header.args) if type(n) is ast.arg)
+            # From Python 3.12, the code lists its comprehensions' variables among its own.
+            others = {node.id for node in _loop_targets(own)} - {*parameters, *bound_in(own)}
+            self.own = frozenset((*code.co_varnames, *code.co_cellvars))
+            self.own -= self.free | self.globals | others
         #: The order of the cells in a region's closure.
         self.cells = tuple(sorted(self.own | self.free))
         self._reads: dict[str, list[_Read]] = collections.defaultdict(list)
@@ -184,21 +187,6 @@ class Variables:
         words = re.findall(r"\w+", " ".join(text for text in texts if text not in shown))
         return frozenset((*found, *words))
 
-    def _only_in_loops(self, nodes: list[ast.AST]) -> set[str]:
-        """Return the variables of comprehensions, which Python 3.12 lists among the function's."""
-        loops = [node.target for node in nodes if isinstance(node, ast.comprehension)]
-        targets = {node for node in syntax.walk(loops) if isinstance(node, ast.Name)}
-        assert self.definition.header
-        walked = (*syntax.walk([self.definition.header.args]), *self._walruses(), *nodes)
-        bound = {name for node in walked if node not in targets for name in bound_by(node)}
-        return {node.id for node in targets} - bound
-
-    def _walruses(self) -> Iterator[ast.AST]:
-        """Yield the targets of `:=` in this scope, of which generator expressions are a part."""
-        for node in syntax.walk(self.definition.body, (*syntax.DEFINITIONS, ast.Lambda)):
-            if isinstance(node, ast.NamedExpr):
-                yield node.target
-
     def _note_block(
         self,
         block: Block,
@@ -250,6 +238,17 @@ def always_assigned(block: Block) -> set[str]:
     unbound = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Del)}
     unbound |= {node.name or "" for node in nodes if isinstance(node, ast.ExceptHandler)}
     return {name.id for statement in simple for name in _targets(statement)} - unbound
+
+
+def bound_in(nodes: list[ast.AST]) -> set[str]:
+    """Return the names that these nodes bind or delete, but for the variables of comprehensions."""
+    targets = _loop_targets(nodes)
+    return {name for node in nodes if node not in targets for name in bound_by(node)}
+
+
+def _loop_targets(nodes: list[ast.AST]) -> set[ast.Name]:
+    targets = syntax.walk(node.target for node in nodes if isinstance(node, ast.comprehension))
+    return {node for node in targets if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
 
 
 def _targets(statement: ast.stmt) -> Iterator[ast.Name]:
