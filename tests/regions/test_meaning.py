@@ -165,7 +165,7 @@ def test_which_variables_are_dead_after_the_first_statement(body, dead):
         ("x = 1\n return x", 1),
         ("x = x + 1", 0),
         ("if c: x = 1\n return x", 0),
-        ("if c: x = 1\n else: x = 2\n return x", 1),
+        ("if c: x = 1\n else: x = 2\n return c(c(x))", 1),
         ("for x in c: c(x)\n return x", 1),
         ("try: x = c()\n except: c(x)", 0),
         ("x = 1\n del x\n return x", 0),

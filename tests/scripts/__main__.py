@@ -18,7 +18,7 @@ def main():
     parser.add_argument("count", type=int, help="how many scripts to run")
     parser.add_argument("--seed", type=int, default=0, help="that of the first")
     parser.add_argument(
-        "--every", type=int, default=16, help="one in so many is compiled; the rest are outlined"
+        "--every", type=int, default=20, help="one in so many is compiled; the rest are outlined"
     )
     options = parser.parse_args()
     faulthandler.enable()

@@ -120,9 +120,12 @@ class Survey:
         """Begin in these running frames, the outermost first. A profiler in use prevents that."""
         if sys.getprofile() is not None:
             return False
-        self._safely(self._begin, frames)
-        if self._stack:
-            sys.setprofile(self._hook)
+        # From Python 3.12, a first hook that came later would lose the sites under a debugger.
+        sys.setprofile(lambda *_: None)
+        try:
+            self._safely(self._begin, frames)
+        finally:
+            sys.setprofile(self._hook if self._stack else None)
         return bool(self._stack)
 
     @property
