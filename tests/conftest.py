@@ -55,3 +55,11 @@ def every_graph_reads_back():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes, "stages", stages)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_debt_from_other_tests():
+    """What earlier tests have wasted would lower the allowance of this one's functions."""
+    from ostinato.replay import budget
+
+    budget.process.debt = 0.0

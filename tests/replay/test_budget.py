@@ -15,11 +15,6 @@ from ostinato.replay import backoff, budget, policy
 pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 
 
-@pytest.fixture(autouse=True)
-def new_process(monkeypatch):
-    monkeypatch.setattr(budget, "process", budget.ProcessAccount())
-
-
 @pytest.fixture
 def small_allowance(monkeypatch):
     """Makes a small function stand for a large one, whose own recordings set its allowance."""
