@@ -67,7 +67,12 @@ def test_a_wrong_program_is_found(monkeypatch):
 
     def wrong(graph, symbols, right=entry.compile_graph):
         program = right(graph, symbols)
-        return lambda *inputs: [output + 0.01 for output in program(*inputs)]
+
+        def run(*inputs):
+            return [output + 0.01 for output in program(*inputs)]
+
+        run.plan = program.plan
+        return run
 
     monkeypatch.setattr(entry, "compile_graph", wrong)
     with pytest.raises(AssertionError, match=r"inputs\[0\], at call \d, it differs from eager"):

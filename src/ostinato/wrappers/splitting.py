@@ -76,11 +76,10 @@ class SplittingFrontend(JitFrontend):
             line: why for line, why in lines.items() if line not in (refusal.source, *self._listed)
         }
         self._listed |= {refusal.source, *lines}
-        if not lines:
-            return refusal
         rows = [f"  {line}\n    {why.reason}" for line, why in list(lines.items())[:_LISTED]]
         rows += [f"  and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)
-        parts = (refusal.advice, "These lines stay Python too:", *rows, _IN_REGIONS)
+        heading = "These lines stay Python too:" * bool(rows)
+        parts = (refusal.advice, heading, *rows, "" if self.obstacle() else _IN_REGIONS)
         return replace(refusal, advice="\n".join(filter(None, parts)))
 
     def record(

@@ -52,6 +52,7 @@ class Auto:
             is_wanted = (inner.co_qualname, inner.co_firstlineno) in callbacks
             return (is_wanted and self.regions.shared(inner, scope)) or inner
 
+        self._sampler.scope = scope
         try:
             callbacks = callbacks_in(tree)
             unit = self.regions.add(source.of_module(tree, code))

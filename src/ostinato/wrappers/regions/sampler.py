@@ -37,6 +37,8 @@ class Sampler(Sealed):
         self._replaced: dict[FunctionType, tuple[CodeType, CodeType]] = {}
         self._tried: set[CodeType] = set()
         self._last_place: list[Any] = []
+        #: The script's globals. The frames above its own are those of what launched it.
+        self.scope: dict[str, Any] | None = None
 
     def start(self) -> None:
         read_at_each_call(self)
@@ -65,8 +67,7 @@ class Sampler(Sealed):
     def _look(self) -> bool:
         """Gate the functions that the present stack calls for. Return whether there were any."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
-        main = vars(sys.modules["__main__"])  # The loops of what launched it are none of its own.
-        del frames[: next((at for at, frame in enumerate(frames) if frame.f_globals is main), 0)]
+        del frames[: next((at for at, f in enumerate(frames) if f.f_globals is self.scope), 0)]
         if any(frame.f_code is Cache.miss.__code__ for frame in frames) or self._wake(frames):
             return False
         first = next(at for at, frame in enumerate(frames) if frame.f_code is CALL_OF_A_MODULE)

@@ -45,6 +45,9 @@ class Unit:
         self._numbers = {block[0]: at for at, block in enumerate(blocks)}
         self._planner = Planner(variables, regions.tallies, self.runs)
         self._visits = [0] * len(blocks)
+        self._surveyed: set[int] = set()
+        #: The blocks in which the last survey began part-way, with their runs by then.
+        self._begun_in: dict[int, int] = {}
         self._suspected: set[Counter] = set()
         self.plan = Plan()
         self.active: dict[Cut, Region] = {}
@@ -98,13 +101,16 @@ class Unit:
 
         If that is news, the innermost such block is surveyed again at its next run.
         """
-        blocks = zip(self.gating.blocks, self._counters, strict=True)
-        around = [counter for b, counter in blocks if span_of(b[0], b[-1]).covers(span)]
+        around = map(self._counters.__getitem__, self._around(span))
         hot = [counter for counter in around if counter.runs >= self.regions.policy.hot_runs]
         if hot and not any(tally.operators for _, tally in self._planner.tallies_in(span)):
             self._suspected.add(hot[-1])
             hot[-1].wake_at(0)
         return bool(hot)
+
+    def _around(self, span: Span) -> list[int]:
+        """Return the numbers of the blocks that hold a place, the outermost first."""
+        return [at for at, b in enumerate(self.gating.blocks) if span_of(b[0], b[-1]).covers(span)]
 
     @property
     def _prologue(self) -> Prologue:
@@ -152,8 +158,9 @@ class Unit:
         if self.regions.is_surveying or not self._needs_survey(number):
             self._set_gates()
             return
-        least = 0 if self._visits[number] else _LEAST_EVENTS
         seen: set[Span] = set()
+        least = 0 if number in self._surveyed else _LEAST_EVENTS
+        self._begun_in = {at: self._counters[at].runs for at in self._around(span) if at != number}
 
         def is_over(survey: Survey, now: Span) -> bool:
             # The counter alone would not do, as other threads move it too.
@@ -169,6 +176,9 @@ class Unit:
             tallies = self._planner.tallies_in(span_of(block[0], block[-1]))
             if (visits := sum(tally.visits for _, tally in tallies)) > self._visits[number]:
                 self._visits[number] = visits
+                if self._begun_in.get(number) == counter.runs:
+                    continue
+                self._surveyed.add(number)
                 self._suspected.discard(counter)
                 counter.wake_at(_GROWTH * max(counter.runs, self.regions.policy.hot_runs))
 
@@ -181,7 +191,7 @@ class Unit:
         covered = [cut for cut in self.active if cut.span.covers(span_of(block[0], block[-1]))]
         if covered and not any(cut.rare for cut in covered):
             return False
-        if not self._visits[number] or self._counters[number] in self._suspected:
+        if number not in self._surveyed or self._counters[number] in self._suspected:
             return True
         if self.regions.policy.explores:  # The sampler finds such a callee at less cost.
             return False
