@@ -47,6 +47,12 @@ def test_the_report_says_what_each_line_costs_why_and_what_to_try(file):
     ]
 
 
+def test_a_line_that_is_busy_outside_torch_is_not_told_to_use_tensors(file):
+    array = Refusal("it works on a NumPy array", advice="Keep that data in tensors.")
+    assert PythonLine(Source(file, 1), 1000, 0, 8, array).advice == array.advice
+    assert "outside torch" in PythonLine(Source(file, 1), 1000, 0, 200, array).advice
+
+
 @pytest.mark.parametrize(
     ("operators", "has_region", "words"),
     [

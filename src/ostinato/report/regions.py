@@ -13,11 +13,14 @@ from ostinato.replay.cache import Cache
 _EVENTS_PER_OPERATOR = 20
 #: What a replay costs in the same unit, beside one for each of its operators.
 _EVENTS_PER_REPLAY = 30
+#: With this many events and hardly an operator, a line is busy outside torch, as `env.step` is.
+_BUSY_EVENTS = 60
 #: A line with a smaller share of the cost is left out of reports.
 _LEAST_SHARE = 0.005
 
 _FOR_A_WRAPPER = re.compile(r"(?i)the function|\bwrap\b")
 _LESS_OFTEN = "Run it less often, or do its work before the loop."
+_OUTSIDE = "Its time is spent outside torch. Make that work cheaper, or do it less often."
 _TOGETHER = "Move its tensor work next to other tensor work, so that it can join a region."
 
 
@@ -72,6 +75,8 @@ class PythonLine:
     @property
     def advice(self) -> str:
         """What to try. Advice on a wrapped function does not suit a line outside any region."""
+        if self.events >= _BUSY_EVENTS and self.operators < 3:
+            return _OUTSIDE
         advice = self.reason.advice if self.reason else ""
         if advice and not _FOR_A_WRAPPER.search(advice):
             return advice
