@@ -159,3 +159,39 @@ def test_cold_code_is_never_recorded(run):
 def test_the_same_calls_replay_in_each_run(run):
     first, second = ([each.replays for each in run(loop())] for _ in range(2))
     assert first == second
+
+
+def test_a_branch_that_seldom_runs_makes_no_region_of_its_test(run):
+    text = """
+for step in range(200):
+    seen.append(net(torch.randn(4)).sum().item())
+    scale = random.random()
+    if step % 50 == 30:
+        net[0].weight.data.mul_(scale).add_(0.01).clamp_(-1, 1)
+"""
+    (region,) = run(text)
+    assert region.last_line == region.source.line
+
+
+def test_a_lone_branch_is_tested_in_python(run):
+    step = textwrap.indent(STEP.replace("scale = random.random()", ""), " " * 8)
+    text = f"for step in range(60):\n    scale = random.random()\n    if step % 2:{step}"
+    (region,) = run(text)
+    assert region.replays >= 10
+    assert region.replays + region.other_runs == 30
+
+
+def test_a_check_that_would_raise_is_no_branch(run):
+    text = """
+for _ in range(40):
+    scale = random.random()
+    optimizer.zero_grad()
+    mean = net(torch.randn(8, 4) * scale)
+    loss = -torch.distributions.Normal(mean, mean.exp()).log_prob(torch.ones(8, 1)).mean()
+    loss.backward()
+    optimizer.step()
+    seen.append(loss.item())
+"""
+    (region,) = run(text)
+    assert region.last_line - region.source.line == 5
+    assert region.replays >= 10

@@ -119,6 +119,19 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
     return sites
 
 
+@functools.lru_cache(maxsize=1 << 8)
+def is_assertion(code: CodeType, offset: int) -> bool:
+    """Return whether the test at `offset` leads straight to a `raise`, one way or the other."""
+    ends = [
+        step
+        for step in dis.get_instructions(code)
+        if step.opcode in dis.hasjrel or step.opname.startswith(("RETURN", "RAISE", "RERAISE"))
+    ]
+    jump = next(step for step in ends if step.offset >= offset)
+    ways = (jump.offset + 1, jump.argval) if jump.opcode in dis.hasjrel else ()
+    return any(next(s for s in ends if s.offset >= way).opname == "RAISE_VARARGS" for way in ways)
+
+
 class _TraceFunction:
     """Stops at sites through `sys.settrace`. A debugger or coverage tool keeps its events."""
 

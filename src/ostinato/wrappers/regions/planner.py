@@ -171,13 +171,15 @@ class Planner:
         """Return whether a statement calls a function with no operators, which may yet run some."""
         return any(tally.callees and not tally.most for tally in self._head(kept.statement))
 
-    def work_of(self, node: Any) -> Work:
-        """Return what one run of a statement or an expression does."""
+    def work_of(self, node: Any, around: Block | None = None) -> Work:
+        """Return what one run of a node does. Given the block `around` it, omit rare branches."""
         turns = (self._turns(node) or 1) if isinstance(node, syntax.LOOPS) else 1
         works = [_total(map(_per_visit, self._head(node)), turns)]
         for block in syntax.blocks_of(node):
-            is_body = isinstance(node, syntax.LOOPS) and block is node.body
-            works.append(_total(map(self.work_of, block), turns if is_body else 1))
+            if not (around and self._is_rare(block, node, around)):
+                is_body = isinstance(node, syntax.LOOPS) and block is node.body
+                inner = (self.work_of(each, around and block) for each in block)
+                works.append(_total(inner, turns if is_body else 1))
         return _total(works)
 
     def _middle(self, statements: Sequence[ast.stmt]) -> ast.stmt:
@@ -237,14 +239,14 @@ class Planner:
 
     def _finish(self, run: Block, block: Block) -> None:
         """Make a region of consecutive statements, less those at its ends that do not use torch."""
-        works = list(map(self.work_of, run))
+        works = [self.work_of(statement, block) for statement in run]
         useful = [at for at, work in enumerate(works) if work.torch_events]
         inside = run[useful[0] : useful[-1] + 1] if useful else []
         work = _total(works[at] for at in useful)
         if len(useful) > 1 and (edge := self._glue_at(works, useful)):
             self._finish(run[:edge], block)
             return self._finish(run[edge:], block)
-        if work.weight < LEAST_OPERATORS:
+        if work.weight < LEAST_OPERATORS or self._is_lone_branch(inside):
             inside = []
         else:
             rare = tuple(map(tuple, self._rare_in(inside, block)))
@@ -268,6 +270,12 @@ class Planner:
             if is_glue and not (work.backwards or (work.nodes and at < edge)):
                 return edge
         return None
+
+    def _is_lone_branch(self, statements: Block) -> bool:
+        """Return whether this is one `if` with a plain test, whose blocks are better regions."""
+        if len(statements) != 1 or not isinstance(statements[0], ast.If):
+            return False
+        return not any(tally.operators for tally in self._head(statements[0]))
 
     def _take(self, cut: Cut, work: Work, block: Block) -> None:
         if cut not in self._plan.cuts:

@@ -22,7 +22,7 @@ from ostinato._torch.modules import CALL_OF_A_MODULE
 from ostinato._torch.ops import runs_an_operator
 from ostinato._torch.recording import RUN_BACKWARD
 from ostinato.diagnostics import Refusal, Source, Unsupported, refusal_for
-from ostinato.record.bytecode.sites import Action, Site, SiteTracer, sites_in
+from ostinato.record.bytecode.sites import Action, Site, SiteTracer, is_assertion, sites_in
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.frames import is_watched
 from ostinato.record.hooks import is_import
@@ -335,7 +335,8 @@ class Survey:
             top.tally.entries += 1
         elif action is Action.TEST:
             operands = Slots(frame, site.first, site.count).values
-            top.is_branching = any(type(each) in arrays.TENSORS for each in operands)
+            is_on_tensor = any(type(each) in arrays.TENSORS for each in operands)
+            top.is_branching = is_on_tensor and not is_assertion(frame.f_code, frame.f_lasti)
         elif action is Action.COMPUTE or action is Action.ITEM:
             self._operation(top, Slots(frame, site.first, site.count).values, action)
         elif action is Action.CALL and top.code.owner > Owner.TORCH:
