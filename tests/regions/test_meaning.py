@@ -70,6 +70,17 @@ def make(scale):
 make(2)
 note(made(shared))
 """,
+    "a closure reads a variable that is unbound": """
+def f():
+    def g():
+        return x * 2
+    g()
+    x = 1
+try:
+    f()
+except NameError as error:
+    note(error)
+""",
     "super is another function": """
 class Child(Box):
     def mix(self):

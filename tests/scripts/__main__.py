@@ -37,7 +37,7 @@ def main():
             outcomes[f"agree, and {'some' if count else 'no'} regions {kind}"] += 1
             runs[kind] += count
         if outcomes.total() % 1000 == 0:
-            print(f"{outcomes.total()} scripts: {outcomes['DIFFER']} differ", flush=True)
+            print(f"{outcomes.total()} scripts: {dict(outcomes)}", flush=True)
     for outcome, count in outcomes.most_common():
         print(f"{count:7}  {outcome}")
     print(", and ".join(f"regions {kind} {count} times" for kind, count in runs.items()))

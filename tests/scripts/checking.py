@@ -97,7 +97,7 @@ def _observe(source, steps, run):
         note([found, vars(scope["box"])])
 
     scope = {"__name__": "__main__", "__file__": _FILE, "wrap": lambda fn: fn}
-    scope |= {"steps": steps, "note": note, "note_variables": note_variables}
+    scope |= {"steps": steps, "note": note, "note_variables": note_variables, "output": output}
     linecache.cache[_FILE] = len(source), None, source.splitlines(keepends=True), _FILE
     torch.default_generator.manual_seed(0), numpy.random.seed(0), random.seed(0)
     dtype = torch.get_default_dtype()
@@ -118,6 +118,7 @@ def _observe(source, steps, run):
     note([torch.rand(1), torch.rand(1, generator=scope["own_generator"]), scope["rng"].random()])
     note([random.random(), numpy.random.random(), next(scope["numbers"]), next(scope["batches"])])
     note([len(set(ticks)), ticks == sorted(ticks), text])
+    scope.clear()  # Gated code holds it as a constant, where the collector cannot see that.
     return notes
 
 

@@ -42,8 +42,8 @@ class Box:
 class Noisy:
     def __init__(self, t):
         self.t = t
-    def __del__(self):
-        print("freed")
+    def __del__(self, output=output):  # It may be collected while a later script runs.
+        print("freed", file=output)
 
 box = Box()
 

@@ -23,7 +23,7 @@ _GLOBALS = "global shared, count"
 
 @dataclass(frozen=True)
 class Script:
-    """`source` runs after the prelude. It is given `steps`, `wrap`, `note` and `note_variables`."""
+    """`source` runs after the prelude. `checking` gives both their other names."""
 
     source: str
     is_wrapped: bool

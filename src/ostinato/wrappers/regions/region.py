@@ -180,7 +180,8 @@ class Region:
     def _as_unbound_local(self, error: NameError) -> UnboundLocalError | None:
         """Return the error that the function itself would raise, for a variable that is its own."""
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_own = is_region(frame.f_code) and error.name in self.unit.variables.own
+        is_own = is_region(frame.f_code) and key_of(frame.f_code) == self.unit.key
+        is_own = is_own and error.name in self.unit.variables.own
         if not (is_own and type(error) is NameError and "free variable" in str(error)):
             return None
         text = (
