@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fresh, peaks, speed, tables
+from benchmarks import fresh, peaks, speed, tables, whole
 from benchmarks.engines import PEERS
 from benchmarks.workloads import GROUPS, WORKLOADS
 from ostinato.cpu import target
@@ -32,18 +32,21 @@ def _among(choices):
 
 def _parse(arguments):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    known = [*GROUPS, *WORKLOADS]
+    known = [*GROUPS, "scripts", *WORKLOADS, *whole.SCRIPTS]
     parser.add_argument("names", nargs="*", type=_among(known), help=f"of {', '.join(known)}")
     parser.add_argument("--peers", type=_among(PEERS), help=f"of {','.join(PEERS)}")
     parser.add_argument("--parts", type=_among(tables.PARTS), help=f"of {','.join(tables.PARTS)}")
-    parser.add_argument("--quick", action="store_true", help="no Inductor, fewer and shorter runs")
+    parser.add_argument("--quick", action="store_true", help="no Inductor or scripts, fewer runs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the numbers there too")
     options = parser.parse_args(arguments)
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json: {options.json} is not a file in a folder that exists")
     names = [name for given in options.names for name in given]
+    names = names or [*GROUPS, *([] if options.quick else ["scripts"])]
+    options.scripts = [name for name in whole.SCRIPTS if {name, "scripts"}.intersection(names)]
+    names = [name for name in names if name in GROUPS or name in WORKLOADS]
     options.for_memory = [name for name in names if name in WORKLOADS]
-    makers = [make for name in names or GROUPS for make in GROUPS.get(name) or [WORKLOADS[name]]]
+    makers = [make for name in names for make in GROUPS.get(name) or [WORKLOADS[name]]]
     options.names = list(dict.fromkeys(make.__name__ for make in makers))
     options.for_memory = options.for_memory or [n for n in options.names if n in _FOR_MEMORY]
     options.peers = options.peers or (_QUICK_PEERS if options.quick else tuple(PEERS))
@@ -83,8 +86,10 @@ def _measure(options):
     for name in options.for_memory:
         for engine in ("eager", "ostinato"):
             attempt(("memory", name, engine), fresh.memory, name, engine)
-    for steps in _LSTM_STEPS:
+    for steps in _LSTM_STEPS if options.names else ():
         attempt(("scaling", steps), fresh.scaling, steps)
+    for name in options.scripts:
+        attempt(("scripts", name), whole.race, whole.SCRIPTS[name])
     return results
 
 

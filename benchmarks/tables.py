@@ -62,6 +62,15 @@ def _scaling(rows, machine):
     return table(["LSTM steps", "cold start-up, s", "peak memory, MB"], lines)
 
 
+def _scripts(rows, machine):
+    times = {name: (r["seconds"]["eager"], r["seconds"]["ostinato"]) for name, r in rows.items()}
+    lines = [[name, f"{a:.1f}", f"{b:.1f}", f"{a / b:.2f}x"] for name, (a, b) in times.items()]
+    gains = [a / b for a, b in times.values()]
+    mean = f"- scripts: geometric mean {statistics.geometric_mean(gains):.2f}x"
+    head = ["whole process, s", "python", "ostinato run --auto", "gain"]
+    return f"{table(head, lines)}\n\n{mean}, least {min(gains):.2f}x"
+
+
 def _by_engine(title, rows, fields, scale, style):
     engines = [e for e in ENGINES if any(e in row for row in rows.values())]
     columns = [(engine, field) for engine in engines for field in fields]
@@ -82,5 +91,11 @@ def table(head, lines):
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (head, rule, *lines))
 
 
-_WRITERS = {"speed": _speed, "startup": _start_up, "memory": _memory, "scaling": _scaling}
+_WRITERS = {
+    "speed": _speed,
+    "startup": _start_up,
+    "memory": _memory,
+    "scaling": _scaling,
+    "scripts": _scripts,
+}
 PARTS = tuple(_WRITERS)

@@ -72,3 +72,46 @@ def test_leads_shares_and_ratios(load):
 def test_every_workload_replays_with_eagers_answers(load):
     for make in load("workloads").WORKLOADS.values():
         assert load("speed").race(make, ["eager"], rounds=1, seconds=1e-3)["errors"] == {}
+
+
+def test_a_script_is_run_both_ways_and_gets_a_row(main, load, monkeypatch, tmp_path, capsys):
+    script, log = tmp_path / "tiny.py", tmp_path / "log"
+    script.write_text(
+        "import os, sys\n"
+        "print('loss 0.25')\n"
+        "cached = os.listdir(os.environ['OSTINATO_CACHE_DIR'])\n"
+        f"print('ostinato' in sys.modules, cached, file=open({str(log)!r}, 'a'), flush=True)\n"
+    )
+    monkeypatch.setattr(load("whole"), "SCRIPTS", {"tiny": script})
+    assert main(["scripts", "--json", str(tmp_path / "found.json")]) == 0
+    assert log.read_text().splitlines() == ["False []", "True []"]
+    found = json.loads((tmp_path / "found.json").read_text())
+    assert not found["speed"] and not found["scaling"]
+    slow, fast = found["scripts"]["tiny"]["seconds"].values()
+    assert f"| tiny | {slow:.1f} | {fast:.1f} | {slow / fast:.2f}x |" in capsys.readouterr().out
+
+
+def test_a_script_that_fails_gets_no_time(main, load, monkeypatch, tmp_path, capsys):
+    (tmp_path / "tiny.py").write_text("raise SystemExit(3)")
+    monkeypatch.setattr(load("whole"), "SCRIPTS", {"tiny": tmp_path / "tiny.py"})
+    assert main(["tiny"]) == 1
+    printed = capsys.readouterr().out
+    assert "- Failed: scripts tiny: exit status 3 under eager" in printed
+    assert "| tiny |" not in printed
+
+
+def test_outputs_may_differ_by_rounding_and_drift_later(load):
+    check, eager = load("whole").check, "loss  9.999\nloss 0.5\n"
+    check(eager, "loss 10.001\nloss 0.7\n")
+    for first in ("loss  9.5", "loss -9.999", "loss nan", "cost  9.999", "loss  9.999 1"):
+        with pytest.raises(AssertionError, match="and eager 'loss"):
+            check(eager, f"{first}\nloss 0.5\n")
+    with pytest.raises(AssertionError, match="1 lines, and eager 2"):
+        check(eager, "loss  9.999\n")
+
+
+def test_the_scripts_know_nothing_of_ostinato(load):
+    scripts = load("whole").SCRIPTS
+    assert len(scripts) >= 4
+    assert not scripts.keys() & {*load("workloads").WORKLOADS, *load("workloads").GROUPS}
+    assert not any("ostinato" in path.read_text() for path in scripts.values())
