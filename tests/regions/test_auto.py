@@ -181,6 +181,31 @@ def test_a_lone_branch_is_tested_in_python(run):
     assert region.replays + region.other_runs == 30
 
 
+def test_a_size_that_seldom_comes_is_not_compiled_and_one_that_stays_is(run):
+    text = """
+for size in ([8] * 19 + [3]) * 5 + [5] * {}:
+    x = torch.randn(size, 4) * random.random()
+    seen.append(net(x).sum().item())
+"""
+    (seldom,), (lasting,) = run(text.format(0)), run(text.format(30))
+    assert seldom.cache.stats.compiles == 1
+    assert lasting.replays >= seldom.replays + 20
+
+
+def test_a_loop_over_many_parameters_is_unrolled(run):
+    text = """
+many = torch.nn.ParameterList(torch.ones(2) for _ in range(40))
+for _ in range(30):
+    scale = random.random()
+    for each in many.parameters():
+        each.data.mul_(0.9)
+seen.extend(many.parameters())
+"""
+    (region,) = run(text)
+    assert region.operators >= 40
+    assert region.replays >= 10
+
+
 def test_a_check_that_would_raise_is_no_branch(run):
     text = """
 for _ in range(40):

@@ -26,6 +26,8 @@ _MOST_OPERATORS, _MOST_BACKWARDS, _MOST_REPLAYS = 10_000, 3, 16
 #: A loop is unrolled up to this many turns, or the second if it builds a history for a backward.
 _MOST_TURNS, _MOST_TURNS_WITH_HISTORY = 32, 128
 _NEARLY_ALL, _GLUE_EVENTS = 0.85, 500
+#: Or up to this many, if it does a few operators for each of a module's parameters.
+_MOST_PARAMETERS, _FEW_OPERATORS = 512, 8
 #: A block is rare if the block around it runs this many times as often.
 _RARE = 8
 
@@ -363,6 +365,8 @@ class Planner:
             return None
         turns, body = self._turns(node), _total(map(self.work_of, node.body))
         most = _MOST_TURNS_WITH_HISTORY if body.nodes else _MOST_TURNS
+        is_torchs = any(t.torch_events for t in head) and not any(t.operators for t in head)
+        most = _MOST_PARAMETERS if is_torchs and body.operators <= _FEW_OPERATORS else most
         breaks = any(isinstance(jump, ast.Break) for jump in syntax.jumps_in(node.body))
         is_short = turns is not None and turns <= most and not (breaks or body.backwards)
         return None if is_short else _LOOP

@@ -35,6 +35,9 @@ DECLINED: Any = object()
 _FIRST_JUDGEMENT = 32
 #: A region with more events than this is dear to record.
 _LONG = 2_500
+#: After this many misses in a row, something has changed for good.
+_LASTING = 4
+_SELDOM = Refusal("calls like it are too few to compile", warns=False)
 _SURVEYED = Refusal("it was being surveyed", warns=False)
 _OVER_BUDGET = Refusal("the regions had spent their budget", warns=False)
 _NO_ARRAY = Refusal("it works on a NumPy array that torch cannot share", warns=False)
@@ -57,6 +60,8 @@ class Region:
         self.has_failed = False
         self._cold_runs = unit.regions.policy.runs_before_recording(work.weight)
         self._next_judgement = _FIRST_JUDGEMENT
+        #: Its misses since it last compiled, and since it last replayed, for `_counted`.
+        self._misses, self._in_a_row = (0, 0), (0, 0)
         self._last_failure = Failure(Refusal("it seldom replays", warns=False))
         self._arrays = cut.arrays
         self._statements = 0 if cut.is_expression else len(cut.nodes)
@@ -129,6 +134,12 @@ class Region:
                 self._fail(self._last_failure)
         return DECLINED
 
+    def is_often_missed(self) -> bool:
+        """Count a miss, and return whether such calls are hot. An epoch's last batch is not."""
+        self._misses = _counted(self._misses, self.compiles)
+        self._in_a_row = _counted(self._in_a_row, self.replays)
+        return self._misses[1] > self._cold_runs or self._in_a_row[1] >= _LASTING
+
     def refused(self, failure: Failure) -> None:
         """Note why a call was not recorded. With nothing compiled to lose, give up at once."""
         self._last_failure = failure
@@ -192,6 +203,11 @@ class Region:
         return unbound
 
 
+def _counted(count: tuple[int, int], period: int) -> tuple[int, int]:
+    """Add one to a period's count, which begins again in a new period."""
+    return period, count[1] + 1 if count[0] == period else 1
+
+
 class _Frontend(JitFrontend):
     """Records a region's calls. An eager call is declined, so that it runs in its own frame."""
 
@@ -206,6 +222,8 @@ class _Frontend(JitFrontend):
     def obstacle(self) -> Refusal | None:
         region, regions = self._region, self._region.unit.regions
         refusal = _SURVEYED if regions.is_surveying else super().obstacle()
+        if not refusal and region.is_compiled and not region.is_often_missed():
+            refusal = _SELDOM
         if not refusal and region.is_compiled and not regions.account.admits(region):
             refusal = _OVER_BUDGET
         region.excused += bool(refusal) or recording_lock.current.lock.locked()  # by another thread
