@@ -220,3 +220,21 @@ for _ in range(40):
     (region,) = run(text)
     assert region.last_line - region.source.line == 5
     assert region.replays >= 10
+
+
+def test_tensor_work_that_begins_after_a_long_stretch_with_none(run):
+    step = textwrap.indent(STEP, "    ")
+    text = f"def learn(n):\n    if n < 3000: return{step}\nfor n in range(3060): learn(n)"
+    assert functions(run(text)) == ["learn"]
+
+
+def test_plain_python_soon_runs_its_own_code_again(run):
+    text = """
+import sys
+def count(n):
+    for _ in range(n): pass
+    return caller()
+caller = lambda: sys._getframe(1).f_code is count.__code__
+seen += [count(2) for _ in range(1100)][-1:]
+"""
+    assert not run(text)

@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 import random
+import sys
 import time
 import traceback
 import weakref
@@ -18,6 +19,7 @@ from torch import nn
 
 import ostinato
 from ostinato.replay import budget
+from ostinato.wrappers import splitting
 from ostinato.wrappers.regions.summary import summarise
 
 CALLS = 16
@@ -284,3 +286,38 @@ def test_regions_share_one_budget(monkeypatch):
     for _ in range(CALLS):
         torch.testing.assert_close(f(x), many(x))
     assert [each.source.line for each in regions_of(f)] == [many.__code__.co_firstlineno + 3]
+
+
+@quiet
+def test_gates_are_left_once_no_region_has_replayed_for_long(monkeypatch):
+    def caller():
+        return sys._getframe(1).f_code
+
+    def f(x):
+        time.time()
+        return caller(), x + 1
+
+    monkeypatch.setattr(splitting, "_TRIAL", 5)
+    wrapper = ostinato.jit(f)
+    codes = [wrapper(torch.ones(1))[0] for _ in range(CALLS)]
+    assert codes[4] is not f.__code__
+    assert codes[-1] is f.__code__
+
+
+@in_regions(1)
+def test_branches_on_constant_tensors_stay_in_a_region(wrap):
+    weights = torch.tensor([0.0, 1.0, 0.5])
+
+    def stage(x):
+        for weight in weights:
+            x = x.sin() if weight == 1 else x * weight + 1
+        return x
+
+    @wrap
+    def f(x):
+        for _ in range(4):
+            time.time()
+            x = stage(x).tanh()
+        return x
+
+    return [f(torch.randn(3)) for _ in range(CALLS)]

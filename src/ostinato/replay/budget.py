@@ -5,6 +5,7 @@ a seeded run gives the same bits twice only if the same calls are replayed. The 
 about a microsecond of a slow processor.
 """
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -83,7 +84,9 @@ class Account:
     function spends `EAGER_SHARE` of its own work at most, plus `SAVED_SHARE` of what it saves.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_allowance: float = math.inf) -> None:
+        """Until its first compile, it may spend only `first_allowance` on recordings."""
+        self._first_allowance = first_allowance
         self.debt = self.spent = 0.0
         #: The work of failed guards and exits, less what replays have saved.
         self.loss = 0.0
@@ -102,6 +105,8 @@ class Account:
         Symbolic runs that fail must leave a small function room to compile each size separately.
         """
         least, own = process.allowance, RECORDINGS_ALLOWED * self._largest
+        if not self._has_compiled:
+            least = min(least, self._first_allowance + self._symbolic)
         return max(least + min(self._symbolic, least - own), own)
 
     @property

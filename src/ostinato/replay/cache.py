@@ -73,7 +73,7 @@ class Cache:
         # Misses and exits back off separately, so that a rare eager branch does not stop new
         # sizes from compiling.
         self._after_misses, self._after_exits = Backoff(policy), Backoff(policy)
-        self.account, self._forks = budget.Account(), Forks()
+        self.account, self._forks = budget.Account(policy.first_allowance), Forks()
         self._replays_seen = self._uncredited = self._recorded_entries = 0
         self._lock = new_lock()
         for observer in observers if frontend.is_public else ():

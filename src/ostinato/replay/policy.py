@@ -27,14 +27,16 @@ class Policy:
     #: A back-off begins after this many recordings in a row lead to no compile, or are refused.
     max_fruitless: int = 12
     max_refusals: int = 3
+    #: The work that it may spend before its first compile, if that is less than its budget.
+    first_allowance: float = math.inf
     #: A recording stops at this many operators, and the call finishes eagerly.
     max_operators: int = MAX_OPERATORS
 
 
 #: A first call fills caches and makes lazy state, so only what has happened twice is compiled.
 JIT = Policy()
-#: A region that does not settle is cut into smaller ones, so a long one is soon given up.
-LONG_REGION = Policy(max_fruitless=6)
+#: A region that does not settle is cut into smaller ones, so it is soon given up.
+REGION = Policy(first_allowance=0.75 * SECOND)
 #: A trace has one path, so an exit means that the call is about to be refused.
 TRACE = Policy(records_exits=False, max_exits=math.inf)
 #: Dynamo has already guarded the Python, and has split the graph at each branch.

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Callable
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _HOT_METHOD = 4
 #: A call that meets blockers this often has them in a loop, and is not tried whole again soon.
 _REPEATED = 16
+#: Gates take time, so after this many calls with no replay they are left until the next refusal.
+_TRIAL = 1_000
 _LISTED = 12
 _IN_REGIONS = "The rest of it replays in regions where it can; explain() shows them."
 
@@ -40,6 +43,7 @@ class SplittingFrontend(JitFrontend):
         self._refusals: list[Refusal] = []
         self._survey: Survey | None = None
         self._listed: set[Source | None] = set()
+        self._calls, self._replays = itertools.count(1), 0
         self._lookups: collections.Counter[Any] = collections.Counter()
 
     @functools.cached_property
@@ -118,6 +122,10 @@ class SplittingFrontend(JitFrontend):
         if is_being_recorded() or self.obstacle():
             return self._recorded(*args, **kwargs)
         regions = self.regions
+        if not next(self._calls) % _TRIAL:
+            replays, self._replays = self._replays, regions.replays
+            if replays == self._replays:
+                self.fn = self._recorded
         if self._refusals and (tallies := regions.tallies).places:
             refusal = self._refusals.pop()
             if not tallies.shows_a_cause:  # A region would only fail as the whole call has.

@@ -9,7 +9,7 @@ done their work. With `F` for the call's `Frame` and `G` for its `Gates`:
     expression   F.take() if G.run4 and G.run4(F) else expression
     f(x)         G.enter5(f)(x)
     a block      G.due6() and G.wake(6); statements
-    a loop body  if G.due7() and G.wake(7) or G.on7: the gated block
+    a loop body  if G.live7 and (G.due7() and G.wake(7) or G.on7): the gated block
                  else: the block as it was
 
 A function's variables all become cells, which `F` holds and its regions share.
@@ -159,6 +159,7 @@ class Gating:
         if not is_loop:
             return [placed(ast.Expr(counted), block[0]), *gated]
         is_on = ast.BoolOp(ast.Or(), [counted, self._gate(f"on{number}")])
+        is_on = ast.BoolOp(ast.And(), [self._gate(f"live{number}"), is_on])
         return [placed(ast.If(is_on, gated, self._plain(block)), block[0])]
 
     def _jumping(self, jumps: Block) -> ast.stmt:

@@ -35,6 +35,11 @@ _NOT_OUTLINED = Refusal("it needs its own frame", warns=False)
 _NOT_RUN = Refusal("it has not been seen to run", warns=False)
 _LOOP = Refusal("it is a long or variable loop", warns=False)
 _HOLDS_REGIONS = Refusal("it holds regions of its own", warns=False)
+_BRANCHES = Refusal(
+    "it branches on a tensor's value, now one way and now the other",
+    advice="torch.where can replace a branch.",
+    warns=False,
+)
 _NO_FORWARD = Refusal(
     "its forward pass is in another region, or in Python",
     advice="Move what stays Python out from between the forward pass and backward().",
@@ -291,7 +296,8 @@ class Planner:
         taken = _total(self._split(each, block) for each in operands_of(statement) if reason)
         left = (max(a - b, 0) for a, b in zip(_total(map(_per_visit, head)), taken))
         is_own = not syntax.blocks_of(statement) or statement in self._blocked
-        reason = reason if is_own else next((t.blocker for t in head if t.blocker), None)
+        own = (t.blocker or _BRANCHES for t in head if t.blocker or t.forks)
+        reason = reason if is_own else next(own, None)
         if head:
             counted = statement.body if isinstance(statement, syntax.LOOPS) else block
             self._plan.kept.append(Kept(statement, counted, Work(*left), reason))
@@ -350,6 +356,8 @@ class Planner:
         blockers = sorted((t.blocker for t in head if t.blocker), key=lambda each: not each.warns)
         if blockers:
             return blockers[0]
+        if any(tally.forks for tally in head):
+            return _BRANCHES
         if self._is_library and any(t.calls_back or (t.backwards and t.callees) for t in head):
             return _FRAMEWORK
         if any(

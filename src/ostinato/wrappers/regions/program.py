@@ -90,6 +90,15 @@ class Regions:
         """Return what gated code should call in place of `callee`, at a site with tensor work."""
         return self.gated(callee, self._has_work)
 
+    def has_work(self, callee: Any) -> bool:
+        """Return whether a callable has been seen to run operators, once it was gated."""
+
+        def has_operators(function: FunctionType) -> bool:
+            places = self.tallies.places.get(key_of(function.__code__), {})
+            return any(tally.operators for tally in list(places.values()))
+
+        return self.gated(callee, has_operators) is not callee
+
     def explore(self, is_in_loop: bool, callee: Any) -> Any:
         """Return what gated code should call in place of `callee`, at a site that is still cold.
 

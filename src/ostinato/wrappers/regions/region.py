@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 DECLINED: Any = object()
 #: A region is judged once it has declined this many calls, and again each time that doubles.
 _FIRST_JUDGEMENT = 32
-#: A region with more events than this is dear to record.
-_LONG = 2_500
 #: After this many misses in a row, something has changed for good.
 _LASTING = 4
 _SELDOM = Refusal("calls like it are too few to compile", warns=False)
@@ -166,8 +164,7 @@ class Region:
             return None
         try:
             name = f"{self.unit.name}, from line {self.source.line}"
-            rules = policy.LONG_REGION if self.work.events > _LONG else policy.JIT
-            self.cache = Cache(_Frontend(self), rules, name, None)
+            self.cache = Cache(_Frontend(self), policy.REGION, name, None)
             self.cache.stats.intercept = self._reported
             self.code = outline(self.unit.variables, self.cut, invocation)
         except Exception as error:

@@ -67,7 +67,7 @@ class SharedAccount:
             # Its own account limits it, unless others have failed before it.
             return self._settled - sum(map(_repaid, hot)) <= 2 * self._allowance
         if _LIGHT * weight >= most:
-            return self.has_room(1 if region.compiles and weight < most else 2)
+            return self.has_room(1 if region.compiles else 2)
         waiting = max((_weight(each) for each in hot if not each.is_compiled), default=0)
         return weight >= max(waiting / _LIGHT, AUTO.cold_operators) and self.has_room()
 

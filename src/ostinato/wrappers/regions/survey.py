@@ -8,6 +8,7 @@ import dis
 import inspect
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FrameType
@@ -41,11 +42,6 @@ _LEAST_CALLBACK = 16
 
 TOO_LONG = Refusal("it runs too long for one region", warns=False)
 _USES_ARRAY = Refusal("it works on a NumPy array", advice="Keep that data in tensors.", warns=False)
-_BRANCHES = Refusal(
-    "it branches on a tensor's value, now one way and now the other",
-    advice="torch.where can replace a branch.",
-    warns=False,
-)
 _ADVANCES = Refusal("it advances a generator", warns=False)
 _DRAWS = obstacles.draws().refusal
 _HANDS_OVER = Refusal("it hands a tensor's memory to NumPy", advice=obstacles.MOVE_IT)
@@ -64,6 +60,7 @@ class _Code:
     key: Key
     owner: Owner
     is_watched: bool
+    opcodes: bytes
     spans: list[Span | None]
     sites: Mapping[int, Site]
     #: Why the recorder would not enter it.
@@ -109,6 +106,7 @@ class Survey:
         #: The user's lines that hold a blocker, or call a library that does.
         self.lines: dict[Source, Refusal] = {}
         self._entered: list[Key] = []
+        self._ways: list[tuple[Tally, int]] = []
         self._stack: list[_Running] = []
         self._generators: set[int] = set()
         self._codes: dict[int, _Code] = {}
@@ -153,6 +151,7 @@ class Survey:
                 self._leave(running)
             elif running.tally:
                 running.tally.visits -= 1
+                running.tally.by_opcode -= Counter(running.tally.by_opcode.keys())
         if stack:
             self._when_over()
 
@@ -242,13 +241,15 @@ class Survey:
         found = sites_in(code, with_arithmetic=True) if owner > Owner.PYTHON else {}
         sites = {offset: site for offset, site in found.items() if spans[offset // 2]}
         refusal = _refusal_by(allowed.refuse_frame, code) if owner is Owner.TORCH else None
-        known = _Code(code, key_of(code), owner, is_watched(code), spans, sites, refusal)
+        known = _Code(
+            code, key_of(code), owner, is_watched(code), code.co_code, spans, sites, refusal
+        )
         return self._codes.setdefault(id(code), known)
 
     def _counts(self) -> tuple[int, ...]:
         return (
             *(self.operators, self._torch_events, next_sequence_number(), self._backwards),
-            *(self.events, self._replays, self._blockers, len(self._entered)),
+            *(self.events, self._replays, self._blockers, len(self._entered), len(self._ways)),
         )
 
     def _move(self, running: _Running, is_visit: bool) -> None:
@@ -257,15 +258,14 @@ class Survey:
         if running.is_branching and running.tally:
             running.is_branching = False
             running.tally.ways.add(running.frame.f_lasti)
-            if len(running.tally.ways) > 1:
-                self._block(_BRANCHES)
+            self._ways.append((running.tally, running.frame.f_lasti))
         if is_visit or span != running.span:
             now = self._counts()
             self._settle(running, now)
             running.span, running.since = span, now
             running.tally = span and self._tallies.at(running.code.key, span)
             if running.tally:
-                running.tally.visits += 1
+                running.tally.visit(running.code.opcodes[running.frame.f_lasti])
 
     def _settle(self, running: _Running, now: tuple[int, ...]) -> None:
         """Add to a frame's present place what has been counted since it got there."""
@@ -281,6 +281,9 @@ class Survey:
                 tally.replays += now[5] - since[5]
             if now[6] != since[6] and not (tally.blocker and tally.blocker.warns):
                 tally.blocker = self._blocker
+            if ways := self._ways[since[8] :]:
+                tally.paths.add(hash(tuple((id(branch), way) for branch, way in ways)))
+                tally.is_mixed |= any(len(branch.ways) > 1 for branch, _ in ways)
             if now[7] != since[7] and tally.visits < 8:
                 tally.callees.update(self._entered[since[7] :])
 
@@ -368,7 +371,7 @@ class Survey:
         self._block(_USES_ARRAY)
         if converts:
             top.tally.converts = True
-            top.since = (*top.since[:6], self._blockers, top.since[7])
+            top.since = (*top.since[:6], self._blockers, *top.since[7:])
 
 
 def _verdict(function: Any) -> tuple[int, int, Refusal | None]:

@@ -9,12 +9,17 @@ from ostinato.diagnostics import Refusal
 from ostinato.wrappers.regions.source import Key
 from ostinato.wrappers.regions.syntax import Span
 
+#: A place's path must have been the same this often, to be taken for fixed.
+_ENOUGH_VISITS = 3
+
 
 @dataclass(slots=True)
 class Tally:
     """The work done at one call, subscript or operation, and in its callees, over all visits."""
 
     visits: int = 0
+    #: The visits to each kind of instruction. One call of `f(*a, **b)` visits three.
+    by_opcode: collections.Counter[int] = field(default_factory=collections.Counter)
     #: How often a loop began here.
     entries: int = 0
     #: Calls of torch's operators from Python, and the events of any kind that are torch's.
@@ -37,8 +42,21 @@ class Tally:
     calls_back: bool = False
     #: The instructions that have come next, where this is a branch on a tensor's value.
     ways: set[int] = field(default_factory=set)
+    #: A hash of the ways that each visit has taken at such branches, here or in callees.
+    paths: set[int] = field(default_factory=set)
+    #: Whether one of those branches has gone both ways.
+    is_mixed: bool = False
     #: The functions outside torch that it led to.
     callees: set[Key] = field(default_factory=set)
+
+    def visit(self, opcode: int) -> None:
+        self.by_opcode[opcode] += 1
+        self.visits = max(self.visits, self.by_opcode[opcode])
+
+    @property
+    def forks(self) -> bool:
+        """Whether its path depends on tensors' values that change, as far as can be told."""
+        return self.is_mixed and (self.visits < _ENOUGH_VISITS or len(self.paths) > 1)
 
 
 class Tallies:
@@ -55,7 +73,11 @@ class Tallies:
     def shows_a_cause(self) -> bool:
         """Whether something is known that would keep the program from replaying whole."""
         tables = self.places.values()
-        return any(tally.blocker or tally.converts for table in tables for tally in table.values())
+        return any(
+            tally.blocker or tally.converts or tally.forks
+            for table in tables
+            for tally in table.values()
+        )
 
     def at(self, key: Key, span: Span) -> Tally:
         table = self.places[key]

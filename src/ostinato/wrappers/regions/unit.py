@@ -2,8 +2,10 @@
 
 import ast
 import functools
+import itertools
 import logging
 import sys
+from collections.abc import Iterator
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +29,8 @@ _GROWTH = 8
 _LEAST_EVENTS = 6_000
 #: After this many runs with no tensor work, a loop runs ungated though some branch is yet to run.
 _DORMANT = 1_000
+#: It is not even counted, if a run has fewer events than this.
+_TIGHT = 40
 
 _log = logging.getLogger("ostinato")
 
@@ -49,6 +53,7 @@ class Unit:
         #: The blocks in which the last survey began part-way, with their runs by then.
         self._begun_in: dict[int, int] = {}
         self._suspected: set[Counter] = set()
+        self._explored: set[ast.AST] = set()
         self.plan = Plan()
         self.active: dict[Cut, Region] = {}
         loops = (n for n in syntax.walk(self.gating.body) if isinstance(n, syntax.LOOPS))
@@ -106,6 +111,7 @@ class Unit:
         if hot and not any(tally.operators for _, tally in self._planner.tallies_in(span)):
             self._suspected.add(hot[-1])
             hot[-1].wake_at(0)
+            self._set_gates()
         return bool(hot)
 
     def _around(self, span: Span) -> list[int]:
@@ -123,7 +129,10 @@ class Unit:
         gates: dict[str, Any] = {f"run{at}": CLOSED for at in self.gating.runs.values()}
         gates |= {f"run{self.gating.runs[c.nodes[0]]}": each for c, each in self.active.items()}
         gates |= {f"enter{at}": self._entrance(node) for node, at in self.gating.calls.items()}
-        gates |= {f"on{at}": not self._is_dormant(at) for at in self._loops if at is not None}
+        for at in (at for at in self._loops if at is not None):
+            is_dormant = self._is_dormant(at) and self._counters[at] not in self._suspected
+            gates[f"on{at}"] = not is_dormant
+            gates[f"live{at}"] = not (is_dormant and self._is_tight(at))
         for name, gate in gates.items():
             setattr(self.gates, name, gate)
 
@@ -132,10 +141,18 @@ class Unit:
         if call in self.plan.entered:
             return self.regions.enter
         span = span_of(call)
-        if not self.regions.policy.explores or any(self._planner.tallies_in(span)):
+        is_known = call in self._explored or any(self._planner.tallies_in(span))
+        if is_known or not self.regions.policy.explores:
             return AS_IT_IS
         is_in_loop = any(loop.covers(span) for loop in self._loops.values())
-        return functools.partial(self.regions.explore, is_in_loop)
+        return functools.partial(self._explore, call, is_in_loop, itertools.count(1))
+
+    def _explore(self, call: ast.AST, is_in_loop: bool, calls: Iterator[int], callee: Any) -> Any:
+        """Follow a cold call, unless a comprehension keeps making it and it runs no operator."""
+        if not next(calls) % _DORMANT and not self.regions.has_work(callee):
+            self._explored.add(call)
+            self._set_gates()
+        return self.regions.explore(is_in_loop, callee)
 
     def _is_dormant(self, number: int) -> bool:
         """Return whether a loop's body has nothing to do with tensors, and so needs no gates."""
@@ -144,6 +161,13 @@ class Unit:
         if any(tally.operators for tally in tallies) or self._has_regions(body):
             return False
         return self._counters[number].runs >= _DORMANT
+
+    def _is_tight(self, number: int) -> bool:
+        """Return whether a loop's body is so short that counting would slow it, and all has run."""
+        body, planner = self.gating.blocks[number], self._planner
+        calls = (node for node in syntax.walk(body) if isinstance(node, ast.Call))
+        is_known = all(any(planner.tallies_in(span_of(call))) for call in calls)
+        return is_known and sum(planner.work_of(each).events for each in body) < _TIGHT
 
     def _has_regions(self, block: Block) -> bool:
         span = span_of(block[0], block[-1])
