@@ -109,9 +109,10 @@ class Tallies:
 
 def spans_in(code: CodeType) -> list[Span | None]:
     """Return the span of each two bytes of `code`. Gates and Python's own steps have none."""
-    return [
-        Span((line, start), (last, end))
+    # Most positions repeat, and a new span for each would set off full garbage collections.
+    spans: dict[tuple[int | None, ...], Span] = {
+        (line, last, start, end): Span((line, start), (last, end))
+        for line, last, start, end in set(code.co_positions())
         if line and last and start is not None and end is not None and (line, start) < (last, end)
-        else None
-        for line, last, start, end in code.co_positions()
-    ]
+    }
+    return list(map(spans.get, code.co_positions()))
