@@ -13,7 +13,7 @@ from ostinato.record.sources import Owner, owner_of
 from ostinato.replay.cache import is_being_recorded
 from ostinato.wrappers.regions.gating import FRAME
 from ostinato.wrappers.regions.outline import is_region
-from ostinato.wrappers.regions.tallies import spans_in
+from ostinato.wrappers.regions.tallies import span_at
 from ostinato.wrappers.regions.tracebacks import end_at_gate
 
 
@@ -106,7 +106,7 @@ def _region_below(entry: TracebackType) -> TracebackType | None:
     if not (inner and is_region(inner.tb_frame.f_code)):
         return None
     # At any place of the user's, the region stands for a callee or for an earlier `raise`.
-    return None if spans_in(entry.tb_frame.f_code)[entry.tb_lasti // 2] else inner
+    return None if span_at(entry.tb_frame.f_code, entry.tb_lasti) else inner
 
 
 class Prologue:

@@ -23,7 +23,7 @@ from ostinato.wrappers.regions.outline import Cut, is_region, outline
 from ostinato.wrappers.regions.planner import Failure, Work
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.syntax import Block, Span
-from ostinato.wrappers.regions.tallies import spans_in
+from ostinato.wrappers.regions.tallies import span_at
 from ostinato.wrappers.regions.tracebacks import drop_recorder_frames
 
 if TYPE_CHECKING:
@@ -260,7 +260,7 @@ class _Frontend(JitFrontend):
         for frame, _ in traceback.walk_stack(sys._getframe()):
             code = frame.f_code
             if owner_of(code.co_filename) is not Owner.OSTINATO:
-                if span := spans_in(code)[frame.f_lasti // 2]:
+                if span := span_at(code, frame.f_lasti):
                     stack.append((key_of(code), span))
                 if code is self._region.code:
                     self._stack = stack[::-1] if span else []

@@ -20,7 +20,7 @@ from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.kinds import Sealed
 from ostinato.replay.cache import Cache, is_being_recorded
 from ostinato.wrappers.regions.program import BACKWARD_JUMPS, Regions
-from ostinato.wrappers.regions.tallies import spans_in
+from ostinato.wrappers.regions.tallies import span_at
 
 #: The eager calls of modules between two looks. It doubles after each look that finds nothing new.
 _FIRST_INTERVAL = 256
@@ -96,7 +96,7 @@ class Sampler(Sealed):
         """Tell the innermost hot block of gated code, and return whether there is one."""
         for frame in reversed(frames):
             unit = self._regions.unit_running(frame.f_code)
-            span = unit and spans_in(frame.f_code)[frame.f_lasti // 2]
+            span = unit and span_at(frame.f_code, frame.f_lasti)
             if unit and span and unit.wake_at(span):
                 return True
         return False

@@ -32,7 +32,7 @@ from ostinato.record.state import calls, kinds, obstacles
 from ostinato.wrappers.regions import arrays
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.syntax import Span
-from ostinato.wrappers.regions.tallies import Tallies, Tally, spans_in
+from ostinato.wrappers.regions.tallies import Tallies, Tally, span_for
 
 #: A survey ends after this many events, which take about a third of a second.
 MAX_EVENTS = 150_000
@@ -237,14 +237,19 @@ class Survey:
         return id(frame) not in self._generators and any(not f & _RESUMABLE for f in between)
 
     def _meet(self, code: CodeType) -> _Code:
-        owner, spans = owner_of(code.co_filename), spans_in(code)
+        if known := self._tallies.codes.get(id(code)):
+            return self._codes.setdefault(id(code), known)
+        owner, positions = owner_of(code.co_filename), list(code.co_positions())
+        distinct = {position: span_for(position) for position in set(positions)}
+        spans = list(map(distinct.__getitem__, positions))
         found = sites_in(code, with_arithmetic=True) if owner > Owner.PYTHON else {}
         sites = {offset: site for offset, site in found.items() if spans[offset // 2]}
         refusal = _refusal_by(allowed.refuse_frame, code) if owner is Owner.TORCH else None
         known = _Code(
             code, key_of(code), owner, is_watched(code), code.co_code, spans, sites, refusal
         )
-        return self._codes.setdefault(id(code), known)
+        self._tallies.codes[id(code)] = self._codes[id(code)] = known
+        return known
 
     def _counts(self) -> tuple[int, ...]:
         return (

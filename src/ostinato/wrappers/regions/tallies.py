@@ -1,9 +1,11 @@
 """What surveys and refusals have shown about each place in the source."""
 
 import collections
+import itertools
 import linecache
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
 from ostinato.diagnostics import Refusal
 from ostinato.wrappers.regions.source import Key
@@ -66,6 +68,8 @@ class Tallies:
         self.places: dict[Key, dict[Span, Tally]] = collections.defaultdict(dict)
         #: The most operators that one call of each function was seen to run.
         self.operators: collections.Counter[Key] = collections.Counter()
+        #: What surveys have worked out about each code object, by its id.
+        self.codes: dict[int, Any] = {}
         #: How many regions have failed at no known place, by the reason.
         self.unplaced: collections.Counter[str] = collections.Counter()
 
@@ -107,12 +111,14 @@ class Tallies:
         return {key for key, _ in on_it + leading}
 
 
-def spans_in(code: CodeType) -> list[Span | None]:
-    """Return the span of each two bytes of `code`. Gates and Python's own steps have none."""
-    # Most positions repeat, and a new span for each would set off full garbage collections.
-    spans: dict[tuple[int | None, ...], Span] = {
-        (line, last, start, end): Span((line, start), (last, end))
-        for line, last, start, end in set(code.co_positions())
-        if line and last and start is not None and end is not None and (line, start) < (last, end)
-    }
-    return list(map(spans.get, code.co_positions()))
+def span_at(code: CodeType, offset: int) -> Span | None:
+    """Return the span of the instruction at this offset."""
+    return span_for(next(itertools.islice(code.co_positions(), offset // 2, None)))
+
+
+def span_for(position: tuple[int | None, ...]) -> Span | None:
+    """Return the span for an item of `co_positions`. Gates and Python's own steps have none."""
+    line, last, start, end = position
+    if line and last and start is not None and end is not None and (line, start) < (last, end):
+        return Span((line, start), (last, end))
+    return None
