@@ -4,7 +4,7 @@ import os
 
 from benchmarks import whole
 
-_SCRIPT, _ARGUMENTS = "ppo", ("--epochs", "20")
+_SCRIPT, _ARGUMENTS = "langevin", ("--epochs", "8")
 
 
 def main():

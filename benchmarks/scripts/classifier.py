@@ -20,7 +20,7 @@ class Net(nn.Module):
         super().__init__()
         self.stem, self.head = nn.Linear(2, width), nn.Linear(width, 5)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.GELU())
+            nn.Sequential(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width), nn.GELU())
             for _ in range(3)
         )
         self.dropout = nn.Dropout(0.1)

@@ -5,7 +5,7 @@ import math
 
 import torch
 
-ATOMS, DT, FRICTION = 16, 0.01, 1.0
+ATOMS, DT, FRICTION = 16, 0.01, 10.0
 
 
 def energy(x):
