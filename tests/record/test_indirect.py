@@ -4,6 +4,7 @@ import copy
 import functools
 import weakref
 
+import pytest
 import torch
 from support.same import CALLS, calls, compare, replays
 from torch.utils.data import DataLoader, TensorDataset
@@ -101,3 +102,23 @@ def test_the_seed_that_a_data_loader_draws_causes_no_exit():
 def test_arithmetic_on_a_large_item_does_not_wrap(wrap):
     f = wrap(lambda x: x.item() + x.item())
     return [f(torch.tensor(number)) for number in (*range(CALLS), 2**63 - 1, -(2**63))]
+
+
+@pytest.mark.parametrize("use", [lambda n: n, lambda n: n + n, lambda n: -n, lambda n: n % 7])
+def test_a_changing_integer_of_any_size(use):
+    def scenario(wrap):
+        f = wrap(lambda x, n: (x.sin(), use(n)))
+        large = (2**62 + 1, 2**63 - 1, -(2**63), 2**63, 2**64 + 5, -(2**70))
+        return [f(torch.ones(2), n) for n in (*range(1000, 1000 + CALLS), *large)]
+
+    (wrapper,), _ = compare(scenario)
+    assert wrapper.stats.replays
+
+
+def test_a_large_seed_that_is_only_held_needs_one_compile():
+    def scenario(wrap):
+        f = wrap(lambda x, seed: (x.sin(), seed))
+        return [f(torch.ones(2), 2**63 - n) for n in range(1, 2 * CALLS)]
+
+    (wrapper,), _ = compare(scenario)
+    assert wrapper.stats.replays >= CALLS

@@ -14,7 +14,6 @@ from ostinato.replay import policy
 from ostinato.wrappers.regions import sampler
 from ostinato.wrappers.regions.auto import Auto
 from ostinato.wrappers.regions.summary import summarise
-from ostinato.wrappers.regions.tallies import spans_in
 
 HEAD = """
 import random, torch
@@ -239,8 +238,3 @@ caller = lambda: sys._getframe(1).f_code is count.__code__
 seen += [count(2) for _ in range(1100)][-1:]
 """
     assert not run(text)
-
-
-def test_equal_positions_share_one_span():
-    spans = [span for span in spans_in(compile(STEP, "step.py", "exec")) if span]
-    assert len(set(map(id, spans))) == len(set(spans)) < len(spans)

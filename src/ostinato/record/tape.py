@@ -56,7 +56,7 @@ class Tape:
         self.decide: Callable[[Value, bool], bool] | None = None
         #: For each result of `max` or `min`, the comparisons that chose it, with their outcomes.
         self.choices: dict[Value | None, tuple[tuple[Value, bool], ...]] = {}
-        #: Integers that are not yet checked to be small enough for arithmetic.
+        #: Integers that may be too large for arithmetic, which each use must check.
         self.unbounded: set[Value] = set()
         #: Every proxy made for this call, so that none outlives it.
         self.proxies: list[weakref.ref[Any]] = []

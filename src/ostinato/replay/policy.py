@@ -65,5 +65,5 @@ class RegionPolicy:
 WRAPPED = RegionPolicy()
 #: Nobody has said what is hot, so code must have cost a good part of what compiling it will.
 AUTO = RegionPolicy(
-    hot_runs=20, cold_runs=60, cold_operators=20_000, explores=True, allowance=ALLOWANCE
+    hot_runs=20, cold_runs=150, cold_operators=20_000, explores=True, allowance=ALLOWANCE
 )

@@ -235,9 +235,14 @@ def item(tape: Tape, tensor: Value, number: Any) -> Any:
         return number
     value = tape.prim(prims.convert, Type.of(number), tensor)
     if type(number) is int and tensor.type.dtype is torch.int64:  # It may be a seed, never used.
-        tape.unbounded.add(value)
-        return Int(tape, value, number)
+        return unbounded(tape, value, number)
     return new_proxy(tape, value, number)
+
+
+def unbounded(tape: Tape, value: Value, number: int) -> Any:
+    """Return a proxy for any 64-bit integer. Only arithmetic on it checks that it is small."""
+    tape.unbounded.add(value)
+    return Int(tape, value, number)
 
 
 def _is_below(number: int, limit: int) -> bool:
@@ -290,7 +295,6 @@ def _tape_for(*things: Any) -> Tape | None:
     tape: Tape | None = next((thing._tape for thing in things if value_of(thing)), None)
     for value in map(value_of, things):
         if tape and value in tape.unbounded:
-            tape.unbounded.remove(value)
             with tape.working():
                 _require_small(tape, tape.prim(prims.convert, FLOAT, value))
     return tape

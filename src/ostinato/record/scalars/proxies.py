@@ -36,10 +36,12 @@ def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[Track
     """Replace each of `changing` by a proxy. Return the graph's input for each."""
     inputs = {}
     for tracked in changing:
-        if type(tracked.thing) is not int or abs(tracked.thing) < numbers.INT_LIMIT:
+        if type(tracked.thing) is not int or abs(tracked.thing) < 2**63:
             value = inputs[tracked] = Value(Type.of(0 if type(tracked.thing) is int else 0.0))
             tape.number_inputs.add(value)
-            _show(tracked, numbers.new_proxy(tape, value, tracked.thing))
+            is_large = type(tracked.thing) is int and abs(tracked.thing) >= numbers.INT_LIMIT
+            make = numbers.unbounded if is_large else numbers.new_proxy
+            _show(tracked, make(tape, value, tracked.thing))
     return inputs
 
 

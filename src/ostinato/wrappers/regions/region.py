@@ -221,9 +221,11 @@ class _Frontend(JitFrontend):
         refusal = _SURVEYED if regions.is_surveying else super().obstacle()
         if not refusal and region.is_compiled and not region.is_often_missed():
             refusal = _SELDOM
-        if not refusal and region.is_compiled and not regions.account.admits(region):
+        if not refusal and not regions.account.admits(region):
             refusal = _OVER_BUDGET
-        region.excused += bool(refusal) or recording_lock.current.lock.locked()  # by another thread
+        # A light region that cannot afford to settle is better cut than left to miss.
+        if not (refusal is _OVER_BUDGET and regions.account.is_light(region)):
+            region.excused += bool(refusal) or recording_lock.current.lock.locked()
         return refusal and replace(refusal, warns=False)
 
     def record(

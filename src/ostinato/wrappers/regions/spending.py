@@ -16,6 +16,8 @@ _SURVEYED_EVENT, _GATE = 5, 400
 _LIGHT = 4
 #: The heaviest region may compile this often at once: for its first sizes, and then for any.
 _FIRST_COMPILES = 2
+#: A light region may spend this much work, plus that of its runs so far.
+_SMALL_COMPILE = budget.SECOND / 5
 #: A region that must wait is considered again after this many runs.
 _QUESTIONS = 8
 
@@ -60,6 +62,9 @@ class SharedAccount:
         self._refusals_left[region] = 0 if is_admitted else _QUESTIONS
         return is_admitted
 
+    def is_light(self, region: Region) -> bool:
+        return _LIGHT * _weight(region) < max(map(_weight, self._active()), default=0)
+
     def _is_next(self, region: Region, hot: list[Region]) -> bool:
         """Return whether there is room for a region, given that the heavy ones come first."""
         weight, most = _weight(region), max(map(_weight, hot), default=0)
@@ -67,7 +72,10 @@ class SharedAccount:
             # Its own account limits it, unless others have failed before it.
             return self._settled - sum(map(_repaid, hot)) <= 2 * self._allowance
         if _LIGHT * weight >= most:
-            return self.has_room(1 if region.compiles else 2)
+            is_under_way = bool(region.cache) and not region.compiles
+            return is_under_way or self.has_room(1 if region.compiles else 2)
+        if region.cache and region.cache.account.spent > _SMALL_COMPILE + budget.OPERATOR * weight:
+            return False
         waiting = max((_weight(each) for each in hot if not each.is_compiled), default=0)
         return weight >= max(waiting / _LIGHT, AUTO.cold_operators) and self.has_room()
 
