@@ -78,3 +78,15 @@ def test_a_result_that_python_needs_depends_on_its_branch():
 
     (f,), _ = compare(scenario)
     assert f.stats.replays >= 10, f.explain()
+
+
+def test_a_power_of_integers_is_a_float_only_for_a_negative_exponent():
+    def scenario(wrap):
+        def scale(step):
+            return 0.5 if step > 100 else 2**step
+
+        f = wrap(lambda x, step: x * scale(step))
+        return [f(torch.arange(3), step) for step in range(-8, 3)]
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays >= 4, f.explain()

@@ -19,6 +19,7 @@ import torch
 from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value, substitute
 from ostinato.ir.prims import Prim
+from ostinato.patches import Assigned
 from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
 
@@ -339,7 +340,8 @@ def arithmetic(name: str, left: Any, right: Any) -> Any:
     if not recordable or (_is_size(right) and not right):  # Asking makes it an assumption.
         return function(pin(left), pin(right))
     if name == "pow" and of_integers:
-        bool(right < 0)  # Only then is the power a float. Asking makes it a check.
+        with Assigned(tape, decide=None):  # It is no branch, whose other side could be recorded.
+            bool(right < 0)  # Only then is the power a float. Asking makes it a check.
     with tape.working():
         if name == "truediv" and of_integers:
             _require_exact(tape, left, right)
