@@ -67,6 +67,24 @@ def test_generators_that_are_held_but_not_resumed_share_a_compile():
     assert (wrapper.stats.compiles, wrapper.stats.replays) == (1, CALLS - 3)
 
 
+@pytest.mark.parametrize(
+    "read", [lambda g: g.__name__, lambda g: g.gi_code.co_name, lambda g: g.gi_frame.f_locals["n"]]
+)
+def test_generators_differ_in_what_they_show(read):
+    def early(n):
+        yield n
+
+    def late(n):
+        yield n
+
+    def scenario(wrap):
+        f = wrap(lambda x, batches: (x.sin(), read(batches)))
+        given = [*(early(1) for _ in range(CALLS)), early(2), late(3)]
+        return [f(torch.randn(3), batches) for batches in given]
+
+    compare(scenario)
+
+
 def test_a_generator_that_the_call_closes_is_closed_each_time():
     def scenario(wrap):
         f = wrap(lambda x, batches: (x.sin(), batches.close()))

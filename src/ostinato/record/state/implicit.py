@@ -72,6 +72,8 @@ def doors_to_state(thing: Any) -> Collection[str]:
     """Return the attributes of an object in C through which Python can reach its state unseen."""
     if opaque.is_script_object(thing):
         return () if opaque.is_packed_weight(thing) else opaque.members_of(thing)
+    if type(thing) is types.GeneratorType:
+        return ("gi_frame", "gi_yieldfrom")
     is_generator = stream_state(thing)
     return [name for name in _GENERATOR_STATE if is_generator and hasattr(type(thing), name)]
 

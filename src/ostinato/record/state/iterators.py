@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import gc
+import inspect
 import itertools
 from typing import Any
 
@@ -34,3 +35,9 @@ def sources(iterator: Any) -> list[Any]:
     held = gc.get_referents(iterator) if type(iterator) in _OVER_ITERATORS else []
     held += [item for each in held if type(each) is tuple for item in each]
     return [each for each in held if hasattr(type(each), "__next__")]
+
+
+def shown_by(generator: Any) -> tuple[Any, ...]:
+    """Return what code can learn of a Python generator, unless it resumes it or reads its frame."""
+    state = inspect.getgeneratorstate(generator)
+    return state, generator.__name__, generator.__qualname__, generator.gi_code

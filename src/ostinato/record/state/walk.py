@@ -3,7 +3,6 @@
 import builtins
 import collections
 import enum
-import inspect
 import io
 import logging
 import operator
@@ -246,10 +245,10 @@ class Walk:
     def _inert(self, tracked: TrackedObject, use: Use) -> None:
         """Handle reads of a C object's attributes, which no hook sees, unlike its methods."""
         thing = tracked.thing
+        if type(thing) is types.GeneratorType:
+            self._probe(tracked, iterators.shown_by)
         if issubclass(type(thing), io.IOBase):
             self._probe(tracked, _IS_CLOSED)
-        elif type(thing) is types.GeneratorType:
-            self._probe(tracked, inspect.getgeneratorstate)
         elif type(thing) is operator.attrgetter:
             self.code_profile.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
