@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import io
 import pickle
 import random
@@ -88,6 +89,22 @@ def test_a_long_loop_with_an_array_for_an_index(wrap):
         return means
 
     return [fit(torch.randn(64, 4)) for _ in range(4)], numpy.random.rand()
+
+
+def test_each_conversion_of_an_array_has_its_own_version():
+    def scenario(wrap):
+        weight = torch.ones(3, dtype=torch.float64, requires_grad=True)
+
+        @wrap
+        def f(state):
+            time.time()
+            loss = (weight * torch.from_numpy(state)).sin().sum()
+            torch.from_numpy(state).mul_(2)
+            return torch.autograd.grad(loss, weight)
+
+        return [f(numpy.random.rand(3)) for _ in range(CALLS)]
+
+    compare(scenario)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +207,24 @@ def test_a_module_gains_in_its_other_methods(wrap):
 
     agent = wrap(Agent(4, 3).requires_grad_(False))
     return [agent.act(torch.randn(4)) for _ in range(2 * CALLS)]
+
+
+@in_regions(1)
+def test_a_hot_method_passes_for_the_modules_own(wrap):
+    class Agent(nn.Linear):
+        @torch.no_grad()
+        def act(self, x: torch.Tensor, scale=2):
+            """Choose."""
+            return self(x).tanh() * scale
+
+    module = Agent(4, 3)
+    agent = wrap(module)
+    first = agent.act
+    found = [agent.act(torch.randn(4)) for _ in range(CALLS)]
+    equal = agent.act == agent.act, first == agent.act, agent.act in {module.act}
+    shown = str(inspect.signature(agent.act)), agent.act.__name__, agent.act.__doc__
+    weak = weakref.WeakMethod(agent.act)
+    return found, equal, shown, weak() == first
 
 
 @in_regions(1)

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from ostinato.diagnostics import Refusal, Source
@@ -35,6 +35,21 @@ _LISTED = 12
 _IN_REGIONS = "The rest of it replays in regions where it can; explain() shows them."
 
 
+class _Gated(functools.partial[Any]):
+    """Calls a function's gated copy, and otherwise passes for the function, also under `==`."""
+
+    __wrapped__: Any
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ is (other.__wrapped__ if type(other) is _Gated else other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+
 class SplittingFrontend(JitFrontend):
     """Records whole calls. Once that has been refused, eager calls go to a gated copy."""
 
@@ -45,6 +60,8 @@ class SplittingFrontend(JitFrontend):
         self._listed: set[Source | None] = set()
         self._calls, self._replays = itertools.count(1), 0
         self._lookups: collections.Counter[Any] = collections.Counter()
+        #: Kept, since a `WeakMethod` needs its function to live.
+        self._gated: dict[FunctionType, _Gated] = {}
 
     @functools.cached_property
     def regions(self) -> "Regions":
@@ -65,9 +82,17 @@ class SplittingFrontend(JitFrontend):
         """Return what to call for a method of the wrapped module, other than its `forward`."""
         if is_being_recorded():
             return method
-        self._lookups[method.__func__] += 1
-        is_hot = self._lookups[method.__func__] >= _HOT_METHOD
-        return self.regions.gated(method) if is_hot else method
+        function = method.__func__
+        self._lookups[function] += 1
+        if self._lookups[function] < _HOT_METHOD or type(function) is not FunctionType:
+            return method
+        if (copy := self.regions.gated(function)) is function:
+            return method
+        gated = self._gated.get(function)
+        if gated is None or _parts(gated.func) != _parts(copy):
+            gated = self._gated[function] = _Gated(copy)
+            functools.update_wrapper(gated, function, updated=())
+        return MethodType(gated, method.__self__)
 
     def refused(self, refusal: Refusal) -> Refusal | None:
         """Turn to regions. Return what to warn of: the refusal, with the other lines that block."""
@@ -131,3 +156,8 @@ class SplittingFrontend(JitFrontend):
             if not tallies.shows_a_cause:  # A region would only fail as the whole call has.
                 regions.replan(tallies.block_line(refusal))
         return regions.gated(self._recorded)(*args, **kwargs)
+
+
+def _parts(function: Any) -> tuple[int, ...]:
+    """Return the ids of what can be replaced in a function, and changes what a call does."""
+    return id(function.__code__), id(function.__defaults__), id(function.__kwdefaults__)

@@ -42,13 +42,11 @@ def _convert(converter: Any, given: Any, **options: Any) -> Tensor:
     takes_options = converter is torch.as_tensor or converter is torch.tensor
     if not isinstance(given, Tensor) or (options and not takes_options):
         return converter(given.numpy() if isinstance(given, Tensor) else given, **options)
-    if converter is torch.from_numpy:
-        return given.detach()
+    if converter is torch.from_numpy:  # Each conversion has its own version counter.
+        return given.data
     if not takes_options:
-        return given.detach().to(
-            torch.get_default_dtype() if converter is Tensor else converter.dtype
-        )
+        return given.data.to(torch.get_default_dtype() if converter is Tensor else converter.dtype)
     converted = torch.as_tensor(given, **options)
     if converted is not given:
         return converted
-    return given.clone() if converter is torch.tensor else given.detach()
+    return given.clone() if converter is torch.tensor else given.data
