@@ -1,7 +1,10 @@
 """One object of the program's state, as it was before a call."""
 
 import collections
+import enum
+import logging
 import re
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -130,3 +133,18 @@ def tensor_state(tracked: TrackedObject) -> TensorState | None:
 
 def can_be_input(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) or is_sparse(tensor)
+
+
+def is_fixed(tracked: TrackedObject) -> bool:
+    """Return whether the object is guarded by identity."""
+    if tracked.kind is Kind.FUNCTION:
+        holder = tracked.parent and tracked.parent.owner
+        is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
+        if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
+            return False
+        return is_defined or "<" not in tracked.thing.__code__.co_qualname
+    if type(tracked.thing) is types.GeneratorType:  # To resume a live one is to be refused.
+        return tracked.thing.gi_frame is None
+    is_builtin = type(tracked.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
+    is_unique = issubclass(type(tracked.thing), enum.Enum | logging.Logger)
+    return is_builtin or is_unique or tracked.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)

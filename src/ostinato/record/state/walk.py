@@ -2,7 +2,6 @@
 
 import builtins
 import collections
-import enum
 import io
 import logging
 import operator
@@ -29,6 +28,7 @@ from ostinato.record.state.tracked import (
     can_be_input,
     elements,
     entries,
+    is_fixed,
     tensor_state,
 )
 
@@ -165,7 +165,7 @@ class Walk:
                 self.generators[thing.gi_frame] = tracked
             case Kind.INERT if state := kinds.stream_state(thing):
                 self.streams.append((tracked, state(thing)))
-        tracked.fixed = _is_fixed(tracked)
+        tracked.fixed = is_fixed(tracked)
         self.by_id[id(thing)] = tracked
         return tracked
 
@@ -469,21 +469,6 @@ class Walk:
             self._use(own, use.attrs.get("__dict__", _SHALLOW))
             names = (k for k in use.attrs if k in own.contents or not hasattr(torch.Tensor, k))
             self._keys(own, {name: use.attrs[name] for name in names})
-
-
-def _is_fixed(tracked: TrackedObject) -> bool:
-    """Return whether the object is guarded by identity."""
-    if tracked.kind is Kind.FUNCTION:
-        holder = tracked.parent and tracked.parent.owner
-        is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
-        if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
-            return False
-        return is_defined or "<" not in tracked.thing.__code__.co_qualname
-    if type(tracked.thing) is types.GeneratorType:  # To resume a live one is to be refused.
-        return tracked.thing.gi_frame is None
-    is_builtin = type(tracked.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
-    is_unique = issubclass(type(tracked.thing), enum.Enum | logging.Logger)
-    return is_builtin or is_unique or tracked.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
 
 
 def _is_unbound(builtin: Any) -> bool:
