@@ -140,3 +140,9 @@ def test_a_large_seed_that_is_only_held_needs_one_compile():
 
     (wrapper,), _ = compare(scenario)
     assert wrapper.stats.replays >= CALLS
+
+
+@replays
+def test_a_new_weak_reference_whose_object_ends_with_the_call(wrap):
+    f = wrap(lambda x: (x.sin(), weakref.ref(Settings(1.0))))
+    return [(y, reference()) for y, reference in calls(f, 3)]

@@ -161,6 +161,8 @@ class Frames(PythonHooks):
             stacks.allow_leaving(self._inference_blocks.pop())
         if not (self.tape.is_symbolic or stacks.leave(*self.modes)):
             return
+        if self.tape.proxies and sys.version_info >= (3, 12) and sys.gettrace():
+            return  # Beside a debugger or a coverage tool, to unset the hook would end the sites.
         sys.setprofile(None)
         if not self.tape.proxies:
             self._tracer.stop()

@@ -151,8 +151,10 @@ class Rebuilder:
             return self.apply(type(thing), *parts)
         if type(thing) in (set, frozenset):
             return self.apply(type(thing), self.pack(list, thing))
-        if type(thing) is weakref.ref and thing() is not None and thing.__callback__ is None:
-            return self.apply(weakref.ref, self.slot_for(thing()))
+        if type(thing) is weakref.ref and thing.__callback__ is None:
+            # The empty set is freed with the replay's slots, as the original was with the call.
+            referent = self.apply(set) if thing() is None else self.slot_for(thing())
+            return self.apply(weakref.ref, referent)
         if type(thing) is functools.partial:
             parts = list(map(self.slot_for, (thing.func, thing.args, thing.keywords)))
             return self._with_attributes(thing, self.apply(_partial, *parts))

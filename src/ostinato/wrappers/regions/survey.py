@@ -42,7 +42,7 @@ _LEAST_CALLBACK = 16
 
 TOO_LONG = Refusal("it runs too long for one region", warns=False)
 _USES_ARRAY = Refusal("it works on a NumPy array", advice="Keep that data in tensors.", warns=False)
-_ADVANCES = Refusal("it advances a generator", warns=False)
+_ADVANCES = Refusal("it takes the next item of a generator or a loader", warns=False)
 _DRAWS = obstacles.draws().refusal
 _HANDS_OVER = Refusal("it hands a tensor's memory to NumPy", advice=obstacles.MOVE_IT)
 #: The recorder allows these where it can see their operands.
@@ -386,7 +386,7 @@ def _verdict(function: Any) -> tuple[int, int, Refusal | None]:
         return True, False, _HANDS_OVER
     if is_torchs and (refusal := _refusal_by(allowed.refuse_call, function)):
         return True, False, refusal
-    if function in _SEEN_THROUGH or function.__name__ in calls.REFLECTS:
+    if function in _SEEN_THROUGH or function.__name__ in (*calls.REFLECTS, "manual_seed"):
         return False, False, None
     if not calls.is_harmless(function):
         return is_torchs, False, obstacles.impure_call(function).refusal

@@ -31,6 +31,8 @@ _LEAST_EVENTS = 6_000
 _DORMANT = 1_000
 #: It is not even counted, if a run has fewer events than this.
 _TIGHT = 40
+#: The block around a loop of this many turns is not surveyed until it could be compiled.
+_LONG_LOOP = 32
 
 _log = logging.getLogger("ostinato")
 
@@ -179,6 +181,8 @@ class Unit:
         counter.count_waking()
         runs, span = counter.runs, span_of(block[0], block[-1])
         counter.wake_at(_GROWTH * runs)
+        if runs < (cold_runs := self.regions.policy.cold_runs) and self._holds_long_loop(number):
+            return counter.wake_at(cold_runs)
         if self.regions.is_surveying or not self._needs_survey(number):
             self._set_gates()
             return
@@ -193,6 +197,13 @@ class Unit:
             return has_ended and not 0 < survey.operators < survey.events < least
 
         self.regions.survey(sys._getframe(1), is_over)
+
+    def _holds_long_loop(self, number: int) -> bool:
+        """Return whether a survey of a block would mostly watch a loop that is known already."""
+        block, runs = self.gating.blocks[number], self._counters[number].runs
+        span = span_of(block[0], block[-1])
+        inner = (at for at in self._surveyed if at in self._loops and span.covers(self._loops[at]))
+        return any(self._counters[at].runs > _LONG_LOOP * runs for at in inner)
 
     def _put_off_surveys(self) -> None:
         """Count a survey for each block that it has passed through, whichever block began it."""
