@@ -24,8 +24,7 @@ def reraise_interrupt(error: BaseException) -> None:
 
 def interrupt_in(error: BaseException) -> BaseException | None:
     """Return the interrupt that `error` is or was raised from, if any."""
-    installed = map(_signal.getsignal, range(1, signal.NSIG))  # `signal`'s own is far slower.
-    handlers = {_code_of(handler) for handler in installed if callable(handler)}
+    handlers = _handlers()
     # Reading the variables of a running frame would tie the error into a cycle with it.
     running = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
     cause: BaseException | None = error
@@ -39,6 +38,17 @@ def interrupt_in(error: BaseException) -> BaseException | None:
             return cause
         cause = cause.__cause__
     return None
+
+
+def is_in_a_handler() -> bool:
+    """Return whether this thread is running a signal handler."""
+    handlers = _handlers()
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def _handlers() -> set[CodeType | None]:
+    installed = map(_signal.getsignal, range(1, signal.NSIG))  # `signal`'s own is far slower.
+    return {_code_of(handler) for handler in installed if callable(handler)}
 
 
 def _code_of(handler: Any) -> CodeType | None:

@@ -109,3 +109,21 @@ def test_a_trace_puts_back_the_profiler_that_it_displaces():
     profiler.create_stats()
     assert any(name == "after" for _, _, name in profiler.stats)
     assert traced(torch.ones(2, 3)).shape == (2, 3)
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_a_handler_that_is_refused_between_a_test_for_modes_and_their_use():
+    def softmax(x):
+        if torch.overrides.has_torch_function_unary(x):
+            handler(signal.SIGUSR1, None)
+            return torch.overrides.handle_torch_function(softmax, (x,), x)
+        return x.softmax(0)
+
+    def handler(number, frame):
+        print(end="")
+
+    earlier, x = signal.signal(signal.SIGUSR1, handler), torch.randn(3)
+    try:
+        torch.testing.assert_close(ostinato.jit(softmax)(x), x.softmax(0))
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

@@ -163,6 +163,7 @@ def test_the_same_calls_replay_in_each_run(run):
 
 def test_a_branch_that_seldom_runs_makes_no_region_of_its_test(run):
     text = """
+net.requires_grad_(False)
 for step in range(200):
     seen.append(net(torch.randn(4)).sum().item())
     scale = random.random()
@@ -183,6 +184,7 @@ def test_a_lone_branch_is_tested_in_python(run):
 
 def test_a_size_that_seldom_comes_is_not_compiled_and_one_that_stays_is(run):
     text = """
+net.requires_grad_(False)
 for size in ([8] * 19 + [3]) * 5 + [5] * {}:
     x = torch.randn(size, 4) * random.random()
     seen.append(net(x).sum().item())

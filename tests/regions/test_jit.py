@@ -147,7 +147,7 @@ def test_a_blocker_between_forward_and_backward(wrap):
 
     @wrap
     def step(x):
-        loss = net(x).square().mean()
+        loss = (net(x) + net(x.sin()) * net(x.cos())).square().mean()
         time.time()
         loss.backward()
         optimizer.step()
@@ -293,8 +293,8 @@ def test_a_function_with_no_source_runs_eagerly():
 @quiet
 def test_a_dropped_wrapper_frees_its_model():
     def make():
-        net, _ = network()
-        f = ostinato.jit(lambda x: (time.time(), net(x).detach().sin())[1])
+        net = network()[0].requires_grad_(False)
+        f = ostinato.jit(lambda x: (time.time(), net(x).sin())[1])
         for _ in range(CALLS):
             f(torch.randn(4))
         assert f.stats.region_replays
@@ -356,3 +356,11 @@ def test_branches_on_constant_tensors_stay_in_a_region(wrap):
         return x
 
     return [f(torch.randn(3)) for _ in range(CALLS)]
+
+
+@quiet
+def test_a_few_operators_are_not_worth_a_bridge_to_autograd():
+    net, _ = network()
+    f = ostinato.jit(lambda x: (time.time(), net(x))[1])
+    assert all(f(torch.randn(4)).requires_grad for _ in range(CALLS))
+    assert f.stats.region_replays == 0

@@ -125,6 +125,18 @@ def test_rare_calls_are_not_recorded_while_there_is_debt_but_a_new_phase_is(smal
     assert "too rare" in f.explain()
 
 
+def test_rare_calls_wait_after_a_dear_compile_even_with_no_debt(monkeypatch):
+    monkeypatch.setattr(budget, "_COMPILED_STEP", budget.SECOND)
+
+    def scenario(wrap):
+        f = wrap(lambda x, name: x + len(name))
+        return [f(torch.ones(2), name) for name in (["usual"] * 19 + ["rare"]) * 5]
+
+    (f,), messages = compare(scenario)
+    assert f._cache.account.debt < budget.ALLOWANCE / 2
+    assert (f.stats.compiles, f.stats.eager_calls, messages) == (1, 5, [])
+
+
 def test_eager_calls_repay_the_debt_and_it_records_again(small_allowance, monkeypatch):
     monkeypatch.setattr(budget, "EAGER_SHARE", 100)
     f = ostinato.jit(lambda x, name: x + len(name))

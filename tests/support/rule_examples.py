@@ -105,6 +105,12 @@ def _running(x):
     return F.batch_norm(x, mean, variance, training=True) + (mean + variance)[:, None]
 
 
+def _unscaled(x):
+    grads, found = [x.float() * 3, x[0].float() / 0], torch.zeros(1)
+    aten._amp_foreach_non_finite_check_and_unscale_(grads, found, torch.full((), 0.25))
+    return [*grads, found]
+
+
 def _encoder(x, *weights, mask=None, kind=None, first=False):
     options = (first, first, 1e-5)
     given = (x, 4, 2, *weights[:4], *options, *weights[4:], mask, kind)
@@ -226,6 +232,7 @@ DIFFERENTIABLE_FLOAT32 = {
 FORWARD_ONLY = {
     "bags": (lambda x: torch.embedding_bag(x, *_bags(), mode=1)[0], M),
     "trained bags": (lambda x: torch.ops.aten._embedding_bag(x, *_bags(), False, 1), M),
+    "unscale": (_unscaled, M),
     "argmax": (lambda x: [x.argmax(), x.argmin(1, True), *x.aminmax(dim=0)], M),
     "any": (lambda x: [(x > 1).any(0), (x > -1).all(), x.relu().count_nonzero(1)], M),
     "all true": (lambda x: [aten._is_all_true(x > 0), aten._is_any_true(x > 0)], M),

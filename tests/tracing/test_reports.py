@@ -12,7 +12,9 @@ from ostinato.replay import policy
 
 
 def counts(traced):
-    return dataclasses.astuple(traced.stats)
+    *counted, in_regions = dataclasses.astuple(traced.stats)
+    assert in_regions == 0
+    return tuple(counted)
 
 
 @pytest.mark.parametrize("load", [False, True])

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from ostinato._torch import allowed, stacks
 from ostinato._torch import recording as private
 from ostinato.diagnostics import Unsupported
+from ostinato.interrupts import is_in_a_handler
 from ostinato.ir import prims
 from ostinato.ir.generator import get_state, set_state
 from ostinato.record import threads
@@ -117,6 +118,7 @@ class Frames(PythonHooks):
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: Is called once a refused call goes on with no hook, which another may then set.
         self.when_left: Callable[[], None] = lambda: None
+        self._keeps_modes = False
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
 
@@ -159,7 +161,9 @@ class Frames(PythonHooks):
         self.builtin_patches.clear()
         while self._inference_blocks:
             stacks.allow_leaving(self._inference_blocks.pop())
-        if not (self.tape.is_symbolic or stacks.leave(*self.modes)):
+        # A handler can interrupt torch between its test for a mode and its use of that mode.
+        self._keeps_modes = self._keeps_modes or is_in_a_handler()
+        if self._keeps_modes or not (self.tape.is_symbolic or stacks.leave(*self.modes)):
             return
         if self.tape.proxies and sys.version_info >= (3, 12) and sys.gettrace():
             return  # Beside a debugger or a coverage tool, to unset the hook would end the sites.

@@ -96,7 +96,7 @@ class Account:
         self._most_operators = self._most_events = 0
         self._growth = self._promised = 0.0
         self._has_compiled = False
-        self._wasted = self._spare_calls = 0.0
+        self._wasted = self._spare_calls = self._to_pass_over = 0.0
 
     @property
     def allowance(self) -> float:
@@ -162,14 +162,18 @@ class Account:
         self._promised += 2 * (2 * self.call.recording + work)
         self.debt += work
         self.spent += work
+        if (cost := 2 * self.call.recording + work) > SMALL_ALLOWANCE / 2:
+            self._to_pass_over = cost / 4
         if not self._has_compiled:
             self._has_compiled, self._growth, self._promised = True, self.debt, 0.0
 
     def passes_over(self) -> bool:
-        """Return whether a call is too rare to be recorded while there is this much debt."""
-        if self.debt <= process.allowance / 2 or self._spare_calls < 1:
+        """Return whether a call is too rare to be recorded, given the debt and a compile's cost."""
+        is_dear = self.debt > process.allowance / 2 or self._to_pass_over > 0
+        if not is_dear or self._spare_calls < 1:
             return False
         self._spare_calls -= 1
+        self._to_pass_over -= self.call.eager
         return True
 
     def replayed(self, calls: int, saved: float) -> None:

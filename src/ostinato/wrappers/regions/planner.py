@@ -19,6 +19,8 @@ from ostinato.wrappers.regions.variables import Variables, bound_by
 
 #: A region must run at least this many operators, or its gate and guards would cost as much.
 LEAST_OPERATORS = 3
+#: It needs this many more for each array that it takes, and if autograd must go through it.
+_FOR_AN_ARRAY, _FOR_A_BRIDGE = 1, 24
 _EVENTS_PER_OPERATOR = 50
 #: The most that one statement of a region may do: operators, backward passes, and replays that
 #: regions of its callees already make.
@@ -253,7 +255,7 @@ class Planner:
         if len(useful) > 1 and (edge := self._glue_at(works, useful)):
             self._finish(run[:edge], block)
             return self._finish(run[edge:], block)
-        if work.weight < LEAST_OPERATORS or self._is_lone_branch(inside):
+        if not self._pays(inside, work, block) or self._is_lone_branch(inside):
             inside = []
         else:
             rare = tuple(map(tuple, self._rare_in(inside, block)))
@@ -264,6 +266,12 @@ class Planner:
         for statement in run:
             if statement not in inside:
                 self._keep(statement, block, None)
+
+    def _pays(self, nodes: list[Any], work: Work, block: Block) -> bool:
+        """Return whether a replay of these nodes would save more than it costs."""
+        arrays = Cut((), conversions=self._conversions(nodes, block)).arrays if nodes else ()
+        bridge = _FOR_A_BRIDGE if work.nodes and not work.backwards else 0
+        return work.weight >= LEAST_OPERATORS + _FOR_AN_ARRAY * len(arrays) + bridge
 
     def _glue_at(self, works: list[Work], useful: list[int]) -> int | None:
         """Return where to part a run from an end that adds much Python and little tensor work.
@@ -311,7 +319,7 @@ class Planner:
             return self._fixed[node][1]
         work = self.work_of(node)
         lacks_forward = work.backwards and not work.nodes
-        if work.weight >= LEAST_OPERATORS and not (lacks_forward or self._obstacle(node, block)):
+        if self._pays([node], work, block) and not (lacks_forward or self._obstacle(node, block)):
             self._take(Cut((node,), conversions=self._conversions([node], block)), work, block)
             return work
         taken = [self._split(operand, block) for operand in operands_of(node)]

@@ -18,6 +18,8 @@ _LIGHT = 4
 _FIRST_COMPILES = 2
 #: A light region may spend this much work, plus that of its runs so far.
 _SMALL_COMPILE = budget.SECOND / 5
+#: After this many replays, it may again spend as much as on a first compile.
+_PROVEN = 1_000
 #: A region that must wait is considered again after this many runs.
 _QUESTIONS = 8
 
@@ -73,7 +75,8 @@ class SharedAccount:
             return self._settled - sum(map(_repaid, hot)) <= 2 * self._allowance
         if _LIGHT * weight >= most:
             is_under_way = bool(region.cache) and not region.compiles
-            return is_under_way or self.has_room(1 if region.compiles else 2)
+            is_proven = weight >= most and region.replays >= _PROVEN
+            return is_under_way or self.has_room(2 if is_proven or not region.compiles else 1)
         if region.cache and region.cache.account.spent > _SMALL_COMPILE + budget.OPERATOR * weight:
             return False
         waiting = max((_weight(each) for each in hot if not each.is_compiled), default=0)

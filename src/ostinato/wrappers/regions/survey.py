@@ -36,6 +36,8 @@ from ostinato.wrappers.regions.tallies import Tallies, Tally, span_for
 
 #: A survey ends after this many events, which take about a third of a second.
 MAX_EVENTS = 150_000
+#: It also ends after this many replays, since it is then watching code that is planned already.
+_MAX_REPLAYS = 40
 
 #: A function of the user's that runs fewer operators than this is left to its caller's region.
 _LEAST_CALLBACK = 16
@@ -146,7 +148,7 @@ class Survey:
         stack, self._stack, self._skipped = self._stack, [], None
         for running in stack:
             _untrace(running)
-            if running.tally and self.events - running.since[4] > MAX_EVENTS // 2:
+            if running.tally and self._is_long(running):
                 running.tally.blocker = running.tally.blocker or TOO_LONG
                 self._leave(running)
             elif running.tally:
@@ -154,6 +156,10 @@ class Survey:
                 running.tally.by_opcode -= Counter(running.tally.by_opcode.keys())
         if stack:
             self._when_over()
+
+    def _is_long(self, running: _Running) -> bool:
+        events, replays = self.events - running.since[4], self._replays - running.since[5]
+        return events > MAX_EVENTS // 2 or replays > _MAX_REPLAYS // 2
 
     def _begin(self, frames: list[FrameType]) -> None:
         self._tracer.start()
@@ -191,6 +197,8 @@ class Survey:
                 self._torch_events += 1
                 self._backwards += region.work.backwards
                 self._replays += 1
+                if self._replays > _MAX_REPLAYS:
+                    self.stop()
         elif event == "call":
             self._move(top, is_visit=False)
             if owner_of(frame.f_code.co_filename) is Owner.OSTINATO or is_import(frame.f_code):
