@@ -32,7 +32,7 @@ def train(model, steps):
 """
 
 LOOP = """
-model, total = fresh(), 0.0
+model, total = fresh().requires_grad_(False), 0.0
 for step in range(200):
     x = torch.randn(2, 3)
     y = (model(x).tanh() * 2).sum()

@@ -32,7 +32,7 @@ fail()
 
 LOOP = """
 torch.manual_seed(0)
-model = torch.nn.Linear(3, 3)
+model = torch.nn.Linear(3, 3).requires_grad_(False)
 for step in range(90):
 	größe = (model(torch.randn(2, 3)).tanh() * 2).sum()
 	print("é", f"{größe.item():.3f}") if step % 30 == 9 else None

@@ -124,7 +124,8 @@ def test_pixels_outside_a_window_change_no_bit_of_it():
 
 def test_point_sources_keep_the_sign_of_their_taps():
     for taps in (torch.relu, lambda weight: (8 * weight).exp()):
-        image = torch.rand(2, 32, 16, 16) * (torch.rand(2, 32, 16, 16) < 0.003)
+        # No other file has these sizes, whose kernel could then come from the cache.
+        image = torch.rand(2, 32, 18, 16) * (torch.rand(2, 32, 18, 16) < 0.003)
         weight = taps(torch.randn(32, 32, 3, 3))
         (found,) = run_guarded(convolve(padding=1), image, weight)
         torch.testing.assert_close(found, F.conv2d(image, weight, padding=1), rtol=2e-4, atol=0)

@@ -52,6 +52,7 @@ def passes_on(*args, **kwargs):
 class Scaled(torch.nn.Linear):
     def forward(self, x):
         w = (self.weight * 2 + 1).tanh()
+        w = (w.sin() * w.cos() + w.square()).tanh() - w / 2
         print(end="")
         return (super().forward(x) @ w).sigmoid() * 2
 
