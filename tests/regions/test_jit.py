@@ -361,6 +361,20 @@ def test_branches_on_constant_tensors_stay_in_a_region(wrap):
 @quiet
 def test_a_few_operators_are_not_worth_a_bridge_to_autograd():
     net, _ = network()
-    f = ostinato.jit(lambda x: (time.time(), net(x))[1])
+
+    @ostinato.jit
+    def f(x):
+        y = net(x)
+        time.time()
+        y.backward()
+        return y
+
     assert all(f(torch.randn(4)).requires_grad for _ in range(CALLS))
     assert f.stats.region_replays == 0
+
+
+@in_regions(1)
+def test_a_small_policy_that_acts_with_gradients_on(wrap):
+    net, _ = network()
+    act = wrap(lambda x: net(x).tanh().detach().numpy())
+    return [act(torch.randn(4)).tolist() for _ in range(CALLS)]

@@ -126,7 +126,7 @@ class Planner:
         """Return a plan that keeps the `fixed` regions, which are compiled already."""
         self._places = sorted(self._tallies.places[self._key].items(), key=lambda place: place[0])
         self._fixed = {node: (cut, work) for cut, work in fixed.items() for node in cut.nodes}
-        self._plan = Plan()
+        self._plan, self._trains = Plan(), self._tallies.trains
         self._block(body)
         return self._plan
 
@@ -270,7 +270,7 @@ class Planner:
     def _pays(self, nodes: list[Any], work: Work, block: Block) -> bool:
         """Return whether a replay of these nodes would save more than it costs."""
         arrays = Cut((), conversions=self._conversions(nodes, block)).arrays if nodes else ()
-        bridge = _FOR_A_BRIDGE if work.nodes and not work.backwards else 0
+        bridge = _FOR_A_BRIDGE if self._trains and work.nodes and not work.backwards else 0
         return work.weight >= LEAST_OPERATORS + _FOR_AN_ARRAY * len(arrays) + bridge
 
     def _glue_at(self, works: list[Work], useful: list[int]) -> int | None:

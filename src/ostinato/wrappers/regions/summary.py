@@ -10,9 +10,8 @@ from ostinato.wrappers.regions.unit import Unit
 
 
 def summarise(regions: Regions) -> Split:
-    tallies = (tally for table in regions.tallies.places.values() for tally in table.values())
     with regions.lock:
-        trains = any(tally.backwards for tally in list(tallies))
+        trains = regions.tallies.trains
         found = [each for unit in regions.units for each in _regions(unit, trains)]
         lines = [each for unit in regions.units for each in _lines(unit, trains) if each.cost]
     found.sort(key=lambda each: -each.operators * each.replays)

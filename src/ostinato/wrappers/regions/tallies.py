@@ -74,6 +74,12 @@ class Tallies:
         self.unplaced: collections.Counter[str] = collections.Counter()
 
     @property
+    def trains(self) -> bool:
+        """Whether a backward pass has been seen anywhere."""
+        tables = list(self.places.values())
+        return any(tally.backwards for table in tables for tally in list(table.values()))
+
+    @property
     def shows_a_cause(self) -> bool:
         """Whether something is known that would keep the program from replaying whole."""
         tables = self.places.values()
