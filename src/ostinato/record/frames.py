@@ -118,7 +118,7 @@ class Frames(PythonHooks):
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: Is called once a refused call goes on with no hook, which another may then set.
         self.when_left: Callable[[], None] = lambda: None
-        self._keeps_modes = False
+        self._keeps_modes: bool | None = None
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
 
@@ -162,7 +162,8 @@ class Frames(PythonHooks):
         while self._inference_blocks:
             stacks.allow_leaving(self._inference_blocks.pop())
         # A handler can interrupt torch between its test for a mode and its use of that mode.
-        self._keeps_modes = self._keeps_modes or is_in_a_handler()
+        if self._keeps_modes is None:
+            self._keeps_modes = is_in_a_handler()
         if self._keeps_modes or not (self.tape.is_symbolic or stacks.leave(*self.modes)):
             return
         if self.tape.proxies and sys.version_info >= (3, 12) and sys.gettrace():
