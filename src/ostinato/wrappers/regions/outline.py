@@ -42,7 +42,12 @@ class Cut:
     @property
     def arrays(self) -> list[str]:
         """The variables that hold those arrays. The region is given a tensor for each."""
-        return sorted({name.id for node in self.conversions for name in converted_in(node)})
+        return arrays_in(self.conversions)
+
+
+def arrays_in(conversions: tuple[ast.expr, ...]) -> list[str]:
+    """Return the variables that these subscripts and calls turn into tensors."""
+    return sorted({name.id for node in conversions for name in converted_in(node)})
 
 
 def converted_in(node: ast.expr) -> list[ast.Name]:

@@ -10,7 +10,7 @@ from ostinato.diagnostics import Refusal
 from ostinato.record.sources import Owner, owner_of
 from ostinato.wrappers.regions import syntax
 from ostinato.wrappers.regions.gating import GATED, operands_of
-from ostinato.wrappers.regions.outline import Cut, converted_in
+from ostinato.wrappers.regions.outline import Cut, arrays_in, converted_in
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.survey import TOO_LONG
 from ostinato.wrappers.regions.syntax import Block, Span, span_of
@@ -27,9 +27,12 @@ _EVENTS_PER_OPERATOR = 50
 _MOST_OPERATORS, _MOST_BACKWARDS, _MOST_REPLAYS = 10_000, 3, 16
 #: A loop is unrolled up to this many turns, or the second if it builds a history for a backward.
 _MOST_TURNS, _MOST_TURNS_WITH_HISTORY = 32, 128
-_NEARLY_ALL, _GLUE_EVENTS = 0.85, 500
 #: Or up to this many, if it does a few operators for each of a module's parameters.
 _MOST_PARAMETERS, _FEW_OPERATORS = 512, 8
+#: A part of a region with this share of its operators would fail as the region has.
+_NEARLY_ALL = 0.85
+#: A statement with more events than this outside torch brings much state with it.
+_GLUE_EVENTS = 500
 #: A block is rare if the block around it runs this many times as often.
 _RARE = 8
 
@@ -243,7 +246,7 @@ class Planner:
 
     def _must_start(self, statement: ast.stmt, run: Block, block: Block) -> bool:
         """Return whether a statement can only be the first of a region."""
-        arrays = Cut((), conversions=self._conversions([statement], block)).arrays
+        arrays = arrays_in(self._conversions([statement], block))
         return statement in self._boundaries or not _assigned(run).isdisjoint(arrays)
 
     def _finish(self, run: Block, block: Block) -> None:
@@ -269,7 +272,7 @@ class Planner:
 
     def _pays(self, nodes: list[Any], work: Work, block: Block) -> bool:
         """Return whether a replay of these nodes would save more than it costs."""
-        arrays = Cut((), conversions=self._conversions(nodes, block)).arrays if nodes else ()
+        arrays = arrays_in(self._conversions(nodes, block)) if nodes else ()
         bridge = _FOR_A_BRIDGE if self._trains and work.nodes and not work.backwards else 0
         return work.weight >= LEAST_OPERATORS + _FOR_AN_ARRAY * len(arrays) + bridge
 
@@ -351,9 +354,7 @@ class Planner:
         conversions = self._conversions([node], block)
         inner = (statement for block in syntax.blocks_of(node) for statement in block)
         rebound = _assigned([*inner, *([node.target] if isinstance(node, ast.For) else [])])
-        if not all(map(converted_in, conversions)) or rebound & {
-            *Cut((), 0, (), conversions).arrays
-        }:
+        if not all(map(converted_in, conversions)) or rebound.intersection(arrays_in(conversions)):
             return _ARRAY
         work = self.work_of(node)
         is_long = work.operators > _MOST_OPERATORS or work.backwards > _MOST_BACKWARDS

@@ -59,8 +59,8 @@ class Unit:
         self.plan = Plan()
         self.active: dict[Cut, Region] = {}
         loops = (n for n in syntax.walk(self.gating.body) if isinstance(n, syntax.LOOPS))
-        self._loops = {self._numbers.get(loop.body[0]): span_of(loop) for loop in loops}
-        self._loops.pop(None, None)
+        own = (loop for loop in loops if loop.body[0] in self._numbers)
+        self._loops = {self._numbers[loop.body[0]]: span_of(loop) for loop in own}
         self._set_gates()
 
     @functools.cached_property
@@ -131,7 +131,7 @@ class Unit:
         gates: dict[str, Any] = {f"run{at}": CLOSED for at in self.gating.runs.values()}
         gates |= {f"run{self.gating.runs[c.nodes[0]]}": each for c, each in self.active.items()}
         gates |= {f"enter{at}": self._entrance(node) for node, at in self.gating.calls.items()}
-        for at in (at for at in self._loops if at is not None):
+        for at in self._loops:
             is_dormant = self._is_dormant(at) and self._counters[at] not in self._suspected
             gates[f"on{at}"] = not is_dormant
             gates[f"live{at}"] = not (is_dormant and self._is_tight(at))
