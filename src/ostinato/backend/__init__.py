@@ -61,7 +61,7 @@ def _cached(module: fx.GraphModule, around: Around, name: str) -> Callable[[list
     )
     if refusal := unrecordable(module):
         cache.give_up(refusal)
-    return cache.dispatcher
+    return cache.dispatcher()
 
 
 def _drawing_from_philox(run: Run, args: Sequence[Any]) -> list[Any]:

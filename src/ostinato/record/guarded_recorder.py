@@ -109,6 +109,7 @@ class GuardedRecorder(Recorder):
         if walk and any(tracked.parent not in (walk.args, walk.kwargs) for tracked in changing):
             code_profile.shares_state = True
             if threads.pause():  # They may have changed what the walk found.
+                walk.release()
                 walk = Walk(code_profile, fn, args, kwargs)
                 changing = proxies.changing_numbers(walk)
         self.walk = walk
@@ -141,6 +142,7 @@ class GuardedRecorder(Recorder):
             walk = Walk(code_profile, fn, args, kwargs) if code_profile.has_watched else None
             while walk and code_profile.news:  # It has met an object that names attributes.
                 code_profile.news.clear()
+                walk.release()
                 walk = Walk(code_profile, fn, args, kwargs)
             return walk
         except Unsupported:
@@ -221,14 +223,18 @@ class GuardedRecorder(Recorder):
         threads.resume()
 
     def close(self) -> None:
-        """Release the call's objects now, since the recorder's cycles would keep them a while."""
+        """End the call, give the meter its counts, and `release`."""
         self.code_profile.end_call(self.ran_to_its_end)
         meter = self.tape.meter
         meter.operators, meter.nodes = self.tape.operators, self.tape.nodes
         meter.events = self.frames.events if hasattr(self, "frames") else 0
         meter.objects = len(self.walk.all) if self.walk else 0
-        for tracked in self.walk.all if self.walk else ():
-            tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the call's objects now, since the recorder's cycles would keep them a while."""
+        if self.walk:
+            self.walk.release()
         self.memory.heap.trim()
         made_later = map(vars(self).get, ("frames", "applications"))
         for part in filter(None, (self.walk, self.memory, *made_later, self)):

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import logging
 import math
 import threading
@@ -51,7 +50,7 @@ class Missed(NamedTuple):
 class Cache:
     """Answers the calls of one function: by a replay, by recording, or eagerly.
 
-    Calls go to `dispatcher`, which tries the entries in native code and then comes to `miss`.
+    Calls go to a `dispatcher`, which tries the entries in native code and then comes to `miss`.
     """
 
     def __init__(
@@ -65,8 +64,9 @@ class Cache:
         self.frontend, self.policy, self.strict = frontend, policy, strict
         self.stats = CallStats(name, source)
         self._is_native = not config.is_disabled()
-        self.dispatcher = Dispatcher(self.miss, name, self._is_native)
-        self.entries: list[Entry] = self.dispatcher.entries
+        #: A dispatcher that returns `Missed` where no entry takes the call.
+        self.try_replay = Dispatcher(Missed, name, self._is_native)
+        self.entries: list[Entry] = self.try_replay.entries
         self._looks_up = frontend.knows_graphs
         self._candidates: list[Recording] = []
         self._sightings: collections.Counter[Hashable] = collections.Counter()
@@ -83,7 +83,7 @@ class Cache:
 
     @property
     def replays(self) -> int:
-        return self.dispatcher.replays
+        return self.try_replay.replays
 
     @property
     def is_backed_off(self) -> bool:
@@ -96,10 +96,9 @@ class Cache:
         self._count_backed_off()
         return self.stats.refusals
 
-    @functools.cached_property
-    def try_replay(self) -> Dispatcher:
-        """A dispatcher over the same entries that returns `Missed` where none takes the call."""
-        return Dispatcher(Missed, self.stats.name, self._is_native, self.dispatcher)
+    def dispatcher(self) -> Dispatcher:
+        """Return a new dispatcher. The caller keeps it, since the cache would then be a cycle."""
+        return Dispatcher(self.miss, self.stats.name, self._is_native, self.try_replay)
 
     def disable(self, refusal: Refusal) -> None:
         """Run every call that misses eagerly from now on, with no warning and no error."""
@@ -410,7 +409,7 @@ class Cache:
                 self._uncredited += calls
 
     def _report(self, refusal: Refusal) -> None:
-        self.stats.report(refusal, self.strict)
+        self.stats.report(refusal, self.strict, self.frontend.refused)
 
 
 def is_being_recorded() -> bool:

@@ -26,8 +26,6 @@ class CallStats:
         #: How many calls have missed, and how many have run eagerly, for each reason.
         self.misses: collections.Counter[str] = collections.Counter()
         self.refusals: collections.Counter[Refusal] = collections.Counter()
-        #: Is given each refusal before the warning, and returns the one to warn of, if any.
-        self.intercept: Callable[[Refusal], Refusal | None] = lambda refusal: refusal
         self._warned: set[Source | None] = set()
 
     def located(self, refusal: Refusal) -> Refusal:
@@ -52,12 +50,14 @@ class CallStats:
     def count_recompile(self) -> None:
         self.compiles += 1
 
-    def report(self, refusal: Refusal, strict: bool) -> None:
-        """Raise `ReplayError` if `strict`. Otherwise warn, once for each source line."""
+    def report(
+        self, refusal: Refusal, strict: bool, intercept: Callable[[Refusal], Refusal | None]
+    ) -> None:
+        """Raise `ReplayError` if `strict`, or warn of what `intercept` gives, once for a line."""
         self.last_refusal = refusal
         if strict:
             raise ReplayError(refusal.message(self.name).replace("runs", "would run", 1))
-        if not (shown := self.intercept(refusal)):
+        if not (shown := intercept(refusal)):
             return
         if refusal.source not in self._warned and len(self._warned) < _MAX_REASONS:
             self._warned.add(refusal.source)

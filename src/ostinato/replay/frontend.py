@@ -54,6 +54,10 @@ class Frontend(abc.ABC):
         """
         return None
 
+    def refused(self, refusal: Refusal) -> Refusal | None:
+        """Note a refusal that the cache is about to warn of. Return what to warn of, if any."""
+        return refusal
+
     def obstacle(self) -> Refusal | None:
         """Return why no call can be recorded just now, if that is so."""
         return None

@@ -38,6 +38,7 @@ class Runner(Sealed):
     def __init__(self, traced: TracedGraph, cache: Cache, trusted: bool) -> None:
         """Unless it is `trusted`, the graph's types are tested before native code uses them."""
         self.traced, self.cache, self._trusted = traced, cache, trusted
+        self._dispatch = cache.dispatcher()
         self.calls_python = calls_python(traced)
         self._interpreter = TraceInterpreter(traced)
         self._given = len(traced.input_names) - len(traced.state)
@@ -74,7 +75,7 @@ class Runner(Sealed):
                 cache.stats.count_eager(_WATCHED)
             return self.interpret(inputs)
         if self._records_as_given(inputs):
-            return cache.dispatcher(self, *inputs), {}
+            return self._dispatch(self, *inputs), {}
         traced, bindings = self.traced, self.traced.bind(inputs)
 
         def run_fitted(fitted: Sequence[Tensor]) -> list[Tensor]:
@@ -87,7 +88,7 @@ class Runner(Sealed):
             exact = self._exact(fitted, bindings)
             if not (self.calls_python or trains(inputs)):
                 self._restriding.learn(inputs, fitted, exact)
-            return with_originals(cache.dispatcher(self, *exact), exact, fitted)
+            return with_originals(self._dispatch(self, *exact), exact, fitted)
 
         return run_in_layout(traced, inputs, bindings, run_fitted), bindings
 

@@ -108,9 +108,7 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
         is_whole = options.strict or self._stream or config.is_disabled()
         frontend = JitFrontend(target) if is_whole else SplittingFrontend(target)
         self._cache = Cache(frontend, policy.JIT, name, _definition(fn), options.strict)
-        if isinstance(frontend, SplittingFrontend):
-            self._cache.stats.intercept = frontend.refused
-        dispatcher = self._cache.dispatcher
+        dispatcher = self._cache.dispatcher()
         call = (
             functools.partial(_with_stream, self._stream, dispatcher)
             if self._stream

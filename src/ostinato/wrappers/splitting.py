@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from types import FunctionType, MethodType
@@ -96,7 +97,7 @@ class SplittingFrontend(JitFrontend):
 
     def refused(self, refusal: Refusal) -> Refusal | None:
         """Turn to regions. Return what to warn of: the refusal, with the other lines that block."""
-        self.fn = self._in_regions
+        self.fn = MethodType(type(self)._in_regions, weakref.proxy(self))  # not a cycle
         self._refusals[:] = [refusal]
         if refusal.source in self._listed:
             return None

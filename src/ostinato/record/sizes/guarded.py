@@ -110,6 +110,7 @@ def generalise_recording(
         raise failure.error from failure
     finally:
         after.restore()
+        recorder.release()
 
 
 def _site(node: Node) -> probes.Site:

@@ -1,7 +1,9 @@
 """Turns a walk into guards, which test at a later call that all it could read is unchanged."""
 
 import collections
+import operator
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -98,6 +100,8 @@ class StateGuards:
         self.slots.update({walk.args: r.ARGS, walk.kwargs: r.KWARGS})
         self._pending += (walk.args, walk.kwargs)
         self._settle()
+        self._callee(walk.callee)
+        self._settle()
         for root in walk.roots:
             self._constant(root)
             self._settle()
@@ -106,6 +110,14 @@ class StateGuards:
     def _settle(self) -> None:
         while self._pending:
             self._expand(self._pending.popleft())
+
+    def _callee(self, callee: TrackedObject) -> None:
+        """Guard what is called through a weak reference, for which another's can be swapped."""
+        if callee.fixed or not type(callee.thing).__weakrefoffset__:
+            self._constant(callee)
+        else:
+            reference = self.guards.known(callee.path, weakref.ref(callee.thing))
+            self._arrive(callee, self.guards.apply(callee.path, operator.call, reference))
 
     def _constant(self, tracked: TrackedObject) -> None:
         """Guard an object that is the same one at every call."""

@@ -139,7 +139,7 @@ def is_fixed(tracked: TrackedObject) -> bool:
     """Return whether the object is guarded by identity."""
     if tracked.kind is Kind.FUNCTION:
         holder = tracked.parent and tracked.parent.owner
-        is_defined = isinstance(holder, type | types.ModuleType) or tracked.parent is None
+        is_defined = isinstance(holder, type | types.ModuleType)
         if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
             return False
         return is_defined or "<" not in tracked.thing.__code__.co_qualname

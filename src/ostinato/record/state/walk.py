@@ -72,7 +72,9 @@ class Walk:
         self.args.names = code_profile.argument_names
         self.kwargs = self._reach(kwargs, None, "kwargs")
         self._arguments(fn)
-        for tracked in (self.kwargs, self._root(fn, getattr(fn, "__name__", "self"))):
+        #: What is called. Guards take it as they take an argument, so that another can pass them.
+        self.callee = self._reach(fn, None, getattr(fn, "__name__", "self"))
+        for tracked in (self.kwargs, self.callee):
             self._use(tracked, ESCAPES)
         if not calls.can_run_unheard(fn):
             raise Unsupported(f"it is {calls.describe(fn)}(), which a replay would not call")
@@ -94,6 +96,12 @@ class Walk:
     @property
     def tensors(self) -> dict[int, torch.Tensor]:
         return {id(tracked.thing): tracked.thing for tracked in self.all if tracked.tensor}
+
+    def release(self) -> None:
+        """Let go of the program's objects, which the cycles among the tracked ones would keep."""
+        for tracked in self.all:
+            tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
+            tracked.children.clear()
 
     def _arguments(self, fn: Any) -> None:
         """Apply a plain function's uses of each argument: a batch may hold more than it reads."""

@@ -165,15 +165,15 @@ class Region:
         try:
             name = f"{self.unit.name}, from line {self.source.line}"
             self.cache = Cache(_Frontend(self), policy.REGION, name, None)
-            self.cache.stats.intercept = self._reported
             self.code = outline(self.unit.variables, self.cut, invocation)
         except Exception as error:
             self._fail(Failure(refusal_for(error, "the outliner")))
             return None
-        self.dispatch = self.cache.dispatcher.func
+        self.dispatch = self.cache.dispatcher().func
         return self.dispatch
 
-    def _reported(self, refusal: Refusal) -> None:
+    def reported(self, refusal: Refusal) -> None:
+        """Note a refusal of its cache's, unless that is the one that it already has."""
         if refusal.reason != self._last_failure.refusal.reason:
             self.refused(Failure(refusal))
 
@@ -215,6 +215,9 @@ class _Frontend(JitFrontend):
         self._region, self.fn = region, region.decline
         self._code_profile.argument_names = ("<region>", *region.cut.arrays)
         self._stack: list[tuple[Key, Span]] = []
+
+    def refused(self, refusal: Refusal) -> None:
+        self._region.reported(refusal)
 
     def obstacle(self) -> Refusal | None:
         region, regions = self._region, self._region.unit.regions
