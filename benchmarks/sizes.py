@@ -70,7 +70,12 @@ def _row(make: Callable[[], Any]) -> list[Any]:
     times = [_least(eager, measured), _least(fixed, measured), _least(symbolic, measured)]
     times += [_least(symbolic, measured, batches[_MEASURED - 1]), statistics.median(extra)]
     cells = [f"{1e6 * each:,.0f}" for each in times]
-    return [make.__name__.lstrip("_"), *cells, f"{ready:.1f}", symbolic.stats.compiles]
+    return [
+        make.__name__.lstrip("_"),
+        *cells,
+        f"{ready:.1f}",
+        symbolic.stats.compiles + symbolic.stats.cache_hits,
+    ]
 
 
 def main() -> None:

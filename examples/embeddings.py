@@ -77,7 +77,7 @@ def main(argv: list[str] | None = None) -> int:
     gap, lengths = (vectors - expected).abs().max().item(), {row.shape[1] for row in rows}
     print(f"\nA sentence takes {slow * 1e3:.2f} ms eagerly and {quick * 1e3:.2f} ms replayed.")
     print(f"The vectors differ by at most {gap:.1e}.")
-    print(f"Compiles for {len(lengths)} lengths: {fast.stats.compiles}.")
+    print(f"Compiles for {len(lengths)} lengths: {fast.stats.compiles + fast.stats.cache_hits}.")
     print(f"The first two passes, which record and compile, took {start_up:.1f} s.")
     return 0 if gap < 1e-5 and fast.stats.replays - before == len(rounds) * len(rows) else 1
 

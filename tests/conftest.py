@@ -63,3 +63,15 @@ def no_debt_from_other_tests():
     from ostinato.replay import budget
 
     budget.process.debt = 0.0
+
+
+@pytest.fixture(autouse=True)
+def no_plans_from_other_tests(request):
+    """A plan that another test has cached would spare this one its passes and compiles."""
+    from ostinato.runtime.plans import cache
+
+    settings = cache._settings
+    cache._kept.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "_settings", lambda: (*settings(), request.node.nodeid))
+        yield

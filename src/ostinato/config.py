@@ -36,7 +36,7 @@ def isa() -> str | None:
 
 
 def cache_folder() -> Path | None:
-    """Where machine code is kept between processes, or None if it is not kept."""
+    """Where machine code and plans are kept between processes, or None if they are not."""
     chosen = os.environ.get("OSTINATO_CACHE_DIR")
     if chosen is not None:
         return Path(chosen) if chosen else None

@@ -79,7 +79,7 @@ def test_the_report_as_text(report):
     text = run_report.text(report)
     assert text.startswith("ostinato: script.py replayed about ")
     rows = [line.split() for line in text.splitlines()]
-    assert ["double", "2", "4", "0", "1", "neighbour.py:2"] in rows
+    assert ["double", "2", "4", "0", "1", "0", "neighbour.py:2"] in rows
     assert "1 missed: args[0] was" in text and "12 eager: it calls print()" in text
     assert "  It replayed about " in text
 

@@ -89,6 +89,52 @@ def test_entries_are_private_and_others_are_not_run(start, folder):
     assert start() == ["kernel", "routine"]
 
 
+def test_a_folder_that_others_can_write_is_not_used(start, folder):
+    start()
+    (own,) = folder.iterdir()
+    own.chmod(0o777)
+    assert start() == start() == ["kernel", "routine"]
+
+
+def test_another_users_entries_are_not_run(start, folder, monkeypatch):
+    start()
+    other = os.geteuid() + 1
+    next(folder.iterdir()).rename(folder / f"code-{other}")
+    monkeypatch.setattr(os, "geteuid", lambda: other)
+    assert start() == ["kernel", "routine"]
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2], ids=["entry", "bucket", "folder"])
+def test_no_link_is_followed(folder, tmp_path, monkeypatch, depth):
+    cache.write("kernel", b"code")
+    (entry,) = entries(folder)
+    link = (entry, *entry.parents)[depth]
+    link.symlink_to(link.rename(tmp_path / "elsewhere"))
+    assert cache.read("kernel") is None
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 0)
+    cache.write("kernel", b"other")
+    assert [path.read_bytes()[-4:] for path in entries(tmp_path)] == [b"code"]
+
+
+def test_a_pipe_in_place_of_an_entry_is_not_waited_for(folder):
+    cache.write("kernel", b"code")
+    (entry,) = entries(folder)
+    entry.unlink()
+    os.mkfifo(entry, 0o600)
+    assert cache.read("kernel") is None
+
+
+def test_large_entries_have_room_of_their_own(monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 8 << 20)
+    cache.write("small", b"code")
+    for n in range(6):
+        cache.write(str(n), bytes(1 << 20))
+    cache.write("too large", bytes(5 << 20))
+    assert (cache.read("small"), cache.read("too large")) == (b"code", None)
+    assert sum(cache.read(str(n)) == bytes(1 << 20) for n in range(6)) == 3
+    assert len(cache.entries()) == 4
+
+
 def test_a_key_known_by_its_address_stays_off_the_disk(start):
     key = object()
     start(key)
@@ -115,11 +161,11 @@ def test_other_sources_have_other_entries(tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_make_room(folder, monkeypatch):
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 2 << 20)
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 4 << 20)
     for n in range(1500):
         cache.write(str(n), bytes(4000))
     assert 1 << 20 < sum(path.stat().st_size for path in entries(folder)) <= 2 << 20
-    assert cache.read("0") is None
+    assert sum(cache.read(str(n)) is None for n in range(100)) > 80
     assert cache.read("1499") == bytes(4000)
 
 

@@ -171,7 +171,7 @@ def test_a_timeout_is_no_fault_of_the_disk(tmp_path, monkeypatch, function, use)
     before = signal.signal(signal.SIGUSR1, time_out)
     try:
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
-            patch.setattr(os, function, lambda *_: signal.raise_signal(signal.SIGUSR1))
+            patch.setattr(os, function, lambda *_, **__: signal.raise_signal(signal.SIGUSR1))
             cache.write("kernel", b"other") if use == "write" else cache.read("kernel")
     finally:
         signal.signal(signal.SIGUSR1, before)

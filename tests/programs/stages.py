@@ -80,7 +80,7 @@ def check(program):
                 pass
         jitted = ostinato.jit(counted)
         for count in range(5, 0, -1) if program.source.count("count") > 1 else (0, 0, 0):
-            if count == 0 and jitted.stats.compiles:
+            if count == 0 and jitted._cache.stats.programs:
                 break
             with contextlib.suppress(RuntimeError):  # At this count, a write may meet its source.
                 jitted(*arguments(_RECORDED_ON), count)

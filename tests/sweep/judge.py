@@ -160,7 +160,7 @@ def judge(case, notes):
         stage = "while recording"
         try:
             for call in range(case.calls + _EXTRA_RECORDINGS):
-                if call >= case.calls and jitted.stats.compiles:
+                if call >= case.calls and jitted._cache.stats.programs:
                     break
                 if error := both(case.first).get("error"):
                     return "invalid", error

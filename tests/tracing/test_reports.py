@@ -12,8 +12,8 @@ from ostinato.replay import policy
 
 
 def counts(traced):
-    *counted, in_regions = dataclasses.astuple(traced.stats)
-    assert in_regions == 0
+    *counted, in_regions, cache_hits = dataclasses.astuple(traced.stats)
+    assert in_regions == cache_hits == 0
     return tuple(counted)
 
 

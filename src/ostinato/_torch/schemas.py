@@ -19,6 +19,12 @@ def aten_name(op: Any) -> str:
 
 
 @functools.cache
+def signature_of(op: OpOverload) -> str:
+    """Return an operator's name, schema and tags, as text that is the same in every process."""
+    return f"{op._schema} {sorted(map(str, op.tags))}"
+
+
+@functools.cache
 def out_names(op: OpOverload) -> frozenset[str]:
     """Return the keywords through which an `out=` variant receives the memory of its results."""
     return frozenset(arg.name for arg in op._schema.arguments if arg.is_out)

@@ -84,7 +84,7 @@ def parser() -> argparse.ArgumentParser:
     add("--onnx", metavar="OUT", required=True, help="the file to write")
     add("--opset", type=_positive(int), help="ONNX's operator set (default: 20)")
 
-    add = command("machine.cache", "show or empty the cache of machine code")
+    add = command("machine.cache", "show or empty the cache on disk")
     add("action", choices=["info", "clear"])
 
     command("machine.doctor", "show versions and the processor, and run a self-test")

@@ -1,12 +1,9 @@
 """`ostinato cache` and `ostinato doctor`."""
 
 import argparse
-import contextlib
 import importlib.metadata
-import os
 import platform
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,11 +32,11 @@ _SYMBOLS = (
 
 
 def cache(options: argparse.Namespace) -> CommandResult:
-    folder, sizes = config.cache_folder(), _entries()
+    folder, sizes = config.cache_folder(), disk.entries()
     count, size = len(sizes), sum(sizes.values())
     data = {"folder": folder and str(folder), "entries": count, "bytes": size}
     if folder is None:
-        return CommandResult("The cache of machine code is off.", data)
+        return CommandResult("The cache on disk is off.", data)
     amount = f"{count:,} {'entry' if count == 1 else 'entries'} of {size / 2**20:.1f} MiB"
     if options.action == "info":
         text = f"{folder} holds {amount}; the limit is {disk.LIMIT_BYTES >> 20} MiB."
@@ -47,17 +44,6 @@ def cache(options: argparse.Namespace) -> CommandResult:
     for path in sizes:
         path.unlink(missing_ok=True)
     return CommandResult(f"Removed {amount} from {folder}.", data)
-
-
-def _entries() -> dict[Path, int]:
-    """Return the size of each of this user's cache files. The folder may hold other things too."""
-    folder, found = config.cache_folder(), {}
-    if folder and hasattr(os, "geteuid"):
-        for path in folder.glob(f"code-{os.geteuid()}/[0-9a-f][0-9a-f]/*"):
-            with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
-                if path.is_file():
-                    found[path] = path.stat().st_size
-    return found
 
 
 def doctor(options: argparse.Namespace) -> CommandResult:

@@ -29,11 +29,12 @@ def text(data: dict[str, Any]) -> str:
 
 
 def _functions(functions: list[dict[str, Any]]) -> str:
-    rows = [["function", "replayed", "recorded", "eager", "compiles", "defined at"]]
+    rows = [["function", "replayed", "recorded", "eager", "compiles", "cached", "defined at"]]
     for each in functions:
-        counts = (each[name] for name in ("replays", "recordings", "eager_calls", "compiles"))
+        names = ("replays", "recordings", "eager_calls", "compiles", "cache_hits")
+        counts = (each[name] for name in names)
         rows.append([each["name"], *(f"{count:,}" for count in counts), _place(each["source"])])
-    lines = table(rows, "< >10 >10 >10 >10 <")
+    lines = table(rows, "< >10 >10 >10 >10 >10 <")
     for each in functions:
         notes = [f"{miss['calls']:,} missed: {miss['why']}" for miss in each["misses"][:_LISTED]]
         if len(each["misses"]) > _LISTED:

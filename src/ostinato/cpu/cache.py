@@ -1,12 +1,15 @@
-"""Keeps machine code on disk between processes, in `OSTINATO_CACHE_DIR` or the user's cache folder.
+"""Keeps machine code and plans between processes, in `OSTINATO_CACHE_DIR` or the user's cache.
 
 An empty `OSTINATO_CACHE_DIR` turns it off. No fault of the disk is an error: it costs a compile.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
+import stat
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite
@@ -16,10 +19,11 @@ import torch
 from ostinato import config
 from ostinato.interrupts import interrupt_in
 
-LIMIT_BYTES = 128 << 20
-# Entries are spread over buckets by their first byte, and each bucket keeps to its own share of
-# the limit, so that a write never has to list the whole cache.
+LIMIT_BYTES = 256 << 20
+# Small entries are spread over buckets by their first byte, and each bucket keeps to its own share
+# of half the limit, so that a write never has to list the whole cache. Large ones have the rest.
 _BUCKETS = 256
+_LARGE_BUCKET, _LARGE_BYTES = "large", 64 << 10
 _BLOCK_BYTES = 4096
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -27,38 +31,52 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def read(description: str) -> bytes | None:
     """Return what this user wrote for `description`, with these sources and versions."""
     with _IgnoringFaults():
-        if path := _path(description):
-            with path.open("rb") as file:
-                if not _is_private(os.fstat(file.fileno())):
-                    return None
-                checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == _checksum(path, content):
-                with _IgnoringFaults():
-                    os.utime(path)  # the least recently used go first
-                return content
+        if name := _name(description):
+            return _read(name[:2], name) or _read(_LARGE_BUCKET, name)
     return None
 
 
 def write(description: str, content: bytes) -> None:
     """Store `content` under `description`, and evict old entries."""
     with _IgnoringFaults():
-        path = _path(description)
-        if path is None or not _sources_are_as_imported():
+        name = _name(description)
+        if name is None or not _runs_the_listed_sources(len(sys.modules)):
             return
-        for directory in reversed(path.parents[:3]):
-            with _IgnoringFaults():  # The folder usually exists.
-                os.makedirs(directory, 0o700)
-        # A reader sees a whole entry or none. What a crash leaves behind ages out like an entry.
-        draft = path.with_name(f"draft-{os.urandom(8).hex()}")
-        try:
-            with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
-                file.write(_checksum(path, content) + content)
-            os.replace(draft, path)
-        except BaseException:
-            with _IgnoringFaults():
-                draft.unlink()
-            raise
-        _trim(path.parent)
+        is_large = len(content) > _LARGE_BYTES
+        with _opened(_LARGE_BUCKET if is_large else name[:2], create=True) as bucket:
+            # A reader sees a whole entry or none. What a crash leaves ages out like an entry.
+            draft = f"draft-{os.urandom(8).hex()}"
+            opener = functools.partial(os.open, mode=0o600, dir_fd=bucket)
+            try:
+                with open(draft, "xb", opener=opener) as file:
+                    file.write(_checksum(name, content) + content)
+                os.replace(draft, name, src_dir_fd=bucket, dst_dir_fd=bucket)
+            except BaseException:
+                with _IgnoringFaults():
+                    os.unlink(draft, dir_fd=bucket)
+                raise
+            _trim(bucket, LIMIT_BYTES // 2 // (1 if is_large else _BUCKETS))
+
+
+def entries() -> dict[Path, int]:
+    """Return the size of each of this user's cache files. The folder may hold other things too."""
+    found: dict[Path, int] = {}
+    for name in (*(f"{number:02x}" for number in range(_BUCKETS)), _LARGE_BUCKET):
+        with _IgnoringFaults(), _opened(name) as bucket:
+            found |= {_folder() / name / file: status.st_size for status, file in _files(bucket)}
+    return found
+
+
+def _read(bucket_name: str, name: str) -> bytes | None:
+    with _IgnoringFaults(), _opened(bucket_name) as bucket:
+        opener = functools.partial(_open_private, dir_fd=bucket)
+        with open(name, "rb", opener=opener) as file:
+            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(name, content):
+                with _IgnoringFaults():
+                    os.utime(file.fileno())  # the least recently used go first
+                return content
+    return None
 
 
 class _IgnoringFaults:
@@ -71,31 +89,71 @@ class _IgnoringFaults:
         return isinstance(error, OSError) and not interrupt_in(error)
 
 
-def _path(description: str) -> Path | None:
-    root = config.cache_folder()
-    if root is None or not _SOURCES or not hasattr(os, "geteuid"):
+def _name(description: str) -> str | None:
+    if config.cache_folder() is None or not _SOURCES:
         return None
-    name = hashlib.sha256(_environment() + description.encode()).hexdigest()
-    return root / f"code-{os.geteuid()}" / name[:2] / name[2:]
+    return hashlib.sha256(_environment() + description.encode()).hexdigest()
 
 
-def _is_private(status: os.stat_result) -> bool:
-    """Return whether only this user could have written a file. Its contents will be run."""
-    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+def _folder() -> Path:
+    root = config.cache_folder()
+    if root is None or not hasattr(os, "geteuid"):
+        raise OSError("there is no cache")
+    return root / f"code-{os.geteuid()}"
 
 
-def _checksum(path: Path, content: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + content).digest()
+@contextlib.contextmanager
+def _opened(bucket: str, create: bool = False) -> Iterator[int]:
+    """Give a bucket's descriptor, through which nobody can redirect a read, write or removal."""
+    folder = _folder()
+    with contextlib.ExitStack() as stack:
+        within = None
+        for name in (folder, bucket):
+            try:
+                found = _open_private(name, os.O_DIRECTORY, within)
+            except FileNotFoundError:
+                if not create:
+                    raise
+                os.makedirs(folder.parent, 0o700, exist_ok=True)
+                with contextlib.suppress(FileExistsError):  # Another process has just made it.
+                    os.mkdir(name, 0o700, dir_fd=within)
+                found = _open_private(name, os.O_DIRECTORY, within)
+            stack.callback(os.close, within := found)
+        yield found
 
 
-def _trim(bucket: Path) -> None:
+def _open_private(name: Path | str, flags: int, dir_fd: int | None) -> int:
+    """Open a file or folder that only this user could have written. Its contents will be run."""
+    descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=dir_fd)
+    status = os.fstat(descriptor)
+    is_plain = stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode)
+    if not is_plain or status.st_uid != os.geteuid() or status.st_mode & 0o022:
+        os.close(descriptor)
+        raise PermissionError(f"{name} is not this user's alone")
+    return descriptor
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
+
+
+def _files(bucket: int) -> list[tuple[os.stat_result, str]]:
+    found = []
     with os.scandir(bucket) as listing:
-        entries = [(entry.stat(), entry.path) for entry in listing]
-    room = LIMIT_BYTES // _BUCKETS
-    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime_ns, reverse=True):
-        room -= -(-status.st_size // _BLOCK_BYTES) * _BLOCK_BYTES
-        if room < 0:
-            os.unlink(path)
+        for entry in listing:
+            with contextlib.suppress(FileNotFoundError):  # Another process may be trimming.
+                if not entry.is_dir(follow_symlinks=False):
+                    found.append((entry.stat(follow_symlinks=False), entry.name))
+    return found
+
+
+def _trim(bucket: int, room: int) -> None:
+    for status, name in sorted(_files(bucket), key=lambda file: -file[0].st_mtime_ns):
+        size = -(-status.st_size // _BLOCK_BYTES) * _BLOCK_BYTES
+        if size > room:
+            os.unlink(name, dir_fd=bucket)
+        else:
+            room -= size
 
 
 @functools.cache
@@ -104,10 +162,17 @@ def _environment() -> bytes:
     versions = (llvmlite.__version__, llvm.llvm_version_info, torch.__version__, sys.version)
     digest = hashlib.sha256(repr((versions, llvm.get_process_triple())).encode())
     for path in _SOURCES:
-        digest.update(hashlib.sha256(Path(path).read_bytes()).digest())
+        with open(path, "rb", buffering=0) as file:
+            digest.update(hashlib.sha256(file.readall()).digest())
     if not _sources_are_as_imported():
         raise OSError("the package has changed since it was imported")
     return digest.digest()
+
+
+@functools.lru_cache(1)
+def _runs_the_listed_sources(modules: int) -> bool:
+    """Check the sources again if more `modules` have been imported, which may be newer ones."""
+    return _sources_are_as_imported()
 
 
 def _sources_are_as_imported() -> bool:
@@ -117,8 +182,11 @@ def _sources_are_as_imported() -> bool:
 
 def _list_sources() -> dict[str, int]:
     with _IgnoringFaults():
-        paths = sorted(map(str, config.PACKAGE_ROOT.rglob("*.py")))
-        return {path: os.stat(path).st_mtime_ns for path in paths}
+        paths = []
+        for folder, inner, files in os.walk(config.PACKAGE_ROOT):
+            inner[:] = [name for name in inner if name != "__pycache__"]
+            paths += [f"{folder}/{name}" for name in files if name.endswith(".py")]
+        return {path: os.stat(path).st_mtime_ns for path in sorted(paths)}
     return {}
 
 

@@ -333,14 +333,17 @@ class Cache:
         stats, began = self.stats, time.perf_counter()
         try:
             with without_collections():
-                entry = Entry(recording, stats.count_recompile, compiled, work)
+                entry = Entry(recording, stats.count_program, compiled, work)
                 self.entries.insert(0, entry)
         except Exception as error:
             return refusal_for(error)
         if compiled is None:
-            stats.compiles += 1
-            stats.compile_seconds += time.perf_counter() - began
-            _log.info("compiled %s in %.2f s", stats.name, time.perf_counter() - began)
+            was_cached, seconds = entry.executables[0].was_cached, time.perf_counter() - began
+            stats.count_program(was_cached)
+            stats.compile_seconds += seconds
+            _log.info(
+                "%s %s in %.2f s", "loaded" if was_cached else "compiled", stats.name, seconds
+            )
         # Entries that share a graph cost no compile, so they need a limit of their own.
         del self.entries[2 * self.policy.max_compiles :]
         return entry

@@ -19,7 +19,7 @@ class CallStats:
     def __init__(self, name: str, source: Source | None) -> None:
         """`source` is the line to show for a refusal that has none of its own."""
         self.name, self.source = name, source
-        self.recordings = self.eager_calls = self.compiles = self.exits = 0
+        self.recordings = self.eager_calls = self.compiles = self.cache_hits = self.exits = 0
         self.compile_seconds = 0.0
         self.last_miss: str | None = None
         self.last_refusal: Refusal | None = None
@@ -47,8 +47,16 @@ class CallStats:
         if refusal in self.refusals or len(self.refusals) < _MAX_REASONS:
             self.refusals[refusal] += 1
 
-    def count_recompile(self) -> None:
-        self.compiles += 1
+    @property
+    def programs(self) -> int:
+        """How many were compiled or found. Unlike either count, no cache's state changes this."""
+        return self.compiles + self.cache_hits
+
+    def count_program(self, was_cached: bool) -> None:
+        if was_cached:
+            self.cache_hits += 1
+        else:
+            self.compiles += 1
 
     def report(
         self, refusal: Refusal, strict: bool, intercept: Callable[[Refusal], Refusal | None]

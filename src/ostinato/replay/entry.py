@@ -26,7 +26,7 @@ class Entry:
     def __init__(
         self,
         recording: Recording,
-        on_recompile: Callable[[], None],
+        on_recompile: Callable[[bool], None],
         executable: Executable | None = None,
         work: budget.Work | None = None,
     ) -> None:

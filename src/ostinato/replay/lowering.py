@@ -17,8 +17,8 @@ class Symbols(NamedTuple):
     #: The sizes to compile for first, which are taken for typical.
     example: Sizes
     assumptions: Sequence[Assumption]
-    #: It is called whenever other sizes have needed another compile.
-    on_recompile: Callable[[], None] = lambda: None
+    #: It is called whenever other sizes have needed another plan, with whether that was cached.
+    on_recompile: Callable[[bool], None] = lambda was_cached: None
 
 
 class DeferredGraph(NamedTuple):

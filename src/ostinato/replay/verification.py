@@ -42,7 +42,7 @@ class VerifiedExecutable(Executable):
         self._graph, self._symbols, self._compile = graph, symbols, compile
         deferred = DeferredGraph(graph) if isinstance(graph, Graph) else graph
         self._graph_at = functools.lru_cache(_MAX_SIZES)(deferred.at)
-        self.plan = self._inner.plan
+        self.plan, self.was_cached = self._inner.plan, self._inner.was_cached
 
     def __call__(self, *inputs: Any) -> list[Any]:
         given, sizes = (inputs[:-1], inputs[-1:]) if self._symbols else (inputs, ())

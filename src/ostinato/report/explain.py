@@ -73,8 +73,10 @@ def _text(cache: Cache) -> str:
         f"`{stats.name}`: {count(calls, 'call')}; {cache.replays:,} replayed, "
         f"{stats.recordings:,} recorded, {stats.eager_calls:,} eager."
     ]
-    if stats.compiles:
-        lines.append(f"{count(stats.compiles, 'compile')} took {stats.compile_seconds:.2f} s.")
+    if stats.programs:
+        made = {"compile": stats.compiles, "cache hit": stats.cache_hits}
+        counts = " and ".join(count(number, what) for what, number in made.items() if number)
+        lines.append(f"{counts} took {stats.compile_seconds:.2f} s.")
     elif not cache.refusals:
         when = "at its first call" if cache.frontend.knows_graphs else "once two recordings agree"
         lines.append(f"Nothing is compiled yet: that happens {when}.")

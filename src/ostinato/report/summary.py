@@ -15,6 +15,7 @@ def summary(cache: Cache) -> dict[str, Any]:
         "recordings": cache.stats.recordings,
         "eager_calls": cache.stats.eager_calls,
         "compiles": cache.stats.compiles,
+        "cache_hits": cache.stats.cache_hits,
         "compile_seconds": cache.stats.compile_seconds,
         "misses": [{"why": why, "calls": calls} for why, calls in cache.stats.misses.most_common()],
         "refusals": [

@@ -12,6 +12,7 @@ from ostinato.cpu import random
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.passes.calls import OnCopies
+from ostinato.plan.steps import Draw, Plan
 
 aten = torch.ops.aten
 
@@ -25,6 +26,12 @@ _IN_PLACE = {
 def with_exact_draws(graph: Graph) -> Graph:
     """Return a functional graph with an ATen call for each draw that has no exact kernel."""
     return replace(graph, nodes=tuple(new for node in graph.nodes for new in _exact(node)))
+
+
+def has_exact_draws(plan: Plan) -> bool:
+    """Return whether each draw of a plan, which another process may have made, has a kernel."""
+    drawn = {(step.name, step.out.type.dtype) for step in plan.steps if type(step) is Draw}
+    return all(random.supports(prims.PRIMS[name], dtype) for name, dtype in drawn)
 
 
 def _exact(node: Node) -> Iterator[Node]:

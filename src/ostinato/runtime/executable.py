@@ -27,6 +27,8 @@ class Executable(abc.ABC):
     plan: Plan | None = None
     #: Why it must no longer be used, if it has found that out since it was compiled.
     refusal: Refusal | None = None
+    #: Whether its plan came from the cache, so that making it counts as no compile.
+    was_cached = False
 
     @abc.abstractmethod
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -50,6 +50,8 @@ class Stats:
     compiles: int
     #: How many times a region has replayed, in the eager calls and in a module's other methods.
     region_replays: int = 0
+    #: How many compiles were saved by plans that this or an earlier process had made.
+    cache_hits: int = 0
 
 
 class Inspectable:
@@ -63,7 +65,8 @@ class Inspectable:
         """How many calls were replayed, recorded and run eagerly, and how many compiles it took."""
         cache = self._cache
         stats, in_regions = cache.stats, cache.frontend.region_replays
-        return Stats(cache.replays, stats.recordings, stats.eager_calls, stats.compiles, in_regions)
+        calls = cache.replays, stats.recordings, stats.eager_calls
+        return Stats(*calls, stats.compiles, in_regions, stats.cache_hits)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
         """Say what was recorded, how much is native, the last miss, and why calls were eager.

@@ -45,7 +45,7 @@ class SymbolicExecutable(Executable):
         self._last_exit: Exit | None = None
         self._lock = new_lock()
         first = self._serving(symbols.example)
-        self.plan = first.plan
+        self.plan, self.was_cached = first.plan, first.was_cached
 
     def __call__(self, *inputs: Any) -> list[Any]:
         sizes, inputs = inputs[-1], inputs[:-1]
@@ -90,7 +90,7 @@ class SymbolicExecutable(Executable):
                 _remember(self._in_range, sizes, plan, _MAX_REMEMBERED)
                 return plan
             specialised = compile_fixed(self._graph.at(sizes))
-            self._count()
+            self._count(specialised.was_cached)
             _remember(self._specialised, values, specialised, MAX_SPECIALISED)
             return specialised
 
@@ -110,13 +110,13 @@ class SymbolicExecutable(Executable):
                 raise
             return None
         self.ranges.append(plan)
-        self._count()
+        self._count(plan.was_cached)
         return plan
 
-    def _count(self) -> None:
+    def _count(self, was_cached: bool) -> None:
         self.compiles += 1
         if self.compiles > 1:
-            self._symbols.on_recompile()
+            self._symbols.on_recompile(was_cached)
 
 
 def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:

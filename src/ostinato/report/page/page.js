@@ -310,10 +310,14 @@ function showRegions() {
 function start() {
   document.title = `${data.name} - ostinato`;
   byId("name").textContent = data.name;
+  const made = [[data.compiles, "compile"], [data.cache_hits, "cache hit"]]
+    .filter(([times]) => times)
+    .map(([times, what]) => count(times, what))
+    .join(" and ");
   byId("calls").textContent =
     `${number(data.replays)} replayed, ${number(data.recordings)} recorded, ` +
     `${number(data.eager_calls)} eager. ` +
-    (data.compiles ? `${count(data.compiles, "compile")} took ${data.compile_seconds.toFixed(2)} s.` : "");
+    (made ? `${made} took ${data.compile_seconds.toFixed(2)} s.` : "");
   const total = data.compiled.filter(({ region }) => !region).length + data.omitted;
   const label = ({ region }, at) => (region ? `Region ${region}` : `Recording ${at + 1} of ${total}`);
   fill("recording", data.compiled.map(label));

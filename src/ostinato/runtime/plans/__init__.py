@@ -15,6 +15,7 @@ from ostinato.plan.steps import Call, Fresh, Plan, Ref
 from ostinato.runtime.draws import with_exact_draws
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import runner
+from ostinato.runtime.plans.cache import planned
 from ostinato.runtime.plans.encoder import PlanEncoder
 
 
@@ -95,7 +96,14 @@ class CpuExecutable(Executable):
 
 def compile_for_cpu(graph: Graph) -> CpuExecutable:
     """Take a recorded graph with fixed sizes through the passes, the planner and LLVM."""
-    return compile_plan(make_plan(with_exact_draws(optimise(graph))))
+    plan, was_cached = planned(graph, _plan)
+    executable = compile_plan(plan)
+    executable.was_cached = was_cached
+    return executable
+
+
+def _plan(graph: Graph) -> Plan:
+    return make_plan(with_exact_draws(optimise(graph)))
 
 
 def compile_plan(plan: Plan) -> CpuExecutable:

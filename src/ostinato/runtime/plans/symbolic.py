@@ -35,6 +35,8 @@ class SymbolicPlan:
     The plan's last inputs are the domain's `tables` of numbers, which a caller leaves out.
     """
 
+    was_cached = False
+
     def __init__(self, plan: Plan, domain: Domain, tables: Sequence[torch.dtype]) -> None:
         self.plan, self.domain, self.tables = plan, domain, tables
         self.compiler = Compiler(plan, domain)

@@ -73,7 +73,7 @@ class Region:
 
     @property
     def compiles(self) -> int:
-        return self.cache.stats.compiles if self.cache else 0
+        return self.cache.stats.programs if self.cache else 0
 
     @property
     def runs(self) -> int:

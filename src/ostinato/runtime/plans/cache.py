@@ -1,0 +1,96 @@
+"""Keeps plans in the process and on disk, by their graph and all else that they depend on.
+
+Both places hold bytes, with none of the graph's tensors or source lines in them. A plan's kernels
+are kept by keys of their own, in `cpu.linker`.
+"""
+
+import collections
+import functools
+import logging
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ostinato import config
+from ostinato._torch import ambient
+from ostinato.cpu import cache as disk
+from ostinato.cpu import target
+from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.graph import Graph
+from ostinato.locks import new_lock
+from ostinato.plan.steps import Plan
+from ostinato.runtime.draws import has_exact_draws
+from ostinato.runtime.plans import storage
+from ostinato.runtime.plans.keys import GraphKey, Nameless
+
+#: The most bytes of plans that the process keeps. The least recently used go first.
+LIMIT_BYTES = 16 << 20
+
+_log = logging.getLogger("ostinato")
+_lock = new_lock()
+_kept: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+
+
+def planned(graph: Graph, make: Callable[[Graph], Plan]) -> tuple[Plan, bool]:
+    """Return `make(graph)`, and whether it was found in the cache.
+
+    `make` is a function of this package, which reads nothing but the graph and `_settings`.
+    """
+    try:
+        key = GraphKey(graph)
+    except Nameless:
+        return make(graph), False
+    name = f"plan {key.digest} by {make.__module__}.{make.__qualname__} with {_settings()}"
+    plan = _find(name, key)
+    if type(plan) is Plan and has_exact_draws(plan):
+        return plan, True
+    plan = make(graph)
+    _store(name, key, plan)
+    return plan, False
+
+
+def _settings() -> tuple[Any, ...]:
+    """Return what a plan depends on besides its graph, the package and the versions around it."""
+    read = (*ambient.NUMERIC, torch.get_default_dtype, torch.get_num_threads, config.checks_itself)
+    return target.current().fingerprint, _torch_build(), *(probe() for probe in read)
+
+
+@functools.cache
+def _torch_build() -> tuple[Any, ...]:
+    """Return what decides the bits of the constants that torch folds for the passes."""
+    return torch.version.git_version, torch.backends.cpu.get_cpu_capability()
+
+
+def _find(name: str, key: GraphKey) -> Any:
+    stored = _kept.get(name) or disk.read(name)
+    if stored is None:
+        return None
+    try:
+        found = storage.load(zlib.decompress(stored), key.borrowed)
+    except Exception as error:
+        reraise_interrupt(error)
+        _log.debug("a cached plan cannot be read", exc_info=True)
+        return None
+    _keep(name, stored)
+    return found
+
+
+def _store(name: str, key: GraphKey, plan: Any) -> None:
+    try:
+        stored = zlib.compress(storage.dump(plan, key.positions), 1)
+    except (Nameless, RecursionError):
+        return
+    _keep(name, stored)
+    disk.write(name, stored)
+
+
+def _keep(name: str, stored: bytes) -> None:
+    with _lock:
+        is_new = name not in _kept
+        _kept[name] = stored
+        _kept.move_to_end(name)
+        excess = sum(map(len, (*_kept, *_kept.values()))) - LIMIT_BYTES if is_new else 0
+        while excess > 0:
+            excess -= sum(map(len, _kept.popitem(last=False)))

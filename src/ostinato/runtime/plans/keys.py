@@ -1,0 +1,138 @@
+"""Describes a graph by a digest that is the same in every process, for the cache of plans."""
+
+import hashlib
+import marshal
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ostinato._torch.ops import OpOverload
+from ostinato._torch.schemas import signature_of
+from ostinato.diagnostics import Source
+from ostinato.ir.graph import Graph, Stream, Type, Value
+from ostinato.ir.prims import Prim
+from ostinato.ir.printer import bytes_of
+from ostinato.passes.opaque import Opaque
+
+_PLAIN = frozenset({int, float, bool, complex, str, bytes, type(None)})
+_NAMED = frozenset({torch.dtype, torch.device, torch.layout, torch.memory_format})
+# Later versions of the format depend on which equal objects are also identical.
+_MARSHAL_VERSION = 2
+
+
+class Nameless(Exception):
+    """Raised for an object that another process could not tell from others of its kind."""
+
+
+class GraphKey:
+    """The `digest` of all that the passes and the planner can see of a graph.
+
+    `borrowed` are the graph's operators, source lines, tensors and generators, in the order in
+    which they occur. A stored plan has only their positions, so it is loaded with the objects of
+    the graph that asks for it. Of the lines, the digest has only which nodes share one.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.borrowed: list[Any] = []
+        #: Each one's position, by its `id`.
+        self.positions: dict[int, int] = {}
+        self._descriptions: list[Any] = []
+        self._values: dict[Value, int] = {}
+        self._types: dict[int, int] = {}
+        self._distinct_types: dict[Any, int] = {}
+        self._lines: dict[Source, int] = {}
+        declare, items, positions = self._declare, self._items, self.positions
+        parts: list[Any] = [list(map(declare, graph.inputs))]
+        for node in graph.nodes:
+            op, line = positions.get(id(node.op)), positions.get(id(node.source))
+            parts += (
+                self._operator(node.op) if op is None else op,
+                self._line(node.source) if line is None else line,
+                items(node.args),
+                items(node.kwargs.items()) if node.kwargs else None,
+                items(node.writes) if node.writes else None,
+                node.grad,
+                list(map(declare, node.results)),
+            )
+        parts += items((graph.outputs, graph.writes)), self._descriptions
+        try:
+            self.digest = hashlib.sha256(marshal.dumps(parts, _MARSHAL_VERSION)).hexdigest()
+        except ValueError as error:  # A size is no integer.
+            raise Nameless from error
+
+    def _declare(self, value: Value | None) -> Any:
+        if value is None:
+            return None
+        type_ = self._types.get(id(value.type))
+        if type_ is None:
+            type_ = self._types[id(value.type)] = self._type(value.type)
+        found: Any = type_
+        if value.base is not None:
+            shifts = [(shift.index, shift.step, shift.limit) for shift in value.shifts]
+            found = type_, self._items((value.base, value.offset, *shifts))
+        self._values[value] = len(self._values)
+        return found
+
+    def _type(self, t: Type) -> int:
+        fields = t.dtype, t.device, t.sizes, t.strides, t.number, t.opaque, t.conj, t.neg
+        found = self._distinct_types.get(fields)
+        if found is None:
+            found = self._distinct_types[fields] = len(self._distinct_types)
+            self._descriptions.append(self._items(fields))
+        return found
+
+    def _items(self, items: Iterable[Any]) -> list[Any]:
+        """Describe arguments. Only a value becomes a tuple of one, so no two kinds are confused."""
+        values = self._values
+        return [
+            x if type(x) in _PLAIN else (values[x],) if type(x) is Value else self._item(x)
+            for x in items
+        ]
+
+    def _item(self, item: Any) -> Any:
+        kind = type(item)
+        if kind is list or kind is tuple or kind is torch.Size:
+            return kind.__name__, self._items(item)
+        if kind in _NAMED:
+            return "named", str(item)
+        if id(item) not in self.positions:
+            self._borrow(item, _described(item))
+        return "borrowed", self.positions[id(item)]
+
+    def _operator(self, op: Any) -> int:
+        if type(op) is Prim:
+            return self._borrow(op, op.name)
+        if isinstance(op, OpOverload):
+            return self._borrow(op, signature_of(op))
+        inner = None
+        if type(op) is Opaque:
+            inner = self.positions.get(id(op.op))
+            inner = self._operator(op.op) if inner is None else inner
+        # No pass looks into any other callable, and the plan calls the borrowed one.
+        named = op if type(op) is FunctionType else type(op)
+        tags = list(map(str, getattr(op, "tags", ())))
+        return self._borrow(op, (named.__module__, named.__qualname__, tags, inner))
+
+    def _line(self, source: Source | None) -> int | None:
+        if source is None:
+            return None
+        if source not in self._lines:
+            self._lines[source] = self._borrow(source, None)
+        self.positions[id(source)] = self._lines[source]
+        return self._lines[source]
+
+    def _borrow(self, thing: Any, description: Any) -> int:
+        position = self.positions[id(thing)] = len(self.borrowed)
+        self.borrowed.append(thing)
+        self._descriptions.append(description)
+        return position
+
+
+def _described(thing: Any) -> Any:
+    if isinstance(thing, torch.Generator | Stream):  # A draw from one stays a call.
+        return type(thing).__name__
+    if type(thing) is not torch.Tensor or Type.of(thing).opaque or thing.is_meta:
+        raise Nameless
+    return repr(Type.of(thing)), hashlib.sha256(bytes_of(thing)).digest()
