@@ -283,6 +283,25 @@ def test_a_returned_generator_holds_no_proxy():
     compare(scenario)
 
 
+def test_recordings_put_a_full_collection_off_only_a_few_times():
+    gc.collect()
+    counts = []
+    for _ in range(12):
+        ostinato.jit(lambda x: x + 1)(torch.ones(3))
+        counts.append(gc.get_count()[2])
+    assert max(counts[:8]) <= 1 and counts[-1] >= 4
+
+
+def test_frozen_objects_stay_frozen():
+    gc.collect()
+    gc.freeze()
+    try:
+        ostinato.jit(lambda x: x + 1)(torch.ones(3))
+        assert gc.get_freeze_count() > 100_000
+    finally:
+        gc.unfreeze()
+
+
 def test_garbage_is_collected_during_a_recording():
     most, alive = [0], weakref.WeakSet()
 

@@ -1,5 +1,6 @@
 """Keeps the recorder's own small objects from costing time or memory out of proportion."""
 
+import collections
 import contextlib
 import ctypes
 import gc
@@ -10,6 +11,13 @@ from typing import Any
 
 _TRIM_EVERY = 32 << 20
 _NEVER = 2**31 - 1
+# The observers keep many objects for each of the call's own, so they would hurry the collector.
+_RARER = 10
+_MOST_POSTPONEMENTS = 8
+# Python 3.12 starts with a few hundred frozen objects. A program's `gc.freeze` takes thousands.
+_FROZEN_AT_START = 1000
+#: By the number of full collections so far, how often the next has been postponed.
+_postponed: collections.Counter[int] = collections.Counter()
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -45,13 +53,34 @@ def without_collections() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
-    """Collect only young objects. A scan of the whole heap can take half a second."""
+    """Collect only the youngest objects. A scan of the whole heap can take half a second."""
     thresholds = gc.get_threshold()
     try:
-        gc.set_threshold(*thresholds[:2], _NEVER)
+        _keep_young(thresholds)
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def _keep_young(thresholds: tuple[int, int, int]) -> None:
+    """Collect only the youngest generation, and about as often as the call alone would."""
+    is_done = thresholds[1] == _NEVER
+    gc.set_threshold(min(thresholds[0] * (1 if is_done else _RARER), _NEVER), _NEVER, _NEVER)
+
+
+def _postpone_full_collection() -> None:
+    """Restart the count that leads to a scan of the whole heap, which a recording would set off.
+
+    Freezing does that, and with the young generations empty it moves nothing. The scan comes once
+    the program has allocated enough itself, or once recordings have put it off a few times.
+    """
+    done = gc.get_stats()[2]["collections"]
+    if _postponed[done] < _MOST_POSTPONEMENTS and gc.get_freeze_count() < _FROZEN_AT_START:
+        _postponed[done] += 1
+        try:
+            gc.freeze()
+        finally:
+            gc.unfreeze()
 
 
 class Collections:
@@ -70,13 +99,14 @@ class Collections:
         """Turn the collector off, once all that exists has moved to the oldest generation."""
         if gc.isenabled() and not self._is_held:
             gc.collect(1)
+            _postpone_full_collection()
             self._is_held = True
             gc.disable()
-            gc.set_threshold(*self._thresholds[:2], _NEVER)
+            _keep_young(self._thresholds)
             gc.callbacks[:] = [self._before, *gc.callbacks, self._after]
 
     def __enter__(self) -> None:
-        """Turn the collector on for the young generations."""
+        """Turn the collector on for the youngest generation."""
         if self._is_held:
             gc.enable()
 
