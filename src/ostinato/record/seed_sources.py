@@ -4,7 +4,6 @@ In a call that seeds, an integer that NumPy draws is a changing number, and so a
 `SeedSequence` makes of one. Any other use of NumPy's generators still refuses the call.
 """
 
-import dis
 import functools
 import itertools
 import sys
@@ -17,7 +16,8 @@ import numpy
 from ostinato.ir import prims
 from ostinato.ir.generator import draw_integer, seed_words
 from ostinato.ir.graph import Stream, Value, leaves, substitute
-from ostinato.record.bytecode.stack import positions_in
+from ostinato.record.bytecode.instructions import Instruction, loads_method
+from ostinato.record.bytecode.stack import reachable_in
 from ostinato.record.scalars import numbers
 from ostinato.record.state import calls, kinds
 from ostinato.record.state.walk import Walk
@@ -121,17 +121,16 @@ def _are_plain(args: Any, kwargs: dict[str, Any]) -> bool:
     return kinds_given <= {int, bool, type(None), numpy.int64, numpy.uint32}
 
 
-def _following(frame: FrameType) -> list[dis.Instruction]:
+def _following(frame: FrameType) -> list[Instruction]:
     """Return the instructions after the call that `frame` is making."""
     return [step for step in _steps(frame) if step.offset > frame.f_lasti]
 
 
-def _steps(frame: FrameType) -> list[dis.Instruction]:
-    steps = (position.instruction for position in positions_in(frame.f_code))
-    return [step for step in steps if step.opname != "EXTENDED_ARG"]
+def _steps(frame: FrameType) -> list[Instruction]:
+    return [step for step in reachable_in(frame.f_code) if step.opname != "EXTENDED_ARG"]
 
 
-def _takes_items(steps: list[dis.Instruction]) -> bool:
+def _takes_items(steps: list[Instruction]) -> bool:
     """Return whether these instructions do with an array only what a tuple does alike."""
     names = [step.opname for step in steps[:2]]
     is_item = names == ["LOAD_CONST", "BINARY_SUBSCR"] and type(steps[0].argval) is int
@@ -141,11 +140,8 @@ def _takes_items(steps: list[dis.Instruction]) -> bool:
 def _only_generates(frame: FrameType) -> bool:
     """Return whether the result of the call that `frame` is making has only that one use."""
 
-    def generates(step: dis.Instruction) -> bool:
-        is_method = (
-            step.opname == "LOAD_ATTR" and sys.version_info >= (3, 12) and (step.arg or 0) & 1
-        )
-        return bool(is_method or step.opname == "LOAD_METHOD") and step.argval == "generate_state"
+    def generates(step: Instruction) -> bool:
+        return loads_method(step) and step.argval == "generate_state"
 
     first, steps = _following(frame)[0], _steps(frame)
     if first.opname != "STORE_FAST" or {"locals", "vars", "_getframe"} & {*frame.f_code.co_names}:

@@ -10,8 +10,9 @@ import numpy
 
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import leaves
+from ostinato.record.bytecode.instructions import variable_count
 from ostinato.record.bytecode.sites import Action, Site, sites_in
-from ostinato.record.bytecode.stack import Slots, positions_in, variable_count
+from ostinato.record.bytecode.stack import Slots, reachable_in
 from ostinato.record.sources import Owner, owner_of
 
 #: How many operands each takes, of which the lowest is the value.
@@ -34,9 +35,9 @@ class StoreSite(Site):
 @functools.lru_cache(maxsize=1 << 12)
 def sites_and_stores_in(code: CodeType) -> Mapping[int, Site]:
     """Return the sites of `code` by their offsets, with one for each assignment."""
-    sites, start = dict(sites_in(code)), None
-    for position in positions_in(code):
-        step, top = position.instruction, variable_count(code) + position.depth
+    sites, start, below = dict(sites_in(code)), None, variable_count(code)
+    for step in reachable_in(code):
+        top = below + step.depth
         start = step.offset if start is None else start  # Tracing stops at the first prefix.
         if count := _OPERANDS.get(step.opname):
             sites.pop(step.offset, None)

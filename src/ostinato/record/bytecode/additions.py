@@ -1,16 +1,17 @@
 """Finds each `+=` whose target outlives the frame, since on a list it only appends."""
 
 import dis
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
 
-from ostinato.record.bytecode.stack import Position, positions_in
+from ostinato.record.bytecode.instructions import ADD_IN_PLACE, Instruction
+from ostinato.record.bytecode.stack import reachable_in
 from ostinato.record.sources import Owner, owner_of
 
 #: The name of the attribute that stands for `+=` in a `Use`. No code can name it.
 ADDS_TO = "+="
+_ADDITION = bytes([dis.opmap["BINARY_OP"], ADD_IN_PLACE])
 
 #: For each kind of target, the instructions that load it and those that store it again.
 _TARGETS = (
@@ -31,32 +32,31 @@ class Addition:
     copies: tuple[int, ...]
 
 
-def is_addition(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_OP" and instruction.argrepr == ADDS_TO
+def is_addition(instruction: Instruction) -> bool:
+    return instruction.opname == "BINARY_OP" and instruction.arg == ADD_IN_PLACE
 
 
-@functools.lru_cache(maxsize=1 << 12)
 def additions_in(code: CodeType) -> Sequence[Addition]:
     """Return the additions to globals, cells, attributes and items.
 
     Torch's code has none, since the recorder does not see its operands.
     """
-    if owner_of(code.co_filename) is Owner.TORCH:
+    if _ADDITION not in code.co_code or owner_of(code.co_filename) is Owner.TORCH:
         return ()
-    steps = [p for p in positions_in(code) if p.instruction.opname != "EXTENDED_ARG"]
-    found = (_addition(steps, at) for at, step in enumerate(steps) if is_addition(step.instruction))
+    steps = [step for step in reachable_in(code) if step.opname != "EXTENDED_ARG"]
+    found = (_addition(steps, at) for at, step in enumerate(steps) if is_addition(step))
     return list(filter(None, found))
 
 
-def _addition(steps: Sequence[Position], at: int) -> Addition | None:
+def _addition(steps: Sequence[Instruction], at: int) -> Addition | None:
     start = at
     while start and steps[start].depth > steps[at].depth - 2:
         start -= 1
-        if steps[start].instruction.opname.startswith(("RETURN", "RAISE", "RERAISE")):
+        if steps[start].opname.startswith(("RETURN", "RAISE", "RERAISE")):
             return None  # The compiler has copied the statement's end into each branch.
     for loading, storing in _TARGETS:
-        loads = [step.instruction for step in steps[start : start + len(loading)]]
-        stores = [step.instruction for step in steps[at + 1 : at + 1 + len(storing)]]
+        loads = steps[start : start + len(loading)]
+        stores = steps[at + 1 : at + 1 + len(storing)]
         is_alike = [each.opname for each in (*loads, *stores)] == [*loading, *storing]
         if is_alike and loads[-1].argval == stores[-1].argval:
             return Addition(loads[-1].offset, tuple(each.offset for each in loads[:-1]))

@@ -9,31 +9,37 @@ those. Only two kinds of step are proved narrower: the first on a parameter, who
 its frame starts, and one inside a library's module (`CodeProfile.loosen_globals`).
 """
 
-import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from ostinato.ir.graph import leaves
 from ostinato.record.bytecode import opcodes
 from ostinato.record.bytecode.additions import ADDS_TO, additions_in
+from ostinato.record.bytecode.instructions import Instruction, instructions_in, loads_method
 from ostinato.record.bytecode.stores import loads_after_stores
 
 
-@dataclass(eq=False, slots=True)
 class Use:
     """The ways in which one object is used, and in turn what is taken from it."""
 
-    attrs: dict[str, "Use"] = field(default_factory=dict)
-    items: dict[Any, "Use"] = field(default_factory=dict)
-    any_item: "Use | None" = None
-    escapes: bool = False
-    #: Whether it is given to `len`.
-    length: bool = False
+    __slots__ = ("any_item", "attrs", "escapes", "items", "length")
+
+    def __init__(
+        self,
+        attrs: dict[str, "Use"] | None = None,
+        items: dict[Any, "Use"] | None = None,
+        escapes: bool = False,
+    ) -> None:
+        self.attrs = {} if attrs is None else attrs
+        self.items = {} if items is None else items
+        self.any_item: Use | None = None
+        self.escapes = escapes
+        #: Whether it is given to `len`.
+        self.length = False
 
     def attr(self, name: str) -> "Use":
         return self.attrs.get(name) or self.attrs.setdefault(name, Use())
@@ -45,22 +51,21 @@ class Use:
         self.any_item = self.any_item or Use()
         return self.any_item
 
-    def steps(self) -> Iterator["Use"]:
-        """Yield the uses of what is taken from the object."""
-        yield from (*self.attrs.values(), *self.items.values())
-        if self.any_item:
-            yield self.any_item
+    def steps(self) -> list["Use"]:
+        """Return the uses of what is taken from the object."""
+        found = [*self.attrs.values(), *self.items.values()]
+        return [*found, self.any_item] if self.any_item else found
 
     def absorb(self, other: "Use") -> bool:
         """Add the uses of `other`. Return whether any was new."""
         grew = other.escapes > self.escapes or other.length > self.length
-        self.escapes |= other.escapes
-        self.length |= other.length
-        for mine, theirs in ((self.attrs, other.attrs), (self.items, other.items)):
-            for key, use in theirs.items():
-                if key not in mine:
-                    mine[key], grew = Use(), True
-                grew |= mine[key].absorb(use)
+        if grew:
+            self.escapes |= other.escapes
+            self.length |= other.length
+        if other.attrs:
+            grew |= _absorb_each(self.attrs, other.attrs)
+        if other.items:
+            grew |= _absorb_each(self.items, other.items)
         if other.any_item:
             grew |= self.any_item is None
             grew |= self.each_item().absorb(other.any_item)
@@ -68,10 +73,19 @@ class Use:
 
     def absorb_every_step(self, other: "Use") -> None:
         """Add each attribute that `other` names, at any depth, as one of this object's own."""
-        if other.attrs:
-            self.absorb(Use(attrs=other.attrs))
+        _absorb_each(self.attrs, other.attrs)
         for step in other.steps():
-            self.absorb_every_step(step)
+            if step.attrs or step.items or step.any_item:
+                self.absorb_every_step(step)
+
+
+def _absorb_each(mine: dict[Any, Use], theirs: dict[Any, Use]) -> bool:
+    grew = False
+    for key, use in theirs.items():
+        if key not in mine:
+            mine[key], grew = Use(), True
+        grew |= mine[key].absorb(use)
+    return grew
 
 
 ESCAPES = Use(escapes=True)
@@ -103,7 +117,18 @@ class Names:
 _COPIES_STATE = {"__reduce_ex__", "__reduce__", "__getstate__"}
 _SEES_VARIABLES = {"super", "locals", "vars", "_getframe", "currentframe"}
 
-Instructions = Sequence[dis.Instruction]
+_NAMING = frozenset().union(
+    *(opcodes.LOADS_GLOBAL, opcodes.LOADS_CELL, opcodes.LOADS_LOCAL, opcodes.LOADS_ATTRIBUTE),
+    *(opcodes.STORES_GLOBAL, opcodes.STORES_CELL, opcodes.STORES_ATTRIBUTE),
+    *(opcodes.FINDS_ATTRIBUTE, opcodes.NAME_OTHERWISE),
+)
+_STORES_LOCAL = frozenset(name for name in opcodes.KNOWN if "STORE_FAST" in name)
+_NAMES_LOCAL = frozenset(name for name in opcodes.KNOWN if "FAST" in name)
+_BARRIER = Instruction("BARRIER")
+# No run is followed further ahead than this.
+_AHEAD = 3
+
+Instructions = Sequence[Instruction]
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -115,17 +140,16 @@ def names_in(code: CodeType) -> Names:
     unknown = Use()  # of locals and the results of expressions
     reloads = loads_after_stores(code)
     at = 0
-    while at < len(instructions):
-        start = instructions[at]
-        op, name = start.opname, start.argval
+    for first, start in enumerate(instructions):
+        if start.opname not in _NAMING or first < at:
+            continue
+        at, op, name = first, start.opname, start.argval
         if op in opcodes.LOADS_GLOBAL:
             path, is_call = _global_path(instructions, at)
             (names.called if is_call else not_called).add(path)
             if path != name:
                 not_called.add(name)
-            if start.offset in reloads:
-                at += 1
-            else:
+            if start.offset not in reloads:
                 at = _follow(instructions, at + 1, names.scope.item(name))
         elif op in opcodes.LOADS_CELL and start.offset not in reloads:
             at = _follow(instructions, at + 1, names.cells.item(name))
@@ -133,18 +157,17 @@ def names_in(code: CodeType) -> Names:
             at = _follow(instructions, at + 1, names.params.item(name))
         elif op in opcodes.LOADS_ATTRIBUTE:
             at = _follow(instructions, at + 1, unknown.attr(name))
-        else:
+        elif op not in opcodes.LOADS_LOCAL:
             _single(instructions, at, names)
-            at += 1
     names.called -= not_called
     if _SEES_VARIABLES.isdisjoint(code.co_names):
         otherwise = [
-            i.argval
+            i
             for i, after in itertools.pairwise(instructions)
-            if "FAST" in i.opname
+            if i.opname in _NAMES_LOCAL
             and (i.opname not in opcodes.LOADS_LOCAL or after.opname == "BINARY_SUBSCR")
         ]
-        names.plain_params = fixed - {*code.co_cellvars, *leaves(otherwise)}
+        names.plain_params = fixed - {*code.co_cellvars, *_variables(otherwise)}
     later = (step for parameter in names.params.steps() for step in parameter.steps())
     for use in (unknown, names.cells, *later):
         names.loose.absorb_every_step(use)
@@ -160,23 +183,25 @@ def _instructions(code: CodeType) -> Instructions:
     found, additions = [], additions_in(code)
     targets = {addition.load for addition in additions}
     copies = {offset for addition in additions for offset in addition.copies}
-    for instruction in opcodes.known_instructions(code):
+    padding = opcodes.PADDING
+    for instruction in instructions_in(code):
         if instruction.is_jump_target:
-            found.append(instruction._replace(opname="BARRIER"))
-        if instruction.opname not in opcodes.PADDING and instruction.offset not in copies:
+            found.append(_BARRIER)
+        if instruction.opname not in padding and instruction.offset not in copies:
             found.append(instruction)
         if instruction.offset in targets:
-            found.append(instruction._replace(opname="LOAD_ATTR", argval=ADDS_TO, argrepr=""))
-    return found
+            found.append(Instruction("LOAD_ATTR", argval=ADDS_TO))
+    return found + [_BARRIER] * _AHEAD
 
 
 def _fixed_parameters(code: CodeType, instructions: Instructions) -> set[str]:
-    fixed = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-    for instruction in instructions:
-        if "STORE_FAST" in instruction.opname:
-            stored = instruction.argval
-            fixed -= set(stored) if isinstance(stored, tuple) else {stored}
-    return fixed
+    stores = [instruction for instruction in instructions if instruction.opname in _STORES_LOCAL]
+    return set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - _variables(stores)
+
+
+def _variables(instructions: Instructions) -> set[str]:
+    named = [each.argval for each in instructions]
+    return {name for each in named for name in (each if type(each) is tuple else (each,))}
 
 
 def _global_path(instructions: Instructions, at: int) -> tuple[str, bool]:
@@ -187,9 +212,8 @@ def _global_path(instructions: Instructions, at: int) -> tuple[str, bool]:
     has_empty_slot = run[0].opname == "LOAD_GLOBAL" and (run[0].arg or 0) & 1
     # From Python 3.13 the empty slot follows the callee, and so can only be that callee's.
     is_callee = has_empty_slot or (after.opname == "PUSH_NULL" and sys.version_info >= (3, 13))
-    is_method = run[-1].opname == "LOAD_METHOD" or "NULL|self" in run[-1].argrepr
-    path = ".".join(step.argval for step in run[:2])
-    return path, len(run) <= 2 and bool(is_callee or is_method)
+    path = f"{run[0].argval}.{run[1].argval}" if run[1:] else run[0].argval
+    return path, len(run) <= 2 and bool(is_callee or loads_method(run[-1]))
 
 
 def _follow(instructions: Instructions, at: int, use: Use) -> int:
@@ -198,23 +222,22 @@ def _follow(instructions: Instructions, at: int, use: Use) -> int:
     if instructions[at - 1].opname in opcodes.LOADS_ATTRIBUTE:
         before = None  # That is what the attribute was taken from.
     while True:
-        ahead = instructions[at : at + 4]
-        ops = [instruction.opname for instruction in ahead] + [""] * 4
-        is_attribute = ops[0] in opcodes.LOADS_ATTRIBUTE
-        if is_attribute and ahead[0].argval == "get" and _is_one_key(ahead[1:], ops[1:]):
-            use.item(ahead[1].argval).escapes = True
-            return at + 2
-        if is_attribute:
-            use, at = use.attr(ahead[0].argval), at + 1
-        elif ops[1] == "BINARY_SUBSCR" and _is_text(ahead[0]):
-            use, at = use.item(ahead[0].argval), at + 2
-        elif ops[1] == "BINARY_SUBSCR" and ops[0] in ("LOAD_CONST", *opcodes.LOADS_LOCAL):
-            use.each_item().escapes |= ops[0] != "LOAD_CONST" and _may_slice(ahead, ops)
+        step, then = instructions[at], instructions[at + 1]
+        op = step.opname
+        if op in opcodes.LOADS_ATTRIBUTE:
+            if step.argval == "get" and _is_one_key(instructions[at + 1 : at + 4]):
+                use.item(then.argval).escapes = True
+                return at + 2
+            use, at = use.attr(step.argval), at + 1
+        elif then.opname == "BINARY_SUBSCR" and _is_text(step):
+            use, at = use.item(step.argval), at + 2
+        elif then.opname == "BINARY_SUBSCR" and (op == "LOAD_CONST" or op in opcodes.LOADS_LOCAL):
+            use.each_item().escapes |= op != "LOAD_CONST" and _may_slice(instructions[at + 2])
             use, at = use.each_item(), at + 2
-        elif ops[0] == "CONTAINS_OP" and before and _is_text(before):
+        elif op == "CONTAINS_OP" and before and _is_text(before):
             use.item(before.argval)
             return at
-        elif ops[0] in ("PRECALL", "CALL") and ahead[0].arg == 1 and _calls_len(before):
+        elif op in ("PRECALL", "CALL") and step.arg == 1 and _calls_len(before):
             use.length = True
             return at
         else:
@@ -222,24 +245,25 @@ def _follow(instructions: Instructions, at: int, use: Use) -> int:
             return at
 
 
-def _is_one_key(ahead: Instructions, ops: list[str]) -> bool:
+def _is_one_key(ahead: Instructions) -> bool:
     """Return whether the arguments here are a constant key, and at most a constant default."""
-    ends = ops[1] in opcodes.CALLS or (ops[1] == "LOAD_CONST" and ops[2] in opcodes.CALLS)
-    return ends and _is_text(ahead[0])
+    key, second, third = ahead
+    end = third if second.opname == "LOAD_CONST" else second
+    return end.opname in opcodes.CALLS and _is_text(key)
 
 
-def _calls_len(instruction: dis.Instruction | None) -> bool:
+def _calls_len(instruction: Instruction | None) -> bool:
     if instruction is None or instruction.opname != "LOAD_GLOBAL":
         return False
     return instruction.argval == "len" and bool((instruction.arg or 0) & 1)
 
 
-def _may_slice(ahead: Instructions, ops: list[str]) -> bool:
+def _may_slice(after: Instruction) -> bool:
     """Return whether a variable index may be a slice, which gives a new list and not an item."""
-    return not (ops[2] in opcodes.LOADS_ATTRIBUTE and ahead[2].argval in ("append", ADDS_TO))
+    return not (after.opname in opcodes.LOADS_ATTRIBUTE and after.argval in ("append", ADDS_TO))
 
 
-def _is_text(instruction: dis.Instruction) -> bool:
+def _is_text(instruction: Instruction) -> bool:
     return instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
 
 

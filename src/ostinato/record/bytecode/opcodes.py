@@ -4,11 +4,6 @@ Code with any other instruction is refused, so a new release of Python costs spe
 opcodes have been read and sorted into these groups.
 """
 
-import dis
-from types import CodeType
-
-from ostinato.diagnostics import Source, Unsupported
-
 
 def _group(names: str) -> frozenset[str]:
     return frozenset(names.split())
@@ -23,7 +18,7 @@ LOADS_LOCAL = _group("LOAD_FAST LOAD_FAST_CHECK")
 LOADS_ATTRIBUTE = _group("LOAD_ATTR LOAD_METHOD")
 STORES_ATTRIBUTE = _group("STORE_ATTR DELETE_ATTR")
 FINDS_ATTRIBUTE = _group("LOAD_SUPER_ATTR IMPORT_FROM")
-_NAME_OTHERWISE = _group("IMPORT_NAME MATCH_CLASS")
+NAME_OTHERWISE = _group("IMPORT_NAME MATCH_CLASS")
 
 PADDING = _group("EXTENDED_ARG NOP CACHE")
 CALLS = _group("PRECALL CALL CALL_KW CALL_FUNCTION_EX")
@@ -61,24 +56,8 @@ _THROUGH_SPECIAL_METHODS = _group(
     CALL_INTRINSIC_1 CALL_INTRINSIC_2
     """
 )
-_KNOWN = frozenset().union(
+KNOWN = frozenset().union(
     *(LOADS_GLOBAL, STORES_GLOBAL, LOADS_CELL, STORES_CELL, LOADS_LOCAL, LOADS_ATTRIBUTE),
-    *(STORES_ATTRIBUTE, FINDS_ATTRIBUTE, _NAME_OTHERWISE, PADDING, CALLS, ENDS_A_BLOCK),
+    *(STORES_ATTRIBUTE, FINDS_ATTRIBUTE, NAME_OTHERWISE, PADDING, CALLS, ENDS_A_BLOCK),
     *(_LOCAL, _THROUGH_SPECIAL_METHODS),
 )
-_IMPURE_INTRINSICS = _group("INTRINSIC_PRINT INTRINSIC_IMPORT_STAR")
-
-
-def known_instructions(code: CodeType) -> list[dis.Instruction]:
-    """Return the instructions of `code`. Raise `Unsupported` if one is not on the list."""
-    found = list(dis.get_instructions(code))
-    for instruction in found:
-        name = instruction.opname
-        is_impure = "INTRINSIC" in name and instruction.argrepr in _IMPURE_INTRINSICS
-        if name not in _KNOWN or is_impure:
-            line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
-            raise Unsupported(
-                f"it runs the instruction {name}, whose effects the recorder does not know",
-                Source(code.co_filename, line),
-            )
-    return found

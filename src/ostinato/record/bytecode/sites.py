@@ -13,7 +13,8 @@ from typing import Any
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode import messages
 from ostinato.record.bytecode.additions import is_addition
-from ostinato.record.bytecode.stack import positions_in, variable_count
+from ostinato.record.bytecode.instructions import JUMPS, instructions_in, variable_count
+from ostinato.record.bytecode.stack import reachable_in
 
 
 class Action(enum.Enum):
@@ -78,16 +79,16 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
     """Return the sites of `code` by their offsets. Only a survey needs arithmetic and branches."""
     sites: dict[int, Site] = {}
     fixed = _FIXED | _COMPUTING if with_arithmetic else _FIXED
-    prefixes, below = [], variable_count(code)
-    positions = positions_in(code)
-    found = list(messages.fields_in(positions))
+    steps, below = reachable_in(code), variable_count(code)
+    found = list(messages.fields_in(steps))
     fields, variables = {at: slots for at, slots, _ in found}, {name for *_, name in found}
-    for at, position in enumerate(positions):
-        step = position.instruction
-        name, arg, top = step.opname, step.arg or 0, below + position.depth
-        prefixes.append(step.offset)  # A long argument's first byte is where tracing stops.
-        if name == "EXTENDED_ARG":
+    wanted = {*fixed, _CALL, "CALL_KW", "CALL_FUNCTION_EX", "RETURN_VALUE", "BINARY_OP"}
+    may_be_any = found or "f_back" in code.co_names or "f_locals" in _texts_in(code)
+    for at, step in enumerate(steps):
+        name = step.opname
+        if not (name in wanted or may_be_any) or name == "EXTENDED_ARG":
             continue
+        arg, top = step.arg or 0, below + step.depth
         site = None
         if name in (_CALL, "CALL_KW"):
             site = Site(Action.CALL, top - (name == "CALL_KW") - arg - 2, arg + 2)
@@ -100,7 +101,7 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
         elif with_arithmetic and name == "COMPARE_OP" and arg & _TO_BOOL:
             site = Site(Action.TEST, top - 2, 2)
         elif is_addition(step) and not with_arithmetic:
-            later = (each.instruction.opname for each in positions[at + 1 : at + 8])
+            later = (each.opname for each in steps[at + 1 : at + 8])
             store = next((each for each in later if each.startswith("STORE")), "")
             count = 3 if store == "STORE_ATTR" else 2
             site = None if "FAST" in store else Site(Action.ADD, top - count, count)
@@ -114,9 +115,16 @@ def sites_in(code: CodeType, with_arithmetic: bool = False) -> Mapping[int, Site
         elif type(step.argval) is str and step.argval == "f_locals":
             site = Site(Action.VARIABLES, 0, 0)
         if site:
-            sites |= dict.fromkeys(prefixes, site)
-        prefixes = []
+            sites[step.offset] = site
+            # A long argument's first byte is where tracing stops.
+            while at and steps[at := at - 1].opname == "EXTENDED_ARG":
+                sites[steps[at].offset] = site
     return sites
+
+
+def _texts_in(code: CodeType) -> list[str]:
+    texts = [constant for constant in code.co_consts if type(constant) is str]
+    return [*texts, *code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars]
 
 
 @functools.lru_cache(maxsize=1 << 8)
@@ -124,11 +132,11 @@ def is_assertion(code: CodeType, offset: int) -> bool:
     """Return whether the test at `offset` leads straight to a `raise`, one way or the other."""
     ends = [
         step
-        for step in dis.get_instructions(code)
-        if step.opcode in dis.hasjrel or step.opname.startswith(("RETURN", "RAISE", "RERAISE"))
+        for step in instructions_in(code)
+        if step.opcode in JUMPS or step.opname.startswith(("RETURN", "RAISE", "RERAISE"))
     ]
     jump = next(step for step in ends if step.offset >= offset)
-    ways = (jump.offset + 1, jump.argval) if jump.opcode in dis.hasjrel else ()
+    ways = (jump.offset + 1, jump.argval) if jump.opcode in JUMPS else ()
     return any(next(s for s in ends if s.offset >= way).opname == "RAISE_VARARGS" for way in ways)
 
 

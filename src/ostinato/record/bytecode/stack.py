@@ -8,14 +8,21 @@ import ctypes
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode import opcodes
+from ostinato.record.bytecode.instructions import (
+    JUMPS,
+    Instruction,
+    handlers_in,
+    instructions_in,
+    variable_count,
+)
 
 #: What an empty slot reads as. A call has one beside its callee, unless that is a method.
 NULL: Any = object()
@@ -25,52 +32,44 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _RECORD = object.__basicsize__ + _WORD
 _MOST_HEADER_WORDS = 16
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 _word_at = ctypes.c_size_t.from_address
 _object_at = ctypes.py_object.from_address
 
 
-@dataclass(frozen=True, slots=True)
-class Position:
-    """An instruction that can run, and how many values the stack holds before it."""
-
-    instruction: dis.Instruction
-    depth: int
-
-
-@functools.lru_cache(maxsize=1 << 12)
-def positions_in(code: CodeType) -> Sequence[Position]:
-    """Return the reachable instructions of `code` in order, with depths as its compiler found."""
-    instructions = opcodes.known_instructions(code)
+@functools.lru_cache(maxsize=32)
+def reachable_in(code: CodeType) -> Sequence[Instruction]:
+    """Return the instructions of `code` that can run, with their depths as its compiler found."""
+    instructions = instructions_in(code)
     index = {instruction.offset: at for at, instruction in enumerate(instructions)}
     # Before Python 3.13, the value that first resumes a generator is pushed by no instruction.
     is_resumed = bool(code.co_flags & _RESUMABLE) and sys.version_info < (3, 13)
-    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    pending = [(index[h.target], h.depth + h.lasti + 1) for h in handlers] + [(0, int(is_resumed))]
-    depths: dict[int, int] = {}
+    pending = [(index[h.target], h.depth + h.lasti + 1) for h in handlers_in(code)]
+    pending.append((0, int(is_resumed)))
+    count, most, ends, effect = (
+        len(index),
+        code.co_stacksize,
+        opcodes.ENDS_A_BLOCK,
+        dis.stack_effect,
+    )
+    is_reached = [False] * count
     while pending:
-        at, depth = pending.pop()
-        while at < len(instructions) and at not in depths:
-            step = instructions[at]
-            if not 0 <= depth <= code.co_stacksize:
-                raise Unsupported(f"the stack of {code.co_qualname} is not as its bytecode says")
-            depths[at] = depth
-            if step.opcode in _JUMPS:
-                pending.append((index[step.argval], depth + _effect(step, jump=True)))
-            if step.opname in opcodes.ENDS_A_BLOCK:
+        first, depth = pending.pop()
+        for at in range(first, count):
+            if is_reached[at]:
                 break
-            at, depth = at + 1, depth + _effect(step, jump=False)
-    return [Position(instructions[at], depths[at]) for at in sorted(depths)]
-
-
-def _effect(instruction: dis.Instruction, jump: bool) -> int:
-    return dis.stack_effect(instruction.opcode, instruction.arg, jump=jump)
-
-
-def variable_count(code: CodeType) -> int:
-    """Return how many slots of a frame lie below its stack."""
-    return len({*code.co_varnames, *code.co_cellvars}) + len(code.co_freevars)
+            if not 0 <= depth <= most:
+                raise Unsupported(f"the stack of {code.co_qualname} is not as its bytecode says")
+            step = instructions[at]
+            step.depth, is_reached[at] = depth, True
+            if step.opcode in JUMPS:
+                pending.append(
+                    (index[step.argval], depth + effect(step.opcode, step.arg, jump=True))
+                )
+            if step.opname in ends:
+                break
+            depth += effect(step.opcode, step.arg, jump=False)
+    return list(itertools.compress(instructions, is_reached))
 
 
 class Slots:
@@ -103,8 +102,8 @@ class Slots:
 def waiting_in(frame: FrameType) -> Slots:
     """Return the slots beneath the operands of the instruction that `frame` is running."""
     code = frame.f_code
-    *_, now = (p for p in positions_in(code) if p.instruction.offset <= frame.f_lasti)
-    left = now.depth + min(_effect(now.instruction, jump=False), 0) - 1
+    *_, now = (step for step in reachable_in(code) if step.offset <= frame.f_lasti)
+    left = now.depth + min(dis.stack_effect(now.opcode, now.arg, jump=False), 0) - 1
     return Slots(frame, variable_count(code), max(left, 0))
 
 

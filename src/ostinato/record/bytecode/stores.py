@@ -4,9 +4,9 @@ import dis
 from types import CodeType
 
 from ostinato.record.bytecode import opcodes
+from ostinato.record.bytecode.instructions import JUMPS, handlers_in, instructions_in
 
 _STORE_OF = {"LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_DEREF": "STORE_DEREF"}
-_JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 
 _Stored = frozenset[tuple[str, str]]
 
@@ -16,11 +16,12 @@ def loads_after_stores(code: CodeType) -> frozenset[int]:
 
     What such a load gives has been stored during the call, and so has escaped.
     """
-    if not any(dis.opmap[store] in code.co_code[::2] for store in _STORE_OF.values()):
+    present = code.co_code[::2]
+    if not any(dis.opmap[a] in present and dis.opmap[b] in present for a, b in _STORE_OF.items()):
         return frozenset()
-    steps = opcodes.known_instructions(code)
+    steps = instructions_in(code)
     index = {step.offset: at for at, step in enumerate(steps)}
-    handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handlers = handlers_in(code)
     before: dict[int, _Stored] = {}
     pending: list[tuple[int, _Stored]] = [(0, frozenset())]
     while pending:
@@ -34,7 +35,7 @@ def loads_after_stores(code: CodeType) -> frozenset[int]:
             stored |= {(step.opname, step.argval)}
         elif step.opname == "DELETE_GLOBAL":  # The name then stands for a built-in.
             stored -= {("STORE_GLOBAL", step.argval)}
-        if step.opcode in _JUMPS:
+        if step.opcode in JUMPS:
             pending.append((index[step.argval], stored))
         if step.opname not in opcodes.ENDS_A_BLOCK:
             pending.append((at + 1, stored))

@@ -18,8 +18,9 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Value
 from ostinato.patches import Assigned
 from ostinato.record.builtin_patches import ON_NUMBERS
+from ostinato.record.bytecode.instructions import variable_count
 from ostinato.record.bytecode.sites import Action, Site
-from ostinato.record.bytecode.stack import Slots, positions_in, variable_count
+from ostinato.record.bytecode.stack import Slots, reachable_in
 from ostinato.record.scalars import numbers
 from ostinato.record.tape import Tape
 
@@ -101,8 +102,8 @@ def returns_in(code: types.CodeType) -> Mapping[int, Site]:
     """Return the sites at which `code` returns, if it branches and might only compute."""
     if code.co_name.startswith("__"):  # C takes the result of a special method.
         return {}
-    positions = positions_in(code)
-    names = {position.instruction.opname for position in positions}
+    steps = reachable_in(code)
+    names = {step.opname for step in steps}
     is_plain = all(
         (name.startswith(_INSTRUCTIONS) or name == "CALL") and "BACKWARD" not in name
         for name in names
@@ -112,9 +113,9 @@ def returns_in(code: types.CodeType) -> Mapping[int, Site]:
     if any(name.startswith("_") and not name.isupper() for name in code.co_names):
         return {}  # Such attributes lead out of numbers and `math`.
     return {
-        each.instruction.offset: Site(Action.RETURN, variable_count(code) + each.depth - 1, 1)
-        for each in positions
-        if each.instruction.opname == "RETURN_VALUE"
+        each.offset: Site(Action.RETURN, variable_count(code) + each.depth - 1, 1)
+        for each in steps
+        if each.opname == "RETURN_VALUE"
     }
 
 
@@ -123,8 +124,7 @@ def _copy_of(frame: types.FrameType) -> Any:
     code, variables = frame.f_code, dict(frame.f_locals)
     if not all(map(_is_pure, variables.values())) or not variables.keys() >= {*code.co_freevars}:
         return None
-    steps = (position.instruction for position in positions_in(code))
-    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    names = {step.argval for step in reachable_in(code) if step.opname == "LOAD_GLOBAL"}
     scope = {name: frame.f_globals.get(name, frame.f_builtins.get(name)) for name in names}
     given = [*variables.values(), *scope.values()]
     if not (all(map(_is_pure, given)) and any(map(numbers.value_of, given))):
