@@ -17,6 +17,9 @@ import ostinato
 from ostinato import Graph, passes
 from ostinato.cpu import cache as disk
 from ostinato.ir.prims import Exit
+from ostinato.ir.specialise import Sizes
+from ostinato.replay.compiler import compile_graph
+from ostinato.replay.lowering import Symbols
 from ostinato.runtime.plans import cache, compile_for_cpu, storage
 from ostinato.runtime.plans.keys import GraphKey
 
@@ -245,3 +248,44 @@ def test_a_plan_with_every_sort_of_step_reads_back():
     (entry,) = fast._cache.entries
     plan, key = entry.executables[0].plan, GraphKey(entry.recording.graph)
     assert str(storage.load(storage.dump(plan, key.positions), key.borrowed)) == str(plan)
+
+
+def test_symbolic_sizes_are_found_from_other_first_sizes(restart, optimised):
+    for seed, lengths in enumerate([(5, 9, 7, 12, 20, 6, 33), (21, 4, 11, 8, 30, 3, 17)]):
+        restart()
+        optimised.clear()
+        torch.manual_seed(seed)
+        layer = nn.Linear(4, 4)
+
+        def attend(x, layer=layer):
+            y = layer(x)
+            return (y @ y.T / x.shape[0] ** 0.5).softmax(1)[: x.shape[0] // 2].mean(0)
+
+        fast = ostinato.jit(attend)
+        for length in lengths:
+            x = torch.randn(length + 1, 4)
+            found, expected = fast(x), attend(x)
+            assert_close(found, expected)
+            assert_close(*(torch.autograd.grad(y[0], layer.weight) for y in (found, expected)))
+        assert fast.stats.replays >= 3 and counts(fast) == (1 - seed, seed)
+    assert not optimised
+
+
+def test_a_symbolic_plan_serves_only_its_own_range(restart):
+    graph = Graph.parse(
+        "graph(%0: f32[s0]):\n"
+        "  %1: f32[s0] = aten.clone.default(%0)\n"
+        "  %2: f32[4] in %1 = aten.slice.Tensor(%1, 0, 0, 4)\n"
+        "  %3: f32[4] in %1 = aten.neg_.default(%2) writes %2\n"
+        "  %4: f32[2] in %1 + (s0 - 2) = aten.slice.Tensor(%1, 0, -2)\n"
+        "  %5: f32[2] = aten.mul.Tensor(%4, 2)\n"
+        "  return %5"
+    )
+    found = []
+    for size in (5, 9, 5, 12):
+        restart()
+        sizes, x = Sizes({"s0": size}), torch.arange(float(size))
+        program = compile_graph(graph, Symbols(sizes, ()))
+        assert_close(program(x, sizes)[0], torch.cat([-x[:4], x[4:]])[-2:] * 2)
+        found.append(program.was_cached)
+    assert found == [False, False, True, True]

@@ -19,6 +19,7 @@ from ostinato.passes import optimise
 from ostinato.passes.opaque import Opaque
 from ostinato.plan import Plan, make_plan
 from ostinato.plan.steps import Call, Input, Loop, Step
+from ostinato.runtime.plans.cache import planned
 
 
 def plan_part(part: Part) -> Plan:
@@ -31,12 +32,16 @@ def plan_part(part: Part) -> Plan:
     """
     graph = moved(part.graph, CPU)
     nodes = [replace(node, op=Opaque(node.op)) if node.draws else node for node in graph.nodes]
-    graph = optimise(replace(graph, nodes=tuple(nodes)))
-    plan = make_plan(replace(graph, nodes=tuple(map(_left_to_aten, graph.nodes))))
+    plan, _ = planned(replace(graph, nodes=tuple(nodes)), _plan_as_on_the_cpu)
     ordered = any(isinstance(step, Loop) and step.kernel.ordered for step in plan.steps)
     if ordered and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("it scatters, which its GPU kernels do in no fixed order")
     return plan
+
+
+def _plan_as_on_the_cpu(graph: Graph) -> Plan:
+    graph = optimise(graph)
+    return make_plan(replace(graph, nodes=tuple(map(_left_to_aten, graph.nodes))))
 
 
 def _left_to_aten(node: Node) -> Node:

@@ -77,7 +77,7 @@ class Domain:
 
     def variable(self, function: Callable[..., int], *operands: IntLike) -> "Polynomial":
         """Return the variable that stands for `function(*operands)`, adding it if it is new."""
-        key = function, *(id(x) if type(x) is Polynomial else (x,) for x in operands)
+        key = _identity(function, *operands)
         if key not in self._derived:
             values = list(map(function, *map(self.values, operands)))
             for sample, value in zip(self._samples, values):
@@ -103,15 +103,43 @@ class Domain:
         numbers[place : place + 1] = [size]
         return table, place
 
+    @property
+    def definitions(self) -> list[Any]:
+        """The function and the operands of each variable that is no symbol, in order."""
+        return [each.definition for each in self._derived.values()]
+
     def at(self, bindings: Mapping[str, int]) -> "Point":
-        return Point(self, bindings, [each.definition for each in self._derived.values()])
+        return Point(self, bindings, self.definitions)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the samples first, since each polynomial is evaluated at them as it is made."""
+        variables = list(zip(self._derived.values(), self.definitions))
+        state = variables, list(self.assumptions.values()), self.tables, self.numbers
+        return domain_of, (self.names, self._samples), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        variables, assumptions, self.tables, self.numbers = state
+        for variable, definition in variables:
+            variable.definition = definition
+            self._derived[_identity(*definition)] = variable
+        self.require(*assumptions)
+
+
+def domain_of(names: list[str], samples: list[list[int]]) -> Domain:
+    """Return a domain whose `samples` have the value of every variable."""
+    domain = Domain([dict.fromkeys(names, 0)])
+    domain._samples = samples
+    return domain
+
+
+def _identity(function: Callable[..., int], *operands: IntLike) -> tuple[Any, ...]:
+    return function, *(id(x) if type(x) is Polynomial else (x,) for x in operands)
 
 
 class Point:
     """A domain at given sizes. Calling it evaluates a `Polynomial`, a `Derived` or a constant."""
 
     def __init__(self, domain: Domain, bindings: Mapping[str, int], derived: Iterable[Any]) -> None:
-        self.bindings = bindings
         self._domain = domain
         self._variables = [bindings[name] for name in domain.names]
         for function, *operands in derived:
@@ -120,7 +148,7 @@ class Point:
     def __call__(self, size: Any) -> Any:
         if type(size) is Polynomial:
             return _value(size.terms, self._variables)
-        return size.compute(self) if type(size) is Derived else size
+        return float(size.function(*map(self, size.operands))) if type(size) is Derived else size
 
     @property
     def is_inside(self) -> bool:
@@ -138,7 +166,7 @@ def _value(terms: Terms, variables: Sequence[int]) -> int:
     return total
 
 
-def _floor(a: int, b: int) -> int:
+def floor_or_zero(a: int, b: int) -> int:
     return a // b if b else 0
 
 
@@ -154,8 +182,7 @@ def _inexact(function: Callable[[Any, Any], Any], reflected: bool = False) -> An
     def method(self: Any, other: Any) -> Any:
         if type(other) not in (int, float, Polynomial, Derived):
             return NotImplemented
-        a, b = (other, self) if reflected else (self, other)
-        return Derived(self.domain, lambda point: float(function(point(a), point(b))))
+        return Derived(self.domain, function, (other, self) if reflected else (self, other))
 
     return method
 
@@ -163,10 +190,10 @@ def _inexact(function: Callable[[Any, Any], Any], reflected: bool = False) -> An
 class Derived:
     """A float that is computed from sizes. It equals nothing else, and cannot be ordered."""
 
-    __slots__ = ("compute", "domain")
+    __slots__ = ("domain", "function", "operands")
 
-    def __init__(self, domain: Domain, compute: Callable[[Point], float]) -> None:
-        self.domain, self.compute = domain, compute
+    def __init__(self, domain: Domain, function: Callable[..., Any], operands: Any) -> None:
+        self.domain, self.function, self.operands = domain, function, operands
 
     __add__, __radd__ = _inexact(operator.add), _inexact(operator.add, True)
     __sub__, __rsub__ = _inexact(operator.sub), _inexact(operator.sub, True)
@@ -307,9 +334,9 @@ def _quotient(domain: Domain, top: IntLike, bottom: IntLike) -> IntLike:
     if type(rest) is int and (type(bottom) is int or rest == 0):
         return whole + (rest and rest // bottom)
     domain.require(bottom - 1)
-    floors = set(map(_floor, domain.values(rest)[:-1], domain.values(bottom)))
+    floors = set(map(floor_or_zero, domain.values(rest)[:-1], domain.values(bottom)))
     if len(floors) > 1 or type(bottom) is int:
-        return whole + domain.variable(_floor, rest, bottom)
+        return whole + domain.variable(floor_or_zero, rest, bottom)
     (floor,) = floors
     domain.require(rest - floor * bottom, (floor + 1) * bottom - 1 - rest)
     return whole + floor

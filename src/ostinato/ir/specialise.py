@@ -165,7 +165,7 @@ def map_sizes(data: T, change: Callable[[Any], Any]) -> T:
     return _SizeMapper(change).of(data)
 
 
-class _Shape(tuple[Any, ...]):
+class Shape(tuple[Any, ...]):
     """Replaces a `torch.Size` while it holds expressions, which a `torch.Size` cannot."""
 
     __slots__ = ()
@@ -188,9 +188,9 @@ class _SizeMapper:
             return map_type(thing, self.change)
         if kind is dict:
             return {self.of(key): self.of(item) for key, item in thing.items()}
-        if kind is torch.Size or kind is _Shape:
+        if kind is torch.Size or kind is Shape:
             sizes = [self.change(size) for size in thing]
-            return torch.Size(sizes) if all(type(size) is int for size in sizes) else _Shape(sizes)
+            return torch.Size(sizes) if all(type(size) is int for size in sizes) else Shape(sizes)
         if kind in _RECORDS:  # Most compare by identity, so each is made once.
             if id(thing) not in self.made:
                 self.made[id(thing)] = thing, self.record(thing)

@@ -42,7 +42,9 @@ def to_polynomials(graph: T, domain: Domain) -> T:
             raise Unknown
         if kind_of(thing) is int:
             return polynomial(thing)
-        return Derived(domain, lambda point: value_at(thing, point.bindings))
+        names = sorted(symbols_of(thing))
+        function = functools.partial(_value, thing, names)
+        return Derived(domain, function, tuple(map(domain.symbol, names)))
 
     return map_sizes(graph, convert)
 
@@ -50,6 +52,10 @@ def to_polynomials(graph: T, domain: Domain) -> T:
 def _or_zero(expr: Any, names: Sequence[str], *sizes: int) -> int:
     """Return the value of `expr`, or 0 where it has none, since the graph cannot run there."""
     try:
-        return value_at(expr, dict(zip(names, sizes)))
+        return _value(expr, names, *sizes)
     except Unfit:
         return 0
+
+
+def _value(expr: Any, names: Sequence[str], *sizes: int) -> Any:
+    return value_at(expr, dict(zip(names, sizes)))

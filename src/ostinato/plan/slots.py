@@ -41,11 +41,11 @@ def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSl
     for slot in slots:
         size: Any = ALIGNMENT
         for other in slot.sizes.values():
-            size = domain.variable(_room_for, size, other)
+            size = domain.variable(room_for, size, other)
         slices.update((key, ArenaSlice(end, size)) for key in slot.keys)
         end = domain.variable(operator.add, end, size)
     return slices, end
 
 
-def _room_for(room: int, size: int) -> int:
+def room_for(room: int, size: int) -> int:
     return max(room, aligned(size))

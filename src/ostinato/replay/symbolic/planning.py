@@ -1,6 +1,7 @@
 """Takes a graph with symbolic sizes through the passes and the planner, in polynomials."""
 
 import functools
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,7 @@ from ostinato.passes.opaque import Opaque
 from ostinato.plan import make_plan, products, slots
 from ostinato.plan.steps import Call, Claim, Plan
 from ostinato.runtime.draws import with_exact_draws
+from ostinato.runtime.plans.cache import Lookup
 from ostinato.runtime.plans.symbolic import SymbolicPlan
 
 _SAMPLES, _TRIES = 5, 60
@@ -29,6 +31,8 @@ _SAMPLES, _TRIES = 5, 60
 _TYPICAL = 64
 # How many numbers that depend on sizes the kernels may compute with.
 _NUMBERS = 512
+# How many plans of one graph the cache keeps, each for its own range of sizes.
+_CACHED_RANGES = 16
 
 
 def compile_for_range(
@@ -40,18 +44,39 @@ def compile_for_range(
     """Compile for these sizes and most others. Raises `Unknown` if a pass needs a size."""
     domain = Domain(list(_samples(assumptions, bindings)))
     try:
-        return _compiled(build(to_polynomials(source, domain)), domain, bindings)
+        return _found_or_compiled(build(to_polynomials(source, domain)), domain, bindings)
     finally:
         domain.thread = None
 
 
-def _compiled(graph: Graph, domain: Domain, bindings: Bindings) -> SymbolicPlan:
+def _found_or_compiled(graph: Graph, domain: Domain, bindings: Bindings) -> SymbolicPlan:
+    """Use a cached plan if these sizes lie inside its domain, whichever sizes it was made at."""
     domain.require(*(domain.symbol(name) - 2 for name in domain.names))
     results = [result for node in graph.nodes for result in node.results if result]
     domain.require(*(size - 1 for value in (*graph.inputs, *results) for size in value.type.sizes))
     if cuda.holds_cuda(graph) or not domain.at(bindings).is_inside:
         raise Unknown
+    lookup = Lookup(graph, __name__, domain)
+    for place in range(_CACHED_RANGES):
+        if not (found := lookup.find(place)):
+            break
+        if found[0].at(bindings).is_inside:
+            return _loaded(*found)
+    compiled = _compiled(graph, domain)
+    lookup.store((domain, compiled.tables, compiled.plan), place)
+    return compiled
 
+
+def _loaded(domain: Domain, tables: Sequence[torch.dtype], plan: Plan) -> SymbolicPlan:
+    try:
+        loaded = SymbolicPlan(plan, domain, tables)
+    finally:
+        domain.thread = None
+    loaded.was_cached = True
+    return loaded
+
+
+def _compiled(graph: Graph, domain: Domain) -> SymbolicPlan:
     for dtype in (torch.int64, torch.float64):
         domain.tables[dtype] = Value(Type.contiguous(dtype, (_NUMBERS,)))
         domain.numbers[dtype] = []
@@ -82,7 +107,8 @@ def _samples(assumptions: Sequence[Assumption], bindings: Bindings) -> Iterator[
                     sample = tried
                     break
         yield sample
-    yield {name: max(size, _TYPICAL) for name, size in bindings.items()}
+    # As powers of two, they are the same for a process that meets other sizes first.
+    yield {name: 2 ** round(math.log2(max(size, _TYPICAL))) for name, size in bindings.items()}
 
 
 def _plan(graph: Graph, domain: Domain, allows: Callable[[Any], bool]) -> Plan:

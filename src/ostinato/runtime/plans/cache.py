@@ -5,6 +5,7 @@ are kept by keys of their own, in `cpu.linker`.
 """
 
 import collections
+import contextlib
 import functools
 import logging
 import zlib
@@ -19,6 +20,7 @@ from ostinato.cpu import cache as disk
 from ostinato.cpu import target
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.graph import Graph
+from ostinato.ir.polynomial import Domain
 from ostinato.locks import new_lock
 from ostinato.plan.steps import Plan
 from ostinato.runtime.draws import has_exact_draws
@@ -33,21 +35,54 @@ _lock = new_lock()
 _kept: collections.OrderedDict[str, bytes] = collections.OrderedDict()
 
 
-def planned(graph: Graph, make: Callable[[Graph], Plan]) -> tuple[Plan, bool]:
-    """Return `make(graph)`, and whether it was found in the cache.
+class Lookup:
+    """The cache's places for the plans that some `method` makes of one graph.
 
-    `make` is a function of this package, which reads nothing but the graph and `_settings`.
+    The method reads nothing but the graph, its `domain` and `_settings`. What it stores is a plan,
+    or a tuple with a plan at its end. A graph that cannot be named has no places.
     """
-    try:
-        key = GraphKey(graph)
-    except Nameless:
-        return make(graph), False
-    name = f"plan {key.digest} by {make.__module__}.{make.__qualname__} with {_settings()}"
-    plan = _find(name, key)
-    if type(plan) is Plan and has_exact_draws(plan):
-        return plan, True
-    plan = make(graph)
-    _store(name, key, plan)
+
+    def __init__(self, graph: Graph, method: str, domain: Domain | None = None) -> None:
+        self._key: GraphKey | None = None
+        with contextlib.suppress(Nameless):
+            self._key = GraphKey(graph, domain)
+            self._name = f"plan {self._key.digest} by {method} with {_settings()}"
+
+    def find(self, place: int = 0) -> Any:
+        """Return what was stored, with the graph's own objects in it, or None."""
+        if self._key is None:
+            return None
+        name = f"{self._name} at {place}"
+        stored = _kept.get(name) or disk.read(name)
+        if stored is None:
+            return None
+        try:
+            found = storage.load(zlib.decompress(stored), self._key.borrowed)
+            is_usable = has_exact_draws(found[-1] if type(found) is tuple else found)
+        except Exception as error:
+            reraise_interrupt(error)
+            _log.debug("a cached plan cannot be read", exc_info=True)
+            return None
+        _keep(name, stored)
+        return found if is_usable else None
+
+    def store(self, made: Plan | tuple[Any, ...], place: int = 0) -> None:
+        if self._key is None:
+            return
+        try:
+            stored = zlib.compress(storage.dump(made, self._key.positions), 1)
+        except (Nameless, RecursionError):
+            return
+        _keep(name := f"{self._name} at {place}", stored)
+        disk.write(name, stored)
+
+
+def planned(graph: Graph, make: Callable[[Graph], Plan]) -> tuple[Plan, bool]:
+    """Return `make(graph)` for a graph of fixed sizes, and whether it was found in the cache."""
+    lookup = Lookup(graph, f"{make.__module__}.{make.__qualname__}")
+    if found := lookup.find():
+        return found, True
+    lookup.store(plan := make(graph))
     return plan, False
 
 
@@ -61,29 +96,6 @@ def _settings() -> tuple[Any, ...]:
 def _torch_build() -> tuple[Any, ...]:
     """Return what decides the bits of the constants that torch folds for the passes."""
     return torch.version.git_version, torch.backends.cpu.get_cpu_capability()
-
-
-def _find(name: str, key: GraphKey) -> Any:
-    stored = _kept.get(name) or disk.read(name)
-    if stored is None:
-        return None
-    try:
-        found = storage.load(zlib.decompress(stored), key.borrowed)
-    except Exception as error:
-        reraise_interrupt(error)
-        _log.debug("a cached plan cannot be read", exc_info=True)
-        return None
-    _keep(name, stored)
-    return found
-
-
-def _store(name: str, key: GraphKey, plan: Any) -> None:
-    try:
-        stored = zlib.compress(storage.dump(plan, key.positions), 1)
-    except (Nameless, RecursionError):
-        return
-    _keep(name, stored)
-    disk.write(name, stored)
 
 
 def _keep(name: str, stored: bytes) -> None:

@@ -1,5 +1,6 @@
 """Describes a graph by a digest that is the same in every process, for the cache of plans."""
 
+import functools
 import hashlib
 import marshal
 from collections.abc import Iterable
@@ -12,8 +13,11 @@ from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import signature_of
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import Graph, Stream, Type, Value
+from ostinato.ir.polynomial import Derived, Domain, Polynomial, typical
 from ostinato.ir.prims import Prim
 from ostinato.ir.printer import bytes_of
+from ostinato.ir.sizes import show
+from ostinato.ir.specialise import Shape
 from ostinato.passes.opaque import Opaque
 
 _PLAIN = frozenset({int, float, bool, complex, str, bytes, type(None)})
@@ -32,9 +36,12 @@ class GraphKey:
     `borrowed` are the graph's operators, source lines, tensors and generators, in the order in
     which they occur. A stored plan has only their positions, so it is loaded with the objects of
     the graph that asks for it. Of the lines, the digest has only which nodes share one.
+
+    Of the `domain` of symbolic sizes it has all but the samples, as any that lie inside will do.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, domain: Domain | None = None) -> None:
+        self._is_symbolic = domain is not None
         self.borrowed: list[Any] = []
         #: Each one's position, by its `id`.
         self.positions: dict[int, int] = {}
@@ -56,11 +63,12 @@ class GraphKey:
                 node.grad,
                 list(map(declare, node.results)),
             )
+        if domain:
+            parts += [(name, typical(domain.symbol(name))) for name in domain.names]
+            parts += [self._computed(function, rest) for function, *rest in domain.definitions]
+            parts += items(domain.assumptions.values())
         parts += items((graph.outputs, graph.writes)), self._descriptions
-        try:
-            self.digest = hashlib.sha256(marshal.dumps(parts, _MARSHAL_VERSION)).hexdigest()
-        except ValueError as error:  # A size is no integer.
-            raise Nameless from error
+        self.digest = hashlib.sha256(marshal.dumps(parts, _MARSHAL_VERSION)).hexdigest()
 
     def _declare(self, value: Value | None) -> Any:
         if value is None:
@@ -77,9 +85,13 @@ class GraphKey:
 
     def _type(self, t: Type) -> int:
         fields = t.dtype, t.device, t.sizes, t.strides, t.number, t.opaque, t.conj, t.neg
-        found = self._distinct_types.get(fields)
+        key: Any = fields
+        if self._is_symbolic:  # Comparing two polynomials may add an assumption.
+            sizes = [x if type(x) is int else (id(x),) for x in (*t.sizes, *t.strides)]
+            key = *fields[:2], *sizes, *fields[4:]
+        found = self._distinct_types.get(key)
         if found is None:
-            found = self._distinct_types[fields] = len(self._distinct_types)
+            found = self._distinct_types[key] = len(self._distinct_types)
             self._descriptions.append(self._items(fields))
         return found
 
@@ -93,13 +105,24 @@ class GraphKey:
 
     def _item(self, item: Any) -> Any:
         kind = type(item)
-        if kind is list or kind is tuple or kind is torch.Size:
+        if kind is list or kind is tuple or kind is torch.Size or kind is Shape:
             return kind.__name__, self._items(item)
+        if kind is Polynomial:
+            return "polynomial", sorted(item.terms.items())
+        if kind is Derived:
+            return "derived", self._computed(item.function, item.operands)
         if kind in _NAMED:
             return "named", str(item)
         if id(item) not in self.positions:
             self._borrow(item, _described(item))
         return "borrowed", self.positions[id(item)]
+
+    def _computed(self, function: Any, operands: Iterable[Any]) -> Any:
+        """Describe a number that is a function of sizes. A partial evaluates an expression."""
+        if type(function) is not functools.partial:
+            return function.__module__, function.__name__, self._items(operands)
+        description = function.func.__name__, show(function.args[0])
+        return self._borrow(function, description), self._items(operands)
 
     def _operator(self, op: Any) -> int:
         if type(op) is Prim:

@@ -17,12 +17,16 @@ import torch
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import aten_name, overloads_named
 from ostinato._torch.tensor_abi import plainly
+from ostinato.cpu.sharing import symbolic_tasks
+from ostinato.ir import polynomial
 from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.polynomial import Derived, Domain, Polynomial
 from ostinato.ir.prims import PRIMS
 from ostinato.ir.printer import bytes_of
+from ostinato.ir.specialise import Shape
 from ostinato.passes import calls
 from ostinato.passes.opaque import Opaque
-from ostinato.plan import forms, steps
+from ostinato.plan import forms, slots, steps
 from ostinato.runtime.plans.keys import Nameless
 
 # The most elements in a tensor that a pass has made, such as the points of a grid.
@@ -49,12 +53,18 @@ _RECORDS = {
         *(x for x in vars(steps).values() if _is_record(x) and x.__module__ == steps.__name__),
         *(x for x in vars(forms).values() if _is_record(x) and x.__module__ == forms.__name__),
     )
-}
-_SINGLETONS = {
+} | {Derived: operator.attrgetter("domain", "function", "operands")}
+#: What a domain's variables and floats are computed with.
+_ON_SIZES = (
+    *(max, min, operator.add, operator.sub, operator.mul, operator.truediv),
+    *(polynomial.floor_or_zero, slots.room_for, symbolic_tasks),
+)
+_SINGLETONS: dict[str, Any] = {
     repr(each): each
     for each in (*vars(torch).values(), *vars(calls).values())
     if type(each) in (torch.dtype, torch.layout, torch.memory_format, calls.Routine)
-} | PRIMS
+}
+_SINGLETONS |= PRIMS | {f"sizes.{function.__name__}": function for function in _ON_SIZES}
 _SINGLETON_NAMES = {id(each): name for name, each in _SINGLETONS.items()}
 
 
@@ -75,6 +85,10 @@ def _aten(name: str, overload: str) -> OpOverload:
     return {str(op): op for op in found}[overload]
 
 
+def _polynomial(domain: Domain, terms: polynomial.Terms) -> Any:
+    return domain.make(terms)
+
+
 def _table(type_: Type, content: bytes) -> torch.Tensor:
     with plainly():
         elements = torch.frombuffer(bytearray(content), dtype=type_.dtype)
@@ -83,7 +97,10 @@ def _table(type_: Type, content: bytes) -> torch.Tensor:
 
 _MAKERS: dict[tuple[str, str], Callable[..., Any]] = {
     (make.__module__, make.__name__): make
-    for make in (*_RECORDS, _borrowed, _singleton, _device, _aten, _table, complex, torch.Size)
+    for make in (
+        *(*_RECORDS, complex, torch.Size, Shape, polynomial.domain_of),
+        *(_borrowed, _singleton, _device, _aten, _polynomial, _table),
+    )
 }
 
 
@@ -116,13 +133,17 @@ class _Writer(pickle.Pickler):
             return _borrowed, (position,)
         if name := _SINGLETON_NAMES.get(id(thing)):
             return _singleton, (name,)
+        if kind is Polynomial:
+            return _polynomial, (thing.domain, thing.terms)
+        if kind is Shape:
+            return Shape, (tuple(thing),)
         if kind is torch.device:
             return _device, (str(thing),)
         if name := aten_name(thing):
             return _aten, (name, str(thing))
         if kind is torch.Tensor and 0 < thing.numel() <= _MAX_TABLE and thing.is_contiguous():
             return _table, (Type.of(thing), bytes_of(thing))
-        if kind in (complex, torch.Size) or any(thing is make for make in _MAKERS.values()):
+        if kind in (complex, torch.Size, Domain) or any(thing is make for make in _MAKERS.values()):
             return NotImplemented
         raise Nameless
 
