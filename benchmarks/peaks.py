@@ -28,7 +28,7 @@ def flops(tries=200):
             b.ret(sum(chain.value.sum() for chain in chains))
 
     signature = ctypes.c_float, ctypes.c_int64, ctypes.c_float
-    spin = linker.compile(None, generate).function("spin", *signature)
+    spin = linker.compile(None, generate, quick=False).function("spin", *signature)
     with ThreadPoolExecutor(threads) as pool:
         seconds = _best(lambda: list(pool.map(spin, [_TURNS] * threads, [0.5] * threads)), tries)
     return 2 * lanes * _CHAINS * _TURNS * threads / seconds

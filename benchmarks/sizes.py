@@ -11,6 +11,7 @@ from torch import nn
 
 import ostinato
 from benchmarks.tables import table
+from ostinato import workers
 
 Step = Callable[..., Any]
 _MEASURED, _ROUNDS = 32, 30
@@ -53,6 +54,7 @@ def _seconds(step: Step, batch: Any) -> float:
 def _least(step: Step, batch: Any, between: Any = None) -> float:
     """Return the least time of a call. A call on `between`, if given, precedes each."""
     times = []
+    workers.finish()
     for _ in range(_ROUNDS):
         if between:
             step(*between)

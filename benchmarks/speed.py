@@ -6,6 +6,7 @@ import time
 import torch
 
 from benchmarks.engines import ENGINES, PRODUCTS, NotApplicable
+from ostinato import workers
 
 FIRST_CALLS = 8
 
@@ -25,6 +26,7 @@ class Started:
 
     def time_calls(self, seconds):
         """Return the mean time of as many calls as fill `seconds`."""
+        workers.finish()  # until our code is optimised
         time.sleep(seconds / 3)  # until the previous engine's threads stop spinning
         step, inputs = self.step, self.inputs
         step(*inputs)

@@ -14,6 +14,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick-start", action="store_true", help="start with unoptimised code")
+
+
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m cuda` imports no other test, so it needs none of the packages that those do."""
     if config.option.markexpr == "cuda" and collection_path.name.startswith("test_"):
@@ -31,6 +35,17 @@ def temporary_cache_folder(tmp_path_factory):
     """No test reads or fills the user's own cache of machine code."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OSTINATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def optimised_code(request):
+    """Tests run the code that a program spends its life in, unless `--quick-start` is given.
+
+    `cpu/test_quick_start.py`, and each test that starts a process, runs the unoptimised code too.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config, "starts_unoptimised", lambda: request.config.option.quick_start)
         yield
 
 

@@ -30,6 +30,11 @@ def checks_itself() -> bool:
     return self_checks or verifies_replays()
 
 
+def starts_unoptimised() -> bool:
+    """Whether small programs may run unoptimised code while other threads optimise it."""
+    return not _flag("OSTINATO_OPTIMISE_FIRST")
+
+
 def isa() -> str | None:
     """The instruction set that `OSTINATO_ISA` names, if any."""
     return os.environ.get("OSTINATO_ISA") or None

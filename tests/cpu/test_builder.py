@@ -9,6 +9,7 @@ import torch
 from support.elementwise import native_map
 from support.targets import using_isa
 
+from ostinato import config
 from ostinato.cpu import linker, target
 from ostinato.cpu.builder import f32, f64, i32, i64, pointer, ptr, void
 
@@ -44,7 +45,9 @@ def test_a_loop_is_a_range(bounds):
 
 
 @pytest.mark.parametrize("quick", [False, True])
-def test_while_and_both_arms_of_a_branch(quick):
+def test_while_and_both_arms_of_a_branch(quick, monkeypatch):
+    monkeypatch.setattr(config, "starts_unoptimised", lambda: True)
+
     @native(i64, i64, quick=quick)
     def collatz(b, start):
         n, steps = b.variable(start), b.variable(0)

@@ -70,9 +70,8 @@ def build(inputs, steps, outputs, written=(), releases=None, undo=()):
     outputs = tuple(out if isinstance(out, Ref) else ref(out) for out in outputs)
     plan = Plan(tuple(inputs), tuple(steps), outputs, 128, written, releases or {}, undo)
     loops = [step for step in (*steps, *(loop for _, loop in undo)) if isinstance(step, Loop)]
-    address = code().address("double")
     launches = {
-        loop: Launch(code(), address, loop.operands, loop.operands[0].type.numel, 4)
+        loop: Launch(code(), "double", loop.operands, loop.operands[0].type.numel, 4)
         for loop in loops
     }
     return CpuExecutable(plan, launches)

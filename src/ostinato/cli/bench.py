@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ostinato import against_eager
+from ostinato import against_eager, workers
 from ostinato.cli import targets
 from ostinato.cli.replaying import wrapped
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
@@ -53,6 +53,7 @@ def bench(options: argparse.Namespace) -> CommandResult:
     if options.against:
         engines.append(_inductor(target, options.tolerance))
 
+    workers.finish()  # The code may still be being optimised.
     before = wrapper.stats
     _race(engines, options.seconds)
     replayed = wrapper.stats.replays > before.replays

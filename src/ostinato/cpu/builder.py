@@ -1,4 +1,6 @@
-"""A thin builder over `llvmlite.ir`: functions, control flow and calls, on `Value`s.
+"""Writes LLVM IR: functions, control flow and calls, on `Value`s.
+
+It writes text directly, since `llvmlite.ir` takes longer to build a kernel than LLVM to compile it.
 
 def generate(module: Module) -> None:
     with module.function("total", f32, [pointer(f32), i64]) as b:
@@ -13,8 +15,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from llvmlite import ir
-
+from ostinato.cpu.source import Source, global_name, quoted
 from ostinato.cpu.target import Target
 from ostinato.cpu.types import (  # noqa: F401  (Generators take their types from here.)
     DTYPES,
@@ -32,13 +33,14 @@ from ostinato.cpu.types import (  # noqa: F401  (Generators take their types fro
 )
 from ostinato.cpu.values import Operand, Value, Variable
 
-Label: TypeAlias = ir.Block
+Label: TypeAlias = str
 Arm = contextlib.AbstractContextManager[None]
 _DEFAULT_TYPES = {bool: i1, int: i64, float: f64}
-
-
-def _signature(result: Type, parameters: Sequence[Type]) -> ir.FunctionType:
-    return ir.FunctionType(result.llvm, [parameter.llvm for parameter in parameters])
+_WEIGHTS = {
+    None: "",
+    True: ', !prof !{!"branch_weights", i32 1000, i32 1}',
+    False: ', !prof !{!"branch_weights", i32 1, i32 1000}',
+}
 
 
 class Module:
@@ -46,8 +48,7 @@ class Module:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.ir = ir.Module()
-        self.exports: list[str] = []
+        self.source = Source()
         self.routines: dict[str, Callable[[Module], None]] = {}
 
     @contextlib.contextmanager
@@ -55,56 +56,47 @@ class Module:
         self, name: str, result: Type, parameters: Sequence[Type], *, export: bool = True
     ) -> Iterator["Builder"]:
         """Define a function, whose body the block writes with the builder that it is given."""
-        function = self.declare(name, result, parameters)
-        function.attributes.add("nounwind")
-        if export:
-            self.exports.append(name)
-        else:
-            function.linkage = "internal"
-        b = Builder(self, function, result, parameters)
+        b = Builder(self, result, parameters)
         yield b
-        b.finish()
-
-    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> ir.Function:
-        known = self.ir.globals.get(name)
-        return known or ir.Function(self.ir, _signature(result, parameters), name)
-
-    @property
-    def imports(self) -> list[str]:
-        """The external functions and data that the code names."""
-        return [
-            name
-            for name, symbol in self.ir.globals.items()
-            if not (name.startswith("llvm.") or name in self.routines)
-            and not getattr(symbol, "blocks", None)
-            and getattr(symbol, "initializer", None) is None
-        ]
-
-    def __str__(self) -> str:
-        return str(self.ir)
+        linkage, arguments = "" if export else "internal ", ", ".join(x.typed for x in b.args)
+        head = f"define {linkage}{result.llvm} {global_name(name)}({arguments}) nounwind"
+        self.source.definitions[name] = f"{head} {{\n{b.finish()}\n}}"
+        if export:
+            self.source.exports.append(name)
 
 
 class Builder:
     """Writes one function. A `Value` made inside a block is not valid after it; a `Variable` is."""
 
-    def __init__(
-        self, module: Module, function: ir.Function, result: Type, parameters: Sequence[Type]
-    ) -> None:
+    def __init__(self, module: Module, result: Type, parameters: Sequence[Type]) -> None:
         self.module = module
         self.target = module.target
         self.result = result
-        self.args = [Value(self, *pair) for pair in zip(function.args, parameters)]
-        self._function = function
-        self._frame = ir.IRBuilder(self.label())
-        self._body = self.label()
-        self.ir = ir.IRBuilder(self._body)
+        self.args = [Value(self, f"%a{at}", type) for at, type in enumerate(parameters)]
+        self._frame: list[str] = []  # what runs first: the allocations on the stack
+        self._lines: list[str] = []
+        self._labels = 0
+        self._begin("body")
 
-    def finish(self) -> None:
-        self._frame.branch(self._body)
-        if self.result is void:
-            self.ir.ret_void()
-        else:
-            self.ir.unreachable()
+    def finish(self) -> str:
+        """Return the function's body."""
+        last = "ret void" if self.result is void else "unreachable"
+        return "\n".join(["frame:", *self._frame, "br label %body", *self._lines, last])
+
+    def emit(self, instruction: str) -> None:
+        """Write an instruction that has no result."""
+        self._lines.append(instruction)
+
+    def compute(self, instruction: str, type: Type) -> Value:
+        """Write an instruction, and return its result."""
+        name = f"%v{len(self._lines)}"
+        self._lines.append(f"{name} = {instruction}")
+        return Value(self, name, type)
+
+    def _reserve(self) -> int:
+        """Return the index of a line that can only be written later."""
+        self._lines.append("")
+        return len(self._lines) - 1
 
     # Values
 
@@ -132,11 +124,21 @@ class Builder:
             type = type.vector(lanes)
         return [self.value(operand, type) for operand in operands]
 
+    def pair(self, left: Operand, right: Operand) -> Sequence[Value]:
+        """Return `unify(left, right)`, sooner in the usual cases."""
+        if isinstance(left, Value):
+            if not isinstance(right, Value):
+                return left, Value(self, literal(right, left.type), left.type)
+            if left.type is right.type:
+                return left, right
+        return self.unify(left, right)
+
     def vector(self, numbers: Sequence[float], element: Type) -> Value:
         type = element.vector(len(numbers))
         if type.lanes == 1:
             return self.value(numbers[0], type)
-        return Value(self, ir.Constant(type.llvm, [literal(n, element) for n in numbers]), type)
+        lanes = ", ".join([f"{element.llvm} {literal(number, element)}" for number in numbers])
+        return Value(self, f"<{lanes}>", type)
 
     def iota(self, lanes: int, element: Type = i64) -> Value:
         return self.vector(range(lanes), element)
@@ -149,7 +151,7 @@ class Builder:
 
     def select(self, condition: Value, yes: Operand, no: Operand) -> Value:
         x, y = self.unify(yes, no, lanes=condition.type.lanes)
-        return Value(self, self.ir.select(condition.ir, x.ir, y.ir), x.type)
+        return self.compute(f"select {condition.typed}, {x.typed}, {y.typed}", x.type)
 
     def min(self, left: Operand, right: Operand) -> Value:
         """Return the smaller, or `right` if either is NaN. This is one instruction."""
@@ -163,7 +165,10 @@ class Builder:
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
         """Return `x * y + z`, rounded once where the processor can."""
-        return self.intrinsic("fmuladd", x, y, z)
+        if self.target.fuses:  # With `fmuladd`, rounding would be up to LLVM's optimiser.
+            return self.intrinsic("fma", x, y, z)
+        first, second, third = self.unify(x, y, z)
+        return first * second + third
 
     # Memory
 
@@ -176,35 +181,32 @@ class Builder:
     def lasting(self, initial: int) -> Variable:
         """Return an i64 variable that is initialised when the function starts, and not here."""
         variable = Variable(self._allocate(i64, i64.llvm), i64)
-        self._frame.store(literal(initial, i64), variable.slot.ir)
+        self._frame.append(f"store i64 {literal(initial, i64)}, ptr {variable.slot.ir}")
         return variable
 
     def stack(self, element: Type, count: int = 1) -> Value:
         """Return uninitialised memory for the rest of the call, aligned to a cache line."""
         stored = i8.vector(element.lanes) if element.bits == 1 else element
-        memory = self._allocate(element, ir.ArrayType(stored.llvm, count))
-        memory.ir.align = 64
-        return memory
+        return self._allocate(element, f"[{count} x {stored.llvm}], align 64")
 
-    def _allocate(self, element: Type, layout: ir.Type) -> Value:
-        slot = self._frame.alloca(layout)
-        slot.type = ptr.llvm
-        return Value(self, slot, pointer(element))
+    def _allocate(self, element: Type, layout: str) -> Value:
+        name = f"%s{len(self._frame)}"
+        self._frame.append(f"{name} = alloca {layout}")
+        return Value(self, name, pointer(element))
 
     def data(self, content: bytes) -> Value:
         """Return a pointer to constant bytes that live as long as the code."""
-        layout = ir.ArrayType(i8.llvm, len(content))
-        name = self.module.ir.get_unique_name("data")
-        data = ir.GlobalVariable(self.module.ir, layout, name)
-        data.initializer = ir.Constant(layout, bytearray(content))
-        data.global_constant, data.linkage, data.align = True, "private", 64
+        definitions = self.module.source.definitions
+        name = f"data.{len(definitions)}"
+        array = f"[{len(content)} x i8] c{quoted(content)}"
+        definitions[name] = f"{global_name(name)} = private constant {array}, align 64"
         return self.symbol(name)
 
     def symbol(self, name: str, pointee: Type = i8) -> Value:
         """Return the address of a function of this module, or of external data."""
-        module = self.module.ir
-        symbol = module.globals.get(name) or ir.GlobalVariable(module, i8.llvm, name)
-        return Value(self, ir.FormattedConstant(ptr.llvm, symbol.get_reference()), pointer(pointee))
+        reference = global_name(name)
+        self.module.source.declarations.setdefault(name, f"{reference} = external global i8")
+        return Value(self, reference, pointer(pointee))
 
     def copy(self, destination: Value, source: Value, size: Operand) -> None:
         """Copy `size` bytes that do not overlap."""
@@ -215,14 +217,18 @@ class Builder:
     def call(self, callee: str | Value, result: Type, *arguments: Operand) -> Value:
         """Call a function by name or through a pointer. Its signature is that of the operands."""
         values = [self.value(argument) for argument in arguments]
-        parameters = [value.type for value in values]
         if isinstance(callee, str):
-            function = self.module.declare(callee, result, parameters)
+            function, declarations = global_name(callee), self.module.source.declarations
+            if callee not in declarations:
+                parameters = ", ".join([value.type.llvm for value in values])
+                declarations[callee] = f"declare {result.llvm} {function}({parameters})"
         else:
-            # llvmlite reads the signature from the pointer's type.
-            typed = _signature(result, parameters).as_pointer()
-            function = self.ir.inttoptr(callee.to(i64).ir, typed)
-        return Value(self, self.ir.call(function, [value.ir for value in values]), result)
+            function = callee.to(ptr).ir
+        call = f"call {result.llvm} {function}({', '.join([value.typed for value in values])})"
+        if result is not void:
+            return self.compute(call, result)
+        self.emit(call)
+        return Value(self, "void", void)
 
     def routine(
         self, name: str, write: Callable[["Builder"], None], result: Type, *arguments: Operand
@@ -251,44 +257,48 @@ class Builder:
 
     def label(self) -> Label:
         """Return a new target for jumps, which `place` must put somewhere."""
-        return self._function.append_basic_block()
+        self._labels += 1
+        return f"b{self._labels}"
 
     def place(self, label: Label) -> None:
         """Fall through to `label`, and go on from there."""
-        self.ir.branch(label)
-        self.ir.position_at_end(label)
+        self.emit(f"br label %{label}")
+        self._begin(label)
 
     def jump(self, label: Label) -> None:
-        self.ir.branch(label)
-        self._go_on_unreached()
+        self._leave(f"br label %{label}")
 
     def jump_if(self, condition: Value, label: Label, likely: bool | None = None) -> None:
         otherwise = self.label()
         self._branch(condition, label, otherwise, likely)
-        self.ir.position_at_end(otherwise)
+        self._begin(otherwise)
 
     def ret(self, value: "Operand | None" = None) -> None:
-        if value is None:
-            self.ir.ret_void()
-        else:
-            self.ir.ret(self.value(value, self.result).ir)
-        self._go_on_unreached()
+        self._leave("ret void" if value is None else f"ret {self.value(value, self.result).typed}")
 
-    def _go_on_unreached(self) -> None:
+    def unreachable(self) -> None:
+        """Promise that the code never gets here."""
+        self._leave("unreachable")
+
+    def _begin(self, label: Label) -> None:
+        self._block = label
+        self._lines.append(f"{label}:")
+
+    def _leave(self, instruction: str) -> None:
+        self.emit(instruction)
         # So that the current block is always open. LLVM drops the blocks that nothing reaches.
-        self.ir.position_at_end(self.label())
+        self._begin(self.label())
 
     def _branch(self, condition: Value, yes: Label, no: Label, likely: bool | None) -> None:
-        branch = self.ir.cbranch(self.value(condition, i1).ir, yes, no)
-        if likely is not None:
-            branch.set_weights([1000, 1] if likely else [1, 1000])
+        test = self.value(condition, i1)
+        self.emit(f"br i1 {test.ir}, label %{yes}, label %{no}{_WEIGHTS[likely]}")
 
     @contextlib.contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         """Emit an `if` around the block."""
         body, end = self.label(), self.label()
         self._branch(condition, body, end, likely)
-        self.ir.position_at_end(body)
+        self._begin(body)
         yield
         self.place(end)
 
@@ -301,20 +311,20 @@ class Builder:
             start, stop = 0, start
         first, last, stride = (self.value(bound, i64) for bound in (start, stop, step))
         falling = not isinstance(step, Value) and step < 0
-        before, body, end = self.ir.block, self.label(), self.label()
+        before, body, end = self._block, self.label(), self.label()
         is_fixed = not (isinstance(start, Value) or isinstance(stop, Value))
         if is_fixed and (start > stop if falling else start < stop):
-            self.ir.branch(body)
+            self.emit(f"br label %{body}")
         else:
             self._branch(first > last if falling else first < last, body, end, None)
-        self.ir.position_at_end(body)
-        index = Value(self, self.ir.phi(i64.llvm), i64)
-        yield index
-        following = Value(self, self.ir.add(index.ir, stride.ir, flags=["nsw"]), i64)
-        index.ir.add_incoming(first.ir, before)
-        index.ir.add_incoming(following.ir, self.ir.block)
+        self._begin(body)
+        phi = self._reserve()
+        yield Value(self, f"%v{phi}", i64)
+        following = self.compute(f"add nsw i64 %v{phi}, {stride.ir}", i64)
+        incoming = f"[{first.ir}, %{before}], [{following.ir}, %{self._block}]"
+        self._lines[phi] = f"%v{phi} = phi i64 {incoming}"
         self._branch(following > last if falling else following < last, body, end, None)
-        self.ir.position_at_end(end)
+        self._begin(end)
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Label]:
@@ -322,8 +332,8 @@ class Builder:
         start, end = self.label(), self.label()
         self.place(start)
         yield end
-        self.ir.branch(start)
-        self.ir.position_at_end(end)
+        self.emit(f"br label %{start}")
+        self._begin(end)
 
     @contextlib.contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[Label]:
@@ -337,27 +347,29 @@ class Builder:
         yes, no, end = self.label(), self.label(), self.label()
         self._branch(condition, yes, no, likely)
         yield self._arm(yes, end), self._arm(no, end)
-        self.ir.position_at_end(end)
+        self._begin(end)
 
     @contextlib.contextmanager
     def switch(self, selector: Value) -> Iterator[Callable[..., Arm]]:
         """Emit a switch: `with b.switch(x) as case:`, then `with case(1, 2):` or `with case():`."""
-        end = self.label()
-        switch = self.ir.switch(selector.ir, end)
+        default = end = self.label()
+        line = self._reserve()
+        cases: list[str] = []
 
         def case(*numbers: int) -> Arm:
+            nonlocal default
             label = self.label()
-            for number in numbers:
-                switch.add_case(literal(number, selector.type), label)
+            cases.extend(f"{self.value(n, selector.type).typed}, label %{label}" for n in numbers)
             if not numbers:
-                switch.default = label
+                default = label
             return self._arm(label, end)
 
         yield case
-        self.ir.position_at_end(end)
+        self._lines[line] = f"switch {selector.typed}, label %{default} [{' '.join(cases)}]"
+        self._begin(end)
 
     @contextlib.contextmanager
     def _arm(self, start: Label, end: Label) -> Iterator[None]:
-        self.ir.position_at_end(start)
+        self._begin(start)
         yield
-        self.ir.branch(end)
+        self.emit(f"br label %{end}")

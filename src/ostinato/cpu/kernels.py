@@ -3,9 +3,7 @@
 All kernels have the signature that `loops.abi` describes.
 """
 
-import ctypes
 import functools
-import json
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -14,14 +12,14 @@ from typing import Any, TypeVar
 import torch
 
 from ostinato.cpu import attention, linker, random, recurrence, target
-from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64, ptr
+from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64
 from ostinato.cpu.conv import pooling, products
 from ostinato.cpu.loops import nest
 from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.loops.schedule import choose_schedule
 from ostinato.cpu.matmul import driver
-from ostinato.cpu.sharing import is_worth_threads, product_tasks
+from ostinato.cpu.sharing import is_brief, is_worth_threads, product_tasks
 from ostinato.cpu.symbolic import images
 from ostinato.cpu.symbolic import loops as symbolic_loops
 from ostinato.cpu.symbolic import matmul as symbolic_matmul
@@ -60,16 +58,20 @@ _SYMBOLIC_GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] 
 class Launch:
     """One call of a kernel. Its tasks may run in any order, on any threads.
 
-    `address` lies in `code`. `operands` may lie in `Constant` buffers that the plan does not
+    `name` is a function of `code`. `operands` may lie in `Constant` buffers that the plan does not
     mention. Each thread needs `scratch` aligned bytes of its own.
     """
 
     code: linker.Code
-    address: int
+    name: str
     operands: tuple[Ref, ...]
     tasks: int = 1
     scratch: int = 0
     alone: bool = False  # the calling thread runs all the tasks
+
+    @property
+    def address(self) -> int:
+        return self.code.address(self.name)
 
     @property
     def spreads(self) -> bool:
@@ -106,6 +108,7 @@ class Compiler:
         steps = (*plan.steps, *(loop for _, loop in plan.undo))
         self._steps = [step for step in steps if not isinstance(step, Call)]
         self._built: dict[Hashable, tuple[linker.Code, KernelInfo]] = {}
+        self._is_brief = is_brief(self._steps)
         # Kernels that differ only in their length, as an optimizer's do, share one function.
         kernels = {step.kernel for step in steps if isinstance(step, Loop)}
         templates = {k: nest.for_any_length(k) for k in kernels if not self._abstract(k)[1]}
@@ -114,7 +117,9 @@ class Compiler:
 
     def launches(self) -> Launches:
         """Return the launch of each step but the ATen calls, and of each loop that undoes one."""
-        return {step: self._launch(step) for step in self._steps}
+        launches: Launches = {step: self._launch(step) for step in self._steps}
+        linker.link([code for code, _ in self._built.values()], quick=self._is_brief)
+        return launches
 
     def _launch(self, step: Loop | Product | Draw) -> Launch:
         match step:
@@ -218,20 +223,13 @@ class Compiler:
         """
         built = self._built.get(key)
         if built is None:
-            built = self._built[key] = _build(key, generate)
+            # A summary is kept with the code, as `generate` does not run for code from a cache.
+            code = linker.request(
+                ("kernel", key), lambda module: astuple(generate(module)), quick=self._is_brief
+            )
+            built = self._built[key] = code, KernelInfo(*code.summary)
         code, info = built
         if parameters:
             operands = (*operands, self.constant(parameters, torch.int64))
         tasks = parameters[0] if parameters else info.tasks
-        return Launch(code, code.address(info.name), operands, tasks, info.scratch)
-
-
-def _build(key: Hashable, generate: Generator) -> tuple[linker.Code, KernelInfo]:
-    def with_contents(module: Module) -> None:
-        # The code describes itself, as `generate` does not run when the code comes from a cache.
-        contents = json.dumps(astuple(generate(module)))
-        with module.function("contents", ptr, []) as b:
-            b.ret(b.data(contents.encode() + b"\0"))
-
-    code = linker.compile(("kernel", key), with_contents)
-    return code, KernelInfo(*json.loads(code.function("contents", ctypes.c_char_p)()))
+        return Launch(code, info.name, operands, tasks, info.scratch)

@@ -1,62 +1,105 @@
-"""Turns generators of LLVM IR into machine code in this process, once for each description."""
+"""Turns generators of LLVM IR into machine code in this process, once for each description.
+
+Code can start *quickly*: it is compiled without optimisation, and called through stubs. Other
+threads then compile it properly, and point the stubs at that. Both compute the same bits.
+"""
 
 import collections
-import contextlib
 import ctypes
 import functools
 import itertools
 import json
+import logging
 import os
-import sys
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from ostinato import config, workers
 from ostinato._torch.ambient import keeps_denormals
 from ostinato.cpu import cache, headroom, symbols, target
+from ostinato.cpu.assembler import assemble, keeping_interrupts, mending_llvmlite, native_target
 from ostinato.cpu.builder import Module
+from ostinato.cpu.source import JUMPS, Source, joined, stub
 from ostinato.cpu.target import Target
 from ostinato.diagnostics import Unsupported
-from ostinato.interrupts import interrupt_in, reraise_interrupt
+from ostinato.interrupts import reraise_interrupt
 
-Generator = Callable[[Module], None]
+#: Writes a module. What it returns is kept with the code, and must be fit for JSON.
+Generator = Callable[[Module], Any]
 
-# The memory that LLVM may take, with a wide margin: to compile, for each byte of IR, and to link.
-_TO_COMPILE, _PER_BYTE, _TO_LINK = 32 << 20, 128, 16 << 20
+# The memory that must be free: to link, and for each thread's stack, heap and work.
+_TO_LINK, _PER_THREAD = 16 << 20, 256 << 20
+_MOST_THREADS = 8
+
+_log = logging.getLogger("ostinato")
 
 
 @dataclass(frozen=True, slots=True)
-class Object:
-    """Relocatable machine code, with the names that it defines and those that it needs."""
+class Interface:
+    """The names that code defines and those that it needs, with what its generator returned."""
 
-    image: bytes
-    exports: tuple[str, ...]
-    imports: tuple[str, ...]
-    routines: tuple[str, ...]
+    exports: list[str]
+    imports: list[str]
+    routines: list[str]
+    summary: Any
 
-    def pack(self) -> bytes:
-        return json.dumps([self.exports, self.imports, self.routines]).encode() + b"\n" + self.image
+    def pack(self, image: bytes) -> bytes:
+        names = [self.exports, self.imports, self.routines, self.summary]
+        return json.dumps(names).encode() + b"\n" + image
 
     @staticmethod
-    def unpack(packed: bytes) -> "Object":
+    def unpack(packed: bytes) -> tuple["Interface", bytes]:
         names, _, image = packed.partition(b"\n")
-        return Object(image, *map(tuple, json.loads(names)))
+        return Interface(*json.loads(names)), image
+
+
+class _Library:
+    """An object file in memory, which is unloaded some time after this object has gone."""
+
+    def __init__(self, image: bytes, imports: dict[str, int], exports: Iterable[str]) -> None:
+        headroom.require(_TO_LINK)
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        try:
+            linked = builder.link(_linker(), f"ostinato{next(_serial)}")
+        except RuntimeError as error:
+            reraise_interrupt(error)
+            raise Unsupported(f"its machine code cannot be loaded ({error})") from error
+        weakref.finalize(self, _unused.append, linked).atexit = False
+        self.addresses: dict[str, int] = {name: linked[name] for name in exports}
 
 
 class Code:
-    """Loaded functions. Their addresses are valid only while this object is held."""
+    """Functions. Their addresses are valid only while this object is held."""
 
-    def __init__(self, library: Any, exports: tuple[str, ...], callees: list["Code"]) -> None:
-        weakref.finalize(self, _unused.append, library).atexit = False
-        self._callees = callees
-        self._addresses = {name: library[name] for name in exports}
+    def __init__(self, interface: Interface, callees: list["Code"], chosen: Target) -> None:
+        self.summary = interface.summary
+        self._interface, self._callees, self._target = interface, callees, chosen
+        self._externals = {name: symbols.address(name) for name in interface.imports}
+        self._libraries: list[_Library] = []
+        self._addresses: dict[str, int] | None = None
+        #: Its IR, until optimised code is loaded, and the name to keep that under on disk.
+        self._source: Source | None = None
+        self._stored_as: str | None = None
+        self._assembling: workers.Job[bytes] | None = None
+        self._replacing: workers.Job[None] | None = None
+
+    @property
+    def is_optimised(self) -> bool:
+        return self._source is None
 
     def address(self, name: str) -> int:
+        if self._addresses is None:
+            link([self])
+        assert self._addresses is not None
         return self._addresses[name]
 
     def function(self, name: str, result: Any, *parameters: Any) -> Any:
@@ -65,13 +108,47 @@ class Code:
         function.code = self
         return function
 
+    def _load(self, image: bytes) -> None:
+        """Load its optimised code. Its callees are loaded already."""
+        routines = zip(self._interface.routines, self._callees)
+        imports = self._externals | {name: callee.address(name) for name, callee in routines}
+        self._libraries.append(library := _Library(image, imports, self._interface.exports))
+        self._addresses, self._source = library.addresses, None
 
-# A fork waits for this lock, so no child starts with LLVM in the middle of a compilation.
+    def _assemble(self, source: Source) -> bytes:
+        image = assemble(source, self._target, optimise=True)
+        if self._stored_as:
+            cache.write(self._stored_as, self._interface.pack(image))
+        return image
+
+    def _assemble_elsewhere(self) -> None:
+        """Have another core start on the optimised code, if there is one."""
+        if self._source and not (self._addresses or self._assembling) and self._target.cores > 1:
+            work = functools.partial(self._assemble, self._source)
+            if threads := _spare_threads(self._target):
+                self._assembling = workers.submit(work, threads)
+
+    def _optimise_now(self) -> None:
+        if self._replacing:
+            self._replacing.result()
+        elif self._source and self._addresses is None:
+            job, self._assembling = self._assembling, None
+            self._load(job.result() if job else self._assemble(self._source))
+
+    def _replace(self, source: Source, first_jump: int) -> None:
+        """Load the optimised code, and point the stubs at it."""
+        try:
+            self._load(self._assemble(source))
+        except Exception as error:  # No caller is here to tell, and the first code is right.
+            _log.warning("some code stays unoptimised: %s", error)
+            return
+        exports = self._interface.exports
+        jumps = (ctypes.c_void_p * len(exports)).from_address(first_jump)
+        for at, name in enumerate(exports):
+            jumps[at] = self.address(name)
+
+
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 # Code outlives its last executable for a while, since the next recording tends to need it again.
 _recent: collections.deque[Code] = collections.deque(maxlen=512)
@@ -80,79 +157,104 @@ _unused: list[Any] = []
 _serial = itertools.count()
 
 
-def compile(key: Hashable | None, generate: Generator, *, quick: bool = False) -> Code:
+def compile(key: Hashable | None, generate: Generator, *, quick: bool = True) -> Code:
     """Return the code that `generate` writes for the current target, from a cache if possible.
 
     `key` describes the code completely, and so does its `repr`, which names it on disk. Code with
-    the key None is not kept. `quick` is for long code without hot loops: it compiles several times
-    sooner, and runs slower.
+    the key None is not kept. Unless it may start `quick`ly, it is optimised when this returns.
     """
+    with _lock:
+        code = request(key, generate)
+        link([code], quick=quick)
+        return code
+
+
+def request(key: Hashable | None, generate: Generator, *, quick: bool = True) -> Code:
+    """Do the first half of `compile`. Many requests cost less if they are `link`ed together."""
     chosen = target.current()
-    with _lock, _mending_llvmlite(), _keeping_interrupts():
+    with _lock, mending_llvmlite(), keeping_interrupts():
         while _unused:
             _unused.pop().close()
-        return _compile(key, generate, chosen, quick)
+        return _request(key, generate, chosen, is_urgent=not quick)
 
 
-def _compile(key: Hashable | None, generate: Generator, chosen: Target, quick: bool) -> Code:
-    code = None if key is None else _find(key, chosen)
-    if code is None:
-        module = _generated(generate, chosen)
-        callees = [compile(_routine(name), write) for name, write in module.routines.items()]
-        assembled = _assemble(module, quick)
-        code = _load(assembled, callees)
-        if key is not None:
-            description = _describe(key, chosen)
-            _remember(key, description, code)
-            if _means_the_same_elsewhere(description):
-                cache.write(description, assembled.pack())
+def link(codes: Iterable[Code], *, quick: bool = True) -> None:
+    """Make the functions of these callable, and unless they may start `quick`ly, optimised."""
+    with _lock, mending_llvmlite(), keeping_interrupts():
+        unfinished: dict[Code, None] = {}
+        for code in codes:
+            _add_unoptimised(code, unfinished)
+        new = [code for code in unfinished if code._addresses is None]
+        if _may_start_quickly(quick):
+            if not new:
+                return
+            if threads := _spare_threads(new[0]._target):
+                return _start_quickly(new, threads)
+        for code in new[1:]:
+            code._assemble_elsewhere()
+        if unfinished:  # This thread is about to wait, so its core is spare too.
+            workers.hire(_spare_threads(target.current()) + 1)
+        for code in unfinished:
+            code._optimise_now()
+
+
+def _may_start_quickly(quick: bool) -> bool:
+    # Where denormals are flushed, an operation that only one of the two leaves out would show.
+    return quick and config.starts_unoptimised() and keeps_denormals()
+
+
+def _spare_threads(chosen: Target) -> int:
+    """Return how many threads may compile while this one goes on."""
+    threads = max(1, min(chosen.cores - 1, _MOST_THREADS))
+    has_room = workers.are_available() and headroom.is_free((threads + 1) * _PER_THREAD)
+    return threads if has_room else 0
+
+
+def _add_unoptimised(code: Code, found: dict[Code, None]) -> None:
+    """Add what is not yet optimised of the code and its callees, with the callees first."""
+    for callee in code._callees:
+        _add_unoptimised(callee, found)
+    if not code.is_optimised:
+        found[code] = None
+
+
+def _start_quickly(codes: list[Code], threads: int) -> None:
+    sources = [code._source for code in codes if code._source]
+    imports: dict[str, int] = {}
+    for code in codes:
+        routines = zip(code._interface.routines, code._callees)
+        imports |= code._externals
+        imports |= {name: callee.address(name) for name, callee in routines if callee._addresses}
+    called = {callee for code in codes for callee in code._callees}
+    whole = joined(sources, [code in called for code in codes])
+    library = _Library(assemble(whole, codes[0]._target, optimise=False), imports, whole.exports)
+    count, is_stored = 0, config.cache_folder() is not None
+    for code, source in zip(codes, sources, strict=True):
+        stubs = [library.addresses[stub(count + at)] for at in range(len(source.exports))]
+        jump = library.addresses[JUMPS] + count * ctypes.sizeof(ctypes.c_void_p)
+        count += len(stubs)
+        code._libraries.append(library)
+        code._addresses = dict(zip(source.exports, stubs))
+        work = functools.partial(code._replace, source, jump)
+        code._replacing = workers.submit(work, threads, is_stored and bool(code._stored_as))
+
+
+def _request(key: Hashable | None, generate: Generator, chosen: Target, is_urgent: bool) -> Code:
+    description = "" if key is None else _describe(key, chosen)
+    if description and (code := _find(key, description, chosen)):
+        return code
+    module = Module(chosen)
+    summary, source, routines = generate(module), module.source, module.routines
+    callees = [_request(_routine(n), write, chosen, is_urgent) for n, write in routines.items()]
+    imports = [name for name in source.imports if name not in routines]
+    code = Code(Interface(source.exports, imports, list(routines), summary), callees, chosen)
+    code._source = source
+    if description:
+        code._stored_as = description if _means_the_same_elsewhere(description) else None
+        _remember(key, description, code)
+    if is_urgent:
+        code._assemble_elsewhere()
     return code
-
-
-@contextlib.contextmanager
-def _mending_llvmlite() -> Iterator[None]:
-    """Finish what llvmlite was doing when an exception came, such as a signal handler's.
-
-    It takes its lock and frees its objects in Python code. So the lock may stay taken, and the
-    collector may free an object for the second time.
-    """
-    try:
-        yield
-    except BaseException as error:
-        with contextlib.suppress(RuntimeError, AttributeError):  # This thread does not hold it.
-            llvm.ffi.lib._lock._lock.release()
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            if frame.f_code is llvm.ffi.OutputString.close.__code__:
-                frame.f_locals["self"]._ptr = None
-            elif frame.f_code is llvm.ffi.ObjectRef.close.__code__:
-                frame.f_locals["self"]._closed = True
-        raise
-
-
-@contextlib.contextmanager
-def _keeping_interrupts() -> Iterator[None]:
-    """Raise, at the end, an interrupt that came in one of llvmlite's many finalisers.
-
-    Python would only print an exception from a finaliser.
-    """
-    thread, earlier = threading.get_ident(), sys.unraisablehook
-    dropped: list[BaseException] = []
-
-    def keep(report: Any) -> None:
-        is_own = threading.get_ident() == thread and report.exc_value is not None
-        if is_own and (found := interrupt_in(report.exc_value)):
-            dropped.append(found)
-        else:
-            earlier(report)
-
-    try:
-        sys.unraisablehook = keep
-        yield
-    finally:
-        if sys.unraisablehook is keep:
-            sys.unraisablehook = earlier
-    if dropped:
-        raise dropped.pop()
 
 
 def _routine(name: str) -> Hashable:
@@ -170,15 +272,18 @@ def _means_the_same_elsewhere(description: str) -> bool:
     return " at 0x" not in description and "..." not in description
 
 
-def _find(key: Hashable, chosen: Target) -> Code | None:
+def _find(key: Hashable, description: str, chosen: Target) -> Code | None:
     """Return code from memory, or else from the disk if every routine that it calls is found."""
-    description = _describe(key, chosen)
     code = _loaded.get((key, description))
     if code is None and (packed := cache.read(description)):
-        assembled = Object.unpack(packed)
-        callees = [found for name in assembled.routines if (found := _find(_routine(name), chosen))]
-        if len(callees) == len(assembled.routines):
-            code = _load(assembled, callees)
+        interface, image = Interface.unpack(packed)
+        keys = map(_routine, interface.routines)
+        callees = [
+            found for each in keys if (found := _find(each, _describe(each, chosen), chosen))
+        ]
+        if len(callees) == len(interface.routines):
+            code = Code(interface, callees, chosen)
+            code._load(image)
             _remember(key, description, code)
     return code
 
@@ -188,81 +293,19 @@ def _remember(key: Hashable, description: str, code: Code) -> None:
     _recent.append(code)
 
 
-def _generated(generate: Generator, chosen: Target) -> Module:
-    module = Module(chosen)
-    generate(module)
-    return module
-
-
-def _assemble(module: Module, quick: bool) -> Object:
-    headroom.require(_TO_COMPILE)
-    machine = _machine(module.target, quick)
-    module.ir.triple, module.ir.data_layout = machine.triple, _data_layout(machine)
-    text = str(module)
-    headroom.require(_TO_COMPILE + _PER_BYTE * len(text))
-    # A context frees its modules, so one that went first would have them freed twice. After a
-    # failure the traceback may hold a module, and then the context is never freed.
-    context = llvm.create_context()
-    try:
-        with llvm.parse_assembly(text, context) as parsed:
-            _optimise(parsed, machine)
-            image = machine.emit_object(parsed)
-    except BaseException:
-        context.detach()
-        raise
-    context.close()
-    return Object(image, tuple(module.exports), tuple(module.imports), tuple(module.routines))
-
-
-@functools.cache
-def _data_layout(machine: llvm.TargetMachine) -> str:
-    with machine.target_data as layout:
-        return str(layout)
-
-
-def _optimise(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    parsed.verify()
-    with (
-        llvm.create_pipeline_tuning_options(0) as options,
-        llvm.create_pass_builder(machine, options) as builder,
-        llvm.create_new_module_pass_manager() as passes,
-    ):
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(parsed, builder)
-
-
-def _load(code: Object, callees: list[Code]) -> Code:
-    headroom.require(_TO_LINK)
-    library = llvm.JITLibraryBuilder().add_object_img(code.image).add_current_process()
-    for name in code.imports:
-        library.import_symbol(name, symbols.address(name))
-    for name, callee in zip(code.routines, callees):
-        library.import_symbol(name, callee.address(name))
-    for name in code.exports:
-        library.export_symbol(name)
-    try:
-        return Code(library.link(_linker(), f"ostinato{next(_serial)}"), code.exports, callees)
-    except RuntimeError as error:
-        reraise_interrupt(error)
-        raise Unsupported(f"its machine code cannot be loaded ({error})") from error
-
-
-@functools.cache
-def _native_target() -> llvm.Target:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple())
-
-
-@functools.cache
-def _machine(chosen: Target, quick: bool) -> llvm.TargetMachine:
-    return _native_target().create_target_machine(
-        chosen.cpu, chosen.features, opt=0 if quick else 2, reloc="pic", codemodel="small"
-    )
-
-
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    _native_target()
+    native_target()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+def _before_fork() -> None:
+    """Let no child start with LLVM in the middle of a compilation, or with code to optimise."""
+    _lock.acquire()
+    workers.finish()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

@@ -5,7 +5,7 @@ times as long as a small plan does. So a plan that would share little shares not
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ostinato.cpu.matmul.costs import PARALLEL
@@ -19,6 +19,18 @@ from ostinato.plan.steps import Draw, Kernel, Loop, Matmul, Product
 # `_AMPLE` cycles are worth sharing in any plan. Fewer must be `_LEAST_PART` of the plan's work.
 _AMPLE, _LEAST_PART = 1_000_000, 0.4
 _OPERATIONS_PER_CYCLE = 16
+_BRIEF = 10_000_000
+
+
+def is_brief(steps: Iterable[Loop | Product | Draw]) -> bool:
+    """Return whether steps take so few cycles that unoptimised code will do at first."""
+    cycles = (
+        _kernel_cycles(step.epilogue, typical(_depth(step.form)))
+        if isinstance(step, Product)
+        else cycles_of(step)
+        for step in steps
+    )
+    return sum(cycles) < _BRIEF
 
 
 def is_worth_threads(spreads: Mapping[Any, bool]) -> bool:

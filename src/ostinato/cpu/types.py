@@ -1,12 +1,10 @@
 """The types of machine values: numbers, pointers and vectors of them."""
 
 import ctypes
-import functools
 import struct
 from dataclasses import dataclass
 
 import torch
-from llvmlite import ir
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -17,7 +15,8 @@ class Type:
     bits: int
     lanes: int
     pointee: "Type | None"
-    llvm: ir.Type
+    #: Its spelling in LLVM's assembly language.
+    llvm: str
 
     @property
     def is_float(self) -> bool:
@@ -42,7 +41,7 @@ class Type:
         return _intern("i", self.bits, self.lanes, None)
 
     def vector(self, lanes: int) -> "Type":
-        return _intern(self.kind, self.bits, lanes, self.pointee)
+        return self if lanes == self.lanes else _intern(self.kind, self.bits, lanes, self.pointee)
 
     @property
     def mangled(self) -> str:
@@ -63,14 +62,14 @@ def _intern(kind: str, bits: int, lanes: int, pointee: Type | None) -> Type:
     return _types.get(key) or _types.setdefault(key, Type(*key, _llvm_type(kind, bits, lanes)))
 
 
-def _llvm_type(kind: str, bits: int, lanes: int) -> ir.Type:
+def _llvm_type(kind: str, bits: int, lanes: int) -> str:
     if lanes > 1:
-        return ir.VectorType(_llvm_type(kind, bits, 1), lanes)
+        return f"<{lanes} x {_llvm_type(kind, bits, 1)}>"
     if kind == "f":
-        return ir.FloatType() if bits == 32 else ir.DoubleType()
+        return "float" if bits == 32 else "double"
     if kind == "i":
-        return ir.IntType(bits)
-    return ir.PointerType() if kind == "p" else ir.VoidType()
+        return f"i{bits}"
+    return "ptr" if kind == "p" else "void"
 
 
 def integer(bits: int) -> Type:
@@ -90,24 +89,17 @@ ptr = pointer(i8)
 DTYPES = {torch.float32: f32, torch.float64: f64, torch.int64: i64, torch.bool: i1}
 
 
-def literal(number: float, type: Type) -> ir.Constant:
+def literal(number: float, type: Type) -> str:
     """Return a constant with `number` in every lane. Integers wrap, and floats round to nearest."""
-    if type.is_float:
+    if type.kind == "f":
         rounded = number if type.bits == 64 else ctypes.c_float(number).value
-        return _literal("0x" + struct.pack(">d", rounded).hex(), type)
-    if type.is_pointer:
+        text = "0x" + struct.pack(">d", rounded).hex()
+    elif type.kind == "p":
         if number != 0:
             raise TypeError("the only constant pointer is 0")
-        return _literal("null", type)
-    if isinstance(number, float) and not number.is_integer():
+        text = "null"
+    elif isinstance(number, float) and not number.is_integer():
         raise TypeError(f"{number} is no {type}")
-    return _literal(str(int(number) % (1 << type.bits)), type)
-
-
-@functools.lru_cache(maxsize=4096)
-def _literal(text: str, type: Type) -> ir.Constant:
-    constant = ir.FormattedConstant(type.element.llvm, text)
-    if type.lanes > 1:
-        # Given a vector type, llvmlite would make and print an object for each lane.
-        constant.type, constant.constant = type.llvm, f"splat ({type.element.llvm} {text})"
-    return constant
+    else:
+        text = str(int(number) % (1 << type.bits))
+    return text if type.lanes == 1 else f"splat ({type.element.llvm} {text})"

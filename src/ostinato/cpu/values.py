@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from llvmlite import ir
-
-from ostinato.cpu.types import Type, i1, i8, i32, i64, integer, literal, pointer, void
+from ostinato.cpu.types import Type, i1, i8, i32, i64, integer, pointer, void
 
 if TYPE_CHECKING:
     from ostinato.cpu.builder import Builder
@@ -20,27 +18,31 @@ Binary: TypeAlias = Callable[["Value", Operand], "Value"]
 
 
 def _arithmetic(on_integers: str | None, on_floats: str | None = None) -> tuple[Binary, Binary]:
+    # Index arithmetic is full of these, and each instruction costs time to compile.
+    neutral = {"add": "0", "mul": "1"}.get(on_integers or "")
+
     def forward(left: Operand, right: Operand, b: "Builder") -> "Value":
-        x, y = b.unify(left, right)
-        name = on_floats if x.type.is_float else on_integers
-        if name is None or x.type.is_pointer:
-            raise TypeError(f"{x.type} has no {on_integers or on_floats}")
-        return Value(b, getattr(b.ir, name)(x.ir, y.ir), x.type)
+        x, y = b.pair(left, right)
+        type = x.type
+        name = on_floats if type.kind == "f" else on_integers
+        if name is None or type.kind == "p":
+            raise TypeError(f"{type} has no {on_integers or on_floats}")
+        if x.ir == neutral or y.ir == neutral:
+            return Value(b, y.ir if x.ir == neutral else x.ir, type)
+        return b.compute(f"{name} {type.llvm} {x.ir}, {y.ir}", type)
 
     return (lambda x, y: forward(x, y, x.b)), (lambda x, y: forward(y, x, x.b))
 
 
-def _comparison(operator: str, signed: bool = True) -> Binary:
+def _comparison(on_floats: str, on_signed: str, on_unsigned: str) -> Binary:
     def compare(left: "Value", right: Operand) -> "Value":
-        b = left.b
-        x, y = b.unify(left, right)
-        if x.type.is_float:
-            emit = b.ir.fcmp_unordered if operator == "!=" else b.ir.fcmp_ordered
-        elif signed and x.type.kind == "i" and x.type.bits > 1:
-            emit = b.ir.icmp_signed
+        x, y = left.b.pair(left, right)
+        type = x.type
+        if type.kind == "f":
+            test = f"fcmp {on_floats}"
         else:
-            emit = b.ir.icmp_unsigned
-        return Value(b, emit(operator, x.ir, y.ir), i1.vector(x.type.lanes))
+            test = f"icmp {on_signed if type.kind == 'i' and type.bits > 1 else on_unsigned}"
+        return left.b.compute(f"{test} {type.llvm} {x.ir}, {y.ir}", i1.vector(type.lanes))
 
     return compare
 
@@ -49,13 +51,13 @@ _add, _radd = _arithmetic("add", "fadd")
 
 
 class Value:
-    """A scalar, a vector or a pointer in the function that `b` builds."""
+    """A scalar, a vector or a pointer in the function that `b` builds. `ir` is its text there."""
 
     __slots__ = ("b", "ir", "type")
 
-    def __init__(self, b: "Builder", value: ir.Value, type: Type) -> None:
+    def __init__(self, b: "Builder", ir: str, type: Type) -> None:
         self.b = b
-        self.ir = value
+        self.ir = ir
         self.type = type
 
     def __add__(self, other: Operand) -> "Value":
@@ -69,26 +71,26 @@ class Value:
     # As in C: these round towards zero, and trap on a zero divisor.
     __floordiv__, __rfloordiv__ = _arithmetic("sdiv")
     __mod__, __rmod__ = _arithmetic("srem")
-    __and__, __rand__ = _arithmetic("and_")
-    __or__, __ror__ = _arithmetic("or_")
+    __and__, __rand__ = _arithmetic("and")
+    __or__, __ror__ = _arithmetic("or")
     __xor__, __rxor__ = _arithmetic("xor")
     __lshift__, __rlshift__ = _arithmetic("shl")
     __rshift__, __rrshift__ = _arithmetic("ashr")
     lshr = _arithmetic("lshr")[0]  # shifts zeros in
 
-    __eq__ = _comparison("==")  # type: ignore[assignment]
-    __ne__ = _comparison("!=")  # type: ignore[assignment]
-    __lt__ = _comparison("<")
-    __le__ = _comparison("<=")
-    __gt__ = _comparison(">")
-    __ge__ = _comparison(">=")
-    below = _comparison("<", signed=False)  # `0 <= self < other`, for `other >= 0`
+    __eq__ = _comparison("oeq", "eq", "eq")  # type: ignore[assignment]
+    __ne__ = _comparison("une", "ne", "ne")  # type: ignore[assignment]
+    __lt__ = _comparison("olt", "slt", "ult")
+    __le__ = _comparison("ole", "sle", "ule")
+    __gt__ = _comparison("ogt", "sgt", "ugt")
+    __ge__ = _comparison("oge", "sge", "uge")
+    below = _comparison("olt", "ult", "ult")  # `0 <= self < other`, for `other >= 0`
     __hash__ = object.__hash__
     __iter__ = None  # or Python would index for ever
 
     def __neg__(self) -> "Value":
         if self.type.is_float:
-            return Value(self.b, self.b.ir.fneg(self.ir), self.type)
+            return self.b.compute(f"fneg {self.typed}", self.type)
         return 0 - self
 
     def __invert__(self) -> "Value":
@@ -104,10 +106,15 @@ class Value:
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.ir, ir.Constant)
+        return self.ir[0] != "%"
+
+    @property
+    def typed(self) -> str:
+        """Its type and text, as an operand is written."""
+        return f"{self.type.llvm} {self.ir}"
 
     def __repr__(self) -> str:
-        return f"<{self.type} {self.ir.get_reference()}>"
+        return f"<{self.type} {self.ir}>"
 
     # Conversions
 
@@ -124,12 +131,12 @@ class Value:
         if old.is_pointer and new.is_pointer:
             return Value(self.b, self.ir, new)
         cast = _cast_name(old, new, unsigned or old.bits == 1)
-        return Value(self.b, getattr(self.b.ir, cast)(self.ir, new.llvm), new)
+        return self.b.compute(f"{cast} {self.typed} to {new.llvm}", new)
 
     def bitcast(self, element: Type) -> "Value":
         """Return the same bits as lanes of `element`, of which there may be more or fewer."""
         new = element.vector(self.type.bits * self.type.lanes // element.bits)
-        return Value(self.b, self.b.ir.bitcast(self.ir, new.llvm), new)
+        return self.b.compute(f"bitcast {self.typed} to {new.llvm}", new)
 
     # Lanes
 
@@ -138,23 +145,25 @@ class Value:
             return self
         if self.type.lanes != 1:
             raise TypeError(f"{self.type} does not fill {lanes} lanes")
-        new = self.type.vector(lanes)
-        blank = ir.Constant(new.llvm, ir.Undefined)
-        first = self.b.ir.insert_element(blank, self.ir, literal(0, i32))
-        zeros = ir.Constant(i32.vector(lanes).llvm, None)
-        return Value(self.b, self.b.ir.shuffle_vector(first, blank, zeros), new)
+        b, new = self.b, self.type.vector(lanes)
+        if self.is_constant and not new.is_pointer:
+            return Value(b, f"splat ({self.typed})", new)
+        first = b.compute(f"insertelement {new.llvm} undef, {self.typed}, i32 0", new)
+        zeros = f"{i32.vector(lanes).llvm} zeroinitializer"
+        return b.compute(f"shufflevector {first.typed}, {new.llvm} undef, {zeros}", new)
 
     def lane(self, index: Operand) -> "Value":
         if self.type.lanes == 1:
             return self
-        found = self.b.ir.extract_element(self.ir, self.b.value(index).ir)
-        return Value(self.b, found, self.type.element)
+        at = self.b.value(index)
+        return self.b.compute(f"extractelement {self.typed}, {at.typed}", self.type.element)
 
     def with_lane(self, index: Operand, value: Operand) -> "Value":
         b, scalar = self.b, self.b.value(value, self.type.element)
         if self.type.lanes == 1:
             return scalar
-        return Value(b, b.ir.insert_element(self.ir, scalar.ir, b.value(index).ir), self.type)
+        at = b.value(index)
+        return b.compute(f"insertelement {self.typed}, {scalar.typed}, {at.typed}", self.type)
 
     def shuffle(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
         """Return the lanes at `indices` among this vector's followed by `other`'s."""
@@ -164,9 +173,8 @@ class Value:
         if len(indices) == 1:
             source, lane = divmod(indices[0], self.type.lanes)
             return (self, other)[source].lane(lane)
-        mask = ir.Constant(i32.vector(len(indices)).llvm, list(indices))
-        picked = self.b.ir.shuffle_vector(self.ir, other.ir, mask)
-        return Value(self.b, picked, self.type.vector(len(indices)))
+        mask, new = self.b.vector(indices, i32), self.type.vector(len(indices))
+        return self.b.compute(f"shufflevector {self.typed}, {other.typed}, {mask.typed}", new)
 
     def sum(self) -> "Value":
         """Add the lanes by halves."""
@@ -206,7 +214,7 @@ class Value:
         lanes = max(lanes, at.type.lanes, 1 if mask is None else mask.type.lanes)
         stored = self._stored.vector(lanes * self._stored.lanes)
         if mask is None and at.type.lanes == 1:
-            found = Value(b, b.ir.load(at.ir, typ=stored.llvm, align=stored.bytes), stored)
+            found = b.compute(f"load {stored.llvm}, ptr {at.ir}, align {stored.bytes}", stored)
         else:
             mask = b.value(True if mask is None else mask, i1.vector(lanes))
             blank = b.value(other, self.pointee.vector(lanes)).to(stored)
@@ -220,7 +228,7 @@ class Value:
         b, at = self.b, self + offset
         lanes = max(self.pointee.lanes, value.type.lanes if isinstance(value, Value) else 1)
         value = b.value(value, self.pointee.vector(lanes)).to(self._stored)
-        b.ir.store(value.ir, at.ir, align=value.type.bytes)
+        b.emit(f"store {value.typed}, ptr {at.ir}, align {value.type.bytes}")
 
     def prefetch(self, offset: Operand = 0) -> None:
         for_reading, keep_close, data = (self.b.value(n, i32) for n in (0, 3, 1))
@@ -243,9 +251,8 @@ class Value:
                 return self
             offset = self.b.value(offset, i64)
         new = self.type.vector(max(self.type.lanes, offset.type.lanes))
-        moved = self.b.ir.gep(self.ir, [offset.ir], source_etype=self._stored.llvm)
-        moved.type = new.llvm  # llvmlite does not know that vector offsets give vectors
-        return Value(self.b, moved, new)
+        element = self._stored.llvm
+        return self.b.compute(f"getelementptr {element}, {self.typed}, {offset.typed}", new)
 
 
 def _cast_name(old: Type, new: Type, unsigned: bool) -> str:
@@ -271,10 +278,9 @@ class Variable:
 
     @property
     def value(self) -> Value:
-        b = self.slot.b
-        return Value(b, b.ir.load(self.slot.ir, typ=self.type.llvm), self.type)
+        return self.slot.b.compute(f"load {self.type.llvm}, ptr {self.slot.ir}", self.type)
 
     @value.setter
     def value(self, value: Operand) -> None:
         b = self.slot.b
-        b.ir.store(b.value(value, self.type).ir, self.slot.ir)
+        b.emit(f"store {b.value(value, self.type).typed}, ptr {self.slot.ir}")

@@ -17,6 +17,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
+from ostinato import workers
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import IDLE
 from ostinato.record.sources import Owner, owner_of
@@ -44,7 +45,7 @@ class _Pause:
     def begin(self) -> None:
         threading.settrace(self.wait)
         for thread, innermost in sys._current_frames().items():
-            if thread != self.thread:
+            if thread != self.thread and thread not in workers.threads:
                 for frame, _ in traceback.walk_stack(innermost):
                     self.frames.append((frame, frame.f_trace, frame.f_trace_opcodes))
                     frame.f_trace, frame.f_trace_opcodes = self.wait, True
@@ -61,6 +62,8 @@ class _Pause:
     def wait(self, frame: FrameType, event: str, arg: Any) -> None:
         file = frame.f_code.co_filename
         if self.is_broken or file.startswith(_RUNS_ON) or owner_of(file) is Owner.OSTINATO:
+            return
+        if threading.get_ident() in workers.threads:  # It shares nothing with the call.
             return
         used = time.process_time()
         while not (self.ended.wait(STALL_SECONDS) or self.is_broken):
@@ -81,7 +84,7 @@ def pause(without_deadline: bool = False) -> bool:
     global _pause
     if _pause and without_deadline:
         _pause.deadline = math.inf
-    if _pause or len(sys._current_frames()) == 1:
+    if _pause or len(sys._current_frames().keys() - workers.threads) == 1:
         return False
     _pause = _Pause(without_deadline)
     _pause.begin()

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ostinato import workers
 from ostinato.diagnostics import ReplayError, Source
 from ostinato.ir import evaluator
 from ostinato.ir.prims import Exit
@@ -110,6 +111,7 @@ def time_forward(entry: Entry, inputs: Sequence[Any]) -> tuple[Plan, Profile]:
     timed = entry.executables[0].timed(sizes)
     if timed is None:
         raise ReplayError("profile() times CPU kernels only; use torch.profiler on a GPU.")
+    workers.finish()  # The code may still be being optimised.
     plan, timings = timed.plan, []
     for _ in range(_RUNS + 1):
         given = list(inputs)

@@ -80,8 +80,7 @@ class Machine:
                         self.cursor.value = current + (1 + instruction.operands)
                         instruction.emit(self, *operands)
                 with case():  # so that the switch needs no test of its range
-                    self.b.ir.unreachable()
-                    self.b.ir.position_at_end(self.b.label())
+                    self.b.unreachable()
 
     @property
     def position(self) -> Value:

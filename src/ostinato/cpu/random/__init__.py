@@ -114,7 +114,7 @@ def _agrees(method: _Method, dtype: torch.dtype, _: target.Target) -> bool:
         with module.function("draw", void, [ptr, pointer(DTYPES[dtype]), i64]) as b:
             method.emit(*b.args, *map(b.value, method.parameters))
 
-    code = linker.compile(("draw", method.fill.__name__, dtype), generate, quick=True)
+    code = linker.compile(("draw", method.fill.__name__, dtype), generate)
     native = code.function("draw", None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
     ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
     tolerance = method.ulps * torch.finfo(dtype).eps
