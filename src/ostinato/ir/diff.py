@@ -1,6 +1,5 @@
 """Compares two recordings of one function, node by node and step by step."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -52,15 +51,14 @@ def literal_key(arg: Any) -> Any:
 
 def step_key(step: r.Step, constant: Key) -> Any:
     """Return a key that is equal for equal steps. `constant` gives the key of a held object."""
-    match step:
-        case r.Known():
-            return r.Known, step.out, constant(step.value)
-        case r.Is():
-            return r.Is, step.of, id(step.value)
-        case r.Equals():
-            return r.Equals, step.of, constant(step.value)
-        case r.Fields():  # The watched names only grow, so their number identifies them.
-            return dataclasses.replace(step, watched=frozenset({len(step.watched)}))
+    if type(step) is r.Is:
+        return r.Is, step.of, id(step.value)
+    if type(step) is r.Equals:
+        return r.Equals, step.of, constant(step.value)
+    if type(step) is r.Known:
+        return r.Known, step.out, constant(step.value)
+    if type(step) is r.Fields:  # The watched names only grow, so their number identifies them.
+        return r.Fields, step.outs, step.of, step.keys, len(step.watched)
     return step
 
 

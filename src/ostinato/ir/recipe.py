@@ -4,6 +4,8 @@ A recipe works on numbered slots that hold Python objects. Slot 0 is the call's 
 arguments, a tuple, and slot 1 its keywords, a dict. Each other slot is filled by one step. Loads
 follow paths from there and from known objects; a load that finds another shape misses, as a failed
 guard does. A step may assume the guards before it, such as the type of the object it looks into.
+
+Nothing changes a step. They are not frozen because that would triple the cost of making one.
 """
 
 from collections.abc import Callable
@@ -18,7 +20,7 @@ ARGS, KWARGS = 0, 1
 # Loads
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Known:
     """Loads an object that the recipe holds."""
 
@@ -26,7 +28,7 @@ class Known:
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Attribute:
     """Loads what a C descriptor gives (a slot, a cell, `.grad`), or ABSENT if that raises."""
 
@@ -35,7 +37,7 @@ class Attribute:
     descriptor: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Namespace:
     """Loads the real dict behind the attributes of an instance, a module or a class."""
 
@@ -43,7 +45,7 @@ class Namespace:
     of: Slot
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Fields:
     """Loads the values of `keys` from a dict, which must have no other of the `watched` keys."""
 
@@ -53,7 +55,7 @@ class Fields:
     watched: frozenset[Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Entries:
     """Loads the keys and values of a dict in order. It must have this many."""
 
@@ -62,7 +64,7 @@ class Entries:
     of: Slot
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Items:
     """Loads the items of a list or a tuple in order. It must have this many."""
 
@@ -70,7 +72,7 @@ class Items:
     of: Slot
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Apply:
     """Loads `function(*args)`. Before the graph it has no effects, and an error is a miss."""
 
@@ -79,7 +81,7 @@ class Apply:
     args: tuple[Slot, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Pack:
     """Makes a new tuple or list."""
 
@@ -91,7 +93,7 @@ class Pack:
 # Guards
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Is:
     """Requires this very object. Guards on `None`, `True` and `False` use it too."""
 
@@ -99,7 +101,7 @@ class Is:
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class TypeIs:
     """Requires exactly this type, and not a subclass."""
 
@@ -107,7 +109,7 @@ class TypeIs:
     kind: type
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Equals:
     """Requires the same exact type and an equal value. Floats must have the same bits."""
 
@@ -115,7 +117,7 @@ class Equals:
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Same:
     """Requires two paths to lead to one object."""
 
@@ -123,14 +125,14 @@ class Same:
     other: Slot
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Distinct:
     """Requires that no two of these be one object."""
 
     slots: tuple[Slot, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class TensorIs:
     """Requires a plain tensor of exactly this class and type.
 
@@ -147,7 +149,7 @@ class TensorIs:
     symbolic: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Apart:
     """Requires that no `written` tensor overlap another, or a `read` one. All are plain."""
 

@@ -115,7 +115,7 @@ class RecordingBuilder:
         pins = {s.path: tape.pinned[v] for s, v in observed.numbers.items() if v in tape.pinned}
         self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps, pins)
         if walk.args.names:
-            given = (each for each in walk.all if each.root is walk.args)
+            given = (each for each in walk.all if (each.root or each) is walk.args)
             self.recording.arguments = frozenset(first_word(each.path) for each in given)
 
     def differentiate(self) -> None:

@@ -12,7 +12,9 @@ from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
 from ostinato.ir.recipe import Recipe, Slot
-from ostinato.record.state.kinds import Kind, fingerprint, kind_of
+from ostinato.record.state.kinds import ATOM, fingerprint, kind_of
+
+_NOT_A_WORD = re.compile(r"\W")
 
 
 @dataclass(eq=False)
@@ -48,7 +50,7 @@ class Recording:
         recipe = self.recipe
         steps = itertools.chain(recipe.before, recipe.after)
         ends = recipe.inputs, recipe.outputs, recipe.result
-        return tuple(node_keys(self.graph)), tuple(step_key(s, constant_key) for s in steps), ends
+        return tuple(node_keys(self.graph)), tuple([step_key(s, constant_key) for s in steps]), ends
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,11 @@ class Outcome:
 
 def constant_key(value: Any) -> Any:
     """Return a key that is equal only for constants that a guard could not tell apart."""
+    if type(value) is str:
+        return value
     if type(value) is tuple:
         return tuple(map(constant_key, value))
-    if kind_of(value) is not Kind.ATOM:
+    if kind_of(value) is not ATOM:
         return id(value)
     return type(value), fingerprint(value) or (
         repr(value) if value != value or value == 0 else value
@@ -81,4 +85,4 @@ def constant_key(value: Any) -> Any:
 
 
 def first_word(path: str) -> str:
-    return re.split(r"\W", path, maxsplit=1)[0]
+    return _NOT_A_WORD.split(path, maxsplit=1)[0]

@@ -9,8 +9,8 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.recipe import ABSENT
 from ostinato.record.state import iterators, kinds, obstacles
-from ostinato.record.state.kinds import Kind
-from ostinato.record.state.tracked import TrackedObject, elements, entries, list_base
+from ostinato.record.state.kinds import ATOM, DICT, LIST
+from ostinato.record.state.tracked import TrackedObject, elements, entries, is_as_copied, list_base
 from ostinato.record.state.walk import Walk
 
 
@@ -64,7 +64,10 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
         if iterators.position(tracked.thing) != position:
             raise _advanced(walk, tracked)
     changes: list[Change] = []
+    with_proxies = {tracked.parent for tracked in walk.all if tracked.proxy is not None}
     for tracked in walk.all:
+        if tracked.kind is ATOM:
+            continue
         if tracked.tensor and tracked.thing.grad_fn not in (None, tracked.tensor.grad_fn):
             raise walk.refusal(
                 tracked,
@@ -76,7 +79,7 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
             raise walk.refusal(
                 tracked, f"it replaces the __dict__ of {tracked.path}", "Update that dict in place."
             )
-        for probe, earlier in tracked.probes.items():
+        for probe, earlier in tracked.probes.items() if tracked.probes else ():
             if not is_unchanged(earlier.thing, probe(tracked.thing)):
                 if hasattr(type(tracked.thing), "__next__"):
                     raise _advanced(walk, tracked)
@@ -85,12 +88,14 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
                     f"it changes {tracked.path}, a {type(tracked.thing).__name__}",
                     "Keep that state in a tensor, a list, a dict or an attribute.",
                 )
-        for descriptor, member in tracked.members.items():
-            if not is_unchanged(member.shown, now := attribute(tracked.thing, descriptor)):
+        for descriptor, member in tracked.members.items() if tracked.members else ():
+            now = attribute(tracked.thing, descriptor)
+            if not is_unchanged(member.shown, now):
                 changes.append(SetMember(tracked, descriptor, now))
-        if tracked.kind is Kind.DICT and tracked is not walk.kwargs:
-            changes += _dict_changes(tracked)
-        elif tracked.kind is Kind.LIST:
+        if tracked.kind is DICT and tracked is not walk.kwargs:
+            if tracked in with_proxies or not is_as_copied(tracked):
+                changes += _dict_changes(tracked)
+        elif tracked.kind is LIST:
             changes += _list_changes(walk, tracked, appended[id(tracked.thing)])
     return changes
 
@@ -106,7 +111,7 @@ def is_unchanged(before: Any, now: Any) -> bool:
         return True
     if type(before) is tuple and type(now) is tuple:
         return len(before) == len(now) and all(map(is_unchanged, before, now))
-    return kinds.kind_of(before) is Kind.ATOM and kinds.is_same_atom(now, before)
+    return kinds.kind_of(before) is ATOM and kinds.is_same_atom(now, before)
 
 
 def _dict_changes(tracked: TrackedObject) -> Iterator[Change]:

@@ -4,14 +4,23 @@ import collections
 import operator
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import torch
 
 from ostinato.ir import recipe as r
 from ostinato.record.state.changes import Change, SetEntry, SetMember
-from ostinato.record.state.kinds import Kind, fingerprint, is_same_atom
+from ostinato.record.state.kinds import (
+    ATOM,
+    CLASS,
+    DICT,
+    MODULE,
+    TUPLE,
+    UNKNOWN,
+    fingerprint,
+    is_same_atom,
+)
 from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 
@@ -43,7 +52,10 @@ class Guards:
         return out
 
     def known(self, label: str, value: Any) -> r.Slot:
-        return self.load(label, lambda out: r.Known(out, value))
+        out, self.count = self.count, self.count + 1
+        self.labels[out] = label
+        self.steps.append(r.Known(out, value))
+        return out
 
     def apply(self, label: str, function: Callable[..., Any], *args: r.Slot) -> r.Slot:
         return self.load(label, lambda out: r.Apply(out, function, args))
@@ -126,15 +138,20 @@ class StateGuards:
         self._constants.add(tracked)
         if tracked in self.slots:
             self.steps.append(r.Is(self.slots[tracked], tracked.thing))
-        elif _has_parts(tracked) or tracked.read or tracked in self.changed:
+        elif tracked.read or _has_parts(tracked) or tracked in self.changed:
             self.slots[tracked] = self.guards.known(tracked.path, tracked.thing)
             if not tracked.fixed and type(tracked.thing) not in (dict, tuple, types.CellType):
                 self._check_type(tracked, self.slots[tracked])
-            self._pending.append(tracked)
+            if tracked.sized or _has_parts(tracked):
+                self._pending.append(tracked)
 
-    def _arrive(self, tracked: TrackedObject, slot: r.Slot, place: Any = None) -> None:
-        """Guard `tracked`, which a load has just put in `slot`."""
+    def _arrive(self, tracked: TrackedObject, slot: r.Slot, *place: Any) -> None:
+        """Guard `tracked`, which a load has just put in `slot`. `place` is its holder and key."""
         self.guards.labels[slot] = tracked.path
+        if type(tracked.thing) is str and tracked.read and tracked.parent:  # the most common
+            self.slots[tracked] = slot
+            self.steps.append(r.Equals(slot, tracked.thing))
+            return
         is_unread = not (tracked.read or _has_parts(tracked) or tracked.proxy is not None)
         if is_unread and place in self.replaced:
             return
@@ -146,12 +163,12 @@ class StateGuards:
             self.steps.append(r.Same(slot, self.slots[tracked]))
         else:
             self.slots[tracked] = slot
-            if tracked.kind is Kind.ATOM and tracked.proxy is None:
+            if tracked.kind is ATOM and tracked.proxy is None:
                 self.guards.require_value(slot, tracked.thing)
             elif not is_unread:
                 self._check_type(tracked, slot)
                 self._pending.append(tracked)
-            elif tracked.kind is Kind.TUPLE:  # The call may have stored this constant again.
+            elif tracked.kind is TUPLE:  # The call may have stored this constant again.
                 self.steps.append(r.Is(slot, tracked.thing))
 
     def _check_type(self, tracked: TrackedObject, slot: r.Slot) -> None:
@@ -177,25 +194,25 @@ class StateGuards:
         )
 
     def _expand(self, tracked: TrackedObject) -> None:
-        of, load = self.slots[tracked], self.guards.load
-        own = tracked.namespace
+        of, own = self.slots[tracked], tracked.namespace
         if own and (own.whole or own.watched or own in self.changed):
-            if tracked.kind in (Kind.CLASS, Kind.MODULE):
+            if tracked.kind in (CLASS, MODULE):
                 self._constant(own)
             else:
-                self._arrive_at_namespace(own, load("", lambda out: r.Namespace(out, of)))
-        for descriptor, member in tracked.members.items():
+                self.steps.append(r.Namespace(out := self.guards.new_slot(), of))
+                self._arrive_at_namespace(own, out)
+        for descriptor, member in tracked.members.items() if tracked.members else ():
             if descriptor is _CLOSURE and tracked in self._constants:
                 for cell in member.children.values():
                     self._constant(cell)
             elif not tracked.tensor or self.matters(tracked, descriptor):
-                if tracked.tensor and member.kind is Kind.UNKNOWN:
+                if tracked.tensor and member.kind is UNKNOWN:
                     reason = f"{member.path} is nested or lazily conjugated"
                     raise self.walk.refusal(tracked, reason)
                 out = self.guards.new_slot()
                 self.steps.append(r.Attribute(out, of, descriptor))
-                self._arrive(member, out, (tracked, descriptor))
-        for probe, found in tracked.probes.items():
+                self._arrive(member, out, tracked, descriptor)
+        for probe, found in tracked.probes.items() if tracked.probes else ():
             self._arrive(found, self.guards.apply("", probe, of))
         if tracked.sized and not tracked.whole:
             self.guards.require(f"len({tracked.path})", len, len(tracked.contents), of)
@@ -215,8 +232,11 @@ class StateGuards:
             self._pending.append(own)
 
     def _whole(self, tracked: TrackedObject, of: r.Slot) -> None:
+        if tracked.kind is DICT and not tracked.contents:
+            self.steps.append(r.Entries((), (), of))
+            return
         outs = self._new_slots(tracked.contents)
-        if tracked.kind is not Kind.DICT:
+        if tracked.kind is not DICT:
             if list_base(tracked.thing) is collections.deque:
                 of = self.guards.apply(tracked.path, elements, of)
             self.steps.append(r.Items(outs, of))
@@ -234,10 +254,12 @@ class StateGuards:
 
     def _children(self, parent: TrackedObject, keys: Iterable[Any], outs: Iterable[r.Slot]) -> None:
         for key, out in zip(keys, outs):
-            self._arrive(parent.children[key], out, (parent, key))
+            self._arrive(parent.children[key], out, parent, key)
 
-    def _new_slots(self, things: Iterable[Any]) -> tuple[r.Slot, ...]:
-        return tuple(self.guards.new_slot() for _ in things)
+    def _new_slots(self, things: Sized) -> tuple[r.Slot, ...]:
+        first = self.guards.count
+        self.guards.count += len(things)
+        return tuple(range(first, self.guards.count))
 
     def _watched_in(self, tracked: TrackedObject) -> frozenset[Any]:
         """Return the watched keys, as one set for all the objects that have the same uses."""
@@ -249,10 +271,9 @@ class StateGuards:
     def _distinct(self) -> None:
         """Guard that objects which were two have not become one, as `is` or a write could tell."""
         written = {type(tracked.thing) for tracked in self.changed}
-        by_type = collections.defaultdict(list)
+        by_type, kwargs = collections.defaultdict(list), self.walk.kwargs
         for tracked, slot in self.slots.items():
-            is_value = tracked.kind in (Kind.ATOM, Kind.TUPLE)
-            if tracked.fixed or is_value or tracked is self.walk.kwargs:
+            if tracked.kind is ATOM or tracked.fixed or tracked.kind is TUPLE or tracked is kwargs:
                 continue
             kind, contents = type(tracked.thing), tracked.contents
             is_bare = contents is not None and (not contents or tracked.owner is not None)
@@ -265,7 +286,7 @@ class StateGuards:
 
 def _has_parts(tracked: TrackedObject) -> bool:
     has_items = tracked.whole or tracked.watched
-    return bool(tracked.namespace or tracked.members or tracked.probes or has_items)
+    return bool(has_items or tracked.namespace or tracked.members or tracked.probes)
 
 
 def _keys_and_values(mapping: Any) -> list[Any]:

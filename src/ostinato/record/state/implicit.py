@@ -8,7 +8,7 @@ from ostinato._torch import opaque
 from ostinato.record.bytecode.additions import ADDS_TO
 from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.sources import is_users_class, is_users_function
-from ostinato.record.state.kinds import is_mutable_class, stream_state
+from ostinato.record.state.kinds import CLASS, FUNCTION, is_mutable_class, stream_state
 from ostinato.record.state.tracked import TrackedObject
 
 
@@ -53,17 +53,22 @@ _OF_USERS_FUNCTIONS = (
 )
 
 
-def holds_state(descriptor: Any, tracked: TrackedObject) -> bool:
+def assignable_in(tracked: TrackedObject) -> tuple[str, ...]:
+    """Return the attributes in C that count as state, for a class or a function."""
+    if tracked.kind is FUNCTION:
+        if is_users_function(tracked.thing):
+            return _OF_USERS_FUNCTIONS
+        return () if tracked.fixed else _OF_FUNCTIONS
+    return _OF_CLASSES if tracked.kind is CLASS and is_users_class(tracked.thing) else ()
+
+
+def holds_state(descriptor: Any, assignable: tuple[str, ...]) -> bool:
     """Return whether `descriptor` is written in C, and gives an assignable part of the object."""
     if type(descriptor) not in (types.MemberDescriptorType, types.GetSetDescriptorType):
         return False
     kind, name = descriptor.__objclass__, descriptor.__name__
-    if kind is type:
-        return name in _OF_CLASSES and is_users_class(tracked.thing)
-    if kind is types.FunctionType:
-        if is_users_function(tracked.thing):
-            return name in _OF_USERS_FUNCTIONS
-        return name in _OF_FUNCTIONS and not tracked.fixed
+    if kind is type or kind is types.FunctionType:
+        return name in assignable
     is_slot = is_mutable_class(kind) and type(descriptor) is types.MemberDescriptorType
     return is_slot or (issubclass(kind, BaseException) and name not in ("__dict__", "__weakref__"))
 

@@ -69,6 +69,9 @@ class Kind(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+# A member is slow to look up in its enum, so code that runs for each object names these.
+ATOM, INERT, TENSOR, DICT, LIST, TUPLE, CLASS, MODULE, FUNCTION, OBJECT, UNKNOWN = Kind
+
 _ATOMS = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(...)),
     *(type(NotImplemented), torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -240,6 +243,8 @@ _bases: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
 
 def native_base(kind: type) -> type:
     """Return the C type that gives instances of `kind` their memory layout."""
+    if not is_mutable_class(kind):
+        return kind
     if kind not in _bases:
         base = kind
         while _is_written_in_python(base):
@@ -250,48 +255,67 @@ def native_base(kind: type) -> type:
     return _bases[kind]
 
 
-def kind_of(thing: Any) -> Kind:
-    kind = type(thing)
+#: C types whose instances differ in kind.
+_MIXED = frozenset((decimal.Decimal, frozenset, tuple, itertools.count, _Memoised))
+_MIXED |= {*weakref.ProxyTypes}
+
+
+def kind_of_each(kind: type) -> Kind | None:
+    """Return the kind of every instance of a class, or None if that takes a look at each."""
     if kind in _ATOMS or issubclass(kind, _NUMPY_NUMBERS):
-        return Kind.ATOM
-    if kind is decimal.Decimal and not thing.is_nan():
-        return Kind.ATOM
-    if kind is frozenset and all(type(member) in _ATOMS for member in thing):
-        return Kind.ATOM
+        return ATOM
+    if kind in _MIXED:
+        return None
     if issubclass(kind, torch.Tensor):
-        return Kind.TENSOR
+        return TENSOR
     if issubclass(kind, type):
-        return Kind.CLASS
+        return CLASS
     if issubclass(kind, _INERT) or kind is object or kind.__module__ == "typing":
-        return Kind.INERT
-    if thing is torch.autograd.function.AUTOGRAD_FUNCTION_COUNTER:  # It only numbers new classes.
-        return Kind.INERT
-    if kind is _Memoised and _is_pure_memo(thing):
-        return Kind.INERT
+        return INERT
+    return _kind_by_layout(kind)
+
+
+def _kind_by_layout(kind: type) -> Kind | None:
     base = native_base(kind)
     if base in _BY_BASE:
-        return Kind.ATOM if kind is tuple and not thing else _BY_BASE[base]
-    if base in weakref.ProxyTypes and _referent(thing) is None:  # Even `isinstance` would raise.
-        return Kind.UNKNOWN
+        return _BY_BASE[base]
     if base in MEMBERS or base in PROBES:
-        return Kind.OBJECT
+        return OBJECT
     if issubclass(kind, tuple):  # `torch.return_types.max` and other C records
-        return Kind.TUPLE
+        return TUPLE
     if issubclass(kind, BaseException):
-        return Kind.OBJECT
-    if issubclass(kind, types.BuiltinFunctionType) or stream_state(thing):
-        return Kind.INERT
-    return Kind.INERT if _is_inert(thing, base) else Kind.UNKNOWN
+        return OBJECT
+    return INERT if issubclass(kind, types.BuiltinFunctionType) else None
 
 
-def has_hidden_state(thing: Any) -> bool:
-    """Return whether `thing` has state in C besides its attributes."""
-    base = native_base(type(thing))
-    return base in PROBES or bool(MEMBERS.get(base))
+_COMMON = {kind: kind_of_each(kind) for kind in (*_ATOMS, *_BY_BASE, *MEMBERS, *_INERT)}
+
+
+def kind_of(thing: Any) -> Kind:
+    kind = type(thing)
+    if found := _COMMON.get(kind) or kind_of_each(kind):
+        return found
+    if kind is tuple:
+        return TUPLE if thing else ATOM
+    if kind is decimal.Decimal and not thing.is_nan():
+        return ATOM
+    if kind is frozenset and all(type(member) in _ATOMS for member in thing):
+        return ATOM
+    if thing is torch.autograd.function.AUTOGRAD_FUNCTION_COUNTER:  # It only numbers new classes.
+        return INERT
+    if kind is _Memoised and _is_pure_memo(thing):
+        return INERT
+    if kind in weakref.ProxyTypes and _referent(thing) is None:  # Even `isinstance` would raise.
+        return UNKNOWN
+    if found := _kind_by_layout(kind):
+        return found
+    return INERT if stream_state(thing) or _is_inert(thing, native_base(kind)) else UNKNOWN
 
 
 def fingerprint(atom: Any) -> str | None:
     """Return text that tells `atom` from the values that equal it, if there can be any."""
+    if type(atom) in (str, int):
+        return None
     return repr(atom) if isinstance(atom, _LOOSELY_EQUAL) and not isinstance(atom, float) else None
 
 

@@ -3,10 +3,11 @@
 import collections
 import enum
 import logging
+import operator
 import re
 import types
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,9 +17,16 @@ from ostinato._torch.recording import version_of
 from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
 from ostinato.record.bytecode.names import Use
-from ostinato.record.state.kinds import Kind, kind_of
+from ostinato.record.state.kinds import CLASS, FUNCTION, INERT, MODULE, Kind, kind_of
 
 GRAD: Any = torch.Tensor.grad
+#: Stands for each of a tracked object's dicts until that has an entry. Most never do.
+NOTHING: Any = types.MappingProxyType({})
+# Beyond this length a path loses its middle, or a long chain of objects would cost its square.
+_LONGEST_PATH = 2000
+_BUILT_IN = (types.BuiltinMethodType, types.MethodWrapperType)
+_UNIQUE, _DEFINERS = (enum.Enum, logging.Logger), (type, types.ModuleType)
+_ARGUMENT = re.compile(r"args\[(\d+)\]")
 _VARIABLE = re.compile(r"\.<(\w+)>|\.__globals__\.(\w+)")
 
 
@@ -34,39 +42,59 @@ class TensorState:
     offset: int
 
 
-@dataclass(eq=False, slots=True)
 class TrackedObject:
     """An object that the walk reached, with what the call can read of it."""
 
-    thing: Any
-    kind: Kind
-    parent: "TrackedObject | None"
-    label: str
-    #: Whether the object is guarded by identity, rather than by type and contents.
-    fixed: bool = False
-    #: False if the code can at most replace the object, or see that it is there.
-    read: bool = False
-    applied: list[Use] = field(default_factory=list)
-    namespace: "TrackedObject | None" = None
-    members: dict[Any, "TrackedObject"] = field(default_factory=dict)
-    probes: dict[Callable[[Any], Any], "TrackedObject"] = field(default_factory=dict)
-    #: For a container: a shallow copy, and the elements that were reached, by key or index.
-    contents: Any = None
-    children: dict[Any, "TrackedObject"] = field(default_factory=dict)
-    #: Whether the code could see which elements there are. A dict's keys are then reached too.
-    whole: bool = False
-    keys: list["TrackedObject"] = field(default_factory=list)
-    #: Whether the code could see how many there are.
-    sized: bool = False
-    #: Unless the container is whole, collections of the keys that the code could ask for.
-    watched: list[Any] = field(default_factory=list)
-    #: For the dict of an instance, a module or a class: that object.
-    owner: Any = None
-    tensor: TensorState | None = None
-    #: What takes the object's place during the call: a proxy, or a tuple that holds one.
-    proxy: Any = None
-    #: For the arguments of a region, which are its function and its arrays: the name of each.
-    names: tuple[str, ...] = ()
+    __slots__ = (
+        *("thing", "kind", "parent", "label", "root", "_route", "fixed", "read", "applied"),
+        *("namespace", "members", "probes", "contents", "children", "whole", "keys", "sized"),
+        *("watched", "owner", "tensor", "proxy", "names"),
+    )
+
+    def __init__(self, thing: Any, kind: Kind, parent: "TrackedObject | None", label: str) -> None:
+        self.thing = thing
+        self.kind = kind
+        self.place(parent, label)
+        #: Whether the object is guarded by identity, rather than by type and contents.
+        self.fixed = False
+        #: False if the code can at most replace the object, or see that it is there.
+        self.read = False
+        self.applied: tuple[Use, ...] = ()
+        self.namespace: TrackedObject | None = None
+        self.members: dict[Any, TrackedObject] = NOTHING
+        self.probes: dict[Callable[[Any], Any], TrackedObject] = NOTHING
+        #: For a container: a shallow copy, and the elements that were reached, by key or index.
+        self.contents: Any = None
+        self.children: dict[Any, TrackedObject] = NOTHING
+        #: Whether the code could see which elements there are. A dict's keys are then reached too.
+        self.whole = False
+        self.keys: Sequence[TrackedObject] = ()
+        #: Whether the code could see how many there are.
+        self.sized = False
+        #: Unless the container is whole, collections of the keys that the code could ask for.
+        self.watched: tuple[Any, ...] = ()
+        #: For the dict of an instance, a module or a class: that object.
+        self.owner: Any = None
+        self.tensor: TensorState | None = None
+        #: What takes the object's place during the call: a proxy, or a tuple that holds one.
+        self.proxy: Any = None
+        #: For the arguments of a region, which are its function and its arrays: the name of each.
+        self.names: tuple[str, ...] = ()
+
+    def place(self, parent: "TrackedObject | None", label: str) -> None:
+        """Say how the object is reached, before anything is reached through it."""
+        self.parent = parent
+        self.label = label
+        #: The object at which its path begins, unless that is itself.
+        self.root: TrackedObject | None = parent and (parent.root or parent)
+        route: str = parent._route + label if parent else label
+        self._route = route if len(route) < _LONGEST_PATH else f"{route[:300]}...{route[-700:]}"
+
+    def add_member(self, descriptor: Any, member: "TrackedObject") -> None:
+        if self.members:
+            self.members[descriptor] = member
+        else:
+            self.members = {descriptor: member}
 
     @property
     def shown(self) -> Any:
@@ -74,28 +102,18 @@ class TrackedObject:
         return self.thing if self.proxy is None else self.proxy
 
     @property
-    def root(self) -> "TrackedObject":
-        tracked = self
-        while tracked.parent:
-            tracked = tracked.parent
-        return tracked
-
-    @property
     def path(self) -> str:
         """How the program reaches the object. A region's variables go by their own names."""
-        labels, tracked = [], self
-        while tracked.parent:
-            labels.append(tracked.label)
-            tracked = tracked.parent
-        if not (tracked.names and labels):
-            return tracked.label + "".join(reversed(labels))
-        name, rest = tracked.names[int(labels.pop()[1:-1])], "".join(reversed(labels))
+        root = self.root
+        if not (root and root.names and (first := _ARGUMENT.match(self._route))):
+            return self._route
+        name, rest = root.names[int(first[1])], self._route[first.end() :]
         variable = _VARIABLE.match(rest)
         return (variable[1] or variable[2]) + rest[variable.end() :] if variable else name + rest
 
     @property
     def is_globals(self) -> bool:
-        return self.owner is self.thing or kind_of(self.owner) is Kind.MODULE
+        return self.owner is self.thing or kind_of(self.owner) is MODULE
 
     def call_may_write(self, key: Any) -> bool:
         """Return whether a change at `key` counts as the call's. Others write to globals too."""
@@ -120,6 +138,18 @@ def elements(sequence: Any) -> list[Any]:
     return list(collections.deque.__iter__(sequence)) if is_deque else items(sequence)
 
 
+def is_as_copied(tracked: TrackedObject) -> bool:
+    """Return whether a dict holds the very keys and values that the walk found, in that order."""
+    now, before = tracked.thing, tracked.contents
+    base = dict if type(now) is dict else dict_base(now)
+    if base.__len__(now) != len(before):
+        return False
+    return not before or (
+        all(map(operator.is_, base.values(now), before.values()))
+        and all(map(operator.is_, base.__iter__(now), before))
+    )
+
+
 def tensor_state(tracked: TrackedObject) -> TensorState | None:
     """Return the tensor's state, or mark it UNKNOWN and return None if it cannot be an input."""
     tensor = tracked.thing
@@ -137,14 +167,13 @@ def can_be_input(tensor: torch.Tensor) -> bool:
 
 def is_fixed(tracked: TrackedObject) -> bool:
     """Return whether the object is guarded by identity."""
-    if tracked.kind is Kind.FUNCTION:
+    if tracked.kind is FUNCTION:
         holder = tracked.parent and tracked.parent.owner
-        is_defined = isinstance(holder, type | types.ModuleType)
+        is_defined = isinstance(holder, _DEFINERS)
         if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
             return False
         return is_defined or "<" not in tracked.thing.__code__.co_qualname
     if type(tracked.thing) is types.GeneratorType:  # To resume a live one is to be refused.
         return tracked.thing.gi_frame is None
-    is_builtin = type(tracked.thing) in (types.BuiltinMethodType, types.MethodWrapperType)
-    is_unique = issubclass(type(tracked.thing), enum.Enum | logging.Logger)
-    return is_builtin or is_unique or tracked.kind in (Kind.INERT, Kind.CLASS, Kind.MODULE)
+    kind = type(tracked.thing)
+    return tracked.kind in (INERT, CLASS, MODULE) or kind in _BUILT_IN or issubclass(kind, _UNIQUE)

@@ -7,7 +7,6 @@ import logging
 import operator
 import sys
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,24 +14,27 @@ import torch
 from ostinato._torch import opaque
 from ostinato._torch.recording import TENSOR_HOOKS
 from ostinato.diagnostics import Unsupported
-from ostinato.ir.evaluator import attribute, items, namespace
+from ostinato.ir.evaluator import attribute, namespace
 from ostinato.record.bytecode.additions import ADDS_TO
-from ostinato.record.bytecode.names import ESCAPES, Use
+from ostinato.record.bytecode.names import ESCAPES, Names, Use
 from ostinato.record.sources import Owner, is_users, is_users_class, is_users_function, owner_of
 from ostinato.record.state import calls, implicit, iterators, kinds, obstacles
 from ostinato.record.state.code_profile import CodeProfile, pool_of
-from ostinato.record.state.kinds import CELL_CONTENTS, Kind, Transparent
-from ostinato.record.state.tracked import (
-    GRAD,
-    TrackedObject,
-    can_be_input,
-    elements,
-    entries,
-    is_fixed,
-    tensor_state,
+from ostinato.record.state.kinds import (
+    ATOM,
+    CELL_CONTENTS,
+    CLASS,
+    DICT,
+    FUNCTION,
+    INERT,
+    LIST,
+    MODULE,
+    TENSOR,
+    UNKNOWN,
+    Transparent,
 )
-
-MAX_OBJECTS = 200_000
+from ostinato.record.state.tracked import GRAD, TrackedObject, can_be_input
+from ostinato.record.state.tracker import Tracker, common_keys
 
 _FUNCTION = vars(types.FunctionType)
 _SHALLOW = Use()  # reaches an object, and reads nothing of it
@@ -49,23 +51,46 @@ def _keys_of(getter: Any) -> Any:
     return getter.__reduce__()[1]
 
 
-class Walk:
+class _Layout:
+    """What follows for an object from its class alone."""
+
+    def __init__(self, kind: type) -> None:
+        base = self.base = kinds.native_base(kind)
+        #: The descriptors of its state in C, and whether it calls what each gives.
+        self.members = [
+            (vars(base)[name], name in implicit.CALLED_MEMBERS)
+            for name in kinds.MEMBERS.get(base, ())
+        ]
+        self.has_probe = base in kinds.PROBES
+        self.is_exception = issubclass(base, BaseException)
+        self.is_wrapper = issubclass(kind, Transparent)
+        self.is_bare = kind in (dict, list, tuple)
+        self.has_attributes = bool(kind.__dictoffset__ or kind is not base)
+        self.slots = kinds.slots_of(kind)
+
+
+#: Descriptors that give an object's state, with their uses. None stands for one that runs code.
+_Found = list[tuple[Any, Use]]
+
+
+class Walk(Tracker):
     """The objects that a call can reach, found by following each known use until none is new."""
 
     def __init__(self, code_profile: CodeProfile, fn: Any, args: Any, kwargs: Any) -> None:
+        super().__init__()
         self.code_profile = code_profile
-        self.all: list[TrackedObject] = []
-        self.by_id: dict[int, TrackedObject] = {}
-        self.roots: dict[TrackedObject, None] = {}
-        self.streams: list[tuple[TrackedObject, Any]] = []
-        #: Python's generators by their frames, which the profile hook sees if they advance.
-        self.generators: dict[Any, TrackedObject] = {}
         #: Iterators that are written in C, and where each stands.
         self.iterators: dict[TrackedObject, Any] = {}
         self.script_objects: dict[int, Any] = {}
         self.classes: set[type] = set()
-        self._pending: collections.deque[tuple[TrackedObject, Use]] = collections.deque()
-        self._lookups: dict[tuple[type, Use], list[tuple[Any, Use]]] = {}
+        self._layouts: dict[type, _Layout] = {}
+        self._escaped: dict[type, tuple[Use, ...]] = {}
+        self._lookups: dict[tuple[type, Use], _Found] = {}
+        self._in_bases: dict[tuple[type, Use], _Found] = {}
+        self._descriptors: dict[tuple[type, Use, Any], _Found] = {}
+        self._intercepts: dict[type, list[bool]] = {}
+        self._users_classes: dict[type, bool] = {}
+        self._code_names = {code.co_name for code in code_profile.codes}
         code_profile.loosen_globals()
         self._trusts_len = not code_profile.has_its_own_len()
         self.args = self._reach(args, None, "args")
@@ -97,16 +122,10 @@ class Walk:
     def tensors(self) -> dict[int, torch.Tensor]:
         return {id(tracked.thing): tracked.thing for tracked in self.all if tracked.tensor}
 
-    def release(self) -> None:
-        """Let go of the program's objects, which the cycles among the tracked ones would keep."""
-        for tracked in self.all:
-            tracked.thing = tracked.contents = tracked.owner = tracked.tensor = None
-            tracked.children.clear()
-
     def _arguments(self, fn: Any) -> None:
         """Apply a plain function's uses of each argument: a batch may hold more than it reads."""
         names = self.code_profile.codes.get(fn.__code__) if type(fn) is types.FunctionType else None
-        if names is None or self.args.kind is Kind.ATOM:
+        if names is None or self.args.kind is ATOM:
             self._use(self.args, ESCAPES)
             return
         self.args.whole = True
@@ -129,115 +148,49 @@ class Walk:
         """Return an error about `tracked`, placed at a line that names it."""
         return Unsupported(reason, self.code_profile.line_naming(tracked.path), advice)
 
-    def _use(self, tracked: TrackedObject, use: Use) -> None:
-        if not (use.escapes or use.attrs or use.items or use.any_item or use.length):
-            return
-        tracked.read = True
-        if tracked.kind is not Kind.ATOM and use not in tracked.applied:
-            tracked.applied.append(use)
-            self._pending.append((tracked, use))
-
     def _uses_once_escaped(self, pool: type) -> tuple[Use, ...]:
         """Return the uses that apply to any escaped object of the class `pool`."""
-        loose, typed = self.code_profile.loose, self.code_profile.typed.get(pool)
-        return (loose, typed) if typed else (loose,)
-
-    def _root(self, thing: Any, label: str) -> TrackedObject:
-        tracked = self._reach(thing, None, label)
-        self.roots[tracked] = None
-        return tracked
-
-    def _reach(self, thing: Any, parent: TrackedObject | None, label: str) -> TrackedObject:
-        if known := self.by_id.get(id(thing)):
-            return known
-        tracked = TrackedObject(thing, kinds.kind_of(thing), parent, label)
-        self.all.append(tracked)
-        if len(self.all) > MAX_OBJECTS:
-            raise Unsupported(
-                f"it can read more than {MAX_OBJECTS:,} Python objects, such as {tracked.path}",
-                advice="Pass it the elements that it needs, rather than the whole collection.",
-            )
-        match tracked.kind:
-            case Kind.ATOM:
-                return tracked
-            case Kind.TUPLE:  # Each place that holds one is guarded for itself.
-                tracked.contents = items(thing)
-                return tracked
-            case Kind.DICT:
-                tracked.contents = dict(entries(thing))
-            case Kind.LIST:
-                tracked.contents = elements(thing)
-            case Kind.TENSOR:
-                tracked.tensor = tensor_state(tracked)
-            case Kind.INERT if type(thing) is types.GeneratorType:
-                self.generators[thing.gi_frame] = tracked
-            case Kind.INERT if state := kinds.stream_state(thing):
-                self.streams.append((tracked, state(thing)))
-        tracked.fixed = is_fixed(tracked)
-        self.by_id[id(thing)] = tracked
-        return tracked
-
-    def _member(self, tracked: TrackedObject, descriptor: Any, use: Use) -> None:
-        if descriptor not in tracked.members:
-            found = attribute(tracked.thing, descriptor)
-            tracked.members[descriptor] = self._reach(found, tracked, f".{descriptor.__name__}")
-        self._use(tracked.members[descriptor], use)
-
-    def _probe(self, tracked: TrackedObject, probe: Callable[..., Any], use: Use = ESCAPES) -> None:
-        if probe not in tracked.probes:
-            tracked.probes[probe] = self._reach(probe(tracked.thing), tracked, "()")
-        self._use(tracked.probes[probe], use)
-
-    def _child(self, tracked: TrackedObject, key: Any, use: Use) -> None:
-        if key not in tracked.children:
-            if tracked.owner is not None and isinstance(key, str):
-                label = f".{key}"
-            else:
-                is_atom = kinds.kind_of(key) is Kind.ATOM
-                label = f"[{key!r}]" if is_atom else f"[<key {len(tracked.children)}>]"
-            tracked.children[key] = self._reach(tracked.contents[key], tracked, label)
-        self._use(tracked.children[key], use)
-
-    def _namespace(self, tracked: TrackedObject) -> TrackedObject | None:
-        kind = type(tracked.thing)
-        if tracked.namespace is None and kind.__dictoffset__:
-            tracked.namespace = self._reach(namespace(tracked.thing), tracked, "")
-            tracked.namespace.owner = tracked.thing
-        return tracked.namespace
+        if not (uses := self._escaped.get(pool)):
+            loose, typed = self.code_profile.loose, self.code_profile.typed.get(pool)
+            uses = self._escaped[pool] = (loose, typed) if typed else (loose,)
+        return uses
 
     def _apply(self, tracked: TrackedObject, use: Use) -> None:
         thing = tracked.thing
-        if tracked.kind is Kind.UNKNOWN:
+        if tracked.kind is UNKNOWN:
             (self._script_object if opaque.is_script_object(thing) else self._iterator)(tracked)
         if use is not ESCAPES and (use.escapes or implicit.addition_runs_code(thing, use)):
             self._use(tracked, ESCAPES)
-        if isinstance(thing, Transparent) and tracked.kind is not Kind.CLASS:
+        if not (layout := self._layouts.get(type(thing))):
+            layout = self._layouts[type(thing)] = _Layout(type(thing))
+        kind = tracked.kind
+        if layout.is_wrapper and kind is not CLASS:
             self._wrapper(tracked, use)
-        elif tracked.kind is Kind.TENSOR:
+        elif kind is TENSOR:
             self._tensor(tracked, use)
-        elif tracked.kind is Kind.INERT:
+        elif kind is INERT:
             self._inert(tracked, use)
         else:
             if tracked.contents is not None:
-                self._container(tracked, use)
-            elif use.items or use.any_item or use.length or kinds.has_hidden_state(thing):
+                self._container(tracked, use, layout)
+            elif use.items or use.any_item or use.length or layout.members or layout.has_probe:
                 self._use(tracked, ESCAPES)
             if use is ESCAPES:
-                self._escape(tracked)
-            if use.attrs and type(thing) not in (dict, list, tuple):
+                self._escape(tracked, layout)
+            elif use.attrs and not layout.is_bare:
                 self._attributes(tracked, use)
 
     def _iterator(self, tracked: TrackedObject) -> None:
         """Accept an iterator that shows whether the call moves it. Refuse any other object."""
         if (position := iterators.position(tracked.thing)) is None:
             raise obstacles.unknown(tracked)
-        tracked.kind, tracked.fixed, self.iterators[tracked] = Kind.INERT, True, position
+        tracked.kind, tracked.fixed, self.iterators[tracked] = INERT, True, position
         if type(tracked.thing) in iterators.OVER_CONTAINERS:
             if not operator.length_hint(tracked.thing):  # A step past the end leaves no trace.
                 self._probe(tracked, operator.length_hint)
 
     def _script_object(self, tracked: TrackedObject) -> None:
-        tracked.kind, tracked.fixed = Kind.INERT, True
+        tracked.kind, tracked.fixed = INERT, True
         self.script_objects[opaque.script_identity(tracked.thing)] = tracked.thing
         self.classes.add(torch.ScriptObject)
 
@@ -260,7 +213,7 @@ class Walk:
         elif type(thing) is operator.attrgetter:
             self.code_profile.may_read(".".join(_keys_of(thing)).split("."))
         elif type(thing) is operator.itemgetter:
-            if any(kinds.kind_of(key) is not Kind.ATOM for key in _keys_of(thing)):
+            if any(kinds.kind_of(key) is not ATOM for key in _keys_of(thing)):
                 self._probe(tracked, _keys_of)
         elif names := implicit.doors_to_state(thing):
             uses = (use, *self._uses_once_escaped(type(thing)))
@@ -268,75 +221,56 @@ class Walk:
                 reason = f"it can read or set the state of {tracked.path}, which a replay would not"
                 raise Unsupported(reason, advice=obstacles.MOVE_IT)
 
-    def _container(self, tracked: TrackedObject, use: Use) -> None:
+    def _container(self, tracked: TrackedObject, use: Use, layout: _Layout) -> None:
         thing = tracked.thing
         if thing is sys.modules:  # The whole process lies behind it. `Operands` sees each key.
             self._keys(tracked, use.items)
             return
+        if use is ESCAPES:
+            self._whole(tracked, use)
+            return
         if use.length:
             tracked.sized = True
-            if not (self._trusts_len and type(thing) in (dict, list, tuple)):
+            if not (self._trusts_len and layout.is_bare):
                 self._use(tracked, ESCAPES)
-        is_plain_container = type(thing) is kinds.native_base(type(thing))
-        methods = use.attrs.keys() - (_ONLY_APPEND if tracked.kind is Kind.LIST else set())
-        if methods or not is_plain_container:
+        methods = use.attrs.keys() - (_ONLY_APPEND if tracked.kind is LIST else set())
+        if methods or type(thing) is not layout.base:
             self._use(tracked, ESCAPES)
-        elif isinstance(thing, collections.defaultdict) and use is not ESCAPES:
+        elif type(thing) is collections.defaultdict:
             self._called_by_c(tracked, vars(collections.defaultdict)["default_factory"])
-        if use is ESCAPES or use.any_item:
-            self._whole(tracked, use.any_item or ESCAPES)
-        if tracked.kind is Kind.DICT:
+        if use.any_item:
+            self._whole(tracked, use.any_item)
+        if tracked.kind is DICT:
             self._keys(tracked, use.items)
         elif use.items:
             self._use(tracked, ESCAPES)
 
-    def _keys(self, tracked: TrackedObject, uses: dict[Any, Use]) -> None:
-        if uses:
-            tracked.watched.append(uses)
-            few, many = sorted((uses, tracked.contents), key=len)
-            for key in [key for key in few if key in many]:
-                self._child(tracked, key, uses[key])
-
-    def _whole(self, tracked: TrackedObject, use: Use) -> None:
-        is_dict = tracked.kind is Kind.DICT
-        if is_dict and not tracked.whole:
-            tracked.keys = [
-                self._reach(k, tracked, f".keys()[{n}]") for n, k in enumerate(tracked.contents)
-            ]
-        tracked.whole = True
-        for reached in tracked.keys:
-            self._use(reached, ESCAPES)
-        for key in tracked.contents if is_dict else range(len(tracked.contents)):
-            self._child(tracked, key, use)
-
-    def _escape(self, tracked: TrackedObject) -> None:
+    def _escape(self, tracked: TrackedObject, layout: _Layout) -> None:
         """Reach all that any code could read of `tracked`, C code and special methods included."""
-        thing = tracked.thing
-        pool = thing if tracked.kind is Kind.CLASS else type(thing)
+        thing, kind = tracked.thing, tracked.kind
+        pool = thing if kind is CLASS else type(thing)
         self.classes.add(pool)
-        base = kinds.native_base(type(thing))
-        if tracked.kind is Kind.FUNCTION:
-            self._function(tracked)
-        elif base is types.BuiltinMethodType and _is_unbound(thing):
+        if layout.is_bare:
             return
-        for name in kinds.MEMBERS.get(base, ()):
-            if name in implicit.CALLED_MEMBERS:
-                self._called_by_c(tracked, vars(base)[name])
+        if kind is FUNCTION:
+            self._function(tracked)
+        elif layout.base is types.BuiltinMethodType and _is_unbound(thing):
+            return
+        for descriptor, is_called in layout.members:
+            if is_called:
+                self._called_by_c(tracked, descriptor)
             else:
-                self._member(tracked, vars(base)[name], ESCAPES)
-        if base in kinds.PROBES:
+                self._member(tracked, descriptor, ESCAPES)
+        if layout.has_probe:
             self._probe(tracked, kinds.probe_for(thing))
-        if tracked.kind is Kind.CLASS:
+        if kind is CLASS:
             self._class(thing)
-        if issubclass(base, BaseException):
+        if layout.is_exception:
             self._member(tracked, vars(BaseException)["args"], ESCAPES)
-        if base is types.SimpleNamespace:  # Its `==` and `repr` are C.
+        if layout.base is types.SimpleNamespace:  # Its `==` and `repr` are C.
             self._use(self._namespace(tracked) or tracked, ESCAPES)
-        has_attributes = type(thing).__dictoffset__ or pool is not base
-        if has_attributes and type(thing) not in (dict, list, tuple):
-            for use in (*self._uses_once_escaped(pool), implicit.SPECIAL):
-                if use.attrs:
-                    self._attributes(tracked, use)
+        if layout.has_attributes:
+            self._attributes(tracked, *self._uses_once_escaped(pool), implicit.SPECIAL)
 
     def _class(self, kind: type) -> None:
         if issubclass(kind, torch.autograd.Function):
@@ -356,7 +290,9 @@ class Walk:
     def _function(self, tracked: TrackedObject) -> None:
         function = tracked.thing
         code = function.__code__
-        names = self.code_profile.codes.get(code)
+        names = self._has_run(function)
+        if tracked.fixed and not names:
+            return
         trusted = tracked.fixed and owner_of(code.co_filename) <= Owner.TORCH
         if not tracked.fixed or (names and not trusted):
             self._member(tracked, _FUNCTION["__code__"], _SHALLOW)
@@ -377,78 +313,123 @@ class Walk:
                 cell = cells.children[index]
                 if CELL_CONTENTS not in cell.members:
                     found = attribute(cell.thing, CELL_CONTENTS)
-                    cell.parent, cell.label = tracked, ""
-                    cell.members[CELL_CONTENTS] = self._reach(found, cell, f".<{name}>")
+                    cell.place(tracked, "")
+                    cell.add_member(CELL_CONTENTS, self._reach(found, cell, f".<{name}>"))
                 self._use(cell.members[CELL_CONTENTS], use)
 
-    def _attributes(self, tracked: TrackedObject, use: Use) -> None:
+    def _attributes(self, tracked: TrackedObject, *uses: Use) -> None:
         thing, kind = tracked.thing, type(tracked.thing)
-        is_missing = True
-        if tracked.kind is Kind.CLASS:
-            if self._look_up(thing, use):
+        is_class, names = tracked.kind is CLASS, implicit.assignable_in(tracked)
+        has_own = not is_class and self._has_own_attributes(tracked)
+        for use in uses:
+            attrs, is_missing = use.attrs, True
+            if not attrs:
+                continue
+            own = self._namespace(tracked) if has_own and use is not implicit.SPECIAL else None
+            if own:
+                self._keys(own, attrs)
+                if tracked.kind is MODULE:
+                    self._keys(own, implicit.MODULE.attrs)
+                    is_missing = not own.contents.keys() >= attrs.keys()
+            elif is_class and self._look_up(thing, use):
                 self._use(tracked, ESCAPES)
-        elif use is not implicit.SPECIAL and (own := self._own_attributes(tracked)):
-            self._keys(own, use.attrs)
-            if tracked.kind is Kind.MODULE:
-                self._keys(own, implicit.MODULE.attrs)
-                is_missing = not own.contents.keys() >= use.attrs.keys()
-        if "__dict__" in use.attrs:
-            self._every_attribute(tracked, use.attrs["__dict__"])
-        for found, sub_use in self._look_up(kind, use):
-            if implicit.holds_state(found, tracked):
-                self._member(tracked, found, sub_use)
-            elif ESCAPES not in tracked.applied:
-                self._use(tracked, ESCAPES)
-        if "__class__" in use.attrs:
-            self._use(self._root(kind, kind.__name__), use.attrs["__class__"])
-        for found, _ in self._look_up(kind, implicit.INTERCEPTS):
-            is_late = found is kinds.find_in_class(kind, "__getattr__")
-            if type(found) is not types.WrapperDescriptorType and (is_missing or not is_late):
+            if "__dict__" in attrs:
+                self._every_attribute(tracked, own, attrs["__dict__"])
+            if (found := self._descriptors.get((kind, use, names))) is None:
+                found = self._descriptors[kind, use, names] = self._sort_out(kind, use, names)
+            for descriptor, sub_use in found:
+                if descriptor:
+                    self._member(tracked, descriptor, sub_use)
+                elif ESCAPES not in tracked.applied:
+                    self._use(tracked, ESCAPES)
+            if "__class__" in attrs:
+                self._use(self._root(kind, kind.__name__), attrs["__class__"])
+            if (intercepts := self._intercepts.get(kind)) is None:
+                intercepts = self._intercepts[kind] = self._intercepts_of(kind)
+            if intercepts and (is_missing or not all(intercepts)):
                 self._use(tracked, ESCAPES)
 
-    def _every_attribute(self, tracked: TrackedObject, use: Use) -> None:
+    def _sort_out(self, kind: type, use: Use, names: tuple[str, ...]) -> _Found:
+        """Return the descriptors that give state, and None for the first that runs code."""
+        found: _Found = []
+        runs_code = False
+        for descriptor, sub_use in self._look_up(kind, use):
+            if implicit.holds_state(descriptor, names):
+                found.append((descriptor, sub_use))
+            elif not runs_code:
+                found.append((None, sub_use))
+                runs_code = True
+        return found
+
+    def _intercepts_of(self, kind: type) -> list[bool]:
+        """Return, for each method that can answer any lookup, whether only failed ones reach it."""
+        return [
+            found is kinds.find_in_class(kind, "__getattr__")
+            for found, _ in self._look_up(kind, implicit.INTERCEPTS)
+            if type(found) is not types.WrapperDescriptorType
+        ]
+
+    def _every_attribute(self, tracked: TrackedObject, own: TrackedObject | None, use: Use) -> None:
         """Apply a use of `__dict__`. Copying and `dir` count as such, and see slots as well."""
-        if tracked.kind is Kind.CLASS:
+        if tracked.kind is CLASS:
             for base in filter(kinds.is_mutable_class, kinds.MRO.__get__(tracked.thing)):
-                own = self._namespace(self._root(base, base.__name__))
-                assert own is not None
-                self._use(own, use) if is_users_class(base) else self._keys(own, use.items)
-        elif own := self._own_attributes(tracked):
+                if base not in self._users_classes:
+                    self._users_classes[base] = is_users_class(base)
+                held = self._held_by(base)
+                self._use(held, use) if self._users_classes[base] else self._keys(held, use.items)
+        elif own:
             self._use(own, use) if _may_be_read_whole(tracked) else self._keys(own, use.items)
-        for slot in kinds.slots_of(type(tracked.thing)) if use.escapes else ():
+        for slot in self._layouts[type(tracked.thing)].slots if use.escapes else ():
             self._member(tracked, slot, ESCAPES)
 
-    def _own_attributes(self, tracked: TrackedObject) -> TrackedObject | None:
-        if tracked.kind is Kind.FUNCTION and tracked.thing.__code__ not in self.code_profile.codes:
-            if not (is_users_function(tracked.thing) or vars(tracked.thing)):
-                return None
-        return self._namespace(tracked)
+    def _has_own_attributes(self, tracked: TrackedObject) -> bool:
+        """Return whether the object's dict matters, as a library function's empty one does not."""
+        if tracked.kind is not FUNCTION:
+            return True
+        function = tracked.thing
+        return bool(vars(function)) or is_users_function(function) or self._has_run(function)
 
-    def _look_up(self, kind: type, use: Use) -> list[tuple[Any, Use]]:
+    def _has_run(self, function: types.FunctionType) -> Names | None:
+        """Return the uses in the function's code, if that has run. Hashing code is slow."""
+        code = function.__code__
+        return self.code_profile.codes.get(code) if code.co_name in self._code_names else None
+
+    def _held_by(self, kind: type) -> TrackedObject:
+        own = self._namespace(self._root(kind, kind.__name__))
+        assert own is not None
+        return own
+
+    def _look_up(self, kind: type, use: Use) -> _Found:
         """Watch the names of `use` in a class and its bases. Return the descriptors among them."""
-        if (kind, use) not in self._lookups:
+        if (found := self._lookups.get((kind, use))) is None:
             found = self._lookups[kind, use] = []
             if kinds.is_mutable_class(kind):  # A change of any base's bases makes a new tuple.
                 self._member(self._root(kind, kind.__name__), kinds.MRO, _SHALLOW)
             for base in kinds.MRO.__get__(kind):
-                held = namespace(base)
-                few, many = sorted((held, use.attrs), key=len)
-                names = [name for name in few if name in many]
-                found += [(held[name], use.attrs[name]) for name in names if _binds(held[name])]
-                if kinds.is_mutable_class(base):
-                    own = self._namespace(self._root(base, base.__name__))
-                    assert own is not None
-                    self._keys(own, use.attrs)
-                    for name in names:
-                        self._class_attribute(own, name)
-        return self._lookups[kind, use]
+                if (in_base := self._in_bases.get((base, use))) is None:
+                    in_base = self._in_bases[base, use] = self._look_in(base, use.attrs)
+                found += in_base
+        return found
 
-    def _class_attribute(self, own: TrackedObject, name: str) -> None:
+    def _look_in(self, base: type, uses: dict[str, Use]) -> _Found:
+        own = self._held_by(base) if kinds.is_mutable_class(base) else None
+        held = own.contents if own else namespace(base)
+        if own:
+            self._keys(own, uses)
+        found = []
+        for name in common_keys(held, uses):
+            if binds := _binds(held[name]):
+                found.append((held[name], uses[name]))
+            if own:
+                self._class_attribute(own, name, binds)
+        return found
+
+    def _class_attribute(self, own: TrackedObject, name: str, binds: bool) -> None:
         """Handle what runs implicitly: a descriptor's own code, and special methods."""
         found = own.contents[name]
-        if _binds(found):
+        if binds:
             self._child(own, name, ESCAPES)
-        if name.startswith("__") and name in implicit.SPECIAL.attrs and implicit.is_borrowed(found):
+        if name in implicit.SPECIAL.attrs and name[0] == "_" and implicit.is_borrowed(found):
             if not calls.can_run_unheard(function := getattr(found, "__func__", found)):
                 raise obstacles.unheard(function, own.children[name].path)
 
@@ -491,6 +472,6 @@ def _binds(found: Any) -> bool:
 
 def _may_be_read_whole(tracked: TrackedObject) -> bool:
     """Return whether to walk all of a `__dict__`. A logger's or a library's holds a registry."""
-    if tracked.kind is Kind.MODULE:
+    if tracked.kind is MODULE:
         return is_users(tracked.thing)
     return not issubclass(type(tracked.thing), logging.Logger)
