@@ -27,6 +27,8 @@ TENSOR_HOOKS = (
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 #: The code that fills a registry of TorchScript's at the first use of an operator.
 REGISTER_OPERATOR = torch.jit._builtins._register_builtin.__code__
+#: The code that registers some of `vmap`'s rules, once, from a table of over a thousand functions.
+LOAD_BATCHING_RULES = torch._functorch.vmap.lazy_load_decompositions.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
 function_modes = torch.overrides._get_current_function_mode_stack

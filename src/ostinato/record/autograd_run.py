@@ -51,6 +51,8 @@ class Backward:
 def guard_accumulators(guards: Guards, runs: Sequence[Backward]) -> None:
     """Require that no hook is on a node that added to a `.grad`: a replay has no such nodes."""
     reached = {leaf: run for run in runs if run.accumulates for leaf in run.leaves}
+    if not reached:
+        return
     leaves = [s for s in guards.slots if id(s.thing) in reached and s.thing.requires_grad]
     for tracked in leaves:
         accumulators.renew(tracked.thing)

@@ -97,9 +97,7 @@ class RecordingBuilder:
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
         guard_accumulators(guards, frames.backwards)
-        constants = [s.value for s in (*guards.steps, *build.steps) if hasattr(s, "value")]
-        constants += [tracked.thing for tracked in observed.numbers]
-        observed.kept += frames.builtin_patches.identities.guard(guards, constants)
+        observed.kept += frames.builtin_patches.identities.guard(guards, self._constants())
         self._require_cheap_guards()
         graph, self.slots = overlaps.separate(recorded, slots, memory, guards)
 
@@ -154,6 +152,12 @@ class RecordingBuilder:
             self.result,
         )
 
+    def _constants(self) -> Iterator[Any]:
+        """Yield the values that the call can read or leaves behind."""
+        steps = (*self.guards.steps, *self.build.steps)
+        yield from [step.value for step in steps if hasattr(step, "value")]
+        yield from (tracked.thing for tracked in self.observed.numbers)
+
     def _matters(self, tracked: TrackedObject, descriptor: Any) -> bool:
         """Return whether the call depended on this tensor's `.grad`, or on its hooks."""
         observed, key = self.observed, id(tracked.thing)
@@ -181,8 +185,8 @@ class RecordingBuilder:
         """Guard what a tensor's type does not say, where the call has depended on it."""
         observed, guards = self.observed, self.guards
         placed = {id(self.operators.memory.inputs[value]) for value in self.operators.placed}
-        for tracked, slot in list(guards.slots.items()):
-            if not (tracked.tensor and tracked.read):
+        for tracked in self.walk.with_tensors:
+            if not (tracked.tensor and tracked.read) or (slot := guards.slots.get(tracked)) is None:
                 continue
             tensor, asked = tracked.thing, id(tracked.thing) in observed.functions.histories_asked
             if id(tensor) in placed:
@@ -209,7 +213,7 @@ class RecordingBuilder:
             )
 
     def _require_known(self, generators: tuple[torch.Generator, ...]) -> None:
-        guarded = [each.thing for each in self.walk.all if isinstance(each.thing, torch.Generator)]
+        guarded = [each.thing for each in self.walk.instances_of(torch.Generator)]
         known = {*map(address, (torch.default_generator, *guarded))}
         if not known.issuperset(map(address, generators)):
             raise Unsupported(

@@ -45,7 +45,9 @@ from ostinato.record.state.walk import Walk
 MAX_EVENTS = 5_000_000
 
 _GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledFor.__code__
-_USE_REGISTRIES = frozenset(map(id, (_GET_LOGGER, _IS_ENABLED, private.REGISTER_OPERATOR)))
+_USE_REGISTRIES = frozenset(
+    map(id, (_GET_LOGGER, _IS_ENABLED, private.REGISTER_OPERATOR, private.LOAD_BATCHING_RULES))
+)
 _SEED = inspect.unwrap(torch.manual_seed).__code__
 _IS_INSTANCE = abc.ABCMeta.__instancecheck__.__code__
 _IS_SUBCLASS = abc.ABCMeta.__subclasscheck__.__code__

@@ -30,10 +30,8 @@ class Seeding:
     def __init__(self, memory: Memory, code_profile: CodeProfile, walk: Walk | None) -> None:
         self._code_profile = code_profile
         self.memory, self.tape = memory, memory.tape
-        things = [torch.default_generator, *(each.thing for each in (walk.all if walk else ()))]
-        self._older = {
-            address(thing) for thing in things if issubclass(type(thing), torch.Generator)
-        }
+        given = [each.thing for each in walk.instances_of(torch.Generator)] if walk else []
+        self._older = set(map(address, (torch.default_generator, *given)))
         #: The latest seed that `torch.manual_seed` gave to every device.
         self._of_devices: Any = None
 

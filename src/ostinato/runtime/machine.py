@@ -134,8 +134,8 @@ class Table:
     ) -> int:
         """Append an instruction, and return the position of its first operand."""
         assert len(operands) == instruction.operands
-        first = self.position + 1
-        self.words.extend((instruction.number, *operands))
+        first = len(self.words) + 1
+        self.words.fromlist([instruction.number, *operands])
         if tail is not None:
             self.add_tail(tail)
         return first
@@ -148,7 +148,7 @@ class Table:
 
     def slots(self, count: int = 1) -> int:
         """Add `count` slots, which start as zero, and return the first."""
-        self.frame.extend(itertools.repeat(0, count))
+        self.frame.frombytes(bytes(WORD * count))
         return len(self.frame) - count
 
     def keep(self, obj: Any) -> int:

@@ -15,8 +15,24 @@ from ostinato.ir.graph import Type, Value, substitute
 from ostinato.record.bytecode.stack import Slots
 from ostinato.record.scalars import numbers
 from ostinato.record.sources import Owner, owner_of
-from ostinato.record.state.kinds import CELL_CONTENTS, Kind, kind_of, native_base, slots_of
-from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
+from ostinato.record.state.kinds import (
+    ATOM,
+    CELL_CONTENTS,
+    DICT,
+    LIST,
+    Kind,
+    kind_of,
+    native_base,
+    slots_of,
+)
+from ostinato.record.state.tracked import (
+    TrackedObject,
+    dict_base,
+    elements,
+    entries,
+    is_as_copied,
+    list_base,
+)
 from ostinato.record.state.walk import Walk
 from ostinato.record.tape import Tape
 
@@ -49,7 +65,7 @@ def remove(walk: Walk, result: Any) -> Any:
     """Replace every proxy by its number, wherever the call put it. Return `result` likewise."""
     done = set(walk.by_id)
     for tracked in walk.all:
-        for key, now, child in _places(tracked):
+        for key, now, child in _places(tracked) if tracked.kind is not ATOM else ():
             if child and child.proxy is not None and now is child.proxy:
                 _put(tracked, key, child.thing)
             elif (real := replace_within(now, numbers.real, done)) is not now:
@@ -221,6 +237,7 @@ def _show(tracked: TrackedObject, proxy: Any) -> None:
     tracked.proxy, holder = proxy, tracked.parent
     if holder is None:
         return
+    holder.holds_proxy = True
     if holder.kind is Kind.TUPLE:
         items = [holder.children[at].shown for at in range(len(holder.contents))]
         _show(holder, tuple_like(type(holder.thing), items))
@@ -245,11 +262,11 @@ def _places(tracked: TrackedObject) -> Iterator[tuple[Any, Any, TrackedObject | 
     for descriptor, member in () if tracked.tensor else tracked.members.items():
         if (now := attribute(tracked.thing, descriptor)) is not member.thing:
             yield descriptor, now, member
-    if tracked.kind is Kind.DICT:
-        for key, now in entries(tracked.thing):
+    if tracked.kind is DICT:
+        for key, now in () if is_as_copied(tracked) else entries(tracked.thing):
             if tracked.contents.get(key, tracked) is not now:
                 yield key, now, tracked.children.get(key)
-    elif tracked.kind is Kind.LIST:
+    elif tracked.kind is LIST:
         before = collections.deque(tracked.contents)
         for at, now in enumerate(elements(tracked.thing)):
             if not before or before.popleft() is not now:

@@ -64,7 +64,6 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
         if iterators.position(tracked.thing) != position:
             raise _advanced(walk, tracked)
     changes: list[Change] = []
-    with_proxies = {tracked.parent for tracked in walk.all if tracked.proxy is not None}
     for tracked in walk.all:
         if tracked.kind is ATOM:
             continue
@@ -93,7 +92,7 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
             if not is_unchanged(member.shown, now):
                 changes.append(SetMember(tracked, descriptor, now))
         if tracked.kind is DICT and tracked is not walk.kwargs:
-            if tracked in with_proxies or not is_as_copied(tracked):
+            if tracked.holds_proxy or not is_as_copied(tracked):
                 changes += _dict_changes(tracked)
         elif tracked.kind is LIST:
             changes += _list_changes(walk, tracked, appended[id(tracked.thing)])

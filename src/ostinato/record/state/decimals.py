@@ -8,8 +8,7 @@ from ostinato.record.state.walk import Walk
 
 def guard_decimal_context(guards: Guards, walk: Walk) -> None:
     """Guard the context as the call has left it, so a replay finds the call's flags already set."""
-    things = (tracked.thing for tracked in walk.all)
-    if any(thing is decimal.Decimal or type(thing) is decimal.Decimal for thing in things):
+    if id(decimal.Decimal) in walk.by_id or walk.instances_of(decimal.Decimal):
         guards.require("decimal.getcontext()", _context, _context())
 
 

@@ -67,7 +67,7 @@ def repeat_tensor_changes(build: Rebuilder, walk: Walk) -> list[Slot]:
     memory = build.memory
     roots = {id(tensor): value for value, tensor in memory.inputs.items()}
     bumped = []
-    for tracked in walk.all:
+    for tracked in walk.with_tensors:
         tensor, before, slot = tracked.thing, tracked.tensor, build.guards.slots.get(tracked)
         if before is None or slot is None:
             continue

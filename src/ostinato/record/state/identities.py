@@ -1,6 +1,7 @@
 """Guards on which object is which, for calls in which type and contents do not say enough."""
 
 import collections
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,13 +34,15 @@ class Identities:
                 groups[type(thing), thing if type(thing) in (str, bytes) else len(thing)] += [thing]
         self.compared.update(id(each) for group in groups.values() if group[1:] for each in group)
 
-    def guard(self, guards: Guards, constants: list[Any]) -> list[TrackedObject]:
+    def guard(self, guards: Guards, constants: Iterable[Any]) -> list[TrackedObject]:
         """Guard that compared containers stay apart. Return what must stay the very same object.
 
         `constants` are the values that the call can read or leaves behind.
         """
         fixed = set(self.addressed)
         fixed |= self._maybe_named(guards, constants) if self.keyed else set()
+        if not (fixed or self.compared):
+            return []
         compared = [tracked for tracked in guards.slots if id(tracked.thing) in self.compared]
         mutable = [tracked for tracked in compared if tracked.kind in (Kind.LIST, Kind.DICT)]
         if len(mutable) > 1:
@@ -47,13 +50,14 @@ class Identities:
         fixed |= {id(tracked.thing) for tracked in compared if tracked not in mutable}
         return [tracked for tracked in guards.slots if id(tracked.thing) in fixed]
 
-    def _maybe_named(self, guards: Guards, constants: list[Any]) -> set[int]:
+    def _maybe_named(self, guards: Guards, constants: Iterable[Any]) -> set[int]:
         """Return the keyed objects whose ids, at a later call, could be among the constants.
 
         The id of a known object can only come to name another of its type, which is guarded.
         """
+        if not (addresses := set(_addresses_in(constants))):
+            return set()
         known = {id(tracked.thing): tracked for tracked in guards.slots}
-        addresses = {address for value in constants for address in _addresses_in(value)}
         if not addresses <= known.keys():
             return self.keyed
         named = {type(known[address].thing) for address in addresses}
@@ -61,8 +65,11 @@ class Identities:
         return {id(each.thing) for each in keyed if type(each.thing) in named or not each.read}
 
 
-def _addresses_in(value: Any) -> list[int]:
-    """Return the integers in a constant that could be the ids of objects."""
-    if type(value) in (tuple, frozenset):
-        return [address for item in value for address in _addresses_in(item)]
-    return [value] if type(value) is int and 2**32 < value < 2**57 and value % 8 == 0 else []
+def _addresses_in(values: Iterable[Any]) -> Iterator[int]:
+    """Yield the integers in these constants that could be the ids of objects."""
+    for value in values:
+        if type(value) is int:
+            if 2**32 < value < 2**57 and value % 8 == 0:
+                yield value
+        elif type(value) is tuple or type(value) is frozenset:
+            yield from _addresses_in(value)

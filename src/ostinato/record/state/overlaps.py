@@ -75,8 +75,8 @@ def _storage_span(tensor: Tensor) -> tuple[int, int]:
 
 def require_no_array_written(walk: Walk, memory: Memory) -> None:
     """Refuse a write to a NumPy array's memory, as its guard holds only the earlier contents."""
-    for tracked in walk.all:
-        if tracked.read and isinstance(tracked.thing, numpy.ndarray):
+    for tracked in walk.instances_of(numpy.ndarray):
+        if tracked.read:
             low, high = numpy.lib.array_utils.byte_bounds(tracked.thing)
             spans = (_span_of(memory, value) for value in memory.written & memory.inputs.keys())
             if any(first < high and low < last for first, last in spans):

@@ -23,7 +23,7 @@ from ostinato.record.scalars import numbers
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.state import kinds
 from ostinato.record.state.guards import Guards
-from ostinato.record.state.kinds import Kind
+from ostinato.record.state.kinds import ATOM, TUPLE, Kind
 from ostinato.record.state.tracked import (
     GRAD,
     TrackedObject,
@@ -57,7 +57,7 @@ class Rebuilder:
         self._made: dict[int, r.Slot | None] = {
             id(tracked.shown): slot
             for tracked, slot in guards.slots.items()
-            if tracked.kind is not Kind.ATOM and (tracked.kind is not Kind.TUPLE or tracked.whole)
+            if tracked.kind is not ATOM and (tracked.kind is not TUPLE or tracked.whole)
         }
         self._alive: list[Any] = []  # so that no id is used twice
         self._relatives: dict[Value, list[Tensor]] = {}

@@ -48,7 +48,7 @@ class TrackedObject:
     __slots__ = (
         *("thing", "kind", "parent", "label", "root", "_route", "fixed", "read", "applied"),
         *("namespace", "members", "probes", "contents", "children", "whole", "keys", "sized"),
-        *("watched", "owner", "tensor", "proxy", "names"),
+        *("watched", "owner", "tensor", "proxy", "holds_proxy", "names"),
     )
 
     def __init__(self, thing: Any, kind: Kind, parent: "TrackedObject | None", label: str) -> None:
@@ -78,6 +78,7 @@ class TrackedObject:
         self.tensor: TensorState | None = None
         #: What takes the object's place during the call: a proxy, or a tuple that holds one.
         self.proxy: Any = None
+        self.holds_proxy = False
         #: For the arguments of a region, which are its function and its arrays: the name of each.
         self.names: tuple[str, ...] = ()
 

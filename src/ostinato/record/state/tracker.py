@@ -29,11 +29,17 @@ class Tracker:
         self.all: list[TrackedObject] = []
         self.by_id: dict[int, TrackedObject] = {}
         self.roots: dict[TrackedObject, None] = {}
+        self.with_tensors: list[TrackedObject] = []
         self.streams: list[tuple[TrackedObject, Any]] = []
         #: Python's generators by their frames, which the profile hook sees if they advance.
         self.generators: dict[Any, TrackedObject] = {}
         self._pending: collections.deque[tuple[TrackedObject, Use]] = collections.deque()
         self._kinds: dict[type, Kind | None] = {}
+
+    def instances_of(self, base: type) -> list[TrackedObject]:
+        """Return the objects of a class. Most calls reach none, which takes no search."""
+        classes = {cls for cls in self._kinds if issubclass(cls, base)}
+        return [each for each in self.all if type(each.thing) in classes] if classes else []
 
     def release(self) -> None:
         """Let go of the program's objects, and break the cycles among the tracked ones."""
@@ -83,6 +89,7 @@ class Tracker:
             tracked.contents = elements(thing)
         elif kind is TENSOR:
             tracked.tensor = tensor_state(tracked)
+            self.with_tensors += [tracked] if tracked.tensor else []
         elif cls is types.GeneratorType:
             self.generators[thing.gi_frame] = tracked
         elif kind is INERT and (state := kinds.stream_state(thing)):

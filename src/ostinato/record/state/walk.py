@@ -120,7 +120,7 @@ class Walk(Tracker):
 
     @property
     def tensors(self) -> dict[int, torch.Tensor]:
-        return {id(tracked.thing): tracked.thing for tracked in self.all if tracked.tensor}
+        return {id(tracked.thing): tracked.thing for tracked in self.with_tensors}
 
     def _arguments(self, fn: Any) -> None:
         """Apply a plain function's uses of each argument: a batch may hold more than it reads."""

@@ -3,6 +3,7 @@
 import array
 import collections
 import ctypes
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -45,6 +46,8 @@ class GuardEncoder:
         self._known: dict[r.Slot, Any] = {}
         self._tensors: dict[r.Slot, Type] = {}
         self._held = self._widest = 0
+        self._member = functools.cache(members.find)
+        self._absent: dict[Any, tuple[Any, ...]] = {}
 
         self._zero = table.words[Header.ZERO] = table.block([0])
         rounds = into_rounds([s for s in recipe.before if not self._fold(s)], set(self._known))
@@ -89,13 +92,15 @@ class GuardEncoder:
 
     def _fold(self, step: r.Step) -> bool:
         """Load a step's result now if it is a constant, and return whether it was."""
-        if isinstance(step, r.Known):
+        if type(step) is r.Known:
             self._constant(step.out, step.value)
-        elif isinstance(step, r.Namespace):
+            return True
+        if type(step) is r.Namespace:
             # Unlike an instance, neither a class nor a module can be given another dict.
-            if isinstance(self._known.get(step.of), type | types.ModuleType):
+            if isinstance(self._known.get(step.of), (type, types.ModuleType)):
                 self._constant(step.out, namespace(self._known[step.of]))
-        return getattr(step, "out", None) in self._known
+                return True
+        return False
 
     def _remembered(self, units: Sequence[Remembered], later: Sequence[Round]) -> None:
         """Emit one round's remembered steps, each behind its watches."""
@@ -107,11 +112,13 @@ class GuardEncoder:
         table.slots(sum(counts) * size + size)
         readers = collections.defaultdict(list)
         for unit, first in zip(units, firsts):
-            for slot in reads(unit.step):
+            for slot in unit.reads:
                 readers[slot].append(first)
 
         def follow(slots: Iterable[r.Slot]) -> None:
-            edges = [(self._slots[s], table.slots(), at) for s in slots for at in readers[s]]
+            edges = []
+            for slot in filter(readers.__contains__, slots):
+                edges += [(self._slots[slot], table.slots(), at) for at in readers[slot]]
             if edges:
                 table.emit(walker.follow, tail=edges)
 
@@ -119,98 +126,101 @@ class GuardEncoder:
             failing = array.array("q", (self._zero, 1, table.position))
             table.frame[first : first + count * size] = failing * count
 
-        loaded = [slot for unit in units for slot in loads(unit.step)]
+        loaded = [slot for unit in units for slot in unit.loads]
         follow(sorted(readers.keys() - loaded - self._known.keys()))
         for unit, first, count in zip(units, firsts, counts):
             table.emit(walker.watch, first)
             start_watches(first, count)
-            for step in (unit.step, *unit.checks):
-                self._step(step)
-            follow(loads(unit.step))
+            self._step(unit.step)
+            for check in unit.checks:
+                self._check(check)
+            follow(unit.loads)
             self._remember(unit.step, first)
         table.emit(walker.watch, firsts[-1])
         start_watches(firsts[-1], 1)
 
-        looked_into = {s for each in later for unit in each.remembered for s in reads(unit.step)}
+        looked_into = {s for each in later for unit in each.remembered for s in unit.reads}
         held = [slot for slot in loaded if slot in self._needed or slot in looked_into]
         table.emit(walker.hold, tail=[self._out(slot) for slot in held])
 
     def _remember(self, step: r.Step, first: int) -> None:
         """Emit what sets a step's watches once the step has passed."""
         emit, slots = self._table.emit, self._slots
-        match step:
-            case r.Namespace():
-                emit(walker.remember_namespace, first, slots[step.of], slots[step.out])
-            case r.Items():
-                emit(walker.remember_items, first, slots[step.of], len(step.outs))
-            case r.Attribute() if member := members.find(step.descriptor):
-                emit(walker.remember, first, slots[step.of], tail=[python.TYPE, member.offset])
-            case r.Fields() | r.Entries():
-                emit(walker.remember, first, slots[step.of], tail=[dicts.TAG])
-            case r.TypeIs():
-                emit(walker.remember, first, slots[step.of], tail=[python.TYPE])
-            case _:  # It reads no memory, so it watches a word that never changes.
-                emit(walker.remember, first, self._table.constant(None), tail=[python.TYPE])
+        if type(step) is r.Entries or type(step) is r.Fields:
+            emit(walker.remember, first, slots[step.of], tail=[dicts.TAG])
+        elif type(step) is r.Namespace:
+            emit(walker.remember_namespace, first, slots[step.of], slots[step.out])
+        elif type(step) is r.TypeIs:
+            emit(walker.remember, first, slots[step.of], tail=[python.TYPE])
+        elif type(step) is r.Attribute and (member := self._member(step.descriptor)):
+            emit(walker.remember, first, slots[step.of], tail=[python.TYPE, member.offset])
+        elif type(step) is r.Items:
+            emit(walker.remember_items, first, slots[step.of], len(step.outs))
+        else:  # It reads no memory, so it watches a word that never changes.
+            emit(walker.remember, first, self._table.constant(None), tail=[python.TYPE])
 
-    def _step(self, step: r.Step) -> None:
-        emit, keep, slots = self._table.emit, self._table.keep, self._slots
-        match step:
-            case r.Known():
-                self._constant(step.out, step.value)
-            case r.Attribute() if member := members.find(step.descriptor):
-                place = keep(member.owner), member.offset, keep(member.if_null)
-                emit(walker.member, self._out(step.out), slots[step.of], *place)
-            case r.Attribute():
-                getter = _type_slot(type(step.descriptor), _DESCRIPTOR_GET)
-                if not getter:
-                    raise Unsupported(f"it reads {step.descriptor!r}, which is no descriptor")
-                out = self._out(step.out)
-                emit(walker.attribute, out, slots[step.of], getter, keep(step.descriptor))
-            case r.Namespace():
-                emit(walker.namespace, self._out(step.out), slots[step.of])
-            case r.Fields() | r.Entries():
-                self._dict(step)
-            case r.Items():
-                emit(walker.items, slots[step.of], tail=[self._out(out) for out in step.outs])
-            case r.Apply():
-                self._apply(step)
-            case r.Pack():
-                self._gathering(walker.pack, self._out(step.out), step.kind is list, of=step.items)
-            case _:
-                self._check(step)
-
-    def _check(self, step: r.Guard) -> None:
-        emit, keep, slots = self._table.emit, self._table.keep, self._slots
-        match step:
-            case r.Is():
-                emit(walker.is_, slots[step.of], keep(step.value))
-            case r.TypeIs():
-                emit(walker.type_is, slots[step.of], keep(step.kind))
-            case r.Equals() if isinstance(step.value, float):
-                bits = python.float_bits(step.value)
-                emit(walker.float_is, slots[step.of], keep(type(step.value)), bits)
-            case r.Equals():
-                emit(walker.equals, slots[step.of], keep(step.value))
-            case r.Same():
-                emit(walker.same, slots[step.of], slots[step.other])
-            case r.Distinct():
-                self._spans(walker.distinct, [spans.Span(slots[s], 0, 1, True) for s in step.slots])
-            case r.TensorIs():
-                self._tensor(step)
-            case r.Apart():
-                written = [self._span(slot, True) for slot in step.written]
-                self._spans(walker.apart, written + [self._span(slot, False) for slot in step.read])
-
-    def _dict(self, step: r.Fields | r.Entries) -> None:
-        table, of = self._table, self._slots[step.of]
-        places = {out: self._out(out) for out in loads(step)}
-        if isinstance(step, r.Fields):
-            absent = tuple(step.watched.difference(step.keys))
-            pairs = [(places[out], table.keep(key)) for out, key in zip(step.outs, step.keys)]
-            table.emit(walker.fields, of, table.keep(step.watched), table.keep(absent), tail=pairs)
+    def _step(self, step: Any) -> None:
+        emit, slots, kind = self._table.emit, self._slots, type(step)
+        if kind is r.Entries:
+            outs = [
+                (self._out(key), self._out(value)) for key, value in zip(step.keys, step.values)
+            ]
+            emit(walker.entries, slots[step.of], tail=outs)
+        elif kind is r.Attribute:
+            self._attribute(step)
+        elif kind is r.Namespace:
+            emit(walker.namespace, self._out(step.out), slots[step.of])
+        elif kind is r.Fields:
+            self._fields(step)
+        elif kind is r.Items:
+            emit(walker.items, slots[step.of], tail=[self._out(out) for out in step.outs])
+        elif kind is r.Known:
+            self._constant(step.out, step.value)
+        elif kind is r.Apply:
+            self._apply(step)
+        elif kind is r.Pack:
+            self._gathering(walker.pack, self._out(step.out), step.kind is list, of=step.items)
         else:
-            pairs = [(places[key], places[value]) for key, value in zip(step.keys, step.values)]
-            table.emit(walker.entries, of, tail=pairs)
+            self._check(step)
+
+    def _check(self, step: Any) -> None:
+        emit, keep, slots, kind = self._table.emit, self._table.keep, self._slots, type(step)
+        if kind is r.Is:
+            emit(walker.is_, slots[step.of], keep(step.value))
+        elif kind is r.Equals and isinstance(step.value, float):
+            bits = python.float_bits(step.value)
+            emit(walker.float_is, slots[step.of], keep(type(step.value)), bits)
+        elif kind is r.Equals:
+            emit(walker.equals, slots[step.of], keep(step.value))
+        elif kind is r.TypeIs:
+            emit(walker.type_is, slots[step.of], keep(step.kind))
+        elif kind is r.Same:
+            emit(walker.same, slots[step.of], slots[step.other])
+        elif kind is r.Distinct:
+            self._spans(walker.distinct, [spans.Span(slots[s], 0, 1, True) for s in step.slots])
+        elif kind is r.TensorIs:
+            self._tensor(step)
+        else:
+            written = [self._span(slot, True) for slot in step.written]
+            self._spans(walker.apart, written + [self._span(slot, False) for slot in step.read])
+
+    def _attribute(self, step: r.Attribute) -> None:
+        emit, keep, of = self._table.emit, self._table.keep, self._slots[step.of]
+        if member := self._member(step.descriptor):
+            place = keep(member.owner), member.offset, keep(member.if_null)
+            emit(walker.member, self._out(step.out), of, *place)
+        elif getter := _type_slot(type(step.descriptor), _DESCRIPTOR_GET):
+            emit(walker.attribute, self._out(step.out), of, getter, keep(step.descriptor))
+        else:
+            raise Unsupported(f"it reads {step.descriptor!r}, which is no descriptor")
+
+    def _fields(self, step: r.Fields) -> None:
+        table, of = self._table, self._slots[step.of]
+        alike = id(step.watched), *map(id, step.keys)  # Thousands of names may be watched.
+        if (absent := self._absent.get(alike)) is None:
+            absent = self._absent[alike] = tuple(step.watched.difference(step.keys))
+        pairs = [(self._out(out), table.keep(key)) for out, key in zip(step.outs, step.keys)]
+        table.emit(walker.fields, of, table.keep(step.watched), table.keep(absent), tail=pairs)
 
     def _apply(self, step: r.Apply) -> None:
         if step.function is bump_versions and all(arg in self._tensors for arg in step.args):
@@ -346,4 +356,4 @@ def _salt(name: Any) -> int:
 def _watch_count(step: r.Step) -> int:
     if isinstance(step, r.Items):
         return 3 + len(step.outs)
-    return 2 if isinstance(step, r.Namespace | r.Attribute) else 1
+    return 2 if isinstance(step, (r.Namespace, r.Attribute)) else 1

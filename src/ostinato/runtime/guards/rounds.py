@@ -7,9 +7,11 @@ be freed, and they need hold no references.
 """
 
 import collections
+import operator
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -17,17 +19,22 @@ from ostinato.ir import recipe as r
 from ostinato.runtime.guards import dicts, members
 
 _IMMUTABLE_TYPE = 1 << 8
+_CHECKS_OF_ONE, _PLAIN_CHECKS = (r.Is, r.TypeIs, r.Equals), (r.TypeIs, r.Same, r.Distinct)
+_OF_DICTS = (r.Fields, r.Entries)
+_LOOKS_INTO = (r.Namespace, r.Items, *_OF_DICTS)
 _ATOMS = frozenset(
     {types.NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device}
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Remembered:
     """A step, and the checks of what it loads that hold for as long as it does."""
 
     step: r.Step
-    checks: list[r.Guard] = field(default_factory=list)
+    reads: Sequence[r.Slot]
+    loads: Sequence[r.Slot]
+    checks: list[r.Guard]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,40 +52,45 @@ def into_rounds(steps: Sequence[r.Step], known: set[r.Slot]) -> list[Round]:
     rounds: dict[int, Round] = collections.defaultdict(Round)
     round_of = {r.ARGS: 0, r.KWARGS: 0} | dict.fromkeys(known, 1)
     loaders: dict[r.Slot, Remembered] = {}
+    plain: dict[int, bool] = {}
     for step in steps:
-        if isinstance(step, r.Is | r.TypeIs | r.Equals):
+        if isinstance(step, _CHECKS_OF_ONE):
             loader = loaders.get(step.of)
             if loader and _holds_with(step, loader.step):
                 loader.checks.append(step)
                 continue
-        given = reads(step)
-        settled = [slot in loaders or slot in known for slot in given]
-        is_remembered = _is_plain_load(step) or (_is_plain_check(step) and all(settled))
-        number = max(
-            (round_of[slot] + (is_remembered and not ok) for slot, ok in zip(given, settled)),
-            default=0,
+        given, loaded = reads(step), loads(step)
+        is_remembered = _is_plain_load(step, plain) or (
+            isinstance(step, _PLAIN_CHECKS) and all(s in loaders or s in known for s in given)
         )
-        round_of.update(dict.fromkeys(loads(step), number))
+        number = 0
+        for slot in given:
+            after = round_of[slot] + (is_remembered and slot not in loaders and slot not in known)
+            number = after if after > number else number
+        for slot in loaded:
+            round_of[slot] = number
         if is_remembered:
-            rounds[number].remembered.append(Remembered(step))
-            loaders.update(dict.fromkeys(loads(step), rounds[number].remembered[-1]))
+            rounds[number].remembered.append(unit := Remembered(step, given, loaded, []))
+            for slot in loaded:
+                loaders[slot] = unit
         else:
             rounds[number].others.append(step)
     return [rounds[number] for number in sorted(rounds)]
 
 
-def _is_plain_load(step: r.Step) -> bool:
-    if isinstance(step, r.Attribute):
-        return members.find(step.descriptor) is not None
-    if not isinstance(step, r.Namespace | r.Fields | r.Entries | r.Items):
+def _is_plain_load(step: r.Step, plain: dict[int, bool]) -> bool:
+    """`plain` keeps, by id, the answers for the descriptors and sets of keys that steps share."""
+    if type(step) is r.Attribute:
+        if id(step.descriptor) not in plain:
+            plain[id(step.descriptor)] = members.find(step.descriptor) is not None
+        return plain[id(step.descriptor)]
+    if not isinstance(step, _LOOKS_INTO) or step.of in (r.ARGS, r.KWARGS):  # new at each call
         return False
-    if isinstance(step, r.Fields) and not set(map(type, step.watched)) <= {str, int}:
-        return False
-    return step.of not in (r.ARGS, r.KWARGS)  # which are new at each call
-
-
-def _is_plain_check(step: r.Step) -> bool:
-    return isinstance(step, r.TypeIs | r.Same | r.Distinct)
+    if type(step) is r.Fields:
+        if id(step.watched) not in plain:
+            plain[id(step.watched)] = set(map(type, step.watched)) <= {str, int}
+        return plain[id(step.watched)]
+    return True
 
 
 def _holds_with(check: r.Is | r.TypeIs | r.Equals, load: r.Step) -> bool:
@@ -86,33 +98,31 @@ def _holds_with(check: r.Is | r.TypeIs | r.Equals, load: r.Step) -> bool:
     if isinstance(check, r.Is):
         return True
     # Only a dict can tell that it holds the same object, and not a new one at that address.
-    if not isinstance(load, r.Fields | r.Entries):
+    if not isinstance(load, _OF_DICTS):
         return False
     if isinstance(check, r.TypeIs):  # Other objects may be given another `__class__`.
         return bool(check.kind.__flags__ & _IMMUTABLE_TYPE) and check.kind is not types.ModuleType
     return type(check.value) in _ATOMS
 
 
-def reads(step: r.Step) -> Sequence[r.Slot]:
+_READS: dict[type, Callable[[Any], Sequence[r.Slot]]] = {
+    r.Same: operator.attrgetter("of", "other"),
+    r.Distinct: operator.attrgetter("slots"),
+    r.Apart: lambda step: (*step.written, *step.read),
+    r.Apply: operator.attrgetter("args"),
+    r.Pack: operator.attrgetter("items"),
+    r.Known: lambda step: (),
+}
+_LOADS_ONE = frozenset({r.Known, r.Attribute, r.Namespace, r.Apply, r.Pack})
+
+
+def reads(step: Any) -> Sequence[r.Slot]:
     """Return the slots that a step reads."""
-    match step:
-        case r.Same():
-            return step.of, step.other
-        case r.Distinct():
-            return step.slots
-        case r.Apart():
-            return (*step.written, *step.read)
-        case r.Apply():
-            return step.args
-        case r.Pack():
-            return step.items
-        case r.Known():
-            return ()
-    return (step.of,)
+    return _READS[type(step)](step) if type(step) in _READS else (step.of,)
 
 
-def loads(step: r.Step) -> Sequence[r.Slot]:
+def loads(step: Any) -> Sequence[r.Slot]:
     """Return the slots that a step fills."""
-    if isinstance(step, r.Entries):
-        return (*step.keys, *step.values)
-    return (step.out,) if hasattr(step, "out") else getattr(step, "outs", ())
+    if type(step) is r.Entries:
+        return step.keys + step.values
+    return (step.out,) if type(step) in _LOADS_ONE else getattr(step, "outs", ())

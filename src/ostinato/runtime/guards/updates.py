@@ -65,8 +65,10 @@ class Updates:
 def find_updates(recipe: r.Recipe, graph: Graph) -> Updates:
     """Return what a replay updates. The graph's inputs and outputs are the recipe's first."""
     written = [recipe.inputs[at] for at in graph.written_inputs()]
-    finder = _Finder(recipe, graph)
     updates = Updates(written)
+    if not any(_may_overwrite(step) for step in recipe.after):
+        return updates
+    finder = _Finder(recipe, graph)
     ops = {node.op for node in graph.nodes}
     can_exit = not written and all(is_aten(op) or isinstance(op, prims.Prim) for op in ops)
     cleared = set()
@@ -90,7 +92,6 @@ class _Finder:
     """Answers questions about the places that a recipe's effects overwrite."""
 
     def __init__(self, recipe: r.Recipe, graph: Graph) -> None:
-        steps = (*recipe.before, *recipe.after)
         self._nodes, self._new_slots = graph.nodes, itertools.count(recipe.slots)
         self._users: dict[Value, list[int]] = collections.defaultdict(list)
         for position, node in enumerate(graph.nodes if recipe.after else ()):
@@ -100,15 +101,24 @@ class _Finder:
         self._known_keys: dict[r.Slot, dict[Any, r.Slot]] = {}
         self._inputs = dict(zip(recipe.inputs, graph.inputs))
         self._outputs = dict(zip(recipe.outputs, graph.outputs))
-        self._uses = collections.Counter(slot for step in steps for slot in reads(step))
-        self._uses.update((*recipe.inputs, recipe.result))
-        self._values = {s.out: s.value for s in steps if isinstance(s, r.Known)}
-        self._constants = {id(s.value): s.out for s in recipe.before if isinstance(s, r.Known)}
-        self._values |= {s.of: s.value for s in recipe.before if isinstance(s, r.Is | r.Equals)}
         self._readers: dict[r.Slot, list[r.Step]] = collections.defaultdict(list)
+        self._values: dict[r.Slot, Any] = {}
+        self._constants: dict[int, r.Slot] = {}
         for step in recipe.before:
-            for slot in reads(step):
-                self._readers[slot].append(step)
+            if type(step) is r.Known:
+                self._values[step.out], self._constants[id(step.value)] = step.value, step.out
+            elif type(step) is r.Is or type(step) is r.Equals:
+                self._values[step.of] = step.value
+                self._readers[step.of].append(step)
+            else:
+                for slot in reads(step):
+                    self._readers[slot].append(step)
+        self._values |= {step.out: step.value for step in recipe.after if type(step) is r.Known}
+        self._late_uses = collections.Counter(slot for s in recipe.after for slot in reads(s))
+        self._late_uses.update((*recipe.inputs, recipe.result))
+
+    def _uses(self, slot: r.Slot) -> int:
+        return len(self._readers[slot]) + self._late_uses[slot]
 
     def place_of(self, effect: r.Apply) -> Place | None:
         """Return what an effect overwrites, if the call depended on what was there."""
@@ -127,7 +137,7 @@ class _Finder:
     def _member(self, holder: r.Slot, descriptor: Any) -> Place | None:
         for step in self._readers[holder]:
             if isinstance(step, r.Attribute) and step.descriptor is descriptor:
-                if self._uses[step.out]:
+                if self._uses(step.out):
                     return Place(holder, descriptor, (step,))
         return None
 
@@ -151,7 +161,7 @@ class _Finder:
             self._known_keys[holder] = dict(pairs)
         found = self._known_keys[holder]
         is_watched = bool(whole) or any(key in step.watched for step in fields)
-        if not is_watched or (key in found and not self._uses[found[key]]):
+        if not is_watched or (key in found and not self._uses(found[key])):
             return None
         outs, keys = ((found[key],), (key,)) if key in found else ((), ())
         return Place(holder, (key,), (r.Fields(outs, holder, keys, frozenset({key})),))
@@ -190,8 +200,8 @@ class _Finder:
         _, dependants, matters = self._follow(self._inputs[old])
         outputs = [slot for slot, value in self._outputs.items() if value in dependants]
         is_guarded = any(not isinstance(step, r.TypeIs) for step in self._readers[old])
-        is_stored = self._uses[old] > len(self._readers[old]) + 1
-        has_one_use = outputs == [new] and self._uses[new] == 1
+        is_stored = self._late_uses[old] > 1
+        has_one_use = outputs == [new] and self._uses(new) == 1
         return has_one_use and not (matters or is_guarded or is_stored)
 
     def _follow(self, start: Value) -> tuple[set[Value], set[Value], bool]:
@@ -213,6 +223,11 @@ class _Finder:
             if adds and len(taken) == 1 and taken[0] in sums:
                 sums.update(results)
         return sums, dependants, matters
+
+
+def _may_overwrite(step: r.Step) -> bool:
+    verb = getattr(step.function, "__name__", "") if type(step) is r.Apply else ""
+    return verb in ("__set__", "__delete__", "clear", *_KEYED)
 
 
 def _detects_overflow(node: Node) -> bool:
