@@ -89,7 +89,9 @@ class TrackedObject:
         #: The object at which its path begins, unless that is itself.
         self.root: TrackedObject | None = parent and (parent.root or parent)
         route: str = parent._route + label if parent else label
-        self._route = route if len(route) < _LONGEST_PATH else f"{route[:300]}...{route[-700:]}"
+        self._route: str = (
+            route if len(route) < _LONGEST_PATH else f"{route[:300]}...{route[-700:]}"
+        )
 
     def add_member(self, descriptor: Any, member: "TrackedObject") -> None:
         if self.members:

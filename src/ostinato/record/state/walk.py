@@ -290,7 +290,7 @@ class Walk(Tracker):
     def _function(self, tracked: TrackedObject) -> None:
         function = tracked.thing
         code = function.__code__
-        names = self._has_run(function)
+        names = self._names_if_run(function)
         if tracked.fixed and not names:
             return
         trusted = tracked.fixed and owner_of(code.co_filename) <= Owner.TORCH
@@ -387,9 +387,9 @@ class Walk(Tracker):
         if tracked.kind is not FUNCTION:
             return True
         function = tracked.thing
-        return bool(vars(function)) or is_users_function(function) or self._has_run(function)
+        return bool(vars(function) or is_users_function(function) or self._names_if_run(function))
 
-    def _has_run(self, function: types.FunctionType) -> Names | None:
+    def _names_if_run(self, function: types.FunctionType) -> Names | None:
         """Return the uses in the function's code, if that has run. Hashing code is slow."""
         code = function.__code__
         return self.code_profile.codes.get(code) if code.co_name in self._code_names else None
