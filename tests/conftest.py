@@ -90,3 +90,11 @@ def no_plans_from_other_tests(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "_settings", lambda: (*settings(), request.node.nodeid))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_entries_from_other_tests():
+    """The cases of one test wrap the same code, and must each record for themselves."""
+    from ostinato.replay import siblings
+
+    siblings.forget()

@@ -10,7 +10,7 @@ from support.same import calls, compare
 from torch import nn
 
 import ostinato
-from ostinato.replay import backoff, budget, policy
+from ostinato.replay import backoff, budget, policy, siblings
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 
@@ -160,6 +160,7 @@ def test_a_back_off_outlasts_its_calls_while_there_is_debt():
 def test_no_decision_depends_on_a_clock(monkeypatch):
     def history(tick):
         ticks = itertools.count(step=tick)
+        siblings.forget()
         monkeypatch.setattr(time, "perf_counter", lambda: next(ticks))
         monkeypatch.setattr(budget, "EAGER_SHARE", 20)
         f = ostinato.jit(lambda x, name: x + len(name))

@@ -18,6 +18,7 @@ from ostinato import Graph, passes
 from ostinato.cpu import cache as disk
 from ostinato.ir.prims import Exit
 from ostinato.ir.specialise import Sizes
+from ostinato.replay import siblings
 from ostinato.replay.compiler import compile_graph
 from ostinato.replay.lowering import Symbols
 from ostinato.runtime.plans import cache, compile_for_cpu, storage
@@ -183,6 +184,7 @@ def test_constants_and_lines_are_neither_stored_nor_kept_alive():
     (constant,) = (a for node in nodes for a in node.args if isinstance(a, torch.Tensor))
     held = [weakref.ref(constant), weakref.ref(model)]
     del fast, model, nodes, constant
+    siblings.forget()
     gc.collect()
     assert [each() for each in held] == [None, None]
 

@@ -20,7 +20,7 @@ from torch import nn
 
 import ostinato
 from ostinato.record import tape
-from ostinato.replay import backoff, budget, entry, policy
+from ostinato.replay import backoff, budget, entry, policy, siblings
 
 
 @ostinato.jit
@@ -293,7 +293,10 @@ def test_dropping_the_wrapper_frees_it_all():
     del model, optimizer, step, wrappers, programs
     gc.collect()
     gc.collect()
-    assert [reference() for reference in watched] == [None] * 5
+    assert [reference() for reference in watched[2:]] == [None] * 3
+    siblings.forget()  # The programs are kept for other wrappers of the same code.
+    gc.collect()
+    assert [reference() for reference in watched[:2]] == [None] * 2
 
 
 @needs_glibc

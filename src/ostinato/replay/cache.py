@@ -13,6 +13,7 @@ from ostinato import config
 from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, observers, refusal_for
 from ostinato.locks import new_lock
+from ostinato.patches import Assigned
 from ostinato.record.heap import without_collections
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.tape import Meter
@@ -37,6 +38,14 @@ _RARE = Refusal("calls of its kind were too rare to repay a recording", warns=Fa
 _DEAR_EXITS = Refusal("a replay exited too late for a second one to gain anything", warns=False)
 
 _log = logging.getLogger("ostinato")
+
+
+class _Thread(threading.local):
+    #: Whether it is in a call for which another wrapper's recording stands.
+    is_recognised = False
+
+
+_this_thread = _Thread()
 
 
 class Missed(NamedTuple):
@@ -143,6 +152,20 @@ class Cache:
             return self._eagerly(_RARE, args, kwargs)
         if not self.strict and (refusal := self._unaffordable(args, kwargs, exited)):
             return self._eagerly(self._back_off(backoff, refusal, length=0), args, kwargs)
+        if siblings := self.frontend.siblings:
+            found_among = siblings.recognise(args, kwargs, backoff.fruitless)
+            for entry in found_among.due:
+                self.entries.insert(0, entry)
+                if type(result := self.try_replay(*args, **kwargs)) is not Missed:
+                    siblings.adopt(entry)
+                    self._adopted(entry, backoff)
+                    return result
+                self._drop(entry)
+            if found_among.is_familiar:
+                backoff.fruitless += 1
+                self.stats.recordings += 1
+                with Assigned(_this_thread, is_recognised=True):
+                    return self.frontend.fn(*args, **kwargs)
         current = recording_lock.current
         if not current.lock.acquire(blocking=False):
             return self._eagerly(_BUSY, args, kwargs)
@@ -152,6 +175,13 @@ class Cache:
         finally:
             current.thread = current.recorder = None
             current.lock.release()
+
+    def _adopted(self, entry: Entry, backoff: Backoff) -> None:
+        self.stats.adopted += 1
+        self.stats.count_program(was_cached=True)
+        if not self.account.call.eager:
+            self.account.call = budget.Work(entry.work + entry.saves)
+        backoff.reset()
 
     def _goes_on(self, backoff: Backoff, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Return whether the back-off has another stretch, once the last is accounted for."""
@@ -316,6 +346,8 @@ class Cache:
             return
         self.account.compiled(recording, added.steps)
         self._candidates = [c for c in self._candidates if c.key != recording.key]
+        if self.frontend.siblings:
+            self.frontend.siblings.offer(added, backoff.fruitless)
         backoff.reset()
         self._recorded_entries += 1
         if self._recorded_entries >= (limit := self.policy.max_compiles):
@@ -417,4 +449,4 @@ class Cache:
 
 def is_being_recorded() -> bool:
     """Return whether this thread is inside a recording or a trace, which a call is then part of."""
-    return bool(recording_lock.enclosing_recorder() or in_a_trace())
+    return bool(recording_lock.enclosing_recorder() or in_a_trace() or _this_thread.is_recognised)

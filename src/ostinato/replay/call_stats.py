@@ -21,6 +21,8 @@ class CallStats:
         self.name, self.source = name, source
         self.recordings = self.eager_calls = self.compiles = self.cache_hits = self.exits = 0
         self.compile_seconds = 0.0
+        #: How many entries came from other wrappers of the same code.
+        self.adopted = 0
         self.last_miss: str | None = None
         self.last_refusal: Refusal | None = None
         #: How many calls have missed, and how many have run eagerly, for each reason.

@@ -1,6 +1,8 @@
 """An entry of a cache: one recording, compiled, that can answer a whole call."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ostinato.diagnostics import Refusal, Source
@@ -58,7 +60,8 @@ class Entry:
             from ostinato.replay.autograd.checkpoints import remembering
 
             recipe, run = remembering(recipe, run, derivative)
-        self.call = GuardedCall(recipe, run, updates).call
+        self.guarded = GuardedCall(recipe, run, updates)
+        self.call = self.guarded.call
 
         plan, work = self.executables[0].plan, work or budget.known_work(recording.graph)
         #: How many steps a replay runs. On a GPU, each node is taken for one.
@@ -71,6 +74,23 @@ class Entry:
         self.saves = max(work.eager - self.work, 0.0)
         #: The work of its guards in a call that misses them, once a back-off has measured that.
         self.miss_work: float | None = None
+
+    @property
+    def can_be_shared(self) -> bool:
+        """Whether a copy can serve another wrapper.
+
+        A GPU's executable holds addresses, and a checkpoint tests the first wrapper's guards again.
+        """
+        derivative = self.recording.derivative
+        return bool(self.executables[0].plan) and not (derivative and derivative.recomputed)
+
+    def with_constant(self, old: Any, new: Any) -> "Entry":
+        """Return a copy that shares the executables, and whose guards load `new` for `old`."""
+        twin = copy.copy(self)
+        twin.guarded = self.guarded.with_constant(old, new)
+        twin.recording = replace(self.recording, recipe=twin.guarded.recipe)
+        twin.call, twin.exits, twin.miss_work = twin.guarded.call, 0, None
+        return twin
 
     def exit_work(self, exit_: prims.Exit | None) -> float:
         """Return the work that a replay throws away when it exits in this way."""

@@ -8,6 +8,7 @@ from ostinato.diagnostics import Refusal
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.tape import Meter
 from ostinato.replay.misses import Miss
+from ostinato.replay.siblings import Siblings
 
 #: Says whether the cache will compile a recording.
 Wanted = Callable[[Recording], bool]
@@ -28,6 +29,8 @@ class Frontend(abc.ABC):
     knows_graphs = False
     #: Whether it serves something that the user made, as opposed to a region.
     is_public = True
+    #: The other wrappers of the same code, if the cache may share entries with them.
+    siblings: Siblings | None = None
 
     @property
     def region_replays(self) -> int:

@@ -77,7 +77,9 @@ def _text(cache: Cache) -> str:
         made = {"compile": stats.compiles, "cache hit": stats.cache_hits}
         counts = " and ".join(count(number, what) for what, number in made.items() if number)
         lines.append(f"{counts} took {stats.compile_seconds:.2f} s.")
-    elif not cache.refusals:
+    if stats.adopted:
+        lines.append(f"{count(stats.adopted, 'recording')} came from another wrapper of this code.")
+    if not (stats.programs or stats.adopted or cache.refusals):
         when = "at its first call" if cache.frontend.knows_graphs else "once two recordings agree"
         lines.append(f"Nothing is compiled yet: that happens {when}.")
     for number, entry in enumerate(cache.entries[:_LISTED], 1):

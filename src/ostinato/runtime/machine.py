@@ -171,6 +171,15 @@ class Table:
             self._blocks[key] = address(self.kept[-1])
         return self._blocks[key]
 
+    def with_constant(self, old: Any, new: Any) -> "Table":
+        """Return an unfinished copy, in which the slot of the constant `old`, if any, has `new`."""
+        twin = Table()
+        twin.words, twin.frame, twin.kept = self.words[:], self.frame[:], [self.kept]
+        twin.words[_FREE_FRAME] = 0
+        if (slot := self._constants.get(id(old))) is not None:
+            twin.frame[slot], twin._constants[id(new)] = twin.keep(new), slot
+        return twin
+
     def finish(
         self, init_frame: Callable[[array.array], Any] = lambda frame: None
     ) -> tuple[Any, ...]:

@@ -48,6 +48,8 @@ class JitFrontend(Frontend):
             recorder.close()
 
     def _new_recorder(self) -> GuardedRecorder:
+        if self.siblings:
+            self._code_profile.shared_floats = self.siblings.family.floats
         return GuardedRecorder(self._code_profile)
 
     def size_obstacle(self) -> Refusal | None:

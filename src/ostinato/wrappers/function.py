@@ -17,6 +17,7 @@ from ostinato.record.state.kinds import Transparent
 from ostinato.replay import policy
 from ostinato.replay.cache import Cache
 from ostinato.replay.recording_lock import enclosing_recorder
+from ostinato.replay.siblings import Siblings
 from ostinato.runtime.guards import Dispatcher
 from ostinato.wrappers.frontend import JitFrontend
 from ostinato.wrappers.splitting import SplittingFrontend
@@ -110,6 +111,8 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
         # Philox's numbers come from a mode around the whole call, under which nothing replays.
         is_whole = options.strict or self._stream or config.is_disabled()
         frontend = JitFrontend(target) if is_whole else SplittingFrontend(target)
+        if type(target).__weakrefoffset__:
+            frontend.siblings = Siblings(target)
         self._cache = Cache(frontend, policy.JIT, name, _definition(fn), options.strict)
         dispatcher = self._cache.dispatcher()
         call = (
@@ -125,6 +128,9 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
 
     def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return (*self._stream.example(), *args) if self._stream else args, kwargs
+
+    def _is_transparent(self) -> bool:
+        return not self._stream
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         binds = instance is not None and inspect.isfunction(inspect.unwrap(self))
@@ -145,10 +151,11 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
 
 def _with_stream(stream: Any, dispatcher: Dispatcher, /, *args: Any, **kwargs: Any) -> Any:
     if recorder := enclosing_recorder():
-        recorder.tape.refuse(
-            "it calls a function that has a stream of random numbers of its own",
-            "Give rng= to the outermost wrapper only.",
-        )
+        with recorder.tape.working():
+            recorder.tape.refuse(
+                "it calls a function that has a stream of random numbers of its own",
+                "Give rng= to the outermost wrapper only.",
+            )
     return stream.run(dispatcher, *args, **kwargs)
 
 

@@ -36,16 +36,30 @@ from ostinato.record.state.tracked import (
 from ostinato.record.state.walk import Walk
 from ostinato.record.tape import Tape
 
+_DEFAULTS = vars(types.FunctionType)["__defaults__"]
+_TUNED = ("lr", "initial_lr", "max_lr", "min_lr", "weight_decay")
+
 
 def changing_numbers(walk: Walk) -> list[TrackedObject]:
-    """Note each number that could be replaced. Return those that have differed between calls."""
+    """Note each number that could be replaced. Return those that have changed, or soon will."""
     return [
         tracked
         for tracked in walk.all
         if (type(tracked.thing) in numbers.FLOATS or type(tracked.thing) is int)
         and _is_replaceable(tracked, walk)
-        and walk.code_profile.changes(tracked.path, tracked.thing)
+        and (walk.code_profile.changes(tracked.path, tracked.thing) or _is_tuned(tracked))
     ]
+
+
+def _is_tuned(number: TrackedObject) -> bool:
+    """Return whether a number is one of an optimizer's that schedulers and sweeps mostly change.
+
+    Each costs next to nothing as an input, and would cost a compile at its first change.
+    """
+    group = number.parent
+    if type(number.thing) is int or not (number.thing and group and group.kind is Kind.DICT):
+        return False
+    return "params" in group.contents and any(group.children.get(key) is number for key in _TUNED)
 
 
 def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[TrackedObject, Value]:
@@ -230,7 +244,9 @@ def _is_replaceable(tracked: TrackedObject, walk: Walk) -> bool:
         is_plain = type(holder.thing) is tuple or hasattr(type(holder.thing), "_fields")
         return holder is walk.args or (is_plain and holder.whole and _is_replaceable(holder, walk))
     descriptor = next((key for key, member in holder.members.items() if member is tracked), None)
-    return descriptor in (None, CELL_CONTENTS) or descriptor in slots_of(type(holder.thing))
+    return descriptor in (None, CELL_CONTENTS, _DEFAULTS) or descriptor in slots_of(
+        type(holder.thing)
+    )
 
 
 def _show(tracked: TrackedObject, proxy: Any) -> None:

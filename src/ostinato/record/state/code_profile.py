@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ostinato.diagnostics import Source
-from ostinato.ir.evaluator import equals
 from ostinato.record.bytecode.names import Names, Use, names_in
+from ostinato.record.scalars.changing import ChangingNumbers
 from ostinato.record.sources import Owner, is_users, owner_of
 from ostinato.record.state.kinds import Transparent
 
@@ -47,8 +47,9 @@ class CodeProfile:
         #: What messages call the arguments, if those are a region's.
         self.argument_names: tuple[str, ...] = ()
         self._calls = 0
-        self._numbers: dict[str, Any] = {}
-        self._changing: set[str] = set()
+        self._numbers = ChangingNumbers(_MAX_NUMBERS)
+        #: The floats that other wrappers of the same code have read. Integers are mostly sizes.
+        self.shared_floats: ChangingNumbers | None = None
         self.forget_code()
 
     def forget_code(self) -> None:
@@ -176,11 +177,10 @@ class CodeProfile:
 
     def changes(self, path: str, number: Any) -> bool:
         """Note the number now at `path`; say whether it has ever differed between recordings."""
-        if path not in self._changing and len(self._numbers) < _MAX_NUMBERS:
-            earlier = self._numbers.setdefault(path, number)
-            if not equals(earlier, number):
-                self._changing.add(path)
-        return path in self._changing
+        has_changed = self._numbers.changes(path, number)
+        if self.shared_floats and type(number) is not int:
+            return self.shared_floats.changes(path, number) or has_changed
+        return has_changed
 
     def _add(self, kind: type, use: Use) -> None:
         self._log.append((self._add, kind, use))

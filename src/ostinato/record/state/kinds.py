@@ -46,6 +46,10 @@ class Transparent:
     __slots__ = ()
     __wrapped__: Any
 
+    def _is_transparent(self) -> bool:
+        """Return False for one that refuses every recording, which must not pass for the others."""
+        return True
+
 
 class Sealed:
     """An object of this package that never changes, so that its identity is guard enough."""

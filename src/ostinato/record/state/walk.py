@@ -44,7 +44,7 @@ _METHODS = (types.FunctionType, classmethod, staticmethod, property)
 
 
 def _wrapped(wrapper: Transparent) -> Any:
-    return wrapper.__wrapped__
+    return wrapper.__wrapped__ if type(wrapper)._is_transparent(wrapper) else None
 
 
 def _keys_of(getter: Any) -> Any:

@@ -35,7 +35,7 @@ _type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, cty
 
 
 class GuardEncoder:
-    """Encodes a recipe around an executable. After `__init__`, `state` is the finished table."""
+    """Encodes a recipe around an executable. After `__init__`, `table` is complete."""
 
     def __init__(
         self, recipe: r.Recipe, executable: Callable[..., Any], updates: Updates, sentinels: Any
@@ -61,6 +61,7 @@ class GuardEncoder:
             self._remembered(each.remembered, rounds[number + 1 :])
             for step in each.others:
                 self._step(step)
+        self.table, self.guards_end = table, table.position
         self._take_turn(updates)
         self._run(recipe, executable)
         self._effects(recipe, updates, exited=table.keep(sentinels[1]))
@@ -73,7 +74,6 @@ class GuardEncoder:
         table.words[Header.ABSENT] = table.keep(r.ABSENT)
         table.words[Header.ARGUMENTS] = table.slots(self._widest)
         table.words[Header.HELD] = table.slots(self._held)
-        self.state = table.finish()
 
     def _out(self, slot: r.Slot) -> int:
         """Return the place in the frame of a slot that a step is about to fill."""

@@ -1,10 +1,12 @@
 """Joins a recipe and what runs its graph into one built-in function."""
 
+import copy
 import enum
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from ostinato.ir.recipe import Recipe
+from ostinato.ir.recipe import Known, Recipe
 from ostinato.runtime.guards import walker
 from ostinato.runtime.guards.encoder import GuardEncoder
 from ostinato.runtime.guards.updates import Updates
@@ -32,9 +34,28 @@ class GuardedCall:
     ) -> None:
         self.recipe = recipe
         make_builtin = walker.load()
-        self.call = make_builtin(
-            GuardEncoder(recipe, run, updates or Updates(), (MISS, EXITED)).state
-        )
+        encoder = GuardEncoder(recipe, run, updates or Updates(), (MISS, EXITED))
+        self._table, self._guards_end = encoder.table, encoder.guards_end
+        self.call = make_builtin(self._table.finish())
+
+    def with_constant(self, old: Any, new: Any, only_guards: bool = False) -> "GuardedCall":
+        """Return a copy that loads `new` where this loads `old`, with no encoding.
+
+        With `only_guards`, a call that passes them gives its arguments back and does nothing more.
+        """
+        twin = copy.copy(self)
+        table = twin._table = self._table.with_constant(old, new)
+        if only_guards:
+            del table.words[self._guards_end :]
+            table.emit(walker.give, walker.ARGS_SLOT)
+        else:
+            steps = (
+                Known(step.out, new) if type(step) is Known and step.value is old else step
+                for step in self.recipe.before
+            )
+            twin.recipe = replace(self.recipe, before=tuple(steps))
+        twin.call = walker.load()(table.finish())
+        return twin
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.call(args, kwargs)

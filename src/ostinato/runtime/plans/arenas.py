@@ -101,6 +101,13 @@ def _block_for(level: int, size: int) -> _Block:
     return block
 
 
+def trim(size: int) -> None:
+    """Give back each block that is larger than `size`. A run that needs one makes it again."""
+    for level, block in list(_blocks.items()):
+        if block.room > size:
+            _free(level)
+
+
 def _free(level: int) -> None:
     """Drop a level's block. This is safe at any time, since a run holds its placement."""
     if block := _blocks.pop(level, None):
