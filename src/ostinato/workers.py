@@ -5,9 +5,10 @@ A `ThreadPoolExecutor` would keep its threads for ever, and would hang in a fork
 
 import atexit
 import collections
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -56,6 +57,7 @@ _queue: collections.deque[Job[Any]] = collections.deque()
 _unfinished: set[Job[Any]] = set()
 _alive: list[threading.Thread] = []
 _lock = threading.RLock()
+_this_thread = threading.local()
 _is_closed = False
 
 
@@ -64,18 +66,36 @@ def are_available() -> bool:
     return not _is_closed
 
 
-def submit(work: Callable[[], T], most_threads: int, lasting: bool = True) -> Job[T]:
-    """Have `work` done by one of at most so many threads, or here if no thread can be started."""
+def submit(work: Callable[[], T], lasting: bool = True) -> Job[T]:
+    """Put `work` in the queue. It waits there until threads are hired."""
     job = Job(work, lasting)
     with _lock:
         _queue.append(job)
         _unfinished.add(job)
-    hire(most_threads)
     return job
 
 
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """Keep `hire_soon` from taking a core, or the GIL, until this block has ended."""
+    outer = vars(_this_thread).get("wanted")
+    wanted = _this_thread.wanted = [] if outer is None else outer
+    try:
+        yield
+    finally:
+        _this_thread.wanted = outer
+        if outer is None and wanted:
+            hire(max(wanted))
+
+
+def hire_soon(most_threads: int) -> None:
+    """Call `hire`, but not inside a `postponed` block."""
+    with postponed():
+        _this_thread.wanted.append(most_threads)
+
+
 def hire(most_threads: int) -> None:
-    """Start threads for the jobs that wait, up to this many in all."""
+    """Start threads for the jobs that wait, up to this many in all. If none starts, do them."""
     with _lock:
         _alive[:] = [thread for thread in _alive if thread.is_alive()]
         for _ in range(min(most_threads - len(_alive), len(_queue))):

@@ -126,7 +126,8 @@ class Code:
         if self._source and not (self._addresses or self._assembling) and self._target.cores > 1:
             work = functools.partial(self._assemble, self._source)
             if threads := _spare_threads(self._target):
-                self._assembling = workers.submit(work, threads)
+                self._assembling = workers.submit(work)
+                workers.hire(threads)
 
     def _optimise_now(self) -> None:
         if self._replacing:
@@ -236,7 +237,8 @@ def _start_quickly(codes: list[Code], threads: int) -> None:
         code._libraries.append(library)
         code._addresses = dict(zip(source.exports, stubs))
         work = functools.partial(code._replace, source, jump)
-        code._replacing = workers.submit(work, threads, is_stored and bool(code._stored_as))
+        code._replacing = workers.submit(work, lasting=is_stored and bool(code._stored_as))
+    workers.hire_soon(threads)
 
 
 def _request(key: Hashable | None, generate: Generator, chosen: Target, is_urgent: bool) -> Code:

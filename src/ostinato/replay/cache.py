@@ -9,7 +9,7 @@ import time
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from ostinato import config
+from ostinato import config, workers
 from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, observers, refusal_for
 from ostinato.locks import new_lock
@@ -364,7 +364,7 @@ class Cache:
         compiled = next((entry.executables[0] for entry in same), None)
         stats, began = self.stats, time.perf_counter()
         try:
-            with without_collections():
+            with workers.postponed(), without_collections():
                 entry = Entry(recording, stats.count_program, compiled, work)
                 self.entries.insert(0, entry)
         except Exception as error:
