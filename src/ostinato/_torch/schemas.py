@@ -9,13 +9,18 @@ from ostinato._torch.ops import OpOverload
 
 #: Returns a view of a tensor with the lazy negative bit flipped.
 negative_view = torch._neg_view
+# By `id`, since an overload hashes in Python. Holding it keeps that from being reused.
+_ATEN_NAMES: dict[int, tuple[str, OpOverload]] = {}
 
 
 def aten_name(op: Any) -> str:
     """Return the bare name of an ATen overload, such as "add_", or "" for anything else."""
+    if known := _ATEN_NAMES.get(id(op)):
+        return known[0]
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return ""
-    return op._schema.name.removeprefix("aten::")
+    _ATEN_NAMES[id(op)] = op._schema.name.removeprefix("aten::"), op
+    return _ATEN_NAMES[id(op)][0]
 
 
 @functools.cache

@@ -16,9 +16,9 @@ from ostinato.cuda.buffers import View
 from ostinato.cuda.devices import device_of, on_gpu, values_of
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
-from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.graph import NATIVE_DTYPES, Graph, Node, Type, Value
 from ostinato.ir.philox import philox_rand
-from ostinato.ir.prims import NATIVE_DTYPES, Prim
+from ostinato.ir.prims import Prim
 
 aten = torch.ops.aten
 

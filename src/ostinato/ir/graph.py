@@ -12,22 +12,28 @@ says what the inputs hold once the whole graph has run.
 In both, an input that is written overlaps no other input.
 """
 
+import functools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from ostinato.diagnostics import Source
+from ostinato.ir.immutable import immutable, remembered
 from ostinato.ir.sizes import Assumption, Size, contiguous_strides, extent, is_dense
 
 CPU = torch.device("cpu")
 NUMBER_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool}
+NATIVE_DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.bool})
+_SEQUENCES = (list, tuple)
+_CONSTANTS = frozenset({int, float, bool, str, type(None)})
+_DRAWS = torch.Tag.nondeterministic_seeded
 
 
-@dataclass(frozen=True, slots=True)
+@immutable(slots=False)
 class Type:
     """A strided tensor, a Python number, or an opaque tensor.
 
@@ -46,37 +52,83 @@ class Type:
     conj: bool = False
     neg: bool = False
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is Type and self._fields == other._fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Type, self._fields
+
+    @remembered
+    def _fields(self) -> tuple[Any, ...]:
+        flags = self.number, self.opaque, self.conj, self.neg
+        return self.dtype, self.sizes, self.strides, self.device, *flags
+
+    @remembered
+    def _hash(self) -> int:
+        return hash(self._fields)
+
     @staticmethod
     def of(example: torch.Tensor | float) -> "Type":
         """Return the type of a tensor or a Python number."""
         if not isinstance(example, torch.Tensor):
-            return Type(NUMBER_DTYPES[type(example)], number=True)
+            return _NUMBERS[type(example)]
         dtype, device = example.dtype, example.device
         if example.layout != torch.strided or example.is_nested or example.is_quantized:
             return Type(dtype, device=device, opaque=True)
         sizes, strides = tuple(example.shape), example.stride()
-        return Type(dtype, sizes, strides, device, conj=example.is_conj(), neg=example.is_neg())
+        conj, neg = example.is_conj(), example.is_neg()
+        if conj or neg or torch.SymInt in map(type, sizes + strides):  # which has no hash
+            return Type(dtype, sizes, strides, device, conj=conj, neg=neg)
+        return shared_type(dtype, sizes, strides, device)
 
     @staticmethod
     def contiguous(dtype: torch.dtype, sizes: Sequence[Size], device: torch.device = CPU) -> "Type":
         return Type(dtype, tuple(sizes), contiguous_strides(sizes), device)
 
-    @property
+    @remembered
     def numel(self) -> Size:
         return math.prod(self.sizes)
 
-    @property
+    @remembered
     def extent(self) -> Size:
         return extent(self.sizes, self.strides)
 
+    @remembered
+    def is_fixed(self) -> bool:
+        """Whether no size or stride is symbolic."""
+        return all(type(size) is int for size in (*self.sizes, *self.strides))
+
     @property
     def is_dense(self) -> bool:
+        # Comparing symbolic sizes makes assumptions, which a trial of the planner's may take back.
+        return self._is_dense if self.is_fixed else is_dense(self.sizes, self.strides)
+
+    @remembered
+    def _is_dense(self) -> bool:
         return is_dense(self.sizes, self.strides)
+
+    @remembered
+    def has_kernels(self) -> bool:
+        """Whether kernels can read and write it."""
+        return self.dtype in NATIVE_DTYPES and self.device.type == "cpu" and not self.opaque
+
+    @remembered
+    def is_native(self) -> bool:
+        """Whether primitives compute on it. ATen keeps the edge cases of empty tensors."""
+        return self.has_kernels and not (self.conj or self.neg or 0 in self.sizes)
 
     def empty(self, device: torch.device | None = None) -> torch.Tensor:
         """Return an uninitialised tensor of this type, on `device` if one is given."""
         device = device or self.device
         return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device=device)
+
+
+#: Makes a type, or finds an equal one that has already worked out its properties.
+shared_type = functools.lru_cache(maxsize=4096)(Type)
+_NUMBERS = {kind: Type(dtype, number=True) for kind, dtype in NUMBER_DTYPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +160,7 @@ class Shift:
     limit: Size
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Value:
     """A graph input or a node's result; values compare by identity.
 
@@ -127,7 +179,7 @@ class Value:
         return self.base or self
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Node:
     """One operation: `results = op(*args, **kwargs)`.
 
@@ -154,17 +206,17 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         found = []
-        for arg in (*self.args, *self.kwargs.values()):
+        for arg in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
             if type(arg) is Value:
                 found.append(arg)
-            elif isinstance(arg, list | tuple):
+            elif isinstance(arg, _SEQUENCES):
                 found += [leaf for leaf in leaves(arg) if type(leaf) is Value]
         return found
 
     @property
     def draws(self) -> bool:
         """Whether the node may advance a generator. No pass drops, merges or reorders draws."""
-        return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+        return _DRAWS in getattr(self.op, "tags", ())
 
     @property
     def is_view(self) -> bool:
@@ -173,8 +225,13 @@ class Node:
 
     def with_operands(self, change: Callable[[Value], Any]) -> "Node":
         """Return the node with `change` applied to each value that it reads or writes."""
-        args, kwargs, writes = substitute((self.args, dict(self.kwargs), self.writes), change)
-        return replace(self, args=args, kwargs=kwargs, writes=writes)
+        args = substitute(self.args, change)
+        kwargs = substitute(dict(self.kwargs), change) if self.kwargs else {}
+        writes = self.writes and tuple(map(change, self.writes))
+        return Node(self.op, args, self.results, kwargs, self.source, writes, self.grad)
+
+    def with_results(self, results: tuple[Value | None, ...]) -> "Node":
+        return Node(self.op, self.args, results, self.kwargs, self.source, self.writes, self.grad)
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -235,9 +292,12 @@ class Graph:
 
 def leaves(tree: Any) -> Iterator[Any]:
     """Yield the leaves of nested lists and tuples, in order."""
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, _SEQUENCES):
         for branch in tree:
-            yield from leaves(branch)
+            if isinstance(branch, _SEQUENCES):
+                yield from leaves(branch)
+            else:
+                yield branch
     else:
         yield tree
 
@@ -249,7 +309,14 @@ def substitute(tree: Any, change: Callable[[Any], Any], kind: Any = Value) -> An
     """
     found = type(tree)  # A proxy's `__class__` lies, and so would `isinstance`.
     if found is list or found is tuple:
-        return found([substitute(branch, change, kind) for branch in tree])
+        branches = []
+        for branch in tree:
+            if type(branch) is kind:
+                branch = change(branch)
+            elif kind is not Value or type(branch) not in _CONSTANTS:
+                branch = substitute(branch, change, kind)
+            branches.append(branch)
+        return branches if found is list else tuple(branches)
     if found is dict:
         return {key: substitute(branch, change, kind) for key, branch in tree.items()}
     if found is slice:

@@ -16,9 +16,6 @@ from ostinato.diagnostics import Source
 from ostinato.ir import philox_words
 from ostinato.ir.graph import Type
 
-NATIVE_DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.bool})
-
-
 #: In the text of a check on which Python branched, this comes before what Python found.
 OUTCOME = ", which was "
 
@@ -255,3 +252,7 @@ def normal(result: Type, mean: float, std: float) -> Tensor:
 @_prim(Kind.DRAW)
 def bernoulli(result: Type, p: float) -> Tensor:
     return result.empty().bernoulli_(p)
+
+
+POINTWISE = frozenset(prim for prim in PRIMS.values() if prim.kind is Kind.POINTWISE)
+DRAWS = frozenset(prim for prim in PRIMS.values() if prim.kind is Kind.DRAW)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value
+from ostinato.ir.graph import NATIVE_DTYPES, NUMBER_DTYPES, Graph, Node, Type, Value
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.printer import Printer
@@ -74,7 +74,7 @@ def _verify_functional(node: Node) -> None:
         return
     if node.op not in (prims.view, prims.constant):
         for type_ in (value.type for value in (node.result, *node.operands)):
-            _need(type_.dtype in prims.NATIVE_DTYPES and not type_.opaque, "a type is not native")
+            _need(type_.dtype in NATIVE_DTYPES and not type_.opaque, "a type is not native")
     if node.op in _RULES:
         _RULES[node.op](node.result, *node.args)
     elif node.op.kind is Kind.POINTWISE:

@@ -1,6 +1,6 @@
 """Builds a functional graph node by node, and eliminates common subexpressions as it goes."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,20 @@ from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, substitute
 from ostinato.ir.polynomial import typical
-from ostinato.ir.prims import Kind, Prim
+from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size
 from ostinato.passes.calls import Routine
 from ostinato.passes.layout import (
     covers_root,
-    is_native,
     is_plain_view,
     overlaps_itself,
     same_places,
+    without_lazy_bits,
 )
 
 # Up to this many elements, copying an output costs less than making a view of it at run time.
 _CHEAP_COPY = 4096
+_NO_KEYWORDS: Mapping[str, Any] = {}
 
 
 class Builder:
@@ -40,9 +41,9 @@ class Builder:
 
     def emit(self, op: Prim | Routine, args: tuple[Any, ...], type_: Type) -> Value:
         """Return the result of `op(*args)`, which an earlier node may already have given."""
-        if isinstance(op, Prim) and op.kind is Kind.DRAW:
+        if op in prims.DRAWS:
             return self._define(op, args, Value(type_))
-        key = (op, _hashable(args), type_)
+        key = (op, type_, *_hashable(args))
         found = self._known.get(key)
         if found is None:
             found = self._known[key] = self._define(op, args, Value(type_))
@@ -56,19 +57,26 @@ class Builder:
     def call(self, node: Node) -> tuple[Value | None, ...]:
         """Add a call whose operands are already in this graph, and return its results."""
         if aten_name(node.op) and not node.draws:
-            types = tuple([result and result.type for result in node.results])
-            if not any(type_ and type_.opaque for type_ in types):
-                given = _hashable((node.args, tuple(node.kwargs.items())))
-                earlier = self._known.setdefault((node.op, given, types, node.grad), node)
+            key = [id(node.op), node.grad, _hashable(node.args)]
+            if node.kwargs:
+                key.append(_hashable(node.kwargs.items()))
+            for result in node.results:
+                if result and result.type.opaque:
+                    break
+                key.append(result and result.type)
+            else:
+                earlier = self._known.setdefault(tuple(key), node)
                 if earlier is not node:
                     return earlier.results
         self.nodes.append(node)
-        self.definitions.update((result, node) for result in node.results if result)
+        for result in node.results:
+            if result:
+                self.definitions[result] = node
         return node.results
 
     def view(self, value: Value, type_: Type, offset: Size = 0) -> Value:
         """Return a view, from `offset`, of the memory of `value`, which may be a view itself."""
-        base, offset = value.root, value.offset + offset
+        base, offset = value.base or value, value.offset + offset
         if offset == 0 and type_ == base.type:
             return base
         if base.type.number:
@@ -81,14 +89,14 @@ class Builder:
 
     def copy(self, value: Value, type_: Type) -> Value:
         """Return the contents of `value` in this type, and not as a view. It may be `value`."""
-        if is_native(type_) and is_native(value.type):
+        if type_.is_native and value.type.is_native:
             return self.emit(prims.convert, (value,), type_)
         return self._new_copy(value, type_)
 
     def conform(self, value: Value, type_: Type) -> Value:
         """Return the contents of `value` with exactly this type, copied only if necessary."""
         own = value.type
-        if own == type_:
+        if own is type_ or own == type_:
             return value
         if own.dtype == type_.dtype and own.number == type_.number and same_places(own, type_):
             return self.view(value, type_)
@@ -102,23 +110,27 @@ class Builder:
 
     def repeat(self, node: Node, renamed: dict[Value, Value]) -> None:
         """Add a node of another functional graph; `renamed` maps its values to this graph's."""
-        args = substitute(node.args, renamed.__getitem__)
-        if node.op is prims.check:
-            self.check(*args)
-        elif node.op is prims.view:
-            renamed[node.result] = self.view(args[0], node.result.type, args[1])
-        elif isinstance(node.op, Prim | Routine):
-            renamed[node.result] = self.emit(node.op, self._rebased(node, args), node.result.type)
+        op, rename = node.op, renamed.__getitem__
+        if op is prims.view:
+            base, offset = node.args
+            renamed[node.result] = self.view(renamed[base], node.result.type, offset)
+        elif op is prims.check:
+            self.check(*substitute(node.args, rename))
+        elif type(op) is Prim or type(op) is Routine:
+            args, result = substitute(node.args, rename), node.result
+            if op is prims.gather or op is prims.scatter:
+                args = self._rebased(node, args)
+            renamed[result] = self.emit(op, args, result.type)
         else:
-            results = self.call(node.with_operands(renamed.__getitem__))
+            results = self.call(node.with_operands(rename))
             renamed.update((old, new) for old, new in zip(node.results, results) if old and new)
 
     def _rebased(self, node: Node, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Return a node's arguments, mended if a gather's or scatter's base is now a view."""
+        """Return a gather's or scatter's arguments, mended if its base is now a view."""
         if node.op is prims.gather:
             base, strides, offset, terms = args
             return base.root, strides, base.offset + offset, terms
-        return (self.own(args[0]), *args[1:]) if node.op is prims.scatter else args
+        return self.own(args[0]), *args[1:]
 
     def finish(
         self,
@@ -136,7 +148,7 @@ class Builder:
         for root, group in sharing.items():
             first = group[0]
             if root not in inputs and len(group) == 1 and self._stands_alone(first, contents):
-                type_ = replace(first.type, conj=False, neg=False)
+                type_ = without_lazy_bits(first.type)
                 outputs[first] = self._claim(self.conform(contents(first), type_), taken)
                 continue
             if not all(map(is_plain_view, group)):
@@ -158,7 +170,7 @@ class Builder:
             return not overlaps_itself(output.type)
         if not covers_root(output):
             return False
-        cheap = is_native(output.type) and typical(output.type.numel) <= _CHEAP_COPY
+        cheap = output.type.is_native and typical(output.type.numel) <= _CHEAP_COPY
         return cheap or contents(output).base is None
 
     def _claim(self, value: Value, taken: set[Value]) -> Value:
@@ -174,25 +186,30 @@ class Builder:
         return self._define(prims.view, (base, offset), Value(type_, base, offset))
 
     def _new_copy(self, value: Value, type_: Type) -> Value:
-        if is_native(type_) and is_native(value.type):
+        if type_.is_native and value.type.is_native:
             return self._define(prims.convert, (value,), Value(type_))
         # `clone` serves any strides, since a call's result is laid out as its type says.
         assert replace(value.type, strides=type_.strides) == type_
         return self._define(torch.ops.aten.clone.default, (value,), Value(type_))
 
     def _define(self, op: Any, args: tuple[Any, ...], result: Value) -> Value:
-        node = self.definitions[result] = Node(op, args, (result,), source=self.source)
+        node = self.definitions[result] = Node(op, args, (result,), _NO_KEYWORDS, self.source)
         self.nodes.append(node)
         return result
 
 
-def _hashable(arg: Any) -> Any:
+def _hashable(args: Iterable[Any]) -> tuple[Any, ...]:
     """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    kind = type(arg)
-    if kind is Value or kind is int:
-        return arg
-    if isinstance(arg, list | tuple):
-        return tuple([_hashable(item) for item in arg])
-    if kind is float or kind is bool or kind is complex:
-        return kind, repr(arg)
-    return (kind, id(arg)) if isinstance(arg, torch.Tensor) else arg
+    key = []
+    for arg in args:
+        kind = type(arg)
+        if kind is Value or kind is int:
+            pass
+        elif kind is float or kind is bool or kind is complex:
+            arg = kind, arg if kind is float and abs(arg) > 0 else repr(arg)
+        elif isinstance(arg, (list, tuple)):
+            arg = _hashable(arg)
+        elif isinstance(arg, torch.Tensor):
+            arg = kind, id(arg)
+        key.append(arg)
+    return tuple(key)

@@ -1,8 +1,7 @@
 """Replaces each call that a rule covers by primitives, simplifying them as they are emitted."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,9 +9,9 @@ from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import functional_variant, out_names, structural
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.polynomial import Unknown
+from ostinato.ir.prims import Prim
 from ostinato.passes.calls import OnCopies
-from ostinato.passes.expr import SITE, Decline, Expr, Site, require
-from ostinato.passes.layout import is_native
+from ostinato.passes.expr import SITE, Decline, Expr, Site
 from ostinato.passes.rewriting import rebuilt
 from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
 
@@ -21,7 +20,37 @@ def decompose(
     graph: Graph, tables: Sequence[Table] = (GENERAL, RANDOM), at_any_cost: bool = False
 ) -> Graph:
     """Apply a rule to each call that has one. Of several `tables`, the first with a rule wins."""
-    return rebuilt(graph, functools.partial(_expand, tables), at_any_cost)
+    return rebuilt(graph, _Expander(tables).expand, at_any_cost)
+
+
+class _Treatment(NamedTuple):
+    """The rule for an operator, and what its schema says of the arguments."""
+
+    rule: Rule
+    outs: frozenset[str]
+    structural: tuple[int | str, ...]
+
+
+class _Expander:
+    """Applies the rules to the nodes of one graph."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self._tables = tables
+        self._treatments: dict[tuple[int, bool], _Treatment | None] = {}
+
+    def expand(self, node: Node, renamed: dict[Value, Value]) -> bool:
+        """Emit the decomposition of `node`, and return whether a rule covered it."""
+        if type(node.op) is Prim:
+            return False
+        op = node.op.op if type(node.op) is OnCopies else node.op
+        key = id(op), op is node.op
+        if key not in self._treatments:
+            rule = _rule_for(node.op, self._tables)
+            self._treatments[key] = (
+                _Treatment(rule, out_names(op), structural(op)) if rule else None
+            )
+        treatment = self._treatments[key]
+        return treatment is not None and _expand(treatment, node, renamed)
 
 
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
@@ -37,23 +66,21 @@ def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     return None
 
 
-def _expand(tables: Sequence[Table], node: Node, renamed: dict[Value, Value]) -> bool:
-    """Emit the decomposition of `node`, and return whether a rule covered it."""
-    site, rule = SITE.get(), _rule_for(node.op, tables)
-    if rule is None:
-        return False
+def _expand(treatment: _Treatment, node: Node, renamed: dict[Value, Value]) -> bool:
+    site, (rule, outs, _) = SITE.get(), treatment
 
     def wrap(operand: Value) -> Expr:
-        require(is_native(operand.type) or (rule.takes_empty and operand.type.numel == 0))
+        if not (operand.type.is_native or (rule.takes_empty and operand.type.numel == 0)):
+            raise Decline
         return Expr(renamed[operand])
 
     site.results = [result.type if result else None for result in node.results]
-    op = node.op.op if isinstance(node.op, OnCopies) else node.op
-    if not (_are_native(site.results) and _is_ordinary(op, node)):
+    if not (_are_native(site.results) and _is_ordinary(treatment, node)):
         return False
-    outs = out_names(op)
     try:
-        kwargs = {k: substitute(arg, wrap) for k, arg in node.kwargs.items() if k not in outs}
+        kwargs = node.kwargs and {
+            name: substitute(arg, wrap) for name, arg in node.kwargs.items() if name not in outs
+        }
         found = rule.function(*substitute(node.args, wrap), **kwargs)
     except (Decline, Unknown):
         return False
@@ -68,20 +95,25 @@ def _expand(tables: Sequence[Table], node: Node, renamed: dict[Value, Value]) ->
 
 def _are_native(results: Sequence[Type | None]) -> bool:
     """Return whether primitives can give these results. Later ones may be empty placeholders."""
-    types = [type_ for type_ in results if type_]
-    wanted = types[:1] + [type_ for type_ in types[1:] if type_.numel != 0]
-    return all(is_native(type_) and type_.is_dense for type_ in wanted)
+    is_first = True
+    for type_ in filter(None, results):
+        if (is_first or type_.numel != 0) and not (type_.is_native and type_.is_dense):
+            return False
+        is_first = False
+    return True
 
 
-def _is_ordinary(op: OpOverload, node: Node) -> bool:
+def _is_ordinary(treatment: _Treatment, node: Node) -> bool:
     """Return whether the call is free of the options that no rule handles."""
+    if not (node.kwargs or treatment.structural):
+        return True
     if node.kwargs.get("pin_memory"):
         return False
     arguments = dict(enumerate(node.args)) | dict(node.kwargs)
-    if any(isinstance(x, Value) for key in structural(op) for x in leaves(arguments.get(key))):
+    if Value in map(type, leaves([arguments.get(key) for key in treatment.structural])):
         return False
     # Rules take the result's dtype for the one to compute in, which that of an `out=` may not be.
-    outs = [node.kwargs.get(name) for name in out_names(op)]
+    outs = [node.kwargs.get(name) for name in treatment.outs]
     if not outs or not isinstance(outs[0], Value) or outs[0].type.dtype == torch.bool:
         return True
     tensors = [x for x in leaves(node.args) if isinstance(x, Value) and not x.type.number]

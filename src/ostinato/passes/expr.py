@@ -9,11 +9,11 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import NUMBER_DTYPES, Type, Value
+from ostinato.ir.graph import CPU, NATIVE_DTYPES, NUMBER_DTYPES, Type, Value, shared_type
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size, contiguous_strides
-from ostinato.passes.layout import broadcast, is_contiguous, strides_like
+from ostinato.passes.layout import broadcast, is_contiguous, type_like
 from ostinato.passes.simplify import Constant, Simplifier, as_constant
 
 Operand: TypeAlias = "Expr | Constant"
@@ -132,8 +132,8 @@ class Expr:
         """Convert to a tensor of `dtype`, even if this is a number."""
         if dtype == self.dtype and not self.value.type.number:
             return self
-        require(dtype in prims.NATIVE_DTYPES)
-        return self.laid_out(Type(dtype, self.sizes, strides_like(self.sizes, self.strides)))
+        require(dtype in NATIVE_DTYPES)
+        return self.laid_out(type_like(dtype, self.sizes, self.strides))
 
     def laid_out(self, type_: Type) -> "Expr":
         """Convert to exactly this type, with a copy only if one is needed."""
@@ -158,8 +158,9 @@ class Expr:
         return math.prod(self.sizes[dim] for dim in self.axes(dims))
 
     def view(self, sizes: Iterable[Size], strides: Iterable[Size], offset: Size = 0) -> "Expr":
-        type_ = Type(self.dtype, tuple(sizes), tuple(strides))
-        require(not any(isinstance(size, Expr) for size in (*type_.sizes, offset)))
+        sizes = tuple(sizes)
+        require(Expr not in map(type, (*sizes, offset)))
+        type_ = shared_type(self.dtype, sizes, tuple(strides), CPU)
         return Expr(SITE.get().builder.view(self.value, type_, offset))
 
     def permute(self, order: Sequence[int]) -> "Expr":
@@ -207,7 +208,7 @@ class Expr:
         sizes = tuple(1 if dim in axes else size for dim, size in enumerate(self.sizes))
         long = tuple(dim for dim in axes if self.sizes[dim] != 1)
         if long:
-            type_ = Type(dtype, sizes, strides_like(sizes, self.strides))
+            type_ = type_like(dtype, sizes, self.strides)
             found = emit(op, (self.value, long), type_)
         else:
             found = full(sizes, 0, dtype) if op in (prims.argmax, prims.argmin) else self
@@ -252,8 +253,26 @@ def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
-def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
+def common_dtype(operands: Sequence[Operand]) -> torch.dtype:
     """Promote as eager does: 0-dim tensors, then numbers, count only if of a higher category."""
+    return _only_float(operands) or _promoted(operands)
+
+
+def _only_float(operands: Sequence[Operand]) -> torch.dtype | None:
+    """Return the dtype of the tensors among the operands, if all have the same one of floats."""
+    found = None
+    for operand in operands:
+        if not isinstance(operand, Expr):
+            if type(operand) not in _SCALARS:
+                return None
+        elif not operand.value.type.number:
+            if found is not None and found is not operand.dtype:
+                return None
+            found = operand.dtype
+    return found if found is torch.float32 or found is torch.float64 else None
+
+
+def _promoted(operands: Sequence[Operand]) -> torch.dtype:
     ranked = []
     for operand in operands:
         if isinstance(operand, Expr):
@@ -286,17 +305,20 @@ def stored(scalar: Operand, dtype: torch.dtype) -> Operand:
 
 
 def _argument(operand: Operand, dtype: torch.dtype) -> Value | Constant:
-    found = cast(operand, dtype)
-    return found.value if isinstance(found, Expr) else found
+    if not isinstance(operand, Expr):
+        return cast(operand, dtype)  # type: ignore[return-value]
+    is_ready = operand.dtype is dtype and not operand.value.type.number
+    return operand.value if is_ready else operand.to(dtype).value
 
 
 def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
     """Return a type that is laid out like the first operand of full size, as in eager."""
-    tensors = [operand for operand in operands if isinstance(operand, Expr)]
-    sizes = broadcast([tensor.sizes for tensor in tensors])
-    for tensor in tensors:
-        if tensor.sizes == sizes and 0 not in tensor.strides:
-            return Type(dtype, sizes, strides_like(sizes, tensor.strides))
+    types = [operand.value.type for operand in operands if isinstance(operand, Expr)]
+    is_uniform = types and len(types) < 3 and types[0].sizes == types[-1].sizes
+    sizes = types[0].sizes if is_uniform else broadcast([type_.sizes for type_ in types])
+    for type_ in types:
+        if type_.sizes == sizes and 0 not in type_.strides:
+            return type_like(dtype, sizes, type_.strides)
     return Type.contiguous(dtype, sizes)
 
 
@@ -306,16 +328,17 @@ def apply(op: Prim, *operands: Operand) -> Expr:
     if dtype == torch.bool:
         op = _ON_BOOLS.get(op, op)
         dtype = torch.int64 if op in (prims.lt, prims.le) else dtype
-    require(dtype in prims.NATIVE_DTYPES and (dtype.is_floating_point or op is not prims.div))
-    if not any(isinstance(operand, Expr) for operand in operands):
+    require(dtype in NATIVE_DTYPES and (dtype.is_floating_point or op is not prims.div))
+    if Expr not in map(type, operands):
         operands = (full((), operands[0], dtype), *operands[1:])
     args = tuple([_argument(operand, dtype) for operand in operands])
-    return emit(op, args, _pointwise_type(torch.bool if op in _COMPARISONS else dtype, operands))
+    type_ = _pointwise_type(torch.bool if op in _COMPARISONS else dtype, operands)
+    return Expr(SITE.get().builder.emit(op, args, type_))
 
 
 def where(condition: "Expr | bool", yes: Operand, no: Operand) -> Expr:
     dtype = common_dtype((yes, no))
-    require(dtype in prims.NATIVE_DTYPES)
+    require(dtype in NATIVE_DTYPES)
     args = (_argument(condition, torch.bool), _argument(yes, dtype), _argument(no, dtype))
     return emit(prims.where, args, _pointwise_type(dtype, (condition, yes, no)))
 
@@ -336,7 +359,7 @@ def concatenate(pieces: Sequence[Expr], dim: int) -> Expr:
     """Concatenate `pieces` along `dim`, into a tensor that is laid out like the first."""
     first = pieces[0]
     sizes = replaced(first.sizes, dim, sum(piece.sizes[dim] for piece in pieces))
-    type_ = Type(first.dtype, sizes, strides_like(sizes, first.strides))
+    type_ = type_like(first.dtype, sizes, first.strides)
     return emit(prims.cat, (tuple(piece.value for piece in pieces), dim), type_)
 
 

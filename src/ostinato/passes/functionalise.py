@@ -8,7 +8,7 @@ import torch
 from ostinato._torch.schemas import aten_name
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
-from ostinato.ir.graph import Graph, Node, Type, Value, leaves
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.prims import Prim
 from ostinato.passes import layout
 from ostinato.passes.builder import Builder
@@ -66,24 +66,26 @@ class _Memory:
 
     def run(self, node: Node) -> None:
         self.builder.source = node.source
-        if aten_name(node.op) in _READ_STORAGE:
+        name = aten_name(node.op)
+        if name in _READ_STORAGE:
             raise Unsupported(f"{node.op} depends on a tensor's whole storage", node.source)
         views = [result for result in node.results if result and result.base]
-        if any(view.type.opaque or view.root.type.opaque for view in views):
-            self._run_opaque(node, views)
-            return
+        for view in views:
+            if view.type.opaque or view.root.type.opaque:
+                self._run_opaque(node, views)
+                return
         for view in views:
             self._check_view(view, node)
-        if _copies_onto_itself(node):
-            return
         if node.writes:
-            self._run_on_copies(node)
-        elif isinstance(node.op, Prim):
+            if not _copies_onto_itself(node):
+                self._run_on_copies(node)
+        elif type(node.op) is Prim:
             if not views:
                 self._run_prim(node)
-        elif not (views and len(views) == len(node.results) and aten_name(node.op)):
-            results = tuple(None if result in views else result for result in node.results)
-            self._call(node, results)
+        elif not views:
+            self._call(node, node.results)
+        elif not (name and len(views) == len(node.results)):
+            self._call(node, tuple(None if result in views else result for result in node.results))
 
     def read(self, value: Value) -> Value:
         """Return what `value` holds now, in any layout.
@@ -95,7 +97,9 @@ class _Memory:
         if known is not None:
             return known
         version = latest = self.versions[value.root]
-        stores = self._stores.get(value.root, ())
+        stores = self._stores.get(value.root)
+        if not stores:
+            return self._view_of(latest, value)
         for store in reversed(stores[-_LOOK_BACK:]):
             if layout.same_view(store.target, value):
                 return store.contents
@@ -119,6 +123,10 @@ class _Memory:
         builder, root = self.builder, target.root
         if target.type.numel == 0:
             return
+        if target is root and contents.type is root.type:
+            self.versions[root] = contents
+            self._stores.pop(root, None)
+            return
         if layout.covers_root(target):
             self.versions[root] = builder.view(builder.conform(contents, target.type), root.type)
             self._stores.pop(root, None)
@@ -135,10 +143,10 @@ class _Memory:
 
     def _call(self, node: Node, results: tuple[Value | None, ...]) -> None:
         call = self._with_contents(node)
-        found = self.builder.call(
-            call if results == node.results else replace(call, results=results)
-        )
-        self.versions.update((old, new) for old, new in zip(results, found) if old and new)
+        found = self.builder.call(call if results is node.results else call.with_results(results))
+        for old, new in zip(results, found):
+            if old and new:
+                self.versions[old] = new
 
     def _with_contents(self, node: Node) -> Node:
         """Return `node` with the current contents of its operands.
@@ -154,19 +162,19 @@ class _Memory:
         found = known or self._view_of(self.versions[value.root], value)
         if value.type.opaque or layout.overlaps_itself(value.type):
             return found
-        return self.builder.conform(found, replace(value.type, conj=False, neg=False))
+        return self.builder.conform(found, layout.without_lazy_bits(value.type))
 
     def _run_prim(self, node: Node) -> None:
-        call = node.with_operands(self.read)
+        args = substitute(node.args, self.read)
         if node.op is prims.check:
-            self.builder.check(*call.args)
-        elif node.op is prims.convert and node.result.type.number and call.operands:
-            self.versions[node.result] = self._item(call.args[0], node.result.type)
+            self.builder.check(*args)
+        elif node.op is prims.convert and node.result.type.number and type(args[0]) is Value:
+            self.versions[node.result] = self._item(args[0], node.result.type)
         else:
-            self.versions[node.result] = self.builder.emit(node.op, call.args, node.result.type)
+            self.versions[node.result] = self.builder.emit(node.op, args, node.result.type)
 
     def _item(self, tensor: Value, number: Type) -> Value:
-        if not layout.is_native(tensor.type):
+        if not tensor.type.is_native:
             item = Node(aten._local_scalar_dense.default, (tensor,), (Value(number),))
             return self.builder.call(replace(item, source=self.builder.source))[0] or item.result
         if tensor.type.sizes:
@@ -175,7 +183,7 @@ class _Memory:
 
     def _run_on_copies(self, node: Node) -> None:
         targets = list(dict.fromkeys(node.writes))
-        flat = list(leaves((node.args, tuple(node.kwargs.values()))))
+        flat = leaves((*node.args, *node.kwargs.values()))
         places: dict[Value, list[int]] = {}
         neighbours: dict[Value, list[Value]] = {}
         for place, leaf in enumerate(flat):
@@ -234,7 +242,7 @@ class _Memory:
         if not layout.lies_in_root(view) or (view.root in self.written and layout.shows_gaps(view)):
             raise Unsupported("it views memory outside the tensor that it was given", node.source)
         emit = self.builder.emit
-        for index, _, limit in self._terms(view):
+        for index, _, limit in self._terms(view) if view.shifts else ():
             bounds = emit(prims.le, (0, index), _BOOL), emit(prims.lt, (index, limit), _BOOL)
             self.builder.check(emit(prims.both, bounds, _BOOL), "an index is out of range")
 
@@ -262,7 +270,7 @@ def _copies_onto_itself(node: Node) -> bool:
 
 
 def _is_addressable(view: Value) -> bool:
-    return layout.is_native(view.type) and view.type.dtype == view.root.type.dtype
+    return view.type.is_native and view.type.dtype == view.root.type.dtype
 
 
 def _require_order_independent(node: Node, target: Value, neighbours: list[Value]) -> None:

@@ -87,11 +87,11 @@ class _Joiner:
         for node in nodes:
             call = node.with_operands(self._find)
             results = tuple(result and self._define(result) for result in node.results)
-            self.nodes.append(replace(call, results=results))
+            self.nodes.append(call.with_results(results))
 
     def _define(self, value: Value) -> Value:
         base = value.base and self._find(value.base).root
-        shifts = tuple(replace(shift, index=self._find(shift.index)) for shift in value.shifts)
+        shifts = value.shifts and tuple(replace(s, index=self._find(s.index)) for s in value.shifts)
         self._renamed[value] = Value(value.type, base, value.offset, shifts)
         return self._renamed[value]
 

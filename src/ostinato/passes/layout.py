@@ -3,20 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from operator import index
 
 import torch
 
 from ostinato._torch.tensor_abi import plainly
-from ostinato.ir.graph import CPU, Type, Value
-from ostinato.ir.prims import NATIVE_DTYPES
+from ostinato.ir.graph import CPU, Type, Value, shared_type
 from ostinato.ir.sizes import Size
-
-
-def is_native(type_: Type) -> bool:
-    """Return whether primitives compute on a type. ATen keeps empty tensors' edge cases."""
-    plain = not (type_.opaque or type_.conj or type_.neg) and 0 not in type_.sizes
-    return plain and type_.dtype in NATIVE_DTYPES and type_.device.type == "cpu"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -32,6 +26,12 @@ def strides_like(sizes: tuple[Size, ...], model: tuple[Size, ...]) -> tuple[Size
         strides[dim] = step
         step *= sizes[dim] or 1
     return tuple(strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def type_like(dtype: torch.dtype, sizes: tuple[Size, ...], model: tuple[Size, ...]) -> Type:
+    """Return a dense type on the CPU, with strides in the order of `model`'s."""
+    return shared_type(dtype, sizes, strides_like(sizes, model), CPU)
 
 
 def broadcast(all_sizes: Iterable[tuple[Size, ...]]) -> tuple[Size, ...]:
@@ -57,13 +57,19 @@ def unexpanded(type_: Type) -> Type:
 def dense(type_: Type) -> Type:
     """Return the type of a compact copy."""
     strides = type_.strides if type_.is_dense else strides_like(type_.sizes, type_.strides)
-    return Type(type_.dtype, type_.sizes, strides, type_.device)
+    return shared_type(type_.dtype, type_.sizes, strides, type_.device)
+
+
+def without_lazy_bits(type_: Type) -> Type:
+    return replace(type_, conj=False, neg=False) if type_.conj or type_.neg else type_
 
 
 def same_places(a: Type, b: Type) -> bool:
     """Return whether each element has one address in both types. Sizes of 1 may have any stride."""
     if a.sizes != b.sizes:
         return False
+    if a.strides is b.strides:
+        return True
     return all(s == t or size == 1 for size, s, t in zip(a.sizes, a.strides, b.strides))
 
 
@@ -80,7 +86,7 @@ def is_plain_view(value: Value) -> bool:
 def covers_root(value: Value) -> bool:
     """Return whether `value` holds each element of its root exactly once."""
     own, whole = value.type, value.root.type
-    if not is_plain_view(value) or value.offset != 0:
+    if value.offset != 0 or not is_plain_view(value):
         return False
     if same_places(own, whole):
         return True
@@ -89,6 +95,8 @@ def covers_root(value: Value) -> bool:
 
 def overlaps_itself(type_: Type) -> bool:
     """Return whether two elements of this type have one address."""
+    if type_.is_fixed and type_.numel and type_.is_dense:
+        return False
     reach = 0
     for stride, size in sorted(zip(type_.strides, type_.sizes)):
         if size > 1 and stride <= reach:

@@ -32,7 +32,7 @@ def prune(graph: Graph) -> Graph:
             continue
         if len(node.results) > 1 and not _has_effect(node):
             results = tuple(result if result in needed else None for result in node.results)
-            node = replace(node, results=results)
+            node = node.with_results(results)
         kept.append(node)
         needed.update(node.operands)
     return replace(graph, nodes=tuple(reversed(kept)))

@@ -13,7 +13,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.philox import PRIMITIVES
 from ostinato.ir.prims import Kind, Prim
-from ostinato.passes.layout import dense, is_native
+from ostinato.passes.layout import dense
 from ostinato.passes.prune import prune
 
 # Less than this stays in the cache, where reading it back is faster than computing it.
@@ -55,7 +55,7 @@ def _without_pool_inputs(graph: Graph) -> Graph:
     """Give max pooling's gradient zeros in place of the image, of which it reads only the type."""
     nodes = []
     for node in graph.nodes:
-        if node.op is _POOL_GRADIENT and is_native(image := node.args[1].type):
+        if node.op is _POOL_GRADIENT and (image := node.args[1].type).is_native:
             zeros = Value(dense(image))
             nodes.append(Node(prims.convert, (0,), (zeros,), source=node.source))
             node = replace(node, args=(node.args[0], zeros, *node.args[2:]))

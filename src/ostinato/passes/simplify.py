@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import Type, Value
+from ostinato.ir.graph import NATIVE_DTYPES, Type, Value
 from ostinato.ir.polynomial import VARYING
-from ostinato.ir.prims import Kind, Prim
+from ostinato.ir.prims import Prim
 from ostinato.passes.builder import Builder
 from ostinato.passes.calls import Routine
 from ostinato.passes.layout import broadcast, covers_root, same_places, strides_like, unexpanded
@@ -33,6 +33,7 @@ _NEUTRAL: dict[Prim, Callable[[Constant], bool]] = {
     prims.either: lambda c: c == 0,
 }
 _COMMUTATIVE = frozenset({prims.add, prims.mul, prims.both, prims.either})
+_VARYING = frozenset(VARYING)
 _INVOLUTIONS = frozenset({prims.neg, prims.invert})
 
 
@@ -64,17 +65,16 @@ class Simplifier(Builder):
         return value
 
     def emit(self, op: Prim | Routine, args: tuple[Any, ...], type_: Type) -> Value:
-        if not VARYING.keys().isdisjoint(map(type, args)) and _is_pointwise(op):
-            args = self._with_numbers(op, args, type_)
-        if op is prims.convert:
-            return self._convert(args[0], type_)
-        if isinstance(op, Routine) or op is prims.iota:
-            return super().emit(op, args, type_)
-        if op.kind is Kind.POINTWISE:
-            return self._pointwise(op, args, type_)
+        if op in prims.POINTWISE:
+            if not _VARYING.isdisjoint(map(type, args)):
+                args = self._with_numbers(op, args, type_)
+            if op is prims.convert:
+                return self._convert(args[0], type_)
+            if op is not prims.iota:
+                return self._pointwise(op, args, type_)
         if op is prims.cat:
             return self._cat(args[0], args[1], type_)
-        if op is prims.constant and type_.numel == 1 and type_.dtype in prims.NATIVE_DTYPES:
+        if op is prims.constant and type_.numel == 1 and type_.dtype in NATIVE_DTYPES:
             if type_.device.type == "cpu":
                 return self.splat(args[0].item(), type_)
         if op in (prims.amax, prims.amin) and args[0].root in self.splats:
@@ -151,14 +151,23 @@ class Simplifier(Builder):
             self._originals[value] = operand
         return value
 
-    def _pointwise(self, op: Prim, args: tuple[Any, ...], type_: Type) -> Value:
-        operands = [self._simplest(arg) for arg in args]
+    def _pointwise(self, op: Any, args: tuple[Any, ...], type_: Type) -> Value:
+        operands, constants = [], []
+        for arg in args:
+            if type(arg) is not Value:
+                constants.append(arg)
+            elif (arg.base or arg) in self.splats:
+                constants.append(arg := self.splats[arg.base or arg])
+            else:  # See through a copy, and leave broadcasting to the node.
+                arg = self._originals.get(arg, arg)
+                if 0 in arg.type.strides:
+                    arg = self.view(arg, unexpanded(arg.type))
+            operands.append(arg)
         if op is prims.where:
             condition, yes, no = operands
             if not isinstance(condition, Value):
                 return self._same(yes if condition else no, type_)
             return self._compute(op, operands, type_)
-        constants = [operand for operand in operands if not isinstance(operand, Value)]
         if len(constants) == len(operands):
             dtype = next((arg.type.dtype for arg in args if isinstance(arg, Value)), type_.dtype)
             return self._fold(op, tuple(operands), dtype, type_)
@@ -178,22 +187,15 @@ class Simplifier(Builder):
 
     def _compute(self, op: Prim, operands: list[Any], type_: Type) -> Value:
         """Emit a pointwise node that computes each distinct element once, before any broadcast."""
-        sizes = broadcast([x.type.sizes for x in operands if isinstance(x, Value)])
+        for x in operands:
+            if type(x) is Value and x.type.sizes == type_.sizes:
+                return Builder.emit(self, op, tuple(operands), type_)
+        sizes = broadcast([x.type.sizes for x in operands if type(x) is Value])
         if sizes == type_.sizes or math.prod(sizes) == type_.numel:
             return super().emit(op, tuple(operands), type_)
         strides = strides_like(sizes, type_.strides[len(type_.sizes) - len(sizes) :])
         small = super().emit(op, tuple(operands), Type(type_.dtype, sizes, strides))
         return self._convert(small, type_)
-
-    def _simplest(self, arg: Any) -> Any:
-        """Return the simplest operand that a pointwise node can use in place of `arg`."""
-        if not isinstance(arg, Value):
-            return arg
-        constant = self.splats.get(arg.base or arg)
-        if constant is not None:
-            return constant
-        arg = self._originals.get(arg, arg)
-        return self.view(arg, unexpanded(arg.type)) if 0 in arg.type.strides else arg
 
     def _same(self, operand: Value | Constant, type_: Type) -> Value:
         if isinstance(operand, Value):
@@ -208,10 +210,6 @@ class Simplifier(Builder):
             operands = [torch.tensor(c, dtype=dtype, device="cpu") for c in constants]
             self._known[key] = op.reference(Type(type_.dtype), *operands).item()
         return self.splat(self._known[key], type_)
-
-
-def _is_pointwise(op: Prim | Routine) -> bool:
-    return isinstance(op, Prim) and op.kind is Kind.POINTWISE
 
 
 def _has_exact_reciprocal(constant: Constant) -> bool:

@@ -1,9 +1,10 @@
 """Loop axes that split on demand, and the affine indices over them to which views are reduced."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import operator
+from collections.abc import Sequence
 
 from ostinato.ir.graph import Type
+from ostinato.ir.immutable import immutable
 
 
 class Axis:
@@ -27,7 +28,8 @@ class Axis:
 Strides = dict[Axis, int]
 
 
-class Index(NamedTuple):
+@immutable(eq=False)
+class Index:
     """The affine index `offset + sum(axis * stride)`. No stride is zero."""
 
     offset: int
@@ -36,6 +38,7 @@ class Index(NamedTuple):
 
 ZERO = Index(0, {})
 Position = Sequence[Index]
+_STRIDE = operator.itemgetter(1)
 
 
 def resolve(strides: Strides) -> Strides:
@@ -46,27 +49,37 @@ def resolve(strides: Strides) -> Strides:
     else:
         return strides
     found: Strides = {}
-    pending = list(reversed(strides.items()))
-    while pending:
-        axis, stride = pending.pop()
+    for axis, stride in strides.items():
+        while len(axis.parts) == 1:  # It has become another axis.
+            axis = axis.parts[0][0]
         if axis.parts:
-            pending += [(part, stride * weight) for part, weight in reversed(axis.parts)]
+            for part, weight in resolve(dict(axis.parts)).items():
+                found[part] = found.get(part, 0) + stride * weight
         else:
-            found[axis] = found.get(axis, 0) + stride
+            found[axis] = found[axis] + stride if axis in found else stride
     return found
 
 
-def finest(axes: Iterable[Axis]) -> list[Axis]:
+def finest(axes: list[Axis]) -> list[Axis]:
     """Return the unsplit axes of which `axes` consist, outer parts first."""
-    return list(resolve(dict.fromkeys(axes, 1)))
+    for axis in axes:
+        if axis.parts:
+            return list(resolve(dict.fromkeys(axes, 1)))
+    return axes
 
 
 def span(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[list[Axis], Position]:
     """Return new axes that cover `sizes`, by descending `order`, and the position they give."""
-    axes = {dim: Axis(size) for dim, size in enumerate(sizes) if size != 1}
-    position = [Index(0, {axes[dim]: 1}) if dim in axes else ZERO for dim in range(len(sizes))]
-    dims = sorted(axes, key=order.__getitem__, reverse=True) if order else axes
-    return [axes[dim] for dim in dims], position
+    axes, position = {}, []
+    for dim, size in enumerate(sizes):
+        if size == 1:
+            position.append(ZERO)
+        else:
+            axis = axes[dim] = Axis(size)
+            position.append(Index(0, {axis: 1}))
+    if not order or len(axes) < 2:
+        return list(axes.values()), position
+    return [axes[dim] for dim in sorted(axes, key=order.__getitem__, reverse=True)], position
 
 
 def address(position: Position, strides: Sequence[int], offset: int = 0) -> Index:
@@ -74,9 +87,10 @@ def address(position: Position, strides: Sequence[int], offset: int = 0) -> Inde
     found: Strides = {}
     for index, stride in zip(position, strides):
         if stride:
-            offset += index.offset * stride
+            if index.offset:
+                offset += index.offset * stride
             for axis, weight in index.strides.items():
-                found[axis] = found.get(axis, 0) + weight * stride
+                found[axis] = found[axis] + weight * stride if axis in found else weight * stride
     return Index(offset, found)
 
 
@@ -115,8 +129,9 @@ def locate(at: Index, dense: Type) -> Position | None:
                 return None
             outer, inner = axis.split(fitting)
             pending += [(outer, stride * fitting), (inner, stride)]
-    for (start, strides), size in zip(position, sizes):
-        if start + sum(weight * (axis.size - 1) for axis, weight in strides.items()) >= size:
+    for index, size in zip(position, sizes):
+        reach = sum([weight * (axis.size - 1) for axis, weight in index.strides.items()])
+        if index.offset + reach >= size:
             return None
     return position
 
@@ -127,21 +142,26 @@ def pair(links: Sequence[tuple[Strides, Strides]]) -> dict[Axis, Axis] | None:
     for _ in range(1 + (len(links) > 1)):
         pairs: list[tuple[Axis, Axis]] = []
         for left, right in links:
-            found = _pair_by_stride(resolve(left), resolve(right))
+            found = _pair_by_stride(resolve(left), resolve(right)) if left or right else []
             if found is None:
                 return None
             pairs += found
-    pairing = {right: left for left, right in pairs}
-    consistent = all(pairing[r] is left and not (left.parts or r.parts) for left, r in pairs)
-    return pairing if consistent and len(set(pairing.values())) == len(pairing) else None
+    pairing: dict[Axis, Axis] = {}
+    for ours, theirs in pairs:
+        if pairing.setdefault(theirs, ours) is not ours or ours.parts or theirs.parts:
+            return None
+    return pairing if len(set(pairing.values())) == len(pairing) else None
 
 
 def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | None:
-    lefts, rights = (sorted(side.items(), key=lambda item: -item[1]) for side in (left, right))
+    lefts = sorted(left.items(), key=_STRIDE, reverse=True)
+    rights = sorted(right.items(), key=_STRIDE, reverse=True)
     pairs = []
     while lefts and rights:
         (a, stride), (b, other_stride) = lefts.pop(), rights.pop()
-        if stride != other_stride or max(a.size, b.size) % min(a.size, b.size):
+        if stride != other_stride:
+            return None
+        if a.size is not b.size and max(a.size, b.size) % min(a.size, b.size):
             return None
         if a.size > b.size:
             outer, a = a.split(b.size)
@@ -155,6 +175,8 @@ def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | 
 
 def same_layout(a: Type, b: Type) -> bool:
     """Return whether two tensors of the same sizes have each element at the same offset."""
+    if a.strides is b.strides:
+        return True
     return all(size == 1 or s == t for size, s, t in zip(a.sizes, a.strides, b.strides))
 
 
@@ -169,6 +191,8 @@ def row_major(axes: Sequence[Axis]) -> Strides:
 
 def stride_along(axis: Axis, resolved: Strides) -> int | None:
     """Return the stride of `resolved` along an axis, or None if the axis's parts disagree."""
+    if not axis.parts:
+        return resolved.get(axis, 0)
     parts = resolve({axis: 1})
     stride = resolved.get(next(reversed(parts)), 0)
     uniform = all(resolved.get(part, 0) == stride * weight for part, weight in parts.items())

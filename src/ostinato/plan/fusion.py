@@ -69,9 +69,10 @@ class Schedule:
         loads = [load.detail for load in nest.loads if not load.args]
         siblings = self._siblings(nest, loads)
         self._register(nest)
-        ready = max((step.time for step in needs), default=-1)
+        ready = max([step.time for step in needs], default=-1)
         candidates = [s for s in {**needs, **siblings} if isinstance(s, Nest) and not s.alone]
-        candidates.sort(key=lambda other: (bool(other.claim) and other in needs, other.time))
+        if len(candidates) > 1:
+            candidates.sort(key=lambda other: (bool(other.claim) and other in needs, other.time))
         host = nest
         for other in reversed(candidates):
             if other.pinned:
@@ -87,10 +88,11 @@ class Schedule:
                 host = other
                 if host.claim:
                     break
+        waits = False
         for step in needs:
             if step.current is not host:
                 step.pinned = True
-        waits = any(step.current is not host and step.time >= host.time for step in needs)
+                waits |= step.time >= host.time
         if host is nest or waits or nest.updates:
             self._move_to_end(host)
         for place in loads:
@@ -108,7 +110,8 @@ class Schedule:
         for root in step.writes():
             self._writer[root] = step
         if isinstance(step, Nest):
-            self._stored.update((store.detail.root, store) for store in step.stores)
+            for store in step.stores:
+                self._stored[store.detail.root] = store
             if step.exits:
                 self._movable_exits.append(step)
 
@@ -133,8 +136,11 @@ class Schedule:
         return links
 
     def _loads_from(self, producer: Nest, consumer: Nest) -> list[Expr]:
-        writers = ((load, self._writer.get(load.detail.root)) for load in consumer.loads)
-        return [load for load, writer in writers if writer and writer.current is producer]
+        return [
+            load
+            for load in consumer.loads
+            if (writer := self._writer.get(load.detail.root)) and writer.current is producer
+        ]
 
     def _merge(self, host: Nest, guest: Nest, links: list[Link]) -> bool:
         pairing = _pair_loops(host, guest, links)
@@ -193,6 +199,8 @@ def _pair_loops(host: Nest, guest: Nest, links: list[Link]) -> dict[Axis, Axis] 
 
     Either they have the same loops, or one has just those that the other's reductions keep.
     """
+    if not (host.axes or guest.axes):
+        return {}
     pairing = pair(links)
     if pairing is None:
         return None
@@ -216,6 +224,8 @@ def _pair_loops(host: Nest, guest: Nest, links: list[Link]) -> dict[Axis, Axis] 
 
 def _fits_epilogue(product: Nest, guest: Nest, pairing: dict[Axis, Axis]) -> bool:
     """Return whether each address of `guest` is affine in the product's own dimensions."""
+    if not any(axis.parts for axis in product.axes):
+        return True
     indices = [access.detail.at for access in (*guest.loads, *guest.stores)]
     for index in indices + [expr.detail for expr in guest.indices]:
         strides = {pairing[axis]: stride for axis, stride in resolve(index.strides).items()}

@@ -9,7 +9,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.prims import Prim
 from ostinato.plan.axes import ZERO, Index, finest, resolve, row_major, span
-from ostinato.plan.lowering import Lowered, Scatter, copy_nest, is_native
+from ostinato.plan.lowering import Lowered, Scatter, copy_nest
 from ostinato.plan.pending import Invocation, Nest, PendingStep, Place, literal
 
 
@@ -60,7 +60,7 @@ def share_memory(graph: Graph, lowered: Lowered) -> Shared:
             dropped.add(run[-1].copy)
             for nest in (scatter.nest for scatter in run if scatter.nest.time <= last_exit):
                 saves[nest], shared.undo[nest] = _undo_log(nest, old)
-        elif not is_native(old.type):
+        elif not old.type.has_kernels:
             copy = Node(torch.ops.aten.copy_.default, (old, new), ())
             copies.append(Invocation(node=copy))
             continue
@@ -116,7 +116,7 @@ def _updates_elementwise(step: PendingStep, old: Value, new: Value) -> bool:
 def _undo_log(scatter: Nest, target: Value) -> tuple[Nest, Nest]:
     """Return a nest that saves what `scatter` will overwrite, and one that puts it back."""
     (store,) = scatter.stores
-    _, at, terms = store.detail
+    at, terms = store.detail.at, store.detail.terms
     indices = store.args[1:]
     values = Value(Type.contiguous(store.dtype, (scatter.volume,)))
     addresses = Value(Type.contiguous(torch.int64, (scatter.volume,)))

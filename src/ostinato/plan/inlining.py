@@ -1,14 +1,13 @@
 """Chooses the pointwise values that are computed wherever they are read, rather than stored."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import typical
-from ostinato.ir.prims import Kind, Prim
+from ostinato.ir.prims import Prim
 from ostinato.plan.pending import weight_of
 
 # Bounds on one expression, which also bound the recursion that builds it.
@@ -18,6 +17,7 @@ MAX_STREAMS = 6
 CHEAP_WEIGHT = 3
 # Rows shorter than this fill vectors badly, if another dimension is this many times as long.
 SHORT_ROW, LONGER = 16, 4
+_READ_MEMORY = prims.DRAWS | {prims.matmul}
 
 
 def choose_inlined(
@@ -29,43 +29,47 @@ def choose_inlined(
     read. Values in `stored` must have memory, of their own layout.
     """
     needs_memory = {value.root for value in stored}
-    elements_read: Counter[Value] = Counter()
+    elements_read: dict[Value, int] = {}
     pointwise = []
-    bernoullis = {node.result for node in graph.nodes if node.op is prims.bernoulli}
+    bernoullis = set()
     for node in graph.nodes:
         op = node.op
         if op is prims.view:
             continue
         operands = node.operands
-        if not isinstance(op, Prim) or op is prims.matmul or op.kind is Kind.DRAW:
-            needs_memory.update(value.root for value in operands)
+        if op is prims.bernoulli:
+            bernoullis.add(node.result)
+        if type(op) is not Prim or op in _READ_MEMORY:
+            needs_memory.update([value.root for value in operands])
             continue
         if op is prims.ne and operands and operands[0] in bernoullis:
             needs_memory.add(node.result)  # as bits, so that the floats need not be held
         if op is prims.gather:
             needs_memory.add(node.args[0].root)
-        if op.kind is Kind.POINTWISE:
-            pointwise.append((node, operands))
+        numel = None
+        if op in prims.POINTWISE:
+            numel = typical(node.result.type.numel)
+            pointwise.append((node, operands, numel))
         for value in set(operands):
-            reader = node.result if op.kind is Kind.POINTWISE else value
-            elements_read[value.root] += typical(reader.type.numel)
+            root, count = value.base or value, typical(value.type.numel) if numel is None else numel
+            elements_read[root] = elements_read.get(root, 0) + count
 
     inlined: dict[Value, Node] = {}
     relayouts: dict[Node, Node] = {}
     copies: set[Value] = set()
-    costs: dict[Value, tuple[int, frozenset[Value]]] = {}
-    for node, operands in pointwise:
+    costs: dict[Value, tuple[int, set[Value]]] = {}
+    for node, operands, numel in pointwise:
         value = node.result
         if value in needs_memory or not value.type.is_dense:
             continue
-        numel = typical(value.type.numel)
-        weight, streams = weight_of(node.op.name), frozenset[Value]()
+        weight = weight_of(node.op.name)
+        streams: set[Value] = set()
         for operand in operands:
-            more_weight, more_streams = costs.get(operand.root) or (0, frozenset((operand,)))
+            more_weight, more_streams = costs.get(operand.base or operand) or (0, {operand})
             weight += more_weight
-            if typical(_distinct_elements(operand)) >= numel:
+            if operand.type is value.type or typical(_distinct_elements(operand.type)) >= numel:
                 streams |= more_streams
-        read_once = elements_read[value] <= numel
+        read_once = elements_read.get(value, 0) <= numel
         max_weight, max_streams = (MAX_WEIGHT, MAX_STREAMS) if read_once else (CHEAP_WEIGHT, 1)
         if weight <= max_weight and len(streams) <= max_streams:
             inlined[value] = node
@@ -76,7 +80,7 @@ def choose_inlined(
             copies.add(copy)
             relayouts[node] = replace(node, results=(copy,))
             inlined[value] = Node(prims.convert, (copy,), (value,), source=node.source)
-            costs[value] = 0, frozenset((copy,))
+            costs[value] = 0, {copy}
     return inlined, relayouts
 
 
@@ -96,5 +100,7 @@ def along_longest(type_: Type, short: int = SHORT_ROW) -> Type | None:
     return replace(type_, strides=tuple(strides))
 
 
-def _distinct_elements(value: Value) -> int:
-    return math.prod(size for size, stride in zip(value.type.sizes, value.type.strides) if stride)
+def _distinct_elements(type_: Type) -> int:
+    if 0 not in type_.strides:
+        return type_.numel
+    return math.prod(size for size, stride in zip(type_.sizes, type_.strides) if stride)

@@ -1,13 +1,16 @@
 """Flattens a nest's expressions into a `Kernel`, with as few loops and operands as it can have."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from ostinato.ir.graph import Value
-from ostinato.plan.axes import Axis, Strides, finest, resolve, stride_along
-from ostinato.plan.pending import Expr, Nest
+from ostinato.plan.axes import Axis, Index, Strides, finest, resolve, stride_along
+from ostinato.plan.pending import Expr, Nest, Place
 from ostinato.plan.steps import Access, Kernel, Op
 
 Operand = tuple[Value, int]
+_as_op = functools.partial(tuple.__new__, Op)  # `Op._make`, without a call of Python
 
 
 def flatten(nest: Nest, owner: Callable[[Value], Value]) -> tuple[Kernel, list[Operand]]:
@@ -15,29 +18,34 @@ def flatten(nest: Nest, owner: Callable[[Value], Value]) -> tuple[Kernel, list[O
     sizes, reduced, strides_of = _product_loops(nest) if nest.claim else _fewest_loops(nest)
     first = len(nest.claim.reads) + len(nest.claim.fills) if nest.claim else 0
     operands: dict[Operand, int] = {}
-    lines: dict[Op, int] = {}
+    lines: dict[tuple[Any, ...], int] = {}
     line_of: dict[Expr, int] = {}
 
     def emit(expr: Expr) -> int:
         while expr.forwarded:
             expr = expr.forwarded
-        if expr not in line_of:
-            args, detail = tuple(map(emit, expr.args)), expr.detail
-            if expr.name == "index":
+        line = line_of.get(expr)
+        if line is None:
+            args, detail = tuple(map(emit, expr.args)) if expr.args else (), expr.detail
+            if type(detail) is Place:
+                at = detail.at
+                operand = operands.setdefault(
+                    (owner(detail.root), at.offset), first + len(operands)
+                )
+                detail = Access(operand, strides_of(at.strides), detail.terms)
+            elif type(detail) is Index:
                 detail = detail.offset, strides_of(detail.strides)
-            elif expr.name in ("load", "store", "accumulate"):
-                root, at, terms = detail
-                operand = operands.setdefault((owner(root), at.offset), first + len(operands))
-                detail = Access(operand, strides_of(at.strides), terms)
-            line_of[expr] = lines.setdefault(Op(expr.name, expr.dtype, args, detail), len(lines))
-        return line_of[expr]
+            line = line_of[expr] = lines.setdefault(
+                (expr.name, expr.dtype, args, detail), len(lines)
+            )
+        return line
 
     # Stores come last, so that a kernel which updates an input has read all of it by then.
-    for expr in (*nest.checks, *(store.args[0] for store in nest.stores), *nest.stores):
+    for expr in (*nest.checks, *[store.args[0] for store in nest.stores], *nest.stores):
         emit(expr)
     loaded = {owner(load.detail.root) for load in nest.loads}
     in_place = any(s.name == "accumulate" or owner(s.detail.root) in loaded for s in nest.stores)
-    return Kernel(sizes, tuple(lines), reduced, in_place, nest.ordered), list(operands)
+    return Kernel(sizes, tuple(map(_as_op, lines)), reduced, in_place, nest.ordered), list(operands)
 
 
 _Loops = tuple[tuple[int, ...], tuple[int, ...], Callable[[Strides], tuple[int, ...]]]
@@ -45,8 +53,12 @@ _Loops = tuple[tuple[int, ...], tuple[int, ...], Callable[[Strides], tuple[int, 
 
 def _fewest_loops(nest: Nest) -> _Loops:
     """Merge neighbouring axes into one loop wherever every address runs straight through them."""
+    if not nest.axes:
+        return (), (), lambda strides: ()
     indices = [access.detail.at for access in (*nest.loads, *nest.stores)]
-    every = [resolve(index.strides) for index in indices + [e.detail for e in nest.indices]]
+    indices += [expr.detail for expr in nest.indices]
+    known = {id(index.strides): resolve(index.strides) for index in indices}
+    every = known.values()
     reduced = set(finest(nest.reduced))
     loops: list[Axis] = []
     sizes: list[int] = []
@@ -61,10 +73,11 @@ def _fewest_loops(nest: Nest) -> _Loops:
         else:
             loops.append(axis)
             sizes.append(axis.size)
+    zeros = [0] * len(loops)
 
     def strides_of(strides: Strides) -> tuple[int, ...]:
-        resolved = resolve(strides)
-        return tuple([resolved.get(axis, 0) for axis in loops])
+        resolved = known.get(id(strides)) or resolve(strides)
+        return tuple(map(resolved.get, loops, zeros))
 
     return tuple(sizes), tuple(d for d, axis in enumerate(loops) if axis in reduced), strides_of
 
@@ -75,7 +88,7 @@ def _product_loops(nest: Nest) -> _Loops:
 
     def strides_of(strides: Strides) -> tuple[int, ...]:
         resolved = resolve(strides)
-        along = (stride_along(axis, resolved) or 0 for axis in nest.axes)
+        along = iter([stride_along(axis, resolved) or 0 for axis in nest.axes])
         return tuple([0 if size == 1 else next(along) for size in sizes])
 
     return sizes, (), strides_of

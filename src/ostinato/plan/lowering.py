@@ -55,11 +55,6 @@ class Lowered:
     updates: dict[Value, Value]
 
 
-def is_native(type_: Type) -> bool:
-    """Return whether kernels can read and write this type."""
-    return type_.dtype in prims.NATIVE_DTYPES and type_.device.type == "cpu" and not type_.opaque
-
-
 def lower(graph: Graph) -> Lowered:
     return _Lowering(graph).run()
 
@@ -105,20 +100,23 @@ class _Lowering:
         return Lowered(self.schedule.ordered(), self.constants, self.scatters, updates)
 
     def lower(self, node: Node) -> None:
-        if not isinstance(node.op, Prim):
+        op = node.op
+        if type(op) is not Prim:
             self.call(node)
-        elif node.op is prims.constant:
+        elif op is prims.constant:
             self.constant(node)
-        elif not all(is_native(value.type) for value in node.results if value):
-            raise Unsupported(f"`{node.op}` has no kernel for this type", node.source)
-        elif not node.results or node.result.type.numel:
-            (_RULES.get(node.op) or _RULES[node.op.kind])(self, node)
+        elif not node.results:
+            _RULES[op](self, node)
+        elif not (type_ := node.result.type).has_kernels:
+            raise Unsupported(f"`{op}` has no kernel for this type", node.source)
+        elif type_.numel:
+            _RULES[op](self, node)
 
     def final_contents(self, old: Value, new: Value) -> Value:
         """Return a value that holds `new`, and that only the update of the input `old` uses."""
         if self.direct.get(new) is old:
             return new
-        if not is_native(old.type):
+        if not old.type.has_kernels:
             return self.clone(
                 new, Value(Type.contiguous(old.type.dtype, old.type.sizes, old.type.device))
             )
@@ -133,7 +131,7 @@ class _Lowering:
 
     def read(self, nest: Nest, value: Value, position: Position) -> Expr:
         """Return the element of `value` at `position`, computed on the spot if it is inlined."""
-        node = self.inlined.get(value.root)
+        node = self.inlined.get(value.base or value)
         if node and not value.base:
             return self.compute(nest, node, position)
         place = _place(value, position)
@@ -165,14 +163,20 @@ class _Lowering:
             self.pointwise(node)
 
     def compute(self, nest: Nest, node: Node, position: Position) -> Expr:
-        nest.note(node.source)
+        if node.source:
+            nest.sources[node.source] = None
         op, result = node.op, node.result.type
         if op is prims.iota:
             return nest.index(position[node.args[0]])
         dtype = result.dtype
         if op is not prims.where:
-            dtype = next((arg.type.dtype for arg in node.args if isinstance(arg, Value)), dtype)
-        args = [self.operand(nest, arg, position, dtype) for arg in node.args]
+            for arg in node.args:
+                if type(arg) is Value:
+                    dtype = arg.type.dtype
+                    break
+        args = []
+        for arg in node.args:
+            args.append(self.operand(nest, arg, position, dtype))
         if op is prims.convert and dtype == result.dtype:
             return args[0]
         return nest.apply(op.name, result.dtype, *args, exact=result.number)
@@ -180,9 +184,9 @@ class _Lowering:
     def operand(self, nest: Nest, arg: Any, position: Position, dtype: torch.dtype) -> Expr:
         if not isinstance(arg, Value):
             return literal(arg, dtype)
-        if not is_native(arg.type):
+        if not arg.type.has_kernels:
             raise Unsupported("a primitive reads a type that has no kernels")
-        return self.read(nest, arg, broadcast(position, arg.type.sizes))
+        return self.read(nest, arg, position and broadcast(position, arg.type.sizes))
 
     def indexed(
         self, nest: Nest, root: Value, at: Index, terms: Sequence[Any], position: Position
@@ -349,17 +353,19 @@ class _Lowering:
         self.constants[held] = tensor
         if held is value:
             return
-        if not is_native(type_):
+        if not type_.has_kernels:
             self.clone(held, value)
         elif type_.numel:
             self.schedule.fuse(copy_nest(value, held))
 
 
 _UNCOMPUTED = (prims.view, prims.constant)
-_RULES: dict[Prim | Kind, Callable[[_Lowering, Node], None]] = {
+_BY_KIND: dict[Kind, Callable[[_Lowering, Node], None]] = {
     Kind.POINTWISE: _Lowering.pointwise,
     Kind.REDUCTION: _Lowering.reduction,
     Kind.DRAW: _Lowering.invoke,
+}
+_RULES = {prim: _BY_KIND[prim.kind] for prim in prims.PRIMS.values() if prim.kind in _BY_KIND} | {
     prims.cat: _Lowering.cat,
     prims.gather: _Lowering.gather,
     prims.scatter: _Lowering.scatter,
@@ -370,15 +376,17 @@ _RULES: dict[Prim | Kind, Callable[[_Lowering, Node], None]] = {
 
 def _nest_over(type_: Type, source: Source | None = None) -> tuple[Nest, Position]:
     """Return an empty nest that visits a tensor's elements in the order of its memory."""
-    # A broadcast dimension goes outermost, where it does not break up a run of memory.
-    axes, position = span(type_.sizes, [stride or type_.extent for stride in type_.strides])
+    order: Sequence[int] = type_.strides
+    if 0 in order:  # A broadcast dimension goes outermost, and so breaks up no run of memory.
+        order = [stride or type_.extent for stride in order]
+    axes, position = span(type_.sizes, order)
     nest = Nest(axes=axes)
     nest.note(source)
     return nest, position
 
 
 def _place(value: Value, position: Position) -> Place:
-    return Place(value.root, address(position, value.type.strides, value.offset))
+    return Place(value.base or value, address(position, value.type.strides, value.offset))
 
 
 def _may_overlap(sizes: Sequence[int], strides: Sequence[int]) -> bool:

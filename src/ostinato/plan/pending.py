@@ -1,14 +1,13 @@
 """Steps while they are being planned: they name values rather than buffers, and can still merge."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import Node, Value
+from ostinato.ir.immutable import immutable
 from ostinato.plan.axes import Axis, Index
 from ostinato.plan.steps import Claim
 
@@ -27,7 +26,8 @@ def weight_of(name: str) -> int:
     return _WEIGHTS.get(name, 1)
 
 
-class Place(NamedTuple):
+@immutable(eq=False)
+class Place:
     """Elements in the memory of `root`; `terms` are as in `Access`."""
 
     root: Value
@@ -67,10 +67,10 @@ class PendingStep:
             step = step.merged_into
         return step
 
-    def reads(self) -> Iterator[Value]:
+    def reads(self) -> list[Value]:
         raise NotImplementedError
 
-    def writes(self) -> Iterator[Value]:
+    def writes(self) -> list[Value]:
         raise NotImplementedError
 
 
@@ -80,11 +80,11 @@ class Invocation(PendingStep):
 
     node: Node = field(kw_only=True)
 
-    def reads(self) -> Iterator[Value]:
-        return (value.root for value in self.node.operands)
+    def reads(self) -> list[Value]:
+        return [value.root for value in self.node.operands]
 
-    def writes(self) -> Iterator[Value]:
-        return (value for value in self.node.results if value)
+    def writes(self) -> list[Value]:
+        return [value for value in self.node.results if value]
 
 
 @dataclass(eq=False, slots=True)
@@ -110,22 +110,23 @@ class Nest(PendingStep):
 
     @property
     def volume(self) -> int:
-        return math.prod(axis.size for axis in self.axes)
+        volume = 1
+        for axis in self.axes:
+            volume *= axis.size
+        return volume
 
-    def reads(self) -> Iterator[Value]:
-        if self.claim:
-            yield from (value.root for value in self.claim.reads)
-        yield from (load.detail.root for load in self.loads)
+    def reads(self) -> list[Value]:
+        roots = [load.detail.root for load in self.loads]
+        return [value.root for value in self.claim.reads] + roots if self.claim else roots
 
-    def writes(self) -> Iterator[Value]:
-        if self.claim:
-            yield from self.claim.fills
-        yield from (store.detail.root for store in self.stores)
+    def writes(self) -> list[Value]:
+        roots = [store.detail.root for store in self.stores]
+        return [*self.claim.fills, *roots] if self.claim else roots
 
     def load(self, place: Place, indices: tuple[Expr, ...] = ()) -> Expr:
-        self.loads.append(Expr("load", place.root.type.dtype, indices, place))
+        self.loads.append(load := Expr("load", place.root.type.dtype, indices, place))
         self.weight += 1
-        return self.loads[-1]
+        return load
 
     def index(self, at: Index) -> Expr:
         self.indices.append(Expr("index", torch.int64, (), at))
@@ -138,7 +139,7 @@ class Nest(PendingStep):
         self.weight += 1
 
     def apply(self, name: str, dtype: torch.dtype, *args: Expr, exact: bool = False) -> Expr:
-        self.weight += weight_of(name)
+        self.weight += _WEIGHTS.get(name, 1)
         return Expr(name, dtype, args, exact)
 
     def note(self, source: Source | None) -> None:

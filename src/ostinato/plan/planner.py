@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from ostinato.ir.graph import Graph, Type, Value, substitute
+from ostinato.ir.graph import NATIVE_DTYPES, Graph, Type, Value, substitute
 from ostinato.ir.prims import Prim
 from ostinato.plan import arena
 from ostinato.plan.in_place import Shared, share_memory
@@ -18,6 +18,7 @@ from ostinato.plan.steps import (
     Draw,
     Fresh,
     Input,
+    Kernel,
     Loop,
     Plan,
     Product,
@@ -25,6 +26,8 @@ from ostinato.plan.steps import (
     Returned,
     Step,
 )
+
+_ELEMENTS = {dtype: Type(dtype) for dtype in NATIVE_DTYPES}
 
 
 def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -> Plan:
@@ -58,18 +61,16 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
         if lives[value][1] < len(shared.steps):
             releases[lives[value][1]].append(buffer)
 
-    def ref(value: Value) -> Ref:
-        return Ref(buffers[shared.owner(value.root)], value.type, value.offset)
-
+    maker = _StepMaker(shared, buffers, returned)
     return Plan(
         inputs=tuple(inputs.values()),
-        steps=tuple(_step(step, shared, ref, returned) for step in shared.steps),
-        outputs=tuple(map(ref, graph.outputs)),
+        steps=tuple(map(maker.step, shared.steps)),
+        outputs=tuple(map(maker.ref, graph.outputs)),
         arena_bytes=arena_bytes,
         written=tuple(inputs[old] for old, _ in graph.writes),
         releases=dict(releases),
         undo=tuple(
-            (index, _loop(shared.undo[step], shared, ref))
+            (index, maker.loop(shared.undo[step]))
             for index, step in enumerate(shared.steps)
             if step in shared.undo
         ),
@@ -89,26 +90,37 @@ def _lifetimes(graph: Graph, shared: Shared) -> dict[Value, tuple[int, int]]:
     return lives
 
 
-def _step(
-    step: PendingStep, shared: Shared, ref: Callable[[Value], Ref], returned: dict[Value, Returned]
-) -> Step:
-    if isinstance(step, Nest):
-        loop = _loop(step, shared, ref)
-        if not step.claim:
-            return loop
-        own = map(ref, (*step.claim.reads, *step.claim.fills))
-        return Product(step.claim.form, loop.kernel, (*own, *loop.operands), loop.sources)
-    assert isinstance(step, Invocation)
-    node, sources = step.node, tuple(step.sources)
-    args = substitute(node.args, ref)
-    if isinstance(node.op, Prim):
-        return Draw(node.op.name, args, ref(node.result), sources)
-    kwargs = {name: substitute(arg, ref) for name, arg in node.kwargs.items()}
-    results = tuple(returned[value] if value else None for value in node.results)
-    return Call(node, args, kwargs, results, sources)
+class _StepMaker:
+    """Turns pending steps into steps, once each value has a buffer."""
 
+    def __init__(
+        self, shared: Shared, buffers: dict[Value, Buffer], returned: dict[Value, Returned]
+    ) -> None:
+        self._owner, self._buffers, self._returned = shared.owner, buffers, returned
+        # Equal kernels are one object, which is hashed, stored and loaded once.
+        self._kernels: dict[Kernel, Kernel] = {}
 
-def _loop(nest: Nest, shared: Shared, ref: Callable[[Value], Ref]) -> Loop:
-    kernel, operands = flatten(nest, shared.owner)
-    elements = (Ref(ref(root).buffer, Type(root.type.dtype), offset) for root, offset in operands)
-    return Loop(kernel, tuple(elements), tuple(nest.sources))
+    def ref(self, value: Value) -> Ref:
+        return Ref(self._buffers[self._owner(value.root)], value.type, value.offset)
+
+    def step(self, step: PendingStep) -> Step:
+        if isinstance(step, Nest):
+            loop = self.loop(step)
+            if not step.claim:
+                return loop
+            own = map(self.ref, (*step.claim.reads, *step.claim.fills))
+            return Product(step.claim.form, loop.kernel, (*own, *loop.operands), loop.sources)
+        assert isinstance(step, Invocation)
+        node, sources = step.node, tuple(step.sources)
+        args = substitute(node.args, self.ref)
+        if isinstance(node.op, Prim):
+            return Draw(node.op.name, args, self.ref(node.result), sources)
+        kwargs = {name: substitute(arg, self.ref) for name, arg in node.kwargs.items()}
+        results = tuple(self._returned[value] if value else None for value in node.results)
+        return Call(node, args, kwargs, results, sources)
+
+    def loop(self, nest: Nest) -> Loop:
+        kernel, operands = flatten(nest, self._owner)
+        buffers, owner = self._buffers, self._owner
+        elements = [Ref(buffers[owner(v)], _ELEMENTS[v.type.dtype], at) for v, at in operands]
+        return Loop(self._kernels.setdefault(kernel, kernel), tuple(elements), tuple(nest.sources))

@@ -4,13 +4,13 @@ Kernels are hashable and name no buffer or offset, so steps that do the same wor
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import Node, Type, Value, leaves
+from ostinato.ir.immutable import immutable, remembered
 
 ALIGNMENT = 64
 
@@ -23,7 +23,7 @@ def aligned(size: int) -> int:
 # Buffers, which compare by identity
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Input:
     """The tensor or number at `index` among the inputs. A number takes 8 bytes, or 1 if a bool."""
 
@@ -31,14 +31,14 @@ class Input:
     type: Type
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Fresh:
     """A tensor that each run allocates anew, because an output lies in it. Never a number."""
 
     type: Type
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class ArenaSlice:
     """`size` bytes of the arena from `start`, which is a multiple of `ALIGNMENT`."""
 
@@ -46,14 +46,14 @@ class ArenaSlice:
     size: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Constant:
     """A tensor that the plan holds. Nothing writes it, and no output lies in it."""
 
     tensor: torch.Tensor
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Returned:
     """What a `Call` returned, brought to this type: a tensor, an opaque tensor or a number."""
 
@@ -63,7 +63,7 @@ class Returned:
 Buffer = Input | Fresh | ArenaSlice | Constant | Returned
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Ref:
     """A value of `type` that starts `offset` of its elements after a buffer's first element."""
 
@@ -111,7 +111,7 @@ class Op(NamedTuple):
     detail: Any = None
 
 
-@dataclass(frozen=True, slots=True)
+@immutable(slots=False)
 class Kernel:
     """A loop nest that runs `ops` at each position. Reductions run over all `reduced` dimensions.
 
@@ -125,8 +125,15 @@ class Kernel:
     in_place: bool = False
     ordered: bool = False
 
+    def __hash__(self) -> int:
+        return self._hash
 
-@dataclass(frozen=True, slots=True)
+    @remembered
+    def _hash(self) -> int:
+        return hash((self.sizes, self.ops, self.reduced))
+
+
+@immutable()
 class Matmul:
     """`[*batch, m, k] @ [*batch, k, n]`, with no size 0. The epilogue covers `[*batch, m, n]`."""
 
@@ -139,7 +146,7 @@ class Matmul:
     b_strides: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Claim:
     """A node, or a part of one, that becomes a `Product` of this `form`.
 
@@ -158,7 +165,7 @@ class Claim:
 # Steps
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Loop:
     """A fused loop nest. It gets the address of each operand's first element."""
 
@@ -167,7 +174,7 @@ class Loop:
     sources: tuple[Source, ...] = ()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Product:
     """A `Matmul` or another claimed form, whose results only its pointwise epilogue stores.
 
@@ -181,7 +188,7 @@ class Product:
     sources: tuple[Source, ...] = ()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Call:
     """An ATen call, `op(*args, **kwargs)` with a `Ref` for each value. `results` are as in `Node`.
 
@@ -200,7 +207,7 @@ class Call:
         return [leaf for leaf in leaves((self.args, *self.kwargs.values())) if type(leaf) is Ref]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Draw:
     """A draw of the primitive `name` into `out`. An argument is a float, or a number's `Ref`."""
 
@@ -213,7 +220,7 @@ class Draw:
 Step = Loop | Product | Call | Draw
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Plan:
     """The steps and buffers that compute a graph. A run takes `steps` in order and gives `outputs`.
 
