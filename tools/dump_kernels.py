@@ -31,7 +31,6 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import sympy.core.random
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -360,7 +359,6 @@ def dump_case(name: str, folder: Path) -> None:
     warnings.simplefilter("error", ostinato.EagerWarning)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    sympy.core.random.seed(0)  # Sympy tries its rules in a random order.
     dump = Dump()
     compile_quickly()
     install_hooks(dump)

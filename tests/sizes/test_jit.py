@@ -247,26 +247,41 @@ def printed_by(code):
     return subprocess.check_output([sys.executable, "-c", code], text=True, env=env).split()
 
 
-def test_fixed_sizes_import_no_sympy():
+USUAL_PROGRAMS = """
+import sys, torch, ostinato
+from torch import nn
+
+def served(model, batch):
+    def train(x):
+        logits = model(x).flatten(0, -2)
+        labels = torch.zeros(logits.shape[0], dtype=torch.long)
+        return torch.autograd.grad(nn.functional.cross_entropy(logits, labels), model.parameters())
+
+    step = ostinato.jit(train)
+    [step(batch(n)) for n in range(9, 3, -1)]
+    trace = ostinato.trace(model.eval(), batch(3))
+    print(step.stats.replays > 0, trace(batch(5)).shape == model(batch(5)).shape)
+
+images = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
+served(nn.Sequential(*images, nn.Dropout(), nn.Linear(8, 3)), lambda n: torch.randn(n, 1, 6, 6))
+words = nn.Embedding(9, 4), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+served(nn.Sequential(*words), lambda n: torch.randint(9, (2, n)))
+print("sympy" in sys.modules)
+"""
+
+
+def test_usual_programs_import_no_sympy():
+    assert printed_by(USUAL_PROGRAMS) == ["True"] * 4 + ["False"]
+
+
+def test_importing_the_rules_of_torch_costs_no_recording():
     code = (
         "import sys, torch, ostinato\n"
-        "f = ostinato.jit(lambda x: x.sin() + 1)\n"
-        "[f(torch.ones(3)) for _ in range(4)]\n"
+        "f = ostinato.jit(lambda x: x.unfold(0, 2, 2).cummax(0).values * x.shape[0] ** 2)\n"
+        "[f(torch.ones(n, 4)) for n in (14, 9, 16, 13, 17, 20)]\n"
         "print(f.stats.replays, 'sympy' in sys.modules)"
     )
-    assert printed_by(code) == ["1", "False"]
-
-
-def test_what_sympy_imports_late_costs_no_recording():
-    code = (
-        "import torch, ostinato\n"
-        "square = lambda x: x * (2 if x.shape[0] ** 2 > 50 else 3)\n"
-        "quotient = lambda x: torch.cat([x, x[1:]]).view(-1, 2)\n"
-        "for f in map(ostinato.jit, (square, quotient)):\n"
-        "    [f(torch.ones(n, 4)) for n in (14, 9, 16, 13, 17, 20)]\n"
-        "    print(f.stats.replays)"
-    )
-    assert printed_by(code) == ["3"] * 2
+    assert printed_by(code) == ["3", "True"]
 
 
 def fill_the_rest(x):

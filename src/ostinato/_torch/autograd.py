@@ -299,3 +299,11 @@ def applications_visible() -> Iterator[None]:
     finally:
         if is_hidden:
             type.__setattr__(torch.autograd.Function, "apply", _APPLY)
+
+
+def gradients(outputs: Sequence[Tensor], weights: Sequence[Tensor], inputs: Sequence[Any]) -> Any:
+    """Do as `torch.autograd.grad`, keeping the graph. That imports sympy to check the weights."""
+    run = torch.autograd.graph._engine_run_backward
+    return run(
+        tuple(outputs), tuple(weights), True, False, tuple(inputs), True, accumulate_grad=False
+    )

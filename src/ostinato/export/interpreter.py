@@ -18,7 +18,7 @@ from ostinato.ir import prims
 from ostinato.ir.code import NUMBER_CLASSES, NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.printer import show_type
-from ostinato.ir.sizes import evaluate, is_symbolic, show, symbols_of
+from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, show, symbols_of
 from ostinato.ir.specialise import Unfit, holds, map_type
 from ostinato.passes import forward_mode
 
@@ -173,7 +173,7 @@ class _Run:
         if type_.opaque:
             return
         for size, actual in zip(type_.sizes, result.shape):
-            if getattr(size, "is_Symbol", False) and str(size) not in self.bindings:
+            if is_symbol(size) and str(size) not in self.bindings:
                 self._bind(str(size), actual)
         if (result.dtype, list(result.shape)) != (type_.dtype, self._resolve(type_.sizes)):
             found = show_type(Type.of(result))

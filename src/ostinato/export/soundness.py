@@ -19,7 +19,7 @@ from ostinato.ir.code import NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value, leaves
 from ostinato.ir.parser import Named
 from ostinato.ir.philox import philox_rand
-from ostinato.ir.sizes import dimension_name, symbols_of
+from ostinato.ir.sizes import dimension_name, is_symbol, symbols_of
 from ostinato.ir.verify import InvalidGraph, verify
 
 # The words of which the types in a schema may be made: no storage, stream, object or `Any`.
@@ -138,7 +138,7 @@ def _require_bound(traced: TracedGraph) -> None:
     bound: set[str] = set()
 
     def bring(value: Value) -> None:
-        bound.update(str(size) for size in value.type.sizes if getattr(size, "is_Symbol", False))
+        bound.update(str(size) for size in value.type.sizes if is_symbol(size))
 
     def use(*things: Any) -> None:
         used = {name for thing in leaves(things) for name in symbols_of(thing)}

@@ -17,7 +17,7 @@ from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.printer import show_dtype
-from ostinato.ir.sizes import dimension_name, is_symbolic
+from ostinato.ir.sizes import dimension_name, is_symbol, is_symbolic
 from ostinato.ir.specialise import Unfit, bind
 
 PHILOX_INPUTS = ("seed", "offset")
@@ -82,7 +82,7 @@ class TracedGraph:
         """Whether some sizes are known only once a node has run."""
         given = {size for value in self.graph.inputs for size in value.type.sizes}
         sizes = {s for n in self.graph.nodes for v in n.results if v for s in v.type.sizes}
-        return any(getattr(size, "is_Symbol", False) for size in sizes - given)
+        return any(is_symbol(size) for size in sizes - given)
 
     @functools.cached_property
     def returns_sizes(self) -> bool:

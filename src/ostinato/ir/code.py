@@ -15,7 +15,7 @@ from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED, bytes_of
-from ostinato.ir.sizes import dimension_name, is_symbolic, show, symbols_of
+from ostinato.ir.sizes import dimension_name, is_symbol, is_symbolic, show, symbols_of
 
 NUMBER_CLASSES = {dtype: kind for kind, dtype in NUMBER_DTYPES.items()}
 
@@ -112,7 +112,7 @@ class Writer:
         wanted = {name for each in self._pending for name in symbols_of(each.condition)}
         for at, value in enumerate(values):
             for dim, size in enumerate(value.type.sizes):
-                names = [str(size)] if getattr(size, "is_Symbol", False) else []
+                names = [str(size)] if is_symbol(size) else []
                 if values is self._graph.inputs and dimension_name(at, dim) in wanted:
                     names.append(dimension_name(at, dim))
                 for name in names:

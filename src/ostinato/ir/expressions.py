@@ -1,8 +1,8 @@
 """Builds and evaluates expressions over sizes, which compute exactly what Python would.
 
-Sums and products of integers are sympy's, since no order changes them. Every other operation is a
-term that nothing rewrites. An expression is an `int` at all sizes, a `float` or a `bool`, and one
-with no symbols is a plain number. Only the functions that make an expression import sympy.
+Sums and products of integers are multiplied out, since no order changes them. Every other operation
+is a term that nothing rewrites. An expression is an `int` at all sizes, a `float` or a `bool`, and
+one with no symbols is a plain number.
 """
 
 import functools
@@ -11,31 +11,31 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ostinato.ir.operations import COMPARISONS, OPERATIONS, result_kind
+from ostinato.ir.operations import OPERATIONS, result_kind
+from ostinato.ir.terms import MAX_DEGREE, Term
 
 Bindings = Mapping[str, Any]
 
 #: What evaluating an expression raises at sizes for which it has no value.
 UNDEFINED = (ArithmeticError, ValueError)
 
-#: Higher powers of an integer become opaque terms instead of sympy products.
-MAX_DEGREE = 16
-_OF_POLYNOMIALS = {"Add": "add", "Mul": "mul", "Pow": "pow"}
-
 
 def is_symbolic(thing: Any) -> bool:
-    return hasattr(type(thing), "free_symbols")
+    return type(thing) is Term
 
 
-def symbol(name: str) -> Any:
-    import sympy
+def is_symbol(thing: Any) -> bool:
+    """Return whether `thing` is a symbol alone."""
+    return type(thing) is Term and not thing.name
 
-    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+def symbol(name: str) -> Term:
+    return Term("", int, (name,))
 
 
 def kind_of(thing: Any) -> type:
     """Return the type of an expression's or a number's value: `int`, `float` or `bool`."""
-    return getattr(thing, "kind_of_value", int) if is_symbolic(thing) else type(thing)
+    return thing.kind if type(thing) is Term else type(thing)
 
 
 def apply(name: str, *operands: Any) -> Any:
@@ -52,9 +52,9 @@ def apply(name: str, *operands: Any) -> Any:
     if name == "round_to" and (kind_of(first), type(last)) != (float, int):
         raise TypeError("round_to takes a float and a fixed number of digits")
     if kind is int and name in ("add", "sub", "mul", "neg"):
-        return plain(function(*operands))
+        return function(*operands)
     if kind is int and name == "pow" and type(last) is int and 0 <= last <= MAX_DEGREE:
-        return plain(first**last)
+        return first**last
     if kind is bool and name in ("and", "or") and bool in map(type, operands):
         constant, other = (first, last) if type(first) is bool else (last, first)
         return other if constant == (name == "and") else constant
@@ -64,9 +64,7 @@ def apply(name: str, *operands: Any) -> Any:
         operands = tuple(apply("float", operand) for operand in operands)
     elif kind is float and name not in ("neg", "abs", "round_to"):
         operands = _without_conversion(operands)
-    from ostinato.ir.terms import term
-
-    return term(name, kind, operands)
+    return Term(name, kind, operands)
 
 
 def _without_conversion(operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -78,44 +76,17 @@ def _without_conversion(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     return operands
 
 
-def always(condition: Any) -> bool:
-    """Return whether a condition evidently holds at all sizes."""
-    if not is_symbolic(condition):
-        return bool(condition)
-    name, operands = parts(condition)
-    if name in ("and", "or"):
-        return (all if name == "and" else any)(map(always, operands))
-    if name not in COMPARISONS or any(kind_of(operand) is not int for operand in operands):
-        return False
-    import sympy
-
-    return sympy.Rel(*operands, name) is sympy.true
-
-
 def can_hold(operand: Any) -> bool:
     """Return whether an expression can hold `operand`: no NaN, infinity or negative zero."""
     return type(operand) is not float or (math.isfinite(operand) and repr(operand) != "-0.0")
 
 
-def plain(expr: Any) -> Any:
-    """Convert a sympy number to a Python number. Return anything else unchanged."""
-    if not getattr(expr, "is_Number", False):
-        return expr
-    return int(expr) if expr.is_Integer else float(expr)
-
-
-def parts(expr: Any) -> tuple[str, tuple[Any, ...]]:
+def parts(expr: Term) -> tuple[str, tuple[Any, ...]]:
     """Return the outermost operation and its operands, of which a sum or product may have many.
 
     A symbol has no operation, and its name is its operand.
     """
-    if expr.is_Symbol:
-        return "", (expr.name,)
-    if hasattr(expr, "kind_of_value"):
-        return expr.args[0].name, tuple(map(plain, expr.args[1:]))
-    if type(expr).__name__ not in _OF_POLYNOMIALS:
-        raise ValueError(f"{expr} is not an expression over sizes")
-    return _OF_POLYNOMIALS[type(expr).__name__], tuple(map(plain, expr.args))
+    return expr.name, expr.operands
 
 
 def fold(expr: Any, leaf: Callable[[str], Any], operation: Callable[..., Any]) -> Any:
@@ -123,7 +94,7 @@ def fold(expr: Any, leaf: Callable[[str], Any], operation: Callable[..., Any]) -
 
     `kind` is the type of the result, and constants come as plain numbers.
     """
-    if not is_symbolic(expr := plain(expr)):
+    if not is_symbolic(expr):
         return expr
     name, operands = parts(expr)
     if not name:
@@ -149,7 +120,7 @@ def evaluate(expr: Any, bindings: Bindings) -> Any:
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def evaluator(expr: Any) -> Callable[[Bindings], Any]:
-    """Compile `expr` to a function of bindings, which runs without the cost of sympy."""
+    """Compile `expr` to a function of bindings."""
     return _as_function(fold(expr, operator.itemgetter, _composed))
 
 

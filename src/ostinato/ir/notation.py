@@ -2,14 +2,14 @@
 
 import ast
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.expressions import apply, is_symbolic, kind_of, parts, plain, symbol
+from ostinato.ir.expressions import apply, is_symbolic, kind_of, parts, symbol
 from ostinato.ir.operations import ELEMENTARY
+from ostinato.ir.terms import monomials_of
 
 _MAX_TEXT = 10_000
 _MAX_DEPTH = 96
@@ -57,20 +57,21 @@ def _parenthesised(expr: Any, least: int) -> str:
 
 def _shown(expr: Any) -> tuple[str, int]:
     """Return the text of `expr`, and the precedence of its outermost operator."""
-    if not is_symbolic(expr := plain(expr)):
+    if not is_symbolic(expr):
         return repr(expr), _SUM if repr(expr).startswith("-") else _ATOM
     name, operands = parts(expr)
     if not name:
         return operands[0], _ATOM
-    if expr.is_Add:
-        first, *rest = expr.as_ordered_terms()
+    if name == "add" and expr.monomials:
+        leads = next((at for at, term in enumerate(operands) if not _is_negated(term)), 0)
+        first, rest = operands[leads], operands[:leads] + operands[leads + 1 :]
         signed = [("-", -t) if _is_negated(t) else ("+", t) for t in rest]
         tail = "".join(f" {sign} {_parenthesised(term, _PRODUCT)}" for sign, term in signed)
         return _parenthesised(first, _SUM) + tail, _SUM
     if name == "neg" or _is_negated(expr):
         return f"-{_parenthesised(operands[0] if name == 'neg' else -expr, _POWER)}", _SUM
-    if expr.is_Mul:
-        return "*".join(_parenthesised(arg, _POWER) for arg in expr.as_ordered_factors()), _PRODUCT
+    if name == "mul" and expr.monomials:
+        return "*".join(_parenthesised(arg, _POWER) for arg in operands), _PRODUCT
     if name == "not":
         return f"not {_parenthesised(operands[0], _COMPARISON)}", _NOT
     if name in ("and", "or") and kind_of(expr) is bool:
@@ -90,7 +91,7 @@ def _shown(expr: Any) -> tuple[str, int]:
 
 
 def _is_negated(term: Any) -> bool:
-    return bool(term.as_coeff_Mul()[0] < 0)
+    return kind_of(term) is int and all(factor < 0 for factor in monomials_of(term).values())
 
 
 def parse(text: str) -> Any:
@@ -110,8 +111,8 @@ def _read(tree: ast.AST, depth: int) -> Any:
     found = _read_node(tree, lambda child: _read(child, depth + 1))
     if type(found) is float and not math.isfinite(found):
         raise ValueError("it is not finite")
-    numbers = map(plain, found.atoms()) if is_symbolic(found) else [found]
-    if any(type(number) is int and number.bit_length() > _MAX_BITS for number in numbers):
+    numbers = monomials_of(found).values() if kind_of(found) is int else ()
+    if any(number.bit_length() > _MAX_BITS for number in numbers):
         raise ValueError("a number in it is too large")
     return found
 
@@ -125,7 +126,7 @@ def _read_node(tree: ast.AST, read: Callable[[ast.AST], Any]) -> Any:
         case ast.UnaryOp(ast.USub() | ast.Not() as op, operand):
             return apply("neg" if isinstance(op, ast.USub) else "not", read(operand))
         case ast.BinOp(op=ast.Mult()):
-            return _product(list(map(read, _factors(tree))))
+            return _folded("mul", list(map(read, _factors(tree))))
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OF_NODE:
             a, b = read(left), read(right)
             if isinstance(op, ast.Pow) and type(b) is int and b < 0:
@@ -157,15 +158,6 @@ def _factors(tree: ast.AST) -> list[ast.AST]:
     if len(factors) > _MAX_DEPTH:
         raise ValueError("it has too many factors")
     return [tree, *reversed(factors)]
-
-
-def _product(factors: list[Any]) -> Any:
-    """Multiply the leading integers at once, since in pairs sympy would expand `2*(a + 1)*b`."""
-    import sympy
-
-    whole = list(itertools.takewhile(lambda factor: kind_of(factor) is int, factors))
-    leading = [plain(sympy.Mul(*whole))] if whole else []
-    return _folded("mul", [*leading, *factors[len(whole) :]])
 
 
 def _folded(name: str, operands: list[Any]) -> Any:

@@ -348,7 +348,7 @@ def _operator(name: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _expression(text: str) -> Any:
-    """Parse an expression, with a cache: graphs repeat a few, and sympy is slow to make them."""
+    """Parse an expression, with a cache, since graphs repeat a few."""
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
         return sizes.parse(text)
 

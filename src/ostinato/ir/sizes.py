@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from ostinato.diagnostics import Source
-from ostinato.ir.expressions import evaluate, is_symbolic, symbol  # noqa: F401
+from ostinato.ir.expressions import evaluate, is_symbol, is_symbolic, symbol  # noqa: F401
 from ostinato.ir.notation import parse, show  # noqa: F401
 
-if TYPE_CHECKING:  # Importing sympy takes a third of a second, which fixed sizes need not pay.
-    import sympy
-
-Size: TypeAlias = "int | sympy.Expr"
+Size: TypeAlias = Any  # an `int` or a `Term`
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,8 +31,8 @@ def dimension_name(index: int, dim: int) -> str:
     return f"in{index}_dim{dim}"
 
 
-def symbols_of(size: Size) -> set[str]:
-    return {str(s) for s in getattr(size, "free_symbols", ())}
+def symbols_of(size: Size) -> frozenset[str]:
+    return size.symbols if is_symbolic(size) else frozenset()
 
 
 def contiguous_strides(sizes: Sequence[Size]) -> tuple[Size, ...]:

@@ -17,6 +17,7 @@ from ostinato.ir.sizes import (
     contiguous_strides,
     dimension_name,
     evaluate,
+    is_symbol,
     is_symbolic,
     show,
     symbols_of,
@@ -62,7 +63,7 @@ class Signature:
                 raise Unfit(f"input {index} has {tensor.dim()} dimensions, not {len(type_.sizes)}")
             for dim, (size, actual) in enumerate(zip(type_.sizes, tensor.shape)):
                 found[dimension_name(index, dim)] = actual
-                if getattr(size, "is_Symbol", False) and str(size) not in found:
+                if is_symbol(size) and str(size) not in found:
                     found[str(size)] = actual
                 else:
                     wanted.append((index, dim, size))

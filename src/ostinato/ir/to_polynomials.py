@@ -1,4 +1,4 @@
-"""The one conversion from the sympy expressions of a graph to the polynomials of the planner."""
+"""The one conversion from the expressions of a graph to the polynomials of the planner."""
 
 import functools
 import operator
@@ -9,6 +9,7 @@ from ostinato.ir.expressions import kind_of, parts
 from ostinato.ir.polynomial import Derived, Domain, Unknown
 from ostinato.ir.sizes import is_symbolic, symbols_of
 from ostinato.ir.specialise import Unfit, map_sizes, value_at
+from ostinato.ir.terms import MAX_DEGREE
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ def to_polynomials(graph: T, domain: Domain) -> T:
             return domain.symbol(*operands)
         if name in ("max", "min"):
             return domain.variable(max if name == "max" else min, *map(polynomial, operands))
-        if name in _ARITHMETIC and (name != "pow" or expr.is_Pow):
+        if name in _ARITHMETIC and (name != "pow" or _is_small(operands[1])):
             return functools.reduce(_ARITHMETIC[name], map(polynomial, operands))
         names = sorted(symbols_of(expr))
         return domain.variable(functools.partial(_or_zero, expr, names), *map(domain.symbol, names))
@@ -47,6 +48,10 @@ def to_polynomials(graph: T, domain: Domain) -> T:
         return Derived(domain, function, tuple(map(domain.symbol, names)))
 
     return map_sizes(graph, convert)
+
+
+def _is_small(exponent: Any) -> bool:
+    return type(exponent) is int and 0 <= exponent <= MAX_DEGREE
 
 
 def _or_zero(expr: Any, names: Sequence[str], *sizes: int) -> int:

@@ -1,6 +1,6 @@
 """Leaves to ATen the operators whose operands might not fit each other at other sizes.
 
-Their kernels raise an error then, but torch's rules for shapes made no assumption of it, and a
+Their kernels raise an error then, but the rules for sizes made no assumption of it, and a
 decomposition would read outside its operands.
 """
 
@@ -13,7 +13,7 @@ from ostinato._torch.schemas import aten_name
 from ostinato.ir.graph import Graph, Node
 from ostinato.ir.sizes import is_symbolic
 
-# For these, torch's shape rules or `record.sizes.requirements` assume all that the kernel checks.
+# For these, the rules for sizes or `record.sizes.requirements` assume all that the kernel checks.
 _FULLY_CHECKED = frozenset(
     """mm bmm addmm baddbmm mv addmv dot vdot cat stack copy where masked_fill fill lerp embedding
     index index_select gather convolution native_batch_norm native_layer_norm native_group_norm
@@ -42,7 +42,7 @@ class Opaque:
 
 
 def left_to_aten(graph: Graph) -> Graph:
-    """Wrap in `Opaque` each call whose operands might not fit. The graph's sizes are sympy's."""
+    """Wrap in `Opaque` each call whose operands might not fit."""
     nodes = (replace(n, op=Opaque(n.op)) if _is_unchecked(n) else n for n in graph.nodes)
     return replace(graph, nodes=tuple(nodes))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato._torch.autograd import gradients
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 
@@ -85,8 +86,7 @@ def weighted_gradients(results: Sequence[Any], inputs: Mapping[str, Any]) -> dic
             weights.append(weight.to(result.device, result.dtype))
     if not outputs or not inputs:
         return {}
-    wanted = list(inputs.values())
-    grads = torch.autograd.grad(outputs, wanted, weights, retain_graph=True, allow_unused=True)
+    grads = gradients(outputs, weights, list(inputs.values()))
     return {name: grad for name, grad in zip(inputs, grads) if grad is not None}
 
 

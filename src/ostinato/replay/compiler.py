@@ -23,6 +23,6 @@ def _compile(graph: Graph | DeferredGraph, symbols: Symbols | None) -> Executabl
     if symbols is None:
         assert isinstance(graph, Graph)
         return compile_fixed(graph)
-    from ostinato.replay.symbolic.executable import SymbolicExecutable  # This imports sympy.
+    from ostinato.replay.symbolic.executable import SymbolicExecutable
 
     return SymbolicExecutable(graph, symbols)

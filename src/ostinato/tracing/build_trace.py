@@ -15,7 +15,7 @@ from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
-from ostinato.ir.sizes import Assumption, show
+from ostinato.ir.sizes import Assumption, is_symbol, show
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.notes import Finding
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors
@@ -142,7 +142,7 @@ def _sizes_from_values(graph: Graph) -> set[tuple[object, Source | None]]:
     found = set()
     for node in graph.nodes:
         sizes = {size for value in node.results if value for size in value.type.sizes}
-        if any(getattr(size, "is_Symbol", False) for size in sizes - known):
+        if any(is_symbol(size) for size in sizes - known):
             found.add((node.op, node.source))
         known |= sizes
     return found

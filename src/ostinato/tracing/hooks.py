@@ -126,7 +126,7 @@ class Observer(PythonHooks):
                 self.stores.visit(frame, site)
                 return
             if not self._is_real:
-                # Only a symbolic run pays the seconds that this module takes to import.
+                # Only a symbolic run pays for this import.
                 from ostinato.record.sizes.as_numbers import hide_type
 
                 hide_type(frame, site)

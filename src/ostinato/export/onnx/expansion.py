@@ -13,9 +13,9 @@ from ostinato._torch.recording import storage_of, written_arguments
 from ostinato._torch.schemas import functional_variant
 from ostinato.export.onnx.errors import Untranslatable
 from ostinato.ir import prims
-from ostinato.ir.expressions import Bindings, apply, kind_of, plain
+from ostinato.ir.expressions import Bindings, apply, kind_of
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Type, Value, leaves
-from ostinato.ir.sizes import evaluate, is_symbolic, symbol, symbols_of
+from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, symbol, symbols_of
 
 # What a decomposition is told of a size that only the values of a call decide.
 _SOME_SIZE = 7
@@ -79,21 +79,21 @@ class Expansion:
     def _size(self, size: Any, is_size: bool = True) -> Any:
         if not is_symbolic(size):
             return size
-        if size.is_Mul and all(part.is_Symbol or part.is_Integer for part in size.args):
+        if size.name == "mul" and all(is_symbol(n) or type(n) is int for n in size.operands):
             return evaluate(size, {name: self._size(symbol(name)) for name in symbols_of(size)})
         if size not in self._sizes:
             known = {name: max(self._example.get(name, _SOME_SIZE), 2) for name in symbols_of(size)}
             example = evaluate(size, known)
             # Torch takes a symbol to be at least 2, so any other number is a difference of two.
-            if not (is_size or size.is_Symbol):
+            if not (is_size or is_symbol(size)):
                 below = _SOME_SIZE + abs(example)
                 return self._symbol(size + below, example + below) - below
             self._sizes[size] = self._symbol(size, example)
         return self._sizes[size]
 
     def _symbol(self, size: Any, example: int) -> Any:
-        name = str(size) if size.is_Symbol else next(self._fresh)
-        if not size.is_Symbol:
+        name = str(size) if is_symbol(size) else next(self._fresh)
+        if not is_symbol(size):
             self.meanings[name] = size
         found = self._fakes.size(name, example)
         self._names[str(found.node.expr)] = name
@@ -101,9 +101,11 @@ class Expansion:
 
     def _expression(self, thing: Any) -> Any:
         """Convert torch's symbolic number, or its sympy, to the symbols of the model."""
-        expr = plain(thing.node.expr if hasattr(thing, "node") else thing)
-        if not is_symbolic(expr):
+        expr = thing.node.expr if hasattr(thing, "node") else thing
+        if not hasattr(type(expr), "free_symbols"):
             return expr
+        if expr.is_Number:
+            return int(expr) if expr.is_Integer else float(expr)
         if expr.is_Symbol:
             if expr.name not in self._names:  # Values decide it.
                 self._names[expr.name] = next(self._fresh)

@@ -11,7 +11,7 @@ from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.expressions import UNDEFINED, fold
 from ostinato.ir.graph import Graph, Type
-from ostinato.ir.sizes import evaluate, is_dense, symbols_of
+from ostinato.ir.sizes import evaluate, is_dense, is_symbol, symbols_of
 from ostinato.ir.specialise import Unfit
 
 Sizes = dict[str, int]
@@ -31,7 +31,7 @@ def example_sizes(traced: TracedGraph) -> Sizes:
     """Return the example's value for each symbol that is a size of an input."""
     found = bind_shapes(traced.graph, traced.example)
     sizes = (size for value in traced.graph.inputs for size in value.type.sizes)
-    return {str(size): found[str(size)] for size in sizes if getattr(size, "is_Symbol", False)}
+    return {str(size): found[str(size)] for size in sizes if is_symbol(size)}
 
 
 def other_sizes(traced: TracedGraph) -> list[Sizes]:

@@ -27,7 +27,7 @@ from ostinato.export.traced_graph import TracedGraph, spelled_out
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Value
-from ostinato.ir.sizes import dimension_name, evaluate, is_symbolic, show, symbols_of
+from ostinato.ir.sizes import dimension_name, evaluate, is_symbol, is_symbolic, show, symbols_of
 
 aten = torch.ops.aten
 
@@ -137,7 +137,7 @@ class Translator:
 
     def _bind(self, size: Any, actual: Any) -> bool:
         """Give `size` its value, if it is a symbol that has none."""
-        if is_new := getattr(size, "is_Symbol", False) and not self.sizes.knows(size):
+        if is_new := is_symbol(size) and not self.sizes.knows(size):
             self.sizes.bind(str(size), actual)
         return is_new
 

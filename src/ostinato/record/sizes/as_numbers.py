@@ -38,9 +38,6 @@ _OPERANDS: dict[type, type] = {
 _NUMERIC = (numbers.Number, numpy.generic, numpy.ndarray)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
-_ASK_NOTHING = frozenset(
-    f"__{name}__" for name in (*COMPARISONS, "add", "radd", "sub", "mul", "rmul")
-)
 _IN_PYTHON: dict[str, Callable[..., Any]] = {"pow": pow, "divmod": divmod}
 _READ_THE_TYPE = frozenset(map(id, (type, isinstance, hasattr)))
 
@@ -50,21 +47,20 @@ Method = Callable[..., Any]
 @contextlib.contextmanager
 def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
     """Patch torch's symbol classes, so that the symbols of `assumptions` act as plain numbers."""
-    owns = assumptions.symbols.owns
+    owns = assumptions.arithmetic.owns
 
     def kind_of(symbol: Any) -> type:
         return _PLAIN[type(symbol)] if _user_asks() and owns(symbol) else type(symbol)
 
     def patched(kind: type, name: str, method: Method) -> Method:
         original = getattr(kind, name, None) or _absent(name)
-        is_pure = name in _ASK_NOTHING
 
         def either(symbol: Any, *args: Any) -> Any:
             if not owns(symbol):
                 return original(symbol, *args)
             if _user_asks() or _torch_errs(name, symbol, *args):
                 return method(symbol, *args)
-            return fake.remembered(original, symbol, *args) if is_pure else original(symbol, *args)
+            return original(symbol, *args)
 
         return either
 

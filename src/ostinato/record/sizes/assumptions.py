@@ -1,6 +1,6 @@
 """Decides which of the questions that a symbolic run asks about sizes become assumptions.
 
-Torch takes every symbol to be at least 2. What it derives for those sizes is right for 0 and 1 too,
+Every symbol is taken to be at least 2. What torch derives for those sizes is right for 0 and 1 too,
 except where Python or one of the operators that cut a dimension up has looked at the size.
 """
 
@@ -9,23 +9,25 @@ import traceback
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import sympy
 import torch
 
 from ostinato import config
 from ostinato._torch.ops import OpOverload
+from ostinato._torch.recording import READ_SCALAR
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.interrupts import reraise_interrupt
-from ostinato.ir.expressions import UNDEFINED, always, apply, is_symbolic, kind_of
+from ostinato.ir.bounds import always
+from ostinato.ir.expressions import UNDEFINED, apply, is_symbolic, kind_of
 from ostinato.ir.sizes import Assumption, evaluate, symbols_of
 from ostinato.ir.specialise import holds
+from ostinato.ir.terms import Term
 from ostinato.patches import Assigned
+from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes.arithmetic import Arithmetic
+from ostinato.record.sizes.facts import is_open_ended, negated
 from ostinato.record.sources import Owner, model_line, owner_of
 from ostinato.record.tape import Tape
 
-# Torch writes an open end of a slice as the largest int64.
-_UNBOUNDED = 2**62
 _LARGEST = {int: 2**63 - 1, float: torch.finfo(torch.float32).max}
 _BACKWARD = os.path.join(config.PACKAGE_ROOT, "record", "backward", "")
 _CUTS = tuple(
@@ -62,7 +64,7 @@ class Assumptions:
     def __init__(self, exact: bool) -> None:
         """`exact` also keeps what only decides whether torch copies a tensor or views it."""
         self.arithmetic = Arithmetic(self._judge, self._require)
-        self.symbols = self.arithmetic.symbols
+        self._facts = self.arithmetic.facts
         self.tape: Tape | None = None
         #: The operator whose shape rule is running.
         self._operator: OpOverload | None = None
@@ -79,12 +81,12 @@ class Assumptions:
         self._exact, self._requiring, self._why = exact, False, ""
         #: The assumptions so far, by their conditions.
         self.kept: dict[Any, Assumption] = {}
-        self._verdicts: dict[Any, bool] = {}
+        self._judged: set[Any] = set()
         self._values: dict[Any, Any] = {}
 
-    def new(self, name: str, example: int, pretended: int) -> torch.SymInt:
+    def new(self, name: str, example: int, pretended: int, is_given: bool = True) -> torch.SymInt:
         """Return a symbol for a size that was `example`, and that torch takes to be `pretended`."""
-        size = self.arithmetic.new(name, pretended)
+        size = self.arithmetic.new(name, pretended, is_given)
         self.examples[name] = example
         self.pretends |= example != pretended
         return size
@@ -96,7 +98,8 @@ class Assumptions:
         if self.found is None or example < 2:
             raise ValueError("its result has a size that depends on values")
         name = f"found{len(self.found)}"
-        self.found[name], self.found_at[name] = self.new(name, example, example), model_line()
+        self.found[name] = self.new(name, example, example, is_given=False)
+        self.found_at[name] = model_line()
         return self.found[name]
 
     def tie(self, sizes: Iterable[Any], others: Iterable[Any]) -> None:
@@ -106,15 +109,21 @@ class Assumptions:
                 if self.example(size) == self.example(other):
                     bool(size == other)
 
+    def fix(self, thing: Any) -> None:
+        """Assume that a symbol keeps its value, or that a tensor keeps its sizes."""
+        with self.deciding(READ_SCALAR):
+            for size in thing.shape if isinstance(thing, torch.Tensor) else [thing]:
+                if type(size) in SYMBOLS:
+                    float(size) if type(size) is torch.SymFloat else int(size)
+
     def expression(self, thing: Any) -> Any:
         """Return a size or any other constant in terms of the symbols that are still free."""
-        return self.arithmetic.solved(thing)
+        return self.arithmetic.expression(thing)
 
     def example(self, thing: Any) -> Any:
         """Return the value that `thing` had in the real call."""
-        expr = self.arithmetic.expression(thing)
-        if not is_symbolic(expr):
-            return evaluate(expr, self.examples)
+        if not is_symbolic(expr := self.arithmetic.expression(thing)):
+            return expr
         if expr not in self._values:
             self._values[expr] = evaluate(expr, self.examples)
         return self._values[expr]
@@ -137,22 +146,23 @@ class Assumptions:
         if holds(fits, self.examples) and any(_exceeds(fits, sizes) for sizes in ends):
             self._require(fits.condition)
 
-    def _judge(self, expr: Any, value: Any, asker: str | None) -> bool:
+    def _judge(self, expr: Term, value: Any, asker: str | None) -> None:
         op, is_truth, why = self._operator, type(value) is bool, ""
         is_ours = self.tape is None or self.tape.busy or (asker or "").startswith(_BACKWARD)
         if op is None and is_ours:
             if is_truth:
-                return False  # The recorder's own questions decide nothing for the program.
+                return  # The recorder's own questions decide nothing for the program.
         elif op is None and asker:
             is_torch = owner_of(asker) is Owner.TORCH or (is_truth and not owner_of(asker))
             why = self._why or ("torch" if is_torch else "branch" if is_truth else "int")
         key = expr, why, op, self._requiring
-        if key not in self._verdicts:
-            fact = (expr if value else ~expr) if is_truth else sympy.Eq(expr, value)
-            self._verdicts[key] = self._weigh(fact, why, op)
-        return self._verdicts[key]
+        if key not in self._judged:
+            fact = (expr if value else negated(expr)) if is_truth else apply("eq", expr, value + 0)
+            if self._matters(fact, why, op):
+                self._require(fact, why)
+            self._judged.add(key)
 
-    def _weigh(self, fact: Any, why: str, op: OpOverload | None) -> bool:
+    def _matters(self, fact: Term, why: str, op: OpOverload | None) -> bool:
         cuts = self._requiring or (op is not None and op.name().startswith(_CUTS))
         if not (why or cuts or (self._exact and op is None)):
             if _rules_out_a_coincidence(fact):
@@ -161,23 +171,9 @@ class Assumptions:
                 return False  # It sorts strides, and the result is laid out as recorded anyway.
             if (op is None or op.name().startswith(_LAYS_OUT)) and _rules_out_one(fact):
                 return False
-            if self.symbols.follows(fact):
+            if self._facts.follows(fact):
                 return False
-        if why in ("", "torch") and any(abs(n) > _UNBOUNDED for n in fact.atoms(sympy.Integer)):
-            return False
-        self._keep(fact, why)
-        return True
-
-    def _keep(self, fact: Any, why: str) -> None:
-        expression = self.arithmetic.expression
-        try:
-            conditions = [expression(fact)]
-        except ValueError as error:
-            reraise_interrupt(error)
-            examples = self.symbols.examples_in(fact)
-            conditions = [apply("eq", expression(each), value) for each, value in examples]
-        for condition in conditions:
-            self._require(condition, why)
+        return why not in ("", "torch") or not is_open_ended(fact)
 
     def _require(self, condition: Any, why: str = "") -> None:
         if condition not in self.kept and not always(condition):
@@ -187,6 +183,7 @@ class Assumptions:
                     "it needs a size of 0 or 1", None, symbols_of(condition), why
                 )
             self.kept[condition] = assumption
+            self._facts.add(condition)
 
 
 def _exceeds(bound: Assumption, sizes: dict[str, int]) -> bool:
@@ -197,20 +194,16 @@ def _exceeds(bound: Assumption, sizes: dict[str, int]) -> bool:
         return type(error) is OverflowError
 
 
-def _rules_out_a_coincidence(fact: Any) -> bool:
+def _rules_out_a_coincidence(fact: Term) -> bool:
     """Return whether `fact` only says that sizes differ. Torch's general case then serves both."""
-    if isinstance(fact, sympy.Not):
-        fact = sympy.to_nnf(fact, simplify=False)
-    if isinstance(fact, sympy.And | sympy.Or):
-        return all(map(_rules_out_a_coincidence, fact.args))
-    return isinstance(fact, sympy.Ne)
+    if fact.name in ("and", "or"):
+        return all(map(_rules_out_a_coincidence, fact.operands))
+    return fact.name == "ne"
 
 
-def _rules_out_one(fact: Any) -> bool:
-    if not _is_an_order(fact):
-        return False
-    return fact.lts == (1 if fact.rel_op in ("<", ">") else 2)
+def _rules_out_one(fact: Term) -> bool:
+    return (fact.name, fact.operands[-1]) in (("gt", 1), ("ge", 2))
 
 
-def _is_an_order(fact: Any) -> bool:
-    return fact.is_Relational and fact.rel_op not in ("==", "!=")
+def _is_an_order(fact: Term) -> bool:
+    return fact.name in ("lt", "le", "gt", "ge")

@@ -1,9 +1,7 @@
-"""Gives the graph of a real call symbolic sizes, by a symbolic run of that call.
-
-Importing this module takes seconds, so only a program whose sizes change does so.
-"""
+"""Gives the graph of a real call symbolic sizes, by a symbolic run of that call."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -22,9 +20,11 @@ from ostinato.ir.sizes import Assumption, dimension_name, innermost_first, symbo
 from ostinato.record.functions import fused_paths_allowed
 from ostinato.record.recorder import Recorder
 from ostinato.record.scalars.symbolic import SYMBOLS
+from ostinato.record.sizes.arithmetic import torch_rules, with_torch_rules_on_demand
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
+from ostinato.record.sizes.layouts import blank
 from ostinato.record.sizes.symbolic_result import SymbolicResult
-from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
+from ostinato.record.sizes.symbolic_run import SymbolicRun
 from ostinato.record.state.undo import Undo
 
 aten = torch.ops.aten
@@ -60,7 +60,11 @@ def generalise(
     while pretended:
         small = {name for name in pretended if examples[name] < 2}
         try:
-            found = _symbolic_graph(graph, inputs, fn, len(dynamic), answers, pretended)
+            found = with_torch_rules_on_demand(
+                functools.partial(
+                    _symbolic_graph, graph, inputs, fn, len(dynamic), answers, pretended
+                )
+            )
             return replace(found, assumptions=(*fixed, *found.assumptions))
         except SymbolicRunFailed as failure:
             if not small:
@@ -98,7 +102,7 @@ def _symbolic_graph(
         given = [with_symbols(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
         recorder = Recorder([*given, *others])
         run = SymbolicRun(assumptions, recorder.tape, graph, answers)
-        composites = fake.python_composites() if in_python else contextlib.nullcontext()
+        composites = torch_rules().python_composites() if in_python else contextlib.nullcontext()
         with composites, Undo() as undo, run.attempt():
             reached = undo.keep_reachable(fn)
             older = [*others, *(thing for thing in reached if issubclass(type(thing), Tensor))]

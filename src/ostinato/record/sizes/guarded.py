@@ -6,7 +6,6 @@ takes the same path, on which the recorder has already seen that nothing else ha
 
 import contextlib
 import functools
-import importlib
 import itertools
 import logging
 import re
@@ -17,14 +16,14 @@ from typing import Any
 
 import torch
 
-from ostinato._torch import fake
+from ostinato._torch import fake, symbols
 from ostinato.diagnostics import Refusal, Unsupported
 from ostinato.ir import recipe as r
 from ostinato.ir.derivative import OUTSIDE, Derivative
 from ostinato.ir.diff import step_key
 from ostinato.ir.expressions import parts, substitute
-from ostinato.ir.graph import Graph, Node, Type, leaves
-from ostinato.ir.sizes import Assumption, dimension_name, is_symbolic, symbols_of
+from ostinato.ir.graph import Graph, Node, leaves
+from ostinato.ir.sizes import Assumption, dimension_name, is_symbol, is_symbolic, symbols_of
 from ostinato.ir.specialise import Signature, Sizer, Sizes, holds, map_sizes, map_type, specialise
 from ostinato.record import threads
 from ostinato.record.bytecode.sites import Site
@@ -33,6 +32,7 @@ from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.scalars.symbolic import SYMBOLS
 from ostinato.record.sizes import as_numbers, probes
+from ostinato.record.sizes.arithmetic import with_torch_rules_on_demand
 from ostinato.record.sizes.assumptions import Assumptions, SymbolicRunFailed
 from ostinato.record.sizes.generalise import (
     require_generalisable,
@@ -40,14 +40,14 @@ from ostinato.record.sizes.generalise import (
     writes_around_a_copy,
 )
 from ostinato.record.sizes.symbolic_result import SymbolicResult
-from ostinato.record.sizes.symbolic_run import SymbolicRun, blank
+from ostinato.record.sizes.symbolic_run import SymbolicRun
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.snapshot import Snapshot, within
 from ostinato.record.state.undo import Undo
 
 # A graph that serves no more sizes than this would not repay its compile.
 _FEW_SIZES = 3
-_SYMBOLIC_FILES = (*fake.SYMBOLIC_FILES, as_numbers.__file__)
+_SYMBOLIC_FILES = (*symbols.FILES, fake.__file__, as_numbers.__file__)
 _RUNS_OTHER_CODE = "it runs other code when its sizes are symbols"
 _HAS_OTHER_STEPS = "what it reads, returns or stores differs when its sizes are symbols"
 _REASONS = {
@@ -74,6 +74,17 @@ def generalise_recording(
     left it.
     """
     require_generalisable(recording.graph)
+    attempt = functools.partial(_generalised, real, recording, fn, dimensions, varying)
+    return with_torch_rules_on_demand(attempt)
+
+
+def _generalised(
+    real: GuardedRecorder,
+    recording: Recording,
+    fn: Callable[..., Any],
+    dimensions: Mapping[r.Slot, Collection[int]],
+    varying: Collection[probes.Site],
+) -> tuple[Recording, Refusal | None]:
     walk = real.walk
     assert walk
     assumptions = Assumptions(exact=writes_around_a_copy(recording.graph))
@@ -95,7 +106,6 @@ def generalise_recording(
     threads.pause(without_deadline=True)
     after = Snapshot.now(walk)
     try:
-        _warm_up()
         with (
             Undo((), recording.graph.generators),
             recorder.symbolic_run.keeping(list(walk.tensors.values())),
@@ -124,17 +134,6 @@ def _require_cpu(graph: Graph, selections: list[Node]) -> None:
         raise Unsupported(
             "the size of a result depends on values", selections[0].source, probes.ADVICE
         )
-
-
-@functools.cache
-def _warm_up() -> None:
-    """Make the imports and fill the caches that a first symbolic run would take for effects."""
-    importlib.import_module("sympy.sets.setexpr")  # Sympy imports it to differentiate a power,
-    importlib.import_module("sympy.physics.units")  # and this to simplify a quotient.
-    assumptions = Assumptions(exact=False)
-    size = assumptions.new("size", 3, 3)
-    x = assumptions.symbols.fake(blank(Type(torch.float32, (size + 1,), (1,))))
-    assumptions.symbols.infer(torch.ops.aten.fill.Scalar, (x, 1 / size), {})
 
 
 class _StrictFrames(Frames):
@@ -279,7 +278,7 @@ def _with_prober(
         for index, type_ in enumerate(signature.types)
         for dim, size in enumerate(type_.sizes)
     }
-    known = {str(size) for size in sizes.values() if getattr(size, "is_Symbol", False)}
+    known = {str(size) for size in sizes.values() if is_symbol(size)}
     kept = tuple(  # A prober knows the inputs' sizes only by their symbols.
         each
         if symbols_of(each.condition) <= known | sizes.keys()

@@ -16,7 +16,7 @@ from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.prims import Exit, Prim
-from ostinato.ir.sizes import Assumption, symbols_of
+from ostinato.ir.sizes import Assumption, is_symbol, symbols_of
 from ostinato.ir.specialise import Sizes, require
 
 aten = torch.ops.aten
@@ -162,7 +162,7 @@ def _measures(graph: Graph, known: Collection[str]) -> dict[str, _Measure]:
     for node in selections(graph):
         for place, result in enumerate(node.results):
             for dim, size in enumerate(result.type.sizes if result else ()):
-                if getattr(size, "is_Symbol", False) and str(size) not in (*known, *found):
+                if is_symbol(size) and str(size) not in (*known, *found):
                     found[str(size)] = _Measure(node, _measuring(node, place, dim))
     return found
 

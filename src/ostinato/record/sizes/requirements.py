@@ -1,4 +1,4 @@
-"""What kernels require of their operands' sizes, where torch's rules for shapes do not ask.
+"""What kernels require of their operands' sizes, where the rules for sizes do not ask.
 
 Each function makes the comparisons, and so the assumptions; the real call has passed them.
 """

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import sympy
 import torch
 
+from ostinato.ir.bounds import always
 from ostinato.ir.derivative import Derivative
-from ostinato.ir.expressions import always, apply, parts, plain, substitute
+from ostinato.ir.expressions import apply, is_symbol, parts, substitute
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.sizes import Assumption, evaluate, is_symbolic, symbol, symbols_of
 from ostinato.ir.specialise import Signature, Unfit, holds, map_sizes, specialise
@@ -31,14 +31,14 @@ class SymbolicResult:
         #: No input holds a size that depends on values, so one that was solved has no name left.
         self._found = {name: assumptions.expression(size) for name, size in found.items()}
         sizes += self._found.values()
-        free = dict.fromkeys(size for size in sizes if is_symbolic(size) and size.is_Symbol)
-        self._names = {old.name: symbol(f"s{number}") for number, old in enumerate(free)}
+        free = dict.fromkeys(size for size in sizes if is_symbol(size))
+        self._names = {str(old): symbol(f"s{number}") for number, old in enumerate(free)}
         #: The new names.
-        self.free = [new.name for new in self._names.values()]
+        self.free = [str(new) for new in self._names.values()]
         self._known: dict[Any, Any] = {}
         self.types = self.of(tuple(types))
         self.examples = assumptions.examples | {
-            new.name: assumptions.examples[old] for old, new in self._names.items()
+            str(new): assumptions.examples[old] for old, new in self._names.items()
         }
         self.graph = self.of(replace(recorded, nodes=_without_measures(recorded.nodes)))
 
@@ -92,7 +92,7 @@ class SymbolicResult:
             for result in filter(None, node.results):
                 sizes = dict.fromkeys(result.type.sizes, node.source) | sizes
         for size, source in sizes.items():
-            if is_symbolic(size) and (size.is_Symbol or not _grows(size)):
+            if is_symbolic(size) and (is_symbol(size) or not _grows(size)):
                 example = evaluate(size, self.examples)
                 yield Assumption(
                     apply("ge" if example >= 2 else "eq", size, min(example, 2)), source
@@ -101,7 +101,7 @@ class SymbolicResult:
     def _expression(self, thing: Any) -> Any:
         if type(thing) not in SYMBOLS:
             return thing
-        key = type(thing), thing.node.expr
+        key = thing.node
         if key not in self._known:
             try:
                 self._known[key] = substitute(self._assumptions.expression(thing), self._names)
@@ -112,7 +112,7 @@ class SymbolicResult:
     def _condition(self, condition: Any) -> Any:
         """Rename a condition's symbols, except in a tie of two sizes, which would be lost."""
         name, sides = parts(condition)
-        is_tie = name == "eq" and all(is_symbolic(side) and side.is_Symbol for side in sides)
+        is_tie = name == "eq" and all(is_symbol(side) for side in sides)
         if is_tie and self._found.keys().isdisjoint(symbols_of(condition)):
             return condition
         return substitute(substitute(condition, self._found), self._names)
@@ -148,9 +148,9 @@ def _without_measures(nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _bounds(nodes: Sequence[Node]) -> Iterator[Assumption]:
-    """Yield assumptions that keep `as_strided` inside its memory. Torch's rule makes none."""
+    """Yield assumptions that keep `as_strided` inside its memory. Its rule makes none."""
     for node in nodes:
         if node.op is torch.ops.aten.as_strided.default and (view := node.result).base:
-            spare = sympy.expand(view.base.type.extent - view.offset - view.type.extent)
+            spare = view.base.type.extent - view.offset - view.type.extent
             if view.type.dtype == view.base.type.dtype:
-                yield Assumption(apply("ge", plain(spare), 0), node.source)
+                yield Assumption(apply("ge", spare, 0), node.source)
