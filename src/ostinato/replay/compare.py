@@ -59,11 +59,23 @@ def compare(found: Any, expected: Any, tolerance: Tolerance) -> str:
     found, expected = _dense(found), _dense(expected)
     is_inexact = expected.is_floating_point() or expected.is_complex()
     rtol, atol = tolerance(expected) if is_inexact else (0, 0)
+    if _is_plainly_close(found, expected, rtol, atol):
+        return ""
     try:
         torch.testing.assert_close(found, expected, rtol=rtol, atol=atol, equal_nan=True)
     except AssertionError as error:
         return "\n".join(filter(None, str(error).splitlines()))
     return ""
+
+
+def _is_plainly_close(found: Tensor, expected: Tensor, rtol: float, atol: float) -> bool:
+    """Spare the usual case `assert_close`, whose first call spends seconds on imports."""
+    kinds = {(type(x), x.dtype, x.device, x.shape) for x in (found, expected)}
+    if len(kinds) > 1 or type(found) is not Tensor or found.dtype is torch.complex32:
+        return False
+    if not (rtol or atol):
+        return torch.equal(found, expected)
+    return torch.allclose(found, expected, rtol, atol, equal_nan=True)
 
 
 def differences(
