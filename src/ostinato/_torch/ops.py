@@ -14,6 +14,9 @@ without_autocast = torch._C._DisableAutocast
 untransformed = torch._C._DisableFuncTorch
 #: `(condition, message)` raises `RuntimeError` unless the one element of `condition` is true.
 assert_true = torch.ops.aten._assert_async.msg
+#: Attention as separate operators, which gives its weights too, and whether torch may use that.
+attention_by_steps = torch._scaled_dot_product_attention_math
+attends_by_steps = torch._C._get_math_sdp_enabled
 _OPERATOR_MODULES = ("torch", *(f"torch._C._{part}" for part in ("nn", "linalg", "fft", "special")))
 _QUERIES = (
     *("is_", "_is_", "get_", "_get_", "set_", "_set_", "has_", "_has_", "clear_", "_parse"),

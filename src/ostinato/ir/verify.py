@@ -84,7 +84,8 @@ def _verify_functional(node: Node) -> None:
     else:
         type_ = node.result.type
         _need(type_.dtype.is_floating_point, "a draw is not of floats")
-        _need(type_.is_dense and not node.operands, "a draw is malformed")
+        takes_floats = all(operand.type == Type.of(0.0) for operand in node.operands)
+        _need(type_.is_dense and takes_floats, "a draw is malformed")
 
 
 def _broadcasts(sizes: Sequence[Size], to: Sequence[Size]) -> bool:

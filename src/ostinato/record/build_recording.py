@@ -33,6 +33,7 @@ from ostinato.record.state.walk import Walk
 from ostinato.record.state.warned import Warned
 
 _TENSOR: Any = Tensor
+_SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _HISTORY = (_TENSOR.is_leaf, _TENSOR.retains_grad)
 # A step of a guard takes a few nanoseconds, an operator a microsecond or more, and a call of a
 # function in Python some tens of nanoseconds.
@@ -91,9 +92,14 @@ class RecordingBuilder:
         self.reals |= {value: tracked.thing for tracked, value in observed.numbers.items()}
         slots = {value: self._slot_of(tensor) for value, tensor in memory.inputs.items()}
         slots |= {value: self._number_slot(tracked) for tracked, value in observed.numbers.items()}
+        self._number_slots = {value: slots[value] for value in observed.numbers.values()}
+        self._guard_comparisons()
         if not self.needs_gradients:
             trim_sparse_updates(build, slots)
         outputs = tuple(value for value, _, _ in build.outputs)
+        if observed.numbers and not self.needs_gradients:  # The graph is then as with constants.
+            used = {*outputs, *(value for node in tape.nodes for value in node.operands)}
+            slots = {k: at for k, at in slots.items() if k in used or k not in self._number_slots}
         recorded = self.recorded = Graph(tuple(slots), tuple(tape.nodes), outputs)
         self._guard_tensors()
         guard_accumulators(guards, frames.backwards)
@@ -132,6 +138,7 @@ class RecordingBuilder:
             observed.applications,
             changes_python=bool(self.changes),
         )
+        self._guard_comparisons()
         recording.recipe = self._recipe()
         vars(recording).pop("key", None)  # The backward pass may have added guards.
 
@@ -180,6 +187,14 @@ class RecordingBuilder:
         if type(tracked.thing) in (int, float):
             return slot
         return self.guards.apply(tracked.path, float, slot)
+
+    def _guard_comparisons(self) -> None:
+        guards, comparisons = self.guards, self.operators.tape.comparisons
+        for (value, function, constant), outcome in comparisons.items():
+            slot = self._number_slots[value]
+            label = f"whether {guards.labels[slot]} {_SIGNS[function.__name__]} {constant:g}"
+            guards.require(label, function, outcome, slot, guards.known("", constant))
+        comparisons.clear()
 
     def _guard_tensors(self) -> None:
         """Guard what a tensor's type does not say, where the call has depended on it."""

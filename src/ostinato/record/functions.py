@@ -21,7 +21,7 @@ from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.patches import Assigned, patched
 from ostinato.record.operators import Operators
 from ostinato.record.recurrent import Recurrent
-from ostinato.record.scalars import constructors, numbers, positions
+from ostinato.record.scalars import constructors, formulas, numbers, passing, positions
 from ostinato.record.scalars.symbolic import symbol_for
 
 aten = torch.ops.aten
@@ -62,9 +62,9 @@ _TAKES_SYMBOLS = {
     *"rsub addcmul addcdiv lerp clamp clip clamp_min clamp_max fill masked_fill where".split(),
     *"eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ scalar_tensor full_like".split(),
     *"leaky_relu softplus elu threshold hardtanh remainder fmod index_fill".split(),
+    *"celu hardshrink softshrink _foreach_clamp_min _foreach_clamp_max".split(),
     *(f"_foreach_{op}" for op in ["add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "pow"]),
 }
-_DRAWS = ("normal", "normal_", "uniform_", "bernoulli", "bernoulli_", "exponential_", "randint")
 _SCALED = ("add", "sub", "addcmul", "addcdiv", "_foreach_add")
 _C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType)
 _PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
@@ -100,7 +100,7 @@ class Functions(Leavable, TorchFunctionMode):
             "one_hot": functools.partial(constructors.checked_one_hot, operators),
             "data.__set__": self._set_data,
             **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), self._with_lengths),
-            **dict.fromkeys(CELLS, self.recurrent),
+            **dict.fromkeys(CELLS, self._recur),
         }
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -199,11 +199,15 @@ class Functions(Leavable, TorchFunctionMode):
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         if name in positions.HANDLED:
             return positions.HANDLED[name](self.memory, func, *args, **kwargs)
-        if name in _DRAWS:
-            return self._draw(func, args, kwargs)
+        if name in formulas.FORMULAS and formulas.applies(self.tape, func, name, args, kwargs):
+            with self:
+                if (result := formulas.FORMULAS[name](*args, **kwargs)) is not None:
+                    return result
         if name.startswith("_fused_") and numbers.value_of(kwargs.get("lr")):
             rate = torch.zeros((), dtype=torch.float64).fill_(symbol_for(kwargs["lr"]))
             kwargs = kwargs | {"lr": rate} if args[0][0].is_cpu else kwargs
+        if name in passing.HANDLED:
+            return passing.call(self.operators, func, name, args, kwargs)
         tracks = torch.is_grad_enabled() and any(
             isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves(args)
         )
@@ -220,26 +224,6 @@ class Functions(Leavable, TorchFunctionMode):
                 return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         args, kwargs = substitute((args, kwargs), symbol_for, numbers.ScalarProxy)
         return func(*args, **kwargs)
-
-    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Call a random function. Its parameters carry no symbol, so proxies are known by value."""
-        given = [*args, *kwargs.values()]
-        scalars = [numbers.real(arg) for arg in leaves(given) if isinstance(arg, int | float)]
-        passing = {
-            numbers.real(arg): arg
-            for arg in given
-            # 0, 0.5 and 1 are defaults, which may reach the operator too.
-            if type(arg) is (numbers.Int if func is torch.randint else numbers.Float)
-            and [*scalars, 0, 0.5, 1].count(numbers.real(arg)) == 1
-        }
-        kept = {id(number) for number in passing.values()}
-
-        def settled(number: Any) -> Any:
-            return numbers.real(number) if id(number) in kept else numbers.pin(number)
-
-        args, kwargs = substitute((args, kwargs), settled, numbers.ScalarProxy)
-        with Assigned(self.operators, passing=passing):
-            return func(*args, **kwargs)
 
     def _read(self, func: Any, tensor: Tensor) -> Any:
         """Return the one element of `tensor` as a proxy, and the result of `func(tensor)`."""
@@ -287,6 +271,12 @@ class Functions(Leavable, TorchFunctionMode):
             self.operators.pin_contents(tensor)
         with private.unseen():
             return func(tensor)
+
+    def _recur(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        def dropout(x: Tensor, rate: Any) -> Any:
+            return self._with_numbers(torch.dropout, "dropout", (x, rate, True), {})
+
+        return self.recurrent(func, dropout, *args, **kwargs)
 
     def _with_lengths(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         with Assigned(self.memory, fills_are_constant=True):

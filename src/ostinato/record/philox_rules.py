@@ -17,8 +17,8 @@ aten = torch.ops.aten
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-# Nearer than this to 0 or 1, the 24 bits of a float32 would distort a probability.
-_COARSEST_PROBABILITY = 2.0**-12
+#: Nearer than this to 0 or 1, the 24 bits of a float32 would distort a probability.
+COARSEST_PROBABILITY = 2.0**-12
 # Up to this many outcomes, the 53 bits of a float64 favour none by more than one part in 2^21.
 _MOST_SCALED = 2**32
 
@@ -116,7 +116,7 @@ def bernoulli(stream: Stream, x: Tensor, p: float | Tensor = 0.5) -> Tensor | No
         return stream.take(x, "uniform", _working(p.dtype)) < chances
     if not 0 <= p <= 1:
         return None
-    fine = 0 < min(p, 1 - p) < _COARSEST_PROBABILITY
+    fine = 0 < min(p, 1 - p) < COARSEST_PROBABILITY
     return stream.take(x, "uniform", torch.float64 if fine else torch.float32) < p
 
 

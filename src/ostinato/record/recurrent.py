@@ -19,6 +19,9 @@ from ostinato.record.scalars import numbers
 # The bytes of a weight that stays in the second cache. With a larger one, eager is as fast.
 _MAX_WEIGHT = 1 << 18
 _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
+_RATE = 5  # the place of the dropout rate, for a sequence that is not packed
+
+Dropout = Callable[[Tensor, Any], Tensor]
 
 
 class Recurrent:
@@ -29,13 +32,19 @@ class Recurrent:
         self.changes: Callable[[str, int], bool] | None = None
         self._calls = 0
 
-    def __call__(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs, name = numbers.pin_all(args), numbers.pin_all(kwargs), func.__name__
+    def __call__(self, func: Any, drop: Dropout, /, *args: Any, **kwargs: Any) -> Any:
+        """Run `func`. `drop` is a dropout whose rate may be a proxy."""
+        name, rate = func.__name__, args[_RATE] if len(args) > _RATE else None
+        if numbers.value_of(rate) and not kwargs and ambient.saved_tensor_hooks() is None:
+            before, after = numbers.pin_all((args[:_RATE], args[_RATE + 1 :]))
+            if _suits(name, args := (*before, rate, *after)):
+                return _layers(name, drop, *args)
+        args, kwargs = numbers.pin_all(args), numbers.pin_all(kwargs)
         if ambient.saved_tensor_hooks() is not None or not args:
             # A checkpoint may recompute unrecorded, and must then save the same tensors.
             return func(*args, **kwargs)
         if self._has_changed(args[0]) and not kwargs and _suits(name, args):
-            return _layers(name, *args)
+            return _layers(name, drop, *args)
         if name == "lstm" and _is_small(args) and not torch.is_autocast_enabled("cpu"):
             with private.WithoutMkldnn():  # Fused cells are faster than oneDNN's.
                 return func(*args, **kwargs)
@@ -89,14 +98,16 @@ def _suits(name: str, args: Sequence[Any]) -> bool:
     return fits and is_small and layers > 0 and steps > 1 and batch > 0
 
 
-def _layers(name: str, x: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any) -> Any:
+def _layers(
+    name: str, drop: Dropout, x: Tensor, first: Any, weights: Sequence[Tensor], *settings: Any
+) -> Any:
     has_biases, layers, dropout, is_training, both_ways, batch_first = settings
     firsts = iter(torch.stack(first, 1).unbind() if name == "lstm" else first.split(1))
     supply, lasts = iter(weights), []
     x = x.transpose(0, 1) if batch_first else x
     for layer in range(layers):
-        if layer and dropout and is_training:
-            x = torch.dropout(x, dropout, True)
+        if layer and is_training and dropout:
+            x = drop(x, dropout)
         x, outputs = x.contiguous(), []
         for reverse in (False, True)[: 1 + both_ways]:
             of_inputs, weight = next(supply), next(supply)

@@ -52,6 +52,8 @@ class Tape:
         #: Number inputs whose exact value the program turned out to depend on, and where.
         self.pinned: dict[Value, Source | None] = {}
         self.number_inputs: set[Value] = set()
+        #: The outcomes of comparing float inputs with constants, which are not yet guarded.
+        self.comparisons: dict[tuple[Value, Callable[[float, float], bool], float], bool] = {}
         #: If set, it takes each comparison's value and outcome, and answers in place of a check.
         self.decide: Callable[[Value, bool], bool] | None = None
         #: For each result of `max` or `min`, the comparisons that chose it, with their outcomes.

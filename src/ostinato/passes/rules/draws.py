@@ -21,7 +21,12 @@ draws = functools.partial(decomposes, table=RANDOM)
 
 def _draw(op: prims.Prim, type_: Type, generator: Any, *parameters: Operand) -> Expr:
     require(generator is None and type_.dtype.is_floating_point)
-    return emit(op, tuple(map(float, parameters)), type_)
+    return emit(op, tuple(map(_parameter, parameters)), type_)
+
+
+def _parameter(number: Operand) -> Any:
+    is_input = isinstance(number, Expr) and number.value.type == Type.of(0.0)
+    return number.value if isinstance(number, Expr) and is_input else float(number)
 
 
 def _in_place_type(x: Expr) -> Type:

@@ -42,7 +42,7 @@ def from_data(operators: Operators, func: Any, *args: Any, **kwargs: Any) -> Any
     varying = [] if are_sizes or isinstance(data, Tensor) else list(_varying(data, ()))
     blank = None
     if varying and not private.transforms_are_active():
-        blank = _tried(func, *substitute(args, numbers.real, numbers.ScalarProxy), **kwargs)
+        blank = tried(func, *substitute(args, numbers.real, numbers.ScalarProxy), **kwargs)
     if blank is None:
         with operators.tape.working():
             lists = [item for item in (*args[at:], *kwargs.values()) if type(item) in (list, tuple)]
@@ -89,12 +89,12 @@ def checked_one_hot(operators: Operators, func: Any, *args: Any, **kwargs: Any) 
     """Run `one_hot` by `scatter_` where it succeeds, and otherwise raise torch's own error."""
     args, kwargs = numbers.pin_all((args, kwargs))
     if func is ONE_HOT and args and not private.transforms_are_active():
-        if operators.tape.is_symbolic or _tried(func, *args, **kwargs) is not None:
+        if operators.tape.is_symbolic or tried(func, *args, **kwargs) is not None:
             return one_hot(*args, **kwargs)
     return func(*args, **kwargs)
 
 
-def _tried(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+def tried(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     """Return the result of a call that no mode sees, or None if it raises."""
     try:
         with private.unseen():

@@ -367,6 +367,10 @@ def compare(name: str, left: Any, right: Any) -> Any:
     if tape is None or (type_ is FLOAT and not _are_exact(left, right)):
         return function(pin(left), pin(right))
     result = function(real(left), real(right))
+    if type(left) is Float and left._value in tape.number_inputs and not tape.decide:
+        if not (value_of(right) or _is_size(right)):  # A guard can test it, with no graph.
+            tape.comparisons[left._value, function, float(real(right))] = bool(result)
+            return result
     with tape.working():
         if type_ == FLOAT:
             _require_exact(tape, left, right)
