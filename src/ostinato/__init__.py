@@ -32,7 +32,10 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("ostinato.notebook"), name)
     if name not in _HOMES:
         raise AttributeError(f"module 'ostinato' has no attribute {name!r}")
-    found = globals()[name] = getattr(importlib.import_module(f"ostinato.{_HOMES[name]}"), name)
+    from ostinato.record.heap import preload
+
+    preload(home := f"ostinato.{_HOMES[name]}")
+    found = globals()[name] = getattr(importlib.import_module(home), name)
     return found
 
 

@@ -14,7 +14,9 @@ from ostinato.ir.printer import show_type
 from ostinato.record.state.undo import Undo
 from ostinato.replay.compare import differences, scaled, weighted_gradients
 from ostinato.tracing.state import named_tensors
-from ostinato.wrappers import JitFunction, JitModule, jit
+from ostinato.wrappers import jit
+from ostinato.wrappers.function import JitFunction
+from ostinato.wrappers.module import JitModule
 
 TOLERANCE = 1e-4
 #: More calls than a function that can be replayed needs before it is.

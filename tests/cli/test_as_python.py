@@ -199,3 +199,17 @@ def test_auto_keeps_checkpoints_workers_handlers_and_tracebacks(alike, tmp_path)
     assert "at exit" in done.stdout and "IndexError: index 30" in done.stderr
     assert re.search(r"script.py:24-26 +train .* replayed in [1-9]\d", report)
     assert (tmp_path / "log.txt").read_text() == "never closed"
+
+
+def test_the_compiler_is_imported_only_once_code_is_hot(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, torch\n"
+        "net = torch.nn.Linear(3, 3).requires_grad_(False)\n"
+        "for step in range(2500):\n"
+        "    y = net(net(net(torch.ones(3)).tanh()).tanh()).exp().sin().cos() * 2 + 1\n"
+        "    if step in (5, 100, 2499):\n"
+        "        print([each in sys.modules for each in ('ostinato.record.frames', 'llvmlite')])\n"
+    )
+    done = python(tmp_path, "-m", "ostinato", "run", "--auto", "script.py")
+    assert done.stdout.splitlines() == ["[False, False]", "[True, False]", "[True, True]"]
+    assert "replayed nothing" not in done.stderr

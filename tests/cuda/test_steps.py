@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import ostinato
 from ostinato.backend import compile_fx
-from ostinato.cuda import CudaExecutable, executable
+from ostinato.cuda import executable
+from ostinato.cuda.executable import CudaExecutable
 from ostinato.diagnostics import EagerWarning, ReplayError
 from ostinato.record.philox import Functional
 

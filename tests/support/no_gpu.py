@@ -14,10 +14,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ostinato import cuda
 from ostinato.cuda import kernels
 from ostinato.cuda.cpp_warnings import warnings_from
-from ostinato.cuda.executable import plan_graph
+from ostinato.cuda.executable import CudaExecutable, plan_graph
 from ostinato.ir.graph import CPU, Shift, Value
 from ostinato.ir.philox import philox_rand
 from ostinato.replay import compiler
@@ -90,7 +89,7 @@ def planned(fn, *tensors, host=()):
 
 
 def program(graph, driver=None):
-    return cuda.CudaExecutable(graph, driver or Double())
+    return CudaExecutable(graph, driver or Double())
 
 
 class Libdevice:

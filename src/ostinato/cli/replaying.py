@@ -11,7 +11,9 @@ from ostinato.cli import targets
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
 from ostinato.diagnostics import EagerWarning
 from ostinato.report.summary import summary
-from ostinato.wrappers import JitFunction, JitModule, jit
+from ostinato.wrappers import jit
+from ostinato.wrappers.function import JitFunction
+from ostinato.wrappers.module import JitModule
 
 
 def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:

@@ -16,6 +16,7 @@ from ostinato.cli import interpreter, preamble, run_report
 from ostinato.cli.result import INTERRUPTED, CommandError
 from ostinato.diagnostics import observers
 from ostinato.export.files import write_whole
+from ostinato.record.heap import preload
 
 if TYPE_CHECKING:
     from ostinato.replay.cache import Cache
@@ -58,6 +59,7 @@ class _Run:
         if self._options.auto and not config.is_disabled():
             if tree:
                 tree, code = preamble.run(tree, code.co_filename, scope)
+            preload("ostinato.wrappers.regions.auto")
             from ostinato.wrappers.regions.auto import Auto
 
             self._auto = self._context.enter_context(Auto())

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -60,6 +61,15 @@ def without_full_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def preload(module: str) -> None:
+    """Import a large part of the package at its first use, with no collection in the midst."""
+    if module not in sys.modules and gc.isenabled():
+        with without_collections():
+            importlib.import_module(module)
+            gc.collect(1)
+            _postpone_full_collection()
 
 
 def _keep_young(thresholds: tuple[int, int, int]) -> None:

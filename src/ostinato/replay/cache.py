@@ -10,7 +10,6 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ostinato import config, workers
-from ostinato._torch.tracing import in_a_trace
 from ostinato.diagnostics import Refusal, Source, observers, refusal_for
 from ostinato.locks import new_lock
 from ostinato.patches import Assigned
@@ -25,6 +24,7 @@ from ostinato.replay.forks import Forks
 from ostinato.replay.frontend import Frontend, NewInputs
 from ostinato.replay.misses import Miss, costly_guards, find_miss, forking, over_budget
 from ostinato.replay.policy import Policy
+from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.runtime.guards import Dispatcher
 
 #: The most recordings that wait for a second one to agree, and the most operators in them all.
@@ -38,14 +38,6 @@ _RARE = Refusal("calls of its kind were too rare to repay a recording", warns=Fa
 _DEAR_EXITS = Refusal("a replay exited too late for a second one to gain anything", warns=False)
 
 _log = logging.getLogger("ostinato")
-
-
-class _Thread(threading.local):
-    #: Whether it is in a call for which another wrapper's recording stands.
-    is_recognised = False
-
-
-_this_thread = _Thread()
 
 
 class Missed(NamedTuple):
@@ -164,7 +156,7 @@ class Cache:
             if found_among.is_familiar:
                 backoff.fruitless += 1
                 self.stats.recordings += 1
-                with Assigned(_this_thread, is_recognised=True):
+                with Assigned(recording_lock.this_thread, is_recognised=True):
                     return self.frontend.fn(*args, **kwargs)
         current = recording_lock.current
         if not current.lock.acquire(blocking=False):
@@ -445,8 +437,3 @@ class Cache:
 
     def _report(self, refusal: Refusal) -> None:
         self.stats.report(refusal, self.strict, self.frontend.refused)
-
-
-def is_being_recorded() -> bool:
-    """Return whether this thread is inside a recording or a trace, which a call is then part of."""
-    return bool(recording_lock.enclosing_recorder() or in_a_trace() or _this_thread.is_recognised)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ostinato import cuda
+from ostinato.cuda.devices import holds_cuda
 from ostinato.ir.graph import Graph
 from ostinato.ir.sizes import Assumption
 from ostinato.ir.specialise import Sizes, specialise
@@ -34,4 +34,8 @@ class DeferredGraph(NamedTuple):
 
 def compile_fixed(graph: Graph) -> Executable:
     """Compile a graph with fixed sizes for the device that its tensors are on."""
-    return cuda.CudaExecutable(graph) if cuda.holds_cuda(graph) else compile_for_cpu(graph)
+    if not holds_cuda(graph):
+        return compile_for_cpu(graph)
+    from ostinato.cuda.executable import CudaExecutable
+
+    return CudaExecutable(graph)

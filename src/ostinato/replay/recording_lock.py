@@ -2,8 +2,12 @@
 
 import os
 import threading
+from typing import TYPE_CHECKING
 
-from ostinato.record.guarded_recorder import GuardedRecorder
+from ostinato._torch.tracing import in_a_trace
+
+if TYPE_CHECKING:
+    from ostinato.record.guarded_recorder import GuardedRecorder
 
 
 class RecordingLock:
@@ -15,12 +19,22 @@ class RecordingLock:
         self.recorder: GuardedRecorder | None = None
 
 
-current = RecordingLock()
+class _Thread(threading.local):
+    #: Whether it is in a call for which another wrapper's recording stands.
+    is_recognised = False
 
 
-def enclosing_recorder() -> GuardedRecorder | None:
+current, this_thread = RecordingLock(), _Thread()
+
+
+def enclosing_recorder() -> "GuardedRecorder | None":
     """Return the recorder of the call that this thread is inside, if any."""
     return current.recorder if current.thread == threading.get_ident() else None
+
+
+def is_being_recorded() -> bool:
+    """Return whether this thread is inside a recording or a trace, which a call is then part of."""
+    return bool(enclosing_recorder() or in_a_trace() or this_thread.is_recognised)
 
 
 def _after_fork() -> None:

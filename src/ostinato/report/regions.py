@@ -3,11 +3,13 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ostinato.diagnostics import Refusal, Source
 from ostinato.record.sources import Owner, owner_of
-from ostinato.replay.cache import Cache
+
+if TYPE_CHECKING:
+    from ostinato.replay.cache import Cache
 
 # What an operator costs in eager, in calls and subscripts of Python.
 _EVENTS_PER_OPERATOR = 20
@@ -36,7 +38,7 @@ class RegionSummary:
     #: The runs that were recorded or that ran in place.
     other_runs: int
     #: None until it is hot enough to record.
-    cache: Cache | None
+    cache: "Cache | None"
 
     @property
     def cost(self) -> int:

@@ -18,8 +18,8 @@ from ostinato.export.traced_graph import TracedGraph
 from ostinato.record.known_graph import KnownGraph, numeric_settings
 from ostinato.record.state.kinds import Sealed
 from ostinato.record.state.undo import Undo
-from ostinato.replay.cache import Cache, Missed, is_being_recorded
-from ostinato.replay.recording_lock import enclosing_recorder
+from ostinato.replay.cache import Cache, Missed
+from ostinato.replay.recording_lock import enclosing_recorder, is_being_recorded
 from ostinato.tracing.restriding import Restriding
 
 _PLAIN = frozenset({Tensor, nn.Parameter})

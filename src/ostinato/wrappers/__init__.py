@@ -1,28 +1,34 @@
-"""`jit`: the wrappers that users call in place of their functions and modules."""
+"""`jit`: the wrappers that users call in place of their functions and modules.
+
+The compiler is imported with the first wrapper, so that `regions` can gate a script without it.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from ostinato.wrappers.function import JitFunction, Options, Stats
-from ostinato.wrappers.module import JitModule
+from ostinato.record.heap import preload
 
-__all__ = ["JitFunction", "JitModule", "Stats", "jit"]
+if TYPE_CHECKING:
+    from ostinato.wrappers.function import JitFunction
+    from ostinato.wrappers.module import JitModule
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
 @overload
-def jit(fn: torch.nn.Module, /, *, strict: bool = ..., rng: Any = ...) -> JitModule: ...  # type: ignore[overload-overlap]
+def jit(fn: torch.nn.Module, /, *, strict: bool = ..., rng: Any = ...) -> "JitModule": ...  # type: ignore[overload-overlap]
 @overload
-def jit(fn: Callable[_P, _R], /, *, strict: bool = ..., rng: Any = ...) -> JitFunction[_P, _R]: ...
+def jit(
+    fn: Callable[_P, _R], /, *, strict: bool = ..., rng: Any = ...
+) -> "JitFunction[_P, _R]": ...
 @overload
 def jit(
     *, strict: bool = ..., rng: Any = ...
-) -> Callable[[Callable[_P, _R]], JitFunction[_P, _R]]: ...
+) -> Callable[[Callable[_P, _R]], "JitFunction[_P, _R]"]: ...
 
 
 def jit(fn: Any = ..., /, *, strict: bool = False, rng: Any = None) -> Any:
@@ -37,5 +43,9 @@ def jit(fn: Any = ..., /, *, strict: bool = False, rng: Any = None) -> Any:
         return functools.partial(jit, strict=strict, rng=rng)
     if not callable(fn):
         raise TypeError(f"ostinato.jit takes a function or a module, not {type(fn).__name__}")
+    preload("ostinato.wrappers.module")
+    from ostinato.wrappers.function import JitFunction, Options
+    from ostinato.wrappers.module import JitModule
+
     options = Options(strict, rng)
     return JitModule(fn, options) if isinstance(fn, torch.nn.Module) else JitFunction(fn, options)

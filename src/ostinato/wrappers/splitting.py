@@ -18,8 +18,8 @@ from ostinato.record.recording import Outcome
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.tape import Meter
 from ostinato.replay import policy
-from ostinato.replay.cache import is_being_recorded
 from ostinato.replay.frontend import Wanted
+from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.wrappers.frontend import JitFrontend
 
 if TYPE_CHECKING:

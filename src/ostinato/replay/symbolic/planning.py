@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ostinato import cuda
 from ostinato.cpu.kernels import NoKernel
 from ostinato.cpu.symbolic.images import can_generate
+from ostinato.cuda.devices import holds_cuda
 from ostinato.ir.expressions import Bindings
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.polynomial import Domain, Unknown
@@ -54,7 +54,7 @@ def _found_or_compiled(graph: Graph, domain: Domain, bindings: Bindings) -> Symb
     domain.require(*(domain.symbol(name) - 2 for name in domain.names))
     results = [result for node in graph.nodes for result in node.results if result]
     domain.require(*(size - 1 for value in (*graph.inputs, *results) for size in value.type.sizes))
-    if cuda.holds_cuda(graph) or not domain.at(bindings).is_inside:
+    if holds_cuda(graph) or not domain.at(bindings).is_inside:
         raise Unknown
     lookup = Lookup(graph, __name__, domain)
     for place in range(_CACHED_RANGES):

@@ -10,7 +10,7 @@ from types import CellType, FunctionType, TracebackType
 from typing import Any
 
 from ostinato.record.sources import Owner, owner_of
-from ostinato.replay.cache import is_being_recorded
+from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.wrappers.regions.gating import FRAME
 from ostinato.wrappers.regions.outline import is_region
 from ostinato.wrappers.regions.tallies import span_at

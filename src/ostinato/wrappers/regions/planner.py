@@ -12,9 +12,8 @@ from ostinato.wrappers.regions import syntax
 from ostinato.wrappers.regions.gating import GATED, operands_of
 from ostinato.wrappers.regions.outline import Cut, arrays_in, converted_in
 from ostinato.wrappers.regions.source import Key, key_of
-from ostinato.wrappers.regions.survey import TOO_LONG
 from ostinato.wrappers.regions.syntax import Block, Span, span_of
-from ostinato.wrappers.regions.tallies import Tallies, Tally
+from ostinato.wrappers.regions.tallies import TOO_LONG, Tallies, Tally
 from ostinato.wrappers.regions.variables import Variables, bound_by
 
 #: A region must run at least this many operators, or its gate and guards would cost as much.

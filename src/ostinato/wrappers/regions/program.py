@@ -7,26 +7,29 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ostinato._torch.recording import is_plumbing, starts_dynamo
 from ostinato.diagnostics import refusal_for
 from ostinato.locks import new_lock
+from ostinato.record.heap import preload
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.kinds import find_in_class
-from ostinato.replay.cache import is_being_recorded
 from ostinato.replay.policy import RegionPolicy
+from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.wrappers.regions import source
 from ostinato.wrappers.regions.outline import is_region
 from ostinato.wrappers.regions.planner import LEAST_OPERATORS
 from ostinato.wrappers.regions.region import Region
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.spending import SharedAccount
-from ostinato.wrappers.regions.survey import Survey
 from ostinato.wrappers.regions.syntax import Span
 from ostinato.wrappers.regions.tallies import Tallies
 from ostinato.wrappers.regions.unit import Unit
 from ostinato.wrappers.regions.variables import Variables
+
+if TYPE_CHECKING:
+    from ostinato.wrappers.regions.survey import Survey
 
 #: The most functions with no loop that are gated only because they may lead to one.
 _MOST_EXPLORED = 24
@@ -36,7 +39,7 @@ _log = logging.getLogger("ostinato")
 
 
 class _Surveying(threading.local):
-    survey: Survey | None = None
+    survey: "Survey | None" = None
 
 
 _surveying = _Surveying()
@@ -139,7 +142,7 @@ class Regions:
             unit.replan()
         return unit
 
-    def survey(self, frame: FrameType, is_over: Callable[[Survey, Span], bool]) -> None:
+    def survey(self, frame: FrameType, is_over: Callable[["Survey", Span], bool]) -> None:
         """Survey this thread from where `frame` is, and then plan again."""
 
         def when_over() -> None:
@@ -147,6 +150,9 @@ class Regions:
             self.replan(survey.keys)
 
         if not is_being_recorded():
+            preload("ostinato.wrappers.regions.survey")
+            from ostinato.wrappers.regions.survey import Survey
+
             _log.debug("surveying from %s:%d", frame.f_code.co_filename, frame.f_lineno)
             survey = Survey(self.tallies, is_over, when_over, _replayed)
             _surveying.survey = survey

@@ -1,32 +1,22 @@
 """A region as it runs: the gate that calls it, its cache, and its judgement of its own use."""
 
 import functools
-import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ostinato.diagnostics import Refusal, Source, refusal_for
-from ostinato.record.guarded_recorder import GuardedRecorder
-from ostinato.record.recording import Outcome
-from ostinato.record.sources import Owner, owner_of
-from ostinato.record.tape import Meter
-from ostinato.replay import policy, recording_lock
-from ostinato.replay.cache import Cache
-from ostinato.replay.frontend import Wanted
-from ostinato.wrappers.frontend import JitFrontend
+from ostinato.record.heap import preload
 from ostinato.wrappers.regions import arrays, invocation
 from ostinato.wrappers.regions.gates import Frame
 from ostinato.wrappers.regions.outline import Cut, is_region, outline
 from ostinato.wrappers.regions.planner import Failure, Work
-from ostinato.wrappers.regions.source import Key, key_of
+from ostinato.wrappers.regions.source import key_of
 from ostinato.wrappers.regions.syntax import Block, Span
-from ostinato.wrappers.regions.tallies import span_at
-from ostinato.wrappers.regions.tracebacks import drop_recorder_frames
 
 if TYPE_CHECKING:
+    from ostinato.replay.cache import Cache
     from ostinato.wrappers.regions.unit import Unit
 
 #: What a region's cache gives for a call that it neither replays nor records.
@@ -35,9 +25,6 @@ DECLINED: Any = object()
 _FIRST_JUDGEMENT = 32
 #: After this many misses in a row, something has changed for good.
 _LASTING = 4
-_SELDOM = Refusal("calls like it are too few to compile", warns=False)
-_SURVEYED = Refusal("it was being surveyed", warns=False)
-_OVER_BUDGET = Refusal("the regions had spent their budget", warns=False)
 _NO_ARRAY = Refusal("it works on a NumPy array that torch cannot share", warns=False)
 
 
@@ -160,11 +147,16 @@ class Region:
         return next((at for name, at in needed if not invocation.is_bound(function, name)), None)
 
     def _start(self) -> Callable[..., Any] | None:
-        if not self.is_hot or self.has_failed or not self.unit.regions.account.admits(self):
+        regions = self.unit.regions
+        if not self.is_hot or self.has_failed or regions.is_surveying:
+            return None
+        if not regions.account.admits(self):
             return None
         try:
-            name = f"{self.unit.name}, from line {self.source.line}"
-            self.cache = Cache(_Frontend(self), policy.REGION, name, None)
+            preload("ostinato.wrappers.regions.frontend")
+            from ostinato.wrappers.regions.frontend import cache_for
+
+            self.cache = cache_for(self)
             self.code = outline(self.unit.variables, self.cut, invocation)
         except Exception as error:
             self._fail(Failure(refusal_for(error, "the outliner")))
@@ -203,70 +195,3 @@ class Region:
 def _counted(count: tuple[int, int], period: int) -> tuple[int, int]:
     """Add one to a period's count, which begins again in a new period."""
     return period, count[1] + 1 if count[0] == period else 1
-
-
-class _Frontend(JitFrontend):
-    """Records a region's calls. An eager call is declined, so that it runs in its own frame."""
-
-    is_public = False
-
-    def __init__(self, region: Region) -> None:
-        super().__init__(run)
-        self._region, self.fn = region, region.decline
-        self._code_profile.argument_names = ("<region>", *region.cut.arrays)
-        self._stack: list[tuple[Key, Span]] = []
-
-    def refused(self, refusal: Refusal) -> None:
-        self._region.reported(refusal)
-
-    def obstacle(self) -> Refusal | None:
-        region, regions = self._region, self._region.unit.regions
-        refusal = _SURVEYED if regions.is_surveying else super().obstacle()
-        if not refusal and region.is_compiled and not region.is_often_missed():
-            refusal = _SELDOM
-        if not refusal and not regions.account.admits(region):
-            refusal = _OVER_BUDGET
-        # A light region that cannot afford to settle is better cut than left to miss.
-        if not (refusal is _OVER_BUDGET and regions.account.is_light(region)):
-            region.excused += bool(refusal) or recording_lock.current.lock.locked()
-        return refusal and replace(refusal, warns=False)
-
-    def record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
-    ) -> Outcome:
-        region, function = self._region, args[0]
-        if block := region.unbound_in(function):
-            refusal = Refusal("it can meet a variable that is not yet bound", warns=False)
-            region.refused(Failure(refusal, stack=((key_of(region.code), block),)))
-            return Outcome(DECLINED, refusal=refusal)
-        self._code_profile.dead_cells = {id(function.__closure__[at]) for at in region.dead}
-        self._stack = []
-        with region.invocation_of(function) as running:
-            try:
-                outcome = super().record(args, kwargs, wanted, meter)
-            except BaseException as error:
-                drop_recorder_frames(error)
-                raise
-        if outcome.refusal:
-            stack = tuple(self._stack)
-            region.refused(
-                Failure(outcome.refusal, stack, running.rare_taken, running.needs_arrays)
-            )
-        return outcome
-
-    def _new_recorder(self) -> GuardedRecorder:
-        recorder = super()._new_recorder()
-        recorder.tape.when_stopped.append(self._note_stack)
-        return recorder
-
-    def _note_stack(self) -> None:
-        """Note where each frame is, out to the region's own, if the call is still running."""
-        stack = []
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            code = frame.f_code
-            if owner_of(code.co_filename) is not Owner.OSTINATO:
-                if span := span_at(code, frame.f_lasti):
-                    stack.append((key_of(code), span))
-                if code is self._region.code:
-                    self._stack = stack[::-1] if span else []
-                    return

@@ -18,7 +18,7 @@ from ostinato._torch.modules import CALL_OF_A_MODULE, read_at_each_call
 from ostinato.diagnostics import refusal_for
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.kinds import Sealed
-from ostinato.replay.cache import Cache, is_being_recorded
+from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.wrappers.regions.program import BACKWARD_JUMPS, Regions
 from ostinato.wrappers.regions.tallies import span_at
 
@@ -68,7 +68,7 @@ class Sampler(Sealed):
         """Gate the functions that the present stack calls for. Return whether there were any."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
         del frames[: next((at for at, f in enumerate(frames) if f.f_globals is self.scope), 0)]
-        if any(frame.f_code is Cache.miss.__code__ for frame in frames) or self._wake(frames):
+        if any(map(_is_a_miss, frames)) or self._wake(frames):
             return False
         first = next(at for at, frame in enumerate(frames) if frame.f_code is CALL_OF_A_MODULE)
         # A module's own loops are left to a region around its call, unless that call is very long.
@@ -112,6 +112,12 @@ class Sampler(Sealed):
                 if gated := self._regions.shared(own, scopes[own]):
                     _log.info("gated %s, which a library calls", own.co_qualname)
                     function.__code__, self._replaced[function] = gated, (own, gated)
+
+
+def _is_a_miss(frame: FrameType) -> bool:
+    """Return whether a frame is that of a cache, whose module may not yet be imported."""
+    code = frame.f_code
+    return code.co_qualname == "Cache.miss" and owner_of(code.co_filename) is Owner.OSTINATO
 
 
 def _is_in_a_loop(frame: FrameType) -> bool:

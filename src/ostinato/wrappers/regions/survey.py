@@ -8,7 +8,6 @@ import dis
 import inspect
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, CodeType, FrameType
@@ -32,7 +31,7 @@ from ostinato.record.state import calls, kinds, obstacles
 from ostinato.wrappers.regions import arrays
 from ostinato.wrappers.regions.source import Key, key_of
 from ostinato.wrappers.regions.syntax import Span
-from ostinato.wrappers.regions.tallies import Tallies, Tally, span_for
+from ostinato.wrappers.regions.tallies import TOO_LONG, Tallies, Tally, span_for
 
 #: A survey ends after this many events, which take about a third of a second.
 MAX_EVENTS = 150_000
@@ -42,7 +41,6 @@ _MAX_REPLAYS = 40
 #: A function of the user's that runs fewer operators than this is left to its caller's region.
 _LEAST_CALLBACK = 16
 
-TOO_LONG = Refusal("it runs too long for one region", warns=False)
 _USES_ARRAY = Refusal("it works on a NumPy array", advice="Keep that data in tensors.", warns=False)
 _ADVANCES = Refusal("it takes the next item of a generator or a loader", warns=False)
 _DRAWS = obstacles.draws().refusal
@@ -54,6 +52,16 @@ _FIRST_RESUME = [bytes([dis.opmap["RESUME"], flag]) for flag in (0, 4)]
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
+class _Spans(dict[int, Span | None]):
+    """The span of the instruction at each offset, made when it is first asked for."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._positions = list(code.co_positions())
+
+    def __missing__(self, offset: int) -> Span | None:
+        return self.setdefault(offset, span_for(self._positions[offset // 2]))
+
+
 @dataclass(slots=True)
 class _Code:
     """What the survey knows of one code object, which it holds so that the id stays taken."""
@@ -63,7 +71,7 @@ class _Code:
     owner: Owner
     is_watched: bool
     opcodes: bytes
-    spans: list[Span | None]
+    spans: _Spans
     sites: Mapping[int, Site]
     #: Why the recorder would not enter it.
     refusal: Refusal | None
@@ -152,8 +160,7 @@ class Survey:
                 running.tally.blocker = running.tally.blocker or TOO_LONG
                 self._leave(running)
             elif running.tally:
-                running.tally.visits -= 1
-                running.tally.by_opcode -= Counter(running.tally.by_opcode.keys())
+                running.tally.forget_visit()
         if stack:
             self._when_over()
 
@@ -247,11 +254,9 @@ class Survey:
     def _meet(self, code: CodeType) -> _Code:
         if known := self._tallies.codes.get(id(code)):
             return self._codes.setdefault(id(code), known)
-        owner, positions = owner_of(code.co_filename), list(code.co_positions())
-        distinct = {position: span_for(position) for position in set(positions)}
-        spans = list(map(distinct.__getitem__, positions))
+        owner, spans = owner_of(code.co_filename), _Spans(code)
         found = sites_in(code, with_arithmetic=True) if owner > Owner.PYTHON else {}
-        sites = {offset: site for offset, site in found.items() if spans[offset // 2]}
+        sites = {offset: site for offset, site in found.items() if spans[offset]}
         refusal = _refusal_by(allowed.refuse_frame, code) if owner is Owner.TORCH else None
         known = _Code(
             code, key_of(code), owner, is_watched(code), code.co_code, spans, sites, refusal
@@ -261,13 +266,13 @@ class Survey:
 
     def _counts(self) -> tuple[int, ...]:
         return (
-            *(self.operators, self._torch_events, next_sequence_number(), self._backwards),
-            *(self.events, self._replays, self._blockers, len(self._entered), len(self._ways)),
-        )
+            self.operators, self._torch_events, next_sequence_number(), self._backwards,
+            self.events, self._replays, self._blockers, len(self._entered), len(self._ways),
+        )  # fmt: skip
 
     def _move(self, running: _Running, is_visit: bool) -> None:
         """Follow a frame to the instruction that it has reached."""
-        span = running.code.spans[running.frame.f_lasti // 2]
+        span = running.code.spans[running.frame.f_lasti]
         if running.is_branching and running.tally:
             running.is_branching = False
             running.tally.ways.add(running.frame.f_lasti)

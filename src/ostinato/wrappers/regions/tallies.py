@@ -14,6 +14,8 @@ from ostinato.wrappers.regions.syntax import Span
 #: A place's path must have been the same this often, to be taken for fixed.
 _ENOUGH_VISITS = 3
 
+TOO_LONG = Refusal("it runs too long for one region", warns=False)
+
 
 @dataclass(slots=True)
 class Tally:
@@ -21,7 +23,7 @@ class Tally:
 
     visits: int = 0
     #: The visits to each kind of instruction. One call of `f(*a, **b)` visits three.
-    by_opcode: collections.Counter[int] = field(default_factory=collections.Counter)
+    by_opcode: dict[int, int] = field(default_factory=dict)
     #: How often a loop began here.
     entries: int = 0
     #: Calls of torch's operators from Python, and the events of any kind that are torch's.
@@ -52,8 +54,14 @@ class Tally:
     callees: set[Key] = field(default_factory=set)
 
     def visit(self, opcode: int) -> None:
-        self.by_opcode[opcode] += 1
-        self.visits = max(self.visits, self.by_opcode[opcode])
+        count = self.by_opcode[opcode] = self.by_opcode.get(opcode, 0) + 1
+        self.visits = max(self.visits, count)
+
+    def forget_visit(self) -> None:
+        self.visits -= 1
+        self.by_opcode = {
+            opcode: count - 1 for opcode, count in self.by_opcode.items() if count > 1
+        }
 
     @property
     def forks(self) -> bool:

@@ -16,12 +16,12 @@ from ostinato.wrappers.regions.outline import Cut
 from ostinato.wrappers.regions.planner import Failure, Plan, Planner
 from ostinato.wrappers.regions.region import Region
 from ostinato.wrappers.regions.source import key_of
-from ostinato.wrappers.regions.survey import Survey
 from ostinato.wrappers.regions.syntax import Block, Span, span_of
 from ostinato.wrappers.regions.variables import Variables
 
 if TYPE_CHECKING:
     from ostinato.wrappers.regions.program import Regions
+    from ostinato.wrappers.regions.survey import Survey
 
 #: A block is looked at again each time that its runs have grown by this factor.
 _GROWTH = 8
@@ -190,7 +190,7 @@ class Unit:
         least = 0 if number in self._surveyed else _LEAST_EVENTS
         self._begun_in = {at: self._counters[at].runs for at in self._around(span) if at != number}
 
-        def is_over(survey: Survey, now: Span) -> bool:
+        def is_over(survey: "Survey", now: Span) -> bool:
             # The counter alone would not do, as other threads move it too.
             has_ended = (counter.runs > runs and now in seen) or not span.covers(now)
             seen.add(now)
