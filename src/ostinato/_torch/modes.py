@@ -43,6 +43,8 @@ class DispatchMode(Leavable, TorchDispatchMode):
             return self.dispatch(func, args, kwargs or {})
         for key in _LAZY:
             _set_excluded(key, False)
+        if not _may_need_keys(func):
+            return self.dispatch(func, args, kwargs or {})
         if is_composite(func) and torch.is_inference_mode_enabled():
             return self._with_keys((*_AUTOCAST, _KEY.ADInplaceOrView), func, args, kwargs or {})
         if calls_other_operators(func):
@@ -83,6 +85,11 @@ def calls_other_operators(op: OpOverload) -> bool:
     """Return whether the kernel of `op` may call operators, which autocast casts unseen."""
     is_listed = op._schema.name in (*FUSED_LAYERS, *_MULTIPLY_INSIDE)
     return is_listed or op.namespace not in (*OWN_NAMESPACES, "profiler")
+
+
+@functools.cache
+def _may_need_keys(op: OpOverload) -> bool:
+    return is_composite(op) or calls_other_operators(op)
 
 
 def is_under_autocast() -> bool:

@@ -19,7 +19,7 @@ _PARTS: dict[torch.layout, Any] = {
 #: The operators through which autograd looks at a sparse gradient before it stores it.
 INSPECT_GRADIENT = (aten._indices.default, aten._values.default)
 
-_BAGS_BACKWARD = aten._embedding_bag_backward.default
+BAGS_BACKWARD = aten._embedding_bag_backward.default
 _CLASSES = "__torch__.torch.classes."
 # Objects in these namespaces are weights that were packed once, and that operators only read.
 _PACKED = tuple(f"{_CLASSES}{name}." for name in ("quantized", "sparse", "xnnpack", "mkldnn"))
@@ -48,7 +48,7 @@ def unchecked_coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
 
 def composite_inside(op: Any, args: Any) -> tuple[Any, Any] | None:
     """Return the composite call that is all the work of `op`, if it shows dense work to compile."""
-    if op is not _BAGS_BACKWARD or len(args) != 11:  # The twelfth is a row to leave out.
+    if op is not BAGS_BACKWARD or len(args) != 11:  # The twelfth is a row to leave out.
         return None
     grad, indices, offsets, bags, sizes, _, rows, by_count, mode, is_sparse, weights = args
     with unseen():

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._device import DeviceContext
 
 from ostinato._torch.ambient import forward_level
@@ -29,6 +28,8 @@ RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 REGISTER_OPERATOR = torch.jit._builtins._register_builtin.__code__
 #: The code that registers some of `vmap`'s rules, once, from a table of over a thousand functions.
 LOAD_BATCHING_RULES = torch._functorch.vmap.lazy_load_decompositions.__code__
+#: The code that hands a call of one of torch's Python functions to a function mode.
+HANDS_TO_A_MODE = torch.overrides.handle_torch_function.__code__
 unseen_by_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
 function_modes = torch.overrides._get_current_function_mode_stack
@@ -98,9 +99,20 @@ def _without_override_checks(func: types.FunctionType) -> types.FunctionType:
     return twin
 
 
-def storage_of(tensor: torch.Tensor) -> StorageWeakRef:
+class StorageKey(int):
+    """A weak reference to a storage. Unlike torch's own, it is hashed and compared in C."""
+
+    __slots__ = ()
+    _free = staticmethod(torch.UntypedStorage._free_weak_ref)
+
+    def __del__(self) -> None:
+        self._free(self)
+
+
+def storage_of(tensor: torch.Tensor) -> StorageKey:
     """Return a key for a tensor's storage that neither keeps it alive nor is reused meanwhile."""
-    return StorageWeakRef(tensor.untyped_storage())
+    storage: Any = tensor.untyped_storage()
+    return StorageKey(storage._weak_ref())
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -180,7 +192,8 @@ _HIDDEN_WRITES = {
 
 
 @functools.cache
-def _declared_writes(op: OpOverload) -> tuple[str, ...]:
+def declared_writes(op: OpOverload) -> tuple[str, ...]:
+    """Return the names of the arguments whose memory a call of `op` may change."""
     if op._schema.name in _HIDDEN_WRITES:
         return ("running_mean", "running_var", *sorted(out_names(op)))
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
@@ -188,7 +201,7 @@ def _declared_writes(op: OpOverload) -> tuple[str, ...]:
 
 def written_arguments(op: OpOverload, args: Any, kwargs: Any) -> list[Any]:
     """Return the arguments whose memory this call changes."""
-    names = _declared_writes(op)
+    names = declared_writes(op)
     if not names:
         return []
     given = dict(zip(argument_names(op), args)) | kwargs

@@ -40,7 +40,9 @@ class Stack:
 
     def remove(self, mode: Any) -> None:
         """Remove the innermost entry of `mode`, if it has one."""
-        if mode in self.modes():
+        if (size := self.size()) and self.at(size - 1) is mode:
+            self.pop()
+        elif mode in self.modes():
             above = []
             while (top := self.pop()) is not mode:
                 above.append(top)
@@ -67,10 +69,11 @@ class Leavable:
 
     #: How many of its `with` blocks are open. A handler opens one to see the calls that it makes.
     depth = 0
+    stack: Stack
 
-    @property
-    def stack(self) -> Stack:
-        return FUNCTION if isinstance(self, TorchFunctionMode) else DISPATCH
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.stack = FUNCTION if issubclass(cls, TorchFunctionMode) else DISPATCH
 
     def __enter__(self) -> Any:
         self.stack.push(self)

@@ -26,7 +26,7 @@ from ostinato.record.tape import Tape
 aten = torch.ops.aten
 
 
-@dataclass
+@dataclass(slots=True)
 class StorageRecord:
     """The memory of a root value: its storage, and the byte at which it starts there."""
 
@@ -70,13 +70,14 @@ class Memory:
 
     def value_of(self, tensor: Tensor) -> Value:
         """Return the value of `tensor`, which may become an input. Refuse unrecorded writes."""
-        value = self.peek(tensor)
-        if value is None:
-            value = self._discover(tensor)
-            self.bind(tensor, value)
-        if self.sparse:
+        entry = self._values.get(id(tensor))
+        if entry and entry[0]() is tensor:
+            value = entry[1]
+        else:
+            value = self.bind(tensor, self._discover(tensor))
+        if self.sparse and self.sparse.stale:
             self.sparse.require_fresh(value)
-        stored = self.storages.get(value.root)
+        stored = self.storages.get(value.base or value)
         if stored and stored.foreign:
             with unseen():
                 if not torch.equal(*stored.foreign):
@@ -138,14 +139,16 @@ class Memory:
         if type_.opaque or is_zero_tensor(tensor):
             return self.bind(tensor, self._opaque(tensor, Value(type_)))
         storage = storage_of(tensor)
-        for operand in operands:
-            stored = self.storages.get(operand.root)
+        is_known = storage in self._roots
+        for operand in operands if is_known else ():
+            stored = self.storages.get(root := operand.base or operand)
             if stored and stored.storage == storage:
-                return self.bind(tensor, self._view(tensor, type_, operand.root, operand.shifts))
-        if self.sparse and any(self.sparse.holds(operand, storage) for operand in operands):
-            self.sparse.add_part(part := Value(type_), storage)
-            return self.bind(tensor, self.own(tensor, part, storage))
-        if storage in self._roots:
+                return self.bind(tensor, self._view(tensor, type_, root, operand.shifts))
+        if (sparse := self.sparse) and sparse.is_used:
+            if any(sparse.holds(operand, storage) for operand in operands):
+                sparse.add_part(part := Value(type_), storage)
+                return self.bind(tensor, self.own(tensor, part, storage))
+        if is_known:
             raise Unsupported("an operator gives memory that none of its operands holds")
         if type(size := type_.numel * type_.dtype.itemsize) is int:
             self.heap.note(size)
@@ -202,9 +205,12 @@ class Memory:
 
     def fits(self, tensor: Tensor, root: Value) -> bool:
         """Return whether `tensor` lies within the memory of `root`."""
+        return self._fits(tensor, Type.of(tensor), root)
+
+    def _fits(self, tensor: Tensor, type_: Type, root: Value) -> bool:
         size, stored = tensor.element_size(), self.storages[root]
         first = tensor.storage_offset() * size - stored.start
-        last = first + Type.of(tensor).extent * size
+        last = first + type_.extent * size
         inside = first >= 0 and last <= root.type.extent * root.type.dtype.itemsize
         return tensor.numel() == 0 or (inside and first % size == 0)
 
@@ -222,9 +228,10 @@ class Memory:
         return view
 
     def _view(self, tensor: Tensor, type_: Type, root: Value, shifts: tuple[Shift, ...]) -> Value:
-        if any(type(size) is int and not size for size in type_.sizes):  # A symbol may grow.
-            return Value(type_, root)
-        if not self.fits(tensor, root):
+        for length in type_.sizes:
+            if type(length) is int and not length:  # A symbol may grow.
+                return Value(type_, root)
+        if not self._fits(tensor, type_, root):
             raise Unsupported("it looks at memory outside the tensor that it was given")
         size = tensor.element_size()
         offset = (tensor.storage_offset() * size - self.storages[root].start) // size

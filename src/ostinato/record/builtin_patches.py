@@ -20,6 +20,7 @@ from ostinato.record.scalars import extrema, numbers
 from ostinato.record.sources import owner_of
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.identities import Identities
+from ostinato.record.state.kinds import Transparent
 from ostinato.record.tape import Tape
 
 _MATH: dict[Any, prims.Prim] = {
@@ -182,9 +183,12 @@ class BuiltinPatches:
 
     def _by_name(self, builtin: str) -> Callable[..., Any]:
         original, escapes = getattr(builtins, builtin), builtin == "getattr"
+        noted: dict[tuple[int, str], type] = {}
 
         def patch(owner: Any, name: Any, /, *rest: Any) -> Any:
-            self._note(owner, name, escapes)
+            if type(name) is str and (key := (id(type(owner)), name)) not in noted:
+                if self._note(owner, name, escapes):
+                    noted[key] = type(owner)
             return original(owner, name, *rest)
 
         return patch
@@ -206,7 +210,10 @@ class BuiltinPatches:
             self.identities.note_id(thing, owner_of(sys._getframe(1).f_code.co_filename))
         return id(thing)
 
-    def _note(self, owner: Any, name: Any, escapes: bool) -> None:
-        if self.tape.live and not self.tape.busy and type(name) is str:
+    def _note(self, owner: Any, name: str, escapes: bool) -> bool:
+        """Note a lookup. Return whether that also covers every other object of the owner's type."""
+        if self.tape.live and not self.tape.busy:
             with self.tape.working():
                 self.code_profile.looks_up(owner, name, escapes)
+                return not issubclass(type(owner), (type, Transparent))
+        return False

@@ -86,7 +86,7 @@ _NODES: dict[str, tuple[tuple[str, ...], Callable[..., Any]]] = {
 _DIFFER_ONLY_WITH_GRAD = ("CumprodBackward0", "LinalgDetBackward0")
 
 #: By a function's name, the test, which takes its arguments.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+TESTED: dict[str, Callable[..., Any]] = {
     "quantile": _quantiles_in_range,
     "nanquantile": _quantiles_in_range,
     "linear": _bias_fits,
@@ -98,6 +98,14 @@ _BACKWARDS = {torch.autograd.grad: "outputs", torch.autograd.backward: "tensors"
 _SOLVERS = {"LinalgEigBackward0": torch.linalg.eig, "LinalgEighBackward0": torch.linalg.eigh}
 _EXTREMA = ("MaxBackward1", "MinBackward1", "MedianBackward0", "NanmedianBackward0")
 _MAKES_MASK, _APPLIES_MASK = torch.ops.aten.logical_or_.default, torch.ops.aten.mul.Tensor
+
+
+def surely_passes(name: str, args: Any, kwargs: Any) -> bool:
+    """Return whether a call of a `TESTED` function is seen, without any operator, to pass."""
+    if name != "linear" or kwargs or not 1 < len(args) < 4:
+        return False
+    tensors = args[:2] if args[-1] is None else args
+    return all(isinstance(arg, Tensor) for arg in tensors) and _bias_fits(*args)
 
 
 def written_into_zeros(mask: Tensor, share: Tensor) -> Tensor:
@@ -131,7 +139,7 @@ class EagerFormulas:
         """Return `run()`, which calls `func`."""
         if name in ("grad", "backward") and func in _BACKWARDS:
             return self._backward(args[0] if args else kwargs.get(_BACKWARDS[func]), run)
-        test = _FUNCTIONS.get(name.partition(".")[0])
+        test = TESTED.get(name.partition(".")[0])
         if test is None or self._passes(lambda: bool(test(*args, **kwargs))):
             return run()
         return self._hidden(run)
@@ -142,6 +150,11 @@ class EagerFormulas:
         call = node if callable(node) else node.apply  # as for an `autograd.Function`
         with Assigned(self, _node=node):
             return self._hidden(lambda: call(*grads)) if differs else call(*grads)
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether the next product may be one that `is_masking`."""
+        return self._mask is not None
 
     def is_masking(self, func: OpOverload, args: Any) -> bool:
         """Return whether `func` masks an extremum's gradient. Ask this of each operator in turn."""

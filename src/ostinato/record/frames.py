@@ -48,6 +48,12 @@ _GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledF
 _USE_REGISTRIES = frozenset(
     map(id, (_GET_LOGGER, _IS_ENABLED, private.REGISTER_OPERATOR, private.LOAD_BATCHING_RULES))
 )
+# Torch calls these to take a function mode off while it runs, which it would not do in eager.
+_BLOCK: Any = type(private.unseen())
+_ENTER_OR_LEAVE = frozenset(
+    id(function.__code__) for function in (private.unseen, _BLOCK.__enter__, _BLOCK.__exit__)
+)
+_TRY_INTEGERS = ("randint", "narrow", "select")
 _SEED = inspect.unwrap(torch.manual_seed).__code__
 _IS_INSTANCE = abc.ABCMeta.__instancecheck__.__code__
 _IS_SUBCLASS = abc.ABCMeta.__subclasscheck__.__code__
@@ -65,7 +71,8 @@ class _Code:
 
     code: CodeType
     is_watched: bool
-    #: Whether its calls only consult and fill a registry, so that the answer is all that matters.
+    #: Whether its calls may only keep a registry or a stack of modes, so that no more than the
+    #: answer matters.
     is_passed_over: bool
     handler: Handler | None
     has_sites: bool
@@ -120,6 +127,8 @@ class Frames(PythonHooks):
         self._inference_blocks: weakref.WeakSet[torch.inference_mode] = weakref.WeakSet()
         #: Is called once a refused call goes on with no hook, which another may then set.
         self.when_left: Callable[[], None] = lambda: None
+        #: Whether a watched frame may have left its patches in the globals of one further out.
+        self._lacks_patches = False
         self._keeps_modes: bool | None = None
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
@@ -133,7 +142,7 @@ class Frames(PythonHooks):
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         tape = self.tape
-        if tape.busy or event == "c_return":
+        if event == "c_return" or tape.busy:
             return
         if not tape.open:
             self._leave()
@@ -146,17 +155,42 @@ class Frames(PythonHooks):
             return
         code = frame.f_code
         known = self._codes.get(id(code)) or self._meet(code)  # Hashing code is slow.
-        if known.is_passed_over and event == "call":
-            if id(code) in _USE_REGISTRIES:
-                self.code_profile.codes.setdefault(code, Names())
-            self._passed_over = frame
-        elif known.is_watched:
-            with tape.working():
-                self._event(frame, event, arg, known)
-            if not tape.open:
-                self._leave()
-        elif event == "return":
-            self._resume(frame.f_back)
+        if known.is_passed_over and event == "call" and self._passes_over(frame):
+            return
+        if not known.is_watched:
+            if self._lacks_patches and event == "return":
+                self._resume(frame.f_back)
+            return
+        tape.busy = True  # This is `tape.working()`, spelt out for speed.
+        try:
+            self._count()
+            tape.tries_integers = False
+            if event == "c_call":
+                if tape.proxies:
+                    tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
+                    tape.tries_integers = arg.__name__ in _TRY_INTEGERS and _tries_integers(arg)
+                if not known.handler:
+                    self.c_calls.judge(frame, arg)
+            elif event != "c_exception":
+                self._call_or_return(frame, event, arg, known)
+        except BaseException as error:
+            if not tape.absorbs(error):
+                raise
+        finally:
+            tape.busy = False
+        if not tape.open:
+            self._leave()
+
+    def _passes_over(self, frame: FrameType) -> bool:
+        """Ignore events until a starting frame returns, if its work is no part of the call."""
+        code = frame.f_code
+        if id(code) in _USE_REGISTRIES:
+            self.code_profile.codes.setdefault(code, Names())
+        elif id(code) in _ENTER_OR_LEAVE:
+            if not frame.f_back or frame.f_back.f_code is not private.HANDS_TO_A_MODE:
+                return False
+        self._passed_over = frame
+        return True
 
     def _leave(self) -> None:
         """Let a refused call run at full speed. Sites stay watched while proxies may be about."""
@@ -179,7 +213,7 @@ class Frames(PythonHooks):
         handler = self.handlers.get(code)
         is_torchs = owner_of(code.co_filename) is Owner.TORCH
         has_sites = not handler and not (is_torchs and _REFLECTION.isdisjoint(code.co_names))
-        is_passed_over = id(code) in _USE_REGISTRIES or is_import(code)
+        is_passed_over = id(code) in _USE_REGISTRIES | _ENTER_OR_LEAVE or is_import(code)
         known = _Code(code, bool(handler) or is_watched(code), is_passed_over, handler, has_sites)
         self._codes[id(code)] = known
         return known
@@ -192,7 +226,7 @@ class Frames(PythonHooks):
             self.c_calls.asked[MethodType(given["self"].isEnabledFor, given["level"])] = None
         elif frame.f_code is _SEED:
             self._resume(frame.f_back)
-        else:
+        elif is_import(frame.f_code):
             self.code_profile.imports_by_name(given["name"])
 
     def _count(self) -> None:
@@ -207,38 +241,29 @@ class Frames(PythonHooks):
                     advice="Wrap only the part that works on tensors.",
                 )
 
-    def _event(self, frame: FrameType, event: str, arg: Any, known: _Code) -> None:
-        self._count()
-        self.tape.tries_integers = False
-        if event == "c_call":
-            if self.tape.proxies:
-                self.tape.takes_loose_sizes = private.takes_loose_sizes(arg.__name__)
-                self.tape.tries_integers = _tries_integers(arg)
-            if not known.handler:
-                self.c_calls.judge(frame, arg)
-        elif event in ("call", "return"):
-            if event == "call":
-                self._begin(frame, known)
-            else:
-                self._resume(frame.f_back)
-                if frame is self._branches.frame:
-                    self._branches.abandon()
-            if frame in self._generators:
-                raise obstacles.advances(self._generators[frame])
-            if known.handler:
-                with private.unseen_by_function_modes():
-                    known.handler(frame, event, arg)
+    def _call_or_return(self, frame: FrameType, event: str, arg: Any, known: _Code) -> None:
+        if event == "call":
+            self._begin(frame, known)
+        else:
+            self._resume(frame.f_back)
+            if frame is self._branches.frame:
+                self._branches.abandon()
+        if frame in self._generators:
+            raise obstacles.advances(self._generators[frame])
+        if known.handler:
+            with private.unseen_by_function_modes():
+                known.handler(frame, event, arg)
 
     def _begin(self, frame: FrameType, known: _Code) -> None:
-        code = frame.f_code
         if known.has_sites:
             if known.sites is None:
-                returns = returns_in(code)
-                known.sites = {**sites_in(code), **returns}
+                returns = returns_in(known.code)
+                known.sites = {**sites_in(known.code), **returns}
                 known.may_only_compute = bool(returns)
             self._tracer.watch(frame, known.sites)
-        allowed.refuse_frame(code)
-        self._require_reached(frame)
+        if known.names is None:
+            allowed.refuse_frame(known.code)
+            self._require_reached(frame)
         known.names = self.code_profile.enter(frame)
         self.builtin_patches.show(known.names, frame.f_globals)
         if known.may_only_compute and self.tape.proxies:
@@ -248,12 +273,18 @@ class Frames(PythonHooks):
         tape = self.tape
         if tape.busy or self._passed_over or self._skipped:
             return
-        with tape.working():
+        tape.busy = True  # This is `tape.working()`, spelt out for speed.
+        try:
             if tape.open:
                 self._count()
                 self._operands.visit(frame, site)
-                if site.action is Action.RETURN:
+                if self._branches.frame and site.action is Action.RETURN:
                     self._branches.returns(frame, site)
+        except BaseException as error:
+            if not tape.absorbs(error):
+                raise
+        finally:
+            tape.busy = False
         if tape.proxies and not tape.open:
             with tape.working():
                 make_real(frame, site)
@@ -288,7 +319,9 @@ class Frames(PythonHooks):
     def _resume(self, frame: FrameType | None) -> None:
         if frame and self.tape.open:
             known = self._codes.get(id(frame.f_code))
-            self.builtin_patches.show(known.names if known else None, frame.f_globals)
+            names = known.names if known else None
+            self.builtin_patches.show(names, frame.f_globals)
+            self._lacks_patches = names is None
 
     def _backward(self, frame: FrameType, event: str, arg: Any) -> None:
         if event == "call":
@@ -352,7 +385,4 @@ def is_watched(code: CodeType) -> bool:
 
 
 def _tries_integers(function: Any) -> bool:
-    is_torchs = (
-        function.__name__ in ("randint", "narrow", "select") and home_of(function) == "torch"
-    )
-    return is_torchs and private.function_mode_is_on()
+    return home_of(function) == "torch" and private.function_mode_is_on()

@@ -19,6 +19,8 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.cells import CELLS
 from ostinato.ir.graph import Value, leaves, substitute
 from ostinato.patches import Assigned, patched
+from ostinato.record import eager_formulas
+from ostinato.record.hooks import Unhooked
 from ostinato.record.operators import Operators
 from ostinato.record.recurrent import Recurrent
 from ostinato.record.scalars import constructors, formulas, numbers, passing, positions
@@ -44,6 +46,10 @@ _ASKS_HISTORY = {
     *("is_leaf.__get__", "grad_fn.__get__", "retains_grad.__get__", "_base.__get__", "_is_view"),
     *("is_shared", "is_pinned", "requires_grad_", "requires_grad.__set__"),
 }
+_GRADS = {f"{name}.__{use}__" for name in ("grad", "_grad") for use in ("get", "set", "delete")}
+_SIZES = ("size", "shape.__get__", "numel", "_nnz")
+#: The other names at which `_observe` looks.
+_OBSERVED = {*_READS_MEMORY, *_READS_INTEGERS, "storage_offset", "sparse_coo_tensor"}
 
 # Python numbers reach these as tensors, which a symbol cannot be; their Scalar overloads can.
 _ARITHMETIC = {
@@ -67,8 +73,10 @@ _TAKES_SYMBOLS = {
 }
 _SCALED = ("add", "sub", "addcmul", "addcdiv", "_foreach_add")
 _C_FUNCTIONS = (types.BuiltinFunctionType, types.MethodDescriptorType)
-_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
-_dispatch_modes = functools.partial(ambient.dispatch_mode_count)  # The profile hook misses it so.
+_IN_C = (*_C_FUNCTIONS, types.MethodWrapperType, types.WrapperDescriptorType)
+_INDEXES = ("__getitem__", "__setitem__")
+_TENSORS = {Tensor, torch.nn.Parameter}
+_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype, torch.device}
 _MAX_LISTED = 64
 
 
@@ -86,9 +94,9 @@ class Functions(Leavable, TorchFunctionMode):
         self.histories_asked: set[int] = set()
         #: The version counters that the code has read, or None if they will not be guarded.
         self.counters_read: set[int] | None = None
-        #: In a call that is only watched, the C functions that have passed inspection, and whether
-        #: each works in place.
-        self._ordinary: dict[Any, bool] = {}
+        self._names: dict[Any, str] = {}
+        #: C functions that are ordinary with any plain arguments, and whether each asks for sizes.
+        self._direct: dict[Any, bool] = {}
         from_data = functools.partial(constructors.from_data, operators)
         self._special: dict[str, Callable[..., Any]] = {
             "item": self._item,
@@ -105,11 +113,18 @@ class Functions(Leavable, TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tape = kwargs or {}, self.tape
-        if type(func) in _C_FUNCTIONS and func in self._ordinary and tape.open and not tape.busy:
-            is_plain = {*map(type, args), *map(type, kwargs and kwargs.values())} <= _PLAIN
-            if is_plain and _dispatch_modes() == 1 and ambient.saved_tensor_hooks() is None:
-                return self._only_count(func, args, kwargs)
         tape.takes_loose_sizes = tape.tries_integers = False
+        if type(func) in _IN_C and not tape.busy:
+            # No line here calls anything that the profile hook would hear of.
+            if func in self._direct and not kwargs and {*map(type, args)} <= _PLAIN:
+                if not self._direct[func] or args[0].layout is torch.strided:
+                    return func(*args)
+            with Unhooked():
+                is_ordinary = self._is_ordinary(func, kinds, args, kwargs)
+                if is_ordinary and self._only_counts(func) and _runs_no_python(args, kwargs):
+                    return self._only_count(func, args, kwargs)
+            if is_ordinary:
+                return func(*args, **kwargs)
         if tape.busy or not tape.live:
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
         name = name_of(func)
@@ -125,12 +140,10 @@ class Functions(Leavable, TorchFunctionMode):
             return torch.max_pool1d_with_indices(*args, **kwargs)[0]
         if name in self._special:
             return self._special[name](func, *args, **kwargs)
-        if not self.operators.records and type(func) in _C_FUNCTIONS:
-            self._ordinary[func] = name.endswith("_")
         if getattr(func, "__code__", None) is sys._getframe(1).f_code:
             # A Python method has called the C method that it overrides, which reports as itself.
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
-        if name in ("__getitem__", "__setitem__") and self.follows_numbers:
+        if name in _INDEXES and self.follows_numbers:
             args = (args[0], self._read_positions(args[1]), *args[2:])
         if name.removesuffix("_") in _SCALED and self.follows_numbers:
             kwargs = {
@@ -143,6 +156,37 @@ class Functions(Leavable, TorchFunctionMode):
         run = functools.partial(self._call, func, kinds, args, kwargs)
         return self.operators.eager_formulas.call(func, name, args, kwargs, run)
 
+    def _is_ordinary(self, func: Any, kinds: Any, args: Any, kwargs: Any) -> bool:
+        """Return whether a call of a C function needs nothing but to be made, as most do."""
+        tape = self.tape
+        name = self._names.get(func) or self._names.setdefault(func, name_of(func))
+        if name in _OBSERVED or name in self._special:
+            return False
+        if tape.is_symbolic or not (tape.live and _TENSORS.issuperset(kinds)):
+            return False
+        if name in _SIZES:
+            if not (args and type(args[0]) in _TENSORS and args[0].layout is torch.strided):
+                return False
+            self._direct[func] = True
+        elif name in _GRADS or name in _ASKS_HISTORY:
+            self._observe(name, kinds, args, kwargs)
+        elif name in _INDEXES:
+            if self.follows_numbers and (len(args) < 2 or _may_hold_positions(args[1])):
+                return False
+        elif name in eager_formulas.TESTED:
+            if not eager_formulas.surely_passes(name, args, kwargs):
+                return False
+        elif not self._only_counts(func):
+            self._direct[func] = False
+        if kwargs and Tensor in (type(kwargs.get("alpha")), type(kwargs.get("value"))):
+            return False
+        return not (tape.proxies and _has_numbers(args, kwargs))
+
+    def _only_counts(self, func: Any) -> bool:
+        return (
+            not self.operators.records and type(func) in _C_FUNCTIONS and func not in self._direct
+        )
+
     def _only_count(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Call `func` past the dispatch mode, which a call that is only watched does not need."""
         tape = self.tape
@@ -150,9 +194,8 @@ class Functions(Leavable, TorchFunctionMode):
         try:
             with private.without_dispatch_modes():
                 result = func(*args, **kwargs)
-            if type(result) is Tensor and (
-                self._ordinary[func] or not args or result is not args[0]
-            ):
+            is_in_place = self._names[func].endswith("_")
+            if type(result) is Tensor and (is_in_place or not args or result is not args[0]):
                 tape.count()
         except Unsupported as error:
             tape.refuse(error.refusal.reason, error.refusal.advice)
@@ -176,7 +219,7 @@ class Functions(Leavable, TorchFunctionMode):
         elif name in _READS_MEMORY:
             what = name.removesuffix(".__get__")
             self.tape.refuse(f"it reads a tensor's memory through {what}", _READS_MEMORY[name])
-        elif name.startswith(("grad.", "_grad.")):
+        elif name in _GRADS:
             self.grads_touched.add(id(args[0]))
         elif name in _ASKS_HISTORY:
             self.histories_asked.add(id(args[0]))
@@ -187,7 +230,7 @@ class Functions(Leavable, TorchFunctionMode):
                 is_integer = isinstance(leaf, Tensor) and leaf.dtype in (torch.int64, torch.int32)
                 if is_integer and not (name == "ctc_loss" and leaf is args[1]):
                     self.operators.pin_contents(leaf)
-        elif name in ("size", "shape.__get__", "numel", "_nnz") and args[0].layout != torch.strided:
+        elif name in _SIZES and args[0].layout != torch.strided:
             if not (self.memory.sparse and opaque.is_sparse(args[0])):
                 self.tape.refuse("it asks for the size of a sparse tensor")
         elif name == "sparse_coo_tensor" and len(args) < 3 and kwargs.get("size") is None:
@@ -308,12 +351,35 @@ def _unless_numpys(number: numbers.Int) -> Any:
     return number if type(numbers.real(number)) is int else numbers.pin(number)
 
 
+def _may_hold_positions(index: Any) -> bool:
+    return any(map(_may_hold_positions, index)) if type(index) is tuple else type(index) is Tensor
+
+
+def _runs_no_python(args: Any, kwargs: Any) -> bool:
+    """Return whether a call can reach neither the user's objects, nor their modes and hooks."""
+    is_alone = ambient.dispatch_mode_count() == 1 and ambient.saved_tensor_hooks() is None
+    return is_alone and _are_plain(args) and (not kwargs or _are_plain(kwargs.values()))
+
+
+def _are_plain(things: Any) -> bool:
+    if {*map(type, things)} <= _PLAIN:
+        return True
+    others = (thing for thing in things if type(thing) not in _PLAIN)
+    return all(type(thing) in (tuple, list, torch.Size) and _are_plain(thing) for thing in others)
+
+
 def _has_numbers(args: Any, kwargs: Any) -> bool:
-    if {*map(type, args), *map(type, kwargs.values())} <= _PLAIN:
-        return False
-    for leaf in leaves((args, tuple(kwargs.values()))):
-        parts = (leaf.start, leaf.stop, leaf.step) if type(leaf) is slice else (leaf,)
-        if any(map(numbers.is_number, parts)):
+    return _holds_numbers(args) or (bool(kwargs) and _holds_numbers(kwargs.values()))
+
+
+def _holds_numbers(things: Any) -> bool:
+    for thing in things:
+        if (kind := type(thing)) in _PLAIN:
+            continue
+        if kind is slice:
+            if _holds_numbers((thing.start, thing.stop, thing.step)):
+                return True
+        elif _holds_numbers(thing) if issubclass(kind, (list, tuple)) else numbers.is_number(thing):
             return True
     return False
 

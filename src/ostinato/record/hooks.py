@@ -1,14 +1,19 @@
 """Runs a call under Python's profile hook and a site tracer, for both `jit` and traces."""
 
+import functools
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any
 
 from ostinato.diagnostics import Unsupported
 from ostinato.record.bytecode.sites import IDLE, Site, SiteTracer
 from ostinato.record.heap import Collections
+
+# Later releases of Python instrument all code afresh at each change of the hook.
+_CAN_UNHOOK = sys.version_info < (3, 12)
+_get_hook = functools.partial(sys.getprofile)  # Called so, it gives the hook no event.
 
 
 class Removable:
@@ -94,10 +99,10 @@ class Unhooked:
     __slots__ = ("hook", "is_tracing")
 
     def __enter__(self) -> None:
-        # Later releases of Python instrument all code afresh at each change of the hook.
-        hook = sys.getprofile() if sys.version_info < (3, 12) else None
-        self.hook = hook if isinstance(getattr(hook, "__self__", None), Removable) else None
-        if self.hook:  # A profiler stays, as it pairs each call with a return.
+        hook, self.hook = _get_hook(), None
+        # A profiler stays, as it pairs each call with a return.
+        if _CAN_UNHOOK and type(hook) is MethodType and Removable in type(hook.__self__).__mro__:
+            self.hook = hook
             sys.setprofile(None)
         self.is_tracing = sys.gettrace() is IDLE
         if self.is_tracing:

@@ -58,6 +58,20 @@ _FEEDS = {
 }
 _ROUNDS = frozenset({"floor", "ceil", "trunc", "prod"})
 _UFUNCS = (numpy.ufunc,)
+_CALL, _ITEM, _CONTAINS = Action.CALL, Action.ITEM, Action.CONTAINS  # An enum's lookup is slow.
+_IDENTITY, _ITERATE = Action.IDENTITY, Action.ITERATE
+#: Harmless classes that are often called. By id.
+_PLAIN_CLASSES = {
+    *map(id, (bool, int, float, str, tuple, list, set, dict, collections.OrderedDict, type)),
+    *map(id, (super, range, slice, zip, enumerate, reversed)),
+}
+_LIFTED = frozenset(extrema.LIFTED.values())
+_UNBOUND_TO = (types.ModuleType, type(None))
+#: The names of the C functions whose operands `Operands._call` looks at for their own sake.
+_TELLING = {
+    *(*calls.REFLECTS, "__get__", "__set__", "__delete__", "__new__"),
+    *("manual_seed", "dumps", "_getframe", "hash"),
+}
 
 
 class Operands:
@@ -72,20 +86,57 @@ class Operands:
         self._messages = Messages(self.tape)
 
     def visit(self, frame: types.FrameType, site: Site) -> None:
-        slots = Slots(frame, site.first, site.count)
-        match site.action, slots.values:
-            case Action.CALL | Action.UNPACKED_CALL, _:
-                self._call(frame, slots, site.action is Action.UNPACKED_CALL)
-            case Action.CONTAINS, [key, span] if type(span) is range and numbers.is_number(key):
-                slots.replace(1, _Range(span))
-            case (Action.ITEM, [container, key]) | (Action.CONTAINS, [key, container]):
+        action, slots = site.action, Slots(frame, site.first, site.count)
+        if action is _CALL:
+            if not self._is_ordinary(slots.values):
+                self._call(frame, slots, is_unpacked=False)
+        elif action is _ITEM:
+            if issubclass(type(slots.values[1]), str):
+                self._look_in(*slots.values)
+        elif action is _CONTAINS:
+            key, container = slots.values
+            if type(container) is range and numbers.is_number(key):
+                slots.replace(1, _Range(container))
+            else:
                 self._look_in(container, key)
-            case Action.ITERATE, [container]:
-                self._read_whole(frame, container)
+        elif action is _IDENTITY:
+            if slots.values[1] is not None:
+                self._compare(frame, slots)
+        elif action is _ITERATE:
+            self._read_whole(frame, slots.values[0])
+        else:
+            self._visit_rare(frame, site, slots)
+
+    def _is_ordinary(self, values: list[Any]) -> bool:
+        """Return whether a call is of the commonest kinds, from which there is nothing to learn."""
+        at = values[0] is NULL
+        callee = values[at]
+        kind = type(callee)
+        if kind is types.MethodType:
+            return _is_followed(callee.__func__)
+        if kind is types.FunctionType:
+            return _is_followed(callee) and callee not in _LIFTED
+        if kind is types.BuiltinFunctionType:
+            if type(callee.__self__) not in _UNBOUND_TO:
+                return False
+        elif kind is not types.MethodDescriptorType and id(callee) not in _PLAIN_CLASSES:
+            return False
+        is_plain, takes_proxies = _traits_of(callee)
+        if not is_plain or self.seed_sources or (self.tape.proxies and not takes_proxies):
+            return False
+        for arg in () if id(callee) in _INSPECTS else values[at + 1 :]:
+            if callable(arg) or type(arg) is types.MappingProxyType:
+                return False
+            if type(arg) is dict and _is_registry(arg):
+                return False
+        return True
+
+    def _visit_rare(self, frame: types.FrameType, site: Site, slots: Slots) -> None:
+        match site.action, slots.values:
+            case Action.UNPACKED_CALL, _:
+                self._call(frame, slots, is_unpacked=True)
             case Action.ENTER, [manager]:
                 self.c_calls.require_unshared(frame, manager)
-            case Action.IDENTITY, [_, right] if right is not None:
-                self._compare(frame, slots)
             case Action.CONVERT, _:
                 _replace_numbers(slots, numbers.pin)
             case Action.ADD, [*owner, log, more] if type(log) is list:
@@ -249,6 +300,15 @@ class _Range:
         if type(numbers.real(number)) is not int:
             return numbers.pin(number) in span
         return bool(span.start <= number < span.stop and (number - span.start) % span.step == 0)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _traits_of(callee: Any) -> tuple[bool, bool]:
+    """Return whether a C callable is judged only by what it is given, and whether it takes proxies.
+
+    It must not be bound to an object, which the cache would keep alive.
+    """
+    return callee.__name__ not in _TELLING, callee is not type and _takes_proxies(callee)
 
 
 def _is_given_one_list(slots: Slots, callee: Any) -> bool:

@@ -1,6 +1,8 @@
 """The dispatch mode, which turns each ATen call of a run into a node."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,6 +53,48 @@ _PRINTS = ("aten::_print",)
 _UNFUSED = "Call torch.backends.mha.set_fastpath_enabled(False)."
 _WITHOUT_AUTOCAST = "Call it in a block of torch.autocast(device, enabled=False)."
 _WITH_A_RULE = "Give it a rule with torch.library.register_autocast, or turn autocast off for it."
+_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_CONSTANTS = frozenset(
+    {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout}
+    | {torch.memory_format}
+)
+_WITHOUT_SYMBOLS = _TENSORS | _CONSTANTS
+
+#: A node's arguments and keywords, the values of the tensors in those, and the tensors it writes.
+_Operands = tuple[list[Any], dict[str, Any], list[Value], list[Tensor]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Traits:
+    """What the recorder needs to know of an operator, worked out once."""
+
+    #: Whether it is one of ATen's with a kernel of its own, so that it leads to no other Python.
+    is_leaf: bool
+    is_custom: bool
+    #: Whether it can be a reason to refuse the call, or to make a constant, before it runs.
+    needs_inspection: bool
+    #: Whether it is recorded as just the call that it is.
+    is_one_node: bool
+    may_write: bool
+    outs: frozenset[str]
+
+
+@functools.cache
+def _traits_of(op: OpOverload) -> _Traits:
+    name, space = op.name(), op.namespace
+    is_unusual = (
+        op in (private.READ_SCALAR, private.ZERO_TENSOR, aten.lift_fresh.default)
+        or name in (*_ASKS_ABOUT_LAYOUT, *_ABSOLUTE_OFFSETS, *_RESIZES, *_EMPTIES)
+        or torch.Tag.inplace_view in op.tags
+    )
+    return _Traits(
+        is_leaf=space == "aten" and not is_composite(op) and op is not opaque.BAGS_BACKWARD,
+        is_custom=space not in OWN_NAMESPACES,
+        needs_inspection=calls_other_operators(op) or name in _PRINTS or op in _LITERALS,
+        is_one_node=not is_unusual,
+        may_write=bool(private.declared_writes(op)),
+        outs=frozenset(out_names(op)),
+    )
 
 
 class Operators(DispatchMode):
@@ -76,47 +120,77 @@ class Operators(DispatchMode):
         self.eager_formulas = EagerFormulas(memory)
         self._rules = Expander(self.tape, self)
 
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with Unhooked():
+            if isinstance(func, OpOverload) and _traits_of(func).is_leaf:
+                if not (self._rules.covers(func) or self.eager_formulas.has_mask):
+                    return super().__torch_dispatch__(func, types, args, kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
-        if tape.live and not tape.busy and not isinstance(func, OpOverload):
+        is_recorded = not tape.busy and tape.live
+        if is_recorded and not isinstance(func, OpOverload):
             tape.refuse(f"it calls {func}, an operator that takes functions")
-        if tape.busy or not tape.live or func.namespace == "profiler":
+        if not (is_recorded and tape.open):
             return func(*_real(args), **_real(kwargs))
-        if is_composite(func):
-            with self:
-                return decomposed(func, args, kwargs)
-        if self.memory.sparse and (inner := opaque.composite_inside(func, args)):
-            with self:
-                return decomposed(*inner, {})
+        traits = _traits_of(func)
+        if not traits.is_leaf:
+            if func.namespace == "profiler":
+                return func(*_real(args), **_real(kwargs))
+            if is_composite(func):
+                with self:
+                    return decomposed(func, args, kwargs)
+            if self.memory.sparse and (inner := opaque.composite_inside(func, args)):
+                with self:
+                    return decomposed(*inner, {})
         if self.eager_formulas.is_masking(func, args):
             with private.unseen_by_function_modes(), self:
                 return written_into_zeros(*args)
         by_rule = self._rules.covers(func)
         if by_rule and tape.is_symbolic:
             return self._rules.expand_symbolic(func, args, kwargs)
+        if traits.is_leaf and not by_rule:  # The hooks are off already.
+            return self._run_and_record(func, traits, args, kwargs, True)
         with Unhooked():
-            operands = None
-            if self.records or func.namespace in _COLLECTIVES:
-                with private.unseen_by_function_modes(), tape.working():
-                    operands = self._operands(func, args, kwargs)
-            else:
-                with tape.working():
-                    tape.count()
-            returned = self._run(func, args, kwargs)
-            if not (tape.open and self.records):
-                return returned
-            if not by_rule:
-                with private.unseen_by_function_modes(), tape.working():
-                    self._record(func, args, kwargs, operands, returned)
-        return self._rules.expand(func, args, kwargs, returned) if by_rule else returned
+            returned = self._run_and_record(func, traits, args, kwargs, not by_rule)
+        if by_rule and tape.open and self.records:
+            return self._rules.expand(func, args, kwargs, returned)
+        return returned
 
-    def _run(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _run_and_record(
+        self, func: OpOverload, traits: _Traits, args: Any, kwargs: Any, as_it_is: bool
+    ) -> Any:
+        operands = self._work(self._operands, func, traits, args, kwargs)
+        returned = self._run(func, traits, args, kwargs)
+        if operands and as_it_is and self.tape.open:
+            record = self._call if traits.is_one_node else self._record_unusual
+            self._work(record, func, traits, args, kwargs, operands, returned)
+        return returned
+
+    def _work(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Call `method` as if in `tape.working()`, which is slower, and past any function mode."""
         tape = self.tape
-        if tape.proxies:
-            args, kwargs = _real(args), _real(kwargs)
         tape.busy = True
         try:
-            if func.namespace not in OWN_NAMESPACES:
+            with private.unseen_by_function_modes():
+                return method(*args)
+        except BaseException as error:
+            if not tape.absorbs(error):
+                raise
+        finally:
+            tape.busy = False
+
+    def _run(self, func: OpOverload, traits: _Traits, args: Any, kwargs: Any) -> Any:
+        tape = self.tape
+        if tape.proxies:
+            args = tuple([x if type(x) in _WITHOUT_SYMBOLS else _real(x) for x in args])
+            kwargs = kwargs and _real(kwargs)
+        tape.busy = True
+        try:
+            if traits.is_custom:
                 return self.custom_ops.run(func, args, kwargs)
             with private.unseen_by_function_modes():
                 return func(*args, **kwargs)
@@ -126,7 +200,26 @@ class Operators(DispatchMode):
         finally:
             tape.busy = False
 
-    def _operands(self, func: OpOverload, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    def _operands(
+        self, func: OpOverload, traits: _Traits, args: Any, kwargs: Any
+    ) -> _Operands | None:
+        if not self.records and func.namespace not in _COLLECTIVES:
+            self.tape.count()
+            return None
+        if traits.needs_inspection:
+            self._inspect(func, args)
+        tensors: list[Value] = []
+        given = self._operands_in(args, tensors)
+        options = dict(zip(kwargs, self._operands_in(kwargs.values(), tensors))) if kwargs else {}
+        targets = []
+        if traits.may_write:
+            written = leaves(private.written_arguments(func, args, kwargs))
+            targets = [target for target in written if target is not None]
+            for target in targets:
+                self.memory.expect_write(target)
+        return given, options, tensors, targets
+
+    def _inspect(self, func: OpOverload, args: Any) -> None:
         if func.namespace in _COLLECTIVES:
             raise Unsupported(
                 "it calls a collective, which cannot be undone or repeated",
@@ -140,19 +233,28 @@ class Operators(DispatchMode):
             raise Unsupported("it prints")
         if func in _LITERALS and not self.memory.knows(args[0]):
             self.memory.literal(args[0])
-        given = self._operand(args), {name: self._operand(arg) for name, arg in kwargs.items()}
-        for target in leaves(private.written_arguments(func, args, kwargs)):
-            if target is not None:
-                self.memory.expect_write(target)
+
+    def _operands_in(self, args: Iterable[Any], tensors: list[Value]) -> list[Any]:
+        """Return what a node takes for `args`, and add the values of their tensors to `tensors`."""
+        given = []
+        for arg in args:
+            if (kind := type(arg)) in _TENSORS:
+                tensors.append(value := self.memory.value_of(arg))
+                given.append(value)
+            elif kind in _CONSTANTS and not self.passing:
+                given.append(arg)
+            else:
+                given.append(self._operand(arg, tensors))
         return given
 
-    def _operand(self, arg: Any) -> Any:
+    def _operand(self, arg: Any, tensors: list[Value]) -> Any:
+        if isinstance(arg, (list, tuple)):
+            return self._operands_in(arg, tensors)
         if isinstance(arg, Tensor):
             if type(arg).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise Unsupported(f"it uses the tensor subclass {type(arg).__name__}")
-            return self.memory.value_of(arg)
-        if isinstance(arg, list | tuple):
-            return [self._operand(item) for item in arg]
+            tensors.append(self.memory.value_of(arg))
+            return tensors[-1]
         if _is_proxy(arg):
             return numbers.operand(number_in(arg))
         if type(arg) in (int, float) and arg in self.passing:
@@ -167,9 +269,12 @@ class Operators(DispatchMode):
             raise Unsupported(f"it gives an operator a {type(arg).__name__}")
         return arg
 
-    def _record(self, func: OpOverload, args: Any, kwargs: Any, given: Any, returned: Any) -> None:
-        if isinstance(returned, int | float):
-            self.tape.answers.append(returned)
+    def _record_unusual(
+        self, func: OpOverload, traits: _Traits, args: Any, kwargs: Any, given: Any, returned: Any
+    ) -> None:
+        if func is private.READ_SCALAR or func.name() in _ASKS_ABOUT_LAYOUT:
+            if isinstance(returned, int | float):
+                self.tape.answers.append(returned)
         if func is private.READ_SCALAR:
             number = numbers.item(self.tape, given[0][0], returned)
             if self.scalars_read is None:
@@ -184,34 +289,31 @@ class Operators(DispatchMode):
             if torch.Tag.inplace_view in func.tags or func.name() in _RESIZES:
                 self._change_layout(func, args[0], given[0])
             else:
-                self._call(func, args, kwargs, given[0], given[1], returned)
+                self._call(func, traits, args, kwargs, given, returned)
             if func.name() in _EMPTIES:
                 self.memory.note_blank(returned)
             elif func.name() in _RESIZES and private.fills_new_memory():
                 raise Unsupported("it resizes a tensor while torch fills uninitialised memory")
 
     def _call(
-        self, func: OpOverload, args: Any, kwargs: Any, given: Any, options: Any, returned: Any
+        self, func: OpOverload, traits: _Traits, args: Any, kwargs: Any, found: Any, returned: Any
     ) -> None:
-        memory = self.memory
-        for name in out_names(func) & kwargs.keys():
-            options[name] = self._resized_outs(kwargs[name], options[name])
-        targets = [
-            t for t in leaves(private.written_arguments(func, args, kwargs)) if t is not None
-        ]
-        writes = [memory.value_of(target) for target in targets]
-        for target, value in zip(targets, writes):
-            memory.note_write(value)
-            if Type.of(target) != value.type:
-                raise Unsupported(f"{func} resizes an operand")
-        if writes and torch.is_grad_enabled() and _any_requires_grad(args):
-            for value in writes:  # Autograd keeps the positions of written views as constants.
-                self.pin_positions(value.root)
-        found = leaves((given, tuple(options.values())))
-        operands = writes + [leaf for leaf in found if isinstance(leaf, Value)]
+        memory, writes = self.memory, []
+        given, options, operands, targets = found
+        if traits.may_write:
+            for name in traits.outs & kwargs.keys():
+                options[name] = self._resized_outs(kwargs[name], options[name])
+            writes = self._writes(func, args, targets)
+            operands = writes + operands
         results: list[Value | None] = []
         scalars = []
-        for leaf in () if returned is None else leaves(returned):
+        if type(returned) is Tensor:
+            made: Iterable[Any] = (returned,)
+        else:
+            made = () if returned is None else leaves(returned)
+            if isinstance(returned, int | float):
+                self.tape.answers.append(returned)
+        for leaf in made:
             if isinstance(leaf, Tensor):
                 results.append(memory.result(leaf, operands))
             elif type(leaf) in NUMBER_DTYPES:
@@ -227,6 +329,18 @@ class Operators(DispatchMode):
             self.tape.call(func, given, results, options, writes)
         for value, scalar in scalars:
             numbers.require_equal(self.tape, value, scalar)
+
+    def _writes(self, func: OpOverload, args: Any, targets: list[Tensor]) -> list[Value]:
+        """Note that a call has written to `targets`, and return their values."""
+        writes = [self.memory.value_of(target) for target in targets]
+        for target, value in zip(targets, writes):
+            self.memory.note_write(value)
+            if Type.of(target) != value.type:
+                raise Unsupported(f"{func} resizes an operand")
+        if writes and torch.is_grad_enabled() and _any_requires_grad(args):
+            for value in writes:  # Autograd keeps the positions of written views as constants.
+                self.pin_positions(value.root)
+        return writes
 
     def _call_with_sparse(
         self, func: OpOverload, given: Any, options: Any, results: Any, writes: Any, returned: Any

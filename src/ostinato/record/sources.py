@@ -29,6 +29,7 @@ _OSTINATO = str(config.PACKAGE_ROOT) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NUMPY = os.path.dirname(numpy.__file__) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
+_source = functools.lru_cache(maxsize=1 << 12)(Source)
 
 
 @functools.cache
@@ -92,6 +93,6 @@ def _innermost(least: Owner) -> Source | None:
     while frame:
         file = frame.f_code.co_filename
         if owner_of(file) >= least:
-            return Source(file, frame.f_lineno)
+            return _source(file, frame.f_lineno)
         frame = frame.f_back
     return None

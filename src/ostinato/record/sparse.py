@@ -69,7 +69,7 @@ class SparseMemory:
         self._shared: dict[object, _Shared] = {}
         self._storages: dict[Value, list[object]] = {}
         #: Values whose memory has been written through another.
-        self._stale: set[Value] = set()
+        self.stale: set[Value] = set()
         #: Parts that only autograd has asked for, so that Python knows nothing of their sizes.
         self.inspected: set[Value] = set()
         #: The sparse results of the call's operators, in order.
@@ -128,10 +128,10 @@ class SparseMemory:
         if shared := self._shared.get(storage):
             if shared.lent or root in shared.parts:
                 raise Unsupported(_WRITES, advice=_CLONE)
-            self._stale.update(shared.sparse, shared.parts)
+            self.stale.update(shared.sparse, shared.parts)
 
     def require_fresh(self, value: Value) -> None:
-        if value.root in self._stale:
+        if value.root in self.stale:
             raise Unsupported(_WRITES, advice=_CLONE)
 
     def require_separable(self, outputs: Collection[Value]) -> None:

@@ -1,5 +1,6 @@
 """The nodes of one recording as they arrive, and the first reason why it cannot be replayed."""
 
+import functools
 import math
 import threading
 import weakref
@@ -14,9 +15,12 @@ from ostinato.interrupts import interrupt_in
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.prims import Prim
+from ostinato.record.hooks import Unhooked
 from ostinato.record.sources import Owner, innermost_owner, model_line, user_line
 
 MAX_OPERATORS = 200_000
+
+_this_thread = functools.partial(threading.get_ident)  # Called so, it gives the hook no event.
 
 
 @dataclass
@@ -80,7 +84,7 @@ class Tape:
     @property
     def live(self) -> bool:
         """Whether what this thread does now belongs on the tape."""
-        return self.open and threading.get_ident() == self._thread
+        return self.open and _this_thread() == self._thread
 
     def refuse(self, reason: str, advice: str = "") -> None:
         """Stop the tape, with a refusal at the user's present line."""
@@ -88,13 +92,28 @@ class Tape:
 
     def working(self) -> "_Working":
         """Return a context for the recorder's own code, in which an error only stops the tape."""
-        return _Working(self)
+        context = _Working()
+        context.tape = self
+        return context
+
+    def absorbs(self, error: BaseException) -> bool:
+        """Stop the tape for an error in the recorder's own code. Return whether that ends it."""
+        if interrupt := interrupt_in(error):
+            self.refuse("it was interrupted")
+            if interrupt is not error:
+                raise interrupt
+            return False
+        if isinstance(error, Exception):
+            found = refusal_for(error, "the recorder")
+            source = found.source or (user_line() if self.is_running else None)
+            self.stop(Refusal(found.reason, source, found.advice))
+        return isinstance(error, Exception)
 
     def count(self) -> None:
         """Count one operator. Raise `Unsupported` if that is one too many."""
         self.operators += 1
-        if self.operators > (limit := min(MAX_OPERATORS, self.meter.max_operators)):
-            self.is_too_long = True
+        if self.operators > MAX_OPERATORS or self.operators > self.meter.max_operators:
+            self.is_too_long, limit = True, min(MAX_OPERATORS, self.meter.max_operators)
             raise Unsupported(
                 f"it runs more than {limit:,} operators",
                 advice="Wrap the body of its loop instead.",
@@ -131,32 +150,22 @@ class Tape:
                 action()
 
 
-class _Working:
+class _Working(Unhooked):
     """The context of `Tape.working`. The hook would take `contextlib`'s frames for the user's."""
 
     __slots__ = ("tape", "was_busy")
-
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+    tape: Tape
 
     def __enter__(self) -> None:
-        self.was_busy, self.tape.busy = self.tape.busy, True
+        self.was_busy = self.tape.busy
+        if not self.was_busy:
+            Unhooked.__enter__(self)
+            self.tape.busy = True
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:  # type: ignore[override]
         try:
-            return error is not None and self._absorbs(error)
+            return error is not None and self.tape.absorbs(error)
         finally:
             self.tape.busy = self.was_busy
-
-    def _absorbs(self, error: BaseException) -> bool:
-        tape = self.tape
-        if interrupt := interrupt_in(error):
-            tape.refuse("it was interrupted")
-            if interrupt is not error:
-                raise interrupt
-            return False
-        if isinstance(error, Exception):
-            found = refusal_for(error, "the recorder")
-            source = found.source or (user_line() if tape.is_running else None)
-            tape.stop(Refusal(found.reason, source, found.advice))
-        return isinstance(error, Exception)
+            if not self.was_busy:
+                Unhooked.__exit__(self)

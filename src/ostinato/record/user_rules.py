@@ -58,7 +58,7 @@ class Expander:
         self._inside: set[OpOverload] = set()
 
     def covers(self, op: OpOverload) -> bool:
-        return op in RULES and op not in self._inside
+        return bool(RULES) and op in RULES and op not in self._inside
 
     def expand(self, op: OpOverload, args: Any, kwargs: Any, expected: Any) -> Any:
         """Return the rule's results, laid out as `expected`, or refuse and return `expected`."""

@@ -177,13 +177,7 @@ class _TraceFunction:
                 self._unwound.add(id(frame))
                 self._raised(arg[1])
 
-        def shared(frame: FrameType, event: str, arg: Any) -> None:
-            alone(frame, event, arg)
-            if theirs and (event != "opcode" or wants_opcodes):
-                theirs(frame, event, arg)
-
-        shared.theirs = theirs  # type: ignore[attr-defined]
-        frame.f_trace = shared if theirs else alone
+        frame.f_trace = _shared(alone, theirs, wants_opcodes) if theirs else alone
         frame.f_trace_opcodes = wants_opcodes or bool(sites)
         frame.f_trace_lines &= theirs is not None
 
@@ -197,6 +191,18 @@ class _TraceFunction:
         if self._is_on and sys.gettrace() is self._earlier:  # One in C installs itself again.
             sys.settrace(self._hook)
         return found
+
+
+def _shared(ours: Any, theirs: Any, wants_opcodes: bool) -> Any:
+    """Return a frame's trace function that also serves another tool's."""
+
+    def shared(frame: FrameType, event: str, arg: Any) -> None:
+        ours(frame, event, arg)
+        if event != "opcode" or wants_opcodes:
+            theirs(frame, event, arg)
+
+    shared.theirs = theirs  # type: ignore[attr-defined]
+    return shared
 
 
 class _Monitor:

@@ -34,7 +34,9 @@ _MOST_HEADER_WORDS = 16
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _word_at = ctypes.c_size_t.from_address
-_object_at = ctypes.py_object.from_address
+# All of memory from its second word on, since ctypes will not index a null pointer.
+_words = ctypes.cast(_WORD, ctypes.POINTER(ctypes.c_size_t))
+_objects = ctypes.cast(_WORD, ctypes.POINTER(ctypes.py_object))
 
 
 @functools.lru_cache(maxsize=32)
@@ -78,18 +80,18 @@ class Slots:
     __slots__ = ("_first", "values")
 
     def __init__(self, frame: FrameType, first: int, count: int) -> None:
-        self._first = start = _word_at(id(frame) + _RECORD).value + _header() + first * _WORD
-        self.values = [
-            _object_at(at).value if _word_at(at).value else NULL
-            for at in range(start, start + count * _WORD, _WORD)
-        ]
+        record = _words[(id(frame) + _RECORD) // _WORD - 1]
+        self._first = start = (record + _header()) // _WORD - 1 + first
+        self.values: list[Any] = []
+        for at in range(start, start + count):
+            self.values.append(_objects[at] if _words[at] else NULL)
 
     def replace(self, index: int, value: Any) -> None:
         """Put `value` in the place of `values[index]`."""
         index %= len(self.values)
         old, self.values[index] = self.values[index], value
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-        _word_at(self._first + index * _WORD).value = id(value)
+        _words[self._first + index] = id(value)
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
 
     def replace_each(self, change: Callable[[Any], Any]) -> None:

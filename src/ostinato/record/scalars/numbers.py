@@ -20,6 +20,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value, substitute
 from ostinato.ir.prims import Prim
 from ostinato.patches import Assigned
+from ostinato.record.hooks import Unhooked
 from ostinato.record.sources import user_line
 from ostinato.record.tape import Tape
 
@@ -151,6 +152,9 @@ class Int(ScalarProxy):
 
     def __index__(self) -> int:
         return operator.index(self._real if self._tape.tries_integers else pin(self))
+
+
+_NUMBERS = (int, float, Float, Int)
 
 
 def is_number(thing: Any) -> bool:
@@ -457,6 +461,9 @@ def to_int(function: Callable[[Any], Any], prim: Prim, number: Any) -> Any:
 
 def _method(handler: Callable[[str, Any, Any], Any], name: str, reflected: bool = False) -> Any:
     def method(self: ScalarProxy, other: Any, *modulus: Any) -> Any:
+        if type(other) in _NUMBERS and not modulus:  # No code of the user's can run.
+            with Unhooked():
+                return handler(name, other, self) if reflected else handler(name, self, other)
         if modulus:
             return pow(*pin_all((other, self, *modulus) if reflected else (self, other, *modulus)))
         # Python asks the number before it repeats a sequence in place.
