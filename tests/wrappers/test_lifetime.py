@@ -1,6 +1,7 @@
 """A dropped wrapper frees its model at once, with no help from the cycle collector."""
 
 import gc
+import threading
 import time
 import weakref
 
@@ -43,6 +44,17 @@ def training_step(model, **options):
         optimizer.step()
 
     return call(ostinato.jit(step, **options))
+
+
+def beside_a_thread(model):
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    try:
+        return training_step(model)
+    finally:
+        done.set()
+        thread.join()
 
 
 def with_philox(model):
@@ -113,7 +125,7 @@ def without_the_collector():
     "use",
     [
         *(training_step, with_philox, module, module_with_backward, method, changing_sizes),
-        *(explained, after_an_error, in_regions, method_in_regions),
+        *(explained, after_an_error, in_regions, method_in_regions, beside_a_thread),
     ],
 )
 def test_a_dropped_wrapper_frees_its_model(use, without_the_collector):

@@ -44,8 +44,10 @@ class _Pause:
 
     def begin(self) -> None:
         threading.settrace(self.wait)
-        for thread, innermost in sys._current_frames().items():
-            if thread != self.thread and thread not in workers.threads:
+        running = sys._current_frames()
+        del running[self.thread]  # This frame would hold itself, and all that its callers hold.
+        for thread, innermost in running.items():
+            if thread not in workers.threads:
                 for frame, _ in traceback.walk_stack(innermost):
                     self.frames.append((frame, frame.f_trace, frame.f_trace_opcodes))
                     frame.f_trace, frame.f_trace_opcodes = self.wait, True
