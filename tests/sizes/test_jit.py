@@ -72,7 +72,7 @@ def test_the_sizes_of_the_first_call_count_although_it_is_only_watched():
 
 @pytest.mark.parametrize("changes_state", [False, True])
 def test_two_first_sizes_are_enough_for_a_dear_call(monkeypatch, changes_state):
-    monkeypatch.setattr("ostinato.replay.size_tracker.DEAR_EVENTS", 0)
+    monkeypatch.setattr("ostinato.replay.size_tracker.DEAR_OPERATORS", 0)
     seen = []
     wrapped = both(of_a_matrix(lambda x: (changes_state and seen.append(1), x.sum(1))[1]), FEW)
     assert (wrapped.stats.recordings, wrapped.stats.compiles) == (2 + changes_state, 1)

@@ -16,13 +16,11 @@ from ostinato.record.sizes.probes import Site, selections
 
 #: Two sizes are usual, as an epoch's last batch is short, and each gets code of its own.
 DISTINCT_SIZES = 3
-#: A call with this many steps of Python is dear to record, so two first sizes can be enough.
-DEAR_EVENTS = 20_000
+#: A call with this many operators is dear to record, so two first sizes can be enough.
+DEAR_OPERATORS = 100
 #: A size may equal another by chance, which ties them; a later one will not.
 ATTEMPTS = 3
 _MAX_FAMILIES, _MAX_SYMBOLIC = 16, 16
-
-_SYMBOLIC_RUN = "ostinato.record.sizes.guarded"
 
 Dimensions = dict[r.Slot, set[int]]
 
@@ -94,17 +92,15 @@ class SizeTracker:
             self._families[0].has_obstacle = True  # The same line has stopped other families.
             return None
         recorder.tape.meter.symbolic_runs += 1
-        # The first import adds to state that the call may read, such as the loggers.
-        symbolic, obstacle, is_first = None, None, _SYMBOLIC_RUN not in sys.modules
+        # An import adds to state that the call may read, such as the loggers.
+        symbolic, obstacle, modules = None, None, len(sys.modules)
         try:
             from ostinato.record.sizes.guarded import generalise_recording
 
             symbolic, obstacle = generalise_recording(recorder, recording, fn, dimensions, sites)
         except Exception as error:
             obstacle = refusal_for(error, "its run with symbolic sizes")
-        self._families[0].failures += bool(obstacle) and not (
-            is_first and _SYMBOLIC_RUN in sys.modules
-        )
+        self._families[0].failures += bool(obstacle) and len(sys.modules) == modules
         if obstacle and obstacle.source:
             self._failures[obstacle] += 1
         self._families[0].has_obstacle |= bool(obstacle)
@@ -125,7 +121,7 @@ class SizeTracker:
         if first != sizes:
             family.shapes.add((*first.values(), *map(tuple, counts.values())))
             # What a call changes may include a number that only a second recording would find.
-            if recorder.frames.events > DEAR_EVENTS and not recorder.code_profile.shares_state:
+            if recorder.tape.operators > DEAR_OPERATORS and not recorder.code_profile.shares_state:
                 enough = 2
         sites = set()
         for site, found in counts.items():

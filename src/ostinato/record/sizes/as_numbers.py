@@ -18,6 +18,7 @@ import numpy
 import torch
 
 from ostinato._torch import fake
+from ostinato._torch.symbols import Node, wrap_node
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.operations import COMPARISONS
 from ostinato.record import builtin_patches
@@ -38,6 +39,7 @@ _OPERANDS: dict[type, type] = {
 _NUMERIC = (numbers.Number, numpy.generic, numpy.ndarray)
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "divmod")
 _BITWISE = ("and", "or", "xor", "lshift", "rshift")
+_PLAIN_ARITHMETIC = {f"__{r}{name}__": name for name in ("add", "sub", "mul") for r in ("", "r")}
 _IN_PYTHON: dict[str, Callable[..., Any]] = {"pow": pow, "divmod": divmod}
 _READ_THE_TYPE = frozenset(map(id, (type, isinstance, hasattr)))
 
@@ -47,7 +49,7 @@ Method = Callable[..., Any]
 @contextlib.contextmanager
 def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
     """Patch torch's symbol classes, so that the symbols of `assumptions` act as plain numbers."""
-    owns = assumptions.arithmetic.owns
+    arithmetic, owns = assumptions.arithmetic, assumptions.arithmetic.owns
 
     def kind_of(symbol: Any) -> type:
         return _PLAIN[type(symbol)] if _user_asks() and owns(symbol) else type(symbol)
@@ -62,7 +64,21 @@ def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
                 return method(symbol, *args)
             return original(symbol, *args)
 
-        return either
+        def plain(symbol: Any, other: Any) -> Any:
+            """Do arithmetic that is the same whoever asks, without torch's many layers."""
+            node = symbol.node
+            if type(node) is Node and node.owner is arithmetic:
+                if type(other) is int:
+                    right = arithmetic.node(other)
+                elif type(other) is not torch.SymInt or not owns(other):
+                    return either(symbol, other)
+                else:
+                    right = other.node
+                operands = (right, node) if name == "__rsub__" else (node, right)
+                return wrap_node(arithmetic.operate(_PLAIN_ARITHMETIC[name], *operands))
+            return original(symbol, other)
+
+        return plain if kind is torch.SymInt and name in _PLAIN_ARITHMETIC else either
 
     methods = _methods(assumptions)
     earlier = {(kind, name): vars(kind).get(name) for kind, name in methods}
