@@ -224,11 +224,14 @@ def _order(sign: int, strict: bool) -> Any:
 class Polynomial:
     """A symbolic integer. A domain makes each one once, and a constant is an `int` instead."""
 
-    __slots__ = ("definition", "domain", "terms", "values")
+    __slots__ = ("_products", "_sums", "definition", "domain", "terms", "values")
     definition: tuple[Callable[..., int], *tuple[IntLike, ...]]
 
     def __init__(self, domain: Domain, terms: Terms, values: tuple[int, ...]) -> None:
         self.domain, self.terms, self.values = domain, terms, values
+        #: Results so far, by the other operand. The domain keeps each polynomial alive.
+        self._sums: dict[Any, IntLike] = {}
+        self._products: dict[Any, IntLike] = {}
 
     def _takes(self, other: Any) -> bool:
         return isinstance(other, int) or (type(other) is Polynomial and other.domain is self.domain)
@@ -236,6 +239,12 @@ class Polynomial:
     def __add__(self, other: Any) -> Any:
         if not self._takes(other):
             return Derived.__add__(self, other)
+        key = (id(other),) if type(other) is Polynomial else other
+        if key not in self._sums:
+            self._sums[key] = self._plus(other)
+        return self._sums[key]
+
+    def _plus(self, other: IntLike) -> IntLike:
         terms = dict(self.terms)
         for monomial, factor in _terms(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
@@ -244,6 +253,12 @@ class Polynomial:
     def __mul__(self, other: Any) -> Any:
         if not self._takes(other):
             return Derived.__mul__(self, other)
+        key = (id(other),) if type(other) is Polynomial else other
+        if key not in self._products:
+            self._products[key] = self._times(other)
+        return self._products[key]
+
+    def _times(self, other: IntLike) -> IntLike:
         terms: Terms = {}
         for ours, factor in self.terms.items():
             for theirs, by in _terms(other).items():

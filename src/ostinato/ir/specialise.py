@@ -26,6 +26,7 @@ from ostinato.ir.sizes import (
 T = TypeVar("T")
 
 _MAX_REMEMBERED = 4096
+_INTEGERS = frozenset({int})
 
 
 class Unfit(Exit):
@@ -162,7 +163,7 @@ def specialise(data: T, bindings: Bindings) -> T:
 
 
 def map_sizes(data: T, change: Callable[[Any], Any]) -> T:
-    """Return `data` with `change` applied to each size, stride, offset and other constant."""
+    """Return `data` with `change` applied to each size or other constant that is no `int`."""
     return _SizeMapper(change).of(data)
 
 
@@ -184,7 +185,9 @@ class _SizeMapper:
         if kind is int or thing is None:
             return thing
         if kind is tuple or kind is list or kind is frozenset:
-            return kind([self.of(item) for item in thing])
+            return kind([item if type(item) is int else self.of(item) for item in thing])
+        if made := self.made.get(id(thing)):
+            return made[1]
         if kind is Type:
             return map_type(thing, self.change)
         if kind is dict:
@@ -193,21 +196,20 @@ class _SizeMapper:
             sizes = [self.change(size) for size in thing]
             return torch.Size(sizes) if all(type(size) is int for size in sizes) else Shape(sizes)
         if kind in _RECORDS:  # Most compare by identity, so each is made once.
-            if id(thing) not in self.made:
-                self.made[id(thing)] = thing, self.record(thing)
-            return self.made[id(thing)][1]
+            self.made[id(thing)] = made = thing, self.record(thing)
+            return made[1]
         return Alias(*map(self.of, thing)) if kind is Alias else self.change(thing)
 
     def record(self, old: Any) -> Any:
         if type(old) is Value:
-            type_ = self.of(old.type)
+            type_ = map_type(old.type, self.change)
             offset = 0 if _is_empty(type_.sizes) else self.of(old.offset)
-            return Value(type_, self.of(old.base), offset, self.of(old.shifts))
+            return Value(type_, self.of(old.base), offset, old.shifts and self.of(old.shifts))
         if type(old) is Node:
-            args, results, writes = self.of((old.args, old.results, old.writes))
-            return Node(
-                old.op, args, results, self.of(dict(old.kwargs)), old.source, writes, old.grad
-            )
+            args, results = self.of(old.args), self.of(old.results)
+            kwargs = {name: self.of(arg) for name, arg in old.kwargs.items()}
+            writes = old.writes and self.of(old.writes)
+            return Node(old.op, args, results, kwargs, old.source, writes, old.grad)
         parts = {field.name: self.of(getattr(old, field.name)) for field in fields(old)}
         return type(old)(**parts)
 
@@ -216,7 +218,9 @@ _RECORDS = frozenset({Graph, Node, Value, Shift, Derivative, Step, Formula, Reco
 
 
 def map_type(type_: Type, change: Callable[[Any], Any]) -> Type:
-    """Return `type_` with `change` applied to its sizes and strides."""
+    """Return `type_` with `change` applied to those sizes and strides that are no `int`."""
+    if _INTEGERS.issuperset(map(type, type_.sizes + type_.strides)):
+        return type_
     sizes, strides = tuple(map(change, type_.sizes)), tuple(map(change, type_.strides))
     if _is_empty(sizes) and not _is_empty(type_.sizes):  # Torch multiplies by 1 in place of 0.
         strides = contiguous_strides(sizes)
@@ -226,4 +230,4 @@ def map_type(type_: Type, change: Callable[[Any], Any]) -> Type:
 
 
 def _is_empty(sizes: Sequence[Any]) -> bool:
-    return any(type(size) is int and size == 0 for size in sizes)
+    return 0 in [size for size in sizes if type(size) is int]

@@ -4,6 +4,7 @@ That operand holds the number of tasks, and then each parameter.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 # Code is tuned for sizes of at least this, which no generator takes for a special case.
 _LEAST_TYPICAL = 64
+_PLAIN = frozenset({int, bool, float, str, type(None)})
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +47,8 @@ class Loaded(Value):
 
 def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> T:
     """Return nested containers and dataclasses with `change` applied to each part of this kind."""
+    if type(tree) in _PLAIN:
+        return tree
     found: Any = tree
     if isinstance(tree, kind):
         found = change(tree)
@@ -53,10 +57,14 @@ def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any])
         found = type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     elif isinstance(tree, dict):
         found = {key: mapped(item, kind, change) for key, item in tree.items()}
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        parts = (getattr(tree, field.name) for field in dataclasses.fields(tree))
-        found = type(tree)(*(mapped(part, kind, change) for part in parts))
+    elif names := _field_names(type(tree)):  # type: ignore[arg-type]
+        found = type(tree)(*[mapped(getattr(tree, name), kind, change) for name in names])
     return found
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(f.name for f in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
 
 
 def abstract(description: T) -> tuple[T, list[Polynomial]]:
