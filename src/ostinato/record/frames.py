@@ -130,6 +130,7 @@ class Frames(PythonHooks):
         #: Whether a watched frame may have left its patches in the globals of one further out.
         self._lacks_patches = False
         self._keeps_modes: bool | None = None
+        self._dead_proxies = 0
         #: A call that a subclass hides from the hooks.
         self._skipped: FrameType | None = None
 
@@ -202,12 +203,19 @@ class Frames(PythonHooks):
             self._keeps_modes = is_in_a_handler()
         if self._keeps_modes or not (self.tape.is_symbolic or stacks.leave(*self.modes)):
             return
-        if self.tape.proxies and sys.version_info >= (3, 12) and sys.gettrace():
+        has_proxies = self._has_living_proxies()
+        if has_proxies and sys.version_info >= (3, 12) and sys.gettrace():
             return  # Beside a debugger or a coverage tool, to unset the hook would end the sites.
         sys.setprofile(None)
-        if not self.tape.proxies:
+        if not has_proxies:
             self._tracer.stop()
             self.when_left()
+
+    def _has_living_proxies(self) -> bool:
+        made = self.tape.proxies
+        while self._dead_proxies < len(made) and made[self._dead_proxies]() is None:
+            self._dead_proxies += 1
+        return self._dead_proxies < len(made)
 
     def _meet(self, code: CodeType) -> _Code:
         handler = self.handlers.get(code)
