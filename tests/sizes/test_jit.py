@@ -277,7 +277,7 @@ def test_usual_programs_import_no_sympy():
 def test_importing_the_rules_of_torch_costs_no_recording():
     code = (
         "import sys, torch, ostinato\n"
-        "f = ostinato.jit(lambda x: x.unfold(0, 2, 2).cummax(0).values * x.shape[0] ** 2)\n"
+        "f = ostinato.jit(lambda x: x.unfold(0, 2, 2).median(0).values * x.shape[0] ** 2)\n"
         "[f(torch.ones(n, 4)) for n in (14, 9, 16, 13, 17, 20)]\n"
         "print(f.stats.replays, 'sympy' in sys.modules)"
     )

@@ -66,7 +66,9 @@ class Layouts:
         try:
             found = self._known[key] = self._by_our_rule(func, args, kwargs, real)
             return found
-        except rules.NoRule:
+        except rules.NoRule as error:
+            if type(error) is rules.Misfit and self._assumptions.pretends:
+                raise ValueError("a size of 0 or 1 cannot be larger") from error
             if real and not (finds_sizes or Term in map(type, leaves(key))):
                 return _shaped_like_schema(func, real)
         try:
@@ -98,6 +100,9 @@ class Layouts:
             if func in rules.VIEWS:
                 views = rules.VIEWS[func](*args, **kwargs)
                 return substitute(views, lambda view: self._of_view(args[0], view), rules.View)
+            if func in rules.IN_PLACE:
+                view = rules.VIEWS[rules.IN_PLACE[func]](*args, **kwargs)
+                return self._of_view(args[0], view)._replace(is_operand=True)
             if func in _STRIDED_FACTORIES:
                 return _with_given_strides(func, args, kwargs)
             shapes = rules.result_sizes(func, args, kwargs)

@@ -2,7 +2,17 @@
 
 from ostinato.record.sizes.rules import general, layers  # noqa: F401
 from ostinato.record.sizes.rules.general import may_select, result_sizes
-from ostinato.record.sizes.rules.table import NoRule, require, same
-from ostinato.record.sizes.rules.views import VIEWS, View
+from ostinato.record.sizes.rules.table import Misfit, NoRule, require, same
+from ostinato.record.sizes.rules.views import IN_PLACE, VIEWS, View
 
-__all__ = ["VIEWS", "NoRule", "View", "may_select", "require", "result_sizes", "same"]
+__all__ = [
+    "IN_PLACE",
+    "VIEWS",
+    "Misfit",
+    "NoRule",
+    "View",
+    "may_select",
+    "require",
+    "result_sizes",
+    "same",
+]

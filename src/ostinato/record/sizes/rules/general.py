@@ -14,6 +14,7 @@ from ostinato.record.sizes.rules.table import (
     NoRule,
     Shape,
     broadcast,
+    covers,
     expands_to,
     replaced,
     require,
@@ -35,7 +36,9 @@ def result_sizes(op: OpOverload, args: Any, kwargs: Any) -> list[Shape | None]:
 
 @functools.cache
 def _rule_for(op: OpOverload) -> Callable[..., Any] | None:
-    if not (name := aten_name(op)) or out_names(op):
+    if not (name := aten_name(op)):
+        return RULES.get(op.name())
+    if out_names(op):
         return None
     overload = op.name().removeprefix(f"aten::{name}")
     listed = RULES.get(name + overload) or RULES.get(name.removesuffix("_") + overload)
@@ -52,7 +55,8 @@ def may_select(op: OpOverload, args: Any) -> bool:
 @sizes_of("""copy where.self masked_fill.Scalar masked_fill.Tensor floor_divide rsub.Tensor
     rsub.Scalar complex polar gelu hardswish log_sigmoid_backward elu_backward gelu_backward
     hardtanh_backward hardsigmoid_backward hardswish_backward leaky_relu leaky_relu_backward
-    mish_backward softplus_backward native_dropout_backward __and__.Tensor __or__.Tensor""")
+    mish_backward softplus_backward native_dropout_backward __and__.Tensor __or__.Tensor
+    _prelu_kernel""")
 def _pointwise(*args: Any, **kwargs: Any) -> Shape:
     return broadcast(*(x.shape for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
 
@@ -64,7 +68,7 @@ def _like(x: Tensor, *_: Any, **__: Any) -> Shape:
     return x.shape
 
 
-@sizes_of("native_dropout sort sort.stable")
+@sizes_of("native_dropout sort sort.stable cummax cummin")
 def _two_alike(x: Tensor, *_: Any, **__: Any) -> list[Shape]:
     return [x.shape, x.shape]
 
@@ -92,10 +96,20 @@ def _randint(*args: Any, **_: Any) -> Shape:
 @sizes_of("arange arange.start arange.start_step")
 def _arange(*args: Any, **_: Any) -> Shape:
     start, end, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-    require(type(step) is int, {type(start), type(end)} <= {int, torch.SymInt})
+    covers(type(step) is int, {type(start), type(end)} <= {int, torch.SymInt})
     span = end - start if step > 0 else start - end
     require(span >= 0)
     return ((span + abs(step) - 1) // abs(step),)
+
+
+@sizes_of("randperm")
+def _randperm(count: Any, **_: Any) -> Shape:
+    return _constructor((count,))
+
+
+@sizes_of("ostinato::philox_rand")
+def _philox(sizes: Sequence[Any], *_: Any) -> list[Shape]:
+    return [_constructor(sizes), ()]
 
 
 @sizes_of("eye eye.m")
@@ -218,7 +232,7 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Shape:
     return replaced(x.shape, dim, index.numel())
 
 
-@sizes_of("index_add")
+@sizes_of("index_add index_copy")
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Shape:
     same(source.shape, _index_select(x, dim, index))
     return x.shape
@@ -226,13 +240,13 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> 
 
 @sizes_of("gather")
 def _gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Shape:
-    require(x.dim() == index.dim())
+    covers(x.dim() == index.dim())
     return index.shape
 
 
 @sizes_of("scatter.src scatter.value scatter_add")
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Shape:
-    require(x.dim() == index.dim())
+    covers(x.dim() == index.dim())
     return x.shape
 
 
@@ -240,7 +254,7 @@ def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Shape:
 def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Shape:
     """The indices' sizes replace the indexed dimensions, or come first if those lie apart."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    require(bool(given), *(index.dtype not in _MASKS for index in given.values()))
+    covers(bool(given), *(index.dtype not in _MASKS for index in given.values()))
     sizes = [size for dim, size in enumerate(x.shape) if dim not in given]
     at = min(given) if max(given) - min(given) < len(given) else 0
     return (*sizes[:at], *broadcast(*(index.shape for index in given.values())), *sizes[at:])

@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ostinato.ir.cells import CELLS
 from ostinato.record.sizes.rules.table import (
     Shape,
     broadcast,
+    covers,
     expands_to,
     replaced,
     require,
@@ -38,7 +40,7 @@ def _places(size: Any, window: Any, stride: Any, padding: Any, dilation: Any) ->
 @sizes_of("convolution")
 def _convolution(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Shape:
     stride, padding, dilation, transposed, extra, groups = settings
-    require(x.dim() == weight.dim())
+    covers(x.dim() == weight.dim())
     given = (_each(setting, x.dim() - 2) for setting in (stride, padding, dilation))
     dims = list(zip(x.shape[2:], weight.shape[2:], *given))
     if not transposed:
@@ -59,7 +61,7 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -
 
 def _pooled(x: Tensor, window: Any, stride: Any, padding: Any, dilation: Any, up: bool) -> Shape:
     settings = [_each(each, 2) for each in (window, stride or window, padding, dilation)]
-    require(not up, all(type(number) is int for each in settings for number in each))
+    covers(not up, all(type(number) is int for each in settings for number in each))
     return (*x.shape[:-2], *map(_places, x.shape[-2:], *settings))
 
 
@@ -194,13 +196,28 @@ def _require_mask(x: Tensor, heads: int, mask: Tensor | None = None, kind: Any =
     """Assume that a fused layer's mask is for positions (0), for padding (1) or for both (2)."""
     batch, length, _ = x.shape
     if mask is not None:
-        require(kind in (0, 1, 2))
+        covers(kind in (0, 1, 2))
         same(mask.shape, [(length, length), (batch, length), (batch, heads, length, length)][kind])
+
+
+@sizes_of("ostinato::recur")
+def _recur(
+    name: str, reverse: bool, x: Tensor, weight: Tensor, _: Any, first: Tensor
+) -> list[Shape]:
+    cell, (length, batch, _), width = CELLS[name], x.shape, weight.shape[1]
+    same((*first.shape, x.shape[2]), (cell.states, batch, width, weight.shape[0]))
+    return [(length, batch, width), first.shape, (length, batch, cell.states + cell.kept, width)]
+
+
+@sizes_of("ostinato::recur_backward")
+def _recur_backward(name: str, reverse: bool, x: Tensor, *rest: Tensor) -> list[Shape]:
+    *_, of_outputs, of_last = rest
+    return _shapes(x, x, of_last, of_outputs)
 
 
 @sizes_of("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(x: Tensor, labels: Tensor, weight: Any, reduction: int, *_: Any) -> list[Shape]:
-    require(labels.dim() == x.dim() - 1)
+    covers(labels.dim() == x.dim() - 1)
     return [labels.shape if reduction == _UNREDUCED else (), ()]
 
 

@@ -15,12 +15,16 @@ from ostinato._torch.fake import example_of
 Shape = tuple[Any, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: The rules, by the names of overloads, such as "mm" and "sum.dim_IntList".
+#: The rules, by the names of overloads, such as "mm", "sum.dim_IntList" and "ostinato::recur".
 RULES: dict[str, Callable[..., Any]] = {}
 
 
 class NoRule(Exception):
     """No rule covers this call."""
+
+
+class Misfit(NoRule):
+    """The operands' sizes are not what the rule requires."""
 
 
 def sizes_of(names: str) -> Callable[[F], F]:
@@ -35,10 +39,16 @@ def sizes_of(names: str) -> Callable[[F], F]:
     return register
 
 
-def require(*conditions: Any) -> None:
-    """Assume these conditions. Raise `NoRule` if one does not hold now."""
-    if not (all(map(example_of, conditions)) and all(conditions)):
+def covers(*conditions: bool) -> None:
+    """Leave the call to torch's rule unless these hold, which must not depend on symbols."""
+    if not all(conditions):
         raise NoRule
+
+
+def require(*conditions: Any) -> None:
+    """Assume these conditions on sizes. Raise `Misfit` if one does not hold now."""
+    if not (all(map(example_of, conditions)) and all(conditions)):
+        raise Misfit
 
 
 def equal(left: Any, right: Any) -> bool:
@@ -49,7 +59,8 @@ def equal(left: Any, right: Any) -> bool:
 def same(shape: Sequence[Any], *others: Sequence[Any]) -> Shape:
     """Assume that all these shapes are one, and return it."""
     for other in others:
-        require(len(shape) == len(other), *(a == b for a, b in zip(shape, other)))
+        covers(len(shape) == len(other))
+        require(*(a == b for a, b in zip(shape, other)))
     return tuple(shape)
 
 
@@ -73,7 +84,7 @@ def expands_to(shape: Sequence[Any], target: Sequence[Any]) -> Shape:
 
 def replaced(shape: Sequence[Any], dim: int, *sizes: Any) -> Shape:
     """Return `shape` with these sizes, which may be none, in place of dimension `dim`."""
-    require(len(shape) > 0)
+    covers(len(shape) > 0)
     dim %= len(shape)
     return (*shape[:dim], *sizes, *shape[dim + 1 :])
 

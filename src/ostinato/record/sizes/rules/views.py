@@ -10,12 +10,22 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.fake import example_of
-from ostinato.record.sizes.rules.table import F, Shape, equal, replaced, require
+from ostinato.record.sizes.rules.table import F, Shape, covers, equal, replaced, require
 
 aten = torch.ops.aten
 
 #: For each overload, what takes its arguments and returns a `View` or a list of them.
 VIEWS: dict[Any, Callable[..., Any]] = {}
+
+
+#: The operators that turn their operand into one of those views.
+IN_PLACE: dict[Any, Any] = {
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +163,7 @@ def _reshape_alias(x: Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> V
 def _view(x: Tensor, wanted: Sequence[Any]) -> View:
     """Match each run of dimensions that lie back to back with a run of the new ones."""
     old, steps = x.shape, x.stride()
-    require(0 not in map(example_of, old))
+    covers(0 not in map(example_of, old))
     sizes = _completed(wanted, math.prod(old))
     strides: list[Any] = [1] * len(sizes)
     held: Any = 1
