@@ -3,10 +3,12 @@
 import gc
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 import weakref
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,7 +97,8 @@ def test_a_second_process_runs_no_llvm(tmp_path):
         "import sys\n"
         "if sys.argv[1:]: linker.Module.__init__ = None\n"
         "f = ostinato.jit(lambda x: x.cumsum(0) * torch.rand(3).ceil(), strict=True)\n"
-        "print([f(torch.ones(3)) for _ in range(5)][-1].tolist(), f.stats.compiles)"
+        "print([f(torch.ones(3)) for _ in range(5)][-1].tolist(), f.stats.compiles)\n"
+        "assert ('ostinato.passes.rules' in sys.modules) == bool(f.stats.compiles)"
     )
     environment = os.environ | {"OSTINATO_CACHE_DIR": str(tmp_path)}
     for extra, compiles in (([], 1), (["warm"], 0)):
@@ -291,3 +294,18 @@ def test_a_symbolic_plan_serves_only_its_own_range(restart):
         assert_close(program(x, sizes)[0], torch.cat([-x[:4], x[4:]])[-2:] * 2)
         found.append(program.was_cached)
     assert found == [False, False, True, True]
+
+
+def test_rules_can_be_imported_again_after_an_interrupt():
+    from ostinato.passes import rules
+
+    before = dict(rules.GENERAL)
+    try:
+        for path in Path(rules.__file__).parent.glob("[!_]*.py"):
+            if path.stem != "table":
+                runpy.run_path(path, run_name=f"{rules.__name__}.{path.stem}")
+        assert rules.GENERAL.keys() == before.keys()
+        with pytest.raises(AssertionError, match="two rules"):
+            rules.table.decomposes(torch.ops.aten.add)(lambda a, b: a)
+    finally:
+        rules.GENERAL.update(before)

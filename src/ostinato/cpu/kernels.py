@@ -6,7 +6,7 @@ All kernels have the signature that `loops.abi` describes.
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +26,7 @@ from ostinato.cpu.symbolic import matmul as symbolic_matmul
 from ostinato.cpu.symbolic.parameters import abstract
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
+from ostinato.ir.immutable import immutable
 from ostinato.ir.polynomial import VARYING, Domain, Polynomial, lower_bound
 from ostinato.ir.prims import PRIMS
 from ostinato.plan import forms
@@ -54,7 +55,7 @@ _SYMBOLIC_GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] 
 }
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Launch:
     """One call of a kernel. Its tasks may run in any order, on any threads.
 
@@ -108,6 +109,8 @@ class Compiler:
         steps = (*plan.steps, *(loop for _, loop in plan.undo))
         self._steps = [step for step in steps if not isinstance(step, Call)]
         self._built: dict[Hashable, tuple[linker.Code, KernelInfo]] = {}
+        #: The first launch of each kernel, by the kernel's `id` and its number of operands.
+        self._first_loops: dict[tuple[int, int], Launch] = {}
         self._is_brief = is_brief(self._steps)
         # Kernels that differ only in their length, as an optimizer's do, share one function.
         kernels = {step.kernel for step in steps if isinstance(step, Loop)}
@@ -117,6 +120,7 @@ class Compiler:
 
     def launches(self) -> Launches:
         """Return the launch of each step but the ATen calls, and of each loop that undoes one."""
+        self._first_loops.clear()
         launches: Launches = {step: self._launch(step) for step in self._steps}
         linker.link([code for code, _ in self._built.values()], quick=self._is_brief)
         return launches
@@ -124,7 +128,12 @@ class Compiler:
     def _launch(self, step: Loop | Product | Draw) -> Launch:
         match step:
             case Loop():
-                return self._loop(step)
+                key = id(step.kernel), len(step.operands)
+                first = self._first_loops.get(key)
+                if first is None:
+                    first = self._first_loops[key] = self._loop(step)
+                operands = step.operands + first.operands[len(step.operands) :]
+                return Launch(first.code, first.name, operands, first.tasks, first.scratch)
             case Product():
                 return self._product(step)
             case Draw():

@@ -92,7 +92,9 @@ class Domain:
 
     def require(self, *sizes: IntLike) -> None:
         """Assume from now on that each of `sizes` is at least 0."""
-        self.assumptions.update((id(size), size) for size in sizes if type(size) is Polynomial)
+        for size in sizes:
+            if type(size) is Polynomial:
+                self.assumptions[id(size)] = size
 
     def number(self, size: Any, dtype: torch.dtype) -> tuple[Any, int]:
         """Return the table that will hold a `Polynomial` or a `Derived`, and its index there."""
@@ -311,6 +313,8 @@ class Polynomial:
     def __eq__(self, other: object) -> bool:
         if self is other or not self._takes(other):
             return self is other
+        if self.values[0] != (other.values[0] if type(other) is Polynomial else other):
+            return False
         if self.values[:-1] != self.domain.values(other)[:-1]:
             return False
         if self.domain.thread != threading.get_ident():  # A stale key in some cache.

@@ -4,35 +4,33 @@ from collections.abc import Callable, Iterator
 
 from ostinato import config
 from ostinato.ir.graph import Graph
-from ostinato.ir.verify import verify
-from ostinato.passes.decompose import decompose
-from ostinato.passes.foreach import unroll_foreach
-from ostinato.passes.functionalise import functionalise
-from ostinato.passes.merge import merge_steps
-from ostinato.passes.prune import prune
-from ostinato.passes.recompute import recompute
-from ostinato.passes.strength_reduce import strength_reduce
 
 __all__ = ["optimise", "stages"]
 
-_PASSES: tuple[Callable[[Graph], Graph], ...] = (
-    unroll_foreach,
-    functionalise,
-    decompose,
-    prune,
-    merge_steps,
-    strength_reduce,
-    recompute,
-)
+
+def _passes() -> tuple[Callable[[Graph], Graph], ...]:
+    """Return the passes in order. A process that finds its plans in the cache imports none."""
+    from ostinato.passes.decompose import decompose
+    from ostinato.passes.foreach import unroll_foreach
+    from ostinato.passes.functionalise import functionalise
+    from ostinato.passes.merge import merge_steps
+    from ostinato.passes.prune import prune
+    from ostinato.passes.recompute import recompute
+    from ostinato.passes.strength_reduce import strength_reduce
+
+    lowering = unroll_foreach, functionalise, decompose, prune
+    return *lowering, merge_steps, strength_reduce, recompute
 
 
 def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """Run the passes in order, and yield each one's name with the graph that it gives."""
     verifying = config.checks_itself()
-    for step in _PASSES:
+    for place, step in enumerate(_passes()):
         graph = step(graph)
         if verifying:
-            verify(graph, functional=step is not unroll_foreach)
+            from ostinato.ir.verify import verify
+
+            verify(graph, functional=place > 0)
         yield step.__name__, graph
 
 

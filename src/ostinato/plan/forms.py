@@ -1,11 +1,11 @@
 """The forms of `Product` besides `Matmul`, as plain data. Strides count elements."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from ostinato.ir.cells import CELLS
+from ostinato.ir.immutable import immutable
 from ostinato.plan.steps import Matmul
 
 
@@ -59,7 +59,7 @@ class Window(NamedTuple):
         return any(axis.pads for axis in self.axes)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Convolution:
     """The product of `[filters, channels * taps]` and an unfolded `[channels * taps, pixels]`.
 
@@ -70,7 +70,7 @@ class Convolution:
     window: Window
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class FilterGradient:
     """The sum over `images` of `[filters, pixels]` times unfolded `[pixels, channels * taps]`."""
 
@@ -81,7 +81,7 @@ class FilterGradient:
     image_step: int
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class MaxPool:
     """Max pooling into `[*planes, pixels]`. If `indices`, the kernel also fills those, densely."""
 
@@ -92,7 +92,7 @@ class MaxPool:
     indices: bool
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class MaxPoolGradient:
     """The sums in `[*planes, size]` of a dense `[*planes, pixels]` gradient, by dense indices."""
 
@@ -102,7 +102,7 @@ class MaxPoolGradient:
     size: int
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Attention:
     """`softmax(scale * q @ k.T + mask) @ v`, over `[*batch, queries, width]`.
 
@@ -120,7 +120,7 @@ class Attention:
     strides: tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class AttentionGradient:
     """The gradients of attention. That of q is the result, and the kernel fills those of k and v.
 
@@ -132,7 +132,7 @@ class AttentionGradient:
     strides: tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class Recurrence:
     """A recurrent layer's loop, over the operands that `ir.recurrence` describes.
 
@@ -152,7 +152,7 @@ class Recurrence:
         return self.steps * self.batch * CELLS[self.cell].gates * self.width**2
 
 
-@dataclass(frozen=True, slots=True)
+@immutable()
 class RecurrenceGradient:
     """The gradient of a recurrence's inputs. It fills the operator's other results.
 

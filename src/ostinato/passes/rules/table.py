@@ -6,6 +6,7 @@ may assume what eager checked from types alone, as the recorded call succeeded. 
 operator's in-place and `out=` variants; one for a packet, such as `aten.add`, serves each overload.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -39,11 +40,18 @@ def decomposes(*ops: Any, table: Table = GENERAL, takes_empty: bool = False) -> 
 
     def register(function: F) -> F:
         for op in ops:
-            assert op not in table, f"{op} has two rules"
+            # A module is imported again if an interrupt stopped its first import.
+            earlier = table[op].function if op in table else function
+            assert _name(earlier) == _name(function), f"{op} has two rules"
             table[op] = Rule(function, takes_empty)
         return function
 
     return register
+
+
+def _name(function: Any) -> tuple[Any, Any]:
+    named = getattr(function, "func", function)
+    return getattr(named, "__module__", None), getattr(named, "__qualname__", None)
 
 
 def promoted(*args: Any, floats: bool = False) -> list[Any]:
@@ -58,6 +66,7 @@ def pointwise(*ops: Any, floats: bool = False) -> Callable[[F], F]:
     """Register a rule whose positional arguments arrive `promoted` to one dtype."""
 
     def register(function: F) -> F:
+        @functools.wraps(function)
         def promoting(*args: Any, **kwargs: Any) -> Expr:
             return function(*promoted(*args, floats=floats), **kwargs)
 
