@@ -18,7 +18,7 @@ from ostinato.cpu import target
 _QUICK_PEERS = ("eager", "trace", "onnxruntime")
 _QUICK_START_UPS = 3
 _FOR_MEMORY = ("gpt_train", "cnn_train")
-_LSTM_STEPS = (24, 240)
+_LSTM_STEPS, _OPERATORS = (24, 240), (1000, 10_000)
 
 
 def _among(choices):
@@ -88,6 +88,10 @@ def _measure(options):
             attempt(("memory", name, engine), fresh.memory, name, engine)
     for steps in _LSTM_STEPS if options.names else ():
         attempt(("scaling", steps), fresh.scaling, steps)
+    for operators in _OPERATORS if options.names else ():
+        attempt(("recording", operators), fresh.recording, operators)
+    if options.names:
+        attempt(("sweep",), fresh.sweep)
     for name in options.scripts:
         attempt(("scripts", name), whole.race, whole.SCRIPTS[name])
     return results

@@ -1,4 +1,4 @@
-"""Start-up time and peak memory, each measured in a process of its own. Memory needs Linux."""
+"""Start-up times and peak memory, each measured in a process of its own. Memory needs Linux."""
 
 import functools
 import gc
@@ -8,9 +8,13 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import torch
+
 from benchmarks.speed import FIRST_CALLS, Started
+from benchmarks.sweep import race
 from benchmarks.workloads import WORKLOADS
 
 
@@ -30,6 +34,17 @@ def scaling(steps):
     with tempfile.TemporaryDirectory() as cache:
         seconds = _in_subprocess(cache, "seconds", "lstm_train", "ostinato", steps=steps)
     return {"seconds": seconds, "bytes": memory("lstm_train", "ostinato", steps=steps)["first"]}
+
+
+def recording(operators):
+    """Return the seconds that each of the first calls takes for an operator, with no compiling."""
+    with tempfile.TemporaryDirectory() as cache:
+        return _in_subprocess(cache, "recording", operators=operators)
+
+
+def sweep(**sizes):
+    with tempfile.TemporaryDirectory() as cache:
+        return _in_subprocess(cache, "sweep", **sizes)
 
 
 def _in_subprocess(cache, *question, **sizes):
@@ -71,6 +86,31 @@ def _bytes(engine, make):
     return {"fixed": before - bare, "first": first - before, "steady": _resident("VmHWM") - before}
 
 
+def _recording(operators):
+    import ostinato
+
+    def chain(x, operators):
+        for _ in range(operators // 4):
+            x = torch.tanh(x @ weight + 1) * x
+        return x
+
+    def first_calls(operators):
+        step, seconds = ostinato.jit(functools.partial(chain, operators=operators)), []
+        while not step._cache.entries and len(seconds) < FIRST_CALLS:
+            began = time.perf_counter()
+            step(weight)
+            seconds.append(time.perf_counter() - began)
+        seconds[-1] -= step._cache.stats.compile_seconds
+        return [each / operators for each in seconds]
+
+    weight = torch.eye(4)
+    first_calls(8)  # The first wrapper of a process pays for imports.
+    began = time.perf_counter()
+    chain(weight, operators)
+    eager = (time.perf_counter() - began) / operators
+    return {"eager": eager, "calls": first_calls(operators)}
+
+
 def _replaying(engine, make):
     started = Started(engine, make)
     if engine == "ostinato" and not started.step.stats.replays:
@@ -89,6 +129,11 @@ def _resident(field):
 
 
 if __name__ == "__main__":
-    what, name, engine, sizes = sys.argv[1:]
-    measure = {"seconds": _seconds, "bytes": _bytes}[what]
-    print(json.dumps(measure(engine, functools.partial(WORKLOADS[name], **json.loads(sizes)))))
+    what, *workload, sizes = sys.argv[1:]
+    measure = {"seconds": _seconds, "bytes": _bytes, "recording": _recording, "sweep": race}[what]
+    if workload:
+        name, engine = workload
+        found = measure(engine, functools.partial(WORKLOADS[name], **json.loads(sizes)))
+    else:
+        found = measure(**json.loads(sizes))
+    print(json.dumps(found))

@@ -62,6 +62,22 @@ def _scaling(rows, machine):
     return table(["LSTM steps", "cold start-up, s", "peak memory, MB"], lines)
 
 
+def _recording(rows, machine):
+    lines = []
+    for operators, row in rows.items():
+        watched, *recorded = row["calls"]
+        seconds = row["eager"], watched, recorded[0], recorded[-1], sum(row["calls"])
+        lines.append([f"{operators:,} operators", *(_cell(s, 1e6, ".1f") for s in seconds)])
+    return table(["µs an operator", "eager", "watched", "recorded", "confirmed", "in all"], lines)
+
+
+def _sweep(rows, machine):
+    titles = {"whole": "the whole sweep", "first": "its first trial", "later": "a later trial"}
+    times = {title: (rows["eager"][key], rows["ostinato"][key]) for key, title in titles.items()}
+    lines = [[title, f"{a:.3f}", f"{b:.3f}", f"{a / b:.2f}x"] for title, (a, b) in times.items()]
+    return table(["sweep, s", "eager", "ostinato", "gain"], lines)
+
+
 def _scripts(rows, machine):
     times = {name: (r["seconds"]["eager"], r["seconds"]["ostinato"]) for name, r in rows.items()}
     lines = [[name, f"{a:.1f}", f"{b:.1f}", f"{a / b:.2f}x"] for name, (a, b) in times.items()]
@@ -96,6 +112,8 @@ _WRITERS = {
     "startup": _start_up,
     "memory": _memory,
     "scaling": _scaling,
+    "recording": _recording,
+    "sweep": _sweep,
     "scripts": _scripts,
 }
 PARTS = tuple(_WRITERS)

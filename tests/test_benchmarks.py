@@ -1,5 +1,6 @@
 """The benchmarks count only right answers, and report what they measured. Nothing here is timed."""
 
+import functools
 import importlib
 import json
 from pathlib import Path
@@ -66,6 +67,18 @@ def test_leads_shares_and_ratios(load):
     lines = load("tables").markdown(results).splitlines()
     assert "| w | 8,000.0 | 4,000.0 | 1,000.0 | 500.0 | 4.00x | 50% | 10% |" in lines
     assert "| ratio | 9.0x | 5.0x |" in lines
+
+
+def test_recording_and_a_sweep_get_their_tables(main, load, monkeypatch, tmp_path, capsys):
+    fresh = load("fresh")
+    monkeypatch.setattr(load("__main__"), "_OPERATORS", (12,))
+    monkeypatch.setattr(fresh, "sweep", functools.partial(load("sweep").race, trials=3, epochs=1))
+    assert main(["--parts", "recording,sweep", "--json", str(tmp_path / "found.json")]) == 0
+    found, printed = json.loads((tmp_path / "found.json").read_text()), capsys.readouterr().out
+    assert len(found["recording"]["12"]["calls"]) == 3
+    assert f"| {sum(found['recording']['12']['calls']) * 1e6:.1f} |" in printed
+    slow, fast = (found["sweep"][engine]["whole"] for engine in ("eager", "ostinato"))
+    assert f"| the whole sweep | {slow:.3f} | {fast:.3f} | {slow / fast:.2f}x |" in printed
 
 
 @pytest.mark.slow

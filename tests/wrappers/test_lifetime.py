@@ -126,6 +126,7 @@ def without_the_collector():
     [
         *(training_step, with_philox, module, module_with_backward, method, changing_sizes),
         *(explained, after_an_error, in_regions, method_in_regions, beside_a_thread),
+        *(trace, trained_trace),
     ],
 )
 def test_a_dropped_wrapper_frees_its_model(use, without_the_collector):

@@ -10,6 +10,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from ostinato.ir.evaluator import attribute, namespace
 from ostinato.ir.graph import Type, Value, substitute
 from ostinato.record.bytecode.stack import Slots
@@ -37,6 +39,7 @@ from ostinato.record.state.walk import Walk
 from ostinato.record.tape import Tape
 
 _DEFAULTS = vars(types.FunctionType)["__defaults__"]
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _TUNED = ("lr", "initial_lr", "max_lr", "min_lr", "weight_decay")
 
 
@@ -54,12 +57,15 @@ def changing_numbers(walk: Walk) -> list[TrackedObject]:
 def _is_tuned(number: TrackedObject) -> bool:
     """Return whether a number is one of an optimizer's that schedulers and sweeps mostly change.
 
-    Each costs next to nothing as an input, and would cost a compile at its first change.
+    On a CPU each costs next to nothing as an input, and would cost a compile at its first change.
     """
     group = number.parent
     if type(number.thing) is int or not (number.thing and group and group.kind is Kind.DICT):
         return False
-    return "params" in group.contents and any(group.children.get(key) is number for key in _TUNED)
+    if not any(group.children.get(key) is number for key in _TUNED):
+        return False
+    weights = group.contents.get("params")
+    return type(weights) is list and all(type(w) in _TENSORS and w.is_cpu for w in weights)
 
 
 def install(tape: Tape, walk: Walk, changing: list[TrackedObject]) -> dict[TrackedObject, Value]:
