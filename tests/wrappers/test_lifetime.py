@@ -18,7 +18,7 @@ class Net(nn.Module):
         self.first, self.drop, self.last = nn.Linear(4, 4), nn.Dropout(0.25), nn.Linear(4, 2)
 
     def forward(self, x):
-        return self.last(self.drop(self.first(x).tanh()))
+        return self.last(self.drop(self.first(x).tanh())) * (1 + self.training)
 
     def rollout(self, x):
         for _ in range(3):

@@ -97,19 +97,6 @@ class Functions(Leavable, TorchFunctionMode):
         self._names: dict[Any, str] = {}
         #: C functions that are ordinary with any plain arguments, and whether each asks for sizes.
         self._direct: dict[Any, bool] = {}
-        from_data = functools.partial(constructors.from_data, operators)
-        self._special: dict[str, Callable[..., Any]] = {
-            "item": self._item,
-            "tolist": self._tolist,
-            "__bool__": self._truth,
-            "is_nonzero": self._truth,
-            **dict.fromkeys(("__float__", "__int__", "__index__", "__complex__"), self._convert),
-            **dict.fromkeys(constructors.TAKES_DATA, from_data),
-            "one_hot": functools.partial(constructors.checked_one_hot, operators),
-            "data.__set__": self._set_data,
-            **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), self._with_lengths),
-            **dict.fromkeys(CELLS, self._recur),
-        }
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tape = kwargs or {}, self.tape
@@ -138,8 +125,8 @@ class Functions(Leavable, TorchFunctionMode):
             # Under a dispatch mode it does just this, after a check that would fix the sizes.
             args, kwargs = numbers.pin_all(args), numbers.pin_all(kwargs)
             return torch.max_pool1d_with_indices(*args, **kwargs)[0]
-        if name in self._special:
-            return self._special[name](func, *args, **kwargs)
+        if name in _SPECIAL:
+            return _SPECIAL[name](self, func, *args, **kwargs)
         if getattr(func, "__code__", None) is sys._getframe(1).f_code:
             # A Python method has called the C method that it overrides, which reports as itself.
             return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
@@ -160,7 +147,7 @@ class Functions(Leavable, TorchFunctionMode):
         """Return whether a call of a C function needs nothing but to be made, as most do."""
         tape = self.tape
         name = self._names.get(func) or self._names.setdefault(func, name_of(func))
-        if name in _OBSERVED or name in self._special:
+        if name in _OBSERVED or name in _SPECIAL:
             return False
         if tape.is_symbolic or not (tape.live and _TENSORS.issuperset(kinds)):
             return False
@@ -321,6 +308,12 @@ class Functions(Leavable, TorchFunctionMode):
 
         return self.recurrent(func, dropout, *args, **kwargs)
 
+    def _from_data(self, /, *args: Any, **kwargs: Any) -> Any:
+        return constructors.from_data(self.operators, *args, **kwargs)
+
+    def _one_hot(self, /, *args: Any, **kwargs: Any) -> Any:
+        return constructors.checked_one_hot(self.operators, *args, **kwargs)
+
     def _with_lengths(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         with Assigned(self.memory, fills_are_constant=True):
             result = func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
@@ -337,6 +330,20 @@ class Functions(Leavable, TorchFunctionMode):
         func(tensor, data)
         if values:
             self.memory.bind(tensor, values[1])
+
+
+#: By name, the method that takes a function's place.
+_SPECIAL: dict[str, Callable[..., Any]] = {
+    "item": Functions._item,
+    "tolist": Functions._tolist,
+    **dict.fromkeys(("__bool__", "is_nonzero"), Functions._truth),
+    **dict.fromkeys(("__float__", "__int__", "__index__", "__complex__"), Functions._convert),
+    **dict.fromkeys(constructors.TAKES_DATA, Functions._from_data),
+    "one_hot": Functions._one_hot,
+    "data.__set__": Functions._set_data,
+    **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), Functions._with_lengths),
+    **dict.fromkeys(CELLS, Functions._recur),
+}
 
 
 def name_of(func: Any) -> str:

@@ -77,6 +77,10 @@ class PythonHooks(Removable):
         self._tracer.stop()
         self._clean_up()
 
+    def close(self) -> None:
+        """Drop the callbacks, whose cycles would keep what the call used. No `run` may follow."""
+        del self._collections, self._safely, self._lose_sight, self._tracer
+
     def _listen(self, frame: FrameType, event: str, arg: Any) -> None:
         self._heard = True
 

@@ -46,8 +46,11 @@ class Functions:
             )
         number, tensors = len(self.calls), [arg for arg in args if isinstance(arg, Tensor)]
         self.calls.append(PythonCall(function, arguments))
-        _running.functions = self
-        found = _PYTHON_CALL(number, tensors)
+        outer, _running.functions = getattr(_running, "functions", None), self
+        try:
+            found = _PYTHON_CALL(number, tensors)
+        finally:
+            _running.functions = outer
         results = iter(with_history(found, function.__name__, tensors))
         returned = (self._real or self)._returned[number]
         if not isinstance(returned, tuple):

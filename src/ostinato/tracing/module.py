@@ -80,10 +80,12 @@ class TracedModule(Part):
             runners |= dict(zip(names, variants[method]))
         cases = (case for traced in contents.traced_graphs.values() for case in traced.cases)
         read = {str(c.operands[0]) for case in cases for c in case if c.question == "training"}
-        readers = {name: _part(self, name) for name in read - contents.outsiders.keys()}
+        # The module itself is left out, so that it is in no cycle and dies with its last reference.
+        readers = {name: _part(self, name) for name in read - contents.outsiders.keys() if name}
         # These go past `__setattr__`, which refuses a name that a submodule has too.
         vars(self).update(_runners=runners, _variants=variants, _name=contents.name)
         vars(self).update(_readers=readers | contents.outsiders, _outsiders=contents.outsiders)
+        vars(self).update(_reads_own_mode="" in read)
         vars(self).update(_rng=contents.rng, _stream=stream_for(contents.rng), _example=example)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -204,7 +206,7 @@ class TracedModule(Part):
         self, method: str, args: Any, kwargs: Any, recorder: GuardedRecorder | None
     ) -> tuple[Runner, list[Tensor]]:
         """Return the runner whose graph serves this call, and the tensors to give it."""
-        refused, readers = None, self._readers
+        refused, readers = None, self._all_readers()
         for runner in self._variants.get(method) or [self._runner(method)]:
             traced = runner.traced
             tensors = traced.gather(args, kwargs) + self._state(traced)
@@ -217,11 +219,15 @@ class TracedModule(Part):
         assert refused is not None
         raise refused[0].refusal(Situation(refused[1], readers))
 
+    def _all_readers(self) -> dict[str, nn.Module]:
+        """Return by name the modules whose modes the graphs depend on."""
+        return {"": self, **self._readers} if self._reads_own_mode else self._readers
+
     def _require_modes(self, method: str) -> None:
         """Raise unless the modules' modes are ones that the method's first graph serves."""
         traced = self._runner(method).traced
         cases = tuple(tuple(c for c in case if c.question == "training") for case in traced.cases)
-        traced, situation = replace(traced, cases=cases), Situation((), self._readers)
+        traced, situation = replace(traced, cases=cases), Situation((), self._all_readers())
         if not traced.serves(*situation):
             raise traced.refusal(situation)
 
@@ -230,7 +236,7 @@ class TracedModule(Part):
         if isinstance(self._rng, Philox):
             recorder.tape.refuse("it calls a trace that has a Philox state of its own")
         _reveal(self, "_runners", "_readers")
-        for reader in self._readers.values():
+        for reader in self._all_readers().values():
             _reveal(reader, "training")
         pending: list[nn.Module] = [self]
         while pending:

@@ -79,6 +79,7 @@ class TracedCall:
         with tracer, notes.current(), gradients:
             with unfused_transformers(), watcher:
                 returned, offset = observer.run(self.call.run, (tensors, values), {})
+            observer.close()
             gradients.notice_seeding()
             gradients.notice_python_draws()
         if observer.blindness and not is_real:

@@ -96,7 +96,7 @@ def _symbolic_graph(
 ) -> Graph:
     """Run with torch's C++ composites, or with its Python ones if the first refuse symbols."""
 
-    def attempt(in_python: bool, exact: bool) -> Graph:
+    def attempt(in_python: bool, exact: bool) -> Graph | None:
         assumptions = Assumptions(exact)
         assumptions.found = {}
         given = [with_symbols(t, i, pretended, assumptions) for i, t in enumerate(inputs[:count])]
@@ -110,18 +110,23 @@ def _symbolic_graph(
                 recorded = recorder.record(fn, *given)
         assert isinstance(recorded, Graph)
         if not exact and writes_around_a_copy(recorded):  # At a size of 1, the real call viewed.
-            return attempt(in_python, exact=True)
+            return None
         result = SymbolicResult(assumptions, [value.type for value in recorded.inputs], recorded)
         result.require_agreement(graph, strict=not (in_python or assumptions.pretends))
         return replace(result.graph, assumptions=result.signature(result.graph).assumptions)
 
-    others, exact = inputs[count:], writes_around_a_copy(graph)
+    def graph_by(in_python: bool) -> Graph:
+        found = attempt(in_python, writes_around_a_copy(graph)) or attempt(in_python, exact=True)
+        assert found
+        return found
+
+    others = inputs[count:]
     try:
-        return attempt(in_python=False, exact=exact)
+        return graph_by(in_python=False)
     except SymbolicRunFailed as failure:
         if not fake.lacks_symbols(failure.__cause__):
             raise
-    return attempt(in_python=True, exact=exact)
+    return graph_by(in_python=True)
 
 
 def with_symbols(
