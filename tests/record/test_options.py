@@ -10,7 +10,7 @@ from torch import nn
 
 import ostinato
 
-VALUES = (0.11, 0.12, 0.13, 0.14, 0.15, 0.5, 0.73, 0.07)
+VALUES = (0.11, 0.12, 0.13, 0.5, 0.15, 0.5, 0.73, 0.07)
 LABELS, SIGNS = torch.tensor([[0, 2, 1, -100], [1, 1, 0, 2]]), torch.tensor([1.0, -1, -1, 1])
 WEIGHTS, MASK = torch.tensor([0.5, 1, 2]), torch.tensor([[1, 0, 1], [1, 1, 0], [0, 0, 0]]).bool()
 attend = F.scaled_dot_product_attention

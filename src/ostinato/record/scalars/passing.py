@@ -3,6 +3,7 @@
 Such a parameter is a `double` or an `int64_t` in C++, which can carry no symbol.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,8 +32,8 @@ HANDLED = frozenset({*_DRAWS, *_FUSED_STEPS, *_OPTIONS})
 class _Passing(dict[Any, Any]):
     """Proxies by their values. It notes those that an operator has been given."""
 
-    def __init__(self, proxies: Iterator[Any]) -> None:
-        super().__init__((numbers.real(each), each) for each in proxies)
+    def __init__(self, proxies: Iterator[tuple[Any, Any]]) -> None:
+        super().__init__(proxies)
         self.unmet = set(self)
 
     def __getitem__(self, value: Any) -> Any:
@@ -48,14 +49,14 @@ def call(operators: Operators, func: Any, name: str, args: Any, kwargs: Any) -> 
     kind = numbers.Int if func is torch.randint else numbers.Float
     is_under_philox = ambient.dispatch_mode_count() > 1 + operators.tape.is_symbolic
     passing = _Passing(
-        each
+        (_shown(name, numbers.real(each)), each)
         for each in _candidates(name, args, kwargs, is_under_philox)
         if type(each) is kind and scalars.count(numbers.real(each)) == 1
     )
-    kept = set(map(id, passing.values()))
+    shown = {id(number): value for value, number in passing.items()}
 
     def settled(number: Any) -> Any:
-        return numbers.real(number) if id(number) in kept else numbers.pin(number)
+        return shown[id(number)] if id(number) in shown else numbers.pin(number)
 
     args, kwargs = substitute((args, kwargs), settled, numbers.ScalarProxy)
     with Assigned(operators, passing=passing):
@@ -63,6 +64,14 @@ def call(operators: Operators, func: Any, name: str, args: Any, kwargs: Any) -> 
     for value in [*passing.unmet]:
         numbers.pin(passing[value])
     return result
+
+
+def _shown(name: str, value: Any) -> Any:
+    """Return what to pass for a value. Torch tells a mode nothing of one that equals the default.
+
+    No uniform number lies between a half and the float below it, so both give the same draws.
+    """
+    return math.nextafter(0.5, 0) if name == "bernoulli_" and value == 0.5 else value
 
 
 def _candidates(name: str, args: Any, kwargs: Any, is_under_philox: bool) -> list[Any]:
