@@ -11,6 +11,7 @@ from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import bytes_of
 
 Key = Callable[[Any], Any]
+_EXACT = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
 
 def node_keys(graph: Graph) -> Iterator[Any]:
@@ -20,26 +21,31 @@ def node_keys(graph: Graph) -> Iterator[Any]:
     def declared(value: Value | None) -> Any:
         if value is None:
             return None
-        shifts = [(numbers[shift.index], shift.step, shift.limit) for shift in value.shifts]
+        shifts = value.shifts and [(numbers[s.index], s.step, s.limit) for s in value.shifts]
         numbers[value] = len(numbers)
         return value.type, value.base and numbers[value.base], value.offset, tuple(shifts)
 
     def key(arg: Any) -> Any:
         if type(arg) is Value:
             return numbers[arg]
-        if isinstance(arg, list | tuple):
-            return tuple(map(key, arg))
+        if type(arg) in _EXACT:
+            return type(arg), arg
+        if isinstance(arg, (list, tuple)):
+            return tuple(map(key, arg)) if arg else ()
         return literal_key(arg)
 
     yield tuple(map(declared, graph.inputs))
     for node in graph.nodes:
-        given = key(node.args), key(tuple(node.kwargs.items())), key(node.writes)
+        keywords = key(tuple(node.kwargs.items())) if node.kwargs else ()
+        given = tuple(map(key, node.args)), keywords, key(node.writes) if node.writes else ()
         yield node.op, given, node.grad, tuple(map(declared, node.results))
     yield key(graph.outputs)
 
 
 def literal_key(arg: Any) -> Any:
     """Return a key that is equal for equal constant arguments of nodes."""
+    if type(arg) is float:
+        return float, repr(arg)
     if isinstance(arg, torch.Tensor):
         return arg.dtype, arg.shape, bytes_of(arg)
     if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.

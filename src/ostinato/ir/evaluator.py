@@ -2,7 +2,7 @@
 
 import gc
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -33,45 +33,52 @@ def first_miss(steps: Iterable[r.Step], slots: list[Any]) -> r.Step | None:
     return None
 
 
-def run_step(step: r.Step, slots: list[Any]) -> bool:
-    """Fill the step's slots, and return whether the step passed."""
-    match step:
-        case r.Known():
-            slots[step.out] = step.value
-        case r.Attribute():
-            slots[step.out] = attribute(slots[step.of], step.descriptor)
-        case r.Namespace():
-            slots[step.out] = namespace(slots[step.of])
-        case r.Fields():
-            found = slots[step.of]
-            if dict.keys(found) & step.watched != set(step.keys):
-                return False
-            _fill(slots, step.outs, [dict.__getitem__(found, key) for key in step.keys])
-        case r.Entries():
-            found = slots[step.of]
-            keys, values = list(dict.keys(found)), list(dict.values(found))
-            return _fill(slots, step.keys, keys) and _fill(slots, step.values, values)
-        case r.Items():
-            return _fill(slots, step.outs, items(slots[step.of]))
-        case r.Apply():
-            slots[step.out] = step.function(*[slots[arg] for arg in step.args])
-        case r.Pack():
-            slots[step.out] = step.kind(slots[item] for item in step.items)
-        case r.Is():
-            return slots[step.of] is step.value
-        case r.TypeIs():
-            return type(slots[step.of]) is step.kind
-        case r.Equals():
-            return equals(slots[step.of], step.value)
-        case r.Same():
-            return slots[step.of] is slots[step.other]
-        case r.Distinct():
-            return len({id(slots[slot]) for slot in step.slots}) == len(step.slots)
-        case r.TensorIs():
-            return tensor_is(slots[step.of], step)
-        case r.Apart():
-            return apart([slots[s] for s in step.written], [slots[s] for s in step.read])
+def run_step(step: Any, slots: list[Any]) -> bool:
+    """Fill the step's slots, and return whether the step passed. Common kinds come first."""
+    kind = type(step)
+    if kind is r.Is:
+        return slots[step.of] is step.value
+    if kind is r.Equals:
+        return equals(slots[step.of], step.value)
+    if kind is r.TypeIs:
+        return type(slots[step.of]) is step.kind
+    if kind is r.Known:
+        slots[step.out] = step.value
+    elif kind is r.Attribute:
+        slots[step.out] = attribute(slots[step.of], step.descriptor)
+    elif kind is r.Namespace:
+        slots[step.out] = namespace(slots[step.of])
+    elif kind is r.Entries:
+        found = slots[step.of]
+        keys, values = list(dict.keys(found)), list(dict.values(found))
+        return _fill(slots, step.keys, keys) and _fill(slots, step.values, values)
+    elif kind is r.Fields:
+        found = slots[step.of]
+        if _watched_in(found, step.watched) != set(step.keys):
+            return False
+        _fill(slots, step.outs, [dict.__getitem__(found, key) for key in step.keys])
+    elif kind is r.Items:
+        return _fill(slots, step.outs, items(slots[step.of]))
+    elif kind is r.Apply:
+        slots[step.out] = step.function(*[slots[arg] for arg in step.args])
+    elif kind is r.Pack:
+        slots[step.out] = step.kind(slots[item] for item in step.items)
+    elif kind is r.Same:
+        return slots[step.of] is slots[step.other]
+    elif kind is r.Distinct:
+        return len({id(slots[slot]) for slot in step.slots}) == len(step.slots)
+    elif kind is r.TensorIs:
+        return tensor_is(slots[step.of], step)
+    else:
+        return apart([slots[s] for s in step.written], [slots[s] for s in step.read])
     return True
+
+
+def _watched_in(mapping: Any, watched: frozenset[Any]) -> Set[Any]:
+    """Return the watched keys that a dict has. Its own are hashed only if that runs no code."""
+    keys = dict.keys(mapping)
+    is_quicker = len(keys) < len(watched) and set(map(type, keys)) <= {str}
+    return watched.intersection(keys) if is_quicker else keys & watched
 
 
 def attribute(owner: Any, descriptor: Any) -> Any:

@@ -293,6 +293,7 @@ def _kind_by_layout(kind: type) -> Kind | None:
 
 
 _COMMON = {kind: kind_of_each(kind) for kind in (*_ATOMS, *_BY_BASE, *MEMBERS, *_INERT)}
+_COMMON |= dict.fromkeys((torch.Tensor, torch.nn.Parameter), TENSOR)
 
 
 def kind_of(thing: Any) -> Kind:

@@ -78,9 +78,11 @@ class GuardEncoder:
     def _out(self, slot: r.Slot) -> int:
         """Return the place in the frame of a slot that a step is about to fill."""
         self._held += 1
-        if slot not in self._slots:
-            self._slots[slot] = self._table.slots()
-        return self._slots[slot]
+        if (place := self._slots.get(slot)) is None:
+            frame = self._table.frame
+            place = self._slots[slot] = len(frame)
+            frame.append(0)
+        return place
 
     def _constant(self, slot: r.Slot, value: Any) -> None:
         self._known[slot] = value
@@ -134,7 +136,8 @@ class GuardEncoder:
             self._step(unit.step)
             for check in unit.checks:
                 self._check(check)
-            follow(unit.loads)
+            if not readers.keys().isdisjoint(unit.loads):
+                follow(unit.loads)
             self._remember(unit.step, first)
         table.emit(walker.watch, firsts[-1])
         start_watches(firsts[-1], 1)
