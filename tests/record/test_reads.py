@@ -418,3 +418,30 @@ def test_logging_is_guarded_by_its_answer_alone(caplog):
     with caplog.at_level(logging.DEBUG, "tests"), pytest.warns(ostinato.EagerWarning):
         calls(f, 2, times=3)
     assert caplog.messages.count("called") == 3
+
+
+def test_the_end_of_a_long_chain_is_guarded():
+    last = head = types.SimpleNamespace(gain=2.0, following=None)
+    for _ in range(400):
+        head = types.SimpleNamespace(gain=1.0, following=head)
+
+    def read():
+        node, gain = head, 1.0
+        while node:
+            node, gain = node.following, gain * node.gain
+        return gain
+
+    f = ostinato.jit(lambda x: x * read())
+    assert [f(torch.ones(1)).item() for _ in range(5)] == [2.0] * 5 and f.stats.replays
+    assert max(map(len, f._cache.entries[0].recording.labels.values())) < 2100
+    last.gain = 3.0
+    assert f(torch.ones(1)).item() == 3.0
+
+
+def test_vmap_guards_no_table_of_decompositions():
+    f, x = ostinato.jit(lambda x: torch.vmap(torch.dot)(x, x)), torch.randn(4, 3)
+    for _ in range(5):
+        torch.testing.assert_close(f(x), (x * x).sum(1))
+    assert not any(
+        "decomposition" in each for each in f._cache.entries[0].recording.labels.values()
+    )
