@@ -99,9 +99,6 @@ def _generalised(
         sizes = {dimension_name(index, dim): tracked.tensor.type.sizes[dim] for dim in dims}
         symbolic[id(tracked.thing)] = with_symbols(tracked.thing, index, sizes, assumptions)
 
-    def swap(thing: Any) -> Any:
-        return symbolic.get(id(thing), thing)
-
     recorder = _SymbolicRecorder(real, recording, assumptions)
     threads.pause(without_deadline=True)
     after = Snapshot.now(walk)
@@ -110,9 +107,9 @@ def _generalised(
             Undo((), recording.graph.generators),
             recorder.symbolic_run.keeping(list(walk.tensors.values())),
         ):
-            Snapshot.before(walk, swap).restore()
-            kwargs = {name: within(arg, swap) for name, arg in walk.kwargs.contents.items()}
-            recorded = recorder.run_symbolic(fn, within(walk.args.thing, swap), kwargs)
+            Snapshot.before(walk, symbolic).restore()
+            kwargs = {name: within(arg, symbolic) for name, arg in walk.kwargs.contents.items()}
+            recorded = recorder.run_symbolic(fn, within(walk.args.thing, symbolic), kwargs)
         if not recorded:
             raise SymbolicRunFailed(_RUNS_OTHER_CODE)
         return _with_expressions(recording, recorded, assumptions, sorted(dimensions))

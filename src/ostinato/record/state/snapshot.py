@@ -1,8 +1,10 @@
 """Saves and restores the Python state that a walk reached."""
 
+import functools
 import logging
+import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,8 @@ from ostinato.record.state.kinds import Kind
 from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
 
+_IS_TUPLE = functools.partial(type.__subclasscheck__, tuple)
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -23,16 +27,19 @@ class Snapshot:
     members: dict[tuple[TrackedObject, Any], Any]
 
     @staticmethod
-    def before(walk: Walk, change: Callable[[Any], Any]) -> "Snapshot":
-        """Return the state as the walk found it, with `change` applied to each thing held."""
+    def before(walk: Walk, swaps: Mapping[int, Any]) -> "Snapshot":
+        """Return the state as the walk found it, with `swaps` made for things by their ids."""
         contents: dict[TrackedObject, Any] = {}
         for tracked in walk.all:
+            held = tracked.contents
             if tracked.kind is Kind.DICT:
-                contents[tracked] = {k: within(v, change) for k, v in tracked.contents.items()}
+                if _may_hold(held.values(), swaps):
+                    held = {key: within(value, swaps) for key, value in held.items()}
+                contents[tracked] = held
             elif tracked.kind is Kind.LIST:
-                contents[tracked] = [within(item, change) for item in tracked.contents]
+                contents[tracked] = [within(item, swaps) for item in held]
         members = {
-            (tracked, key): within(member.thing, change)
+            (tracked, key): within(member.thing, swaps)
             for tracked in walk.all
             for key, member in tracked.members.items()
         }
@@ -73,12 +80,17 @@ class Snapshot:
                 key.__delete__(holder) if member is ABSENT else key.__set__(holder, member)
 
 
-def within(thing: Any, change: Callable[[Any], Any]) -> Any:
-    """Return `change(thing)`, or for a tuple, a like tuple with `change` applied to its items."""
+def within(thing: Any, swaps: Mapping[int, Any]) -> Any:
+    """Return what `swaps` has for the id of `thing`, or a like tuple with its items swapped."""
     if not issubclass(type(thing), tuple):
-        return change(thing)
-    items = [within(item, change) for item in elements(thing)]
+        return swaps.get(id(thing), thing)
+    items = [within(item, swaps) for item in elements(thing)]
     return thing if _alike(items, elements(thing)) else tuple_like(type(thing), items)
+
+
+def _may_hold(things: Collection[Any], swaps: Mapping[int, Any]) -> bool:
+    has_tuple = any(map(_IS_TUPLE, map(type, things)))
+    return has_tuple or not swaps.keys().isdisjoint(map(id, things))
 
 
 def _is_registry(tracked: TrackedObject | None) -> bool:
@@ -92,8 +104,8 @@ def _is_registry(tracked: TrackedObject | None) -> bool:
 
 def _alike(a: Any, b: Any) -> bool:
     if isinstance(a, dict):
-        return _alike(list(a), list(b)) and _alike(list(a.values()), list(b.values()))
-    return len(a) == len(b) and all(x is y for x, y in zip(a, b))
+        return _alike(a.keys(), b.keys()) and _alike(a.values(), b.values())
+    return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 def _refill_dict(tracked: TrackedObject, contents: dict[Any, Any]) -> None:
