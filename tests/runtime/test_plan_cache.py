@@ -42,7 +42,13 @@ def restart(request, monkeypatch):
     """Leaves only one of the two places to find a plan in."""
     if request.param == "process":
         monkeypatch.setenv("OSTINATO_CACHE_DIR", "")
-    return cache._kept.clear if request.param == "disk" else lambda: None
+
+    def restart():
+        siblings.forget()
+        if request.param == "disk":
+            cache._kept.clear()
+
+    return restart
 
 
 def replayed(fn, *args):
@@ -234,6 +240,7 @@ def test_an_entry_that_is_no_plan_costs_a_compile(kind, tmp_path):
     disk.write(name, contents[kind])
     for expected in ((1, 0), (0, 1)):
         cache._kept.clear()
+        siblings.forget()
         assert counts(replayed(lambda x: x.cos(), X)) == expected
     assert not (tmp_path / "made").exists()
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ostinato.ir.graph import Graph, Node, Type, Value
+from ostinato.ir.immutable import immutable
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ class Recomputation:
     stops_early: bool
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Formula:
     """Recorded nodes from dense `grads`, one for each slot, to `results`, one for each edge.
 
@@ -75,7 +76,7 @@ class Custom:
     attributes: Callable[[Sequence[Any]], dict[str, Any]]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@immutable(eq=False)
 class Step:
     """One node of autograd's graph. Its edges lead to later steps."""
 

@@ -23,14 +23,16 @@ def roots_of(values: Iterable[Value | None]) -> set[Value]:
     found = set()
     for value in filter(None, values):
         found.add(value.root)
-        found.update(shift.index for shift in value.shifts)
+        for shift in value.shifts:
+            found.add(shift.index)
     return found
 
 
 def free_roots(nodes: Sequence[Node], results: Iterable[Value | None] = ()) -> set[Value]:
     """Return the roots that `nodes` and `results` use, but that the nodes do not make."""
-    used = roots_of(results).union(*(roots_of((*node.operands, *node.results)) for node in nodes))
-    return used.difference(result for node in nodes for result in node.results)
+    made = [result for node in nodes for result in node.results]
+    operands = [operand for node in nodes for operand in node.operands]
+    return roots_of((*results, *operands, *made)).difference(made)
 
 
 def hoisted(

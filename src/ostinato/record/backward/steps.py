@@ -153,15 +153,15 @@ class Steps:
             return [self._fitted(grad, edge) for grad, edge in zip(returned, step.edges)]
 
         formula = self._formulas.record(compute, slots, differentiable, rejection(step.name))
-        if differentiable:
-            step = replace(step, differentiable=(*step.differentiable, formula))
-        else:
-            formula = replace(formula, histories={})
-            step = replace(step, formulas=(*step.formulas, formula))
         saved, used = private.saved_by(node), self._formulas.used
         saves = step.saves or bool(saved or used) or private.wraps_another(node)
         shown = [tensor for tensor in saved if tensor is not None]  # Not every node shows them.
-        self._steps[index] = self._noting(replace(step, saves=saves), formula, shown or used)
+        if differentiable:
+            added = {"differentiable": (*step.differentiable, formula)}
+        else:
+            formula = Formula(formula.grads, formula.nodes, formula.results)  # with no histories
+            added = {"formulas": (*step.formulas, formula)}
+        self._steps[index] = self._noting(step, formula, shown or used, saves=saves, **added)
 
     def _fitted(self, grad: Tensor | None, edge: Edge | None) -> Tensor | None:
         """Sum and convert a gradient to the type of its target, as the engine does."""
@@ -191,11 +191,12 @@ class Steps:
         )
         by_argument = tuple(next(edges) if needs else None for needs in custom.needs_input_grad)
         step = replace(self._steps[index], edges=by_argument, formulas=(formula,), custom=custom)
-        step = replace(step, saves=True)
-        self._steps[index] = self._noting(step, formula, private.saved_by(node))
+        self._steps[index] = self._noting(step, formula, private.saved_by(node), saves=True)
 
-    def _noting(self, step: Step, formula: Formula, saved: Sequence[Tensor | None]) -> Step:
-        """Return the step with what one of its formulas reads and what its node saved."""
+    def _noting(
+        self, step: Step, formula: Formula, saved: Sequence[Tensor | None], **changes: Any
+    ) -> Step:
+        """Return the changed step, with what a formula of it reads and what its node saved."""
         recomputed, places = self._formulas.recomputed, self._places
         pending = self._used_by(formula.nodes, formula.results).difference(formula.grads)
         roots: set[Value] = set()
@@ -216,10 +217,13 @@ class Steps:
             reads=step.reads.union(places.keep(roots)),
             watches=step.watches.union(places.versioned_with(arguments if blocks else saved)),
             recomputations=step.recomputations | blocks,
+            **changes,
         )
 
     def _used_by(self, nodes: Sequence[Node], results: Sequence[Value | None] = ()) -> set[Value]:
         """Return the older memory that `nodes` use, and the recomputed views, which may show it."""
+        if not self._formulas.recomputed:
+            return free_roots(nodes, results)
         used = {*filter(None, results), *(operand for node in nodes for operand in node.operands)}
         return free_roots(nodes, results) | (used & self._formulas.recomputed.keys())
 
