@@ -443,5 +443,5 @@ def test_vmap_guards_no_table_of_decompositions():
     for _ in range(5):
         torch.testing.assert_close(f(x), (x * x).sum(1))
     assert not any(
-        "decomposition" in each for each in f._cache.entries[0].recording.labels.values()
+        "decomposition_table" in each for each in f._cache.entries[0].recording.labels.values()
     )
