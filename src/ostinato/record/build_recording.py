@@ -24,7 +24,7 @@ from ostinato.record.state import effects, overlaps, versions
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import Change, SetMember, find_changes
 from ostinato.record.state.decimals import guard_decimal_context
-from ostinato.record.state.guards import Guards, StateGuards
+from ostinato.record.state.guards import Emitted, Guards, StateGuards
 from ostinato.record.state.rebuild import Rebuilder
 from ostinato.record.state.settings import Settings
 from ostinato.record.state.sparse_updates import trim_sparse_updates
@@ -52,6 +52,8 @@ class Observations:
     applications: Applications
     #: The graph's input for each number that was given a proxy.
     numbers: dict[TrackedObject, Value]
+    #: The guards on the state in the last call, if this one has kept its walk.
+    earlier: Emitted | None = None
     #: Objects that must be guarded by identity.
     kept: list[TrackedObject] = field(default_factory=list)
     #: Autograd's sequence number before the call, which tells the call's nodes from older ones.
@@ -76,7 +78,8 @@ class RecordingBuilder:
         observed.settings.guard(guards, frames.c_calls.asked, tape.nodes)
         guard_abstract_classes(guards, walk)
         guard_decimal_context(guards, walk)
-        StateGuards(guards, walk, self.changes, self._matters).emit()
+        on_state = StateGuards(guards, walk, self.changes, self._matters)
+        self.emitted = on_state.emit(frozenset(observed.numbers), observed.earlier)
 
         build = self.build = Rebuilder(guards, self.operators, observed.numbers)
         effects.repeat_changes(build, walk, self.changes)
@@ -139,8 +142,7 @@ class RecordingBuilder:
             changes_python=bool(self.changes),
         )
         self._guard_comparisons()
-        recording.recipe = self._recipe()
-        vars(recording).pop("key", None)  # The backward pass may have added guards.
+        recording.recipe = self._recipe()  # The backward pass may have added guards.
 
     def _recipe(self) -> r.Recipe:
         observed, guards = self.observed, self.guards

@@ -22,6 +22,8 @@ from ostinato.record.recording import Outcome, Recording
 from ostinato.record.scalars import proxies
 from ostinato.record.sparse import SparseMemory
 from ostinato.record.state.code_profile import CodeProfile
+from ostinato.record.state.guards import Emitted
+from ostinato.record.state.kept_walk import KeptWalk
 from ostinato.record.state.settings import Settings
 from ostinato.record.state.tracked import TrackedObject
 from ostinato.record.state.walk import Walk
@@ -50,6 +52,8 @@ class GuardedRecorder(Recorder):
         self.memory.sparse = SparseMemory(self.tape, self.memory.inputs)
         self.functions.counters_read = set()
         self.walk: Walk | None = None
+        #: The last call's walk, until this one has tried it.
+        self.kept: KeptWalk | None = None
         self.ran_to_its_end = False
         #: The slot in which the recording's guards hold each object.
         self.slots: dict[TrackedObject, int] = {}
@@ -57,6 +61,9 @@ class GuardedRecorder(Recorder):
         self.when_left: Callable[[], None] = lambda: None
         self._collections = Collections(self.tape.working)
         self._is_retired = False
+        #: The guards on the state that came with a kept walk, and those that a new walk has led to.
+        self._earlier: Emitted | None = None
+        self._emitted: Emitted | None = None
 
     def run(
         self,
@@ -85,6 +92,8 @@ class GuardedRecorder(Recorder):
                     if tape.open and wanted(recording):
                         builder.differentiate()
                         accepted = True
+                    elif not self._earlier:
+                        self._emitted = builder.emitted
                     threads.require_paused()
                 builder = None  # type: ignore[assignment]
         finally:
@@ -104,13 +113,13 @@ class GuardedRecorder(Recorder):
         if code_profile.shares_state:
             threads.pause()
         settings, self.warned = Settings(), Warned(tape)
-        walk = self._walk(fn, args, kwargs)
+        walk = self._kept_walk(fn, args, kwargs) or self._walk(fn, args, kwargs)
         changing = proxies.changing_numbers(walk) if walk else []
         if walk and any(tracked.parent not in (walk.args, walk.kwargs) for tracked in changing):
             code_profile.shares_state = True
             if threads.pause():  # They may have changed what the walk found.
                 walk.release()
-                walk = Walk(code_profile, fn, args, kwargs)
+                walk, self._earlier = Walk(code_profile, fn, args, kwargs), None
                 changing = proxies.changing_numbers(walk)
         self.walk = walk
         follows_numbers = (
@@ -129,6 +138,13 @@ class GuardedRecorder(Recorder):
             self._observations = Observations(
                 walk, settings, self.warned, self.functions, self.frames, self.applications, numbers
             )
+            self._observations.earlier = self._earlier
+
+    def _kept_walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk | None:
+        kept, self.kept = self.kept, None
+        walk = kept.resume(fn, args, kwargs) if kept else None
+        self._earlier = kept.guards if kept and walk else None
+        return walk
 
     def _walk(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk | None:
         """Return the walk, or None if the call is only to be watched.
@@ -222,14 +238,22 @@ class GuardedRecorder(Recorder):
         self._collections.release()
         threads.resume()
 
-    def close(self) -> None:
-        """End the call, give the meter its counts, and `release`."""
+    def close(self) -> KeptWalk | None:
+        """End the call, give the meter its counts, and `release`.
+
+        Return a new walk if its recording waits to be confirmed, and it knows of all the code.
+        """
+        codes, kept = self.code_profile.codes, None
         self.code_profile.end_call(self.ran_to_its_end)
         meter = self.tape.meter
         meter.operators, meter.nodes = self.tape.operators, self.tape.nodes
         meter.events = self.frames.events if hasattr(self, "frames") else 0
         meter.objects = len(self.walk.all) if self.walk else 0
+        is_current = self.code_profile.codes is codes and not meter.symbolic_runs
+        if self.walk and self._emitted and is_current and not self.tape.refusal:
+            kept, self.walk = KeptWalk(self.walk, self._emitted), None
         self.release()
+        return kept
 
     def release(self) -> None:
         """Let go of the call's objects now, since the recorder's cycles would keep them a while."""

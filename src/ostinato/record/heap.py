@@ -78,19 +78,26 @@ def _keep_young(thresholds: tuple[int, int, int]) -> None:
     gc.set_threshold(min(thresholds[0] * (1 if is_done else _RARER), _NEVER), _NEVER, _NEVER)
 
 
-def _postpone_full_collection() -> None:
+def _postpone_full_collection() -> bool:
     """Restart the count that leads to a scan of the whole heap, which a recording would set off.
 
     Freezing does that, and with the young generations empty it moves nothing. The scan comes once
     the program has allocated enough itself, or once recordings have put it off a few times.
+    Return whether this one did.
     """
     done = gc.get_stats()[2]["collections"]
-    if _postponed[done] < _MOST_POSTPONEMENTS and gc.get_freeze_count() < _FROZEN_AT_START:
-        _postponed[done] += 1
-        try:
-            gc.freeze()
-        finally:
-            gc.unfreeze()
+    if _postponed[done] >= _MOST_POSTPONEMENTS or gc.get_freeze_count() >= _FROZEN_AT_START:
+        return False
+    _postponed[done] += 1
+    _make_all_old()
+    return True
+
+
+def _make_all_old() -> None:
+    try:
+        gc.freeze()
+    finally:
+        gc.unfreeze()
 
 
 class Collections:
@@ -103,13 +110,14 @@ class Collections:
         """The recorder ignores the code that runs inside `unseen()`."""
         self._unseen, self._thresholds = unseen, gc.get_threshold()
         self._is_held, self._thread = False, threading.get_ident()
+        self._has_postponed = False
         self._hiding: contextlib.AbstractContextManager[Any] | None = None
 
     def hold(self) -> None:
         """Turn the collector off, once all that exists has moved to the oldest generation."""
         if gc.isenabled() and not self._is_held:
             gc.collect(1)
-            _postpone_full_collection()
+            self._has_postponed = _postpone_full_collection()
             self._is_held = True
             gc.disable()
             _keep_young(self._thresholds)
@@ -118,6 +126,8 @@ class Collections:
     def __enter__(self) -> None:
         """Turn the collector on for the youngest generation."""
         if self._is_held:
+            if self._has_postponed:  # Only the walk is young, and a scan of it would free nothing.
+                _make_all_old()
             gc.enable()
 
     def __exit__(self, *_: object) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,13 +45,25 @@ class Recording:
         """Return whether a slot holds an argument or a region's variable, or a part of one."""
         return first_word(self.labels.get(slot, "")) in self.arguments
 
+    def agrees_with(self, other: "Recording") -> bool:
+        """Return whether both guard, compute and change the same things."""
+        if self._outline != other._outline:
+            return False
+        ours, theirs = ((*each.recipe.before, *each.recipe.after) for each in (self, other))
+        for at in itertools.compress(itertools.count(), map(operator.is_not, ours, theirs)):
+            if step_key(ours[at], constant_key) != step_key(theirs[at], constant_key):
+                return False
+        return self._graph_key == other._graph_key
+
     @functools.cached_property
-    def key(self) -> Any:
-        """A key that is equal for recordings that guard, compute and change the same things."""
+    def _graph_key(self) -> Any:
+        return tuple(node_keys(self.graph))
+
+    @property
+    def _outline(self) -> Any:
         recipe = self.recipe
-        steps = itertools.chain(recipe.before, recipe.after)
-        ends = recipe.inputs, recipe.outputs, recipe.result
-        return tuple(node_keys(self.graph)), tuple([step_key(s, constant_key) for s in steps]), ends
+        counts = len(self.graph.nodes), len(recipe.before), len(recipe.after)
+        return counts, recipe.inputs, recipe.outputs, recipe.result
 
 
 @dataclass(frozen=True)

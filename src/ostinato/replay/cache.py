@@ -310,9 +310,9 @@ class Cache:
         """Return whether the recording should be compiled."""
         if not self.policy.confirms:
             return True
-        if any(entry.recording.key == recording.key for entry in self.entries):
+        if any(entry.recording.agrees_with(recording) for entry in self.entries):
             return False
-        return any(candidate.key == recording.key for candidate in self._candidates)
+        return any(candidate.agrees_with(recording) for candidate in self._candidates)
 
     def _keep_waiting(
         self, new: Recording | None, old: Recording | None, miss: Miss | None, backoff: Backoff
@@ -337,7 +337,7 @@ class Cache:
             self._report(self._back_off(backoff, added))
             return
         self.account.compiled(recording, added.steps)
-        self._candidates = [c for c in self._candidates if c.key != recording.key]
+        self._candidates = [c for c in self._candidates if not c.agrees_with(recording)]
         if self.frontend.siblings:
             self.frontend.siblings.offer(added, backoff.fruitless)
         backoff.reset()

@@ -9,6 +9,7 @@ from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.heap import without_full_collections
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.state.code_profile import CodeProfile
+from ostinato.record.state.kept_walk import KeptWalk
 from ostinato.record.state.settings import ambient_refusal
 from ostinato.record.tape import Meter
 from ostinato.replay import recording_lock
@@ -23,6 +24,7 @@ class JitFrontend(Frontend):
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = self._recorded = fn
         self._code_profile, self._sizes = CodeProfile(), SizeTracker()
+        self._kept: KeptWalk | None = None
 
     def obstacle(self) -> Refusal | None:
         return ambient_refusal()
@@ -32,7 +34,7 @@ class JitFrontend(Frontend):
     ) -> Outcome:
         self._sizes.note_arguments(args, kwargs)
         recorder = recording_lock.current.recorder = self._new_recorder()
-        recorder.tape.meter = meter
+        recorder.tape.meter, recorder.kept, self._kept = meter, self._kept, None
         try:
             outcome = recorder.run(self._recorded, args, kwargs, wanted)
             if outcome.refusal:
@@ -45,7 +47,7 @@ class JitFrontend(Frontend):
                 recorder.undo()
             finally:
                 recording_lock.current.recorder = None
-            recorder.close()
+            self._kept = recorder.close()
 
     def _new_recorder(self) -> GuardedRecorder:
         if self.siblings:

@@ -5,6 +5,7 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ostinato.record.state.kinds import (
     UNKNOWN,
     fingerprint,
     is_same_atom,
+    kind_of,
 )
 from ostinato.record.state.tracked import TrackedObject, dict_base, elements, entries, list_base
 from ostinato.record.state.walk import Walk
@@ -82,6 +84,20 @@ class Guards:
             self.require(label, is_same_atom, True, slot, self.known("", value))
 
 
+@dataclass(frozen=True)
+class Emitted:
+    """What `StateGuards` added to some guards, for a call that confirms them to use again."""
+
+    #: The numbers that were given proxies, and all else that the steps depend on but the state.
+    numbers: frozenset[TrackedObject]
+    premises: Any
+    steps: list[r.Step]
+    labels: dict[r.Slot, str]
+    slots: dict[TrackedObject, r.Slot]
+    shared: set[TrackedObject]
+    count: int
+
+
 class StateGuards:
     """One breadth-first pass over a walk, in which `emit` adds a load and a guard for each object.
 
@@ -107,7 +123,31 @@ class StateGuards:
         self._pending: collections.deque[TrackedObject] = collections.deque()
         self._watched: dict[tuple[int, ...], frozenset[Any]] = {}
 
-    def emit(self) -> None:
+    def emit(self, numbers: frozenset[TrackedObject], earlier: Emitted | None) -> Emitted:
+        """Add the guards. `earlier` has those of the last call, if this one has kept its walk."""
+        guards, start, premises = self.guards, len(self.steps), self._premises()
+        if earlier and (earlier.numbers, earlier.premises) == (numbers, premises):
+            guards.steps += earlier.steps
+            guards.labels = earlier.labels | guards.labels
+            guards.slots |= earlier.slots
+            guards.shared, guards.count = earlier.shared, earlier.count
+            return earlier
+        self._emit()
+        copies = dict(guards.labels), dict(self.slots), guards.shared
+        return Emitted(numbers, premises, self.steps[start:], *copies, guards.count)
+
+    def _premises(self) -> Any:
+        matter = [
+            self.matters(each, key) for each in self.walk.with_tensors for key in each.members
+        ]
+        # A key may be a tensor, which must not be held.
+        places = {
+            (holder, key if key in holder.members or kind_of(key) is ATOM else object())
+            for holder, key in self.replaced
+        }
+        return self.guards.count, self.changed, places, matter
+
+    def _emit(self) -> None:
         walk = self.walk
         self.slots.update({walk.args: r.ARGS, walk.kwargs: r.KWARGS})
         self._pending += (walk.args, walk.kwargs)

@@ -41,6 +41,9 @@ class Tracker:
         classes = {cls for cls in self._kinds if issubclass(cls, base)}
         return [each for each in self.all if type(each.thing) in classes] if classes else []
 
+    def kind_of(self, thing: Any) -> Kind:
+        return self._kinds.get(type(thing)) or kinds.kind_of(thing)
+
     def release(self) -> None:
         """Let go of the program's objects, and break the cycles among the tracked ones."""
         for tracked in self.all:
