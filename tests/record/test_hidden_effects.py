@@ -355,3 +355,37 @@ def test_a_call_that_is_too_long_is_tried_once(monkeypatch):
     assert "more than 50 operators" in messages[0]
     assert wrapper.stats.eager_calls == CALLS
     assert wrapper._cache._after_misses.calls_left == STRETCH - (CALLS - 1)
+
+
+@runs_eagerly("changes the class")
+def test_a_change_of_class(wrap):
+    first, second = type("First", (), {"scale": 1.0}), type("Second", (), {"scale": 2.0})
+    state, results = first(), []
+
+    @wrap
+    def f(x):
+        x = x * state.scale
+        state.__class__ = second
+        return x
+
+    for call in range(6):
+        state.__class__ = first if call < 5 else second
+        results.append(f(torch.ones(1)))
+    return results
+
+
+@runs_eagerly("changes the bases")
+def test_a_change_of_bases(wrap):
+    first, second = type("First", (), {"scale": 1.0}), type("Second", (), {"scale": 2.0})
+    kind, results = type("Child", (first,), {}), []
+
+    @wrap
+    def f(x):
+        x = x * kind.scale
+        kind.__bases__ = (second,)
+        return x
+
+    for _ in range(6):
+        kind.__bases__ = (first,)
+        results.append((f(torch.ones(1)), kind.scale))
+    return results

@@ -49,6 +49,8 @@ class Clear:
 
 Change = SetEntry | SetMember | Append | Clear
 
+_ONCE = "Make that change outside the function."
+
 
 def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]:
     """Return the changes since the walk. Raise `Unsupported` if one cannot be repeated.
@@ -67,6 +69,8 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
     for tracked in walk.all:
         if tracked.kind is ATOM:
             continue
+        if type(tracked.thing) is not tracked.cls:
+            raise walk.refusal(tracked, f"it changes the class of {tracked.path}", _ONCE)
         if tracked.tensor and tracked.thing.grad_fn not in (None, tracked.tensor.grad_fn):
             raise walk.refusal(
                 tracked,
@@ -90,6 +94,8 @@ def find_changes(walk: Walk, appended: collections.Counter[int]) -> list[Change]
         for descriptor, member in tracked.members.items() if tracked.members else ():
             now = attribute(tracked.thing, descriptor)
             if not is_unchanged(member.shown, now):
+                if descriptor is kinds.MRO:
+                    raise walk.refusal(tracked, f"it changes the bases of {tracked.path}", _ONCE)
                 changes.append(SetMember(tracked, descriptor, now))
         if tracked.kind is DICT and tracked is not walk.kwargs:
             if tracked.holds_proxy or not is_as_copied(tracked):

@@ -26,6 +26,7 @@ from ostinato.record.state.tracked import (
 from ostinato.record.state.tracker import common_keys
 from ostinato.record.state.walk import Walk
 
+#: Holds the place of an object that has been let go of, until the next call gives another.
 _VACANT = object()
 
 
@@ -39,8 +40,6 @@ class KeptWalk:
     def __init__(self, walk: Walk, guards: Emitted) -> None:
         self._walk: Walk | None = walk
         self.guards = guards
-        #: The class of each object that has been let go of, until another takes its place.
-        self._vacant: dict[TrackedObject, type] = {}
         #: The keys of each namespace, and the values of each whole dict, in order.
         self._names: dict[TrackedObject, list[str]] = {}
         self._values: dict[TrackedObject, list[TrackedObject]] = {}
@@ -107,7 +106,7 @@ class KeptWalk:
         if tracked.fixed or thing is ABSENT or tracked in walk.roots:
             walk.by_id[id(thing)] = tracked
         elif not self._is_constant_tuple(tracked):
-            self._vacant[tracked], tracked.thing = type(thing), _VACANT
+            tracked.thing = _VACANT
 
     def _is_constant_tuple(self, tracked: TrackedObject) -> bool:
         """Return whether this is a tuple that is guarded by identity, as a class's bases are."""
@@ -118,13 +117,15 @@ class KeptWalk:
         """Put `thing` in the place of a tracked object, which now holds something else."""
         walk, cls = self._walk, type(thing)
         assert walk
+        if cls is not tracked.cls:
+            raise _Differs
         if tracked.kind is ATOM:
-            may_change = tracked in self.guards.numbers and cls is type(tracked.thing)
-            if not (may_change or kinds.is_same_atom(thing, tracked.thing)):
+            if not (tracked in self.guards.numbers or kinds.is_same_atom(thing, tracked.thing)):
                 raise _Differs
         else:
-            is_alike = self._vacant.pop(tracked, None) is cls and id(thing) not in walk.by_id
-            if not (is_alike and (cls is dict or walk.kind_of(thing) is tracked.kind)):
+            if tracked.thing is not _VACANT or id(thing) in walk.by_id:
+                raise _Differs
+            if cls is not dict and walk.kind_of(thing) is not tracked.kind:
                 raise _Differs
             if tracked.kind is not TUPLE:
                 walk.by_id[id(thing)] = tracked
@@ -133,6 +134,8 @@ class KeptWalk:
     def _follow(self, tracked: TrackedObject) -> None:
         """Copy an object, and go along each link that the walk found in it."""
         thing, kind = tracked.thing, tracked.kind
+        if type(thing) is not tracked.cls:
+            raise _Differs
         if kind is DICT:
             self._dict(tracked)
         elif kind is LIST or kind is TUPLE:

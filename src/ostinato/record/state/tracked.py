@@ -48,11 +48,13 @@ class TrackedObject:
     __slots__ = (
         *("thing", "kind", "parent", "label", "root", "_route", "fixed", "read", "applied"),
         *("namespace", "members", "probes", "contents", "children", "whole", "keys", "sized"),
-        *("watched", "owner", "tensor", "proxy", "holds_proxy", "names"),
+        *("watched", "owner", "tensor", "proxy", "holds_proxy", "names", "cls"),
     )
 
     def __init__(self, thing: Any, kind: Kind, parent: "TrackedObject | None", label: str) -> None:
         self.thing = thing
+        #: Its class before the call.
+        self.cls = type(thing)
         self.kind = kind
         self.place(parent, label)
         #: Whether the object is guarded by identity, rather than by type and contents.
