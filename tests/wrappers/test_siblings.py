@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import threading
 import types
 import weakref
@@ -181,6 +182,15 @@ def test_functions_of_one_name_and_line_are_told_apart():
         for source in (f"f = lambda x: {body}", f"def f(x): return {body}"):
             exec(source, scope := {})
             assert not was_adopted(agrees(scope["f"], X))
+
+
+def test_a_function_that_a_scripts_loop_defines_again_is_shared(monkeypatch):
+    monkeypatch.setitem(sys.modules, "script", script := types.ModuleType("script"))
+    code = compile("def f(x, by=by): return x * by + offset", __file__, "exec")
+    for at, by in enumerate((2, 2, 3)):
+        vars(script).update(by=by, offset=torch.tensor(float(at)))
+        exec(code, vars(script))
+        assert was_adopted(agrees(script.f, X)) == (at == 1)
 
 
 def test_built_in_functions_are_told_apart():

@@ -17,6 +17,7 @@ from ostinato._torch.recording import version_of
 from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
 from ostinato.record.bytecode.names import Use
+from ostinato.record.sources import is_users_function
 from ostinato.record.state.kinds import CLASS, FUNCTION, INERT, MODULE, Kind, kind_of
 
 GRAD: Any = torch.Tensor.grad
@@ -176,6 +177,8 @@ def is_fixed(tracked: TrackedObject) -> bool:
         holder = tracked.parent and tracked.parent.owner
         is_defined = isinstance(holder, _DEFINERS)
         if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
+            return False
+        if not tracked.parent and is_users_function(tracked.thing):  # as is a step in a sweep
             return False
         return is_defined or "<" not in tracked.thing.__code__.co_qualname
     if type(tracked.thing) is types.GeneratorType:  # To resume a live one is to be refused.
