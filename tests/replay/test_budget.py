@@ -167,6 +167,7 @@ def test_no_decision_depends_on_a_clock(monkeypatch):
         with pytest.warns(ostinato.EagerWarning):
             return [(f(torch.ones(()), str(min(n, 20))), f.stats)[1] for n in range(1500)]
 
+    history(1.0)  # It fills the cache of plans, so that the other two find the same there.
     slow, fast = history(1000.0), history(1e-9)
     assert slow == fast and fast[-1].replays
 
