@@ -1,5 +1,6 @@
 """Simplifying, bounding and solving sizes agree with Python's integers."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -32,10 +33,8 @@ def run(tree, leaf, operation):
 def values(tree, least=0):
     """Yield each point at which Python can compute the tree, with what it gives there."""
     for point in (point for point in POINTS if min(point.values()) >= least):
-        try:
+        with contextlib.suppress(ZeroDivisionError):
             yield point, run(tree, point.get, lambda name, *x: OPERATIONS[name].function(*x))
-        except ZeroDivisionError:
-            pass
 
 
 @many

@@ -23,6 +23,16 @@ def test_a_recurrent_layer_takes_any_batch_and_length(layer):
         assert_same(made, layer, torch.randn(5, 7, 4))
 
 
+def test_a_loaded_view_of_a_result_with_the_batch_first():
+    layer = nn.GRU(4, 3, batch_first=True).requires_grad_(False)
+
+    def rows(x):
+        return layer(x)[0].flatten(0, 1) * 2
+
+    with torch.no_grad():
+        assert_same(reloaded(traced(rows, torch.randn(1, 3, 4))), rows, torch.randn(5, 7, 4))
+
+
 def test_packed_sequences_take_any_lengths():
     layer = nn.GRU(4, 3, batch_first=True).requires_grad_(False)
 

@@ -167,6 +167,9 @@ class _Run:
                 raise ArchiveError(
                     f"the archive is damaged: {node.op} does not give what its graph says"
                 )
+            if isinstance(found, Tensor) and not (value.base or value.type.opaque):
+                # With another layout, a later `view` of it would be a copy, and pass for a lie.
+                self.values[value] = with_strides(found, wanted.strides)
 
     def _check_result(self, node: Node, type_: Type, result: Tensor) -> None:
         """Bind the result's new symbols, and raise unless it has the recorded dtype and sizes."""
