@@ -284,12 +284,29 @@ def test_a_returned_generator_holds_no_proxy():
 
 
 def test_recordings_put_a_full_collection_off_only_a_few_times():
+    ostinato.jit(len)  # To import the compiler puts it off too.
     gc.collect()
     counts = []
     for _ in range(12):
         ostinato.jit(lambda x: x + 1)(torch.ones(3))
         counts.append(gc.get_count()[2])
     assert max(counts[:8]) <= 1 and counts[-1] >= 4
+
+
+def test_garbage_with_large_tensors_is_collected_at_the_usual_rate():
+    counts, alive = [], weakref.WeakSet()
+
+    class Node:
+        def __init__(self, tensor):
+            self.tensor, self.root, self.children = tensor, self, [[] for _ in range(300)]
+
+    def fn(x):
+        for _ in range(60):
+            alive.add(Node(x + 1))
+            counts.append(len(alive))
+
+    ostinato.jit(fn)(torch.zeros(2**20))
+    assert max(counts) < 16
 
 
 def test_frozen_objects_stay_frozen():

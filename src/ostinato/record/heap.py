@@ -12,8 +12,6 @@ from typing import Any
 
 _TRIM_EVERY = 32 << 20
 _NEVER = 2**31 - 1
-# The observers keep many objects for each of the call's own, so they would hurry the collector.
-_RARER = 10
 _MOST_POSTPONEMENTS = 8
 # Python 3.12 starts with a few hundred frozen objects. A program's `gc.freeze` takes thousands.
 _FROZEN_AT_START = 1000
@@ -54,11 +52,14 @@ def without_collections() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
-    """Collect only the youngest objects. A scan of the whole heap can take half a second."""
+    """Collect only young objects. A scan of the whole heap can take half a second."""
     thresholds = gc.get_threshold()
     try:
-        _keep_young(thresholds)
+        gc.set_threshold(*thresholds[:2], _NEVER)
         yield
+        if gc.isenabled() and gc.get_count()[2] >= thresholds[2]:
+            gc.collect(1)
+            _postpone_full_collection()
     finally:
         gc.set_threshold(*thresholds)
 
@@ -70,12 +71,6 @@ def preload(module: str) -> None:
             importlib.import_module(module)
             gc.collect(1)
             _postpone_full_collection()
-
-
-def _keep_young(thresholds: tuple[int, int, int]) -> None:
-    """Collect only the youngest generation, and about as often as the call alone would."""
-    is_done = thresholds[1] == _NEVER
-    gc.set_threshold(min(thresholds[0] * (1 if is_done else _RARER), _NEVER), _NEVER, _NEVER)
 
 
 def _postpone_full_collection() -> bool:
@@ -120,11 +115,11 @@ class Collections:
             self._has_postponed = _postpone_full_collection()
             self._is_held = True
             gc.disable()
-            _keep_young(self._thresholds)
+            gc.set_threshold(*self._thresholds[:2], _NEVER)
             gc.callbacks[:] = [self._before, *gc.callbacks, self._after]
 
     def __enter__(self) -> None:
-        """Turn the collector on for the youngest generation."""
+        """Turn the collector on for the young generations."""
         if self._is_held:
             if self._has_postponed:  # Only the walk is young, and a scan of it would free nothing.
                 _make_all_old()
