@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -64,37 +63,30 @@ _WITHOUT_SYMBOLS = _TENSORS | _CONSTANTS
 _Operands = tuple[list[Any], dict[str, Any], list[Value], list[Tensor]]
 
 
-@dataclass(frozen=True, slots=True)
 class _Traits:
-    """What the recorder needs to know of an operator, worked out once."""
+    """What the recorder needs to know of an operator, worked out once.
 
-    #: Whether it is one of ATen's with a kernel of its own, so that it leads to no other Python.
-    is_leaf: bool
-    is_custom: bool
-    #: Whether it can be a reason to refuse the call, or to make a constant, before it runs.
-    needs_inspection: bool
-    #: Whether it is recorded as just the call that it is.
-    is_one_node: bool
-    may_write: bool
-    outs: frozenset[str]
+    It is no dataclass, whose generated code a hook that cannot come off would take for the user's.
+    """
+
+    def __init__(self, op: OpOverload) -> None:
+        name, space = op.name(), op.namespace
+        #: Whether it is one of ATen's with a kernel of its own, and so leads to no other Python.
+        self.is_leaf = space == "aten" and not is_composite(op) and op is not opaque.BAGS_BACKWARD
+        self.is_custom = space not in OWN_NAMESPACES
+        #: Whether it can be a reason to refuse the call, or to make a constant, before it runs.
+        self.needs_inspection = calls_other_operators(op) or name in _PRINTS or op in _LITERALS
+        #: Whether it is recorded as just the call that it is.
+        self.is_one_node = not (
+            op in (private.READ_SCALAR, private.ZERO_TENSOR, aten.lift_fresh.default)
+            or name in (*_ASKS_ABOUT_LAYOUT, *_ABSOLUTE_OFFSETS, *_RESIZES, *_EMPTIES)
+            or torch.Tag.inplace_view in op.tags
+        )
+        self.may_write = bool(private.declared_writes(op))
+        self.outs = frozenset(out_names(op))
 
 
-@functools.cache
-def _traits_of(op: OpOverload) -> _Traits:
-    name, space = op.name(), op.namespace
-    is_unusual = (
-        op in (private.READ_SCALAR, private.ZERO_TENSOR, aten.lift_fresh.default)
-        or name in (*_ASKS_ABOUT_LAYOUT, *_ABSOLUTE_OFFSETS, *_RESIZES, *_EMPTIES)
-        or torch.Tag.inplace_view in op.tags
-    )
-    return _Traits(
-        is_leaf=space == "aten" and not is_composite(op) and op is not opaque.BAGS_BACKWARD,
-        is_custom=space not in OWN_NAMESPACES,
-        needs_inspection=calls_other_operators(op) or name in _PRINTS or op in _LITERALS,
-        is_one_node=not is_unusual,
-        may_write=bool(private.declared_writes(op)),
-        outs=frozenset(out_names(op)),
-    )
+_traits_of = functools.cache(_Traits)
 
 
 class Operators(DispatchMode):
