@@ -1,6 +1,5 @@
 """The dispatch mode, which turns each ATen call of a run into a node."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves, substitute
+from ostinato.patches import Assigned
 from ostinato.record.aliases import Memory
 from ostinato.record.custom_ops import CustomOps
 from ostinato.record.eager_formulas import EagerFormulas, written_into_zeros
@@ -64,10 +64,7 @@ _Operands = tuple[list[Any], dict[str, Any], list[Value], list[Tensor]]
 
 
 class _Traits:
-    """What the recorder needs to know of an operator, worked out once.
-
-    It is no dataclass, whose generated code a hook that cannot come off would take for the user's.
-    """
+    """What the recorder needs to know of an operator, worked out once."""
 
     def __init__(self, op: OpOverload) -> None:
         name, space = op.name(), op.namespace
@@ -86,7 +83,7 @@ class _Traits:
         self.outs = frozenset(out_names(op))
 
 
-_traits_of = functools.cache(_Traits)
+_TRAITS: dict[OpOverload, _Traits] = {}
 
 
 class Operators(DispatchMode):
@@ -116,10 +113,17 @@ class Operators(DispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with Unhooked():
-            if isinstance(func, OpOverload) and _traits_of(func).is_leaf:
+            if isinstance(func, OpOverload) and self._traits_of(func).is_leaf:
                 if not (self._rules.covers(func) or self.eager_formulas.has_mask):
                     return super().__torch_dispatch__(func, types, args, kwargs)
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _traits_of(self, op: OpOverload) -> _Traits:
+        if (traits := _TRAITS.get(op)) is None:
+            # A hook that cannot come off would take the Python that this runs for the call's.
+            with Assigned(self.tape, busy=True):
+                traits = _TRAITS[op] = _Traits(op)
+        return traits
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
@@ -128,7 +132,7 @@ class Operators(DispatchMode):
             tape.refuse(f"it calls {func}, an operator that takes functions")
         if not (is_recorded and tape.open):
             return func(*_real(args), **_real(kwargs))
-        traits = _traits_of(func)
+        traits = self._traits_of(func)
         if not traits.is_leaf:
             if func.namespace == "profiler":
                 return func(*_real(args), **_real(kwargs))
