@@ -257,3 +257,15 @@ def test_bags_that_are_out_of_order_or_of_range(wrap):
         ([1, 5, 3], [0, 1]),
     ]
     return [outcome(f, *map(torch.tensor, pair)) for pair in [*given, ([1, -1, 3], [0, 3])]]
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_sparse_result_from_a_block_of_inference_mode(layout):
+    def scenario(wrap):
+        f = wrap(torch.inference_mode()(lambda a: a * 2))
+        results = [f(matrix(layout=layout)) for _ in range(6)]
+        with torch.inference_mode():
+            return [(result.to_dense(), result.is_inference()) for result in results]
+
+    compare(scenario)

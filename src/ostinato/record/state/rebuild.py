@@ -233,6 +233,8 @@ class Rebuilder:
         slot = self.output(value, tensor)
         slot = slot if _has_history(tensor) else self._related(tensor, value, slot)
         if tensor.is_inference() != self._inference and value.root not in self.memory.inputs:
+            if value.type.opaque:
+                raise Unsupported("it changes inference mode to make a sparse or nested tensor")
             slot = self.apply(private.with_inference, slot, self.known(tensor.is_inference()))
         self._made[id(tensor)] = slot
         if tensor.is_leaf and tensor.requires_grad:
