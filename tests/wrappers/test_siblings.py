@@ -190,7 +190,9 @@ def test_a_function_that_a_scripts_loop_defines_again_is_shared(monkeypatch):
     for at, by in enumerate((2, 2, 3)):
         vars(script).update(by=by, offset=torch.tensor(float(at)))
         exec(code, vars(script))
-        assert was_adopted(agrees(script.f, X)) == (at == 1)
+        assert was_adopted(wrapper := agrees(script.f, X)) == (at == 1)
+    script.offset = torch.ones(4)
+    assert torch.equal(wrapper(X), script.f(X)) and "missed: script.offset" in wrapper.explain()
 
 
 def test_built_in_functions_are_told_apart():

@@ -105,7 +105,9 @@ class Walk(Tracker):
             raise Unsupported(f"it is {calls.describe(fn)}(), which a replay would not call")
         self._settle()
         for scope, use in list(code_profile.scopes.values()):
-            tracked = self._root(scope, str(scope.get("__name__", "globals")))
+            tracked = self._root(scope, label := str(scope.get("__name__", "globals")))
+            if tracked.parent is self.callee:  # Messages know globals by their module's name.
+                tracked.place(None, label)
             tracked.owner = tracked.owner or scope
             self._use(tracked, use)
             built_in = {name: u for name, u in use.items.items() if name not in scope}
