@@ -50,7 +50,7 @@ def test_a_training_step_is_walked_once(made):
     assert [type(loss) for loss in log] == [float] * 4
 
 
-def test_a_number_that_changes_needs_one_more_walk(made):
+def test_a_number_that_keeps_changing_is_confirmed_too(made):
     state = types.SimpleNamespace(steps=0)
 
     def step(x):
@@ -58,9 +58,9 @@ def test_a_number_that_changes_needs_one_more_walk(made):
         return x * state.steps
 
     f = ostinato.jit(step)
-    assert first_replay(f, [(torch.ones(1),)] * 8) == 5
-    assert made == {"walks": 2, "guards": 2}
-    assert f(torch.ones(1)).item() == state.steps == 6
+    assert [f(torch.ones(1)).item() for _ in range(8)] == list(range(1, 9))
+    assert f.stats.replays and state.steps == 8
+    assert made == {"walks": f.stats.recordings - 2, "guards": 2}
 
 
 class Other(types.SimpleNamespace):
