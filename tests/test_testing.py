@@ -71,7 +71,7 @@ def test_a_wrong_program_is_found(monkeypatch):
         def run(*inputs):
             return [output + 0.01 for output in program(*inputs)]
 
-        run.plan = program.plan
+        run.plan, run.was_cached = program.plan, program.was_cached
         return run
 
     monkeypatch.setattr(entry, "compile_graph", wrong)

@@ -56,8 +56,7 @@ class Dump:
 
     graphs: list[Any] = field(default_factory=list)
     plans: list[Any] = field(default_factory=list)
-    modules: list[str] = field(default_factory=list)
-    routine_names: set[str] = field(default_factory=set)
+    modules: list[Any] = field(default_factory=list)
     triton: list[str] = field(default_factory=list)
     guards: list[str] = field(default_factory=list)
     signatures: list[Any] = field(default_factory=list)
@@ -70,15 +69,12 @@ class Dump:
 def install_hooks(dump: Dump) -> None:
     """Pin the number of cores, and make the compiler add what it generates to `dump`."""
     from ostinato import passes, plan
-    from ostinato.cpu import linker, target
+    from ostinato.cpu import target
+    from ostinato.cpu.builder import Module
     from ostinato.ir.polynomial import Domain
     from ostinato.ir.recipe import Guard
     from ostinato.ir.specialise import Signature
     from ostinato.runtime.guards.guarded_call import GuardedCall
-
-    def add_module(module: Any) -> None:
-        dump.modules.append(str(module))
-        dump.routine_names.update(module.routines)
 
     def add_recipe(recipe: Any) -> None:
         guards = sum(isinstance(step, Guard) for step in recipe.before)
@@ -88,7 +84,7 @@ def install_hooks(dump: Dump) -> None:
     replace_function(target.usable_cores, lambda: CORES)
     watch_results(passes.optimise, dump.graphs.append)
     watch_results(plan.make_plan, dump.plans.append)
-    watch_results(linker._generated, add_module)
+    watch_instances(Module, dump.modules.append)
     watch_instances(GuardedCall, lambda call: add_recipe(call.recipe))
     watch_instances(Signature, dump.signatures.append)
     watch_instances(Domain, dump.domains.append)
@@ -114,8 +110,8 @@ def count_assumptions(dump: Dump) -> list[str]:
 
 
 def is_kernel(module: str) -> bool:
-    """Whether LLVM text is a kernel's module, each of which lists its own contents."""
-    return "contents" in defined_in(module)
+    """Whether LLVM text exports a function with the signature of a kernel."""
+    return bool(re.search(r'define i32 @"[^"]*"\(ptr %a0, i64 %a1, i64 %a2, ptr %a3\)', module))
 
 
 # Patching. Each case has a process of its own, so nothing is put back.
@@ -314,8 +310,9 @@ def split_modules(dump: Dump) -> tuple[list[str], list[str]]:
 
     A routine's name may be the `repr` of a class, so a hash of its code takes the name's place.
     """
-    modules = distinct(map(masked_module, dump.modules))
-    routines = {n: m for m in modules for n in defined_in(m) if n in dump.routine_names}
+    modules = distinct(masked_module(str(module.source)) for module in dump.modules)
+    routine_names = {name for module in dump.modules for name in module.routines}
+    routines = {n: m for m in modules for n in defined_in(m) if n in routine_names}
 
     def renamed(module: str, own: str | None = None) -> str:
         def rename(match: re.Match[str]) -> str:
