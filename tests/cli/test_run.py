@@ -8,7 +8,7 @@ from support.processes import python
 from ostinato.cli import run_report
 
 SCRIPT = """
-import gc, os, sys, warnings, weakref
+import os, sys, warnings, weakref
 import ostinato, torch, support.hasty
 from neighbour import double
 
@@ -25,7 +25,6 @@ def noisy(x):
 model = torch.nn.Tanh()
 ostinato.jit(model)(torch.ones(2))
 model = weakref.ref(model)
-gc.collect()
 print("freed" if model() is None else "kept")
 
 for step in range(40):

@@ -20,6 +20,7 @@ from ostinato.record.heap import preload
 
 if TYPE_CHECKING:
     from ostinato.replay.cache import Cache
+    from ostinato.report.summary import SummarisedCache
     from ostinato.wrappers.regions.auto import Auto
 
 _NOTHING_HOT: dict[str, Any] = {"replayed_share": 0.0, "regions": [], "lines": []}
@@ -50,7 +51,7 @@ class _Run:
         self._context = contextlib.ExitStack()
         self._has_started = False
         self._functions: list[dict[str, Any]] = []
-        self._summaries: weakref.WeakSet[_FinalSummary] = weakref.WeakSet()
+        self._summaries: weakref.WeakSet[SummarisedCache] = weakref.WeakSet()
         observers.append(self._note)
         atexit.register(self._finish)  # It is the first handler, so it runs last.
 
@@ -67,9 +68,10 @@ class _Run:
         exec(code, scope)
 
     def _note(self, cache: "Cache") -> None:
+        from ostinato.report.summary import SummarisedCache
+
         self._functions.append({})
-        vars(cache)["_summary"] = final = _FinalSummary(cache, self._functions[-1])
-        self._summaries.add(final)
+        self._summaries.add(SummarisedCache.convert(cache, self._functions[-1]))
 
     def _finish(self) -> None:
         """Report. An import here could make Python forget that it is to die of a Ctrl-C."""
@@ -78,7 +80,7 @@ class _Run:
         if not self._has_started or os.getpid() != self._process:
             return
         for each in list(self._summaries):
-            each.update()
+            each.summarise()
         functions = [dict(entry) for entry in self._functions if entry]
         data = {"script": self._name, "status": self.status, "disabled": config.is_disabled()}
         data |= {"functions": functions} | (_NOTHING_HOT if self._options.auto else {})
@@ -92,22 +94,6 @@ class _Run:
         else:
             text = run_report.text(data)
             _write(text.partition("\n")[0] if rank and not path and self._auto else text, path)
-
-
-class _FinalSummary:
-    """Summarises a cache when that dies, so a model that the script frees is still reported."""
-
-    def __init__(self, cache: "Cache", entry: dict[str, Any]) -> None:
-        from ostinato.report.summary import summary
-
-        self._cache, self._entry, self._summary = cache, entry, summary
-
-    def update(self) -> None:
-        self._entry.update(self._summary(self._cache))
-
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self.update()
 
 
 def _status(error: BaseException) -> int:

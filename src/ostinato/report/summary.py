@@ -1,10 +1,31 @@
 """What became of a wrapped function's calls, as plain data."""
 
-from typing import Any
+import sys
+from typing import Any, cast
 
 from ostinato.diagnostics import Refusal
 from ostinato.replay.cache import Cache
 from ostinato.report.regions import Split, as_data
+
+
+class SummarisedCache(Cache):
+    """A cache that writes its summary as it dies, so a model that a script frees is reported."""
+
+    _summary: dict[str, Any]
+
+    @classmethod
+    def convert(cls, cache: Cache, into: dict[str, Any]) -> "SummarisedCache":
+        """Make a cache one of these. A finaliser that held it instead would keep its model."""
+        converted = cast(SummarisedCache, cache)
+        converted._summary, converted.__class__ = into, cls
+        return converted
+
+    def summarise(self) -> None:
+        self._summary.update(summary(self))
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.summarise()
 
 
 def summary(cache: Cache) -> dict[str, Any]:
