@@ -46,7 +46,7 @@ def over(
     memory: Tensor, dtype: torch.dtype, sizes: Sequence[Any], strides: Sequence[Any], offset: Any
 ) -> Tensor:
     """Return a tensor on the storage of `memory`. No kernel accepts one with a symbolic layout."""
-    with unseen(), _no_python_dispatcher(), _in_mode(memory.is_inference()):
+    with in_mode_of(memory), unseen(), _no_python_dispatcher():
         if all(type(each) is int for each in (*sizes, *strides, offset)):
             blank = torch.empty(0, dtype=dtype, device=memory.device)
             return blank.set_(memory.untyped_storage(), offset, sizes, strides)
@@ -61,10 +61,7 @@ def over(
 def in_mode_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Return a context whose new tensors are inference tensors just if `tensor` is one."""
     with unseen():
-        return _in_mode(tensor.is_inference())
-
-
-def _in_mode(is_inference: bool) -> contextlib.AbstractContextManager[object]:
+        is_inference = tensor.is_inference()
     if is_inference == torch.is_inference_mode_enabled():
         return contextlib.nullcontext()
     return torch._C._InferenceMode(is_inference)

@@ -54,31 +54,26 @@ def symbols_as_numbers(assumptions: Assumptions) -> Iterator[None]:
     def kind_of(symbol: Any) -> type:
         return _PLAIN[type(symbol)] if _user_asks() and owns(symbol) else type(symbol)
 
+    def integer(thing: Any) -> Node | None:
+        if type(thing) is int:
+            return arithmetic.node(thing)
+        return thing.node if type(thing) is torch.SymInt and owns(thing) else None
+
     def patched(kind: type, name: str, method: Method) -> Method:
         original = getattr(kind, name, None) or _absent(name)
+        plain = _PLAIN_ARITHMETIC.get(name) if kind is torch.SymInt else None
 
         def either(symbol: Any, *args: Any) -> Any:
             if not owns(symbol):
                 return original(symbol, *args)
+            if plain and (right := integer(*args)):  # This is the same whoever asks.
+                operands = (right, symbol.node) if name == "__rsub__" else (symbol.node, right)
+                return wrap_node(arithmetic.operate(plain, *operands))
             if _user_asks() or _torch_errs(name, symbol, *args):
                 return method(symbol, *args)
             return original(symbol, *args)
 
-        def plain(symbol: Any, other: Any) -> Any:
-            """Do arithmetic that is the same whoever asks, without torch's many layers."""
-            node = symbol.node
-            if type(node) is Node and node.owner is arithmetic:
-                if type(other) is int:
-                    right = arithmetic.node(other)
-                elif type(other) is not torch.SymInt or not owns(other):
-                    return either(symbol, other)
-                else:
-                    right = other.node
-                operands = (right, node) if name == "__rsub__" else (node, right)
-                return wrap_node(arithmetic.operate(_PLAIN_ARITHMETIC[name], *operands))
-            return original(symbol, other)
-
-        return plain if kind is torch.SymInt and name in _PLAIN_ARITHMETIC else either
+        return either
 
     methods = _methods(assumptions)
     earlier = {(kind, name): vars(kind).get(name) for kind, name in methods}
