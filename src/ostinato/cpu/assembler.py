@@ -43,7 +43,7 @@ def assemble(source: Source, target: Target, optimise: bool) -> bytes:
             parsed.verify()
             if optimise:
                 _simplify(parsed, machine)
-            image = _emit(machine, parsed)
+            image = _emit_unlocked(machine, parsed) if optimise else machine.emit_object(parsed)
     except BaseException:
         context.detach()
         raise
@@ -78,7 +78,7 @@ def _simplify(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
         passes.run(parsed, builder)
 
 
-def _emit(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> bytes:
+def _emit_unlocked(machine: llvm.TargetMachine, parsed: llvm.ModuleRef) -> bytes:
     """Do what `machine.emit_object` does, without llvmlite's one lock on all of LLVM.
 
     The lock is needless here, as no other thread has this machine or this module's context.
