@@ -30,12 +30,13 @@ class Job(Generic[T]):
 
     def result(self) -> T:
         """Wait for the work, and return its result or raise its error."""
-        value, error = self._wait()
+        value, error = self.wait()
         if error:
             raise error
         return value
 
-    def _wait(self) -> tuple[Any, BaseException | None]:
+    def wait(self) -> tuple[Any, BaseException | None]:
+        """Wait until the work is done or dropped, and return its result and its error."""
         while self._outcome is None:
             if self._running.acquire(timeout=0.1):
                 self._running.release()
@@ -114,7 +115,7 @@ def finish() -> None:
     """Wait until all jobs are done, and their threads have ended."""
     hire(1)
     for job in _unfinished.copy():
-        job._wait()
+        job.wait()
     for thread in _alive[:]:
         if thread.is_alive():
             thread.join()

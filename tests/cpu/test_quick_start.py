@@ -189,3 +189,12 @@ def test_a_script_that_ends_at_once_still_fills_the_cache(tmp_path):
     runs = [python(tmp_path, "-c", SHORT_SCRIPT, OSTINATO_CACHE_DIR="cache") for _ in range(2)]
     assert [(run.returncode, run.stderr) for run in runs] == [(0, "")] * 2
     assert "LLVM" in runs[0].stdout and runs[1].stdout == ""
+
+
+def test_an_exit_handler_can_use_code_that_will_never_be_optimised(monkeypatch):
+    monkeypatch.setattr(workers, "hire_soon", lambda threads: None)
+    monkeypatch.setattr(workers, "_is_closed", False)
+    first = linker.compile(None, cosine_of(0.0))
+    workers._close()
+    second = linker.compile(None, cosine_of(torch.pi))  # Both call one routine.
+    assert (value_of(first), value_of(second)) == (1, -1)

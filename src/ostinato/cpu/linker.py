@@ -131,7 +131,7 @@ class Code:
 
     def _optimise_now(self) -> None:
         if self._replacing:
-            self._replacing.result()
+            self._replacing.wait()  # If it was dropped, the first code goes on serving.
         elif self._source and self._addresses is None:
             job, self._assembling = self._assembling, None
             self._load(job.result() if job else self._assemble(self._source))
