@@ -42,3 +42,22 @@ def test_an_index_that_is_wider_than_its_tensor(fn):
     assert_same(trace, picked, torch.randn(4, 2))
     with pytest.raises(ostinato.TraceInputError):
         trace(torch.randn(4, 1))
+
+
+def attention(x):
+    return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def normalised(x):
+    return torch.nn.functional.batch_norm(x, torch.zeros(2), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [(attention, (3, 2, 0, 4)), (attention, (3, 0, 5, 4)), (normalised, (0, 2, 5, 4))],
+)
+def test_an_empty_input_is_kept_from_a_kernel_that_would_divide_by_zero(fn, shape):
+    trace = traced(fn, torch.randn(3, 2, 5, 4))
+    assert_same(trace, fn, torch.randn(1, 2, 1, 4))
+    with pytest.raises(ostinato.TraceInputError, match="> 0"):
+        trace(torch.randn(shape))

@@ -21,7 +21,17 @@ def _convolution(image: Tensor, weight: Tensor, bias: Tensor | None, *settings: 
 
 
 def _batch_norm(x: Tensor, *rest: Any) -> bool:
-    return all(each.numel() == x.shape[1] for each in rest[:4] if each is not None)
+    given = (each for each in rest[:4] if each is not None)
+    return _are_not_empty(*x.shape) and all(each.numel() == x.shape[1] for each in given)
+
+
+def _attention(query: Tensor, key: Tensor, *_: Any, **__: Any) -> bool:
+    return _are_not_empty(*query.shape[1:], *key.shape[1:])
+
+
+def _are_not_empty(*sizes: Any) -> bool:
+    """Compare sizes by which a kernel divides. Eager takes another path where one is 0."""
+    return all(size > 0 for size in sizes)
 
 
 def _labels(x: Tensor, labels: Tensor, weight: Tensor | None, *_: Any) -> bool:
@@ -54,6 +64,7 @@ def _same(left: Sequence[Any], right: Sequence[Any]) -> bool:
 REQUIREMENTS: dict[Any, Callable[..., bool]] = {
     aten.convolution.default: _convolution,
     aten.native_batch_norm.default: _batch_norm,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.nll_loss_forward.default: _labels,
     aten.nll_loss2d_forward.default: _labels,
     **dict.fromkeys((aten.gather.default, aten.scatter_add.default), _positions),
