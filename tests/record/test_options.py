@@ -96,6 +96,41 @@ def test_the_ends_of_the_range_are_as_in_eager(name):
     compare(scenario)
 
 
+def test_a_power_may_be_changed_in_place():
+    def scenario(wrap):
+        f = wrap(lambda x, n: torch.autograd.grad((x.exp() ** (1 + n)).mul_(2).sum(), x))
+        return [f(torch.randn(4, requires_grad=True), value) for value in VALUES]
+
+    served_by_one_entry(scenario)
+
+
+def slope_of_power(x, n):
+    return x + torch.autograd.grad((x**n).sum(), x, create_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("use", "element", "extremes"),
+    [
+        (lambda x, n: F.smooth_l1_loss(x, x / 2, reduction="none", beta=n), 1e30, [1e10, 1e-50]),
+        (lambda x, n: F.huber_loss(x, x.detach().sign(), "none", n), torch.inf, [torch.inf]),
+        (lambda x, n: attend(*[x.view(1, 1, 2, 1)] * 3, is_causal=True, scale=n), 2, [0.0, -1.0]),
+        (slope_of_power, 0, [0.0]),
+    ],
+    ids=["smooth_l1", "huber", "attention", "power"],
+)
+def test_extreme_options_are_as_in_eager(use, element, extremes):
+    def scenario(wrap):
+        @wrap
+        def f(x, number):
+            result = use(x, number)
+            return result.detach(), torch.autograd.grad(result.sum(), x)
+
+        x = torch.tensor([0.5, element], requires_grad=True)
+        return [f(x, value) for value in (2.1, 2.2, 2.3, 2.4, 2.6, *extremes)]
+
+    compare(scenario)
+
+
 def test_dropout_is_drawn_natively_with_eagers_bits():
     f, x = ostinato.jit(lambda x, p: F.dropout(x, p)), torch.ones(500)
     for seed, p in enumerate(VALUES):

@@ -26,6 +26,8 @@ Maybe = Tensor | None
 NONE, MEAN, SUM = range(3)
 
 _SELU_LIMIT = 1.7580993408473766  # the size of the value at which SELU saturates
+# Beyond these, the square of a loss's threshold leaves the range of float32.
+_LEAST_THRESHOLD, _MOST_THRESHOLD = 1e-18, 1e18
 _aten = torch.ops.aten
 
 
@@ -73,6 +75,8 @@ def attention(
     if not (query.is_cpu and dropout_p >= 0 and dropout_p < 1 and attends_by_steps()):
         return None
     if numbers.is_number(scale):
+        if not scale > 0:  # The fused kernel scales the infinities of a causal mask too.
+            return None
         query, scale = query.mul(scale), 1.0
     options = {"scale": scale, "enable_gqa": enable_gqa}
     if dropout_p == 0:
@@ -125,17 +129,21 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
-def _huber(error: Tensor, delta: Any) -> Tensor:
-    slope = error.clamp(-delta, delta)
-    return slope.mul(error.sub(slope.mul(0.5)))
+def _huber(input: Tensor, target: Tensor, reduction: int, delta: Any, scaled: bool) -> Maybe:
+    if not (delta > _LEAST_THRESHOLD and delta < _MOST_THRESHOLD):
+        return None
+    error = input.sub(target)
+    clipped = error.clamp(-delta, delta)
+    slope = clipped.div(delta) if scaled else clipped
+    return _reduced(slope.mul(error.sub(clipped.mul(0.5))), reduction)
 
 
 def huber_loss(input: Tensor, target: Tensor, reduction: int = MEAN, delta: Any = 1.0) -> Maybe:
-    return _reduced(_huber(input.sub(target), delta), reduction) if delta > 0 else None
+    return _huber(input, target, reduction, delta, scaled=False)
 
 
 def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = MEAN, beta: Any = 1.0) -> Maybe:
-    return _reduced(_huber(input.sub(target), beta).div(beta), reduction) if beta > 0 else None
+    return _huber(input, target, reduction, beta, scaled=True)
 
 
 def margin_ranking_loss(
@@ -173,7 +181,10 @@ def power(input: Any, exponent: Any) -> Maybe:
         return None
     if exponent == 0.5 or exponent == -0.5:  # A root differs from a power at -0.0 and -inf.
         return None
-    return input.pow(input.new_zeros(()).fill_(exponent))
+    if exponent == 0:  # The second derivative at zero would be NaN.
+        return None
+    # Autograd saves the result of this power, and the caller is free to change that of its own.
+    return input.pow(input.new_zeros(()).fill_(exponent)).clone()
 
 
 #: These validate their own arguments, and save for backward just what their functions do.
