@@ -247,6 +247,16 @@ def test_each_wrapper_keeps_its_own_random_numbers():
         torch.testing.assert_close([draws(**case) for case in cases * 2], alone * 2)
 
 
+def test_a_strict_wrapper_raises_at_its_first_call_whatever_the_others_did():
+    def make(leaves_torch):
+        return lambda x: x.numpy() if leaves_torch else x * 2
+
+    agrees(make(False), X)
+    assert was_adopted(agrees(make(False), X, strict=True))
+    with pytest.raises(ostinato.ReplayError, match="numpy"):
+        ostinato.jit(make(True), strict=True)(X)
+
+
 def test_a_setting_of_the_compiler_parts_wrappers(monkeypatch):
     agrees(closure(2), X)
     monkeypatch.setenv("OSTINATO_VERIFY", "1")
@@ -285,7 +295,18 @@ def held_by_globals(weight):
     return with_globals(weight)
 
 
-@pytest.mark.parametrize("make", [closure, held_by_a_class, held_by_identity, held_by_globals])
+def held_by_a_custom_function(weight):
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * weight)
+        backward = staticmethod(lambda ctx, grad: grad * 1)
+
+    leaf = torch.ones(4, requires_grad=True)
+    return lambda x: Scale.apply(x * leaf)
+
+
+@pytest.mark.parametrize(
+    "make", [closure, held_by_a_class, held_by_identity, held_by_globals, held_by_a_custom_function]
+)
 def test_nothing_shared_keeps_a_tensor_alive(make):
     weight = torch.ones(4)
     alive = weakref.ref(weight)

@@ -94,7 +94,8 @@ def nodes_below(roots: Iterable[Any], ends: Container[Any] = ()) -> set[Any]:
 def saved_by(node: Any) -> list[Tensor | None]:
     """Return the saved tensors that `node` exposes, with None for each one behind a hook."""
     found: list[Tensor | None] = []
-    kind: type = type(node)
+    # The cache would keep a custom Function's own class alive, with all that its methods hold.
+    kind: type = BackwardCFunction if function_of(node) else type(node)
     for name in _saved_names(kind):
         held = getattr(node, name)
         for saved in held if isinstance(held, tuple) else (held,):

@@ -82,8 +82,9 @@ class Siblings:
     a trial that is run again replays the same calls, and rounds as it did before.
     """
 
-    def __init__(self, callee: Callable[..., Any]) -> None:
-        """`callee` must take weak references."""
+    def __init__(self, callee: Callable[..., Any], strict: bool) -> None:
+        """`callee` must take weak references. If `strict`, no call is recognised by a guess."""
+        self._strict = strict
         self._callee, self._name = weakref.ref(callee), _name_of(callee)
         self._sightings: weakref.WeakKeyDictionary[_Shared, int] = weakref.WeakKeyDictionary()
         self._held: weakref.WeakSet[_Shared] = weakref.WeakSet()
@@ -124,7 +125,8 @@ class Siblings:
             self._sizes.add(_sizes_of(args, kwargs))
         fitting = [each for each in family.shared if self._fits(each, args, kwargs)]
         if is_first:  # It often sets things up, so that no entry fits, and it is only watched.
-            return Recognition([], bool(fitting or (family.is_settled and family.shared)))
+            is_likely = family.is_settled and family.shared and not self._strict
+            return Recognition([], bool(fitting or is_likely))
         due = [each for each in fitting if self._is_due(each, waited)]
         for each in fitting:
             self._sightings[each] = self._sightings.get(each, 0) + 1

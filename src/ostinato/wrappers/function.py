@@ -112,7 +112,7 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
         is_whole = options.strict or self._stream or config.is_disabled()
         frontend = JitFrontend(target) if is_whole else SplittingFrontend(target)
         if type(target).__weakrefoffset__:
-            frontend.siblings = Siblings(target)
+            frontend.siblings = Siblings(target, options.strict)
         self._cache = Cache(frontend, policy.JIT, name, _definition(fn), options.strict)
         dispatcher = self._cache.dispatcher()
         call = (
