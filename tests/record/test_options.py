@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -127,6 +128,29 @@ def test_extreme_options_are_as_in_eager(use, element, extremes):
 
         x = torch.tensor([0.5, element], requires_grad=True)
         return [f(x, value) for value in (2.1, 2.2, 2.3, 2.4, 2.6, *extremes)]
+
+    compare(scenario)
+
+
+@pytest.mark.parametrize(
+    ("draw", "values"),
+    [
+        (lambda other, n: torch.randint(other, (n,)), (numpy.int64(5), 3, 4, 5, 9)),
+        (lambda other, n: torch.randint(n, (other,)), (numpy.int64(5), 3, 4, 5, 9)),
+        (lambda other, n: torch.empty(4).normal_(other, n), (numpy.float32(2), 0.3, 0.4, 2.0, 7.0)),
+        (
+            lambda other, n: torch.empty(4).normal_(other, n),
+            (torch.tensor(2.0), 0.3, 0.4, 2.0, 7.0),
+        ),
+    ],
+    ids=["bound", "size", "numpy", "tensor"],
+)
+def test_an_option_is_not_mistaken_for_an_equal_number_of_another_type(draw, values):
+    other, first, second, equal, last = values
+
+    def scenario(wrap):
+        f = wrap(draw)
+        return [f(other, n) for n in (first, first, second, *[equal] * 4, last)]
 
     compare(scenario)
 

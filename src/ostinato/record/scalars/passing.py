@@ -30,14 +30,14 @@ HANDLED = frozenset({*_DRAWS, *_FUSED_STEPS, *_OPTIONS})
 
 
 class _Passing(dict[Any, Any]):
-    """Proxies by their values. It notes those that an operator has been given."""
+    """Proxies by their values. It counts how often operators have been given each."""
 
     def __init__(self, proxies: Iterator[tuple[Any, Any]]) -> None:
         super().__init__(proxies)
-        self.unmet = set(self)
+        self.uses = dict.fromkeys(self, 0)
 
     def __getitem__(self, value: Any) -> Any:
-        self.unmet.discard(value)
+        self.uses[value] += 1
         return super().__getitem__(value)
 
 
@@ -61,7 +61,8 @@ def call(operators: Operators, func: Any, name: str, args: Any, kwargs: Any) -> 
     args, kwargs = substitute((args, kwargs), settled, numbers.ScalarProxy)
     with Assigned(operators, passing=passing):
         result = func(*args, **kwargs)
-    for value in [*passing.unmet]:
+    # A second use was of an equal number that C++ read from a tensor or from one of NumPy's types.
+    for value in [value for value, uses in passing.uses.items() if uses != 1]:
         numbers.pin(passing[value])
     return result
 
