@@ -36,11 +36,11 @@ RARE, BURST = 8, 4
 # The work of each thing that is counted: in an eager call,
 OPERATOR, _EVENT, _ELEMENT = 4, 0.1, 0.001
 # in a recording,
-_RECORDING, _SEEN_OPERATOR, _NODE, _SEEN_EVENT, _OBJECT = 5000, 40, 80, 12, 70
+_RECORDING, _SEEN_OPERATOR, _NODE, _SEEN_EVENT, _OBJECT = 3000, 25, 50, 8, 35
 # in a symbolic run, besides that of its recording,
-_SYMBOLIC_RUN, _SYMBOLIC_OPERATOR = 100_000, 800
+_SYMBOLIC_RUN, _SYMBOLIC_OPERATOR = 60_000, 500
 # in a compile,
-_COMPILED_NODE, _COMPILED_GUARD, _COMPILED_STEP = 130, 20, 700
+_COMPILED_NODE, _COMPILED_GUARD, _COMPILED_STEP = 80, 12, 600
 #: and in a replay. An exit also has to be noted in Python.
 GUARD, STEP, ATEN_CALL, EXIT = 0.005, 0.1, 3, 15
 
