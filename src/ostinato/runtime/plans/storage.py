@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import io
 import operator
-import pickle
+from _pickle import Pickler, Unpickler  # Programs replace the names in `pickle`, to forbid it.
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -110,7 +110,7 @@ def dump(plan: Any, positions: Mapping[int, int]) -> bytes:
     Raises `Nameless` if the plan holds some other object that is not plain data.
     """
     file = io.BytesIO()
-    writer = _Writer(file, pickle.HIGHEST_PROTOCOL)
+    writer = _Writer(file, protocol=5)
     writer.positions = positions
     writer.dump(plan)
     return file.getvalue()
@@ -122,7 +122,7 @@ def load(stored: bytes, borrowed: Sequence[Any]) -> Any:
     return reader.load()
 
 
-class _Writer(pickle.Pickler):
+class _Writer(Pickler):
     positions: Mapping[int, int]
 
     def reducer_override(self, thing: Any) -> Any:
@@ -148,7 +148,7 @@ class _Writer(pickle.Pickler):
         raise Nameless
 
 
-class _Reader(pickle.Unpickler):
+class _Reader(Unpickler):
     borrowed: Sequence[Any]
 
     def find_class(self, module: str, name: str) -> Any:
