@@ -114,8 +114,7 @@ def test_other_tools_can_read_it(model, data):
 def test_a_version_1_file_runs_and_trains_without_its_source():
     script = """
 import pickle, sys, torch, ostinato
-pickle.loads = pickle.load = torch.load = None
-pickle.Unpickler = object  # It can be subclassed, but takes no file.
+pickle.loads = pickle.load = pickle.Unpickler = torch.load = None
 loaded = ostinato.load(sys.argv[1])
 ids = torch.tensor([1, 2, 4, 4])
 hidden = (loaded.embed.weight[ids] @ loaded.columns / 50 + loaded.row / 10).tanh()
@@ -127,7 +126,6 @@ torch.testing.assert_close(*gradients)
 assert loaded.columns[0].tolist() == [4, 12, 20, 28] and loaded.calls == 1
 """
     env = os.environ | {"PYTHONPATH": str(pathlib.Path(ostinato.__file__).parents[1])}
-    env["OSTINATO_CACHE_DIR"] = ""  # The user's own cached plans are pickles.
     command = [sys.executable, "-c", script, VERSION_1]
     finished = subprocess.run(command, capture_output=True, env=env)
     assert finished.returncode == 0, finished.stderr.decode()
