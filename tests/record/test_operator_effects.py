@@ -1,5 +1,6 @@
 """What operators do besides computing: effects of custom ones, warnings, and new memory."""
 
+import gc
 import itertools
 import logging
 import warnings
@@ -7,6 +8,8 @@ import warnings
 import pytest
 import torch
 from support.same import CALLS, calls, compare, outcome, replays
+
+import ostinato
 
 NUMBERS = itertools.count()
 
@@ -132,3 +135,20 @@ def test_empty_is_filled_once_torch_is_deterministic(dtype, deterministic):
 
     (f,), _ = compare(scenario)
     assert f.stats.compiles == 2
+
+
+@torch.library.custom_op("operator_effects::allocating", mutates_args=())
+def allocating(x: torch.Tensor) -> torch.Tensor:
+    return x * len([[] for _ in range(5000)])
+
+
+def test_a_collection_inside_an_operator_is_no_effect_of_it():
+    phases = []
+    f = ostinato.jit(lambda x: allocating(allocating(x)).cumprod(0))
+    gc.callbacks.append(callback := lambda phase, info: phases.append(phase))
+    try:
+        for _ in range(5):
+            assert f(torch.ones(1)).item() == 5000**2
+    finally:
+        gc.callbacks.remove(callback)
+    assert phases and f.stats.replays and not f.stats.eager_calls

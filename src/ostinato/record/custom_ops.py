@@ -26,6 +26,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.evaluator import namespace
 from ostinato.ir.graph import Node, Type, leaves
+from ostinato.record.heap import without_collections
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import calls, kinds
 from ostinato.record.state.kinds import Kind
@@ -68,9 +69,10 @@ class CustomOps:
         objects = filter(opaque.is_script_object, leaves((args, tuple(kwargs.values()))))
         watcher.has_effects = not all(map(opaque.is_packed_weight, objects))  # No schema says.
         collectives = distributed.collectives_so_far()
-        sys.setprofile(watcher.hook)
         try:
-            return op(*args, **kwargs)
+            with without_collections():  # A finaliser or a callback would pass for an effect.
+                sys.setprofile(watcher.hook)
+                return op(*args, **kwargs)
         finally:
             sys.setprofile(earlier if callable(earlier) else None)
             self.changed |= watcher.changed
