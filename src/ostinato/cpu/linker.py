@@ -304,7 +304,10 @@ def _linker() -> llvm.LLJIT:
 def _before_fork() -> None:
     """Let no child start with LLVM in the middle of a compilation, or with code to optimise."""
     _lock.acquire()
-    workers.finish()
+    try:
+        workers.finish()
+    finally:  # The fork goes ahead even after a Ctrl-C.
+        workers.finish()
 
 
 if hasattr(os, "register_at_fork"):
