@@ -71,7 +71,7 @@ def _reasons(results):
         for row in rows:
             if row["outcome"] == "eager":
                 reason = re.sub(r"^.*? eagerly: ", "", row["detail"].split("\n")[0])
-                reasons[reason.rstrip(".")].add(name)
+                reasons[reason.split(". ")[0].rstrip(".")].add(name)
     return [[reason, _names(names)] for reason, names in sorted(reasons.items())]
 
 
