@@ -30,6 +30,8 @@ def trial(wrap, batches, lr, epochs=EPOCHS):
     for _ in range(epochs):
         losses += [step(x, y) for x, y in batches]
         schedule.step()
+    if wrap is not _eager and step.stats.eager_calls:
+        raise RuntimeError(step.explain())
     return torch.stack(losses[: len(batches)])
 
 
@@ -59,4 +61,4 @@ def _eager(step):
 def _jit(step):
     import ostinato  # Its import is a part of the first trial.
 
-    return ostinato.jit(step, strict=True)
+    return ostinato.jit(step)
