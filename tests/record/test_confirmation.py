@@ -12,6 +12,7 @@ from support.same import compare
 from torch import nn
 
 import ostinato
+from ostinato.record import threads
 from ostinato.record.state import calls, guards, walk
 
 
@@ -24,6 +25,8 @@ def made(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: counts.update([label]) or original(*args))
 
+    # Pausing another thread, such as the test runner's, rightly costs one more walk.
+    monkeypatch.setattr(threads, "pause", lambda without_deadline=False: False)
     count(walk.Walk, "__init__", "walks")
     count(guards.StateGuards, "_emit", "guards")
     return counts
