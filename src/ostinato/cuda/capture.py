@@ -17,6 +17,7 @@ from ostinato.ir.graph import Value
 from ostinato.ir.interpreter import window
 from ostinato.ir.prims import Exit
 from ostinato.plan.steps import Call, Step
+from ostinato.runtime.executable import bytes_in
 
 Runnable = Callable[..., list[Any]]
 Values = dict[Value, Any]
@@ -64,6 +65,8 @@ class Capture:
         self._copy_targets = [span(self._memory[roots[index]]) for index in self.plan.copied]
         size = max((plan.arena_bytes for plan in planned.plans.values()), default=0)
         arena = torch.empty(size, dtype=torch.uint8, device=device)
+        #: The bytes of its arena and its static buffers.
+        self.bytes_held = bytes_in(arena, self._copy_targets, [self._memory[v] for v in given])
         self._flag = torch.zeros(1, dtype=torch.int32, device=device)
         self._statics = {
             index: StaticPlan(planned.parts[index], plan, self._memory, arena, self._flag, driver)

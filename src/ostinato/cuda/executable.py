@@ -87,6 +87,13 @@ class CudaExecutable(Executable):
         finally:
             self._lock.release()
 
+    @property
+    def bytes_held(self) -> int:
+        on_host = sum(
+            each.bytes_held for each in self._others.values() if isinstance(each, Executable)
+        )
+        return on_host + (capture.bytes_held if (capture := self._capture) else 0)
+
     def explain(self) -> str:
         plan = self._capture.plan if self._capture else self.planned.capture_plan(self._copied)
         return printer.show(self.planned, plan)

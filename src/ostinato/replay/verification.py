@@ -59,6 +59,10 @@ class VerifiedExecutable(Executable):
             self.refusal = self._inner.refusal
 
     @property
+    def bytes_held(self) -> int:
+        return self._inner.bytes_held
+
+    @property
     def last_exit(self) -> Exit | None:
         return self._inner.last_exit
 

@@ -1,8 +1,12 @@
 """The common type of every compiled graph."""
 
 import abc
+import array
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
+
+from torch import Tensor
 
 from ostinato.diagnostics import Refusal
 from ostinato.ir.prims import Exit
@@ -35,6 +39,14 @@ class Executable(abc.ABC):
         """Return the graph's outputs, or raise `Exit` with nothing changed."""
 
     @property
+    @abc.abstractmethod
+    def bytes_held(self) -> int:
+        """The bytes of tables and tensors that it keeps between calls.
+
+        Machine code and the CPU's working memory are shared, so they are not among them.
+        """
+
+    @property
     def last_exit(self) -> Exit | None:
         """The most recent exit on any thread, if it is known."""
         return None
@@ -46,3 +58,18 @@ class Executable(abc.ABC):
     def explain(self) -> str:
         """Return what it does on a GPU, as text."""
         return ""
+
+
+def bytes_in(*roots: Any) -> int:
+    """Return the bytes of some nested containers, with the arrays and tensors in them."""
+    sizes: dict[int, int] = {}
+    pending = list(roots)
+    while pending:
+        each = pending.pop()
+        if isinstance(each, Tensor):
+            sizes[id(each)] = each.numel() * each.element_size()
+        elif type(each) in (tuple, list, dict, array.array) and id(each) not in sizes:
+            sizes[id(each)] = sys.getsizeof(each)
+            if type(each) is not array.array:
+                pending += each.values() if type(each) is dict else each
+    return sum(sizes.values())

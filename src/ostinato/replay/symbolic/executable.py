@@ -60,6 +60,11 @@ class SymbolicExecutable(Executable):
             raise
 
     @property
+    def bytes_held(self) -> int:
+        parts: list[SymbolicPlan | Executable] = [*self.ranges, *self._specialised.values()]
+        return sum(each.bytes_held for each in parts)
+
+    @property
     def last_exit(self) -> Exit | None:
         return self._last_exit
 

@@ -13,7 +13,7 @@ from ostinato.passes import optimise
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Fresh, Plan, Ref
 from ostinato.runtime.draws import with_exact_draws
-from ostinato.runtime.executable import Executable
+from ostinato.runtime.executable import Executable, bytes_in
 from ostinato.runtime.plans import runner
 from ostinato.runtime.plans.cache import planned
 from ostinato.runtime.plans.encoder import PlanEncoder
@@ -65,6 +65,10 @@ class CpuExecutable(Executable):
         ref = self.plan.outputs[output]
         is_whole = isinstance(ref.buffer, Fresh) and ref == Ref(ref.buffer, ref.buffer.type)
         return self._spares[ref.buffer] if is_whole else None
+
+    @property
+    def bytes_held(self) -> int:
+        return bytes_in(self.state)
 
     @property
     def last_exit(self) -> StepExit | None:

@@ -101,6 +101,11 @@ def _block_for(level: int, size: int) -> _Block:
     return block
 
 
+def shared_bytes() -> int:
+    """Return the bytes of working memory that the process holds now."""
+    return sum(block.room for block in list(_blocks.values()))
+
+
 def trim(size: int) -> None:
     """Give back each block that is larger than `size`. A run that needs one makes it again."""
     for level, block in list(_blocks.items()):

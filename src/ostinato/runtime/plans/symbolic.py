@@ -19,6 +19,7 @@ from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
 from ostinato.locks import new_lock
 from ostinato.plan.steps import ArenaSlice, Plan, Ref
 from ostinato.runtime.capi.python import WORDS, float_bits
+from ostinato.runtime.executable import bytes_in
 from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import CpuExecutable
 from ostinato.runtime.plans.arenas import Arena
@@ -56,6 +57,10 @@ class SymbolicPlan:
             return instance.executable(*inputs, *instance.tables)
         finally:
             self._idle.append(instance)
+
+    @property
+    def bytes_held(self) -> int:
+        return sum(instance.bytes_held for instance in self._idle[:])
 
     def timed(self, key: Any) -> "Timed":
         """Return a copy of the plan that times its steps, at the sizes `key.bindings`."""
@@ -116,6 +121,11 @@ class _Instance:
         self._places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
         self._settings: dict[Any, _Setting] = {}
         self._write = _writer()
+
+    @property
+    def bytes_held(self) -> int:
+        settings = [(each.values, each.slots, each.kept) for each in list(self._settings.values())]
+        return self.executable.bytes_held + bytes_in(self._addresses, self._places, *settings)
 
     def resize(self, key: Any) -> None:
         """Write into each cell and slot its value at the sizes of `key`."""
