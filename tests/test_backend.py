@@ -180,6 +180,18 @@ def test_a_refusal_while_recording_names_the_users_line(compiled, monkeypatch):
         assert_close(jit(fn)(torch.ones(2)), fn(torch.ones(2)))
 
 
+def test_a_backward_has_the_lines_that_it_differentiates(compiled):
+    def f(x):
+        y = x.sin()
+        return y.atan().sum()
+
+    jit(f)(torch.ones(3, requires_grad=True)).backward()
+    nodes = [node for each in compiled for node in each.entries[0].recording.graph.nodes]
+    lines = {str(node.op): (node.source.text, node.source.backward) for node in nodes}
+    assert lines["aten.cos.default"] == ("y = x.sin()", True)
+    assert lines["aten.sin.default"] == ("y = x.sin()", False)
+
+
 def test_a_module_of_torchs_is_reported_at_the_line_that_calls_it(compiled):
     jit(nn.Linear(2, 2))(torch.ones(2))
     assert (compiled[0].stats.name, compiled[0].stats.source.file) == ("forward", __file__)

@@ -4,7 +4,7 @@ import linecache
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ostinato.interrupts import reraise_interrupt
@@ -12,23 +12,35 @@ from ostinato.interrupts import reraise_interrupt
 #: Each is given the cache of every new wrapper, which is how `ostinato run` finds them.
 observers: list[Callable[[Any], None]] = []
 
+BACKWARD_OF = "backward of "
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Source:
-    """A line of Python."""
+    """A line of Python, or with `backward` the part of a backward pass that differentiates it."""
 
     file: str
     line: int
+    backward: bool = field(default=False, kw_only=True)
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}  {self.text}".rstrip()
+        return f"{BACKWARD_OF * self.backward}{self._name}:{self.line}  {self.text}".rstrip()
+
+    def __setstate__(self, state: Any) -> None:
+        """Take a pickle's state, which in earlier releases was a list."""
+        vars(self).update(zip(("file", "line", "text"), state) if type(state) is list else state)
+
+    @property
+    def _name(self) -> str:
+        return os.path.basename(self.file)
 
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
     def as_data(self) -> dict[str, Any]:
-        return {"file": self.file, "line": self.line, "text": self.text}
+        data = {"file": self.file, "line": self.line, "text": self.text}
+        return data | {"backward": True} if self.backward else data
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,5 +61,10 @@ def is_higher_order(target: object) -> bool:
 
 
 def stack_of(node: fx.Node) -> list[Source]:
-    """Return the lines that Dynamo was tracing when it met this node, innermost last."""
-    return [Source(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
+    """Return the lines that Dynamo was tracing when it met this node, innermost last.
+
+    A node of a backward has those of the operator that it differentiates.
+    """
+    frames = _FRAME.findall(node.stack_trace or "")
+    backward = node.meta.get("partitioner_tag") == "is_backward"
+    return [Source(file, int(line), backward=backward) for file, line in frames]

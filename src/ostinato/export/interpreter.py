@@ -21,6 +21,7 @@ from ostinato.ir.printer import show_type
 from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, show, symbols_of
 from ostinato.ir.specialise import Unfit, holds, map_type
 from ostinato.passes import forward_mode
+from ostinato.record.sources import INTERPRETERS
 
 aten = torch.ops.aten
 
@@ -198,6 +199,9 @@ class _Run:
         if isinstance(arg, list | tuple):
             return [self._resolve(item) for item in arg]
         return evaluate(arg, self.bindings) if is_symbolic(arg) else arg
+
+
+INTERPRETERS.update((id(f.__code__), f.__code__) for f in (_Run.primitive, _Run.call))
 
 
 def _has_type(found: Any, wanted: Type) -> bool:

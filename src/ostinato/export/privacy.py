@@ -31,7 +31,7 @@ def for_sharing(traced: TracedGraph, with_source: bool) -> TracedGraph:
     def place(source: Source | None) -> Source | None:
         if source is None or with_source:
             return source
-        return Quoted(os.path.basename(source.file), source.line)
+        return Quoted(os.path.basename(source.file), source.line, backward=source.backward)
 
     graph = replace(
         traced.graph,

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from ostinato._torch.tracing import find_operator
-from ostinato.diagnostics import Source
+from ostinato.diagnostics import BACKWARD_OF, Source
 from ostinato.ir import generator, prims, sizes
 from ostinato.ir.expressions import kind_of
 from ostinato.ir.graph import CPU, NUMBER_DTYPES, Graph, Node, Shift, Type, Value, leaves
@@ -51,14 +51,15 @@ class ParseError(ValueError):
     """The text is no graph; the message says where and why."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Quoted(Source):
     """A source line that carries its own text, since its file may be on another machine."""
 
     text: str = ""
 
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}  {self.text}".rstrip()
+    @property
+    def _name(self) -> str:
+        return self.file
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,8 +93,11 @@ def parse(text: str) -> Graph:
 
 
 def parse_source(text: str) -> Source | None:
-    found = _SOURCE.fullmatch(text)
-    return Quoted(found[1], int(found[2]), found[3] or "") if found else None
+    found, backward = (
+        _SOURCE.fullmatch(text.removeprefix(BACKWARD_OF)),
+        text.startswith(BACKWARD_OF),
+    )
+    return Quoted(found[1], int(found[2]), found[3] or "", backward=backward) if found else None
 
 
 class _Reader:

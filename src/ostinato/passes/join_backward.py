@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir.derivative import Derivative, Edge, Step, flow
 from ostinato.ir.graph import Graph, Node, Type, Value
@@ -57,6 +58,8 @@ class _Joiner:
         self.saved: list[Value] = []
         self._recomputed = derivative.recomputed
         self._renamed: dict[Value, Value] = {}
+        #: That of the latest formula, whose gradients the calls made here add up or copy.
+        self._source: Source | None = None
 
     def run(self, step: Step, grads: list[Value | None]) -> list[Value | None]:
         formula = step.formula_for(grads)
@@ -64,6 +67,7 @@ class _Joiner:
             if taken:
                 self._renamed[taken] = self._conform(grad, taken.type)
         self._repeat(formula.nodes)
+        self._source = formula.nodes[-1].source if formula.nodes else self._source
         return [result and self._find(result) for result in formula.results]
 
     def add(self, first: Value, second: Value) -> Value:
@@ -72,7 +76,7 @@ class _Joiner:
         return self.call(aten.add.Tensor, _compact(first.type), first, second)
 
     def call(self, op: object, type_: Type, *args: object, **kwargs: object) -> Value:
-        self.nodes.append(Node(op, args, (Value(type_),), kwargs))
+        self.nodes.append(Node(op, args, (Value(type_),), kwargs, self._source))
         return self.nodes[-1].result
 
     def _conform(self, grad: Value | None, type_: Type) -> Value:

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import sysconfig
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -30,6 +30,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NUMPY = os.path.dirname(numpy.__file__) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 _source = functools.lru_cache(maxsize=1 << 12)(Source)
+#: By id, the code of functions that interpret a `node`, whose source stands for their caller's.
+INTERPRETERS: dict[int, CodeType] = {}
 
 
 @functools.cache

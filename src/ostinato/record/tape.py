@@ -16,7 +16,8 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.prims import Prim
 from ostinato.record.hooks import Unhooked
-from ostinato.record.sources import Owner, innermost_owner, model_line, user_line
+from ostinato.record.origins import Origins
+from ostinato.record.sources import Owner, innermost_owner, user_line
 
 MAX_OPERATORS = 200_000
 
@@ -43,6 +44,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.origins = Origins()
         self.refusal: Refusal | None = None
         self.open = True
         #: True while the recorder's own code runs, which must not be taken for the user's.
@@ -128,18 +130,18 @@ class Tape:
         writes: Sequence[Value] = (),
     ) -> None:
         self.count()
-        source, grad = model_line(), torch.is_grad_enabled()
+        source, grad = self.origins.of_operator(), torch.is_grad_enabled()
         node = Node(op, tuple(args), tuple(results), kwargs or {}, source, tuple(writes), grad)
         self.nodes.append(node)
 
     def prim(self, op: Prim, result: Type, *args: Any) -> Value:
         """Append a node that calls a primitive, and return its result."""
         value = Value(result)
-        self.nodes.append(Node(op, args, (value,), source=model_line()))
+        self.nodes.append(Node(op, args, (value,), source=self.origins.here()))
         return value
 
     def check(self, condition: Value, what: str) -> None:
-        self.nodes.append(Node(prims.check, (condition, what), (), source=model_line()))
+        self.nodes.append(Node(prims.check, (condition, what), (), source=self.origins.here()))
 
     def stop(self, refusal: Refusal) -> None:
         """Close the tape. Only the first refusal is kept."""

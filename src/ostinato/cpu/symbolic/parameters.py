@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ostinato.cpu.builder import Builder, Value, i64
 from ostinato.cpu.loops.abi import operand
 from ostinato.cpu.matmul.routine import Int
+from ostinato.diagnostics import Source
 from ostinato.ir.polynomial import Polynomial, typical
 
 T = TypeVar("T")
@@ -47,7 +48,7 @@ class Loaded(Value):
 
 def mapped(tree: T, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> T:
     """Return nested containers and dataclasses with `change` applied to each part of this kind."""
-    if type(tree) in _PLAIN:
+    if type(tree) in _PLAIN or isinstance(tree, Source):
         return tree
     found: Any = tree
     if isinstance(tree, kind):

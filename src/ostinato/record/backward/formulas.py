@@ -232,5 +232,4 @@ class Formulas(DispatchMode):
 
 
 def _without_checks(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    kept = [n for n in nodes if n.op is not prims.check]
-    return tuple([Node(n.op, n.args, n.results, n.kwargs, None, n.writes, n.grad) for n in kept])
+    return tuple([node for node in nodes if node.op is not prims.check])

@@ -14,6 +14,7 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Custom, Edge, Formula, Recomputation, Step
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.recurrence import Recur
+from ostinato.patches import Assigned
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.attributes import Attributes
 from ostinato.record.backward.formulas import Formulas, as_a_backward
@@ -39,7 +40,7 @@ class Steps:
         self, nodes: Nodes, formulas: Formulas, places: Places, applications: Applications
     ) -> None:
         self._nodes, self._formulas, self._places = nodes, formulas, places
-        self._applications = applications
+        self._applications, self._origins = applications, formulas.tape.origins
         self._steps = [
             Step(node.name(), _slots_of(node), edges)
             for node, edges in zip(nodes.order, nodes.edges)
@@ -80,7 +81,7 @@ class Steps:
                     self._record(index, frozenset(self._senders[index]), False)
             except RuntimeError as error:
                 if not any(words in str(error) for words in _CERTAIN_FAILURES):
-                    raise _failed(node, error) from None
+                    raise self._failed(node, error) from None
                 self._steps[index] = replace(self._steps[index], failure=str(error))
                 continue
             step = self._steps[index]
@@ -129,7 +130,8 @@ class Steps:
             if len(subsets) > _MAX_SUBSETS:
                 raise Unsupported(
                     f"it returns many results of one operator, whose backward is {step.name}",
-                    advice="Apply that operator to each tensor by itself.",
+                    self._origins.backward_of(self._nodes.order[index]),
+                    "Apply that operator to each tensor by itself.",
                 )
         return sorted(subsets - {frozenset(), frozenset(senders)}, key=sorted)
 
@@ -142,7 +144,7 @@ class Steps:
             try:
                 self._record(index, slots, differentiable)
             except RuntimeError as error:
-                raise _failed(self._nodes.order[index], error) from None
+                raise self._failed(self._nodes.order[index], error) from None
 
     def _record(self, index: int, present: Slots, differentiable: bool) -> None:
         node, step = self._nodes.order[index], self._steps[index]
@@ -152,7 +154,8 @@ class Steps:
             returned = leaves(self._formulas.operators.eager_formulas.call_node(node, *grads))
             return [self._fitted(grad, edge) for grad, edge in zip(returned, step.edges)]
 
-        formula = self._formulas.record(compute, slots, differentiable, rejection(step.name))
+        with Assigned(self._origins, node=node):
+            formula = self._formulas.record(compute, slots, differentiable, rejection(step.name))
         saved, used = private.saved_by(node), self._formulas.used
         saves = step.saves or bool(saved or used) or private.wraps_another(node)
         shown = [tensor for tensor in saved if tensor is not None]  # Not every node shows them.
@@ -162,6 +165,13 @@ class Steps:
             formula = Formula(formula.grads, formula.nodes, formula.results)  # with no histories
             added = {"formulas": (*step.formulas, formula)}
         self._steps[index] = self._noting(step, formula, shown or used, saves=saves, **added)
+
+    def _failed(self, node: Any, error: Exception) -> Unsupported:
+        return Unsupported(
+            f"its results require grad, and {node.name()} fails: {str(error).splitlines()[0]}",
+            self._origins.backward_of(node),
+            "If you need no gradients, call it under torch.no_grad().",
+        )
 
     def _fitted(self, grad: Tensor | None, edge: Edge | None) -> Tensor | None:
         """Sum and convert a gradient to the type of its target, as the engine does."""
@@ -182,7 +192,8 @@ class Steps:
         if not types or function.clear_saved_tensors_on_access:
             raise Unsupported(f"the backward of {function.__name__} cannot be kept", source)
         attributes = Attributes(node, applications.keep, source)
-        formula = self._formulas.record(lambda: [*node.saved_tensors, *attributes.parts], ())
+        with Assigned(self._origins, node=node):
+            formula = self._formulas.record(lambda: [*node.saved_tensors, *attributes.parts], ())
         blanks = (None,) * len(types) if number in applications.unmaterialised else types
         saved = len(formula.results) - len(attributes.parts)
         custom = Custom(function, tuple(node.needs_input_grad), blanks, saved, attributes.make)
@@ -247,10 +258,3 @@ def _slots_of(node: Any) -> tuple[Type, ...]:
     if slots is None:
         raise Unsupported("gradients flow through a nested tensor")
     return tuple(Type.contiguous(*slot) for slot in slots)
-
-
-def _failed(node: Any, error: Exception) -> Unsupported:
-    return Unsupported(
-        f"its results require grad, and {node.name()} fails: {str(error).splitlines()[0]}",
-        advice="If you need no gradients, call it under torch.no_grad().",
-    )

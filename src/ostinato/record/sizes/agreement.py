@@ -38,8 +38,9 @@ def require_same_path(real: Graph, symbolic: Graph) -> None:
 
 
 def _path(graph: Graph) -> list[Source | None]:
-    computing = (node for node in graph.nodes if not node.is_view and node.op not in _COPIES)
-    return [source for source, _ in groupby(node.source for node in computing)]
+    """Return the lines that compute, in order. Those of a backward are torch's choice."""
+    lines = (node.source for node in graph.nodes if not node.is_view and node.op not in _COPIES)
+    return [line for line, _ in groupby(None if at and at.backward else at for at in lines)]
 
 
 def _lines(graph: Graph) -> list[tuple[Any, Source | None]]:

@@ -93,14 +93,17 @@ class Assumptions:
 
     def find(self, example: int, op: OpOverload) -> torch.SymInt | int:
         """Return a symbol for a size that is known only once `op` has run, unless it is steady."""
-        if self.steady is not None and (example < 2 or (op, model_line()) in self.steady):
+        if self.steady is not None and (example < 2 or (op, self._line()) in self.steady):
             return example
         if self.found is None or example < 2:
             raise ValueError("its result has a size that depends on values")
         name = f"found{len(self.found)}"
         self.found[name] = self.new(name, example, example, is_given=False)
-        self.found_at[name] = model_line()
+        self.found_at[name] = self._line()
         return self.found[name]
+
+    def _line(self) -> Source | None:
+        return self.tape.origins.here() if self.tape else model_line()
 
     def tie(self, sizes: Iterable[Any], others: Iterable[Any]) -> None:
         """Assume that these sizes stay equal to the others, where they are equal now."""
@@ -177,7 +180,7 @@ class Assumptions:
 
     def _require(self, condition: Any, why: str = "") -> None:
         if condition not in self.kept and not always(condition):
-            assumption = Assumption(condition, model_line(), why)
+            assumption = Assumption(condition, self._line(), why)
             if not holds(assumption, self.examples):
                 raise SymbolicRunFailed(
                     "it needs a size of 0 or 1", None, symbols_of(condition), why

@@ -49,7 +49,7 @@ class GraphKey:
         self._values: dict[Value, int] = {}
         self._types: dict[int, int] = {}
         self._distinct_types: dict[Any, int] = {}
-        self._lines: dict[tuple[str, int], int] = {}
+        self._lines: dict[Source, int] = {}
         declare, items, positions = self._declare, self._items, self.positions
         parts: list[Any] = [list(map(declare, graph.inputs))]
         for node in graph.nodes:
@@ -141,9 +141,9 @@ class GraphKey:
     def _line(self, source: Source | None) -> int | None:
         if source is None:
             return None
-        position = self._lines.get((source.file, source.line))
+        position = self._lines.get(source)
         if position is None:
-            position = self._lines[source.file, source.line] = self._borrow(source, None)
+            position = self._lines[source] = self._borrow(source, source.backward)
         self.positions[id(source)] = position
         return position
 
