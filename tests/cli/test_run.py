@@ -58,7 +58,7 @@ def test_it_reports_each_wrapper_and_no_region_as_one(report):
     double, noisy, freed = report["functions"]
     assert (double["replays"], double["recordings"], double["compiles"]) == (2, 4, 1)
     assert double["misses"] == [
-        {"why": "args[0] was a Tensor f32[3], is now a Tensor f32[4]", "calls": 1}
+        {"why": "x was a Tensor f32[3], is now a Tensor f32[4]", "calls": 1}
     ]
     (refusal,) = noisy["refusals"]
     assert (refusal["calls"], refusal["source"]["text"]) == (12, 'print(end="")')
@@ -79,7 +79,7 @@ def test_the_report_as_text(report):
     assert text.startswith("ostinato: script.py replayed about ")
     rows = [line.split() for line in text.splitlines()]
     assert ["double", "2", "4", "0", "1", "0", "neighbour.py:2"] in rows
-    assert "1 missed: args[0] was" in text and "12 eager: it calls print()" in text
+    assert "1 missed: x was" in text and "12 eager: it calls print()" in text
     assert "  It replayed about " in text
 
 

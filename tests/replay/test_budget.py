@@ -99,7 +99,7 @@ def test_entries_that_replay_raise_the_allowance_but_only_so_far(small_allowance
 
     (f,), (message,) = compare(scenario)
     assert 5 <= f.stats.compiles <= 10
-    assert "more recordings than its replays have repaid" in message and "args[1] was" in message
+    assert "more recordings than its replays have repaid" in message and "name was" in message
 
 
 def test_calls_of_many_kinds_get_less_although_some_repeat(monkeypatch):
@@ -111,7 +111,7 @@ def test_calls_of_many_kinds_get_less_although_some_repeat(monkeypatch):
         return [f(torch.ones(2), name) for name in names]
 
     (f,), (message,) = compare(scenario)
-    assert f.stats.compiles <= 3 and "args[1] was" in message
+    assert f.stats.compiles <= 3 and "name was" in message
 
 
 def test_rare_calls_are_not_recorded_while_there_is_debt_but_a_new_phase_is(small_allowance):
@@ -146,7 +146,7 @@ def test_eager_calls_repay_the_debt_and_it_records_again(small_allowance, monkey
     assert f.stats.recordings <= 6
     for _ in range(4 * backoff.STRETCH):
         assert f(torch.ones(2), "same").tolist() == [5, 5]
-    assert f.stats.replays and not f._cache.is_backed_off
+    assert f.stats.replays and not f._cache.backed_off
 
 
 def test_a_back_off_outlasts_its_calls_while_there_is_debt():
@@ -154,7 +154,7 @@ def test_a_back_off_outlasts_its_calls_while_there_is_debt():
     with pytest.warns(ostinato.EagerWarning):
         for n in range(3 * backoff.FIRST_LENGTH):
             f(torch.ones(2), str(n))
-    assert f.stats.recordings == policy.JIT.max_fruitless and f._cache.is_backed_off
+    assert f.stats.recordings == policy.JIT.max_fruitless and f._cache.backed_off
 
 
 def test_no_decision_depends_on_a_clock(monkeypatch):
@@ -295,4 +295,4 @@ def test_a_policy_sets_the_bounds(monkeypatch, bound, fn, recorded):
     with pytest.warns(ostinato.EagerWarning):
         for n in range(max(recorded, 1)):
             f(torch.ones(2), str(n))
-    assert f._cache.is_backed_off and f.stats.recordings == recorded
+    assert f._cache.backed_off and f.stats.recordings == recorded

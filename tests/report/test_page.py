@@ -60,7 +60,7 @@ def test_nodes_and_kernels_name_their_lines(wrapper):
     steps = recording["executables"][0]["steps"]
     assert {source[line] for step in steps for line in step["lines"]} >= {*found}
     assert all(step["seconds"] > 0 for step in steps)
-    assert ["args[0] is a Tensor f32[8, 8]", None] in recording["guards"]
+    assert ["x is a Tensor f32[8, 8]", None] in recording["guards"]
 
 
 def test_blocks_that_are_alive_together_do_not_overlap(wrapper):
@@ -84,7 +84,9 @@ def test_only_lines_near_those_that_ran_are_in_it(wrapper):
 
 def test_the_explanation_is_a_string(wrapper):
     explanation = wrapper.explain()
-    assert isinstance(explanation, str) and explanation.startswith("`layer`: 5 calls")
+    assert isinstance(explanation, str) and explanation.startswith(
+        "`layer` replayed 2 of its 5 calls"
+    )
     for twin in (copy.deepcopy(explanation), pickle.loads(pickle.dumps(explanation))):
         assert type(twin) is str and twin == explanation
 
@@ -128,7 +130,7 @@ def test_symbolic_sizes_backwards_and_misses():
     forward, backward = data["compiled"][0]["executables"]
     assert (forward["title"], backward["title"]) == ("forward", "backward 1")
     assert any("9x4" in step["name"] and step["seconds"] for step in forward["steps"])
-    assert any("is now a Tensor f32[3, 4]" in miss["why"] for miss in data["misses"])
+    assert any(miss["why"].startswith("input was a Tensor f32[") for miss in data["misses"])
     assert model.stats.compiles == compiles
 
 

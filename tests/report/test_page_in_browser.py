@@ -66,8 +66,8 @@ def test_source_graph_and_kernels_are_linked_by_line(visit):
     assert " us" in page.inner_text("#headline")
     page.locator("#arena").click(position={"x": 2, "y": 20})
     assert "y = x @ w" in chosen(page, "source")[0]
-    page.fill("#guards-filter", "args[1]")
-    assert "args[1] is a Tensor f32[8, 8]" in page.locator("#guards .row").all_inner_texts()
+    page.fill("#guards-filter", "w is")
+    assert "w is a Tensor f32[8, 8]" in page.locator("#guards .row").all_inner_texts()
 
 
 @pytest.mark.parametrize("in_notebook", [False, True])

@@ -45,7 +45,7 @@ def test_guards_effects_misses_and_source(tmp_path, monkeypatch):
     assert "swordfish" not in text.lower()
     for path in (tmp_path, os.path.dirname(torch.__file__), os.path.dirname(ostinato.__file__)):
         assert str(path) not in text
-    for kept in ("script.py", "GAIN", "args[1]['scale']", "was \\u003ctext>, is now \\u003ctext>"):
+    for kept in ("script.py", "GAIN", "config['scale']", "was \\u003ctext>, is now \\u003ctext>"):
         assert kept in text
 
 

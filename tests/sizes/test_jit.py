@@ -82,7 +82,7 @@ def test_fifty_batch_sizes_that_each_repeat_take_at_most_four_compiles():
     wrapped = both(of_a_matrix(lambda x: x.tanh().sum(1)), [n for n in FIFTY for _ in range(4)])
     assert wrapped.stats.compiles <= 4
     assert wrapped.stats.replays >= 185
-    assert "s0 >= 2" in wrapped.explain()
+    assert "x.shape[0] >= 2" in wrapped.explain()
 
 
 def test_two_sizes_keep_programs_of_their_own():
@@ -145,7 +145,7 @@ def test_a_tensor_in_the_state_may_grow():
 def test_each_side_of_a_branch_on_a_size_gets_a_program():
     wrapped = both(of_a_matrix(lambda x: x * 2 if x.shape[0] > 5 else x - 1), FEW * 2)
     assert wrapped.stats.compiles == 2, wrapped.explain()
-    assert "has other sizes: it assumes s0" in wrapped.explain()
+    assert "has other sizes: it assumes x.shape[0]" in wrapped.explain()
 
 
 def test_an_effect_at_another_size_still_happens_once(capsys):

@@ -34,8 +34,8 @@ def test_each_call_is_counted_once(load):
     torch.vmap(traced)(torch.randn(2, 4, 3))
     assert counts(traced) == (6, 3, 1, 2)
     text = traced.explain()
-    assert "`Linear`: 10 calls" in text and "has to see each operator" in text
-    assert "argument input: f32[s0, 3]" in text and "argument input: f32[4, 3]" in text
+    assert "`Linear` replayed 6 of its 10 calls" in text and "has to see each operator" in text
+    assert "(input: f32[*, 3])" in text and "(input: f32[4, 3])" in text
 
 
 @pytest.mark.filterwarnings("error::ostinato.EagerWarning")

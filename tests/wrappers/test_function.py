@@ -92,7 +92,7 @@ def test_explain_shows_what_is_native_and_the_last_miss():
     settings["mode"] = "none"
     f(torch.ones(2, 2))
     text = f.explain()
-    assert "args[0]: f32[2, 2]" in text
+    assert "x: f32[2, 2]" in text
     assert "aten.linalg_inv_ex.default at test_function.py" in text
     assert "['mode'] was 'sum', is now 'none'" in text
 

@@ -61,7 +61,7 @@ def test_compiles_misses_and_refusals_are_logged_once(caplog):
         warmed(noisy, torch.ones(3))
     compiled, missed, refused = caplog.messages
     assert compiled.startswith("compiled double in")
-    assert missed == "double missed a guard: args[0] was a Tensor f32[3], is now a Tensor f32[4]"
+    assert missed == "double missed a guard: x was a Tensor f32[3], is now a Tensor f32[4]"
     assert refused.startswith("noisy ran eagerly: it calls print()")
 
 

@@ -18,8 +18,9 @@ from ostinato.ir import prims
 from ostinato.ir.code import NUMBER_CLASSES, NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.printer import show_type
-from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, show, symbols_of
+from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, symbols_of
 from ostinato.ir.specialise import Unfit, holds, map_type
+from ostinato.ir.wording import in_words
 from ostinato.passes import forward_mode
 from ostinato.record.sources import INTERPRETERS
 
@@ -190,7 +191,7 @@ class _Run:
             used = symbols_of(assumption.condition)
             if name in used and used <= self.bindings.keys():
                 if not holds(assumption, self.bindings):
-                    reason = f"it assumes {show(assumption.condition)}, but {name} = {size}"
+                    reason = f"it assumes {in_words(assumption.condition)}, but {name} = {size}"
                     raise TraceInputError(self.traced.complaint(Unfit(reason, assumption)))
 
     def _resolve(self, arg: Any) -> Any:

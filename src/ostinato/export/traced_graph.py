@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +16,9 @@ from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
 from ostinato.ir.graph import Graph, Type
 from ostinato.ir.printer import show_dtype
-from ostinato.ir.sizes import dimension_name, is_symbol, is_symbolic
+from ostinato.ir.sizes import is_symbol, is_symbolic
 from ostinato.ir.specialise import Unfit, bind
+from ostinato.ir.wording import spelled_out
 
 PHILOX_INPUTS = ("seed", "offset")
 
@@ -127,19 +127,12 @@ class TracedGraph:
     def complaint(self, unfit: Unfit) -> str:
         """Return the message of `unfit`, with inputs and sizes called by their names."""
         reason, *where = str(unfit).split("\n")
-        reason = spelled_out(reason, self.graph, self.input_names)
-        reason = re.sub(r"\binput (\d+)", lambda m: f"`{self.input_names[int(m[1])]}`", reason)
+        reason = self.spelled_out(reason)
         return "\n".join([f"the trace is not valid for these inputs: {reason}", *where])
 
-
-def spelled_out(text: str, graph: Graph, names: Sequence[str]) -> str:
-    """Return `text` with `x.shape[0]` and the like for each symbol that an input gives."""
-    meanings: dict[str, str] = {}
-    for at, (name, value) in enumerate(zip(names, graph.inputs)):
-        for dim, size in enumerate(value.type.sizes):
-            meanings[dimension_name(at, dim)] = f"{name}.shape[{dim}]"
-            meanings.setdefault(str(size), f"{name}.shape[{dim}]")
-    return re.sub(r"\b(s\d+|in\d+_dim\d+)\b", lambda m: meanings.get(m[0], m[0]), text)
+    def spelled_out(self, text: str) -> str:
+        """Return `text` with the inputs and their sizes called by their names."""
+        return spelled_out(text, (value.type for value in self.graph.inputs), self.input_names)
 
 
 def _require_kind(name: str, wanted: Type, tensor: Tensor) -> None:

@@ -13,6 +13,9 @@ MAX_POWER_BITS = 1024
 #: The float functions of `math` that torch can also apply to a symbol.
 ELEMENTARY = ("sqrt", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+#: For each comparison, the one that holds when it does not, and the one with its sides swapped.
+OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
+MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 ROUNDINGS = ("floor", "ceil", "trunc", "round")
 
 _TORCH_NUMBERS = (torch.SymInt, torch.SymFloat)

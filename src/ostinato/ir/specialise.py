@@ -22,6 +22,7 @@ from ostinato.ir.sizes import (
     show,
     symbols_of,
 )
+from ostinato.ir.wording import in_words
 
 T = TypeVar("T")
 
@@ -133,7 +134,7 @@ def require(assumptions: Sequence[Assumption], bindings: Bindings) -> None:
         if not holds(assumption, bindings):
             names = sorted(symbols_of(assumption.condition) & bindings.keys())
             values = ", ".join(f"{name} = {bindings[name]}" for name in names)
-            raise Unfit(f"it assumes {show(assumption.condition)}, but {values}", assumption)
+            raise Unfit(f"it assumes {in_words(assumption.condition)}, but {values}", assumption)
 
 
 def holds(assumption: Assumption, bindings: Bindings) -> bool:

@@ -19,7 +19,7 @@ from ostinato.record.autograd_run import guard_accumulators
 from ostinato.record.backward.applications import Applications
 from ostinato.record.frames import Frames
 from ostinato.record.functions import Functions
-from ostinato.record.recording import Recording, first_word
+from ostinato.record.recording import Recording
 from ostinato.record.state import effects, overlaps, versions
 from ostinato.record.state.abstract import guard_abstract_classes
 from ostinato.record.state.changes import Change, SetMember, find_changes
@@ -119,11 +119,10 @@ class RecordingBuilder:
             build.apply(bump_versions, *bumped)
         generators = tuple(self.operators.generators)
         self._require_known(generators)
-        pins = {s.path: tape.pinned[v] for s, v in observed.numbers.items() if v in tape.pinned}
-        self.recording = Recording(graph, self._recipe(), guards.labels, generators, bumps, pins)
-        if walk.args.names:
-            given = (each for each in walk.all if (each.root or each) is walk.args)
-            self.recording.arguments = frozenset(first_word(each.path) for each in given)
+        pins = {s.route: tape.pinned[v] for s, v in observed.numbers.items() if v in tape.pinned}
+        self.recording = Recording(
+            graph, self._recipe(), guards.labels, generators, bumps, pins, spelling=walk.spelling
+        )
 
     def differentiate(self) -> None:
         """Add the backward pass, if gradients can flow out of the call."""
@@ -188,7 +187,7 @@ class RecordingBuilder:
         slot = self.guards.slots[tracked]
         if type(tracked.thing) in (int, float):
             return slot
-        return self.guards.apply(tracked.path, float, slot)
+        return self.guards.apply(tracked.route, float, slot)
 
     def _guard_comparisons(self) -> None:
         guards, comparisons = self.guards, self.operators.tape.comparisons
@@ -207,10 +206,10 @@ class RecordingBuilder:
                 continue
             tensor, asked = tracked.thing, id(tracked.thing) in observed.functions.histories_asked
             if id(tensor) in placed:
-                label = f"{tracked.path}.storage_offset()"
+                label = f"{tracked.route}.storage_offset()"
                 guards.require(label, Tensor.storage_offset, tracked.tensor.offset, slot)
             if asked:
-                guards.require(f"the history of {tracked.path}", _history, _history(tensor), slot)
+                guards.require(f"the history of {tracked.route}", _history, _history(tensor), slot)
             elif observed.frames.backwards and tracked.tensor.requires_grad:
                 for descriptor in _HISTORY[: 1 if tensor.is_leaf else 2]:
                     guards.require_attribute(tracked, descriptor, descriptor.__get__(tensor))

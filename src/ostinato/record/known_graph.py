@@ -13,6 +13,7 @@ from ostinato.ir.specialise import Signature, Sizer, has_symbolic_sizes
 from ostinato.record.recording import Recording
 from ostinato.record.state.guards import Guards
 from ostinato.record.state.settings import name_of
+from ostinato.record.state.spelling import Spelling
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _MAX_KINDS = 256
@@ -51,9 +52,9 @@ class KnownGraph:
 class RecipeWriter(Guards):
     """Builds one recording of a `KnownGraph`: its guards first, then its effects."""
 
-    def __init__(self, known: KnownGraph) -> None:
+    def __init__(self, known: KnownGraph, spelling: Spelling | None = None) -> None:
         super().__init__()
-        self._known = known
+        self._known, self._spelling = known, spelling or Spelling()
         self._inputs: tuple[r.Slot, ...] = ()
         self._after: list[Any] = []
         #: The slots that hold the graph's outputs once it has run.
@@ -97,4 +98,6 @@ class RecipeWriter(Guards):
     def finish(self, result: r.Slot) -> Recording:
         before, after = tuple(self.steps), tuple(self._after)
         recipe = r.Recipe(self.count, before, self._inputs, self.outputs, after, result)
-        return Recording(self._known.graph, recipe, self.labels, sizer=self._known.sizer)
+        return Recording(
+            self._known.graph, recipe, self.labels, sizer=self._known.sizer, spelling=self._spelling
+        )

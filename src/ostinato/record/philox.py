@@ -34,6 +34,8 @@ strays: ContextVar[dict[tuple[str, Source | None], None] | None] = ContextVar(
 class Functional(Transparent):
     """`fn` with the seed and the base offset as first arguments, and the new offset as a result."""
 
+    _own_parameters = ("<seed>", "<offset>")
+
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.__wrapped__ = fn
 

@@ -12,10 +12,12 @@ import torch
 from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
-from ostinato.ir.recipe import Recipe, Slot
+from ostinato.ir.recipe import Apply, Recipe, Slot
+from ostinato.ir.wording import size_names
 from ostinato.record.state.kinds import ATOM, fingerprint, kind_of
+from ostinato.record.state.spelling import Spelling
 
-_NOT_A_WORD = re.compile(r"\W")
+_FROM_ARGUMENTS = re.compile(r"(kw)?args\b")
 
 
 @dataclass(eq=False)
@@ -24,13 +26,13 @@ class Recording:
 
     graph: Graph
     recipe: Recipe
-    #: The path of what each of the recipe's slots holds.
+    #: The route to what each of the recipe's slots holds.
     labels: dict[Slot, str]
     #: Generators that operators were given by name.
     generators: tuple[torch.Generator, ...] = ()
     #: The inputs, by index, whose version counters the backward's bridge must move.
     bumps: tuple[int, ...] = ()
-    #: By path, the line that needed the exact value of a number that keeps changing.
+    #: By route, the line that needed the exact value of a number that keeps changing.
     pins: dict[str, Source | None] = field(default_factory=dict)
     #: How gradients flow back, if some output has a history and the recording is to be compiled.
     derivative: Any = field(default=None, repr=False)
@@ -38,12 +40,33 @@ class Recording:
     sizer: Any = None
     #: If some of those depend on values, what adds them to the sizer's, with probes to compile.
     prober: Any = None
-    #: The words with which the paths that lead from the call's arguments begin.
-    arguments: frozenset[str] = frozenset({"args", "kwargs"})
+    #: What turns its labels into the paths that a person would write.
+    spelling: Spelling = field(default_factory=Spelling, repr=False)
 
     def is_argument(self, slot: Slot) -> bool:
         """Return whether a slot holds an argument or a region's variable, or a part of one."""
-        return first_word(self.labels.get(slot, "")) in self.arguments
+        return bool(_FROM_ARGUMENTS.match(self.labels.get(slot, "")))
+
+    def path(self, slot: Slot) -> str:
+        """Return what a person would call the object in a slot."""
+        return self.spelling(self.labels.get(slot, "an object"))
+
+    def paths_of_one(self, slot: Slot, other: Slot) -> tuple[str, str]:
+        """Return different paths for two slots that hold one object, if their routes differ."""
+        first, second = (self.spelling(self.labels[at], renames=False) for at in (slot, other))
+        return first, second
+
+    @functools.cached_property
+    def size_names(self) -> dict[str, str]:
+        """`x.shape[0]` and the like, for each symbol that an input gives."""
+        return size_names(self.sizer.signature.types, self.sized_inputs) if self.sizer else {}
+
+    @functools.cached_property
+    def sized_inputs(self) -> list[str]:
+        """The paths of the tensors that the sizer is given, in order."""
+        steps = (step for step in reversed(self.recipe.before) if type(step) is Apply)
+        given = next((step.args for step in steps if step.function is self.sizer), ())
+        return [self.path(slot) for slot in given]
 
     def agrees_with(self, other: "Recording") -> bool:
         """Return whether both guard, compute and change the same things."""
@@ -95,7 +118,3 @@ def constant_key(value: Any) -> Any:
     return type(value), fingerprint(value) or (
         repr(value) if value != value or value == 0 else value
     )
-
-
-def first_word(path: str) -> str:
-    return _NOT_A_WORD.split(path, maxsplit=1)[0]

@@ -1,6 +1,9 @@
 """When to stop recording a function that gets nowhere, and when to try again."""
 
+import math
+
 from ostinato.diagnostics import Refusal
+from ostinato.replay.call_stats import Tally
 from ostinato.replay.policy import Policy
 
 #: The first back-off, in calls. Each is twice the last, so that recording costs a vanishing share.
@@ -17,13 +20,19 @@ class Backoff:
         self.fruitless = self.refusals = 0
         #: Why it backs off, or None if it does not.
         self.reason: Refusal | None = None
-        #: How many calls remain of this stretch, and how many are not yet in the cache's counts.
-        self.calls_left = self.uncounted = 0
+        #: Counts the eager calls under that reason.
+        self.tally: Tally
+        #: How many calls remain of this stretch, and how many are not yet in the cache's account.
+        self.calls_left = self.uncredited = 0
         self._calls_after, self._next_length = 0.0, FIRST_LENGTH
 
     @property
     def is_due(self) -> bool:
         return self.fruitless >= self._policy.max_fruitless
+
+    @property
+    def is_final(self) -> bool:
+        return self._calls_after == math.inf
 
     @property
     def is_refused_too_often(self) -> bool:

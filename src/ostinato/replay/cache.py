@@ -75,7 +75,7 @@ class Cache:
         # sizes from compiling.
         self._after_misses, self._after_exits = Backoff(policy), Backoff(policy)
         self.account, self._forks = budget.Account(policy.first_allowance), Forks()
-        self._replays_seen = self._uncredited = self._recorded_entries = 0
+        self._replays_seen = self._recorded_entries = 0
         self._lock = new_lock()
         for observer in observers if frontend.is_public else ():
             observer(self)
@@ -87,15 +87,14 @@ class Cache:
         return self.try_replay.replays
 
     @property
-    def is_backed_off(self) -> bool:
-        """Whether calls that miss, or calls that exit, are running eagerly for the time being."""
-        return bool(self._after_misses.reason or self._after_exits.reason)
+    def backed_off(self) -> Refusal | None:
+        """Why calls that miss, or calls that exit, are running eagerly for the time being."""
+        return self._after_misses.reason or self._after_exits.reason
 
     @property
-    def refusals(self) -> collections.Counter[Refusal]:
-        """How many calls have run eagerly for each reason."""
-        self._count_backed_off()
-        return self.stats.refusals
+    def stopped(self) -> Refusal | None:
+        """Why no call that misses will be compiled, if that is so."""
+        return self._after_misses.reason if self._after_misses.is_final else None
 
     def dispatcher(self) -> Dispatcher:
         """Return a new dispatcher. The caller keeps it, since the cache would then be a cycle."""
@@ -128,8 +127,8 @@ class Cache:
                 return self._eagerly(found, args, kwargs)
         if not self.strict and (backoff.calls_left > 0 or self._goes_on(backoff, args, kwargs)):
             backoff.calls_left -= 1
-            backoff.uncounted += 1
-            self.stats.eager_calls += 1
+            backoff.uncredited += 1
+            backoff.tally.calls += 1
             return self.frontend.fn(*args, **kwargs)
         if is_being_recorded():
             return self.frontend.fn(*args, **kwargs)
@@ -185,14 +184,14 @@ class Cache:
         return backoff.extend(self.account.debt > 0)
 
     def _settle(self) -> None:
-        """Credit the calls since the last time. Native code does not count replays by entry."""
-        self._count_backed_off()
-        self.account.ran_eagerly(self._uncredited)
-        self._uncredited = 0
+        """Credit the calls since the last time."""
+        for backoff in (self._after_misses, self._after_exits):
+            calls, backoff.uncredited = backoff.uncredited, 0
+            self.account.ran_eagerly(calls)
         if replays := self.replays - self._replays_seen:
             self._replays_seen += replays
             entries = self.entries[:]
-            self.account.replayed(replays, replays * entries[0].saves if entries else 0.0)
+            self.account.replayed(replays, sum(entry.take_savings() for entry in entries))
             for entry in entries:
                 entry.exits = 0
         if not self.account.debt:
@@ -275,13 +274,14 @@ class Cache:
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], backoff: Backoff) -> Any:
         if backoff is self._after_misses and (closest := self._closest_miss(args, kwargs)):
-            self.stats.count_miss(str(closest))
+            self.stats.count_miss(closest)
         backoff.fruitless += 1
         # Only the last recording before a backoff needs to say why it differs from the one before.
         previous = self._candidates[-1] if self._candidates and backoff.is_due else None
         miss = find_miss(previous, args, kwargs) if previous else None
         limit = self.policy.max_operators
         meter = Meter(limit) if self.strict else self.account.meter(limit)
+        began = time.perf_counter()
         try:
             outcome = self.frontend.record(args, kwargs, self._is_wanted, meter)
         except BaseException:
@@ -292,6 +292,8 @@ class Cache:
             elif backoff.is_due and not self.strict:
                 self._report(self._back_off(backoff, Refusal("it keeps raising exceptions")))
             raise
+        finally:
+            self.stats.seconds.recording += time.perf_counter() - began
         self.account.recorded(meter, is_whole=not outcome.refusal)
         if outcome.refusal:
             self._refused(backoff, self.stats.located(outcome.refusal), outcome)
@@ -357,14 +359,13 @@ class Cache:
         stats, began = self.stats, time.perf_counter()
         try:
             with workers.postponed(), without_collections():
-                entry = Entry(recording, stats.count_program, compiled, work)
+                entry = Entry(recording, stats, compiled, work)
                 self.entries.insert(0, entry)
         except Exception as error:
             return refusal_for(error)
         if compiled is None:
             was_cached, seconds = entry.executables[0].was_cached, time.perf_counter() - began
-            stats.count_program(was_cached)
-            stats.compile_seconds += seconds
+            stats.count_program(was_cached, seconds)
             _log.info(
                 "%s %s in %.2f s", "loaded" if was_cached else "compiled", stats.name, seconds
             )
@@ -413,10 +414,10 @@ class Cache:
 
     def _back_off(self, backoff: Backoff, refusal: Refusal, length: float | None = None) -> Refusal:
         """Begin a back-off, which lasts until the debt is repaid and `length` calls have passed."""
-        self._count_backed_off()  # The calls of the last backoff go under its own reason.
         located = self.stats.last_refusal = self.stats.located(refusal)
         if length is None and not self.policy.retries:
             length, self._looks_up = math.inf, False
+        backoff.tally = self.stats.refusals.tally(located)
         backoff.begin(located, length)
         self.account.write_off()
         for entry in self.entries:
@@ -426,14 +427,6 @@ class Cache:
     def _stop_recording(self, refusal: Refusal) -> Refusal:
         self._back_off(self._after_exits, refusal, math.inf)
         return self._back_off(self._after_misses, refusal, math.inf)
-
-    def _count_backed_off(self) -> None:
-        """Move the calls that backoffs have counted, which is quicker, into the statistics."""
-        for backoff in (self._after_misses, self._after_exits):
-            if backoff.uncounted and backoff.reason:
-                calls, backoff.uncounted = backoff.uncounted, 0
-                self.stats.refusals[backoff.reason] += calls
-                self._uncredited += calls
 
     def _report(self, refusal: Refusal) -> None:
         self.stats.report(refusal, self.strict, self.frontend.refused)

@@ -1,16 +1,86 @@
 """What has become of a function's calls: counts for reports, and warnings for the user."""
 
-import collections
+import functools
+import itertools
 import logging
+import os
+import re
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ostinato.diagnostics import EagerWarning, Refusal, ReplayError, Source
+from ostinato.record.state.spelling import SUBSCRIPT
+from ostinato.replay.misses import Miss
 
 _MAX_REASONS = 32
+_OTHERS = Refusal("other reasons", warns=False)
+# What varies in a reason: a closing remark in brackets, a line's text, a key, a string or a number.
+_DETAIL = re.compile(r" \(.*\)$|(?<=\d)  .*", re.DOTALL)
+_KEY = re.compile(rf"(?<=[\w\])])(?<!\bargs){SUBSCRIPT}")
+_VALUE = re.compile(
+    r"""(?<!\w)(['"]).*\1|(?<= )(?![01]\b(?![.,]\d))-?\d(?:[\d.,]*\d)?""", re.DOTALL
+)
 
 _log = logging.getLogger("ostinato")
+
+
+@dataclass(slots=True, eq=False)
+class Tally:
+    """The calls that have had one reason. No thread can run in the middle of `calls += 1`."""
+
+    #: The last of them, with its values.
+    latest: Refusal
+    calls: int = 0
+
+
+class Reasons:
+    """Counts calls by their reasons. Those that differ only in values or sizes count as one."""
+
+    def __init__(self, name: str, message: str) -> None:
+        """`message` is logged, with the function's `name`, at the first call of each reason."""
+        self._name, self._message = name, message
+        self._tallies: dict[str, Tally] = {}
+
+    def tally(self, latest: Refusal, reason: str | None = None) -> Tally:
+        """Return the tally for a call. `reason` is what to count it as, if not its own."""
+        key = without_values(reason or latest.reason)
+        if source := latest.source:
+            key = f"{key} ({os.path.basename(source.file)}:{source.line})"
+        if tally := self._tallies.get(key):
+            tally.latest = latest
+            return tally
+        if len(self._tallies) >= _MAX_REASONS:
+            return self._tallies.setdefault(_OTHERS.reason, Tally(_OTHERS))
+        where = f" ({source})" if source else ""
+        _log.info(self._message, self._name, latest.reason + where)
+        return self._tallies.setdefault(key, Tally(latest))
+
+    def counts(self) -> dict[str, int]:
+        """Return the calls by reason, with no values, the commonest first."""
+        return {key: calls for key, _, calls in self._commonest()}
+
+    def examples(self) -> dict[Refusal, int]:
+        """Return the calls by the latest of each reason, the commonest first."""
+        return {latest: calls for _, latest, calls in self._commonest()}
+
+    def _commonest(self) -> list[tuple[str, Refusal, int]]:
+        found = [(key, each.latest, each.calls) for key, each in self._tallies.copy().items()]
+        return sorted((row for row in found if row[2]), key=lambda row: -row[2])
+
+
+@functools.lru_cache(maxsize=256)
+def without_values(reason: str) -> str:
+    """Return a reason without the values, sizes and keys that it quotes."""
+    return _VALUE.sub("...", _KEY.sub("[...]", _DETAIL.sub("", reason)))
+
+
+@dataclass(slots=True)
+class Seconds:
+    """The time on the clock that has gone on recording and on compiling."""
+
+    recording: float = 0.0
+    compiling: float = 0.0
 
 
 class CallStats:
@@ -19,42 +89,42 @@ class CallStats:
     def __init__(self, name: str, source: Source | None) -> None:
         """`source` is the line to show for a refusal that has none of its own."""
         self.name, self.source = name, source
-        self.recordings = self.eager_calls = self.compiles = self.cache_hits = self.exits = 0
-        self.compile_seconds = 0.0
+        self.recordings = self.compiles = self.cache_hits = self.exits = 0
+        self.seconds = Seconds()
         #: How many entries came from other wrappers of the same code.
         self.adopted = 0
+        #: Gives the numbers by which reports know its entries.
+        self.numbers = itertools.count(1)
         self.last_miss: str | None = None
         self.last_refusal: Refusal | None = None
-        #: How many calls have missed, and how many have run eagerly, for each reason.
-        self.misses: collections.Counter[str] = collections.Counter()
-        self.refusals: collections.Counter[Refusal] = collections.Counter()
+        #: The calls that have missed, and those that have run eagerly.
+        self.misses = Reasons(name, "%s missed a guard: %s")
+        self.refusals = Reasons(name, "%s ran eagerly: %s")
         self._warned: set[Source | None] = set()
+
+    @property
+    def eager_calls(self) -> int:
+        return sum(self.refusals.counts().values())
 
     def located(self, refusal: Refusal) -> Refusal:
         """Return the refusal with a source line."""
         return refusal if refusal.source else replace(refusal, source=self.source)
 
-    def count_miss(self, why: str) -> None:
-        if why not in self.misses:
-            _log.info("%s missed a guard: %s", self.name, why)
-        self.last_miss = why
-        if why in self.misses or len(self.misses) < _MAX_REASONS:
-            self.misses[why] += 1
+    def count_miss(self, why: Miss | str) -> None:
+        self.last_miss = text = str(why)
+        self.misses.tally(Refusal(text), why.reason if isinstance(why, Miss) else None).calls += 1
 
     def count_eager(self, refusal: Refusal) -> None:
-        if refusal not in self.refusals:
-            _log.info("%s ran eagerly: %s (%s)", self.name, refusal.reason, refusal.source)
-        self.eager_calls += 1
         self.last_refusal = refusal
-        if refusal in self.refusals or len(self.refusals) < _MAX_REASONS:
-            self.refusals[refusal] += 1
+        self.refusals.tally(refusal).calls += 1
 
     @property
     def programs(self) -> int:
         """How many were compiled or found. Unlike either count, no cache's state changes this."""
         return self.compiles + self.cache_hits
 
-    def count_program(self, was_cached: bool) -> None:
+    def count_program(self, was_cached: bool, seconds: float = 0.0) -> None:
+        self.seconds.compiling += seconds
         if was_cached:
             self.cache_hits += 1
         else:

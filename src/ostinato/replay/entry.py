@@ -1,6 +1,8 @@
 """An entry of a cache: one recording, compiled, that can answer a whole call."""
 
 import copy
+import itertools
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +14,7 @@ from ostinato.ir.specialise import Sizes
 from ostinato.plan.steps import Call
 from ostinato.record.recording import Recording
 from ostinato.replay import budget
+from ostinato.replay.call_stats import CallStats
 from ostinato.replay.compiler import compile_graph
 from ostinato.replay.lowering import DeferredGraph, Symbols
 from ostinato.runtime.executable import Executable
@@ -20,6 +23,7 @@ from ostinato.runtime.guards.updates import find_updates
 
 # Work is only estimated, so a second path is compiled unless it would clearly lose.
 _MARGIN = 1.5
+_serials = itertools.count()
 
 
 class Entry:
@@ -28,7 +32,7 @@ class Entry:
     def __init__(
         self,
         recording: Recording,
-        on_recompile: Callable[[bool], None],
+        stats: CallStats,
         executable: Executable | None = None,
         work: budget.Work | None = None,
     ) -> None:
@@ -36,7 +40,10 @@ class Entry:
 
         `work` is that of the call that was recorded, if there was one.
         """
-        self.recording, self._on_recompile = recording, on_recompile
+        self.recording, self._stats = recording, stats
+        #: Its place among all entries by age, and its number in reports once one has shown it.
+        self.serial, self.number = next(_serials), 0
+        self._credited = 0
         #: The forward's, and then each backward's as it comes to be needed.
         self.executables = [executable] if executable else []
         #: How often it has exited since a call of the function was last replayed.
@@ -76,6 +83,15 @@ class Entry:
         self.miss_work: float | None = None
 
     @property
+    def replays(self) -> int:
+        return self.guarded.replays
+
+    def take_savings(self) -> float:
+        """Return the work that its replays have saved since this was last called."""
+        before, self._credited = self._credited, self.replays
+        return (self._credited - before) * self.saves
+
+    @property
     def can_be_shared(self) -> bool:
         """Whether a copy can serve another wrapper.
 
@@ -90,6 +106,7 @@ class Entry:
         twin.guarded = self.guarded.with_constant(old, new)
         twin.recording = replace(self.recording, recipe=twin.guarded.recipe)
         twin.call, twin.exits, twin.miss_work = twin.guarded.call, 0, None
+        twin.serial, twin.number, twin._credited = next(_serials), 0, 0
         return twin
 
     def exit_work(self, exit_: prims.Exit | None) -> float:
@@ -111,11 +128,13 @@ class Entry:
         return next((each.refusal for each in self.executables if each.refusal), None)
 
     def _compile(self, graph: Graph | DeferredGraph, sizes: Sizes | None = None) -> Executable:
-        symbols = None
+        symbols, began = None, time.perf_counter()
         if sizer := self.recording.sizer:
             assumptions = sizer.signature.assumptions
-            symbols = Symbols(sizes or sizer.example, assumptions, self._on_recompile)
+            symbols = Symbols(sizes or sizer.example, assumptions, self._stats.count_program)
         executable = compile_graph(graph, symbols)
+        if self.executables:  # The cache times the first, with the rest of the entry.
+            self._stats.seconds.compiling += time.perf_counter() - began
         self.executables.append(executable)
         return executable
 
@@ -124,7 +143,7 @@ class Entry:
             return compile_graph(graph)
         sizer = self.recording.sizer
         example = Sizes({k: size for k, size in sizer.example.bindings.items() if k in given})
-        symbols = Symbols(example, sizer.signature.assumptions, self._on_recompile)
+        symbols = Symbols(example, sizer.signature.assumptions, self._stats.count_program)
         return compile_graph(graph, symbols)
 
 

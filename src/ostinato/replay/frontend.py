@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ostinato.diagnostics import Refusal
+from ostinato.diagnostics import Refusal, Source
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.tape import Meter
 from ostinato.replay.misses import Miss
@@ -63,6 +63,10 @@ class Frontend(abc.ABC):
 
     def obstacle(self) -> Refusal | None:
         """Return why no call can be recorded just now, if that is so."""
+        return None
+
+    def line_naming(self, path: str) -> Source | None:
+        """Return a line that reads the object at `path`, if one is known."""
         return None
 
     def size_obstacle(self) -> Refusal | None:

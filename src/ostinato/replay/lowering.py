@@ -17,8 +17,8 @@ class Symbols(NamedTuple):
     #: The sizes to compile for first, which are taken for typical.
     example: Sizes
     assumptions: Sequence[Assumption]
-    #: It is called whenever other sizes have needed another plan, with whether that was cached.
-    on_recompile: Callable[[bool], None] = lambda was_cached: None
+    #: It is told of each plan for other sizes: whether that was cached, and the seconds it took.
+    on_recompile: Callable[[bool, float], None] = lambda was_cached, seconds: None
 
 
 class DeferredGraph(NamedTuple):

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ostinato.ir.diff import first_different_nodes, step_key
 from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
 from ostinato.ir.specialise import Sizer
+from ostinato.ir.wording import named, spelled_out
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.sizes.probes import Prober
 from ostinato.record.state.code_profile import CodeProfile
@@ -35,8 +36,17 @@ class Miss:
 
     path: str
     change: str
+    #: The change with none of its values, if it has any.
+    kind: str = ""
     #: How many steps passed first: the recording that gets furthest is the closest.
-    progress: int
+    progress: int = 0
+    #: The route to what the guard tests.
+    route: str = ""
+
+    @property
+    def reason(self) -> str:
+        """What it has in common with other misses of this guard."""
+        return f"{self.path} {self.kind or self.change}"
 
     def __str__(self) -> str:
         return f"{self.path} {self.change}"
@@ -50,51 +60,86 @@ def find_miss(recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any
     if step is None:
         return None
     progress = next(at for at, other in enumerate(recipe.before) if other is step)
-    return Miss(*_describe(step, slots, recording.labels), progress)
+    route = recording.labels.get(getattr(step, "of", -1), "")
+    return replace(_describe(step, slots, recording), progress=progress, route=route)
 
 
-def _describe(step: r.Step, slots: list[Any], labels: dict[r.Slot, str]) -> tuple[str, str]:
+def _describe(step: r.Step, slots: list[Any], recording: Recording) -> Miss:
+    path_of = recording.path
     match step:
         case r.Apply(function=Sizer() as sizer):
-            return labels[
-                step.out
-            ], f"has other sizes: {sizer.objection([slots[s] for s in step.args])}"
+            types, names = sizer.signature.types, recording.sized_inputs
+            why = spelled_out(sizer.objection([slots[s] for s in step.args]), types, names)
+            blamed = re.search(r"`(.*?)`|([^\s(*]+)\.shape\[", why)
+            path = (blamed[1] or blamed[2]) if blamed else "an input"
+            return Miss(path, f"has other sizes: {why}", "has other sizes")
         case r.Apply(function=Prober() as prober):
-            why = prober.objection(*(slots[s] for s in step.args))
-            return labels[step.out], f"is now unsuitable: {why}"
+            why = named(prober.objection(*(slots[s] for s in step.args)), recording.size_names)
+            return Miss(path_of(step.out), f"is now unsuitable: {why}", "is now unsuitable")
         case r.Apply():
-            return labels[step.out], "can no longer be read"
+            return Miss(path_of(step.out), "can no longer be read")
         case r.Distinct():
             seen: dict[int, r.Slot] = {}
             other = next(s for s in step.slots if seen.setdefault(id(slots[s]), s) != s)
-            return labels[other], f"is now the same object as {labels[seen[id(slots[other])]]}"
+            first = path_of(seen[id(slots[other])])
+            return Miss(path_of(other), f"is now the same object as {first}")
         case r.Apart():
-            return labels[step.written[0]], "or another tensor that it writes now overlaps an input"
+            change = "or another tensor that it writes now overlaps an input"
+            return Miss(path_of(step.written[0]), change)
+        case r.Same():
+            path, other_path = recording.paths_of_one(step.of, step.other)
+            return Miss(path, f"is no longer the same object as {other_path}")
     assert not isinstance(step, r.Known | r.Pack)
-    path, found = labels.get(step.of, "an object"), slots[step.of]
+    path, found = path_of(step.of), slots[step.of]
     match step:
         case r.Is() | r.Equals():
             before, now = show_value(step.value), show_value(found)
-            return path, f"was {before}, is now {'another' if now == before else now}"
+            change = f"was {before}, is now {'another' if now == before else now}"
+            return Miss(path, change, "has another value")
         case r.TypeIs():
-            return path, f"was of type {step.kind.__name__}, is now {show_value(found)}"
-        case r.Same():
-            return path, f"is no longer the same object as {labels[step.other]}"
+            change = f"was of type {step.kind.__name__}, is now {show_value(found)}"
+            return Miss(path, change, "has another type")
         case r.TensorIs():
-            before = _tensor(step.kind, step.type, step.requires_grad, step.inference)
-            return path, f"was {before}, is now {show_value(found)}"
+            before = show_tensor(step.kind, step.type, step.requires_grad, step.inference)
+            change = f"was {named(before, recording.size_names)}, is now {show_value(found)}"
+            return Miss(path, change, _tensor_change(step, found))
         case r.Fields():
             present = dict.keys(found) & step.watched
             new, lost = sorted(present - set(step.keys)), sorted(set(step.keys) - present)
-            return path, f"now has {new[0]!r}" if new else f"no longer has {lost[0]!r}"
+            change = f"now has {new[0]!r}" if new else f"no longer has {lost[0]!r}"
+            return Miss(path, change, "has other keys")
         case r.Entries():
-            return path, f"had {len(step.keys)} entries, now has {dict.__len__(found)}"
+            return _length_miss(step.of, path, "entries", len(step.keys), dict.__len__(found))
         case r.Items():
-            return path, f"had {len(step.outs)} items, now has {len(evaluator.items(found))}"
-    return path, "has changed"
+            return _length_miss(step.of, path, "items", len(step.outs), len(evaluator.items(found)))
+    return Miss(path, "has changed")
 
 
-def _tensor(kind: type, type_: Type, requires_grad: bool, inference: bool) -> str:
+def _length_miss(slot: r.Slot, path: str, parts: str, before: int, now: int) -> Miss:
+    if slot in (r.ARGS, r.KWARGS):
+        path = f"the number of {'positional' if slot == r.ARGS else 'keyword'} arguments"
+        return Miss(path, f"was {before}, is now {now}", "has changed")
+    return Miss(path, f"had {before} {parts}, now has {now}", "has another length")
+
+
+def _tensor_change(step: r.TensorIs, found: Any) -> str:
+    """Return the first way in which an object is not the tensor that a guard requires."""
+    is_of_its_kind = type(found) is step.kind
+    if not is_of_its_kind or not evaluator.is_plain(found):
+        return "has another type"
+    before, now = step.type, Type.of(found)
+    has_sizes = len(now.sizes) == len(before.sizes) if step.symbolic else now.sizes == before.sizes
+    same = {
+        "has another dtype": now.dtype == before.dtype,
+        "is on another device": now.device == before.device,
+        "has other sizes": has_sizes,
+        "differs in requires_grad": found.requires_grad == step.requires_grad,
+        "differs in is_inference()": found.is_inference() == step.inference,
+    }
+    return next((change for change, holds in same.items() if not holds), "has other strides")
+
+
+def show_tensor(kind: type, type_: Type, requires_grad: bool, inference: bool) -> str:
     flags = " that requires grad" * requires_grad + " made in inference mode" * inference
     return f"a {kind.__name__} {show_type(type_)}{flags}"
 
@@ -103,7 +148,7 @@ def show_value(thing: Any) -> str:
     """Describe an object in a few words, without running any of the user's code."""
     kind = kind_of(thing)
     if type(thing) in (torch.Tensor, torch.nn.Parameter):
-        return _tensor(type(thing), Type.of(thing), thing.requires_grad, thing.is_inference())
+        return show_tensor(type(thing), Type.of(thing), thing.requires_grad, thing.is_inference())
     if kind is Kind.ATOM or thing is r.ABSENT:
         return reprlib.repr(thing)
     if kind in (Kind.FUNCTION, Kind.CLASS) or type(thing) is type(len):
@@ -115,9 +160,9 @@ def unsettled(
     old: Recording, new: Recording, miss: Miss | None, code_profile: CodeProfile
 ) -> Refusal:
     """Return why two recordings differ. `miss` is how the new call missed the old guards."""
-    if miss and miss.path in old.pins:
+    if miss and miss.route in old.pins:
         reason = f"this line needs the exact value of a number that keeps changing ({miss})"
-        return Refusal(reason, old.pins[miss.path], _FEW_VALUES)
+        return Refusal(reason, old.pins[miss.route], _FEW_VALUES)
     if miss and _ARRAY_BYTES.search(miss.path):
         path = _ARRAY_BYTES.sub("", miss.path)
         return Refusal(

@@ -12,10 +12,9 @@ from ostinato.export.files import write_whole
 from ostinato.ir import prims
 from ostinato.ir import recipe as r
 from ostinato.ir.printer import show_type
-from ostinato.ir.sizes import show
 from ostinato.plan.steps import Call
 from ostinato.replay.cache import Cache
-from ostinato.replay.entry import Entry
+from ostinato.report.overview import Condition, Listed, recordings, verdict
 from ostinato.report.redaction import Redactor
 from ostinato.report.region_text import describe
 from ostinato.report.regions import as_data
@@ -67,25 +66,26 @@ def explain(cache: Cache, example: Callable[[], Any]) -> Explanation:
 
 
 def _text(cache: Cache) -> str:
-    stats = cache.stats
-    calls = cache.replays + stats.recordings + stats.eager_calls
+    stats, listed = cache.stats, recordings(cache)
+    replays, eager = cache.replays, stats.eager_calls
     lines = [
-        f"`{stats.name}`: {count(calls, 'call')}; {cache.replays:,} replayed, "
-        f"{stats.recordings:,} recorded, {stats.eager_calls:,} eager."
+        verdict(cache),
+        f"{count(replays + stats.recordings + eager, 'call')}: {replays:,} replayed, "
+        f"{stats.recordings:,} recorded, {eager:,} eager.",
     ]
     if stats.programs:
         made = {"compile": stats.compiles, "cache hit": stats.cache_hits}
         counts = " and ".join(count(number, what) for what, number in made.items() if number)
-        lines.append(f"{counts} took {stats.compile_seconds:.2f} s.")
+        lines.append(f"{counts} took {stats.seconds.compiling:.2f} s.")
     if stats.adopted:
         lines.append(f"{count(stats.adopted, 'recording')} came from another wrapper of this code.")
-    if not (stats.programs or stats.adopted or cache.refusals):
-        when = "at its first call" if cache.frontend.knows_graphs else "once two recordings agree"
-        lines.append(f"Nothing is compiled yet: that happens {when}.")
-    for number, entry in enumerate(cache.entries[:_LISTED], 1):
-        lines += ["", f"Recording {number}:", *_indented(_entry(entry))]
-    if len(cache.entries) > _LISTED:
-        lines += ["", f"{count(len(cache.entries) - _LISTED, 'more recording')}."]
+    shown = sorted(listed, key=lambda each: -each.uses)[:_LISTED]
+    for each in sorted(shown, key=lambda each: each.number):
+        heading = f"Recording {each.number} ({each.label}): {count(each.uses, 'use')}."
+        lines += ["", heading, *_indented(_recording(each))]
+    if more := len(listed) - len(shown):
+        uses = sum(each.uses for each in listed) - sum(each.uses for each in shown)
+        lines += ["", f"{count(more, 'more recording')} had {count(uses, 'use')}."]
     if stats.last_miss:
         lines += ["", f"The last guard missed: {stats.last_miss}"]
     if obstacle := cache.frontend.size_obstacle():
@@ -104,27 +104,25 @@ def _where_and_what(refusal: Refusal) -> list[str]:
     return [*([f"  {refusal.source}"] if refusal.source else []), *filter(None, [refusal.advice])]
 
 
-def _entry(entry: Entry) -> list[str]:
-    recording = entry.recording
-    graph, recipe, labels = recording.graph, recording.recipe, recording.labels
-    given = [
-        f"{labels[slot]}: {show_type(value.type)}"
+def _recording(listed: Listed) -> list[str]:
+    entry, recording = listed.entry, listed.entry.recording
+    graph, recipe = recording.graph, recording.recipe
+    numbers = [
+        f"{recording.path(slot)}: {show_type(value.type)}"
         for slot, value in zip(recipe.inputs, graph.inputs)
-        if value.type.number or recording.is_argument(slot) or labels[slot].startswith("argument ")
+        if value.type.number
     ]
     operators = sum(not isinstance(node.op, prims.Prim) for node in graph.nodes)
     checks = [node for node in graph.nodes if node.op is prims.check]
     guards = sum(isinstance(step, r.Guard) for step in recipe.before)
     lines = [
+        *_listed("It differs from the others in that:", _located(listed.apart)),
+        *_listed("It serves every size at which:", _located(listed.sizes)),
         f"{count(operators, 'operator')} on {count(len(graph.inputs), 'input')}, "
         f"behind {count(guards, 'guard')} and {count(len(checks), 'check')} on values.",
-        *_listed("Arguments and changing numbers:", given),
+        *_listed("Numbers that may change:", numbers),
         *_listed("Values are checked at:", list(dict.fromkeys(str(c.source) for c in checks))),
     ]
-    if recording.sizer:
-        assumed = recording.sizer.signature.assumptions
-        found = [f"{show(a.condition)}  {a.source or ''}".rstrip() for a in assumed]
-        lines += _listed("It serves every size at which:", found)
     for index, executable in enumerate(entry.executables):
         title = "Backward" if index else "Forward" if recording.derivative else "Replay"
         lines += _executable(title, executable)
@@ -148,6 +146,10 @@ def _executable(title: str, executable: Executable) -> list[str]:
         f"{memory}.",
         *_listed("ATen calls:", [f"{times} x {call}" for call, times in calls.most_common()]),
     ]
+
+
+def _located(conditions: list[Condition]) -> list[str]:
+    return [f"{text}, at {source}" if source else text for text, source in conditions]
 
 
 def _listed(heading: str, items: list[str]) -> list[str]:

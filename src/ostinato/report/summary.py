@@ -37,8 +37,10 @@ def summary(cache: Cache) -> dict[str, Any]:
         "eager_calls": cache.stats.eager_calls,
         "compiles": cache.stats.compiles,
         "cache_hits": cache.stats.cache_hits,
-        "compile_seconds": cache.stats.compile_seconds,
-        "misses": [{"why": why, "calls": calls} for why, calls in cache.stats.misses.most_common()],
+        "compile_seconds": cache.stats.seconds.compiling,
+        "misses": [
+            {"why": m.reason, "calls": calls} for m, calls in cache.stats.misses.examples().items()
+        ],
         "refusals": [
             {
                 "why": r.reason,
@@ -59,7 +61,7 @@ def split_of(cache: Cache) -> Split:
 
 def refusals(cache: Cache) -> dict[Refusal, int]:
     """Return how many calls ran eagerly for each reason, with 0 for one that stops later calls."""
-    reasons = dict(cache.refusals.most_common())
+    reasons = cache.stats.refusals.examples()
     if cache.stats.last_refusal:
         reasons.setdefault(cache.stats.last_refusal, 0)
     return reasons

@@ -11,11 +11,12 @@ from ostinato.diagnostics import Source, Unsupported
 from ostinato.export import structure
 from ostinato.export.conditions import Case
 from ostinato.export.structure import LEAF, Fixed, Tree
-from ostinato.export.traced_graph import TracedGraph, spelled_out
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
-from ostinato.ir.sizes import Assumption, is_symbol, show
+from ostinato.ir.sizes import Assumption, is_symbol
+from ostinato.ir.wording import in_words, spelled_out
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.notes import Finding
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors
@@ -54,7 +55,7 @@ def build_variant(run: TraceRun, prefix: str) -> Variant:
     graph, frozen = symbolic_graph(run)
     frozen = [*traced_call.notes.frozen, *_values_read(run, graph), *frozen]
     for source, message in filter(None, map(_size_read, graph.assumptions)):
-        frozen.append((source, spelled_out(message, graph, run.names)))
+        frozen.append((source, spelled_out(message, (x.type for x in graph.inputs), run.names)))
     graph, result = _with_numbers_inline(graph, run)
     graph, literals = _with_large_literals_as_inputs(tidy(run, graph))
     names = [*run.names, *(f"literal{at}" for at in range(len(literals)))]
@@ -160,7 +161,7 @@ def _size_read(assumption: Assumption) -> Finding | None:
         is_users = source is not None and owner_of(source.file) is Owner.USER
         if not is_users or str(source).partition("  ")[2].startswith("assert"):
             return None
-    return source, _WHY[assumption.why].format(show(assumption.condition))
+    return source, _WHY[assumption.why].format(in_words(assumption.condition))
 
 
 def _with_numbers_inline(graph: Graph, run: TraceRun) -> tuple[Graph, Tree]:

@@ -1,6 +1,5 @@
 """The frontend of a traced method. Inference compiles its graph, and training is recorded."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from ostinato.record.known_graph import RecipeWriter
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.sources import user_line
 from ostinato.record.state.kinds import Sealed
+from ostinato.record.state.spelling import Spelling
 from ostinato.record.tape import Meter
 from ostinato.replay import policy
 from ostinato.replay.cache import Cache
@@ -66,14 +66,8 @@ class TraceFrontend(JitFrontend):
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted, meter: Meter
     ) -> Outcome:
-        outcome = super().record(args, kwargs, wanted, meter)
-        if recording := outcome.recording:
-            names = _labels(args[0])
-            recording.labels = {
-                slot: re.sub(r"\bargs\[(\d+)\]", lambda found: names[int(found[1])], label)
-                for slot, label in recording.labels.items()
-            }
-        return outcome
+        self._code_profile.spelling = _spelling(args[0])
+        return super().record(args, kwargs, wanted, meter)
 
 
 class _Interpret(Sealed):
@@ -85,8 +79,8 @@ class _Interpret(Sealed):
 
 def _inference(runner: Runner, inputs: Sequence[Tensor]) -> Recording:
     """Return the runner's graph with guards for inputs of these kinds, which need no gradients."""
-    writer, traced = RecipeWriter(runner.known), runner.traced
-    own, *slots = writer.items(r.ARGS, _labels(runner))
+    writer, traced = RecipeWriter(runner.known, _spelling(runner)), runner.traced
+    own, *slots = writer.items(r.ARGS, [f"args[{at}]" for at in range(len(inputs) + 1)])
     writer.steps.append(r.Is(own, runner))
     if any(tensor.requires_grad for tensor in inputs):
         writer.require("grad mode", torch.is_grad_enabled, False)
@@ -104,8 +98,9 @@ def _inference(runner: Runner, inputs: Sequence[Tensor]) -> Recording:
     return writer.finish(writer.then(lambda o: r.Apply(o, traced.aliases.link, (given, outputs))))
 
 
-def _labels(runner: Runner) -> list[str]:
+def _spelling(runner: Runner) -> Spelling:
     """Return what reports call each argument of a call."""
-    names, state = runner.traced.input_names, runner.traced.state
-    given = names[: len(names) - len(state)]
-    return ["the traced graph", *(f"argument {name}" for name in given), *state]
+    traced = runner.traced
+    given = traced.input_names[: len(traced.input_names) - len(traced.state)]
+    given = [f"<{name}>" if at < 2 * traced.philox else name for at, name in enumerate(given)]
+    return Spelling(("<graph>", *given, *(f"self.{name}" for name in traced.state)))

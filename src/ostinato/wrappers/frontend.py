@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ostinato.diagnostics import Refusal
+from ostinato.diagnostics import Refusal, Source
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.heap import without_full_collections
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kept_walk import KeptWalk
 from ostinato.record.state.settings import ambient_refusal
+from ostinato.record.state.spelling import Spelling
 from ostinato.record.tape import Meter
 from ostinato.replay import recording_lock
 from ostinato.replay.frontend import Frontend, Wanted
@@ -25,6 +26,7 @@ class JitFrontend(Frontend):
         self.fn = self._recorded = fn
         self._code_profile, self._sizes = CodeProfile(), SizeTracker()
         self._kept: KeptWalk | None = None
+        self._code_profile.spelling = Spelling.of(fn)
 
     def obstacle(self) -> Refusal | None:
         return ambient_refusal()
@@ -53,6 +55,9 @@ class JitFrontend(Frontend):
         if self.siblings:
             self._code_profile.shared_floats = self.siblings.family.floats
         return GuardedRecorder(self._code_profile)
+
+    def line_naming(self, path: str) -> Source | None:
+        return self._code_profile.line_naming(path)
 
     def size_obstacle(self) -> Refusal | None:
         return self._sizes.obstacle

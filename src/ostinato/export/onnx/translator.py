@@ -1,6 +1,5 @@
 """Translates a recorded graph to ONNX nodes, one call after another."""
 
-import functools
 import itertools
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -23,11 +22,12 @@ from ostinato.export.onnx.preparation import bind_shapes, is_data_dependent, nee
 from ostinato.export.onnx.rules import Call
 from ostinato.export.onnx.sizes import Sizes
 from ostinato.export.onnx.values import after, cast, converted, onnx_sizes, op, typed
-from ostinato.export.traced_graph import TracedGraph, spelled_out
+from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Value
 from ostinato.ir.sizes import dimension_name, evaluate, is_symbol, is_symbolic, show, symbols_of
+from ostinato.ir.wording import in_words
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ class Translator:
         self.checks: list[Any] = []
         self._recorder, self._graph, self._nonempty = recorder, traced.graph, nonempty
         self._example = bind_shapes(traced.graph, traced.example)
-        self._spell = functools.partial(spelled_out, graph=traced.graph, names=traced.input_names)
+        self._spell = traced.spelled_out
         self.memory = Memory(self.sizes, self._call)
         self._pending = list(traced.graph.assumptions)
         self._names = (f"d{number}" for number in itertools.count())
@@ -132,7 +132,7 @@ class Translator:
             self._pending.remove(each)
             self._source = each.source
             condition = converted(self.number(each.condition), torch.bool)
-            self.require(condition, self._spell(show(each.condition)))
+            self.require(condition, self._spell(in_words(each.condition)))
         self._source = None
 
     def _bind(self, size: Any, actual: Any) -> bool:

@@ -27,6 +27,7 @@ from ostinato.record.state.kinds import (
     native_base,
     slots_of,
 )
+from ostinato.record.state.spelling import Spelling
 from ostinato.record.state.tracked import (
     TrackedObject,
     dict_base,
@@ -50,7 +51,7 @@ def changing_numbers(walk: Walk) -> list[TrackedObject]:
         for tracked in walk.all
         if (type(tracked.thing) in numbers.FLOATS or type(tracked.thing) is int)
         and _is_replaceable(tracked, walk)
-        and (walk.code_profile.changes(tracked.path, tracked.thing) or _is_tuned(tracked))
+        and (walk.code_profile.changes(tracked.route, tracked.thing) or _is_tuned(tracked))
     ]
 
 
@@ -192,7 +193,7 @@ def replace_within(
     _replace_fixed_parts(thing, kind, change)
     if kind is Kind.FUNCTION:
         return thing
-    holder = TrackedObject(thing, kind, None, "")
+    holder = TrackedObject(thing, kind, None, "", Spelling())
     slots = [CELL_CONTENTS] if type(thing) is types.CellType else slots_of(type(thing))
     found = [(slot, attribute(thing, slot)) for slot in slots]
     holder.members = dict.fromkeys(slots, holder)

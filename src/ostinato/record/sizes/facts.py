@@ -7,11 +7,9 @@ from typing import Any
 
 from ostinato.ir.bounds import Bounds
 from ostinato.ir.expressions import apply, is_symbol, kind_of, symbol
-from ostinato.ir.operations import COMPARISONS, OPERATIONS
+from ostinato.ir.operations import COMPARISONS, MIRRORED, OPERATIONS, OPPOSITES
 from ostinato.ir.terms import Monomial, Term, monomials_of, polynomial
 
-_OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
-_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 # Torch writes an open end of a slice as the largest int64.
 _UNBOUNDED = 2**62
 # Long division of polynomials ends after a step for each term of the quotient.
@@ -125,8 +123,8 @@ def negated(condition: Term) -> Any:
         return operands[0]
     if name in ("and", "or"):
         return apply("or" if name == "and" else "and", *map(negated, operands))
-    if name in _OPPOSITES:
-        return apply(_OPPOSITES[name], *operands)
+    if name in OPPOSITES:
+        return apply(OPPOSITES[name], *operands)
     return apply("not", condition)
 
 
@@ -138,7 +136,7 @@ def simplified(name: str, *operands: Any) -> Any:
     if name == "not":
         return negated(first)
     if name in COMPARISONS and type(first) is not Term:
-        name, operands = _MIRRORED.get(name, name), (last, first)
+        name, operands = MIRRORED.get(name, name), (last, first)
     if kind_of(first) is int and kind_of(last) is int:
         if name in COMPARISONS and type(difference := first - last) is int:
             return OPERATIONS[name].function(difference, 0)

@@ -17,6 +17,7 @@ from ostinato.record.bytecode.names import Names, Use, names_in
 from ostinato.record.scalars.changing import ChangingNumbers
 from ostinato.record.sources import Owner, is_users, owner_of
 from ostinato.record.state.kinds import Transparent
+from ostinato.record.state.spelling import Spelling
 
 # This code passes `self.__dict__` to a helper, but only to drop the name that is being set.
 _SETS_ONE_NAME = torch.nn.Module.__setattr__.__code__
@@ -44,8 +45,8 @@ class CodeProfile:
         self.dead_cells: Collection[int] = ()
         #: Whether a call has seeded one of torch's generators.
         self.seeds = False
-        #: What messages call the arguments, if those are a region's.
-        self.argument_names: tuple[str, ...] = ()
+        #: What messages call the arguments.
+        self.spelling = Spelling()
         self._calls = 0
         self._numbers = ChangingNumbers(_MAX_NUMBERS)
         #: The floats that other wrappers of the same code have read. Integers are mostly sizes.
@@ -217,9 +218,10 @@ class CodeProfile:
 
     def line_naming(self, path: str) -> Source | None:
         """Return a line, the user's own if possible, that names a late part of `path`."""
-        path = re.sub(r"^(kw)?args\b", "", path)  # Those are our names, not the program's.
+        path = re.sub(r"^(list\()?((kw)?args\b)?", "", path)  # Those are our words.
+        path = re.sub(r"\[[^\W\d].*?\](?![.\]])", "", path)  # An object that is a key is not read.
         for owner in (Owner.USER, Owner.LIBRARY):
-            codes = [code for code in self.codes if owner_of(code.co_filename) is owner]
+            codes = [code for code in list(self.codes) if owner_of(code.co_filename) is owner]
             for name in reversed(re.findall(r"[^\W\d]\w*", path)):
                 for code in codes:
                     if name in (*code.co_names, *code.co_freevars, *code.co_varnames):

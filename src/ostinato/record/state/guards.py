@@ -32,7 +32,7 @@ _OF_SPARSE = (_TENSOR.layout, _TENSOR.shape, _TENSOR.dtype, _TENSOR.device)
 
 
 class Guards:
-    """The guard steps of a recipe under construction. `labels` names each slot for messages."""
+    """The guard steps of a recipe under construction. `labels` has the route to each slot."""
 
     def __init__(self) -> None:
         self.steps: list[r.Step] = []
@@ -67,7 +67,7 @@ class Guards:
         self.require_value(self.apply(label, function, *args), value)
 
     def require_attribute(self, tracked: TrackedObject, descriptor: Any, value: Any) -> None:
-        label = f"{tracked.path}.{descriptor.__name__}"
+        label = f"{tracked.route}.{descriptor.__name__}"
         out = self.load(label, lambda out: r.Attribute(out, self.slots[tracked], descriptor))
         self.require_value(out, value)
 
@@ -168,8 +168,8 @@ class StateGuards:
         if callee.fixed or not type(callee.thing).__weakrefoffset__:
             self._constant(callee)
         else:
-            reference = self.guards.known(callee.path, weakref.ref(callee.thing))
-            self._arrive(callee, self.guards.apply(callee.path, operator.call, reference))
+            reference = self.guards.known(callee.route, weakref.ref(callee.thing))
+            self._arrive(callee, self.guards.apply(callee.route, operator.call, reference))
 
     def _constant(self, tracked: TrackedObject) -> None:
         """Guard an object that is the same one at every call."""
@@ -179,7 +179,7 @@ class StateGuards:
         if tracked in self.slots:
             self.steps.append(r.Is(self.slots[tracked], tracked.thing))
         elif tracked.read or _has_parts(tracked) or tracked in self.changed:
-            self.slots[tracked] = self.guards.known(tracked.path, tracked.thing)
+            self.slots[tracked] = self.guards.known(tracked.route, tracked.thing)
             if not tracked.fixed and type(tracked.thing) not in (dict, tuple, types.CellType):
                 self._check_type(tracked, self.slots[tracked])
             if tracked.sized or _has_parts(tracked):
@@ -187,7 +187,7 @@ class StateGuards:
 
     def _arrive(self, tracked: TrackedObject, slot: r.Slot, *place: Any) -> None:
         """Guard `tracked`, which a load has just put in `slot`. `place` is its holder and key."""
-        self.guards.labels[slot] = tracked.path
+        self.guards.labels[slot] = tracked.route
         if type(tracked.thing) is str and tracked.read and tracked.parent:  # the most common
             self.slots[tracked] = slot
             self.steps.append(r.Equals(slot, tracked.thing))
@@ -200,6 +200,8 @@ class StateGuards:
             self._constant(tracked)
         elif tracked in self.slots:
             self.guards.shared.add(tracked)
+            if place and (step := place[0].step_to(place[1])):
+                self.guards.labels[slot] = place[0].route + step
             self.steps.append(r.Same(slot, self.slots[tracked]))
         else:
             self.slots[tracked] = slot
@@ -230,7 +232,7 @@ class StateGuards:
             guards.require_attribute(tracked, descriptor, descriptor.__get__(tensor))
         guards.require_attribute(tracked, _TENSOR.requires_grad, state.requires_grad)
         guards.require(
-            f"{tracked.path}.is_inference()", _TENSOR.is_inference, state.inference, slot
+            f"{tracked.route}.is_inference()", _TENSOR.is_inference, state.inference, slot
         )
 
     def _expand(self, tracked: TrackedObject) -> None:
@@ -255,7 +257,7 @@ class StateGuards:
         for probe, found in tracked.probes.items() if tracked.probes else ():
             self._arrive(found, self.guards.apply("", probe, of))
         if tracked.sized and not tracked.whole:
-            self.guards.require(f"len({tracked.path})", len, len(tracked.contents), of)
+            self.guards.require(f"len({tracked.route})", len, len(tracked.contents), of)
         if tracked.whole:
             self._whole(tracked, of)
         elif tracked.watched:
@@ -264,7 +266,7 @@ class StateGuards:
             self._children(tracked, keys, outs)
 
     def _arrive_at_namespace(self, own: TrackedObject, slot: r.Slot) -> None:
-        self.guards.labels[slot] = own.path
+        self.guards.labels[slot] = own.route
         if own in self.slots:
             self.steps.append(r.Same(slot, self.slots[own]))
         else:
@@ -278,7 +280,7 @@ class StateGuards:
         outs = self._new_slots(tracked.contents)
         if tracked.kind is not DICT:
             if list_base(tracked.thing) is collections.deque:
-                of = self.guards.apply(tracked.path, elements, of)
+                of = self.guards.apply(tracked.route, elements, of)
             self.steps.append(r.Items(outs, of))
             self._children(tracked, range(len(outs)), outs)
             return
@@ -287,7 +289,9 @@ class StateGuards:
             self.steps.append(r.Entries(keys, outs, of))
         else:  # An OrderedDict keeps its order apart from the dict beneath.
             pairs = tuple(slot for pair in zip(keys, outs) for slot in pair)
-            self.steps.append(r.Items(pairs, self.guards.apply(tracked.path, _keys_and_values, of)))
+            self.steps.append(
+                r.Items(pairs, self.guards.apply(tracked.route, _keys_and_values, of))
+            )
         for key, slot in zip(tracked.keys, keys):
             self._arrive(key, slot)
         self._children(tracked, tracked.contents, outs)

@@ -45,6 +45,8 @@ class Transparent:
 
     __slots__ = ()
     __wrapped__: Any
+    #: The names of the arguments that it takes before those of what it wraps.
+    _own_parameters: tuple[str, ...] = ()
 
     def _is_transparent(self) -> bool:
         """Return False for one that refuses every recording, which must not pass for the others."""

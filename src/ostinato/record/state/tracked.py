@@ -4,7 +4,6 @@ import collections
 import enum
 import logging
 import operator
-import re
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,17 +17,16 @@ from ostinato.ir.evaluator import is_plain, items
 from ostinato.ir.graph import Type
 from ostinato.record.bytecode.names import Use
 from ostinato.record.sources import is_users_function
-from ostinato.record.state.kinds import CLASS, FUNCTION, INERT, MODULE, Kind, kind_of
+from ostinato.record.state.kinds import ATOM, CLASS, FUNCTION, INERT, MODULE, TUPLE, Kind, kind_of
+from ostinato.record.state.spelling import Spelling
 
 GRAD: Any = torch.Tensor.grad
 #: Stands for each of a tracked object's dicts until that has an entry. Most never do.
 NOTHING: Any = types.MappingProxyType({})
-# Beyond this length a path loses its middle, or a long chain of objects would cost its square.
+# Beyond this length a route loses its middle, or a long chain of objects would cost its square.
 _LONGEST_PATH = 2000
 _BUILT_IN = (types.BuiltinMethodType, types.MethodWrapperType)
 _UNIQUE, _DEFINERS = (enum.Enum, logging.Logger), (type, types.ModuleType)
-_ARGUMENT = re.compile(r"args\[(\d+)\]")
-_VARIABLE = re.compile(r"\.<(\w+)>|\.__globals__\.(\w+)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +45,14 @@ class TrackedObject:
     """An object that the walk reached, with what the call can read of it."""
 
     __slots__ = (
-        *("thing", "kind", "parent", "label", "root", "_route", "fixed", "read", "applied"),
+        *("thing", "kind", "parent", "label", "route", "fixed", "read", "applied"),
         *("namespace", "members", "probes", "contents", "children", "whole", "keys", "sized"),
-        *("watched", "owner", "tensor", "proxy", "holds_proxy", "names", "cls"),
+        *("watched", "owner", "tensor", "proxy", "holds_proxy", "spelling", "cls"),
     )
 
-    def __init__(self, thing: Any, kind: Kind, parent: "TrackedObject | None", label: str) -> None:
+    def __init__(
+        self, thing: Any, kind: Kind, parent: "TrackedObject | None", label: str, spelling: Spelling
+    ) -> None:
         self.thing = thing
         #: Its class before the call.
         self.cls = type(thing)
@@ -82,19 +82,15 @@ class TrackedObject:
         #: What takes the object's place during the call: a proxy, or a tuple that holds one.
         self.proxy: Any = None
         self.holds_proxy = False
-        #: For the arguments of a region, which are its function and its arrays: the name of each.
-        self.names: tuple[str, ...] = ()
+        self.spelling = spelling
 
     def place(self, parent: "TrackedObject | None", label: str) -> None:
         """Say how the object is reached, before anything is reached through it."""
         self.parent = parent
         self.label = label
-        #: The object at which its path begins, unless that is itself.
-        self.root: TrackedObject | None = parent and (parent.root or parent)
-        route: str = parent._route + label if parent else label
-        self._route: str = (
-            route if len(route) < _LONGEST_PATH else f"{route[:300]}...{route[-700:]}"
-        )
+        route: str = parent.route + label if parent else label
+        #: The steps by which the walk first reached it.
+        self.route: str = route if len(route) < _LONGEST_PATH else f"{route[:300]}...{route[-700:]}"
 
     def add_member(self, descriptor: Any, member: "TrackedObject") -> None:
         if self.members:
@@ -109,13 +105,16 @@ class TrackedObject:
 
     @property
     def path(self) -> str:
-        """How the program reaches the object. A region's variables go by their own names."""
-        root = self.root
-        if not (root and root.names and (first := _ARGUMENT.match(self._route))):
-            return self._route
-        name, rest = root.names[int(first[1])], self._route[first.end() :]
-        variable = _VARIABLE.match(rest)
-        return (variable[1] or variable[2]) + rest[variable.end() :] if variable else name + rest
+        """What a person would call the object, for messages. `route` is cheaper."""
+        return self.spelling(self.route)
+
+    def step_to(self, key: Any) -> str | None:
+        """Return what a route adds to reach an element, unless its key is an object."""
+        if self.owner is not None and isinstance(key, str):
+            return f".{key}"
+        return (
+            f"[{key!r}]" if type(key) is str or type(key) is int or kind_of(key) is ATOM else None
+        )
 
     @property
     def is_globals(self) -> bool:
@@ -176,8 +175,9 @@ def is_fixed(tracked: TrackedObject) -> bool:
     if tracked.kind is FUNCTION:
         holder = tracked.parent and tracked.parent.owner
         is_defined = isinstance(holder, _DEFINERS)
-        if tracked.parent and tracked.parent.names:  # A region is made anew for each call.
-            return False
+        if tracked.spelling.is_region and (given := tracked.parent) and given.route == "args":
+            if given.kind is TUPLE:  # A region is made anew for each call.
+                return False
         if not tracked.parent and is_users_function(tracked.thing):  # as is a step in a sweep
             return False
         return is_defined or "<" not in tracked.thing.__code__.co_qualname

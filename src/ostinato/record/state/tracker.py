@@ -10,6 +10,7 @@ from ostinato.ir.evaluator import attribute, items, namespace
 from ostinato.record.bytecode.names import ESCAPES, Use
 from ostinato.record.state import kinds
 from ostinato.record.state.kinds import ATOM, DICT, INERT, LIST, TENSOR, TUPLE, Kind
+from ostinato.record.state.spelling import Spelling
 from ostinato.record.state.tracked import (
     NOTHING,
     TrackedObject,
@@ -25,7 +26,8 @@ MAX_OBJECTS = 200_000
 class Tracker:
     """The objects that have been reached, and the uses that are yet to be applied to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, spelling: Spelling) -> None:
+        self.spelling = spelling
         self.all: list[TrackedObject] = []
         self.by_id: dict[int, TrackedObject] = {}
         self.roots: dict[TrackedObject, None] = {}
@@ -65,12 +67,14 @@ class Tracker:
 
     def _reach(self, thing: Any, parent: TrackedObject | None, label: str) -> TrackedObject:
         if known := self.by_id.get(id(thing)):
+            if parent and (known.kind is TENSOR or known.label.startswith(".keys()")):
+                self.spelling.others.setdefault(known.route, []).append(parent.route + label)
             return known
         cls = type(thing)
         if not (kind := self._kinds.get(cls)):
             self._kinds[cls] = kinds.kind_of_each(cls)
             kind = kinds.kind_of(thing)
-        tracked = TrackedObject(thing, kind, parent, label)
+        tracked = TrackedObject(thing, kind, parent, label, self.spelling)
         self.all.append(tracked)
         if len(self.all) > MAX_OBJECTS:
             raise Unsupported(
@@ -118,12 +122,10 @@ class Tracker:
         if not (child := children.get(key)):
             if not children:
                 children = tracked.children = {}
-            if tracked.owner is not None and isinstance(key, str):
-                label = f".{key}"
-            elif type(key) is str or type(key) is int or kinds.kind_of(key) is ATOM:
-                label = f"[{key!r}]"
-            else:
+            if not (label := tracked.step_to(key)):
                 label = f"[<key {len(children)}>]"
+                if known := self.by_id.get(id(key)):
+                    self.spelling.keys[tracked.route + label] = known.route
             child = children[key] = self._reach(tracked.contents[key], tracked, label)
         self._use(child, use)
 

@@ -20,7 +20,7 @@ def keep_versions(build: Rebuilder, walk: Walk, read: set[int], needs_gradients:
             if not memory.written.isdisjoint(memory.inputs):  # Any of them may share the counter.
                 reason = f"it reads the version of {tracked.path}, and writes to older tensors"
                 raise walk.refusal(tracked, reason)
-            label = f"the version of {tracked.path}"
+            label = f"the version of {tracked.route}"
             guards.require(label, version_of, tracked.tensor.version, slot)
             older.add(counter)
     for _, slot, real in build.outputs:

@@ -77,7 +77,7 @@ class Walk(Tracker):
     """The objects that a call can reach, found by following each known use until none is new."""
 
     def __init__(self, code_profile: CodeProfile, fn: Any, args: Any, kwargs: Any) -> None:
-        super().__init__()
+        super().__init__(code_profile.spelling.for_a_walk())
         self.code_profile = code_profile
         #: Iterators that are written in C, and where each stands.
         self.iterators: dict[TrackedObject, Any] = {}
@@ -94,7 +94,6 @@ class Walk(Tracker):
         code_profile.loosen_globals()
         self._trusts_len = not code_profile.has_its_own_len()
         self.args = self._reach(args, None, "args")
-        self.args.names = code_profile.argument_names
         self.kwargs = self._reach(kwargs, None, "kwargs")
         self._arguments(fn)
         #: What is called. Guards take it as they take an argument, so that another can pass them.

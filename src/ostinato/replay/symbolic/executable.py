@@ -1,6 +1,7 @@
 """The executable of a graph with symbolic sizes, which compiles as it meets new ones."""
 
 import logging
+import time
 from typing import Any
 
 from ostinato import config
@@ -94,8 +95,9 @@ class SymbolicExecutable(Executable):
             if plan := self._range_for(sizes) or self._new_range(sizes):
                 _remember(self._in_range, sizes, plan, _MAX_REMEMBERED)
                 return plan
+            began = time.perf_counter()
             specialised = compile_fixed(self._graph.at(sizes))
-            self._count(specialised.was_cached)
+            self._count(specialised.was_cached, began)
             _remember(self._specialised, values, specialised, MAX_SPECIALISED)
             return specialised
 
@@ -106,6 +108,7 @@ class SymbolicExecutable(Executable):
         is_small = min(sizes.bindings.values(), default=0) < 2
         if is_small or len(self.ranges) >= MAX_RANGES:
             return None
+        began = time.perf_counter()
         try:
             plan = compile_for_range(*self._graph, self._symbols.assumptions, sizes.bindings)
         except Exception as error:
@@ -115,13 +118,13 @@ class SymbolicExecutable(Executable):
                 raise
             return None
         self.ranges.append(plan)
-        self._count(plan.was_cached)
+        self._count(plan.was_cached, began)
         return plan
 
-    def _count(self, was_cached: bool) -> None:
+    def _count(self, was_cached: bool, began: float) -> None:
         self.compiles += 1
         if self.compiles > 1:
-            self._symbols.on_recompile(was_cached)
+            self._symbols.on_recompile(was_cached, time.perf_counter() - began)
 
 
 def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:

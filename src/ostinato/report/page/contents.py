@@ -7,16 +7,16 @@ from typing import Any
 
 from ostinato.diagnostics import ReplayError, Source
 from ostinato.ir import recipe as r
-from ostinato.ir.printer import Printer, show_type
-from ostinato.ir.sizes import show
+from ostinato.ir.printer import Printer
 from ostinato.plan.printer import show_kernel
 from ostinato.plan.steps import ArenaSlice, Call, Draw, Loop, Plan, Product, Ref, Step
 from ostinato.record.recording import Recording
 from ostinato.record.sources import owner_of
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
-from ostinato.replay.misses import show_value
 from ostinato.report import work
+from ostinato.report.differences import demand
+from ostinato.report.overview import size_conditions
 from ostinato.report.profile import entry_for, time_forward
 from ostinato.report.redaction import Redactor
 from ostinato.report.regions import as_data
@@ -133,13 +133,13 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     recording, printer = entry.recording, Printer(literals=False)
     graph, recipe = recording.graph, recording.recipe
     nodes: list[tuple[str, int | None]] = [
-        (f"{printer.declare(value)} = {recording.labels[slot]}", None)
+        (f"{printer.declare(value)} = {recording.path(slot)}", None)
         for slot, value in zip(recipe.inputs, graph.inputs)
     ]
     nodes += [(printer.node(node), lines(node.source)) for node in graph.nodes]
     nodes.append((f"return {', '.join(map(printer.name, graph.outputs))}", None))
     guards = [(text, None) for text in _guards(recording)]
-    assumed = recording.sizer.signature.assumptions if recording.sizer else ()
+    sizes = [(f"sizes: {text}", lines(source)) for text, source in size_conditions(recording)]
     executables = []
     for index, executable in enumerate(entry.executables):
         title = f"backward {index}" if index else "forward"
@@ -152,34 +152,14 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     return {
         "inputs": len(graph.inputs),
         "nodes": nodes,
-        "guards": [*((f"sizes: {show(a.condition)}", lines(a.source)) for a in assumed), *guards],
+        "guards": sizes + guards,
         "executables": executables,
     }
 
 
 def _guards(recording: Recording) -> Iterator[str]:
-    """Yield what each guard demands, in words."""
-
-    def label(slot: r.Slot) -> str:
-        return recording.labels.get(slot, "an object")
-
-    for step in recording.recipe.before:
-        match step:
-            case r.Is():
-                yield f"{label(step.of)} is {show_value(step.value)}"
-            case r.Equals():
-                yield f"{label(step.of)} == {show_value(step.value)}"
-            case r.TypeIs():
-                yield f"{label(step.of)} is a {step.kind.__name__}"
-            case r.Same():
-                yield f"{label(step.of)} is {label(step.other)}"
-            case r.TensorIs():
-                grad = " that requires grad" * step.requires_grad
-                yield f"{label(step.of)} is a {step.kind.__name__} {show_type(step.type)}{grad}"
-            case r.Distinct():
-                yield f"{len(step.slots)} objects are distinct"
-            case r.Apart():
-                yield f"the {len(step.written)} tensors that it writes overlap no other input"
+    """Return what each guard demands, in words."""
+    return (demand(s, recording) for s in recording.recipe.before if isinstance(s, r.Guard))
 
 
 def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:

@@ -38,6 +38,11 @@ class GuardedCall:
         self._table, self._guards_end = encoder.table, encoder.guards_end
         self.call = make_builtin(self._table.finish())
 
+    @property
+    def replays(self) -> int:
+        """How many calls it has answered."""
+        return self._table.words[walker.Header.REPLAYS]
+
     def with_constant(self, old: Any, new: Any, only_guards: bool = False) -> "GuardedCall":
         """Return a copy that loads `new` where this loads `old`, with no encoding.
 
@@ -45,6 +50,7 @@ class GuardedCall:
         """
         twin = copy.copy(self)
         table = twin._table = self._table.with_constant(old, new)
+        table.words[walker.Header.REPLAYS] = 0
         if only_guards:
             del table.words[self._guards_end :]
             table.emit(walker.give, walker.ARGS_SLOT)

@@ -31,6 +31,7 @@ class Header(enum.IntEnum):
     ZERO = enum.auto()  # the address of a word that is zero
     ARGUMENTS = enum.auto()  # the first of enough slots for the operands of any instruction
     HELD = enum.auto()  # the first of the slots of the stack
+    REPLAYS = enum.auto()  # how many calls it has answered
     WORDS = enum.auto()
 
 
@@ -411,6 +412,7 @@ def recycle(m: Walker, old: Value, spec: Value, spare: Value) -> None:
 
 @instruction
 def give(m: Walker, slot: Value) -> None:
+    m.table[Header.REPLAYS] += 1
     m.give(m.slots[slot])
 
 

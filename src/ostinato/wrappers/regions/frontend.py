@@ -9,6 +9,7 @@ from ostinato.diagnostics import Refusal
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Outcome
 from ostinato.record.sources import Owner, owner_of
+from ostinato.record.state.spelling import Spelling
 from ostinato.record.tape import Meter
 from ostinato.replay import policy, recording_lock
 from ostinato.replay.cache import Cache
@@ -39,7 +40,7 @@ class _Frontend(JitFrontend):
     def __init__(self, region: Region) -> None:
         super().__init__(run)
         self._region, self.fn = region, region.decline
-        self._code_profile.argument_names = ("<region>", *region.cut.arrays)
+        self._code_profile.spelling = Spelling(("<region>", *region.cut.arrays), is_region=True)
         self._stack: list[tuple[Key, Span]] = []
 
     def refused(self, refusal: Refusal) -> None:

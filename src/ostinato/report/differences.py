@@ -1,0 +1,130 @@
+"""Finds what sets a recording apart from a wrapper's others: a guard, or the side of a branch."""
+
+import collections
+import functools
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ostinato.diagnostics import Source
+from ostinato.ir import prims
+from ostinato.ir import recipe as r
+from ostinato.ir.wording import conditions, named
+from ostinato.record.recording import Recording, constant_key
+from ostinato.replay.misses import show_tensor, show_value
+from ostinato.report.table import count
+
+_MOST_TOLD = 4
+_KEYWORD = re.compile(r"kwargs\.keys\(\)\[\d+\]")
+
+
+class Fact(NamedTuple):
+    """Something that holds in every call that a recording replays."""
+
+    text: str
+    #: The path of the object that it is about, or else its line.
+    path: str = ""
+    source: Source | None = None
+
+
+class Facts:
+    """What one recording requires of a call. A fact is put into words only if it is shown."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    @functools.cached_property
+    def required(self) -> dict[Hashable, tuple[Any, Any]]:
+        """By its subject, in the order of testing: a requirement, and the step or fact for it."""
+        recording = self._recording
+        found: dict[Any, tuple[Any, Any]] = {}
+        for step in recording.recipe.before:
+            if (wanted := _wanted(step)) is not None:
+                route = recording.labels.get(getattr(step, "of", -1))
+                found[route, isinstance(step, r.Items | r.Entries)] = wanted, step
+        if ("kwargs", True) in found:
+            names = [x for (route, _), (_, x) in found.items() if _KEYWORD.fullmatch(route or "")]
+            keywords = ", ".join(step.value for step in names)
+            text = (
+                f"its keyword arguments are {keywords}" if names else "it has no keyword arguments"
+            )
+            found["kwargs", True] = keywords, Fact(text)
+        if sizer := recording.sizer:
+            for text, source in conditions(sizer.signature.assumptions, recording.size_names):
+                found[text] = True, Fact(text, source=source)
+        return found | dict(_branches(recording))
+
+    def fact(self, subject: Hashable) -> Fact:
+        step, recording = self.required[subject][1], self._recording
+        if isinstance(step, Fact):
+            return step
+        return Fact(demand(step, recording), recording.path(step.of))
+
+
+def telling(ours: Facts, every: Sequence[Facts]) -> list[Fact]:
+    """Return a few facts of one recording, of which each of the others lacks at least one."""
+    subjects: list[Hashable] = []
+    for theirs in (other.required for other in every if other is not ours):
+        unlike = [s for s, (x, _) in ours.required.items() if s not in theirs or theirs[s][0] != x]
+        # A subject that the other does not have at all may only follow from an earlier difference.
+        unlike = [subject for subject in unlike if subject in theirs] or unlike
+        if unlike and not set(subjects).intersection(unlike):
+            subjects.append(unlike[0])
+    return [ours.fact(subject) for subject in subjects[:_MOST_TOLD]]
+
+
+def _wanted(step: r.Step) -> Any:
+    """Return what a step requires of its object, in a form that can be compared."""
+    match step:
+        case r.Is() | r.Equals():
+            return "is", constant_key(step.value)
+        case r.TypeIs():
+            return step.kind
+        case r.TensorIs():
+            return step.kind, step.type, step.requires_grad, step.inference
+        case r.Same():
+            return "shared"
+        case r.Items():
+            return len(step.outs)
+        case r.Entries():
+            return len(step.keys)
+    return None
+
+
+def demand(step: r.Step, recording: Recording) -> str:
+    """Return in words what a step requires of a call, or "" if it only loads something."""
+    path = recording.path(step.of) if hasattr(step, "of") else ""
+    match step:
+        case r.Is():
+            return f"{path} is {show_value(step.value)}"
+        case r.Equals():
+            return f"{path} == {show_value(step.value)}"
+        case r.TypeIs():
+            return f"{path} is a {step.kind.__name__}"
+        case r.Same():
+            return " is ".join(recording.paths_of_one(step.of, step.other))
+        case r.TensorIs():
+            tensor = show_tensor(step.kind, step.type, step.requires_grad, step.inference)
+            return f"{path} is {named(tensor, recording.size_names)}"
+        case r.Items(of=r.ARGS):
+            return f"it has {count(len(step.outs), 'positional argument')}"
+        case r.Items() | r.Entries():
+            return f"len({path}) == {_wanted(step)}"
+        case r.Distinct():
+            return f"{len(step.slots)} objects are distinct"
+        case r.Apart():
+            return f"the {len(step.written)} tensors that it writes overlap no other input"
+    return ""
+
+
+def _branches(recording: Recording) -> Iterator[tuple[Hashable, tuple[str, Fact]]]:
+    """Yield what Python found each time that it read a value, by the line and the time."""
+    times: collections.Counter[Source | None] = collections.Counter()
+    for node in recording.graph.nodes:
+        if node.op is prims.check and prims.OUTCOME in node.args[1]:
+            outcome = node.args[1].partition(prims.OUTCOME)[2]
+            times[node.source] += 1
+            what = "the condition" if outcome in ("True", "False") else "the number read"
+            again = f", in check {times[node.source]} of its line" * (times[node.source] > 1)
+            fact = Fact(f"{what} is {outcome}{again}", source=node.source)
+            yield (node.source, times[node.source]), (outcome, fact)
