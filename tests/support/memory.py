@@ -1,8 +1,11 @@
 """Measures memory for the tests of leaks."""
 
 import ctypes
+import mmap
 import platform
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -21,3 +24,15 @@ def allocated_bytes():
     ask = ctypes.CDLL(None).mallinfo2
     ask.restype = MallocInfo
     return ask().uordblks + ask().hblkhd + 512 * sys.getallocatedblocks()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def comes_true(condition, meanwhile=lambda: time.sleep(0.01)):
+    """Wait for what another thread is due to do, however slow the machine is."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        meanwhile()
+    return condition()

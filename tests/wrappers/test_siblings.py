@@ -14,7 +14,6 @@ from torch import nn
 import ostinato
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.replay import siblings
-from ostinato.runtime.plans import arenas
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 
@@ -324,12 +323,3 @@ def test_what_is_shared_is_bounded(monkeypatch):
     monkeypatch.setattr(siblings, "MAX_FAMILIES", 1)
     agrees(default(2), X)
     assert not was_adopted(agrees(closure(2), X))
-
-
-def test_large_working_memory_goes_with_the_wrapper(monkeypatch):
-    monkeypatch.setattr(siblings, "_KEPT_BYTES", 1 << 10)
-    x = torch.eye(64)
-    wrapper = agrees(lambda x: x @ x @ x, x)
-    assert 0 in arenas._blocks
-    del wrapper
-    assert 0 not in arenas._blocks

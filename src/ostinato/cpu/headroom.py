@@ -8,6 +8,9 @@ import mmap
 from ostinato.diagnostics import Unsupported
 from ostinato.interrupts import reraise_interrupt
 
+#: The memory that must be free for another thread's stack, heap and work.
+PER_THREAD = 256 << 20
+
 
 def is_free(size: int) -> bool:
     """Return whether the process could allocate `size` more bytes. None of them is touched."""

@@ -21,7 +21,7 @@ import llvmlite.binding as llvm
 
 from ostinato import config, workers
 from ostinato._torch.ambient import keeps_denormals
-from ostinato.cpu import cache, headroom, symbols, target
+from ostinato.cpu import cache, footprint, headroom, symbols, target
 from ostinato.cpu.assembler import assemble, keeping_interrupts, mending_llvmlite, native_target
 from ostinato.cpu.builder import Module
 from ostinato.cpu.source import JUMPS, Source, joined, stub
@@ -32,8 +32,8 @@ from ostinato.interrupts import reraise_interrupt
 #: Writes a module. What it returns is kept with the code, and must be fit for JSON.
 Generator = Callable[[Module], Any]
 
-# The memory that must be free: to link, and for each thread's stack, heap and work.
-_TO_LINK, _PER_THREAD = 16 << 20, 256 << 20
+# The memory that must be free to link.
+_TO_LINK = 16 << 20
 _MOST_THREADS = 8
 
 _log = logging.getLogger("ostinato")
@@ -75,6 +75,7 @@ class _Library:
             raise Unsupported(f"its machine code cannot be loaded ({error})") from error
         weakref.finalize(self, _unused.append, linked).atexit = False
         self.addresses: dict[str, int] = {name: linked[name] for name in exports}
+        footprint.shrink_soon()
 
 
 class Code:
@@ -207,7 +208,7 @@ def _may_start_quickly(quick: bool) -> bool:
 def _spare_threads(chosen: Target) -> int:
     """Return how many threads may compile while this one goes on."""
     threads = max(1, min(chosen.cores - 1, _MOST_THREADS))
-    has_room = workers.are_available() and headroom.is_free((threads + 1) * _PER_THREAD)
+    has_room = workers.are_available() and headroom.is_free((threads + 1) * headroom.PER_THREAD)
     return threads if has_room else 0
 
 

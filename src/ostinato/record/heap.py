@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
-import ctypes
 import gc
 import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from ostinato.housekeeping import trim_heap
 
 _TRIM_EVERY = 32 << 20
 _NEVER = 2**31 - 1
@@ -17,7 +18,6 @@ _MOST_POSTPONEMENTS = 8
 _FROZEN_AT_START = 1000
 #: By the number of full collections so far, how often the next has been postponed.
 _postponed: collections.Counter[int] = collections.Counter()
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Heap:
@@ -33,8 +33,8 @@ class Heap:
 
     def trim(self) -> None:
         """Give the holes back to the system, unless they can only be small."""
-        if _trim and self._allocated >= _TRIM_EVERY // 4:
-            _trim(0)
+        if self._allocated >= _TRIM_EVERY // 4:
+            trim_heap()
         self._allocated = 0
 
 

@@ -24,15 +24,12 @@ from ostinato.record.scalars.changing import ChangingNumbers
 from ostinato.replay.entry import Entry
 from ostinato.replay.retention import retains_objects
 from ostinato.runtime.guards.guarded_call import MISS
-from ostinato.runtime.plans import arenas
 
 #: The most families, the most entries in one, and the most nodes and guards in all their entries.
 MAX_FAMILIES, MAX_ENTRIES, MAX_SIZE = 32, 8, 100_000
 _MAX_FLOATS = 4096
 # A function settles within this many calls, unless something else is going on.
 _MAX_WAIT = 4
-# Working memory beyond this goes back when a wrapper dies, though its entries live on.
-_KEPT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +107,7 @@ class Siblings:
             return
         if retains_objects(recording, self._callee() if takes_others else None):
             return
-        self._hold(shared)
+        self._held.add(shared)
         with _lock:
             family.shared = (*family.shared, shared)[-MAX_ENTRIES:]
             size = sum(each.size for other in _families.values() for each in other.shared)
@@ -139,7 +136,7 @@ class Siblings:
         """Note that the wrapper keeps an entry that was due, since that has replayed a call."""
         if shared := self._due.get(entry):
             self.family.is_settled |= not self._has_recorded
-            self._hold(shared)
+            self._held.add(shared)
 
     def _fits(self, shared: _Shared, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if shared in self._held or shared.entry.refusal:
@@ -154,11 +151,6 @@ class Siblings:
     def _is_due(self, shared: _Shared, waited: int) -> bool:
         needed = 1 if shared.entry.recording.sizer else 2
         return self._sightings.get(shared, 0) >= needed and waited >= shared.waited
-
-    def _hold(self, shared: _Shared) -> None:
-        if not self._held:
-            weakref.finalize(self, arenas.trim, _KEPT_BYTES).atexit = False
-        self._held.add(shared)
 
 
 def forget() -> None:

@@ -1,35 +1,54 @@
-"""Working memory, which all executables share.
+"""Working memory, which all executables share, and which goes back when it is not needed.
 
 A run needs its arena only while it lasts. So it takes the lowest *level* that no other run has, and
 each level has one block of memory, as large as the largest arena that it serves. Calls that follow
 one another all use level 0; a nested or concurrent call gets the next.
+
+While the blocks are large, another thread *sweeps* them. It frees a block that no run has half
+filled for some time, the block's *patience*. That starts short, so that a burst leaves nothing
+behind. It grows if the memory is soon needed again, so that steady traffic pays no page faults.
 """
 
 import array
+import contextlib
 import ctypes
 import mmap
+import os
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ostinato._torch.tensor_abi import plainly
+from ostinato import housekeeping
+from ostinato._torch.tensor_abi import WORD, plainly
 from ostinato.ir.graph import CPU
 from ostinato.plan.steps import ALIGNMENT, ArenaSlice, Ref, aligned
 from ostinato.runtime.capi.python import reserve
 from ostinato.runtime.machine import address
 
-#: The symbol of a byte for each level, which says whether a run has it.
-TAKEN, LEVELS = "ostinato.levels", 4096
-reserve(TAKEN, LEVELS)
+LEVELS = 4096
+#: The symbols of a word for each level. The first is zero unless a run has the level, and then more
+#: than the size of its arena. The second is the most that the first has been since the last sweep.
+TAKEN, NEEDED = "ostinato.taken", "ostinato.needed"
+_taken, _needed = (
+    (ctypes.c_int64 * LEVELS).from_address(reserve(name, LEVELS * WORD)) for name in (TAKEN, NEEDED)
+)
 
+# The process keeps this much, whether or not it is needed.
+_KEPT_BYTES = 16 << 20
+# In seconds, the least and the most patience.
+_SHORTEST, _LONGEST = 0.025, 5.0
+# Patience is this many times a gap in which memory went back in vain, and this share of its age.
+_PER_GAP, _PER_AGE = 4, 0.01
 _HUGE_PAGE = 2 << 20
 # A block grows by this much at the least, so that rising sizes do not each allocate it anew.
 _GROWTH = 1.25
 
-#: An arena in a block: the address of a tail of `(slot, value)`, and what keeps those values alive.
+#: An arena in a block: the address of its room and a tail of `(slot, value)`, and what keeps those
+#: values alive.
 Placement = tuple[int, list[Any]]
 
 
@@ -63,42 +82,49 @@ class Arena:
 
     def place(self, level: int) -> Placement:
         """Lay the arena out in the block of a level, which the caller has taken."""
+        room = self.size + ALIGNMENT
         with plainly():
-            block = _block_for(level, self.size)
+            block = _block_for(level, room)
             storage = block.storage
-            start = -storage.data_ptr() % ALIGNMENT
-            tensors = [_tensor_for(storage, start, ref) for ref in self.tensors]
-        words = array.array("q", [len(self.addresses) + len(tensors)])
+            tensors = [_tensor_for(storage, ref) for ref in self.tensors]
+        words = array.array("q", [room, len(self.addresses) + len(tensors)])
         for slot, offset in self.addresses.items():
-            words.extend((slot, storage.data_ptr() + start + offset))
+            words.extend((slot, storage.data_ptr() + offset))
         for slot, tensor in zip(self.tensors.values(), tensors):
             words.extend((slot, id(tensor)))
-        block.arenas[id(self.placements)] = self.size, self.placements
+        block.arenas[id(self.placements)] = self.placements
         placement = self.placements[level] = address(words), [words, storage, tensors]
+        if (
+            _blocks.get(level) is not block
+        ):  # It has been freed meanwhile, and serves only this run.
+            self.placements.pop(level, None)
         return placement
 
 
 class _Block:
-    """The memory of one level."""
+    """The memory of one level. It is a mapping of its own, since `free` may keep what it gets."""
 
-    def __init__(self, room: int) -> None:
-        self.room = room
-        self.storage = torch.UntypedStorage(room + ALIGNMENT, device=CPU)
-        #: The size and the placements of each arena that lies in it.
-        self.arenas: dict[int, tuple[int, dict[int, Placement]]] = {}
-        _ask_for_huge_pages(self.storage)
+    def __init__(self, room: int, patience: float) -> None:
+        memory = mmap.mmap(-1, room, access=mmap.ACCESS_COPY)
+        if room >= _HUGE_PAGE:  # Each run crosses the whole arena, which would overflow the TLB.
+            with contextlib.suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        self.storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        self.room, self.patience = room, patience
+        self.made_at = self.needed_at = monotonic()
+        #: The placements of each arena that lies in it.
+        self.arenas: dict[int, dict[int, Placement]] = {}
+
+
+class _Swept(NamedTuple):
+    """What is remembered of a block that a sweep has freed."""
+
+    room: int
+    needed_at: float
 
 
 _blocks: dict[int, _Block] = {}
-
-
-def _block_for(level: int, size: int) -> _Block:
-    block = _blocks.get(level)
-    if block is None or block.room < size:
-        room, block = max(size, int(block.room * _GROWTH) if block else 0), None
-        _free(level)
-        block = _blocks[level] = _Block(room)
-    return block
+_swept: dict[int, _Swept] = {}
 
 
 def shared_bytes() -> int:
@@ -106,41 +132,69 @@ def shared_bytes() -> int:
     return sum(block.room for block in list(_blocks.values()))
 
 
-def trim(size: int) -> None:
-    """Give back each block that is larger than `size`. A run that needs one makes it again."""
-    for level, block in list(_blocks.items()):
-        if block.room > size:
+def _block_for(level: int, room: int) -> _Block:
+    block, patience = _blocks.get(level), _SHORTEST
+    if block:
+        if block.room >= room:
+            return block
+        room, patience, block = max(room, int(block.room * _GROWTH)), block.patience, None
+        _free(level)
+    if (swept := _swept.get(level)) and 2 * room >= swept.room:
+        del _swept[level]
+        if (gap := monotonic() - swept.needed_at) < _LONGEST:
+            patience = max(patience, min(_PER_GAP * gap, _LONGEST))
+    block = _blocks[level] = _Block(room, patience)
+    if shared_bytes() > _KEPT_BYTES:
+        housekeeping.schedule(_sweep, 0)
+    return block
+
+
+def _sweep() -> None:
+    """Free the blocks that have run out of patience, largest first, while there is too much."""
+    now, least = monotonic(), _LONGEST
+    for level, block in sorted(_blocks.copy().items(), key=lambda item: -item[1].room):
+        needed, _needed[level] = max(_taken[level], _needed[level]), 0
+        if 2 * needed >= block.room:
+            block.needed_at = now
+        patience = max(block.patience, min(_PER_AGE * (block.needed_at - block.made_at), _LONGEST))
+        if now - block.needed_at >= patience and shared_bytes() > _KEPT_BYTES:
+            _swept[level] = _Swept(block.room, block.needed_at)
             _free(level)
+        else:
+            least = min(least, patience)
+    if shared_bytes() > _KEPT_BYTES:
+        housekeeping.schedule(_sweep, least / 2)
 
 
 def _free(level: int) -> None:
     """Drop a level's block. This is safe at any time, since a run holds its placement."""
     if block := _blocks.pop(level, None):
-        for _, placements in list(block.arenas.values()):
+        for placements in list(block.arenas.values()):
             placements.pop(level, None)
 
 
 def _leave(placements: dict[int, Placement]) -> None:
-    """Forget a dead arena, and free each block that is now far larger than the others need."""
+    """Forget a dead arena."""
+    for block in list(_blocks.values()):
+        block.arenas.pop(id(placements), None)
     placements.clear()
-    for level, block in list(_blocks.items()):
-        if block.arenas.pop(id(placements), None):
-            if not any(2 * size >= block.room for size, _ in list(block.arenas.values())):
-                _free(level)
 
 
-def _ask_for_huge_pages(storage: torch.UntypedStorage) -> None:
-    """Ask for huge pages, since each run crosses the whole arena, which overflows the TLB."""
-    first = -(-storage.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-    size = (storage.data_ptr() + storage.nbytes() - first) // _HUGE_PAGE * _HUGE_PAGE
-    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+def _before_fork() -> None:
+    """Leave nothing to sweep. Besides, a child would keep a copy of each block that is in use."""
+    if shared_bytes() > _KEPT_BYTES:
+        for level in list(_blocks):
+            _free(level)
 
 
-def _tensor_for(storage: torch.UntypedStorage, start: int, ref: Ref) -> Tensor:
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
+
+
+def _tensor_for(storage: torch.UntypedStorage, ref: Ref) -> Tensor:
     # Some operators copy an operand's whole storage, so each arena slice gets its own.
     slice_, type_ = ref.buffer, ref.type
     assert isinstance(slice_, ArenaSlice)
-    part = storage[start + slice_.start : start + slice_.start + slice_.size]
+    part = storage[slice_.start : slice_.start + slice_.size]
     blank = torch.empty(0, dtype=type_.dtype, device=CPU)
     return blank.set_(part, ref.offset if type_.extent else 0, type_.sizes, type_.strides)

@@ -149,11 +149,11 @@ def locate_inputs(m: Runner) -> None:
 @instruction
 def borrow_arena(m: Runner, out: Value, handle: Value, place: Value) -> None:
     """Take a level until `stop`, and fill the slots that point into its block."""
-    b, taken, level = m.b, m.b.symbol(arenas.TAKEN), m.b.variable(0)
+    b, taken, level = m.b, m.b.symbol(arenas.TAKEN).to(WORDS), m.b.variable(0)
     with b.while_(lambda: taken[level.value] != 0):
         level.value += 1
         m.fail_if(level.value == arenas.LEVELS)
-    taken[level.value], m.level.value = 1, level.value
+    taken[level.value], m.level.value = sys.maxsize, level.value  # until its size is known
     placements, arena = (python.tuple_items(m.slots[handle])[k] for k in range(2))
     m.fill(out, key := b.call("PyLong_FromLong", i64, level.value))
     found = b.variable(b.call("PyDict_GetItemWithError", i64, placements, key))
@@ -165,8 +165,9 @@ def borrow_arena(m: Runner, out: Value, handle: Value, place: Value) -> None:
     m.release(out)
     m.fill(out, found.value)
     words = python.as_int(python.tuple_items(found.value)[0]).to(WORDS)
-    with b.loop(words[0]) as i:
-        m.slots[words[1 + 2 * i]] = words[2 + 2 * i]
+    taken[level.value] = words[0]
+    with b.loop(words[1]) as i:
+        m.slots[words[2 + 2 * i]] = words[3 + 2 * i]
 
 
 @instruction
@@ -397,7 +398,10 @@ def stop(m: Runner) -> None:
     drop.emit(m)
     m.return_to_callers_mode()
     with b.when(m.level.value >= 0):
-        b.symbol(arenas.TAKEN)[m.level.value] = 0
+        taken, needed = (
+            b.symbol(s).to(WORDS) + m.level.value for s in (arenas.TAKEN, arenas.NEEDED)
+        )
+        needed[0], taken[0] = b.max(needed[0], taken[0]), 0
     with b.when(m.status.value != DONE, likely=False):
         m.table[Header.LAST_EXIT] = m.failed_at.value
         b.call("PyErr_Restore", void, m.error[0], m.error[1], m.error[2])
