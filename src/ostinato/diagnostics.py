@@ -15,6 +15,14 @@ observers: list[Callable[[Any], None]] = []
 BACKWARD_OF = "backward of "
 
 
+@dataclass(frozen=True, eq=False)
+class Range:
+    """One use of `torch.profiler.record_function` in a recorded call, and those inside it."""
+
+    name: str
+    inner: list["Range"] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Source:
     """A line of Python, or with `backward` the part of a backward pass that differentiates it."""
@@ -22,6 +30,8 @@ class Source:
     file: str
     line: int
     backward: bool = field(default=False, kw_only=True)
+    #: For an operator, a range that stands for its whole call, and then each that was open.
+    ranges: tuple[Range, ...] = field(default=(), kw_only=True, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{BACKWARD_OF * self.backward}{self._name}:{self.line}  {self.text}".rstrip()

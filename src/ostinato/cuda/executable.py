@@ -22,6 +22,7 @@ from ostinato.diagnostics import Refusal, refusal_for
 from ostinato.ir.graph import Graph
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
+from ostinato.ir.ranges import without_ranges
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Loop
 from ostinato.runtime.executable import Executable
@@ -49,7 +50,7 @@ class CudaExecutable(Executable):
     def __init__(self, graph: Graph, driver: Driver | None = None) -> None:
         self.captures = 0
         self._driver = driver or Driver(device_of(graph))
-        self.planned = plan_graph(graph)
+        self.planned = plan_graph(without_ranges(graph))
         for plan in self.planned.plans.values():
             for step in plan.steps:
                 if isinstance(step, Loop):

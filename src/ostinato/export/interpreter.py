@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from ostinato._torch.ops import UNSAFE_VIEW, without_autocast
 from ostinato._torch.recording import transforms_are_active
@@ -18,6 +19,7 @@ from ostinato.ir import prims
 from ostinato.ir.code import NUMBER_CLASSES, NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.printer import show_type
+from ostinato.ir.ranges import Change, changes_among
 from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, symbols_of
 from ostinato.ir.specialise import Unfit, holds, map_type
 from ostinato.ir.wording import in_words
@@ -65,6 +67,7 @@ class TraceInterpreter:
         self._dead: list[list[Value]] = [[] for _ in graph.nodes]
         for value in last.keys() - set(graph.outputs):
             self._dead[last[value]].append(value)
+        self._changes = changes_among([node.source for node in graph.nodes])
         # Another device, release or transform may lay a result out in another way. That matters
         # only to memory that is written or addressed; elsewhere a view may become a copy.
         self._fixed_layout = graph.written_roots()
@@ -80,19 +83,27 @@ class TraceInterpreter:
         return [inputs[at] if at in copied else tensor for at, tensor in enumerate(fitted)]
 
     def run(
-        self, inputs: Sequence[Tensor], bindings: dict[str, Any], suspicious: bool = False
+        self,
+        inputs: Sequence[Tensor],
+        bindings: dict[str, Any],
+        suspicious: bool = False,
+        shows_ranges: bool = False,
     ) -> list[Tensor]:
         """Run the graph, change the inputs that it writes, and return its outputs.
 
         Sizes that depend on values are added to `bindings`. If `suspicious`, each result must have
-        exactly the type and the address that the graph says.
+        exactly the type and the address that the graph says. If it `shows_ranges`, it enters the
+        `record_function` blocks that the traced code did.
         """
         graph = self.traced.graph
         run = _Run(self.traced, dict(zip(graph.inputs, inputs)), bindings, self._fixed_layout)
         outer = now = torch.is_grad_enabled()
+        changes, blocks = self._changes if shows_ranges else {}, _Blocks()
         try:
             with without_autocast():
-                for node, dead in zip(graph.nodes, self._dead):
+                for at, (node, dead) in enumerate(zip(graph.nodes, self._dead)):
+                    if at in changes:
+                        blocks.change(changes[at])
                     if isinstance(node.op, prims.Prim):
                         run.primitive(node)
                     else:
@@ -103,10 +114,27 @@ class TraceInterpreter:
                         run.confirm(node)
                     for value in () if suspicious else dead:
                         del run.values[value]
+            blocks.change(changes.get(len(graph.nodes), ()))
         finally:
+            while blocks:
+                blocks.leave()
             if now != outer:
                 torch.set_grad_enabled(outer)
         return [run.values[value] for value in graph.outputs]
+
+
+class _Blocks(list[record_function]):
+    """The `record_function` blocks that a run is in, the innermost last."""
+
+    def change(self, changes: Sequence[Change]) -> None:
+        for _, name in changes:
+            if name is None:
+                self.leave()
+            else:
+                self.append(record_function(name).__enter__())
+
+    def leave(self) -> None:
+        self.pop().__exit__(None, None, None)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ostinato._torch import opaque
+from ostinato._torch import opaque, profiling
 from ostinato._torch import recording as private
 from ostinato._torch.generator import address
 from ostinato._torch.modes import (
@@ -135,7 +135,7 @@ class Operators(DispatchMode):
         traits = self._traits_of(func)
         if not traits.is_leaf:
             if func.namespace == "profiler":
-                return func(*_real(args), **_real(kwargs))
+                return self._mark_range(func, _real(args), _real(kwargs))
             if is_composite(func):
                 with self:
                     return decomposed(func, args, kwargs)
@@ -154,6 +154,14 @@ class Operators(DispatchMode):
             returned = self._run_and_record(func, traits, args, kwargs, not by_rule)
         if by_rule and tape.open and self.records:
             return self._rules.expand(func, args, kwargs, returned)
+        return returned
+
+    def _mark_range(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+        returned = func(*args, **kwargs)
+        if func is profiling.ENTER_RANGE:
+            self._work(self.tape.origins.enter_range, args[0], returned)
+        elif func is profiling.EXIT_RANGE:
+            self._work(self.tape.origins.exit_range, args[0])
         return returned
 
     def _run_and_record(

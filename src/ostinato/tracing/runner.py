@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ostinato._torch import profiling
 from ostinato._torch.tracing import nothing_watches
 from ostinato.diagnostics import Refusal
 from ostinato.export.errors import TraceInputError
@@ -104,7 +105,7 @@ class Runner(Sealed):
         # A recording `jit` must see the user's own code, and none of the interpreter's.
         hook = sys.getprofile() if enclosing_recorder() else None
         is_unwatched = nothing_watches() and _PLAIN.issuperset(map(type, inputs))
-        run = self._undoing_on_refusal if is_unwatched else self._interpreter.run
+        run = self._undoing_on_refusal if is_unwatched else self._run_nodes
 
         def run_fitted(fitted: Sequence[Tensor]) -> list[Tensor]:
             if hook and self.calls_python:
@@ -131,12 +132,16 @@ class Runner(Sealed):
             return fitted
         return with_exact_strides(self.traced, fitted, bindings)
 
+    def _run_nodes(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> list[Tensor]:
+        shows_ranges = profiling.is_on() or is_being_recorded()
+        return self._interpreter.run(inputs, bindings, shows_ranges=shows_ranges)
+
     def _undoing_on_refusal(
         self, inputs: Sequence[Tensor], bindings: dict[str, Any]
     ) -> list[Tensor]:
         undo = Undo(inputs[at] for at in self.traced.written)
         try:
-            return self._interpreter.run(inputs, bindings)
+            return self._run_nodes(inputs, bindings)
         except TraceInputError:
             undo.restore()
             raise

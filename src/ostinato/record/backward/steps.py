@@ -14,7 +14,6 @@ from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import OUTSIDE, Custom, Edge, Formula, Recomputation, Step
 from ostinato.ir.graph import Node, Type, Value, leaves
 from ostinato.ir.recurrence import Recur
-from ostinato.patches import Assigned
 from ostinato.record.backward.applications import Applications
 from ostinato.record.backward.attributes import Attributes
 from ostinato.record.backward.formulas import Formulas, as_a_backward
@@ -154,7 +153,7 @@ class Steps:
             returned = leaves(self._formulas.operators.eager_formulas.call_node(node, *grads))
             return [self._fitted(grad, edge) for grad, edge in zip(returned, step.edges)]
 
-        with Assigned(self._origins, node=node):
+        with self._origins.calling(node):
             formula = self._formulas.record(compute, slots, differentiable, rejection(step.name))
         saved, used = private.saved_by(node), self._formulas.used
         saves = step.saves or bool(saved or used) or private.wraps_another(node)
@@ -192,7 +191,7 @@ class Steps:
         if not types or function.clear_saved_tensors_on_access:
             raise Unsupported(f"the backward of {function.__name__} cannot be kept", source)
         attributes = Attributes(node, applications.keep, source)
-        with Assigned(self._origins, node=node):
+        with self._origins.calling(node):
             formula = self._formulas.record(lambda: [*node.saved_tensors, *attributes.parts], ())
         blanks = (None,) * len(types) if number in applications.unmaterialised else types
         saved = len(formula.results) - len(attributes.parts)

@@ -16,6 +16,7 @@ from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.prims import Exit, Prim
+from ostinato.ir.ranges import without_ranges
 from ostinato.ir.sizes import Assumption, is_symbol, symbols_of
 from ostinato.ir.specialise import Sizes, require
 
@@ -212,7 +213,7 @@ def _probe(
         ending = Node(_Report(), outputs, (Value(_INT),))
         part = replace(part, nodes=(*nodes, ending), outputs=(ending.result,))
     given = bound if _symbols_in(nodes) else frozenset()
-    return Probe(part, tuple(measures), places, given, tuple(due))
+    return Probe(without_ranges(part), tuple(measures), places, given, tuple(due))
 
 
 def _deciding(graph: Graph, measures: Iterable[_Measure]) -> list[Node]:

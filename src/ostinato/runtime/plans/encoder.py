@@ -38,6 +38,7 @@ from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import pauses, rewinding, runner
 from ostinato.runtime.plans.arenas import Arena
 from ostinato.runtime.plans.copies import private_copy, remake
+from ostinato.runtime.plans.ranges import RangeEncoder
 from ostinato.runtime.plans.runner import NUMBER_KINDS, Header
 
 #: Consecutive kernels whose operands have this many elements run without the GIL.
@@ -72,7 +73,8 @@ class PlanEncoder:
         self._places: dict[Buffer, Place] = {}
         self._objects: dict[Buffer, int] = {}
         self._specs: dict[Type, int] = {}
-        self._owned: list[int] = []
+        self._ranges = RangeEncoder(plan, self._table)
+        self._owned = self._ranges.owned
         self._temporaries: list[int] = []
         self._widest = 0
         self._has_threads = threads.can_start()
@@ -99,6 +101,7 @@ class PlanEncoder:
         self._allocate_outputs()
         self._save_generators()
         copies = self._save_inputs()
+        self._ranges.start()
         first_step = table.position
         if self._pauses.steps:
             self._emit(runner.pause, self._located)
@@ -136,6 +139,7 @@ class PlanEncoder:
             offset = len(self.starts) * _TIMESPEC_WORDS * WORD
             self._emit(runner.read_clock, address(self.clock) + offset)
         self.starts.append(self._table.position)
+        self._ranges.before(len(self.starts) - 1)
         if len(self.starts) - 1 in self._pauses.steps:
             self._emit(runner.pause, self._located)
 

@@ -11,7 +11,7 @@ import torch
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import signature_of
-from ostinato.diagnostics import Source
+from ostinato.diagnostics import Range, Source
 from ostinato.ir.graph import Graph, Stream, Type, Value
 from ostinato.ir.polynomial import Derived, Domain, Polynomial, typical
 from ostinato.ir.prims import Prim
@@ -35,7 +35,8 @@ class GraphKey:
 
     `borrowed` are the graph's operators, source lines, tensors and generators, in the order in
     which they occur. A stored plan has only their positions, so it is loaded with the objects of
-    the graph that asks for it. Of the lines, the digest has only which nodes share one.
+    the graph that asks for it. Of the lines, the digest has only which nodes share one,
+    and which of those share their ranges.
 
     Of the `domain` of symbolic sizes it has all but the samples, as any that lie inside will do.
     """
@@ -50,6 +51,7 @@ class GraphKey:
         self._types: dict[int, int] = {}
         self._distinct_types: dict[Any, int] = {}
         self._lines: dict[Source, int] = {}
+        self._sources: dict[tuple[Source, tuple[Range, ...]], int] = {}
         declare, items, positions = self._declare, self._items, self.positions
         parts: list[Any] = [list(map(declare, graph.inputs))]
         for node in graph.nodes:
@@ -141,9 +143,10 @@ class GraphKey:
     def _line(self, source: Source | None) -> int | None:
         if source is None:
             return None
-        position = self._lines.get(source)
+        position = self._sources.get((source, source.ranges))
         if position is None:
-            position = self._lines[source] = self._borrow(source, source.backward)
+            line = self._lines.setdefault(source, len(self._lines)), source.backward
+            position = self._sources[source, source.ranges] = self._borrow(source, line)
         self.positions[id(source)] = position
         return position
 

@@ -1,0 +1,183 @@
+"""A replay shows the program's `record_function` ranges in `torch.profiler`."""
+
+import copy
+import threading
+
+import pytest
+import torch
+from support.pages import warmed
+from torch.profiler import profile, record_function
+
+import ostinato
+
+X = torch.eye(8) + 1
+
+
+def tree(call, *args):
+    """Return the user's ranges in one call and the ATen calls of interest, each with its inside."""
+
+    def below(events):
+        for event in sorted(events, key=lambda event: event.time_range.start):
+            inner = list(below(event.cpu_children))
+            if event.is_user_annotation:
+                yield (event.name, *inner) if inner else event.name
+            elif event.name in ("aten::sort", "aten::cummax"):
+                yield event.name
+            else:
+                yield from inner
+
+    with profile() as profiler:
+        call(*args)
+    return list(below(event for event in profiler.events() if not event.cpu_parent))
+
+
+def replayed(f, *args):
+    """Return the tree of a call, which must replay and set off nothing else."""
+    before = f.stats
+    found = tree(f, *args)
+    assert f.stats.replays == before.replays + 1
+    assert (f.stats.recordings, f.stats.compiles) == (before.recordings, before.compiles)
+    return found
+
+
+def staged(x):
+    with record_function("empty"):
+        pass
+    with record_function("outer"):
+        for _ in range(2):
+            with record_function("sorting"):
+                x = (x @ x.T).sort().values
+        with record_function("fused"):
+            x = x.T.T
+    x = x.cummax(0).values
+    with record_function("last"), record_function("inside"):
+        pass
+    return x
+
+
+def test_nested_repeated_and_idle_ranges_are_as_in_eager():
+    f = warmed(staged, X)
+    assert replayed(f, X) == tree(staged, X)
+    assert tree(staged, X)[1] == ("outer", *[("sorting", "aten::sort")] * 2, "fused")
+    torch.testing.assert_close(f(X), staged(X))
+
+
+def test_symbolic_sizes():
+    f = ostinato.jit(staged)
+    for rows in range(2, 9):
+        f(X[:rows])
+    assert replayed(f, torch.ones(11, 8)) == tree(staged, X)
+
+
+def test_a_training_step_has_the_optimizers_ranges():
+    model = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        with record_function("forward"):
+            loss = model(x).sort().values.square().mean()
+        with record_function("backward"):
+            loss.backward()
+        optimizer.step()
+
+    assert replayed(warmed(step, X), X) == tree(step, X)
+
+
+def test_a_backward_outside_the_call_repeats_none_of_its_ranges():
+    x = X.clone().requires_grad_()
+    f = ostinato.jit(staged)
+    for _ in range(5):
+        f(x).sum().backward()
+    assert tree(lambda: f(x).sum().backward()) == tree(staged, X) and f.stats.replays >= 2
+
+
+def test_counting_a_selection_repeats_no_range():
+    def select(x):
+        with record_function("select"):
+            return x[x > 1].sort().values
+
+    f = ostinato.jit(select)
+    for count in range(2, 10):
+        f((torch.arange(12.0) < count) * 2.0)
+    assert replayed(f, (torch.arange(12.0) < 11) * 2.0) == [("select", "aten::sort")]
+
+
+def test_each_recording_and_each_user_of_a_cached_plan_has_its_own_names():
+    def named(x, name):
+        with record_function(name):
+            return x.sort().values
+
+    def inner_only(x):
+        return x.sort().values
+
+    f = warmed(named, X, "first")
+    for _ in range(4):
+        f(X, "second")
+    for name in ("first", "second"):
+        assert replayed(f, X, name) == [(name, "aten::sort")]
+    assert replayed(warmed(inner_only, X), X) == ["aten::sort"]
+
+
+def test_an_exit_closes_the_ranges_that_are_open():
+    def checked(x):
+        with record_function("outer"), record_function("inner"):
+            return x.sort().values if x.sum() > 0 else x
+
+    f = warmed(checked, X)
+    assert tree(f, -X) == [("outer", "inner")] * 2
+
+
+def test_kernels_that_run_without_the_gil_on_another_thread():
+    def large(x):
+        with record_function("first"):
+            y = x @ x
+        with record_function("second"):
+            return y @ x
+
+    x, results = torch.eye(400), []
+    f = warmed(large, x)
+    thread = threading.Thread(target=lambda: results.append(f(x)))
+    assert replayed(f, x) == ["first", "second"]
+    with profile():
+        thread.start()
+        thread.join()
+    assert torch.equal(results[0], x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_trace_compiled_interpreted_trained_and_inside_jit(dynamic):
+    traced, expected = ostinato.trace(staged, (X,), dynamic=dynamic), tree(staged, X)
+    traced(X)
+    assert replayed(traced, X) == expected
+    with torch.autograd.set_detect_anomaly(True):
+        assert tree(traced, X) == expected
+    x = X.clone().requires_grad_()
+    for _ in range(4):
+        traced(x)
+    assert replayed(traced, x) == expected
+
+    def outer(x):
+        with record_function("around"):
+            return traced(x)
+
+    assert replayed(warmed(outer, X), X) == [("around", *expected)]
+    assert tree(copy.deepcopy(traced), X) == expected
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_regions():
+    def split(x):
+        with record_function("around"):
+            x = staged(x)
+            print(end="")
+            x = staged(x)
+        return x
+
+    f = ostinato.jit(split)
+    for _ in range(12):
+        f(X)
+    before = f.stats
+    assert tree(f, X) == tree(split, X)
+    assert f.stats.region_replays == before.region_replays + 2
+    assert f.stats.recordings == before.recordings
