@@ -7,20 +7,30 @@ from ostinato.diagnostics import EagerWarning, ReplayError
 
 if TYPE_CHECKING:
     from ostinato import testing as testing
+    from ostinato.export.errors import ArchiveError as ArchiveError
+    from ostinato.export.errors import TraceError as TraceError
+    from ostinato.export.errors import TraceInputError as TraceInputError
+    from ostinato.export.errors import TracerWarning as TracerWarning
     from ostinato.ir.graph import Graph as Graph
     from ostinato.record.user_rules import decomposes as decomposes
     from ostinato.replay.philox import Philox as Philox
-    from ostinato.tracing import *  # noqa: F403
+    from ostinato.report.checker import TracingCheckError as TracingCheckError
+    from ostinato.tracing.api import check as check
+    from ostinato.tracing.api import save as save
+    from ostinato.tracing.api import trace as trace
+    from ostinato.tracing.api import trace_module as trace_module
+    from ostinato.tracing.loading import load as load
+    from ostinato.tracing.module import TracedModule as TracedModule
     from ostinato.wrappers import jit as jit
 
-_TRACING = (
-    *("trace", "trace_module", "check", "save", "load", "TracedModule"),
-    *("TracerWarning", "TracingCheckError", "TraceError", "TraceInputError", "ArchiveError"),
-)
 #: Names that are imported when they are first used, so that `jit` does not wait for the
 #: others, and so that `ostinato run` leaves it to a script to import torch.
 _HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.user_rules"}
-_HOMES |= {"jit": "wrappers"} | dict.fromkeys(_TRACING, "tracing")
+_HOMES |= {"jit": "wrappers"}
+_HOMES |= dict.fromkeys(("trace", "trace_module", "check", "save"), "tracing.api")
+_HOMES |= {"load": "tracing.loading", "TracedModule": "tracing.module"}
+_HOMES |= {"TracingCheckError": "report.checker", "TracerWarning": "export.errors"}
+_HOMES |= dict.fromkeys(("TraceError", "TraceInputError", "ArchiveError"), "export.errors")
 
 __all__ = ["EagerWarning", "ReplayError", "testing", *_HOMES]
 

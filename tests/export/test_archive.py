@@ -18,7 +18,7 @@ from torch import nn
 
 import ostinato
 from ostinato import ArchiveError, TraceError
-from ostinato.export import archive
+from ostinato.export import archive, container
 from ostinato.tracing.module import TracedMethod
 
 VERSION_1 = pathlib.Path(__file__).with_name("version_1.ost")
@@ -73,7 +73,7 @@ def members(data):
 def resealed(data, name, change):
     """As someone who knows the format would alter it."""
     found = members(data)
-    return b"".join(archive.sealed(found | {name: change(found[name].decode()).encode()}))
+    return b"".join(container.sealed(found | {name: change(found[name].decode()).encode()}))
 
 
 def zipped(found, compression=zipfile.ZIP_STORED):
@@ -115,7 +115,9 @@ def test_a_version_1_file_runs_and_trains_without_its_source():
     script = """
 import pickle, sys, torch, ostinato
 pickle.loads = pickle.load = pickle.Unpickler = torch.load = None
+sys.modules["safetensors"] = None
 loaded = ostinato.load(sys.argv[1])
+assert "ostinato.tracing.recorder" not in sys.modules
 ids = torch.tensor([1, 2, 4, 4])
 hidden = (loaded.embed.weight[ids] @ loaded.columns / 50 + loaded.row / 10).tanh()
 expected = hidden[1:] @ loaded.embed.weight.T + loaded.head.bias

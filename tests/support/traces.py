@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import ostinato
-from ostinato import tracing
 from ostinato.export.structure import describe, is_tensor
 from ostinato.tracing.state import twin
 
@@ -24,8 +23,8 @@ needs_symbolic_attention = pytest.mark.skipif(
 def traced(fn, *inputs, **options):
     """A trace that gave no warning."""
     with warnings.catch_warnings():
-        warnings.simplefilter("error", tracing.TracerWarning)
-        made = tracing.trace(fn, inputs, **options)
+        warnings.simplefilter("error", ostinato.TracerWarning)
+        made = ostinato.trace(fn, inputs, **options)
     assert_round_trip(made.graph)
     return made
 
@@ -46,7 +45,7 @@ def reloaded(trace, source=False, **options):
     buffer = io.BytesIO()
     trace.save(buffer, source=source)
     buffer.seek(0)
-    return tracing.load(buffer, **options)
+    return ostinato.load(buffer, **options)
 
 
 def assert_same(ours, theirs, *inputs):

@@ -12,7 +12,7 @@ from support.traces import assert_same, from_code, line_of, needs_torchscript, r
 from torch import nn
 
 import ostinato
-from ostinato.tracing import TraceError, TraceInputError, trace, trace_module
+from ostinato import TraceError, TraceInputError, trace, trace_module
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 

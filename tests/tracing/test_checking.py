@@ -8,7 +8,7 @@ import torch
 from support.traces import assert_same, from_code, line_of, reloaded, traced
 from torch import nn
 
-from ostinato.tracing import TraceInputError, TracerWarning, TracingCheckError, check, trace
+from ostinato import TraceInputError, TracerWarning, TracingCheckError, check, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::ostinato.tracing.TracerWarning")
 

@@ -10,7 +10,7 @@ from support.traces import from_code, needs_symbolic_attention, reloaded, traced
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ostinato.tracing import TraceError, trace
+from ostinato import TraceError, trace
 
 pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 

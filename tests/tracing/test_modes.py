@@ -14,7 +14,7 @@ from torch import nn
 
 import ostinato
 from ostinato import TraceInputError, TracingCheckError
-from ostinato.export.archive import sealed
+from ostinato.export.container import sealed
 
 
 def fixed(fn, *inputs, **options):

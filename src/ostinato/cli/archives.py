@@ -5,21 +5,24 @@ import os
 import textwrap
 from typing import Any
 
-from ostinato import tracing
 from ostinato.cli.result import CommandError, CommandResult, progress
 from ostinato.export.archive import read_archive
+from ostinato.export.container import blaming, unsealed
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 from ostinato.ir.wording import conditions, size_names
 from ostinato.report.table import printable, table
+from ostinato.tracing.loading import load
 
 _LISTED = 20
 
 
 def inspect(options: argparse.Namespace) -> CommandResult:
-    contents, extra = read_archive(options.file, None)
+    members = unsealed(options.file)
+    with blaming(options.file):
+        contents, extra = read_archive(members, None)
     tensors = [
         {"name": name, "role": role, "type": show_type(Type.of(tensor))}
         for name, (role, tensor) in contents.tensors.items()
@@ -40,7 +43,7 @@ def inspect(options: argparse.Namespace) -> CommandResult:
 def export(options: argparse.Namespace) -> CommandResult:
     if os.path.exists(options.onnx) and os.path.samefile(options.file, options.onnx):
         raise CommandError(f"--onnx would overwrite the archive {options.file}")
-    loaded = tracing.load(options.file, map_location="cpu")
+    loaded = load(options.file, map_location="cpu")
     try:
         with progress("translating to ONNX"):
             loaded.export_onnx(options.onnx, opset_version=options.opset)

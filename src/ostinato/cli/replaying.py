@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ostinato import against_eager, tracing
+from ostinato import against_eager
 from ostinato.cli import targets
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
 from ostinato.diagnostics import EagerWarning
+from ostinato.export.errors import TraceError
 from ostinato.report.summary import summary
+from ostinato.tracing.api import check as check_trace
 from ostinato.wrappers import jit
 from ostinato.wrappers.function import JitFunction
 from ostinato.wrappers.module import JitModule
@@ -53,8 +55,8 @@ def check(options: argparse.Namespace) -> CommandResult:
 def _check_trace(example: targets.Example, options: argparse.Namespace) -> tuple[str, list[Any]]:
     given = {} if options.tolerance is None else {"check_tolerance": options.tolerance}
     try:
-        report = tracing.check(against_eager.unwrapped(example.fn), example.inputs, **given)
-    except tracing.TraceError as error:
+        report = check_trace(against_eager.unwrapped(example.fn), example.inputs, **given)
+    except TraceError as error:
         raise CommandError(f"{error} (--jit checks what cannot be traced)") from error
     return str(report), [dataclasses.asdict(problem) for problem in report.problems]
 

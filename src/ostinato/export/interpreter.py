@@ -112,7 +112,7 @@ class TraceInterpreter:
                         run.call(node)
                     if suspicious:
                         run.confirm(node)
-                    for value in () if suspicious else dead:
+                    for value in dead:
                         del run.values[value]
             blocks.change(changes.get(len(graph.nodes), ()))
         finally:
@@ -262,7 +262,7 @@ def _may_vary(node: Node) -> bool:
 
 def _mentioned(node: Node) -> list[Value]:
     results = [value for value in node.results if value]
-    return node.operands + results + ([node.result.root] if is_placed(node) else [])
+    return node.operands + results + [value.root for value in results]
 
 
 def _invalid(node: Node, assumed: str) -> TraceInputError:

@@ -1,12 +1,12 @@
-"""Saves and loads named tensors as safetensors, with their ties, strides and shared memory."""
+"""Saves and loads named tensors as blocks of memory, with their ties, strides and shared memory."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
+from ostinato.export.blocks import DTYPE_NAMES, Block
 from ostinato.export.contents import ROLES
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
@@ -20,10 +20,6 @@ from ostinato.ir.sizes import extent
 
 Named = dict[str, tuple[str, Tensor]]
 
-# Every release of safetensors knows these. Others are stored as bytes.
-_COMMON = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
-_COMMON |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
-
 
 class _Member(NamedTuple):
     """A distinct tensor, its entry in the manifest, and the parts of it that are stored."""
@@ -33,8 +29,10 @@ class _Member(NamedTuple):
     parts: list[Part]
 
 
-def pack(named: Named, graphs: Collection[TracedGraph]) -> tuple[list[dict[str, Any]], bytes]:
-    """Return an entry for each distinct tensor, and a file with a block for each run of memory.
+def pack(
+    named: Named, graphs: Collection[TracedGraph]
+) -> tuple[list[dict[str, Any]], dict[str, Block]]:
+    """Return an entry for each distinct tensor, and a block for each run of memory.
 
     A buffer that `state_dict` leaves out is left out here too, unless a graph uses it.
     """
@@ -63,23 +61,21 @@ def pack(named: Named, graphs: Collection[TracedGraph]) -> tuple[list[dict[str, 
         is_copy = tensor.is_conj() or tensor.is_neg()
         member.parts.extend([Part.of(Type.of(data))] if is_copy else needed[name])
     blocks = dict(map(_block, _sharing_memory(list(members.values()))))
-    return [member.entry for member in members.values()], safetensors.torch.save(blocks)
+    return [member.entry for member in members.values()], blocks
 
 
-def unpack(entries: Any, raw: bytes, device: torch.device | None) -> Named:
+def unpack(
+    entries: Any, blocks: Mapping[str, UntypedStorage], device: torch.device | None
+) -> Named:
     """Return the tensors that `pack` stored, on `device` if one is given."""
-    try:
-        blocks = safetensors.torch.load(raw)
-    except Exception as error:
-        reraise_interrupt(error)
-        raise ValueError(f"its tensors cannot be read ({error})") from None
     placed: dict[tuple[str, torch.device], Tensor] = {}
     named: Named = {}
     for entry in items(entries, dict):
         block, target = field(entry, "block", str), device or _device(field(entry, "device", str))
         need(block in blocks, "a tensor's memory is missing")
         if (block, target) not in placed:
-            placed[block, target] = _bytes(blocks[block]).to(target, copy=True)
+            memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(blocks[block])
+            placed[block, target] = memory.to(target)
         tensor, names = _view(entry, placed[block, target]), field(entry, "names", dict)
         requires_grad = field(entry, "requires_grad", bool)
         need(tensor.is_floating_point() or tensor.is_complex() or not requires_grad, "a bad tensor")
@@ -118,7 +114,7 @@ def _sharing_memory(members: list[_Member]) -> list[list[_Member]]:
     return list(groups.values())
 
 
-def _block(members: list[_Member]) -> tuple[str, Tensor]:
+def _block(members: list[_Member]) -> tuple[str, Block]:
     """Return the span that the tensors cover, with zeros outside their parts, and its name.
 
     A lone, plain tensor keeps its form.
@@ -128,13 +124,14 @@ def _block(members: list[_Member]) -> tuple[str, Tensor]:
     is_plain = len(members) == 1 and first.is_contiguous() and Part.of(Type.of(first)) in parts
     if is_plain or not first.numel():
         entry.update(block=name, offset=0)
-        return name, (first if first.dtype in _COMMON else _bytes(first)).cpu().contiguous()
+        if first.dtype in DTYPE_NAMES:
+            return name, Block(first.dtype, tuple(first.shape), lambda: first)
+        return name, Block(torch.uint8, (first.nbytes,), lambda: first)
     tensors = [member.data for member in members]
     widest, low = max(tensors, key=Tensor.element_size), min(map(Tensor.data_ptr, tensors))
     low -= (low - widest.data_ptr()) % widest.itemsize
     high = max(data.data_ptr() + Type.of(data).extent * data.itemsize for data in tensors)
-    block = first.new_zeros(high - low, dtype=torch.uint8)
-    for entry, data, parts in members:
+    for entry, data, _ in members:
         start = data.data_ptr() - low
         if start % data.itemsize:
             raise TraceError(
@@ -142,18 +139,19 @@ def _block(members: list[_Member]) -> tuple[str, Tensor]:
                 "across its own, which an archive cannot hold. Clone one of them."
             )
         entry.update(block=name, offset=start // data.itemsize)
+    return name, Block(torch.uint8, (high - low,), lambda: _gathered(members, low, high))
+
+
+def _gathered(members: list[_Member], low: int, high: int) -> Tensor:
+    """Return the bytes between two addresses, with zeros outside the members' parts."""
+    block = members[0].data.new_zeros(high - low, dtype=torch.uint8)
+    for _, data, parts in members:
         memory = block.new_empty(0).set_(data.untyped_storage())
         for sizes, strides, offset in parts:
             there = int(data.storage_offset()) * data.itemsize + offset
             source = memory.as_strided(sizes, strides, there)
-            block.as_strided(sizes, strides, start + offset).copy_(source)
-    return name, block.cpu()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    if not tensor.numel():
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+            block.as_strided(sizes, strides, data.data_ptr() - low + offset).copy_(source)
+    return block
 
 
 def _view(entry: Mapping[str, Any], memory: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
-"""`trace`, `trace_module`, `check`, `save` and `load`."""
+"""`trace`, `trace_module`, `check` and `save`."""
 
 import inspect
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -143,26 +143,6 @@ def save(
             "Scripted modules can be traced too."
         )
     m.save(f, _extra_files, source=source)
-
-
-def load(
-    f: Target,
-    map_location: str | torch.device | None = None,
-    _extra_files: MutableMapping[str, Any] | None = None,
-) -> TracedModule:
-    """Read a trace from a path or a binary file, with all its tensors on `map_location` if given.
-
-    Nothing in the file is unpickled or executed. Raises `ArchiveError` if it is not sound.
-    """
-    from ostinato.export.archive import read_archive
-
-    if not isinstance(map_location, str | torch.device | None):
-        raise TypeError(f"map_location is a device, not {type(map_location).__name__}")
-    device = None if map_location is None else torch.device(map_location)
-    contents, extra = read_archive(f, device)
-    if _extra_files is not None:
-        _extra_files.update({name: extra[name] for name in _extra_files if name in extra})
-    return TracedModule(contents, trusted=False)
 
 
 @dataclass(frozen=True)
