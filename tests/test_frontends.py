@@ -203,26 +203,26 @@ def test_disabled_nothing_is_compiled(wrap, monkeypatch):
     assert (wrap.compiles, sum(each.stats.eager_calls for each in wrap.caches)) == (0, 5)
 
 
-def miscompile(monkeypatch, primitive, symbolic):
-    """From here on, each plan that holds the primitive gives results that are off by one."""
+def miscompile(monkeypatch, primitive, symbolic, error=1):
+    """From here on, each plan that holds the primitive gives results that are off by `error`."""
     kind, method = (SymbolicPlan, "run") if symbolic else (CpuExecutable, "__call__")
 
     right = getattr(kind, method)
 
     def wrong(self, *args):
         is_faulty = f"{primitive}(" in str(self.plan)
-        return [each + 1 if is_faulty else each for each in right(self, *args)]
+        return [each + error if is_faulty else each for each in right(self, *args)]
 
     monkeypatch.setattr(kind, method, wrong)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_verify_catches_a_wrong_kernel(wrap, dynamic, monkeypatch):
+@pytest.mark.parametrize(("dynamic", "error"), [(False, 1), (True, 1), (False, torch.nan)])
+def test_verify_catches_a_wrong_kernel(wrap, dynamic, error, monkeypatch):
     def fn(x):
         return x.exp().sum(1)
 
     monkeypatch.setenv("OSTINATO_VERIFY", "1")
-    miscompile(monkeypatch, "exp", dynamic)
+    miscompile(monkeypatch, "exp", dynamic, error)
     wrapped = wrap(fn, torch.ones(4, 3), dynamic=dynamic)
     message = r"(?s)output 0.*first node.*aten.exp.*test_frontends.py"
     with pytest.raises(ostinato.ReplayError, match=message):
@@ -238,7 +238,9 @@ def test_verify_catches_a_wrong_backward(wrap, dynamic, monkeypatch):
         loss = wrapped(torch.ones(4 + call * dynamic, 3, requires_grad=True)).square().sum()
         loss.backward(retain_graph=True)
     miscompile(monkeypatch, "cos", dynamic)
-    with pytest.raises(ostinato.ReplayError, match="differs from the reference"):
+    # A backward's line is sought at fixed sizes, where a fault of symbolic plans does not show.
+    line = "" if dynamic else ".*backward of test_frontends"
+    with pytest.raises(ostinato.ReplayError, match=f"(?s)differs from the reference{line}"):
         loss.backward()
 
 

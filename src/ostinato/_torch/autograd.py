@@ -207,6 +207,30 @@ def _plain_keys(device: torch.device) -> int:
         return _C._dispatch_keys(torch.empty(0, device=device)).raw_repr()
 
 
+# Anomaly detection
+
+
+def checks_for_nan() -> bool:
+    return _C.is_anomaly_enabled() and _C.is_anomaly_check_nan_enabled()
+
+
+def has_nan(grad: Tensor) -> bool:
+    """Return whether the engine's check would reject `grad`, which may be batched."""
+    return bool(grad.isnan()._is_any_true())
+
+
+def extend_tracebacks(results: Iterable[Any], since: int, line: str) -> None:
+    """Add a line to the traceback of each node behind `results` that is numbered from `since`."""
+    pending: list[Any] = [each.grad_fn for each in results if isinstance(each, Tensor)]
+    met = set()
+    while pending:
+        node = pending.pop()
+        if node and node not in met and not is_accumulator(node) and sequence_number(node) >= since:
+            met.add(node)
+            node.metadata.setdefault("traceback_", []).append(line)
+            pending += [following for following, _ in node.next_functions]
+
+
 # Checkpoints
 
 

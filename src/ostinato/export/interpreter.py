@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from ostinato._torch.autograd import extend_tracebacks, next_sequence_number
 from ostinato._torch.ops import UNSAFE_VIEW, without_autocast
 from ostinato._torch.recording import transforms_are_active
 from ostinato._torch.tracing import PACKING
@@ -99,6 +100,7 @@ class TraceInterpreter:
         run = _Run(self.traced, dict(zip(graph.inputs, inputs)), bindings, self._fixed_layout)
         outer = now = torch.is_grad_enabled()
         changes, blocks = self._changes if shows_ranges else {}, _Blocks()
+        call = run.call_with_traceback if torch.is_anomaly_enabled() else run.call
         try:
             with without_autocast():
                 for at, (node, dead) in enumerate(zip(graph.nodes, self._dead)):
@@ -109,7 +111,7 @@ class TraceInterpreter:
                     else:
                         if outer and node.grad != now:
                             torch.set_grad_enabled(now := node.grad)
-                        run.call(node)
+                        call(node)
                     if suspicious:
                         run.confirm(node)
                     for value in dead:
@@ -186,6 +188,14 @@ class _Run:
                 if value in self.fixed_layout:
                     result = with_strides(result, self._resolve(value.type.strides))
                 self.values[value] = result
+
+    def call_with_traceback(self, node: Node) -> None:
+        """Call, and add the line that was traced to the tracebacks of anomaly detection."""
+        since = next_sequence_number()
+        self.call(node)
+        if node.source:
+            results = (self.values[value] for value in node.results if value)
+            extend_tracebacks(results, since, f"  In the trace, at {node.source}\n")
 
     def confirm(self, node: Node) -> None:
         for value in filter(None, node.results):

@@ -271,7 +271,7 @@ class BackwardNode:
 
     def _compiled(self, ctx: Any, route: _Route, key: Any, arrivals: Arrivals) -> list[Any] | None:
         """Return the gradients for each exit, or None if they have to be computed stepwise."""
-        if torch.is_grad_enabled() or private.operators_are_watched():
+        if torch.is_grad_enabled() or private.operators_are_watched() or private.checks_for_nan():
             return None
         if self._recomputes and self._changed_call(ctx):
             return None
@@ -321,6 +321,8 @@ class BackwardNode:
 
     def _stepwise(self, ctx: Any, route: _Route, arrivals: Arrivals) -> list[Tensor | None]:
         run = self.stepwise(ctx).run
+        if private.checks_for_nan():
+            run = functools.partial(stepwise.without_nan, run, {*route.steps}, {*route.wanted})
         left = flow(self.derivative.steps, route.steps, arrivals, run, stepwise.add)
         return [edge and left.get(edge) for edge in self.segment.exits]
 

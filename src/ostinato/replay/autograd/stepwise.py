@@ -1,10 +1,11 @@
 """Runs formulas an operator at a time, above autograd, for a backward that cannot be compiled.
 
 That is one with `create_graph=True`, or under a mode, a transform or autocast, or with gradients
-that are no plain tensors. It also lets an operator that failed natively raise its own error.
+that are no plain tensors. It also lets an operator that failed natively raise its own error, and
+anomaly detection see each step.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -88,6 +89,26 @@ class Stepwise:
             found = self._held[self.derivative.places[value]]
             self._values[value] = found.detach() if isinstance(found, Tensor) else found
         return self._values[value]
+
+
+def without_nan(
+    run: Callable[[Step, list[Tensor | None]], list[Any]],
+    steps: Container[int],
+    exits: Container[Edge],
+    step: Step,
+    grads: list[Tensor | None],
+) -> list[Tensor | None]:
+    """Run a step, and raise as anomaly detection does if it sends a NaN to these steps or exits."""
+    sent = [
+        grad if edge and (edge.step in steps or edge in exits) else None
+        for edge, grad in zip(step.edges, run(step, grads))
+    ]
+    for at, grad in enumerate(sent):
+        if grad is not None and private.has_nan(grad):
+            where = [f"\n  {node.source}" for node in step.formulas[0].nodes[:1] if node.source]
+            message = f"Function '{step.name}' returned nan values in its {at}th output."
+            raise RuntimeError("".join([message, *where]))
+    return sent
 
 
 def add(first: Tensor, second: Tensor) -> Tensor:
