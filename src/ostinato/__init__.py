@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from ostinato.record.user_rules import decomposes as decomposes
     from ostinato.replay.philox import Philox as Philox
     from ostinato.report.checker import TracingCheckError as TracingCheckError
+    from ostinato.serving import seal as seal
+    from ostinato.serving import unseal as unseal
+    from ostinato.serving import warm_up as warm_up
     from ostinato.tracing.api import check as check
     from ostinato.tracing.api import save as save
     from ostinato.tracing.api import trace as trace
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 #: Names that are imported when they are first used, so that `jit` does not wait for the
 #: others, and so that `ostinato run` leaves it to a script to import torch.
 _HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.user_rules"}
-_HOMES |= {"jit": "wrappers"}
+_HOMES |= {"jit": "wrappers"} | dict.fromkeys(("warm_up", "seal", "unseal"), "serving")
 _HOMES |= dict.fromkeys(("trace", "trace_module", "check", "save"), "tracing.api")
 _HOMES |= {"load": "tracing.loading", "TracedModule": "tracing.module"}
 _HOMES |= {"TracingCheckError": "report.checker", "TracerWarning": "export.errors"}

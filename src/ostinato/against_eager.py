@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
-from ostinato.record.state.undo import Undo
+from ostinato.record.state.whole import save_all
 from ostinato.replay.compare import differences, scaled, weighted_gradients
 from ostinato.tracing.state import named_tensors
 from ostinato.wrappers import jit
@@ -70,24 +70,9 @@ def difference(
 @contextlib.contextmanager
 def _restoring(root: tuple[Any, Any]) -> Iterator[dict[str, Tensor]]:
     """Yield by name the tensors that a function and its arguments reach, then restore all."""
-    with Undo() as undo:
-        things = undo.keep_reachable(root)
-        tensors = _named(things, root[1])
-        leaves = [tensor for tensor in tensors.values() if tensor.is_leaf]
-        for leaf in leaves:
-            undo.keep_grad(leaf)
-        for tensor in (*tensors.values(), *(t.grad for t in leaves if t.grad is not None)):
-            # An expanded tensor cannot be written, and is restored with the one that it views.
-            if not Type.of(tensor).opaque and not _is_expanded(tensor):
-                undo.keep(tensor)
-        for generator in (thing for thing in things if type(thing) is torch.Generator):
-            undo.keep_generator(generator)
-        undo.keep_python_generators()
-        yield tensors
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
+    undo, things = save_all(root)
+    with undo:
+        yield _named(things, root[1])
 
 
 def _named(things: Sequence[Any], args: Any) -> dict[str, Tensor]:

@@ -28,6 +28,10 @@ class Job(Generic[T]):
         self._running = threading.Lock()
         self._running.acquire()
 
+    @property
+    def is_done(self) -> bool:
+        return self._outcome is not None
+
     def result(self) -> T:
         """Wait for the work, and return its result or raise its error."""
         value, error = self.wait()
@@ -42,7 +46,7 @@ class Job(Generic[T]):
                 self._running.release()
         return self._outcome
 
-    def _run(self) -> None:
+    def run(self) -> None:
         try:
             self._end(self._work(), None)
         except BaseException as error:
@@ -65,6 +69,12 @@ _is_closed = False
 def are_available() -> bool:
     """Return whether jobs are still taken. They are not once the interpreter has begun to exit."""
     return not _is_closed
+
+
+def stop_if_closed() -> None:
+    """Mark a point at which a compile in the background ends, if the interpreter is exiting."""
+    if _is_closed and threading.get_ident() in threads:
+        raise SystemExit
 
 
 def submit(work: Callable[[], T], lasting: bool = True) -> Job[T]:
@@ -108,7 +118,7 @@ def hire(most_threads: int) -> None:
                 _alive.remove(thread)
                 break
         while _queue and not _alive:
-            _queue.popleft()._run()
+            _queue.popleft().run()
 
 
 def finish() -> None:
@@ -124,7 +134,7 @@ def finish() -> None:
 def _serve() -> None:
     threads.add(threading.get_ident())
     while job := _next_job():
-        job._run()
+        job.run()
     threads.discard(threading.get_ident())
 
 
@@ -144,7 +154,7 @@ def _drop(is_unwanted: Callable[[Job[Any]], bool]) -> None:
 
 
 @atexit.register
-def _close() -> None:
+def close() -> None:
     """Let no thread be inside a library whose globals the exit is about to destroy."""
     global _is_closed
     _is_closed = True

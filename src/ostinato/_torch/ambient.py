@@ -1,10 +1,11 @@
 """Torch's global settings that change what a call computes. A *probe* reads one setting."""
 
 import struct
+import threading
 from collections.abc import Callable
 from functools import cache, partial, reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ from ostinato.interrupts import reraise_interrupt
 
 _C: Any = torch._C
 Probe = Callable[[], Any]
+_T = TypeVar("_T")
 
 saved_tensor_hooks: Probe = partial(_C._autograd._top_saved_tensors_default_hooks, True)
 function_mode_count: Probe = _C._len_torch_function_stack
@@ -188,3 +190,33 @@ WITNESSES: dict[Probe, Witness] = {
 
 #: Process-wide settings that a call must leave as it found them.
 RESTORED: tuple[Probe, ...] = (*GUARDED, *(probe for some in ASKED.values() for probe in some))
+
+
+class _Compiling(threading.local):
+    default_dtype: torch.dtype | None = None
+
+
+_compiling = _Compiling()
+
+
+def default_dtype() -> torch.dtype:
+    """Return the default dtype of the call that this thread compiles for."""
+    return _compiling.default_dtype or torch.get_default_dtype()
+
+
+def with_these_settings(work: Callable[[], _T]) -> Callable[[], _T]:
+    """Return `work` with the settings that a compile reads as they are now, for a new thread.
+
+    A new thread already flushes denormals if its parent does.
+    """
+    dtype, is_inference = default_dtype(), torch.is_inference_mode_enabled()
+
+    def run() -> _T:
+        try:
+            _compiling.default_dtype = dtype
+            with torch.inference_mode(is_inference):
+                return work()
+        finally:
+            _compiling.default_dtype = None
+
+    return run

@@ -117,6 +117,10 @@ def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
 def version_restored(tensor: Tensor) -> contextlib.AbstractContextManager[None]:
     """Return a context that, when it ends, gives `tensor` the version that it has now."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)

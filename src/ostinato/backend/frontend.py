@@ -35,6 +35,7 @@ class GraphFrontend(Frontend):
     knows_graphs = True
 
     def __init__(self, module: fx.GraphModule, around: Around) -> None:
+        super().__init__()
         self._module, self._around = module, around
         self.fn = lambda args: list(around(module.forward, args))
         #: By the signature of the arguments that each takes.

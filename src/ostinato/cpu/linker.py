@@ -173,6 +173,7 @@ def compile(key: Hashable | None, generate: Generator, *, quick: bool = True) ->
 
 def request(key: Hashable | None, generate: Generator, *, quick: bool = True) -> Code:
     """Do the first half of `compile`. Many requests cost less if they are `link`ed together."""
+    workers.stop_if_closed()
     chosen = target.current()
     with _lock, mending_llvmlite(), keeping_interrupts():
         while _unused:
@@ -197,6 +198,7 @@ def link(codes: Iterable[Code], *, quick: bool = True) -> None:
         if unfinished:  # This thread is about to wait, so its core is spare too.
             workers.hire(_spare_threads(target.current()) + 1)
         for code in unfinished:
+            workers.stop_if_closed()
             code._optimise_now()
 
 

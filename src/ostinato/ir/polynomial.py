@@ -37,7 +37,7 @@ def lower_bound(size: IntLike) -> int:
     count = len(size.domain.names)
     # Only a sum of products of symbols is sure to be least where the symbols are.
     grows = all(not names or (by > 0 and max(names) < count) for names, by in size.terms.items())
-    return _value(size.terms, [2] * count) if grows else 1
+    return value_of(size.terms, [2] * count) if grows else 1
 
 
 class Domain:
@@ -71,7 +71,7 @@ class Domain:
             return terms.get((), 0)
         key = frozenset(terms.items())
         if key not in self._interned:
-            values = tuple(_value(terms, sample) for sample in self._samples)
+            values = tuple(value_of(terms, sample) for sample in self._samples)
             self._interned[key] = Polynomial(self, terms, values)
         return self._interned[key]
 
@@ -149,17 +149,19 @@ class Point:
 
     def __call__(self, size: Any) -> Any:
         if type(size) is Polynomial:
-            return _value(size.terms, self._variables)
+            return value_of(size.terms, self._variables)
         return float(size.function(*map(self, size.operands))) if type(size) is Derived else size
 
     @property
     def is_inside(self) -> bool:
         """Whether all of the domain's assumptions hold at these sizes."""
         variables = self._variables
-        return all(_value(each.terms, variables) >= 0 for each in self._domain.assumptions.values())
+        return all(
+            value_of(each.terms, variables) >= 0 for each in self._domain.assumptions.values()
+        )
 
 
-def _value(terms: Terms, variables: Sequence[int]) -> int:
+def value_of(terms: Terms, variables: Sequence[int]) -> int:
     total = 0
     for monomial, factor in terms.items():
         for variable in monomial:

@@ -5,15 +5,17 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ostinato.ir.expressions import kind_of, parts
-from ostinato.ir.polynomial import Derived, Domain, Unknown
-from ostinato.ir.sizes import is_symbolic, symbols_of
+from ostinato.ir.expressions import Bindings, apply, kind_of, parts, symbol
+from ostinato.ir.operations import OPERATIONS
+from ostinato.ir.polynomial import Derived, Domain, Polynomial, Unknown, floor_or_zero, value_of
+from ostinato.ir.sizes import is_symbolic, show, symbols_of
 from ostinato.ir.specialise import Unfit, map_sizes, value_at
 from ostinato.ir.terms import MAX_DEGREE
 
 T = TypeVar("T")
 
 _ARITHMETIC = {name: getattr(operator, name) for name in ("add", "mul", "pow", "mod", "floordiv")}
+_TRIED = (*range(2, 34), *(2**power + 1 for power in range(6, 21)))
 
 
 def to_polynomials(graph: T, domain: Domain) -> T:
@@ -48,6 +50,29 @@ def to_polynomials(graph: T, domain: Domain) -> T:
         return Derived(domain, function, tuple(map(domain.symbol, names)))
 
     return map_sizes(graph, convert)
+
+
+def conditions_of(domain: Domain, example: Bindings) -> list[Any]:
+    """Return as expressions the assumptions of a domain that rule out some sizes near `example`."""
+    variables: list[Any] = list(map(symbol, domain.names))
+
+    def expression(size: Any) -> Any:
+        return value_of(size.terms, variables) if type(size) is Polynomial else size
+
+    for function, *operands in domain.definitions:
+        if type(function) is functools.partial:
+            variables.append(function.args[0])
+        elif (name := "floordiv" if function is floor_or_zero else function.__name__) in OPERATIONS:
+            variables.append(apply(name, *map(expression, operands)))
+        else:  # One of the planner's own, which can only be named.
+            variables.append(symbol(f"{name}({', '.join(show(expression(x)) for x in operands)})"))
+    bases = example, dict.fromkeys(domain.names, 2)
+    points = [
+        domain.at({**base, name: size}) for base in bases for name in bases[1] for size in _TRIED
+    ]
+    binding = (each for each in domain.assumptions.values() if any(at(each) < 0 for at in points))
+    at_least_two = [apply("ge", each, 2) for each in variables[: len(domain.names)]]
+    return at_least_two + [apply("ge", expression(each), 0) for each in binding]
 
 
 def _is_small(exponent: Any) -> bool:

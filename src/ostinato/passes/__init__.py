@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ostinato import config
+from ostinato import config, workers
 from ostinato.ir.graph import Graph
 
 __all__ = ["optimise", "stages"]
@@ -26,6 +26,7 @@ def stages(graph: Graph) -> Iterator[tuple[str, Graph]]:
     """Run the passes in order, and yield each one's name with the graph that it gives."""
     verifying = config.checks_itself()
     for place, step in enumerate(_passes()):
+        workers.stop_if_closed()
         graph = step(graph)
         if verifying:
             from ostinato.ir.verify import verify

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import torch
 
+from ostinato._torch.ambient import default_dtype
 from ostinato.ir import prims
 from ostinato.ir.graph import CPU, NATIVE_DTYPES, NUMBER_DTYPES, Type, Value, shared_type
 from ostinato.ir.polynomial import VARYING
@@ -246,7 +247,7 @@ def replaced(items: Sequence[Size], index: int, item: Size) -> tuple[Size, ...]:
 def default_float() -> torch.dtype:
     """Return the dtype that integers take in floating-point arithmetic."""
     recorded = result().dtype
-    return recorded if recorded.is_floating_point else torch.get_default_dtype()
+    return recorded if recorded.is_floating_point else default_dtype()
 
 
 def _category(dtype: torch.dtype) -> int:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ostinato import workers
 from ostinato.housekeeping import trim_heap
 
 _TRIM_EVERY = 32 << 20
@@ -40,10 +41,14 @@ class Heap:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Turn the cycle collector off. It would run finalisers, and scan a heap that only grows."""
-    was_enabled = gc.isenabled()
+    """Turn the cycle collector off. It would run finalisers, and scan a heap that only grows.
+
+    The background leaves it on for the other threads, and has `Ageing` instead.
+    """
+    was_enabled = gc.isenabled() and threading.get_ident() not in workers.threads
     try:
-        gc.disable()
+        if was_enabled:
+            gc.disable()
         yield
     finally:
         if was_enabled:
@@ -93,6 +98,23 @@ def _make_all_old() -> None:
         gc.freeze()
     finally:
         gc.unfreeze()
+
+
+class Ageing:
+    """Keeps a compile in the background from setting off a full collection, if called often.
+
+    To turn the collector off would race with the other threads that do so. In a program that has
+    frozen its heap this does nothing, as a full collection is quick there.
+    """
+
+    def __init__(self) -> None:
+        self._is_frozen = False
+
+    def __call__(self) -> None:
+        if not self._is_frozen and gc.get_count()[2]:
+            self._is_frozen = gc.get_freeze_count() >= _FROZEN_AT_START
+            if not self._is_frozen:
+                _make_all_old()
 
 
 class Collections:

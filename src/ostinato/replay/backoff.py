@@ -56,6 +56,11 @@ class Backoff:
             self.reason = None
         return self.reason is not None
 
+    def end(self) -> None:
+        """End a back-off now, unless it is for ever."""
+        if not self.is_final:
+            self.reason, self.calls_left, self._calls_after = None, 0, 0.0
+
     def reset(self) -> None:
         """Forget the fruitless recordings, and make the next back-off as short as a first one."""
         self.fruitless, self._next_length = 0, FIRST_LENGTH

@@ -192,6 +192,10 @@ class Account:
         """Add to the loss. Old savings make up for only so much, since programs change."""
         self.loss = max(self.loss + work, -4 * self._max_loss)
 
+    def forgive(self) -> None:
+        """Drop the debt and the loss, for work that the user has asked for."""
+        self.debt = self.loss = self._to_pass_over = 0.0
+
     def write_off(self) -> None:
         """Tell the process that the debt was wasted, but for what any function may spend."""
         wasted = max(self.debt - SMALL_ALLOWANCE, self._wasted)

@@ -2,24 +2,26 @@
 
 import collections
 import contextlib
-import logging
+import functools
 import math
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ostinato import config, workers
-from ostinato.diagnostics import Refusal, Source, observers, refusal_for
+from ostinato.cuda.devices import holds_cuda
+from ostinato.diagnostics import Refusal, Source, observers
 from ostinato.locks import new_lock
 from ostinato.patches import Assigned
-from ostinato.record.heap import without_collections
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.tape import Meter
 from ostinato.replay import budget, recording_lock
 from ostinato.replay.backoff import STRETCH, Backoff
 from ostinato.replay.call_stats import CallStats
-from ostinato.replay.entry import Entry, pays_to_follow
+from ostinato.replay.closed import Closed
+from ostinato.replay.control import this_thread
+from ostinato.replay.entry import Entry, make_entry, pays_to_follow
 from ostinato.replay.forks import Forks
 from ostinato.replay.frontend import Frontend, NewInputs
 from ostinato.replay.misses import Miss, costly_guards, find_miss, forking, over_budget
@@ -32,12 +34,11 @@ MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
 _MAX_SIGHTINGS = 4096
 # With more than these waiting, calls are of many kinds, and two that agreed did so by chance.
 _FEW_CANDIDATES = 8
+_SEALED = Refusal("it is sealed", warns=False)
 _BUSY = Refusal("another thread was being recorded", warns=False)
 _NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
 _RARE = Refusal("calls of its kind were too rare to repay a recording", warns=False)
 _DEAR_EXITS = Refusal("a replay exited too late for a second one to gain anything", warns=False)
-
-_log = logging.getLogger("ostinato")
 
 
 class Missed(NamedTuple):
@@ -63,7 +64,10 @@ class Cache:
         strict: bool = False,
     ) -> None:
         self.frontend, self.policy, self.strict = frontend, policy, strict
-        self.stats = CallStats(name, source)
+        self.stats, self.control = CallStats(name, source), frontend.control
+        self._closed = Closed(frontend, self.stats)
+        #: The compile that has gone to the background, and what is to be done with its entry.
+        self._pending: tuple[workers.Job[Entry | Refusal], Recording, Backoff] | None = None
         self._is_native = not config.is_disabled()
         #: A dispatcher that returns `Missed` where no entry takes the call.
         self.try_replay = Dispatcher(Missed, name, self._is_native)
@@ -94,7 +98,9 @@ class Cache:
     @property
     def stopped(self) -> Refusal | None:
         """Why no call that misses will be compiled, if that is so."""
-        return self._after_misses.reason if self._after_misses.is_final else None
+        if self._after_misses.is_final:
+            return self._after_misses.reason
+        return _SEALED if self.control.is_sealed else None
 
     def dispatcher(self) -> Dispatcher:
         """Return a new dispatcher. The caller keeps it, since the cache would then be a cycle."""
@@ -110,8 +116,35 @@ class Cache:
         self._looks_up = False
         self._report(self._stop_recording(refusal))
 
+    def resume(self) -> None:
+        """End any back-off that is not final."""
+        self._after_misses.end()
+        self._after_exits.end()
+
+    def collect(self) -> bool:
+        """Take in the entry that the background has made, and return whether there was one."""
+        with self._lock:
+            if not ((pending := self._pending) and pending[0].is_done):
+                return False
+            self._pending = None
+        job, recording, backoff = pending
+        if job.wait()[1] is None:  # Otherwise the interpreter is exiting.
+            self._compiled(job.result(), recording, backoff)
+        return True
+
+    def seal(self) -> None:
+        """Neither record nor compile until the control is unsealed."""
+        self.control.is_sealed = True
+        self._candidates = []
+        self._closed.forget()
+
     def miss(self, args: tuple[Any, ...], kwargs: dict[str, Any], exited: list[Entry]) -> Any:
         """Answer a call that no entry has taken. `exited` has those whose guards it passed."""
+        if (self.control.is_closed or self._pending) and not is_being_recorded():
+            if not (self._pending and self.collect()):
+                return self._closed.answer(args, kwargs, self.entries, exited, self.strict)
+            result = self.try_replay(*args, **kwargs)
+            return self.miss(*result) if type(result) is Missed else result
         backoff, found = self._after_misses, None
         if exited:
             self._note_exits(exited)
@@ -139,14 +172,16 @@ class Cache:
         if not self.strict and exited and not pays_to_follow(exited):
             return self._eagerly(_DEAR_EXITS, args, kwargs)
         self._settle()
-        if not self.strict and self.account.passes_over():
+        is_frugal = not (self.strict or this_thread.is_warming)
+        if is_frugal and self.account.passes_over():
             return self._eagerly(_RARE, args, kwargs)
-        if not self.strict and (refusal := self._unaffordable(args, kwargs, exited)):
+        if is_frugal and (refusal := self._unaffordable(args, kwargs, exited)):
             return self._eagerly(self._back_off(backoff, refusal, length=0), args, kwargs)
+        this_thread.efforts += 1
         if siblings := self.frontend.siblings:
             found_among = siblings.recognise(args, kwargs, backoff.fruitless)
             for entry in found_among.due:
-                self.entries.insert(0, entry)
+                self._insert(entry)
                 if type(result := self.try_replay(*args, **kwargs)) is not Missed:
                     siblings.adopt(entry)
                     self._adopted(entry, backoff)
@@ -261,9 +296,11 @@ class Cache:
         """Add an entry for a recording that took no run to make, and replay the call with it."""
         with self._lock:
             if not any(each.recording is recording for each in self.entries):
-                if isinstance(added := self._add(recording), Refusal):
-                    self.give_up(added)
+                this_thread.efforts += 1
+                if isinstance(made := self._maker(recording)(), Refusal):
+                    self.give_up(made)
                     return self.miss(args, kwargs, [])
+                self._insert(made)
         result = self.try_replay(*args, **kwargs)
         if type(result) is not Missed:
             return result
@@ -333,11 +370,18 @@ class Cache:
         return sum(len(c.graph.nodes) for c in self._candidates[1:]) > MAX_CANDIDATE_OPERATORS
 
     def _compile(self, recording: Recording, backoff: Backoff) -> None:
-        added = self._add(recording, self.account.call)
+        make = self._maker(recording, self.account.call)
+        if self.control.defers and not holds_cuda(recording.graph):
+            self._pending = self.control.defer(make), recording, backoff
+        else:
+            self._compiled(make(), recording, backoff)
+
+    def _compiled(self, added: Entry | Refusal, recording: Recording, backoff: Backoff) -> None:
         if isinstance(added, Refusal):
             self.account.debt += budget.compile_work(recording, 0)
             self._report(self._back_off(backoff, added))
             return
+        self._insert(added)
         self.account.compiled(recording, added.steps)
         self._candidates = [c for c in self._candidates if not c.agrees_with(recording)]
         if self.frontend.siblings:
@@ -352,26 +396,17 @@ class Cache:
             if not self.strict:
                 self._report(refusal)
 
-    def _add(self, recording: Recording, work: budget.Work | None = None) -> Entry | Refusal:
-        """Make an entry of the recording, or return why that fails."""
+    def _maker(
+        self, recording: Recording, work: budget.Work | None = None
+    ) -> Callable[[], Entry | Refusal]:
         same = (entry for entry in self.entries if entry.recording.graph is recording.graph)
-        compiled = next((entry.executables[0] for entry in same), None)
-        stats, began = self.stats, time.perf_counter()
-        try:
-            with workers.postponed(), without_collections():
-                entry = Entry(recording, stats, compiled, work)
-                self.entries.insert(0, entry)
-        except Exception as error:
-            return refusal_for(error)
-        if compiled is None:
-            was_cached, seconds = entry.executables[0].was_cached, time.perf_counter() - began
-            stats.count_program(was_cached, seconds)
-            _log.info(
-                "%s %s in %.2f s", "loaded" if was_cached else "compiled", stats.name, seconds
-            )
+        return functools.partial(make_entry, recording, self.stats, next(same, None), work)
+
+    def _insert(self, entry: Entry) -> None:
+        entry.late.controls.add(self.control)
+        self.entries.insert(0, entry)
         # Entries that share a graph cost no compile, so they need a limit of their own.
         del self.entries[2 * self.policy.max_compiles :]
-        return entry
 
     def _refused(self, backoff: Backoff, refusal: Refusal, outcome: Outcome) -> None:
         """Count a refused recording, and back off after a few.
@@ -393,7 +428,7 @@ class Cache:
         stats.exits += 1
         account.lose(budget.EXIT)
         for entry in exited:
-            entry.exits += 1
+            entry.exits += not this_thread.is_warming
             if exit_ := entry.executables[0].last_exit:
                 stats.count_miss(str(exit_))
             account.lose(entry.exit_work(exit_))
@@ -401,7 +436,11 @@ class Cache:
                 self._drop(entry)
             if entry.refusal:
                 self.give_up(entry.refusal)
-        if policy.records_exits and account.is_losing and not self.strict:
+        if (
+            policy.records_exits
+            and account.is_losing
+            and not (self.strict or this_thread.is_warming)
+        ):
             for entry in exited:
                 self._drop(entry)
             account.loss, refusal = 0.0, forking(exited[0].failing_line())

@@ -2,20 +2,24 @@
 
 import copy
 import itertools
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ostinato.diagnostics import Refusal, Source
+from ostinato import workers
+from ostinato.diagnostics import Refusal, Source, refusal_for
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph
 from ostinato.ir.specialise import Sizes
 from ostinato.plan.steps import Call
+from ostinato.record.heap import without_collections
 from ostinato.record.recording import Recording
 from ostinato.replay import budget
 from ostinato.replay.call_stats import CallStats
 from ostinato.replay.compiler import compile_graph
+from ostinato.replay.late import LateCompiles
 from ostinato.replay.lowering import DeferredGraph, Symbols
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.guards import GuardedCall
@@ -24,6 +28,8 @@ from ostinato.runtime.guards.updates import find_updates
 # Work is only estimated, so a second path is compiled unless it would clearly lose.
 _MARGIN = 1.5
 _serials = itertools.count()
+
+_log = logging.getLogger("ostinato")
 
 
 class Entry:
@@ -48,6 +54,7 @@ class Entry:
         self.executables = [executable] if executable else []
         #: How often it has exited since a call of the function was last replayed.
         self.exits = 0
+        self.late = LateCompiles()
         recipe, derivative, sizer = recording.recipe, recording.derivative, recording.sizer
         for probe in recording.prober.probes if recording.prober else ():
             probe.run = self._compile_probe(probe.graph, probe.given)
@@ -58,11 +65,13 @@ class Entry:
         elif sizer:
             from ostinato.replay.symbolic.bridge import SymbolicBridge
 
-            run = SymbolicBridge(derivative, self._compile, sizer.example, recording.bumps)
+            run = SymbolicBridge(
+                derivative, self._compile, sizer.example, recording.bumps, self.late.run
+            )
         else:
             from ostinato.replay.autograd import Bridge
 
-            run = Bridge(derivative, self._compile, recording.bumps)
+            run = Bridge(derivative, self._compile, recording.bumps, self.late.run)
         if derivative and derivative.recomputed:
             from ostinato.replay.autograd.checkpoints import remembering
 
@@ -128,11 +137,8 @@ class Entry:
         return next((each.refusal for each in self.executables if each.refusal), None)
 
     def _compile(self, graph: Graph | DeferredGraph, sizes: Sizes | None = None) -> Executable:
-        symbols, began = None, time.perf_counter()
-        if sizer := self.recording.sizer:
-            assumptions = sizer.signature.assumptions
-            symbols = Symbols(sizes or sizer.example, assumptions, self._stats.count_program)
-        executable = compile_graph(graph, symbols)
+        sizer, began = self.recording.sizer, time.perf_counter()
+        executable = compile_graph(graph, sizer and self._symbols(sizes or sizer.example))
         if self.executables:  # The cache times the first, with the rest of the entry.
             self._stats.seconds.compiling += time.perf_counter() - began
         self.executables.append(executable)
@@ -143,8 +149,28 @@ class Entry:
             return compile_graph(graph)
         sizer = self.recording.sizer
         example = Sizes({k: size for k, size in sizer.example.bindings.items() if k in given})
-        symbols = Symbols(example, sizer.signature.assumptions, self._stats.count_program)
-        return compile_graph(graph, symbols)
+        return compile_graph(graph, self._symbols(example))
+
+    def _symbols(self, example: Sizes) -> Symbols:
+        assumptions = self.recording.sizer.signature.assumptions
+        return Symbols(example, assumptions, self._stats.count_program, self.late.run)
+
+
+def make_entry(
+    recording: Recording, stats: CallStats, twin: Entry | None, work: budget.Work | None
+) -> Entry | Refusal:
+    """Compile a recording, or return why that fails. A `twin` has compiled its graph already."""
+    began = time.perf_counter()
+    try:
+        with workers.postponed(), without_collections():
+            entry = Entry(recording, stats, twin.executables[0] if twin else None, work)
+    except Exception as error:
+        return refusal_for(error)
+    if twin is None:
+        was_cached, seconds = entry.executables[0].was_cached, time.perf_counter() - began
+        stats.count_program(was_cached, seconds)
+        _log.info("%s %s in %.2f s", "loaded" if was_cached else "compiled", stats.name, seconds)
+    return entry
 
 
 def pays_to_follow(exited: list[Entry]) -> bool:

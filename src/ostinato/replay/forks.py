@@ -1,13 +1,21 @@
 """Notices the checks at which a function's recordings go different ways."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph
 
 _MAX_PLACES = 100_000
+
+
+def outcomes(graph: Graph) -> Iterator[tuple[tuple[Source | None, str], str]]:
+    """Yield the line and the subject of each value that Python read, with what it found."""
+    for node in graph.nodes:
+        if node.op is prims.check and prims.OUTCOME in node.args[1]:
+            subject, _, outcome = node.args[1].partition(prims.OUTCOME)
+            yield (node.source, subject), outcome
 
 
 class Forks:
@@ -31,11 +39,7 @@ class Forks:
             self._tree.clear()
         place, fork, is_late = 0, None, False
         passed: set[Hashable] = set()
-        for node in graph.nodes:
-            if node.op is not prims.check or prims.OUTCOME not in node.args[1]:
-                continue
-            subject, _, outcome = node.args[1].partition(prims.OUTCOME)
-            check = node.source, subject
+        for check, outcome in outcomes(graph):
             is_repeat = check in passed
             (self._in_loop if is_repeat else passed).add(check)
             ways = self._tree.setdefault((place, check), {})

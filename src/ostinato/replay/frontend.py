@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ostinato.diagnostics import Refusal, Source
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.tape import Meter
+from ostinato.replay.control import Control
 from ostinato.replay.misses import Miss
 from ostinato.replay.siblings import Siblings
 
@@ -32,10 +33,17 @@ class Frontend(abc.ABC):
     #: The other wrappers of the same code, if the cache may share entries with them.
     siblings: Siblings | None = None
 
+    def __init__(self, control: Control | None = None) -> None:
+        self.control = control or Control()
+
     @property
     def region_replays(self) -> int:
         """How many times a region has replayed inside the calls of `fn`."""
         return 0
+
+    def region_caches(self) -> list[Any]:
+        """Return the caches of those regions."""
+        return []
 
     def split(self) -> Any:
         """Return the `report.regions.Split` of those regions, if there are any."""

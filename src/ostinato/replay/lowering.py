@@ -1,6 +1,6 @@
 """What the compiler is given, and the way from a graph with fixed sizes to its device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ostinato.cuda.devices import holds_cuda
@@ -9,6 +9,13 @@ from ostinato.ir.sizes import Assumption
 from ostinato.ir.specialise import Sizes, specialise
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import compile_for_cpu
+
+#: Returns the result of a compile that a call needs, given a key for it. It may raise `Exit`.
+Late = Callable[[Hashable, Callable[[], Any]], Any]
+
+
+def at_once(key: Hashable, work: Callable[[], Any]) -> Any:
+    return work()
 
 
 class Symbols(NamedTuple):
@@ -19,6 +26,7 @@ class Symbols(NamedTuple):
     assumptions: Sequence[Assumption]
     #: It is told of each plan for other sizes: whether that was cached, and the seconds it took.
     on_recompile: Callable[[bool, float], None] = lambda was_cached, seconds: None
+    late: Late = at_once
 
 
 class DeferredGraph(NamedTuple):

@@ -79,10 +79,13 @@ class Siblings:
     a trial that is run again replays the same calls, and rounds as it did before.
     """
 
-    def __init__(self, callee: Callable[..., Any], strict: bool) -> None:
-        """`callee` must take weak references. If `strict`, no call is recognised by a guess."""
+    def __init__(self, callee: Callable[..., Any], strict: bool, in_background: bool) -> None:
+        """`callee` must take weak references. If `strict`, no call is recognised by a guess.
+
+        Wrappers that compile `in_background` are a family apart, as their replays depend on timing.
+        """
         self._strict = strict
-        self._callee, self._name = weakref.ref(callee), _name_of(callee)
+        self._callee, self._name = weakref.ref(callee), (_name_of(callee), in_background)
         self._sightings: weakref.WeakKeyDictionary[_Shared, int] = weakref.WeakKeyDictionary()
         self._held: weakref.WeakSet[_Shared] = weakref.WeakSet()
         self._due: dict[Entry, _Shared] = {}

@@ -13,6 +13,7 @@ from ostinato.ir import recipe as r
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.sizes.probes import Site, selections
+from ostinato.replay.control import this_thread
 
 #: Two sizes are usual, as an epoch's last batch is short, and each gets code of its own.
 DISTINCT_SIZES = 3
@@ -115,7 +116,8 @@ class SizeTracker:
         steps = recording.recipe.before
         tensors = [step for step in steps if type(step) is r.TensorIs]
         sizes = dict(enumerate(step.type.sizes for step in tensors))
-        watched, counts, enough = self._watched_sizes(recorder), _counts(recording), DISTINCT_SIZES
+        watched, counts = self._watched_sizes(recorder), _counts(recording)
+        enough = 2 if this_thread.is_warming else DISTINCT_SIZES
         first = {at: watched.get(step.of, sizes[at]) for at, step in enumerate(tensors)}
         family = self._family(_outline(recording), first)
         if first != sizes:

@@ -51,6 +51,11 @@ class Executable(abc.ABC):
         """The most recent exit on any thread, if it is known."""
         return None
 
+    @property
+    def last_exit_place(self) -> int:
+        """A number that tells one cause of `last_exit` from another, at little cost."""
+        return hash(str(self.last_exit))
+
     def timed(self, sizes: Sizes | None) -> Timed | None:
         """Return what runs at these sizes on the CPU, for a profile."""
         return None

@@ -176,6 +176,9 @@ class TracedModule(Part):
     def __reduce__(self) -> Any:
         raise TraceError("a trace cannot be pickled; use its save() and ostinato.load()")
 
+    def _caches(self) -> list[Cache]:
+        return [runners[0].cache for runners in self._variants.values()]
+
     def _runner(self, method: str) -> Runner:
         if method not in self._runners:
             methods = list(dict.fromkeys(map(method_of, self._runners)))

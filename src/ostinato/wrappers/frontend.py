@@ -14,6 +14,7 @@ from ostinato.record.state.settings import ambient_refusal
 from ostinato.record.state.spelling import Spelling
 from ostinato.record.tape import Meter
 from ostinato.replay import recording_lock
+from ostinato.replay.control import Control
 from ostinato.replay.frontend import Frontend, Wanted
 from ostinato.replay.misses import Miss, unsettled
 from ostinato.replay.size_tracker import SizeTracker
@@ -22,7 +23,8 @@ from ostinato.replay.size_tracker import SizeTracker
 class JitFrontend(Frontend):
     """Records the calls of any Python function, with symbolic sizes once those keep changing."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], control: Control | None = None) -> None:
+        super().__init__(control)
         self.fn = self._recorded = fn
         self._code_profile, self._sizes = CodeProfile(), SizeTracker()
         self._kept: KeptWalk | None = None

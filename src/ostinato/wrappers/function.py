@@ -16,6 +16,7 @@ from ostinato.record.sources import Owner, owner_of, user_line
 from ostinato.record.state.kinds import Transparent
 from ostinato.replay import policy
 from ostinato.replay.cache import Cache
+from ostinato.replay.control import Control
 from ostinato.replay.recording_lock import enclosing_recorder
 from ostinato.replay.siblings import Siblings
 from ostinato.runtime.guards import Dispatcher
@@ -39,6 +40,7 @@ class Options:
 
     strict: bool = False
     rng: Any = None
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Inspectable:
 
         return profile(self._cache, *self._as_cached(args, kwargs))
 
+    def _caches(self) -> list[Cache]:
+        """Return the caches that `seal` and `warm_up` act on."""
+        return [self._cache]
+
     def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Return the arguments that the cache is given for a call with these."""
         raise NotImplementedError
@@ -110,9 +116,11 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
             target = Functional(fn) if self._stream else fn
         # Philox's numbers come from a mode around the whole call, under which nothing replays.
         is_whole = options.strict or self._stream or config.is_disabled()
-        frontend = JitFrontend(target) if is_whole else SplittingFrontend(target)
+        frontend = (JitFrontend if is_whole else SplittingFrontend)(
+            target, Control(options.background)
+        )
         if type(target).__weakrefoffset__:
-            frontend.siblings = Siblings(target, options.strict)
+            frontend.siblings = Siblings(target, options.strict, options.background)
         self._cache = Cache(frontend, policy.JIT, name, _definition(fn), options.strict)
         dispatcher = self._cache.dispatcher()
         call = (
@@ -128,6 +136,9 @@ class JitFunction(functools.partial, Inspectable, Transparent, Generic[_P, _R]):
 
     def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return (*self._stream.example(), *args) if self._stream else args, kwargs
+
+    def _users_state(self) -> list[Any]:
+        return [vars(self), self._stream]
 
     def _is_transparent(self) -> bool:
         return not self._stream

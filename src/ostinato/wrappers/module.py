@@ -63,6 +63,9 @@ class JitModule(torch.nn.Module, Inspectable, Transparent):
     def _as_cached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return self._function._as_cached(args, kwargs)
 
+    def _users_state(self) -> list[Any]:
+        return [self._function]
+
     def _is_transparent(self) -> bool:
         return self._function._is_transparent()
 

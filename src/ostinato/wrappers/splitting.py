@@ -18,6 +18,7 @@ from ostinato.record.recording import Outcome
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.tape import Meter
 from ostinato.replay import policy
+from ostinato.replay.control import Control
 from ostinato.replay.frontend import Wanted
 from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.wrappers.frontend import JitFrontend
@@ -54,8 +55,8 @@ class _Gated(functools.partial[Any]):
 class SplittingFrontend(JitFrontend):
     """Records whole calls. Once that has been refused, eager calls go to a gated copy."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        super().__init__(fn)
+    def __init__(self, fn: Callable[..., Any], control: Control) -> None:
+        super().__init__(fn, control)
         self._refusals: list[Refusal] = []
         self._survey: Survey | None = None
         self._listed: set[Source | None] = set()
@@ -68,11 +69,18 @@ class SplittingFrontend(JitFrontend):
     def regions(self) -> "Regions":
         from ostinato.wrappers.regions.program import Regions
 
-        return Regions(policy.WRAPPED)
+        return Regions(policy.WRAPPED, self.control)
 
     @property
     def region_replays(self) -> int:
         return self.regions.replays if "regions" in vars(self) else 0
+
+    @property
+    def _may_have_regions(self) -> bool:
+        return "regions" in vars(self) or not self.control.is_closed
+
+    def region_caches(self) -> list[Any]:
+        return self.regions.caches if "regions" in vars(self) else []
 
     def split(self) -> Any:
         from ostinato.wrappers.regions.summary import summarise
@@ -81,7 +89,7 @@ class SplittingFrontend(JitFrontend):
 
     def method(self, method: MethodType) -> Any:
         """Return what to call for a method of the wrapped module, other than its `forward`."""
-        if is_being_recorded():
+        if is_being_recorded() or not self._may_have_regions:
             return method
         function = method.__func__
         self._lookups[function] += 1
@@ -145,14 +153,14 @@ class SplittingFrontend(JitFrontend):
         self._survey.start(frames[::-1])
 
     def _in_regions(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_being_recorded() or self.obstacle():
+        if is_being_recorded() or self.obstacle() or not self._may_have_regions:
             return self._recorded(*args, **kwargs)
         regions = self.regions
         if not next(self._calls) % _TRIAL:
             replays, self._replays = self._replays, regions.replays
             if replays == self._replays:
                 self.fn = self._recorded
-        if self._refusals and (tallies := regions.tallies).places:
+        if self._refusals and not self.control.is_closed and (tallies := regions.tallies).places:
             refusal = self._refusals.pop()
             if not tallies.shows_a_cause:  # A region would only fail as the whole call has.
                 regions.replan(tallies.block_line(refusal))

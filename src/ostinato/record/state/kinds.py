@@ -48,6 +48,10 @@ class Transparent:
     #: The names of the arguments that it takes before those of what it wraps.
     _own_parameters: tuple[str, ...] = ()
 
+    def _users_state(self) -> list[Any]:
+        """Return what it holds of the user's, as opposed to its own recordings and counts."""
+        return [self.__wrapped__]
+
     def _is_transparent(self) -> bool:
         """Return False for one that refuses every recording, which must not pass for the others."""
         return True

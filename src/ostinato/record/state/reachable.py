@@ -13,9 +13,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from ostinato.record.sources import Owner, owner_of
+from ostinato.record.sources import Owner, is_users, owner_of
+from ostinato.record.state.kinds import Sealed, Transparent
 
-_MAX_OBJECTS = 200_000
+MAX_OBJECTS = 200_000
 _CONTAINERS = (dict, list, set, collections.deque)
 _LEAVES = (
     *(str, bytes, int, float, type(None)),
@@ -23,10 +24,10 @@ _LEAVES = (
 )
 
 
-def reachable(root: Any) -> Iterator[Any]:
+def reachable(root: Any, limit: float = MAX_OBJECTS) -> Iterator[Any]:
     """Yield the objects that `root` leads to, nearest first, up to a limit."""
     seen, pending = {id(root), id(sys.modules)}, collections.deque([root])
-    while pending and len(seen) < _MAX_OBJECTS:
+    while pending and len(seen) < limit:
         yield (thing := pending.popleft())
         for child in children_of(thing):
             if id(child) not in seen and not issubclass(type(child), _LEAVES):
@@ -36,19 +37,31 @@ def reachable(root: Any) -> Iterator[Any]:
 
 def children_of(thing: Any) -> list[Any]:
     kind = type(thing)
-    if kind is Scope:
+    if kind is Scope or issubclass(kind, Sealed):
         return []
+    if issubclass(kind, Transparent):
+        return kind._users_state(thing)
     if kind is types.FunctionType:
-        own = [thing.__closure__, thing.__defaults__, thing.__kwdefaults__, thing.__dict__]
+        own: list[Any] = [
+            thing.__closure__,
+            thing.__defaults__,
+            thing.__kwdefaults__,
+            thing.__dict__,
+        ]
         if owner_of(thing.__code__.co_filename) is not Owner.USER:
             return own
-        names, scope = _names(thing.__code__), thing.__globals__
-        return [*own, Scope(scope, names), *(scope.get(name) for name in names)]
+        names, scopes = _names(thing.__code__), [thing.__globals__]
+        for scope in scopes:  # It grows, as in `config.counts.total`.
+            found = [scope.get(name) for name in names]
+            own += [Scope(scope, names), *found]
+            modules = (vars(each) for each in found if is_users(each))
+            scopes += [each for each in modules if not any(each is seen for seen in scopes)]
+        return own
     if issubclass(kind, type):
         members = [getattr(member, "__func__", member) for member in vars(thing).values()]
         functions = [member for member in members if type(member) is types.FunctionType]
-        is_users = any(owner_of(f.__code__.co_filename) is Owner.USER for f in functions)
-        return [*members, *thing.__bases__] if is_users else []
+        is_own = any(owner_of(f.__code__.co_filename) is Owner.USER for f in functions)
+        return [*members, *thing.__bases__] if is_own else []
     with contextlib.suppress(AttributeError, TypeError):
         return [object.__getattribute__(thing, "__dict__"), *gc.get_referents(thing)]
     return gc.get_referents(thing)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.recording import unseen
-from ostinato.record.state.reachable import contents_of, reachable, refill
+from ostinato.record.state.reachable import MAX_OBJECTS, contents_of, reachable, refill
 
 
 class Undo:
@@ -33,9 +33,9 @@ class Undo:
             with unseen():
                 self._actions.append(partial(_write, tensor.data, tensor.detach().clone()))
 
-    def keep_grad(self, tensor: Tensor) -> None:
-        """Save which tensor a leaf's `.grad` is."""
-        self._actions.append(partial(setattr, tensor, "grad", tensor.grad))
+    def add(self, action: Callable[[], Any]) -> None:
+        """Have `restore` call `action`."""
+        self._actions.append(action)
 
     def keep_generator(self, generator: torch.Generator) -> None:
         if generator not in self.generators:
@@ -48,9 +48,9 @@ class Undo:
         self._actions.append(partial(random.setstate, random.getstate()))
         self._actions.append(partial(numpy.random.set_state, numpy.random.get_state()))
 
-    def keep_reachable(self, root: Any) -> list[Any]:
+    def keep_reachable(self, root: Any, limit: float = MAX_OBJECTS) -> list[Any]:
         """Save the containers, cells and globals that `root` leads to. Return all it leads to."""
-        found = list(reachable(root))
+        found = list(reachable(root, limit))
         for thing in found:
             if (contents := contents_of(thing)) is not None:
                 self._actions.append(partial(refill, thing, contents))

@@ -13,6 +13,7 @@ from ostinato.replay.autograd.backward_node import Arrivals, BackwardNode, Runna
 from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
+from ostinato.replay.lowering import Late, at_once
 
 
 class Bridge:
@@ -22,7 +23,11 @@ class Bridge:
     """
 
     def __init__(
-        self, derivative: Derivative, compile: Callable[[Graph], Runnable], bumps: Iterable[int]
+        self,
+        derivative: Derivative,
+        compile: Callable[[Graph], Runnable],
+        bumps: Iterable[int],
+        late: Late = at_once,
     ) -> None:
         """`bumps` are the inputs whose versions each call moves, before any is saved."""
 
@@ -30,8 +35,12 @@ class Bridge:
             steps: list[int], arrivals: Arrivals, wanted: list[Edge]
         ) -> tuple[Backward, Runnable]:
             types = [(edge, Type.of(grad)) for edge, grad in arrivals]
-            backward = join(derivative, steps, types, wanted)
-            return backward, compile(backward.graph)
+
+            def work() -> tuple[Backward, Runnable]:
+                backward = join(derivative, steps, types, wanted)
+                return backward, compile(backward.graph)
+
+            return late((tuple(steps), tuple(types), tuple(wanted)), work)
 
         segments = partition(derivative)
         wiring, size = _wire(derivative, segments)

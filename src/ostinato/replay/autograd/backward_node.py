@@ -22,6 +22,7 @@ from ostinato.passes.join_backward import Backward
 from ostinato.replay.autograd import checkpoints, stepwise, strides
 from ostinato.replay.autograd.revival import Revival, outlets_below, waiting_at
 from ostinato.replay.autograd.segments import Segment
+from ostinato.replay.late import Declined
 
 #: A node compiles its backward for this many sets and layouts of gradients; others run stepwise.
 MAX_VARIANTS = 32
@@ -279,10 +280,10 @@ class BackwardNode:
         if not all(map(private.is_ordinary, grads)):
             return None
         key = (key, *[grad.stride() for grad in grads])
-        if key not in self._variants and len(self._variants) < MAX_VARIANTS:
-            self._variants[key] = self._variant(route, arrivals)
-        variant = self._variants.get(key)
         try:
+            if key not in self._variants and len(self._variants) < MAX_VARIANTS:
+                self._variants[key] = self._variant(route, arrivals)
+            variant = self._variants.get(key)
             return variant(grads, ctx.held) if variant else None
         except Exit:
             return None
@@ -291,6 +292,8 @@ class BackwardNode:
         """Compile the backward for one route and layout of gradients, or warn and return None."""
         try:
             backward, executable = self._compile(route.steps, arrivals, route.wanted)
+        except Declined:
+            raise
         except Exception as error:
             reraise_interrupt(error)
             _log.debug("a backward could not be compiled", exc_info=True)

@@ -13,7 +13,7 @@ from ostinato.ir.specialise import Sizes, specialise
 from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import Bridge
 from ostinato.replay.autograd.backward_node import Arrivals, Runnable
-from ostinato.replay.lowering import DeferredGraph
+from ostinato.replay.lowering import DeferredGraph, Late
 from ostinato.runtime.executable import Executable
 
 _MAX_SIZES = 256
@@ -28,8 +28,9 @@ class SymbolicBridge:
         compile: Callable[..., Executable],
         example: Sizes,
         bumps: Iterable[int],
+        late: Late,
     ) -> None:
-        self._derivative, self._compile = derivative, compile
+        self._derivative, self._compile, self._late = derivative, compile, late
         self._forward = compile(derivative.forward, example)
         self._pattern = Bridge(specialise(derivative, example.bindings), lambda _: list, bumps)
         self._backwards: dict[Any, tuple[Backward, Executable]] = {}
@@ -62,16 +63,21 @@ class SymbolicBridge:
         )
         key = tuple(steps), types, tuple(wanted)
         if key not in self._backwards:
-            joined: list[Backward] = []
-
-            def build(source: Any) -> Graph:
-                joined[:] = [join(source[0], steps, source[1], wanted)]
-                return joined[0].graph
-
-            executable = self._compile(DeferredGraph((self._derivative, types), build), sizes)
-            self._backwards[key] = joined[0], executable
+            self._backwards[key] = self._late(key, lambda: self._joined(sizes, *key))
         backward, executable = self._backwards[key]
         return backward, _running(executable, sizes)
+
+    def _joined(
+        self, sizes: Sizes, steps: Sequence[int], types: Any, wanted: Sequence[Edge]
+    ) -> tuple[Backward, Executable]:
+        joined: list[Backward] = []
+
+        def build(source: Any) -> Graph:
+            joined[:] = [join(source[0], steps, source[1], wanted)]
+            return joined[0].graph
+
+        executable = self._compile(DeferredGraph((self._derivative, types), build), sizes)
+        return joined[0], executable
 
 
 def _running(executable: Executable, sizes: Sizes) -> Runnable:

@@ -14,6 +14,7 @@ from ostinato.ir.sizes import symbols_of
 from ostinato.ir.specialise import Sizes
 from ostinato.locks import new_lock
 from ostinato.passes.opaque import left_to_aten
+from ostinato.replay.late import Declined
 from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed
 from ostinato.replay.symbolic.planning import compile_for_range
 from ostinato.runtime.executable import Executable, Timed
@@ -42,7 +43,7 @@ class SymbolicExecutable(Executable):
         self.ranges: list[SymbolicPlan] = []
         self.compiles = 0
         self._in_range: dict[Sizes, SymbolicPlan] = {}
-        self._specialised: dict[tuple[int, ...], Executable] = {}
+        self.specialised: dict[tuple[tuple[str, int], ...], Executable] = {}
         self._last_exit: Exit | None = None
         self._lock = new_lock()
         first = self._serving(symbols.example)
@@ -62,7 +63,7 @@ class SymbolicExecutable(Executable):
 
     @property
     def bytes_held(self) -> int:
-        parts: list[SymbolicPlan | Executable] = [*self.ranges, *self._specialised.values()]
+        parts: list[SymbolicPlan | Executable] = [*self.ranges, *self.specialised.values()]
         return sum(each.bytes_held for each in parts)
 
     @property
@@ -74,11 +75,15 @@ class SymbolicExecutable(Executable):
         return self._serving(sizes).timed(sizes)
 
     def explain(self) -> str:
-        return next((each.explain() for each in self._specialised.values()), "")
+        return next((each.explain() for each in self.specialised.values()), "")
 
     def _serving_or_exit(self, sizes: Sizes) -> SymbolicPlan | Executable:
         try:
-            return self._serving(sizes)
+            key = self, *sizes.bindings.values()
+            return self._known(sizes) or self._symbols.late(key, lambda: self._serving(sizes))
+        except Declined:
+            self._last_exit = Exit("nothing is compiled for these sizes")
+            raise
         except Exception as error:
             refusal = refusal_for(error)
             if not isinstance(error, Unsupported):  # Other sizes would meet the same fault.
@@ -89,20 +94,26 @@ class SymbolicExecutable(Executable):
     def _serving(self, sizes: Sizes) -> SymbolicPlan | Executable:
         """Return what serves these sizes, compiled now if need be. Raises `Unsupported`."""
         with self._lock:
-            values = tuple(sizes.bindings.values())
-            if specialised := self._specialised.get(values):
-                return specialised
-            if plan := self._range_for(sizes) or self._new_range(sizes):
-                _remember(self._in_range, sizes, plan, _MAX_REMEMBERED)
-                return plan
+            if found := self._known(sizes) or self._new_range(sizes):
+                return found
             began = time.perf_counter()
             specialised = compile_fixed(self._graph.at(sizes))
             self._count(specialised.was_cached, began)
-            _remember(self._specialised, values, specialised, MAX_SPECIALISED)
+            if len(self.specialised) >= MAX_SPECIALISED:
+                del self.specialised[next(iter(self.specialised))]
+            self.specialised[tuple(sizes.bindings.items())] = specialised
             return specialised
 
-    def _range_for(self, sizes: Sizes) -> SymbolicPlan | None:
-        return next((p for p in self.ranges if p.domain.at(sizes.bindings).is_inside), None)
+    def _known(self, sizes: Sizes) -> SymbolicPlan | Executable | None:
+        """Return what is compiled for these sizes. It takes no lock, as a compile may hold that."""
+        if specialised := self.specialised.get(tuple(sizes.bindings.items())):
+            return specialised
+        plan = next((p for p in self.ranges if p.domain.at(sizes.bindings).is_inside), None)
+        if plan:
+            if len(self._in_range) >= _MAX_REMEMBERED:
+                self._in_range.clear()
+            self._in_range[sizes] = plan
+        return plan
 
     def _new_range(self, sizes: Sizes) -> SymbolicPlan | None:
         is_small = min(sizes.bindings.values(), default=0) < 2
@@ -125,12 +136,6 @@ class SymbolicExecutable(Executable):
         self.compiles += 1
         if self.compiles > 1:
             self._symbols.on_recompile(was_cached, time.perf_counter() - began)
-
-
-def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
-    if len(table) >= limit:
-        del table[next(iter(table))]
-    table[key] = value
 
 
 def _require_known_sizes(graph: Graph, example: Sizes) -> None:

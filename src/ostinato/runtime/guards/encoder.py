@@ -48,6 +48,9 @@ class GuardEncoder:
         self._held = self._widest = 0
         self._member = functools.cache(members.find)
         self._absent: dict[Any, tuple[Any, ...]] = {}
+        #: The steps in the order of the table, and the position at which each starts.
+        self.steps: list[r.Step] = []
+        self.starts = array.array("i")
 
         self._zero = table.words[Header.ZERO] = table.block([0])
         rounds = into_rounds([s for s in recipe.before if not self._fold(s)], set(self._known))
@@ -133,9 +136,8 @@ class GuardEncoder:
         for unit, first, count in zip(units, firsts, counts):
             table.emit(walker.watch, first)
             start_watches(first, count)
-            self._step(unit.step)
-            for check in unit.checks:
-                self._check(check)
+            for step in (unit.step, *unit.checks):
+                self._step(step)
             if not readers.keys().isdisjoint(unit.loads):
                 follow(unit.loads)
             self._remember(unit.step, first)
@@ -164,6 +166,8 @@ class GuardEncoder:
 
     def _step(self, step: Any) -> None:
         emit, slots, kind = self._table.emit, self._slots, type(step)
+        self.steps.append(step)
+        self.starts.append(len(self._table.words))
         if kind is r.Entries:
             outs = [
                 (self._out(key), self._out(value)) for key, value in zip(step.keys, step.values)

@@ -1,12 +1,13 @@
 """Joins a recipe and what runs its graph into one built-in function."""
 
+import bisect
 import copy
 import enum
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ostinato.ir.recipe import Known, Recipe
+from ostinato.ir.recipe import Known, Recipe, Step
 from ostinato.runtime.guards import walker
 from ostinato.runtime.guards.encoder import GuardEncoder
 from ostinato.runtime.guards.updates import Updates
@@ -20,6 +21,7 @@ class EntryStatus(enum.Enum):
 
 
 MISS, EXITED = EntryStatus
+_LAST_MISS = walker.Header.LAST_MISS.value
 
 
 class GuardedCall:
@@ -36,12 +38,24 @@ class GuardedCall:
         make_builtin = walker.load()
         encoder = GuardEncoder(recipe, run, updates or Updates(), (MISS, EXITED))
         self._table, self._guards_end = encoder.table, encoder.guards_end
+        self._steps, self._starts = encoder.steps, encoder.starts
         self.call = make_builtin(self._table.finish())
 
     @property
     def replays(self) -> int:
         """How many calls it has answered."""
         return self._table.words[walker.Header.REPLAYS]
+
+    @property
+    def last_miss(self) -> int:
+        """The place of the guard that failed last, on any thread. Later guards have higher ones."""
+        return self._table.words[_LAST_MISS]
+
+    @property
+    def failed_step(self) -> Step | None:
+        """The guard or the load at that place."""
+        at = bisect.bisect_right(self._starts, self.last_miss)
+        return self._steps[at - 1] if at else None
 
     def with_constant(self, old: Any, new: Any, only_guards: bool = False) -> "GuardedCall":
         """Return a copy that loads `new` where this loads `old`, with no encoding.

@@ -32,6 +32,7 @@ class Header(enum.IntEnum):
     ARGUMENTS = enum.auto()  # the first of enough slots for the operands of any instruction
     HELD = enum.auto()  # the first of the slots of the stack
     REPLAYS = enum.auto()  # how many calls it has answered
+    LAST_MISS = enum.auto()  # the position of the instruction that failed last
     WORDS = enum.auto()
 
 
@@ -430,6 +431,7 @@ def _define_replay(module: Module) -> None:
 
         b.place(m.failure)
         with b.when(m.outcome.value != 0), b.when(python.clear_failure(b)):
+            m.table[Header.LAST_MISS] = m.position
             m.give(m.outcome.value)
 
         b.place(m.end)

@@ -73,8 +73,11 @@ class CpuExecutable(Executable):
     @property
     def last_exit(self) -> StepExit | None:
         """The most recent exit on any thread, whether or not Python made the call."""
-        position = self._words[runner.Header.LAST_EXIT]
-        return self._exit_at(position) if position else None
+        return self._exit_at(position) if (position := self.last_exit_place) else None
+
+    @property
+    def last_exit_place(self) -> int:
+        return self._words[runner.Header.LAST_EXIT]
 
     def timed(self, sizes: Sizes | None) -> "CpuExecutable":
         return self

@@ -88,7 +88,7 @@ def planned(graph: Graph, make: Callable[[Graph], Plan]) -> tuple[Plan, bool]:
 
 def _settings() -> tuple[Any, ...]:
     """Return what a plan depends on besides its graph, the package and the versions around it."""
-    read = (*ambient.NUMERIC, torch.get_default_dtype, torch.get_num_threads, config.checks_itself)
+    read = (*ambient.NUMERIC, ambient.default_dtype, torch.get_num_threads, config.checks_itself)
     return target.current().fingerprint, _torch_build(), *(probe() for probe in read)
 
 

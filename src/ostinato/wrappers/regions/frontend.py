@@ -13,6 +13,7 @@ from ostinato.record.state.spelling import Spelling
 from ostinato.record.tape import Meter
 from ostinato.replay import policy, recording_lock
 from ostinato.replay.cache import Cache
+from ostinato.replay.control import this_thread
 from ostinato.replay.frontend import Wanted
 from ostinato.wrappers.frontend import JitFrontend
 from ostinato.wrappers.regions.planner import Failure
@@ -38,7 +39,7 @@ class _Frontend(JitFrontend):
     is_public = False
 
     def __init__(self, region: Region) -> None:
-        super().__init__(run)
+        super().__init__(run, region.unit.regions.control)
         self._region, self.fn = region, region.decline
         self._code_profile.spelling = Spelling(("<region>", *region.cut.arrays), is_region=True)
         self._stack: list[tuple[Key, Span]] = []
@@ -49,7 +50,11 @@ class _Frontend(JitFrontend):
     def obstacle(self) -> Refusal | None:
         region, regions = self._region, self._region.unit.regions
         refusal = _SURVEYED if regions.is_surveying else super().obstacle()
-        if not refusal and region.is_compiled and not region.is_often_missed():
+        if (
+            not refusal
+            and region.is_compiled
+            and not (this_thread.is_warming or region.is_often_missed())
+        ):
             refusal = _SELDOM
         if not refusal and not regions.account.admits(region):
             refusal = _OVER_BUDGET

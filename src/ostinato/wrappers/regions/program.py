@@ -15,6 +15,7 @@ from ostinato.locks import new_lock
 from ostinato.record.heap import preload
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.kinds import find_in_class
+from ostinato.replay.control import Control, this_thread
 from ostinato.replay.policy import RegionPolicy
 from ostinato.replay.recording_lock import is_being_recorded
 from ostinato.wrappers.regions import source
@@ -52,7 +53,8 @@ class Regions:
     function, and all that looks at it, find it as it was, unless it is given `shared` code.
     """
 
-    def __init__(self, policy: RegionPolicy) -> None:
+    def __init__(self, policy: RegionPolicy, control: Control | None = None) -> None:
+        self.control = control or Control()
         self.policy, self.tallies, self.lock = policy, Tallies(), new_lock()
         self.units: list[Unit] = []
         self.account = SharedAccount(policy.allowance, self._active)
@@ -65,6 +67,11 @@ class Regions:
     def replays(self) -> int:
         """How many times a region has replayed."""
         return self._retired_replays + sum(region.replays for region in self._active())
+
+    @property
+    def caches(self) -> list[Any]:
+        """The caches of the regions that have started."""
+        return [region.cache for region in self._active() if region.cache]
 
     @property
     def is_surveying(self) -> bool:
@@ -112,6 +119,8 @@ class Regions:
     def unit_for(self, code: CodeType, scope: dict[str, Any]) -> Unit | None:
         """Return the unit of a function's code, unless that cannot be gated."""
         if id(code) not in self._known:
+            if self.control.is_closed:
+                return None
             with self.lock:
                 if (equal := (code, key_of(code))) not in self._equal:
                     self._equal[equal] = self._new_unit(code, scope)
@@ -150,6 +159,7 @@ class Regions:
             self.replan(survey.keys)
 
         if not is_being_recorded():
+            this_thread.efforts += 1
             preload("ostinato.wrappers.regions.survey")
             from ostinato.wrappers.regions.survey import Survey
 

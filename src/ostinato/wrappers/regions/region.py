@@ -113,7 +113,9 @@ class Region:
     def decline(self, *args: Any) -> Any:
         """Count a call that runs in place, and give up if most do."""
         self.declined += 1
-        if self.declined - self.excused >= self._next_judgement:
+        if self.unit.regions.control.is_closed:
+            self.excused += 1
+        elif self.declined - self.excused >= self._next_judgement:
             self._next_judgement *= 2
             if self.declined - self.excused > 2 * self.replays:
                 self._fail(self._last_failure)
@@ -150,7 +152,7 @@ class Region:
         regions = self.unit.regions
         if not self.is_hot or self.has_failed or regions.is_surveying:
             return None
-        if not regions.account.admits(self):
+        if regions.control.is_closed or not regions.account.admits(self):
             return None
         try:
             preload("ostinato.wrappers.regions.frontend")

@@ -6,6 +6,7 @@ Each region's cache has an account of its own, but a program can have any number
 from collections.abc import Callable, Iterable
 
 from ostinato.replay import budget
+from ostinato.replay.control import this_thread
 from ostinato.replay.policy import AUTO
 from ostinato.wrappers.regions.region import Region
 
@@ -57,6 +58,8 @@ class SharedAccount:
 
     def admits(self, region: Region) -> bool:
         """Return whether a region may be recorded now."""
+        if this_thread.is_warming:
+            return True
         if self._refusals_left.get(region):
             self._refusals_left[region] -= 1
             return False

@@ -181,6 +181,8 @@ class Unit:
         counter.count_waking()
         runs, span = counter.runs, span_of(block[0], block[-1])
         counter.wake_at(_GROWTH * runs)
+        if self.regions.control.is_closed:
+            return counter.wake_at(runs + _DORMANT if self.regions.control.is_sealed else runs + 1)
         if runs < (cold_runs := self.regions.policy.cold_runs) and self._holds_long_loop(number):
             return counter.wake_at(cold_runs)
         if self.regions.is_surveying or not self._needs_survey(number):

@@ -1,0 +1,146 @@
+"""The report of `warm_up`: which calls would replay now, and which would not."""
+
+import collections
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ostinato.diagnostics import Refusal, Source
+from ostinato.ir.expressions import apply, symbol
+from ostinato.ir.sizes import Assumption
+from ostinato.ir.to_polynomials import conditions_of
+from ostinato.ir.wording import conditions
+from ostinato.replay.cache import Cache
+from ostinato.replay.entry import Entry
+from ostinato.replay.forks import outcomes
+from ostinato.replay.symbolic.executable import SymbolicExecutable
+from ostinato.report.arguments import arguments
+from ostinato.report.table import count
+
+_LISTED = 20
+_OTHER_SIDE = {"True": "False", "False": "True"}
+_UNSETTLED = Refusal("it needed a new recording at every call")
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that a warm-up has not covered, and its line."""
+
+    what: str
+    source: Source | None = None
+
+
+@dataclass(frozen=True)
+class Served:
+    """The arguments that a compiled program takes, with the conditions on sizes that vary."""
+
+    arguments: str
+    conditions: tuple[Gap, ...] = ()
+
+
+@dataclass(frozen=True, repr=False)
+class Coverage:
+    """What a warm-up has left uncovered, and what it serves. Printing it gives the text."""
+
+    name: str
+    examples: int
+    #: By their places, the examples that do not replay whole, and why.
+    eager: Mapping[int, Gap]
+    #: The sides of branches on tensors' values that no compiled recording takes.
+    branches: tuple[Gap, ...]
+    served: tuple[Served, ...]
+    #: Whether some result has a gradient whose backward has never run, and so is not compiled.
+    lacks_backward: bool = False
+
+    def __repr__(self) -> str:
+        replaying, every = self.examples - len(self.eager), count(self.examples, "example")
+        lines = [f"`{self.name}` replays {replaying:,} of {every}."]
+        places = collections.defaultdict(list)
+        for at, gap in self.eager.items():
+            places[gap].append(at)
+        refused = [Gap(f"examples{at}: {gap.what}", gap.source) for gap, at in places.items()]
+        lines += _section("Not replayed whole:", [_lines(gap) for gap in refused])
+        lines += _section("Branches not seen:", [_lines(gap) for gap in self.branches])
+        lines += _section("Served:", [_served_lines(each) for each in self.served])
+        if self.lacks_backward:
+            lines.append("No backward is compiled. Run one before sealing, or use torch.no_grad().")
+        return "\n".join(lines)
+
+
+def coverage(
+    caches: Sequence[Cache], examples: int, eager: Mapping[int, Refusal | None]
+) -> Coverage:
+    """Return the report on some caches and their regions."""
+    every = [each for cache in caches for each in (cache, *cache.frontend.region_caches())]
+    entries = [sorted(cache.entries, key=lambda entry: entry.serial) for cache in every]
+    refusals = {at: refusal or _UNSETTLED for at, refusal in eager.items()}
+    served = (
+        Served(
+            f"{each.arguments} (in {cache.stats.name})" if len(every) > 1 else each.arguments,
+            each.conditions,
+        )
+        for cache, own in zip(every, entries)
+        for entry in own
+        for each in _served(entry)
+    )
+    return Coverage(
+        caches[0].stats.name,
+        examples,
+        {at: Gap(refusal.reason, refusal.source) for at, refusal in refusals.items()},
+        tuple(dict.fromkeys(gap for own in entries for gap in _unseen_sides(own))),
+        tuple(dict.fromkeys(served)),
+        any(e.recording.derivative and len(e.executables) == 1 for own in entries for e in own),
+    )
+
+
+def _unseen_sides(entries: Sequence[Entry]) -> Iterator[Gap]:
+    """Yield each way in which a call could leave the paths of the entries for its arguments."""
+    ways: dict[Hashable, list[str]] = {}
+    seen: dict[Source | None, set[str]] = collections.defaultdict(set)
+    places: dict[Hashable, int] = {}
+    for entry in entries:
+        place: Hashable = arguments(entry.recording)
+        for (source, subject), outcome in outcomes(entry.recording.graph):
+            ways.setdefault(fork := (source, subject, place), []).append(outcome)
+            seen[source].add(outcome)
+            place = places.setdefault((fork, outcome), len(places))
+    for (source, _, _), taken in ways.items():  # type: ignore[misc]
+        if other := _OTHER_SIDE.get(taken[0]):
+            if other not in taken:
+                but = ", for some arguments or after some other branches" * (other in seen[source])
+                yield Gap(f"the condition is {other}{but}", source)
+        else:
+            yield Gap(f"the number read is not {' or '.join(dict.fromkeys(taken))}", source)
+
+
+def _served(entry: Entry) -> Iterator[Served]:
+    recording, executable = entry.recording, entry.executables[0]
+    label = arguments(recording)
+    if not recording.sizer:
+        yield Served(label)
+        return
+    ranges: list[list[object]] = [[]]
+    if isinstance(executable, SymbolicExecutable):
+        example = recording.sizer.example.bindings
+        ranges = [conditions_of(plan.domain, example) for plan in executable.ranges]
+        ranges += [[apply("eq", symbol(n), x) for n, x in key] for key in executable.specialised]
+    for found in ranges:
+        assumed = [*recording.sizer.signature.assumptions, *map(Assumption, found)]
+        yield Served(label, tuple(Gap(*each) for each in conditions(assumed, recording.size_names)))
+
+
+def _lines(gap: Gap) -> list[str]:
+    return [gap.what, *([f"  {gap.source}"] if gap.source else [])]
+
+
+def _served_lines(served: Served) -> list[str]:
+    where = [
+        f"  where {gap.what}" + f"  ({gap.source})" * bool(gap.source) for gap in served.conditions
+    ]
+    return [served.arguments or "no arguments", *where]
+
+
+def _section(heading: str, items: list[list[str]]) -> list[str]:
+    more = [[f"and {len(items) - _LISTED:,} more"]] * (len(items) > _LISTED)
+    return [heading] * bool(items) + [
+        f"  {line}" for item in items[:_LISTED] + more for line in item
+    ]
