@@ -100,7 +100,7 @@ def _recording(operators):
             began = time.perf_counter()
             step(weight)
             seconds.append(time.perf_counter() - began)
-        seconds[-1] -= step._cache.stats.seconds.compiling
+        seconds[-1] -= step.stats.compile_seconds
         return [each / operators for each in seconds]
 
     weight = torch.eye(4)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ostinato.diagnostics import EagerWarning, ReplayError
+from ostinato.live import stats
 
 if TYPE_CHECKING:
     from ostinato import testing as testing
@@ -35,7 +36,7 @@ _HOMES |= {"load": "tracing.loading", "TracedModule": "tracing.module"}
 _HOMES |= {"TracingCheckError": "report.checker", "TracerWarning": "export.errors"}
 _HOMES |= dict.fromkeys(("TraceError", "TraceInputError", "ArchiveError"), "export.errors")
 
-__all__ = ["EagerWarning", "ReplayError", "testing", *_HOMES]
+__all__ = ["EagerWarning", "ReplayError", "stats", "testing", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,14 +3,17 @@
 import linecache
 import logging
 import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ostinato.interrupts import reraise_interrupt
 
+#: The caches of the live wrappers, by their ids.
+live_caches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 #: Each is given the cache of every new wrapper, which is how `ostinato run` finds them.
-observers: list[Callable[[Any], None]] = []
+observers: list[Callable[[Any], Any]] = [lambda cache: live_caches.setdefault(id(cache), cache)]
 
 BACKWARD_OF = "backward of "
 

@@ -12,7 +12,7 @@ from ostinato.replay import policy
 
 
 def counts(traced):
-    *counted, in_regions, cache_hits = dataclasses.astuple(traced.stats)
+    *counted, in_regions, cache_hits = dataclasses.astuple(traced.stats)[:6]
     assert in_regions == cache_hits == 0
     return tuple(counted)
 

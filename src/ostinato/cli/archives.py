@@ -12,7 +12,7 @@ from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
-from ostinato.ir.wording import conditions, size_names
+from ostinato.ir.wording import conditions
 from ostinato.report.table import printable, table
 from ostinato.tracing.loading import load
 
@@ -57,13 +57,12 @@ def export(options: argparse.Namespace) -> CommandResult:
 def _method(name: str, traced: TracedGraph, with_graph: bool) -> dict[str, Any]:
     graph, names = traced.graph, traced.input_names
     given = names[: len(names) - len(traced.state)]
-    sizes = size_names((value.type for value in graph.inputs), names)
     found = {
         "name": name,
         "inputs": {name: show_type(value.type) for name, value in zip(given, graph.inputs)},
         "outputs": [show_type(value.type) for value in graph.outputs],
         "operators": sum(not isinstance(node.op, prims.Prim) for node in graph.nodes),
-        "assumes": [text for text, _ in conditions(graph.assumptions, sizes)],
+        "assumes": [text for text, _ in conditions(graph.assumptions, traced.size_names)],
         "cases": [[each.show(names) for each in case] for case in traced.cases],
     }
     return found | ({"graph": str(graph)} if with_graph else {})

@@ -18,7 +18,7 @@ from ostinato.ir.graph import Graph, Type
 from ostinato.ir.printer import show_dtype
 from ostinato.ir.sizes import is_symbol, is_symbolic
 from ostinato.ir.specialise import Unfit, bind
-from ostinato.ir.wording import spelled_out
+from ostinato.ir.wording import size_names, spelled_out
 
 PHILOX_INPUTS = ("seed", "offset")
 
@@ -55,6 +55,10 @@ class TracedGraph:
     def input_names(self) -> list[str]:
         given = [path for name, tree in self.arguments for path in structure.paths(tree, name)]
         return [*(PHILOX_INPUTS if self.philox else ()), *given, *self.state]
+
+    @functools.cached_property
+    def size_names(self) -> dict[str, str]:
+        return size_names((x.type for x in self.graph.inputs), self.input_names, self.graph.nodes)
 
     @functools.cached_property
     def places(self) -> list[tuple[list[str], list[str]]]:
@@ -132,7 +136,7 @@ class TracedGraph:
 
     def spelled_out(self, text: str) -> str:
         """Return `text` with the inputs and their sizes called by their names."""
-        return spelled_out(text, (value.type for value in self.graph.inputs), self.input_names)
+        return spelled_out(text, self.input_names, self.size_names)
 
 
 def _require_kind(name: str, wanted: Type, tensor: Tensor) -> None:

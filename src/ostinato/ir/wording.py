@@ -1,5 +1,6 @@
 """Puts conditions on sizes as a person would write them: `x.shape[0] >= 1`, not `-s0 <= -1`."""
 
+import collections
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 from ostinato.diagnostics import Source
 from ostinato.ir.expressions import apply, is_symbol, is_symbolic, kind_of
-from ostinato.ir.graph import Type
+from ostinato.ir.graph import Node, Type
 from ostinato.ir.notation import show
 from ostinato.ir.operations import COMPARISONS, MIRRORED, OPPOSITES
 from ostinato.ir.sizes import Assumption, dimension_name
@@ -18,21 +19,32 @@ _SYMBOL = re.compile(r"\b(s\d+|in\d+_dim\d+)\b")
 _INWARDS = {"least": 1, "most": -1, "holds": 0}
 
 
-def size_names(types: Iterable[Type], names: Iterable[str]) -> dict[str, str]:
-    """Return `x.shape[0]` and the like for each symbol that inputs with these names give."""
+def size_names(
+    types: Iterable[Type], names: Iterable[str], nodes: Iterable[Node] = ()
+) -> dict[str, str]:
+    """Return `x.shape[0]` and the like for each symbol, given the inputs' types and names.
+
+    A size that only one of the `nodes` finds, as a mask's selection does, goes by that line.
+    """
     found: dict[str, str] = {}
     for at, (name, type_) in enumerate(zip(names, types)):
         for dim, size in enumerate(type_.sizes):
             found[dimension_name(at, dim)] = f"{name}.shape[{dim}]"
             if is_symbol(size):
                 found.setdefault(str(size), f"{name}.shape[{dim}]")
+    times: collections.Counter[Source] = collections.Counter()
+    for node in nodes:
+        for size in (size for result in node.results if result for size in result.type.sizes):
+            if is_symbol(size) and str(size) not in found and (source := node.source):
+                times[source] += 1
+                which = f"size {times[source]}" if times[source] > 1 else "the size"
+                found[str(size)] = f"<{which} found in line {source.line}>"
     return found
 
 
-def spelled_out(text: str, types: Iterable[Type], names: Sequence[str]) -> str:
-    """Return `text` with the inputs and their symbols called by their names."""
-    text = re.sub(r"\binput (\d+)", lambda found: f"`{names[int(found[1])]}`", text)
-    return named(text, size_names(types, names))
+def spelled_out(text: str, names: Sequence[str], sizes: Mapping[str, str]) -> str:
+    """Return `text` with inputs and symbols called by their names. `sizes` has `size_names`."""
+    return named(re.sub(r"\binput (\d+)", lambda found: f"`{names[int(found[1])]}`", text), sizes)
 
 
 def in_words(condition: Any) -> str:

@@ -58,8 +58,10 @@ class Recording:
 
     @functools.cached_property
     def size_names(self) -> dict[str, str]:
-        """`x.shape[0]` and the like, for each symbol that an input gives."""
-        return size_names(self.sizer.signature.types, self.sized_inputs) if self.sizer else {}
+        """`x.shape[0]` and the like, for each symbol."""
+        if not self.sizer:
+            return {}
+        return size_names(self.sizer.signature.types, self.sized_inputs, self.graph.nodes)
 
     @functools.cached_property
     def sized_inputs(self) -> list[str]:

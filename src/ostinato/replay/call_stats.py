@@ -8,10 +8,13 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from ostinato.diagnostics import EagerWarning, Refusal, ReplayError, Source
 from ostinato.record.state.spelling import SUBSCRIPT
-from ostinato.replay.misses import Miss
+
+if TYPE_CHECKING:  # A script that is only gated has no need of the recorder.
+    from ostinato.replay.misses import Miss
 
 _MAX_REASONS = 32
 _OTHERS = Refusal("other reasons", warns=False)
@@ -110,9 +113,9 @@ class CallStats:
         """Return the refusal with a source line."""
         return refusal if refusal.source else replace(refusal, source=self.source)
 
-    def count_miss(self, why: Miss | str) -> None:
+    def count_miss(self, why: "Miss | str") -> None:
         self.last_miss = text = str(why)
-        self.misses.tally(Refusal(text), why.reason if isinstance(why, Miss) else None).calls += 1
+        self.misses.tally(Refusal(text), None if isinstance(why, str) else why.reason).calls += 1
 
     def count_eager(self, refusal: Refusal) -> None:
         self.last_refusal = refusal

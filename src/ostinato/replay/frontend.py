@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ostinato.diagnostics import Refusal, Source
 from ostinato.record.recording import Outcome, Recording
 from ostinato.record.tape import Meter
+from ostinato.replay.call_stats import Seconds
 from ostinato.replay.control import Control
 from ostinato.replay.misses import Miss
 from ostinato.replay.siblings import Siblings
@@ -44,6 +45,10 @@ class Frontend(abc.ABC):
     def region_caches(self) -> list[Any]:
         """Return the caches of those regions."""
         return []
+
+    def region_seconds(self) -> Seconds:
+        """Return the time that has gone on those regions."""
+        return Seconds()
 
     def split(self) -> Any:
         """Return the `report.regions.Split` of those regions, if there are any."""

@@ -68,8 +68,8 @@ def _describe(step: r.Step, slots: list[Any], recording: Recording) -> Miss:
     path_of = recording.path
     match step:
         case r.Apply(function=Sizer() as sizer):
-            types, names = sizer.signature.types, recording.sized_inputs
-            why = spelled_out(sizer.objection([slots[s] for s in step.args]), types, names)
+            why = sizer.objection([slots[s] for s in step.args])
+            why = spelled_out(why, recording.sized_inputs, recording.size_names)
             blamed = re.search(r"`(.*?)`|([^\s(*]+)\.shape\[", why)
             path = (blamed[1] or blamed[2]) if blamed else "an input"
             return Miss(path, f"has other sizes: {why}", "has other sizes")
@@ -100,8 +100,7 @@ def _describe(step: r.Step, slots: list[Any], recording: Recording) -> Miss:
             change = f"was of type {step.kind.__name__}, is now {show_value(found)}"
             return Miss(path, change, "has another type")
         case r.TensorIs():
-            before = show_tensor(step.kind, step.type, step.requires_grad, step.inference)
-            change = f"was {named(before, recording.size_names)}, is now {show_value(found)}"
+            change = f"was {show_required(step, recording)}, is now {show_value(found)}"
             return Miss(path, change, _tensor_change(step, found))
         case r.Fields():
             present = dict.keys(found) & step.watched
@@ -139,16 +138,32 @@ def _tensor_change(step: r.TensorIs, found: Any) -> str:
     return next((change for change, holds in same.items() if not holds), "has other strides")
 
 
-def show_tensor(kind: type, type_: Type, requires_grad: bool, inference: bool) -> str:
+def show_required(step: r.TensorIs, recording: Recording) -> str:
+    """Describe the tensor that a guard requires."""
+    return _tensor(step.kind, show_sizes(step, recording), step.requires_grad, step.inference)
+
+
+def show_sizes(step: r.TensorIs, recording: Recording) -> str:
+    """Return the type that a guard requires, with a `*` for each size of its own that may vary."""
+    if not step.symbolic:
+        return show_type(step.type)
+    own = re.escape(recording.path(step.of))
+    shown = named(show_type(step.type), recording.size_names)
+    return re.sub(rf"(?<=[ \[]){own}\.shape\[\d+\](?=[,\]])(?![^{{]*}})", "*", shown)
+
+
+def _tensor(kind: type, type_: str, requires_grad: bool, inference: bool) -> str:
     flags = " that requires grad" * requires_grad + " made in inference mode" * inference
-    return f"a {kind.__name__} {show_type(type_)}{flags}"
+    return f"a {kind.__name__} {type_}{flags}"
 
 
 def show_value(thing: Any) -> str:
     """Describe an object in a few words, without running any of the user's code."""
     kind = kind_of(thing)
     if type(thing) in (torch.Tensor, torch.nn.Parameter):
-        return show_tensor(type(thing), Type.of(thing), thing.requires_grad, thing.is_inference())
+        return _tensor(
+            type(thing), show_type(Type.of(thing)), thing.requires_grad, thing.is_inference()
+        )
     if kind is Kind.ATOM or thing is r.ABSENT:
         return reprlib.repr(thing)
     if kind in (Kind.FUNCTION, Kind.CLASS) or type(thing) is type(len):

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterator
 
 from ostinato.ir import recipe as r
-from ostinato.ir.printer import show_type
-from ostinato.ir.wording import named
 from ostinato.record.recording import Recording
 from ostinato.record.state.spelling import SUBSCRIPT
-from ostinato.replay.misses import show_value
+from ostinato.replay.misses import show_sizes, show_value
 
 _LISTED = 6
 #: The route to an argument or a region's variable, and then to an element of that.
@@ -36,18 +34,15 @@ def _given(recording: Recording) -> Iterator[tuple[str, int]]:
     order = {first: at for at, first in enumerate(firsts)}
     for route, step in sorted(found.items(), key=lambda item: order[item[0].partition("]")[0]]):
         path = recording.spelling(route, renames=False)
-        if not path.startswith(("<", "self.")) and (text := _required(step, path, recording)):
+        if not path.startswith(("<", "self.")) and (text := _required(step, recording)):
             yield path + text, (type(step) is not r.TensorIs) + path.endswith("]")
 
 
-def _required(step: r.Step, path: str, recording: Recording) -> str:
-    """Return what follows an argument's path. A size of its own that may vary is a `*`."""
+def _required(step: r.Step, recording: Recording) -> str:
+    """Return what follows an argument's path."""
     match step:
         case r.TensorIs():
-            shown = named(show_type(step.type), recording.size_names)
-            return ": " + re.sub(
-                rf"(?<![^ \[]){re.escape(path)}\.shape\[\d+\](?=[,\]])", "*", shown
-            )
+            return f": {show_sizes(step, recording)}"
         case r.TypeIs() if step.kind not in _CONTAINERS:
             return f": {step.kind.__name__}"
         case r.Is() | r.Equals() if step.value is not r.ABSENT:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from ostinato.diagnostics import Source
 from ostinato.ir import prims
 from ostinato.ir import recipe as r
-from ostinato.ir.wording import conditions, named
+from ostinato.ir.specialise import map_type
+from ostinato.ir.wording import conditions
 from ostinato.record.recording import Recording, constant_key
-from ostinato.replay.misses import show_tensor, show_value
+from ostinato.replay.misses import show_required, show_value
 from ostinato.report.table import count
 
 _MOST_TOLD = 4
@@ -25,6 +26,13 @@ class Fact(NamedTuple):
     #: The path of the object that it is about, or else its line.
     path: str = ""
     source: Source | None = None
+
+
+class _Branch(NamedTuple):
+    """A line at which Python read a value, and how often it had by then."""
+
+    source: Source | None
+    times: int
 
 
 class Facts:
@@ -58,19 +66,23 @@ class Facts:
         step, recording = self.required[subject][1], self._recording
         if isinstance(step, Fact):
             return step
-        return Fact(demand(step, recording), recording.path(step.of))
+        # No one line needs a tensor's type.
+        path = "" if type(step) is r.TensorIs else recording.path(step.of)
+        return Fact(demand(step, recording), path)
 
 
 def telling(ours: Facts, every: Sequence[Facts]) -> list[Fact]:
     """Return a few facts of one recording, of which each of the others lacks at least one."""
-    subjects: list[Hashable] = []
+    chosen: dict[Hashable, None] = {}
     for theirs in (other.required for other in every if other is not ours):
         unlike = [s for s, (x, _) in ours.required.items() if s not in theirs or theirs[s][0] != x]
         # A subject that the other does not have at all may only follow from an earlier difference.
         unlike = [subject for subject in unlike if subject in theirs] or unlike
-        if unlike and not set(subjects).intersection(unlike):
-            subjects.append(unlike[0])
-    return [ours.fact(subject) for subject in subjects[:_MOST_TOLD]]
+        branches = [subject for subject in unlike if type(subject) is _Branch]
+        for group in (branches, [subject for subject in unlike if type(subject) is not _Branch]):
+            if group and chosen.keys().isdisjoint(group):
+                chosen[group[0]] = None
+    return [ours.fact(subject) for subject in ours.required if subject in chosen][:_MOST_TOLD]
 
 
 def _wanted(step: r.Step) -> Any:
@@ -81,7 +93,9 @@ def _wanted(step: r.Step) -> Any:
         case r.TypeIs():
             return step.kind
         case r.TensorIs():
-            return step.kind, step.type, step.requires_grad, step.inference
+            # What its symbols stand for, and how they are tied, is among the conditions on sizes.
+            type_ = map_type(step.type, lambda size: None)
+            return step.kind, type_, step.requires_grad, step.inference
         case r.Same():
             return "shared"
         case r.Items():
@@ -104,8 +118,7 @@ def demand(step: r.Step, recording: Recording) -> str:
         case r.Same():
             return " is ".join(recording.paths_of_one(step.of, step.other))
         case r.TensorIs():
-            tensor = show_tensor(step.kind, step.type, step.requires_grad, step.inference)
-            return f"{path} is {named(tensor, recording.size_names)}"
+            return f"{path} is {show_required(step, recording)}"
         case r.Items(of=r.ARGS):
             return f"it has {count(len(step.outs), 'positional argument')}"
         case r.Items() | r.Entries():
@@ -127,4 +140,4 @@ def _branches(recording: Recording) -> Iterator[tuple[Hashable, tuple[str, Fact]
             what = "the condition" if outcome in ("True", "False") else "the number read"
             again = f", in check {times[node.source]} of its line" * (times[node.source] > 1)
             fact = Fact(f"{what} is {outcome}{again}", source=node.source)
-            yield (node.source, times[node.source]), (outcome, fact)
+            yield _Branch(node.source, times[node.source]), (outcome, fact)

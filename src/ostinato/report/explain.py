@@ -73,10 +73,12 @@ def _text(cache: Cache) -> str:
         f"{count(replays + stats.recordings + eager, 'call')}: {replays:,} replayed, "
         f"{stats.recordings:,} recorded, {eager:,} eager.",
     ]
+    costs = [f"Recording took {stats.seconds.recording:.2f} s."] * bool(stats.recordings)
     if stats.programs:
         made = {"compile": stats.compiles, "cache hit": stats.cache_hits}
         counts = " and ".join(count(number, what) for what, number in made.items() if number)
-        lines.append(f"{counts} took {stats.seconds.compiling:.2f} s.")
+        costs.append(f"{counts} took {stats.seconds.compiling:.2f} s.")
+    lines += [" ".join(costs)] * bool(costs)
     if stats.adopted:
         lines.append(f"{count(stats.adopted, 'recording')} came from another wrapper of this code.")
     shown = sorted(listed, key=lambda each: -each.uses)[:_LISTED]
@@ -86,6 +88,10 @@ def _text(cache: Cache) -> str:
     if more := len(listed) - len(shown):
         uses = sum(each.uses for each in listed) - sum(each.uses for each in shown)
         lines += ["", f"{count(more, 'more recording')} had {count(uses, 'use')}."]
+    misses = stats.misses.examples()
+    if len(misses) > 1:
+        rows = [f"{times:,} x {miss.reason}" for miss, times in misses.items()]
+        lines += ["", *_listed("Misses, with the latest of each kind:", rows)]
     if stats.last_miss:
         lines += ["", f"The last guard missed: {stats.last_miss}"]
     if obstacle := cache.frontend.size_obstacle():

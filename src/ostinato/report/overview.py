@@ -6,14 +6,13 @@ Nothing here is redacted. Strings appear as their `repr`, so a `Redactor` can hi
 import functools
 from dataclasses import dataclass
 
-from ostinato.diagnostics import Refusal, Source
+from ostinato.diagnostics import Source
 from ostinato.ir.wording import conditions
 from ostinato.record.recording import Recording
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
 from ostinato.report import differences
 from ostinato.report.arguments import arguments
-from ostinato.report.summary import split_of
 from ostinato.report.table import count
 
 #: A condition in words, and the line that it comes from, if that is known.
@@ -47,7 +46,8 @@ class Listed:
     def apart(self) -> list[Condition]:
         """A few guards or sides of branches that together tell it from the other recordings."""
         found = differences.telling(self._facts, self._every)
-        return [(f.text, f.source or self._cache.frontend.line_naming(f.path)) for f in found]
+        line_naming = self._cache.frontend.line_naming
+        return [(text, line_naming(path) if path else source) for text, path, source in found]
 
 
 def recordings(cache: Cache) -> list[Listed]:
@@ -67,44 +67,42 @@ def size_conditions(recording: Recording) -> list[Condition]:
 
 
 def verdict(cache: Cache) -> str:
-    """Return in a sentence or two whether the calls replay and, if they do not, why."""
-    stats, replays = cache.stats, cache.replays
-    eager, name = stats.refusals.examples(), f"`{stats.name}`"
-    calls, commonest = replays + stats.recordings + sum(eager.values()), next(iter(eager), None)
+    """Return in a few sentences whether the calls replay and, where they do not, why."""
+    stats, replays, eager = cache.stats, cache.replays, cache.stats.refusals.examples()
+    name, commonest = f"`{stats.name}`", next(iter(eager), None)
+    calls, in_regions = replays + stats.recordings + sum(eager.values()), _in_regions(cache)
+    if in_regions and not (replays or cache.entries):
+        why = commonest or cache.stopped
+        return f"{name} {in_regions}." + (f" It cannot replay whole: {why.reason}." if why else "")
     if replays:
-        share = f"{replays:,} of its {count(calls, 'call')}"
-        found = [f"{name} replayed {share}."]
-        if commonest:
-            mostly = "mostly " * (len(eager) > 1)
-            ran = f"{sum(eager.values()):,} ran eagerly"
-            found.append(f"{ran}, {mostly}because {commonest.reason}.")
-        return " ".join(found + _outlook(cache, commonest))
-    if in_regions := cache.frontend.region_replays:
-        regions = count(sum(bool(each.replays) for each in split_of(cache).regions), "region")
-        why = cache.stopped or commonest
-        found = [f"{name} replays in {regions}, {count(in_regions, 'time')} so far."]
-        return " ".join(found + ([f"It is not replayed whole: {why.reason}."] if why else []))
-    if cache.entries:
-        return f"{name} is compiled, but no call has replayed yet. " + " ".join(
-            _outlook(cache, None) or ["The next call like a recorded one will."]
-        )
-    if why := cache.stopped:
+        found = [f"{name} replayed {replays:,} of its {count(calls, 'call')}."]
+    elif cache.entries:
+        found = [f"{name} is compiled, but has replayed no call yet."]
+    elif why := cache.stopped:
         return f"{name} runs eagerly, and will not be compiled: {why.reason}."
-    if why := cache.backed_off or (commonest if sum(eager.values()) > stats.recordings else None):
+    elif why := cache.backed_off:
         return f"{name} runs eagerly: {why.reason}."
-    if not calls:
-        return f"{name} has not been called yet."
-    waits = f"{name} is not compiled yet, after {count(calls, 'call')}."
-    if stats.programs or stats.adopted:
-        return f"{name} has replayed no call, and has dropped what it compiled."
-    return f"{waits} That happens once two recordings agree."
+    elif not calls:
+        found = [f"{name} has not been called yet."]
+    elif eager or stats.programs:
+        found = [f"{name} has replayed no call."]
+    elif why := cache.frontend.size_obstacle():
+        found = [f"{name} is not compiled: its sizes keep changing, and {why.reason}."]
+    else:
+        found = [f"{name} is not compiled yet: that needs two recordings that agree."]
+    if commonest:
+        mostly = ", most often" * (len(eager) > 1)
+        ran = count(sum(eager.values()), "call")
+        found.append(f"{ran} ran eagerly{mostly} because {commonest.reason}.")
+    if in_regions:
+        found.append(f"It also {in_regions}.")
+    if why := cache.stopped or cache.backed_off:
+        now = "Nothing more will be compiled" if cache.stopped else "It has backed off for now"
+        found.append(f"{now}." if why == commonest else f"{now}: {why.reason}.")
+    return " ".join(found)
 
 
-def _outlook(cache: Cache, said: Refusal | None) -> list[str]:
-    """Return what becomes of a call that no recording takes, unless it is simply recorded."""
-    if not (why := cache.stopped or cache.backed_off):
-        return []
-    because = "" if why == said else f": {why.reason}"
-    if cache.stopped:
-        return [f"Nothing more will be compiled{because}."]
-    return [f"Calls that miss run eagerly for now{because}."]
+def _in_regions(cache: Cache) -> str:
+    if not (replays := cache.frontend.region_replays):
+        return ""
+    return f"replays in regions, {count(replays, 'time')} so far"

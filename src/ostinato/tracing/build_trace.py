@@ -16,7 +16,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
 from ostinato.ir.sizes import Assumption, is_symbol
-from ostinato.ir.wording import in_words, spelled_out
+from ostinato.ir.wording import in_words, named, size_names
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.notes import Finding
 from ostinato.tracing.recorder import TraceRun, ordinary_tensors
@@ -55,7 +55,8 @@ def build_variant(run: TraceRun, prefix: str) -> Variant:
     graph, frozen = symbolic_graph(run)
     frozen = [*traced_call.notes.frozen, *_values_read(run, graph), *frozen]
     for source, message in filter(None, map(_size_read, graph.assumptions)):
-        frozen.append((source, spelled_out(message, (x.type for x in graph.inputs), run.names)))
+        sizes = size_names((value.type for value in graph.inputs), run.names, graph.nodes)
+        frozen.append((source, named(message, sizes)))
     graph, result = _with_numbers_inline(graph, run)
     graph, literals = _with_large_literals_as_inputs(tidy(run, graph))
     names = [*run.names, *(f"literal{at}" for at in range(len(literals)))]

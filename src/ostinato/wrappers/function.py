@@ -5,8 +5,8 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ from ostinato.replay.control import Control
 from ostinato.replay.recording_lock import enclosing_recorder
 from ostinato.replay.siblings import Siblings
 from ostinato.runtime.guards import Dispatcher
+from ostinato.runtime.plans import arenas
 from ostinato.wrappers.frontend import JitFrontend
 from ostinato.wrappers.splitting import SplittingFrontend
 
@@ -56,6 +57,59 @@ class Stats:
     #: How many compiles were saved by plans that this or an earlier process had made.
     cache_hits: int = 0
 
+    # The rest are neither printed nor compared, as two runs of a program would differ in them.
+    #: The time that it and its regions have taken to record, and to compile or load.
+    record_seconds: float = field(default=0.0, repr=False, compare=False)
+    compile_seconds: float = field(default=0.0, repr=False, compare=False)
+    #: What its compiled code keeps between calls, and the working memory of the whole process.
+    bytes_held: int = field(default=0, repr=False, compare=False)
+    shared_bytes: int = field(default=0, repr=False, compare=False)
+    #: How often a call was found to miss a guard or to fail a check.
+    misses: int = field(default=0, repr=False, compare=False)
+    #: These add up to `misses` and `eager_calls`. A reason quotes none of the calls' values.
+    misses_by_reason: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+    eager_calls_by_reason: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, cache: Cache, **more: Any) -> Self:
+        """Return the figures of a cache. It changes nothing, so any thread may ask at any time."""
+        stats, frontend = cache.stats, cache.frontend
+        misses, eager = stats.misses.counts(), stats.refusals.counts()
+        in_regions = frontend.region_seconds()
+        entries = [
+            entry for each in (cache, *frontend.region_caches()) for entry in each.entries[:]
+        ]
+        executables = {id(x): x for entry in entries for x in entry.executables}
+        return cls(
+            replays=cache.replays,
+            recordings=stats.recordings,
+            eager_calls=sum(eager.values()),
+            compiles=stats.compiles,
+            region_replays=frontend.region_replays,
+            cache_hits=stats.cache_hits,
+            record_seconds=stats.seconds.recording + in_regions.recording,
+            compile_seconds=stats.seconds.compiling + in_regions.compiling,
+            bytes_held=sum(each.bytes_held for each in executables.values()),
+            shared_bytes=arenas.shared_bytes(),
+            misses=sum(misses.values()),
+            misses_by_reason=misses,
+            eager_calls_by_reason=eager,
+            **more,
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle, with defaults for the fields that an earlier release lacked."""
+        vars(self).update(vars(Stats(0, 0, 0, 0)) | state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrapperStats(Stats):
+    """The counts of a wrapper, with its name and the line where it was defined or made."""
+
+    name: str
+    file: str | None
+    line: int | None
+
 
 class Inspectable:
     """The reports that wrappers and traced methods give on their calls."""
@@ -65,11 +119,8 @@ class Inspectable:
 
     @property
     def stats(self) -> Stats:
-        """How many calls were replayed, recorded and run eagerly, and how many compiles it took."""
-        cache = self._cache
-        stats, in_regions = cache.stats, cache.frontend.region_replays
-        calls = cache.replays, stats.recordings, stats.eager_calls
-        return Stats(*calls, stats.compiles, in_regions, stats.cache_hits)
+        """How many calls were replayed, recorded and run eagerly, why, and at what cost."""
+        return Stats.of(self._cache)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> "Explanation":
         """Say what was recorded, how much is native, the last miss, and why calls were eager.

@@ -18,6 +18,7 @@ from ostinato.record.recording import Outcome
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.tape import Meter
 from ostinato.replay import policy
+from ostinato.replay.call_stats import Seconds
 from ostinato.replay.control import Control
 from ostinato.replay.frontend import Wanted
 from ostinato.replay.recording_lock import is_being_recorded
@@ -81,6 +82,9 @@ class SplittingFrontend(JitFrontend):
 
     def region_caches(self) -> list[Any]:
         return self.regions.caches if "regions" in vars(self) else []
+
+    def region_seconds(self) -> Seconds:
+        return self.regions.seconds if "regions" in vars(self) else Seconds()
 
     def split(self) -> Any:
         from ostinato.wrappers.regions.summary import summarise

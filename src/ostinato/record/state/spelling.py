@@ -21,7 +21,7 @@ _ARGUMENT = re.compile(r"args\[(\d+)\]|kwargs\['([^\W\d]\w*)'\]")
 _REGISTERED = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _IN_A_MODULE = re.compile(r"\._(?:parameters|buffers)\['\w+'\]$")
 _WRAPPED = re.compile(r"\(\)(?=\.)")
-_VARIABLE = re.compile(r"<?\w+>?(?:\.<(\w+)>|\.__globals__\.(\w+))")
+_VARIABLE = re.compile(r"<?\w+>?(?:\.__func__|\.func)*(?:\.<(\w+)>|\.__globals__\.(\w+))")
 _OWNER = re.compile(r"\w+\.__self__\b")
 _KEY = re.compile(r"(.*)\.keys\(\)(?=\[\d+\])")
 

@@ -30,7 +30,9 @@ _OVER_BUDGET = Refusal("the regions had spent their budget", warns=False)
 
 def cache_for(region: Region) -> Cache:
     name = f"{region.unit.name}, from line {region.source.line}"
-    return Cache(_Frontend(region), policy.REGION, name, None)
+    cache = Cache(_Frontend(region), policy.REGION, name, None)
+    cache.stats.seconds = region.unit.regions.seconds
+    return cache
 
 
 class _Frontend(JitFrontend):

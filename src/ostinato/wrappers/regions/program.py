@@ -15,6 +15,7 @@ from ostinato.locks import new_lock
 from ostinato.record.heap import preload
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state.kinds import find_in_class
+from ostinato.replay.call_stats import Seconds
 from ostinato.replay.control import Control, this_thread
 from ostinato.replay.policy import RegionPolicy
 from ostinato.replay.recording_lock import is_being_recorded
@@ -58,6 +59,8 @@ class Regions:
         self.policy, self.tallies, self.lock = policy, Tallies(), new_lock()
         self.units: list[Unit] = []
         self.account = SharedAccount(policy.allowance, self._active)
+        #: The caches of all its regions, past and present, add to these.
+        self.seconds = Seconds()
         self._retired_replays = self._explored = 0
         #: By the id of its code, which it holds: a function's unit, or None if it can have none.
         self._known: dict[int, tuple[CodeType, Unit | None]] = {}
