@@ -97,3 +97,8 @@ def overloads_named(op: Any) -> list[OpOverload]:
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, overload) for overload in op.overloads()]
     return [op] if isinstance(op, OpOverload) else []
+
+
+@functools.cache
+def returns_one_tensor(op: Any) -> bool:
+    return [str(each.type) for each in op._schema.returns] == ["Tensor"]

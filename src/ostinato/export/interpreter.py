@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.profiler import record_function
 from ostinato._torch.autograd import extend_tracebacks, next_sequence_number
 from ostinato._torch.ops import UNSAFE_VIEW, without_autocast
 from ostinato._torch.recording import transforms_are_active
+from ostinato._torch.schemas import returns_one_tensor
 from ostinato._torch.tracing import PACKING
 from ostinato.export.errors import ArchiveError, TraceInputError
 from ostinato.export.layouts import with_strides
@@ -73,6 +75,7 @@ class TraceInterpreter:
         # only to memory that is written or addressed; elsewhere a view may become a copy.
         self._fixed_layout = graph.written_roots()
         self._fixed_layout |= {node.args[0].root for node in graph.nodes if node.op is _AS_STRIDED}
+        self._plain = [_plain_call(node, self._fixed_layout) for node in graph.nodes]
 
     def with_viewed(self, fitted: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Return `fitted`, but with each input itself where an output would view a copy of it."""
@@ -89,24 +92,33 @@ class TraceInterpreter:
         bindings: dict[str, Any],
         suspicious: bool = False,
         shows_ranges: bool = False,
+        has_passed: bool = False,
     ) -> list[Tensor]:
         """Run the graph, change the inputs that it writes, and return its outputs.
 
         Sizes that depend on values are added to `bindings`. If `suspicious`, each result must have
         exactly the type and the address that the graph says. If it `shows_ranges`, it enters the
-        `record_function` blocks that the traced code did.
+        `record_function` blocks that the traced code did. If a run with inputs of these very types
+        `has_passed`, and nothing watches this one, results that depend only on those go untested.
         """
         graph = self.traced.graph
         run = _Run(self.traced, dict(zip(graph.inputs, inputs)), bindings, self._fixed_layout)
         outer = now = torch.is_grad_enabled()
         changes, blocks = self._changes if shows_ranges else {}, _Blocks()
         call = run.call_with_traceback if torch.is_anomaly_enabled() else run.call
+        is_quick = has_passed and not torch.is_anomaly_enabled()
+        values, resolve = run.values, run.resolve
         try:
             with without_autocast():
-                for at, (node, dead) in enumerate(zip(graph.nodes, self._dead)):
+                for at, (node, dead, plain) in enumerate(zip(graph.nodes, self._dead, self._plain)):
                     if at in changes:
                         blocks.change(changes[at])
-                    if isinstance(node.op, prims.Prim):
+                    if is_quick and plain and (node.grad == now or not outer):
+                        function, args, holes = plain[0], plain[1][:], plain[2]
+                        for place, arg in holes:
+                            args[place] = values[arg] if type(arg) is Value else resolve(arg)
+                        values[node.results[0]] = function(*args)
+                    elif isinstance(node.op, prims.Prim):
                         run.primitive(node)
                     else:
                         if outer and node.grad != now:
@@ -115,14 +127,35 @@ class TraceInterpreter:
                     if suspicious:
                         run.confirm(node)
                     for value in dead:
-                        del run.values[value]
+                        del values[value]
             blocks.change(changes.get(len(graph.nodes), ()))
         finally:
             while blocks:
                 blocks.leave()
             if now != outer:
                 torch.set_grad_enabled(outer)
-        return [run.values[value] for value in graph.outputs]
+        return [values[value] for value in graph.outputs]
+
+
+def _plain_call(node: Node, fixed_layout: set[Value]) -> tuple[Any, list[Any], list[Any]] | None:
+    """Return a node's function, its arguments, and those of them that each run must fill in.
+
+    Return None unless it needs only a call, which gives one tensor.
+    """
+    if isinstance(node.op, prims.Prim) or _may_vary(node) or is_placed(node):
+        return None
+    if not (returns_one_tensor(node.op) and node.results and node.results[0]):
+        return None
+    if node.results[0] in fixed_layout or _varies(tuple(node.kwargs.values())):
+        return None
+    copies = node.op in _VIEWS and node.args[0].root not in fixed_layout
+    function = Tensor.reshape if copies else node.op
+    holes = [(place, arg) for place, arg in enumerate(node.args) if _varies(arg)]
+    return partial(function, **node.kwargs) if node.kwargs else function, list(node.args), holes
+
+
+def _varies(arg: Any) -> bool:
+    return any(isinstance(leaf, Value) or is_symbolic(leaf) for leaf in leaves(arg))
 
 
 class _Blocks(list[record_function]):
@@ -154,7 +187,7 @@ class _Run:
         self.is_degenerate = any(type(n) is int and n < 2 for n in self.bindings.values())
 
     def primitive(self, node: Node) -> None:
-        args = self._resolve(node.args)
+        args = self.resolve(node.args)
         if node.op is prims.check:
             if not args[0]:
                 raise _invalid(node, f"Python sees what it saw when it was traced ({args[1]})")
@@ -167,8 +200,8 @@ class _Run:
             self.values[node.result] = NUMBER_PRIMS[node.op][1](*args)
 
     def call(self, node: Node) -> None:
-        args = self._resolve(node.args)
-        kwargs = {name: self._resolve(arg) for name, arg in node.kwargs.items()}
+        args = self.resolve(node.args)
+        kwargs = {name: self.resolve(arg) for name, arg in node.kwargs.items()}
         if is_placed(node):
             start = self.values[node.result.root].storage_offset()
             args[3] = start + evaluate(node.result.offset, self.bindings)
@@ -186,7 +219,7 @@ class _Run:
                 if isinstance(result, Tensor) and (self.is_degenerate or _may_vary(node)):
                     self._check_result(node, value.type, result)
                 if value in self.fixed_layout:
-                    result = with_strides(result, self._resolve(value.type.strides))
+                    result = with_strides(result, self.resolve(value.type.strides))
                 self.values[value] = result
 
     def call_with_traceback(self, node: Node) -> None:
@@ -199,10 +232,10 @@ class _Run:
 
     def confirm(self, node: Node) -> None:
         for value in filter(None, node.results):
-            found, wanted = self.values[value], map_type(value.type, self._resolve)
+            found, wanted = self.values[value], map_type(value.type, self.resolve)
             if not _has_type(found, wanted) or (
                 value.base
-                and not _lies_at(found, self.values[value.base], self._resolve(value.offset))
+                and not _lies_at(found, self.values[value.base], self.resolve(value.offset))
             ):
                 raise ArchiveError(
                     f"the archive is damaged: {node.op} does not give what its graph says"
@@ -218,7 +251,7 @@ class _Run:
         for size, actual in zip(type_.sizes, result.shape):
             if is_symbol(size) and str(size) not in self.bindings:
                 self._bind(str(size), actual)
-        if (result.dtype, list(result.shape)) != (type_.dtype, self._resolve(type_.sizes)):
+        if (result.dtype, list(result.shape)) != (type_.dtype, self.resolve(type_.sizes)):
             found = show_type(Type.of(result))
             raise _invalid(node, f"{node.op} gives {show_type(type_)}, not {found}")
 
@@ -232,11 +265,11 @@ class _Run:
                     reason = f"it assumes {in_words(assumption.condition)}, but {name} = {size}"
                     raise TraceInputError(self.traced.complaint(Unfit(reason, assumption)))
 
-    def _resolve(self, arg: Any) -> Any:
+    def resolve(self, arg: Any) -> Any:
         if isinstance(arg, Value):
             return self.values[arg]
         if isinstance(arg, list | tuple):
-            return [self._resolve(item) for item in arg]
+            return [self.resolve(item) for item in arg]
         return evaluate(arg, self.bindings) if is_symbolic(arg) else arg
 
 

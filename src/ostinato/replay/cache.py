@@ -403,7 +403,7 @@ class Cache:
         return functools.partial(make_entry, recording, self.stats, next(same, None), work)
 
     def _insert(self, entry: Entry) -> None:
-        entry.late.controls.add(self.control)
+        entry.late.add(self.control)
         self.entries.insert(0, entry)
         # Entries that share a graph cost no compile, so they need a limit of their own.
         del self.entries[2 * self.policy.max_compiles :]

@@ -27,15 +27,18 @@ class LateCompiles:
 
     def __init__(self) -> None:
         #: Those of the wrappers that hold the entry.
-        self.controls: weakref.WeakSet[Control] = weakref.WeakSet()
+        self._controls: list[weakref.ref[Control]] = []
         self._jobs: dict[Hashable, workers.Job[Any]] = {}
+
+    def add(self, control: Control) -> None:
+        self._controls = [each for each in self._controls if each()] + [weakref.ref(control)]
 
     def run(self, key: Hashable, work: Callable[[], T]) -> T:
         """Return the result of `work`, which `key` names, or raise `Declined`."""
         if (job := self._jobs.get(key)) and job.is_done:
             self._jobs.pop(key, None)
             return job.result()
-        controls = list(self.controls)
+        controls = [control for each in self._controls if (control := each())]
         free = [control for control in controls if not control.is_closed]
         if job or this_thread.depth or (controls and not free):
             raise Declined

@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,9 @@ _PLAIN = frozenset({Tensor, nn.Parameter})
 _WATCHED = Refusal("a mode, a transform or a tensor subclass has to see each operator")
 _FINDS_SIZES = Refusal("one of its sizes depends on values")
 _VIEWS_COPY = Refusal("it returns a view of an input that has other strides than the example")
+_UNVETTED = Refusal("it is sealed, and nothing was compiled before that")
+_MAX_LAYOUTS = 256
+_kind = operator.attrgetter("dtype", "device", "layout", "shape")
 _requires_grad = operator.attrgetter("requires_grad")
 
 #: The outputs of a graph, and the values of its symbols if the method's result needs them.
@@ -47,6 +50,9 @@ class Runner(Sealed):
         #: Whether a call may go straight to the cache, whose guards check its inputs.
         self._is_warm = False
         self._restriding = Restriding(traced)
+        #: By the layout of inputs that the interpreter has taken as they were, their sizes.
+        self._passed: dict[Hashable, dict[str, Any]] = {}
+        self._needs_undo = self.calls_python or bool(traced.written) or any(node.draws for node in traced.graph.nodes)
         self._known: dict[tuple[Any, ...], KnownGraph] = {}
 
     def __deepcopy__(self, memo: Any) -> "Runner":
@@ -67,7 +73,7 @@ class Runner(Sealed):
             if self._restriding.known and not trains(inputs):
                 exact = self._restriding.apply(inputs)
             outputs = cache.try_replay(self, *exact)
-            if type(outputs) is Missed and outputs.exited:
+            if type(outputs) is Missed and (outputs.exited or self._is_final_miss(exact)):
                 outputs = cache.miss(*outputs)
             if type(outputs) is not Missed:
                 return outputs if exact is inputs else with_originals(outputs, exact, inputs), {}
@@ -84,6 +90,9 @@ class Runner(Sealed):
             if traced.finds_sizes or loose is not fitted:
                 cache.stats.count_eager(_FINDS_SIZES if traced.finds_sizes else _VIEWS_COPY)
                 return self._undoing_on_refusal(loose, bindings)
+            if not self._trusted and cache.control.is_closed:  # Vetting is part of compiling.
+                cache.stats.count_eager(_UNVETTED)
+                return self._undoing_on_refusal(fitted, bindings)
             self._vet(fitted, bindings)
             self._is_warm = not traced.returns_sizes
             exact = self._exact(fitted, bindings)
@@ -105,12 +114,20 @@ class Runner(Sealed):
         # A recording `jit` must see the user's own code, and none of the interpreter's.
         hook = sys.getprofile() if enclosing_recorder() else None
         is_unwatched = nothing_watches() and _PLAIN.issuperset(map(type, inputs))
+        layout = self._layout(inputs) if is_unwatched and not hook else None
+        if (known := self._passed.get(layout)) is not None:
+            return self._undoing_on_refusal(inputs, known, has_passed=True), known
         run = self._undoing_on_refusal if is_unwatched else self._run_nodes
 
         def run_fitted(fitted: Sequence[Tensor]) -> list[Tensor]:
             if hook and self.calls_python:
                 sys.setprofile(hook)
-            return run(self._interpreter.with_viewed(fitted, inputs), bindings)
+            outputs = run(self._interpreter.with_viewed(fitted, inputs), bindings)
+            if layout and all(map(operator.is_, fitted, inputs)):
+                if len(self._passed) >= _MAX_LAYOUTS:
+                    self._passed.clear()
+                self._passed[layout] = bindings
+            return outputs
 
         try:
             if hook:
@@ -120,6 +137,19 @@ class Runner(Sealed):
         finally:
             if hook:
                 sys.setprofile(hook)
+
+    def _layout(self, inputs: Sequence[Tensor]) -> Hashable:
+        """Return all that `bind` and `fit` ask of these inputs, or None if they may ask more."""
+        if self.traced.exact or self.traced.finds_sizes:
+            return None
+        try:
+            return tuple([(*_kind(x), x.stride(), x.is_conj(), x.is_neg()) for x in inputs])
+        except RuntimeError:  # It is nested or sparse.
+            return None
+
+    def _is_final_miss(self, inputs: Sequence[Tensor]) -> bool:
+        """Return whether a call that has missed can only be interpreted, as it is."""
+        return self.cache.control.is_closed and self._layout(inputs) in self._passed
 
     def _records_as_given(self, inputs: Sequence[Tensor]) -> bool:
         """Return whether a training call skips `fit`, so that any copy is part of its replay."""
@@ -132,16 +162,18 @@ class Runner(Sealed):
             return fitted
         return with_exact_strides(self.traced, fitted, bindings)
 
-    def _run_nodes(self, inputs: Sequence[Tensor], bindings: dict[str, Any]) -> list[Tensor]:
+    def _run_nodes(self, inputs: Sequence[Tensor], bindings: dict[str, Any], has_passed: bool = False) -> list[Tensor]:
         shows_ranges = profiling.is_on() or is_being_recorded()
-        return self._interpreter.run(inputs, bindings, shows_ranges=shows_ranges)
+        return self._interpreter.run(inputs, bindings, False, shows_ranges, has_passed)
 
     def _undoing_on_refusal(
-        self, inputs: Sequence[Tensor], bindings: dict[str, Any]
+        self, inputs: Sequence[Tensor], bindings: dict[str, Any], has_passed: bool = False
     ) -> list[Tensor]:
+        if not self._needs_undo:
+            return self._run_nodes(inputs, bindings, has_passed)
         undo = Undo(inputs[at] for at in self.traced.written)
         try:
-            return self._run_nodes(inputs, bindings)
+            return self._run_nodes(inputs, bindings, has_passed)
         except TraceInputError:
             undo.restore()
             raise

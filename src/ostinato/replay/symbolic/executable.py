@@ -24,6 +24,7 @@ from ostinato.runtime.plans.symbolic import SymbolicPlan
 #: The most plans that each serve a range of sizes, and the most executables for one size.
 MAX_RANGES, MAX_SPECIALISED = 8, 32
 _MAX_REMEMBERED = 4096
+_UNCOMPILED = Exit("nothing is compiled for these sizes")
 
 _log = logging.getLogger("ostinato")
 
@@ -43,6 +44,8 @@ class SymbolicExecutable(Executable):
         self.ranges: list[SymbolicPlan] = []
         self.compiles = 0
         self._in_range: dict[Sizes, SymbolicPlan] = {}
+        #: How many ranges there were when some sizes were found to lie in none.
+        self._outside: dict[Sizes, int] = {}
         self.specialised: dict[tuple[tuple[str, int], ...], Executable] = {}
         self._last_exit: Exit | None = None
         self._lock = new_lock()
@@ -82,7 +85,7 @@ class SymbolicExecutable(Executable):
             key = self, *sizes.bindings.values()
             return self._known(sizes) or self._symbols.late(key, lambda: self._serving(sizes))
         except Declined:
-            self._last_exit = Exit("nothing is compiled for these sizes")
+            self._last_exit = _UNCOMPILED
             raise
         except Exception as error:
             refusal = refusal_for(error)
@@ -108,16 +111,20 @@ class SymbolicExecutable(Executable):
         """Return what is compiled for these sizes. It takes no lock, as a compile may hold that."""
         if specialised := self.specialised.get(tuple(sizes.bindings.items())):
             return specialised
-        plan = next((p for p in self.ranges if p.domain.at(sizes.bindings).is_inside), None)
+        ranges = self.ranges[:]
+        if _is_small(sizes) or self._outside.get(sizes) == len(ranges):
+            return None
+        plan = next((each for each in ranges if each.domain.at(sizes.bindings).is_inside), None)
+        if len(self._in_range) + len(self._outside) >= _MAX_REMEMBERED:
+            self._in_range, self._outside = {}, {}
         if plan:
-            if len(self._in_range) >= _MAX_REMEMBERED:
-                self._in_range.clear()
             self._in_range[sizes] = plan
+        else:
+            self._outside[sizes] = len(ranges)
         return plan
 
     def _new_range(self, sizes: Sizes) -> SymbolicPlan | None:
-        is_small = min(sizes.bindings.values(), default=0) < 2
-        if is_small or len(self.ranges) >= MAX_RANGES:
+        if _is_small(sizes) or len(self.ranges) >= MAX_RANGES:
             return None
         began = time.perf_counter()
         try:
@@ -136,6 +143,10 @@ class SymbolicExecutable(Executable):
         self.compiles += 1
         if self.compiles > 1:
             self._symbols.on_recompile(was_cached, time.perf_counter() - began)
+
+
+def _is_small(sizes: Sizes) -> bool:
+    return min(sizes.bindings.values(), default=0) < 2
 
 
 def _require_known_sizes(graph: Graph, example: Sizes) -> None:
