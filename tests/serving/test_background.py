@@ -47,7 +47,9 @@ def test_calls_are_eager_until_the_compile_ends_and_state_is_right_throughout(go
     fast = ostinato.jit(add, background=True)
     calls += [fast(torch.ones(2)) for _ in range(30)]
     assert (fast.stats.recordings, fast.stats.replays) == (3, 0)
-    assert fast.stats.eager_by_reason == {"a recording was being compiled in the background": 27}
+    assert fast.stats.eager_calls_by_reason == {
+        "a recording was being compiled in the background": 27
+    }
     finish(go)
     calls += [fast(torch.ones(2)) for _ in range(5)]
     assert (fast.stats.compiles, fast.stats.replays) == (1, 5)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def test_each_miss_is_eager_and_counted_by_its_reason():
     with nothing_is_made():
         for call in calls:
             torch.testing.assert_close(fast(*call), scaled(*call))
-    branch, tensor, mode = (reasons := fast.stats.eager_by_reason)
+    branch, tensor, mode = (reasons := fast.stats.eager_calls_by_reason)
     assert list(reasons.values()) == [40, 30, 20]
     assert f"branch (test_seal.py:{scaled.__code__.co_firstlineno + 2})" in branch
     assert "dtype or flags of x" in tensor and "mode is not as" in mode
@@ -75,7 +76,10 @@ def test_strict_raises_where_it_would_run_eagerly():
 
 def test_other_sizes_and_a_backward_are_not_compiled():
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh())
-    fast, twin = sealed(ostinato.jit(model), torch.ones(4, 3), torch.ones(5, 3)), copy.deepcopy(model)
+    fast, twin = (
+        sealed(ostinato.jit(model), torch.ones(4, 3), torch.ones(5, 3)),
+        copy.deepcopy(model),
+    )
     with nothing_is_made():
         for size in (1, 7, 0):
             for f in (fast, twin):
@@ -100,7 +104,7 @@ def test_a_trace_interprets_what_is_not_compiled(is_loaded, tmp_path):
                 torch.testing.assert_close(traced(x), model(x))
         with pytest.raises(ostinato.TraceInputError):
             traced(torch.ones(1, 3, dtype=torch.float64))
-    assert all("sealed" in reason for reason in traced.stats.eager_by_reason)
+    assert all("sealed" in reason for reason in traced.stats.eager_calls_by_reason)
 
 
 def test_the_wrappers_inside_an_eager_call_are_sealed_with_it():
@@ -133,20 +137,21 @@ def test_regions_go_on_replaying_and_no_more_are_made():
     assert fast.stats.region_replays == before + 1
 
 
-def test_a_sibling_neither_unseals_it_nor_is_sealed_by_it():
+def test_a_sibling_neither_unseals_it_nor_is_sealed_by_it(monkeypatch):
     def double(x):
         return x * 2 + 1
 
-    examples = torch.ones(4), torch.ones(5), torch.ones(6)
+    x = torch.ones(4, requires_grad=True)
     first, second = ostinato.jit(double), ostinato.jit(double)
-    ostinato.warm_up(first, examples)
-    ostinato.warm_up(second, examples)
+    ostinato.warm_up(first, [x])
+    sealed(second, x)
     assert second.stats.compiles == 0
-    ostinato.seal(second)
+    threads, original = [], Lookup.__init__
+    noting = lambda *args: (threads.append(threading.current_thread().name), original(*args))[1]  # noqa: E731
+    monkeypatch.setattr(Lookup, "__init__", noting)
     for fast in (second, first):
-        torch.testing.assert_close(fast(torch.ones(1)), double(torch.ones(1)))
-    assert second.stats.eager_calls == 1
-    background.finish()
-    before = first.stats.replays
-    first(torch.ones(1))
-    assert first.stats.replays == before + 1
+        fast(x).sum().backward()
+        background.finish()
+    assert threads == ["ostinato background"]
+    assert x.grad.tolist() == [4] * 4
+    assert not ostinato.warm_up(first, [x]).lacks_backward

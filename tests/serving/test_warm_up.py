@@ -45,7 +45,7 @@ def test_it_knows_that_two_branches_make_four_paths():
         return x * y if y.sum() > 0 else x / y
 
     fast, one = ostinato.jit(both), torch.ones(2)
-    report = ostinato.warm_up(fast, [(one, one), (-one, -one)])
+    report = ostinato.warm_up(fast, [(one, 2 * one), (-one, -one)])
     assert {gap.source.line - both.__code__.co_firstlineno for gap in report.branches} == {2}
     assert not ostinato.warm_up(fast, [(one, -one), (-one, one)]).branches
 

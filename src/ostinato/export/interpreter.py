@@ -117,7 +117,7 @@ class TraceInterpreter:
                         function, args, holes = plain[0], plain[1][:], plain[2]
                         for place, arg in holes:
                             args[place] = values[arg] if type(arg) is Value else resolve(arg)
-                        values[node.results[0]] = function(*args)
+                        values[node.result] = function(*args)
                     elif isinstance(node.op, prims.Prim):
                         run.primitive(node)
                     else:

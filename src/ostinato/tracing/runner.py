@@ -52,7 +52,11 @@ class Runner(Sealed):
         self._restriding = Restriding(traced)
         #: By the layout of inputs that the interpreter has taken as they were, their sizes.
         self._passed: dict[Hashable, dict[str, Any]] = {}
-        self._needs_undo = self.calls_python or bool(traced.written) or any(node.draws for node in traced.graph.nodes)
+        self._needs_undo = (
+            self.calls_python
+            or bool(traced.written)
+            or any(node.draws for node in traced.graph.nodes)
+        )
         self._known: dict[tuple[Any, ...], KnownGraph] = {}
 
     def __deepcopy__(self, memo: Any) -> "Runner":
@@ -162,7 +166,9 @@ class Runner(Sealed):
             return fitted
         return with_exact_strides(self.traced, fitted, bindings)
 
-    def _run_nodes(self, inputs: Sequence[Tensor], bindings: dict[str, Any], has_passed: bool = False) -> list[Tensor]:
+    def _run_nodes(
+        self, inputs: Sequence[Tensor], bindings: dict[str, Any], has_passed: bool = False
+    ) -> list[Tensor]:
         shows_ranges = profiling.is_on() or is_being_recorded()
         return self._interpreter.run(inputs, bindings, False, shows_ranges, has_passed)
 
