@@ -10,7 +10,7 @@ from torch import nn
 
 from ostinato import TraceInputError, TracerWarning, TracingCheckError, check, trace
 
-pytestmark = pytest.mark.filterwarnings("ignore::ostinato.tracing.TracerWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::ostinato.TracerWarning")
 
 
 def warnings_of(program, *inputs, **options):

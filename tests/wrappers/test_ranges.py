@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import typing
 
 import pytest
 import torch
@@ -60,6 +61,38 @@ def test_nested_repeated_and_idle_ranges_are_as_in_eager():
     assert replayed(f, X) == tree(staged, X)
     assert tree(staged, X)[1] == ("outer", *[("sorting", "aten::sort")] * 2, "fused")
     torch.testing.assert_close(f(X), staged(X))
+
+
+def test_what_the_profiler_imports_at_first_fails_no_guard(monkeypatch):
+    f = warmed(staged, X)
+    monkeypatch.setitem(getattr(typing, "_caches", {}), tree, tree)
+    assert replayed(f, X) == tree(staged, X)
+
+
+def test_the_decorator():
+    @record_function("decorated")
+    def decorated(x):
+        return x.sort().values
+
+    f, traced = ostinato.jit(decorated), ostinato.trace(decorated, (X,))
+    for rows in range(2, 9):
+        f(X[:rows]), traced(X[:rows]), decorated(X)
+    assert replayed(f, X) == replayed(traced, X) == [("decorated", "aten::sort")]
+    assert "_recreate_cm" not in vars(record_function)
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_a_subclass_of_the_decorator_keeps_its_state():
+    class Counting(record_function):
+        entered = 0
+
+        def __enter__(self):
+            self.entered += 1
+            return super().__enter__()
+
+    decorator = Counting("counted")
+    warmed(decorator(lambda x: x + 1), X)
+    assert decorator.entered == 5
 
 
 def test_symbolic_sizes():

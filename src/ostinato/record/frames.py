@@ -4,6 +4,7 @@ import abc
 import inspect
 import logging
 import sys
+import typing
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -48,11 +49,17 @@ _GET_LOGGER, _IS_ENABLED = logging.getLogger.__code__, logging.Logger.isEnabledF
 _USE_REGISTRIES = frozenset(
     map(id, (_GET_LOGGER, _IS_ENABLED, private.REGISTER_OPERATOR, private.LOAD_BATCHING_RULES))
 )
-# Torch calls these to take a function mode off while it runs, which it would not do in eager.
 _BLOCK: Any = type(private.unseen())
-_ENTER_OR_LEAVE = frozenset(
-    id(function.__code__) for function in (private.unseen, _BLOCK.__enter__, _BLOCK.__exit__)
-)
+_OPTIONAL: Any = type(typing.Optional)
+#: By id, the code that is no part of the call when this other code calls it.
+_PASSED_OVER_IN = {
+    # Torch calls these to take a function mode off while it runs, which it would not do in eager.
+    id(function.__code__): private.HANDS_TO_A_MODE
+    for function in (private.unseen, _BLOCK.__enter__, _BLOCK.__exit__)
+} | {
+    # This only makes an annotation, but reads caches that change when the profiler first starts.
+    id(_OPTIONAL.__getitem__.__code__): torch.profiler.record_function.__init__.__code__
+}
 _TRY_INTEGERS = ("randint", "narrow", "select")
 _SEED = inspect.unwrap(torch.manual_seed).__code__
 _IS_INSTANCE = abc.ABCMeta.__instancecheck__.__code__
@@ -187,8 +194,8 @@ class Frames(PythonHooks):
         code = frame.f_code
         if id(code) in _USE_REGISTRIES:
             self.code_profile.codes.setdefault(code, Names())
-        elif id(code) in _ENTER_OR_LEAVE:
-            if not frame.f_back or frame.f_back.f_code is not private.HANDS_TO_A_MODE:
+        elif caller := _PASSED_OVER_IN.get(id(code)):
+            if not frame.f_back or frame.f_back.f_code is not caller:
                 return False
         self._passed_over = frame
         return True
@@ -221,7 +228,7 @@ class Frames(PythonHooks):
         handler = self.handlers.get(code)
         is_torchs = owner_of(code.co_filename) is Owner.TORCH
         has_sites = not handler and not (is_torchs and _REFLECTION.isdisjoint(code.co_names))
-        is_passed_over = id(code) in _USE_REGISTRIES | _ENTER_OR_LEAVE or is_import(code)
+        is_passed_over = id(code) in _USE_REGISTRIES | _PASSED_OVER_IN.keys() or is_import(code)
         known = _Code(code, bool(handler) or is_watched(code), is_passed_over, handler, has_sites)
         self._codes[id(code)] = known
         return known

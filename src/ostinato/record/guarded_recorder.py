@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ostinato._torch.autograd import applications_visible
+from ostinato._torch.profiling import decorators_unchanged
 from ostinato.diagnostics import Unsupported
 from ostinato.patches import Assigned
 from ostinato.record import threads
@@ -177,6 +178,7 @@ class GuardedRecorder(Recorder):
                 torch.jit.optimized_execution(False),
                 fused_paths_allowed(),
                 applications_visible(),
+                decorators_unchanged(),
                 self.warned.listening(),
             ):
                 context.__enter__()

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy
 from torch import Tensor
+from torch.profiler import record_function
 
 from ostinato.diagnostics import Source
 from ostinato.ir.evaluator import equals
@@ -97,7 +98,7 @@ def _is_followed(thing: Any) -> bool:
     kind = type(thing)
     if issubclass(kind, types.ModuleType):
         return _is_users_namespace(thing)
-    return not issubclass(kind, _UNFOLLOWED)
+    return not issubclass(kind, _UNFOLLOWED) and kind is not record_function  # It keeps a handle.
 
 
 def _is_private(module: Any) -> bool:
