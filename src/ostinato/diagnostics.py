@@ -5,7 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ostinato.interrupts import reraise_interrupt
@@ -46,6 +46,11 @@ class Source:
     @property
     def _name(self) -> str:
         return os.path.basename(self.file)
+
+    @property
+    def forward(self) -> "Source":
+        """The line itself, whether or not this stands for its backward."""
+        return replace(self, backward=False) if self.backward else self
 
     @property
     def text(self) -> str:

@@ -104,6 +104,12 @@ def test_explain(cli, tmp_path):
     assert '"name":"Sequential"' in (tmp_path / "page.html").read_text()
 
 
+def test_explain_times_the_recording_of_each_example(cli, tmp_path):
+    assert cli("explain", "models.py:branching", "--html", "page.html").status == 0
+    page = (tmp_path / "page.html").read_text()
+    assert page.count('"timed":true') == 2 and "no times" not in page
+
+
 def test_progress_shows_on_a_terminal_and_is_wiped(cli, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     err = cli("explain", "models.py:mlp").err

@@ -57,6 +57,20 @@ def test_a_number_read_from_the_environment(value, monkeypatch):
     assert "aten.mul" in text and f", {value}" not in text
 
 
+def test_labels_differences_and_arguments_that_miss():
+    def scaled(x, word):
+        return x * len(word)
+
+    wrapper, x, secret = ostinato.jit(scaled), torch.ones(3), "sword" + "fish"
+    for word in [secret] * 4 + [f"{secret}), and it's {secret * 9}"] * 4:
+        wrapper(x, word)
+    traced = ostinato.trace(scaled, (x, secret))
+    traced(x, secret)
+    for explanation in (wrapper.explain(x, secret * 2), traced.explain(x, secret * 2)):
+        text = shared_text(explanation)
+        assert "There are no times" in text and "Recording 1" in text and secret not in text
+
+
 def test_a_refusal_names_no_key():
     def pull(x, sources):
         return x + sum(next(source) for source in sources.values())

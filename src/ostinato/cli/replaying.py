@@ -11,10 +11,11 @@ from ostinato.cli import targets
 from ostinato.cli.result import FOUND_A_FAULT, OK, CommandError, CommandResult, progress
 from ostinato.diagnostics import EagerWarning
 from ostinato.export.errors import TraceError
+from ostinato.report.explain import explain as explain_calls
 from ostinato.report.summary import summary
 from ostinato.tracing.api import check as check_trace
 from ostinato.wrappers import jit
-from ostinato.wrappers.function import JitFunction
+from ostinato.wrappers.function import Arguments, JitFunction
 from ostinato.wrappers.module import JitModule
 
 
@@ -35,7 +36,8 @@ def wrapped(fn: Callable[..., Any], inputs: Sequence[tuple[Any, ...]]) -> Any:
 def explain(options: argparse.Namespace) -> CommandResult:
     example = targets.find(options.target).make()
     wrapper = wrapped(example.fn, example.inputs)
-    explanation = wrapper.explain(*example.inputs[0])
+    calls: list[Arguments] = [(args, {}) for args in example.inputs]
+    explanation = explain_calls(wrapper._cache, wrapper._as_cached, calls)
     text, data = str(explanation), summary(wrapper._cache) | {"text": str(explanation)}
     if options.html:
         with progress("timing the kernels"):

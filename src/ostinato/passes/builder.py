@@ -145,8 +145,10 @@ class Builder:
         inputs = set(old.inputs)
         taken = set(inputs)
         outputs: dict[Value, Value] = {}
+        lines = {r: node.source for node in old.nodes for r in node.results if r in sharing}
         for root, group in sharing.items():
-            first = group[0]
+            # A copy belongs to the line that made the tensor, not to the one that returns it.
+            first, self.source = group[0], lines.get(root)
             if root not in inputs and len(group) == 1 and self._stands_alone(first, contents):
                 type_ = without_lazy_bits(first.type)
                 outputs[first] = self._claim(self.conform(contents(first), type_), taken)

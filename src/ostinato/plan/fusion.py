@@ -146,6 +146,7 @@ class Schedule:
         pairing = _pair_loops(host, guest, links)
         if pairing is None or (host.claim and not _fits_epilogue(host, guest, pairing)):
             return False
+        _merge_sources(host, guest)
         if guest.volume > host.volume:
             host.axes = guest.axes
         host.reduced = host.reduced or guest.reduced
@@ -157,7 +158,6 @@ class Schedule:
         host.stores += guest.stores
         host.checks += guest.checks
         host.indices += guest.indices
-        host.sources |= guest.sources
         host.weight += guest.weight
         host.time = max(host.time, guest.time)
         host.pinned |= guest.pinned
@@ -165,6 +165,15 @@ class Schedule:
         host.updates |= guest.updates
         guest.merged_into = host
         return True
+
+
+def _merge_sources(host: Nest, guest: Nest) -> None:
+    """Give the host the guest's lines. Those of the nest with fewer iterations weigh less."""
+    ours, theirs = (max(typical(nest.volume), 1) for nest in (host, guest))
+    if theirs > ours:
+        host.sources = {line: weight * ours / theirs for line, weight in host.sources.items()}
+    for line, weight in guest.sources.items():
+        host.note(line, weight * min(theirs / ours, 1))
 
 
 def _worth_merging(host: Nest, guest: Nest) -> bool:

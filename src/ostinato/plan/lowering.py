@@ -25,7 +25,7 @@ from ostinato.plan.axes import (
 )
 from ostinato.plan.fusion import Schedule
 from ostinato.plan.inlining import along_longest, choose_inlined
-from ostinato.plan.pending import Expr, Invocation, Nest, PendingStep, Place, literal
+from ostinato.plan.pending import Expr, Invocation, Nest, PendingStep, Place, literal, weight_of
 from ostinato.plan.steps import Claim, Matmul
 
 # A reduction of this many elements to fewer than `SHARES` is first made in that many parts.
@@ -163,9 +163,8 @@ class _Lowering:
             self.pointwise(node)
 
     def compute(self, nest: Nest, node: Node, position: Position) -> Expr:
-        if node.source:
-            nest.sources[node.source] = None
         op, result = node.op, node.result.type
+        nest.note(node.source, weight_of(op.name))
         if op is prims.iota:
             return nest.index(position[node.args[0]])
         dtype = result.dtype
@@ -334,7 +333,7 @@ class _Lowering:
             self.invoke(node)
 
     def invoke(self, node: Node) -> None:
-        sources = dict.fromkeys([node.source] if node.source else [])
+        sources = {node.source: 1.0} if node.source else {}
         self.schedule.append(Invocation(sources, pinned=True, exits=True, node=node))
 
     def clone(self, source: Value, result: Value) -> Value:

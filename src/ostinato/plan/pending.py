@@ -53,7 +53,8 @@ class Expr:
 class PendingStep:
     """A step that runs at its `time`. Until it is `pinned`, nothing needs it and it may move."""
 
-    sources: dict[Source, None] = field(default_factory=dict)
+    #: The lines that it comes from, each with the weight that it adds to one iteration.
+    sources: dict[Source, float] = field(default_factory=dict)
     time: int = -1
     pinned: bool = False
     exits: bool = False
@@ -142,9 +143,9 @@ class Nest(PendingStep):
         self.weight += _WEIGHTS.get(name, 1)
         return Expr(name, dtype, args, exact)
 
-    def note(self, source: Source | None) -> None:
+    def note(self, source: Source | None, weight: float = 1) -> None:
         if source:
-            self.sources[source] = None
+            self.sources[source] = self.sources.get(source, 0) + weight
 
 
 def literal(number: float, dtype: torch.dtype) -> Expr:

@@ -123,4 +123,6 @@ class _StepMaker:
         kernel, operands = flatten(nest, self._owner)
         buffers, owner = self._buffers, self._owner
         elements = [Ref(buffers[owner(v)], _ELEMENTS[v.type.dtype], at) for v, at in operands]
-        return Loop(self._kernels.setdefault(kernel, kernel), tuple(elements), tuple(nest.sources))
+        kernel, lines = self._kernels.setdefault(kernel, kernel), nest.sources
+        busiest = max(lines, key=lines.__getitem__, default=None)
+        return Loop(kernel, tuple(elements), tuple(lines), busiest)

@@ -172,6 +172,8 @@ class Loop:
     kernel: Kernel
     operands: tuple[Ref, ...]
     sources: tuple[Source, ...] = ()
+    #: The one of `sources` that gives it the most arithmetic.
+    busiest: Source | None = None
 
 
 @immutable(eq=False)
@@ -180,6 +182,7 @@ class Product:
 
     `operands` are the claim's `reads` (for a `Matmul`, a and b), then its `fills`, then what the
     epilogue accesses. No memory is both read and stored, so an element may be finished twice.
+    The first of `sources` is the product's own line.
     """
 
     form: Hashable

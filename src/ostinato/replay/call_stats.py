@@ -35,6 +35,8 @@ class Tally:
     #: The last of them, with its values.
     latest: Refusal
     calls: int = 0
+    #: For a guard that was missed, the path of what it tests.
+    path: str = ""
 
 
 class Reasons:
@@ -66,6 +68,10 @@ class Reasons:
     def examples(self) -> dict[Refusal, int]:
         """Return the calls by the latest of each reason, the commonest first."""
         return {latest: calls for _, latest, calls in self._commonest()}
+
+    def paths(self) -> dict[Refusal, str]:
+        """Return the `Tally.path` of each of the `examples`."""
+        return {each.latest: each.path for each in self._tallies.copy().values()}
 
     def _commonest(self) -> list[tuple[str, Refusal, int]]:
         found = [(key, each.latest, each.calls) for key, each in self._tallies.copy().items()]
@@ -115,7 +121,10 @@ class CallStats:
 
     def count_miss(self, why: "Miss | str") -> None:
         self.last_miss = text = str(why)
-        self.misses.tally(Refusal(text), None if isinstance(why, str) else why.reason).calls += 1
+        reason, path = (None, "") if isinstance(why, str) else (why.reason, why.path)
+        tally = self.misses.tally(Refusal(text), reason)
+        tally.calls += 1
+        tally.path = "" if tally.latest is _OTHERS else path
 
     def count_eager(self, refusal: Refusal) -> None:
         self.last_refusal = refusal

@@ -72,6 +72,8 @@ class Entry:
             from ostinato.replay.autograd import Bridge
 
             run = Bridge(derivative, self._compile, recording.bumps, self.late.run)
+        #: What gives its results their history, if gradients flow out of the call.
+        self.bridge: Any = run if derivative else None
         if derivative and derivative.recomputed:
             from ostinato.replay.autograd.checkpoints import remembering
 

@@ -8,6 +8,7 @@ from ostinato.record.recording import Recording
 from ostinato.record.state.spelling import SUBSCRIPT
 from ostinato.replay.misses import show_sizes, show_value
 
+NO_ARGUMENTS = "no arguments"
 _LISTED = 6
 #: The route to an argument or a region's variable, and then to an element of that.
 _GIVEN = re.compile(rf"(?:kw)?args{SUBSCRIPT}(?:\.<\w+>)?(?:{SUBSCRIPT})*")
@@ -19,7 +20,7 @@ def arguments(recording: Recording) -> str:
     given = dict(_given(recording))
     kept = set(sorted(given, key=given.__getitem__)[:_LISTED])
     more = [f"and {len(given) - _LISTED:,} more"] * (len(given) > _LISTED)
-    return ", ".join([text for text in given if text in kept] + more) or "no arguments"
+    return ", ".join([text for text in given if text in kept] + more) or NO_ARGUMENTS
 
 
 def _given(recording: Recording) -> Iterator[tuple[str, int]]:

@@ -3,11 +3,10 @@
 import collections
 import os
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ostinato.diagnostics import Refusal
-from ostinato.export.errors import TraceInputError
 from ostinato.export.files import write_whole
 from ostinato.ir import prims
 from ostinato.ir import recipe as r
@@ -29,17 +28,14 @@ class Explanation(str):
     """The text of `explain()`, which can also make a page of the wrapper as it is by then."""
 
     _cache: Cache
-    _example: Callable[[], Any]
+    _as_cached: Callable[..., Any]
+    _calls: Sequence[Any]
 
     def html(self) -> str:
         """Return a self-contained page of source, graph, kernels, memory, guards and misses."""
         from ostinato.report.page import page
 
-        try:
-            args, kwargs = self._example()
-        except TraceInputError:  # With no arguments that the trace takes, there are no times.
-            args, kwargs = (), {}
-        return page(self._cache, args, kwargs)
+        return page(self._cache, self._as_cached, self._calls)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         write_whole(path, [self.html().encode()])
@@ -58,10 +54,13 @@ class Explanation(str):
         return str, (str(self),)
 
 
-def explain(cache: Cache, example: Callable[[], Any]) -> Explanation:
-    """Return the explanation. `example` gives the arguments of a call, for the times of a page."""
+def explain(cache: Cache, as_cached: Callable[..., Any], calls: Sequence[Any]) -> Explanation:
+    """Return the explanation. Its page times `calls`, each a pair of `args` and `kwargs`.
+
+    `as_cached` turns such a pair into the arguments that the cache is given.
+    """
     explanation = Explanation(_text(cache))
-    explanation._cache, explanation._example = cache, example
+    explanation._cache, explanation._as_cached, explanation._calls = cache, as_cached, calls
     return explanation
 
 

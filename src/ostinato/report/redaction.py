@@ -12,6 +12,7 @@ from typing import Any
 
 from ostinato.diagnostics import Source
 from ostinato.ir import recipe as r
+from ostinato.ir.parser import Quoted
 
 HIDDEN = "<text>"
 # A shorter value, such as "1" or "true", turns up everywhere by chance.
@@ -41,7 +42,7 @@ class Redactor:
         self._keys = {
             match["text"]
             for source in self._sources
-            for match in _LITERAL.finditer(linecache.getline(source.file, source.line))
+            for match in _LITERAL.finditer(_indented(source))
             if _is_subscript(match) and not re.match(_ROOT, match["text"])
         }
         lines = [line.strip() for text in self._values if "\n" in text for line in text.split("\n")]
@@ -67,11 +68,18 @@ class Redactor:
             is_kept = not text or is_key or (is_public and source in self._sources)
             return match[0] if is_kept else f"{match['quote']}{HIDDEN}{match['quote']}"
 
-        return self.name(_LITERAL.sub(shown, linecache.getline(source.file, source.line).rstrip()))
+        return self.name(_LITERAL.sub(shown, _indented(source)))
 
     def name(self, text: str) -> str:
         """Hide only paths and values of the environment."""
         return self._anywhere.sub(HIDDEN, _PATH.sub("<path>", text))
+
+
+def _indented(source: Source) -> str:
+    """Return a line as its file has it. One from an archive has only its own text."""
+    if isinstance(source, Quoted):
+        return source.text
+    return linecache.getline(source.file, source.line).rstrip()
 
 
 def _is_subscript(match: re.Match[str]) -> bool:

@@ -1,16 +1,22 @@
-"""What a step of a plan is called, and how much it computes and moves."""
+"""What a step of a plan is called, whose line it is, and how much it computes and moves."""
 
 import math
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from ostinato.cpu.loops.dataflow import analyse
-from ostinato.ir.graph import Type
+from ostinato.diagnostics import Source
+from ostinato.ir.graph import Graph, Type
 from ostinato.plan import forms
-from ostinato.plan.steps import Access, Call, Draw, Kernel, Loop, Matmul, Product, Step
+from ostinato.plan.steps import Access, Call, Draw, Input, Kernel, Loop, Matmul, Product, Ref, Step
 
 _MOVES = frozenset({"load", "store", "literal", "index", "product", "convert", "where", "check"})
 _NAMED = 6  # operations
+
+
+def identity(step: Step) -> Hashable:
+    """Return a key under which to keep a step's description. Thousands of loops may share one."""
+    return step.kernel if isinstance(step, Loop) else step
 
 
 def name(step: Step) -> str:
@@ -21,13 +27,40 @@ def name(step: Step) -> str:
         case Draw():
             return f"{step.name} {_sizes(step.out.type.sizes)}"
         case Loop():
-            return f"loop {_sizes(step.kernel.sizes)}: {_operations(step.kernel) or 'copy'}"
+            what = _operations(step.kernel) or _movement(step.kernel)
+            return f"loop {_sizes(step.kernel.sizes)}: {what}"
         case Product():
             kind = re.sub("(?<!^)(?=[A-Z])", " ", type(step.form).__name__).lower()
             product = _product(step.form)
             depth = f" over {product.k}" if product else ""
             rest = _operations(step.epilogue)
             return f"{kind} {_sizes(step.epilogue.sizes)}{depth}" + (f": {rest}" if rest else "")
+
+
+def lines(step: Step, writers: Mapping[int, Source]) -> tuple[Source, ...]:
+    """Return the lines that a step comes from. Its time belongs to the first.
+
+    That is a product's own line, or a loop's busiest. `writers` names the line of a bare copy.
+    """
+    if isinstance(step, Loop) and step.busiest:
+        return tuple(dict.fromkeys((step.busiest, *step.sources)))
+    if step.sources:
+        return step.sources
+    inputs = [ref.buffer.index for ref in references(step) if isinstance(ref.buffer, Input)]
+    return tuple(writers[index] for index in inputs if index in writers)[-1:]
+
+
+def writers(graph: Graph) -> dict[int, Source]:
+    """Return the last line to write each input of a recorded graph, by the input's index."""
+    last = {value.root: node.source for node in graph.nodes for value in node.writes}
+    return {at: line for at, value in enumerate(graph.inputs) if (line := last.get(value))}
+
+
+def references(step: Step) -> Sequence[Ref]:
+    """Return the memory that a step is given."""
+    if isinstance(step, Draw):
+        return [each for each in (*step.args, step.out) if isinstance(each, Ref)]
+    return step.refs if isinstance(step, Call) else step.operands
 
 
 def flops(step: Step) -> int | None:
@@ -65,6 +98,12 @@ def _sizes(sizes: Iterable[int]) -> str:
 def _operations(kernel: Kernel) -> str:
     names = list(dict.fromkeys(op.name for op in kernel.ops if op.name not in _MOVES))
     return " ".join(names[:_NAMED]) + " ..." * (len(names) > _NAMED)
+
+
+def _movement(kernel: Kernel) -> str:
+    """Return the name for a kernel that only moves elements."""
+    indexed = {op.name for op in kernel.ops if isinstance(op.detail, Access) and op.detail.terms}
+    return "scatter" if "store" in indexed else "gather" if indexed else "copy"
 
 
 def _product(form: Hashable) -> Matmul | None:

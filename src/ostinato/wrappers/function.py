@@ -129,7 +129,7 @@ class Inspectable:
         """
         from ostinato.report.explain import explain
 
-        return explain(self._cache, functools.partial(self._as_cached, args, kwargs))
+        return explain(self._cache, self._as_cached, [(args, kwargs)])
 
     def profile(self, /, *args: Any, **kwargs: Any) -> "Profile":
         """Time each kernel of the replay that these arguments lead to, changing nothing."""

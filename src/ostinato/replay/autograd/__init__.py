@@ -1,7 +1,7 @@
 """The bridge to autograd: a compiled forward whose backward is compiled when it first runs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,15 @@ from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
 from ostinato.replay.lowering import Late, at_once
+
+
+class CompiledBackward(NamedTuple):
+    """A backward through some `steps`, which takes `gradients` and then the values at `places`."""
+
+    steps: Sequence[int]
+    gradients: Sequence[Type]
+    places: Sequence[int]
+    run: Runnable
 
 
 class Bridge:
@@ -38,10 +47,15 @@ class Bridge:
 
             def work() -> tuple[Backward, Runnable]:
                 backward = join(derivative, steps, types, wanted)
-                return backward, compile(backward.graph)
+                run, gradients = compile(backward.graph), [type_ for _, type_ in types]
+                backwards.append(CompiledBackward(steps, gradients, backward.places, run))
+                return backward, run
 
             return late((tuple(steps), tuple(types), tuple(wanted)), work)
 
+        backwards: list[CompiledBackward] = []
+        #: Those compiled so far, for a profile.
+        self.backwards = backwards
         segments = partition(derivative)
         wiring, size = _wire(derivative, segments)
         self.derivative = derivative

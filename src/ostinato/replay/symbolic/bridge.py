@@ -11,7 +11,7 @@ from ostinato.ir.graph import Graph, Type
 from ostinato.ir.sizes import evaluate, innermost_first
 from ostinato.ir.specialise import Sizes, specialise
 from ostinato.passes.join_backward import Backward, join
-from ostinato.replay.autograd import Bridge
+from ostinato.replay.autograd import Bridge, CompiledBackward
 from ostinato.replay.autograd.backward_node import Arrivals, Runnable
 from ostinato.replay.lowering import DeferredGraph, Late
 from ostinato.runtime.executable import Executable
@@ -38,6 +38,14 @@ class SymbolicBridge:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return self._at(inputs[-1])(*inputs[:-1])
+
+    @property
+    def backwards(self) -> list[CompiledBackward]:
+        """Those compiled so far, for a profile."""
+        return [
+            CompiledBackward(steps, [type_ for _, type_ in types], backward.places, executable)
+            for (steps, types, _), (backward, executable) in list(self._backwards.items())
+        ]
 
     def _resized(self, sizes: Sizes) -> Bridge:
         def slot(edge: Edge) -> Type:

@@ -5,6 +5,7 @@ import hashlib
 import html
 import json
 import string
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -12,14 +13,15 @@ from ostinato.replay.cache import Cache
 from ostinato.report.page.contents import contents
 
 
-def page(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def page(cache: Cache, as_cached: Callable[..., Any], calls: Sequence[Any]) -> str:
     """Return the page. The user's text goes in as JSON, which the script shows only as text."""
     files = resources.files(__name__)
     template, style, script = (
         files.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )
     # With no "<", nothing in the data can end its element or begin a comment.
-    data = json.dumps(contents(cache, args, kwargs), separators=(",", ":")).replace("<", "\\u003c")
+    shown = contents(cache, as_cached, calls)
+    data = json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return string.Template(template).substitute(
         style=style, script=script, digest=digest, data=data

@@ -2,34 +2,33 @@
 
 import linecache
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from ostinato.diagnostics import ReplayError, Source
+from ostinato.diagnostics import Refusal, ReplayError, Source
+from ostinato.export.errors import TraceInputError
 from ostinato.ir import recipe as r
+from ostinato.ir.parser import Quoted
 from ostinato.ir.printer import Printer
-from ostinato.plan.printer import show_kernel
-from ostinato.plan.steps import ArenaSlice, Call, Draw, Loop, Plan, Product, Ref, Step
-from ostinato.record.recording import Recording
 from ostinato.record.sources import owner_of
 from ostinato.replay.cache import Cache
 from ostinato.replay.entry import Entry
-from ostinato.report import work
+from ostinato.report.arguments import NO_ARGUMENTS
 from ostinato.report.differences import demand
-from ostinato.report.overview import size_conditions
-from ostinato.report.profile import entry_for, time_forward
+from ostinato.report.overview import Listed, recordings, size_conditions, verdict
+from ostinato.report.page.kernels import kernels
 from ostinato.report.redaction import Redactor
 from ostinato.report.regions import as_data
 from ostinato.report.summary import refusals, split_of, summary
+from ostinato.report.table import count
+from ostinato.report.timing import Timing, time_call
 
 #: Lines around each that the page refers to. The rest of a file stays out of it.
 _CONTEXT = 3
 _MAX_RECORDINGS, _MAX_TEXT = 8, 400
 _UNTIMED = "For times, give explain() the arguments of a call."
 _REGION_UNTIMED = "A region is not timed."
-
-#: The mean seconds of the steps that have one name, arithmetic and traffic.
-Times = dict[Hashable, float]
 
 
 class _Lines:
@@ -43,19 +42,21 @@ class _Lines:
     def __call__(self, source: Source | None) -> int | None:
         if source is None:
             return None
-        self.recorded.add(source)
+        self.recorded.add(source.forward)
         return self.number(source)
 
     def number(self, source: Source) -> int:
-        return self.numbers.setdefault(source, len(self.numbers))
+        return self.numbers.setdefault(source.forward, len(self.numbers))
 
     def listing(self, redactor: Redactor) -> list[dict[str, Any]]:
         """Return each file's lines with their context. The user's own files come first."""
-        files: dict[str, set[int]] = {}
+        files: dict[str, dict[int, Source]] = {}
         for source in self.numbers:
-            last = max(source.line, len(linecache.getlines(source.file)))
-            around = range(max(source.line - _CONTEXT, 1), min(source.line + _CONTEXT, last) + 1)
-            files.setdefault(source.file, set()).update(around)
+            shown = files.setdefault(source.file, {})
+            shown[source.line] = source
+            last = 0 if isinstance(source, Quoted) else len(linecache.getlines(source.file))
+            for at in range(max(source.line - _CONTEXT, 1), min(source.line + _CONTEXT, last) + 1):
+                shown.setdefault(at, Source(source.file, at))
 
         def line(source: Source) -> tuple[int, str, int | None]:
             return source.line, _short(redactor.line(source)), self.numbers.get(source)
@@ -63,28 +64,19 @@ class _Lines:
         return [
             {
                 "file": redactor.name(os.path.basename(file)),
-                "lines": [line(Source(file, number)) for number in sorted(files[file])],
+                "lines": [line(files[file][number]) for number in sorted(files[file])],
             }
             for file in sorted(files, key=owner_of, reverse=True)
         ]
 
 
-def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return the page's data, all of whose text has been redacted."""
+def contents(cache: Cache, as_cached: Callable[..., Any], calls: Sequence[Any]) -> dict[str, Any]:
+    """Return the page's data, with the times of `calls`. All of its text has been redacted."""
     lines, data = _Lines(), summary(cache)
     data |= as_data(split := split_of(cache))
     lines(cache.stats.source)
-    for shown, refusal in zip(data["refusals"], refusals(cache)):
-        shown.update(line=lines(refusal.source), source=refusal.source)
-    timed, inputs = entry_for(cache, args, kwargs)
-    entries = sorted(cache.entries, key=lambda entry: entry is not timed)[:_MAX_RECORDINGS]
-    recordings = []
-    for entry in entries:
-        first, times, note = _timing(entry, inputs) if entry is timed else (None, {}, _UNTIMED)
-        recordings.append(_recording(entry, first, times, lines) | {"note": note})
-    data.update(
-        source=cache.stats.source, compiled=recordings, omitted=len(cache.entries) - len(entries)
-    )
+    data |= {"source": cache.stats.source, "verdict": verdict(cache)}
+    data |= _events(cache, lines) | _compiled(cache, as_cached, calls, lines)
     every = list(cache.entries)
     for number, (shown, region) in enumerate(zip(data["regions"], split.regions), 1):
         numbers = range(region.source.line, region.last_line + 1)
@@ -92,9 +84,9 @@ def contents(cache: Cache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
         shown["lines"] = [lines.number(Source(region.source.file, at)) for at in numbers]
         every += (own := list(region.cache.entries) if region.cache else [])
         if own and number <= _MAX_RECORDINGS:
-            shown["recording"] = len(recordings)
-            notes = {"note": _REGION_UNTIMED, "region": number}
-            recordings.append(_recording(own[0], None, {}, lines) | notes)
+            shown["recording"] = len(data["compiled"])
+            notes = {"title": f"R{number}: {region.place}", "apart": [], "note": _REGION_UNTIMED}
+            data["compiled"].append(_recording(own[0], None, lines) | notes)
     for shown in data["lines"]:
         source = Source(shown["source"]["file"], shown["source"]["line"])
         shown.update(source=source, line=lines.number(source))
@@ -108,7 +100,8 @@ def _redacted(part: Any, redactor: Redactor) -> Any:
         case str():
             return "\n".join(_short(line) for line in redactor.message(part).split("\n"))
         case Source():
-            return {"line": part.line, "text": _short(redactor.line(part).strip())}
+            file, text = os.path.basename(part.file), redactor.line(part.forward).strip()
+            return {"file": redactor.name(file), "line": part.line, "text": _short(text)}
         case dict():
             return {key: _redacted(each, redactor) for key, each in part.items()}
         case list() | tuple():
@@ -116,20 +109,65 @@ def _redacted(part: Any, redactor: Redactor) -> Any:
     return part
 
 
-def _timing(entry: Entry, inputs: Sequence[Any]) -> tuple[Plan | None, Times, str]:
-    """Return the forward plan for these inputs and its times, or why there are none."""
-    try:
-        plan, profile = time_forward(entry, inputs)
-    except ReplayError as error:
-        return None, {}, f"There are no times: {error}"
-    times: Times = {}
-    for row in profile.rows:  # Its totals are over steps that do the same work.
-        flops = row.flops and row.flops // row.calls
-        times[row.name, flops, row.bytes // row.calls] = row.seconds / row.calls
-    return plan, times, ""
+def _events(cache: Cache, lines: _Lines) -> dict[str, Any]:
+    """Return why calls ran eagerly or missed, and why sizes are not symbolic, with lines."""
+
+    def event(why: Refusal, calls: int = 0) -> dict[str, Any]:
+        place = {"source": why.source, "line": why.source and lines.number(why.source)}
+        return {"why": why.reason, "advice": why.advice, "calls": calls} | place
+
+    eager, obstacle = refusals(cache), cache.frontend.size_obstacle()
+    misses, paths = cache.stats.misses.examples(), cache.stats.misses.paths()
+    lines.recorded.update(refusal.source.forward for refusal in eager if refusal.source)
+    return {
+        "refusals": [event(refusal, calls) for refusal, calls in eager.items()],
+        "size_obstacle": obstacle and event(obstacle),
+        "misses": [
+            event(replace(miss, source=cache.frontend.line_naming(paths.get(miss, ""))), calls)
+            for miss, calls in misses.items()
+        ],
+    }
 
 
-def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) -> dict[str, Any]:
+def _compiled(
+    cache: Cache, as_cached: Callable[..., Any], calls: Sequence[Any], lines: _Lines
+) -> dict[str, Any]:
+    """Return the recordings that are timed or most used, and the index of the one to open."""
+    timings: dict[Entry, Timing] = {}
+    failure = ""
+    for args, kwargs in calls:
+        try:
+            timing = time_call(cache, *as_cached(args, kwargs))
+            timings.setdefault(timing.entry, timing)
+        except (ReplayError, TraceInputError) as error:
+            failure = f"There are no times: {error}"
+    listed = recordings(cache)
+    ranked = sorted(listed, key=lambda each: (each.entry not in timings, -each.uses))
+    shown = sorted(ranked[:_MAX_RECORDINGS], key=lambda each: each.number)
+
+    def note(each: Listed) -> str:
+        if each.entry in timings:
+            return timings[each.entry].note
+        if each.label != NO_ARGUMENTS and not any(args or kwargs for args, kwargs in calls):
+            return _UNTIMED
+        timed = " and ".join(str(other.number) for other in listed if other.entry in timings)
+        return failure or f"There are no times, as the arguments given go to recording {timed}."
+
+    def heading(each: Listed) -> dict[str, Any]:
+        return {
+            "title": f"Recording {each.number} ({each.label}): {count(each.uses, 'use')}",
+            "apart": [{"text": text, "source": source} for text, source in each.apart],
+            "note": note(each),
+        }
+
+    return {
+        "compiled": [_recording(x.entry, timings.get(x.entry), lines) | heading(x) for x in shown],
+        "opened": shown.index(ranked[0]) if shown else 0,
+        "omitted": len(listed) - len(shown),
+    }
+
+
+def _recording(entry: Entry, timing: Timing | None, lines: _Lines) -> dict[str, Any]:
     recording, printer = entry.recording, Printer(literals=False)
     graph, recipe = recording.graph, recording.recipe
     nodes: list[tuple[str, int | None]] = [
@@ -138,77 +176,10 @@ def _recording(entry: Entry, first: Plan | None, times: Times, lines: _Lines) ->
     ]
     nodes += [(printer.node(node), lines(node.source)) for node in graph.nodes]
     nodes.append((f"return {', '.join(map(printer.name, graph.outputs))}", None))
-    guards = [(text, None) for text in _guards(recording)]
-    sizes = [(f"sizes: {text}", lines(source)) for text, source in size_conditions(recording)]
-    executables = []
-    for index, executable in enumerate(entry.executables):
-        title = f"backward {index}" if index else "forward"
-        timed = executable.timed(recording.sizer and recording.sizer.example)
-        if timed is None:
-            executables.append({"title": title, "steps": [], "text": executable.explain()})
-            continue
-        plan = first if first and not index else timed.plan
-        executables.append({"title": title} | _plan(plan, {} if index else times, lines))
-    return {
-        "inputs": len(graph.inputs),
-        "nodes": nodes,
-        "guards": sizes + guards,
-        "executables": executables,
-    }
-
-
-def _guards(recording: Recording) -> Iterator[str]:
-    """Return what each guard demands, in words."""
-    return (demand(s, recording) for s in recording.recipe.before if isinstance(s, r.Guard))
-
-
-def _plan(plan: Plan, times: Times, lines: _Lines) -> dict[str, Any]:
-    texts: dict[str, int] = {}
-    known: dict[Hashable, dict[str, Any]] = {}
-    steps = []
-    for step in plan.steps:
-        # The loops of one kernel share a description. An unrolled program has thousands.
-        key = step.kernel if isinstance(step, Loop) else step
-        if key not in known:
-            name, flops, traffic = work.name(step), work.flops(step), work.traffic(step)
-            known[key] = {
-                "name": name,
-                "native": not isinstance(step, Call),
-                "seconds": times.get((name, flops, traffic)),
-                "flops": flops,
-                "bytes": traffic,
-                "code": texts.setdefault(_text(step), len(texts)),
-            }
-        steps.append(known[key] | {"lines": [lines(source) for source in step.sources]})
-    return {"steps": steps, "code": list(texts), "blocks": _blocks(plan)}
-
-
-def _text(step: Step) -> str:
-    match step:
-        case Loop():
-            return show_kernel(step.kernel)
-        case Product():
-            return show_kernel(step.epilogue, form=step.form)
-        case Call():
-            return f"ATen runs {Printer(literals=False).node(step.node)}"
-        case Draw():
-            return f"{step.name}, from torch's generator"
-
-
-def _blocks(plan: Plan) -> list[list[int]]:
-    """Return the start, the size, and the first and last step of each slice of the arena."""
-    blocks: dict[ArenaSlice, list[int]] = {}
-    for at, step in enumerate(plan.steps):
-        for ref in _references(step):
-            if isinstance(part := ref.buffer, ArenaSlice):
-                blocks.setdefault(part, [part.start, part.size, at, at])[3] = at
-    return list(blocks.values())
-
-
-def _references(step: Step) -> Sequence[Ref]:
-    if isinstance(step, Draw):
-        return [each for each in (*step.args, step.out) if isinstance(each, Ref)]
-    return step.refs if isinstance(step, Call) else step.operands
+    guards = [(f"sizes: {text}", lines(source)) for text, source in size_conditions(recording)]
+    guards += [(demand(s, recording), None) for s in recipe.before if isinstance(s, r.Guard)]
+    shown = {"inputs": len(graph.inputs), "nodes": nodes, "guards": guards}
+    return shown | kernels(entry, timing, lines)
 
 
 def _short(text: str) -> str:

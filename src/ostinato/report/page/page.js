@@ -5,8 +5,9 @@ const ROW_HEIGHT = 20;
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
-// `lines` are the chosen lines of source, and `step` is the index of the chosen kernel.
-const state = { recording: null, program: null, lines: new Set(), step: null };
+// `steps` are those of all the recording's programs, and `step` is the index of the chosen one.
+// `lines` are the chosen lines of source. A kernel's time belongs to the first of its lines.
+const state = { recording: null, steps: [], lines: [], step: null };
 
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -20,10 +21,20 @@ const duration = (seconds) => scaled(seconds * 1e6, ["us", "ms", "s"]);
 const size = (bytes) => (bytes < 1000 ? `${bytes} B` : scaled(bytes, ["B", "kB", "MB", "GB"]));
 const number = (n) => n.toLocaleString("en");
 const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
-const percent = (share) => `${Math.round(100 * share)}%`;
+const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 const largest = (numbers) => numbers.reduce((a, b) => Math.max(a, b), 0);
 const linesOf = (line) => (line === null ? [] : [line]);
-const isChosen = (item) => item.lines.some((line) => state.lines.has(line));
+const place = ({ file, line }) => `${file}:${line}`;
+const kernelName = ({ name, backward }) => (backward ? `backward ${name}` : name);
+const timeCell = (seconds) => element("span", seconds ? duration(seconds) : "", "time");
+
+/** Return a cell with the share that `seconds` have of the recording's time, as text and a bar. */
+function shareCell(seconds) {
+  const share = seconds / state.recording.seconds;
+  const cell = element("span", seconds ? percent(share) : "", "share");
+  cell.style.setProperty("--share", `${100 * share}%`);
+  return cell;
+}
 
 /** A list that makes only the rows in view, so that its length costs nothing. */
 class List {
@@ -31,18 +42,51 @@ class List {
     this.box = byId(id);
     this.rows = this.box.appendChild(element("div", "", "rows"));
     this.items = [];
+    /** The index of the item from which the arrow keys go on. */
+    this.cursor = -1;
     this.box.tabIndex = 0;
-    this.box.addEventListener("scroll", () => this.draw());
+    this.box.addEventListener("scroll", () => this.scrolled());
     this.box.addEventListener("keydown", (event) => this.move(event));
-    new ResizeObserver(() => this.draw()).observe(this.box);
+    // A notebook may load the page before it gives the frame a size.
+    new ResizeObserver(() => {
+      this.reveal(this.cursor);
+      this.scrolled();
+    }).observe(this.box);
   }
 
-  /** An item has `text` and `lines`, and may have `number`, `tag`, `seconds`, `kind` and `step`. */
+  /**
+   * Show `items` from the top. An item has `text` and `lines`. It may have a `kind`, a function
+   * that makes the `cells` before its text, and the `steps` that it stands for, slowest first.
+   */
   show(items) {
     this.items = items;
-    this.cursor = -1;
-    this.slowest = largest(items.map((item) => item.seconds ?? 0));
-    this.rows.style.height = `${items.length * ROW_HEIGHT}px`;
+    this.cursor = this.find();
+    this.resize();
+    this.box.scrollTop = 0;
+    this.draw();
+  }
+
+  /** Return the index of the item that best stands for what is chosen, or -1. */
+  find() {
+    const { items } = this;
+    if (items.some((item) => item.steps)) {
+      return items.findIndex((item) => item.steps?.includes(state.step));
+    }
+    const places = state.lines.map((line) => items.findIndex((item) => item.lines[0] === line));
+    return places.find((index) => index >= 0) ?? -1;
+  }
+
+  /** Go to what has been chosen elsewhere. */
+  follow() {
+    this.cursor = this.find();
+    this.reveal(this.cursor);
+  }
+
+  resize() {
+    this.rows.style.height = `${this.items.length * ROW_HEIGHT}px`;
+  }
+
+  scrolled() {
     this.draw();
   }
 
@@ -56,17 +100,10 @@ class List {
 
   row(item, index) {
     const row = element("div", "", `row ${item.kind ?? ""}`);
-    if (item.number) row.append(element("span", item.number, "number"));
-    if (item.tag) row.append(element("span", item.tag.text, `tag ${item.tag.kind}`));
-    if (this.slowest && item.kind !== "file") {
-      const time = element("span", item.seconds ? duration(item.seconds) : "", "time");
-      time.style.setProperty("--share", `${(100 * (item.seconds ?? 0)) / this.slowest}%`);
-      row.append(time);
-    }
-    row.append(element("span", item.text));
-    row.title = item.title ?? item.text;
-    row.classList.toggle("chosen", isChosen(item));
-    row.classList.toggle("current", item.step === state.step);
+    row.append(...(item.cells?.() ?? []), element("span", item.text, "text"));
+    row.title = item.text;
+    row.classList.toggle("chosen", item.lines.some((line) => state.lines.includes(line)));
+    row.classList.toggle("current", index === this.cursor);
     if (List.leads(item)) {
       row.classList.add("linked");
       row.addEventListener("click", () => this.pick(index));
@@ -75,12 +112,14 @@ class List {
   }
 
   static leads(item) {
-    return item.lines.length > 0 || item.step !== undefined;
+    return item.lines.length > 0 || item.steps !== undefined;
   }
 
   pick(index) {
+    const { lines, steps } = this.items[index];
+    if (this === source) openRegion(data.regions.find((each) => each.lines.includes(lines[0])));
     this.cursor = index;
-    choose(this.items[index].lines, this.items[index].step, this);
+    choose(lines, steps?.[0], this);
   }
 
   move(event) {
@@ -90,45 +129,86 @@ class List {
     while (this.items[at] && !List.leads(this.items[at])) at += direction;
     if (!this.items[at]) return;
     event.preventDefault();
-    this.reveal(at);
     this.pick(at);
+    this.reveal(at);
+  }
+
+  /** Return the top and the height of a row. */
+  extent(index) {
+    return [index * ROW_HEIGHT, ROW_HEIGHT];
   }
 
   reveal(index) {
-    const offset = index * ROW_HEIGHT - this.box.scrollTop;
-    if (index >= 0 && (offset < 0 || offset > this.box.clientHeight - ROW_HEIGHT)) {
-      this.box.scrollTop = index * ROW_HEIGHT - this.box.clientHeight / 4;
+    if (index < 0 || !this.box.clientHeight) return;
+    const [top, height] = this.extent(index);
+    const offset = top - this.box.scrollTop;
+    if (offset < 0 || offset > this.box.clientHeight - height) {
+      this.box.scrollTop = top - this.box.clientHeight / 4;
     }
   }
 }
 
-const [source, graph, kernels, guards] = ["source", "graph", "kernels", "guards"].map(
-  (id) => new List(id),
-);
+/** A list whose long rows wrap. Their heights differ, so it makes them all. */
+class WrappingList extends List {
+  resize() {}
+
+  scrolled() {}
+
+  draw() {
+    this.rows.replaceChildren(...this.items.map((item, at) => this.row(item, at)));
+  }
+
+  extent(index) {
+    const { offsetTop, offsetHeight } = this.rows.children[index];
+    return [offsetTop - ROW_HEIGHT, offsetHeight + ROW_HEIGHT]; // The file's name stays on top.
+  }
+}
+
+const source = new WrappingList("source");
+const [graph, kernels, guards] = ["graph", "kernels", "guards"].map((id) => new List(id));
+
+/** Return the index of a line's slowest step. Kernels whose time is the line's own come first. */
+function stepOf(line) {
+  const timed = state.recording?.kernels ?? [];
+  for (const fits of [({ lines }) => lines[0] === line, ({ lines }) => lines.includes(line)]) {
+    const found = timed.find(fits)?.steps[0] ?? state.steps.findIndex(fits);
+    if (found >= 0) return found;
+  }
+  return null;
+}
 
 /** Mark `lines` everywhere, and bring them into view in each list but the one clicked. */
 function choose(lines, step, origin) {
-  if (origin === source) openRegion(data.regions.find((each) => each.lines.includes(lines[0])));
-  state.lines = new Set(lines);
-  state.step = step ?? kernels.items.find(isChosen)?.step ?? null;
+  state.lines = lines;
+  state.step = step ?? lines.map(stepOf).find((found) => found !== null) ?? null;
   for (const list of [source, graph, kernels, guards]) {
-    const wanted = list === kernels ? (item) => item.step === state.step : isChosen;
-    if (list !== origin) list.reveal(list.items.findIndex(wanted));
+    if (list !== origin) list.follow();
     list.draw();
   }
   showCode();
   drawArena();
 }
 
+/** Make a click or Enter on `node` run `action`, after which the arrow keys move in the source. */
+function link(node, action) {
+  const run = () => {
+    action();
+    source.box.focus({ preventScroll: true });
+  };
+  node.classList.add("linked");
+  node.tabIndex = 0;
+  node.addEventListener("click", run);
+  node.addEventListener("keydown", ({ key }) => key === "Enter" && run());
+}
+
 /** Show the graph and kernels of a region, if it is compiled. */
 function openRegion(region) {
   const at = region?.recording ?? null;
   if (at === null || data.compiled[at] === state.recording) return;
-  const { cursor } = source;
+  const { scrollTop } = source.box;
   byId("recording").value = at;
-  state.lines = new Set();
   showRecording();
-  source.cursor = cursor;
+  source.box.scrollTop = scrollTop;
 }
 
 /** Return what stands beside each line of source: its region, or its share of the time. */
@@ -141,26 +221,45 @@ function tags() {
     const kind = found.has(line) ? "region python" : "python";
     found.set(line, { text: percent(share), kind });
   }
-  return (line) => data.regions.length && (found.get(line) ?? { text: "", kind: "" });
+  return (line) => {
+    const { text = "", kind = "" } = found.get(line) ?? {};
+    return data.regions.length ? [element("span", text, `tag ${kind}`)] : [];
+  };
+}
+
+/** Return the headings of the source's columns of times, and what makes a line's cells. */
+function timeColumns() {
+  const { times = [], kernels: timed = [] } = state.recording ?? {};
+  if (!times.length) return [() => [], () => []];
+  const own = new Map(times.map((each) => [each.line, each]));
+  const fused = new Set(timed.flatMap(({ lines }) => lines));
+  const names = times.some((each) => each.backward) ? ["forward", "backward"] : ["time"];
+  const headings = () => [
+    element("span", "share", "share"),
+    ...names.map((name) => element("span", name, "time")),
+  ];
+  const cells = (line) => {
+    const { seconds = 0, backward = 0 } = own.get(line) ?? {};
+    const parts = [seconds - backward, backward].slice(0, names.length).map(timeCell);
+    if (!seconds && fused.has(line)) parts[0] = element("span", "fused", "time faint");
+    return [shareCell(seconds), ...parts];
+  };
+  return [headings, cells];
 }
 
 function showSource() {
-  // A fused kernel's time is shared equally among its lines.
-  const seconds = new Map();
-  for (const step of state.program?.steps ?? []) {
-    for (const line of step.lines) {
-      seconds.set(line, (seconds.get(line) ?? 0) + step.seconds / step.lines.length);
-    }
-  }
   const refused = new Set(data.refusals.flatMap((refusal) => linesOf(refusal.line)));
-  const [items, tagOf] = [[], tags()];
+  const [items, tagOf, [headings, timesOf]] = [[], tags(), timeColumns()];
+  const numbered = (text) => element("span", text, "number");
   for (const { file, lines } of data.files) {
-    items.push({ text: file, kind: "file", lines: [] });
+    const cells = () => [numbered(""), ...tagOf(null), ...headings()];
+    items.push({ text: file, kind: "file", lines: [], cells });
     lines.forEach(([at, text, line], index) => {
-      if (index && lines[index - 1][0] < at - 1) items.push({ number: "...", text: "", lines: [] });
-      const kind = refused.has(line) ? "warn" : "";
-      const figures = { number: at, tag: tagOf(line), seconds: seconds.get(line) };
-      items.push({ text, kind, lines: linesOf(line), ...figures });
+      if (index && lines[index - 1][0] < at - 1) {
+        items.push({ text: "", lines: [], cells: () => [numbered("...")] });
+      }
+      const cells = () => [numbered(at), ...tagOf(line), ...timesOf(line)];
+      items.push({ text, kind: refused.has(line) ? "warn" : "", lines: linesOf(line), cells });
     });
   }
   source.show(items);
@@ -184,35 +283,57 @@ function showGuards() {
   showFiltered(guards, all, `${number(all.length)}, checked at each call`);
 }
 
+function kernelItem(kernel, steps, label) {
+  const { seconds, lines } = kernel;
+  const cells = () => [
+    element("span", label, "number"),
+    ...(state.recording.seconds ? [shareCell(seconds), timeCell(seconds)] : []),
+  ];
+  const kind = state.steps[steps[0]].native ? "" : "warn";
+  return { text: kernelName(kernel), kind, lines, steps, cells };
+}
+
+/** Show the totals of repeated kernels, slowest first, or else each step in its turn. */
 function showKernels() {
-  const items = state.program.steps.map(({ name, native, seconds, lines }, step) => {
-    return { number: step + 1, text: name, kind: native ? "" : "warn", seconds, lines, step };
-  });
-  if (byId("slowest").checked) items.sort((a, b) => b.seconds - a.seconds);
-  kernels.show(items);
-  byId("sorting").hidden = !kernels.slowest;
-  byId("kernels-count").textContent = number(items.length);
+  const { kernels: timed, executables } = state.recording;
+  const isTotalled = timed.length > 0 && byId("slowest").checked;
+  const inTurn = ({ title, steps, first }) => [
+    ...(executables.length > 1 ? [{ text: title, kind: "file", lines: [] }] : []),
+    ...steps.map((step, at) => kernelItem(step, [first + at], at + 1)),
+  ];
+  const totalled = (kernel) => kernelItem(kernel, kernel.steps, `${kernel.steps.length}×`);
+  kernels.show(isTotalled ? timed.map(totalled) : executables.flatMap(inTurn));
+  byId("sorting").hidden = !timed.length;
+  byId("kernels-count").textContent = isTotalled
+    ? "calls, share and total time"
+    : `${count(state.steps.length, "step")}, in order`;
 }
 
 function showCode() {
-  const step = state.program?.steps[state.step];
-  const figures = step ? [`step ${state.step + 1}`, size(step.bytes)] : [];
+  const step = state.steps[state.step];
+  const figures = step ? [`step ${state.step - step.program.first + 1}`, size(step.bytes)] : [];
+  if (step && state.recording.executables.length > 1) figures[0] += ` of ${step.program.title}`;
   if (step?.seconds) figures.push(duration(step.seconds));
   if (step?.seconds && step.flops) {
     figures.push(`${(step.flops / step.seconds / 1e9).toFixed(1)} GFLOP/s`);
   }
-  const otherwise = state.lines.size ? "No kernel comes from this line." : "Click a kernel.";
+  const onGpu = state.recording?.executables.map(({ text }) => text ?? "").join("\n").trim();
+  const otherwise = state.lines.length ? "No kernel comes from this line." : "Click a kernel.";
   byId("kernel-figures").textContent = figures.join(", ");
-  byId("code").textContent = step ? state.program.code[step.code] : state.program?.text ?? otherwise;
+  byId("code").textContent = step ? step.program.code[step.code] : onGpu || otherwise;
 }
+
+/** Return the program whose arena is shown: that of the chosen step, or else the forward. */
+const shownProgram = () => state.steps[state.step]?.program ?? state.recording?.executables[0];
 
 /** Steps run from left to right, and addresses from the bottom up. */
 function drawArena() {
   const canvas = byId("arena");
-  const { steps = [], blocks = [] } = state.program ?? {};
+  const { steps = [], blocks = [], first: offset } = shownProgram() ?? {};
+  const step = state.step === null ? null : state.step - offset;
   const top = largest(blocks.map(([start, bytes]) => start + bytes));
   byId("arena-size").textContent = top
-    ? `${size(top)} in ${count(blocks.length, "block")}; steps run left to right, addresses upward`
+    ? `${size(top)} in ${count(blocks.length, "block")}, step by step`
     : "this program needs no working memory";
   const width = (canvas.width = canvas.clientWidth * devicePixelRatio);
   const height = (canvas.height = canvas.clientHeight * devicePixelRatio);
@@ -221,68 +342,103 @@ function drawArena() {
   const [usual, marked] = ["--block", "--mark"].map((name) => style.getPropertyValue(name));
   const [across, up] = [width / steps.length, height / top];
   blocks.forEach(([start, bytes, first, last], index) => {
-    pen.fillStyle = state.step !== null && first <= state.step && state.step <= last ? marked : usual;
+    pen.fillStyle = step !== null && first <= step && step <= last ? marked : usual;
     pen.globalAlpha = 0.55 + 0.15 * (index % 4);
     const sides = [(last - first + 1) * across, bytes * up].map((side) => Math.max(side - 1, 1));
     pen.fillRect(first * across, height - (start + bytes) * up, ...sides);
   });
-  if (top && state.step !== null) {
+  if (top && step !== null) {
     [pen.fillStyle, pen.globalAlpha] = [style.color, 1];
-    pen.fillRect((state.step + 0.5) * across, 0, 1, height);
+    pen.fillRect((step + 0.5) * across, 0, 1, height);
   }
 }
 
-function showProgram() {
-  const { steps } = (state.program = state.recording.executables[byId("program").value]);
-  const native = steps.filter((step) => step.native).length;
-  const seconds = steps.reduce((sum, step) => sum + step.seconds, 0);
-  const note = byId("program").value > 0 ? "A backward is not timed." : state.recording.note;
-  const region = state.recording.region ? `Region ${state.recording.region}: ` : "";
-  byId("headline").textContent = state.program.text ? "This program runs on a GPU." :
-    `${region}${count(native, "native kernel")} and ${count(steps.length - native, "ATen call")}` +
-    (seconds ? ` take ${duration(seconds)}.` : `. ${note}`);
-  showKernels();
-  showSource();
-  choose(state.lines);
+function pickInArena({ offsetX, target }) {
+  const { steps, first } = shownProgram();
+  const at = Math.floor((offsetX / target.clientWidth) * steps.length);
+  if (!steps[at]) return;
+  choose(steps[at].lines, first + at);
+  kernels.box.focus({ preventScroll: true });
 }
 
-function fill(id, labels) {
-  byId(id).replaceChildren(...labels.map((label, at) => new Option(label, at)));
-  byId(id).hidden = labels.length < 2;
+/** Say what was timed, or why nothing was. */
+function showHeadline() {
+  const { seconds, note, executables } = state.recording;
+  const steps = state.steps.filter((step) => !seconds || step.program.timed);
+  const native = steps.filter((step) => step.native).length;
+  const backward = steps.reduce((sum, step) => sum + (step.backward ? step.seconds : 0), 0);
+  const counts = `${count(native, "native kernel")} and ${count(steps.length - native, "ATen call")}`;
+  const part = backward ? `, of which ${duration(backward)} is the backward` : "";
+  byId("headline").textContent = executables[0].text
+    ? "This program runs on a GPU, where torch.profiler can time it."
+    : `${counts}${seconds ? ` take ${duration(seconds)}${part}` : ""}. ${note}`;
 }
+
+/** Name the line that takes longest, and its slowest kernel. If there is one line, that leads. */
+function showHotSpot() {
+  const { times, seconds, kernels: timed } = state.recording;
+  const [hot] = times;
+  byId("hot-spot").hidden = !hot;
+  if (!hot) return;
+  const kernel = timed.find(({ lines }) => lines[0] === hot.line);
+  const goesTo = (part) => `${percent(part.seconds / seconds)} of the time goes to`;
+  const calls = count(kernel.steps.length, "call");
+  const [heading, code, rest] = times.length > 1
+    ? [`${goesTo(hot)} ${place(hot.source)} `, hot.source.text,
+       `${goesTo(kernel)} ${calls} of its slowest kernel, ${kernelName(kernel)}`]
+    : [`${goesTo(kernel)} ${calls} of `, kernelName(kernel),
+       `The only line with any time is ${place(hot.source)}.`];
+  const parts = [element("b", heading), element("code", code), element("small", rest)];
+  byId("hot-spot").replaceChildren(...parts);
+}
+
+const chooseHotSpot = () => choose(state.recording.times.slice(0, 1).map(({ line }) => line));
 
 function showRecording() {
   state.recording = data.compiled[byId("recording").value];
-  fill("program", state.recording.executables.map((program) => program.title));
+  state.steps = [];
+  for (const program of state.recording.executables) {
+    program.first = state.steps.length;
+    for (const step of program.steps) state.steps.push({ ...step, program });
+  }
+  const facts = state.recording.apart.map(({ text, source }) => {
+    return source ? `${text}, at ${place(source)}` : text;
+  });
+  byId("apart").textContent = facts.length ? `It differs in that ${facts.join("; ")}.` : "";
+  showHotSpot();
+  showHeadline();
+  showSource();
+  showKernels();
   showGraph();
   showGuards();
-  showProgram();
+  chooseHotSpot();
 }
 
 function showEvents() {
-  const add = (heading, why) => {
+  const add = (heading, { why, source = null, advice, line }) => {
     const item = byId("events").appendChild(element("li"));
     item.append(element("b", heading), element("span", why));
-    return item;
-  };
-  for (const { why, calls, source, advice, line } of data.refusals) {
-    const item = add(calls ? `${count(calls, "call")} ran eagerly: ` : "Calls run eagerly: ", why);
+    if (source) item.append(element("code", `${place(source)}  ${source.text}`));
     if (advice) item.append(element("div", advice));
-    if (!source) continue;
-    item.append(element("div", `line ${source.line}: ${source.text}`));
-    item.classList.add("linked");
-    item.addEventListener("click", () => choose([line]));
+    if (source) link(item, () => choose([line]));
+  };
+  for (const refusal of data.refusals) {
+    const { calls } = refusal;
+    add(calls ? `${count(calls, "call")} ran eagerly: ` : "Further calls run eagerly: ", refusal);
   }
-  for (const { why, calls } of data.misses) add(`${count(calls, "call")} missed: `, why);
-  if (!byId("events").children.length) add("", "None.");
+  if (data.size_obstacle) {
+    add("Sizes that keep changing cannot share compiled code: ", data.size_obstacle);
+  }
+  for (const miss of data.misses) add(`${count(miss.calls, "call")} missed: `, miss);
+  byId("events-pane").hidden = !byId("events").children.length;
 }
 
 function showRegions() {
   const add = (heading, className, text, notes, action) => {
-    const item = byId("regions").appendChild(element("li", "", "linked"));
+    const item = byId("regions").appendChild(element("li"));
     item.append(element("b", heading, className), element("span", text));
     item.append(...notes.filter(Boolean).map((note) => element("div", note)));
-    item.addEventListener("click", action);
+    link(item, action);
   };
   data.regions.forEach((region, at) => {
     const counts =
@@ -300,7 +456,7 @@ function showRegions() {
   }
   for (const { share, source, why, advice, line, is_users } of data.lines) {
     const notes = [why, is_users && advice];
-    add(`${percent(share)} `, "", `line ${source.line}: ${source.text}`, notes, () => choose([line]));
+    add(`${percent(share)} `, "", `${place(source)}  ${source.text}`, notes, () => choose([line]));
   }
   byId("regions-share").textContent = `about ${percent(data.replayed_share)} of operators replayed`;
   byId("regions-pane").hidden = !data.regions.length;
@@ -318,26 +474,27 @@ function start() {
     `${number(data.replays)} replayed, ${number(data.recordings)} recorded, ` +
     `${number(data.eager_calls)} eager. ` +
     (made ? `${made} took ${data.compile_seconds.toFixed(2)} s.` : "");
-  const total = data.compiled.filter(({ region }) => !region).length + data.omitted;
-  const label = ({ region }, at) => (region ? `Region ${region}` : `Recording ${at + 1} of ${total}`);
-  fill("recording", data.compiled.map(label));
+  byId("verdict").textContent = data.verdict;
   showEvents();
   showRegions();
   if (!data.compiled.length) {
     document.body.classList.add("nothing-compiled");
-    byId("headline").textContent = "Nothing is compiled: that happens once two recordings agree.";
     showSource();
+    choose(linesOf(data.refusals[0]?.line ?? null));
     return;
   }
+  const options = data.compiled.map(({ title }, at) => new Option(title, at));
+  if (data.omitted) {
+    options.push(Object.assign(new Option(`and ${number(data.omitted)} more`), { disabled: true }));
+  }
+  byId("recording").replaceChildren(...options);
+  byId("recording").value = data.opened;
   byId("recording").addEventListener("change", showRecording);
-  byId("program").addEventListener("change", showProgram);
   byId("slowest").addEventListener("change", showKernels);
   byId("graph-filter").addEventListener("input", showGraph);
   byId("guards-filter").addEventListener("input", showGuards);
-  byId("arena").addEventListener("click", ({ offsetX, target }) => {
-    const step = Math.floor((offsetX / target.clientWidth) * state.program.steps.length);
-    if (state.program.steps[step]) choose(state.program.steps[step].lines, step);
-  });
+  byId("arena").addEventListener("click", pickInArena);
+  link(byId("hot-spot"), chooseHotSpot);
   new ResizeObserver(drawArena).observe(byId("arena"));
   showRecording();
 }
