@@ -71,7 +71,7 @@ def test_a_wrong_program_is_found(monkeypatch):
         def run(*inputs):
             return [output + 0.01 for output in program(*inputs)]
 
-        run.plan, run.was_cached = program.plan, program.was_cached
+        run.plan, run.was_cached, run.bytes_held = program.plan, program.was_cached, 0
         return run
 
     monkeypatch.setattr(entry, "compile_graph", wrong)
@@ -86,7 +86,7 @@ def test_a_wrong_program_is_found(monkeypatch):
         (lambda model, x: model[3].bias.data.add_(0.01), "Sequential.3.bias:"),
         (lambda model, x: model[3].bias.grad.add_(0.01), "Sequential.3.bias.grad:"),
         (lambda model, x: model[1].num_batches_tracked.add_(1), "num_batches_tracked"),
-        (lambda model, x: x.add_(1), "args[0]"),
+        (lambda model, x: x.add_(1), "  x:"),
         (lambda model, x: torch.rand(1), "generator"),
     ],
 )
@@ -102,7 +102,7 @@ def test_a_wrong_effect_is_named(fault, named):
 @pytest.mark.parametrize(
     ("right", "wrong", "named"),
     [
-        (lambda x: x * 2, lambda x: x + x.detach(), "the gradient of args[0]"),
+        (lambda x: x * 2, lambda x: x + x.detach(), "the gradient of x"),
         (lambda x: {"a": [x]}, lambda x: {"a": (x,)}, "the type of the result['a']"),
         (lambda x: x.sum().item(), lambda x: x.sum().item() + 1, "the result"),
         (lambda x: x.detach(), lambda x: x.detach().double(), "dtype"),

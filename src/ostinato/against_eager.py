@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
+from ostinato.record.state.spelling import Spelling
 from ostinato.record.state.whole import save_all
 from ostinato.replay.compare import differences, scaled, weighted_gradients
 from ostinato.tracing.state import named_tensors
@@ -72,11 +73,12 @@ def _restoring(root: tuple[Any, Any]) -> Iterator[dict[str, Tensor]]:
     """Yield by name the tensors that a function and its arguments reach, then restore all."""
     undo, things = save_all(root)
     with undo:
-        yield _named(things, root[1])
+        yield _named(things, *root)
 
 
-def _named(things: Sequence[Any], args: Any) -> dict[str, Tensor]:
-    names = {id(arg): f"args[{at}]" for at, arg in enumerate(args)}
+def _named(things: Sequence[Any], fn: Any, args: Any) -> dict[str, Tensor]:
+    spelling = Spelling.of(fn)
+    names = {id(arg): spelling(f"args[{at}]") for at, arg in enumerate(args)}
     for module in (thing for thing in things if issubclass(type(thing), nn.Module)):
         for name, tensor in named_tensors(module).items():
             names.setdefault(id(tensor), f"{type(module).__name__}.{name}")

@@ -61,6 +61,30 @@ def test_the_verdict_promises_no_compile_that_will_not_come(monkeypatch):
         assert "will not be compiled: OSTINATO_DISABLE" in verdict(repeat(times, off, X)._cache)
 
 
+def test_the_verdict_on_a_sealed_or_a_strict_wrapper():
+    f = ostinato.jit(lambda x: x + 1)
+    ostinato.seal(repeat(2, f, X))
+    assert verdict(f._cache) == "`<lambda>` runs eagerly, since it is sealed with nothing compiled."
+    ostinato.unseal(f)
+    ostinato.seal(repeat(5, f, X))
+    assert verdict(f._cache).endswith("calls. It is sealed, so nothing more will be compiled.")
+    repeat(1, f, x=X)
+    assert "sealed, and the number of positional arguments is not as" in verdict(f._cache)
+    strict = ostinato.jit(lambda x: x * time.time(), strict=True)
+    with pytest.raises(ostinato.ReplayError):
+        strict(X)
+    assert "cannot be replayed, and is strict: it calls time.time()" in verdict(strict._cache)
+
+
+def test_grad_mode_sets_the_graphs_of_a_trace_apart():
+    traced = ostinato.trace(lambda x: x * 2 if torch.is_grad_enabled() else x + 1, X)
+    traced(X)
+    with torch.no_grad():
+        traced(X)
+    assert "is_grad_enabled() is True" in traced.explain().partition("Recording 2")[0]
+    assert "is_grad_enabled() is False" in traced.explain().partition("Recording 2")[2]
+
+
 def test_the_verdict_and_the_figures_of_regions():
     def noisy(x):
         y = (x * 2 + 1).sin().cos().exp().tanh() * 3 + x

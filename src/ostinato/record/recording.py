@@ -12,7 +12,7 @@ import torch
 from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.diff import node_keys, step_key
 from ostinato.ir.graph import Graph
-from ostinato.ir.recipe import Apply, Recipe, Slot
+from ostinato.ir.recipe import ARGS, KWARGS, Apply, Recipe, Slot
 from ostinato.ir.wording import size_names
 from ostinato.record.state.kinds import ATOM, fingerprint, kind_of
 from ostinato.record.state.spelling import Spelling
@@ -48,7 +48,9 @@ class Recording:
         return bool(_FROM_ARGUMENTS.match(self.labels.get(slot, "")))
 
     def path(self, slot: Slot) -> str:
-        """Return what a person would call the object in a slot."""
+        """Return what a person would call the object in a slot, or else what is guarded of it."""
+        if slot in (ARGS, KWARGS):
+            return f"the number of {'positional' if slot == ARGS else 'keyword'} arguments"
         return self.spelling(self.labels.get(slot, "an object"))
 
     def paths_of_one(self, slot: Slot, other: Slot) -> tuple[str, str]:

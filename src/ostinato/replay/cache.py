@@ -102,6 +102,11 @@ class Cache:
             return self._after_misses.reason
         return _SEALED if self.control.is_sealed else None
 
+    @property
+    def is_compiling(self) -> bool:
+        """Whether the background has a compile of its own that no call has yet taken in."""
+        return bool(self._pending)
+
     def dispatcher(self) -> Dispatcher:
         """Return a new dispatcher. The caller keeps it, since the cache would then be a cycle."""
         return Dispatcher(self.miss, self.stats.name, self._is_native, self.try_replay)

@@ -18,7 +18,7 @@ from ostinato.ir.wording import named, spelled_out
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.sizes.probes import Prober
 from ostinato.record.state.code_profile import CodeProfile
-from ostinato.record.state.kinds import Kind, kind_of
+from ostinato.record.state.kinds import Kind, Sealed, kind_of
 
 _ARRAY_BYTES = re.compile(r"\(\)\[3\]$")  # the last of what `kinds` probes of an array
 _KEEP_IN_TENSORS = (
@@ -116,7 +116,6 @@ def _describe(step: r.Step, slots: list[Any], recording: Recording) -> Miss:
 
 def _length_miss(slot: r.Slot, path: str, parts: str, before: int, now: int) -> Miss:
     if slot in (r.ARGS, r.KWARGS):
-        path = f"the number of {'positional' if slot == r.ARGS else 'keyword'} arguments"
         return Miss(path, f"was {before}, is now {now}", "has changed")
     return Miss(path, f"had {before} {parts}, now has {now}", "has another length")
 
@@ -168,7 +167,7 @@ def show_value(thing: Any) -> str:
         return reprlib.repr(thing)
     if kind in (Kind.FUNCTION, Kind.CLASS) or type(thing) is type(len):
         return str(thing.__name__)
-    return f"a {type(thing).__name__}"
+    return str(thing) if issubclass(type(thing), Sealed) else f"a {type(thing).__name__}"
 
 
 def unsettled(

@@ -13,7 +13,6 @@ from ostinato.ir.specialise import map_type
 from ostinato.ir.wording import conditions
 from ostinato.record.recording import Recording, constant_key
 from ostinato.replay.misses import show_required, show_value
-from ostinato.report.table import count
 
 _MOST_TOLD = 4
 _KEYWORD = re.compile(r"kwargs\.keys\(\)\[\d+\]")
@@ -119,8 +118,8 @@ def demand(step: r.Step, recording: Recording) -> str:
             return " is ".join(recording.paths_of_one(step.of, step.other))
         case r.TensorIs():
             return f"{path} is {show_required(step, recording)}"
-        case r.Items(of=r.ARGS):
-            return f"it has {count(len(step.outs), 'positional argument')}"
+        case r.Items(of=r.ARGS) | r.Entries(of=r.KWARGS):
+            return f"{path} is {_wanted(step)}"
         case r.Items() | r.Entries():
             return f"len({path}) == {_wanted(step)}"
         case r.Distinct():

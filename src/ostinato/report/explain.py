@@ -96,8 +96,9 @@ def _text(cache: Cache) -> str:
     if obstacle := cache.frontend.size_obstacle():
         lines += ["", f"Sizes that keep changing cannot share compiled code: {obstacle.reason}."]
         lines += _where_and_what(obstacle)
+    further = "Such calls raise ReplayError" if cache.strict else "Further calls run eagerly"
     for refusal, times in refusals(cache).items():
-        heading = f"{count(times, 'call')} ran eagerly" if times else "Further calls run eagerly"
+        heading = f"{count(times, 'call')} ran eagerly" if times else further
         lines += ["", f"{heading}: {refusal.reason}."]
         lines += _where_and_what(refusal)
     if (split := split_of(cache)).regions:

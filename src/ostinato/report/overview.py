@@ -6,7 +6,7 @@ Nothing here is redacted. Strings appear as their `repr`, so a `Redactor` can hi
 import functools
 from dataclasses import dataclass
 
-from ostinato.diagnostics import Source
+from ostinato.diagnostics import Refusal, Source
 from ostinato.ir.wording import conditions
 from ostinato.record.recording import Recording
 from ostinato.replay.cache import Cache
@@ -69,40 +69,58 @@ def size_conditions(recording: Recording) -> list[Condition]:
 def verdict(cache: Cache) -> str:
     """Return in a few sentences whether the calls replay and, where they do not, why."""
     stats, replays, eager = cache.stats, cache.replays, cache.stats.refusals.examples()
-    name, commonest = f"`{stats.name}`", next(iter(eager), None)
-    calls, in_regions = replays + stats.recordings + sum(eager.values()), _in_regions(cache)
-    if in_regions and not (replays or cache.entries):
-        why = commonest or cache.stopped
-        return f"{name} {in_regions}." + (f" It cannot replay whole: {why.reason}." if why else "")
+    commonest, in_regions = next(iter(eager), None), cache.frontend.region_replays
+    regions = f"replays in regions, {count(in_regions, 'time')} so far"
+    said = None
     if replays:
-        found = [f"{name} replayed {replays:,} of its {count(calls, 'call')}."]
+        calls = replays + stats.recordings + sum(eager.values())
+        state = f"replayed {replays:,} of its {count(calls, 'call')}"
     elif cache.entries:
-        found = [f"{name} is compiled, but has replayed no call yet."]
-    elif why := cache.stopped:
-        return f"{name} runs eagerly, and will not be compiled: {why.reason}."
-    elif why := cache.backed_off:
-        return f"{name} runs eagerly: {why.reason}."
-    elif not calls:
-        found = [f"{name} has not been called yet."]
-    elif eager or stats.programs:
-        found = [f"{name} has replayed no call."]
-    elif why := cache.frontend.size_obstacle():
-        found = [f"{name} is not compiled: its sizes keep changing, and {why.reason}."]
+        state = "is compiled, but has replayed no call yet"
+    elif in_regions:
+        said = commonest
+        state = regions + (f". It cannot replay whole: {said.reason}" if said else "")
     else:
-        found = [f"{name} is not compiled yet: that needs two recordings that agree."]
-    if commonest:
+        state, said = _uncompiled(cache)
+    found = [f"`{stats.name}` {state}."]
+    if commonest and commonest != said:
         mostly = ", most often" * (len(eager) > 1)
         ran = count(sum(eager.values()), "call")
         found.append(f"{ran} ran eagerly{mostly} because {commonest.reason}.")
-    if in_regions:
-        found.append(f"It also {in_regions}.")
-    if why := cache.stopped or cache.backed_off:
-        now = "Nothing more will be compiled" if cache.stopped else "It has backed off for now"
-        found.append(f"{now}." if why == commonest else f"{now}: {why.reason}.")
-    return " ".join(found)
+    if in_regions and (replays or cache.entries):
+        found.append(f"It also {regions}.")
+    return " ".join(found + _outlook(cache, said, commonest))
 
 
-def _in_regions(cache: Cache) -> str:
-    if not (replays := cache.frontend.region_replays):
-        return ""
-    return f"replays in regions, {count(replays, 'time')} so far"
+def _uncompiled(cache: Cache) -> tuple[str, Refusal | None]:
+    """Return the state of a wrapper that replays nothing, and the reason that this gives."""
+    stats = cache.stats
+    if cache.control.is_sealed:
+        return "runs eagerly, since it is sealed with nothing compiled", cache.stopped
+    if why := cache.stopped:
+        return f"runs eagerly, and will not be compiled: {why.reason}", why
+    if cache.strict and (why := stats.last_refusal) and why.warns:
+        return f"cannot be replayed, and is strict: {why.reason}", why
+    if why := cache.backed_off:
+        return f"runs eagerly: {why.reason}", why
+    if not (stats.recordings or stats.eager_calls or stats.programs):
+        return "has not been called yet", None
+    if stats.eager_calls or stats.programs or cache.is_compiling:
+        return "has replayed no call", None
+    if why := cache.frontend.size_obstacle():
+        return f"is not compiled: its sizes keep changing, and {why.reason}", None
+    return "is not compiled yet: that needs two recordings that agree", None
+
+
+def _outlook(cache: Cache, said: Refusal | None, commonest: Refusal | None) -> list[str]:
+    """Return what is to become of calls that miss, unless they will simply be recorded."""
+    if cache.control.is_sealed:
+        return ["It is sealed, so nothing more will be compiled."] * (said != cache.stopped)
+    if cache.control.is_busy:
+        return ["It is compiling in the background."]
+    if cache.is_compiling:
+        return ["The background has finished a compile, for its next call to use."]
+    if not (why := cache.stopped or cache.backed_off) or why == said:
+        return []
+    now = "Nothing more will be compiled" if cache.stopped else "It has backed off for now"
+    return [f"{now}." if why == commonest else f"{now}: {why.reason}."]

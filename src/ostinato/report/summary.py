@@ -62,6 +62,6 @@ def split_of(cache: Cache) -> Split:
 def refusals(cache: Cache) -> dict[Refusal, int]:
     """Return how many calls ran eagerly for each reason, with 0 for one that stops later calls."""
     reasons = cache.stats.refusals.examples()
-    if cache.stats.last_refusal:
-        reasons.setdefault(cache.stats.last_refusal, 0)
+    if final := cache.stats.last_refusal if cache.strict else cache.backed_off:
+        reasons.setdefault(final, 0)
     return reasons

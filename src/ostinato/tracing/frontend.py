@@ -103,4 +103,4 @@ def _spelling(runner: Runner) -> Spelling:
     traced = runner.traced
     given = traced.input_names[: len(traced.input_names) - len(traced.state)]
     given = [f"<{name}>" if at < 2 * traced.philox else name for at, name in enumerate(given)]
-    return Spelling(("<graph>", *given, *(f"self.{name}" for name in traced.state)))
+    return Spelling(("<traced graph>", *given, *(f"self.{name}" for name in traced.state)))

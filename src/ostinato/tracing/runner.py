@@ -62,6 +62,11 @@ class Runner(Sealed):
     def __deepcopy__(self, memo: Any) -> "Runner":
         return self
 
+    def __str__(self) -> str:
+        """Say which of a method's graphs it runs. They differ in grad mode."""
+        modes = (each for each in self.traced.cases[0] if each.question == "grad")
+        return next((f"the one for which {each.show(())}" for each in modes), "the only one")
+
     @property
     def known(self) -> KnownGraph:
         """The graph, in a copy of its own for each set of the settings that kernels depend on."""

@@ -62,6 +62,9 @@ class Sealed:
 
     __slots__ = ()
 
+    def __str__(self) -> str:
+        return f"a {type(self).__name__}"
+
 
 class Kind(enum.Enum):
     """How the walk treats an object."""
