@@ -183,20 +183,8 @@ class Cache:
         if is_frugal and (refusal := self._unaffordable(args, kwargs, exited)):
             return self._eagerly(self._back_off(backoff, refusal, length=0), args, kwargs)
         this_thread.efforts += 1
-        if siblings := self.frontend.siblings:
-            found_among = siblings.recognise(args, kwargs, backoff.fruitless)
-            for entry in found_among.due:
-                self._insert(entry)
-                if type(result := self.try_replay(*args, **kwargs)) is not Missed:
-                    siblings.adopt(entry)
-                    self._adopted(entry, backoff)
-                    return result
-                self._drop(entry)
-            if found_among.is_familiar:
-                backoff.fruitless += 1
-                self.stats.recordings += 1
-                with Assigned(recording_lock.this_thread, is_recognised=True):
-                    return self.frontend.fn(*args, **kwargs)
+        if (result := self._from_siblings(args, kwargs, backoff)) is not Missed:
+            return result
         current = recording_lock.current
         if not current.lock.acquire(blocking=False):
             return self._eagerly(_BUSY, args, kwargs)
@@ -207,12 +195,28 @@ class Cache:
             current.thread = current.recorder = None
             current.lock.release()
 
-    def _adopted(self, entry: Entry, backoff: Backoff) -> None:
-        self.stats.adopted += 1
-        self.stats.count_program(was_cached=True)
-        if not self.account.call.eager:
-            self.account.call = budget.Work(entry.work + entry.saves)
-        backoff.reset()
+    def _from_siblings(self, args: Any, kwargs: Any, backoff: Backoff) -> Any:
+        """Answer a call that another wrapper's entry stands for. Otherwise return `Missed`."""
+        if not (siblings := self.frontend.siblings):
+            return Missed
+        found = siblings.recognise(args, kwargs, backoff.fruitless)
+        for entry in found.due:
+            self._insert(entry)
+            if type(result := self.try_replay(*args, **kwargs)) is not Missed:
+                siblings.adopt(entry)
+                self.stats.adopted += 1
+                self.stats.count_program(was_cached=True)
+                if not self.account.call.eager:
+                    self.account.call = budget.Work(entry.work + entry.saves)
+                backoff.reset()
+                return result
+            self._drop(entry)
+        if not found.is_familiar:
+            return Missed
+        backoff.fruitless += 1
+        self.stats.recordings += 1
+        with Assigned(recording_lock.this_thread, is_recognised=True):
+            return self.frontend.fn(*args, **kwargs)
 
     def _goes_on(self, backoff: Backoff, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Return whether the back-off has another stretch, once the last is accounted for."""
