@@ -13,7 +13,7 @@ from ostinato.record.state.whole import save_all
 from ostinato.replay import background
 from ostinato.replay.cache import Cache
 from ostinato.replay.control import this_thread
-from ostinato.replay.recording_lock import is_being_recorded
+from ostinato.replay.recording_lock import enclosing_recorder, is_being_recorded
 from ostinato.report.coverage import Coverage, coverage
 from ostinato.wrappers.function import Arguments
 
@@ -34,6 +34,8 @@ def warm_up(f: Callable[..., Any], examples: Iterable[Any]) -> Coverage:
     Tensors, Python's state and generators are left as they were found, even after an error.
     """
     caches, calls = _caches_of(f, "warm_up"), _as_calls(examples)
+    if is_being_recorded():
+        raise RuntimeError("ostinato.warm_up cannot be called inside a call that is being recorded")
     undo, things = save_all((f, calls))
     if any(issubclass(type(x), torch.Tensor) and torch.nn.parameter.is_lazy(x) for x in things):
         raise ValueError("warm_up cannot undo the first call of a lazy module; call it once first")
@@ -144,8 +146,9 @@ def _caches_of(f: Any, name: str) -> list[Cache]:
         raise TypeError(
             f"ostinato.{name} takes what jit, trace or load returned, not {type(wrapper).__name__}"
         )
-    if is_being_recorded():
-        raise RuntimeError(f"ostinato.{name} cannot be called inside a call that is being recorded")
+    if recorder := enclosing_recorder():
+        with recorder.tape.working():
+            recorder.tape.refuse(f"it calls ostinato.{name}, which a replay would not")
     return wrapper._caches()
 
 

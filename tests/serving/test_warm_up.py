@@ -126,7 +126,7 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
         slotted.count, slotted.unset = slotted.count + 1, 1
         Slotted.total += 1
         log.append(own[1].random() + own[2].random() + random.random() + numpy.random.rand())
-        array[0] += 1
+        array[0] += own[2].spawn(1)[0].random()
         raw.append(0)
         rebound.data = torch.ones(5)
         history.add_(weight)
@@ -134,7 +134,7 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
 
     def draws():
         states = own[0].get_state().tolist(), own[1].getstate(), own[2].bit_generator.state
-        return *states, random.getstate(), numpy.random.get_state()[1].tolist()
+        return *states, own[2].bit_generator.seed_seq.n_children_spawned, random.getstate(), numpy.random.get_state()[1].tolist()
 
     x, before = torch.zeros(2), draws()
     pending = (x * weight).sum()

@@ -114,8 +114,10 @@ def _restorers(thing: Any) -> Iterator[Action]:
         yield partial(thing.setstate, thing.getstate())
     elif issubclass(kind, numpy.random.RandomState):
         yield partial(thing.set_state, thing.get_state(legacy=False))
-    elif issubclass(kind, numpy.random.Generator):
-        yield partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
+    elif issubclass(kind, numpy.random.BitGenerator):
+        yield partial(setattr, thing, "state", thing.state)
+    elif issubclass(kind, numpy.random.SeedSequence):  # It counts the children that it spawns.
+        yield partial(thing.__setstate__, thing.__reduce__()[2])
     for slot in _slots(kind):
         yield partial(_refill_slot, thing, slot, attribute(thing, slot))
 
