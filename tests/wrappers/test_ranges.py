@@ -10,6 +10,9 @@ from support.pages import warmed
 from torch.profiler import profile, record_function
 
 import ostinato
+from ostinato.diagnostics import Range, Source
+from ostinato.ir.ranges import changes_among
+from ostinato.plan.steps import main_source
 
 X = torch.eye(8) + 1
 
@@ -93,6 +96,34 @@ def test_a_subclass_of_the_decorator_keeps_its_state():
     decorator = Counting("counted")
     warmed(decorator(lambda x: x + 1), X)
     assert decorator.entered == 5
+
+
+def test_a_fused_kernel_lies_in_the_range_of_its_dominant_operator():
+    def fused(x):
+        with record_function("light"):
+            y = x + 1
+        with record_function("heavy"):
+            y = y.sin().exp()
+        with record_function("product"):
+            y = y @ x
+        with record_function("epilogue"):
+            return y.tanh().cos()
+
+    f = warmed(fused, X)
+    steps = f._cache.entries[0].executables[0].plan.steps
+    assert [main_source(step).ranges[-1].name for step in steps] == ["heavy", "product"]
+    assert replayed(f, X) == ["light", "heavy", "product", "epilogue"]
+
+
+def test_reordered_steps_split_a_range_and_a_step_with_no_source_lies_in_none():
+    call = Range("", [first := Range("first", [Range("idle")]), second := Range("second")])
+    one, two = (Source("a.py", 1, ranges=(call, each)) for each in (first, second))
+    assert changes_among([one, one, two, one, None]) == {
+        0: [(0, "first")],
+        2: [(1, "idle"), (1, None), (0, None), (0, "second")],
+        3: [(0, None), (0, "first")],
+        4: [(0, None)],
+    }
 
 
 def test_symbolic_sizes():

@@ -13,17 +13,16 @@ Change = tuple[int, str | None]
 def changes_among(sources: Sequence[Source | None]) -> dict[int, list[Change]]:
     """Return the changes before the step at each position, and at `len(sources)` the last ones.
 
-    A step whose source knows no ranges stays in those of the step before. A range that gets no
-    step opens and closes at once, in its turn.
+    A step with no source lies in no range. A range that gets no step opens and closes at once, in
+    its turn.
     """
-    paths = {at: source.ranges for at, source in enumerate(sources) if source and source.ranges}
-    call = next(iter(paths.values()), ())[:1]
+    paths = [source.ranges if source else () for source in sources]
+    call = next(filter(None, paths), ())[:1]
     if not call or not call[0].inner:
         return {}
-    paths = {at: path for at, path in paths.items() if path[0] is call[0]}
-    walk = _Walk(call[0], {each for path in paths.values() for each in path})
-    changes = {at: list(walk.to(path)) for at, path in paths.items()}
-    changes[len(sources)] = list(walk.to(()))
+    paths = [path if path[:1] == call else call for path in paths]
+    walk = _Walk(call[0], {each for path in paths for each in path})
+    changes = {at: list(walk.to(path)) for at, path in enumerate([*paths, ()])}
     return {at: found for at, found in changes.items() if found}
 
 

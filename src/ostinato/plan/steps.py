@@ -223,6 +223,13 @@ class Draw:
 Step = Loop | Product | Call | Draw
 
 
+def main_source(step: Step) -> Source | None:
+    """Return the source that a step's time belongs to: a product's own, or a loop's busiest."""
+    return (
+        step.busiest if isinstance(step, Loop) and step.busiest else next(iter(step.sources), None)
+    )
+
+
 @immutable(eq=False)
 class Plan:
     """The steps and buffers that compute a graph. A run takes `steps` in order and gives `outputs`.

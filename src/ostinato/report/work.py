@@ -8,7 +8,19 @@ from ostinato.cpu.loops.dataflow import analyse
 from ostinato.diagnostics import Source
 from ostinato.ir.graph import Graph, Type
 from ostinato.plan import forms
-from ostinato.plan.steps import Access, Call, Draw, Input, Kernel, Loop, Matmul, Product, Ref, Step
+from ostinato.plan.steps import (
+    Access,
+    Call,
+    Draw,
+    Input,
+    Kernel,
+    Loop,
+    Matmul,
+    Product,
+    Ref,
+    Step,
+    main_source,
+)
 
 _MOVES = frozenset({"load", "store", "literal", "index", "product", "convert", "where", "check"})
 _NAMED = 6  # operations
@@ -40,12 +52,10 @@ def name(step: Step) -> str:
 def lines(step: Step, writers: Mapping[int, Source]) -> tuple[Source, ...]:
     """Return the lines that a step comes from. Its time belongs to the first.
 
-    That is a product's own line, or a loop's busiest. `writers` names the line of a bare copy.
+    `writers` names the line of a bare copy.
     """
-    if isinstance(step, Loop) and step.busiest:
-        return tuple(dict.fromkeys((step.busiest, *step.sources)))
-    if step.sources:
-        return step.sources
+    if main := main_source(step):
+        return tuple(dict.fromkeys((main, *step.sources)))
     inputs = [ref.buffer.index for ref in references(step) if isinstance(ref.buffer, Input)]
     return tuple(writers[index] for index in inputs if index in writers)[-1:]
 

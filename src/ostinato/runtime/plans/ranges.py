@@ -5,9 +5,8 @@ A run asks once whether a profiler is on. If so it calls only C, which no signal
 
 from ostinato._torch import profiling
 from ostinato.cpu.builder import Value, i64, void
-from ostinato.diagnostics import Source
 from ostinato.ir.ranges import changes_among
-from ostinato.plan.steps import Plan, Step
+from ostinato.plan.steps import Plan, main_source
 from ostinato.runtime.capi import python
 from ostinato.runtime.machine import Table
 from ostinato.runtime.plans.runner import Runner, instruction, release_gil, take_gil
@@ -40,7 +39,7 @@ class RangeEncoder:
     """Writes the instructions for a plan's ranges. A plan that has no ranges gets none."""
 
     def __init__(self, plan: Plan, table: Table) -> None:
-        self._table, self._changes = table, changes_among(list(map(_main_source, plan.steps)))
+        self._table, self._changes = table, changes_among(list(map(main_source, plan.steps)))
         depths = {depth for changes in self._changes.values() for depth, _ in changes}
         self._handles = [table.slots() for _ in depths]
         self._is_on = table.slots() if depths else 0
@@ -60,7 +59,3 @@ class RangeEncoder:
             keep, handles = self._table.keep, self._handles
             tail = [(handles[depth], 0 if name is None else keep(name)) for depth, name in changes]
             self._table.emit(change_ranges, self._is_on, keep(profiling.begin_range), tail=tail)
-
-
-def _main_source(step: Step) -> Source | None:
-    return next(iter(step.sources), None)
