@@ -16,9 +16,9 @@ from ostinato.report.page.contents import contents
 def page(cache: Cache, as_cached: Callable[..., Any], calls: Sequence[Any]) -> str:
     """Return the page. The user's text goes in as JSON, which the script shows only as text."""
     files = resources.files(__name__)
-    template, style, script = (
-        files.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    names = "page.html", "page.css", "lists.js", "page.js"
+    template, style, *scripts = (files.joinpath(name).read_text("utf-8") for name in names)
+    script = "\n".join(scripts)
     # With no "<", nothing in the data can end its element or begin a comment.
     shown = contents(cache, as_cached, calls)
     data = json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c")

@@ -1,17 +1,10 @@
-"use strict";
-// Whatever comes from the data reaches the document through textContent alone.
+// Fills the panes from the data, and links them by line.
 
-const ROW_HEIGHT = 20;
-const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 
 // `steps` are those of all the recording's programs, and `step` is the index of the chosen one.
 // `lines` are the chosen lines of source. A kernel's time belongs to the first of its lines.
 const state = { recording: null, steps: [], lines: [], step: null };
-
-function element(tag, text = "", className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
-}
 
 function scaled(amount, units) {
   const power = Math.min(Math.floor(Math.log10(Math.max(amount, 1)) / 3), units.length - 1);
@@ -36,136 +29,17 @@ function shareCell(seconds) {
   return cell;
 }
 
-/** A list that makes only the rows in view, so that its length costs nothing. */
-class List {
-  constructor(id) {
-    this.box = byId(id);
-    this.rows = this.box.appendChild(element("div", "", "rows"));
-    this.items = [];
-    /** The index of the item from which the arrow keys go on. */
-    this.cursor = -1;
-    this.box.tabIndex = 0;
-    this.box.addEventListener("scroll", () => this.scrolled());
-    this.box.addEventListener("keydown", (event) => this.move(event));
-    // A notebook may load the page before it gives the frame a size.
-    new ResizeObserver(() => {
-      this.reveal(this.cursor);
-      this.scrolled();
-    }).observe(this.box);
-  }
+const source = new WrappingList("source", state, pick);
+const [graph, kernels, guards] = ["graph", "kernels", "guards"].map(
+  (id) => new List(id, state, pick),
+);
 
-  /**
-   * Show `items` from the top. An item has `text` and `lines`. It may have a `kind`, a function
-   * that makes the `cells` before its text, and the `steps` that it stands for, slowest first.
-   */
-  show(items) {
-    this.items = items;
-    this.cursor = this.find();
-    this.resize();
-    this.box.scrollTop = 0;
-    this.draw();
-  }
-
-  /** Return the index of the item that best stands for what is chosen, or -1. */
-  find() {
-    const { items } = this;
-    if (items.some((item) => item.steps)) {
-      return items.findIndex((item) => item.steps?.includes(state.step));
-    }
-    const places = state.lines.map((line) => items.findIndex((item) => item.lines[0] === line));
-    return places.find((index) => index >= 0) ?? -1;
-  }
-
-  /** Go to what has been chosen elsewhere. */
-  follow() {
-    this.cursor = this.find();
-    this.reveal(this.cursor);
-  }
-
-  resize() {
-    this.rows.style.height = `${this.items.length * ROW_HEIGHT}px`;
-  }
-
-  scrolled() {
-    this.draw();
-  }
-
-  draw() {
-    const top = Math.floor(this.box.scrollTop / ROW_HEIGHT);
-    const first = Math.max(0, Math.min(top, this.items.length) - 5);
-    const shown = this.items.slice(first, top + this.box.clientHeight / ROW_HEIGHT + 6);
-    this.rows.style.paddingTop = `${first * ROW_HEIGHT}px`;
-    this.rows.replaceChildren(...shown.map((item, at) => this.row(item, first + at)));
-  }
-
-  row(item, index) {
-    const row = element("div", "", `row ${item.kind ?? ""}`);
-    row.append(...(item.cells?.() ?? []), element("span", item.text, "text"));
-    row.title = item.text;
-    row.classList.toggle("chosen", item.lines.some((line) => state.lines.includes(line)));
-    row.classList.toggle("current", index === this.cursor);
-    if (List.leads(item)) {
-      row.classList.add("linked");
-      row.addEventListener("click", () => this.pick(index));
-    }
-    return row;
-  }
-
-  static leads(item) {
-    return item.lines.length > 0 || item.steps !== undefined;
-  }
-
-  pick(index) {
-    const { lines, steps } = this.items[index];
-    if (this === source) openRegion(data.regions.find((each) => each.lines.includes(lines[0])));
-    this.cursor = index;
-    choose(lines, steps?.[0], this);
-  }
-
-  move(event) {
-    const direction = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-    if (!direction) return;
-    let at = this.cursor + direction;
-    while (this.items[at] && !List.leads(this.items[at])) at += direction;
-    if (!this.items[at]) return;
-    event.preventDefault();
-    this.pick(at);
-    this.reveal(at);
-  }
-
-  /** Return the top and the height of a row. */
-  extent(index) {
-    return [index * ROW_HEIGHT, ROW_HEIGHT];
-  }
-
-  reveal(index) {
-    if (index < 0 || !this.box.clientHeight) return;
-    const [top, height] = this.extent(index);
-    const offset = top - this.box.scrollTop;
-    if (offset < 0 || offset > this.box.clientHeight - height) {
-      this.box.scrollTop = top - this.box.clientHeight / 4;
-    }
-  }
+function pick(list, index) {
+  const { lines, steps } = list.items[index];
+  if (list === source) openRegion(data.regions.find((each) => each.lines.includes(lines[0])));
+  list.cursor = index;
+  choose(lines, steps?.[0], list);
 }
-
-/** A list whose long rows wrap. Their heights differ, so it makes them all. */
-class WrappingList extends List {
-  resize() {}
-
-  scrolled() {}
-
-  draw() {
-    this.rows.replaceChildren(...this.items.map((item, at) => this.row(item, at)));
-  }
-
-  extent(index) {
-    const { offsetTop, offsetHeight } = this.rows.children[index];
-    return [offsetTop - ROW_HEIGHT, offsetHeight + ROW_HEIGHT]; // The file's name stays on top.
-  }
-}
-
-const source = new WrappingList("source");
-const [graph, kernels, guards] = ["graph", "kernels", "guards"].map((id) => new List(id));
 
 /** Return the index of a line's slowest step. Kernels whose time is the line's own come first. */
 function stepOf(line) {
