@@ -11,7 +11,7 @@ from torch import nn
 import ostinato
 from ostinato.report.overview import recordings, verdict
 
-X = torch.ones(3, 4)
+X, SECRET = torch.ones(3, 4), "swordfish"
 pytestmark = pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
 
 
@@ -64,7 +64,9 @@ def test_the_verdict_promises_no_compile_that_will_not_come(monkeypatch):
 def test_the_verdict_on_a_sealed_or_a_strict_wrapper():
     f = ostinato.jit(lambda x: x + 1)
     ostinato.seal(repeat(2, f, X))
-    assert verdict(f._cache) == "`<lambda>` runs eagerly, since it is sealed with nothing compiled."
+    assert verdict(f._cache).endswith(
+        "` runs eagerly, and will not be compiled while it is sealed."
+    )
     ostinato.unseal(f)
     ostinato.seal(repeat(5, f, X))
     assert verdict(f._cache).endswith("calls. It is sealed, so nothing more will be compiled.")
@@ -197,6 +199,15 @@ def test_an_optimizers_state_goes_by_the_parameters_name():
 def test_misses_have_the_functions_own_names(fn, before, after, options, expected):
     f = repeat(1, repeat(4, ostinato.jit(fn, **options), *before), *after)
     assert f"The last guard missed: {expected}" in f.explain()
+
+
+def test_a_keyword_that_the_function_does_not_name_stays_a_string():
+    f = ostinato.jit(lambda x, *, bias=None, **more: sum(more.values(), x))
+    repeat(4, repeat(4, f, X, bias=X + 1), X, **{SECRET: X + 1})
+    labels = [each.label for each in recordings(f._cache)]
+    assert labels == ["x: f32[3, 4], bias: f32[3, 4]", f"x: f32[3, 4], more[{SECRET!r}]: f32[3, 4]"]
+    assert f"are {SECRET!r}" in f.explain() and SECRET not in f.explain().html()
+    assert f"the name of keyword argument 1 was 'bias', is now {SECRET!r}" in f.explain()
 
 
 def test_cells_and_methods_have_their_own_names():

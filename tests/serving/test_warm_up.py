@@ -134,7 +134,12 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
 
     def draws():
         states = own[0].get_state().tolist(), own[1].getstate(), own[2].bit_generator.state
-        return *states, own[2].bit_generator.seed_seq.n_children_spawned, random.getstate(), numpy.random.get_state()[1].tolist()
+        return (
+            *states,
+            own[2].bit_generator.seed_seq.n_children_spawned,
+            random.getstate(),
+            numpy.random.get_state()[1].tolist(),
+        )
 
     x, before = torch.zeros(2), draws()
     pending = (x * weight).sum()

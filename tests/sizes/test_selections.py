@@ -237,5 +237,5 @@ def test_explain_and_profile_know_the_counts():
         return [f(torch.randn(300)) for _ in range(CALLS)]
 
     f = assert_one_compile(scenario)
-    assert "x.shape[0] >= 2" in f.explain()
+    assert "<the size found in line" in f.explain()
     assert "index" in str(f.profile(torch.randn(300)))

@@ -167,6 +167,7 @@ def make_entry(
         with workers.postponed(), without_collections():
             entry = Entry(recording, stats, twin.executables[0] if twin else None, work)
     except Exception as error:
+        stats.seconds.compiling += time.perf_counter() - began
         return refusal_for(error)
     if twin is None:
         was_cached, seconds = entry.executables[0].was_cached, time.perf_counter() - began

@@ -2,20 +2,19 @@
 
 import collections
 import functools
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ostinato.diagnostics import Source
-from ostinato.ir import prims
 from ostinato.ir import recipe as r
 from ostinato.ir.specialise import map_type
 from ostinato.ir.wording import conditions
 from ostinato.record.recording import Recording, constant_key
+from ostinato.record.state.spelling import KEYWORD
+from ostinato.replay.forks import outcomes
 from ostinato.replay.misses import show_required, show_value
 
 _MOST_TOLD = 4
-_KEYWORD = re.compile(r"kwargs\.keys\(\)\[\d+\]")
 
 
 class Fact(NamedTuple):
@@ -50,12 +49,9 @@ class Facts:
                 route = recording.labels.get(getattr(step, "of", -1))
                 found[route, isinstance(step, r.Items | r.Entries)] = wanted, step
         if ("kwargs", True) in found:
-            names = [x for (route, _), (_, x) in found.items() if _KEYWORD.fullmatch(route or "")]
-            keywords = ", ".join(step.value for step in names)
-            text = (
-                f"its keyword arguments are {keywords}" if names else "it has no keyword arguments"
-            )
-            found["kwargs", True] = keywords, Fact(text)
+            keys = [x for (route, _), (_, x) in found.items() if KEYWORD.fullmatch(route or "")]
+            text = _keywords([key.value for key in keys if type(key) is r.Equals], recording)
+            found["kwargs", True] = text, Fact(text)
         if sizer := recording.sizer:
             for text, source in conditions(sizer.signature.assumptions, recording.size_names):
                 found[text] = True, Fact(text, source=source)
@@ -129,14 +125,17 @@ def demand(step: r.Step, recording: Recording) -> str:
     return ""
 
 
+def _keywords(names: list[str], recording: Recording) -> str:
+    shown = ", ".join(x if x in recording.spelling.keywords else show_value(x) for x in names)
+    return f"its keyword arguments are {shown}" if names else "it has no keyword arguments"
+
+
 def _branches(recording: Recording) -> Iterator[tuple[Hashable, tuple[str, Fact]]]:
     """Yield what Python found each time that it read a value, by the line and the time."""
     times: collections.Counter[Source | None] = collections.Counter()
-    for node in recording.graph.nodes:
-        if node.op is prims.check and prims.OUTCOME in node.args[1]:
-            outcome = node.args[1].partition(prims.OUTCOME)[2]
-            times[node.source] += 1
-            what = "the condition" if outcome in ("True", "False") else "the number read"
-            again = f", in check {times[node.source]} of its line" * (times[node.source] > 1)
-            fact = Fact(f"{what} is {outcome}{again}", source=node.source)
-            yield _Branch(node.source, times[node.source]), (outcome, fact)
+    for (source, _), outcome in outcomes(recording.graph):
+        times[source] += 1
+        what = "the condition" if outcome in ("True", "False") else "the number read"
+        again = f", in check {times[source]} of its line" * (times[source] > 1)
+        fact = Fact(f"{what} is {outcome}{again}", source=source)
+        yield _Branch(source, times[source]), (outcome, fact)

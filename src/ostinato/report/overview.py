@@ -96,7 +96,7 @@ def _uncompiled(cache: Cache) -> tuple[str, Refusal | None]:
     """Return the state of a wrapper that replays nothing, and the reason that this gives."""
     stats = cache.stats
     if cache.control.is_sealed:
-        return "runs eagerly, since it is sealed with nothing compiled", cache.stopped
+        return "runs eagerly, and will not be compiled while it is sealed", cache.stopped
     if why := cache.stopped:
         return f"runs eagerly, and will not be compiled: {why.reason}", why
     if cache.strict and (why := stats.last_refusal) and why.warns:

@@ -6,7 +6,7 @@ place. Its path, `model.fc.weight`, is worked out only when a message needs it.
 
 import inspect
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,14 +16,17 @@ from ostinato.record.state.kinds import Transparent
 
 #: Matches a subscript, whose key may be a string with brackets in it.
 SUBSCRIPT = r"""\[(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\[\]'"])*\]"""
+#: Matches the route to the name of a keyword argument.
+KEYWORD = re.compile(r"kwargs\.keys\(\)\[(\d+)\]")
 _ROUTE = re.compile(rf"<?\w+>?(?:\.\w+|\.<\w+>|\(\)|{SUBSCRIPT})*")
-_ARGUMENT = re.compile(r"args\[(\d+)\]|kwargs\['([^\W\d]\w*)'\]")
+_ARGUMENT = re.compile(r"args\[(\d+)\]|kwargs\['([^'\\]*)'\]")
 _REGISTERED = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _IN_A_MODULE = re.compile(r"\._(?:parameters|buffers)\['\w+'\]$")
 _WRAPPED = re.compile(r"\(\)(?=\.)")
 _VARIABLE = re.compile(r"<?\w+>?(?:\.__func__|\.func)*(?:\.<(\w+)>|\.__globals__\.(\w+))")
 _OWNER = re.compile(r"\w+\.__self__\b")
 _KEY = re.compile(r"(.*)\.keys\(\)(?=\[\d+\])")
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
 @dataclass(eq=False)
@@ -34,6 +37,9 @@ class Spelling:
     parameters: tuple[str, ...] = ()
     #: The name of the parameter that takes any more of them.
     rest: str = "args"
+    #: The names of the arguments that may be given by name, and of the parameter that takes others.
+    keywords: frozenset[str] = frozenset()
+    other_keywords: str = "kwargs"
     #: Whether the first argument is a region, whose variables go by their own names.
     is_region: bool = False
     #: By the first route to an object, the other routes that lead to it.
@@ -53,12 +59,17 @@ class Spelling:
             return Spelling(hidden)
         every = signature.parameters.values()
         names = [each.name for each in every if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        rest = next((each.name for each in every if each.kind is each.VAR_POSITIONAL), "args")
-        return Spelling((*hidden, *names), rest)
+        by_kind = {each.kind: each.name for each in every}
+        return Spelling(
+            (*hidden, *names),
+            by_kind.get(inspect.Parameter.VAR_POSITIONAL, "args"),
+            frozenset(each.name for each in every if each.kind in _BY_NAME),
+            by_kind.get(inspect.Parameter.VAR_KEYWORD, "kwargs"),
+        )
 
     def for_a_walk(self) -> "Spelling":
         """Return a copy that knows only the arguments."""
-        return Spelling(self.parameters, self.rest, self.is_region)
+        return replace(self, others={}, keys={})
 
     def __call__(self, text: str, renames: bool = True) -> str:
         """Return `text` with a path for each route. Unless it `renames`, each keeps its course."""
@@ -68,8 +79,11 @@ class Spelling:
         for at in range(len(route), 0, -1) if renames and (self.others or self.keys) else ():
             if route[at - 1] == "]" and (start := self._renamed(route[:at])):
                 return _tidied(start + route[at:])
+        if keyword := KEYWORD.fullmatch(route):
+            return f"the name of keyword argument {int(keyword[1]) + 1}"
         if given := _ARGUMENT.match(route):
-            route = (given[2] or self._parameter(int(given[1]))) + route[given.end() :]
+            name = self._parameter(int(given[1])) if given[1] else self._keyword(given[2])
+            route = name + route[given.end() :]
         route = _WRAPPED.sub("", route).removeprefix("__main__.")
         while variable := _VARIABLE.match(route):
             route = (variable[1] or variable[2]) + route[variable.end() :]
@@ -80,6 +94,10 @@ class Spelling:
     def _parameter(self, index: int) -> str:
         extra = index - len(self.parameters)
         return self.parameters[index] if extra < 0 else f"{self.rest}[{extra}]"
+
+    def _keyword(self, name: str) -> str:
+        """A name that the function lacks may be the user's data, so it stays in quotes."""
+        return name if name in self.keywords else f"{self.other_keywords}['{name}']"
 
     def _renamed(self, route: str) -> str | None:
         """Return a better path than the route's own, if there is one."""

@@ -97,9 +97,9 @@ class SymbolicExecutable(Executable):
     def _serving(self, sizes: Sizes) -> SymbolicPlan | Executable:
         """Return what serves these sizes, compiled now if need be. Raises `Unsupported`."""
         with self._lock:
-            if found := self._known(sizes) or self._new_range(sizes):
-                return found
             began = time.perf_counter()
+            if found := self._known(sizes) or self._new_range(sizes, began):
+                return found
             specialised = compile_fixed(self._graph.at(sizes))
             self._count(specialised.was_cached, began)
             if len(self.specialised) >= MAX_SPECIALISED:
@@ -123,10 +123,9 @@ class SymbolicExecutable(Executable):
             self._outside[sizes] = len(ranges)
         return plan
 
-    def _new_range(self, sizes: Sizes) -> SymbolicPlan | None:
+    def _new_range(self, sizes: Sizes, began: float) -> SymbolicPlan | None:
         if _is_small(sizes) or len(self.ranges) >= MAX_RANGES:
             return None
-        began = time.perf_counter()
         try:
             plan = compile_for_range(*self._graph, self._symbols.assumptions, sizes.bindings)
         except Exception as error:
