@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ostinato.ir.graph import Type
 from ostinato.ir.printer import show_type
 from ostinato.record.state.spelling import Spelling
-from ostinato.record.state.whole import save_all
+from ostinato.record.state.whole import Saved
 from ostinato.replay.compare import differences, scaled, weighted_gradients
 from ostinato.tracing.state import named_tensors
 from ostinato.wrappers import jit
@@ -71,9 +71,8 @@ def difference(
 @contextlib.contextmanager
 def _restoring(root: tuple[Any, Any]) -> Iterator[dict[str, Tensor]]:
     """Yield by name the tensors that a function and its arguments reach, then restore all."""
-    undo, things = save_all(root)
-    with undo:
-        yield _named(things, *root)
+    with Saved(root) as saved:
+        yield _named(saved.things, *root)
 
 
 def _named(things: Sequence[Any], fn: Any, args: Any) -> dict[str, Tensor]:

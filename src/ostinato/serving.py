@@ -6,11 +6,12 @@ from types import MethodType
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import BaseTorchFunctionMode
 
 from ostinato.diagnostics import Refusal
 from ostinato.patches import Assigned
-from ostinato.record.state.whole import save_all
-from ostinato.replay import background
+from ostinato.record.state.whole import Saved
+from ostinato.replay import background, recording_lock
 from ostinato.replay.cache import Cache
 from ostinato.replay.control import this_thread
 from ostinato.replay.recording_lock import enclosing_recorder, is_being_recorded
@@ -36,17 +37,18 @@ def warm_up(f: Callable[..., Any], examples: Iterable[Any]) -> Coverage:
     caches, calls = _caches_of(f, "warm_up"), _as_calls(examples)
     if is_being_recorded():
         raise RuntimeError("ostinato.warm_up cannot be called inside a call that is being recorded")
-    undo, things = save_all((f, calls))
-    if any(issubclass(type(x), torch.Tensor) and torch.nn.parameter.is_lazy(x) for x in things):
+    saved = Saved((f, calls))
+    if any(
+        issubclass(type(x), torch.Tensor) and torch.nn.parameter.is_lazy(x) for x in saved.things
+    ):
         raise ValueError("warm_up cannot undo the first call of a lazy module; call it once first")
-    del things
     sealed = [cache for cache in caches if cache.control.is_sealed]
     _finish(caches)
     try:
         for cache in sealed:
             cache.control.is_sealed = False
-        with undo, Assigned(this_thread, is_warming=True):
-            eager = _Warming(f, caches).run(calls, undo.restore)
+        with saved, Assigned(this_thread, is_warming=True):
+            eager = _Warming(f, caches).run(calls, saved)
     finally:
         for cache in caches:
             cache.account.forgive()
@@ -83,19 +85,24 @@ class _Warming:
     def __init__(self, f: Callable[..., Any], caches: list[Cache]) -> None:
         self._f, self._caches = f, caches
 
-    def run(self, calls: list[Arguments], restore: Callable[[], None]) -> dict[int, Refusal | None]:
+    def run(self, calls: list[Arguments], saved: Saved) -> dict[int, Refusal | None]:
         """Return, by their places, why some examples do not replay.
 
         A first call often makes state, as an optimizer's does, so it needs a recording of its own.
         Each round therefore starts from the state that was found, until one compiles nothing.
         """
         eager: dict[int, Refusal | None] = {}
+        # Under a mode nothing replays, so all the Python runs. These calls are not counted.
+        unnoticed = Assigned(recording_lock.this_thread, is_recognised=True)
+        with unnoticed, BaseTorchFunctionMode(), saved.with_libraries():
+            for at, call in enumerate(calls):
+                self._call(at, call)
         for cache in self._caches:
             cache.resume()
         for at in range(min(len(calls), _GLIMPSED)):
             self._call(at, calls[at])
         for _ in range(MAX_ROUNDS):
-            restore()
+            saved.restore()
             efforts = this_thread.efforts
             for at, call in enumerate(calls):
                 if at not in eager and not self._settles(at, call):

@@ -1,6 +1,7 @@
 """`warm_up` finishes the compiling, leaves no trace, and says what it has not covered."""
 
 import copy
+import functools
 import random
 import sys
 import types
@@ -109,6 +110,7 @@ def test_training_goes_on_as_if_there_had_been_no_warm_up():
 class Slotted:
     __slots__ = ("count", "unset")
     total = 0
+    log = []  # noqa: RUF012
 
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
@@ -125,6 +127,7 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
         users_settings.calls += 1  # noqa: F821
         slotted.count, slotted.unset = slotted.count + 1, 1
         Slotted.total += 1
+        Slotted.log.append(1)
         log.append(own[1].random() + own[2].random() + random.random() + numpy.random.rand())
         array[0] += own[2].spawn(1)[0].random()
         raw.append(0)
@@ -147,8 +150,39 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
     assert (settings.calls, slotted.count, Slotted.total, log, raw) == (0, 0, 0, [], b"a")
     assert not hasattr(slotted, "unset") and not array.any() and not x.signbit().any()
     assert rebound.tolist() == history.tolist() == [0, 0] and not history.requires_grad
-    assert draws() == before
+    assert draws() == before and not Slotted.log
     pending.backward()  # It raises if the version of `x` has moved.
+
+
+LIBRARY = """
+calls, is_ready, weights, setups = 0, False, {}, []
+
+def step(x):
+    global calls, is_ready
+    if not is_ready:
+        is_ready = True
+        setups.append("done")
+    calls += 1
+    return weights.setdefault("w", x.new_zeros(2)).add_(x)
+"""
+
+
+def test_an_installed_library_keeps_its_set_up_and_nothing_else():
+    library = {}
+    exec(compile(LIBRARY, "/lib/site-packages/library.py", "exec"), library)
+    fast = ostinato.jit(library["step"])
+    for _ in range(2):  # The second time, it replays from the start.
+        assert not ostinato.warm_up(fast, [torch.ones(2)]).eager
+        assert [library[name] for name in ("calls", "weights", "setups")] == [0, {}, ["done"]]
+
+
+def test_a_cache_of_functools_is_left_whole():
+    half = functools.lru_cache(2)(lambda n: n / 2)
+    half(0), half(1)
+    with warnings.catch_warnings(action="ignore"):
+        ostinato.warm_up(ostinato.jit(lambda x, n: x * half(n)), [(torch.ones(2), 5)])
+    misses = half.cache_info().misses
+    assert (half(5), half.cache_info().misses) == (2.5, misses)
 
 
 def test_a_philox_stream_stays_where_it_was():

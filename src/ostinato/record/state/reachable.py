@@ -7,32 +7,54 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
 import logging
+import math
+import queue
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from ostinato.record.sources import Owner, is_users, owner_of
+from ostinato.record.sources import Owner, is_users, is_users_class, owner_of
 from ostinato.record.state.kinds import Sealed, Transparent
 
-MAX_OBJECTS = 200_000
+_MAX_OBJECTS = 200_000
 _CONTAINERS = (dict, list, set, collections.deque)
+#: C code keeps pointers into these containers, so refilling one would corrupt it.
+_WITH_PRIVATE_CONTAINERS = (type(functools.cache(len)), queue.SimpleQueue, itertools.cycle)
 _LEAVES = (
     *(str, bytes, int, float, type(None)),
     *(types.ModuleType, types.CodeType, types.FrameType, logging.Logger),
 )
 
 
-def reachable(root: Any, limit: float = MAX_OBJECTS) -> Iterator[Any]:
-    """Yield the objects that `root` leads to, nearest first, up to a limit."""
-    seen, pending = {id(root), id(sys.modules)}, collections.deque([root])
+def reachable(root: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Yield the objects that `root` leads to, nearest first.
+
+    Given the ids of those `seen` earlier, it adds to them and has no limit.
+    """
+    limit = _MAX_OBJECTS if seen is None else math.inf
+    seen, pending = set() if seen is None else seen, collections.deque([root])
+    seen |= {id(root), id(sys.modules)}
     while pending and len(seen) < limit:
         yield (thing := pending.popleft())
-        for child in children_of(thing):
+        is_closed = issubclass(type(thing), _WITH_PRIVATE_CONTAINERS)
+        for child in [getattr(thing, "__dict__", None)] if is_closed else children_of(thing):
             if id(child) not in seen and not issubclass(type(child), _LEAVES):
                 seen.add(id(child))
                 pending.append(child)
+
+
+def named_by(code: types.CodeType, scope: dict[str, Any]) -> list[Any]:
+    """Return the globals that some code names, also in the user's modules, and their scopes."""
+    names, scopes, found = _names(code), [scope], []
+    for scope in scopes:  # It grows, as for `config.calls`.
+        values = [scope.get(name) for name in names]
+        found += [Scope(scope, names), *values]
+        modules = (vars(each) for each in values if is_users(each))
+        scopes += [each for each in modules if not any(each is seen for seen in scopes)]
+    return found
 
 
 def children_of(thing: Any) -> list[Any]:
@@ -50,18 +72,12 @@ def children_of(thing: Any) -> list[Any]:
         ]
         if owner_of(thing.__code__.co_filename) is not Owner.USER:
             return own
-        names, scopes = _names(thing.__code__), [thing.__globals__]
-        for scope in scopes:  # It grows, as in `config.counts.total`.
-            found = [scope.get(name) for name in names]
-            own += [Scope(scope, names), *found]
-            modules = (vars(each) for each in found if is_users(each))
-            scopes += [each for each in modules if not any(each is seen for seen in scopes)]
-        return own
+        return own + named_by(thing.__code__, thing.__globals__)
     if issubclass(kind, type):
         members = [getattr(member, "__func__", member) for member in vars(thing).values()]
         functions = [member for member in members if type(member) is types.FunctionType]
         is_own = any(owner_of(f.__code__.co_filename) is Owner.USER for f in functions)
-        return [*members, *thing.__bases__] if is_own else []
+        return [*members, *thing.__bases__] if is_own or is_users_class(thing) else []
     with contextlib.suppress(AttributeError, TypeError):
         return [object.__getattribute__(thing, "__dict__"), *gc.get_referents(thing)]
     return gc.get_referents(thing)
@@ -97,10 +113,15 @@ def _base(container: Any) -> Any:
     return next(kind for kind in kinds if issubclass(type(container), kind))
 
 
+def holds(thing: Any, contents: list[Any]) -> bool:
+    """Return whether a container holds these very objects."""
+    now = contents_of(thing) or []
+    return len(now) == len(contents) and all(a is b for a, b in zip(now, contents))
+
+
 def refill(thing: Any, contents: list[Any]) -> None:
     """Make a container hold `contents` again."""
-    now = contents_of(thing) or []
-    if len(now) == len(contents) and all(a is b for a, b in zip(now, contents)):
+    if holds(thing, contents):
         return
     if type(thing) is Scope:
         for name in thing.names & thing.scope.keys() - set(contents[::2]):

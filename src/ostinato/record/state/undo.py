@@ -3,14 +3,14 @@
 import random
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy
 import torch
 from torch import Tensor
 
 from ostinato._torch.recording import unseen
-from ostinato.record.state.reachable import MAX_OBJECTS, contents_of, reachable, refill
+from ostinato.record.state.reachable import contents_of, reachable, refill
 
 
 class Undo:
@@ -48,15 +48,15 @@ class Undo:
         self._actions.append(partial(random.setstate, random.getstate()))
         self._actions.append(partial(numpy.random.set_state, numpy.random.get_state()))
 
-    def keep_reachable(self, root: Any, limit: float = MAX_OBJECTS) -> list[Any]:
+    def keep_reachable(self, root: Any) -> list[Any]:
         """Save the containers, cells and globals that `root` leads to. Return all it leads to."""
-        found = list(reachable(root, limit))
+        found = list(reachable(root))
         for thing in found:
             if (contents := contents_of(thing)) is not None:
                 self._actions.append(partial(refill, thing, contents))
         return found
 
-    def __enter__(self) -> "Undo":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

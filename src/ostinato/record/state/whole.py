@@ -1,9 +1,11 @@
 """Saves all the state that a function can reach, for calls that must leave no trace."""
 
 import array
-import math
+import contextlib
+import inspect
 import operator
 import random
+import sys
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,32 +20,97 @@ from ostinato._torch.recording import unseen
 from ostinato.ir.evaluator import attribute
 from ostinato.ir.graph import Type
 from ostinato.ir.recipe import ABSENT
-from ostinato.record.sources import is_users_class
+from ostinato.record.sources import Owner, is_users_class, owner_of
+from ostinato.record.state.reachable import Scope, contents_of, holds, named_by, reachable, refill
 from ostinato.record.state.undo import Undo
 
 Action = Callable[[], Any]
 
 
-def save_all(root: Any) -> tuple[Undo, list[Any]]:
-    """Return what puts back everything that `root` leads to, and those objects.
+class Saved(Undo):
+    """Everything that `root` leads to, but for files, iterators and other state held in C."""
 
-    Files, iterators and what other objects of C hold are left out.
+    def __init__(self, root: Any) -> None:
+        super().__init__()
+        self.keep_python_generators()
+        #: The objects, which are held so that their ids stay their own.
+        self.things: list[Any] = []
+        self._seen: set[int] = set()
+        self._globals: set[tuple[int, str]] = set()
+        self._codes: set[types.CodeType] = set()
+        for thing, contents in self._save(root):
+            self.add(partial(refill, thing, contents))
+
+    @contextlib.contextmanager
+    def with_libraries(self) -> Iterator[None]:
+        """Also save the globals of each installed function, just before it first runs in here."""
+        containers: list[_OfLibrary] = []
+
+        def hook(frame: types.FrameType, event: str, arg: Any) -> None:
+            if event == "call" and (code := frame.f_code) not in self._codes:
+                self._codes.add(code)
+                is_function = code.co_flags & inspect.CO_OPTIMIZED
+                if is_function and owner_of(code.co_filename) >= Owner.LIBRARY:
+                    found = self._save(tuple(self._one_by_one(named_by(code, frame.f_globals))))
+                    containers.extend(_OfLibrary(*each) for each in found)
+
+        earlier = sys.getprofile()
+        try:
+            sys.setprofile(hook)
+            yield
+        finally:
+            sys.setprofile(earlier)
+            for container in containers:
+                self.add(container.note_first_change())
+
+    def _one_by_one(self, named: list[Any]) -> Iterator[Any]:
+        """Yield these, with a scope for each new global, so that a counter is told from a flag."""
+        for each in named:
+            if type(each) is not Scope:
+                yield each
+                continue
+            for name in each.names & each.scope.keys():
+                if (key := (id(each.scope), name)) not in self._globals:
+                    self._globals.add(key)
+                    yield Scope(each.scope, frozenset({name}))
+
+    def _save(self, root: Any) -> list[tuple[Any, list[Any]]]:
+        """Save what is new, but for containers. Return those, with their contents."""
+        self.things += (things := list(reachable(root, self._seen)))
+        tensors = {id(thing): thing for thing in things if issubclass(type(thing), Tensor)}
+        with unseen():
+            grads = [x.grad for x in tensors.values() if x.is_leaf and x.grad is not None]
+            for tensor in (tensors | {id(grad): grad for grad in grads}).values():
+                if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta):
+                    self.add(_SavedTensor(tensor).restore)
+        for thing in things:
+            if type(thing) is torch.Generator:
+                self.keep_generator(thing)
+            for action in _restorers(thing):
+                self.add(action)
+        return [(thing, found) for thing in things if (found := contents_of(thing)) is not None]
+
+
+class _OfLibrary:
+    """A library's container. It is put back if it keeps changing, or has gained a tensor.
+
+    Any other change sets the library up, as an import fills a registry, and must not be undone.
     """
-    undo = Undo()
-    things = undo.keep_reachable(root, math.inf)
-    undo.keep_python_generators()
-    tensors = {id(thing): thing for thing in things if issubclass(type(thing), Tensor)}
-    with unseen():
-        grads = [x.grad for x in tensors.values() if x.is_leaf and x.grad is not None]
-        for tensor in (tensors | {id(grad): grad for grad in grads}).values():
-            if not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta):
-                undo.add(_SavedTensor(tensor).restore)
-    for thing in things:
-        if type(thing) is torch.Generator:
-            undo.keep_generator(thing)
-        for action in _restorers(thing):
-            undo.add(action)
-    return undo, things
+
+    def __init__(self, thing: Any, contents: list[Any]) -> None:
+        self._thing, self._contents = thing, contents
+
+    def note_first_change(self) -> Action:
+        """Take what it holds now for the result of setting up. Return what puts it back."""
+        self._first = contents_of(self._thing) or []
+        old = set(map(id, self._contents))
+        self._is_state = any(issubclass(type(x), Tensor) and id(x) not in old for x in self._first)
+        return self._restore
+
+    def _restore(self) -> None:
+        self._is_state = self._is_state or not holds(self._thing, self._first)
+        if self._is_state:
+            refill(self._thing, self._contents)
 
 
 class _SavedTensor:
