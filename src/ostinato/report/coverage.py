@@ -94,22 +94,24 @@ def coverage(
 
 def _unseen_sides(entries: Sequence[Entry]) -> Iterator[Gap]:
     """Yield each way in which a call could leave the paths of the entries for its arguments."""
-    ways: dict[Hashable, list[str]] = {}
-    seen: dict[Source | None, set[str]] = collections.defaultdict(set)
+    ways: dict[tuple[Source | None, str, str, int], list[str]] = {}
+    seen: dict[tuple[Source | None, str], set[str]] = collections.defaultdict(set)
     places: dict[Hashable, int] = {}
     for entry in entries:
-        place: Hashable = arguments(entry.recording)
+        label, place = arguments(entry.recording), -1
         for (source, subject), outcome in outcomes(entry.recording.graph):
-            ways.setdefault(fork := (source, subject, place), []).append(outcome)
-            seen[source].add(outcome)
+            ways.setdefault(fork := (source, subject, label, place), []).append(outcome)
+            seen[source, label].add(outcome)
             place = places.setdefault((fork, outcome), len(places))
-    for (source, _, _), taken in ways.items():  # type: ignore[misc]
-        if other := _OTHER_SIDE.get(taken[0]):
-            if other not in taken:
-                but = ", for some arguments or after some other branches" * (other in seen[source])
-                yield Gap(f"the condition is {other}{but}", source)
+    has_one_label = len({label for _, label in seen}) == 1
+    for (source, _, label, _), taken in ways.items():
+        if not (other := _OTHER_SIDE.get(taken[0])):
+            what = f"the number read is not {' or '.join(dict.fromkeys(taken))}"
+        elif other not in taken:
+            what = f"the condition is {other}" + ", on some paths" * (other in seen[source, label])
         else:
-            yield Gap(f"the number read is not {' or '.join(dict.fromkeys(taken))}", source)
+            continue
+        yield Gap(what if has_one_label else f"{what}, for {label}", source)
 
 
 def _served(entry: Entry) -> Iterator[Served]:
