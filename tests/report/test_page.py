@@ -238,6 +238,8 @@ def test_a_sealed_function_is_promised_no_compile():
     wrapper = ostinato.jit(lambda x: x.cos())
     wrapper(ARGS[0])
     ostinato.seal(wrapper)
-    assert "will not be compiled" in data_of(wrapper.explain(ARGS[0]))["verdict"]
-    with pytest.raises(ostinato.ReplayError, match=r"sealed\.$"):
+    verdict = data_of(wrapper.explain(ARGS[0]))["verdict"]
+    assert "sealed" in verdict and "agree" not in verdict
+    with pytest.raises(ostinato.ReplayError, match="sealed") as raised:
         wrapper.profile(ARGS[0])
+    assert "Call it" not in str(raised.value)
