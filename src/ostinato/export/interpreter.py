@@ -142,9 +142,9 @@ def _plain_call(node: Node, fixed_layout: set[Value]) -> tuple[Any, list[Any], l
 
     Return None unless it needs only a call, which gives one tensor.
     """
-    if isinstance(node.op, prims.Prim) or _may_vary(node) or is_placed(node):
+    if isinstance(node.op, prims.Prim) or not (node.results and node.results[0]):
         return None
-    if not (returns_one_tensor(node.op) and node.results and node.results[0]):
+    if _may_vary(node) or is_placed(node) or not returns_one_tensor(node.op):
         return None
     if node.results[0] in fixed_layout or _varies(tuple(node.kwargs.values())):
         return None
