@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fresh, peaks, speed, tables, whole
+from benchmarks import fresh, latency, loading, peaks, speed, tables, whole
 from benchmarks.engines import PEERS
 from benchmarks.workloads import GROUPS, WORKLOADS
 from ostinato.cpu import target
@@ -18,6 +18,8 @@ from ostinato.cpu import target
 _QUICK_PEERS = ("eager", "trace", "onnxruntime")
 _QUICK_START_UPS = 3
 _FOR_MEMORY = ("gpt_train", "cnn_train")
+#: The parts that have programs of their own, and so are named as groups are.
+_APART = ("scripts", "latency", "loading")
 _LSTM_STEPS, _OPERATORS = (24, 240), (1000, 10_000)
 
 
@@ -32,18 +34,20 @@ def _among(choices):
 
 def _parse(arguments):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    known = [*GROUPS, "scripts", *WORKLOADS, *whole.SCRIPTS]
+    known = [*GROUPS, *_APART, *WORKLOADS, *whole.SCRIPTS, *latency.SERVICES]
     parser.add_argument("names", nargs="*", type=_among(known), help=f"of {', '.join(known)}")
     parser.add_argument("--peers", type=_among(PEERS), help=f"of {','.join(PEERS)}")
     parser.add_argument("--parts", type=_among(tables.PARTS), help=f"of {','.join(tables.PARTS)}")
-    parser.add_argument("--quick", action="store_true", help="no Inductor or scripts, fewer runs")
+    parser.add_argument("--quick", action="store_true", help="groups only, and no Inductor")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the numbers there too")
     options = parser.parse_args(arguments)
     if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json: {options.json} is not a file in a folder that exists")
     names = [name for given in options.names for name in given]
-    names = names or [*GROUPS, *([] if options.quick else ["scripts"])]
+    names = names or [*GROUPS, *(() if options.quick else _APART)]
     options.scripts = [name for name in whole.SCRIPTS if {name, "scripts"}.intersection(names)]
+    options.services = [name for name in latency.SERVICES if {name, "latency"}.intersection(names)]
+    options.archives = list(loading.MODELS) if "loading" in names else []
     names = [name for name in names if name in GROUPS or name in WORKLOADS]
     options.for_memory = [name for name in names if name in WORKLOADS]
     makers = [make for name in names for make in GROUPS.get(name) or [WORKLOADS[name]]]
@@ -94,6 +98,12 @@ def _measure(options):
         attempt(("sweep",), fresh.sweep)
     for name in options.scripts:
         attempt(("scripts", name), whole.race, whole.SCRIPTS[name])
+    for name in options.services:
+        for engine in latency.ENGINES:
+            if engine not in PEERS or engine in options.peers:
+                attempt(("latency", name, engine), fresh.serving, name, engine)
+    for name in options.archives:
+        attempt(("loading", name), fresh.first_call, name, 1 if options.quick else 5)
     return results
 
 

@@ -29,14 +29,18 @@ def inductor_cpp(work):
 def onnxruntime(work):
     if work.differentiates:
         raise NotApplicable
-    import onnxruntime
-
-    model = torch.onnx.export(work.model, work.inputs, verbose=False).model_proto
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnx_session(work.model, work.inputs)
     feed = {given.name: x.numpy() for given, x in zip(session.get_inputs(), work.inputs)}
     return lambda *inputs: session.run(None, feed)
+
+
+def onnx_session(model, inputs, **exporting):
+    import onnxruntime
+
+    exported = torch.onnx.export(model, inputs, verbose=False, **exporting).model_proto
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(exported.SerializeToString(), options)
 
 
 def ostinato(work, **options):

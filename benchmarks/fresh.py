@@ -1,10 +1,11 @@
-"""Start-up times and peak memory, each measured in a process of its own. Memory needs Linux."""
+"""The measurements that each need a process of their own. Memory needs Linux."""
 
 import functools
 import gc
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import latency, loading
 from benchmarks.speed import FIRST_CALLS, Started
 from benchmarks.sweep import race
 from benchmarks.workloads import WORKLOADS
@@ -45,6 +47,28 @@ def recording(operators):
 def sweep(**sizes):
     with tempfile.TemporaryDirectory() as cache:
         return _in_subprocess(cache, "sweep", **sizes)
+
+
+def serving(name, engine):
+    with tempfile.TemporaryDirectory() as cache:
+        return _in_subprocess(cache, "latency", name=name, engine=engine)
+
+
+def first_call(name, rounds):
+    """Return the file's size, and each engine's median `seconds` and peak `bytes` to load and call.
+
+    An untimed round comes first, to fill the cache.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        loading.save(name, folder)
+        runs = [
+            [_in_subprocess(folder, "loading", engine=e, folder=folder) for e in loading.ENGINES]
+            for _ in range(1 + rounds)
+        ]
+        found = {"file": os.path.getsize(f"{folder}/ostinato")}
+    for engine, own in zip(loading.ENGINES, zip(*runs[1:])):
+        found[engine] = {key: statistics.median(run[key] for run in own) for key in own[0]}
+    return found
 
 
 def _in_subprocess(cache, *question, **sizes):
@@ -111,6 +135,15 @@ def _recording(operators):
     return {"eager": eager, "calls": first_calls(operators)}
 
 
+def _loading(engine, folder):
+    inputs, expected = torch.load(f"{folder}/call")
+    before, began = _reset_peak(), time.perf_counter()
+    result = loading.load_and_call(engine, folder, inputs)
+    found = {"seconds": time.perf_counter() - began, "bytes": _resident("VmHWM") - before}
+    torch.testing.assert_close(result, expected, rtol=2e-3, atol=2e-4)
+    return found
+
+
 def _replaying(engine, make):
     started = Started(engine, make)
     if engine == "ostinato" and not started.step.stats.replays:
@@ -130,7 +163,8 @@ def _resident(field):
 
 if __name__ == "__main__":
     what, *workload, sizes = sys.argv[1:]
-    measure = {"seconds": _seconds, "bytes": _bytes, "recording": _recording, "sweep": race}[what]
+    measures = {"seconds": _seconds, "bytes": _bytes, "recording": _recording, "sweep": race}
+    measure = (measures | {"latency": latency.measure, "loading": _loading})[what]
     if workload:
         name, engine = workload
         found = measure(engine, functools.partial(WORKLOADS[name], **json.loads(sizes)))

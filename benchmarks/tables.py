@@ -87,6 +87,30 @@ def _scripts(rows, machine):
     return f"{table(head, lines)}\n\n{mean}, least {min(gains):.2f}x"
 
 
+def _latency(services, machine):
+    tables = []
+    for name, rows in services.items():
+        lines, worst = [], rows.get("eager", {}).get("worst")
+        for engine, row in rows.items():
+            times = (_cell(row[key], 1e3, ",.3f") for key in ("median", "p99", "worst"))
+            ratio = f"{row['worst'] / worst:,.2f}x" if worst else "-"
+            lines.append([engine, *times, ratio, _cell(row.get("replayed"), 1, ".1%")])
+        head = ["median", "99th percentile", "worst", "worst over eager's", "replayed"]
+        tables.append(table([f"{name}, ms a call", *head], lines))
+    return "\n\n".join(tables)
+
+
+def _loading(rows, machine):
+    lines = []
+    for name, row in rows.items():
+        pair = row["trace"], row["ostinato"]
+        seconds = [_cell(each["seconds"], 1, ".2f") for each in pair]
+        peaks = [_cell(each["bytes"], 1e-6, ".0f") for each in pair]
+        lines.append([name, _cell(row["file"], 1e-6, ".1f"), *seconds, *peaks])
+    head = ["TorchScript, s", "ostinato, s", "TorchScript's peak, MB", "ostinato's peak, MB"]
+    return table(["load and first call", "file, MB", *head], lines)
+
+
 def _by_engine(title, rows, fields, scale, style):
     engines = [e for e in ENGINES if any(e in row for row in rows.values())]
     columns = [(engine, field) for engine in engines for field in fields]
@@ -115,5 +139,7 @@ _WRITERS = {
     "recording": _recording,
     "sweep": _sweep,
     "scripts": _scripts,
+    "latency": _latency,
+    "loading": _loading,
 }
 PARTS = tuple(_WRITERS)

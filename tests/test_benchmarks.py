@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.traces import needs_torchscript
 
 
 @pytest.fixture
@@ -79,6 +80,37 @@ def test_recording_and_a_sweep_get_their_tables(main, load, monkeypatch, tmp_pat
     assert f"| {sum(found['recording']['12']['calls']) * 1e6:.1f} |" in printed
     slow, fast = (found["sweep"][engine]["whole"] for engine in ("eager", "ostinato"))
     assert f"| the whole sweep | {slow:.3f} | {fast:.3f} | {slow / fast:.2f}x |" in printed
+
+
+def test_latency_gets_a_row_for_each_engine(main, load, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(
+        load("fresh"), "serving", functools.partial(load("latency").measure, small=True)
+    )
+    assert main(["stream_filter", "--peers", "eager", "--json", str(tmp_path / "found.json")]) == 0
+    rows = json.loads((tmp_path / "found.json").read_text())["latency"]["stream_filter"]
+    assert list(rows) == ["eager", "plain", "background", "sealed"]
+    ratio = rows["sealed"]["worst"] / rows["eager"]["worst"]
+    # Twenty whole blocks replay, and two short ones do not.
+    assert f"| {ratio:,.2f}x | {20 / 22:.1%} |" in capsys.readouterr().out
+
+
+def test_a_percentile_is_the_time_of_a_call(load):
+    assert load("latency").summary(range(200, 0, -1)) == {"median": 100, "p99": 198, "worst": 200}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["stream_filter", "embedding_server"])
+def test_onnx_runtime_gives_the_examples_answers(load, name):
+    assert load("latency").measure(name, "onnxruntime", small=True)["worst"] > 0
+
+
+@pytest.mark.slow
+@needs_torchscript
+def test_a_load_gets_its_row(main, load, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(load("loading"), "MODELS", {"tiny": load("loading").MODELS["tiny MLP"]})
+    assert main(["loading", "--quick", "--json", str(tmp_path / "found.json")]) == 0
+    row = json.loads((tmp_path / "found.json").read_text())["loading"]["tiny"]
+    assert f"| tiny | 0.1 | {row['trace']['seconds']:.2f} |" in capsys.readouterr().out
 
 
 @pytest.mark.slow
