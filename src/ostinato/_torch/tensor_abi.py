@@ -43,6 +43,8 @@ class TensorAbi:
     nbytes: int
     resizable: int
     lazy: int
+    #: Not an offset: how many references to its Python object a tensor gains by being a `.grad`.
+    grad_references: int
 
 
 @contextlib.contextmanager
@@ -96,6 +98,8 @@ def layout() -> TensorAbi:
     flags, views = nbytes + WORD, []
     over_a_buffer = torch.frombuffer(bytearray(1), dtype=torch.uint8)
     borrowed = over_a_buffer.untyped_storage()._cdata
+    owner, grad, loose = blank(1), blank(1), blank(1)
+    owner.grad = grad
     found = TensorAbi(
         impl=_find(id(view), impl),
         references=_changed(memory, 0, lambda: views.append(base.data)),
@@ -113,6 +117,7 @@ def layout() -> TensorAbi:
         nbytes=nbytes,
         resizable=flags + _first_difference(*(_bytes_at(at + flags) for at in (memory, borrowed))),
         lazy=_changed(memory, flags, lambda: views.append(torch._lazy_clone(base))),
+        grad_references=word_at(id(grad)) - word_at(id(loose)),
     )
     require(word_at(deep._cdata + found.references) & 0xFFFFFFFF == 1, "reference counts")
     return found

@@ -16,6 +16,8 @@ from ostinato.cpu import headroom
 
 # In seconds. The compiles of a program's first calls mostly follow one another sooner than this.
 _PAUSE = 0.5
+# By this time the first replay has usually freed what the recorded calls left, such as gradients.
+_SETTLED = 3.0
 # In ELF: a file's header, as far as the place and count of its segments; and one segment's header.
 _FILE, _SEGMENT = struct.Struct("4s28xQ16xH"), struct.Struct("II8xQ8xQ16x")
 _LOADED, _WRITABLE = 1, 2
@@ -25,6 +27,7 @@ def shrink_soon() -> None:
     """Note that LLVM has just been used."""
     if headroom.is_free(2 * headroom.PER_THREAD):  # The thread must not take what LLVM counts on.
         housekeeping.schedule(shrink, _PAUSE)
+        housekeeping.schedule(housekeeping.trim_heap, _SETTLED)
 
 
 def shrink() -> None:

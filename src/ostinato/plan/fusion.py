@@ -35,6 +35,9 @@ class Schedule:
     def ordered(self) -> list[PendingStep]:
         """Return the steps in order. Updates that nothing needs wait until no exit can follow."""
         steps = sorted((s for s in self._steps if not s.merged_into), key=lambda s: s.time)
+        for step in _with_early_scalars(steps):
+            self._move_to_end(step)
+        steps.sort(key=lambda step: step.time)
         last_exit = max((step.time for step in steps if step.exits), default=-1)
         for step in steps:
             can_wait = isinstance(step, Nest) and step.updates and not step.pinned
@@ -174,6 +177,25 @@ def _merge_sources(host: Nest, guest: Nest) -> None:
         host.sources = {line: weight * ours / theirs for line, weight in host.sources.items()}
     for line, weight in guest.sources.items():
         host.note(line, weight * min(theirs / ours, 1))
+
+
+def _with_early_scalars(steps: list[PendingStep]) -> list[PendingStep]:
+    """Return an order in which the last exit comes sooner, though exits keep their own order.
+
+    An optimizer checks numbers, such as its count of steps, that need nothing of the backward pass.
+    """
+    scalars: set[PendingStep] = set()
+    computed: set[Value] = set()
+    for step in steps:
+        is_scalar = isinstance(step, Nest) and not (step.claim or step.alone or finest(step.axes))
+        if is_scalar and computed.isdisjoint(step.reads()):
+            scalars.add(step)
+        else:
+            computed.update(step.writes())
+    exits = [at for at, step in enumerate(steps, 1) if step.exits]
+    start = max((at for at in exits if steps[at - 1] not in scalars), default=0)
+    end = max(exits, default=0)
+    return steps[:start] + sorted(steps[start:end], key=lambda s: s not in scalars) + steps[end:]
 
 
 def _worth_merging(host: Nest, guest: Nest) -> bool:

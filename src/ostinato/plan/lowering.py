@@ -74,6 +74,8 @@ class _Lowering:
         self.constants: dict[Value, torch.Tensor] = {}
         self.scatters: list[Scatter] = []
         self.transposed: dict[Value, Value] = {}
+        #: Each index that a gather checks, with its limit. A later step cannot fail on it.
+        self.checked: set[tuple[Value, int]] = set()
         self.returned = {value.root for value in graph.outputs}
         self.writes = [(old, new) for old, new in graph.writes if old.type.numel and old is not new]
         self.direct = self._direct_updates()
@@ -258,6 +260,7 @@ class _Lowering:
         found = nest.load(*self.indexed(nest, base.root, at, terms, position))
         if terms:
             nest.checks.append(found)
+            self.checked.update((index, limit) for index, _, limit in terms if type(limit) is int)
         nest.store(_place(node.result, position), found)
         self.schedule.fuse(nest)
 
@@ -273,6 +276,7 @@ class _Lowering:
             nest.ordered = bool(terms) or _may_overlap(source.type.sizes, strides)
             at = address(position, strides, offset)
             place, indices = self.indexed(nest, result, at, terms, position)
+            nest.exits &= not all(type(n) is int and (i, n) in self.checked for i, _, n in terms)
             value = self.read(nest, source, position)
             nest.store(place, value, indices, "accumulate" if accumulate else "store")
             # A source that is computed from the base must be ready before the base can change.

@@ -74,6 +74,7 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
             for index, step in enumerate(shared.steps)
             if step in shared.undo
         ),
+        last_exit=max((index for index, s in enumerate(shared.steps) if s.exits), default=-1),
     )
 
 

@@ -248,6 +248,8 @@ class Plan:
     written: tuple[Input, ...]
     releases: dict[int, list[Returned]]
     undo: tuple[tuple[int, Loop], ...] = ()
+    #: The last step that can exit, or -1. It is None if that is not known.
+    last_exit: int | None = None
 
     def __str__(self) -> str:
         from ostinato.plan.printer import show

@@ -13,6 +13,10 @@ from ostinato.ir.prims import Exit
 from ostinato.ir.specialise import Sizes
 from ostinato.plan.steps import Plan
 
+#: For each output, None or the `.grad` that it will replace. The caller holds one more reference to
+#: each. See `plans.donations`.
+Donors = tuple[Tensor | None, ...] | None
+
 
 class Timed(Protocol):
     """A plan for fixed sizes whose steps can be timed."""
@@ -37,6 +41,10 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def __call__(self, *inputs: Any) -> list[Any]:
         """Return the graph's outputs, or raise `Exit` with nothing changed."""
+
+    def call_with(self, donors: Donors, *inputs: Any) -> list[Any]:
+        """Do the same, but perhaps write outputs over their donors."""
+        return self(*inputs)
 
     @property
     @abc.abstractmethod

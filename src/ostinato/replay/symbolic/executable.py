@@ -17,7 +17,7 @@ from ostinato.passes.opaque import left_to_aten
 from ostinato.replay.late import Declined
 from ostinato.replay.lowering import DeferredGraph, Symbols, compile_fixed
 from ostinato.replay.symbolic.planning import compile_for_range
-from ostinato.runtime.executable import Executable, Timed
+from ostinato.runtime.executable import Donors, Executable, Timed
 from ostinato.runtime.plans import runner
 from ostinato.runtime.plans.symbolic import SymbolicPlan
 
@@ -52,17 +52,22 @@ class SymbolicExecutable(Executable):
         first = self._serving(symbols.example)
         self.plan, self.was_cached = first.plan, first.was_cached
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Any, donors: Donors = None) -> list[Any]:
         sizes, inputs = inputs[-1], inputs[:-1]
         found = self._in_range.get(sizes) or self._serving_or_exit(sizes)
         try:
-            return found.run(sizes, inputs) if isinstance(found, SymbolicPlan) else found(*inputs)
+            if isinstance(found, SymbolicPlan):
+                return found.run(sizes, inputs, donors)
+            return found.call_with(donors, *inputs)
         except Exit as exit_:
             self._last_exit = Exit(str(exit_))  # Its traceback would hold the call's tensors.
             self._last_exit.progress, self._last_exit.sources = exit_.progress, exit_.sources
             if isinstance(found, Executable) and found.refusal:
                 self.refusal = found.refusal
             raise
+
+    def call_with(self, donors: Donors, *inputs: Any) -> list[Any]:
+        return self(*inputs, donors=donors)
 
     @property
     def bytes_held(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ostinato._torch.tensor_abi import WORD, require, word_at
 from ostinato.cpu import symbols
-from ostinato.cpu.builder import Builder, Operand, Type, Value, i32, i64, pointer, void
+from ostinato.cpu.builder import Builder, Module, Operand, Type, Value, i32, i64, pointer, void
 from ostinato.cpu.linker import Code
 from ostinato.interrupts import reraise_interrupt
 
@@ -246,3 +246,18 @@ def builtin_maker(code: Code, name: str, flags: int) -> Callable[[tuple[Any, ...
         "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
     return lambda state: new(ctypes.addressof(definition), state, None)
+
+
+def define_flatten(module: Module, deepest: int = 32) -> None:
+    """Define `flatten`, which adds a tree's leaves to `count` and stores those that fit."""
+    with module.function("flatten", i64, [i64, WORDS, i64, i64, i64], export=False) as b:
+        tree, leaves, count, room, depth = b.args
+        is_branch = has_flag(tree, LIST_FLAG | TUPLE_FLAG) & (depth < deepest)
+        with b.when(~is_branch):
+            with b.when(count < room):
+                leaves[count] = incref(tree)
+            b.ret(count + 1)
+        total, branches = b.variable(count), items(tree)
+        with b.loop(read(tree, SIZE)) as i:
+            total.value = b.call("flatten", i64, branches[i], leaves, total.value, room, depth + 1)
+        b.ret(total.value)

@@ -7,7 +7,7 @@ import torch
 
 from ostinato._torch.tensor_abi import KIND_MASK, layout, signature
 from ostinato.cpu import symbols
-from ostinato.cpu.builder import Builder, Operand, Value, i1, i8, i32, i64
+from ostinato.cpu.builder import Builder, Module, Operand, Value, i1, i8, i32, i64
 from ostinato.ir.graph import Type
 from ostinato.runtime.capi import python
 from ostinato.runtime.capi.python import WORDS, at, read
@@ -92,22 +92,26 @@ def bump_version(tensor: Value) -> None:
         version.store(version.load() + 1)
 
 
-def is_unshared(tensor: Value) -> Value:
-    """Return whether the one reference to this plain tensor is the only way to its memory."""
+def is_unshared(tensor: Value, holders: int = 1, is_grad: bool = False) -> Value:
+    """Return whether the only ways to a plain tensor's memory are this many Python references.
+
+    If it `is_grad`, the tensor whose `.grad` it is holds it too.
+    """
     found, impl, storage = layout(), _impl(tensor), storage_of(tensor)
     return (
-        (read(tensor) == 1)
-        & (read(impl, found.references, i32) == 1)
+        (read(tensor) == holders + is_grad * found.grad_references)
+        & (read(impl, found.references, i32) == 1 + is_grad)
         & (read(impl, found.autograd) == 0)
         & (read(storage, found.references, i32) == 1)
         & read(storage, found.resizable, i1)  # as borrowed memory, such as an array's, is not
     )
 
 
-def renew(tensor: Value, spec: Value) -> Value:
+def renew(tensor: Value, spec: Value, holders: int = 1, replacing: Value | None = None) -> Value:
     """Return whether a tensor can pass for a new one of `spec`, and if so reset its version.
 
-    The caller's must be the only reference to it.
+    Only the caller's `holders` may refer to it. If it is `replacing` a new one, it is still a
+    `.grad`, and must be like that one in being for inference or not.
     """
     b, found, spec = tensor.b, layout(), spec.to(WORDS)
     verdict, end = b.variable(False), b.label()
@@ -115,7 +119,10 @@ def renew(tensor: Value, spec: Value) -> Value:
     b.jump_if(~matches(tensor, spec), end)
     exact = read(storage_of(tensor), found.nbytes) == spec[Spec.EXTENT] * spec[Spec.ITEMSIZE]
     unseen = read(tensor, torch.Tensor.__weakrefoffset__) == 0
-    b.jump_if(~(is_unshared(tensor) & exact & unseen) | is_lazy(tensor), end)
+    alone = is_unshared(tensor, holders, is_grad=replacing is not None)
+    b.jump_if(~(alone & exact & unseen) | is_lazy(tensor), end)
+    if replacing is not None:
+        b.jump_if(read(_impl(tensor), found.keys) != read(_impl(replacing), found.keys), end)
     attributes, counter = python.dict_place(tensor), read(_impl(tensor), found.counter)
     b.jump_if((attributes == 0) | (counter == 0), end)
     with b.when(read(attributes) != 0):
@@ -194,3 +201,13 @@ def view(tensor: Value, spec: Value, offset: Value) -> Value:
     """Return a new tensor over the memory of `tensor`, from `offset` elements on, or null."""
     b, arguments = tensor.b, (_handle(tensor), *_geometry(spec.to(WORDS)), offset)
     return _wrapped(b, lambda out: b.call("aoti_torch__reinterpret_tensor", i32, *arguments, out))
+
+
+def define_matches(module: Module) -> None:
+    """Define `matches`, which also tests that an object is a tensor."""
+    with module.function("matches", i8, [i64, i64], export=False) as b:
+        obj, spec = b.args
+        kind, tensor = read(obj, python.TYPE), tensor_class(b)
+        with b.when(kind != tensor), b.when(b.call("PyType_IsSubtype", i32, kind, tensor) == 0):
+            b.ret(0)
+        b.ret(matches(obj, spec).to(i8))

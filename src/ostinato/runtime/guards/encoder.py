@@ -21,16 +21,15 @@ from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
 from ostinato.runtime.capi import python
 from ostinato.runtime.capi.tensors import spec
+from ostinato.runtime.executable import Executable
 from ostinato.runtime.guards import dicts, members, shortcuts, spans, turns, walker
 from ostinato.runtime.guards.rounds import Remembered, Round, into_rounds, loads, reads
 from ostinato.runtime.guards.updates import Updates
 from ostinato.runtime.guards.walker import Header
 from ostinato.runtime.machine import Instruction, Table, address
-from ostinato.runtime.plans import CpuExecutable
+from ostinato.runtime.plans import CpuExecutable, donations
 
 _DESCRIPTOR_GET, _DESCRIPTOR_SET = 54, 55  # Py_tp_descr_get and Py_tp_descr_set
-# A larger tensor costs little to allocate beside the work of filling it, and much to keep.
-_MOST_RECYCLED_BYTES = 128 << 10
 _type_slot = python.api("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
 
 
@@ -66,7 +65,10 @@ class GuardEncoder:
                 self._step(step)
         self.table, self.guards_end = table, table.position
         self._take_turn(updates)
-        self._run(recipe, executable)
+        # A recheck exits after the run, which must then have changed nothing.
+        self._run(
+            recipe, executable, None if updates.rechecks else self._donors(recipe, executable)
+        )
         self._effects(recipe, updates, exited=table.keep(sentinels[1]))
         if type(executable) is CpuExecutable:
             self._recycle(recipe, executable)
@@ -302,35 +304,44 @@ class GuardEncoder:
                 step = replace(step, args=(*step.args[:-1], current))
             self._step(step)
 
-    def _run(self, recipe: r.Recipe, executable: Callable[..., Any]) -> None:
-        table = self._table
+    def _donors(self, recipe: r.Recipe, executable: Callable[..., Any]) -> int | None:
+        """Offer the large gradients that outputs replace, if any. Return the slot of the tuple."""
+        if not (isinstance(executable, Executable) and executable.plan):
+            return None
+        large = donations.large_outputs(executable.plan)
+        offered = {n: self._slots[old] for n, old in _replaced(recipe).items() if n in large}
+        if not offered:
+            return None
+        out, none = self._table.slots(), self._table.constant(None)
+        self._held, self._widest = self._held + 1, max(self._widest, len(recipe.outputs))
+        items = [offered.get(number, none) for number in range(len(recipe.outputs))]
+        self._table.emit(walker.pack, out, False, tail=items)
+        return out
+
+    def _run(self, recipe: r.Recipe, executable: Any, donors: int | None) -> None:
+        table, arguments = self._table, [self._slots[slot] for slot in recipe.inputs]
         ints = {s.of for s in recipe.before if isinstance(s, r.TypeIs) and s.kind is int}
         for slot in ints.intersection(recipe.inputs):
             table.emit(walker.fits, self._slots[slot])
         if type(executable) is CpuExecutable:
             self._require_agreement(recipe, executable)
             table.keep(executable.state)
-            self._gathering(
-                walker.run_native, executable.entry, executable.state[0], of=recipe.inputs
-            )
+            operands = executable.entry, executable.state[0], donors or table.constant(None)
+            table.emit(walker.run_native, *operands, tail=arguments)
         else:
+            if donors:
+                executable, arguments = executable.call_with, [donors, *arguments]
             self._held += 2  # what it returns, and that as a tuple
             operands = table.slots(), table.keep(executable), table.keep(Exit)
-            self._gathering(walker.run_python, *operands, of=recipe.inputs)
+            table.emit(walker.run_python, *operands, tail=arguments)
+        self._widest = max(self._widest, len(arguments))
         table.add_tail([self._out(slot) for slot in recipe.outputs])
 
     def _recycle(self, recipe: r.Recipe, executable: CpuExecutable) -> None:
         """Let a gradient that an output replaces be that output next time, if nothing has it."""
-        loaded = {(s.of, s.descriptor): s.out for s in recipe.before if isinstance(s, r.Attribute)}
-        outputs = {slot: number for number, slot in enumerate(recipe.outputs)}
-        for step in recipe.after:
-            if not isinstance(step, r.Apply) or _assigned_by(step) is not torch.Tensor.grad:
-                continue
-            old, number = loaded.get((step.args[0], torch.Tensor.grad)), outputs.get(step.args[1])
-            if old is None or number is None or old == recipe.result:
-                continue
+        for number, old in _replaced(recipe).items():
             type_, spare = executable.plan.outputs[number].type, executable.spare_for(number)
-            small = spare and 0 < type_.extent * type_.dtype.itemsize <= _MOST_RECYCLED_BYTES
+            small = spare and 0 < type_.extent * type_.dtype.itemsize <= donations.LEAST_BYTES
             if spare and small and not torch.is_inference_mode_enabled():
                 block = self._table.block(spec(type_, inference=False))
                 self._table.emit(walker.recycle, self._slots[old], block, spare)
@@ -344,6 +355,20 @@ class GuardEncoder:
             unchecked = not (given.type.number or given.type.opaque)
             if unchecked and self._tensors.get(slot) != given.type:
                 raise ValueError(f"the recipe does not guard input {given.index} as {given.type}")
+
+
+def _replaced(recipe: r.Recipe) -> dict[int, r.Slot]:
+    """Return by its number each output that replaces a `.grad` of no more use, with its slot."""
+    loaded = {(s.of, s.descriptor): s.out for s in recipe.before if isinstance(s, r.Attribute)}
+    outputs = {slot: number for number, slot in enumerate(recipe.outputs)}
+    used = {recipe.result, *recipe.inputs, *(slot for s in recipe.after for slot in reads(s))}
+    found = {}
+    for step in recipe.after:
+        if isinstance(step, r.Apply) and _assigned_by(step) is torch.Tensor.grad:
+            old, number = loaded.get((step.args[0], torch.Tensor.grad)), outputs.get(step.args[1])
+            if not (old is None or number is None or old in used):
+                found[number] = old
+    return found
 
 
 def _assigned_by(step: r.Apply) -> Any:

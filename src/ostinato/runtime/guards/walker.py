@@ -357,12 +357,13 @@ def rebase(m: Walker, out: Value, new: Value, old: Value, current: Value) -> Non
 
 
 @instruction
-def run_native(m: Walker, entry: Value, table: Value) -> None:
+def run_native(m: Walker, entry: Value, table: Value, donors: Value) -> None:
     b, words = m.b, table.to(WORDS)
     m.outcome.value = 0
     m.gather(m.arguments)
     outputs = m.top.value
-    status = b.call(entry, i64, words, m.arguments, outputs, words[runner.Header.START])
+    start = words[runner.Header.START]
+    status = b.call(entry, i64, words, m.arguments, outputs, start, m.slots[donors])
     m.fail_if(status == runner.RAISED)
     with b.when(status == runner.EXITED, likely=False):
         m.give(m.table[Header.EXITED])

@@ -13,7 +13,7 @@ from ostinato.passes import optimise
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Fresh, Plan, Ref
 from ostinato.runtime.draws import with_exact_draws
-from ostinato.runtime.executable import Executable, bytes_in
+from ostinato.runtime.executable import Donors, Executable, bytes_in
 from ostinato.runtime.plans import runner
 from ostinato.runtime.plans.cache import planned
 from ostinato.runtime.plans.encoder import PlanEncoder
@@ -55,7 +55,13 @@ class CpuExecutable(Executable):
 
     def __call__(self, *inputs: Any) -> list[Any]:
         """Return the outputs, or raise `StepExit` with nothing changed."""
-        outputs = self._run(*inputs)
+        outputs = self._run(None, *inputs)
+        if type(outputs) is int:
+            raise self._exit_at(outputs)
+        return outputs
+
+    def call_with(self, donors: Donors, *inputs: Any) -> list[Any]:
+        outputs = self._run(donors, *inputs)
         if type(outputs) is int:
             raise self._exit_at(outputs)
         return outputs

@@ -35,7 +35,7 @@ from ostinato.runtime import threads
 from ostinato.runtime.capi import python
 from ostinato.runtime.capi.tensors import spec
 from ostinato.runtime.machine import Instruction, Table, address
-from ostinato.runtime.plans import pauses, rewinding, runner
+from ostinato.runtime.plans import donations, pauses, rewinding, runner
 from ostinato.runtime.plans.arenas import Arena
 from ostinato.runtime.plans.copies import private_copy, remake
 from ostinato.runtime.plans.ranges import RangeEncoder
@@ -83,6 +83,7 @@ class PlanEncoder:
         self._logs: dict[int, int] = {}
         self._states: list[tuple[torch.Generator | Stream, int]] = []
         self._pauses = pauses.choose(plan)
+        self._donations = donations.choose(plan, max(self._pauses.steps, default=0))
         self._located = 0  # the address of what a pause checks of the inputs
         self._zero = self._table.slots()
         self._base = self._arena_address(0)
@@ -142,6 +143,12 @@ class PlanEncoder:
         self._ranges.before(len(self.starts) - 1)
         if len(self.starts) - 1 in self._pauses.steps:
             self._emit(runner.pause, self._located)
+        if self._donations and len(self.starts) - 1 == self._donations.step:
+            items = [
+                (number, self._objects[b], self._places[b][0], self._spec(b.type))
+                for number, b in self._donations.outputs.items()
+            ]
+            self._emit(runner.take_donors, tail=items)
 
     # Memory
 

@@ -12,7 +12,7 @@ import torch
 
 from ostinato.cpu.sharing import cycles_of
 from ostinato.ir.graph import leaves
-from ostinato.plan.steps import Call, Draw, Input, Loop, Plan, Ref, Step
+from ostinato.plan.steps import Call, Draw, Fresh, Input, Loop, Plan, Ref, Step
 
 # In cycles: the work between two looks at the clock, and the least that is worth a copy.
 _BETWEEN, _LONG = 200_000, 10_000_000
@@ -30,7 +30,7 @@ class Pauses:
 def choose(plan: Plan) -> Pauses:
     """Return where a run of the plan pauses, and which inputs it must save for that."""
     # A call, or a step whose sizes vary, may take any time.
-    varies = not all(i.type.opaque or _is_fixed(i) for i in plan.inputs)
+    varies = not all(i.type.opaque or is_fixed(i) for i in plan.inputs)
     costs = [_BETWEEN if isinstance(step, Call) else cycles_of(step) for step in plan.steps]
     saved: dict[Input, int] = {}
     last, size = len(costs) - 1, 0
@@ -53,18 +53,18 @@ def choose(plan: Plan) -> Pauses:
     return Pauses(frozenset(steps), {b: step for b, step in saved.items() if step < latest})
 
 
-def bytes_of(buffer: Input) -> int:
+def bytes_of(buffer: Input | Fresh) -> int:
     return buffer.type.extent * buffer.type.dtype.itemsize
 
 
-def _is_fixed(buffer: Input) -> bool:
+def is_fixed(buffer: Input | Fresh) -> bool:
     return all(type(size) is int for size in (*buffer.type.sizes, *buffer.type.strides))
 
 
 def _can_copy(buffer: Input) -> bool:
     """Return whether an input can be saved. The gaps of a strided one are not ours to put back."""
     type_ = buffer.type
-    is_plain = not type_.opaque and type_.device.type == "cpu" and _is_fixed(buffer)
+    is_plain = not type_.opaque and type_.device.type == "cpu" and is_fixed(buffer)
     return is_plain and type_.extent == type_.numel
 
 

@@ -48,7 +48,7 @@ class Runner(Machine):
     """The machine that runs a plan."""
 
     def __init__(self, b: Builder) -> None:
-        table, self.inputs, self.outputs, start = b.args
+        table, self.inputs, self.outputs, start, self.donors = b.args
         super().__init__(b, table, start, if_no_frame=RAISED)
         self.arguments = self.slots + table[Header.ARGUMENTS]
         self.status = b.variable(DONE)
@@ -193,6 +193,24 @@ def allocate(m: Runner) -> None:
                 m.slots[out] = read(spare)
                 at(spare).store(python.incref(python.none(b)))
         m.slots[base] = tensors.data(m.slots[out], 0)
+
+
+@instruction
+def take_donors(m: Runner) -> None:
+    """Put each donor that will do in the place of its output, which has not been touched yet."""
+    b, (count, words), had_gil = m.b, m.tail(4), m.thread.value == 0
+    with b.when(m.donors != python.none(b)):
+        take_gil.emit(m)
+        with b.loop(count) as i:
+            number, out, base, spec = (words[4 * i + k] for k in range(4))
+            donor = python.tuple_items(m.donors)[number]
+            # The caller holds it, and so does the tuple.
+            with b.when(tensors.renew(donor, spec, holders=2, replacing=m.slots[out])):
+                m.release(out)
+                m.slots[out], m.slots[base] = python.incref(donor), tensors.data(donor, 0)
+                m.next_pause.value = sys.maxsize
+        with b.when(~had_gil):
+            release_gil.emit(m)
 
 
 @instruction
@@ -410,7 +428,7 @@ def stop(m: Runner) -> None:
 
 def _define_run(module: Module) -> None:
     """Define `run`, which returns a status. With `DONE`, its outputs are new references."""
-    with module.function("run", i64, [WORDS, WORDS, WORDS, i64]) as b:
+    with module.function("run", i64, [WORDS, WORDS, WORDS, i64, i64]) as b:
         m, walking = Runner(b), b.label()
         b.place(walking)
         m.walk(INSTRUCTIONS)
@@ -430,36 +448,12 @@ def _define_run(module: Module) -> None:
         b.jump(walking)
 
 
-def _define_matches(module: Module) -> None:
-    with module.function("matches", i8, [i64, i64], export=False) as b:
-        obj, spec = b.args
-        kind, tensor = read(obj, python.TYPE), tensors.tensor_class(b)
-        with b.when(kind != tensor), b.when(b.call("PyType_IsSubtype", i32, kind, tensor) == 0):
-            b.ret(0)
-        b.ret(tensors.matches(obj, spec).to(i8))
-
-
-def _define_flatten(module: Module, deepest: int = 32) -> None:
-    """Define `flatten`, which adds a tree's leaves to `count` and stores those that fit."""
-    with module.function("flatten", i64, [i64, WORDS, i64, i64, i64], export=False) as b:
-        tree, leaves, count, room, depth = b.args
-        is_branch = python.has_flag(tree, python.LIST_FLAG | python.TUPLE_FLAG) & (depth < deepest)
-        with b.when(~is_branch):
-            with b.when(count < room):
-                leaves[count] = python.incref(tree)
-            b.ret(count + 1)
-        total, branches = b.variable(count), python.items(tree)
-        with b.loop(read(tree, python.SIZE)) as i:
-            total.value = b.call("flatten", i64, branches[i], leaves, total.value, room, depth + 1)
-        b.ret(total.value)
-
-
 def _define_builtin(module: Module) -> None:
-    """Define `run_checked(*inputs)`, which returns the outputs or the position of its exit."""
+    """Define `run_checked(donors, *inputs)`, which returns the outputs or where it exited."""
     with module.function("run_checked", i64, [i64, WORDS, i64]) as b:
-        state, inputs, count = b.args
+        state, given, count = b.args
         table = table_of(state)
-        with b.when(count != table[Header.INPUTS]):
+        with b.when(count != 1 + table[Header.INPUTS]):
             python.raise_(b, "PyExc_TypeError", "a program got the wrong number of inputs")
             b.ret(0)
         outputs = b.call("PyList_New", i64, table[Header.OUTPUTS])
@@ -467,7 +461,8 @@ def _define_builtin(module: Module) -> None:
             b.ret(0)
         # Until it is filled, `gc.get_objects` must not find it.
         b.call("PyObject_GC_UnTrack", void, outputs)
-        status = b.call("run", i64, table, inputs, python.list_items(outputs), Header.WORDS.value)
+        places = python.list_items(outputs)
+        status = b.call("run", i64, table, given + 1, places, Header.WORDS.value, given[0])
         b.call("PyObject_GC_Track", void, outputs)
         with b.when(status == DONE):
             b.ret(outputs)
@@ -479,7 +474,7 @@ def _define_builtin(module: Module) -> None:
 
 def _generate(module: Module) -> None:
     threads.define_worker(module)
-    for define in (_define_matches, _define_flatten, _define_run, _define_builtin):
+    for define in (tensors.define_matches, python.define_flatten, _define_run, _define_builtin):
         define(module)
 
 

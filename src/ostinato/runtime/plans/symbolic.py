@@ -19,7 +19,7 @@ from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
 from ostinato.locks import new_lock
 from ostinato.plan.steps import ArenaSlice, Plan, Ref
 from ostinato.runtime.capi.python import WORDS, float_bits
-from ostinato.runtime.executable import bytes_in
+from ostinato.runtime.executable import Donors, bytes_in
 from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import CpuExecutable
 from ostinato.runtime.plans.arenas import Arena
@@ -45,7 +45,7 @@ class SymbolicPlan:
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
 
-    def run(self, key: Any, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, key: Any, inputs: Sequence[Any], donors: Donors = None) -> list[Any]:
         """Run at the sizes `key.bindings`, which lie in the domain and never change for one key."""
         try:
             instance = self._idle.pop()
@@ -54,7 +54,7 @@ class SymbolicPlan:
         try:
             if instance.key is not key:
                 instance.resize(key)
-            return instance.executable(*inputs, *instance.tables)
+            return instance.executable.call_with(donors, *inputs, *instance.tables)
         finally:
             self._idle.append(instance)
 
