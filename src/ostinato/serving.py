@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import BaseTorchFunctionMode
 
-from ostinato.diagnostics import Refusal
+from ostinato.diagnostics import Refusal, ReplayError
 from ostinato.patches import Assigned
 from ostinato.record.state.whole import Saved
-from ostinato.replay import background, recording_lock
+from ostinato.replay import background, philox, recording_lock
 from ostinato.replay.cache import Cache
 from ostinato.replay.control import this_thread
 from ostinato.replay.recording_lock import enclosing_recorder, is_being_recorded
+from ostinato.replay.symbolic.executable import SymbolicExecutable
 from ostinato.report.coverage import Coverage, coverage
 from ostinato.wrappers.function import Arguments
 
@@ -26,6 +27,9 @@ MAX_CALLS, MAX_ROUNDS = 40, 4
 _QUIET_CALLS = 4
 #: This many examples are called once beforehand, so that the first compile knows which sizes vary.
 _GLIMPSED = 3
+#: How many calls at once a sealed program for varying sizes is made ready for.
+CONCURRENT_CALLS = 8
+_DISPLACED = Refusal("what was compiled for it had to make room for later examples")
 
 
 def warm_up(f: Callable[..., Any], examples: Iterable[Any]) -> Coverage:
@@ -48,13 +52,14 @@ def warm_up(f: Callable[..., Any], examples: Iterable[Any]) -> Coverage:
         for cache in sealed:
             cache.control.is_sealed = False
         with saved, Assigned(this_thread, is_warming=True):
-            eager = _Warming(f, caches).run(calls, saved)
+            eager = _Warming(f, caches, saved).run(calls)
     finally:
         for cache in caches:
             cache.account.forgive()
         for cache in sealed:
             cache.seal()
     _finish(caches)
+    _reserve(sealed)
     return coverage(caches, len(calls), eager)
 
 
@@ -67,7 +72,9 @@ def seal(f: _Wrapper) -> _Wrapper:
     caches = _caches_of(f, "seal")
     for cache in caches:
         cache.seal()
+    philox.compile_draws()
     _finish(caches)
+    _reserve(caches)
     gc.collect()  # Recordings put the next full collection off, and it would fall on a call.
     return f
 
@@ -82,10 +89,12 @@ def unseal(f: _Wrapper) -> _Wrapper:
 class _Warming:
     """The calls of one warm-up."""
 
-    def __init__(self, f: Callable[..., Any], caches: list[Cache]) -> None:
-        self._f, self._caches = f, caches
+    def __init__(self, f: Callable[..., Any], caches: list[Cache], saved: Saved) -> None:
+        self._f, self._caches, self._saved = f, caches, saved
+        #: Whether no call has run since the state was put back.
+        self._is_fresh = True
 
-    def run(self, calls: list[Arguments], saved: Saved) -> dict[int, Refusal | None]:
+    def run(self, calls: list[Arguments]) -> dict[int, Refusal | None]:
         """Return, by their places, why some examples do not replay.
 
         A first call often makes state, as an optimizer's does, so it needs a recording of its own.
@@ -94,7 +103,7 @@ class _Warming:
         eager: dict[int, Refusal | None] = {}
         # Under a mode nothing replays, so all the Python runs. These calls are not counted.
         unnoticed = Assigned(recording_lock.this_thread, is_recognised=True)
-        with unnoticed, BaseTorchFunctionMode(), saved.with_libraries():
+        with unnoticed, BaseTorchFunctionMode(), self._saved.watching():
             for at, call in enumerate(calls):
                 self._call(at, call)
         for cache in self._caches:
@@ -102,13 +111,19 @@ class _Warming:
         for at in range(min(len(calls), _GLIMPSED)):
             self._call(at, calls[at])
         for _ in range(MAX_ROUNDS):
-            saved.restore()
+            self._restore()
             efforts = this_thread.efforts
             for at, call in enumerate(calls):
                 if at not in eager and not self._settles(at, call):
                     eager[at] = self._last_refusal()
             if this_thread.efforts == efforts:
-                break
+                return eager
+        # The last round compiled, which may have pushed out what an earlier example needs.
+        self._restore()
+        with Assigned(this_thread, depth=1):
+            for at, call in enumerate(calls):
+                if at not in eager and not (self._call(at, call) or self._call(at, call)):
+                    eager[at] = _DISPLACED
         return eager
 
     def _settles(self, at: int, call: Arguments) -> bool:
@@ -117,21 +132,35 @@ class _Warming:
             cache.resume()
         quiet = replayed = 0
         for _ in range(MAX_CALLS):
-            efforts, replays = this_thread.efforts, self._replays()
-            self._call(at, call)
+            efforts = this_thread.efforts
+            has_replayed = self._call(at, call)
             is_quiet = this_thread.efforts == efforts
             quiet = quiet + 1 if is_quiet else 0
-            replayed = replayed + 1 if is_quiet and self._replays() > replays else 0
+            replayed = replayed + 1 if is_quiet and has_replayed else 0
             if replayed == 2 or quiet == _QUIET_CALLS:
                 break
         return replayed == 2
 
-    def _call(self, at: int, call: Arguments) -> None:
+    def _call(self, at: int, call: Arguments) -> bool:
+        """Call an example, and return whether it replayed.
+
+        The calls before it may have used something up, such as the room in a cache or the steps of
+        a schedule. So after an error it has one more try, from the state that was found.
+        """
+        replays, was_fresh, self._is_fresh = self._replays(), self._is_fresh, False
         try:
             self._f(*call[0], **call[1])
         except Exception as error:
-            error.add_note(f"ostinato.warm_up was calling examples[{at}].")
-            raise
+            if was_fresh or isinstance(error, ReplayError | Warning):
+                error.add_note(f"ostinato.warm_up was calling examples[{at}].")
+                raise
+            self._restore()
+            return self._call(at, call)
+        return self._replays() > replays
+
+    def _restore(self) -> None:
+        self._saved.restore()
+        self._is_fresh = True
 
     def _replays(self) -> int:
         return sum(cache.replays for cache in self._caches)
@@ -142,9 +171,19 @@ class _Warming:
 
 def _finish(caches: list[Cache]) -> None:
     background.finish()
-    for cache in caches:
-        for each in (cache, *cache.frontend.region_caches()):
-            each.collect()
+    for cache in _with_regions(caches):
+        cache.collect()
+
+
+def _reserve(caches: list[Cache]) -> None:
+    entries = [entry for cache in _with_regions(caches) for entry in cache.entries[:]]
+    for executable in (each for entry in entries for each in entry.executables):
+        for plan in executable.ranges if isinstance(executable, SymbolicExecutable) else ():
+            plan.reserve(CONCURRENT_CALLS)
+
+
+def _with_regions(caches: list[Cache]) -> list[Cache]:
+    return [each for cache in caches for each in (cache, *cache.frontend.region_caches())]
 
 
 def _caches_of(f: Any, name: str) -> list[Cache]:

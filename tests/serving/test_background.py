@@ -1,6 +1,7 @@
 """`jit(background=True)` compiles on another thread, and calls run eagerly meanwhile."""
 
 import pickle
+import signal
 import textwrap
 import threading
 
@@ -101,6 +102,19 @@ def test_seal_waits_for_the_compile_and_warm_up_does_its_own():
     ostinato.seal(fast)(torch.ones(2))
     assert (fast.stats.replays, fast.stats.eager_calls) == (1, 0)
     assert not ostinato.warm_up(fast, [torch.ones(2, 2)]).eager
+
+
+def test_ctrl_c_in_seal_does_not_lose_track_of_the_compile(go):
+    fast = ostinato.jit(lambda x: x + 1, background=True)
+    for _ in range(3):
+        fast(torch.ones(2))
+    main = threading.get_ident()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGINT)).start()
+        ostinato.seal(fast)
+    go.set()
+    ostinato.seal(fast)(torch.ones(2))
+    assert fast.stats.replays == 1
 
 
 def test_a_pickle_keeps_the_option():

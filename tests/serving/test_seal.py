@@ -3,15 +3,18 @@
 import contextlib
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 import ostinato
+from ostinato.cpu import linker, philox
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.replay import background
 from ostinato.runtime.plans.cache import Lookup
+from ostinato.runtime.plans.symbolic import _Instance
 from ostinato.wrappers.regions.survey import Survey
 
 
@@ -87,6 +90,29 @@ def test_other_sizes_and_a_backward_are_not_compiled():
     torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
 
 
+def test_calls_that_overlap_at_varying_sizes_build_nothing(monkeypatch):
+    fast = sealed(ostinato.jit(lambda x: x.sin() + 1), torch.ones(4), torch.ones(5))
+    together, resize = threading.Barrier(4), _Instance.resize
+    monkeypatch.setattr(_Instance, "__init__", None)
+    monkeypatch.setattr(_Instance, "resize", lambda *args: (together.wait(20), resize(*args)))
+    with ThreadPoolExecutor(4) as pool:
+        found = torch.cat(list(pool.map(fast, [torch.zeros(size) for size in (6, 7, 8, 9)])))
+    assert found.tolist() == [1] * 30 and not fast.stats.eager_calls
+
+
+def test_a_miss_compiles_nothing_for_its_philox_draws(monkeypatch):
+    def noise(x):
+        return torch.rand_like(x) + torch.randn_like(x) + torch.randint(9, x.shape)
+
+    philox._filler.cache_clear()
+    fast, twin = (ostinato.jit(noise, rng=ostinato.Philox(1)) for _ in range(2))
+    ostinato.seal(fast)
+    with monkeypatch.context() as patch:
+        patch.setattr(linker, "compile", None)
+        found = [fast(x) for x in (torch.ones(3), torch.ones(3).double())]
+    torch.testing.assert_close(found, [twin(torch.ones(3)), twin(torch.ones(3).double())])
+
+
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_trace_interprets_what_is_not_compiled(is_loaded, tmp_path):
     model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Flatten(0))
@@ -119,7 +145,9 @@ def test_the_wrappers_inside_an_eager_call_are_sealed_with_it():
 
 
 @pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
-def test_regions_go_on_replaying_and_no_more_are_made():
+def test_regions_go_on_replaying_and_no_more_are_made(monkeypatch):
+    monkeypatch.setattr("ostinato.wrappers.splitting._TRIAL", 50)  # A burst of misses outlasts it.
+
     def chatty(x, is_rare=False):
         y = (x * 2).sin().cos().exp() + 1
         print(end="")

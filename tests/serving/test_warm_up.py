@@ -1,7 +1,10 @@
 """`warm_up` finishes the compiling, leaves no trace, and says what it has not covered."""
 
+import asyncio
+import concurrent.futures
 import copy
 import functools
+import queue
 import random
 import sys
 import types
@@ -155,15 +158,16 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
 
 
 LIBRARY = """
-calls, is_ready, weights, setups = 0, False, {}, []
+calls, is_ready, weights, registry = 0, False, {}, {}
 
 def step(x):
     global calls, is_ready
     if not is_ready:
         is_ready = True
-        setups.append("done")
+        weights["w"] = x.new_zeros(2)
+    registry.setdefault("kind", "plain")
     calls += 1
-    return weights.setdefault("w", x.new_zeros(2)).add_(x)
+    return weights["w"].add_(x)
 """
 
 
@@ -173,7 +177,117 @@ def test_an_installed_library_keeps_its_set_up_and_nothing_else():
     fast = ostinato.jit(library["step"])
     for _ in range(2):  # The second time, it replays from the start.
         assert not ostinato.warm_up(fast, [torch.ones(2)]).eager
-        assert [library[name] for name in ("calls", "weights", "setups")] == [0, {}, ["done"]]
+        assert [library[name] for name in ("calls", "weights", "is_ready")] == [0, {}, False]
+        assert library["registry"] == {"kind": "plain"}
+    assert fast(torch.ones(2)).tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_a_loader_a_pool_and_a_queue_are_not_wound_back():
+    class Counted(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(1000))
+
+    batches, sent = iter(torch.utils.data.DataLoader(Counted())), queue.Queue()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+        def step():
+            pool.submit(sent.put, next(batches).item()).result()
+
+        ostinato.warm_up(ostinato.jit(step), [()])
+        assert sent.qsize() == batches._num_yielded == next(batches) > 0
+        assert len(pool._threads) == 1
+
+
+def test_an_event_loop_that_it_reaches_keeps_its_timers():
+    class Server:
+        @ostinato.jit
+        def answer(self, x):
+            return x + 1
+
+    async def beat():
+        while True:
+            await asyncio.sleep(0.001)
+            beats.put_nowait(1)
+
+    async def serve():
+        server = Server()
+        server.task = asyncio.create_task(beat())
+        await asyncio.to_thread(ostinato.warm_up, server.answer, [torch.ones(2)])
+        for _ in range(beats.qsize() + 2):
+            await asyncio.wait_for(beats.get(), 20)
+
+    beats = asyncio.Queue()
+    asyncio.run(serve())
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("is_made", [False, True])
+def test_a_model_that_a_cache_holds_is_put_back(size, is_made):
+    @functools.lru_cache(size)
+    def models():
+        return {"norm": nn.BatchNorm1d(2)}
+
+    if is_made:
+        models()
+    ostinato.warm_up(ostinato.jit(lambda x: models()["norm"](x)), [torch.randn(3, 2)])
+    assert models()["norm"].num_batches_tracked == 0 and models.cache_info().misses == 1
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_state_that_it_imports_and_hooks_that_it_adds_are_put_back(monkeypatch):
+    settings = types.ModuleType("users_settings")
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    settings.handles, weight = [], torch.ones(2, requires_grad=True)
+
+    def loss(x):
+        from users_settings import handles
+
+        if not handles:
+            handles.append(weight.register_hook(lambda grad: 2 * grad))
+        return (weight * x).sum()
+
+    ostinato.warm_up(ostinato.jit(loss), [torch.ones(2)])
+    assert not settings.handles
+    loss(torch.ones(2)).backward()
+    assert weight.grad.tolist() == [2, 2]
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_what_cannot_be_put_back_is_named_and_the_rest_still_is():
+    log, view, weight = [], torch.zeros(4)[:2], torch.ones(2, requires_grad=True)
+    state = torch.get_rng_state()
+    with pytest.raises(RuntimeError, match="gave a view an autograd history"):
+        ostinato.warm_up(ostinato.jit(lambda: log.append(view.add_(weight * torch.rand(2)))), [()])
+    assert not log and not view.any() and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_its_own_calls_do_not_use_up_a_cache():
+    class Decoder:
+        def __init__(self):
+            self.cache, self.at = torch.zeros(6, 2), 0
+
+        @ostinato.jit
+        def step(self, x):
+            self.cache[self.at] = x
+            self.at += 1
+            return self.cache.sum(0)
+
+    own, x = Decoder(), torch.ones(2)
+    assert not ostinato.warm_up(own.step, [x] * 8).eager
+    assert [own.step(x)[0].item() for _ in range(6)] == [1, 2, 3, 4, 5, 6]
+
+
+def test_an_example_that_later_ones_push_out_is_reported(monkeypatch):
+    monkeypatch.setattr("ostinato.replay.symbolic.executable.MAX_SPECIALISED", 2)
+    traced = ostinato.trace(lambda x: x + 1, torch.ones(3, 4))
+    examples = [torch.ones(1, size) for size in (2, 3, 4)]
+    report = ostinato.warm_up(traced, examples)
+    ostinato.seal(traced)
+    assert [at for at, x in enumerate(examples) if not replays(traced, x)] == [0]
+    assert list(report.eager) == [0] and "make room" in report.eager[0].what
 
 
 def test_a_cache_of_functools_is_left_whole():

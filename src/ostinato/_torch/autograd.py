@@ -113,6 +113,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def hooks_on(tensor: Tensor) -> tuple[Any, Any]:
+    """Return the tables of a tensor's hooks on its gradient. Each is None until it has one."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 

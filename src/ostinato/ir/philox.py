@@ -21,14 +21,14 @@ library.define(
 philox_rand = torch.ops.ostinato.philox_rand.default
 
 PRIMITIVES = {"uniform": prims.philox, "normal": prims.philox_normal}
-_DTYPES = {
+DTYPES = {
     "uniform": (torch.float32, torch.float64, torch.int64),
     "normal": (torch.float32, torch.float64),
 }
 
 
 def validate(seed: Tensor, offset: Tensor, distribution: str, dtype: torch.dtype) -> None:
-    if dtype not in _DTYPES.get(distribution, ()):
+    if dtype not in DTYPES.get(distribution, ()):
         raise ValueError(f"philox_rand draws no {distribution!r} values of {dtype}")
     if any(state.dtype != torch.int64 or state.dim() for state in (seed, offset)):
         raise ValueError("philox_rand needs a seed and an offset that are 0-dim int64 tensors")

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,7 +24,8 @@ T = TypeVar("T")
 #: In seconds: how long a compile keeps the GIL, and how long it then leaves it to others.
 TURN, REST = 0.0003, 0.0005
 
-_threads: set[threading.Thread] = set()
+#: Weak, since a job holds its result, and with that an entry.
+_jobs: dict[threading.Thread, weakref.ref[workers.Job[Any]]] = {}
 #: The threads that wait for the compiles to end. While there are any, a compile does not rest.
 _waiting: set[int] = set()
 _starting, _compiling = new_lock(), new_lock()
@@ -34,14 +36,15 @@ def start(work: Callable[[], T]) -> workers.Job[T]:
     job = workers.Job(ambient.with_these_settings(work), lasting=False)
     thread = threading.Thread(target=_serve, args=(job,), name="ostinato background", daemon=True)
     with _starting:
-        _threads.difference_update([each for each in _threads if not each.is_alive()])
+        for ended in [each for each in _jobs if not each.is_alive()]:
+            del _jobs[ended]
         if workers.are_available():
             try:
-                _threads.add(thread)
+                _jobs[thread] = weakref.ref(job)
                 thread.start()
                 return job
             except RuntimeError:  # The process is at a limit, or is exiting.
-                _threads.discard(thread)
+                del _jobs[thread]
     job.run()
     return job
 
@@ -50,8 +53,10 @@ def finish() -> None:
     """Wait until every compile has ended, and all code is optimised."""
     try:
         _waiting.add(threading.get_ident())
-        for thread in _threads.copy():
+        for thread, held in _jobs.copy().items():
             if thread.is_alive():
+                if job := held():
+                    job.wait()  # Ctrl-C in `join` would mark a thread that still runs as ended.
                 thread.join()
     finally:
         _waiting.discard(threading.get_ident())
@@ -89,7 +94,7 @@ def _close() -> None:
     try:
         workers.close()
     finally:
-        finish()
+        _finish_anyway()
 
 
 def _before_fork() -> None:
@@ -98,9 +103,14 @@ def _before_fork() -> None:
     This runs before the linker's own hook, which takes a lock that a compile needs.
     """
     _starting.acquire()
+    _finish_anyway()
+
+
+def _finish_anyway() -> None:
+    """Wait again after a Ctrl-C, which stops neither a fork nor an exit."""
     try:
         finish()
-    finally:  # The fork goes ahead even after a Ctrl-C.
+    finally:
         finish()
 
 

@@ -7,6 +7,7 @@ import operator
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -24,6 +25,7 @@ from ostinato.record.sources import user_line
 
 # For each file, what `warnings` has already shown.
 _warned: dict[str, dict[Any, Any]] = {}
+_in_use: "weakref.WeakSet[Stream]" = weakref.WeakSet()
 
 
 class Stream:
@@ -109,11 +111,19 @@ class Philox(Stream):
 
 def stream_for(rng: object) -> Stream | None:
     """Return the stream that the argument `rng` asks for, or None for eager's own."""
-    if isinstance(rng, Philox):
-        return rng
-    if rng is None or (isinstance(rng, str) and rng in ("eager", "philox")):
-        return Stream() if rng == "philox" else None
-    raise ValueError(f'rng must be "eager", "philox" or an ostinato.Philox, not {rng!r}')
+    if rng is None or (isinstance(rng, str) and rng == "eager"):
+        return None
+    if not (isinstance(rng, Philox) or (isinstance(rng, str) and rng == "philox")):
+        raise ValueError(f'rng must be "eager", "philox" or an ostinato.Philox, not {rng!r}')
+    _in_use.add(stream := rng if isinstance(rng, Philox) else Stream())
+    return stream
+
+
+def compile_draws() -> None:
+    """Compile now what an eager call would need for its draws, if any wrapper has a stream."""
+    for distribution, dtypes in operators.DTYPES.items() if _in_use else ():
+        for dtype in dtypes:
+            _draw_natively((1,), _scalar(0), _scalar(0), distribution, dtype, torch.device("cpu"))
 
 
 def _inside_checkpoint() -> bool:

@@ -162,7 +162,7 @@ class SplittingFrontend(JitFrontend):
         regions = self.regions
         if not next(self._calls) % _TRIAL:
             replays, self._replays = self._replays, regions.replays
-            if replays == self._replays:
+            if replays == self._replays and not self.control.is_closed:  # No refusal would come.
                 self.fn = self._recorded
         if self._refusals and not self.control.is_closed and (tallies := regions.tallies).places:
             refusal = self._refusals.pop()

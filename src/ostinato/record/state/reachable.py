@@ -13,7 +13,7 @@ import math
 import queue
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ostinato.record.sources import Owner, is_users, is_users_class, owner_of
@@ -29,7 +29,17 @@ _LEAVES = (
 )
 
 
-def reachable(root: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def visible_children(thing: Any) -> list[Any]:
+    """Return the children of an object, but for any container that its C code points into."""
+    is_closed = issubclass(type(thing), _WITH_PRIVATE_CONTAINERS)
+    return [getattr(thing, "__dict__", None)] if is_closed else children_of(thing)
+
+
+def reachable(
+    root: Any,
+    seen: set[int] | None = None,
+    children: Callable[[Any], Iterable[Any]] = visible_children,
+) -> Iterator[Any]:
     """Yield the objects that `root` leads to, nearest first.
 
     Given the ids of those `seen` earlier, it adds to them and has no limit.
@@ -39,8 +49,7 @@ def reachable(root: Any, seen: set[int] | None = None) -> Iterator[Any]:
     seen |= {id(root), id(sys.modules)}
     while pending and len(seen) < limit:
         yield (thing := pending.popleft())
-        is_closed = issubclass(type(thing), _WITH_PRIVATE_CONTAINERS)
-        for child in [getattr(thing, "__dict__", None)] if is_closed else children_of(thing):
+        for child in children(thing):
             if id(child) not in seen and not issubclass(type(child), _LEAVES):
                 seen.add(id(child))
                 pending.append(child)

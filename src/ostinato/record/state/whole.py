@@ -1,7 +1,10 @@
 """Saves all the state that a function can reach, for calls that must leave no trace."""
 
 import array
+import collections
 import contextlib
+import functools
+import gc
 import inspect
 import operator
 import random
@@ -15,20 +18,35 @@ import numpy
 import torch
 from torch import Tensor
 
-from ostinato._torch.autograd import set_version, versions_of
+from ostinato._torch.autograd import base_of, hooks_on, set_version, versions_of
 from ostinato._torch.recording import unseen
 from ostinato.ir.evaluator import attribute
 from ostinato.ir.graph import Type
 from ostinato.ir.recipe import ABSENT
-from ostinato.record.sources import Owner, is_users_class, owner_of
-from ostinato.record.state.reachable import Scope, contents_of, holds, named_by, reachable, refill
+from ostinato.record.sources import Owner, is_users, is_users_class, owner_of
+from ostinato.record.state.reachable import (
+    Scope,
+    contents_of,
+    holds,
+    named_by,
+    reachable,
+    refill,
+    visible_children,
+)
 from ostinato.record.state.undo import Undo
 
 Action = Callable[[], Any]
 
+_CACHED = type(functools.cache(len))
+#: The packages whose objects keep step with other threads, other processes or the system.
+_CONCURRENT = frozenset(
+    "asyncio _asyncio concurrent logging multiprocessing queue sched selectors socket socketserver "
+    "subprocess threading".split()
+)
+
 
 class Saved(Undo):
-    """Everything that `root` leads to, but for files, iterators and other state held in C."""
+    """Everything that `root` leads to, but for what is `_running`, and state that is held in C."""
 
     def __init__(self, root: Any) -> None:
         super().__init__()
@@ -38,21 +56,37 @@ class Saved(Undo):
         self._seen: set[int] = set()
         self._globals: set[tuple[int, str]] = set()
         self._codes: set[types.CodeType] = set()
-        for thing, contents in self._save(root):
-            self.add(partial(refill, thing, contents))
+        #: The code of the user's functions whose results `functools` keeps.
+        self._cached: set[types.CodeType] = set()
+        self._is_running: Callable[[type], bool] = functools.cache(_running)
+        self._keep(root)
+
+    def restore(self) -> None:
+        """Put back all that can be put back, even if one part fails or Ctrl-C comes."""
+        try:
+            super().restore()
+        except BaseException:
+            with unseen():
+                for action in reversed(self._actions):
+                    with contextlib.suppress(Exception):
+                        action()
+            raise
 
     @contextlib.contextmanager
-    def with_libraries(self) -> Iterator[None]:
-        """Also save the globals of each installed function, just before it first runs in here."""
-        containers: list[_OfLibrary] = []
+    def watching(self) -> Iterator[None]:
+        """Also save what only a run shows: a library's globals, and a new result in a cache."""
+        libraries: dict[int, _Library] = collections.defaultdict(_Library)
 
         def hook(frame: types.FrameType, event: str, arg: Any) -> None:
-            if event == "call" and (code := frame.f_code) not in self._codes:
+            code = frame.f_code
+            if event == "return" and code in self._cached:
+                self._keep((arg,))
+            elif event == "call" and code not in self._codes:
                 self._codes.add(code)
                 is_function = code.co_flags & inspect.CO_OPTIMIZED
                 if is_function and owner_of(code.co_filename) >= Owner.LIBRARY:
-                    found = self._save(tuple(self._one_by_one(named_by(code, frame.f_globals))))
-                    containers.extend(_OfLibrary(*each) for each in found)
+                    named = tuple(self._one_by_one(named_by(code, frame.f_globals)))
+                    libraries[id(frame.f_globals)].containers += self._save(named)
 
         earlier = sys.getprofile()
         try:
@@ -60,8 +94,22 @@ class Saved(Undo):
             yield
         finally:
             sys.setprofile(earlier)
-            for container in containers:
-                self.add(container.note_first_change())
+            for library in libraries.values():
+                self.add(library.note_first_changes())
+
+    def _keep(self, root: Any) -> None:
+        for thing, contents in self._save(root):
+            self.add(partial(refill, thing, contents))
+
+    def _children(self, thing: Any) -> list[Any]:
+        children = visible_children(thing)
+        if type(thing) is _CACHED and (code := _users_code(vars(thing).get("__wrapped__"))):
+            self._cached.add(code)
+            children += _cached_results(thing)
+        elif code := _users_code(thing):  # It may import a module of the user's as it runs.
+            for module in filter(is_users, map(sys.modules.get, code.co_names)):
+                children += named_by(code, vars(module))
+        return [child for child in children if not self._is_running(type(child))]
 
     def _one_by_one(self, named: list[Any]) -> Iterator[Any]:
         """Yield these, with a scope for each new global, so that a counter is told from a flag."""
@@ -76,7 +124,7 @@ class Saved(Undo):
 
     def _save(self, root: Any) -> list[tuple[Any, list[Any]]]:
         """Save what is new, but for containers. Return those, with their contents."""
-        self.things += (things := list(reachable(root, self._seen)))
+        self.things += (things := list(reachable(root, self._seen, self._children)))
         tensors = {id(thing): thing for thing in things if issubclass(type(thing), Tensor)}
         with unseen():
             grads = [x.grad for x in tensors.values() if x.is_leaf and x.grad is not None]
@@ -91,30 +139,64 @@ class Saved(Undo):
         return [(thing, found) for thing in things if (found := contents_of(thing)) is not None]
 
 
-class _OfLibrary:
-    """A library's container. It is put back if it keeps changing, or has gained a tensor.
+def _running(kind: type) -> bool:
+    """Return whether such objects keep step with something that cannot be put back.
 
-    Any other change sets the library up, as an import fills a registry, and must not be undone.
+    To restore the rest of one would break it: an event loop would lose its timers, and a loader
+    would wait for a batch that has come.
+    """
+    if kind is types.CoroutineType or kind is types.AsyncGeneratorType:
+        return True
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    advances = any("__next__" in vars(base) for base in kind.__mro__)
+    return (advances or not packages.isdisjoint(_CONCURRENT)) and not is_users_class(kind)
+
+
+def _users_code(thing: Any) -> types.CodeType | None:
+    is_function = type(thing) is types.FunctionType
+    is_own = is_function and owner_of(thing.__code__.co_filename) is Owner.USER
+    return thing.__code__ if is_own else None
+
+
+def _cached_results(cached: Any) -> list[Any]:
+    """Return what a cache of `functools` holds, without the table that its C code points into."""
+    held = [each for each in gc.get_referents(cached) if each is not vars(cached)]
+    table = next(each for each in reversed(held) if type(each) is dict)
+    return [*(each for each in held if each is not table), *table.values()]
+
+
+class _Library:
+    """The containers and globals that the functions of one installed module name.
+
+    One is state if it keeps changing, or has gained a tensor. Any other change sets the library
+    up, as an import fills a registry, and stays. But where state is put back, so are the module's
+    other globals, since a flag among them may say that the state has been made.
     """
 
-    def __init__(self, thing: Any, contents: list[Any]) -> None:
-        self._thing, self._contents = thing, contents
+    def __init__(self) -> None:
+        self.containers: list[tuple[Any, list[Any]]] = []
+        self._first: list[list[Any]] = []
+        self._state: set[int] = set()
 
-    def note_first_change(self) -> Action:
-        """Take what it holds now for the result of setting up. Return what puts it back."""
-        self._first = contents_of(self._thing) or []
-        old = set(map(id, self._contents))
-        self._is_state = any(issubclass(type(x), Tensor) and id(x) not in old for x in self._first)
+    def note_first_changes(self) -> Action:
+        """Take what they hold now for the result of setting up. Return what puts them back."""
+        for at, (thing, contents) in enumerate(self.containers):
+            self._first.append(first := contents_of(thing) or [])
+            old = set(map(id, contents))
+            if any(issubclass(type(x), Tensor) and id(x) not in old for x in first):
+                self._state.add(at)
         return self._restore
 
     def _restore(self) -> None:
-        self._is_state = self._is_state or not holds(self._thing, self._first)
-        if self._is_state:
-            refill(self._thing, self._contents)
+        numbered = list(enumerate(self.containers))
+        self._state.update(at for at, (thing, _) in numbered if not holds(thing, self._first[at]))
+        for at, (thing, contents) in numbered:
+            if at in self._state or (self._state and type(thing) is Scope):
+                refill(thing, contents)
 
 
 class _SavedTensor:
-    """A tensor's memory, contents, gradient, flags and version."""
+    """A tensor's memory, contents, gradient, hooks, flags and version."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._is_opaque = tensor, bool(Type.of(tensor).opaque)
@@ -122,7 +204,7 @@ class _SavedTensor:
         self._data, self._contents = tensor.data, self._alias.detach().clone()
         self._is_leaf, self._requires_grad = tensor.is_leaf, tensor.requires_grad
         self._grad = tensor.grad if tensor.is_leaf else None
-        self._version = self._version_now()
+        self._version, self._hooks = self._version_now(), hooks_on(tensor)
 
     def restore(self) -> None:
         tensor = self._tensor
@@ -136,8 +218,15 @@ class _SavedTensor:
                 # What has not changed is not written, as its memory may be read-only or shared.
                 if not torch.equal(_bytes(self._alias), _bytes(self._contents)):
                     self._alias.copy_(self._contents)
+            for before, now in zip(self._hooks, hooks_on(tensor)):
+                if before is None and now:  # A table that it had already is refilled.
+                    now.clear()
             if self._is_leaf:
                 if not tensor.is_leaf:
+                    if base_of(tensor) is not None:
+                        raise RuntimeError(
+                            "the call gave a view an autograd history, which cannot be taken back"
+                        )
                     tensor.detach_()
                 if tensor.requires_grad != self._requires_grad:
                     tensor.requires_grad_(self._requires_grad)

@@ -58,6 +58,10 @@ class SymbolicPlan:
         finally:
             self._idle.append(instance)
 
+    def reserve(self, calls: int) -> None:
+        """Make now what this many calls at once need. Each would take several eager calls' time."""
+        self._idle[:0] = [self._instance(timed=False) for _ in range(calls - len(self._idle))]
+
     @property
     def bytes_held(self) -> int:
         return sum(instance.bytes_held for instance in self._idle[:])
