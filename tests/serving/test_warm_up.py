@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import copy
 import functools
 import queue
@@ -9,6 +10,7 @@ import random
 import sys
 import types
 import warnings
+import weakref
 
 import numpy
 import pytest
@@ -155,6 +157,20 @@ def test_every_kind_of_state_is_put_back(monkeypatch):
     assert rebound.tolist() == history.tolist() == [0, 0] and not history.requires_grad
     assert draws() == before and not Slotted.log
     pending.backward()  # It raises if the version of `x` has moved.
+
+
+@pytest.mark.filterwarnings("ignore::ostinato.EagerWarning")
+def test_state_behind_weak_references_and_context_variables_is_put_back():
+    first, second = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    ref, proxy = weakref.ref(first), weakref.proxy(second)
+    calls = contextvars.ContextVar("calls", default=0)
+
+    def step(x):
+        calls.set(calls.get() + 1)
+        return proxy(ref()(x))
+
+    ostinato.warm_up(ostinato.jit(step), [torch.randn(3, 2)])
+    assert first.num_batches_tracked == second.num_batches_tracked == calls.get() == 0
 
 
 LIBRARY = """

@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import inspect
@@ -10,6 +11,7 @@ import operator
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -106,6 +108,14 @@ class Saved(Undo):
         if type(thing) is _CACHED and (code := _users_code(vars(thing).get("__wrapped__"))):
             self._cached.add(code)
             children += _cached_results(thing)
+        elif issubclass(type(thing), weakref.ref):
+            children.append(weakref.ref.__call__(thing))
+        elif type(thing) in weakref.ProxyTypes:
+            with contextlib.suppress(ReferenceError):
+                if not self._is_running(thing.__class__):
+                    children.append(getattr(thing, "__dict__", None))
+        elif type(thing) is contextvars.ContextVar:
+            children.append(thing.get(None))
         elif code := _users_code(thing):  # It may import a module of the user's as it runs.
             for module in filter(is_users, map(sys.modules.get, code.co_names)):
                 children += named_by(code, vars(module))
@@ -147,6 +157,8 @@ def _running(kind: type) -> bool:
     """
     if kind is types.CoroutineType or kind is types.AsyncGeneratorType:
         return True
+    if kind in weakref.ProxyTypes:  # These have `__next__`, whatever they stand for.
+        return False
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     advances = any("__next__" in vars(base) for base in kind.__mro__)
     return (advances or not packages.isdisjoint(_CONCURRENT)) and not is_users_class(kind)
@@ -274,6 +286,9 @@ def _restorers(thing: Any) -> Iterator[Action]:
         yield partial(setattr, thing, "state", thing.state)
     elif issubclass(kind, numpy.random.SeedSequence):  # It counts the children that it spawns.
         yield partial(thing.__setstate__, thing.__reduce__()[2])
+    elif kind is contextvars.ContextVar:
+        with contextlib.suppress(LookupError):  # One that has no value cannot lose it again.
+            yield partial(thing.set, thing.get())
     for slot in _slots(kind):
         yield partial(_refill_slot, thing, slot, attribute(thing, slot))
 
