@@ -1,9 +1,11 @@
 """Runs a plan with symbolic sizes, by rewriting the words of its table that depend on them."""
 
 import array
+import collections
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,7 +21,7 @@ from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
 from ostinato.locks import new_lock
 from ostinato.plan.steps import ArenaSlice, Plan, Ref
 from ostinato.runtime.capi.python import WORDS, float_bits
-from ostinato.runtime.executable import Donors, bytes_in
+from ostinato.runtime.executable import Donors
 from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import CpuExecutable
 from ostinato.runtime.plans.arenas import Arena
@@ -27,7 +29,14 @@ from ostinato.runtime.plans.encoder import PlanEncoder
 from ostinato.runtime.plans.runner import Header
 
 _VARYING = (Polynomial, Derived)
-_MAX_SETTINGS = 1024
+# A plan remembers this many sizes, or fewer if they would take more than this many bytes.
+_MOST_SIZES, _MOST_BYTES = 1024, 16 << 20
+# Roughly the bytes of a setting, and of each of its numbers and slots; then those of its placement
+# at one level, and of each tensor there.
+_PER_SETTING, _PER_NUMBER, _PER_SLOT, _PER_LEVEL, _PER_TENSOR = 1500, 60, 500, 500, 600
+
+#: The address, the value and the dtype of a word that depends on sizes.
+_Cell = tuple[int, Any, torch.dtype]
 
 
 class SymbolicPlan:
@@ -42,6 +51,8 @@ class SymbolicPlan:
         self.plan, self.domain, self.tables = plan, domain, tables
         self.compiler = Compiler(plan, domain)
         self._lock = new_lock()
+        #: The settings of its instances, by the layout of their tables. Usually there is one.
+        self.settings: dict[Hashable, _Settings] = {}
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
 
@@ -64,7 +75,8 @@ class SymbolicPlan:
 
     @property
     def bytes_held(self) -> int:
-        return sum(instance.bytes_held for instance in self._idle[:])
+        tables = sum(instance.executable.bytes_held for instance in self._idle[:])
+        return tables + sum(each.bytes_held for each in list(self.settings.values()))
 
     def timed(self, key: Any) -> "Timed":
         """Return a copy of the plan that times its steps, at the sizes `key.bindings`."""
@@ -99,8 +111,49 @@ class _Setting:
     kept: list[Any]
 
 
+class _Settings:
+    """The settings of the latest sizes, for all instances whose tables are laid out alike."""
+
+    def __init__(
+        self, domain: Domain, cells: Sequence[_Cell], arena: "_Arena", varying: dict[int, Any]
+    ) -> None:
+        self._domain, self._arena, self._varying = domain, arena, varying
+        distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
+        places = {key: place for place, key in enumerate(distinct)}
+        self._numbers = list(distinct.values())
+        #: The place of each cell's value among those of a setting.
+        self.places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
+        self.known: collections.OrderedDict[Any, _Setting] = collections.OrderedDict()
+        self.instances = 0
+
+    @property
+    def bytes_held(self) -> int:
+        return len(self.known) * self._bytes_each()
+
+    def add(self, key: Any) -> _Setting:
+        point = self._domain.at(key.bindings)
+        values = array.array("q", [_word(point(number), dtype) for number, dtype in self._numbers])
+        slots: dict[int, int] = {}
+        kept = [self._arena.at(point).init_frame(slots)]
+        for slot, constant in self._varying.items():
+            kept.append(mapped(constant, _VARYING, point))
+            slots[slot] = id(kept[-1])
+        setting = self.known[key] = _Setting(point, values, slots, kept)
+        most = min(_MOST_SIZES, _MOST_BYTES // self._bytes_each())
+        with contextlib.suppress(KeyError):  # Another thread has emptied it.
+            while len(self.known) > max(most, 1):
+                self.known.popitem(last=False)
+        return setting
+
+    def _bytes_each(self) -> int:
+        """Estimate a setting's bytes. It comes to be placed at a level for each concurrent call."""
+        tensors = len(self._arena.tensors)
+        own = _PER_NUMBER * len(self._numbers) + _PER_SLOT * (tensors + len(self._varying))
+        return _PER_SETTING + own + self.instances * (_PER_LEVEL + _PER_TENSOR * tensors)
+
+
 class _Instance:
-    """A table and an arena for one call at a time. A *cell* is a word that depends on sizes."""
+    """A table and an arena for one call at a time."""
 
     def __init__(self, owner: SymbolicPlan, timed: bool) -> None:
         plan, domain, compiler = owner.plan, owner.domain, owner.compiler
@@ -113,46 +166,29 @@ class _Instance:
             spare = domain.tables[dtype].type.numel - len(numbers)
             buffer: Any = compiler.constant([*numbers, *[0] * spare], dtype).buffer
             self.tables.append(buffer.tensor)
-        self._domain = domain
         self._table, self._arena = _Table(), _Arena(plan.arena_bytes)
         encoded = PlanEncoder(plan, launches, timed, self._table, self._arena)
         self.executable = CpuExecutable(plan, launches, encoded)
         cells = [*compiler.cells, *self._table.cells()]
         self._addresses = array.array("q", [at for at, _, _ in cells])
-        distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
-        places = {key: place for place, key in enumerate(distinct)}
-        self._numbers = list(distinct.values())
-        self._places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
-        self._settings: dict[Any, _Setting] = {}
+        slots = self._arena.addresses, self._arena.tensors.values(), self._table.varying
+        layout = tuple(dtype for _, _, dtype in cells), self._arena.slot, *map(tuple, slots)
+        if layout not in owner.settings:
+            owner.settings[layout] = _Settings(domain, cells, self._arena, self._table.varying)
+        self._settings = owner.settings[layout]
+        self._settings.instances += not timed
         self._write = _writer()
-
-    @property
-    def bytes_held(self) -> int:
-        settings = [(each.values, each.slots, each.kept) for each in list(self._settings.values())]
-        return self.executable.bytes_held + bytes_in(self._addresses, self._places, *settings)
 
     def resize(self, key: Any) -> None:
         """Write into each cell and slot its value at the sizes of `key`."""
         self.key = None
-        setting = self._settings.get(key) or self._setting(key)
-        lists = self._addresses, self._places, setting.values
+        settings = self._settings
+        setting = settings.known.get(key) or settings.add(key)
+        lists = self._addresses, settings.places, setting.values
         self._write(len(self._addresses), *map(address, lists))
         self._table.current[0] = setting
         self._arena.fill(setting.slots)
         self.key = key
-
-    def _setting(self, key: Any) -> _Setting:
-        point = self._domain.at(key.bindings)
-        values = array.array("q", [_word(point(number), dtype) for number, dtype in self._numbers])
-        if len(self._settings) >= _MAX_SETTINGS:
-            self._settings.clear()
-        slots: dict[int, int] = {}
-        kept = [self._arena.at(point).init_frame(slots)]
-        for slot, constant in self._table.varying.items():
-            kept.append(mapped(constant, _VARYING, point))
-            slots[slot] = id(kept[-1])
-        self._settings[key] = _Setting(point, values, slots, kept)
-        return self._settings[key]
 
 
 def _word(number: Any, dtype: torch.dtype) -> int:
@@ -169,7 +205,7 @@ class _Table(Table):
         self.current: list[Any] = [None]
         self._holes: list[tuple[array.array, int, Polynomial]] = []
 
-    def cells(self) -> list[tuple[int, Any, torch.dtype]]:
+    def cells(self) -> list[_Cell]:
         return [(address(words) + at * WORD, size, torch.int64) for words, at, size in self._holes]
 
     def emit(

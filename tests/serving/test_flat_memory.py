@@ -1,0 +1,47 @@
+"""Calls at mixed sizes from several threads leave memory as it was."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import pytest
+from support import traffic
+from support.memory import allocated_bytes, needs_glibc
+
+from ostinato.runtime.plans import arenas, symbolic
+
+
+@needs_glibc
+@pytest.mark.parametrize("kind", traffic.KINDS)
+def test_calls_leave_nothing_allocated(kind, monkeypatch):
+    monkeypatch.setattr(symbolic, "_MOST_SIZES", 16)
+    service, calls = traffic.Service(kind, most_rows=6, most_columns=6), 1200
+
+    def allocated_after_calls():
+        service.serve(calls)
+        for level in list(
+            arenas._blocks
+        ):  # Which sizes have met which level is a matter of chance.
+            arenas._free(level)
+        gc.collect()
+        return allocated_bytes()
+
+    before = allocated_after_calls()
+    assert allocated_after_calls() - before < calls * 400  # One object for each call would be 512.
+    stats = service.f.stats
+    assert stats.replays > calls / 2 and (stats.eager_calls > calls / 10) == service.is_sealed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", traffic.KINDS)
+def test_a_million_calls_leave_resident_memory_flat(kind):
+    done = subprocess.run(
+        [sys.executable, "-m", traffic.__name__, kind, "1000000"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    megabytes = [float(line) for line in done.stdout.split()]
+    assert min(megabytes[-3:]) - min(megabytes[1:4]) < 3, megabytes
