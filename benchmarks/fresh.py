@@ -18,6 +18,7 @@ from benchmarks import latency, loading
 from benchmarks.speed import FIRST_CALLS, Started
 from benchmarks.sweep import race
 from benchmarks.workloads import WORKLOADS
+from ostinato import housekeeping, workers
 
 
 def start_up(name, engine):
@@ -96,16 +97,18 @@ def _seconds(engine, make):
 def _bytes(engine, make):
     """Return the peak memory that the model adds, in its `first` calls and in `steady` ones.
 
-    What an engine takes for any function at all, such as LLVM, is apart as `fixed`.
+    What an engine keeps for any function at all, such as its imports, is apart as `fixed`.
     """
     Started("eager", WORKLOADS["ppo_train"])
     bare = _reset_peak()
     Started(engine, WORKLOADS["policy_act"])
+    _settle()
     before = _reset_peak()
     started = _replaying(engine, make)
+    _settle()
     first = _resident("VmHWM")
     _reset_peak()
-    for _ in range(3):
+    for _ in range(FIRST_CALLS):
         started.step(*started.inputs)
     return {"fixed": before - bare, "first": first - before, "steady": _resident("VmHWM") - before}
 
@@ -149,6 +152,12 @@ def _replaying(engine, make):
     if engine == "ostinato" and not started.step.stats.replays:
         raise RuntimeError(f"not replayed within {FIRST_CALLS} calls")
     return started
+
+
+def _settle():
+    """Have ostinato do now what it would within seconds: optimise code, and give memory back."""
+    workers.finish()
+    housekeeping.finish()
 
 
 def _reset_peak():

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import BaseTorchFunctionMode
 
+from ostinato import housekeeping
 from ostinato.diagnostics import Refusal, ReplayError
 from ostinato.patches import Assigned
 from ostinato.record.state.whole import Saved
@@ -60,6 +61,7 @@ def warm_up(f: Callable[..., Any], examples: Iterable[Any]) -> Coverage:
             cache.seal()
     _finish(caches)
     _reserve(sealed)
+    housekeeping.finish()
     return coverage(caches, len(calls), eager)
 
 
@@ -76,6 +78,7 @@ def seal(f: _Wrapper) -> _Wrapper:
     _finish(caches)
     _reserve(caches)
     gc.collect()  # Recordings put the next full collection off, and it would fall on a call.
+    housekeeping.finish()  # A trim of the heap could hold one up too.
     return f
 
 

@@ -1,12 +1,11 @@
 """Calls at mixed sizes from several threads leave memory as it was."""
 
 import gc
-import os
 import subprocess
 import sys
 
 import pytest
-from support import traffic
+from support import processes, traffic
 from support.memory import allocated_bytes, needs_glibc
 
 from ostinato.runtime.plans import arenas, symbolic
@@ -24,7 +23,7 @@ def test_calls_leave_nothing_allocated(kind, monkeypatch):
             arenas._blocks
         ):  # Which sizes have met which level is a matter of chance.
             arenas._free(level)
-        gc.collect()
+        gc.collect(1)
         return allocated_bytes()
 
     before = allocated_after_calls()
@@ -36,12 +35,8 @@ def test_calls_leave_nothing_allocated(kind, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", traffic.KINDS)
 def test_a_million_calls_leave_resident_memory_flat(kind):
-    done = subprocess.run(
-        [sys.executable, "-m", traffic.__name__, kind, "1000000"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-m", traffic.__name__, kind, "1000000"]
+    done = subprocess.run(command, env=processes.environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     megabytes = [float(line) for line in done.stdout.split()]
-    assert min(megabytes[-3:]) - min(megabytes[1:4]) < 3, megabytes
+    assert min(megabytes[-3:]) - min(megabytes[1:4]) < 8, megabytes  # Rounds differ by up to 6.

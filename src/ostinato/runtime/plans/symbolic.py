@@ -5,6 +5,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -124,7 +125,8 @@ class _Settings:
         #: The place of each cell's value among those of a setting.
         self.places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
         self.known: collections.OrderedDict[Any, _Setting] = collections.OrderedDict()
-        self.instances = 0
+        #: The instances that have run, and so are about as many as the calls that have overlapped.
+        self.users: weakref.WeakSet[_Instance] = weakref.WeakSet()
 
     @property
     def bytes_held(self) -> int:
@@ -149,7 +151,7 @@ class _Settings:
         """Estimate a setting's bytes. It comes to be placed at a level for each concurrent call."""
         tensors = len(self._arena.tensors)
         own = _PER_NUMBER * len(self._numbers) + _PER_SLOT * (tensors + len(self._varying))
-        return _PER_SETTING + own + self.instances * (_PER_LEVEL + _PER_TENSOR * tensors)
+        return _PER_SETTING + own + len(self.users) * (_PER_LEVEL + _PER_TENSOR * tensors)
 
 
 class _Instance:
@@ -176,13 +178,14 @@ class _Instance:
         if layout not in owner.settings:
             owner.settings[layout] = _Settings(domain, cells, self._arena, self._table.varying)
         self._settings = owner.settings[layout]
-        self._settings.instances += not timed
         self._write = _writer()
 
     def resize(self, key: Any) -> None:
         """Write into each cell and slot its value at the sizes of `key`."""
         self.key = None
         settings = self._settings
+        if self._table.current[0] is None:
+            settings.users.add(self)
         setting = settings.known.get(key) or settings.add(key)
         lists = self._addresses, settings.places, setting.values
         self._write(len(self._addresses), *map(address, lists))
