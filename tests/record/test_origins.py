@@ -130,6 +130,21 @@ def test_a_backward_outside_the_call(kind, caches):
     assert found == {(WAVE, True), (CURVE, True)}
 
 
+def test_a_backward_inside_a_region():
+    def step(x):
+        print(end="")
+        x.grad = None
+        forward(x).backward()
+
+    f, x = ostinato.jit(step), leaf()
+    with pytest.warns(ostinato.EagerWarning):
+        for _ in range(16):
+            f(x)
+    [region] = f._cache.frontend.region_caches()
+    assert f.stats.region_replays
+    assert lines_of(region.entries[0].recording.graph.nodes, "cos") == {(WAVE, True)}
+
+
 def test_symbolic_sizes():
     f = ostinato.jit(by_grad)
     for rows in range(1, 8):

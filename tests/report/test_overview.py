@@ -154,6 +154,22 @@ def test_branches_and_conditions_on_sizes():
     assert {"2 <= x.shape[1] <= 512", "x.shape[0] % 4 == 0"} < {text for text, _ in first.sizes}
 
 
+def test_a_miss_leaves_the_users_line_and_names_as_they_are():
+    def start(s1, s0):
+        return s1.sum() + s0[3]  # as for input 7
+
+    f = ostinato.jit(start)
+    for n in (5, 6, 7, 8):
+        f(torch.ones(n), torch.ones(n + 1))
+    with pytest.raises(IndexError, match="out of bounds"):
+        f(torch.ones(5), torch.ones(2))
+    why, line = f._cache.stats.last_miss.split(", at ")
+    assert why == "s0 has other sizes: it assumes s0.shape[0] > 3, but s0.shape[0] = 2"
+    assert line.endswith("return s1.sum() + s0[3]  # as for input 7")
+    f(torch.ones(5), torch.ones(12)[::2])
+    assert "s0 has other sizes: `s0` has strides (2,)" in f.explain()
+
+
 def test_a_size_that_depends_on_values_goes_by_its_line():
     def positive(x):
         return x[x > 0].sum()

@@ -60,6 +60,15 @@ def test_values_stay_out_of_the_reasons():
     assert stats.replays + stats.recordings + sum(stats.eager_calls_by_reason.values()) == 63
 
 
+@pytest.mark.parametrize("key", ["Ann Smith", "Ann's `id`", "a*Ann(s0)"])
+def test_keys_stay_out_of_the_reason_for_other_sizes(key):
+    f = ostinato.jit(lambda batch: batch[key][3:].sum())
+    for n in (5, 6, 7, 8, 1):
+        f({key: torch.ones(n)})
+    assert f.stats.misses_by_reason == {"batch[...] has other sizes": 1}
+    assert f"missed: batch[{key!r}] has other sizes" in f.explain()
+
+
 @pytest.mark.parametrize(
     ("reason", "expected"),
     [
@@ -72,6 +81,8 @@ def test_values_stay_out_of_the_reasons():
         ("it needs a size of 0 or 1", "it needs a size of 0 or 1"),
         ("the 12,345 items of d['a]b'][7] are many", "the ... items of d[...][...] are many"),
         ("it failed with KeyError('who')", "it failed with KeyError(...)"),
+        ("d['order 12  by Ann'] has other sizes", "d[...] has other sizes"),
+        ("d['Ann (7)'] differs in is_inference()", "d[...] differs in is_inference()"),
         ("args[2] has other sizes", "args[2] has other sizes"),
     ],
 )

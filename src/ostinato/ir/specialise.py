@@ -22,7 +22,7 @@ from ostinato.ir.sizes import (
     show,
     symbols_of,
 )
-from ostinato.ir.wording import in_words
+from ostinato.ir.wording import conjuncts, in_words
 
 T = TypeVar("T")
 
@@ -107,14 +107,6 @@ class Sizer:
         key = tuple([(tensors[at].shape, tensors[at].stride()) for at in self._varying])
         return self._known.get(key) or self._learn(key, tensors)
 
-    def objection(self, tensors: Sequence[torch.Tensor]) -> str:
-        """Return in one line why the tensors do not suit the signature, or ""."""
-        try:
-            self(*tensors)
-        except Unfit as error:
-            return str(error).replace("\n  ", ", at ")
-        return ""
-
     def _learn(self, key: Any, tensors: tuple[torch.Tensor, ...]) -> Sizes:
         found = self.signature.bind(tensors)
         for index, (type_, tensor) in enumerate(zip(self.signature.types, tensors)):
@@ -132,9 +124,12 @@ def require(assumptions: Sequence[Assumption], bindings: Bindings) -> None:
     """Raise `Unfit` for the first of `assumptions` that does not hold."""
     for assumption in assumptions:
         if not holds(assumption, bindings):
-            names = sorted(symbols_of(assumption.condition) & bindings.keys())
+            parts = conjuncts(assumption.condition)
+            failed = (part for part in parts if not holds(Assumption(part), bindings))
+            condition = next(failed, assumption.condition)
+            names = sorted(symbols_of(condition) & bindings.keys())
             values = ", ".join(f"{name} = {bindings[name]}" for name in names)
-            raise Unfit(f"it assumes {in_words(assumption.condition)}, but {values}", assumption)
+            raise Unfit(f"it assumes {in_words(condition)}, but {values}", assumption)
 
 
 def holds(assumption: Assumption, bindings: Bindings) -> bool:

@@ -14,7 +14,8 @@ from ostinato.ir.operations import COMPARISONS, MIRRORED, OPPOSITES
 from ostinato.ir.sizes import Assumption, dimension_name
 from ostinato.ir.terms import monomials_of, polynomial
 
-_SYMBOL = re.compile(r"\b(s\d+|in\d+_dim\d+)\b")
+_SYMBOL = re.compile(r"\b(?:s\d+|in\d+_dim\d+)\b")
+_INPUT_OR_SYMBOL = re.compile(rf"\binput (\d+)|{_SYMBOL.pattern}")
 #: The direction in which each end of a range moves as the range narrows.
 _INWARDS = {"least": 1, "most": -1, "holds": 0}
 
@@ -43,8 +44,22 @@ def size_names(
 
 
 def spelled_out(text: str, names: Sequence[str], sizes: Mapping[str, str]) -> str:
-    """Return `text` with inputs and symbols called by their names. `sizes` has `size_names`."""
-    return named(re.sub(r"\binput (\d+)", lambda found: f"`{names[int(found[1])]}`", text), sizes)
+    """Return `text` with inputs and symbols called by their names. `sizes` has `size_names`.
+
+    The text must hold nothing of the user's, such as a line of source.
+    """
+    return _INPUT_OR_SYMBOL.sub(
+        lambda found: f"`{names[int(found[1])]}`" if found[1] else named(found[0], sizes), text
+    )
+
+
+def first_input(text: str, names: Sequence[str], sizes: Mapping[str, str]) -> str | None:
+    """Return the name of the first input that `spelled_out` would put into `text`."""
+    every = (
+        names[int(found[1])] if found[1] else named(found[0], sizes).rpartition(".shape[")[0]
+        for found in _INPUT_OR_SYMBOL.finditer(text)
+    )
+    return next(filter(None, every), None)
 
 
 def in_words(condition: Any) -> str:
@@ -58,7 +73,7 @@ def conditions(
     """Return the assumptions in words, each with its line. Bounds on one size become a range."""
     found: dict[Any, dict[str, tuple[Any, Source | None]]] = {}
     for assumption in assumptions:
-        for condition in _conjuncts(plainly(assumption.condition)):
+        for condition in conjuncts(plainly(assumption.condition)):
             subject, ends = _as_range(condition)
             known = found.setdefault(subject, {})
             for end, limit in ends.items():
@@ -89,9 +104,10 @@ def _range(subject: str, ends: dict[str, tuple[Any, Source | None]]) -> tuple[st
     return f"{subject} == {least}" if least == most else f"{least} <= {subject} <= {most}", source
 
 
-def _conjuncts(condition: Any) -> list[Any]:
+def conjuncts(condition: Any) -> list[Any]:
+    """Return the conditions that `and` joins into this one."""
     if is_symbolic(condition) and condition.name == "and":
-        return [part for each in condition.operands for part in _conjuncts(each)]
+        return [part for each in condition.operands for part in conjuncts(each)]
     return [condition]
 
 

@@ -81,7 +81,7 @@ class Reasons:
 @functools.lru_cache(maxsize=256)
 def without_values(reason: str) -> str:
     """Return a reason without the values, sizes and keys that it quotes."""
-    return _VALUE.sub("...", _KEY.sub("[...]", _DETAIL.sub("", reason)))
+    return _VALUE.sub("...", _DETAIL.sub("", _KEY.sub("[...]", reason)))
 
 
 @dataclass(slots=True)

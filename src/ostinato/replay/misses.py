@@ -13,8 +13,8 @@ from ostinato.ir import recipe as r
 from ostinato.ir.diff import first_different_nodes, step_key
 from ostinato.ir.graph import Node, Type
 from ostinato.ir.printer import Printer, show_type
-from ostinato.ir.specialise import Sizer
-from ostinato.ir.wording import named, spelled_out
+from ostinato.ir.specialise import Sizer, Unfit
+from ostinato.ir.wording import first_input, named, spelled_out
 from ostinato.record.recording import Recording, constant_key
 from ostinato.record.sizes.probes import Prober
 from ostinato.record.state.code_profile import CodeProfile
@@ -67,14 +67,11 @@ def find_miss(recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any
 def _describe(step: r.Step, slots: list[Any], recording: Recording) -> Miss:
     path_of = recording.path
     match step:
-        case r.Apply(function=Sizer() as sizer):
-            why = sizer.objection([slots[s] for s in step.args])
-            why = spelled_out(why, recording.sized_inputs, recording.size_names)
-            blamed = re.search(r"`(.*?)`|([^\s(*]+)\.shape\[", why)
-            path = (blamed[1] or blamed[2]) if blamed else "an input"
-            return Miss(path, f"has other sizes: {why}", "has other sizes")
-        case r.Apply(function=Prober() as prober):
-            why = named(prober.objection(*(slots[s] for s in step.args)), recording.size_names)
+        case r.Apply(function=Sizer()):
+            blamed, why = _objection(step, slots, recording)
+            return Miss(blamed or "an input", f"has other sizes: {why}", "has other sizes")
+        case r.Apply(function=Prober()):
+            _, why = _objection(step, slots, recording)
             return Miss(path_of(step.out), f"is now unsuitable: {why}", "is now unsuitable")
         case r.Apply():
             return Miss(path_of(step.out), "can no longer be read")
@@ -112,6 +109,19 @@ def _describe(step: r.Step, slots: list[Any], recording: Recording) -> Miss:
         case r.Items():
             return _length_miss(step.of, path, "items", len(step.outs), len(evaluator.items(found)))
     return Miss(path, "has changed")
+
+
+def _objection(step: r.Apply, slots: list[Any], recording: Recording) -> tuple[str | None, str]:
+    """Return the input that a sizer or a prober objects to, if it names one, and its reason."""
+    try:
+        step.function(*(slots[slot] for slot in step.args))
+    except Unfit as unfit:
+        reason, *where = str(unfit).split("\n  ")
+        names = recording.sized_inputs, recording.size_names
+        return first_input(reason, *names), ", at ".join([spelled_out(reason, *names), *where])
+    except prims.Exit as exit_:
+        return None, str(exit_).replace("\n  ", ", at ")
+    return None, ""
 
 
 def _length_miss(slot: r.Slot, path: str, parts: str, before: int, now: int) -> Miss:

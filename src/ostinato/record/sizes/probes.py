@@ -106,14 +106,6 @@ class Prober:
             sizes = self._known.get(key) or self._learn(key, probe)
         return sizes
 
-    def objection(self, sizes: Sizes, *inputs: Any) -> str:
-        """Return in one line why a call does not suit the graph, or ""."""
-        try:
-            self(sizes, *inputs)
-        except Exit as error:
-            return str(error).replace("\n  ", ", at ")
-        return ""
-
     def _learn(self, key: tuple[Any, ...], probe: Probe) -> Sizes:
         bindings = key[0].bindings | dict(zip(probe.names, key[1:], strict=True))
         require(probe.assumptions, bindings)
