@@ -1,5 +1,6 @@
 """What `explain()` says first, how it tells recordings apart, and what it calls things."""
 
+import enum
 import functools
 import time
 import warnings
@@ -136,6 +137,22 @@ def test_flags_and_keywords_set_recordings_apart():
         ["its keyword arguments are causal"],
     ]
     assert recordings(model._cache)[2].label == "x: f32[3, 4], causal=True"
+
+
+@pytest.mark.parametrize("base", [enum.Enum, enum.IntEnum, enum.StrEnum, enum.Flag])
+def test_the_member_of_an_enum_sets_recordings_apart(base):
+    modes = base("Mode", "FAST SLOW")
+    f = ostinato.jit(lambda x, mode: x + 1 if mode is modes.FAST else x - 1)
+    repeat(4, f, X, modes.FAST), repeat(4, f, X, modes.SLOW)
+    labels = [each.label for each in recordings(f._cache)]
+    assert labels == ["x: f32[3, 4], mode=Mode.FAST", "x: f32[3, 4], mode=Mode.SLOW"]
+    assert "mode was Mode.FAST, is now Mode.SLOW" in f.explain()
+
+
+def test_a_miss_on_an_int_that_is_too_long_to_print():
+    f = repeat(4, ostinato.jit(lambda x, n: x * n.bit_length()), X, 3)
+    assert torch.equal(f(X, 1 << 20_000), X * 20_001)
+    assert "n was 3, is now an int of 20,001 bits" in f.explain()
 
 
 def test_branches_and_conditions_on_sizes():

@@ -1,5 +1,7 @@
 """Says in words which guard a call missed, and why recordings do not agree."""
 
+import enum
+import inspect
 import re
 import reprlib
 from dataclasses import dataclass, replace
@@ -21,6 +23,7 @@ from ostinato.record.state.code_profile import CodeProfile
 from ostinato.record.state.kinds import Kind, Sealed, kind_of
 
 _ARRAY_BYTES = re.compile(r"\(\)\[3\]$")  # the last of what `kinds` probes of an array
+_PRINTABLE_BITS = 2048  # Python may refuse to print a longer int.
 _KEEP_IN_TENSORS = (
     "Keep such values in tensors: torch.where can replace a branch, and a mask an index."
 )
@@ -173,6 +176,10 @@ def show_value(thing: Any) -> str:
         return _tensor(
             type(thing), show_type(Type.of(thing)), thing.requires_grad, thing.is_inference()
         )
+    if type(thing) is int and thing.bit_length() > _PRINTABLE_BITS:
+        return f"an int of {thing.bit_length():,} bits"
+    if issubclass(type(thing), enum.Enum) and (name := inspect.getattr_static(thing, "_name_", "")):
+        return f"{type(thing).__name__}.{name}"
     if kind is Kind.ATOM or thing is r.ABSENT:
         return reprlib.repr(thing)
     if kind in (Kind.FUNCTION, Kind.CLASS) or type(thing) is type(len):

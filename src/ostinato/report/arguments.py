@@ -49,5 +49,5 @@ def _required(step: r.Step, recording: Recording) -> str:
         case r.Is() | r.Equals() if step.value is not r.ABSENT:
             return f"={show_value(step.value)}"
         case r.Same():
-            return f"={recording.path(step.other)}"
+            return f"={recording.paths_of_one(step.of, step.other)[1]}"
     return ""
