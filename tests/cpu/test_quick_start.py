@@ -195,6 +195,6 @@ def test_an_exit_handler_can_use_code_that_will_never_be_optimised(monkeypatch):
     monkeypatch.setattr(workers, "hire_soon", lambda threads: None)
     monkeypatch.setattr(workers, "_is_closed", False)
     first = linker.compile(None, cosine_of(0.0))
-    workers._close()
+    workers.close()
     second = linker.compile(None, cosine_of(torch.pi))  # Both call one routine.
     assert (value_of(first), value_of(second)) == (1, -1)
