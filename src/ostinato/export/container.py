@@ -90,14 +90,17 @@ class _Sink:
         pass
 
 
-def unsealed(source: Target) -> Members:
-    """Read an archive's members, and test its checksum. Raise `ArchiveError` if it is bad."""
+def unsealed(source: Target, has_spare_core: bool = True) -> Members:
+    """Read an archive's members, and test its checksum. Raise `ArchiveError` if it is bad.
+
+    With a spare core, another thread hashes a large file while this one reads it.
+    """
     with blaming(source), opened(source, _ZIP) as stream:
         start = stream.tell()
         infos = _directory(stream)
         end = stream.seek(0, os.SEEK_END) - _DIGITS
         stream.seek(start)
-        with contextlib.closing(HashingReader(stream, end - start)) as reader:
+        with contextlib.closing(HashingReader(stream, end - start, has_spare_core)) as reader:
             members = _members(reader, infos, end)
             _skip(reader, reader.left - len(_SEAL))
             need(reader.read(len(_SEAL)) == _SEAL, _ALTERED)

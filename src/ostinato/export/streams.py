@@ -106,13 +106,13 @@ class HashingReader:
     """Reads the next `length` bytes of a stream in order, and gives their SHA-256 hash.
 
     The hash is of the very memory that the caller keeps, whatever happens to the file meanwhile.
-    For a large file another thread computes it, so that memory must not change before `hexdigest`.
+    Another thread may compute it, so that memory must not change before `hexdigest`.
     """
 
-    def __init__(self, stream: IO[bytes], length: int) -> None:
+    def __init__(self, stream: IO[bytes], length: int, has_spare_core: bool) -> None:
         self._stream, self.left = stream, length
         self._pieces: queue.SimpleQueue[bytes | memoryview | None] = queue.SimpleQueue()
-        self._hash = begin(self._digest, on_a_thread=length > CHUNK)
+        self._hash = begin(self._digest, on_a_thread=has_spare_core and length > CHUNK)
 
     def read(self, count: int) -> bytes:
         need(0 <= count <= self.left, _CUT)

@@ -1,4 +1,4 @@
-"""`load`. The first one imports the compiler while other threads read and hash the file."""
+"""`load`. The first one imports the compiler while another thread reads the file."""
 
 import os
 import sys
@@ -32,7 +32,9 @@ def load(
     device = None if map_location is None else torch.empty(0, device=map_location).device
     # The caller's own stream may be tied to the caller's thread.
     overlaps = isinstance(f, str | os.PathLike) and _COMPILER not in sys.modules
-    reading = begin(lambda: unsealed(f), on_a_thread=overlaps)
+    # On two cores, a third thread would only hold the import up.
+    has_spare_core = (os.cpu_count() or 1) > 1 + overlaps
+    reading = begin(lambda: unsealed(f, has_spare_core), on_a_thread=overlaps)
     preload(_COMPILER)
     from ostinato.export.archive import read_archive
     from ostinato.tracing.module import TracedModule
