@@ -70,6 +70,30 @@ def test_output_stays_between_the_calls(wrap):
     return losses, text.getvalue(), dict(net.state_dict())
 
 
+@quiet
+def test_what_the_collector_runs_does_not_cut_a_region():
+    def step(x):
+        print(end="")
+        x = (x * 2).sin().cos().exp() + 1
+        x = x * len([[] for _ in range(100)])
+        return (x * 2).sin().cos().exp() + 1
+
+    def callback(phase, info):
+        time.perf_counter()
+
+    fast, thresholds = ostinato.jit(step), gc.get_threshold()
+    try:
+        gc.callbacks.append(callback)
+        gc.set_threshold(5, 10**6)
+        for _ in range(CALLS):
+            fast(torch.ones(3))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    (region,) = regions_of(fast)
+    assert region.operators == 11
+
+
 @in_regions(1)
 def test_a_long_loop_with_an_array_for_an_index(wrap):
     net, optimizer = network()

@@ -125,10 +125,8 @@ class Collections:
 
     def __init__(self, unseen: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         """The recorder ignores the code that runs inside `unseen()`."""
-        self._unseen, self._thresholds = unseen, gc.get_threshold()
-        self._is_held, self._thread = False, threading.get_ident()
-        self._has_postponed = False
-        self._hiding: contextlib.AbstractContextManager[Any] | None = None
+        self._hiding, self._thresholds = AroundCollections(unseen), gc.get_threshold()
+        self._is_held = self._has_postponed = False
 
     def hold(self) -> None:
         """Turn the collector off, once all that exists has moved to the oldest generation."""
@@ -138,7 +136,7 @@ class Collections:
             self._is_held = True
             gc.disable()
             gc.set_threshold(*self._thresholds[:2], _NEVER)
-            gc.callbacks[:] = [self._before, *gc.callbacks, self._after]
+            self._hiding.install()
 
     def __enter__(self) -> None:
         """Turn the collector on for the young generations."""
@@ -154,18 +152,31 @@ class Collections:
     def release(self) -> None:
         """Leave the collector as it was found."""
         if self._is_held:
-            gc.callbacks[:] = [f for f in gc.callbacks if f not in (self._before, self._after)]
+            self._hiding.remove()
             gc.set_threshold(*self._thresholds)
             gc.enable()
             self._is_held = False
 
+
+class AroundCollections:
+    """Puts each collection on this thread, with its finalisers and callbacks, inside a context."""
+
+    def __init__(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._context, self._thread = context, threading.get_ident()
+        self._entered: contextlib.AbstractContextManager[Any] | None = None
+
+    def install(self) -> None:
+        gc.callbacks[:] = [self._before, *gc.callbacks, self._after]
+
+    def remove(self) -> None:
+        gc.callbacks[:] = [f for f in gc.callbacks if f not in (self._before, self._after)]
+
     def _before(self, phase: str, info: Any) -> None:
-        """Hide a collection from the recorder, with its finalisers and the other callbacks."""
         if phase == "start" and threading.get_ident() == self._thread:
-            self._hiding = self._unseen()
-            self._hiding.__enter__()
+            self._entered = self._context()
+            self._entered.__enter__()
 
     def _after(self, phase: str, info: Any) -> None:
-        if phase == "stop" and self._hiding:
-            self._hiding.__exit__(None, None, None)
-            self._hiding = None
+        if phase == "stop" and self._entered:
+            self._entered.__exit__(None, None, None)
+            self._entered = None

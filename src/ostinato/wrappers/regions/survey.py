@@ -22,9 +22,11 @@ from ostinato._torch.modules import CALL_OF_A_MODULE
 from ostinato._torch.ops import runs_an_operator
 from ostinato._torch.recording import RUN_BACKWARD
 from ostinato.diagnostics import Refusal, Source, Unsupported, refusal_for
+from ostinato.patches import Assigned
 from ostinato.record.bytecode.sites import Action, Site, SiteTracer, is_assertion, sites_in
 from ostinato.record.bytecode.stack import NULL, Slots
 from ostinato.record.frames import is_watched
+from ostinato.record.heap import AroundCollections
 from ostinato.record.hooks import is_import
 from ostinato.record.sources import Owner, owner_of
 from ostinato.record.state import calls, kinds, obstacles
@@ -122,6 +124,9 @@ class Survey:
         self._codes: dict[int, _Code] = {}
         self._verdicts: dict[Any, tuple[int, int, Refusal | None]] = {}
         self._skipped: FrameType | None = None
+        # A finaliser would pass for a blocker of whichever line it happened to interrupt.
+        self._is_collecting = False
+        self._collections = AroundCollections(lambda: Assigned(self, _is_collecting=True))
         self._tracer = SiteTracer(self._site, lambda error: None)
 
     def start(self, frames: list[FrameType]) -> bool:
@@ -153,6 +158,7 @@ class Survey:
         if sys.getprofile() == self._hook:
             sys.setprofile(None)
         self._tracer.stop()
+        self._collections.remove()
         stack, self._stack, self._skipped = self._stack, [], None
         for running in stack:
             _untrace(running)
@@ -170,6 +176,7 @@ class Survey:
 
     def _begin(self, frames: list[FrameType]) -> None:
         self._tracer.start()
+        self._collections.install()
         for frame in frames:
             if self._stack:
                 self._move(self._stack[-1], is_visit=False)
@@ -208,7 +215,8 @@ class Survey:
                     self.stop()
         elif event == "call":
             self._move(top, is_visit=False)
-            if owner_of(frame.f_code.co_filename) is Owner.OSTINATO or is_import(frame.f_code):
+            is_ours = owner_of(frame.f_code.co_filename) is Owner.OSTINATO
+            if is_ours or self._is_collecting or is_import(frame.f_code):
                 self._skipped = frame
             else:
                 self._push(frame)
