@@ -42,7 +42,7 @@ class Executable(abc.ABC):
     def __call__(self, *inputs: Any) -> list[Any]:
         """Return the graph's outputs, or raise `Exit` with nothing changed."""
 
-    def call_with(self, donors: Donors, *inputs: Any) -> list[Any]:
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
         """Do the same, but perhaps write outputs over their donors."""
         return self(*inputs)
 

@@ -66,7 +66,7 @@ class SymbolicExecutable(Executable):
                 self.refusal = found.refusal
             raise
 
-    def call_with(self, donors: Donors, *inputs: Any) -> list[Any]:
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
         return self(*inputs, donors=donors)
 
     @property

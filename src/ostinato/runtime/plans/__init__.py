@@ -13,7 +13,7 @@ from ostinato.passes import optimise
 from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Fresh, Plan, Ref
 from ostinato.runtime.draws import with_exact_draws
-from ostinato.runtime.executable import Donors, Executable, bytes_in
+from ostinato.runtime.executable import Executable, bytes_in
 from ostinato.runtime.plans import runner
 from ostinato.runtime.plans.cache import planned
 from ostinato.runtime.plans.encoder import PlanEncoder
@@ -52,16 +52,17 @@ class CpuExecutable(Executable):
         self.state, self._words, self._starts = encoded.state, encoded.words, encoded.starts
         self._clock, self._spares = encoded.clock, encoded.spares
         self._run = make_builtin(self.state)
+        self._run_without_donors = functools.partial(self._run, None)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         """Return the outputs, or raise `StepExit` with nothing changed."""
-        outputs = self._run(None, *inputs)
+        outputs = self._run_without_donors(*inputs)
         if type(outputs) is int:
             raise self._exit_at(outputs)
         return outputs
 
-    def call_with(self, donors: Donors, *inputs: Any) -> list[Any]:
-        outputs = self._run(donors, *inputs)
+    def call_with(self, *donors_and_inputs: Any) -> list[Any]:
+        outputs = self._run(*donors_and_inputs)
         if type(outputs) is int:
             raise self._exit_at(outputs)
         return outputs
