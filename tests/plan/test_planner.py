@@ -74,6 +74,15 @@ def test_a_row_is_written_into_a_buffer_without_copying_the_rest():
     assert plan.arena_bytes <= 256
 
 
+@pytest.mark.parametrize(("rows", "index"), [(50, 7), (50, 50), (20, 7), (20, 30)])
+def test_a_scatter_can_exit_unless_a_gather_has_checked_its_index(rows, index):
+    s = Sketch()
+    table, sums, places = s.randn(50, 4), s.randn(rows, 4), s.input(torch.tensor([[2], [index]]))
+    found = s.select(table, 0, places)
+    plan = planned(s, writes=[(sums, s.put(sums, 0, places, found, add=True))])
+    assert bool(plan.undo) == (rows != 50)
+
+
 @pytest.mark.parametrize("limit", [0.0, 1e9])
 def test_an_exit_undoes_the_writes_and_draws_before_it(limit):
     s = Sketch()
