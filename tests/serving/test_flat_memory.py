@@ -39,4 +39,4 @@ def test_a_million_calls_leave_resident_memory_flat(kind):
     done = subprocess.run(command, env=processes.environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     megabytes = [float(line) for line in done.stdout.split()]
-    assert min(megabytes[-3:]) - min(megabytes[1:4]) < 8, megabytes  # Rounds differ by up to 6.
+    assert min(megabytes[-3:]) - min(megabytes[1:4]) < 8, megabytes  # Single readings scatter.
