@@ -181,7 +181,7 @@ def _finish(caches: list[Cache]) -> None:
 def _reserve(caches: list[Cache]) -> None:
     entries = [entry for cache in _with_regions(caches) for entry in cache.entries[:]]
     for executable in (each for entry in entries for each in entry.executables):
-        for plan in executable.ranges if isinstance(executable, SymbolicExecutable) else ():
+        for plan in list(executable.ranges) if isinstance(executable, SymbolicExecutable) else ():
             plan.reserve(CONCURRENT_CALLS)
 
 

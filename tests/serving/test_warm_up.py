@@ -299,7 +299,7 @@ def test_its_own_calls_do_not_use_up_a_cache():
 def test_an_example_that_later_ones_push_out_is_reported(monkeypatch):
     monkeypatch.setattr("ostinato.replay.symbolic.executable.MAX_SPECIALISED", 2)
     traced = ostinato.trace(lambda x: x + 1, torch.ones(3, 4))
-    examples = [torch.ones(1, size) for size in (2, 3, 4)]
+    examples = [torch.ones(0, size) for size in (2, 3, 4)]
     report = ostinato.warm_up(traced, examples)
     ostinato.seal(traced)
     assert [at for at, x in enumerate(examples) if not replays(traced, x)] == [0]

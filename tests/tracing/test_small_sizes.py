@@ -61,3 +61,23 @@ def test_an_empty_input_is_kept_from_a_kernel_that_would_divide_by_zero(fn, shap
     assert_same(trace, fn, torch.randn(1, 2, 1, 4))
     with pytest.raises(ostinato.TraceInputError, match="> 0"):
         trace(torch.randn(shape))
+
+
+@torch.no_grad()
+def test_a_batch_of_one_shares_a_program_among_lengths():
+    def pooled(x):
+        return (x @ x.mT / x.shape[0]).softmax(-1).sum(1).flatten() + x.shape[0] * x.shape[1]
+
+    traced = ostinato.trace(pooled, torch.randn(3, 5, 4))
+    for sizes in [
+        *((1, length) for length in range(2, 40)),
+        (2, 7),
+        (7, 1),
+        (8, 1),
+        (1, 1),
+        (1, 9),
+    ]:
+        x = torch.randn(*sizes, 4)
+        torch.testing.assert_close(traced(x), pooled(x))
+    assert traced.stats.eager_calls == 0
+    assert traced.stats.compiles + traced.stats.cache_hits <= 7

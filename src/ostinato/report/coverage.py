@@ -1,7 +1,7 @@
 """The report of `warm_up`: which calls would replay now, and which would not."""
 
 import collections
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ostinato.diagnostics import Refusal, Source
@@ -123,11 +123,18 @@ def _served(entry: Entry) -> Iterator[Served]:
     ranges: list[list[object]] = [[]]
     if isinstance(executable, SymbolicExecutable):
         example = recording.sizer.example.bindings
-        ranges = [conditions_of(plan.domain, example) for plan in executable.ranges]
-        ranges += [[apply("eq", symbol(n), x) for n, x in key] for key in executable.specialised]
+        plans = executable.ranges.copy().items()
+        ranges = [
+            _equal(ones.items()) + conditions_of(plan.domain, example) for plan, ones in plans
+        ]
+        ranges += map(_equal, list(executable.specialised))
     for found in ranges:
         assumed = [*recording.sizer.signature.assumptions, *map(Assumption, found)]
         yield Served(label, tuple(Gap(*each) for each in conditions(assumed, recording.size_names)))
+
+
+def _equal(sizes: Iterable[tuple[str, int]]) -> list[object]:
+    return [apply("eq", symbol(name), size) for name, size in sizes]
 
 
 def _lines(gap: Gap) -> list[str]:

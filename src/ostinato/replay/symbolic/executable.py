@@ -2,16 +2,19 @@
 
 import logging
 import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ostinato import config
 from ostinato.diagnostics import Unsupported, refusal_for
 from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.expressions import UNDEFINED, substitute
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Exit
-from ostinato.ir.sizes import symbols_of
-from ostinato.ir.specialise import Sizes
+from ostinato.ir.sizes import Assumption, is_symbolic, symbols_of
+from ostinato.ir.specialise import Sizes, map_sizes
 from ostinato.locks import new_lock
 from ostinato.passes.opaque import left_to_aten
 from ostinato.replay.late import Declined
@@ -33,6 +36,7 @@ class SymbolicExecutable(Executable):
     """Runs one graph at any sizes that meet its assumptions.
 
     One plan usually serves them all. Sizes of 0 and 1, and CUDA tensors, get an executable each.
+    If other sizes then vary beside those of 1, as a single text's length does, they get a plan.
     """
 
     def __init__(self, graph: Graph | DeferredGraph, symbols: Symbols) -> None:
@@ -41,7 +45,8 @@ class SymbolicExecutable(Executable):
             _require_known_sizes(graph, symbols.example)
             graph = DeferredGraph(left_to_aten(graph))
         self._graph, self._symbols = graph, symbols
-        self.ranges: list[SymbolicPlan] = []
+        #: Each plan, with the symbols that it takes to be 1.
+        self.ranges: dict[SymbolicPlan, dict[str, int]] = {}
         self.compiles = 0
         self._in_range: dict[Sizes, SymbolicPlan] = {}
         #: How many ranges there were when some sizes were found to lie in none.
@@ -71,7 +76,7 @@ class SymbolicExecutable(Executable):
 
     @property
     def bytes_held(self) -> int:
-        parts: list[SymbolicPlan | Executable] = [*self.ranges, *self.specialised.values()]
+        parts: list[SymbolicPlan | Executable] = [*self.ranges.copy(), *self.specialised.values()]
         return sum(each.bytes_held for each in parts)
 
     @property
@@ -116,10 +121,12 @@ class SymbolicExecutable(Executable):
         """Return what is compiled for these sizes. It takes no lock, as a compile may hold that."""
         if specialised := self.specialised.get(tuple(sizes.bindings.items())):
             return specialised
-        ranges = self.ranges[:]
-        if _is_small(sizes) or self._outside.get(sizes) == len(ranges):
+        ranges = self.ranges.copy()
+        if self._outside.get(sizes) == len(ranges):
             return None
-        plan = next((each for each in ranges if each.domain.at(sizes.bindings).is_inside), None)
+        small = _small(sizes.bindings.items())
+        alike = (each for each, ones in ranges.items() if ones == small)
+        plan = next((each for each in alike if each.domain.at(sizes.bindings).is_inside), None)
         if len(self._in_range) + len(self._outside) >= _MAX_REMEMBERED:
             self._in_range, self._outside = {}, {}
         if plan:
@@ -129,17 +136,22 @@ class SymbolicExecutable(Executable):
         return plan
 
     def _new_range(self, sizes: Sizes, began: float) -> SymbolicPlan | None:
-        if _is_small(sizes) or len(self.ranges) >= MAX_RANGES:
+        ones = _small(sizes.bindings.items())
+        free = {name: size for name, size in sizes.bindings.items() if name not in ones}
+        if not free or 0 in ones.values() or len(self.ranges) >= MAX_RANGES:
+            return None
+        if ones and ones not in map(_small, self.specialised):  # The others may never vary.
             return None
         try:
-            plan = compile_for_range(*self._graph, self._symbols.assumptions, sizes.bindings)
+            source, assumptions = _with_fixed(ones, self._graph.source, self._symbols.assumptions)
+            plan = compile_for_range(source, self._graph.build, assumptions, free)
         except Exception as error:
             reraise_interrupt(error)
             _log.debug("a graph cannot be compiled for a range of sizes", exc_info=True)
             if not isinstance(error, Unknown | Unsupported) and config.checks_itself():
                 raise
             return None
-        self.ranges.append(plan)
+        self.ranges[plan] = ones
         self._count(plan.was_cached, began)
         return plan
 
@@ -149,8 +161,27 @@ class SymbolicExecutable(Executable):
             self._symbols.on_recompile(was_cached, time.perf_counter() - began)
 
 
-def _is_small(sizes: Sizes) -> bool:
-    return min(sizes.bindings.values(), default=0) < 2
+def _small(bindings: Iterable[tuple[str, int]]) -> dict[str, int]:
+    return {name: size for name, size in bindings if size < 2}
+
+
+def _with_fixed(
+    fixed: dict[str, int], source: Any, assumptions: Sequence[Assumption]
+) -> tuple[Any, Sequence[Assumption]]:
+    """Return a graph's source and its assumptions with numbers for some symbols."""
+
+    def change(thing: Any) -> Any:
+        try:
+            return substitute(thing, fixed) if is_symbolic(thing) else thing
+        except UNDEFINED as error:
+            reraise_interrupt(error)
+            raise Unknown from None
+
+    if not fixed:
+        return source, assumptions
+    return map_sizes(source, change), [
+        replace(a, condition=change(a.condition)) for a in assumptions
+    ]
 
 
 def _require_known_sizes(graph: Graph, example: Sizes) -> None:
