@@ -50,10 +50,13 @@ class Pipe:
 
 
 class Plain(Pipe):
-    """One that can seek, but has no `readinto`."""
+    """One that can seek, but has no `readinto`, and whose `seek` returns nothing."""
 
     def __init__(self, file):
-        self.read, self.seek, self.tell, self.seekable = file.read, file.seek, file.tell, lambda: 1
+        self.file, self.read, self.tell, self.seekable = file, file.read, file.tell, lambda: 1
+
+    def seek(self, *position):
+        self.file.seek(*position)
 
 
 def growth(work):

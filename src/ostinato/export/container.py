@@ -98,7 +98,8 @@ def unsealed(source: Target, has_spare_core: bool = True) -> Members:
     with blaming(source), opened(source, _ZIP) as stream:
         start = stream.tell()
         infos = _directory(stream)
-        end = stream.seek(0, os.SEEK_END) - _DIGITS
+        stream.seek(0, os.SEEK_END)  # Some streams return nothing from this.
+        end = stream.tell() - _DIGITS
         stream.seek(start)
         with contextlib.closing(HashingReader(stream, end - start, has_spare_core)) as reader:
             members = _members(reader, infos, end)
