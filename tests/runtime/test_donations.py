@@ -2,7 +2,9 @@
 
 import copy
 import signal
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -145,6 +147,55 @@ def test_a_gradient_that_is_written_before_an_exit_is_no_donor():
     weight, step = settled(checked)
     assert step._cache.entries[0].call((torch.zeros(WIDTH),), {}).name == "EXITED"
     assert weight.grad.eq(1).all()
+
+
+def test_another_thread_gets_no_gradient_that_is_being_overwritten():
+    weight, count = torch.ones(1024, 1024, requires_grad=True), torch.zeros(())
+    looks, done = [], threading.Event()
+
+    @ostinato.jit
+    def step(x):
+        count.add_(1)
+        replace(weight, x)
+
+    def watch():
+        while not done.wait(1e-4):
+            if (grad := weight.grad) is not None:
+                first = grad[-1, -1].item()
+                done.wait(1e-3)
+                looks.append((first, grad[-1, -1].item()))
+            del grad
+
+    for _ in range(6):
+        step(torch.ones(1024))
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    for n in range(300):
+        step(torch.full((1024,), float(n)))
+    done.set()
+    watcher.join()
+    assert step.stats.replays >= 300 and all(first == later for first, later in looks)
+    assert weight.grad.eq(299).all()
+
+
+def test_threads_that_share_a_step_still_take_turns_at_replaying():
+    model = nn.Linear(1024, 1024, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+
+    @ostinato.jit
+    def step(x):
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    x = torch.ones(2, 1024)
+    for _ in range(6):
+        step(x)
+    replays = step.stats.replays
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(step, [x] * 60))
+    assert step.stats.replays == replays + 60 and model.weight.eq(-2 * 66).all()
 
 
 def test_an_interrupt_leaves_the_old_gradients_or_the_new_ones():

@@ -13,8 +13,8 @@ from ostinato.ir.prims import Exit
 from ostinato.ir.specialise import Sizes
 from ostinato.plan.steps import Plan
 
-#: For each output, None or the `.grad` that it will replace. The caller holds one more reference to
-#: each. See `plans.donations`.
+#: For each output in turn, the `.grad` that it will replace and its owner, or None twice.
+#: The caller holds one more reference to each gradient. See `plans.donations`.
 Donors = tuple[Tensor | None, ...] | None
 
 

@@ -104,6 +104,7 @@ def _choose(b: Builder, state: Value, args: Value, kwargs: Value, exited: Value)
     entries, index, result, end = held[_ENTRIES], b.variable(0), b.variable(0), b.label()
     call = b.stack(i64, turns.CALL_WORDS)
     call[turns.FUNCTION], call[turns.TURN], call[turns.VERDICT] = entries, 0, turns.Verdict.GO.value
+    b.place(again := b.label())
     with b.while_(lambda: index.value < read(entries, python.SIZE)):
         entry = python.incref(python.list_items(entries)[index.value])
         outcome = result.value = _try(entry, held[_CALL], args, kwargs, call)
@@ -125,7 +126,12 @@ def _choose(b: Builder, state: Value, args: Value, kwargs: Value, exited: Value)
         with b.when(call[turns.VERDICT] == turns.Verdict.WAITED.value, likely=False):
             index.value, call[turns.VERDICT] = 0, turns.Verdict.GO.value
     b.jump_if(turns.join(call, turns.Kind.PYTHON.value, 0) == 0, end)
-    b.jump_if(turns.wait(call) == turns.Verdict.RAISED.value, end)
+    verdict = turns.wait(call)
+    b.jump_if(verdict == turns.Verdict.RAISED.value, end)
+    # The guards may have failed only because another replay had taken its donors from their owners.
+    with b.when((verdict == turns.Verdict.WAITED.value) & (read(exited, python.SIZE) == 0)):
+        index.value, call[turns.VERDICT] = 0, turns.Verdict.GO.value
+        b.jump(again)
     result.value = python.call(held[_FALLBACK], args, kwargs, exited)
     b.place(end)
     turns.leave(call)

@@ -309,12 +309,14 @@ class GuardEncoder:
         if not (isinstance(executable, Executable) and executable.plan):
             return None
         large = donations.large_outputs(executable.plan)
-        offered = {n: self._slots[old] for n, old in _replaced(recipe).items() if n in large}
+        offered = {
+            n: [self._slots[s] for s in pair] for n, pair in _replaced(recipe).items() if n in large
+        }
         if not offered:
             return None
         out, none = self._table.slots(), self._table.constant(None)
-        self._held, self._widest = self._held + 1, max(self._widest, len(recipe.outputs))
-        items = [offered.get(number, none) for number in range(len(recipe.outputs))]
+        items = [slot for n in range(len(recipe.outputs)) for slot in offered.get(n, (none, none))]
+        self._held, self._widest = self._held + 1, max(self._widest, len(items))
         self._table.emit(walker.pack, out, False, tail=items)
         return out
 
@@ -339,7 +341,7 @@ class GuardEncoder:
 
     def _recycle(self, recipe: r.Recipe, executable: CpuExecutable) -> None:
         """Let a gradient that an output replaces be that output next time, if nothing has it."""
-        for number, old in _replaced(recipe).items():
+        for number, (old, _) in _replaced(recipe).items():
             type_, spare = executable.plan.outputs[number].type, executable.spare_for(number)
             small = spare and 0 < type_.extent * type_.dtype.itemsize <= donations.LEAST_BYTES
             if spare and small and not torch.is_inference_mode_enabled():
@@ -357,8 +359,8 @@ class GuardEncoder:
                 raise ValueError(f"the recipe does not guard input {given.index} as {given.type}")
 
 
-def _replaced(recipe: r.Recipe) -> dict[int, r.Slot]:
-    """Return by its number each output that replaces a `.grad` of no more use, with its slot."""
+def _replaced(recipe: r.Recipe) -> dict[int, tuple[r.Slot, r.Slot]]:
+    """Return by an output's number the `.grad` of no more use that it replaces, and its owner."""
     loaded = {(s.of, s.descriptor): s.out for s in recipe.before if isinstance(s, r.Attribute)}
     outputs = {slot: number for number, slot in enumerate(recipe.outputs)}
     used = {recipe.result, *recipe.inputs, *(slot for s in recipe.after for slot in reads(s))}
@@ -367,7 +369,7 @@ def _replaced(recipe: r.Recipe) -> dict[int, r.Slot]:
         if isinstance(step, r.Apply) and _assigned_by(step) is torch.Tensor.grad:
             old, number = loaded.get((step.args[0], torch.Tensor.grad)), outputs.get(step.args[1])
             if not (old is None or number is None or old in used):
-                found[number] = old
+                found[number] = old, step.args[0]
     return found
 
 

@@ -2,7 +2,8 @@
 
 Eager frees a step's old gradients before it makes the new ones. A replay cannot, since an exit must
 leave them as they were. So the caller offers them as *donors*, and once nothing can exit any more,
-the run takes each that only its parameter can reach. From then on it does not pause.
+the run takes each that only its parameter can reach. From then on it does not pause. The parameter
+has no `.grad` meanwhile, as after `zero_grad`, so that no other thread can get a half-written one.
 """
 
 from collections.abc import Sequence

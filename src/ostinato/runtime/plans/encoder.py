@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import inspect
 import itertools
 from collections.abc import Sequence
 from functools import partial
@@ -44,6 +45,7 @@ from ostinato.runtime.plans.runner import NUMBER_KINDS, Header
 #: Consecutive kernels whose operands have this many elements run without the GIL.
 LONG_RUN = 1 << 18
 _TIMESPEC_WORDS = 2
+_SET_GRAD = inspect.getattr_static(torch.Tensor, "grad").__set__
 
 Place = tuple[int, int]  # a slot that holds an address, and an offset in bytes
 
@@ -148,7 +150,7 @@ class PlanEncoder:
                 (number, self._objects[b], self._places[b][0], self._spec(b.type))
                 for number, b in self._donations.outputs.items()
             ]
-            self._emit(runner.take_donors, tail=items)
+            self._emit(runner.take_donors, self._table.keep(_SET_GRAD), tail=items)
 
     # Memory
 

@@ -196,16 +196,18 @@ def allocate(m: Runner) -> None:
 
 
 @instruction
-def take_donors(m: Runner) -> None:
-    """Put each donor that will do in the place of its output, which has not been touched yet."""
+def take_donors(m: Runner, set_grad: Value) -> None:
+    """Take each donor that will do from its owner, in place of an output that is untouched yet."""
     b, (count, words), had_gil = m.b, m.tail(4), m.thread.value == 0
     with b.when(m.donors != python.none(b)):
         take_gil.emit(m)
         with b.loop(count) as i:
             number, out, base, spec = (words[4 * i + k] for k in range(4))
-            donor = python.tuple_items(m.donors)[number]
+            donor, owner = (python.tuple_items(m.donors)[2 * number + k] for k in range(2))
             # The caller holds it, and so does the tuple.
             with b.when(tensors.renew(donor, spec, holders=2, replacing=m.slots[out])):
+                python.xdecref(python.call(set_grad, owner, python.none(b)))
+                b.call("PyErr_Clear", void)  # It is too late to exit.
                 m.release(out)
                 m.slots[out], m.slots[base] = python.incref(donor), tensors.data(donor, 0)
                 m.next_pause.value = sys.maxsize
