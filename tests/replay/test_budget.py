@@ -218,7 +218,7 @@ def test_an_entry_whose_exits_cost_more_than_it_saves_is_dropped():
     def scenario(wrap):
         def fn(x, n):
             y = x @ x
-            return y[: int(n)].sum()
+            return y[: int(n + y.isnan().any())].sum()  # The check has to wait for the product.
 
         f, x = wrap(fn), torch.randn(128, 128) / 12
         counts = [1, 1, 1, *(1 if n % 8 == 0 else n % 120 + 2 for n in range(400))]
@@ -226,7 +226,7 @@ def test_an_entry_whose_exits_cost_more_than_it_saves_is_dropped():
 
     (f,), (message,) = compare(scenario)
     assert not f._cache.entries and f._cache.stats.exits < 300
-    assert "keep exiting" in f.explain() and "y[: int(n)]" in message
+    assert "keep exiting" in f.explain() and "y[: int(n +" in message
 
 
 @pytest.mark.parametrize("is_late", [False, True])

@@ -44,7 +44,7 @@ def test_the_compiles_of_inference_leave_training_its_own_limit(monkeypatch):
     traced = ostinato.trace(nn.Linear(3, 2), torch.randn(4, 5, 3))
     with torch.no_grad():
         for length in range(2, 6):
-            traced(torch.randn(1, length, 3))
+            traced(torch.randn(0, length, 3))
     for length in (2, 2, 2, 2, 3, 3, 3):
         traced(torch.randn(4, length, 3)).sum().backward()
     assert counts(traced) == (6, 5, 0, 6)

@@ -5,8 +5,9 @@ A run asks once whether a profiler is on. If so it calls only C, which no signal
 
 from ostinato._torch import profiling
 from ostinato.cpu.builder import Value, i64, void
+from ostinato.diagnostics import Source
 from ostinato.ir.ranges import changes_among
-from ostinato.plan.steps import Plan, main_source
+from ostinato.plan.steps import Loop, Plan, main_source
 from ostinato.runtime.capi import python
 from ostinato.runtime.machine import Table
 from ostinato.runtime.plans.runner import Runner, instruction, release_gil, take_gil
@@ -39,7 +40,7 @@ class RangeEncoder:
     """Writes the instructions for a plan's ranges. A plan that has no ranges gets none."""
 
     def __init__(self, plan: Plan, table: Table) -> None:
-        self._table, self._changes = table, changes_among(list(map(main_source, plan.steps)))
+        self._table, self._changes = table, changes_among(_sources(plan))
         depths = {depth for changes in self._changes.values() for depth, _ in changes}
         self._handles = [table.slots() for _ in depths]
         self._is_on = table.slots() if depths else 0
@@ -59,3 +60,22 @@ class RangeEncoder:
             keep, handles = self._table.keep, self._handles
             tail = [(handles[depth], 0 if name is None else keep(name)) for depth, name in changes]
             self._table.emit(change_ranges, self._is_on, keep(profiling.begin_range), tail=tail)
+
+
+def _sources(plan: Plan) -> list[Source | None]:
+    """Return the source whose ranges each step runs in.
+
+    The planner moves work on single numbers far ahead of the rest of its range. Such a step takes
+    no time, so it joins the next one, and does not split the range that it has landed in.
+    """
+    found: list[Source | None] = []
+    to_come = set()
+    for step in reversed(plan.steps):
+        source = main_source(step)
+        ranges = source.ranges if source else ()
+        if type(step) is not Loop or step.kernel.sizes or step.kernel.reduced:
+            to_come.add(ranges)
+        elif ranges in to_come:
+            source = found[-1]
+        found.append(source)
+    return found[::-1]
