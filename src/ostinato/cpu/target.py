@@ -1,16 +1,18 @@
-"""The processor that code is generated for: its vector width, registers and features.
+"""The processor that code is generated for: its vector width, registers, caches and features.
 
 `OSTINATO_ISA=avx512|avx2|generic` overrides the choice. An instruction set that the host lacks
 keeps its vector width and register count, and LLVM splits the vectors into what the host can run,
 so any host can test any width.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import platform
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import torch
@@ -31,6 +33,9 @@ class Target:
     cpu: str
     features: str
     cores: int
+    #: The sizes of a core's first and second caches of data.
+    l1_bytes: int
+    l2_bytes: int
 
     def lanes(self, element: Type) -> int:
         """Return how many of `element` fill a register."""
@@ -69,6 +74,9 @@ _INSTRUCTION_SETS = {
 ISAS = tuple(_INSTRUCTION_SETS)
 # Work that was cut for more threads would make tasks that are too small.
 _MOST_CORES = 32
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+# For each level of cache, in KB: the least that is believed, the usual size, and the most.
+_CACHE_SIZES = {1: (16, 32, 128), 2: (256, 512, 2048)}
 
 #: The most threads that one launch uses, and so the most that need scratch memory.
 MAX_THREADS = max(os.cpu_count() or 1, torch.get_num_threads())
@@ -88,6 +96,20 @@ def usable_cores() -> int:
         return ctypes.CFUNCTYPE(ctypes.c_int)(count)()
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return usable or 1
+
+
+def cache_bytes(level: int) -> int:
+    """Return the size of a cache of data, or a usual size if the system does not say.
+
+    It is always the first core's, so that processes agree where cores are of two kinds.
+    """
+    least, size, most = _CACHE_SIZES[level]
+    with contextlib.suppress(OSError, ValueError):
+        for cache in _CACHES.glob("index*"):
+            found, kind = ((cache / name).read_text().strip() for name in ("level", "type"))
+            if int(found) == level and kind != "Instruction":
+                size = int((cache / "size").read_text().strip().removesuffix("K"))
+    return min(max(size, least), most) << 10
 
 
 @functools.cache
@@ -110,4 +132,5 @@ def _target(isa: str | None) -> Target:
         )
     )
     name, cores = llvm.get_host_cpu_name(), min(usable_cores(), _MOST_CORES)
-    return Target(isa, chosen.vector_bits, chosen.registers, name, features, cores)
+    caches = cache_bytes(1), cache_bytes(2)
+    return Target(isa, chosen.vector_bits, chosen.registers, name, features, cores, *caches)
