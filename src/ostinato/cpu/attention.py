@@ -1,21 +1,34 @@
 """Scaled dot-product attention and its gradient, a block of queries at a time.
 
 Scores are held transposed, with a row for each key and a lane for each query. So keys and values
-are read where they lie, and the softmax needs no sums across lanes.
+are read where they lie, and the softmax needs no sums across lanes. Any size but the width
+may be a parameter.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ostinato.cpu import vmath
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
-from ostinato.cpu.matmul.frame import Frame, kernel, offset
-from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, smaller, unravel
+from ostinato.cpu.matmul.frame import Frame, offset
+from ostinato.cpu.matmul.routine import (
+    Blocks,
+    Extent,
+    Int,
+    blocks_along,
+    ceil_div,
+    each,
+    smaller,
+    unravel,
+)
 from ostinato.cpu.matmul.tiles import Panels, Sums
-from ostinato.plan.forms import Attention, AttentionGradient
+from ostinato.cpu.symbolic.frame import kernel_for
+from ostinato.cpu.symbolic.parameters import at_typical
+from ostinato.plan.forms import MAX_KEYS, Attention, AttentionGradient
 
 # Up to this many queries, narrow blocks skip more above the diagonal than they cost.
 _SHORT = 256
@@ -52,43 +65,62 @@ class _Block:
         self.frame, self.b, self.form = frame, frame.b, form
         self.first, self.queries = blocks.start(index), blocks.extent(index)
         self.pitch = blocks.size
-        self.width, self.keys = Extent.of(form.width), Extent.of(form.keys)
-        if form.causal:
+        #: How many keys its tables have room for.
+        self.room = form.keys if type(form.keys) is int else MAX_KEYS
+        reach = smaller(self.first + self.queries.length, form.keys) if form.causal else form.keys
+        self.width, self.keys = Extent.of(form.width), Extent.up_to(reach, self.room)
+        if form.causal and type(form.queries) is type(form.keys) is int:
             ends = [*range(blocks.size, form.queries, blocks.size), form.queries]
-            reach = smaller(self.first + self.queries.length, form.keys)
             self.keys = Extent(reach, frozenset(min(end, form.keys) for end in ends))
 
-    def by_lane(self, matrix: _Matrix, columns: int) -> _Matrix:
+    def by_lane(self, matrix: _Matrix, columns: Int) -> _Matrix:
         """Return a table whose lanes are the block's rows of `matrix`."""
-        table, rows = self._table(columns), matrix.from_row(self.first)
-        run = packing.run_length(self.frame.element, rows.column, columns)
+        is_fixed, rows = type(columns) is int, matrix.from_row(self.first)
+        table = self._table(columns if is_fixed else self.room)
         source, target = Panels(*rows, 0), Panels(*table.transposed, 0)
-        packing.transpose(self.b, self.queries.length, columns, source, target, run)
+        run = packing.run_length(self.frame.element, rows.column, columns if is_fixed else MAX_KEYS)
+        arguments = self.b, self.queries.length, columns, source, target
+        if is_fixed or run == 1:
+            packing.transpose(*arguments, run)
+            return table
+        with self.b.branch(columns >= run) as (wide, narrow):
+            with wide:
+                packing.transpose(*arguments, run)
+            with narrow:
+                packing.transpose(*arguments, 1)
         return table
+
+    def bias(self, mask: _Matrix) -> Callable[[Value, Value], Value]:
+        """Return a function that loads the mask at a key and a lane."""
+        if not mask.row:  # All queries share it, as they do a mask of padding.
+            return lambda key, _: mask.start[key * mask.column]
+        return self.by_lane(mask, self.form.keys).load
 
     def scores(self, keys: _Matrix, queries: _Matrix) -> _Matrix:
         """Return the table of each key's products with `queries`, which is a table by lane."""
-        table, lanes = self._table(self.form.keys), self.queries.padded(self.frame.lanes)
+        table, lanes = self._table(self.room), self.queries.padded(self.frame.lanes)
         self._multiply(self.keys, lanes, self.width, keys, queries, table)
         return table
 
     def few_scores(self, keys: _Matrix, queries: _Matrix) -> _Matrix:
         """Return `scores` as inner products, for a few queries. The other lanes hold zeros."""
-        table = self._table(self.form.keys)
+        table = self._table(self.room)
         self.frame.zero(table.start, self.form.keys * self.pitch)
         tiling = costs.fringe_tiling(self.frame.element, self.form.queries)
         left = Panels(*keys, tiling.rows * keys.row)
         right = Panels(*queries, tiling.columns * queries.row)
         sums = Sums(table.start, table.row)
-        tiling.multiply(self.b, (self.keys, self.queries), self.form.width, left, right, sums)
+        tiling.multiply_in_strips(
+            self.b, (self.keys, self.queries), self.form.width, left, right, sums
+        )
         return table
 
     def mix(self, weights: _Matrix, values: _Matrix) -> _Matrix:
         """Return, for each query, the sum of `values` by its `weights`."""
         out = _Matrix(self.frame.allocate(self.pitch * self.form.width), self.form.width)
         # A stretch of values stays in the first cache for all the tiles that read it.
-        stretch = min(_STRETCH, self.form.keys)
-        count = ceil_div(self.keys.length, stretch) if stretch < self.form.keys else 1
+        stretch = min(_STRETCH, self.room)
+        count = ceil_div(self.keys.length, stretch) if stretch < self.room else 1
         with each(self.b, count) as n:
             first = n * stretch
             depth = Extent(smaller(self.keys.length - first, stretch), frozenset([stretch]))
@@ -101,14 +133,14 @@ class _Block:
         rows = values.from_row(self.first)
         self._multiply(self.keys, self.width, self.queries, weights, rows, totals, add=True)
 
-    def logits(self, scores: _Matrix, mask: _Matrix | None, key: Value, lane: Value) -> Value:
+    def logits(self, scores: _Matrix, bias: Any, key: Value, lane: Value) -> Value:
         b, lanes = self.b, self.frame.lanes
         found = scores.load(key, lane) * self.form.scale
         if self.form.causal:
             integer = self.frame.element.integer
             hidden = b.iota(lanes, integer) < (key - (self.first + lane)).to(integer)
             found = b.select(hidden, -math.inf, found)
-        return found + mask.load(key, lane) if mask else found
+        return found + bias(key, lane) if bias else found
 
     def _table(self, rows: int) -> _Matrix:
         return _Matrix(self.frame.allocate(rows * self.pitch), self.pitch)
@@ -127,19 +159,21 @@ class _Block:
         _, tiling = costs.outer_tiling(self.b.target, self.frame.element, *sizes)
         operands = Panels(*left, tiling.rows * left.row), Panels(*right.transposed, tiling.columns)
         sums = Sums(out.start, out.row, add)
-        tiling.multiply(self.b, (rows, columns), depth.length, *operands, sums)
+        tiling.multiply_in_strips(self.b, (rows, columns), depth.length, *operands, sums)
 
 
 def attention(module: Module, form: Attention, epilogue: Epilogue) -> KernelInfo:
-    with kernel(module, "attention", DTYPES[form.dtype]) as frame:
-        b, finish, blocks = frame.b, epilogue.bind(frame.b), _query_blocks(form, frame.lanes)
+    tuned, element = at_typical(form), DTYPES[form.dtype]
+    with kernel_for(module, "attention", element, form, epilogue) as (frame, form, epilogue):
+        b, finish = frame.b, epilogue.bind(frame.b)
+        blocks = _query_blocks(tuned, form.queries, frame.lanes)
         vector, sizes = frame.element.vector(frame.lanes), [*form.batch, blocks.count]
-        with frame.units(math.prod(sizes), _is_large(form)) as unit:
+        with frame.units(math.prod(sizes), _is_large(tuned)) as unit:
             *batch, index = unravel(unit, sizes)
             q, k, v, *masks, logarithms = _heads(frame, form.strides, batch)
             block = _Block(frame, form, blocks, index)
-            mask = block.by_lane(masks[0], form.keys) if masks else None
-            if 4 * form.queries <= frame.lanes <= form.width:
+            bias = block.bias(masks[0]) if masks else None
+            if type(form.queries) is int and 4 * form.queries <= frame.lanes <= form.width:
                 weights = block.few_scores(k, q)
             else:
                 weights = block.scores(k, block.by_lane(q, form.width))
@@ -147,7 +181,7 @@ def attention(module: Module, form: Attention, epilogue: Epilogue) -> KernelInfo
             with b.loop(0, block.queries.length, frame.lanes) as lane:
                 peak, total = b.variable(-math.inf, vector), b.variable(0, vector)
                 with b.loop(block.keys.length) as key:
-                    logits = block.logits(weights, mask, key, lane)
+                    logits = block.logits(weights, bias, key, lane)
                     weights.store(logits, key, lane)
                     peak.value = b.max(logits, peak.value)
                 # A query that may attend to nothing gets zeros, as in ATen.
@@ -169,10 +203,12 @@ def attention(module: Module, form: Attention, epilogue: Epilogue) -> KernelInfo
 
 
 def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilogue) -> KernelInfo:
-    forward = form.forward
-    with kernel(module, "attention_gradient", DTYPES[forward.dtype]) as frame:
-        b, finish, blocks = frame.b, epilogue.bind(frame.b), _query_blocks(forward, frame.lanes)
-        with frame.units(math.prod(forward.batch), _is_large(forward)) as unit:
+    tuned, element = at_typical(form.forward), DTYPES[form.forward.dtype]
+    with kernel_for(module, "attention_gradient", element, form, epilogue) as opened:
+        frame, form, epilogue = opened
+        b, forward, finish = frame.b, form.forward, epilogue.bind(frame.b)
+        blocks = _query_blocks(tuned, forward.queries, frame.lanes)
+        with frame.units(math.prod(forward.batch), _is_large(tuned)) as unit:
             batch = unravel(unit, list(forward.batch))
             operands = _heads(frame, forward.strides + form.strides, batch)
             q, k, v, *masks, logarithms, output, gradient, of_keys, of_values = operands
@@ -184,7 +220,7 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
                     totals.store(b.value(0, frame.element.vector(lanes)), key, at)
             with each(b, blocks.count) as index:
                 block = _Block(frame, forward, blocks, index)
-                mask = block.by_lane(masks[0], forward.keys) if masks else None
+                bias = block.bias(masks[0]) if masks else None
                 of_outputs = block.by_lane(gradient, forward.width)
                 weights = block.scores(k, block.by_lane(q, forward.width))
                 of_scores = block.scores(v, of_outputs)
@@ -193,7 +229,7 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
                     mean = _dot(of_outputs, outputs, forward.width, lane)
                     shift = shifts.load(0, lane)
                     with b.loop(block.keys.length) as key:
-                        weight = _weight(block.logits(weights, mask, key, lane) - shift)
+                        weight = _weight(block.logits(weights, bias, key, lane) - shift)
                         weights.store(weight, key, lane)
                         of_score = weight * (of_scores.load(key, lane) - mean)
                         of_scores.store(of_score * forward.scale, key, lane)
@@ -206,9 +242,9 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
     return frame.info
 
 
-def _query_blocks(form: Attention, lanes: int) -> Blocks:
-    vectors = 2 if form.causal and form.queries <= _SHORT else 4
-    return Blocks.even(form.queries, vectors * lanes, lanes)
+def _query_blocks(tuned: Attention, queries: Int, lanes: int) -> Blocks:
+    vectors = 2 if tuned.causal and tuned.queries <= _SHORT else 4
+    return blocks_along(queries, vectors * lanes, lanes)
 
 
 def _heads(frame: Frame, strides: tuple[tuple[int, ...], ...], batch: list[Int]) -> list[_Matrix]:

@@ -3,7 +3,6 @@
 All kernels have the signature that `loops.abi` describes.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple, replace
@@ -46,12 +45,6 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     forms.AttentionGradient: attention.attention_gradient,
     forms.Recurrence: recurrence.generate,
     forms.RecurrenceGradient: recurrence.generate,
-}
-#: For the forms whose kernels can read their sizes at run time.
-_SYMBOLIC_GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
-    Matmul: symbolic_matmul.generate,
-    forms.Recurrence: functools.partial(recurrence.generate, is_symbolic=True),
-    forms.RecurrenceGradient: functools.partial(recurrence.generate, is_symbolic=True),
 }
 
 
@@ -182,9 +175,10 @@ class Compiler:
         parameters = [product_tasks(step), *sizes] if sizes else []
         if sizes and (found := images.by_image(step)):
             return self._by_image(found, parameters[0])
-        if sizes and type(form) not in _SYMBOLIC_GENERATORS:
+        if sizes and type(form) not in images.ANY_SIZES:
             raise NoKernel("a product's epilogue depends on a size that varies")
-        generate = (_SYMBOLIC_GENERATORS if sizes else GENERATORS)[type(form)]
+        is_matmul = type(form) is Matmul
+        generate: Any = symbolic_matmul.generate if sizes and is_matmul else GENERATORS[type(form)]
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 

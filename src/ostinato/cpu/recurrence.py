@@ -12,10 +12,11 @@ from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
-from ostinato.cpu.matmul.frame import Frame, kernel
+from ostinato.cpu.matmul.frame import Frame
 from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, smaller
 from ostinato.cpu.matmul.tiles import Panels, Sums
-from ostinato.cpu.symbolic.parameters import Parameters
+from ostinato.cpu.symbolic.frame import kernel_for
+from ostinato.cpu.symbolic.parameters import at_typical
 from ostinato.cpu.vmath import exponential
 from ostinato.ir.cells import CELLS, Functions
 from ostinato.plan.forms import Recurrence, RecurrenceGradient, row_pitch
@@ -85,25 +86,17 @@ class _Block:
         )
 
 
-def generate(
-    module: Module, form: Any, epilogue: Epilogue, is_symbolic: bool = False
-) -> KernelInfo:
+def generate(module: Module, form: Any, epilogue: Epilogue) -> KernelInfo:
     """Emit the kernel of a `Recurrence` or of a `RecurrenceGradient`."""
     is_gradient = type(form) is RecurrenceGradient
     form = form.forward if is_gradient else form
-    with kernel(module, "recurrence", DTYPES[form.dtype]) as frame:
-        if is_symbolic:
-            parameters = Parameters(frame.b, epilogue.operand_count)
-            form, epilogue = parameters.within((form, epilogue))
+    tuned, element = at_typical(form), DTYPES[form.dtype]
+    with kernel_for(module, "recurrence", element, form, epilogue) as (frame, form, epilogue):
         rows = (
             ceil_div(form.batch, ceil_div(form.batch, _ROWS)) if type(form.batch) is int else _ROWS
         )
         count, finish = ceil_div(form.batch, rows), epilogue.bind(frame.b)
-        if is_symbolic:
-            blocks: Any = frame.b.loop(*parameters.share(count))
-        else:
-            blocks = frame.units(count, form.multiply_adds / frame.lanes > costs.PARALLEL)
-        with blocks as index:
+        with frame.units(count, tuned.multiply_adds / frame.lanes > costs.PARALLEL) as index:
             (_backward if is_gradient else _forward)(_Block(frame, form, rows, index), finish)
     return frame.info
 

@@ -8,6 +8,9 @@ from ostinato.ir.cells import CELLS
 from ostinato.ir.immutable import immutable
 from ostinato.plan.steps import Matmul
 
+#: A block of queries holds its scores against all keys, which must stay in the cache.
+MAX_KEYS = 2048
+
 
 class Slide(NamedTuple):
     """One axis of a window: tap `t` of result `r` lies at `origin + r * step + t * dilation`."""

@@ -64,6 +64,12 @@ class Extent:
     def of(length: int) -> "Extent":
         return Extent(length, frozenset([length]))
 
+    @staticmethod
+    def up_to(length: Int, most: int) -> "Extent":
+        """Return a length that, unless it is a constant, may be any from 1 to `most`."""
+        is_fixed = isinstance(length, int)
+        return Extent.of(length) if is_fixed else Extent(length, frozenset(range(1, most + 1)))
+
     def tiles(self, size: int) -> Iterator[tuple[Int, Int, int]]:
         """Yield `(first tile, count, size)` for the whole tiles, then for each ragged size."""
         whole = self.length // size
@@ -125,6 +131,31 @@ class Blocks:
             return Extent.of(self.last)
         length = index.b.select(index == self.count - 1, self.last, self.size)
         return Extent(length, frozenset([self.size, self.last]))
+
+
+@dataclass(frozen=True, slots=True)
+class SymbolicBlocks(Blocks):
+    """Blocks along an axis whose length is known only at run time."""
+
+    total: Int
+
+    @property
+    def count(self) -> Int:
+        return ceil_div(self.total, self.size)
+
+    @property
+    def largest(self) -> int:
+        return self.size
+
+    def extent(self, index: Int) -> Extent:
+        return Extent.up_to(smaller(self.total - self.start(index), self.size), self.size)
+
+
+def blocks_along(total: Int, limit: int, unit: int, least: int = 1) -> Blocks:
+    """Return blocks of at most about `limit`, which are even if `total` is a constant."""
+    if isinstance(total, int):
+        return Blocks.even(total, limit, unit, least)
+    return SymbolicBlocks(total, round_up(limit, unit))
 
 
 @contextlib.contextmanager

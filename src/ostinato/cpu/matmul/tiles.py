@@ -1,7 +1,7 @@
 """The innermost loops of a product: register tiles of sums, and grids of such tiles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ostinato.cpu.builder import Builder, Type, Value, Variable, i64, pointer, ptr
@@ -243,6 +243,31 @@ class Tiling:
                 whole = (rows, columns) == (self.rows, self.columns)
                 hints = *ahead.skip(i), *Streams.of(b, streams if whole else ())
                 self._tile(rows, columns)(b, row_tiles, column_tiles, depth, *operands, *hints)
+
+    def multiply_in_strips(
+        self,
+        b: Builder,
+        extents: tuple[Extent, Extent],
+        depth: Int,
+        left: Panels,
+        right: Panels,
+        out: Sums,
+    ) -> None:
+        """Emit `multiply` with tiles of three heights, if the rows would need one of every height.
+
+        The rows of `left` must lie evenly apart.
+        """
+        if len({rows % self.rows for rows in extents[0].choices}) < self.rows:
+            return self.multiply(b, extents, depth, left, right, out)
+        left_over = extents[0].length
+        for height in dict.fromkeys((self.rows, min(self.rows, 2), 1)):
+            covered = left_over // height * height
+            part = Extent(covered, frozenset([height])), extents[1]
+            strip = left._replace(tile=height * left.line)
+            replace(self, rows=height).multiply(b, part, depth, strip, right, out)
+            left = left._replace(start=left.start + covered * left.line)
+            out = out._replace(start=out.start + covered * out.pitch)
+            left_over -= covered
 
     def next_tile(self, left: Panels, columns: int) -> Ahead:
         """Return a hint to prefetch each dense tile of the left while the one before is in use."""

@@ -9,6 +9,15 @@ from ostinato.cpu.symbolic.parameters import Parameters, abstract
 from ostinato.plan import forms
 from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref
 
+#: The forms whose kernels can read their sizes at run time.
+ANY_SIZES = (
+    Matmul,
+    forms.Attention,
+    forms.AttentionGradient,
+    forms.Recurrence,
+    forms.RecurrenceGradient,
+)
+
 
 class Images(NamedTuple):
     """A step for one image, how many there are, and the bytes between them in each operand."""
@@ -20,7 +29,7 @@ class Images(NamedTuple):
 
 def can_generate(form: Any) -> bool:
     """Return whether a product of this form, whose sizes may be polynomials, can have a kernel."""
-    if type(form) in (Matmul, forms.Recurrence, forms.RecurrenceGradient) or not abstract(form)[1]:
+    if type(form) in ANY_SIZES or not abstract(form)[1]:
         return True
     found = _one_image(form)
     return found is not None and not abstract(found[0])[1]
@@ -67,13 +76,6 @@ def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
             return replace(form, planes=(1, channels), image_step=0), [form.image_step, *filled]
         case forms.MaxPoolGradient(planes=(_, channels)):
             return replace(form, planes=(1, channels)), [channels * form.pixels] * 2
-        case forms.Attention(batch=(_, *batch)):
-            strides = tuple((0, *rest) for _, *rest in form.strides)
-            return replace(form, batch=(1, *batch), strides=strides), [s[0] for s in form.strides]
-        case forms.AttentionGradient() if found := _one_image(form.forward):
-            strides = tuple((0, *rest) for _, *rest in form.strides)
-            own = [each[0] for each in form.strides]
-            return forms.AttentionGradient(found[0], strides), [*found[1], *own]
     return None
 
 

@@ -6,7 +6,6 @@ The right operand is always packed, and the sums always pass through scratch mem
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops.abi import KernelInfo
@@ -14,9 +13,9 @@ from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.driver import Driver, Extents, Operands, panels_at
 from ostinato.cpu.matmul.frame import Frame, kernel
-from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, round_up, smaller
+from ostinato.cpu.matmul.routine import Extent, Int, blocks_along, ceil_div
 from ostinato.cpu.matmul.schedule import Finish, Method, Problem, Schedule, Side, sides
-from ostinato.cpu.matmul.tiles import Panels, Tiling
+from ostinato.cpu.matmul.tiles import Panels
 from ostinato.cpu.symbolic.parameters import Parameters, at_typical
 from ostinato.plan.steps import Matmul
 
@@ -24,31 +23,6 @@ from ostinato.plan.steps import Matmul
 _ROWS, _COLUMNS, _DEPTH = 96, 128, 512
 # Cycles to move a vector: as it lies, or transposed.
 _COPYING, _TRANSPOSING = 1.5, 4
-
-
-@dataclass(frozen=True, slots=True)
-class _SymbolicBlocks(Blocks):
-    """Blocks along an axis whose length is known only at run time."""
-
-    total: Int
-
-    @property
-    def count(self) -> Int:
-        return ceil_div(self.total, self.size)
-
-    @property
-    def largest(self) -> int:
-        return self.size
-
-    def extent(self, index: Int) -> Extent:
-        length = smaller(self.total - self.start(index), self.size)
-        return Extent(length, frozenset(range(1, self.size + 1)))
-
-
-def _blocks(total: Int, limit: int, unit: int, least: int) -> Blocks:
-    if isinstance(total, int):
-        return Blocks.even(total, limit, unit, least)
-    return _SymbolicBlocks(total, round_up(limit, unit))
 
 
 def generate(module: Module, form: Matmul, epilogue: Epilogue) -> KernelInfo:
@@ -69,9 +43,9 @@ def _schedule(frame: Frame, left: Side, right: Side, depth: Int, preferred: int)
     # Each remainder of a symbolic width is a routine of its own, so such tiles are narrow.
     width = right.lines if isinstance(right.lines, int) else 2 * lanes
     tiling = costs.widest_tiling(frame.b.target, frame.element, width)
-    strips = _blocks(left.lines, _ROWS, math.lcm(tiling.rows, lanes), lanes)
-    columns = _blocks(right.lines, _COLUMNS, tiling.columns, lanes)
-    depths = _blocks(depth, _DEPTH if left.depth == 1 else _DEPTH // 2, lanes, lanes)
+    strips = blocks_along(left.lines, _ROWS, math.lcm(tiling.rows, lanes), lanes)
+    columns = blocks_along(right.lines, _COLUMNS, tiling.columns, lanes)
+    depths = blocks_along(depth, _DEPTH if left.depth == 1 else _DEPTH // 2, lanes, lanes)
     finish = Finish.ALONG_ROWS if preferred == left.dim else Finish.ALONG_COLUMNS
     method = Method(0, left, right, tiling, pack_right=True, finish=finish)
     return Schedule(method, False, depths, columns, strips, group=1, parallel=True)
@@ -122,18 +96,7 @@ class _SymbolicDriver(Driver):
                 packing.transpose(b, lines, depth, source, target, 1)
 
     def multiply(self, corner: list[Int], extents: Extents, depth: Int, operands: Operands) -> None:
-        tiling, (left, right, sums) = self.tiling, operands
-        if not isinstance(self.schedule.strips, _SymbolicBlocks):
-            return tiling.multiply(self.b, extents, depth, left, right, sums)
-        left_over = extents[0].length
-        for height in dict.fromkeys((tiling.rows, 2, 1)):
-            covered = left_over // height * height
-            part = Extent(covered, frozenset([height])), extents[1]
-            lower = Tiling(tiling.element, height, tiling.columns)
-            lower.multiply(self.b, part, depth, left._replace(tile=height * left.line), right, sums)
-            left = left._replace(start=left.start + covered * left.line)
-            sums = sums._replace(start=sums.start + covered * sums.pitch)
-            left_over -= covered
+        self.tiling.multiply_in_strips(self.b, extents, depth, *operands)
 
     def vector_loops(self, along: Extent) -> list[AbstractContextManager[tuple[Int, int]]]:
         if len(along.choices) <= 2:  # Blocks of a fixed axis have at most two lengths.

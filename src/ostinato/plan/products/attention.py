@@ -9,9 +9,6 @@ from ostinato.plan import forms
 from ostinato.plan.products.parts import Parts, blank, require
 from ostinato.plan.steps import Claim
 
-# A block of queries holds its scores against all keys, which must stay in the cache.
-_MAX_KEYS = 2048
-
 
 def _attention_form(
     query: Value,
@@ -25,7 +22,7 @@ def _attention_form(
     images, heads, queries, width = query.type.sizes
     _, shared_heads, keys, _ = key.type.sizes
     require(key.type.sizes == value.type.sizes == (images, shared_heads, keys, width))
-    require(heads % shared_heads == 0 and keys <= _MAX_KEYS)
+    require(heads % shared_heads == 0 and type(width) is int and keys <= forms.MAX_KEYS)
     require(all(each.type.strides[-1] == 1 for each in (query, key, value)))
     sharing = heads // shared_heads
     strides = [_by_query_head(query.type.strides, sharing)]
