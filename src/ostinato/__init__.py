@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ostinato.tracing.api import save as save
     from ostinato.tracing.api import trace as trace
     from ostinato.tracing.api import trace_module as trace_module
+    from ostinato.tracing.freezing import freeze as freeze
     from ostinato.tracing.loading import load as load
     from ostinato.tracing.module import TracedModule as TracedModule
     from ostinato.wrappers import jit as jit
@@ -32,7 +33,11 @@ if TYPE_CHECKING:
 _HOMES = {"Graph": "ir.graph", "Philox": "replay.philox", "decomposes": "record.user_rules"}
 _HOMES |= {"jit": "wrappers"} | dict.fromkeys(("warm_up", "seal", "unseal"), "serving")
 _HOMES |= dict.fromkeys(("trace", "trace_module", "check", "save"), "tracing.api")
-_HOMES |= {"load": "tracing.loading", "TracedModule": "tracing.module"}
+_HOMES |= {
+    "load": "tracing.loading",
+    "freeze": "tracing.freezing",
+    "TracedModule": "tracing.module",
+}
 _HOMES |= {"TracingCheckError": "report.checker", "TracerWarning": "export.errors"}
 _HOMES |= dict.fromkeys(("TraceError", "TraceInputError", "ArchiveError"), "export.errors")
 

@@ -253,12 +253,12 @@ def test_every_cut_and_every_changed_byte_is_refused(data):
 
 def test_refusals_say_why(data, monkeypatch):
     found = members(data)
-    newer = found["manifest.json"].replace(b'"version": 1', b'"version": 3')
+    newer = found["manifest.json"].replace(b'"version": 1', b'"version": 99')
     for broken, complaint in [
         (b"", "empty"),
         (data[:-500], "truncated"),
         (zipped(found), "altered"),
-        (zipped(found | {"manifest.json": newer}), "version 3.*newer"),
+        (zipped(found | {"manifest.json": newer}), "version 99.*newer"),
         (zipped({"manifest.json": b" " * 10**6}, zipfile.ZIP_DEFLATED), "compressed"),
         (zipped({"manifest.json": b"[" * 10**5}), "not JSON"),
         (zipped({"x" * 60000 + str(n): b"" for n in range(20)}), "directory is too large"),

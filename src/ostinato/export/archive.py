@@ -9,18 +9,20 @@ import torch
 
 from ostinato.export import tensors
 from ostinato.export.blocks import write_blocks
-from ostinato.export.conditions import Case, Condition
+from ostinato.export.conditions import Case, Condition, is_about
 from ostinato.export.container import FORMAT, MANIFEST, MAX_MANIFEST, TENSORS, Members, sealed
 from ostinato.export.contents import Contents, method_of
 from ostinato.export.devices import on_device
 from ostinato.export.errors import TraceError
 from ostinato.export.fields import field, items, need
 from ostinato.export.files import Target, write_whole
+from ostinato.export.frozen import state_of
 from ostinato.export.manifest import holds_digest, traced_from_json, traced_to_json
 from ostinato.export.privacy import for_sharing
 from ostinato.export.soundness import require_sound
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.interrupts import reraise_interrupt
+from ostinato.ir.graph import Type
 from ostinato.ir.parser import parse
 from ostinato.replay.philox import Philox
 
@@ -51,7 +53,7 @@ def write_archive(
     rng, conditions = contents.rng, [each for p in traced_graphs.values() for each in p.cases[0]]
     manifest = {
         "format": FORMAT,
-        "version": 2 if has_digests else 1,
+        "version": 3 if contents.weights else 2 if has_digests else 1,
         "name": contents.name,
         "methods": [{"name": name} | traced_to_json(p) for name, p in traced_graphs.items()],
         "tensors": entries,
@@ -73,9 +75,7 @@ def _without_outsiders(traced: TracedGraph, contents: Contents) -> TracedGraph:
     """Return `traced` with the modules outside the trace fixed in their first traced modes."""
 
     def split(case: Case) -> tuple[set[Condition], Case]:
-        outer = {
-            c for c in case if c.question == "training" and c.operands[0] in contents.outsiders
-        }
+        outer = {c for c in case if is_about(c, contents.outsiders)}
         return outer, tuple(each for each in case if each not in outer)
 
     first = split(traced.cases[0])[0]
@@ -109,6 +109,7 @@ def read_archive(
     rng = _rng(manifest.get("rng"))
     for traced in traced_graphs.values():
         need(set(traced.state) <= named.keys(), "a tensor that its graph uses is missing")
+        _require_weights(traced, named)
         read = {c.operands[0] for case in traced.cases for c in case if c.question == "training"}
         need(read <= modules.keys(), "a module whose mode it reads is missing")
         need(traced.philox == isinstance(rng, Philox) or rng == "philox", "it has the wrong rng")
@@ -130,6 +131,15 @@ def _require_names(named: Mapping[str, Any], modules: Mapping[str, bool]) -> Non
         need(all(parts) and len(parts) <= MAX_NAME_PARTS, "a name is malformed")
         need(path.rpartition(".")[0] in modules, "a name belongs to no module")
     need(not named.keys() & modules.keys(), "a tensor has the name of a module")
+
+
+def _require_weights(traced: TracedGraph, named: tensors.Named) -> None:
+    """Test here what a call tests of other tensors, since no call looks at a frozen weight."""
+    written = traced.graph.written_roots()
+    for value, name in state_of(traced).items():
+        role, tensor = named[name]
+        fits = Type.of(tensor) == value.type and not tensor.requires_grad and value not in written
+        need(role != "frozen" or fits, "a frozen weight does not suit its graph")
 
 
 def _rng(found: Any) -> Philox | str | None:

@@ -3,7 +3,7 @@
 A condition is a question about the call, with the answer that it had when the trace was made.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -99,6 +99,11 @@ def complaint(case: Case, situation: Situation, names: Sequence[str]) -> str:
     ]
     lines += [f"  {broken.source}"] if broken.source else []
     return "\n".join([*lines, QUESTIONS[broken.question].advice])
+
+
+def is_about(condition: Condition, modules: Container[str]) -> bool:
+    """Return whether a condition is about the mode of one of these modules."""
+    return condition.question == "training" and condition.operands[0] in modules
 
 
 def has_autocast(device: str) -> bool:

@@ -18,7 +18,7 @@ from ostinato.export.files import Target
 from ostinato.export.streams import CHUNK, HashingReader, opened
 from ostinato.interrupts import reraise_interrupt
 
-FORMAT, VERSION = "ostinato", 2
+FORMAT, VERSION = "ostinato", 3
 MANIFEST, TENSORS = "manifest.json", "tensors.safetensors"
 #: Limits in bytes. The tensors have none but the file's own size, since nothing is compressed.
 MAX_MANIFEST, MAX_DIRECTORY = 16 << 20, 1 << 20

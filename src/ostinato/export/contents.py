@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from ostinato.export.traced_graph import TracedGraph
 
-#: A "constant" is a buffer that `state_dict` leaves out.
-ROLES = ("parameter", "buffer", "constant")
+#: A "constant" is a buffer that `state_dict` leaves out. A "frozen" tensor is not even a buffer.
+ROLES = ("parameter", "buffer", "constant", "frozen")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,11 @@ class Contents:
     rng: Any = None
     #: The modules outside the traced one whose mode the program read. An archive has none.
     outsiders: dict[str, nn.Module] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The frozen tensors, which nothing writes."""
+        return {name: tensor for name, (role, tensor) in self.tensors.items() if role == "frozen"}
 
 
 def variant_name(method: str, number: int) -> str:

@@ -25,6 +25,7 @@ from ostinato.ir.printer import show_type
 from ostinato.ir.ranges import Change, changes_among
 from ostinato.ir.sizes import evaluate, is_symbol, is_symbolic, symbols_of
 from ostinato.ir.specialise import Unfit, holds, map_type
+from ostinato.ir.weights import is_frozen
 from ostinato.ir.wording import in_words
 from ostinato.passes import forward_mode
 from ostinato.record.sources import INTERPRETERS
@@ -191,6 +192,12 @@ class _Run:
         if node.op is prims.check:
             if not args[0]:
                 raise _invalid(node, f"Python sees what it saw when it was traced ({args[1]})")
+        elif (
+            node.op is prims.constant
+            and is_frozen(args[0])
+            and node.result not in self.traced.returned
+        ):
+            self.values[node.result] = aten.lift_fresh(args[0])
         elif node.op is prims.constant:
             self.values[node.result] = aten.lift_fresh_copy(args[0]).to(node.result.type.device)
         elif node.op is prims.convert:

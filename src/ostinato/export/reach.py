@@ -54,7 +54,7 @@ def needed_parts(
 
 
 def _is_private(name: str, role: str) -> bool:
-    return role == "constant" and name.rpartition(".")[2].startswith("_")
+    return role in ("constant", "frozen") and name.rpartition(".")[2].startswith("_")
 
 
 def _reads(graph: Graph, roots: Mapping[Value, str]) -> Iterator[tuple[Value, Part]]:

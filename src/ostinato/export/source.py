@@ -12,7 +12,9 @@ _IMPORTS = ("base64", "math", "torch")
 _RESERVED = re.compile(r"self|aten|base64|math|torch|max|min|int|float|bool|abs|s\d+|in\d+_dim\d+")
 
 
-def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
+def source_of(
+    traced: TracedGraph, name: str, shadowed: Collection[str], frozen: Collection[str]
+) -> str:
     """Return `def name(self, ...)`, where `self` is the traced module.
 
     `shadowed` has the names that the module's class takes for itself. Under Philox the function
@@ -26,7 +28,10 @@ def source_of(traced: TracedGraph, name: str, shadowed: Collection[str]) -> str:
             parameter += "_"
         parameters.append(parameter)
         inputs += structure.paths(tree, parameter)
-    inputs += [_attribute_path(path, shadowed) for path in traced.state]
+    inputs += [
+        f"self._weights[{path!r}]" if path in frozen else _attribute_path(path, shadowed)
+        for path in traced.state
+    ]
     writer = Writer(traced.graph, inputs, parameters)
     lines = [*(f"{inputs[at]}.requires_grad_()" for at in traced.marked), *writer.statements()]
     outputs = iter([writer.argument(value) for value in traced.graph.outputs])

@@ -14,7 +14,7 @@ from ostinato.export.conditions import Case, Situation, complaint, predicate_of
 from ostinato.export.errors import TraceInputError
 from ostinato.export.structure import Tree
 from ostinato.ir.code import is_placed
-from ostinato.ir.graph import Graph, Type
+from ostinato.ir.graph import Graph, Type, Value
 from ostinato.ir.printer import show_dtype
 from ostinato.ir.sizes import is_symbol, is_symbolic
 from ostinato.ir.specialise import Unfit, bind
@@ -70,6 +70,11 @@ class TracedGraph:
     def written(self) -> list[int]:
         """The indices of the inputs that the graph writes."""
         return self.graph.written_inputs()
+
+    @functools.cached_property
+    def returned(self) -> set[Value]:
+        """The values in whose memory the outputs lie."""
+        return {value.root for value in self.graph.outputs}
 
     @functools.cached_property
     def aliases(self) -> Aliases:

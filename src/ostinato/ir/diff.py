@@ -9,6 +9,7 @@ import torch
 from ostinato.ir import recipe as r
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import bytes_of
+from ostinato.ir.weights import is_frozen
 
 Key = Callable[[Any], Any]
 _EXACT = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout})
@@ -46,6 +47,8 @@ def literal_key(arg: Any) -> Any:
     """Return a key that is equal for equal constant arguments of nodes."""
     if type(arg) is float:
         return float, repr(arg)
+    if is_frozen(arg):
+        return torch.Tensor, id(arg)
     if isinstance(arg, torch.Tensor):
         return arg.dtype, arg.shape, bytes_of(arg)
     if isinstance(arg, torch.Generator):  # Each operator is given a new wrapper.

@@ -12,6 +12,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value
 from ostinato.ir.sizes import Size, contiguous_strides, is_symbolic
 from ostinato.ir.sizes import show as show_size
+from ostinato.ir.weights import is_frozen
 
 _SHORT = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 _NUMBER_NAMES = {dtype: kind.__name__ for kind, dtype in NUMBER_DTYPES.items()}
@@ -98,7 +99,8 @@ class Printer:
         if isinstance(arg, list | tuple):
             return f"[{', '.join(map(self._argument, arg))}]"
         if isinstance(arg, torch.Tensor):
-            return f"tensor({self._literal(arg) if self._literals else '...'})"
+            is_shown = self._literals and not (is_frozen(arg) and arg.numel() > MAX_LISTED)
+            return f"tensor({self._literal(arg) if is_shown else '...'})"
         if isinstance(arg, torch.device):
             return f"device({str(arg)!r})"
         if isinstance(arg, torch.Generator):

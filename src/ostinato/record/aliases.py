@@ -19,6 +19,7 @@ from ostinato._torch.recording import (
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 from ostinato.ir.graph import Shift, Type, Value
+from ostinato.ir.weights import is_frozen
 from ostinato.record.heap import Heap
 from ostinato.record.sparse import SparseMemory
 from ostinato.record.tape import Tape
@@ -170,6 +171,10 @@ class Memory:
 
     def literal(self, tensor: Tensor) -> Value:
         """Record a tensor that was made from Python data as a constant, and return its value."""
+        if is_frozen(tensor):
+            return self.bind(
+                tensor, self.own(tensor, self.tape.prim(prims.constant, Type.of(tensor), tensor))
+            )
         with unseen():
             whole, copy, is_pinned = tensor, tensor.detach().clone(), tensor.is_pinned()
             if copy.stride() != tensor.stride():  # It is part of a NumPy array.

@@ -16,6 +16,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
 from ostinato.ir.sizes import Assumption, is_symbol
+from ostinato.ir.weights import is_frozen
 from ostinato.ir.wording import in_words, named, size_names
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.notes import Finding
@@ -194,4 +195,5 @@ def _with_large_literals_as_inputs(graph: Graph) -> tuple[Graph, Sequence[Tensor
     }
     nodes = tuple(node for node in graph.nodes if not large.keys() & node.results)
     graph = replace(graph, inputs=(*graph.inputs, *large), nodes=nodes)
-    return graph, [node.args[0] for node in large.values()]
+    tensors = (node.args[0] for node in large.values())
+    return graph, [tensor.clone() if is_frozen(tensor) else tensor for tensor in tensors]

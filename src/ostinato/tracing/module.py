@@ -14,10 +14,12 @@ from ostinato.export.conditions import Situation
 from ostinato.export.contents import Contents, method_of
 from ostinato.export.errors import TraceError
 from ostinato.export.files import Target
+from ostinato.export.frozen import holding
 from ostinato.export.interpreter import PythonCall
 from ostinato.export.source import source_of
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.graph import Graph
+from ostinato.ir.weights import mark_frozen
 from ostinato.record.guarded_recorder import GuardedRecorder
 from ostinato.replay.cache import Cache
 from ostinato.replay.philox import Philox, stream_for
@@ -65,7 +67,10 @@ class TracedModule(Part):
         super().__init__()
         for path, training in contents.modules.items():
             _part(self, path).training = training
+        weights = {name: mark_frozen(tensor) for name, tensor in contents.weights.items()}
         for path, (role, tensor) in contents.tensors.items():
+            if path in weights:
+                continue
             owner, _, name = path.rpartition(".")
             part = _part(self, owner)
             tables(part)[role != "parameter"][name] = tensor
@@ -76,7 +81,9 @@ class TracedModule(Part):
         for method in dict.fromkeys(map(method_of, graphs)):
             names = [name for name in graphs if method_of(name) == method]
             title = contents.name if method == "forward" else method
-            variants[method] = runners_for([graphs[name] for name in names], title, trusted)
+            variants[method] = runners_for(
+                [holding(graphs[name], weights) for name in names], title, trusted
+            )
             runners |= dict(zip(names, variants[method]))
         cases = (case for traced in contents.traced_graphs.values() for case in traced.cases)
         read = {str(c.operands[0]) for case in cases for c in case if c.question == "training"}
@@ -85,7 +92,7 @@ class TracedModule(Part):
         # These go past `__setattr__`, which refuses a name that a submodule has too.
         vars(self).update(_runners=runners, _variants=variants, _name=contents.name)
         vars(self).update(_readers=readers | contents.outsiders, _outsiders=contents.outsiders)
-        vars(self).update(_reads_own_mode="" in read)
+        vars(self).update(_reads_own_mode="" in read, _graphs=graphs, _weights=weights)
         vars(self).update(_rng=contents.rng, _stream=stream_for(contents.rng), _example=example)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -149,8 +156,10 @@ class TracedModule(Part):
         from ostinato.export.onnx import export_onnx
 
         self._require_modes("forward")
-        traced = self._runner("forward").traced
-        state, examples = self._state(traced), [] if self._example is None else [self._example]
+        traced, held = self._graph("forward"), self._runner("forward").traced
+        named = self._weights | dict(zip(held.state, self._state(held)))
+        state = [named[name] for name in traced.state]
+        examples = [] if self._example is None else [self._example]
         for inputs in check_inputs or ():
             args = inputs if isinstance(inputs, tuple | list) else (inputs,)
             call = ((), inputs) if isinstance(inputs, Mapping) else (args, {})
@@ -168,8 +177,8 @@ class TracedModule(Part):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TracedModule":
         twin = memo[id(self)] = object.__new__(type(self))
-        for module in self._outsiders.values():
-            memo.setdefault(id(module), module)
+        for shared in (*self._outsiders.values(), self._graphs, self._weights):
+            memo.setdefault(id(shared), shared)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -184,6 +193,11 @@ class TracedModule(Part):
             methods = list(dict.fromkeys(map(method_of, self._runners)))
             raise TraceError(f"`{method}` was not traced; the methods are {methods}")
         return self._runners[method]
+
+    def _graph(self, method: str) -> TracedGraph:
+        """Return a method's graph with any frozen weights as inputs. Its runner's holds them."""
+        self._runner(method)
+        return self._graphs[method]
 
     def _call(self, method: str, args: Any, kwargs: Any) -> Any:
         """Run a traced method: choose its graph, and give the tensors to that graph's `Runner`."""
@@ -254,8 +268,9 @@ class TracedModule(Part):
             raise TraceError(f"the trace needs {error}, which its module no longer has") from None
 
     def _contents(self) -> Contents:
-        programs = {name: runner.traced for name, runner in self._runners.items()}
-        return Contents(self._name, programs, *describe_module(self), self._rng, self._outsiders)
+        tensors, modules = describe_module(self)
+        tensors |= {name: ("frozen", tensor) for name, tensor in self._weights.items()}
+        return Contents(self._name, self._graphs, tensors, modules, self._rng, self._outsiders)
 
 
 class TracedMethod(Inspectable):
@@ -270,12 +285,12 @@ class TracedMethod(Inspectable):
 
     @property
     def graph(self) -> Graph:
-        return self.module._runner(self.name).traced.graph
+        return self.module._graph(self.name).graph
 
     @property
     def code(self) -> str:
         shadowed = {*dir(TracedModule), *vars(self.module)}
-        return source_of(self.module._runner(self.name).traced, self.name, shadowed)
+        return source_of(self.module._graph(self.name), self.name, shadowed, self.module._weights)
 
     @property
     def _cache(self) -> Cache:  # type: ignore[override]

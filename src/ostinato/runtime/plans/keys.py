@@ -18,6 +18,7 @@ from ostinato.ir.prims import Prim
 from ostinato.ir.printer import bytes_of
 from ostinato.ir.sizes import show
 from ostinato.ir.specialise import Shape
+from ostinato.ir.weights import is_frozen
 from ostinato.passes.opaque import Opaque
 
 _PLAIN = frozenset({int, float, bool, complex, str, bytes, type(None)})
@@ -162,4 +163,6 @@ def _described(thing: Any) -> Any:
         return type(thing).__name__
     if type(thing) is not torch.Tensor or Type.of(thing).opaque or thing.is_meta:
         raise Nameless
+    if is_frozen(thing) and thing.numel() > 1:
+        return repr(Type.of(thing))
     return repr(Type.of(thing)), hashlib.sha256(bytes_of(thing)).digest()
