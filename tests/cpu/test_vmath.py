@@ -53,8 +53,9 @@ def eager(name, *operands):
 def specials(dtype):
     if dtype is torch.bool:
         return torch.tensor([False, True])
-    if dtype is torch.int64:
-        return torch.tensor([0, 1, -1, 2, -2, 7, -7, 2**53 + 1, 2**63 - 1, -(2**63)])
+    if not dtype.is_floating_point:
+        ends = torch.iinfo(dtype).max, torch.iinfo(dtype).min
+        return torch.tensor([0, 1, -1, 2, -2, 7, -7, 2**53 + 1, *ends]).to(dtype)
     info = torch.finfo(dtype)
     sizes = [
         0,

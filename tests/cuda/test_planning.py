@@ -14,6 +14,7 @@ from ostinato.cuda.split import Side
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Value
 from ostinato.ir.interpreter import interpret
+from ostinato.plan.steps import Loop
 from ostinato.record.philox import Functional
 
 
@@ -140,6 +141,17 @@ def test_a_host_scalar_is_not_rounded_to_half_precision():
             "return x / scale",
         ]
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.uint8], ids=str)
+def test_dtypes_that_only_the_cpu_has_kernels_for_stay_calls(dtype):
+    def fn(x):
+        x[0] = x[1] * x[2]
+        return (x.t().contiguous().float() + 1).to(dtype)
+
+    (plan,) = planned(fn, torch.ones(3, 4, dtype=dtype)).plans.values()
+    (loop,) = [step for step in plan.steps if isinstance(step, Loop)]
+    assert {op.dtype for op in loop.kernel.ops} == {torch.float32}
 
 
 def test_weights_change_only_after_the_checks_so_they_need_no_saving():

@@ -15,7 +15,9 @@ from ostinato.ir.prims import Exit
         pytest.param(lambda x: x % 0.3, torch.tensor([1e20, -7.0]), id="no exact formula"),
         pytest.param(torch.lgamma, torch.tensor([0.3], dtype=torch.float64), id="no spare digits"),
         pytest.param(lambda x: x.cumsum(0), torch.ones(500), id="ATen is faster"),
-        pytest.param(lambda x: x + 1, torch.ones(2, dtype=torch.int32), id="another dtype"),
+        pytest.param(
+            lambda x: x.float(), torch.ones(2, dtype=torch.float8_e5m2), id="another dtype"
+        ),
         pytest.param(lambda x: x.sum(0), torch.ones(0, 2), id="no elements"),
         pytest.param(lambda x: x * 1j, torch.ones(2), id="a complex number"),
         pytest.param(lambda x: x + (2**64 - 1), torch.tensor([1]), id="beyond int64"),

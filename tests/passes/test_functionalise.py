@@ -164,7 +164,7 @@ def test_inputs_of_any_layout(function, layout):
     assert_as_eager(function, LAYOUTS[layout](), native=True, exact=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int32, torch.complex64])
+@pytest.mark.parametrize("dtype", [torch.complex64])
 @pytest.mark.parametrize("function", [through_a_view, rows_are_swapped, outputs_share_memory])
 def test_dtypes_without_primitives(function, dtype):
     assert calls(assert_as_eager(function, matrix(dtype), exact=True))

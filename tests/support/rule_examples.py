@@ -83,6 +83,7 @@ BINARY_FLOAT = _named("pow logaddexp") | {
 }
 BINARY_WHOLE = _named("bitwise_and bitwise_or bitwise_xor floor_divide remainder fmod") | {
     "bitwise_not": lambda a, b: ~a + b,
+    "shifts": lambda a, b: (a << b, a >> b, a.bitwise_left_shift(b), a.bitwise_right_shift(b)),
     "div trunc": lambda a, b: a.div(b, rounding_mode="trunc"),
     "div floor": lambda a, b: a.div(b, rounding_mode="floor"),
 }

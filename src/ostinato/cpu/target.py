@@ -69,7 +69,7 @@ class _InstructionSet:
 _INSTRUCTION_SETS = {
     "avx512": _InstructionSet(512, 32, ("avx512f", "avx512bw", "avx512dq", "avx512vl"), ()),
     "avx2": _InstructionSet(256, 16, ("avx2", "fma"), ("avx512", "avx10")),
-    "generic": _InstructionSet(128, 16, (), ("avx", "fma")),
+    "generic": _InstructionSet(128, 16, (), ("avx", "fma", "f16c")),
 }
 ISAS = tuple(_INSTRUCTION_SETS)
 # Work that was cut for more threads would make tasks that are too small.

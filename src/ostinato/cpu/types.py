@@ -9,9 +9,12 @@ import torch
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Type:
-    """A machine type. Types are interned and compare by identity. A scalar has one lane."""
+    """A machine type. Types are interned and compare by identity. A scalar has one lane.
 
-    kind: str  # "f", "i", "p" or "void"
+    The 16-bit floats have no arithmetic. They are bits that move, and that `vmath.convert` reads.
+    """
+
+    kind: str  # "f", "i", "u" (unsigned), "bfloat", "half", "p" or "void"
     bits: int
     lanes: int
     pointee: "Type | None"
@@ -21,6 +24,14 @@ class Type:
     @property
     def is_float(self) -> bool:
         return self.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("i", "u")
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.kind == "u" or self.bits == 1
 
     @property
     def is_pointer(self) -> bool:
@@ -46,7 +57,7 @@ class Type:
     @property
     def mangled(self) -> str:
         """This type in the name of an LLVM intrinsic."""
-        element = "p0" if self.is_pointer else f"{self.kind}{self.bits}"
+        element = "p0" if self.is_pointer else f"{'f' if self.is_float else 'i'}{self.bits}"
         return element if self.lanes == 1 else f"v{self.lanes}{element}"
 
     def __repr__(self) -> str:
@@ -67,9 +78,7 @@ def _llvm_type(kind: str, bits: int, lanes: int) -> str:
         return f"<{lanes} x {_llvm_type(kind, bits, 1)}>"
     if kind == "f":
         return "float" if bits == 32 else "double"
-    if kind == "i":
-        return f"i{bits}"
-    return "ptr" if kind == "p" else "void"
+    return {"p": "ptr", "void": "void"}.get(kind, f"i{bits}")
 
 
 def integer(bits: int) -> Type:
@@ -83,10 +92,24 @@ def pointer(pointee: Type) -> Type:
 void = _intern("void", 0, 1, None)
 f32 = _intern("f", 32, 1, None)
 f64 = _intern("f", 64, 1, None)
-i1, i8, i32, i64 = map(integer, (1, 8, 32, 64))
+bf16 = _intern("bfloat", 16, 1, None)
+f16 = _intern("half", 16, 1, None)
+i1, i8, i16, i32, i64 = map(integer, (1, 8, 16, 32, 64))
+u8 = _intern("u", 8, 1, None)
 ptr = pointer(i8)
 
-DTYPES = {torch.float32: f32, torch.float64: f64, torch.int64: i64, torch.bool: i1}
+DTYPES = {
+    torch.float32: f32,
+    torch.float64: f64,
+    torch.bfloat16: bf16,
+    torch.float16: f16,
+    torch.int64: i64,
+    torch.int32: i32,
+    torch.int16: i16,
+    torch.int8: i8,
+    torch.uint8: u8,
+    torch.bool: i1,
+}
 
 
 def literal(number: float, type: Type) -> str:
@@ -98,6 +121,8 @@ def literal(number: float, type: Type) -> str:
         if number != 0:
             raise TypeError("the only constant pointer is 0")
         text = "null"
+    elif number != 0 and not type.is_integer:
+        raise TypeError(f"the only constant {type} is 0")
     elif isinstance(number, float) and not number.is_integer():
         raise TypeError(f"{number} is no {type}")
     else:

@@ -1,7 +1,7 @@
 """Machine values with Python's operators. Each operation emits an instruction where it is written.
 
 Python numbers take the other operand's type and scalars are splatted over vectors; any other
-mixture is an error. Integers are signed, but for `i1`. Nothing here is fast-math.
+mixture is an error. Integers are signed, but for `i1` and `u8`. Nothing here is fast-math.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,15 +17,18 @@ Operand: TypeAlias = "Value | float"
 Binary: TypeAlias = Callable[["Value", Operand], "Value"]
 
 
-def _arithmetic(on_integers: str | None, on_floats: str | None = None) -> tuple[Binary, Binary]:
+def _arithmetic(
+    on_integers: str | None, on_floats: str | None = None, on_unsigned: str | None = None
+) -> tuple[Binary, Binary]:
+    names = {"i": on_integers, "f": on_floats, "u": on_unsigned or on_integers}
     # Index arithmetic is full of these, and each instruction costs time to compile.
     neutral = {"add": "0", "mul": "1"}.get(on_integers or "")
 
     def forward(left: Operand, right: Operand, b: "Builder") -> "Value":
         x, y = b.pair(left, right)
         type = x.type
-        name = on_floats if type.kind == "f" else on_integers
-        if name is None or type.kind == "p":
+        name = names.get(type.kind)
+        if name is None:
             raise TypeError(f"{type} has no {on_integers or on_floats}")
         if x.ir == neutral or y.ir == neutral:
             return Value(b, y.ir if x.ir == neutral else x.ir, type)
@@ -40,6 +43,8 @@ def _comparison(on_floats: str, on_signed: str, on_unsigned: str) -> Binary:
         type = x.type
         if type.kind == "f":
             test = f"fcmp {on_floats}"
+        elif not (type.is_integer or type.is_pointer):
+            raise TypeError(f"{type} has no comparisons")
         else:
             test = f"icmp {on_signed if type.kind == 'i' and type.bits > 1 else on_unsigned}"
         return left.b.compute(f"{test} {type.llvm} {x.ir}, {y.ir}", i1.vector(type.lanes))
@@ -69,13 +74,13 @@ class Value:
     __mul__, __rmul__ = _arithmetic("mul", "fmul")
     __truediv__, __rtruediv__ = _arithmetic(None, "fdiv")
     # As in C: these round towards zero, and trap on a zero divisor.
-    __floordiv__, __rfloordiv__ = _arithmetic("sdiv")
-    __mod__, __rmod__ = _arithmetic("srem")
+    __floordiv__, __rfloordiv__ = _arithmetic("sdiv", on_unsigned="udiv")
+    __mod__, __rmod__ = _arithmetic("srem", on_unsigned="urem")
     __and__, __rand__ = _arithmetic("and")
     __or__, __ror__ = _arithmetic("or")
     __xor__, __rxor__ = _arithmetic("xor")
     __lshift__, __rlshift__ = _arithmetic("shl")
-    __rshift__, __rrshift__ = _arithmetic("ashr")
+    __rshift__, __rrshift__ = _arithmetic("ashr", on_unsigned="lshr")
     lshr = _arithmetic("lshr")[0]  # shifts zeros in
 
     __eq__ = _comparison("oeq", "eq", "eq")  # type: ignore[assignment]
@@ -128,9 +133,11 @@ class Value:
             return self
         if new.bits == 1:
             return self != 0
-        if old.is_pointer and new.is_pointer:
+        if old.kind in ("bfloat", "half") or new.kind in ("bfloat", "half"):
+            raise TypeError("only `vmath.convert` takes or gives 16-bit floats")
+        if old.llvm == new.llvm:
             return Value(self.b, self.ir, new)
-        cast = _cast_name(old, new, unsigned or old.bits == 1)
+        cast = _cast_name(old, new, unsigned or (new if old.is_float else old).is_unsigned)
         return self.b.compute(f"{cast} {self.typed} to {new.llvm}", new)
 
     def bitcast(self, element: Type) -> "Value":

@@ -1,6 +1,6 @@
 """Which values of a graph lie on the GPU, and the same graph with them somewhere else."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Graph, Node, Shift, Value
+
+_NOWHERE = torch.device("meta")
 
 
 def on_gpu(value: Value) -> bool:
@@ -31,15 +33,19 @@ def device_of(graph: Graph) -> torch.device:
     return devices.pop()
 
 
-def moved(graph: Graph, device: torch.device) -> Graph:
-    """Return a copy of a recorded graph with `device` wherever it says CUDA."""
+def moved(graph: Graph, device: torch.device, dtypes: Container[torch.dtype] = ()) -> Graph:
+    """Return a copy of a recorded graph with `device` wherever it says CUDA.
+
+    If `dtypes` are given, values of any other are on no device, where nothing has a kernel.
+    """
     twins: dict[Value, Value] = {}
 
     def twin(value: Value) -> Value:
         if value not in twins:
             shifts = tuple(Shift(twin(s.index), s.step, s.limit) for s in value.shifts)
             base = value.base and twin(value.base)
-            type_ = replace(value.type, device=device) if on_gpu(value) else value.type
+            home = _NOWHERE if dtypes and value.type.dtype not in dtypes else device
+            type_ = replace(value.type, device=home) if on_gpu(value) else value.type
             twins[value] = Value(type_, base, value.offset, shifts)
         return twins[value]
 

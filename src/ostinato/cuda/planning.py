@@ -8,7 +8,7 @@ import torch
 
 from ostinato._torch.cuda import distinct
 from ostinato._torch.schemas import aten_name
-from ostinato.cuda import tiles
+from ostinato.cuda import tiles, triton_ops
 from ostinato.cuda.devices import moved, on_gpu
 from ostinato.cuda.split import Part, Side, Split
 from ostinato.diagnostics import Unsupported
@@ -25,12 +25,13 @@ from ostinato.runtime.plans.cache import planned
 def plan_part(part: Part) -> Plan:
     """Plan a part that runs on the GPU.
 
-    The passes and the planner know no device, and take the GPU's memory for the CPU's.
+    The passes and the planner know no device, and take the GPU's memory for the CPU's. They
+    leave to ATen the dtypes that no Triton kernel takes.
 
     How eager's random kernels use the generator depends on the card, so those stay. Products and
     convolutions are left to cuBLAS and cuDNN.
     """
-    graph = moved(part.graph, CPU)
+    graph = moved(part.graph, CPU, triton_ops.DTYPES)
     nodes = [replace(node, op=Opaque(node.op)) if node.draws else node for node in graph.nodes]
     plan, _ = planned(replace(graph, nodes=tuple(nodes)), _plan_as_on_the_cpu)
     ordered = any(isinstance(step, Loop) and step.kernel.ordered for step in plan.steps)

@@ -14,9 +14,10 @@ import torch
 from ostinato._torch.schemas import aten_name
 from ostinato.cuda.buffers import View
 from ostinato.cuda.devices import device_of, on_gpu, values_of
+from ostinato.cuda.triton_ops import DTYPES
 from ostinato.diagnostics import Source, Unsupported
 from ostinato.ir import prims
-from ostinato.ir.graph import NATIVE_DTYPES, Graph, Node, Type, Value
+from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.philox import philox_rand
 from ostinato.ir.prims import Prim
 
@@ -182,7 +183,7 @@ def _crossing(node: Node) -> str | None:
     if not from_host or name in _TRANSFERS:
         return None
     # Eager keeps a host scalar in single precision where the GPU would round it to half.
-    exact = all(value.type.dtype in NATIVE_DTYPES for value in node.operands if on_gpu(value))
+    exact = all(value.type.dtype in DTYPES for value in node.operands if on_gpu(value))
     if name in _TAKE_COPIES or (torch.Tag.pointwise in node.op.tags and exact):
         return None
     return f"{node.op} takes an operand from the host"

@@ -27,7 +27,9 @@ from ostinato.ir.sizes import Assumption, Size, contiguous_strides, extent, is_d
 
 CPU = torch.device("cpu")
 NUMBER_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool}
-NATIVE_DTYPES = frozenset({torch.float32, torch.float64, torch.int64, torch.bool})
+HALF_DTYPES = frozenset({torch.bfloat16, torch.float16})
+INTEGER_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
+NATIVE_DTYPES = HALF_DTYPES | INTEGER_DTYPES | {torch.float32, torch.float64, torch.bool}
 _SEQUENCES = (list, tuple)
 _CONSTANTS = frozenset({int, float, bool, str, type(None)})
 _DRAWS = torch.Tag.nondeterministic_seeded

@@ -1,7 +1,8 @@
 """The primitives that rules produce and devices implement, each with its meaning in ATen.
 
 Arguments are positional. The result's `Type` gives its dtype, sizes and layout. Primitives work on
-`NATIVE_DTYPES`; all but `view` give new memory.
+`NATIVE_DTYPES`; all but `view` give new memory. Those that compute take no `HALF_DTYPES`, which are
+only converted, moved, and added up by `scatter`.
 """
 
 import enum
@@ -108,13 +109,16 @@ minimum = _pointwise("minimum", torch.minimum)
 both = _pointwise("and", torch.bitwise_and)
 either = _pointwise("or", torch.bitwise_or)
 differ = _pointwise("xor", torch.bitwise_xor)
+# A count that is negative, or the width or more, shifts every bit out.
+shift_left = _pointwise("shl", torch.bitwise_left_shift)
+shift_right = _pointwise("shr", torch.bitwise_right_shift)
 eq = _pointwise("eq", torch.eq)
 ne = _pointwise("ne", torch.ne)
 lt = _pointwise("lt", torch.lt)
 le = _pointwise("le", torch.le)
 
-# Python's `//` and `%` on int64. They never trap: a zero divisor counts as 1, and whoever emits one
-# also emits the `check` that eager's error needs.
+# Python's `//` and `%` on integers. They never trap: a zero divisor counts as 1, and whoever emits
+# one also emits the `check` that eager's error needs.
 floordiv = _pointwise("floordiv", lambda a, b: torch.floor_divide(a, b + (b == 0)))
 mod = _pointwise("mod", lambda a, b: torch.remainder(a, b + (b == 0)))
 

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import NATIVE_DTYPES, NUMBER_DTYPES, Graph, Node, Type, Value
+from ostinato.ir.graph import HALF_DTYPES, NATIVE_DTYPES, NUMBER_DTYPES, Graph, Node, Type, Value
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Kind, Prim
 from ostinato.ir.printer import Printer
 from ostinato.ir.sizes import Size, extent
+
+_MOVES = (prims.convert, prims.gather, prims.scatter, prims.cat)
 
 
 class InvalidGraph(Exception):
@@ -75,6 +77,7 @@ def _verify_functional(node: Node) -> None:
     if node.op not in (prims.view, prims.constant):
         for type_ in (value.type for value in (node.result, *node.operands)):
             _need(type_.dtype in NATIVE_DTYPES and not type_.opaque, "a type is not native")
+            _need(node.op in _MOVES or type_.dtype not in HALF_DTYPES, "it computes in 16 bits")
     if node.op in _RULES:
         _RULES[node.op](node.result, *node.args)
     elif node.op.kind is Kind.POINTWISE:

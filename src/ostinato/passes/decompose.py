@@ -7,7 +7,7 @@ import torch
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import functional_variant, out_names, structural
-from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
+from ostinato.ir.graph import HALF_DTYPES, Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Prim
 from ostinato.passes.calls import OnCopies
@@ -41,6 +41,10 @@ class _Expander:
     def expand(self, node: Node, renamed: dict[Value, Value]) -> bool:
         """Emit the decomposition of `node`, and return whether a rule covered it."""
         if type(node.op) is Prim:
+            return False
+        if any(
+            value and value.type.dtype in HALF_DTYPES for value in (*node.operands, *node.results)
+        ):
             return False
         op = node.op.op if type(node.op) is OnCopies else node.op
         key = id(op), op is node.op

@@ -1,5 +1,6 @@
 """`Expr` and its functions, with which a rule reads like its mathematics."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -10,18 +11,31 @@ import torch
 
 from ostinato._torch.ambient import default_dtype
 from ostinato.ir import prims
-from ostinato.ir.graph import CPU, NATIVE_DTYPES, NUMBER_DTYPES, Type, Value, shared_type
+from ostinato.ir.graph import (
+    CPU,
+    HALF_DTYPES,
+    INTEGER_DTYPES,
+    NATIVE_DTYPES,
+    NUMBER_DTYPES,
+    Type,
+    Value,
+    shared_type,
+)
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size, contiguous_strides
-from ostinato.passes.layout import broadcast, is_contiguous, type_like
-from ostinato.passes.simplify import Constant, Simplifier, as_constant
+from ostinato.passes.layout import broadcast, covers_root, is_contiguous, type_like, unexpanded
+from ostinato.passes.simplify import Constant, Simplifier, as_constant, fits
 
 Operand: TypeAlias = "Expr | Constant"
 Dims: TypeAlias = int | Sequence[int] | None
 
 _SCALARS = NUMBER_DTYPES | VARYING
 _COMPARISONS = frozenset({prims.eq, prims.ne, prims.lt, prims.le})
+# These give one of their operands, or its negation, and so a float32 that needs no rounding.
+_SELECTIONS = frozenset({prims.maximum, prims.minimum, prims.neg, prims.absolute})
+# Eager wraps a number that these cannot hold, or makes it infinite, or raises, by the operator.
+_NARROW = (INTEGER_DTYPES - {torch.int64}) | {torch.float16}
 _ON_BOOLS = {
     prims.add: prims.either,
     prims.maximum: prims.either,
@@ -86,7 +100,10 @@ def _reflected(op: Prim) -> Callable[["Expr", Operand], "Expr"]:
 
 
 class Expr:
-    """A tensor or a run-time number, with Python's operators. Branching on one declines."""
+    """A tensor or a run-time number, with Python's operators. Branching on one declines.
+
+    On 16-bit floats, each operation computes in float32 and rounds its result.
+    """
 
     __slots__ = ("dtype", "sizes", "value")
 
@@ -135,6 +152,18 @@ class Expr:
             return self
         require(dtype in NATIVE_DTYPES)
         return self.laid_out(type_like(dtype, self.sizes, self.strides))
+
+    def widened(self) -> "Expr":
+        """Return 16-bit floats in float32. A tensor's transposes and expansions share one copy."""
+        if self.dtype not in HALF_DTYPES:
+            return self
+        distinct, whole = unexpanded(self.value.type), self.value.root.type
+        if not (
+            whole.is_dense and covers_root(Value(distinct, self.value.root, self.value.offset))
+        ):
+            return self.view(distinct.sizes, distinct.strides).to(torch.float32).expand(self.sizes)
+        copy = Expr(self.value.root).laid_out(Type(torch.float32, whole.sizes, whole.strides))
+        return copy.view(self.sizes, self.strides)
 
     def laid_out(self, type_: Type) -> "Expr":
         """Convert to exactly this type, with a copy only if one is needed."""
@@ -204,6 +233,8 @@ class Expr:
         return self.reshape((self.numel, *[1] * (rank - dim - 1)))
 
     def reduce(self, op: Prim, dims: Dims = None, keepdim: bool = True) -> "Expr":
+        if self.dtype in HALF_DTYPES:
+            return _rounded(self.widened().reduce(op, dims, keepdim), self.dtype)
         axes = self.axes(dims)
         dtype = torch.int64 if op in (prims.argmax, prims.argmin) else self.dtype
         sizes = tuple(1 if dim in axes else size for dim, size in enumerate(self.sizes))
@@ -216,7 +247,7 @@ class Expr:
         return found if keepdim else found.squeeze(axes)
 
     def sum(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
-        summable = self.to(torch.int64) if self.dtype == torch.bool else self
+        summable = self if self.is_float else self.to(torch.int64)
         if self.is_float and self.count(dims) == 1:
             summable += 0  # A sum starts from zero, and so is never -0.0.
         return summable.reduce(prims.total, dims, keepdim)
@@ -282,34 +313,61 @@ def _promoted(operands: Sequence[Operand]) -> torch.dtype:
         else:
             require(type(operand) in _SCALARS)
             dtype, weight = _SCALARS[type(operand)], 0
-        ranked.append((_category(dtype), weight, dtype.itemsize, dtype))
-    _, weight, _, dtype = max(ranked, key=lambda entry: entry[:3])
-    return default_float() if weight == 0 and dtype.is_floating_point else dtype
+        ranked.append(((_category(dtype), weight), dtype))
+    highest = max(rank for rank, _ in ranked)
+    dtype = functools.reduce(torch.promote_types, [d for rank, d in ranked if rank == highest])
+    return default_float() if highest[1] == 0 and dtype.is_floating_point else dtype
 
 
 def cast(operand: Operand, dtype: torch.dtype) -> Operand:
+    """Convert an operand. A number that a narrow dtype cannot hold leaves the call to eager."""
+    if dtype in _NARROW and type(operand) in VARYING:
+        return stored(full((), operand, VARYING[type(operand)]), dtype)
     if isinstance(operand, Expr):
+        if dtype in _NARROW and operand.value.type.number:
+            _check_fits(operand, dtype)
         return operand.to(dtype)
     require(type(operand) in _SCALARS)
-    require(dtype != torch.int64 or type(operand) in VARYING or -(2**63) <= operand < 2**63)
+    require(dtype not in INTEGER_DTYPES or type(operand) in VARYING or fits(operand, dtype))
     return as_constant(operand, dtype)
 
 
 def stored(scalar: Operand, dtype: torch.dtype) -> Operand:
     """Cast a scalar to an element of `dtype`. Exit where eager raises because it does not fit."""
-    if isinstance(scalar, Expr) and scalar.is_float and dtype not in (scalar.dtype, torch.bool):
-        size = abs(scalar.to(torch.float64))
-        limit = float(torch.finfo(dtype).max if dtype.is_floating_point else 2**63 - 1024)
-        fits = ~(size > limit) | (size == math.inf) if dtype.is_floating_point else size <= limit
-        check(fits, f"a number does not fit in {dtype}")
+    if isinstance(scalar, Expr) and dtype not in (scalar.dtype, torch.bool):
+        if scalar.is_float or dtype in _NARROW:
+            _check_fits(scalar, dtype)
     return cast(scalar, dtype)
 
 
+def _check_fits(scalar: Expr, dtype: torch.dtype) -> None:
+    x = scalar.to(torch.float64)
+    if dtype.is_floating_point:
+        holds = ~(abs(x) > torch.finfo(dtype).max) | (abs(x) == math.inf)
+    else:
+        holds = (x >= torch.iinfo(dtype).min) & (x <= min(torch.iinfo(dtype).max, 2**63 - 1024))
+    check(holds, f"a number does not fit in {dtype}")
+
+
 def _argument(operand: Operand, dtype: torch.dtype) -> Value | Constant:
-    if not isinstance(operand, Expr):
-        return cast(operand, dtype)  # type: ignore[return-value]
-    is_ready = operand.dtype is dtype and not operand.value.type.number
-    return operand.value if is_ready else operand.to(dtype).value
+    if isinstance(operand, Expr) and operand.dtype is dtype and not operand.value.type.number:
+        return operand.value
+    found = cast(operand, dtype)
+    return found.value if isinstance(found, Expr) else found
+
+
+def _in_float32(operands: Sequence[Operand], dtype: torch.dtype) -> list[Expr]:
+    """Return the operands rounded to a dtype of 16-bit floats, and then widened."""
+    rounded = (cast(operand, dtype) for operand in operands)
+    return [(x if isinstance(x, Expr) else full((), x, dtype)).widened() for x in rounded]
+
+
+def _rounded(wide: Expr, dtype: torch.dtype, is_exact: bool = False) -> Expr:
+    """Return a result in a dtype of 16-bit floats, unless it is of indices or bools."""
+    found = wide.to(dtype) if wide.is_float else wide
+    if is_exact:
+        SITE.get().builder.widenings[found.value] = wide.value
+    return found
 
 
 def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
@@ -326,6 +384,8 @@ def _pointwise_type(dtype: torch.dtype, operands: Iterable[Operand]) -> Type:
 def apply(op: Prim, *operands: Operand) -> Expr:
     """Apply a pointwise primitive, with eager's promotion and broadcasting."""
     dtype = common_dtype(operands)
+    if dtype in HALF_DTYPES:
+        return _rounded(apply(op, *_in_float32(operands, dtype)), dtype, op in _SELECTIONS)
     if dtype == torch.bool:
         op = _ON_BOOLS.get(op, op)
         dtype = torch.int64 if op in (prims.lt, prims.le) else dtype
@@ -339,6 +399,8 @@ def apply(op: Prim, *operands: Operand) -> Expr:
 
 def where(condition: "Expr | bool", yes: Operand, no: Operand) -> Expr:
     dtype = common_dtype((yes, no))
+    if dtype in HALF_DTYPES:
+        return _rounded(where(condition, *_in_float32((yes, no), dtype)), dtype, is_exact=True)
     require(dtype in NATIVE_DTYPES)
     args = (_argument(condition, torch.bool), _argument(yes, dtype), _argument(no, dtype))
     return emit(prims.where, args, _pointwise_type(dtype, (condition, yes, no)))

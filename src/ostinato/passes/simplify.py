@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import NATIVE_DTYPES, Type, Value
+from ostinato.ir.graph import HALF_DTYPES, INTEGER_DTYPES, NATIVE_DTYPES, NUMBER_DTYPES, Type, Value
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Prim
 from ostinato.passes.builder import Builder
@@ -41,9 +41,17 @@ def as_constant(constant: Constant, dtype: torch.dtype) -> Constant:
     """Convert `constant` to the kind of Python number that elements of `dtype` are."""
     if type(constant) in VARYING:
         return constant
+    if dtype in HALF_DTYPES:
+        return torch.tensor(float(constant), dtype=dtype, device="cpu").item()
     if dtype.is_floating_point:
         return float(constant)
     return bool(constant) if dtype == torch.bool else int(constant)
+
+
+def fits(constant: Constant, dtype: torch.dtype) -> bool:
+    """Return whether `constant` lies in the range of a dtype of integers."""
+    limits = torch.iinfo(dtype)
+    return limits.min <= constant <= limits.max
 
 
 class Simplifier(Builder):
@@ -56,6 +64,8 @@ class Simplifier(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.splats: dict[Value, Constant] = {}
+        #: For 16-bit floats that were made without rounding, the float32 that they came from.
+        self.widenings: dict[Value, Value] = {}
         self._originals: dict[Value, Value] = {}
 
     def splat(self, constant: Constant, type_: Type) -> Value:
@@ -133,9 +143,9 @@ class Simplifier(Builder):
         return self.conform(self.view(first, Type(type_.dtype, type_.sizes, strides)), type_)
 
     def _convert(self, operand: Value | Constant, type_: Type) -> Value:
-        if type(operand) is float and type_.dtype == torch.int64:  # Python's cast is not C's.
-            return self._fold(prims.convert, (operand,), torch.float64, type_)
         if not isinstance(operand, Value):
+            if type_.dtype in INTEGER_DTYPES and not fits(operand, type_.dtype):  # as C casts it
+                return self._fold(prims.convert, (operand,), NUMBER_DTYPES[type(operand)], type_)
             return self.splat(operand, type_)
         own = operand.type
         if operand.root in self.splats:
@@ -144,6 +154,8 @@ class Simplifier(Builder):
                 return self.splat(constant, type_)
             return self._fold(prims.convert, (constant,), own.dtype, type_)
         operand = self._originals.get(operand, operand)
+        if type_.dtype == torch.float32 and operand in self.widenings:
+            return self._convert(self.widenings[operand], type_)
         if operand.type == type_ and operand.base is None:
             return operand
         value = super().emit(prims.convert, (operand,), type_)

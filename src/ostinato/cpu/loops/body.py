@@ -4,10 +4,11 @@ import copy
 from collections.abc import Iterable, Sequence
 
 from ostinato.cpu import philox, vmath
-from ostinato.cpu.builder import DTYPES, Builder, Value, i1, i64
+from ostinato.cpu.builder import DTYPES, Builder, Value, f32, i1, i64
 from ostinato.cpu.loops import vector_access
 from ostinato.cpu.loops.abi import operand
 from ostinato.cpu.loops.dataflow import STORES, Dataflow
+from ostinato.ir.graph import HALF_DTYPES
 from ostinato.ir.prims import PRIMS
 from ostinato.plan.steps import Access, Op
 
@@ -69,11 +70,10 @@ class Scope:
     def _emit(self, line: int) -> None:
         op = self.flow.kernel.ops[line]
         args = [self.values[arg] for arg in op.args]
-        b, element = self.b, DTYPES[op.dtype]
+        element = DTYPES[op.dtype]
         match op.name:
             case "literal":
-                kind = float if element.is_float else "True".__eq__ if element is i1 else int
-                found = b.value(kind(op.detail), element)
+                found = self._literal(op)
             case "index":
                 found = self._index(*op.detail)
             case "load":
@@ -91,6 +91,13 @@ class Scope:
             case _:
                 found = vmath.emit(PRIMS[op.name], *args, exact=op.detail)
         self.values[line] = found
+
+    def _literal(self, op: Op) -> Value:
+        element = DTYPES[op.dtype]
+        if op.dtype in HALF_DTYPES:
+            return vmath.convert(self.b.value(float(op.detail), f32), element)
+        kind = float if element.is_float else "True".__eq__ if element is i1 else int
+        return self.b.value(kind(op.detail), element)
 
     def _offset(self, strides: tuple[int, ...]) -> Value | int:
         if strides not in self._offsets:
@@ -140,7 +147,10 @@ class Scope:
         at, stride = self._locate(op.detail, indices)
         count = self.count if stride else 1
         if op.name == "accumulate":
-            value = vmath.emit(PRIMS["add"], vector_access.load(at, stride, count), value)
+            element = DTYPES[op.dtype]
+            wide = f32 if op.dtype in HALF_DTYPES else element
+            terms = [vmath.convert(x, wide) for x in (vector_access.load(at, stride, count), value)]
+            value = vmath.convert(vmath.emit(PRIMS["add"], *terms), element)
         vector_access.store(at, stride, count, value)
         return value
 

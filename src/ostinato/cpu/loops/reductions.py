@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ostinato.cpu import vmath
-from ostinato.cpu.builder import Builder, Type, Value, f32, f64, i1, i32
+from ostinato.cpu.builder import Builder, Type, Value, f32, f64, i32
 from ostinato.cpu.loops.schedule import LoopSchedule
 from ostinato.ir import prims
 
@@ -66,9 +66,9 @@ _RULES = {
 def _extreme(sign: int, element: Type) -> float:
     if element.is_float:
         return sign * math.inf if sign else 0.0
-    if element is i1:
-        return sign > 0
-    return sign * 2**63 - (sign > 0)
+    if element.is_unsigned:
+        return (sign > 0) * (2**element.bits - 1)
+    return sign * 2 ** (element.bits - 1) - (sign > 0)
 
 
 class Accumulator:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from ostinato.cpu import philox
-from ostinato.cpu.builder import f32, f64
 from ostinato.cpu.loops.dataflow import REDUCTIONS, STORES, Dataflow, analyse
 from ostinato.cpu.loops.transpose import RUN_BYTES
 from ostinato.cpu.loops.vector_access import MAX_SHUFFLED_STRIDE, padded
@@ -118,7 +117,7 @@ def _transposing(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
         if op.name in ("load", "store")
         and not op.detail.terms
         and op.detail.strides[along] == 1
-        and op.dtype is not torch.bool
+        and op.dtype.itemsize >= 4
         and length * op.dtype.itemsize >= RUN_BYTES
     ]
     for dim in reversed(scalar.kept):
@@ -130,7 +129,9 @@ def _transposing(flow: Dataflow, lanes: int) -> Iterator[LoopSchedule]:
 
 def native_lanes(flow: Dataflow, target: Target) -> int:
     varying = {op.dtype for op, dims in zip(flow.kernel.ops, flow.dims) if dims}
-    return target.lanes(f32 if torch.float32 in varying or varying == {torch.bool} else f64)
+    sizes = {dtype.itemsize for dtype in varying - {torch.bool}} or {4 if varying else 8}
+    # Beside narrower elements, those of eight bytes take two registers.
+    return target.vector_bits // (8 * (8 if sizes == {8} else min(max(sizes), 4)))
 
 
 def _may_vectorise(flow: Dataflow, dim: int) -> bool:

@@ -7,11 +7,14 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ostinato.cpu.builder import Builder, Operand, Type, Value
+from ostinato.cpu.builder import Builder, Operand, Value
 from ostinato.cpu.shuffles import joined
 from ostinato.cpu.vmath import exponential, logarithm, trigonometry
+from ostinato.cpu.vmath.conversion import convert
 from ostinato.cpu.vmath.floats import libm
 from ostinato.ir import prims
+
+__all__ = ["RULES", "convert", "emit"]
 
 Rule = Callable[..., Value]
 
@@ -28,14 +31,6 @@ def emit(prim: prims.Prim, *operands: Operand, exact: bool = False) -> Value:
     if exact and isinstance(rule, Elementary):
         rule = rule.exact
     return rule(*b.unify(*operands))
-
-
-def convert(x: Value, element: Type) -> Value:
-    """Cast as eager does. NaN and floats beyond an integer's range give the processor's result."""
-    if not x.type.is_float or element.is_float or element.bits == 1:
-        return x.to(element)
-    limit = 2 ** (element.bits - 1)
-    return x.b.select(abs(x) < limit, x.to(element), -limit)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +82,8 @@ def _extreme(pick: Callable[[Value, Value], Value], x: Value, y: Value) -> Value
 
 def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     b = x.b
+    if x.type.is_unsigned:
+        return x // b.max(y, 1), x % b.max(y, 1)
     # The processor traps on a divisor of 0, and of -1 under the smallest integer.
     divisor = b.select((y == 0) | (y == -1), 1, y)
     quotient = x // divisor
@@ -94,6 +91,15 @@ def _divmod(x: Value, y: Value) -> tuple[Value, Value]:
     rounded_up = (remainder != 0) & ((remainder ^ divisor) < 0)
     quotient = b.select(y == -1, -x, b.select(rounded_up, quotient - 1, quotient))
     return quotient, b.select(rounded_up, remainder + divisor, remainder)
+
+
+def _shifted_left(x: Value, count: Value) -> Value:
+    return x.b.select(count.below(x.type.bits), x << count, 0)
+
+
+def _shifted_right(x: Value, count: Value) -> Value:
+    bits = x.type.bits
+    return x.b.select(count.below(bits), x >> count, 0 if x.type.is_unsigned else x >> bits - 1)
 
 
 def _rounding(intrinsic: str) -> Rule:
@@ -129,6 +135,8 @@ RULES: dict[prims.Prim, Rule] = {
     prims.both: operator.and_,
     prims.either: operator.or_,
     prims.differ: operator.xor,
+    prims.shift_left: _shifted_left,
+    prims.shift_right: _shifted_right,
     prims.eq: operator.eq,
     prims.ne: operator.ne,
     prims.lt: operator.lt,

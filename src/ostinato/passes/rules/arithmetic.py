@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
+from ostinato.ir.graph import INTEGER_DTYPES
 from ostinato.passes.expr import (
     Expr,
     Operand,
@@ -56,6 +57,10 @@ _FUNCTIONS = {
     aten.bitwise_and: prims.both,
     aten.bitwise_or: prims.either,
     aten.bitwise_xor: prims.differ,
+    aten.bitwise_left_shift: prims.shift_left,
+    aten.__lshift__: prims.shift_left,
+    aten.bitwise_right_shift: prims.shift_right,
+    aten.__rshift__: prims.shift_right,
     aten.eq: prims.eq,
     aten.ne: prims.ne,
     aten.lt: prims.lt,
@@ -130,7 +135,7 @@ def true_divide(a: Operand, b: Operand) -> Expr:
 
 
 def _integer_division(a: Operand, b: Operand) -> None:
-    require(common_dtype((a, b)) == torch.int64)
+    require(common_dtype((a, b)) in INTEGER_DTYPES)
     check(b != 0, "an integer is divided by zero")
 
 

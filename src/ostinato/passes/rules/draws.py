@@ -75,7 +75,7 @@ def normal_scaled(mean: Operand, std: Expr, generator: Any = None) -> Expr:
 
 def _bernoulli(type_: Type, p: Operand, generator: Any) -> Expr:
     """Draw zeros and ones as floats. Eager takes the same numbers for every dtype."""
-    floats = type_ if type_.dtype.is_floating_point else replace(type_, dtype=torch.float32)
+    floats = type_ if type_.dtype == torch.float64 else replace(type_, dtype=torch.float32)
     return _draw(prims.bernoulli, floats, generator, p)
 
 

@@ -41,8 +41,13 @@ _MEAN, _FEW_BAGS = 1, 128
 
 
 def _terms(x: Expr, indices: Indices) -> tuple[Any, ...]:
-    require(all(index.dtype == torch.int64 for index in indices.values()))
-    return tuple((index.value, x.strides[dim], x.sizes[dim]) for dim, index in indices.items())
+    return tuple((_long(at).value, x.strides[dim], x.sizes[dim]) for dim, at in indices.items())
+
+
+def _long(index: Expr) -> Expr:
+    """Return an index as int64. Bools and bytes are masks, which give no fixed size."""
+    require(index.dtype in (torch.int64, torch.int32))
+    return index.to(torch.int64)
 
 
 def _strides(x: Expr, dims: Sequence[int | None]) -> tuple[Size, ...]:
@@ -204,13 +209,14 @@ def mean_of_bags(
 
 
 def _wrapped(index: Expr, size: Size) -> Expr:
+    index = _long(index)
     return where(index < 0, index + size, index)
 
 
 def _advanced(x: Expr, given: Sequence[Expr | None]) -> tuple[list[Size], list[Any], Indices]:
     """Return the arguments of `read` for NumPy's advanced indexing."""
     indexed = {dim: index for dim, index in enumerate(given) if index is not None}
-    require(indexed and all(index.dtype == torch.int64 for index in indexed.values()))
+    require(indexed)
     common = broadcast(index.sizes for index in indexed.values())
     others = [dim for dim in range(x.rank) if dim not in indexed]
     adjacent = max(indexed) - min(indexed) + 1 == len(indexed)

@@ -1,5 +1,7 @@
 """Loss functions, each beside its derivative."""
 
+import torch
+
 from ostinato.passes.expr import Expr, check, exp, full, iota, log, log1p, maximum, require, where
 from ostinato.passes.rules.activations import log_sigmoid
 from ostinato.passes.rules.arithmetic import clamp
@@ -100,7 +102,7 @@ def binary_cross_entropy_with_logits(
 def _labels(x: Expr, target: Expr, weight: Expr | None, ignored: int) -> tuple[Expr, Expr, Expr]:
     """Return which labels count, their classes and their weights, to broadcast against `x`."""
     dim = min(1, x.rank - 1)
-    target = target.reshape((*x.sizes[:dim], 1, *x.sizes[dim + 1 :]))
+    target = target.to(torch.int64).reshape((*x.sizes[:dim], 1, *x.sizes[dim + 1 :]))
     counts = target != ignored
     classes = where(counts, target, 0)
     weights = full((), 1, x.dtype) if weight is None else take(weight, classes)
