@@ -1,10 +1,12 @@
 """A recording holds only under the settings of torch that it was made under."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from ostinato._torch import ambient
@@ -118,6 +120,14 @@ def test_a_switch_is_guarded_only_where_an_operator_consults_it(function, change
         torch.no_grad,
         torch.inference_mode,
         lambda: torch.autocast("cpu"),
+        lambda: torch.device("cpu"),
+        lambda: FlopCounterMode(display=False),
+        lambda: torch._functorch.vmap.vmap_increment_nesting(2, "error"),
+        torch.autograd.forward_ad.dual_level,
+        lambda: torch.autograd.set_detect_anomaly(True),
+        torch.autograd.graph.save_on_cpu,
+        lambda: switched(torch.set_flush_denormal),
+        lambda: switched(lambda on: torch.set_default_dtype(torch.double if on else torch.float)),
         lambda: switched(torch.use_deterministic_algorithms),
         lambda: setting(onednn, "enabled", False),
         lambda: torch.backends.nnpack.flags(enabled=False),
@@ -128,15 +138,27 @@ def test_a_switch_is_guarded_only_where_an_operator_consults_it(function, change
     ],
 )
 def test_each_shortcut_says_what_its_getter_does(change):
-    probes = list(ambient.WITNESSES)
-    slots = range(2, 2 + len(probes))
-    steps = tuple(r.Apply(slot, probe, ()) for slot, probe in zip(slots, probes))
-    recipe = r.Recipe(100, steps, (), (), (r.Pack(99, list, tuple(slots)),), 99)
-    read = GuardedCall(recipe, tuple).call
-    assert all(map(shortcuts.find, probes))
-    before = read((), {})
+    assert all(map(shortcuts.find, ambient.WITNESSES))
+    read = shortcut_reader()
+    before = read()
     with change():
-        assert read((), {}) == [probe() for probe in probes] != before
+        assert read() == [probe() for probe in ambient.WITNESSES] != before
+        read_from_inside = shortcut_reader()
+    assert read_from_inside() == before
+
+
+def test_a_shortcut_notices_torchscripts_tracer():
+    read, seen = shortcut_reader(), []
+    torch.jit.trace(lambda x: seen.append(read()) or x + 1, torch.ones(1), check_trace=False)
+    at = list(ambient.WITNESSES).index(torch._C._is_tracing)
+    assert (seen[0][at], read()[at]) == (True, False)
+
+
+def shortcut_reader():
+    slots = range(2, 2 + len(ambient.WITNESSES))
+    steps = tuple(r.Apply(slot, probe, ()) for slot, probe in zip(slots, ambient.WITNESSES))
+    recipe = r.Recipe(100, steps, (), (), (r.Pack(99, list, tuple(slots)),), 99)
+    return functools.partial(GuardedCall(recipe, tuple).call, (), {})
 
 
 def test_the_new_way_to_set_a_precision_does_not_stop_replay():

@@ -14,13 +14,15 @@ from ostinato.interrupts import reraise_interrupt
 _C: Any = torch._C
 Probe = Callable[[], Any]
 _T = TypeVar("_T")
+_FORWARD_AD, _LEVEL = vars(torch.autograd.forward_ad), "_current_level"
+_LEAST_FLOAT: float = struct.unpack("d", struct.pack("q", 1))[0]
 
 saved_tensor_hooks: Probe = partial(_C._autograd._top_saved_tensors_default_hooks, True)
 function_mode_count: Probe = _C._len_torch_function_stack
 dispatch_mode_count: Probe = _C._len_torch_dispatch_stack
-forward_level: Probe = partial(vars(torch.autograd.forward_ad).__getitem__, "_current_level")
+forward_level: Probe = partial(_FORWARD_AD.__getitem__, _LEVEL)
 #: torch has no getter for `set_flush_denormal`. While it is on, the least float passes for zero.
-keeps_denormals: Probe = struct.unpack("d", struct.pack("q", 1))[0].__bool__
+keeps_denormals: Probe = _LEAST_FLOAT.__bool__
 
 
 @cache
@@ -153,38 +155,63 @@ ASKED: dict[str, tuple[Probe, ...]] = {
 
 
 class Witness(NamedTuple):
-    """A C function that native guards call in place of a probe. Its result is one byte."""
+    """A number that native guards get from C in place of calling a probe, whose answer it decides.
+
+    It is the low `bytes` of what the function `symbol` returns. With `fields`, that is an address,
+    and the number is the exclusive or of the words at those offsets from it.
+    """
 
     symbol: str
     arguments: tuple[int, ...] = ()
+    bytes: int = 1
+    fields: tuple[int, ...] = ()
+    #: Whether the symbol is a variable, whose address stands for what a function would return.
+    is_variable: bool = False
     #: Whether the function is a method of the `at::Context` that `CONTEXT` returns.
     of_context: bool = False
-    only_if_true: bool = False
+    #: The one value at which it decides the answer, if others do not.
+    only_if: int | None = None
 
 
-def _autocast_keys() -> int:
-    keys = (key for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast"))
-    return reduce(or_, (_C.DispatchKeySet(key).raw_repr() for key in keys))
+def _keys(prefix: str) -> list[int]:
+    keys = (key for name, key in _C.DispatchKey.__members__.items() if name.startswith(prefix))
+    return [_C.DispatchKeySet(key).raw_repr() for key in keys]
 
 
 CONTEXT = "_ZN2at13globalContextEv"
 _FLOAT32_PRECISION = "_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
 _MKLDNN, _OPERATORS = 2, {"conv": 1, "rnn": 2, "matmul": 3}  # Float32Backend and Float32Op
+_ALL_EXCLUDED = "_ZN3c104impl31tls_is_dispatch_keyset_excludedENS_14DispatchKeySetE"
+_ALL_INCLUDED = "_ZN3c104impl31tls_is_dispatch_keyset_includedENS_14DispatchKeySetE"
+_HOOKS = "_ZN2at23SavedTensorDefaultHooks13get_tls_stateEv"
+_DEQUE_ENDS = (16, 48)  # of the stack that starts that state, in libstdc++
 
-WITNESSES: dict[Probe, Witness] = {
-    _C.is_grad_enabled: Witness("aoti_torch_grad_mode_is_enabled"),
-    _C.is_inference_mode_enabled: Witness("_ZN3c1013InferenceMode10is_enabledEv"),
-    any_autocast: Witness(
-        "_ZN3c104impl31tls_is_dispatch_keyset_excludedENS_14DispatchKeySetE",
-        (_autocast_keys(),),
-        only_if_true=True,
-    ),
-    is_deterministic: Witness("_ZNK2at7Context23deterministicAlgorithmsEv", of_context=True),
-    _ONEDNN: Witness("_ZNK2at7Context17userEnabledMkldnnEv", of_context=True),
-    _C._get_nnpack_enabled: Witness("_ZNK2at7Context17userEnabledNNPACKEv", of_context=True),
+#: For each probe, the witnesses that decide its answer between them.
+WITNESSES: dict[Probe, list[Witness]] = {
+    dispatch_mode_count: [Witness("_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv", bytes=8)],
+    function_mode_count: [Witness("_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv", bytes=8)],
+    _C._are_functorch_transforms_active: [
+        Witness(_ALL_INCLUDED, (key,)) for key in _keys("FuncTorchDynamicLayer")
+    ],
+    forward_level: [Witness("PyDict_GetItem", (id(_FORWARD_AD), id(_LEVEL)), bytes=8)],
+    _C._is_tracing: [
+        Witness("_ZN5torch3jit6tracer15getTracingStateEv", bytes=8, fields=(0,), only_if=0)
+    ],
+    _C.is_anomaly_enabled: [
+        Witness("_ZN5torch8autograd11AnomalyMode8_enabledE", fields=(0,), is_variable=True)
+    ],
+    saved_tensor_hooks: [Witness(_HOOKS, bytes=8, fields=_DEQUE_ENDS, only_if=0)],
+    _C.is_grad_enabled: [Witness("aoti_torch_grad_mode_is_enabled")],
+    _C.is_inference_mode_enabled: [Witness("_ZN3c1013InferenceMode10is_enabledEv")],
+    _C.get_default_dtype: [Witness("_ZN3c1031get_default_dtype_as_scalartypeEv")],
+    any_autocast: [Witness(_ALL_EXCLUDED, (reduce(or_, _keys("Autocast")),), only_if=1)],
+    keeps_denormals: [Witness("PyObject_IsTrue", (id(_LEAST_FLOAT),))],
+    is_deterministic: [Witness("_ZNK2at7Context23deterministicAlgorithmsEv", of_context=True)],
+    _ONEDNN: [Witness("_ZNK2at7Context17userEnabledMkldnnEv", of_context=True)],
+    _C._get_nnpack_enabled: [Witness("_ZNK2at7Context17userEnabledNNPACKEv", of_context=True)],
     **{
-        _precision("mkldnn", name): Witness(_FLOAT32_PRECISION, (_MKLDNN, number), of_context=True)
-        for name, number in _OPERATORS.items()
+        _precision("mkldnn", name): [Witness(_FLOAT32_PRECISION, (_MKLDNN, op), of_context=True)]
+        for name, op in _OPERATORS.items()
     },
 }
 

@@ -236,10 +236,8 @@ class GuardEncoder:
             self._table.emit(walker.bump_versions, tail=[self._slots[arg] for arg in step.args])
             self._constant(step.out, None)
         elif not step.args and (shortcut := shortcuts.find(step.function)):
-            function, arguments, byte, answer = shortcut
-            probe, known = map(self._table.keep, (step.function, answer))
-            out = self._out(step.out)
-            self._table.emit(walker.ask, out, probe, function, byte, known, tail=arguments)
+            probe, answer = map(self._table.keep, (step.function, shortcut.answer))
+            self._table.emit(walker.ask, self._out(step.out), probe, answer, tail=shortcut.readings)
         elif step.function is accumulators.are_hooked and set(step.args) <= self._tensors.keys():
             found, leaves = accumulators.offsets(), [self._slots[arg] for arg in step.args]
             self._table.emit(walker.unhooked, found.node, *found.hooks, tail=leaves)

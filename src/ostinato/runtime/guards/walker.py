@@ -156,11 +156,21 @@ def apply(m: Walker, out: Value, function: Value) -> None:
 
 
 @instruction
-def ask(m: Walker, out: Value, probe: Value, function: Value, byte: Value, answer: Value) -> None:
-    """Load what a probe says, by one of the `shortcuts` if that holds. Its arguments follow."""
-    b, (_, arguments) = m.b, m.tail()
-    found = b.call(function, i8, *(arguments[i] for i in range(shortcuts.ARGUMENTS)))
-    with b.branch(found == byte.to(i8), likely=True) as (as_before, changed):
+def ask(m: Walker, out: Value, probe: Value, answer: Value) -> None:
+    """Load what a probe says, which is `answer` if the readings of its shortcut hold."""
+    b, differences = m.b, m.b.variable(0)
+    with m.each(len(shortcuts.Reading._fields)) as (_, function, *rest):
+        *arguments, field, other_field, mask, expected = rest
+        found = b.variable(arguments[0])
+        with b.when(function != 0):
+            found.value = b.call(function, i64, *arguments)
+        with b.when(field != shortcuts.NO_FIELD):
+            address = found.value
+            found.value = read(address, field)
+            with b.when(other_field != shortcuts.NO_FIELD):
+                found.value ^= read(address, other_field)
+        differences.value |= (found.value & mask) ^ expected
+    with b.branch(differences.value == 0, likely=True) as (as_before, changed):
         with as_before:
             m.slots[out] = answer
         with changed:
