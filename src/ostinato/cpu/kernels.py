@@ -177,15 +177,19 @@ class Compiler:
             return self._by_image(found, parameters[0])
         if sizes and type(form) not in images.ANY_SIZES:
             raise NoKernel("a product's epilogue depends on a size that varies")
+        if not sizes:
+            step = products.with_prepared_filters(step, target.current())
+            form = step.form
         is_matmul = type(form) is Matmul
         generate: Any = symbolic_matmul.generate if sizes and is_matmul else GENERATORS[type(form)]
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 
     def _by_image(self, found: images.Images, tasks: Any) -> Launch:
-        step = found.one
+        step = products.with_prepared_filters(found.one, target.current())
+        steps = found.steps + (0,) * (len(step.operands) - len(found.steps))
         key = step.form, Epilogue(step.epilogue, len(step.operands))
-        shape, sizes = abstract((found.count, found.steps))
+        shape, sizes = abstract((found.count, steps))
 
         def generate(module: Module) -> KernelInfo:
             return images.generate(module, GENERATORS[type(step.form)](module, *key), *shape)

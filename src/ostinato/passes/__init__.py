@@ -10,6 +10,7 @@ __all__ = ["optimise", "stages"]
 
 def _passes() -> tuple[Callable[[Graph], Graph], ...]:
     """Return the passes in order. A process that finds its plans in the cache imports none."""
+    from ostinato.passes.channels_last import carry_channels_last
     from ostinato.passes.decompose import decompose
     from ostinato.passes.foreach import unroll_foreach
     from ostinato.passes.functionalise import functionalise
@@ -18,7 +19,7 @@ def _passes() -> tuple[Callable[[Graph], Graph], ...]:
     from ostinato.passes.recompute import recompute
     from ostinato.passes.strength_reduce import strength_reduce
 
-    lowering = unroll_foreach, functionalise, decompose, prune
+    lowering = unroll_foreach, functionalise, carry_channels_last, decompose, prune
     return *lowering, merge_steps, strength_reduce, recompute
 
 

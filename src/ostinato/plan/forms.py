@@ -36,8 +36,11 @@ class Slide(NamedTuple):
     @property
     def pads(self) -> bool:
         """Whether any window reaches outside the image."""
-        highest = self.lowest + (self.results - 1) * self.step + self.reach
-        return self.lowest < 0 or highest >= self.size
+        return self.lowest < 0 or self.lowest + self.span(self.results) > self.size
+
+    def span(self, results: Any) -> Any:
+        """Return how many positions lie under so many adjacent results, or between their taps."""
+        return (results - 1) * self.step + self.reach + 1
 
     def past_lowest(self, tap: Any) -> Any:
         return tap * self.dilation + (self.origin - self.lowest)
@@ -66,22 +69,30 @@ class Window(NamedTuple):
 class Convolution:
     """The product of `[filters, channels * taps]` and an unfolded `[channels * taps, pixels]`.
 
-    The window takes the place of the image's last two strides in `product`.
+    The window takes the place of the image's last two strides in `product`. If `channels_last`,
+    the result's channels are adjacent. If `prepared`, a last operand holds the filters again, in
+    the form that the kernel multiplies by.
     """
 
     product: Matmul
     window: Window
+    channels_last: bool = False
+    prepared: bool = False
 
 
 @immutable()
 class FilterGradient:
-    """The sum over `images` of `[filters, pixels]` times unfolded `[pixels, channels * taps]`."""
+    """The sum over `images` of `[filters, pixels]` times unfolded `[pixels, channels * taps]`.
+
+    The first operand is dense, and if `channels_last` its filters are adjacent.
+    """
 
     product: Matmul
     window: Window
     images: int
     gradient_step: int
     image_step: int
+    channels_last: bool = False
 
 
 @immutable()

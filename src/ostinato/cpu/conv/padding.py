@@ -20,8 +20,13 @@ def check_filters(
 
 def check_finite(b: Builder, start: Value, count: Int) -> None:
     """Exit unless `count` adjacent numbers are finite."""
-    with each(b, count) as at, b.when(_is_not_finite(start[at]), likely=False):
-        b.ret(1)
+    lanes = b.target.lanes(start.pointee)
+    whole = count // lanes * lanes
+    for first, stop, step in (0, whole, lanes), (whole, count, 1):
+        with b.loop(first, stop, step) as at:
+            odd = _is_not_finite(start.load(at, step))
+            with b.when(odd.any() if step > 1 else odd, likely=False):
+                b.ret(1)
 
 
 def _is_not_finite(number: Value) -> Value:

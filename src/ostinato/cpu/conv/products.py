@@ -1,9 +1,10 @@
 """Convolutions as matrix products, one of whose operands is unfolded a block at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import ModuleType
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
-from ostinato.cpu.conv import direct, padding, winograd
+from ostinato.cpu.conv import channels_last, depthwise, direct, padding, winograd
 from ostinato.cpu.conv.window import Taps, visit
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
@@ -11,7 +12,10 @@ from ostinato.cpu.matmul.driver import Driver
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
 from ostinato.cpu.matmul.schedule import Problem, sides
 from ostinato.cpu.matmul.tiles import Panels, Sums
+from ostinato.cpu.prepared import can_prepare, prepared
+from ostinato.cpu.target import Target
 from ostinato.plan.forms import Convolution, FilterGradient, Window
+from ostinato.plan.steps import Product
 
 _MAX_UNROLLED = 7
 
@@ -94,11 +98,35 @@ class _Correlating(_Windowed):
 
 
 def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
+    method = _method(form, module.target)
+    return (method.convolution if method else _unfolding)(module, form, epilogue)
+
+
+def with_prepared_filters(step: Product, target: Target) -> Product:
+    """Return a convolution that has its constant filters packed or transformed, if it uses that."""
+    if not (isinstance(step.form, Convolution) and can_prepare(step.operands[0])):
+        return step
+    form = replace(step.form, prepared=True)
+    method = _method(form, target)
+    if method is None or method in (direct, depthwise):
+        return step
+    filters = prepared(step.operands[0], method.preparation(form, target))
+    return replace(step, form=form, operands=(*step.operands, filters))
+
+
+def _method(form: Convolution, target: Target) -> ModuleType | None:
+    """Return the module that computes a convolution, or None if its image is to be unfolded."""
+    if form.channels_last and depthwise.applies(form):
+        return depthwise
+    if not form.channels_last and direct.pays(form):
+        return direct
+    if winograd.pays(form, target):
+        return winograd
+    return channels_last if form.channels_last else None
+
+
+def _unfolding(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
     product, window = form.product, form.window
-    if direct.pays(form):
-        return direct.convolution(module, form, epilogue)
-    if winograd.pays(form, module.target):
-        return winograd.convolution(module, form, epilogue)
     filters, image = sides(product)
     order = filters, image._replace(line=1, taps=window.taps)
     problem = Problem(DTYPES[product.dtype], product.batch, product.k, [order])
@@ -107,6 +135,9 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> Kernel
 
 def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> KernelInfo:
     product, window = form.product, form.window
+    if form.channels_last:
+        method = depthwise if depthwise.applies(form) else channels_last
+        return method.filter_gradient(module, form, epilogue)
     if direct.pays(form):
         return direct.filter_gradient(module, form, epilogue)
     gradient, image = sides(product)

@@ -9,10 +9,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ostinato.cpu.builder import Builder, Type, Value, i32, i64
 from ostinato.cpu.matmul import packing
-from ostinato.cpu.matmul.routine import Int, Routine
+from ostinato.cpu.matmul.routine import Int, Routine, round_up
 from ostinato.cpu.shuffles import across
 from ostinato.cpu.types import integer
 
@@ -23,7 +27,7 @@ _CHUNK = 16  # channels whose transformed taps stay in the first cache until the
 _LEAST_SHARE = 2.0**-10
 _LEAST_TAP = 2.0**-24
 
-Line = Sequence[Value]
+Line = Sequence[Any]  # of vectors, or of tensors
 
 
 def _of_pixels(d: Line) -> Line:
@@ -54,7 +58,7 @@ def load_taps(lines: list[Value], at: Int, element: Type, flipped: bool) -> list
     return [found[tap] for tap in sorted(found, reverse=flipped)]
 
 
-def _both_ways(transform: Callable[[Line], Line], square: Sequence[Line]) -> list[Value]:
+def _both_ways(transform: Callable[[Line], Line], square: Sequence[Line]) -> list[Any]:
     """Transform a square along its rows and then its columns. Return it in row-major order."""
     columns = [transform(column) for column in zip(*map(transform, square))]
     return [value for row in zip(*columns) for value in row]
@@ -109,6 +113,37 @@ class Taps(Routine):
                 for n, value in enumerate(_both_ways(_of_taps, [taps[:3], taps[3:6], taps[6:]])):
                     there.store(value, n * self.point)
         masked[0] = (margin.value <= 0).any()
+
+
+@dataclass(frozen=True)
+class TransformFilters:
+    """Does beforehand what `Taps` does, giving `[group][panel][layer][point][channel][filter]`.
+
+    Layers have `depth` channels. After them comes a number for each panel: 1 if it is masked.
+    """
+
+    groups: int
+    width: int
+    depth: int
+    flipped: bool
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        filters = weight.reshape(self.groups, weight.shape[0] // self.groups, -1, TAPS)
+        count, channels = filters.shape[1:3]
+        if count % self.width or channels % self.depth:  # Copies of the last ones fill them up.
+            lines = torch.arange(round_up(count, self.width), device=weight.device)
+            depths = torch.arange(round_up(channels, self.depth), device=weight.device)
+            filters = filters[:, lines.clamp(max=count - 1)][:, :, depths.clamp(max=channels - 1)]
+        panels = filters.reshape(-1, self.width, filters.shape[2] // self.depth, self.depth, TAPS)
+        taps = panels.permute(4, 0, 2, 3, 1).contiguous()
+        least, most = taps.abs().aminmax(dim=0)
+        masked = (least <= most * _LEAST_TAP).flatten(1).any(1)
+        found = weight.new_empty(POINTS * taps[0].numel() + len(masked))
+        points = found[: -len(masked)].view(*taps.shape[1:3], POINTS, *taps.shape[3:])
+        square = (taps.flip(0) if self.flipped else taps).unflatten(0, (3, 3))
+        torch.stack(_both_ways(_of_taps, [row.unbind() for row in square]), 2, out=points)
+        found[-len(masked) :] = masked
+        return found
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """3x3 convolution by Winograd's transform, a band of the image and a panel of filters at a time.
 
 Vectors run along channels and filters, so the size of the image leaves no lane empty. Filters are
-transformed anew in each run, as nothing may keep a copy of a weight.
+transformed anew in each run, unless a frozen trace has done so beforehand.
 
 The transform is used only where it is safe, which each run decides from the values. A panel that
 has a zero tap is summed directly, so that the tap hides its pixel to the bit. So is each result
@@ -12,6 +12,7 @@ import math
 
 from ostinato.cpu.builder import DTYPES, Module, Value, i1
 from ostinato.cpu.conv import padding, transforms
+from ostinato.cpu.conv.rows import Rows
 from ostinato.cpu.conv.transforms import POINTS, TAPS
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
@@ -20,10 +21,10 @@ from ostinato.cpu.matmul.frame import Frame, kernel, offset
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
 from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
 from ostinato.cpu.target import Target
-from ostinato.plan.forms import Convolution, Slide
+from ostinato.plan.forms import Convolution
 
 _TILES = 112  # in a band: enough to repay transforming the filters
-_DEPTH = 64
+_DEPTH, _PREPARED_DEPTH = 64, 512
 _LEAST_CHANNELS = 16
 # Below this many multiply-adds, the transforms take longer to compile than they will ever save.
 _LEAST_WORK = 1 << 21
@@ -35,28 +36,38 @@ def pays(form: Convolution, target: Target) -> bool:
     if not all((a.taps, a.step, a.dilation) == (3, 1, down.dilation) for a in (down, across)):
         return False
     possible = abs(down.dilation) == 1 and product.k >= _LEAST_CHANNELS * TAPS
-    return possible and bool(_overlap(across)) and _saves_time(form, target)
+    return possible and _saves_time(form, target)
 
 
 def _saves_time(form: Convolution, target: Target) -> bool:
     product, (down, across) = form.product, form.window.axes
     channels, lanes = product.k // TAPS, target.lanes(DTYPES[product.dtype])
     tiles = product.batch[0] * ceil_div(down.results, 2) * ceil_div(across.results, 2)
-    # Transforming a vector of filters costs as much as multiplying it by about four tiles.
-    transformed = POINTS * (tiles + 4) * round_up(product.m, lanes) * (channels + 8)
-    direct = product.batch[0] * round_up(product.n, lanes) * product.m * product.k
+    # To fetch a vector of transformed filters takes as long as to multiply it by a dozen tiles,
+    # though the two overlap. To transform it costs about four more.
+    uses = max(tiles, 12) if form.prepared else tiles + 4
+    transformed = POINTS * uses * round_up(product.m, lanes) * (channels + 8)
+    pixels = product.n if form.channels_last else round_up(product.n, lanes)
+    direct = product.batch[0] * pixels * product.m * product.k
     return transformed < 0.9 * direct and direct * product.batch[1] >= _LEAST_WORK
+
+
+def preparation(form: Convolution, target: Target) -> transforms.TransformFilters:
+    product = form.product
+    width = costs.widest_tiling(target, DTYPES[product.dtype], product.m).columns
+    depths = _depths(form, target.lanes(DTYPES[product.dtype]))
+    flipped = form.window.axes[0].dilation < 0
+    return transforms.TransformFilters(product.batch[1], width, depths.size, flipped)
+
+
+def _depths(form: Convolution, lanes: int) -> Blocks:
+    return Blocks.even(form.product.k // TAPS, _PREPARED_DEPTH if form.prepared else _DEPTH, lanes)
 
 
 def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
     with kernel(module, "winograd", DTYPES[form.product.dtype]) as frame:
         _Winograd(frame, form, epilogue).emit()
     return frame.info
-
-
-def _overlap(axis: Slide) -> range:
-    """Return the positions in the image that any window covers."""
-    return range(max(0, axis.lowest), min(axis.size, axis.lowest + axis.results + 2))
 
 
 class _Winograd:
@@ -67,7 +78,7 @@ class _Winograd:
         self.epilogue, self.finish = epilogue, epilogue.bind(frame.b)
         product, (down, across), lanes = form.product, form.window.axes, frame.lanes
         self.channels, self.columns = product.k // TAPS, ceil_div(across.results, 2)
-        self.flipped = down.dilation < 0
+        self.flipped, self.prepared = down.dilation < 0, form.prepared
 
         # A unit of work has a band of one image, or else several whole images.
         self.bands = Blocks.even(down.results, 2 * (_TILES // self.columns), 2)
@@ -78,12 +89,12 @@ class _Winograd:
         self.tiling = costs.widest_tiling(self.b.target, frame.element, product.m)
         self.width = width = self.tiling.columns
         self.panels = Blocks(product.m, width)
-        self.depths = Blocks.even(self.channels, _DEPTH, lanes)
+        self.depths = _depths(form, lanes)
 
         # Each step has a spare cache line, which keeps successive rows out of the same sets.
         line = LINE_BYTES // frame.element.bytes
-        self.across = round_up(self.channels, 2 * line) + line
-        self.down = (2 * self.columns + 2) * self.across
+        self.rows = Rows(frame, form.window, self.channels, 2 * self.columns + 2)
+        self.across, self.down = self.rows.across, self.rows.down
         self.image = (round_up(self.bands.largest, 2) + 2) * self.down
         self.padded = frame.allocate(self.images.largest * self.image)
         self.pixel_point = round_up(tiles * self.depths.size, 2 * line) + line
@@ -113,7 +124,10 @@ class _Winograd:
             at = offset([group, self.panels.start(panel)], product.a_strides[1:])
             weights, filters = self.frame.operand(0) + at, self.panels.extent(panel)
             tiles = (images * tile_rows) * Extent.of(self.columns)
-            masked = self._multiply(weights, filters.length, tiles)
+            if self.prepared:
+                masked = self._multiply_prepared(group * self.panels.count + panel, tiles)
+            else:
+                masked = self._multiply(weights, filters.length, tiles)
             with each(b, images.length) as image:
                 with b.branch(masked) as (directly, by_transform):
                     with directly:
@@ -128,21 +142,9 @@ class _Winograd:
 
     def _pad(self, source: Value, image: Int, top: Int, tile_rows: Int) -> None:
         """Copy a band to `[row][column][channel]`, with zeros wherever it leaves the image."""
-        b, frame, (down, across) = self.b, self.frame, self.window.axes
-        covered, pitch = _overlap(across), self.across
-        before = covered.start - across.lowest
-        run = packing.run_length(frame.element, across.stride, len(covered))
-        with b.loop(2 * tile_rows + 2) as i:
-            row, there = top + i + down.lowest, self.padded + (image * self.image + i * self.down)
-            inside = row.below(down.size)
-            frame.zero(there, before * pitch)
-            rest = b.select(inside, before + len(covered), before) * pitch
-            frame.zero(there + rest, self.down - rest)
-            with b.when(inside):
-                start = source + (row * down.stride + covered.start * across.stride)
-                pixels = Panels(start, self.window.channel, across.stride, 0)
-                target = Panels(there + before * pitch, 1, pitch, 0)
-                packing.transpose(b, self.channels, len(covered), pixels, target, run)
+        with self.b.loop(2 * tile_rows + 2) as i:
+            row, there = i + top + self.window.axes[0].lowest, image * self.image + i * self.down
+            self.rows.copy(source, row, Extent.of(self.channels), self.padded + there)
 
     def _transform_pixels(self, image: Int, tile_rows: Int) -> None:
         depths = self.depths
@@ -166,14 +168,39 @@ class _Winograd:
             transform(b, filters, depth, source, self.product.k, self.taps, masked)
             b.jump_if(masked[0], end)
             with b.loop(POINTS) as point:
-                pixels = self.pixels + (layer * POINTS + point) * self.pixel_point
-                left = Panels(pixels, depths.size, 1, self.tiling.rows * depths.size)
-                right = Panels(self.taps + point * self.tap_point, 1, width, 0)
-                sums = Sums(self.sums + point * self.sum_point, width, layer != 0)
+                taps = self.taps + point * self.tap_point
                 ahead = self._next_filters(weights, layer, point, tiles)
-                self.tiling.multiply(b, (tiles, Extent.of(width)), depth, left, right, sums, ahead)
+                self._multiply_point(layer, point, tiles, taps, ahead)
         b.place(end)
         return masked[0]
+
+    def _multiply_prepared(self, panel: Int, tiles: Extent) -> Value:
+        """Do as `_multiply` does, with a panel of filters that is transformed already."""
+        b, depths, size = self.b, self.depths, self.depths.size * self.width
+        start, each_panel = (
+            self.frame.operand(self.epilogue.operand_count - 1),
+            depths.count * POINTS,
+        )
+        masked = start[self.product.batch[1] * self.panels.count * each_panel * size + panel] != 0
+        step = ceil_div(self.width * self.frame.element.bytes, self._row_tiles(tiles))
+        with b.when(~masked), each(b, depths.count) as layer, b.loop(POINTS) as point:
+            taps = start + (panel * each_panel + layer * POINTS + point) * size
+            ahead = Ahead(taps + size, step * depths.size, step)
+            self._multiply_point(layer, point, tiles, taps, ahead)
+        return masked
+
+    def _multiply_point(
+        self, layer: Int, point: Value, tiles: Extent, taps: Value, ahead: Ahead
+    ) -> None:
+        depths, width = self.depths, self.width
+        pixels = self.pixels + (layer * POINTS + point) * self.pixel_point
+        left = Panels(pixels, depths.size, 1, self.tiling.rows * depths.size)
+        sums = Sums(self.sums + point * self.sum_point, width, layer != 0)
+        extents, depth = (tiles, Extent.of(width)), depths.extent(layer).length
+        self.tiling.multiply(self.b, extents, depth, left, Panels(taps, 1, width, 0), sums, ahead)
+
+    def _row_tiles(self, tiles: Extent) -> int:
+        return max(1, max(tiles.choices) // self.tiling.rows)
 
     def _next_filters(self, weights: Value, layer: Int, point: Value, tiles: Extent) -> Ahead:
         """Return a hint for each point's product to prefetch a filter of the next transform."""
@@ -182,8 +209,7 @@ class _Winograd:
         if depths.count > 1:
             following = self.b.select(layer == depths.count - 1, following, 0)
             following += (layer + 1) % depths.count * (depths.size * TAPS)
-        row_tiles = max(1, max(tiles.choices) // self.tiling.rows)
-        step = ceil_div(TAPS * self.frame.element.bytes, row_tiles)
+        step = ceil_div(TAPS * self.frame.element.bytes, self._row_tiles(tiles))
         return Ahead(weights + (following + point * k), step * depths.size, step)
 
     def _transform_sums(self, image: Int, tile_rows: Int) -> None:
@@ -201,7 +227,8 @@ class _Winograd:
             repair(self.b, results, length, filters, weights, self.channels, *pixels)
 
     def _convolve_directly(self, weights: Value, filters: Int, image: Int, rows: Int) -> None:
-        b, depths, width, element = self.b, self.depths, self.width, self.frame.element
+        b, width, element = self.b, self.width, self.frame.element
+        depths = Blocks.even(self.channels, _DEPTH, self.frame.lanes)
         length, tiling = self.window.axes[1].results, self.tiling
         with each(b, depths.count) as layer:
             first, depth = depths.start(layer), depths.extent(layer).length

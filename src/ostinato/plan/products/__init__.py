@@ -10,6 +10,7 @@ import torch
 
 from ostinato.ir.graph import Node, Type
 from ostinato.ir.recurrence import recur, recur_backward
+from ostinato.ir.windows import padded_convolution
 from ostinato.plan.products import attention, recurrence, windows
 from ostinato.plan.products.parts import Declined, Parts, require
 from ostinato.plan.steps import Claim
@@ -18,6 +19,7 @@ aten = torch.ops.aten
 
 _RULES: dict[Any, Callable[..., None]] = {
     aten.convolution.default: windows.convolution,
+    padded_convolution: windows.padded_convolution,
     aten.convolution_backward.default: windows.convolution_backward,
     aten.max_pool2d_with_indices.default: windows.max_pool,
     aten.max_pool2d_with_indices_backward.default: windows.max_pool_backward,

@@ -7,6 +7,7 @@ from typing import Any
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.sizes import contiguous_strides
+from ostinato.ir.windows import channels_last, is_channels_last
 from ostinato.plan.steps import Claim
 
 
@@ -33,6 +34,11 @@ class Parts:
 
     def contiguous(self, value: Value) -> Value:
         return value if is_contiguous(value) else self.apply(prims.convert, blank(value), value)
+
+    def channels_last(self, value: Value) -> Value:
+        if is_channels_last(value.type):
+            return value
+        return self.apply(prims.convert, Value(channels_last(value.type) or value.type), value)
 
     def total(self, result: Value, value: Value, dims: list[int]) -> None:
         sizes = [1 if dim in dims else size for dim, size in enumerate(value.type.sizes)]

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ostinato.ir import prims
-from ostinato.ir.graph import Value
+from ostinato.ir.graph import Type, Value
 from ostinato.ir.polynomial import typical
 from ostinato.ir.sizes import contiguous_strides
+from ostinato.ir.windows import channels_last, has_kernels, is_channels_last
 from ostinato.plan import forms
 from ostinato.plan.forms import Slide, Window
 from ostinato.plan.products.parts import Parts, blank, is_contiguous, require, view
@@ -38,20 +39,34 @@ class _Settings(NamedTuple):
     def of(image: Value, weight: Value, groups: int, *lists: Sequence[int]) -> "_Settings":
         rank = len(image.type.sizes) - 2
         require(rank <= 2 and len(weight.type.sizes) == rank + 2)
-        # ATen is at its best on depthwise filters whose channels are adjacent.
-        require(groups == 1 or _has_rows(image))
         steps, padding, dilations = (_per_axis(each, rank) for each in lists)
         return _Settings(steps, padding, dilations, groups)
 
     def slide(
-        self, parts: Parts, image: Value, result: Value, weight: Value
+        self, parts: Parts, image: Value, result: Value, weight: Value, along_channels: bool
     ) -> tuple[Value, Window]:
         """Return the image in a layout that suits the kernels, and the window of `result`."""
         origins = [-pad for pad in self.padding]
         fields = result.type.sizes[2:], weight.type.sizes[2:], self.steps, origins, self.dilations
-        if not (_has_rows(image) or _is_identity(_window(image, *fields))):
-            image = parts.contiguous(image)
+        if not (along_channels or _is_identity(_window(image, *fields))):
+            image = self.with_rows(parts, image)
         return image, _window(image, *fields)
+
+    def with_rows(self, parts: Parts, image: Value) -> Value:
+        """Return the image with adjacent pixels. For groups, ATen is faster than such a copy."""
+        require(self.groups == 1 or _has_rows(image))
+        return image if _has_rows(image) else parts.contiguous(image)
+
+
+def _is_along_channels(result: Value, image: Value, weight: Type, groups: int) -> bool:
+    """Return whether vectors are to run along the channels of a convolution's result."""
+    return is_channels_last(result.type) and has_kernels(image.type, weight, groups)
+
+
+def _like(result: Value, sizes: Sequence[int], along_channels: bool) -> Value:
+    """Return a new value in the layout that a kernel gives."""
+    plain = blank(result, sizes)
+    return Value(channels_last(plain.type) or plain.type) if along_channels else plain
 
 
 def _has_rows(image: Value) -> bool:
@@ -92,7 +107,13 @@ def _is_identity(window: Window) -> bool:
 
 
 def _convolve(
-    parts: Parts, result: Value, image: Value, window: Window, filters: Value, groups: int
+    parts: Parts,
+    result: Value,
+    image: Value,
+    window: Window,
+    filters: Value,
+    groups: int,
+    along_channels: bool,
 ) -> None:
     """Add the product of an unfolded image and `filters`, which has a row per result channel."""
     images, channels = image.type.sizes[:2]
@@ -100,13 +121,20 @@ def _convolve(
     batch_strides = image.type.strides[0], channels // groups * window.channel
     strides = (0, m * k, k, 1), (*batch_strides, window.channel, window.axes[1].stride)
     product = Matmul(result.type.dtype, (images, groups), m, window.pixels, k, *strides)
-    form = product if _is_identity(window) else forms.Convolution(product, window)
-    reads = parts.contiguous(filters), image
-    parts.product(form, reads, result, images, groups, m, window.pixels)
+    reads, sizes = (parts.contiguous(filters), image), (images, groups, m, window.pixels)
+    if along_channels:
+        places = groups * m * window.pixels, m, 1, groups * m
+        convolution = forms.Convolution(product, window, channels_last=True)
+        parts.found.append(Claim(convolution, reads, result, sizes, places))
+    else:
+        form = product if _is_identity(window) else forms.Convolution(product, window)
+        parts.product(form, reads, result, *sizes)
 
 
 def _forward(parts: Parts, result: Value, image: Value, weight: Value, settings: _Settings) -> None:
-    _convolve(parts, result, *settings.slide(parts, image, result, weight), weight, settings.groups)
+    along = _is_along_channels(result, image, weight.type, settings.groups)
+    slid = settings.slide(parts, image, result, weight, along)
+    _convolve(parts, result, *slid, weight, settings.groups, along)
 
 
 class _Phase(NamedTuple):
@@ -141,7 +169,9 @@ def _transpose(
     by_axis = map(_Phase.all, result.type.sizes[2:], taps, steps, padding)
     phases, each = list(itertools.product(*by_axis)), filters // groups
     require(0 < len(phases) <= _MAX_PHASES)
-    image = image if _has_rows(image) else parts.contiguous(image)
+    turned = Type.contiguous(weight.type.dtype, (groups * channels, each, *taps))
+    along = _is_along_channels(result, image, turned, groups)
+    image = image if along else settings.with_rows(parts, image)
 
     def convolve(target: Value, phase: Sequence[_Phase]) -> Value:
         _, results, first_taps, counts, origins = zip(*phase)
@@ -150,7 +180,7 @@ def _transpose(
         swapped = view(
             weight, (groups, channels, each, *counts), strides, sum(_times(tap, first_taps))
         )
-        _convolve(parts, target, image, window, swapped, groups)
+        _convolve(parts, target, image, window, swapped, groups, along)
         return target
 
     if math.prod(steps) == 1:
@@ -160,7 +190,7 @@ def _transpose(
     merged = parts.apply(prims.convert, Value(result.type), 0)
     for phase in phases:
         firsts, results, *_ = zip(*phase)
-        piece = convolve(blank(result, (*result.type.sizes[:2], *results)), phase)
+        piece = convolve(_like(result, (*result.type.sizes[:2], *results), along), phase)
         place = (*outer, *_times(inner, steps)), sum(_times(inner, firsts))
         target = result if phase is phases[-1] else Value(result.type)
         merged = parts.apply(prims.scatter, target, merged, piece, *place, (), False)
@@ -172,6 +202,8 @@ def _times(left: Sequence[int], right: Sequence[int]) -> list[int]:
 
 def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings) -> bool:
     """Return whether ATen is faster, as a step would leave our vectors empty or need a copy."""
+    if _is_along_channels(result, image, weight.type, settings.groups):
+        return False
     pixels, (_, channels, *taps) = math.prod(result.type.sizes[2:]), weight.type.sizes
     work = typical(result.type.numel * channels * math.prod(taps))
     large = typical(channels) >= _MANY_CHANNELS and work > _LARGE
@@ -201,12 +233,26 @@ def convolution(
     assert result
     settings = _Settings.of(image, weight, groups, stride, padding, dilation)
     require(transposed or not _suits_aten(image, result, weight, settings))
-    sums = blank(result) if bias else result
+    sums = _like(result, result.type.sizes, is_channels_last(result.type)) if bias else result
     (_transpose if transposed else _forward)(parts, sums, image, weight, settings)
     if bias:
         ones = [1] * len(settings.steps)
         column = view(bias, [*bias.type.sizes, *ones], [*bias.type.strides, *ones])
         parts.apply(prims.add, result, sums, column)
+
+
+def padded_convolution(
+    parts: Parts,
+    image: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    margins: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> None:
+    """Pad before each axis. The size of the result says how far to pad after it."""
+    convolution(parts, image, weight, bias, stride, margins[2::-2], dilation, False, (), groups)
 
 
 def convolution_backward(
@@ -226,19 +272,28 @@ def convolution_backward(
     of_image, of_weight, of_bias = parts.results
     settings = _Settings.of(gradient, weight, groups, stride, padding, dilation)
     require(_has_rows(weight) or not _is_mostly_weights(gradient, weight))
-    gradient = parts.contiguous(gradient)
+    along = is_channels_last(image.type) and channels_last(gradient.type) is not None
+    along = along and has_kernels(image.type, weight.type, groups)
+    gradient = parts.channels_last(gradient) if along else parts.contiguous(gradient)
     if of_bias:
         parts.total(of_bias, gradient, [0, *range(2, len(gradient.type.sizes))])
     if of_weight:
-        narrow, wide = (parts.contiguous(image), gradient) if transposed else (gradient, image)
-        slid = settings.slide(parts, wide, narrow, weight)
-        _filter_gradient(parts, of_weight, narrow, *slid, groups)
+        dense = parts.contiguous(image) if transposed and not along else image
+        narrow, wide = (dense, gradient) if transposed else (gradient, image)
+        slid = settings.slide(parts, wide, narrow, weight, along)
+        _filter_gradient(parts, of_weight, narrow, *slid, groups, along)
     if of_image:
         (_forward if transposed else _transpose)(parts, of_image, gradient, weight, settings)
 
 
 def _filter_gradient(
-    parts: Parts, result: Value, gradient: Value, image: Value, window: Window, groups: int
+    parts: Parts,
+    result: Value,
+    gradient: Value,
+    image: Value,
+    window: Window,
+    groups: int,
+    along_channels: bool,
 ) -> None:
     images, (filters, channels) = image.type.sizes[0], result.type.sizes[:2]
     m, n, k = filters // groups, channels * window.taps, window.pixels
@@ -247,9 +302,10 @@ def _filter_gradient(
     if not isinstance(images, int) and result.type.numel <= 4 * (m + channels) * groups * k:
         shares = images  # The batch varies, and a sum for each image is small beside the image.
     each, steps = images // shares, (filters * k, image.type.strides[0])
-    strides = (each * steps[0], m * k, k, 1), (each * steps[1], channels * window.channel, 0, 0)
+    within = (m, 1, filters) if along_channels else (m * k, k, 1)
+    strides = (each * steps[0], *within), (each * steps[1], channels * window.channel, 0, 0)
     product = Matmul(result.type.dtype, (shares, groups), m, n, k, *strides)
-    form = forms.FilterGradient(product, window, each, *steps)
+    form = forms.FilterGradient(product, window, each, *steps, along_channels)
     sums = result if shares == 1 else blank(result, (shares, *result.type.sizes))
     parts.product(form, (gradient, image), sums, shares, groups, m, n)
     if sums is not result:

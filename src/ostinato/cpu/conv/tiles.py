@@ -1,0 +1,177 @@
+"""Register tiles that read an image where it lies, through tables of offsets.
+
+Element `(i, k)` of the left operand is at `rows[i] + depths[k]`. With the pixels' offsets as rows
+and the taps' as depths, that is the unfolded image. The other way round, it is its transpose.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ostinato.cpu.builder import Builder, Type, Value, i64, pointer, ptr
+from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, opaque
+from ostinato.cpu.matmul.tiles import CHAINS, LINE_BYTES, Sums
+from ostinato.cpu.target import Target
+
+_MAX_ROWS = 8  # each takes a general register
+_UNROLLED = 4
+
+
+class Unfolded(NamedTuple):
+    """An image, and the tables of offsets along the rows and the depth of a product."""
+
+    start: Value
+    rows: Value
+    depths: Value
+
+
+class Packed(NamedTuple):
+    """`count` panels, `apart` apart, each with a tile's columns side by side at every depth."""
+
+    start: Value
+    count: Int
+    apart: Int
+
+
+class Following(NamedTuple):
+    """Memory to prefetch: `size` elements from `start` for each panel, the next `apart` on."""
+
+    start: Value
+    size: Int
+    apart: Int
+
+
+@dataclass(frozen=True)
+class _Row(Routine):
+    """Multiplies one row of tiles of `rows` by `columns` sums.
+
+    Each tile prefetches its part of some matrices that are shaped as the sums. A table holds the
+    address and the pitch of each.
+    """
+
+    element: Type
+    rows: int
+    columns: int
+
+    def define(self, b: Builder) -> None:
+        left, right, out = Unfolded(*b.args[:3]), Packed(*b.args[3:6]), Sums(*b.args[6:9])
+        depth, ahead, step, apart, streams, table = b.args[9:]
+        lanes, line = b.target.lanes(self.element), LINE_BYTES // self.element.bytes
+        starts = range(0, self.columns, lanes)
+        lines = [opaque(left.start + left.rows[row]) for row in range(self.rows)]
+        with b.loop(right.count) as panel:
+            with b.loop(streams) as n:
+                at = table[2 * n].to(pointer(self.element)) + panel * self.columns
+                pitch = table[2 * n + 1]
+                for _ in lines:
+                    for within in range(0, self.columns, line):
+                        at.prefetch(within)
+                    at += pitch
+            totals = [[b.variable(0, self.element.vector(lanes)) for _ in starts] for _ in lines]
+            there = b.variable(right.start + panel * right.apart)
+            wanted = b.variable((ahead + panel * apart).to(ptr))
+
+            def advance(first: Value, count: int) -> None:
+                for k in range(count):
+                    offset = (left.depths + first)[k]
+                    vectors = [there.value.load(k * self.columns + at, lanes) for at in starts]
+                    for start, row in zip(lines, totals):
+                        factor = start[offset].splat(lanes)
+                        for total, other in zip(row, vectors):
+                            total.value = b.fma(factor, other, total.value)
+                there.value += count * self.columns
+
+            whole = depth & -_UNROLLED
+            with b.loop(0, whole, _UNROLLED) as k:
+                advance(k, _UNROLLED)
+                for _ in range(_prefetches(self.element, self.columns)):
+                    wanted.value.prefetch()
+                    wanted.value += step
+            with b.loop(whole, depth) as k:
+                advance(k, 1)
+            corner = out.start + panel * self.columns
+            places = [
+                (corner + (row * out.pitch + start), total)
+                for row in range(self.rows)
+                for start, total in zip(starts, totals[row])
+            ]
+            with b.when(out.add):
+                for place, total in places:
+                    total.value += place.load(0, lanes)
+            for place, total in places:
+                place.store(total.value)
+
+
+def _prefetches(element: Type, columns: int) -> int:
+    """Return how many prefetches an unrolled step makes: one for each four lines that it reads."""
+    return ceil_div(_UNROLLED * columns * element.bytes, 4 * LINE_BYTES)
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    """Tiles of `columns` sums across and at most `rows` down."""
+
+    element: Type
+    rows: int
+    columns: int
+
+    @staticmethod
+    def covering(target: Target, element: Type, columns: int) -> "Tiles":
+        """Return the tiles that cover `columns` soonest, given that the last is padded."""
+        lanes = target.lanes(element)
+
+        def filling_registers(vectors: int) -> Tiles:
+            rows = min(_MAX_ROWS, (target.registers - vectors - 1) // vectors)
+            return Tiles(element, rows, vectors * lanes)
+
+        def cost(tiles: Tiles) -> float:
+            vectors = tiles.columns // lanes
+            slowest = max(tiles.rows * vectors, tiles.rows + vectors + 1, CHAINS)
+            return ceil_div(columns, tiles.columns) * slowest / tiles.rows
+
+        widths = (2, 3, 1) if target.registers <= 16 else (4, 3, 2, 1)
+        return min(map(filling_registers, widths), key=cost)
+
+    @contextlib.contextmanager
+    def multiply(
+        self,
+        rows: Extent,
+        depth: Int,
+        left: Unfolded,
+        right: Packed,
+        out: Sums,
+        reuses: bool = False,
+        following: Following | None = None,
+        streams: Sequence[Sums] = (),
+    ) -> Iterator[tuple[Value, Value, Value]]:
+        """Emit a product, and run the block after each row of tiles with its first row, its
+        height and its sums. If `reuses`, each row of tiles has its sums at the start of `out`.
+
+        Heights differ by at most one, since a very low tile would wait for its own sums.
+        """
+        b, size = left.start.b, self.element.bytes
+        count = ceil_div(rows.length, self.rows)
+        low, higher = rows.length // count, rows.length % count
+        following = following or Following(right.start, 0, 0)
+        share = following.size // count
+        steps = b.max(depth // _UNROLLED, 1) * _prefetches(self.element, self.columns)
+        step = (share * size + steps - 1) // steps
+        table = b.stack(i64, 2 * len(streams) + 1)
+        with b.loop(count) as tile:
+            first, height = tile * low + b.min(tile, higher), (tile < higher).to(i64) + low
+            for n, stream in enumerate(streams):
+                table[2 * n] = (stream.start + first * stream.pitch).to(i64)
+                table[2 * n + 1] = stream.pitch
+            sums = out if reuses else out._replace(start=out.start + first * out.pitch)
+            operands = *left._replace(rows=left.rows + first), *right, *sums, depth
+            hints = following.start + tile * share, step, following.apart, len(streams), table
+            with b.switch(height) as case:
+                for each in self._heights(rows):
+                    with case(each):
+                        _Row(self.element, each, self.columns)(b, *operands, *hints)
+            yield first, height, sums.start
+
+    def _heights(self, rows: Extent) -> list[int]:
+        counts = [(length, ceil_div(length, self.rows)) for length in rows.choices]
+        return sorted({h for n, count in counts for h in (n // count, ceil_div(n, count))})

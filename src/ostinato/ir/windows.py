@@ -1,0 +1,66 @@
+"""What the passes and the planner share about convolution: a layout, and an operator."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ostinato.ir.graph import Type
+
+# Fewer filters in a group would leave most of a vector empty.
+_LEAST_FILTERS = 4
+
+_library = torch.library.Library("ostinato", "FRAGMENT")
+_library.define(
+    "padded_convolution(Tensor image, Tensor weight, Tensor? bias, int[] stride, int[] margins,"
+    " int[] dilation, int groups) -> Tensor"
+)
+#: A 2-D convolution of the image with zeros to its left, right, top and bottom, as `margins` says.
+padded_convolution = torch.ops.ostinato.padded_convolution.default
+
+
+def _reference(
+    image: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    margins: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    return F.conv2d(F.pad(image, margins), weight, bias, stride, 0, dilation, groups)
+
+
+_library.impl(padded_convolution, _reference, "CompositeExplicitAutograd")
+
+
+def channels_last(images: Type) -> Type | None:
+    """Return a dense type with adjacent channels. Only the batch may be symbolic.
+
+    Return None for what is no batch of images, and where the layout would make no difference.
+    """
+    if len(images.sizes) != 4 or any(type(size) is not int for size in images.sizes[1:]):
+        return None
+    _, channels, rows, columns = images.sizes
+    if channels == 1 or rows * columns == 1:
+        return None
+    return replace(images, strides=(rows * columns * channels, 1, columns * channels, channels))
+
+
+def is_channels_last(images: Type) -> bool:
+    wanted = channels_last(images)
+    return wanted is not None and all(
+        size == 1 or stride == other
+        for size, stride, other in zip(images.sizes, images.strides, wanted.strides)
+    )
+
+
+def has_kernels(image: Type, weight: Type, groups: int) -> bool:
+    """Return whether a convolution has kernels whose vectors run along its result's channels."""
+    if any(type(size) is not int for size in (*image.sizes[1:], *image.strides[1:], *weight.sizes)):
+        return False
+    filters, channels = weight.sizes[:2]
+    is_depthwise = filters == groups and channels == 1
+    return (filters if is_depthwise else filters // groups) >= _LEAST_FILTERS
