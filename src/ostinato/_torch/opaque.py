@@ -73,6 +73,14 @@ def is_packed_weight(thing: Any) -> bool:
     return _class_of(thing).startswith(_PACKED)
 
 
+def quantised_weight(integers: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """Return a quantised tensor of these integers, with a scale for each row or for all."""
+    zeros = torch.zeros_like(scales, dtype=torch.int64) if zeros is None else zeros
+    if len(scales) == 1:
+        return torch._make_per_tensor_quantized_tensor(integers, float(scales), int(zeros))
+    return torch._make_per_channel_quantized_tensor(integers, scales.double(), zeros, 0)
+
+
 def members_of(thing: Any) -> set[str]:
     """Return the names of the methods and properties through which Python can use the object."""
     names = {*thing._method_names(), *(each.name for each in thing._properties())}

@@ -78,6 +78,8 @@ def _depth(form: Any) -> Any:
             return form.k
         case forms.Convolution() | forms.FilterGradient():
             return form.product.k
+        case forms.ByteProduct():
+            return form.k // 2
         case forms.Attention():
             return 3 * form.keys
         case forms.AttentionGradient():

@@ -19,6 +19,7 @@ from ostinato.ir.code import NUMBER_PRIMS, is_placed
 from ostinato.ir.graph import NUMBER_DTYPES, Node, Value, leaves
 from ostinato.ir.parser import Named
 from ostinato.ir.philox import philox_rand
+from ostinato.ir.quantised import linear_dynamic
 from ostinato.ir.sizes import dimension_name, is_symbol, symbols_of
 from ostinato.ir.verify import InvalidGraph, verify
 
@@ -64,7 +65,7 @@ def require_sound(traced: TracedGraph) -> None:
 
 def is_tensor_operator(op: OpOverload) -> bool:
     """Return whether `op` works on tensors and numbers alone. Only ATen's may take a string."""
-    if op is philox_rand:
+    if op is philox_rand or op is linear_dynamic:
         return True
     if not internals.is_dispatched(op) or _TORCH_NAMESPACES.fullmatch(op.namespace):
         return False

@@ -1,6 +1,7 @@
 """Prints graphs as text, with nodes grouped under their source line. `parser` reads it back."""
 
 import base64
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from ostinato.ir.weights import is_frozen
 
 _SHORT = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 _NUMBER_NAMES = {dtype: kind.__name__ for kind, dtype in NUMBER_DTYPES.items()}
-# A literal with more elements than this is shown as its bytes, in base 64.
+# A literal with more elements than this is shown as its bytes in base 64, or if frozen as their hash.
 MAX_LISTED = 64
 NO_SOURCE = "no source"
 
@@ -99,8 +100,7 @@ class Printer:
         if isinstance(arg, list | tuple):
             return f"[{', '.join(map(self._argument, arg))}]"
         if isinstance(arg, torch.Tensor):
-            is_shown = self._literals and not (is_frozen(arg) and arg.numel() > MAX_LISTED)
-            return f"tensor({self._literal(arg) if is_shown else '...'})"
+            return f"tensor({self._literal(arg) if self._literals else '...'})"
         if isinstance(arg, torch.device):
             return f"device({str(arg)!r})"
         if isinstance(arg, torch.Generator):
@@ -117,6 +117,8 @@ class Printer:
     def _literal(self, tensor: torch.Tensor) -> str:
         if 0 < tensor.numel() <= MAX_LISTED:
             return self._argument(tensor.tolist())
+        if is_frozen(tensor) and tensor.numel():
+            return f"sha256={hashlib.sha256(bytes_of(tensor)).hexdigest()!r}"
         return repr(base64.b64encode(bytes_of(tensor)).decode())
 
 

@@ -176,6 +176,15 @@ class RecurrenceGradient:
     forward: Recurrence
 
 
+@immutable()
+class ByteProduct:
+    """`ir.quantised.byte_product` of dense `[m, k]` steps, their zero, and a constant weight."""
+
+    m: int
+    n: int
+    k: int
+
+
 def row_pitch(columns: int) -> int:
     """Return the stride of a recurrence's weight, which keeps a column out of one cache set."""
     return columns if columns % 64 else columns + 16

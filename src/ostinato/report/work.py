@@ -126,6 +126,8 @@ def _multiply_adds(form: Hashable) -> int:
     if product := _product(form):
         repeats = form.images if isinstance(form, forms.FilterGradient) else 1
         return repeats * math.prod(product.batch) * product.m * product.n * product.k
+    if isinstance(form, forms.ByteProduct):
+        return form.m * form.n * form.k
     if isinstance(form, forms.RecurrenceGradient):
         return form.forward.multiply_adds
     if isinstance(form, forms.Recurrence):

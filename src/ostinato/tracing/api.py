@@ -16,6 +16,7 @@ from ostinato.export.contents import Contents, variant_name
 from ostinato.export.errors import TracerWarning
 from ostinato.export.files import Target
 from ostinato.export.traced_graph import TracedGraph
+from ostinato.ir.weights import is_frozen
 from ostinato.record.sources import user_line
 from ostinato.replay.philox import stream_for
 from ostinato.report.checker import Problem, Report, TracingCheckError
@@ -207,7 +208,8 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
             outsiders |= {n: part for n, part in variant.readers.items() if n not in modules}
             for path, tensor in zip(paths, variant.state.values()):
                 is_parameter = module is None and isinstance(tensor, nn.Parameter)
-                tensors.setdefault(path, ("parameter" if is_parameter else "constant", tensor))
+                role = "parameter" if is_parameter else "frozen" if is_frozen(tensor) else "constant"
+                tensors.setdefault(path, (role, tensor))
     contents = Contents(subject.name, graphs, tensors, modules, rng, outsiders)
     if "forward" not in jobs:
         return TracedModule(contents)

@@ -195,5 +195,4 @@ def _with_large_literals_as_inputs(graph: Graph) -> tuple[Graph, Sequence[Tensor
     }
     nodes = tuple(node for node in graph.nodes if not large.keys() & node.results)
     graph = replace(graph, inputs=(*graph.inputs, *large), nodes=nodes)
-    tensors = (node.args[0] for node in large.values())
-    return graph, [tensor.clone() if is_frozen(tensor) else tensor for tensor in tensors]
+    return graph, [node.args[0] for node in large.values()]

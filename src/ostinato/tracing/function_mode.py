@@ -26,6 +26,7 @@ from ostinato.tracing import exact
 from ostinato.tracing.composite_ops import CompositeOps
 from ostinato.tracing.gradients import Gradients
 from ostinato.tracing.notes import Notes, storage_key
+from ostinato.tracing.quantised import QuantisedLayers
 from ostinato.tracing.subject import Dynamic
 
 aten = torch.ops.aten
@@ -85,10 +86,11 @@ class Watcher(TorchFunctionMode):
         options: TraceOptions,
         real: Notes | None,
         composite_ops: CompositeOps | None,
+        quantised: QuantisedLayers,
     ) -> None:
         """`real` is given for a symbolic run, whose tensors hold nothing."""
         super().__init__()
-        self._options, self._composite_ops = options, composite_ops
+        self._options, self._composite_ops, self._quantised = options, composite_ops, quantised
         self.gradients, self.notes = gradients, gradients.notes
         self._earlier = iter(real.answers) if real else None
 
@@ -125,6 +127,8 @@ class Watcher(TorchFunctionMode):
             if name == "__deepcopy__":
                 return args[0].detach().clone()
             self._observe(name, args[0])
+            if (found := self._quantised.call(func, args, kwargs)) is not NotImplemented:
+                return found
             if self._composite_ops and not kwargs:
                 found = self._composite_ops.call(name.partition(".")[0], args)
                 if found is not NotImplemented:

@@ -156,9 +156,7 @@ class TracedModule(Part):
         from ostinato.export.onnx import export_onnx
 
         self._require_modes("forward")
-        traced, held = self._graph("forward"), self._runner("forward").traced
-        named = self._weights | dict(zip(held.state, self._state(held)))
-        state = [named[name] for name in traced.state]
+        traced, state = self._graph("forward"), self._whole_state("forward")
         examples = [] if self._example is None else [self._example]
         for inputs in check_inputs or ():
             args = inputs if isinstance(inputs, tuple | list) else (inputs,)
@@ -266,6 +264,12 @@ class TracedModule(Part):
             return tensors_at(self, traced.places)
         except KeyError as error:
             raise TraceError(f"the trace needs {error}, which its module no longer has") from None
+
+    def _whole_state(self, method: str) -> list[Tensor]:
+        """Return the state of a method's `_graph`, which includes any frozen weights."""
+        held = self._runner(method).traced
+        named = self._weights | dict(zip(held.state, self._state(held)))
+        return [named[name] for name in self._graph(method).state]
 
     def _contents(self) -> Contents:
         tensors, modules = describe_module(self)

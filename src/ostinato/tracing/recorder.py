@@ -35,6 +35,7 @@ from ostinato.tracing.functions import Functions
 from ostinato.tracing.gradients import Gradients
 from ostinato.tracing.hooks import Observer
 from ostinato.tracing.notes import Finding, Notes
+from ostinato.tracing.quantised import QuantisedLayers
 from ostinato.tracing.state import named_tensors, twin
 from ostinato.tracing.subject import Call
 
@@ -50,7 +51,7 @@ class TracedCall:
     def __init__(self, call: Call, options: TraceOptions) -> None:
         self.call, self.options = call, options
         self.notes, self.composite_ops = Notes(), CompositeOps()
-        self.functions = Functions(self.notes, None)
+        self.functions, self._quantised = Functions(self.notes, None), QuantisedLayers()
         self.arguments = call.arguments
         self.result: Tree | None = None
         #: Which of the outputs stand for numbers.
@@ -73,7 +74,8 @@ class TracedCall:
         # Philox must see the dropout inside a recurrent layer.
         keeps_whole = self.options.dynamic is not False and self.call.subject.stream is None
         real = None if is_real else self.notes
-        watcher = Watcher(gradients, self.options, real, composite_ops if keeps_whole else None)
+        whole = composite_ops if keeps_whole else None
+        watcher = Watcher(gradients, self.options, real, whole, self._quantised)
         torch.clear_autocast_cache()
         tracer = as_a_tracer(functions.apply, notes.read_mode, notes.modes_set.add, scripted.call)
         with tracer, notes.current(), gradients:

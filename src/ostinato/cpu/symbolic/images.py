@@ -14,6 +14,7 @@ ANY_SIZES = (
     Matmul,
     forms.Attention,
     forms.AttentionGradient,
+    forms.ByteProduct,
     forms.Recurrence,
     forms.RecurrenceGradient,
 )

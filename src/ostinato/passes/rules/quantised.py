@@ -1,16 +1,19 @@
-"""Small dynamically quantised layers, whose library kernel spends most of its time setting up."""
+"""Dynamically quantised linear layers, as pointwise work around a product of bytes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ostinato.ir import prims
+from ostinato.ir import prims, quantised
+from ostinato.ir.quantised import STEPS
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.passes.expr import (
     SITE,
+    Decline,
     Expr,
     apply,
     check,
@@ -28,10 +31,12 @@ from ostinato.passes.rules.table import decomposes
 
 quantized = torch.ops.quantized
 
-# Beyond these, integer arithmetic saves more than its call costs.
-_FEW_WEIGHTS, _FEW_PRODUCTS = 1 << 17, 1 << 20
-# Activations take 7 bits, and the kernel gives those that are nearly all zero a scale of its own.
-_STEPS, _LEAST_SCALE = 127, 6.1e-5
+# Only a packed object of few weights is taken apart, since that makes two more copies of them.
+_FEW_WEIGHTS = 1 << 17
+# A longer sum could overflow 32 bits.
+_DEEPEST = 1 << 16
+# Torch's kernel gives activations that are nearly all zero a scale of its own.
+_LEAST_SCALE = 6.1e-5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,23 +52,31 @@ class _Bias:
         return "packed_bias"
 
 
+@decomposes(quantised.linear_dynamic)
+def on_tensors(x: Expr, weight: Expr, scales: Expr, zeros: Expr | None, bias: Expr | None) -> Expr:
+    made = SITE.get().builder.definitions.get(weight.value)
+    require(made and made.op is prims.constant)  # Its kernel packs it.
+    require((x.dtype, weight.dtype, scales.dtype) == (torch.float32, torch.int8, torch.float32))
+    rows, (columns, inner) = math.prod(x.sizes[:-1]), weight.sizes
+    require(inner <= _DEEPEST)
+    steps, zero, scale = _quantised(x.reshape((rows, inner)))
+    sums = Type.contiguous(x.dtype, (rows, columns))
+    product = _call(quantised.byte_product, (steps, zero, weight), sums)
+    if zeros is not None:
+        product -= (steps - zero).sum([1], True) * zeros.to(x.dtype)
+    product *= scale * scales
+    return (product if bias is None else product + bias).reshape(result().sizes)
+
+
 @decomposes(quantized.linear_dynamic.default)
 def linear_dynamic(x: Expr, packed: Any, reduce_range: bool = False) -> Expr:
-    """Multiply the quantised values as floats, which hold such integers exactly."""
-    require(reduce_range and x.dtype == torch.float32)
-    inner, columns = x.sizes[-1], result().sizes[-1]
-    worthwhile(is_at_most(inner * columns, _FEW_WEIGHTS))
-    worthwhile(is_at_most(x.numel * columns, _FEW_PRODUCTS))
-    require(inner > 1 and _reduces_range(packed, inner))
-    weight, bias = quantized.linear_unpack(packed)
-    weight_scales, weight_zeros = _parameters(weight)
-    steps, scale = _quantised(x.reshape((math.prod(x.sizes[:-1]), inner)))
-    product = matmul(steps, _constant((weight.int_repr() - weight_zeros[:, None]).t()))
-    product *= scale * _constant(weight_scales)
-    if bias is not None:
-        node = Node(_Bias(bias.detach()), (), (Value(Type.of(bias)),))
-        product += Expr(SITE.get().builder.call(node)[0] or node.result)
-    return product.reshape(result().sizes)
+    require(reduce_range)
+    worthwhile(is_at_most(x.sizes[-1] * result().sizes[-1], _FEW_WEIGHTS))
+    if (layer := quantised.unpacked(packed)) is None:
+        raise Decline
+    zeros = None if layer.zeros is None else _constant(layer.zeros)
+    bias = None if layer.bias is None else _call(_Bias(layer.bias.detach()), (), Type.of(layer.bias))
+    return on_tensors(x, _constant(layer.weight), _constant(layer.scales), zeros, bias)
 
 
 @decomposes(quantized.linear_relu_dynamic.default)
@@ -71,38 +84,28 @@ def linear_relu_dynamic(x: Expr, packed: Any, reduce_range: bool = False) -> Exp
     return maximum(linear_dynamic(x, packed, reduce_range), 0)
 
 
-def _quantised(x: Expr) -> tuple[Expr, Expr]:
-    """Return each element's distance from zero in steps, and the size of a step."""
+def _quantised(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Return each element in steps from the lowest, the step of zero, and the size of a step."""
     low = minimum(x.amin(), 0).to(torch.float64)
     high = maximum(x.amax(), 0).to(torch.float64)
-    exact = (high - low) / _STEPS
+    exact = (high - low) / STEPS
     check(exact < math.inf, "a quantised layer is given an infinity or a NaN")
     is_tiny = exact < _LEAST_SCALE
     check(~is_tiny | (exact == 0), "a quantised layer is given only tiny values")
     exact = where(is_tiny, 1, exact)
     below, above = abs(low / exact), high / exact
-    zero = apply(prims.nearest, where(-below < _STEPS - above, below, _STEPS - above))
+    zero = apply(prims.nearest, where(-below < STEPS - above, below, STEPS - above))
     scale = exact.to(torch.float32)
     # The kernel rounds once, as it uses a fused multiply-add.
     shifted = (x.to(torch.float64) * (1 / scale).to(torch.float64) + zero).to(torch.float32)
-    return maximum(apply(prims.nearest, shifted), 0) - zero.to(torch.float32), scale
-
-
-def _parameters(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the scale and the zero point of each row, or of all rows."""
-    if weight.qscheme() == torch.per_tensor_affine:
-        return torch.tensor([weight.q_scale()]), torch.tensor([float(weight.q_zero_point())])
-    return weight.q_per_channel_scales(), weight.q_per_channel_zero_points().float()
+    return minimum(maximum(apply(prims.nearest, shifted), 0), STEPS), zero.to(torch.float32), scale
 
 
 def _constant(tensor: Tensor) -> Expr:
-    tensor = tensor.to(torch.float32).contiguous()
     return emit(prims.constant, (tensor,), Type.of(tensor))
 
 
-def _reduces_range(packed: Any, inner: int) -> bool:
-    """Return whether the engine that packed the weight drops what only an eighth bit would hold."""
-    faint = torch.full((1, inner), 0.4 / _STEPS, dtype=torch.float32, device="cpu")
-    faint[0, 0] = 1
-    outputs = [quantized.linear_dynamic(x, packed, True) for x in (faint, faint.floor())]
-    return torch.equal(*outputs)
+def _call(op: Any, operands: Sequence[Expr], type_: Type) -> Expr:
+    builder = SITE.get().builder
+    node = Node(op, tuple(x.value for x in operands), (Value(type_),), source=builder.source)
+    return Expr(builder.call(node)[0] or node.result)

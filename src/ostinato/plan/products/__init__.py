@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ostinato.ir.graph import Node, Type
+from ostinato.ir.quantised import byte_product
 from ostinato.ir.recurrence import recur, recur_backward
 from ostinato.ir.windows import padded_convolution
-from ostinato.plan.products import attention, recurrence, windows
+from ostinato.plan.products import attention, quantised, recurrence, windows
 from ostinato.plan.products.parts import Declined, Parts, require
 from ostinato.plan.steps import Claim
 
@@ -25,6 +26,7 @@ _RULES: dict[Any, Callable[..., None]] = {
     aten.max_pool2d_with_indices_backward.default: windows.max_pool_backward,
     aten._scaled_dot_product_flash_attention_for_cpu.default: attention.attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention.attention_backward,
+    byte_product: quantised.byte_product,
     recur: recurrence.recur,
     recur_backward: recurrence.recur_backward,
 }
@@ -49,4 +51,4 @@ def claim(node: Node) -> list[Claim | Node] | None:
 
 def _is_plain(type_: Type, dtype: torch.dtype) -> bool:
     tensor = not (type_.number or type_.opaque) and type_.device.type == "cpu"
-    return tensor and type_.dtype in (dtype, torch.int64) and type_.numel > 0
+    return tensor and type_.dtype in (dtype, torch.int64, torch.int8) and type_.numel > 0

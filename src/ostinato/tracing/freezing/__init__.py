@@ -46,9 +46,9 @@ def freeze(
         tensors = _own_copies({name: contents.tensors[name] for name in changeable})
         weights, graphs = Weights(taken={*tensors, *contents.modules}), {}
         for method in dict.fromkeys(map(method_of, contents.traced_graphs)):
-            for at, traced in enumerate(_variants(mod, contents, method, changeable)):
+            for at, (traced, state) in enumerate(_variants(mod, contents, method, changeable)):
                 graphs[variant_name(method, at)] = _frozen(
-                    traced, mod._state(traced), changeable, weights, optimize_numerics
+                    traced, state, changeable, weights, optimize_numerics
                 )
         tensors |= {name: ("frozen", tensor) for name, tensor in weights.named.items()}
     frozen = Contents(contents.name, graphs, tensors, contents.modules, copy.copy(contents.rng))
@@ -59,11 +59,12 @@ def _named_by(contents: Contents, attributes: Iterable[str]) -> set[str]:
     if isinstance(attributes, str):
         raise TypeError(f"preserved_attrs is a list of names, such as [{attributes!r}]")
     found: set[str] = set()
+    changeable = contents.tensors.keys() - contents.weights.keys()
     for name in attributes:
-        if not any(name in each for each in (contents.tensors, contents.modules)):
+        if not any(name in each for each in (changeable, contents.modules)):
             if name not in contents.traced_graphs:
                 raise ValueError(f"the trace has no tensor, submodule or method named `{name}`")
-        found.update(path for path in contents.tensors if f"{path}.".startswith(f"{name}."))
+        found.update(path for path in changeable if f"{path}.".startswith(f"{name}."))
     return found
 
 
@@ -107,15 +108,19 @@ def _own_copies(named: Mapping[str, tuple[str, Tensor]]) -> dict[str, tuple[str,
 
 def _variants(
     mod: TracedModule, contents: Contents, method: str, changeable: Collection[str]
-) -> list[TracedGraph]:
-    """Return a method's graphs, with the cases that now suit the weights and outside modules."""
+) -> list[tuple[TracedGraph, list[Tensor]]]:
+    """Return a method's graphs and their state, in the cases that its weights now allow.
+
+    Modules outside the trace are taken to stay in their present modes.
+    """
     mod._require_modes(method)
     found, refusals = [], []
-    for traced in (t for name, t in contents.traced_graphs.items() if method_of(name) == method):
+    for variant in (name for name in contents.traced_graphs if method_of(name) == method):
+        traced, state = contents.traced_graphs[variant], mod._whole_state(variant)
         given = len(traced.graph.inputs) - len(traced.state)
         frozen = {given + at for at, name in enumerate(traced.state) if name not in changeable}
         arguments = [torch.empty(0, device="meta") for _ in range(given)]
-        now = Situation([*arguments, *mod._state(traced)], mod._all_readers())
+        now = Situation([*arguments, *state], mod._all_readers())
         holding = []
         for case in traced.cases:
             outside = [c for c in case if is_about(c, contents.outsiders)]
@@ -124,7 +129,7 @@ def _variants(
                 holding.append(tuple(each for each in case if each not in outside))
             else:
                 refusals.append(complaint(settled, now, traced.input_names))
-        found += [replace(traced, cases=tuple(holding))] if holding else []
+        found += [(replace(traced, cases=tuple(holding)), state)] if holding else []
     if not found:
         raise TraceError(f"`{method}` cannot be frozen, since {refusals[0]}")
     return found

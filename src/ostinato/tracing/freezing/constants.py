@@ -12,6 +12,7 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
 from ostinato.ir.interpreter import run_node, window
 from ostinato.ir.sizes import is_symbolic
+from ostinato.ir.weights import is_frozen
 
 # A result is kept if it is at most this many times its operands' bytes, or is small.
 _GROWTH, _SMALL_BYTES = 4, 1 << 20
@@ -31,6 +32,7 @@ class Weights:
             if each in self.taken:
                 continue
             if (kept := self.named.get(each)) is None:
+                is_own = is_own or is_frozen(tensor)
                 self.named[each] = tensor if is_own else window(_span(tensor).clone(), type_)
                 break
             bits = (_span(x).view(torch.uint8) for x in (kept, tensor))
@@ -69,7 +71,7 @@ class Known:
 
     def borrow(self, value: Value, name: str, tensor: Tensor) -> None:
         """Take an input to hold `tensor`, which is still the original module's."""
-        self._tensors[value], self._names[value] = tensor.detach(), name
+        self._tensors[value], self._names[value] = tensor if is_frozen(tensor) else tensor.detach(), name
         self._borrowed.add(value)
 
     def add(self, tensor: Tensor, name: str) -> Value:

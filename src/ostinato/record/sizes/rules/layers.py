@@ -200,6 +200,12 @@ def _require_mask(x: Tensor, heads: int, mask: Tensor | None = None, kind: Any =
         same(mask.shape, [(length, length), (batch, length), (batch, heads, length, length)][kind])
 
 
+@sizes_of("ostinato::linear_dynamic")
+def _linear_dynamic(x: Tensor, weight: Tensor, *_: Any) -> Shape:
+    same(x.shape[-1:], weight.shape[1:])
+    return (*x.shape[:-1], weight.shape[0])
+
+
 @sizes_of("ostinato::recur")
 def _recur(
     name: str, reverse: bool, x: Tensor, weight: Tensor, _: Any, first: Tensor
