@@ -38,8 +38,14 @@ bench: .venv/bench
 	$(BIN)/pip install --quiet torch==2.13.0
 	touch $@
 
-.venv/demo .venv/bench: .venv/%: .venv/torch pyproject.toml
-	$(BIN)/pip install --quiet --editable '.[$*]'
+.venv/demo: .venv/torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	touch $@
+
+# OpenVINO needs only NumPy. Its other dependency sends telemetry.
+.venv/bench: .venv/torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/pip install --quiet --no-deps openvino
 	touch $@
 
 # Triton's interpreter and compiler run without a GPU, and without the packages that one needs.

@@ -37,10 +37,29 @@ def onnxruntime(work):
 def onnx_session(model, inputs, **exporting):
     import onnxruntime
 
-    exported = torch.onnx.export(model, inputs, verbose=False, **exporting).model_proto
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(exported.SerializeToString(), options)
+    return onnxruntime.InferenceSession(_as_onnx(model, inputs, **exporting), options)
+
+
+def openvino(work):
+    import openvino
+
+    # It would compute float64 as float32, and merge equal draws into one.
+    if work.differentiates or any(x.dtype == torch.float64 for x in work.inputs):
+        raise NotApplicable
+    if b"Random" in (exported := _as_onnx(work.model, work.inputs)):
+        raise NotApplicable
+    core = openvino.Core()
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = core.compile_model(core.read_model(exported), "CPU", options).create_infer_request()
+    feed = [x.numpy() for x in work.inputs]
+    return lambda *inputs: request.infer(feed, share_inputs=True)
+
+
+def _as_onnx(model, inputs, **exporting):
+    program = torch.onnx.export(model, inputs, verbose=False, **exporting)
+    return program.model_proto.SerializeToString()
 
 
 def ostinato(work, **options):
@@ -53,6 +72,18 @@ def philox(work):
     return ostinato(work, rng="philox")
 
 
-PEERS = {each.__name__: each for each in (eager, trace, inductor, inductor_cpp, onnxruntime)}
-PRODUCTS = {each.__name__: each for each in (ostinato, philox)}
+def frozen(work):
+    import ostinato
+
+    if work.differentiates or work.model.training:
+        raise NotApplicable
+    with torch.no_grad():
+        module = ostinato.freeze(ostinato.trace(work.model, work.inputs))
+    step = work.step(module)
+    step.module = module
+    return step
+
+
+PEERS = {f.__name__: f for f in (eager, trace, inductor, inductor_cpp, onnxruntime, openvino)}
+PRODUCTS = {each.__name__: each for each in (ostinato, philox, frozen)}
 ENGINES = PEERS | PRODUCTS

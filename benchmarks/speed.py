@@ -51,7 +51,8 @@ def race(make, peers, rounds, seconds):
     untouched = torch.Generator().manual_seed(1).get_state()
     draws = not torch.equal(started["eager"].random_state, untouched)
     # ostinato starts before Inductor, which turns off torch.distributions' checks for good.
-    for engine in ["ostinato", *["philox"] * draws, *(peer for peer in peers if peer != "eager")]:
+    products = ["ostinato", *["philox"] * draws, "frozen"]
+    for engine in [*products, *(peer for peer in peers if peer != "eager")]:
         try:
             started[engine] = Started(engine, make)
             if engine in PRODUCTS:
@@ -74,7 +75,7 @@ def race(make, peers, rounds, seconds):
 
 def _check(engine, product, eager):
     """Raise unless the engine replays with eager's answers. Philox draws other numbers."""
-    if not product.step.stats.replays:
+    if not getattr(product.step, "module", product.step).stats.replays:
         raise RuntimeError(f"not replayed within {FIRST_CALLS} calls")
     if engine != "philox":
         torch.testing.assert_close(product.answers, eager.answers, rtol=2e-3, atol=2e-4)

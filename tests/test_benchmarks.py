@@ -29,7 +29,7 @@ SPEED_ONLY = ["policy_act", "--quick", "--parts", "speed", "--peers", "eager"]
 def test_it_prints_a_table_and_writes_json(main, tmp_path, capsys):
     assert main([*SPEED_ONLY, "--json", str(tmp_path / "found.json")]) == 0
     row = json.loads((tmp_path / "found.json").read_text())["speed"]["policy_act"]
-    assert set(row["seconds"]) == {"eager", "ostinato"}
+    assert set(row["seconds"]) == {"eager", "ostinato", "frozen"}
     assert row["flops"] == 2 * (17 * 64 + 64 * 64 + 64 * 6) + 2 * (64 + 64) + 6
     assert f"| policy_act | {row['seconds']['eager'] * 1e6:,.1f} |" in capsys.readouterr().out
 

@@ -1,6 +1,6 @@
 """The programs that are timed, by group and by name."""
 
-from benchmarks.workloads import large, small, varied
+from benchmarks.workloads import held_out, large, small, varied
 
 GROUPS = {
     "small": [
@@ -27,6 +27,13 @@ GROUPS = {
         large.cnn_train,
         large.minilm_embed,
         large.resnet50_classify,
+    ],
+    "held_out": [
+        held_out.wide_encoder,
+        held_out.narrow_encoder,
+        held_out.vit_classify,
+        held_out.mobilenet_classify,
+        held_out.wide_mlp_train,
     ],
 }
 WORKLOADS = {make.__name__: make for group in GROUPS.values() for make in group}

@@ -46,6 +46,17 @@ class Workload:
         return train
 
 
+class Field(nn.Module):
+    """A model that gives one field of another's result."""
+
+    def __init__(self, net, field):
+        super().__init__()
+        self.net, self.field = net, field
+
+    def forward(self, *inputs):
+        return getattr(self.net(*inputs), self.field)
+
+
 def mlp(*widths, act=nn.Tanh):
     layers = []
     for a, b in itertools.pairwise(widths):

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.workloads.base import Workload
+from benchmarks.workloads.base import Field, Workload
 from benchmarks.workloads.small import gpt
 
 
@@ -41,23 +41,18 @@ def cnn_train():
     return Workload(ConvNet(), (torch.randn(32, 3, 32, 32), torch.randint(10, (32,))), sgd)
 
 
-class Pretrained(nn.Module):
-    def __init__(self, name, field):
-        import transformers
+def _pretrained(name, field):
+    import transformers
 
-        super().__init__()
-        self.net, self.field = transformers.AutoModel.from_pretrained(name), field
-
-    def forward(self, *inputs):
-        return getattr(self.net(*inputs), self.field)
+    return Field(transformers.AutoModel.from_pretrained(name), field)
 
 
 def minilm_embed():
-    model = Pretrained("sentence-transformers/all-MiniLM-L6-v2", "last_hidden_state")
+    model = _pretrained("sentence-transformers/all-MiniLM-L6-v2", "last_hidden_state")
     mask = (torch.arange(32) < 29).long()[None]
     return Workload(model.eval(), (torch.randint(1000, 9000, (1, 32)), mask))
 
 
 def resnet50_classify():
-    model = Pretrained("microsoft/resnet-50", "pooler_output")
+    model = _pretrained("microsoft/resnet-50", "pooler_output")
     return Workload(model.eval(), (torch.randn(1, 3, 224, 224),))
