@@ -11,6 +11,7 @@ _BARS = {
     "torch.compile": (("inductor", "inductor_cpp"), "#e08a1e"),
     "TorchScript": (("trace",), "#8a8f98"),
     "ONNX Runtime": (("onnxruntime",), "#3d9970"),
+    "OpenVINO": (("openvino",), "#8e5bb5"),
 }
 _WIDTH, _LEFT, _RIGHT, _TOP, _BAR, _GAP = 720, 140, 50, 56, 11, 9
 
@@ -28,7 +29,7 @@ def svg(speed):
     scale = (_WIDTH - _LEFT - _RIGHT) / max(max(row.values()) for row in rows.values())
     parts = [_text(12, 20, "Times as fast as eager PyTorch; the line is eager", size=14)]
     for at, (label, (_, colour)) in enumerate(_BARS.items()):
-        x = _LEFT + 130 * at
+        x = _LEFT + 110 * at
         parts += [_box(x, 31, _BAR, colour), _text(x + 16, 40, label)]
     y = _TOP
     for name, row in rows.items():

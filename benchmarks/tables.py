@@ -36,13 +36,14 @@ def _speed(rows, machine):
             rates = row["flops"] / machine["flops"], row["bytes"] / machine["bandwidth"]
             shares = [f"{rate / ours:.0%}" for rate in rates]
         times = [_cell(seconds.get(engine), 1e6, ",.1f") for engine in engines]
-        lines.append([name, *times, f"{lead(seconds):.2f}x", *shares])
+        frozen = f"{lead(seconds, 'frozen'):.2f}x" if "frozen" in seconds else "-"
+        lines.append([name, *times, f"{lead(seconds):.2f}x", frozen, *shares])
     for group, members in GROUPS.items():
         leads = [lead(rows[m.__name__]["seconds"]) for m in members if m.__name__ in rows]
         if len(leads) == len(members):
             mean = statistics.geometric_mean(leads) if all(leads) else 0
             means.append(f"- {group}: geometric mean {mean:.2f}x, least {min(leads):.2f}x")
-    head = ["µs a call", *engines, "lead over best peer", "of FMA peak", "of memory peak"]
+    head = ["µs a call", *engines, "lead over best peer", "frozen lead", "of FMA peak", "of memory peak"]
     return "\n\n".join(filter(None, [table(head, lines), "\n".join(means)]))
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def test_a_wrong_answer_is_a_failure_and_gets_no_time(main, load, monkeypatch, c
     monkeypatch.setitem(engines.ENGINES, "ostinato", wrong)
     assert main(SPEED_ONLY) == 1
     printed = capsys.readouterr().out
-    assert "| 0.00x | - | - |" in printed
+    assert re.search(r"\| 0\.00x \| [\d.]+x \| - \| - \|", printed)
     assert "- Failed: speed policy_act ostinato: AssertionError" in printed
 
 
@@ -66,7 +67,7 @@ def test_leads_shares_and_ratios(load):
         "scaling": {24: {"seconds": 1, "bytes": 2e7}, 240: {"seconds": 9, "bytes": 1e8}},
     }
     lines = load("tables").markdown(results).splitlines()
-    assert "| w | 8,000.0 | 4,000.0 | 1,000.0 | 500.0 | 4.00x | 50% | 10% |" in lines
+    assert "| w | 8,000.0 | 4,000.0 | 1,000.0 | 500.0 | 4.00x | - | 50% | 10% |" in lines
     assert "| ratio | 9.0x | 5.0x |" in lines
 
 

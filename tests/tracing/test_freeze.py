@@ -91,9 +91,8 @@ def test_models_of_one_shape_share_a_plan_but_no_weight():
 
 FOLDED = {
     "a scale and a shift": lambda m, x: (m.linear(x) * m.scale - m.scale) / 3 + 1,
-    "in place": lambda m, x: m.linear(x).mul_(m.scale).add_(2),
+    "in place": lambda m, x: m.linear(x[0]).mul_(2).add_(m.scale),
     "through a transpose": lambda m, x: m.scale[:, None] * m.linear(x).transpose(1, 2),
-    "a norm over a transpose": lambda m, x: m.norm(m.linear(x).transpose(1, 2)),
     "a computed weight": lambda m, x: F.linear(x, m.linear.weight.tanh() * 2) + m.scale.exp(),
 }
 KEPT = {
@@ -102,6 +101,7 @@ KEPT = {
     "it was read before": lambda m, x: ((y := m.linear(x)).sin(), y.mul_(m.scale)),
     "another dimension": lambda m, x: m.linear(x) * m.scale[:, None],
     "a norm over another dimension": lambda m, x: m.norm(m.linear(x)),
+    "a norm that lays it out anew": lambda m, x: m.norm(m.linear(x).transpose(1, 2)),
     "a slice": lambda m, x: m.linear(x)[:, :2].mul_(2),
     "a divisor": lambda m, x: m.scale / (m.linear(x) + 20),
     "a subtrahend": lambda m, x: m.scale - m.linear(x),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ostinato.cpu import attention, linker, random, recurrence, target
+from ostinato.cpu import attention, byte_product, linker, random, recurrence, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64
 from ostinato.cpu.conv import pooling, products
 from ostinato.cpu.loops import nest
@@ -43,8 +43,13 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     forms.MaxPoolGradient: pooling.max_pool_gradient,
     forms.Attention: attention.attention,
     forms.AttentionGradient: attention.attention_gradient,
+    forms.ByteProduct: byte_product.generate,
     forms.Recurrence: recurrence.generate,
     forms.RecurrenceGradient: recurrence.generate,
+}
+#: For the forms whose kernels take a prepared copy of a constant operand.
+_PREPARERS: dict[type, Callable[[Product], Product]] = {
+    forms.ByteProduct: byte_product.with_packed_weight,
 }
 
 
@@ -171,6 +176,8 @@ class Compiler:
         )
 
     def _product(self, step: Product) -> Launch:
+        if prepare := _PREPARERS.get(type(step.form)):
+            step = prepare(step)
         (form, kernel), sizes = self._abstract((step.form, step.epilogue))
         parameters = [product_tasks(step), *sizes] if sizes else []
         if sizes and (found := images.by_image(step)):

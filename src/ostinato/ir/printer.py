@@ -1,7 +1,6 @@
 """Prints graphs as text, with nodes grouped under their source line. `parser` reads it back."""
 
 import base64
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +12,10 @@ from ostinato.ir import prims
 from ostinato.ir.graph import NUMBER_DTYPES, Graph, Node, Type, Value
 from ostinato.ir.sizes import Size, contiguous_strides, is_symbolic
 from ostinato.ir.sizes import show as show_size
-from ostinato.ir.weights import is_frozen
 
 _SHORT = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 _NUMBER_NAMES = {dtype: kind.__name__ for kind, dtype in NUMBER_DTYPES.items()}
-# A literal with more elements than this is shown as its bytes in base 64, or if frozen as their hash.
+# A literal with more elements than this is shown as its bytes, in base 64.
 MAX_LISTED = 64
 NO_SOURCE = "no source"
 
@@ -117,8 +115,6 @@ class Printer:
     def _literal(self, tensor: torch.Tensor) -> str:
         if 0 < tensor.numel() <= MAX_LISTED:
             return self._argument(tensor.tolist())
-        if is_frozen(tensor) and tensor.numel():
-            return f"sha256={hashlib.sha256(bytes_of(tensor)).hexdigest()!r}"
         return repr(base64.b64encode(bytes_of(tensor)).decode())
 
 
