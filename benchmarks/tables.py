@@ -43,7 +43,14 @@ def _speed(rows, machine):
         if len(leads) == len(members):
             mean = statistics.geometric_mean(leads) if all(leads) else 0
             means.append(f"- {group}: geometric mean {mean:.2f}x, least {min(leads):.2f}x")
-    head = ["µs a call", *engines, "lead over best peer", "frozen lead", "of FMA peak", "of memory peak"]
+    head = [
+        "µs a call",
+        *engines,
+        "lead over best peer",
+        "frozen lead",
+        "of FMA peak",
+        "of memory peak",
+    ]
     return "\n\n".join(filter(None, [table(head, lines), "\n".join(means)]))
 
 

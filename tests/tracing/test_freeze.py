@@ -243,13 +243,13 @@ def test_a_module_outside_the_trace_no_longer_matters():
 def test_what_cannot_be_frozen_is_named():
     model = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5))
     trace = traced(model, torch.ones(2, 3))
-    with pytest.raises(TypeError, match="what ostinato.trace gives, not Sequential"):
+    with pytest.raises(TypeError, match=r"what ostinato.trace gives, not Sequential"):
         freeze(model)
-    with pytest.raises(ValueError, match="no tensor, submodule or method named `0.weigh`"):
+    with pytest.raises(ValueError, match=r"no tensor, submodule or method named `0.weigh`"):
         freeze(trace, ["0.weigh"])
     with pytest.raises(TypeError, match="a list of names"):
         freeze(trace, "0.weight")
     with pytest.raises(ostinato.TraceInputError, match=r"assumes that 1\.training is True"):
         freeze(trace.eval())
-    with pytest.raises(ostinato.TraceInputError, match="`0.weight` is a dense f64"):
+    with pytest.raises(ostinato.TraceInputError, match=r"`0.weight` is a dense f64"):
         freeze(trace.train().double())

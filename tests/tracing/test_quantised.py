@@ -60,7 +60,9 @@ def test_the_kernel_assembles_for_processors_with_byte_products(features):
     module = Module(wide)
     with module.function("step", void, [pointer(i32), pointer(i8)]) as b:
         sums, given = b.args
-        sums.store(byte_product._add_products(sums.load(0, 16), given.load(0, 64), given.load(64, 64)))
+        sums.store(
+            byte_product._add_products(sums.load(0, 16), given.load(0, 64), given.load(64, 64))
+        )
     text = "\n".join([*module.source.declarations.values(), *module.source.definitions.values()])
     llvm.initialize_native_target(), llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(features=features)

@@ -95,7 +95,14 @@ def _to_bytes(frame: Frame, steps: Value, rows: Int, depth: int, left: Value, pi
 
 
 def _multiply(
-    b: Builder, left: Value, pitch: int, panel: Value, groups: int, sums: Value, rows: Int, width: int
+    b: Builder,
+    left: Value,
+    pitch: int,
+    panel: Value,
+    groups: int,
+    sums: Value,
+    rows: Int,
+    width: int,
 ) -> None:
     tall = rows // _TILE_ROWS * _TILE_ROWS
     for height, start, stop in ((_TILE_ROWS, 0, tall), (1, tall, rows)):

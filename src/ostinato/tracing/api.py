@@ -208,7 +208,9 @@ def _module(subject: Subject, jobs: Mapping[str, _Job], rng: Any) -> TracedModul
             outsiders |= {n: part for n, part in variant.readers.items() if n not in modules}
             for path, tensor in zip(paths, variant.state.values()):
                 is_parameter = module is None and isinstance(tensor, nn.Parameter)
-                role = "parameter" if is_parameter else "frozen" if is_frozen(tensor) else "constant"
+                role = (
+                    "parameter" if is_parameter else "frozen" if is_frozen(tensor) else "constant"
+                )
                 tensors.setdefault(path, (role, tensor))
     contents = Contents(subject.name, graphs, tensors, modules, rng, outsiders)
     if "forward" not in jobs:

@@ -16,7 +16,6 @@ from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Value
 from ostinato.ir.printer import MAX_LISTED
 from ostinato.ir.sizes import Assumption, is_symbol
-from ostinato.ir.weights import is_frozen
 from ostinato.ir.wording import in_words, named, size_names
 from ostinato.record.sources import Owner, owner_of
 from ostinato.tracing.notes import Finding

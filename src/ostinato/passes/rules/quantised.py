@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ostinato.ir import prims, quantised
-from ostinato.ir.quantised import STEPS
 from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.quantised import STEPS
 from ostinato.passes.expr import (
     SITE,
     Decline,
@@ -26,7 +26,6 @@ from ostinato.passes.expr import (
     where,
     worthwhile,
 )
-from ostinato.passes.rules.products import matmul
 from ostinato.passes.rules.table import decomposes
 
 quantized = torch.ops.quantized
@@ -75,7 +74,9 @@ def linear_dynamic(x: Expr, packed: Any, reduce_range: bool = False) -> Expr:
     if (layer := quantised.unpacked(packed)) is None:
         raise Decline
     zeros = None if layer.zeros is None else _constant(layer.zeros)
-    bias = None if layer.bias is None else _call(_Bias(layer.bias.detach()), (), Type.of(layer.bias))
+    bias = (
+        None if layer.bias is None else _call(_Bias(layer.bias.detach()), (), Type.of(layer.bias))
+    )
     return on_tensors(x, _constant(layer.weight), _constant(layer.scales), zeros, bias)
 
 

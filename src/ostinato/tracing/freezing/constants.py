@@ -71,7 +71,10 @@ class Known:
 
     def borrow(self, value: Value, name: str, tensor: Tensor) -> None:
         """Take an input to hold `tensor`, which is still the original module's."""
-        self._tensors[value], self._names[value] = tensor if is_frozen(tensor) else tensor.detach(), name
+        self._tensors[value], self._names[value] = (
+            tensor if is_frozen(tensor) else tensor.detach(),
+            name,
+        )
         self._borrowed.add(value)
 
     def add(self, tensor: Tensor, name: str) -> Value:
