@@ -100,3 +100,39 @@ def test_padding_is_never_multiplied_by_what_is_not_finite(case):
         native(spoilt(gradient), image, weight)
     image[0, 0, 0, 0] = math.nan
     assert_native_as_eager(convolve, image, weight.detach())
+
+
+def with_settings(pool, *settings, **named):
+    return lambda image: pool(image, *settings, **named)
+
+
+POOLS = {
+    "max": with_settings(F.max_pool2d, 3, 2, 1),
+    "max, dilated": with_settings(F.max_pool2d, 3, 3, 1, 2, ceil_mode=True),
+    "adaptive max": with_settings(F.adaptive_max_pool2d, (4, 3)),
+    "global max": with_settings(F.adaptive_max_pool2d, 1),
+    "mean": with_settings(F.avg_pool2d, 3, 2, 1, ceil_mode=True),
+    "mean without padding": with_settings(F.avg_pool2d, (5, 4), 1, 2, count_include_pad=False),
+    "mean with gaps": with_settings(F.avg_pool2d, 2, 3, 1, divisor_override=3),
+    "adaptive mean": with_settings(F.adaptive_avg_pool2d, (4, 13)),
+}
+
+
+def check_pool(pool, channels, isa="avx2", dtype=torch.float32):
+    image = last(whole(2, channels, 9, 10, dtype=dtype))
+    image[0, 0] = -math.inf
+    image[0, 1][image[0, 1] == 0] = math.nan
+    gradient = whole(*pool(image).shape, dtype=dtype)
+    tensors = gradient, image.requires_grad_()
+    assert_native_as_eager(with_gradients(pool), *tensors, isa=isa, exact=False)
+
+
+@pytest.mark.parametrize("case", POOLS)
+def test_pooling_and_its_gradient(case):
+    check_pool(POOLS[case], 19)
+
+
+@every_target
+def test_pooling_at_each_width(isa, dtype):
+    check_pool(POOLS["max"], 32, isa, dtype)
+    check_pool(POOLS["mean"], 3, isa, dtype)

@@ -40,6 +40,7 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     forms.Convolution: products.convolution,
     forms.FilterGradient: products.filter_gradient,
     forms.MaxPool: pooling.max_pool,
+    forms.Pool: pooling.pool,
     forms.MaxPoolGradient: pooling.max_pool_gradient,
     forms.Attention: attention.attention,
     forms.AttentionGradient: attention.attention_gradient,

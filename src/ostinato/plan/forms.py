@@ -108,12 +108,48 @@ class MaxPool:
 
 @immutable()
 class MaxPoolGradient:
-    """The sums in `[*planes, size]` of a dense `[*planes, pixels]` gradient, by dense indices."""
+    """The sums in `[*planes, size]` of a dense `[*planes, pixels]` gradient, by dense indices.
+
+    If `channels_last`, all three have their second dimension innermost.
+    """
 
     dtype: torch.dtype
     planes: tuple[int, int]
     pixels: int
     size: int
+    channels_last: bool = False
+
+
+class Spans(NamedTuple):
+    """One axis of pooling: result `r` covers `range(firsts[r], stops[r], step)`."""
+
+    firsts: tuple[int, ...]
+    stops: tuple[int, ...]
+    counts: tuple[int, ...]
+    step: int = 1
+
+
+@immutable()
+class Pool:
+    """Pooling of dense channels-last images of one `shape`, into `[*planes, pixels]`.
+
+    | kind | each result |
+    |---|---|
+    | "max" | the largest that it covers. If `indices`, the kernel fills those, channels-last |
+    | "mean" | the sum of what it covers, divided by its own two `counts` |
+    | "spread" | the sum of what it covers, each divided by its `counts`: the gradient of "mean" |
+    """
+
+    dtype: torch.dtype
+    kind: str
+    planes: tuple[int, int]
+    shape: tuple[int, int]
+    axes: tuple[Spans, Spans]
+    indices: bool
+
+    @property
+    def pixels(self) -> int:
+        return len(self.axes[0].firsts) * len(self.axes[1].firsts)
 
 
 @immutable()

@@ -75,6 +75,9 @@ def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
         case forms.MaxPool(planes=(_, channels)):
             filled = [channels * form.window.pixels] * form.indices
             return replace(form, planes=(1, channels), image_step=0), [form.image_step, *filled]
+        case forms.Pool(planes=(_, channels), shape=(rows, columns)):
+            filled = [channels * form.pixels] * form.indices
+            return replace(form, planes=(1, channels)), [channels * rows * columns, *filled]
         case forms.MaxPoolGradient(planes=(_, channels)):
             return replace(form, planes=(1, channels)), [channels * form.pixels] * 2
     return None

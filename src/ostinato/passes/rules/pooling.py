@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ostinato.passes.expr import Expr, require, result
+from ostinato.ir.windows import is_channels_last
+from ostinato.passes.expr import Expr, require, result, worthwhile
 from ostinato.passes.rules.shapes import padded
 from ostinato.passes.rules.table import aten, decomposes
 
@@ -21,6 +22,8 @@ def _pair(given: int | Sequence[int]) -> Pair:
 def _taps(x: Expr, kernel: Pair, stride: Pair, padding: Pair) -> list[Expr]:
     """Return a view for each place in the window, of what every window holds there."""
     require(x.is_float and math.prod(kernel) <= _MAX_TAPS)
+    # The planner has a kernel for that layout, which needs no padded copy.
+    worthwhile(not (any(padding) and is_channels_last(x.value.type)))
     sizes = result().sizes
     x = padded(x, [(width, width) for width in padding], 0)
     *outer, down, across = x.strides

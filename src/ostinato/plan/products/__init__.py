@@ -12,7 +12,7 @@ from ostinato.ir.graph import Node, Type
 from ostinato.ir.quantised import byte_product
 from ostinato.ir.recurrence import recur, recur_backward
 from ostinato.ir.windows import padded_convolution
-from ostinato.plan.products import attention, quantised, recurrence, windows
+from ostinato.plan.products import attention, pooling, quantised, recurrence, windows
 from ostinato.plan.products.parts import Declined, Parts, require
 from ostinato.plan.steps import Claim
 
@@ -22,8 +22,14 @@ _RULES: dict[Any, Callable[..., None]] = {
     aten.convolution.default: windows.convolution,
     padded_convolution: windows.padded_convolution,
     aten.convolution_backward.default: windows.convolution_backward,
-    aten.max_pool2d_with_indices.default: windows.max_pool,
-    aten.max_pool2d_with_indices_backward.default: windows.max_pool_backward,
+    aten.max_pool2d_with_indices.default: pooling.max_pool,
+    aten.max_pool2d_with_indices_backward.default: pooling.max_pool_backward,
+    aten.adaptive_max_pool2d.default: pooling.adaptive_max_pool,
+    aten.adaptive_max_pool2d_backward.default: pooling.max_pool_backward,
+    aten.avg_pool2d.default: pooling.avg_pool,
+    aten.avg_pool2d_backward.default: pooling.avg_pool_backward,
+    aten._adaptive_avg_pool2d.default: pooling.adaptive_avg_pool,
+    aten._adaptive_avg_pool2d_backward.default: pooling.adaptive_avg_pool_backward,
     aten._scaled_dot_product_flash_attention_for_cpu.default: attention.attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: attention.attention_backward,
     byte_product: quantised.byte_product,

@@ -36,9 +36,15 @@ class Parts:
         return value if is_contiguous(value) else self.apply(prims.convert, blank(value), value)
 
     def channels_last(self, value: Value) -> Value:
-        if is_channels_last(value.type):
-            return value
-        return self.apply(prims.convert, Value(channels_last(value.type) or value.type), value)
+        """Return images with adjacent channels, as contiguous ones of one pixel have too."""
+        wanted = channels_last(value.type)
+        if wanted is None:
+            return self.contiguous(value)
+        return (
+            value
+            if is_channels_last(value.type)
+            else self.apply(prims.convert, Value(wanted), value)
+        )
 
     def total(self, result: Value, value: Value, dims: list[int]) -> None:
         sizes = [1 if dim in dims else size for dim, size in enumerate(value.type.sizes)]

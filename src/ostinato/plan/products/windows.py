@@ -1,18 +1,17 @@
-"""Rules for convolution and max pooling, and for their gradients."""
+"""Rules for convolution and its gradients."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type, Value
 from ostinato.ir.polynomial import typical
-from ostinato.ir.sizes import contiguous_strides
 from ostinato.ir.windows import channels_last, has_kernels, is_channels_last
 from ostinato.plan import forms
 from ostinato.plan.forms import Slide, Window
-from ostinato.plan.products.parts import Parts, blank, is_contiguous, require, view
+from ostinato.plan.products.parts import Parts, blank, require, view
 from ostinato.plan.steps import Claim, Matmul
 
 # Kernels index within an image by 32-bit numbers.
@@ -39,7 +38,7 @@ class _Settings(NamedTuple):
     def of(image: Value, weight: Value, groups: int, *lists: Sequence[int]) -> "_Settings":
         rank = len(image.type.sizes) - 2
         require(rank <= 2 and len(weight.type.sizes) == rank + 2)
-        steps, padding, dilations = (_per_axis(each, rank) for each in lists)
+        steps, padding, dilations = (per_axis(each, rank) for each in lists)
         return _Settings(steps, padding, dilations, groups)
 
     def slide(
@@ -48,14 +47,14 @@ class _Settings(NamedTuple):
         """Return the image in a layout that suits the kernels, and the window of `result`."""
         origins = [-pad for pad in self.padding]
         fields = result.type.sizes[2:], weight.type.sizes[2:], self.steps, origins, self.dilations
-        if not (along_channels or _is_identity(_window(image, *fields))):
+        if not (along_channels or _is_identity(window_over(image, *fields))):
             image = self.with_rows(parts, image)
-        return image, _window(image, *fields)
+        return image, window_over(image, *fields)
 
     def with_rows(self, parts: Parts, image: Value) -> Value:
         """Return the image with adjacent pixels. For groups, ATen is faster than such a copy."""
-        require(self.groups == 1 or _has_rows(image))
-        return image if _has_rows(image) else parts.contiguous(image)
+        require(self.groups == 1 or has_rows(image))
+        return image if has_rows(image) else parts.contiguous(image)
 
 
 def _is_along_channels(result: Value, image: Value, weight: Type, groups: int) -> bool:
@@ -69,11 +68,11 @@ def _like(result: Value, sizes: Sequence[int], along_channels: bool) -> Value:
     return Value(channels_last(plain.type) or plain.type) if along_channels else plain
 
 
-def _has_rows(image: Value) -> bool:
+def has_rows(image: Value) -> bool:
     return image.type.strides[-1] == 1 or image.type.sizes[-1] == 1
 
 
-def _window(
+def window_over(
     image: Value,
     results: Sequence[int],
     taps: Sequence[int],
@@ -84,7 +83,7 @@ def _window(
     """Return a window over the one or two last dimensions of `[images, channels, ...]`."""
     (_, _, *sizes), (_, channel, *strides) = image.type.sizes, image.type.strides
     require(len(sizes) <= 2)
-    lists = [_per_axis(each, len(sizes)) for each in (results, taps, origins, steps, dilations)]
+    lists = [per_axis(each, len(sizes)) for each in (results, taps, origins, steps, dilations)]
     axes = [Slide(*fields) for fields in zip(sizes, strides, *lists)]
     reach = [
         a.size + abs(a.origin) + (a.results + 16) * a.step + a.taps * abs(a.dilation) for a in axes
@@ -94,7 +93,7 @@ def _window(
     return Window((down, across), channel)
 
 
-def _per_axis(given: int | Sequence[int], rank: int) -> list[int]:
+def per_axis(given: int | Sequence[int], rank: int) -> list[int]:
     numbers = [given] if isinstance(given, int) else list(given)
     return numbers * rank if len(numbers) == 1 else numbers
 
@@ -175,7 +174,7 @@ def _transpose(
 
     def convolve(target: Value, phase: Sequence[_Phase]) -> Value:
         _, results, first_taps, counts, origins = zip(*phase)
-        window = _window(image, results, counts, [1], origins, [-d for d in dilations])
+        window = window_over(image, results, counts, [1], origins, [-d for d in dilations])
         strides = each * filter_, channel, filter_, *_times(tap, steps)
         swapped = view(
             weight, (groups, channels, each, *counts), strides, sum(_times(tap, first_taps))
@@ -208,7 +207,7 @@ def _suits_aten(image: Value, result: Value, weight: Value, settings: _Settings)
     work = typical(result.type.numel * channels * math.prod(taps))
     large = typical(channels) >= _MANY_CHANNELS and work > _LARGE
     strided = max(map(typical, settings.steps)) > 1
-    return large and strided and (typical(pixels) < _FEW_PIXELS or not _has_rows(image))
+    return large and strided and (typical(pixels) < _FEW_PIXELS or not has_rows(image))
 
 
 def _is_mostly_weights(image: Value, weight: Value) -> bool:
@@ -271,7 +270,7 @@ def convolution_backward(
 ) -> None:
     of_image, of_weight, of_bias = parts.results
     settings = _Settings.of(gradient, weight, groups, stride, padding, dilation)
-    require(_has_rows(weight) or not _is_mostly_weights(gradient, weight))
+    require(has_rows(weight) or not _is_mostly_weights(gradient, weight))
     along = is_channels_last(image.type) and channels_last(gradient.type) is not None
     along = along and has_kernels(image.type, weight.type, groups)
     gradient = parts.channels_last(gradient) if along else parts.contiguous(gradient)
@@ -310,39 +309,3 @@ def _filter_gradient(
     parts.product(form, (gradient, image), sums, shares, groups, m, n)
     if sums is not result:
         parts.total(result, sums, [0])
-
-
-def max_pool(
-    parts: Parts,
-    image: Value,
-    kernel_size: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,
-) -> None:
-    result, indices = parts.results
-    require(result and len(image.type.sizes) == 4 and (not indices or is_contiguous(indices)))
-    require(_has_rows(image))
-    assert result
-    origins = [-pad for pad in _per_axis(padding, 2)]
-    steps = stride or kernel_size
-    window = _window(image, result.type.sizes[2:], kernel_size, steps, origins, dilation)
-    images, channels = image.type.sizes[:2]
-    form = forms.MaxPool(
-        result.type.dtype, (images, channels), image.type.strides[0], window, bool(indices)
-    )
-    require(is_contiguous(result))
-    sizes, fills = (images, channels, window.pixels), (indices,) if indices else ()
-    parts.found.append(Claim(form, (image,), result, sizes, contiguous_strides(sizes), fills))
-
-
-def max_pool_backward(parts: Parts, gradient: Value, image: Value, *settings: Any) -> None:
-    (result,), indices = parts.results, settings[-1]
-    assert result
-    require(len(image.type.sizes) == 4 and is_contiguous(result))
-    images, channels = image.type.sizes[:2]
-    pixels, size = math.prod(gradient.type.sizes[2:]), math.prod(image.type.sizes[2:])
-    form = forms.MaxPoolGradient(result.type.dtype, (images, channels), pixels, size)
-    reads = parts.contiguous(gradient), parts.contiguous(indices)
-    parts.product(form, reads, result, images, channels, size)
