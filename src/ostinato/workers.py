@@ -32,6 +32,11 @@ class Job(Generic[T]):
     def is_done(self) -> bool:
         return self._outcome is not None
 
+    @property
+    def was_stopped(self) -> bool:
+        """Whether the interpreter's exit ended the work early."""
+        return self._outcome is not None and isinstance(self._outcome[1], SystemExit)
+
     def result(self) -> T:
         """Wait for the work, and return its result or raise its error."""
         value, error = self.wait()

@@ -103,9 +103,14 @@ class Cache:
         return _SEALED if self.control.is_sealed else None
 
     @property
-    def is_compiling(self) -> bool:
-        """Whether the background has a compile of its own that no call has yet taken in."""
+    def has_pending(self) -> bool:
+        """Whether a compile has gone to the background, and no call has yet taken in its entry."""
         return bool(self._pending)
+
+    @property
+    def _is_frugal(self) -> bool:
+        """Whether the budget applies to this call."""
+        return not (self.strict or this_thread.is_warming)
 
     def dispatcher(self) -> Dispatcher:
         """Return a new dispatcher. The caller keeps it, since the cache would then be a cycle."""
@@ -133,8 +138,8 @@ class Cache:
                 return False
             self._pending = None
         job, recording, backoff = pending
-        if job.wait()[1] is None:  # Otherwise the interpreter is exiting.
-            self._compiled(job.result(), recording, backoff)
+        if not job.was_stopped:
+            self._take_in(job.result(), recording, backoff)
         return True
 
     def seal(self) -> None:
@@ -177,10 +182,9 @@ class Cache:
         if not self.strict and exited and not pays_to_follow(exited):
             return self._eagerly(_DEAR_EXITS, args, kwargs)
         self._settle()
-        is_frugal = not (self.strict or this_thread.is_warming)
-        if is_frugal and self.account.passes_over():
+        if self._is_frugal and self.account.passes_over():
             return self._eagerly(_RARE, args, kwargs)
-        if is_frugal and (refusal := self._unaffordable(args, kwargs, exited)):
+        if self._is_frugal and (refusal := self._unaffordable(args, kwargs, exited)):
             return self._eagerly(self._back_off(backoff, refusal, length=0), args, kwargs)
         this_thread.efforts += 1
         if (result := self._from_siblings(args, kwargs, backoff)) is not Missed:
@@ -383,9 +387,9 @@ class Cache:
         if self.control.defers and not holds_cuda(recording.graph):
             self._pending = self.control.defer(make), recording, backoff
         else:
-            self._compiled(make(), recording, backoff)
+            self._take_in(make(), recording, backoff)
 
-    def _compiled(self, added: Entry | Refusal, recording: Recording, backoff: Backoff) -> None:
+    def _take_in(self, added: Entry | Refusal, recording: Recording, backoff: Backoff) -> None:
         if isinstance(added, Refusal):
             self.account.debt += budget.compile_work(recording, 0)
             self._report(self._back_off(backoff, added))
@@ -445,11 +449,7 @@ class Cache:
                 self._drop(entry)
             if entry.refusal:
                 self.give_up(entry.refusal)
-        if (
-            policy.records_exits
-            and account.is_losing
-            and not (self.strict or this_thread.is_warming)
-        ):
+        if policy.records_exits and account.is_losing and self._is_frugal:
             for entry in exited:
                 self._drop(entry)
             account.loss, refusal = 0.0, forking(exited[0].failing_line())

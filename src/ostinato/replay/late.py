@@ -37,7 +37,7 @@ class LateCompiles:
         """Return the result of `work`, which `key` names, or raise `Declined`."""
         if (job := self._jobs.get(key)) and job.is_done:
             self._jobs.pop(key, None)
-            if isinstance(job.wait()[1], SystemExit):  # The interpreter's exit has stopped it.
+            if job.was_stopped:
                 raise Declined
             return job.result()
         controls = [control for each in self._controls if (control := each())]

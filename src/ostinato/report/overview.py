@@ -105,7 +105,7 @@ def _uncompiled(cache: Cache) -> tuple[str, Refusal | None]:
         return f"runs eagerly: {why.reason}", why
     if not (stats.recordings or stats.eager_calls or stats.programs):
         return "has not been called yet", None
-    if stats.eager_calls or stats.programs or cache.is_compiling:
+    if stats.eager_calls or stats.programs or cache.has_pending:
         return "has replayed no call", None
     if why := cache.frontend.size_obstacle():
         return f"is not compiled: its sizes keep changing, and {why.reason}", None
@@ -118,7 +118,7 @@ def _outlook(cache: Cache, said: Refusal | None, commonest: Refusal | None) -> l
         return ["It is sealed, so nothing more will be compiled."] * (said != cache.stopped)
     if cache.control.is_busy:
         return ["It is compiling in the background."]
-    if cache.is_compiling:
+    if cache.has_pending:
         return ["The background has finished a compile, for its next call to use."]
     if not (why := cache.stopped or cache.backed_off) or why == said:
         return []
