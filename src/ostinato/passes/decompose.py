@@ -7,13 +7,14 @@ import torch
 
 from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import functional_variant, out_names, structural
-from ostinato.ir.graph import HALF_DTYPES, Graph, Node, Type, Value, leaves, substitute
+from ostinato.ir.graph import Graph, Node, Type, Value, leaves, substitute
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Prim
+from ostinato.passes import halves
 from ostinato.passes.calls import OnCopies
 from ostinato.passes.expr import SITE, Decline, Expr, Site
 from ostinato.passes.rewriting import rebuilt
-from ostinato.passes.rules import GENERAL, RANDOM, Rule, Table
+from ostinato.passes.rules import GENERAL, HALVES, RANDOM, Rule, Table
 
 
 def decompose(
@@ -36,25 +37,41 @@ class _Expander:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self._tables = tables
-        self._treatments: dict[tuple[int, bool], _Treatment | None] = {}
+        self._treatments: dict[tuple[int, bool, bool], _Treatment | None] = {}
 
     def expand(self, node: Node, renamed: dict[Value, Value]) -> bool:
         """Emit the decomposition of `node`, and return whether a rule covered it."""
         if type(node.op) is Prim:
             return False
-        if any(
-            value and value.type.dtype in HALF_DTYPES for value in (*node.operands, *node.results)
-        ):
-            return False
         op = node.op.op if type(node.op) is OnCopies else node.op
-        key = id(op), op is node.op
+        has_halves = halves.has_halves(node)
+        key = id(op), op is node.op, has_halves
         if key not in self._treatments:
-            rule = _rule_for(node.op, self._tables)
+            is_general = not has_halves or halves.rounds_each_step(op)
+            rule = _rule_for(node.op, self._tables if is_general else (HALVES,))
             self._treatments[key] = (
                 _Treatment(rule, out_names(op), structural(op)) if rule else None
             )
-        treatment = self._treatments[key]
-        return treatment is not None and _expand(treatment, node, renamed)
+        if treatment := self._treatments[key]:
+            return _expand(treatment, node, renamed)
+        return has_halves and self._expand_widened(op, node, renamed)
+
+    def _expand_widened(self, op: Any, node: Node, renamed: dict[Value, Value]) -> bool:
+        """Emit a call on 16-bit floats as the same call in float32, and round its results."""
+        builder = SITE.get().builder
+        try:
+            wide = halves.in_float32(op, node, renamed)
+        except (Decline, Unknown):
+            return False
+        found = {operand: operand for operand in wide.operands}
+        if not self.expand(wide, found):
+            if halves.name_of(op) not in halves.PLANNED:
+                return False
+            builder.repeat(wide, found)
+        for old, new in zip(node.results, wide.results):
+            if old and new:
+                renamed[old] = builder.conform(found[new], old.type)
+        return True
 
 
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:

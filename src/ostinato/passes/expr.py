@@ -253,7 +253,8 @@ class Expr:
         return summable.reduce(prims.total, dims, keepdim)
 
     def mean(self, dims: Dims = None, keepdim: bool = True) -> "Expr":
-        return self.sum(dims, keepdim) / self.count(dims)
+        found = self.widened().sum(dims, keepdim) / self.count(dims)
+        return found.to(self.dtype) if self.dtype in HALF_DTYPES else found
 
     def centre(self, dims: Dims = None) -> "Expr":
         """Return the mean, for subtracting: for equal elements it is exactly their value."""

@@ -6,6 +6,7 @@ from ostinato.passes.rules import (  # noqa: F401
     attention,
     draws,
     geometry,
+    halves,
     indexing,
     losses,
     norms,
@@ -17,6 +18,6 @@ from ostinato.passes.rules import (  # noqa: F401
     shapes,
     special,
 )
-from ostinato.passes.rules.table import FORWARD_MODE, GENERAL, RANDOM, Rule, Table
+from ostinato.passes.rules.table import FORWARD_MODE, GENERAL, HALVES, RANDOM, Rule, Table
 
-__all__ = ["FORWARD_MODE", "GENERAL", "RANDOM", "Rule", "Table"]
+__all__ = ["FORWARD_MODE", "GENERAL", "HALVES", "RANDOM", "Rule", "Table"]

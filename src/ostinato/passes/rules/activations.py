@@ -174,7 +174,8 @@ def mish_backward(grad: Expr, x: Expr) -> Expr:
 
 
 def log_sigmoid(x: Expr) -> Expr:
-    return minimum(x, 0) - log1p(exp(-abs(x)))
+    wide = x.widened()
+    return (minimum(wide, 0) - log1p(exp(-abs(wide)))).to(x.dtype)
 
 
 @decomposes(aten.log_sigmoid_forward)

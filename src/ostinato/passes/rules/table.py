@@ -33,6 +33,8 @@ GENERAL: Table = {}
 RANDOM: Table = {}
 #: For operators that are faster whole, but have no forward-mode derivative in torch.
 FORWARD_MODE: Table = {}
+#: For calls on 16-bit floats, to which these come first.
+HALVES: Table = {}
 
 
 def decomposes(*ops: Any, table: Table = GENERAL, takes_empty: bool = False) -> Callable[[F], F]:
