@@ -112,6 +112,15 @@ def _unscaled(x):
     return [*grads, found]
 
 
+def _rescaled(x):
+    states = []
+    for scale, successes, found in ((3.0, 0, 0.0), (3.0, 1, 0.0), (3e38, 1, 0.0), (3.0, 1, 1.0)):
+        state = torch.full((), scale), torch.full((1,), successes, dtype=torch.int32)
+        aten._amp_update_scale_(*state, torch.full((1,), found), 1.7, 0.3, 2)
+        states += state
+    return states
+
+
 def _encoder(x, *weights, mask=None, kind=None, first=False):
     options = (first, first, 1e-5)
     given = (x, 4, 2, *weights[:4], *options, *weights[4:], mask, kind)
@@ -234,6 +243,7 @@ FORWARD_ONLY = {
     "bags": (lambda x: torch.embedding_bag(x, *_bags(), mode=1)[0], M),
     "trained bags": (lambda x: torch.ops.aten._embedding_bag(x, *_bags(), False, 1), M),
     "unscale": (_unscaled, M),
+    "update scale": (_rescaled, M),
     "argmax": (lambda x: [x.argmax(), x.argmin(1, True), *x.aminmax(dim=0)], M),
     "any": (lambda x: [(x > 1).any(0), (x > -1).all(), x.relu().count_nonzero(1)], M),
     "all true": (lambda x: [aten._is_all_true(x > 0), aten._is_any_true(x > 0)], M),

@@ -1,4 +1,4 @@
-"""The rule with which `GradScaler` unscales gradients, against eager."""
+"""The rules with which `GradScaler` unscales gradients and updates its scale, against eager."""
 
 import torch
 from support.same import compare
@@ -7,7 +7,10 @@ from support.same import compare
 def test_a_gradient_that_is_not_finite_skips_the_step():
     def scenario(wrap):
         weights = [torch.ones(size, requires_grad=True) for size in (3, 40)]
-        optimizer, scaler = torch.optim.SGD(weights, 0.1), torch.amp.GradScaler("cpu")
+        optimizer, scaler = (
+            torch.optim.SGD(weights, 0.1),
+            torch.amp.GradScaler("cpu", growth_interval=3),
+        )
 
         @wrap
         def step(x):
@@ -27,4 +30,4 @@ def test_a_gradient_that_is_not_finite_skips_the_step():
         return [step(x) for x in inputs], weights, scaler.get_scale()
 
     (f,), _ = compare(scenario)
-    assert f.stats.replays >= 8 and "non_finite_check" not in f.explain(), f.explain()
+    assert f.stats.replays >= 8 and "_amp_" not in f.explain(), f.explain()

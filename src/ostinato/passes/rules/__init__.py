@@ -8,6 +8,7 @@ from ostinato.passes.rules import (  # noqa: F401
     geometry,
     halves,
     indexing,
+    loss_scaling,
     losses,
     norms,
     pooling,

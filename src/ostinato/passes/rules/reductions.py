@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -73,16 +72,6 @@ def _truths(x: Expr, op: prims.Prim, dims: Dims, keepdim: bool) -> Expr:
 @decomposes(aten.any, aten._is_any_true)
 def any_true(x: Expr, dims: Dims = None, keepdim: bool = False) -> Expr:
     return _truths(x, prims.amax, dims, keepdim)
-
-
-@decomposes(aten._amp_foreach_non_finite_check_and_unscale_.default)
-def unscale(grads: Sequence[Expr], found: Expr, factor: Expr) -> list[Expr]:
-    """Scale each gradient, and set `found` to 1 if any was not finite."""
-    require(len({grad.value for grad in grads}) == len(grads))
-    require(all(grad.dtype == torch.float32 for grad in grads))
-    for grad in grads:
-        found = where(any_true(~(abs(grad) < math.inf)), 1, found)
-    return [*(grad * factor.reshape(()) for grad in grads), found]
 
 
 @decomposes(aten.all, aten._is_all_true)
