@@ -14,7 +14,12 @@ from support.targets import using_isa
 
 import ostinato
 from ostinato.cpu import target
+from ostinato.cpu.builder import f32
 from ostinato.cpu.kernels import compile_kernels
+from ostinato.cpu.loops.epilogue import Epilogue
+from ostinato.cpu.matmul import prepacked
+from ostinato.cpu.matmul.methods import Problem, sides
+from ostinato.cpu.matmul.schedule import choose
 from ostinato.plan import make_plan
 from ostinato.runtime.plans import compile_plan
 
@@ -167,3 +172,68 @@ def test_symbolic_sizes_on_both_sides_of_a_block(isa, dtype, product, sizes):
             a, b = (whole(*each, dtype=dtype) for each in sizes(size))
             assert torch.equal(jitted(a, b), product(a, b))
     assert jitted.stats.replays >= 8
+
+
+def with_weights(weight, bias):
+    layer = torch.nn.Linear(1, 1)
+    layer.weight, layer.bias = torch.nn.Parameter(weight), torch.nn.Parameter(bias)
+    return layer.eval()
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.filterwarnings("error")
+def test_a_frozen_weight_is_packed_once_for_all_sizes(isa, monkeypatch):
+    packed, pack = [], prepacked.InPanels.__call__
+    monkeypatch.setattr(
+        prepacked.InPanels, "__call__", lambda self, x: packed.append(x.shape) or pack(self, x)
+    )
+    layer = with_weights(whole(147, 900), whole(147))
+    with using_isa(isa), torch.no_grad():
+        frozen = ostinato.freeze(ostinato.trace(layer, whole(9, 900)))
+        for rows in (9, 1, 2, 50, 131):
+            x = whole(rows, 900)
+            assert torch.equal(frozen(x), layer(x))
+    assert packed == [(147, 900)]
+
+
+def test_the_padding_of_a_packed_weight_reaches_no_result():
+    layer, x = with_weights(whole(21, 13), whole(21)), whole(7, 13)
+    x[2, 3], layer.weight.data[20, 5] = math.inf, math.nan
+    with torch.no_grad():
+        frozen = ostinato.freeze(ostinato.trace(layer, whole(7, 13)))
+        torch.testing.assert_close(frozen(x), layer(x), equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("l2_bytes", [256 << 10, 1 << 20, 2 << 20])
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_a_block_of_the_right_leaves_room_in_the_second_cache(isa, l2_bytes):
+    with using_isa(isa) as chosen:
+        chosen = dataclasses.replace(chosen, l2_bytes=l2_bytes)
+    for m, k, n in [(128, 3072, 768), (128, 768, 3072), (2048, 2048, 2048)]:
+        a, b = torch.empty(m, k), torch.empty(n, k).T
+        (step,) = make_plan(optimised(torch.mm, a, b)).steps
+        first, second = sides(step.form)
+        problem = Problem(f32, (), k, [(first, second), (second, first)])
+        found = choose(chosen, problem, Epilogue(step.epilogue, 3))
+        assert l2_bytes / 32 <= 4 * found.depths.size * found.columns.size <= l2_bytes / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(60))
+def test_random_products_of_symbolic_sizes(seed, monkeypatch):
+    def both(a, b, c):
+        return a @ b, (a.neg() @ b + c).abs()
+
+    rng = random.Random(seed)
+    on_cores(monkeypatch, rng.choice([1, 2, 6, 32]))
+    sizes = [rng.randint(2, rng.choice([20, 70, 300, 1100])) for _ in range(3)]
+    varying = rng.sample(range(3), rng.choice([1, 1, 2, 3]))
+    dtype, layouts = rng.choice([torch.float32, torch.float64]), rng.choice(DENSE)
+    added, jitted = LAYOUTS[rng.choice(["rows", "columns"])], ostinato.jit(both)
+    with using_isa(rng.choice(target.ISAS)):
+        for _ in range(14):
+            for axis in varying:
+                sizes[axis] = rng.randint(2, rng.choice([5, 20, 70, 700]))
+            tensors = *operands(*sizes, layouts, dtype), added(sizes[0], sizes[2], dtype)
+            assert all(map(torch.equal, jitted(*tensors), both(*tensors)))
+    assert jitted.stats.replays

@@ -17,11 +17,10 @@ from ostinato.cpu.loops import nest
 from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.loops.schedule import choose_schedule
-from ostinato.cpu.matmul import driver
+from ostinato.cpu.matmul import driver, prepacked
 from ostinato.cpu.sharing import is_brief, is_worth_threads, product_tasks
 from ostinato.cpu.symbolic import images
 from ostinato.cpu.symbolic import loops as symbolic_loops
-from ostinato.cpu.symbolic import matmul as symbolic_matmul
 from ostinato.cpu.symbolic.parameters import abstract
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Type
@@ -37,6 +36,7 @@ Generator = Callable[[Module], KernelInfo]
 
 GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     Matmul: driver.generate,
+    prepacked.Prepacked: prepacked.generate,
     forms.Convolution: products.convolution,
     forms.FilterGradient: products.filter_gradient,
     forms.MaxPool: pooling.max_pool,
@@ -50,6 +50,7 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
 }
 #: For the forms whose kernels take a prepared copy of a constant operand.
 _PREPARERS: dict[type, Callable[[Product], Product]] = {
+    Matmul: prepacked.packed_once,
     forms.ByteProduct: byte_product.with_packed_weight,
 }
 
@@ -188,8 +189,7 @@ class Compiler:
         if not sizes:
             step = products.with_prepared_filters(step, target.current())
             form = step.form
-        is_matmul = type(form) is Matmul
-        generate: Any = symbolic_matmul.generate if sizes and is_matmul else GENERATORS[type(form)]
+        generate = GENERATORS[type(form)]
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ostinato.cpu.matmul.costs import PARALLEL
+from ostinato.cpu.matmul.prepacked import Prepacked
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.ir.cells import CELLS
 from ostinato.ir.polynomial import typical
@@ -76,7 +77,7 @@ def _depth(form: Any) -> Any:
     match form:
         case Matmul():
             return form.k
-        case forms.Convolution() | forms.FilterGradient():
+        case Prepacked() | forms.Convolution() | forms.FilterGradient():
             return form.product.k
         case forms.ByteProduct():
             return form.k // 2

@@ -237,8 +237,9 @@ class Value:
         value = b.value(value, self.pointee.vector(lanes)).to(self._stored)
         b.emit(f"store {value.typed}, ptr {at.ir}, align {value.type.bytes}")
 
-    def prefetch(self, offset: Operand = 0) -> None:
-        for_reading, keep_close, data = (self.b.value(n, i32) for n in (0, 3, 1))
+    def prefetch(self, offset: Operand = 0, level: int = 1) -> None:
+        """Ask for an element to be brought into the cache of this `level`."""
+        for_reading, keep_close, data = (self.b.value(n, i32) for n in (0, 4 - level, 1))
         self.b.call("llvm.prefetch.p0", void, self + offset, for_reading, keep_close, data)
 
     @property

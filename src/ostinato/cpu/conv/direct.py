@@ -19,7 +19,6 @@ from ostinato.plan.forms import Convolution, FilterGradient, Window
 _MOST_FILTERS = 4
 _ROWS = 4  # of results, which are summed side by side and share their loads
 _UNROLLED = 11  # taps
-_BAND_BYTES = costs.L2_BYTES // 4
 
 
 def pays(form: Convolution | FilterGradient) -> bool:
@@ -38,7 +37,11 @@ class _Bands:
             round_up(across.results, frame.lanes) + across.reach // across.step, frame.lanes
         )
         self.pitch = across.step * self.phase
-        fitting = _BAND_BYTES // (channels * down.step * self.pitch * frame.element.bytes)
+        fitting = (
+            frame.b.target.l2_bytes
+            // 4
+            // (channels * down.step * self.pitch * frame.element.bytes)
+        )
         self.together = min(_ROWS, down.results)
         self.blocks = Blocks.even(down.results, fitting, self.together)
         self.plane = self._rows(self.blocks.largest) * self.pitch

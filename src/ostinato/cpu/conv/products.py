@@ -9,8 +9,8 @@ from ostinato.cpu.conv.window import Taps, visit
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul.driver import Driver
+from ostinato.cpu.matmul.methods import Problem, sides
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
-from ostinato.cpu.matmul.schedule import Problem, sides
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.prepared import can_prepare, prepared
 from ostinato.cpu.target import Target

@@ -16,10 +16,11 @@ from ostinato.cpu.conv.rows import Rows
 from ostinato.cpu.conv.transforms import POINTS, TAPS
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
-from ostinato.cpu.matmul import costs, packing
+from ostinato.cpu.matmul import costs, packing, prefetch
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
+from ostinato.cpu.matmul.prefetch import LINE_BYTES, Region
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
-from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
+from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.target import Target
 from ostinato.plan.forms import Convolution
 
@@ -169,7 +170,7 @@ class _Winograd:
             b.jump_if(masked[0], end)
             with b.loop(POINTS) as point:
                 taps = self.taps + point * self.tap_point
-                ahead = self._next_filters(weights, layer, point, tiles)
+                ahead = self._next_filter(weights, layer, point)
                 self._multiply_point(layer, point, tiles, taps, ahead)
         b.place(end)
         return masked[0]
@@ -182,35 +183,31 @@ class _Winograd:
             depths.count * POINTS,
         )
         masked = start[self.product.batch[1] * self.panels.count * each_panel * size + panel] != 0
-        step = ceil_div(self.width * self.frame.element.bytes, self._row_tiles(tiles))
         with b.when(~masked), each(b, depths.count) as layer, b.loop(POINTS) as point:
             taps = start + (panel * each_panel + layer * POINTS + point) * size
-            ahead = Ahead(taps + size, step * depths.size, step)
+            ahead = Region(taps + size, 1, 0, size)
             self._multiply_point(layer, point, tiles, taps, ahead)
         return masked
 
     def _multiply_point(
-        self, layer: Int, point: Value, tiles: Extent, taps: Value, ahead: Ahead
+        self, layer: Int, point: Value, tiles: Extent, taps: Value, ahead: Region
     ) -> None:
         depths, width = self.depths, self.width
         pixels = self.pixels + (layer * POINTS + point) * self.pixel_point
         left = Panels(pixels, depths.size, 1, self.tiling.rows * depths.size)
         sums = Sums(self.sums + point * self.sum_point, width, layer != 0)
         extents, depth = (tiles, Extent.of(width)), depths.extent(layer).length
-        self.tiling.multiply(self.b, extents, depth, left, Panels(taps, 1, width, 0), sums, ahead)
+        right, table = Panels(taps, 1, width, 0), prefetch.table_of(self.b, [ahead])
+        self.tiling.multiply(self.b, extents, depth, left, right, sums, table)
 
-    def _row_tiles(self, tiles: Extent) -> int:
-        return max(1, max(tiles.choices) // self.tiling.rows)
-
-    def _next_filters(self, weights: Value, layer: Int, point: Value, tiles: Extent) -> Ahead:
-        """Return a hint for each point's product to prefetch a filter of the next transform."""
+    def _next_filter(self, weights: Value, layer: Int, point: Value) -> Region:
+        """Return a filter of the next transform, for a point's product to prefetch."""
         depths, k = self.depths, self.product.k
         following: Int = self.width * k
         if depths.count > 1:
             following = self.b.select(layer == depths.count - 1, following, 0)
             following += (layer + 1) % depths.count * (depths.size * TAPS)
-        step = ceil_div(TAPS * self.frame.element.bytes, self._row_tiles(tiles))
-        return Ahead(weights + (following + point * k), step * depths.size, step)
+        return Region(weights + (following + point * k), 1, 0, TAPS * depths.size)
 
     def _transform_sums(self, image: Int, tile_rows: Int) -> None:
         length = self.window.axes[1].results

@@ -3,18 +3,21 @@
 They assume two multiply-adds and two loads a cycle, which holds on current x86 and Arm cores.
 """
 
+import math
+
 from ostinato.cpu.builder import Type
 from ostinato.cpu.matmul.routine import Extent, ceil_div, round_up
 from ostinato.cpu.matmul.tiles import CHAINS, Tiling, outer_ways
 from ostinato.cpu.target import Target
 
-L1_BYTES = 32 << 10
-L2_BYTES = 512 << 10
 CALL = 20
 PARALLEL = 150_000  # less work than this does not repay waking another thread
 
+_TILE = 12  # to begin and end a tile
 _LATENCY = CHAINS / 2
 _ISSUE_WIDTH = 4.5
+_STREAMED_PER_CYCLE = 5  # bytes
+_RUN_BYTES = 256  # to begin a run costs as much as to read these
 _MAX_ROWS = 8  # each row of a tile takes a general register
 # Another shape of tile is more code to compile, so it must be this much faster than a usual one.
 _WORTH_COMPILING = 0.95
@@ -77,16 +80,24 @@ def multiplying(tiling: Tiling, lanes: int, rows: int, columns: int, depth: int)
         for _, column_tiles, width in Extent.of(columns).tiles(tiling.columns):
             if ways := tiling.inner_ways:
                 iteration = _iteration(height * width * ways, (height + width) * ways)
-                tile = ceil_div(depth, lanes * ways) * iteration + 12 + 2 * height * width + width
+                tile = (
+                    ceil_div(depth, lanes * ways) * iteration + _TILE + 2 * height * width + width
+                )
             else:
                 vectors = ceil_div(width, lanes)
                 ways = outer_ways(height * vectors)
                 # A vector of three, five, six or seven lanes is loaded in pieces.
                 loads = vectors if width >= lanes else width.bit_count()
                 iteration = _iteration(height * vectors * ways, (height + loads) * ways)
-                tile = depth * iteration / ways + 12 + height * loads
+                tile = depth * iteration / ways + _TILE + height * loads
             cost += CALL + row_tiles * column_tiles * tile
     return cost
+
+
+def adding(tiling: Tiling, lanes: int, rows: int, columns: int) -> float:
+    """Return what one more block of depth costs: each tile starts anew, and adds to its sums."""
+    tiles = ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+    return 3 * _TILE * tiles + 2 * rows * ceil_div(columns, lanes)
 
 
 def _iteration(products: int, loads: int) -> float:
@@ -101,9 +112,19 @@ def copying(lanes: int, lines: int, depth: int) -> float:
     return CALL + ceil_div(lines, lanes) * depth * 1.5
 
 
-def fetching(size: int) -> float:
-    """Return the wait for an operand of `size` bytes, which no arithmetic hides while packing."""
-    return size / 16 if size > L2_BYTES / 2 else size / 64 if size > L1_BYTES else 0.0
+def fetching(target: Target, size: int) -> float:
+    """Return the wait for an operand of `size` bytes to come from the second cache for packing."""
+    return size / 64 if size > target.l1_bytes else 0.0
+
+
+def streaming(size: float, run: int) -> float:
+    """Return how long `size` bytes take to come from beyond the second cache, in runs of `run`."""
+    return size * (1 + _RUN_BYTES / run) / _STREAMED_PER_CYCLE
+
+
+def overlapping(computing: float, streaming: float) -> float:
+    """Return how long both take together. Prefetching hides the shorter, but never quite."""
+    return math.hypot(computing, streaming)
 
 
 def finishing(lanes: int, outer: int, inner: int, weight: float) -> float:

@@ -2,20 +2,34 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
-from ostinato.cpu.matmul import costs, packing
+from ostinato.cpu.matmul import costs, packing, prefetch
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
-from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, round_up, smaller, unravel
-from ostinato.cpu.matmul.schedule import Finish, Problem, Schedule, Side, choose, sides
-from ostinato.cpu.matmul.tiles import LINE_BYTES, Ahead, Panels, Sums
+from ostinato.cpu.matmul.methods import Finish, Problem, Side, sides
+from ostinato.cpu.matmul.prefetch import LINE_BYTES, Region
+from ostinato.cpu.matmul.routine import (
+    Blocks,
+    Extent,
+    Int,
+    SymbolicBlocks,
+    ceil_div,
+    each,
+    is_one,
+    round_up,
+    smaller,
+    unravel,
+)
+from ostinato.cpu.matmul.schedule import Schedule, choose, streams
+from ostinato.cpu.matmul.tiles import Panels, Sums
+from ostinato.cpu.symbolic.parameters import Parameters, at_typical
 from ostinato.plan.steps import Access, Matmul
 
-Extents = tuple[Extent, Extent]
-Operands = tuple[Panels, Panels, Sums]
-_STREAMED = costs.L2_BYTES // 2
+# The last strips to use a block of the right prefetch the next. Sooner, it would be evicted again.
+_FETCHING_STRIPS = 4
 
 
 def generate(module: Module, form: Matmul, epilogue: Epilogue) -> KernelInfo:
@@ -25,41 +39,75 @@ def generate(module: Module, form: Matmul, epilogue: Epilogue) -> KernelInfo:
 
 
 class Driver:
-    """Writes a product's kernel. A subclass can supply an operand that is not in memory."""
+    """Writes a product's kernel. A subclass can supply an operand that is not in memory.
+
+    A *layer* is a block of depth. Sizes and steps that are parameters are read at run time.
+    """
 
     def __init__(self, problem: Problem, epilogue: Epilogue) -> None:
         self.problem = problem
         self.epilogue = epilogue
 
     def generate(self, module: Module) -> KernelInfo:
-        """Choose a schedule for fixed sizes, and write the kernel."""
+        """Choose a schedule, and write the kernel."""
+        typical = at_typical(self.epilogue)
         with kernel(module, "product", self.problem.element) as frame:
-            self.emit(frame, choose(module.target, self.problem, self.epilogue))
+            self.emit(frame, choose(module.target, self.problem, typical))
         return frame.info
 
     def emit(self, frame: Frame, schedule: Schedule) -> None:
         """Emit the loops over the blocks of `schedule`."""
-        self.frame, self.b, self.schedule = frame, frame.b, schedule
-        self.method, self.tiling = schedule.method, schedule.method.tiling
+        self.frame, self.b, self.typical = frame, frame.b, schedule
+        self.parameters: Parameters | None = None
+        element, description = self.problem.element, (self.problem[1:], self.epilogue)
+        if at_typical(description) != description:
+            self.parameters = Parameters(self.b, self.epilogue.operand_count)
+            sizes, self.epilogue = self.parameters.within(description)
+            self.problem = Problem(element, *sizes)
+            schedule = self._at_run_time(schedule)
+        self.schedule, self.method, self.tiling = schedule, schedule.method, schedule.method.tiling
         self.direct = self.method.finish is Finish.DIRECT
         self.layers = self.problem.repeats * schedule.depths.count
+        self.groups, self.blocks = schedule.groups, schedule.columns.count
+        self.keeps_right = schedule.keeps_right and self.problem.repeats == 1
         if not self.direct:
             self.finish = self.epilogue.bind(self.b)
         self.last_packed = self.b.variable(-1)
-        sizes = [*self.problem.batch, schedule.columns.count, schedule.groups]
-        with self.units(math.prod(sizes)) as unit:
-            *batch, block, group = unravel(unit, sizes)
-            with each(self.b, self.layers) as layer:
-                self._layer(batch, block, group, layer, unit // schedule.groups)
+        count = math.prod(self.problem.batch, start=self.groups * self.blocks)
+        with self._units(count) as unit, each(self.b, self.layers) as layer:
+            self._layer(unit, layer)
 
-    def units(self, count: Int) -> AbstractContextManager[Int]:
+    def _at_run_time(self, schedule: Schedule) -> Schedule:
+        """Return the schedule for the loaded sizes."""
+        method, lanes = schedule.method, self.frame.lanes
+        left, right = next(o for o in self.problem.orders if o[0].operand == method.left.operand)
+
+        def along(total: Int, blocks: Blocks, unit: int) -> Blocks:
+            return (
+                blocks if isinstance(total, int) else SymbolicBlocks.level(total, blocks.size, unit)
+            )
+
+        return replace(
+            schedule,
+            method=replace(method, left=left, right=right),
+            depths=along(self.problem.depth, schedule.depths, right.taps or lanes),
+            columns=along(right.lines, schedule.columns, method.tiling.columns),
+            strips=along(left.lines, schedule.strips, method.strip_unit(lanes)),
+        )
+
+    def _units(self, count: Int) -> AbstractContextManager[Int]:
         """Emit a loop over this call's share of `count` units of work."""
+        if self.parameters:
+            return self.b.loop(*self.parameters.share(count))
         return self.frame.units(count, self.schedule.parallel)
 
-    def needs_packing(self, identity: Int) -> Value | bool:
-        """Return whether the right's block for units of this `identity` is not packed yet."""
-        reusable = self.layers == 1 and self.schedule.groups > 1
-        return not reusable or self.last_packed.value != identity
+    def _locate(self, unit: Int) -> tuple[list[Int], Int, Int]:
+        """Return a unit's matrix in the batch, block of columns and group of strips."""
+        if self.schedule.by_rows:
+            *batch, group, block = unravel(unit, [*self.problem.batch, self.groups, self.blocks])
+        else:
+            *batch, block, group = unravel(unit, [*self.problem.batch, self.blocks, self.groups])
+        return batch, block, group
 
     def left(self, start: Value, row: Int, rows: Extent, k: Int, depth: Int) -> Panels:
         """Return a strip of the left operand, whose matrix in the batch is at `start`."""
@@ -74,50 +122,55 @@ class Driver:
         self, start: Value, column: Int, columns: Extent, k: Int, depth: Int, target: Panels
     ) -> None:
         """Pack a block of the right operand, whose matrix is at `start`, into `target`."""
-        side = self.method.right
+        side, depths = self.method.right, self.schedule.depths
         source = panels_at(start, side, self.tiling.columns, column, k)
         if side.adjacent:
-            packing.copy(self.b, columns, depth, source, target, self.frame.lanes)
-        else:
-            run = packing.run_length(self.frame.element, side.depth, self.schedule.depths.last)
-            packing.transpose(self.b, columns.length, depth, source, target, run)
-
-    def multiply(self, corner: list[Int], extents: Extents, depth: Int, operands: Operands) -> None:
-        """Multiply the block at `corner`, a batch, row and column of the sums."""
-        hints = self._ahead(operands[0]), self._streams(corner)
-        self.tiling.multiply(self.b, extents, depth, *operands, *hints)
-
-    def vector_loops(self, along: Extent) -> list[AbstractContextManager[tuple[Int, int]]]:
-        """Return the loops in which the epilogue takes one line of sums, as `Frame.vectors`."""
-        return [self.frame.vectors(along, self.epilogue.weight)]
+            return packing.copy(self.b, columns, depth, source, target, self.frame.lanes)
+        is_fixed = isinstance(depths.total, int)
+        step = self.typical.method.right.depth
+        run = packing.run_length(
+            self.frame.element, step, depths.last if is_fixed else depths.largest
+        )
+        if is_fixed or run == 1:
+            return packing.transpose(self.b, columns.length, depth, source, target, run)
+        with self.b.branch(depth >= run) as arms:
+            for arm, length in zip(arms, (run, 1)):
+                with arm:
+                    packing.transpose(self.b, columns.length, depth, source, target, length)
 
     def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
         """Exit if a finished block of sums shows that the call must be left to eager."""
 
-    def _layer(self, batch: list[Int], block: Int, group: Int, layer: Int, identity: Int) -> None:
-        """Emit one block of depth of one unit. Units of one `identity` read the same columns."""
-        b, schedule, method = self.b, self.schedule, self.method
-        depths, strips = schedule.depths, schedule.strips
+    def _start(self, side: Side, batch: list[Int], layer: Int) -> tuple[Value, Int, Int]:
+        """Return where an operand's matrix starts, and the layer's first depth and its length."""
+        depths = self.schedule.depths
         repeat, stretch = unravel(layer, [self.problem.repeats, depths.count])
-        k, depth = depths.start(stretch), depths.extent(stretch).length
+        at = offset([*batch, repeat], (*side.batch, side.repeat))
+        start = self.frame.operand(side.operand) + at
+        return start, depths.start(stretch), depths.extent(stretch).length
+
+    def _layer(self, unit: Int, layer: Int) -> None:
+        """Emit one layer of one unit."""
+        b, schedule, method, strips = self.b, self.schedule, self.method, self.schedule.strips
+        batch, block, group = self._locate(unit)
         column, columns = schedule.columns.start(block), schedule.columns.extent(block)
-        left_start, right_start = (
-            self.frame.operand(side.operand) + offset([*batch, repeat], (*side.batch, side.repeat))
-            for side in (method.left, method.right)
-        )
+        left_start, k, depth = self._start(method.left, batch, layer)
+        right_start, *_ = self._start(method.right, batch, layer)
         covered = columns.map(lambda length: length - self._fringe(length))
+        if (method.pack_right or method.right.panel) and not self.direct:
+            covered = covered.padded(self.frame.lanes)
         if method.pack_right:
             right = self._packed(schedule.columns.largest, self.tiling.columns)
-            pitch = round_up(depths.largest, self.frame.lanes)
+            pitch = round_up(schedule.depths.largest, self.frame.lanes)
             fringe = Panels(self.frame.allocate(method.fringe * pitch), pitch, 1, 0)
-            with self._when(self.needs_packing(identity)):
+            identity = unit // self.groups
+            is_kept = self.keeps_right and not is_one(self.groups)
+            with self._when(not is_kept or self.last_packed.value != identity):
                 self.pack_right(right_start, column, columns, k, depth, right)
                 self.last_packed.value = identity
                 if method.fringe:
-                    with self._when(block == schedule.columns.count - 1):
+                    with self._when(block == self.blocks - 1):
                         self._pack_fringe(right, depth, fringe)
-            if not self.direct:
-                covered = covered.padded(self.frame.lanes)
         else:
             right = panels_at(right_start, method.right, self.tiling.columns, column, k)
 
@@ -125,16 +178,92 @@ class Driver:
         count = smaller(schedule.group, strips.count - first) if schedule.group > 1 else 1
         with each(b, count) as member:
             row, rows = strips.start(first + member), strips.extent(first + member)
+            corner, extents = [*batch, row, column], (rows, covered)
             left = self.left(left_start, row, rows, k, depth)
-            sums = self._sums([*batch, row, column], member)._replace(add=layer != 0)
-            self.multiply([*batch, row, column], (rows, covered), depth, (left, right, sums))
+            sums = self._sums(corner, member)._replace(add=layer != 0)
+            among = (group, self.groups) if self.keeps_right else (member, count)
+            wanted = [
+                *self._next_left(left_start, row, rows.length, k, depth),
+                *self._next_results(corner, rows.length, columns.length, sums, layer),
+                *self._next_right(unit, layer, *among),
+            ]
+            ahead = prefetch.table_of(b, wanted)
+            self.tiling.multiply_in_strips(b, extents, depth, left, right, sums, ahead)
             if method.fringe:
-                with self._when(block == schedule.columns.count - 1):
+                with self._when(block == self.blocks - 1):
                     self._multiply_fringe(rows, depth, left, fringe, sums)
             with self._when(layer == self.layers - 1):
                 self.check(sums, left_start, row, rows.length, columns.length)
                 if not self.direct:
-                    self._finish(sums, [*batch, row, column], rows, columns)
+                    self._finish(sums, corner, rows, columns)
+
+    # What a strip prefetches
+
+    def _streams(self, lines: int, length: int) -> bool:
+        return streams(self.b.target, lines * length * self.frame.element.bytes)
+
+    def _next_left(self, start: Value, row: Int, rows: Int, k: Int, depth: Int) -> list[Region]:
+        """Return the left's next strip, or, if its rows are dense, the strip from its next tile."""
+        side, typical = self.method.left, self.typical
+        lines = typical.method.left.lines
+        if lines < typical.method.right.lines:  # It is read so often that more of it stays cached.
+            lines //= 2
+        if side.taps or not self._streams(lines, typical.depths.total):
+            return []
+        skipped = self.tiling.rows if side.depth == 1 else rows
+        return _regions(start, side, row + skipped, rows, k, depth)
+
+    def _next_results(
+        self, corner: list[Int], rows: Int, columns: Int, sums: Sums, layer: Int
+    ) -> list[Region]:
+        """Return the next strip's sums, and this strip's part of what the epilogue accesses."""
+        left, right, typical = self.method.left, self.method.right, self.typical.method
+        if not self._streams(typical.left.lines // 2, typical.right.lines):
+            return []
+        found = [Region(sums.start + rows * sums.pitch, rows, sums.pitch, columns)]
+        if self.direct:
+            return found
+        if is_one(self.layers):
+            found.clear()
+        else:
+            rows, columns = (self.b.select(layer == self.layers - 1, n, 0) for n in (rows, columns))
+        ops = [op for op in self.epilogue.kernel.ops if DTYPES[op.dtype] is self.frame.element]
+        for access in dict.fromkeys(op.detail for op in ops if isinstance(op.detail, Access)):
+            at = offset(self._position(corner), access.strides)
+            start = self.frame.operand(access.operand) + at
+            down, across = access.strides[left.dim], access.strides[right.dim]
+            if across == 1 and down:
+                found.append(Region(start, rows, down, columns))
+            elif down == 1 and across:
+                found.append(Region(start, columns, across, rows))
+        return found
+
+    def _next_right(self, unit: Int, layer: Int, strip: Int, strips: Int) -> list[Region]:
+        """Return a share of the right's next block, for one of the `strips` that use this one."""
+        b, side, blocks = self.b, self.method.right, self.schedule.columns
+        if side.taps or not self._streams(
+            self.typical.method.right.lines, self.typical.depths.total
+        ):
+            return []
+        left_over, shares = b.value(strips - strip), b.min(strips, _FETCHING_STRIPS)
+        is_last = b.value(layer + 1) == self.layers
+        batch, block, _ = self._locate(
+            unit + b.select(is_last, left_over if self.keeps_right else 1, 0)
+        )
+        start, k, depth = self._start(side, batch, b.select(is_last, 0, layer + 1))
+        column, columns = blocks.start(block), blocks.extent(block).length
+
+        def share(length: Int) -> tuple[Value, Value]:
+            size = ceil_div(length, shares)
+            return (shares - left_over) * size, b.select(left_over <= shares, size, 0)
+
+        if side.depth == 1:
+            first, count = share(columns)
+            return _regions(start, side, column + first, count, k, depth)
+        first, count = share(depth)
+        return _regions(start, side, column, columns, k + first, count)
+
+    # The last columns, and the sums
 
     def _fringe(self, columns: Int) -> Int:
         """Return how many of a block's columns are left to inner products."""
@@ -157,29 +286,10 @@ class Driver:
         left = left._replace(tile=tiling.rows * left.line)
         right = fringe._replace(tile=tiling.columns * fringe.line)
         sums = sums._replace(start=sums.start + (self.schedule.columns.last - count))
-        tiling.multiply(self.b, (rows, Extent.of(count)), depth, left, right, sums)
-
-    def _streams(self, corner: list[Int]) -> list[Sums]:
-        """Return the epilogue's operands that lie as the sums do, if the cache cannot hold them."""
-        left, right, element = self.method.left, self.method.right, self.frame.element
-        if math.prod(self.epilogue.sizes) * element.bytes <= _STREAMED:
-            return []
-        accesses = {op.detail for op in self.epilogue.kernel.ops if DTYPES[op.dtype] is element}
-        return [
-            Sums(
-                self.frame.operand(access.operand) + offset(self._position(corner), access.strides),
-                access.strides[left.dim],
-            )
-            for access in sorted(each for each in accesses if isinstance(each, Access))
-            if access.strides[right.dim] == 1 and access.strides[left.dim]
-        ]
+        tiling.multiply_in_strips(self.b, (rows, Extent.of(count)), depth, left, right, sums)
 
     def _when(self, condition: Value | bool) -> AbstractContextManager[None]:
         return self.b.when(condition) if isinstance(condition, Value) else nullcontext()
-
-    def _ahead(self, left: Panels) -> Ahead | None:
-        dense = self.method.left.depth == 1 and self.layers == 1
-        return self.tiling.next_tile(left, self.schedule.columns.largest) if dense else None
 
     def _packed(self, lines: int, tile: int) -> Panels:
         # The spare cache line keeps tiles from falling into the same sets.
@@ -213,7 +323,7 @@ class Driver:
         *batch, row, column = corner
         with each(self.b, outer.length) as line:
             run = sums.start + line * sums.pitch
-            for loop in self.vector_loops(inner):
+            for loop in frame.vector_loops(inner, self.epilogue.weight):
                 with loop as (at, lanes):
                     i, j = (at, line) if transposed else (line, at)
                     position = self._position([*batch, row + i, column + j])
@@ -221,5 +331,16 @@ class Driver:
 
 
 def panels_at(start: Value, side: Side, tile: int, line: Int, k: Int) -> Panels:
+    """Return an operand's panels of `tile` lines, from the given line and depth on."""
     corner = start + offset([line, k], (side.line, side.depth))
-    return Panels(corner, side.line, side.depth, tile * side.line)
+    return Panels(corner, 1 if side.panel else side.line, side.depth, tile * side.line)
+
+
+def _regions(start: Value, side: Side, line: Int, lines: Int, k: Int, depth: Int) -> list[Region]:
+    """Return the memory of a block of an operand, if it lies in runs."""
+    corner = start + offset([line, k], (side.line, side.depth))
+    if panel := side.panel:
+        return [Region(corner, ceil_div(lines, panel), panel * side.line, depth * panel)]
+    if side.depth == 1:
+        return [Region(corner, lines, side.line, depth)]
+    return [Region(corner, depth, side.depth, lines)] if side.line == 1 else []

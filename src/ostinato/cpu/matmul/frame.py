@@ -67,6 +67,24 @@ class Frame:
         with b.loop(0, along.length, lanes) as at:
             yield (b.min(at, along.length - lanes) if ragged else at), lanes
 
+    def vector_loops(
+        self, along: Extent, weight: float = 0
+    ) -> list[contextlib.AbstractContextManager[tuple[Int, int]]]:
+        """Return loops like `vectors`, of which one runs. `along` may be of any length."""
+        if not along.varies:
+            return [self.vectors(along, weight)]
+        widths = [2 * self.lanes] * (weight >= _HEAVY) + [self.lanes, 1]
+        length, limits = along.length, [max(along.choices) + 1, *widths]
+        return [
+            self._steps(length, (length >= lanes) & (length < limit), lanes)
+            for lanes, limit in zip(widths, limits)
+        ]
+
+    @contextlib.contextmanager
+    def _steps(self, length: Value, wanted: Value, lanes: int) -> Iterator[tuple[Int, int]]:
+        with self.b.loop(0, self.b.select(wanted, length, 0), lanes) as at:
+            yield self.b.min(at, length - lanes), lanes
+
 
 @contextlib.contextmanager
 def kernel(module: Module, name: str, element: Type) -> Iterator[Frame]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ostinato.cpu.builder import Builder, Type, Value
+from ostinato.cpu.matmul.prefetch import LINE_BYTES
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, round_up
 from ostinato.cpu.matmul.tiles import SHUFFLE_BITS, Panels
 from ostinato.cpu.shuffles import across
@@ -21,12 +22,19 @@ class Copy(Routine):
     def define(self, b: Builder) -> None:
         tiles, depth = b.args[:2]
         source, target = Panels(*b.args[2:6]), Panels(*b.args[6:])
-        with b.loop(depth) as k:
+        whole = 1 << (self.lines - 1).bit_length()
+        # An odd vector is moved in pieces. So all tiles but the last take some lines of the next,
+        # which the next depth overwrites.
+        spills = self.lines == self.padded < whole <= LINE_BYTES // self.element.bytes
+        with b.loop(depth) as k, b.when(tiles > 0):
             here, there = source.start + k * source.depth, target.start + k * target.depth
-            with b.loop(tiles) as tile:
-                vector = here.load(tile * self.lines, self.lines)
+            with b.loop(tiles - int(spills)) as tile:
+                vector = here.load(tile * self.lines, whole if spills else self.lines)
                 here.prefetch(tile * self.lines + _AHEAD * source.depth)
-                there.store(_widened(vector, self.padded), tile * target.tile)
+                there.store(vector if spills else _widened(vector, self.padded), tile * target.tile)
+            if spills:
+                last = tiles - 1
+                there.store(here.load(last * self.lines, self.lines), last * target.tile)
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,17 @@ def copy(
     b: Builder, lines: Extent, depth: Int, source: Panels, target: Panels, unit: int = 1
 ) -> None:
     """Pack adjacent lines into tiles of `target.depth`; a ragged one is padded to `unit` lines."""
+    if lines.varies:
+        whole = lines.length // target.depth
+        Copy(source.start.pointee, target.depth, target.depth)(b, whole, depth, *source, *target)
+        here, there = source.skip(whole), target.skip(whole)
+        rest = lines.length - whole * target.depth
+        with b.loop(0, rest, unit) as at:
+            mask = b.first(rest - at, unit)
+            with b.loop(depth) as k:
+                vector = here.start.load(at + k * source.depth, mask=mask)
+                there.start.store(vector, at + k * target.depth)
+        return
     for first, tiles, size in lines.tiles(target.depth):
         routine = Copy(source.start.pointee, size, round_up(size, unit))
         routine(b, tiles, depth, *source.skip(first), *target.skip(first))

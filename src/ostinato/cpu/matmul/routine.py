@@ -24,7 +24,7 @@ class Routine:
         b.routine(repr(self), self.define, void, *arguments)
 
 
-def ceil_div(count: Int, size: int) -> Int:
+def ceil_div(count: Int, size: Int) -> Int:
     return (count + (size - 1)) // size
 
 
@@ -69,6 +69,11 @@ class Extent:
         """Return a length that, unless it is a constant, may be any from 1 to `most`."""
         is_fixed = isinstance(length, int)
         return Extent.of(length) if is_fixed else Extent(length, frozenset(range(1, most + 1)))
+
+    @property
+    def varies(self) -> bool:
+        """Whether the length is symbolic. The blocks of a fixed axis have at most two lengths."""
+        return len(self.choices) > 2
 
     def tiles(self, size: int) -> Iterator[tuple[Int, Int, int]]:
         """Yield `(first tile, count, size)` for the whole tiles, then for each ragged size."""
@@ -135,20 +140,38 @@ class Blocks:
 
 @dataclass(frozen=True, slots=True)
 class SymbolicBlocks(Blocks):
-    """Blocks along an axis whose length is known only at run time."""
+    """Blocks along an axis whose length is known only at run time.
+
+    They are `size` long, or `step` if that is given, which is at most `size`.
+    """
 
     total: Int
+    step: Int = None
+
+    @staticmethod
+    def level(total: Value, limit: int, unit: int) -> "SymbolicBlocks":
+        """Return the fewest blocks of at most `limit`, in about equal multiples of `unit`."""
+        size = round_up(limit, unit)
+        step = round_up(ceil_div(total, total.b.max(ceil_div(total, size), 1)), unit)
+        return SymbolicBlocks(total, size, step=total.b.max(step, unit))
+
+    @property
+    def _step(self) -> Int:
+        return self.size if self.step is None else self.step
 
     @property
     def count(self) -> Int:
-        return ceil_div(self.total, self.size)
+        return ceil_div(self.total, self._step)
 
     @property
     def largest(self) -> int:
         return self.size
 
+    def start(self, index: Int) -> Int:
+        return index * self._step
+
     def extent(self, index: Int) -> Extent:
-        return Extent.up_to(smaller(self.total - self.start(index), self.size), self.size)
+        return Extent.up_to(smaller(self.total - self.start(index), self._step), self.size)
 
 
 def blocks_along(total: Int, limit: int, unit: int, least: int = 1) -> Blocks:

@@ -1,92 +1,37 @@
-"""Chooses how a matrix product runs: which side is vectorised, what is packed, and the blocks."""
+"""Chooses a product's method, and the blocks that suit the caches and the number of cores."""
 
-import enum
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from ostinato.cpu.builder import Type
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
-from ostinato.cpu.matmul.packing import run_length
-from ostinato.cpu.matmul.routine import Blocks, ceil_div, round_up
-from ostinato.cpu.matmul.tiles import LINE_BYTES, Tiling
+from ostinato.cpu.matmul.methods import Finish, Method, Problem, Side, is_scattered, methods
+from ostinato.cpu.matmul.routine import Blocks, Int, ceil_div, is_one, round_up
+from ostinato.cpu.symbolic.parameters import at_typical
 from ostinato.cpu.target import Target
-from ostinato.plan.steps import Matmul
 
-_PACKED_BYTES = costs.L2_BYTES * 3 // 8  # of the right operand, which each strip reads again
-_DEPTH = 256
+_DEPTHS = (2048, 1024, 768, 512, 384, 256, 128, 64)
+_USUAL_DEPTH = 256
+_TILES_ACROSS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
+_WIDEST = 768
 _STRIP = 48
 _TASKS_PER_CORE = 4
-
-
-class Side(NamedTuple):
-    """An operand: its place among the kernel's, its dimension of the result, sizes and steps.
-
-    One with `taps` is an image, which is unfolded to that many lines or depths for each channel.
-    """
-
-    operand: int
-    dim: int
-    lines: int
-    line: int
-    depth: int
-    batch: tuple[int, ...]
-    repeat: int = 0
-    taps: int = 0
-
-    @property
-    def adjacent(self) -> bool:
-        """Whether the operand's lines lie side by side in memory."""
-        return self.line == 1 or self.lines == 1
-
-
-class Problem(NamedTuple):
-    """A product that sums `repeats` runs of `depth`. `orders` are the choices of left and right."""
-
-    element: Type
-    batch: tuple[int, ...]
-    depth: int
-    orders: list[tuple[Side, Side]]
-    repeats: int = 1
-
-
-def sides(form: Matmul) -> tuple[Side, Side]:
-    rank = len(form.batch)
-    *a_batch, a_line, a_depth = form.a_strides
-    *b_batch, b_depth, b_line = form.b_strides
-    first = Side(0, rank, form.m, a_line, a_depth, tuple(a_batch))
-    return first, Side(1, rank + 1, form.n, b_line, b_depth, tuple(b_batch))
-
-
-class Finish(enum.Enum):
-    """How the sums reach the result."""
-
-    DIRECT = enum.auto()  # tiles store the result
-    ALONG_COLUMNS = enum.auto()  # the epilogue takes vectors of the sums as they are
-    ALONG_ROWS = enum.auto()  # the sums are transposed first
-
-
-@dataclass(frozen=True, slots=True)
-class Method:
-    """One way to multiply: the rows of the sums come from `left`, and the columns from `right`.
-
-    The last `fringe` columns are inner products.
-    """
-
-    cost: float
-    left: Side
-    right: Side
-    tiling: Tiling
-    pack_right: bool
-    finish: Finish
-    fringe: int = 0
+# Blocks are sought only for the methods that cost less than this many times the cheapest.
+_CLOSE = 1.25
+# In cycles: to begin a strip, and to begin a run of the epilogue.
+_PER_STRIP, _PER_RUN = 60, 4
+# How much longer the busiest core may take when the cores share a symbolic axis.
+_UNEVEN = 1.2
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """A method and its blocks. A unit of work is a block of columns by `group` strips of rows."""
+    """A method and its blocks. A unit of work is a block of columns by `group` strips of rows.
+
+    Threads take runs of units. Those have the same columns, unless the units go `by_rows`.
+    """
 
     method: Method
     pack_left: bool
@@ -94,142 +39,218 @@ class Schedule:
     columns: Blocks
     strips: Blocks
     group: int
+    by_rows: bool
     parallel: bool
 
     @property
-    def groups(self) -> int:
+    def groups(self) -> Int:
         return ceil_div(self.strips.count, self.group)
+
+    @property
+    def keeps_right(self) -> bool:
+        """Whether one block of the right serves unit after unit."""
+        return is_one(self.depths.count) and self.group == 1 and not self.by_rows
 
 
 def choose(target: Target, problem: Problem, epilogue: Epilogue) -> Schedule:
-    methods = [
-        method
-        for left, right in problem.orders
-        for method in _methods(target, problem, left, right, epilogue)
+    """Return the cheapest schedule. Blocks along a symbolic axis have their largest size."""
+    found = [
+        (method, order)
+        for order in problem.orders
+        for method in methods(target, problem, order, epilogue)
     ]
-    method = min(methods, key=lambda method: method.cost)
-    return _blocked(method, problem, target)
+    least = min(method.cost + method.packing for method, _ in found)
+    searches = [
+        _Search(target, problem, method, order, least)
+        for method, order in found
+        if method.cost + method.packing <= _CLOSE * least or method.pack_right
+    ]
+    options = [(search.cost(each), each) for search in searches for each in search.schedules()]
+    return min(options, key=lambda option: option[0])[1]
 
 
-def _methods(
-    target: Target, problem: Problem, left: Side, right: Side, epilogue: Epilogue
-) -> Iterator[Method]:
-    element, depth = problem.element, problem.depth
-    lanes, rows, columns = target.lanes(element), left.lines, right.lines
-    size = columns * depth * element.bytes
-    finishing, finish = _finish(lanes, element, left, right, epilogue)
-    if left.depth == right.depth == 1 and not (left.taps or right.taps):
-        cost, tiling = costs.inner_tiling(target, element, rows, columns, depth)
-        if size > costs.L1_BYTES:  # each tile of rows reads all the columns again
-            cost += ceil_div(rows, tiling.rows) * size / 32
-        yield Method(cost + finishing, left, right, tiling, False, finish)
-
-    reread = rows >= _STRIP and _scattered(right, depth, element)
-    pack = bool(right.taps) or not right.adjacent or reread
-    run = run_length(element, right.depth, depth)
-    packing = costs.fetching(size) + (
-        costs.copying(lanes, columns, depth)
-        if right.adjacent
-        else costs.transposing(lanes, columns, depth, run)
-    )
-    if left.depth != 1 and _scattered(left, depth, element):
-        finishing += costs.copying(lanes, rows, depth) + costs.fetching(size * rows // columns)
-    width = round_up(columns, lanes) if pack and finish is not Finish.DIRECT else columns
-    cost, tiling = costs.outer_tiling(target, element, rows, width, depth)
-    yield Method(cost + pack * packing + finishing, left, right, tiling, pack, finish)
-
-    fringe = columns % lanes
-    if left.depth == 1 and not left.taps and columns > lanes and 0 < fringe <= lanes // 2:
-        cost, tiling = costs.outer_tiling(target, element, rows, columns - fringe, depth)
-        cost += costs.multiplying(costs.fringe_tiling(element, fringe), lanes, rows, fringe, depth)
-        cost += costs.transposing(lanes, depth, fringe, 1)
-        yield Method(cost + packing + finishing, left, right, tiling, True, finish, fringe)
+def streams(target: Target, size: int) -> bool:
+    """Return whether a matrix of `size` bytes is likely to come from beyond the second cache."""
+    return size >= target.l2_bytes // 4
 
 
-def _scattered(side: Side, depth: int, element: Type) -> bool:
-    """Return whether a walk along the depth spans more memory than the first cache holds."""
-    step = side.depth * element.bytes
-    return step > LINE_BYTES and step * depth > costs.L1_BYTES
+class _Search:
+    """The schedules for one method, and their costs."""
 
+    def __init__(
+        self,
+        target: Target,
+        problem: Problem,
+        method: Method,
+        order: tuple[Side, Side],
+        cost: float,
+    ) -> None:
+        self.target, self.method, self.repeats = target, method, problem.repeats
+        self.lanes, self.bytes = target.lanes(problem.element), problem.element.bytes
+        self.depth, self.batch = at_typical(problem.depth), math.prod(at_typical(problem.batch))
+        sizes = order[0].lines, order[1].lines, problem.depth
+        self.rows_vary, self.columns_vary, self.depth_varies = (type(n) is not int for n in sizes)
+        work = self.batch * self.repeats * cost
+        varies = any(type(n) is not int for n in (*sizes, *problem.batch))
+        self.parallel = work > costs.PARALLEL or varies
+        wanted = max(2, min(target.cores, int(2 * work // costs.PARALLEL)))
+        self.cores = wanted if self.parallel else 1
+        #: The elements of a block of the right, which each strip reads again.
+        self.budget = target.l2_bytes * 3 // 8 // self.bytes
+        left, tiling = method.left, method.tiling
+        self.pack_left = (
+            not (tiling.inner_ways or self.rows_vary)
+            and left.line == 1
+            and method.right.lines > 2 * tiling.columns
+            and is_scattered(target, left, self.depth, problem.element)
+        )
+        self.unit = method.strip_unit(self.lanes)
 
-def _finish(
-    lanes: int, element: Type, left: Side, right: Side, epilogue: Epilogue
-) -> tuple[float, Finish]:
-    rows, columns = left.lines, right.lines
-    if epilogue.bare is not None and (columns == 1 or epilogue.bare[right.dim] == 1):
-        return 0, Finish.DIRECT
+    def schedules(self) -> Iterator[Schedule]:
+        for depths in self._depths():
+            for columns in self._columns(depths):
+                yield from self._rows(depths, columns)
 
-    def along(outer: Side, inner: Side) -> float:
-        # Off its preferred dimension, the epilogue loads and stores lane by lane.
-        apart = 0 if inner.dim == epilogue.preferred else 10 * min(lanes, inner.lines)
-        return costs.finishing(lanes, outer.lines, inner.lines, epilogue.weight + apart)
+    def _depths(self) -> list[Blocks]:
+        left, right, tiling = self.method.left, self.method.right, self.method.tiling
+        if tiling.inner_ways:
+            limits = [_USUAL_DEPTH * self.lanes * tiling.inner_ways]
+        elif not self.method.pack_right and is_scattered(
+            self.target, right, self.depth, tiling.element
+        ):
+            # Rows that are far apart fall into few sets of the caches.
+            limits = [_USUAL_DEPTH if right.depth * self.depth <= self.budget else 16]
+        elif left.taps:
+            limits = [_USUAL_DEPTH // 2]
+        elif left.depth != 1 or self.depth_varies:
+            limits = [_USUAL_DEPTH]
+        elif self.columns_vary:
+            limits = [max(_USUAL_DEPTH, self.budget // (16 * self.lanes))]
+        else:
+            limits = [n for n in _DEPTHS if n * tiling.columns <= self.budget]
+        if self.depth_varies:
+            return [Blocks(self.depth, limits[0])]
+        unit = right.taps or self.lanes
+        found = list(dict.fromkeys(Blocks.even(self.depth, n, unit, self.lanes) for n in limits))
+        return found if streams(self.target, self.depth * right.lines * self.bytes) else found[:1]
 
-    straight = along(left, right)
-    run = run_length(element, 1, lanes)
-    transposed = along(right, left) + costs.transposing(lanes, rows, round_up(columns, run), run)
-    if straight <= transposed:
-        return straight, Finish.ALONG_COLUMNS
-    return transposed, Finish.ALONG_ROWS
+    def _columns(self, depths: Blocks) -> list[Blocks]:
+        total, tile = self.method.right.lines, self.method.tiling.columns
+        widest = max(tile, min(_WIDEST, self.budget // depths.size) // tile * tile)
+        if self.columns_vary:
+            return [Blocks(total, min(widest, _USUAL_DEPTH))]
+        fewest = ceil_div(total, widest)
+        limits = [widest, round_up(ceil_div(total, round_up(fewest, self.cores)), tile)]
+        if self.parallel or fewest > 1:
+            limits += [tiles * tile for tiles in _TILES_ACROSS if tiles * tile < min(widest, total)]
+        found = (Blocks.even(total, n, tile, self.lanes).levelled(tile) for n in limits)
+        return list(dict.fromkeys(found))
 
+    def _rows(self, depths: Blocks, columns: Blocks) -> Iterator[Schedule]:
+        left, cores, across = self.method.left, self.cores, self.batch * columns.count
 
-def _blocked(method: Method, problem: Problem, target: Target) -> Schedule:
-    lanes = target.lanes(problem.element)
-    depth, batch = problem.depth, math.prod(problem.batch)
-    left, right, tiling = method.left, method.right, method.tiling
-    element, budget = tiling.element, _PACKED_BYTES // tiling.element.bytes
-    work = batch * problem.repeats * method.cost
-    parallel = work > costs.PARALLEL
-    cores = max(2, min(target.cores, int(2 * work // costs.PARALLEL)))
-    tasks = _TASKS_PER_CORE * cores
-    pack_left = (
-        not tiling.inner_ways
-        and left.line == 1
-        and right.lines > 2 * tiling.columns
-        and _scattered(left, depth, element)
-    )
-    if tiling.inner_ways:
-        deepest = _DEPTH * lanes * tiling.inner_ways
-    elif not method.pack_right and _scattered(right, depth, element):
-        # Few enough rows of it for the processor to fetch each as a stream.
-        deepest = _DEPTH if right.depth * depth <= budget else _DEPTH // 16
-    elif left.taps:
-        deepest = _DEPTH // 2
-    elif left.depth != 1:
-        deepest = _DEPTH
-    else:
-        deepest = max(_DEPTH, min(8 * _DEPTH, 2 * budget // min(right.lines, 96)))
-    depths = Blocks.even(depth, deepest, right.taps or lanes, lanes)
+        def schedule(strips: Blocks, group: int, by_rows: bool = False) -> Schedule:
+            blocks = depths, columns, strips, group, by_rows
+            return Schedule(self.method, self.pack_left, *blocks, self.parallel)
 
-    unit = math.lcm(tiling.rows, lanes) if method.finish is Finish.ALONG_ROWS else tiling.rows
-    if left.taps and math.lcm(unit, left.taps) <= 2 * _STRIP:
-        unit = math.lcm(unit, left.taps)
-    widest = max(4 * tiling.columns, min(2 * _DEPTH, budget // depths.size))
-    if parallel and batch < tasks and left.lines < min(tasks * _STRIP, right.lines):
-        # Each block of columns packs the left again, so then there are only as many as cores.
-        widest = min(widest, max(_STRIP, right.lines // (cores if pack_left else tasks)))
-    if parallel and (shares := batch * ceil_div(left.lines, _STRIP)) < cores:
-        # Strips alone would be too thin to repay packing the right for each.
-        widest = min(widest, max(_STRIP, right.lines * shares // cores))
-    columns = Blocks.even(right.lines, widest, tiling.columns, lanes).levelled(tiling.columns)
-    if method.finish is Finish.DIRECT and not (parallel or pack_left or left.taps):
-        tallest = left.lines + unit
-    elif parallel:
-        wanted = tasks if depths.count * problem.repeats == 1 else cores
-        tallest = min(_STRIP, left.lines * columns.count * batch // wanted)
-    else:
-        tallest = max(_STRIP, costs.L1_BYTES // (2 * element.bytes * columns.size))
-    strips = Blocks.even(left.lines, tallest, unit, lanes)
+        def strips_of(tallest: int) -> Blocks:
+            if self.rows_vary:
+                return Blocks(left.lines, round_up(_STRIP, self.unit))
+            return Blocks.even(left.lines, tallest, self.unit, self.lanes)
 
-    # With one block of depth, a thread keeps its packed columns from one unit to the next.
-    # With more, strips share them in groups whose sums stay in the second cache.
-    group = 1
-    if depths.count * problem.repeats > 1:
-        groups = ceil_div(left.lines * columns.size, budget)
-        if parallel and batch * columns.count < tasks:
-            groups = round_up(groups, cores // math.gcd(cores, batch * columns.count))
-        strips = _dividing(strips, groups, unit)
-        group = ceil_div(strips.count, groups)
-    return Schedule(method, pack_left, depths, columns, strips, group, parallel)
+        is_layered = self.depth_varies or depths.count * self.repeats > 1
+        if self.parallel:
+            tasks = cores if is_layered else _TASKS_PER_CORE * cores
+            strips = strips_of(min(_STRIP, left.lines * across // tasks))
+        elif self.method.finish is Finish.DIRECT and not (self.pack_left or left.taps):
+            strips = strips_of(left.lines + self.unit)
+        else:
+            strips = strips_of(max(_STRIP, self.target.l1_bytes // (2 * self.bytes * columns.size)))
+        # With one block of depth, a thread keeps its packed columns from one unit to the next.
+        if not is_layered:
+            yield schedule(strips, 1)
+        # With more, strips share them in groups, whose sums must be kept meanwhile.
+        most = max(1, 2 * self.budget // (columns.size * strips.size))
+        if self.rows_vary:
+            if is_layered:
+                yield schedule(strips, most if across >= cores else min(most, 2))
+            return
+        fewest = ceil_div(strips.count, most) if is_layered else 1
+        shares = round_up(fewest, cores // math.gcd(cores, across)), round_up(fewest, cores)
+        for groups in dict.fromkeys((fewest, *shares)):
+            even = _dividing(strips, groups, self.unit)
+            found = schedule(even, ceil_div(even.count, groups))
+            if is_layered:
+                yield found
+            if cores > 1 and found.groups % cores == 0 and (self.columns_vary or columns.count > 1):
+                yield replace(found, by_rows=True)
+
+    def cost(self, schedule: Schedule) -> float:
+        """Return the cycles that the busiest core takes."""
+        passes = schedule.groups  # over the right
+        if schedule.keeps_right and self.repeats == 1:
+            blocks = self.batch * schedule.columns.count
+            passes = min(passes, math.lcm(blocks, self.cores) // blocks)
+        streaming, first_block = self._streaming(schedule, passes)
+        cost = costs.overlapping(self._computing(schedule, passes), streaming)
+        return self.batch * self.repeats * cost * self._largest_share(schedule) + first_block
+
+    def _computing(self, schedule: Schedule, passes: int) -> float:
+        method, layers, blocks = self.method, schedule.depths.count, schedule.columns.count
+        rows, tiling = method.left.lines, method.tiling
+        cost = method.cost + passes * method.packing
+        cost += (layers - 1) * costs.adding(tiling, self.lanes, rows, method.right.lines)
+        cost += _PER_STRIP * layers * blocks * schedule.strips.count
+        if method.finish is not Finish.DIRECT:
+            cost += _PER_RUN * rows * (blocks - 1)
+        if self.pack_left or method.left.taps:
+            cost += 2 * blocks * costs.copying(tiling.rows, rows, self.depth)
+        return cost
+
+    def _streaming(self, schedule: Schedule, passes: int) -> tuple[float, float]:
+        """Return the time to stream the matrices, and the first block, which nothing prefetches."""
+        left, right, strips = self.method.left, self.method.right, schedule.strips
+        wide, deep = schedule.columns.largest, min(self.depth, schedule.depths.largest)
+
+        def once(lines: int, length: int, run: int, times: float = 1) -> float:
+            size = lines * length * self.bytes
+            if not streams(self.target, size):
+                return 0
+            is_kept = size <= self.target.l2_bytes // 2
+            return (1 if is_kept else times) * costs.streaming(size, run * self.bytes)
+
+        run = deep if left.depth == 1 else strips.size
+        total = once(left.lines, self.depth, run, schedule.columns.count)
+        run = strips.size if self.method.finish is Finish.ALONG_ROWS else wide
+        spills = 2 * schedule.group * strips.size * wide > self.budget
+        total += once(left.lines, right.lines, run, schedule.depths.count if spills else 1)
+        run = deep * right.panel if right.panel else deep if right.depth == 1 else wide
+        first_block = once(right.lines, self.depth, run) * deep * wide / (self.depth * right.lines)
+        return total + once(right.lines, self.depth, run, passes), first_block / 2
+
+    def _largest_share(self, schedule: Schedule) -> float:
+        """Return the share of the work that falls to the busiest core."""
+        rows, columns, cores = self.method.left.lines, self.method.right.lines, self.cores
+        axes = [
+            (schedule.columns.count, schedule.columns.size / columns, self.columns_vary),
+            (schedule.groups, schedule.group * schedule.strips.size / rows, self.rows_vary),
+        ]
+        (outer, outer_part, outer_varies), (inner, inner_part, inner_varies) = (
+            axes[::-1] if schedule.by_rows else axes
+        )
+        if inner_varies and not outer_varies:  # It may turn out to have a single block.
+            inner, inner_part = 1, 1
+        units = self.batch * outer * inner
+
+        def before(unit: int) -> float:
+            matrix, within = divmod(unit, outer * inner)
+            i, j = divmod(within, inner)
+            part = outer_part if i < outer - 1 else 1 - i * outer_part
+            return (matrix + i * outer_part + j * inner_part * part) / self.batch
+
+        ends = [before(core * units // cores) for core in range(cores + 1)]
+        share = max(end - start for start, end in itertools.pairwise(ends))
+        return share * (_UNEVEN if outer_varies and not inner_varies else 1)
 
 
 def _dividing(strips: Blocks, groups: int, unit: int) -> Blocks:

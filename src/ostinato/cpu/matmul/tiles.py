@@ -1,15 +1,16 @@
 """The innermost loops of a product: register tiles of sums, and grids of such tiles."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ostinato.cpu.builder import Builder, Type, Value, Variable, i64, pointer, ptr
+from ostinato.cpu.builder import Builder, Type, Value, Variable
+from ostinato.cpu.matmul.prefetch import LINE_BYTES, Cursor
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, opaque
 
 SHUFFLE_BITS = 128  # shuffles within this many bits are the cheap ones
-LINE_BYTES = 64
 CHAINS = 8  # independent sums that hide the latency of a multiply-add
+_TURN = 4  # depths that a prefetching tile takes at a time
+_LEAD = 8  # depths by which a tile asks for the right operand before it reads it
 
 
 class Panels(NamedTuple):
@@ -35,70 +36,35 @@ class Sums(NamedTuple):
     add: Int = False
 
 
-class Ahead(NamedTuple):
-    """Memory to prefetch while multiplying: from `start`, `tile` bytes on for each row of tiles.
-
-    Within a row the address moves `step` bytes for each depth of each tile.
-    """
-
-    start: Value
-    tile: Int = 0
-    step: Int = 0
-
-    def skip(self, tiles: Int) -> "Ahead":
-        return self._replace(start=self.start.to(ptr) + tiles * self.tile)
-
-
-class Streams(NamedTuple):
-    """Matrices shaped as the sums, of which each tile prefetches its part while it multiplies.
-
-    `table` holds the address and the pitch of each.
-    """
-
-    count: Int
-    table: Value
-
-    @staticmethod
-    def of(b: Builder, matrices: Sequence[Sums]) -> "Streams":
-        if not matrices:
-            return Streams(0, b.value(0, pointer(i64)))
-        table = b.stack(i64, 2 * len(matrices))
-        for n, matrix in enumerate(matrices):
-            table[2 * n], table[2 * n + 1] = matrix.start.to(i64), matrix.pitch
-        return Streams(len(matrices), table)
-
-
 @dataclass(frozen=True)
 class Tile(Routine):
-    """Multiplies a grid of tiles of `rows` by `columns` sums, and touches nothing outside them."""
+    """Multiplies a grid of tiles of `rows` by `columns` sums, and touches nothing outside them.
+
+    One that `prefetches` takes a table of what to fetch meanwhile.
+    """
 
     element: Type
     rows: int
     columns: int
+    prefetches: bool
 
     def define(self, b: Builder) -> None:
         row_tiles, column_tiles, depth = b.args[:3]
-        left, right = Panels(*b.args[3:7]), Panels(*b.args[7:11])
-        out, wanted, streams = Sums(*b.args[11:14]), Ahead(*b.args[14:17]), Streams(*b.args[17:])
-        with b.loop(row_tiles) as i:
-            ahead = b.variable(wanted.skip(i).start)
-            with b.loop(column_tiles) as j:
-                self._fetch(b, streams, i * self.rows, j * self.columns)
-                found = self.sums(b, left.skip(i), right.skip(j), depth, ahead, wanted.step)
-                corner = out.start + i * (self.rows * out.pitch) + j * self.columns
-                _store(b, found, out._replace(start=corner))
+        left, right, out = Panels(*b.args[3:7]), Panels(*b.args[7:11]), Sums(*b.args[11:14])
+        cursor = None
+        if self.prefetches:
+            cursor = Cursor(b.args[14], row_tiles * column_tiles * (depth // self.turn(b)))
+        with b.loop(row_tiles) as i, b.loop(column_tiles) as j:
+            found = self.sums(b, left.skip(i), right.skip(j), depth, cursor)
+            corner = out.start + i * (self.rows * out.pitch) + j * self.columns
+            _store(b, found, out._replace(start=corner))
 
-    def _fetch(self, b: Builder, streams: Streams, row: Value, column: Value) -> None:
-        with b.loop(streams.count) as n:
-            start, pitch = streams.table[2 * n].to(pointer(self.element)), streams.table[2 * n + 1]
-            at = start + (row * pitch + column)
-            for _ in range(self.rows):
-                for within in range(0, self.columns, LINE_BYTES // self.element.bytes):
-                    at.prefetch(within)
-                at += pitch
+    def turn(self, b: Builder) -> int:
+        """Return how many depths one turn of the loop takes."""
+        raise NotImplementedError
 
     def sums(
-        self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
+        self, b: Builder, left: Panels, right: Panels, depth: Value, cursor: Cursor | None
     ) -> list[dict[int, Value]]:
         """Return, for each row of one tile, vectors of its sums by their first column."""
         raise NotImplementedError
@@ -106,10 +72,19 @@ class Tile(Routine):
 
 @dataclass(frozen=True)
 class Outer(Tile):
-    """A tile of outer products: an element of the left times a vector of adjacent columns."""
+    """A tile of outer products: an element of the left times a vector of adjacent columns.
+
+    `steps` lead to the next depth of the left and of the right, or are 0 if given at run time.
+    """
+
+    steps: tuple[int, int] = (0, 0)
+
+    def turn(self, b: Builder) -> int:
+        vectors = self.rows * ceil_div(self.columns, b.target.lanes(self.element))
+        return _TURN if self.prefetches else outer_ways(vectors)
 
     def sums(
-        self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
+        self, b: Builder, left: Panels, right: Panels, depth: Value, cursor: Cursor | None
     ) -> list[dict[int, Value]]:
         lanes = min(self.columns, b.target.lanes(self.element))
         # A ragged last vector overlaps the one before it.
@@ -122,23 +97,33 @@ class Outer(Tile):
         offsets = [row * left.line for row in range(self.rows)]
         x, y = b.variable(left.start), b.variable(right.start)
 
-        def advance(chain: list[list[Variable]]) -> None:
-            here, there = x.value, y.value
-            vectors = [there.load(start, lanes) for start in starts]
-            for offset, row in zip(offsets, chain):
-                factor = here[offset].splat(lanes)
-                for total, other in zip(row, vectors):
-                    total.value = b.fma(factor, other, total.value)
-            x.value, y.value = opaque(here + left.depth), there + right.depth
+        across, down = self.steps[0] or left.depth, self.steps[1] or right.depth
+        # Vectors as long as a line drain the second cache faster than the processor foresees.
+        leads = starts if self.steps[1] and lanes * self.element.bytes == LINE_BYTES else []
 
-        with b.loop(depth >> (ways.bit_length() - 1)):
-            for chain in chains:
-                advance(chain)
-            ahead.value.prefetch()
-            ahead.value += step
-        if ways > 1:
-            with b.loop(depth & (ways - 1)):
-                advance(chains[0])
+        def advance(count: int) -> None:
+            here, there = x.value, y.value
+            for k in range(count):
+                vectors = [there.load(start, lanes) for start in starts]
+                for start in leads:
+                    there.prefetch(start + _LEAD * down)
+                for offset, row in zip(offsets, chains[k % ways]):
+                    factor = here[offset].splat(lanes)
+                    for total, other in zip(row, vectors):
+                        total.value = b.fma(factor, other, total.value)
+                here, there = here + across, there + down
+                if k == count - 1 or not self.steps[0]:
+                    here = opaque(here)
+            x.value, y.value = here, there
+
+        turn = self.turn(b)
+        with b.loop(depth >> (turn.bit_length() - 1)):
+            advance(turn)
+            if cursor:
+                cursor.turn()
+        if turn > 1:
+            with b.loop(depth & (turn - 1)):
+                advance(1)
         return [
             {start: _total(parts) for start, *parts in zip(starts, *rows)} for rows in zip(*chains)
         ]
@@ -155,10 +140,13 @@ class Inner(Tile):
 
     ways: int = 1
 
+    def turn(self, b: Builder) -> int:
+        return b.target.lanes(self.element) * self.ways
+
     def sums(
-        self, b: Builder, left: Panels, right: Panels, depth: Value, ahead: Variable, step: Value
+        self, b: Builder, left: Panels, right: Panels, depth: Value, cursor: Cursor | None
     ) -> list[dict[int, Value]]:
-        lanes = b.target.lanes(self.element) * self.ways
+        lanes = self.turn(b)
         rows = [left.start + row * left.line for row in range(self.rows)]
         columns = [right.start + column * right.line for column in range(self.columns)]
         totals = [[b.variable(0, self.element.vector(lanes)) for _ in columns] for _ in rows]
@@ -173,6 +161,8 @@ class Inner(Tile):
         whole = depth & -lanes
         with b.loop(0, whole, lanes) as at:
             advance(at, None)
+            if cursor:
+                cursor.turn()
         with b.when(whole < depth):
             integer = self.element.integer
             advance(whole, b.iota(lanes, integer) < (depth - whole).to(integer))
@@ -231,18 +221,21 @@ class Tiling:
         left: Panels,
         right: Panels,
         out: Sums,
-        ahead: Ahead | None = None,
-        streams: Sequence[Sums] = (),
+        ahead: Value | None = None,
     ) -> None:
-        """Emit the product of a block, into `out`. Only whole tiles prefetch `streams`."""
-        ahead = ahead or Ahead(left.start)
+        """Emit the product of a block, into `out`. The first tiles prefetch the table `ahead`."""
+        least_rows, least_columns = (min(extent.choices) for extent in extents)
         for i, row_tiles, rows in extents[0].tiles(self.rows):
             for j, column_tiles, columns in extents[1].tiles(self.columns):
                 corner = out.start + (i * (self.rows * out.pitch) + j * self.columns)
-                operands = (*left.skip(i), *right.skip(j), *out._replace(start=corner))
-                whole = (rows, columns) == (self.rows, self.columns)
-                hints = *ahead.skip(i), *Streams.of(b, streams if whole else ())
-                self._tile(rows, columns)(b, row_tiles, column_tiles, depth, *operands, *hints)
+                operands = [*left.skip(i), *right.skip(j), *out._replace(start=corner)]
+                prefetches = (
+                    ahead is not None
+                    and rows >= min(self.rows, least_rows)
+                    and columns >= min(self.columns, least_columns)
+                )
+                tile = self._tile(rows, columns, prefetches, left, right)
+                tile(b, row_tiles, column_tiles, depth, *operands, *[ahead] * prefetches)
 
     def multiply_in_strips(
         self,
@@ -252,30 +245,30 @@ class Tiling:
         left: Panels,
         right: Panels,
         out: Sums,
+        ahead: Value | None = None,
     ) -> None:
         """Emit `multiply` with tiles of three heights, if the rows would need one of every height.
 
         The rows of `left` must lie evenly apart.
         """
         if len({rows % self.rows for rows in extents[0].choices}) < self.rows:
-            return self.multiply(b, extents, depth, left, right, out)
+            return self.multiply(b, extents, depth, left, right, out, ahead)
         left_over = extents[0].length
         for height in dict.fromkeys((self.rows, min(self.rows, 2), 1)):
             covered = left_over // height * height
             part = Extent(covered, frozenset([height])), extents[1]
             strip = left._replace(tile=height * left.line)
-            replace(self, rows=height).multiply(b, part, depth, strip, right, out)
+            replace(self, rows=height).multiply(b, part, depth, strip, right, out, ahead)
             left = left._replace(start=left.start + covered * left.line)
             out = out._replace(start=out.start + covered * out.pitch)
             left_over -= covered
 
-    def next_tile(self, left: Panels, columns: int) -> Ahead:
-        """Return a hint to prefetch each dense tile of the left while the one before is in use."""
-        size = self.element.bytes
-        step = ceil_div(self.rows * size, ceil_div(columns, self.columns))
-        return Ahead(left.skip(1).start, left.tile * size, step)
-
-    def _tile(self, rows: int, columns: int) -> Tile:
+    def _tile(self, rows: int, columns: int, prefetches: bool, left: Panels, right: Panels) -> Tile:
+        shape = self.element, rows, columns, prefetches
         if self.inner_ways:
-            return Inner(self.element, rows, columns, self.inner_ways)
-        return Outer(self.element, rows, columns)
+            return Inner(*shape, self.inner_ways)
+
+        def known(step: Int, *usual: int) -> int:
+            return step if prefetches and isinstance(step, int) and step in usual else 0
+
+        return Outer(*shape, (known(left.depth, 1, self.rows), known(right.depth, self.columns)))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ostinato.cpu.builder import Module, i32, ptr
 from ostinato.cpu.loops.abi import KernelInfo, kernel_function
+from ostinato.cpu.matmul.prepacked import Prepacked
 from ostinato.cpu.symbolic.parameters import Parameters, abstract
 from ostinato.plan import forms
 from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref
@@ -12,6 +13,7 @@ from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref
 #: The forms whose kernels can read their sizes at run time.
 ANY_SIZES = (
     Matmul,
+    Prepacked,
     forms.Attention,
     forms.AttentionGradient,
     forms.ByteProduct,
