@@ -82,6 +82,14 @@ PROGRAMS = [
     ("ab ab", lambda x, y: (F.mse_loss(x, y), F.smooth_l1_loss(x, y, reduction="none"))),
     ("ab ab", lambda x, y: F.binary_cross_entropy_with_logits(x, y, reduction="none")),
     ("ab ab", lambda x, y: F.binary_cross_entropy(x.sigmoid(), y.detach().sigmoid())),
+    (
+        "abb abc",
+        lambda x, y: (torch.linalg.solve(x, y), torch.linalg.solve(x[0], y.mT, left=False)),
+    ),
+    ("a33 a3", lambda x, y: (torch.linalg.solve(x, y), torch.linalg.solve(x, y[0]))),
+    ("abb", lambda x: (x.inverse(), x.det(), *x.slogdet(), x.cholesky_inverse())),
+    ("abb bc", lambda x, y: (torch.linalg.solve_triangular(x, y, upper=True), y.cholesky_solve(x))),
+    ("abb", lambda x: torch.linalg.cholesky_ex(x)),
 ]
 FUSED = [
     ("ab4", lambda x: ENCODER(x)),

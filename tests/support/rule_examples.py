@@ -244,6 +244,7 @@ FORWARD_ONLY = {
     "trained bags": (lambda x: torch.ops.aten._embedding_bag(x, *_bags(), False, 1), M),
     "unscale": (_unscaled, M),
     "update scale": (_rescaled, M),
+    "info": (lambda x: [aten._linalg_check_errors((x < x).int(), "inv", is_matrix=False), -x], V),
     "argmax": (lambda x: [x.argmax(), x.argmin(1, True), *x.aminmax(dim=0)], M),
     "any": (lambda x: [(x > 1).any(0), (x > -1).all(), x.relu().count_nonzero(1)], M),
     "all true": (lambda x: [aten._is_all_true(x > 0), aten._is_any_true(x > 0)], M),

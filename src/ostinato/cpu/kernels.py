@@ -13,6 +13,7 @@ import torch
 from ostinato.cpu import attention, byte_product, linker, random, recurrence, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64
 from ostinato.cpu.conv import pooling, products
+from ostinato.cpu.linalg import factorisations, substitution
 from ostinato.cpu.loops import nest
 from ostinato.cpu.loops.abi import KernelInfo, kernel_function, operand
 from ostinato.cpu.loops.epilogue import Epilogue
@@ -47,6 +48,9 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     forms.ByteProduct: byte_product.generate,
     forms.Recurrence: recurrence.generate,
     forms.RecurrenceGradient: recurrence.generate,
+    forms.Cholesky: factorisations.cholesky,
+    forms.Lu: factorisations.lu,
+    forms.Substitution: substitution.generate,
 }
 #: For the forms whose kernels take a prepared copy of a constant operand.
 _PREPARERS: dict[type, Callable[[Product], Product]] = {

@@ -89,4 +89,6 @@ def _depth(form: Any) -> Any:
             return CELLS[form.cell].gates * form.width
         case forms.RecurrenceGradient():
             return form.forward.width
+        case forms.Cholesky() | forms.Lu() | forms.Substitution():
+            return 4 * (form.n + _OPERATIONS_PER_CYCLE)
     return _OPERATIONS_PER_CYCLE

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ostinato._torch.lapack import FACTORING
 from ostinato._torch.schemas import aten_name
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
@@ -152,9 +153,9 @@ class _Memory:
         """Return `node` with the current contents of its operands.
 
         A draw keeps its operands' strides, which decide the numbers that it takes. So does a custom
-        operator, to which they could matter.
+        operator, to which they could matter, and a factorisation whose form they decide.
         """
-        any_layout = aten_name(node.op) and not node.draws
+        any_layout = aten_name(node.op) and not node.draws and node.op not in FACTORING
         return node.with_operands(self.read if any_layout else self._read_strided)
 
     def _read_strided(self, value: Value) -> Value:

@@ -20,7 +20,8 @@ _FULLY_CHECKED = frozenset(
     nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss binary_cross_entropy
     binary_cross_entropy_with_logits _scaled_dot_product_flash_attention_for_cpu
     _native_multi_head_attention _transformer_encoder_layer_fwd _prelu_kernel linalg_cross
-    scatter scatter_add _embedding_bag _embedding_bag_forward_only""".split()
+    scatter scatter_add _embedding_bag _embedding_bag_forward_only
+    _linalg_solve_ex linalg_lu_solve linalg_solve_triangular cholesky_solve""".split()
 )
 
 

@@ -221,11 +221,71 @@ class ByteProduct:
     k: int
 
 
+@immutable()
+class Cholesky:
+    """The upper factor of each `[n, n]` matrix, from its upper triangle. The kernel fills it.
+
+    Here and in the next two forms, `strides` are those of each operand, and begin with the batch's.
+    """
+
+    dtype: torch.dtype
+    batch: tuple[int, ...]
+    n: int
+    strides: tuple[tuple[int, ...], ...]
+
+
+@immutable()
+class Lu:
+    """LU factorisation with partial pivoting. It fills the factors and pivots, as LAPACK does.
+
+    If `summary` is "det" or "sign", it also fills the determinant or the sign of that.
+    """
+
+    dtype: torch.dtype
+    batch: tuple[int, ...]
+    n: int
+    strides: tuple[tuple[int, ...], ...]
+    summary: str | None
+
+
+class Sweep(NamedTuple):
+    """One triangular solve. `lower` describes the matrix after it is `transposed`."""
+
+    transposed: bool
+    lower: bool
+    unit: bool
+
+
+@immutable()
+class Substitution:
+    """Triangular solves, one after another, with the triangles of one `[n, n]` matrix.
+
+    It reads that matrix, any pivots, and `[n, columns]` right-hand sides, and fills the solution.
+    `swaps` says whether the pivots are applied "before" the sweeps, or undone "after" them.
+    """
+
+    dtype: torch.dtype
+    batch: tuple[int, ...]
+    n: int
+    strides: tuple[tuple[int, ...], ...]
+    columns: int
+    sweeps: tuple[Sweep, ...]
+    swaps: str | None
+
+
+LINEAR_ALGEBRA = (Cholesky, Lu, Substitution)
+
+
 def row_pitch(columns: int) -> int:
     """Return the stride of a recurrence's weight, which keeps a column out of one cache set."""
     return columns if columns % 64 else columns + 16
 
 
 def can_exit(form: Any) -> bool:
-    """Return whether a form's kernel exits on multiplying padding by an infinity or a NaN."""
+    """Return whether a form's kernel may exit.
+
+    A convolution's does on multiplying padding by an infinity or a NaN.
+    """
+    if isinstance(form, LINEAR_ALGEBRA):
+        return True
     return isinstance(form, Convolution | FilterGradient) and form.window.pads

@@ -130,6 +130,10 @@ def _multiply_adds(form: Hashable) -> int:
         return form.m * form.n * form.k
     if isinstance(form, forms.RecurrenceGradient):
         return form.forward.multiply_adds
+    if isinstance(form, forms.Substitution):
+        return math.prod(form.batch) * len(form.sweeps) * form.n**2 * form.columns // 2
+    if isinstance(form, forms.Cholesky | forms.Lu):
+        return math.prod(form.batch) * form.n**3 // (3 if isinstance(form, forms.Lu) else 6)
     if isinstance(form, forms.Recurrence):
         return form.multiply_adds
     if isinstance(form, forms.AttentionGradient):

@@ -19,6 +19,7 @@ ANY_SIZES = (
     forms.ByteProduct,
     forms.Recurrence,
     forms.RecurrenceGradient,
+    *forms.LINEAR_ALGEBRA,
 )
 
 

@@ -1,8 +1,8 @@
-"""Matrix products. Convolution and attention stay calls, which the planner takes whole."""
+"""Matrix products. Convolution, attention and solves stay calls, which the planner takes whole."""
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
-from ostinato.passes.expr import Expr, Operand, emit, require
+from ostinato.passes.expr import Expr, Operand, check, emit, require
 from ostinato.passes.rules.arithmetic import scaled
 from ostinato.passes.rules.table import aten, decomposes
 
@@ -51,3 +51,8 @@ def addmv(x: Expr, matrix: Expr, vector: Expr, beta: Operand = 1, alpha: Operand
 @decomposes(aten.addr)
 def addr(x: Expr, a: Expr, b: Expr, beta: Operand = 1, alpha: Operand = 1) -> Expr:
     return _added(x, a.unsqueeze(1) * b, beta, alpha)
+
+
+@decomposes(aten._linalg_check_errors)
+def check_errors(info: Expr, name: str, is_matrix: bool) -> None:
+    check(info == 0, f"{name} fails")

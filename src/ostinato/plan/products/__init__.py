@@ -1,4 +1,4 @@
-"""Turns convolution, pooling, attention and recurrence into `Product` steps with native kernels.
+"""Turns convolution, pooling, attention, recurrence and solves into `Product` steps.
 
 A rule takes the call's arguments by name, and gives up by raising `Declined`.
 """
@@ -12,7 +12,7 @@ from ostinato.ir.graph import Node, Type
 from ostinato.ir.quantised import byte_product
 from ostinato.ir.recurrence import recur, recur_backward
 from ostinato.ir.windows import padded_convolution
-from ostinato.plan.products import attention, pooling, quantised, recurrence, windows
+from ostinato.plan.products import attention, linalg, pooling, quantised, recurrence, windows
 from ostinato.plan.products.parts import Declined, Parts, require
 from ostinato.plan.steps import Claim
 
@@ -35,6 +35,7 @@ _RULES: dict[Any, Callable[..., None]] = {
     byte_product: quantised.byte_product,
     recur: recurrence.recur,
     recur_backward: recurrence.recur_backward,
+    **linalg.RULES,
 }
 
 
@@ -57,4 +58,6 @@ def claim(node: Node) -> list[Claim | Node] | None:
 
 def _is_plain(type_: Type, dtype: torch.dtype) -> bool:
     tensor = not (type_.number or type_.opaque) and type_.device.type == "cpu"
-    return tensor and type_.dtype in (dtype, torch.int64, torch.int8) and type_.numel > 0
+    return (
+        tensor and type_.dtype in (dtype, torch.int64, torch.int32, torch.int8) and type_.numel > 0
+    )

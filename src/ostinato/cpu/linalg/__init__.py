@@ -1,0 +1,1 @@
+"""Kernels for small matrices: LU and Cholesky factorisations, and substitution."""
