@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support.changing import assert_native_at
 from torch import nn
 
+import ostinato
+
 LENGTHS = [(3, 9, 12), (4, 7, 5), (2, 40, 33), (5, 2, 2), (2, 33, 3), (3, 64, 131), (2, 71, 64)]
 
 
@@ -61,3 +63,120 @@ def test_a_layer_whose_batch_is_not_outermost():
         return torch.randn(q, b, 16), torch.randn(k, b, 16), ~MASKS["of padding"](b, q, k)[:, 0, 0]
 
     assert_native_at(attend, arguments, LENGTHS, differentiate=2)
+
+
+GRAPHS = [(9, 30), (12, 7), (5, 21), (2, 2), (40, 100), (17, 3)]
+
+
+def awkward(*sizes):
+    """Return values with many ties, and now and then a NaN or an infinity."""
+    values = torch.tensor([-1.0, 0.0, 0.5, 2.0, torch.nan, torch.inf, -torch.inf])
+    odds = torch.tensor([30.0, 30, 30, 30, 1, 1, 1])
+    return values[odds.multinomial(torch.Size(sizes).numel(), True)].view(sizes)
+
+
+SCANS = {
+    "cumsum": (
+        lambda x: x.cumsum(0) + x.cumsum(1) + x.transpose(0, 2).cumsum(1).transpose(0, 2),
+        1,
+    ),
+    "of a mask": (lambda x: (x > 0).cumsum(1), 0),
+    "cumprod": (lambda x: x.cumprod(-1) + x.cumprod(0), 0),
+    "extremes": (lambda x: torch.stack([*x.cummax(0), *x.cummin(2), x.cummax(1).indices]), 0),
+}
+
+
+@pytest.mark.parametrize("name", SCANS)
+def test_scans(name):
+    fn, differentiate = SCANS[name]
+    make = awkward if name == "extremes" else torch.randn
+    assert_native_at(fn, lambda a, b: (make(a, b, 11),), GRAPHS, differentiate)
+
+
+def test_a_long_running_sum_has_eagers_bits():
+    f, x = ostinato.jit(lambda x: x.cumsum(1)), torch.rand(3, 100_000)
+    assert all(torch.equal(f(x), x.cumsum(1)) for _ in range(4))
+    assert " 0 ATen calls" in f.explain()
+
+
+def softmax_by_group(x, y, index):
+    wide = index[:, None].expand_as(y)
+    peak = torch.zeros_like(x).scatter_reduce(0, wide, y.detach(), "amax", include_self=False)
+    grown = (y - peak[index]).exp()
+    return x[index] * grown / torch.zeros_like(x).index_add(0, index, grown).index_select(0, index)
+
+
+WRITES = {
+    "index_add": lambda x, y, at: x.index_add(0, at, y, alpha=2),
+    "index_put": lambda x, y, at: x.index_put((at,), y, accumulate=True).index_fill(0, at[:1], 3),
+    "slice_scatter": lambda x, y, at: x.slice_scatter(x[:-1] * y[1], 0, 1).select_scatter(
+        y[0], 0, -1
+    ),
+    "softmax": softmax_by_group,
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_writes_at_indices_and_into_slices(name):
+    def arguments(nodes, edges):
+        return torch.randn(nodes + 1, 11), torch.randn(edges, 11), torch.randint(nodes, (edges,))
+
+    assert_native_at(WRITES[name], arguments, GRAPHS, differentiate=2)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize(("reduce", "include_self"), [("amax", 0), ("amin", 1), ("mean", 0)])
+def test_reductions_into_nodes(reduce, include_self):
+    def gather(x, y, at):
+        options = {"reduce": reduce, "include_self": bool(include_self)}
+        by_element = x.scatter_reduce(0, at[:, None].expand_as(y), y, **options)
+        return torch.stack([by_element, x.index_reduce(0, at, y, **options)])
+
+    def arguments(nodes, edges):
+        return awkward(nodes, 11), awkward(edges, 11), torch.randint(nodes, (edges,))
+
+    assert_native_at(gather, arguments, GRAPHS, differentiate=2)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "by", "initial"),
+    [("max", "lengths", None), ("min", "offsets", 0.5), ("mean", "offsets", None)],
+)
+def test_reductions_over_segments(reduce, by, initial):
+    def arguments(count, rows):
+        offsets = torch.randint(rows + 1, (count + 1,)).sort().values
+        lengths = torch.randint(count, (rows,)).bincount(minlength=count)
+        return awkward(rows, 11), offsets if by == "offsets" else lengths
+
+    def fn(x, given):
+        return torch.segment_reduce(x, reduce, initial=initial, **{by: given})
+
+    assert_native_at(fn, arguments, GRAPHS, differentiate=1)
+
+
+MISFITS = {
+    "index_add": lambda x, y, at: x.index_add(0, at, y),
+    "index_put": lambda x, y, at: x.index_put((at,), y),
+    "index_put by a mask": lambda x, y, at: y.index_put((at > 0,), x[0, 0]),
+    "scatter_reduce": lambda x, y, at: x[:, 0].scatter_reduce(0, at, y[:, 0], "amax"),
+    "slice_scatter": lambda x, y, at: y.slice_scatter(at[:, None].expand(-1, 3).float()),
+    "segment_reduce": lambda x, y, at: torch.segment_reduce(y, "sum", lengths=at * 0 + 1),
+}
+
+
+@pytest.mark.parametrize("wrap", ["jit", "trace"])
+@pytest.mark.parametrize("name", MISFITS)
+def test_operands_that_no_longer_fit_raise_eagers_error(name, wrap):
+    def arguments(nodes, rows, indices):
+        return torch.randn(nodes, 3), torch.randn(rows, 3), torch.randint(nodes, (indices,))
+
+    fn = MISFITS[name]
+    f = ostinato.jit(fn) if wrap == "jit" else ostinato.trace(fn, arguments(4, 6, 6))
+    for nodes, edges in GRAPHS:
+        args = arguments(nodes, edges, edges)
+        torch.testing.assert_close(f(*args), fn(*args))
+    args = arguments(5, 7, 9)
+    with pytest.raises((RuntimeError, IndexError)):
+        fn(*args)
+    with pytest.raises((RuntimeError, IndexError, ostinato.TraceInputError)):
+        f(*args)

@@ -74,11 +74,13 @@ class Sketch:
 
     def put(self, x: Value, dim: int, index: Value, source: Value, add: bool = False) -> Value:
         strides, terms = _indexing(x, dim, index)
-        return self.emit(prims.scatter, x.type, x, source, strides, 0, terms, add)
+        return self.emit(
+            prims.scatter, x.type, x, source, strides, 0, terms, "add" if add else None
+        )
 
     def assign(self, view: Value, source: Value, add: bool = False) -> Value:
         """The root of `view`, after `view[...] = source`."""
-        args = (view.root, source, view.type.strides, view.offset, [], add)
+        args = (view.root, source, view.type.strides, view.offset, [], "add" if add else None)
         return self.emit(prims.scatter, view.root.type, *args)
 
     def check(self, condition: Value) -> None:

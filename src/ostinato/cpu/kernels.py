@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ostinato.cpu import attention, byte_product, linker, random, recurrence, target
+from ostinato.cpu import attention, byte_product, linker, random, recurrence, scan, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64
 from ostinato.cpu.conv import pooling, products
 from ostinato.cpu.linalg import factorisations, substitution
@@ -46,6 +46,7 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
     forms.Attention: attention.attention,
     forms.AttentionGradient: attention.attention_gradient,
     forms.ByteProduct: byte_product.generate,
+    forms.Scan: scan.generate,
     forms.Recurrence: recurrence.generate,
     forms.RecurrenceGradient: recurrence.generate,
     forms.Cholesky: factorisations.cholesky,

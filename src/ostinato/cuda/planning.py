@@ -32,12 +32,20 @@ def plan_part(part: Part) -> Plan:
     convolutions are left to cuBLAS and cuDNN.
     """
     graph = moved(part.graph, CPU, triton_ops.DTYPES)
-    nodes = [replace(node, op=Opaque(node.op)) if node.draws else node for node in graph.nodes]
+    nodes = [replace(node, op=Opaque(node.op)) if _stays(node) else node for node in graph.nodes]
     plan, _ = planned(replace(graph, nodes=tuple(nodes)), _plan_as_on_the_cpu)
     ordered = any(isinstance(step, Loop) and step.kernel.ordered for step in plan.steps)
     if ordered and torch.are_deterministic_algorithms_enabled():
         raise Unsupported("it scatters, which its GPU kernels do in no fixed order")
     return plan
+
+
+def _stays(node: Node) -> bool:
+    """Return whether a call draws, or reduces into places otherwise than by atomic additions."""
+    name = aten_name(node.op).rstrip("_")
+    if name in ("scatter_reduce", "index_reduce"):
+        return node.args[4] not in ("sum", "mean")
+    return node.draws or "segment_reduce" in name
 
 
 def _plan_as_on_the_cpu(graph: Graph) -> Plan:

@@ -217,17 +217,21 @@ def scatter(
     strides: Sequence[int],
     offset: int,
     terms: Terms,
-    accumulate: bool,
+    combine: str | None,
 ) -> Tensor:
-    """Return a copy of `base` with each element of `source` stored or added at its address.
+    """Return a copy of `base` with each element of `source` stored at its address.
 
     Addresses are as in `gather`, over the sizes of `source`. Where several elements are stored at
     one address, the last in row-major order stays. With no terms this is a write through a view.
+    If `combine` names a primitive, that takes in each element, with what the address holds.
     """
     memory = base.as_strided((result.extent,), (1,)).clone()
     addresses = _addresses(source.shape, strides, offset, terms).flatten()
-    if accumulate:
+    if combine == "add":
         memory.index_add_(0, addresses, source.flatten())
+    elif combine:
+        reduce = {"mul": "prod", "maximum": "amax", "minimum": "amin"}[combine]
+        memory.scatter_reduce_(0, addresses, source.flatten(), reduce)
     else:
         memory.scatter_(0, addresses, source.flatten())
     return memory.as_strided(result.sizes, result.strides)

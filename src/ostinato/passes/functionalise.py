@@ -135,7 +135,7 @@ class _Memory:
         self._stores.setdefault(root, []).append(_Store(target, contents, self.versions[root]))
         if _is_addressable(target):
             place = (target.type.strides, target.offset, self._terms(target))
-            args = (builder.own(self.versions[root]), contents, *place, False)
+            args = (builder.own(self.versions[root]), contents, *place, None)
             version = builder.emit(prims.scatter, args, root.type)
         else:
             window = self._window(target)

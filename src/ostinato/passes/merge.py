@@ -117,9 +117,10 @@ def _merge_key(term: _Term, uses: _Uses) -> tuple[Any, ...] | None:
         key = _merged_reductions, term.value.type, type_, summed.sizes, node.args[1]
         return key if small else None
     if node.op is prims.scatter and uses.is_zeros(node.args[0]):
-        _, source, strides, _, terms, accumulates = node.args
+        _, source, strides, _, terms, combine = node.args
         distinct = not terms and not overlaps_itself(Type(type_.dtype, source.type.sizes, strides))
-        return (_merged_scatters, term.value.type, type_) if accumulates or distinct else None
+        adds = combine == "add" or (distinct and not combine)
+        return (_merged_scatters, term.value.type, type_) if adds else None
     return None
 
 
@@ -192,7 +193,7 @@ def _merged_scatters(nodes: Sequence[Node], new: Rename) -> Expr:
     for node in nodes:
         _, source, strides, offset, terms, _ = node.args
         terms = tuple((new(index).value, step, limit) for index, step, limit in terms)
-        args = (total.value, new(source).value, strides, offset, terms, True)
+        args = (total.value, new(source).value, strides, offset, terms, "add")
         total = emit(prims.scatter, args, node.result.type)
     return total
 

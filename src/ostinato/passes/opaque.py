@@ -23,6 +23,11 @@ _FULLY_CHECKED = frozenset(
     scatter scatter_add _embedding_bag _embedding_bag_forward_only
     _linalg_solve_ex linalg_lu_solve linalg_solve_triangular cholesky_solve""".split()
 )
+# The decompositions of these compare the sizes themselves, and decline unless they fit.
+_SELF_CHECKED = frozenset(
+    """index_add index_copy index_fill index_reduce index_put _index_put_impl scatter_reduce
+    segment_reduce slice_scatter select_scatter take""".split()
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +60,6 @@ def _is_unchecked(node: Node) -> bool:
     if not (name and len(tensors) > 1 and varies):
         return False
     # The operands of a gradient's formula fit if those of its forward did.
-    is_trusted = (
-        "backward" in name or name.startswith("_foreach") or name.rstrip("_") in _FULLY_CHECKED
-    )
+    is_listed = name.rstrip("_") in _FULLY_CHECKED | _SELF_CHECKED
+    is_trusted = is_listed or "backward" in name or name.startswith("_foreach")
     return not (is_trusted or node.is_view or torch.Tag.pointwise in node.op.tags)

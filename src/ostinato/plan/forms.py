@@ -276,6 +276,24 @@ class Substitution:
 LINEAR_ALGEBRA = (Cholesky, Lu, Substitution)
 
 
+@immutable()
+class Scan:
+    """The operator `name` along the middle of a dense `[outer, length, inner]`.
+
+    It fills the values, and for extremes their indices too.
+    """
+
+    dtype: torch.dtype
+    name: str
+    outer: int
+    length: int
+    inner: int
+
+    @property
+    def elements(self) -> int:
+        return self.outer * self.length * self.inner
+
+
 def row_pitch(columns: int) -> int:
     """Return the stride of a recurrence's weight, which keeps a column out of one cache set."""
     return columns if columns % 64 else columns + 16

@@ -32,7 +32,7 @@ def flatten(nest: Nest, owner: Callable[[Value], Value]) -> tuple[Kernel, list[O
                 operand = operands.setdefault(
                     (owner(detail.root), at.offset), first + len(operands)
                 )
-                detail = Access(operand, strides_of(at.strides), detail.terms)
+                detail = Access(operand, strides_of(at.strides), detail.terms, detail.combine)
             elif type(detail) is Index:
                 detail = detail.offset, strides_of(detail.strides)
             line = line_of[expr] = lines.setdefault(

@@ -265,7 +265,7 @@ class _Lowering:
         self.schedule.fuse(nest)
 
     def scatter(self, node: Node) -> None:
-        base, source, strides, offset, terms, accumulate = node.args
+        base, source, strides, offset, terms, combine = node.args
         result = node.result
         while True:
             axes, position = span(source.type.sizes)
@@ -278,7 +278,8 @@ class _Lowering:
             place, indices = self.indexed(nest, result, at, terms, position)
             nest.exits &= not all(type(n) is int and (i, n) in self.checked for i, _, n in terms)
             value = self.read(nest, source, position)
-            nest.store(place, value, indices, "accumulate" if accumulate else "store")
+            place = replace(place, combine=combine)
+            nest.store(place, value, indices, "accumulate" if combine else "store")
             # A source that is computed from the base must be ready before the base can change.
             if source.root not in self.inlined or base not in nest.reads():
                 break

@@ -33,6 +33,7 @@ class Place:
     root: Value
     at: Index
     terms: tuple[tuple[int, int], ...] = ()
+    combine: str | None = None
 
 
 @dataclass(eq=False, slots=True)

@@ -60,7 +60,7 @@ def _show_op(line: int, op: Op, counters: Sequence[str]) -> str:
         case "check":
             return f"check {args[0]}"
         case "store" | "accumulate":
-            sign = "=" if op.name == "store" else "+="
+            sign = {None: "=", "add": "+="}.get(op.detail.combine, f"{op.detail.combine}=")
             return f"{_show_access(op.detail, args[1:], counters)} {sign} {args[0]}"
         case "load":
             text = _show_access(op.detail, args, counters)

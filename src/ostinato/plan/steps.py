@@ -88,6 +88,8 @@ class Access(NamedTuple):
     operand: int
     strides: tuple[int, ...]
     terms: tuple[tuple[int, int], ...] = ()
+    #: For an `accumulate`, the primitive of the old element and the new one.
+    combine: str | None = None
 
 
 class Op(NamedTuple):

@@ -150,7 +150,7 @@ class Scope:
             element = DTYPES[op.dtype]
             wide = f32 if op.dtype in HALF_DTYPES else element
             terms = [vmath.convert(x, wide) for x in (vector_access.load(at, stride, count), value)]
-            value = vmath.convert(vmath.emit(PRIMS["add"], *terms), element)
+            value = vmath.convert(vmath.emit(PRIMS[op.detail.combine], *terms), element)
         vector_access.store(at, stride, count, value)
         return value
 

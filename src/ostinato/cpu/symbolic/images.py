@@ -20,6 +20,7 @@ ANY_SIZES = (
     forms.Recurrence,
     forms.RecurrenceGradient,
     *forms.LINEAR_ALGEBRA,
+    forms.Scan,
 )
 
 

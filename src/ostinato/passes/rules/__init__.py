@@ -16,6 +16,7 @@ from ostinato.passes.rules import (  # noqa: F401
     quantised,
     reductions,
     resampling,
+    segments,
     shapes,
     special,
 )

@@ -61,12 +61,15 @@ def read(x: Expr, sizes: Sequence[Size], dims: Sequence[int | None], indices: In
 
 
 def write(
-    x: Expr, source: Expr, dims: Sequence[int | None], indices: Indices, accumulate: bool
+    x: Expr, source: Expr, dims: Sequence[int | None], indices: Indices, combine: str | None
 ) -> Expr:
-    """Return `x` with `source` at the places that `read` would take it from."""
+    """Return `x` with `source` at the places that `read` would take it from.
+
+    If `combine` names a primitive, that joins each element to what the place holds.
+    """
     x = _writable(x)
     place = (_strides(x, dims), 0, _terms(x, indices))
-    return emit(prims.scatter, (x.value, source.value, *place, accumulate), x.value.type)
+    return emit(prims.scatter, (x.value, source.value, *place, combine), x.value.type)
 
 
 def write_view(x: Expr, window: Any, source: Expr) -> Expr:
@@ -75,7 +78,7 @@ def write_view(x: Expr, window: Any, source: Expr) -> Expr:
     view = window(x)
     place = (view.strides, view.value.offset, ())
     source = source.to(x.dtype).expand(view.sizes)
-    return emit(prims.scatter, (x.value, source.value, *place, False), x.value.type)
+    return emit(prims.scatter, (x.value, source.value, *place, None), x.value.type)
 
 
 def _writable(x: Expr) -> Expr:
@@ -102,37 +105,31 @@ def take(vector: Expr, index: Expr) -> Expr:
     return read(vector.reshape((vector.numel,)), index.sizes, [None] * index.rank, {0: index})
 
 
-def _scatter(x: Expr, dim: int, index: Expr, source: Operand, accumulate: bool) -> Expr:
-    require(x.rank == index.rank != 0)
+def write_elements(x: Expr, dim: int, index: Expr, source: Operand, combine: str | None) -> Expr:
+    """Return `x` with `source` at the positions along `dim` that `index` gives for each element."""
+    require(x.rank == index.rank != 0 and not (combine and x.dtype == torch.bool))
     dim = x.axis(dim)
+    require(_are_within(replaced(index.sizes, dim, 0), x.sizes))
     if isinstance(source, Expr) and source.rank:
+        require(_are_within(index.sizes, source.sizes))
         source = source.view(index.sizes, source.strides)
     else:
         source = full(index.sizes, stored(source, x.dtype), x.dtype)
-    require(not accumulate or x.dtype != torch.bool)
-    return write(x, source, _all_but(dim, x.rank), {dim: index}, accumulate)
+    return write(x, source, _all_but(dim, x.rank), {dim: index}, combine)
+
+
+def _are_within(sizes: Sequence[Size], limits: Sequence[Size]) -> bool:
+    return all(size <= limit for size, limit in zip(sizes, limits))
 
 
 @decomposes(aten.scatter.src, aten.scatter.value)
 def scatter(x: Expr, dim: int, index: Expr, source: Operand) -> Expr:
-    return _scatter(x, dim, index, source, accumulate=False)
+    return write_elements(x, dim, index, source, None)
 
 
 @decomposes(aten.scatter_add)
 def scatter_add(x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
-    return _scatter(x, dim, index, source, accumulate=True)
-
-
-@decomposes(aten.scatter_reduce.two)
-def scatter_reduce(
-    x: Expr, dim: int, index: Expr, source: Expr, reduce: str, include_self: bool = True
-) -> Expr:
-    require(reduce == "sum" or (reduce == "mean" and x.is_float))
-    total = scatter_add(x if include_self else scatter(x, dim, index, 0), dim, index, source)
-    if reduce == "sum":
-        return total
-    counts = _scatter(full(x.sizes, int(include_self), x.dtype), dim, index, 1, accumulate=True)
-    return total / where(counts == 0, 1, counts)
+    return write_elements(x, dim, index, source, "add")
 
 
 @decomposes(aten.index_select)
@@ -143,29 +140,34 @@ def index_select(x: Expr, dim: int, index: Expr) -> Expr:
     return read(x, sizes, _all_but(dim, x.rank), {dim: index.along(dim, x.rank)})
 
 
-def _write_slices(x: Expr, dim: int, index: Expr, source: Expr, accumulate: bool) -> Expr:
-    require(x.rank and not (accumulate and x.dtype == torch.bool))
+def write_slices(x: Expr, dim: int, index: Expr, source: Operand, combine: str | None) -> Expr:
+    """Return `x` with the slices of `source`, or a number, at the positions `index` along `dim`."""
+    require(x.rank and not (combine and x.dtype == torch.bool))
     dim = x.axis(dim)
-    source = source.expand(replaced(x.sizes, dim, index.numel))
-    return write(x, source, _all_but(dim, x.rank), {dim: index.along(dim, x.rank)}, accumulate)
+    sizes = replaced(x.sizes, dim, index.numel)
+    if not isinstance(source, Expr):
+        source = full((), source, x.dtype)
+    require(source.sizes in (sizes, ()))
+    indices = {dim: index.along(dim, x.rank)}
+    return write(x, source.expand(sizes), _all_but(dim, x.rank), indices, combine)
 
 
 @decomposes(aten.index_add)
 def index_add(x: Expr, dim: int, index: Expr, source: Expr, alpha: Operand = 1) -> Expr:
-    source = scaled(source, stored(alpha, x.dtype)).to(x.dtype)
-    return _write_slices(x, dim, index, source, accumulate=True)
+    require(source.rank or index.numel == 1)
+    return write_slices(x, dim, index, scaled(source, stored(alpha, x.dtype)).to(x.dtype), "add")
 
 
 @decomposes(aten.index_copy)
 def index_copy(x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
-    return _write_slices(x, dim, index, source, accumulate=False)
+    require(source.rank or index.numel == 1)
+    return write_slices(x, dim, index, source, None)
 
 
 @decomposes(aten.index_fill)
 def index_fill(x: Expr, dim: int, index: Expr, fill: Operand) -> Expr:
     require(x.rank)
-    source = full((), stored(fill, x.dtype), x.dtype)
-    return _write_slices(x, dim, _wrapped(index, x.sizes[dim]), source, accumulate=False)
+    return write_slices(x, dim, _wrapped(index, x.sizes[dim]), stored(fill, x.dtype), None)
 
 
 @decomposes(aten.embedding)
@@ -179,7 +181,7 @@ def embedding_backward(grad: Expr, index: Expr, rows: int, padding: int, by_coun
     require(not by_count and grad.sizes[:-1] == index.sizes)
     dims, index = [*[None] * index.rank, 1], index.unsqueeze(-1)
     grad = grad if padding < 0 else where(index == padding, 0, grad)
-    return write(filled(result(), 0), grad, dims, {0: index}, accumulate=True)
+    return write(filled(result(), 0), grad, dims, {0: index}, "add")
 
 
 @decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
@@ -213,11 +215,17 @@ def _wrapped(index: Expr, size: Size) -> Expr:
     return where(index < 0, index + size, index)
 
 
+def _expands_to(sizes: Sequence[Size], target: Sequence[Size]) -> bool:
+    pairs = zip(reversed(sizes), reversed(target))
+    return len(sizes) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def _advanced(x: Expr, given: Sequence[Expr | None]) -> tuple[list[Size], list[Any], Indices]:
     """Return the arguments of `read` for NumPy's advanced indexing."""
     indexed = {dim: index for dim, index in enumerate(given) if index is not None}
     require(indexed)
     common = broadcast(index.sizes for index in indexed.values())
+    require(all(_expands_to(index.sizes, common) for index in indexed.values()))
     others = [dim for dim in range(x.rank) if dim not in indexed]
     adjacent = max(indexed) - min(indexed) + 1 == len(indexed)
     split = min(indexed) if adjacent else 0
@@ -248,12 +256,13 @@ def index_put(
     mask = given[-1]
     only_last = all(index is None for index in given[:-1])
     if only_last and mask is not None and mask.dtype == torch.bool and source.numel == 1:
+        require(mask.sizes == x.sizes[len(given) - 1 :][: mask.rank])
         mask = mask.reshape((*mask.sizes, *[1] * (x.rank - len(given) + 1 - mask.rank)))
         source = source.reshape(())
         return where(mask, x + source if accumulate else source, x)
     sizes, dims, indices = _advanced(x, given)
-    require(source.rank <= len(sizes))
-    return write(x, source.expand(sizes), dims, indices, accumulate)
+    require(_expands_to(source.sizes, sizes))
+    return write(x, source.expand(sizes), dims, indices, "add" if accumulate else None)
 
 
 @decomposes(aten.searchsorted.Tensor)

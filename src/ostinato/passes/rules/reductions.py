@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
+from ostinato.ir.graph import Node, Type, Value
 from ostinato.passes.expr import (
+    SITE,
     Dims,
     Expr,
     exp,
@@ -171,12 +173,25 @@ def trace(x: Expr) -> Expr:
 
 @decomposes(aten.cumsum)
 def cumsum(x: Expr, dim: int, dtype: Any = None) -> Expr:
-    """Compute each prefix as a masked sum. Floats add up in float64, as they do in eager."""
     require(x.rank and result().dtype != torch.bool)
-    dim = x.axis(dim)
-    size, rank = x.sizes[dim], x.rank + 1
-    worthwhile(is_at_most(size, _SHORT) or is_at_most(size * x.numel, _FEW_TERMS))
-    x = x.to(result().dtype)
+    worthwhile(_is_short_scan(x, x.axis(dim)))
+    return running_sum(x.to(result().dtype), x.axis(dim))
+
+
+def _is_short_scan(x: Expr, dim: int) -> bool:
+    return is_at_most(x.sizes[dim], _SHORT) or is_at_most(x.sizes[dim] * x.numel, _FEW_TERMS)
+
+
+def running_sum(x: Expr, dim: int) -> Expr:
+    """Compute each prefix as a masked sum. Floats add up in float64, as they do in eager.
+
+    A long scan is left as a call, for which the planner has a kernel.
+    """
+    site, size, rank = SITE.get(), x.sizes[dim], x.rank + 1
+    if not (site.at_any_cost or _is_short_scan(x, dim)):
+        sums = Value(Type.contiguous(x.dtype, x.sizes))
+        call = Node(aten.cumsum.default, (x.value, dim), (sums,))
+        return Expr(site.builder.call(call)[0] or sums)
     x = x.to(torch.float64) if x.is_float else x
     earlier = iota(size, dim, rank) <= iota(size, dim + 1, rank)
     return where(earlier, x.unsqueeze(dim + 1), 0).sum(dim, keepdim=False)

@@ -49,7 +49,7 @@ def _pad(border: Border, x: Expr, widths: Sequence[int]) -> Expr:
 
 def _pad_backward(border: Border, grad: Expr, x: Expr, widths: Sequence[int]) -> Expr:
     places = _sources(border, x, grad.sizes, widths)
-    return write(filled(result(), 0), grad, *places, accumulate=True)
+    return write(filled(result(), 0), grad, *places, "add")
 
 
 for _name, _border in (("reflection", _reflected), ("replication", _replicated)):
@@ -88,4 +88,4 @@ def unfold_backward(grad: Expr, sizes: Sequence[int], dim: int, size: int, step:
     dim %= len(sizes)
     places = iota(grad.sizes[dim], dim, grad.rank) * step + iota(size)
     walked = [*replaced(range(len(sizes)), dim, None), None]
-    return write(filled(result(), 0), grad, walked, {dim: places}, accumulate=True)
+    return write(filled(result(), 0), grad, walked, {dim: places}, "add")

@@ -7,6 +7,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
+from ostinato.ir.sizes import Size
 from ostinato.passes.expr import (
     Expr,
     Operand,
@@ -180,15 +181,27 @@ def constant_pad(x: Expr, widths: Sequence[int], fill: Operand = 0) -> Expr:
     return padded(x, margins, stored(fill, x.dtype))
 
 
+def _sliced(size: Size, start: Any, end: Any, step: Size) -> tuple[Size, Size]:
+    """Return where a slice of a dimension starts, and its length."""
+
+    def clamped(index: Size, least: Size) -> Size:
+        return min(max(index + size if index < 0 else index, least), size)
+
+    first = 0 if start is None else clamped(start, 0)
+    stop = size if end is None else clamped(end, first)
+    return first, (stop - first + step - 1) // step
+
+
 @decomposes(aten.slice_scatter)
 def slice_scatter(
     x: Expr, source: Expr, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Expr:
     dim = x.axis(dim)
+    size = x.sizes[dim]
+    first, length = _sliced(size, start, end, step)
+    require(source.sizes == replaced(x.sizes, dim, length))
     if source.sizes == x.sizes:
         return source
-    size = x.sizes[dim]
-    first = slice(start, end, step).indices(size)[0]
     if source.sizes[dim] == 1 and is_at_most(size, _SHORT_DIMENSION):
         return where(iota(size, dim, x.rank) == first, source.to(x.dtype), x)
 
@@ -201,12 +214,14 @@ def slice_scatter(
 
 @decomposes(aten.select_scatter)
 def select_scatter(x: Expr, source: Expr, dim: int, index: int) -> Expr:
-    return slice_scatter(x, source.unsqueeze(x.axis(dim)), dim, index % x.sizes[dim])
+    require(-x.sizes[dim] <= index < x.sizes[dim])
+    first = index + x.sizes[dim] if index < 0 else index
+    return slice_scatter(x, source.unsqueeze(x.axis(dim)), dim, first, first + 1)
 
 
 @decomposes(aten.slice_backward)
 def slice_backward(grad: Expr, sizes: Any, dim: int, start: int, end: int, step: int) -> Expr:
-    require(grad.rank == len(sizes) and grad.sizes[dim] == len(range(sizes[dim])[start:end:step]))
+    require(grad.rank == len(sizes))
     return slice_scatter(zeros(), grad, dim, start, end, step)
 
 

@@ -3,6 +3,7 @@
 A rule takes the call's arguments by name, and gives up by raising `Declined`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,15 @@ from ostinato.ir.graph import Node, Type
 from ostinato.ir.quantised import byte_product
 from ostinato.ir.recurrence import recur, recur_backward
 from ostinato.ir.windows import padded_convolution
-from ostinato.plan.products import attention, linalg, pooling, quantised, recurrence, windows
+from ostinato.plan.products import (
+    attention,
+    linalg,
+    pooling,
+    quantised,
+    recurrence,
+    scans,
+    windows,
+)
 from ostinato.plan.products.parts import Declined, Parts, require
 from ostinato.plan.steps import Claim
 
@@ -36,6 +45,7 @@ _RULES: dict[Any, Callable[..., None]] = {
     recur: recurrence.recur,
     recur_backward: recurrence.recur_backward,
     **linalg.RULES,
+    **{op: functools.partial(scans.scan, op) for op in scans.OPERATORS},
 }
 
 
@@ -48,7 +58,7 @@ def claim(node: Node) -> list[Claim | Node] | None:
     try:
         values = [*node.operands, *filter(None, node.results)]
         dtype = values[0].type.dtype
-        require(dtype in (torch.float32, torch.float64))
+        require(dtype in (torch.float32, torch.float64) or node.op in scans.OPERATORS)
         require(all(_is_plain(value.type, dtype) for value in values))
         rule(parts, *node.args, **node.kwargs)
     except Declined:

@@ -192,7 +192,7 @@ def _transpose(
         piece = convolve(_like(result, (*result.type.sizes[:2], *results), along), phase)
         place = (*outer, *_times(inner, steps)), sum(_times(inner, firsts))
         target = result if phase is phases[-1] else Value(result.type)
-        merged = parts.apply(prims.scatter, target, merged, piece, *place, (), False)
+        merged = parts.apply(prims.scatter, target, merged, piece, *place, (), None)
 
 
 def _times(left: Sequence[int], right: Sequence[int]) -> list[int]:

@@ -40,7 +40,7 @@ def _labels(x: Tensor, labels: Tensor, weight: Tensor | None, *_: Any) -> bool:
     return fits and (weight is None or bool(weight.numel() == x.shape[classes]))
 
 
-def _positions(x: Tensor, dim: int, index: Tensor, source: Any = None, **_: Any) -> bool:
+def _positions(x: Tensor, dim: int, index: Tensor, source: Any = None, *_: Any, **__: Any) -> bool:
     """Compare an index's sizes. Torch's rules do too, but they take a symbol to be at least 2."""
     others = [pair for at, pair in enumerate(zip(index.shape, x.shape)) if at != dim % x.dim()]
     given = zip(index.shape, source.shape) if isinstance(source, Tensor) else ()
@@ -70,6 +70,7 @@ REQUIREMENTS: dict[Any, Callable[..., bool]] = {
     **dict.fromkeys((aten.gather.default, aten.scatter_add.default), _positions),
     **dict.fromkeys((aten.scatter.src, aten.scatter.value, aten.scatter_add_.default), _positions),
     **dict.fromkeys((aten.scatter_.src, aten.scatter_.value), _positions),
+    **dict.fromkeys((aten.scatter_reduce.two, aten.scatter_reduce_.two), _positions),
     aten.linalg_cross.default: _cross,
     torch.ops.aten._linalg_solve_ex.default: _solve,
 }

@@ -63,7 +63,8 @@ def _pointwise(*args: Any, **kwargs: Any) -> Shape:
 
 @sizes_of("""clone _to_copy lift_fresh_copy empty_like zeros_like ones_like full_like rand_like
     randn_like fill.Scalar fill.Tensor zero bernoulli bernoulli.p bernoulli_.float normal_ uniform_
-    exponential_ _softmax _log_softmax _safe_softmax cumsum cumprod flip roll tril triu""")
+    exponential_ _softmax _log_softmax _safe_softmax cumsum cumprod flip roll tril triu
+    logcumsumexp index_fill.int_Scalar index_fill.int_Tensor""")
 def _like(x: Tensor, *_: Any, **__: Any) -> Shape:
     return x.shape
 
@@ -216,6 +217,20 @@ def _slice_backward(grad: Tensor, sizes: Sequence[Any], dim: int, *ends: Any) ->
     return tuple(sizes)
 
 
+@sizes_of("slice_scatter")
+def _slice_scatter(
+    x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Shape:
+    same(source.shape, replaced(x.shape, dim, sliced(x.shape[dim], start, end, step)[1]))
+    return x.shape
+
+
+@sizes_of("select_scatter")
+def _select_scatter(x: Tensor, source: Tensor, dim: int, index: Any) -> Shape:
+    same(source.shape, replaced(x.shape, dim))
+    return _select_backward(source, x.shape, dim, index)
+
+
 @sizes_of("embedding")
 def _embedding(weight: Tensor, indices: Tensor, *_: Any) -> Shape:
     return (*indices.shape, weight.shape[1])
@@ -232,8 +247,8 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Shape:
     return replaced(x.shape, dim, index.numel())
 
 
-@sizes_of("index_add index_copy")
-def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, **_: Any) -> Shape:
+@sizes_of("index_add index_copy index_reduce")
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *_: Any, **__: Any) -> Shape:
     same(source.shape, _index_select(x, dim, index))
     return x.shape
 
@@ -244,9 +259,32 @@ def _gather(x: Tensor, dim: int, index: Tensor, **_: Any) -> Shape:
     return index.shape
 
 
-@sizes_of("scatter.src scatter.value scatter_add")
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any) -> Shape:
+@sizes_of("scatter.src scatter.value scatter_add scatter_reduce.two")
+def _scatter(x: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> Shape:
     covers(x.dim() == index.dim())
+    return x.shape
+
+
+@sizes_of("take")
+def _take(x: Tensor, index: Tensor) -> Shape:
+    return index.shape
+
+
+@sizes_of("segment_reduce")
+def _segment_reduce(
+    x: Tensor, _: str, lengths: Any = None, offsets: Any = None, **__: Any
+) -> Shape:
+    given = lengths if offsets is None else offsets
+    covers(given is not None)
+    dim = given.dim() - 1
+    same(given.shape[:dim], x.shape[:dim])
+    require(offsets is None or given.shape[dim] > 0)
+    return replaced(x.shape, dim, given.shape[dim] - (offsets is not None))
+
+
+@sizes_of("_segment_reduce_backward")
+def _segment_reduce_backward(grad: Tensor, output: Tensor, x: Tensor, *_: Any, **__: Any) -> Shape:
+    same(grad.shape, output.shape)
     return x.shape
 
 
