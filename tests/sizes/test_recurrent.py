@@ -5,6 +5,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 from support.same import compare, outcome
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 LAYERS = {
@@ -125,3 +126,77 @@ def test_other_forms_are_left_to_torch():
         return [outcome(f, torch.randn(n, 2, 5)) for f in wrapped for n in (2, 3, 3, 3)]
 
     compare(scenario)
+
+
+def padded_batch(steps, batch=7):
+    return torch.randn(batch, steps, 5), torch.randint(1, steps + 1, (batch,))
+
+
+@pytest.mark.parametrize("layer", ["lstm", "deep lstm", "gru"])
+def test_a_training_step_on_packed_sequences(layer):
+    def scenario(wrap):
+        model = LAYERS[layer]()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(x, lengths):
+            optimizer.zero_grad()
+            x = x.detach().requires_grad_()
+            packed, last = model(pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+            total = x.shape[1] + 1 if layer == "gru" else None
+            output, lengths = pad_packed_sequence(packed, layer != "lstm", 0.5, total)
+            loss_of((output, last)).backward()
+            optimizer.step()
+            found = [*parts((output, last)), x.grad, lengths, packed.data, packed.batch_sizes]
+            return [part.detach() for part in found]
+
+        found = [step(*padded_batch(steps)) for steps in (5, 9, 3, 14, 8, 4, 6, 13, 20)]
+        return found, [part.stride() for each in found for part in each], dict(model.state_dict())
+
+    (f,), messages = compare(scenario)
+    assert not messages
+    assert_native(f, *padded_batch(10))
+
+
+def test_gradients_flow_out_of_a_layer_that_is_given_packed_sequences():
+    def scenario(wrap):
+        model, found = nn.GRU(5, 4, bidirectional=True), []
+        f = wrap(model)
+        for steps in (5, 9, 4, 14, 8, 6, 7, 11):
+            x, lengths = padded_batch(steps)
+            packed, last = f(pack_padded_sequence(x.requires_grad_(), lengths, True, False))
+            loss = loss_of((packed.data, last))
+            grads = torch.autograd.grad(loss, [x, *model.parameters()], create_graph=steps == 7)
+            found += [[each.detach() for each in grads]]
+            if steps == 7:
+                found += torch.autograd.grad(grads[0].square().sum() * 1e4, [*model.parameters()])
+        return found
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays >= 3, f.explain()
+
+
+def test_lengths_that_cannot_be_packed_give_eagers_outcome():
+    def scenario(wrap):
+        model = nn.GRU(5, 4).requires_grad_(False)
+        f = wrap(lambda x, lengths: model(pack_padded_sequence(x, lengths, True))[1])
+        valid = [[n, n - 1, 2] for n in (4, 6, 5, 7, 3, 8)]
+        lengths = [*valid, [3, 5, 2], [4, 2, 0], [3, 3], [1, 1, 1], [8, 8, 8]]
+        return [outcome(f, torch.randn(3, 8, 5), torch.tensor(each)) for each in lengths]
+
+    (f,), _ = compare(scenario)
+    assert f.stats.replays >= 2, f.explain()
+
+
+def test_a_weight_that_exceeds_the_cache():
+    def scenario(wrap):
+        model = nn.LSTM(5, 320)
+
+        @wrap
+        def gradient(x):
+            return torch.autograd.grad(loss_of(model(x)), model.weight_hh_l0)[0] * 1e3
+
+        return [gradient(torch.randn(n, 19, 5)) for n in (2, 3, 4, 5, 2, 3, 4)]
+
+    (f,), _ = compare(scenario)
+    assert_native(f, torch.randn(3, 19, 5))

@@ -3,13 +3,17 @@
 Torch unrolls that loop, which fixes the number of steps. The products that need no loop stay
 outside these operators: the projection of the inputs, and the gradients of the weights.
 
+The sequences are packed: each step has a row for each of the first `counts[step]` sequences, or for
+all of them if there are no more.
+
 | tensor | sizes |
 |---|---|
-| `inputs`, already projected | steps, batch, gates * width |
+| `inputs`, already projected | rows, gates * width |
 | `weight` and `bias`, which project the hidden state | gates * width, width; gates * width |
 | `first` and `last`, the states | states, batch, width |
-| `outputs` | steps, batch, width |
-| `saved`: each step's old states, then what its cell keeps | steps, batch, states + kept, width |
+| `counts` | steps |
+| `outputs` | rows, width |
+| `saved`: each row's old states, then what its cell keeps | rows, states + kept, width |
 """
 
 import functools
@@ -23,7 +27,9 @@ from ostinato._torch.ops import below_autograd
 from ostinato.ir.cells import CELLS, Functions
 
 _library = torch.library.Library("ostinato", "FRAGMENT")
-_LAYER = "str cell, bool reverse, Tensor inputs, Tensor weight, Tensor bias, Tensor first"
+_LAYER = (
+    "str cell, bool reverse, Tensor inputs, Tensor weight, Tensor bias, Tensor first, Tensor counts"
+)
 _library.define(f"recur({_LAYER}) -> (Tensor outputs, Tensor last, Tensor saved)")
 _library.define(
     f"recur_backward({_LAYER}, Tensor saved, Tensor of_outputs, Tensor of_last)"
@@ -38,41 +44,65 @@ _OF_TENSORS = Functions(torch.sigmoid, torch.tanh, torch.where)
 Tensors = tuple[Tensor, ...]
 
 
-def _forward(
-    name: str, reverse: bool, inputs: Tensor, weight: Tensor, bias: Tensor, first: Tensor
-) -> Tensors:
-    cell, order = CELLS[name], -1 if reverse else 1
+def places(counts: Tensor, rows: int, batch: int) -> tuple[Tensor, Tensor]:
+    """Return, for each step of each sequence, whether it has a packed row, and some row near it."""
+    sequences = torch.arange(batch, device=counts.device)
+    starts = counts.cumsum(0) - counts
+    return sequences < counts[:, None], (starts[:, None] + sequences).clamp(0, rows - 1)
+
+
+class _Steps:
+    """Moves between packed rows and padded steps. It reads no value, so that it can be recorded."""
+
+    def __init__(self, counts: Tensor, rows: int, batch: int, reverse: bool) -> None:
+        self._order = -1 if reverse else 1
+        is_live, self._rows = places(counts.clamp(0, batch), rows, batch)
+        self.is_live = is_live[..., None].unbind()[:: self._order]
+        numbers = torch.arange(self._rows.numel(), device=counts.device) * is_live.flatten()
+        self._padded = counts.new_zeros(rows).scatter_add(0, self._rows.flatten(), numbers)
+
+    def of(self, packed: Tensor) -> Sequence[Tensor]:
+        return packed[self._rows].unbind()[:: self._order]
+
+    def packed(self, steps: list[Tensor]) -> Tensor:
+        return torch.cat(steps[:: self._order]).index_select(0, self._padded)
+
+
+def _forward(name: str, reverse: bool, *tensors: Tensor) -> Tensors:
+    inputs, weight, bias, first, counts = tensors
+    cell, steps = CELLS[name], _Steps(counts, inputs.shape[0], first.shape[1], reverse)
     states: Sequence[Tensor] = first.unbind()
     outputs, saved = [], []
-    for x in inputs.unbind()[::order]:
+    for x, is_live in zip(steps.of(inputs), steps.is_live):
         h = torch.addmm(bias, states[0], weight.t())
         new, kept = cell.forward(_OF_TENSORS, *(p.chunk(cell.gates, 1) for p in (x, h)), states)
         outputs.append(new[0])
         saved.append(torch.stack([*states, *kept], 1))
-        states = new
-    return torch.stack(outputs[::order]), torch.stack([*states]), torch.stack(saved[::order])
+        states = [torch.where(is_live, *pair) for pair in zip(new, states)]
+    return steps.packed(outputs), torch.stack([*states]), steps.packed(saved)
 
 
 def _backward(name: str, reverse: bool, *tensors: Tensor) -> Tensors:
-    cell, order = CELLS[name], 1 if reverse else -1
-    _, weight, _, _, saved, of_outputs, of_last = tensors
+    inputs, weight, _, first, counts, saved, of_outputs, of_last = tensors
+    cell, steps = CELLS[name], _Steps(counts, inputs.shape[0], first.shape[1], not reverse)
     grads = list(of_last.unbind())
     of_inputs, of_projections = [], []
-    for step, of_output in list(zip(saved.unbind(), of_outputs.unbind()))[::order]:
+    for step, of_output, is_live in zip(steps.of(saved), steps.of(of_outputs), steps.is_live):
         old, kept = step.unbind(1)[: cell.states], step.unbind(1)[cell.states :]
-        grads[0] = grads[0] + of_output
-        of_x, of_h, direct = cell.backward(_OF_TENSORS, kept, old, grads)
+        given = [grads[0] + of_output, *grads[1:]]
+        of_x, of_h, direct = cell.backward(_OF_TENSORS, kept, old, given)
         of_inputs.append(torch.cat([*of_x], 1))
         of_projections.append(torch.cat([*of_h], 1))
-        grads = [of_projections[-1] @ weight + direct[0], *direct[1:]]
-    found = map(torch.stack, (of_inputs[::order], of_projections[::order], grads))
-    return *found, saved[:, :, 0].clone(memory_format=torch.contiguous_format)
+        new = [of_projections[-1] @ weight + direct[0], *direct[1:]]
+        grads = [torch.where(is_live, *pair) for pair in zip(new, grads)]
+    hidden = saved[:, 0].clone(memory_format=torch.contiguous_format)
+    return steps.packed(of_inputs), steps.packed(of_projections), torch.stack(grads), hidden
 
 
 def _forward_types(name: str, reverse: bool, inputs: Tensor, *rest: Tensor) -> Tensors:
-    leading, first, cell = inputs.shape[:2], rest[-1], CELLS[name]
+    rows, first, cell = inputs.shape[0], rest[2], CELLS[name]
     width = first.shape[2]
-    sizes = (*leading, width), first.shape, (*leading, cell.states + cell.kept, width)
+    sizes = (rows, width), first.shape, (rows, cell.states + cell.kept, width)
     return tuple(map(inputs.new_empty, sizes))
 
 
@@ -95,16 +125,15 @@ class Recur(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_outputs: Any, of_last: Any, _: Any) -> tuple[Tensor | None, ...]:
-        *_, first, saved = tensors = ctx.saved_tensors
+        *_, first, _, saved = tensors = ctx.saved_tensors
         if of_outputs is None:
-            of_outputs = saved.new_zeros(*saved.shape[:2], saved.shape[3])
+            of_outputs = saved.new_zeros(saved.shape[0], saved.shape[2])
         of_last = saved.new_zeros(first.shape) if of_last is None else of_last
         found = recur_backward(*ctx.settings, *tensors, of_outputs, of_last)
         of_inputs, of_projections, of_first, hidden = found
-        rows = of_projections.flatten(0, 1)
-        of_weight = rows.t() @ hidden.flatten(0, 1) if ctx.needs_input_grad[1] else None
-        of_bias = rows.sum(0) if ctx.needs_input_grad[2] else None
-        return of_inputs, of_weight, of_bias, of_first, None
+        of_weight = of_projections.t() @ hidden if ctx.needs_input_grad[1] else None
+        of_bias = of_projections.sum(0) if ctx.needs_input_grad[2] else None
+        return of_inputs, of_weight, of_bias, of_first, None, None
 
 
 class _RecurBackward(torch.autograd.Function):
@@ -113,24 +142,24 @@ class _RecurBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensors:
         *tensors, ctx.settings = args
-        ctx.save_for_backward(*tensors[:4], *tensors[5:])
+        ctx.save_for_backward(tensors[4], *tensors[:4], *tensors[6:])
         return _as_with_grad(recur_backward, *ctx.settings, *tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        is_tracked = torch.is_grad_enabled()
+        is_tracked, (counts, *tensors) = torch.is_grad_enabled(), ctx.saved_tensors
         with torch.enable_grad():
             # Aliases keep out what one of these owes to another.
             given = [
                 each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
-                for each in ctx.saved_tensors
+                for each in tensors
             ]
-            saved = _forward(*ctx.settings, *given[:4])[2]
-            results = _backward(*ctx.settings, *given[:4], saved, *given[4:])
+            saved = _forward(*ctx.settings, *given[:4], counts)[2]
+            results = _backward(*ctx.settings, *given[:4], counts, saved, *given[4:])
         found = torch.autograd.grad(
             results, given, grads, create_graph=is_tracked, allow_unused=True
         )
-        return *found[:4], None, *found[4:], None
+        return *found[:4], None, None, *found[4:], None
 
 
 def _as_with_grad(op: Any, *args: Any) -> Tensors:

@@ -186,27 +186,30 @@ class AttentionGradient:
 class Recurrence:
     """A recurrent layer's loop, over the operands that `ir.recurrence` describes.
 
-    It reads the inputs, the transposed weight, the bias and the first states. The outputs are its
-    result, and it fills the last states and what is saved. All but the weight are dense.
+    It reads the inputs, the transposed weight, the bias, the first states and the counts. The
+    outputs are its result, and it fills the last states and what is saved. All are dense, and the
+    weight is in panels of `panel_width` columns.
     """
 
     dtype: torch.dtype
     cell: str
     reverse: bool
     steps: int
+    rows: int
     batch: int
     width: int
 
     @property
     def multiply_adds(self) -> int:
-        return self.steps * self.batch * CELLS[self.cell].gates * self.width**2
+        return self.rows * CELLS[self.cell].gates * self.width**2
 
 
 @immutable()
 class RecurrenceGradient:
     """The gradient of a recurrence's inputs. It fills the operator's other results.
 
-    It reads the weight, what was saved, and the gradients of the outputs and of the last states.
+    It reads the weight, the counts, what was saved, and the gradients of the outputs and of the
+    last states.
     """
 
     forward: Recurrence
@@ -294,9 +297,9 @@ class Scan:
         return self.outer * self.length * self.inner
 
 
-def row_pitch(columns: int) -> int:
-    """Return the stride of a recurrence's weight, which keeps a column out of one cache set."""
-    return columns if columns % 64 else columns + 16
+def panel_width(columns: int) -> int:
+    """Return the width of the panels of a recurrence's weight, each of which lies in one piece."""
+    return next((width for width in (64, 32) if columns % width == 0), columns)
 
 
 def can_exit(form: Any) -> bool:

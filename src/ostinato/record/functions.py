@@ -37,10 +37,7 @@ _READS_MEMORY = {
     **dict.fromkeys(("_version.__get__", "_cdata.__get__", "share_memory_", "is_set_to"), ""),
 }
 # Their C++ reads the elements of an integer tensor directly.
-_READS_INTEGERS = {
-    *("tensor_split", "_pad_packed_sequence", "_pack_padded_sequence"),
-    *("lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss", "hsplit", "vsplit", "dsplit"),
-}
+_READS_INTEGERS = {"tensor_split", "ctc_loss", "hsplit", "vsplit", "dsplit"}
 # What they say about a tensor that was given is guarded only if they are asked.
 _ASKS_HISTORY = {
     *("is_leaf.__get__", "grad_fn.__get__", "retains_grad.__get__", "_base.__get__", "_is_view"),
@@ -213,16 +210,18 @@ class Functions(Leavable, TorchFunctionMode):
         elif name == "storage_offset":
             self.operators.fix_place(self.memory.value_of(args[0]))
         elif name in _READS_INTEGERS:
-            for leaf in leaves((args[name != "_pad_packed_sequence" :], tuple(kwargs.values()))):
-                is_integer = isinstance(leaf, Tensor) and leaf.dtype in (torch.int64, torch.int32)
-                if is_integer and not (name == "ctc_loss" and leaf is args[1]):
-                    self.operators.pin_contents(leaf)
+            self._pin_integers(args[1 + (name == "ctc_loss") :], kwargs)
         elif name in _SIZES and args[0].layout != torch.strided:
             if not (self.memory.sparse and opaque.is_sparse(args[0])):
                 self.tape.refuse("it asks for the size of a sparse tensor")
         elif name == "sparse_coo_tensor" and len(args) < 3 and kwargs.get("size") is None:
             if isinstance(indices := args[0] if args else kwargs.get("indices"), Tensor):
                 self.operators.pin_contents(indices)  # C++ reads their maximum to find the size.
+
+    def _pin_integers(self, args: Any, kwargs: Any) -> None:
+        for leaf in leaves((args, tuple(kwargs.values()))):
+            if isinstance(leaf, Tensor) and leaf.dtype in (torch.int64, torch.int32):
+                self.operators.pin_contents(leaf)
 
     def _with_numbers(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if private.transforms_are_active():
@@ -306,7 +305,15 @@ class Functions(Leavable, TorchFunctionMode):
         def dropout(x: Tensor, rate: Any) -> Any:
             return self._with_numbers(torch.dropout, "dropout", (x, rate, True), {})
 
-        return self.recurrent(func, dropout, *args, **kwargs)
+        if not kwargs and (found := self.recurrent.packed(func.__name__, dropout, args)):
+            return found
+        with self.tape.working():
+            self._pin_integers(args[func.__name__ != "_pad_packed_sequence" :], kwargs)
+        if func.__name__ in CELLS:
+            return self.recurrent(func, dropout, *args, **kwargs)
+        if func.__name__ == "_pad_packed_sequence":
+            return self._with_lengths(func, *args, **kwargs)
+        return func(*numbers.pin_all(args), **numbers.pin_all(kwargs))
 
     def _from_data(self, /, *args: Any, **kwargs: Any) -> Any:
         return constructors.from_data(self.operators, *args, **kwargs)
@@ -341,8 +348,8 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(constructors.TAKES_DATA, Functions._from_data),
     "one_hot": Functions._one_hot,
     "data.__set__": Functions._set_data,
-    **dict.fromkeys(("_pad_packed_sequence", "ctc_loss"), Functions._with_lengths),
-    **dict.fromkeys(CELLS, Functions._recur),
+    "ctc_loss": Functions._with_lengths,
+    **dict.fromkeys((*CELLS, "_pack_padded_sequence", "_pad_packed_sequence"), Functions._recur),
 }
 
 

@@ -207,12 +207,10 @@ def _linear_dynamic(x: Tensor, weight: Tensor, *_: Any) -> Shape:
 
 
 @sizes_of("ostinato::recur")
-def _recur(
-    name: str, reverse: bool, x: Tensor, weight: Tensor, _: Any, first: Tensor
-) -> list[Shape]:
-    cell, (length, batch, _), width = CELLS[name], x.shape, weight.shape[1]
-    same((*first.shape, x.shape[2]), (cell.states, batch, width, weight.shape[0]))
-    return [(length, batch, width), first.shape, (length, batch, cell.states + cell.kept, width)]
+def _recur(name: str, reverse: bool, x: Tensor, weight: Tensor, *rest: Tensor) -> list[Shape]:
+    cell, first, (rows, projected), width = CELLS[name], rest[1], x.shape, weight.shape[1]
+    same((*first.shape[::2], projected), (cell.states, width, weight.shape[0]))
+    return [(rows, width), first.shape, (rows, cell.states + cell.kept, width)]
 
 
 @sizes_of("ostinato::recur_backward")
