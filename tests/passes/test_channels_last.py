@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support.changing import assert_native_at
 from support.optimised import assert_as_eager, optimised
-from support.product_checks import assert_native_as_eager, steps, whole
+from support.product_checks import assert_native_as_eager, steps, whole, with_gradients
 
 from ostinato.ir.windows import is_channels_last
+from ostinato.plan import make_plan
 
 
 def layouts(fn, *tensors):
@@ -64,3 +66,26 @@ def test_what_is_outside_a_chain_sees_the_strides_of_eager():
 
 def test_a_light_convolution_keeps_its_layout():
     assert layouts(F.conv2d, whole(2, 3, 6, 7), whole(8, 3, 3, 3)) == [False]
+
+
+def test_a_training_step_is_channels_last_in_both_directions():
+    def layers(image, first, second, gain):
+        hidden = F.batch_norm(F.conv2d(image, first, padding=1), None, None, gain, training=True)
+        return F.conv2d(F.max_pool2d(hidden.relu(), 2), second, stride=2).mean((2, 3))
+
+    sizes = (8, 3, 24, 24), (16, 3, 3, 3), (8, 16, 2, 2), (16,)
+    image, *weights = (torch.randn(each, dtype=torch.float64) for each in sizes)
+    given = torch.randn(8, 8).double(), image, *(each.requires_grad_() for each in weights)
+    forms = [
+        getattr(step, "form", None)
+        for step in make_plan(optimised(with_gradients(layers), *given)).steps
+    ]
+    assert {getattr(form, "channels_last", True) for form in forms} == {True}
+    assert_native_as_eager(with_gradients(layers), *given, exact=False)
+
+
+def test_a_symbolic_batch_keeps_the_layout():
+    image, *weights = (each / 4 for each in tensors())
+    chain = chain_with(lambda x: F.max_pool2d(F.avg_pool2d(x, 3, 1, 1), 2))
+    batches = [(count,) for count in (2, 5, 3, 4, 7, 6)]
+    assert_native_at(chain, lambda n: (torch.randn(n, *image.shape[1:]), *weights), batches)

@@ -57,6 +57,7 @@ GENERATORS: dict[type, Callable[[Module, Any, Epilogue], KernelInfo]] = {
 _PREPARERS: dict[type, Callable[[Product], Product]] = {
     Matmul: prepacked.packed_once,
     forms.ByteProduct: byte_product.with_packed_weight,
+    forms.Convolution: products.with_prepared_filters,
 }
 
 
@@ -191,18 +192,14 @@ class Compiler:
             return self._by_image(found, parameters[0])
         if sizes and type(form) not in images.ANY_SIZES:
             raise NoKernel("a product's epilogue depends on a size that varies")
-        if not sizes:
-            step = products.with_prepared_filters(step, target.current())
-            form = step.form
         generate = GENERATORS[type(form)]
         key = form, Epilogue(kernel, len(step.operands))
         return self._bind(key, lambda module: generate(module, *key), step.operands, parameters)
 
     def _by_image(self, found: images.Images, tasks: Any) -> Launch:
-        step = products.with_prepared_filters(found.one, target.current())
-        steps = found.steps + (0,) * (len(step.operands) - len(found.steps))
+        step = found.one
         key = step.form, Epilogue(step.epilogue, len(step.operands))
-        shape, sizes = abstract((found.count, steps))
+        shape, sizes = abstract((found.count, found.steps))
 
         def generate(module: Module) -> KernelInfo:
             return images.generate(module, GENERATORS[type(step.form)](module, *key), *shape)

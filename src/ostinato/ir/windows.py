@@ -1,5 +1,6 @@
 """What the passes and the planner share about convolution: a layout, and an operator."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ostinato.ir.graph import Type
+from ostinato.ir.polynomial import typical
 
 # Fewer filters in a group would leave most of a vector empty.
 _LEAST_FILTERS = 4
+# In elements: a sum that is worth sharing, and an image that stays in the cache.
+_SHARED, _CACHED = 1 << 16, 1 << 15
 
 _library = torch.library.Library("ostinato", "FRAGMENT")
 _library.define(
@@ -64,3 +68,13 @@ def has_kernels(image: Type, weight: Type, groups: int) -> bool:
     filters, channels = weight.sizes[:2]
     is_depthwise = filters == groups and channels == 1
     return (filters if is_depthwise else filters // groups) >= _LEAST_FILTERS
+
+
+def summed_first(images: Type, dims: Sequence[int]) -> tuple[int, ...]:
+    """Return the dimensions, if any, to sum first in a large sum over all but adjacent channels.
+
+    Threads can then share the images, and each walks its memory in order.
+    """
+    if tuple(dims) != (0, 2, 3) or not is_channels_last(images) or typical(images.numel) < _SHARED:
+        return ()
+    return (2, 3) if math.prod(images.sizes[1:]) <= _CACHED else (3,)

@@ -21,15 +21,15 @@ from ostinato.passes.prune import prune
 
 aten = torch.ops.aten
 
-# Like pointwise operators, these compute the same in any layout, and as fast in this one.
+# Like pointwise operators, these and their gradients compute the same in any layout.
 _FOLLOW = frozenset(
     """
     _adaptive_avg_pool2d _native_batch_norm_legit_no_training _prelu_kernel adaptive_max_pool2d
-    avg_pool2d cat constant_pad_nd hardsigmoid hardswish hardtanh leaky_relu
-    max_pool2d_with_indices native_batch_norm upsample_bilinear2d upsample_nearest2d
+    amax avg_pool2d cat constant_pad_nd hardsigmoid hardswish hardtanh leaky_relu
+    max_pool2d_with_indices mean native_batch_norm sum upsample_bilinear2d upsample_nearest2d
     """.split()
 )
-_REDUCE = frozenset({"mean", "sum", "amax"})
+_FLOATS = torch.float32, torch.float64
 # In multiply-adds: what a convolution gains for each element of its result, at the least, and what
 # it costs to transpose an element at either end of a chain.
 _GAIN, _TRANSPOSING = 16, 24
@@ -38,7 +38,7 @@ _GAINED_SHARE = 0.1  # of its own multiply-adds
 
 def carry_channels_last(graph: Graph) -> Graph:
     """Return a functional graph in which the chains that gain by it are channels-last."""
-    if not any(node.op is aten.convolution.default for node in graph.nodes):
+    if not any(map(_convolves, graph.nodes)):
         return graph
     graph = prune(graph)
     moved = _Chains(graph).worthwhile()
@@ -53,23 +53,31 @@ def _can_move(type_: Type) -> bool:
     return type_.is_native and channels_last(type_) is not None
 
 
-def _starts(node: Node) -> bool:
-    """Return whether a node is a convolution that has a kernel for a channels-last result."""
-    if node.op is not aten.convolution.default or not _can_move(node.result.type):
+def _convolves(node: Node) -> bool:
+    """Return whether a node is a convolution, or its gradient, that has channels-last kernels."""
+    if node.op is aten.convolution.default:
+        result, (image, weight, *_, transposed, _, groups) = node.results[0], node.args
+    elif node.op is aten.convolution_backward.default:
+        result, image, weight, *_, transposed, _, groups, _ = node.args
+    else:
         return False
-    image, weight, *_, transposed, _, groups = node.args
-    is_float = node.result.type.dtype in (torch.float32, torch.float64)
-    return is_float and not transposed and has_kernels(image.type, weight.type, groups)
+    if not (result and _can_move(result.type)) or result.type.dtype not in _FLOATS:
+        return False
+    return not transposed and has_kernels(image.type, weight.type, groups)
 
 
 def _follows(node: Node) -> bool:
-    op = node.op.op if isinstance(node.op, OnCopies) else node.op
-    name, first = _name(node), node.results[0] if node.results else None
-    if not (name and first and _can_move(first.type)) or node.draws:
+    op, name = node.op.op if isinstance(node.op, OnCopies) else node.op, _name(node)
+    if not name or node.draws:
         return False
-    if name == "native_batch_norm":
-        return not node.args[5]  # Training would reduce over all but the adjacent dimension.
-    return name in _FOLLOW or torch.Tag.pointwise in op.tags
+    is_known = name.removesuffix("_backward") in _FOLLOW or torch.Tag.pointwise in op.tags
+    return is_known and all(result.type.is_native for result in node.results[:1] if result)
+
+
+def _images(node: Node) -> list[Value]:
+    """Return the results that take their layout from a node's images. Pooling has two."""
+    results = node.results if "max_pool" in _name(node) else node.results[:1]
+    return [result for result in results if result and _can_move(result.type)]
 
 
 def _whole(value: Value) -> Value:
@@ -78,57 +86,51 @@ def _whole(value: Value) -> Value:
 
 
 class _Chains:
-    """The values that could be channels-last, in sets that must all be so or none."""
+    """The nodes that could work channels-last, in sets that must all do so or none."""
 
     def __init__(self, graph: Graph) -> None:
-        self._parents: dict[Value, Value] = {}
-        self._gains: Counter[Value] = Counter()
+        self._parents: dict[Node, Node] = {}
+        self._gains: Counter[Node] = Counter()
+        makers: dict[Value, Node] = {}
         leaving = {value.root for value in (*graph.outputs, *(new for _, new in graph.writes))}
         for node in graph.nodes:
             if node.op is prims.view:
                 continue
-            linked = [value for value in map(_whole, node.operands) if value in self._parents]
-            if _starts(node) or (linked and _follows(node)):
+            operands, images = [*map(_whole, node.operands)], _images(node)
+            linked = [makers[value] for value in operands if value in makers]
+            if _convolves(node) or (linked and _follows(node)):
                 self._add(node, linked)
-            elif _name(node) in _REDUCE:
-                continue
-            leaving.update(
-                value.root
-                for value in map(_whole, node.operands)
-                if value.base or not (node.results and node.results[0] in self._parents)
-            )
-        for value in leaving & self._parents.keys():
+                makers.update(dict.fromkeys(images, node))
+            leaving.update(v.root for v in operands if v.base or node not in self._parents)
+        for value in leaving & makers.keys():
             if not is_channels_last(value.type):
-                self._gains[value] -= _TRANSPOSING * typical(value.type.numel)
+                self._gains[makers[value]] -= _TRANSPOSING * typical(value.type.numel)
 
-    def _add(self, node: Node, linked: list[Value]) -> None:
-        first = node.results[0]
-        assert first
-        for result in node.results:
-            if result and result.type.sizes == first.type.sizes:
-                self._parents[result] = first
-        for value in linked:
-            self._parents[self._find(value)] = first
-        if _starts(node):
-            depth = node.args[1].type.numel // first.type.sizes[1]
-            self._gains[first] += int(typical(first.type.numel) * (_GAIN + _GAINED_SHARE * depth))
+    def _add(self, node: Node, linked: list[Node]) -> None:
+        self._parents[node] = node
+        for other in linked:
+            self._parents[self._find(other)] = node
+        if node.op is aten.convolution.default:
+            result, weight = node.result.type, node.args[1].type
+            each = _GAIN + _GAINED_SHARE * weight.numel / result.sizes[1]
+            self._gains[node] += int(typical(result.numel) * each)
 
-    def _find(self, value: Value) -> Value:
-        while (parent := self._parents[value]) is not value:
-            self._parents[value] = self._parents[parent]
-            value = parent
-        return value
+    def _find(self, node: Node) -> Node:
+        while (parent := self._parents[node]) is not node:
+            self._parents[node] = self._parents[parent]
+            node = parent
+        return node
 
-    def worthwhile(self) -> set[Value]:
-        """Return the values of the sets that gain more than their ends cost."""
-        totals: Counter[Value] = Counter()
-        for value, gain in self._gains.items():
-            totals[self._find(value)] += gain
-        return {value for value in self._parents if totals[self._find(value)] > 0}
+    def worthwhile(self) -> set[Node]:
+        """Return the nodes of the sets that gain more than their ends cost."""
+        totals: Counter[Node] = Counter()
+        for node, gain in self._gains.items():
+            totals[self._find(node)] += gain
+        return {node for node in self._parents if totals[self._find(node)] > 0}
 
 
-def _rebuilt(graph: Graph, moved: set[Value]) -> Graph:
-    """Emit each node again. A moved value is also copied to its old layout, for any who need it."""
+def _rebuilt(graph: Graph, moved: set[Node]) -> Graph:
+    """Emit each node again. A moved result is also copied to its old layout, for other readers."""
     builder, renamed = Builder(), {value: value for value in graph.inputs}
     twins: dict[Value, Value] = {}
 
@@ -137,11 +139,12 @@ def _rebuilt(graph: Graph, moved: set[Value]) -> Graph:
 
     for node in graph.nodes:
         builder.source = node.source
-        if moved.isdisjoint(node.results) and _name(node) not in _REDUCE:
+        if node not in moved:
             builder.repeat(node, renamed)
             continue
+        images = _images(node)
         results = tuple(
-            Value(channels_last(old.type) or old.type) if old and old in moved else old
+            Value(channels_last(old.type) or old.type) if old and old in images else old
             for old in node.results
         )
         call = _without_padding(node.with_operands(twin).with_results(results), builder)

@@ -24,6 +24,7 @@ from ostinato.ir.graph import (
 from ostinato.ir.polynomial import VARYING
 from ostinato.ir.prims import Prim
 from ostinato.ir.sizes import Size, contiguous_strides
+from ostinato.ir.windows import summed_first
 from ostinato.passes.layout import broadcast, covers_root, is_contiguous, type_like, unexpanded
 from ostinato.passes.simplify import Constant, Simplifier, as_constant, fits
 
@@ -250,6 +251,9 @@ class Expr:
         summable = self if self.is_float else self.to(torch.int64)
         if self.is_float and self.count(dims) == 1:
             summable += 0  # A sum starts from zero, and so is never -0.0.
+        first = summed_first(summable.value.type, self.axes(dims))
+        if first and self.dtype not in HALF_DTYPES:  # which would round twice
+            summable = summable.reduce(prims.total, first, True)
         return summable.reduce(prims.total, dims, keepdim)
 
     def mean(self, dims: Dims = None, keepdim: bool = True) -> "Expr":

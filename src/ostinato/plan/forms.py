@@ -70,7 +70,7 @@ class Convolution:
     """The product of `[filters, channels * taps]` and an unfolded `[channels * taps, pixels]`.
 
     The window takes the place of the image's last two strides in `product`. If `channels_last`,
-    the result's channels are adjacent. If `prepared`, a last operand holds the filters again, in
+    the result's channels are adjacent. If `prepared`, a third operand holds the filters again, in
     the form that the kernel multiplies by.
     """
 

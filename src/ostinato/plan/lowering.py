@@ -327,7 +327,7 @@ class _Lowering:
         self.schedule.append(nest)
 
     def call(self, node: Node) -> None:
-        parts = products.claim(node)
+        parts = products.claim(node, self.constants)
         for part in parts or ():
             if isinstance(part, Claim):
                 self.product(part, node.source)

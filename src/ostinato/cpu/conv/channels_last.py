@@ -6,10 +6,10 @@ it by a block of filters, which a frozen trace has packed beforehand.
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from ostinato.cpu.builder import DTYPES, Module, Value, i64
@@ -20,16 +20,18 @@ from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
+from ostinato.cpu.matmul.prepacked import InPanels
 from ostinato.cpu.matmul.routine import Blocks, Extent, Int, ceil_div, each, round_up, unravel
-from ostinato.cpu.matmul.tiles import Panels, Sums
+from ostinato.cpu.matmul.tiles import LINE_BYTES, Panels, Sums
 from ostinato.cpu.target import Target
 from ostinato.plan.forms import Convolution, FilterGradient, Window
 from ostinato.plan.steps import Access
 
 _DEPTH = 512
-_MOST_PIXELS = 512  # in a band, unless one row has more
-# In cycles: for a row of tiles to start and end, and for each vector that is fetched or packed.
-_ROW, _FETCHING, _PACKING = 60, 1, 5
+_MOST_PIXELS = 512  # in a band
+# In cycles: for a row of tiles to start and end; and for each vector that is fetched, packed, or
+# taken from another thread's cache.
+_ROW, _FETCHING, _PACKING, _CROSSING = 60, 1, 5, 8
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,17 @@ class PackFilters:
     """Packs filters as `[group][panel][depth][filter]`, with zeros to fill each last panel."""
 
     groups: int
+    filters: int
     width: int
 
     def __call__(self, weight: Tensor) -> Tensor:
-        filters = weight.reshape(self.groups, -1, weight[0].numel())
-        whole = F.pad(filters, (0, 0, 0, -filters.shape[1] % self.width))
-        return whole.unflatten(1, (-1, self.width)).mT.contiguous()
+        return InPanels(self.width)(weight.reshape(self.groups, self.filters, -1))
 
 
 def preparation(form: Convolution, target: Target) -> PackFilters:
     product = form.product
     tiles = Tiles.covering(target, DTYPES[product.dtype], product.m)
-    return PackFilters(product.batch[1], tiles.columns)
+    return PackFilters(product.batch[1], product.m, tiles.columns)
 
 
 class _Bands:
@@ -75,19 +76,13 @@ class _Bands:
         down, across = self.window.axes
         sizes = self.images.largest, self.rows.largest, across.results
         steps = self.steps[0], self.steps[1] * down.step, self.steps[2] * across.step
-        return self._table(sizes, steps, 0)
+        return _table(self.frame, sizes, steps)
 
     def tap_offsets(self, channels: int) -> Value:
         down, across = self.window.axes
         steps = 1, self.steps[1] * down.dilation, self.steps[2] * across.dilation
         first = self.steps[1] * down.past_lowest(0) + self.steps[2] * across.past_lowest(0)
-        return self._table((channels, down.taps, across.taps), steps, first)
-
-    def _table(self, sizes: tuple[int, ...], steps: tuple[int, ...], first: int) -> Value:
-        b, table = self.b, self.frame.allocate(math.prod(sizes), i64)
-        with each(b, sizes[0]) as i, each(b, sizes[1]) as j, each(b, sizes[2]) as k:
-            table[(i * sizes[1] + j) * sizes[2] + k] = first + offset([i, j, k], steps)
-        return table
+        return _table(self.frame, (channels, down.taps, across.taps), steps, first)
 
     def pixels(self, block: Int, band: Int) -> Extent:
         length = Extent.of(self.window.axes[1].results)
@@ -112,6 +107,14 @@ class _Bands:
         return self.rows.start(band) * down.step + down.lowest
 
 
+def _table(frame: Frame, sizes: Sequence[int], steps: Sequence[int], first: int = 0) -> Value:
+    """Return a table of the offset of each position in three dimensions."""
+    b, table = frame.b, frame.allocate(math.prod(sizes), i64)
+    with each(b, sizes[0]) as i, each(b, sizes[1]) as j, each(b, sizes[2]) as k:
+        table[(i * sizes[1] + j) * sizes[2] + k] = first + offset([i, j, k], steps)
+    return table
+
+
 def _is_copied(window: Window) -> bool:
     return window.pads or window.channel != 1
 
@@ -121,12 +124,15 @@ def _layers(window: Window, channels: int) -> Blocks:
     return Blocks.even(channels, max(1, _DEPTH // window.taps))
 
 
-def _band_choices(images: int, window: Window) -> list[tuple[Blocks, Blocks]]:
-    """Return the ways to cut a batch into several whole images, or into rows of one."""
+def _band_choices(images: int, window: Window, pixels: int) -> list[tuple[Blocks, Blocks]]:
+    """Return the ways to cut a batch into several whole images, or into rows of one.
+
+    The largest comes first, and has at most so many `pixels` unless one row has more.
+    """
     down, across = window.axes
-    most_rows = min(down.results, max(1, _MOST_PIXELS // across.results))
+    most_rows = min(down.results, max(1, pixels // across.results))
     rows = {Blocks.even(down.results, count): None for count in range(most_rows, 0, -1)}
-    most_images = min(images, _MOST_PIXELS // window.pixels)
+    most_images = min(images, pixels // window.pixels)
     batches = {Blocks.even(images, count): None for count in range(most_images, 1, -1)}
     whole = Blocks(down.results, down.results)
     return [*((each, whole) for each in batches), *((Blocks(images, 1), each) for each in rows)]
@@ -163,9 +169,12 @@ def _schedule(form: Convolution, target: Target, tiles: Tiles, threads: int) -> 
         band *= ceil_div(channels, lanes)
         is_cached = band * lanes * element.bytes <= target.l2_bytes // 2
         reads = ceil_div(units, filters.count) * (1 + _is_copied(window)) + units * (not is_cached)
+        if images.count * rows.count % threads:
+            # The layers before and after share their work by rows, so these pass between caches.
+            unit += (pixels * filters.largest / lanes + band / filters.count) * _CROSSING
         return _Schedule(units * unit + moving + reads * band * _FETCHING, images, rows, filters)
 
-    choices = itertools.product(_band_choices(product.batch[0], window), blocks)
+    choices = itertools.product(_band_choices(product.batch[0], window, _MOST_PIXELS), blocks)
     return min((estimate(*band, filters) for band, filters in choices), key=lambda s: s.cost)
 
 
@@ -226,29 +235,37 @@ class _Convolving:
         b, layers, group = self.b, self.layers, corner[1]
         depth = layers.extent(layer).length * self.form.window.taps
         operands = left, self._panels(group, block, layer), Sums(self.sums, self.pitch, layer != 0)
-        is_last = b.value(layer == layers.count - 1)
         hints = self._following(group, block, layer), self._streams(corner, layer)
-        product = self.tiles.multiply(pixels, depth, *operands, layers.count == 1, *hints)
-        with product as (first, height, sums), b.when(is_last):
-            filters = self.filters.extent(block)
-            if self.form.window.pads:
-                with b.when(first == 0):
-                    weights = self._weights(group, block, False)
-                    padding.check_filters(b, filters.length, sums, 1, weights, self.form.product.k)
-            with b.loop(height) as row:
-                image, pixel = corner[0], corner[3] + first + row
-                if self.bands.images.largest > 1:
-                    more, pixel = unravel(pixel, [self.bands.images.largest, self.form.product.n])
-                    image += more
-                with self.frame.vectors(filters, self.epilogue.weight) as (at, lanes):
-                    found = sums.load(row * self.pitch + at, lanes)
-                    self.finish([image, group, corner[2] + at, pixel], 2, found)
+
+        def finish(first: Value, height: Value, sums: Value) -> None:
+            with b.when(b.value(layer == layers.count - 1)):
+                self._finish(corner, block, first, height, sums)
+
+        self.tiles.multiply(pixels, depth, *operands, finish, layers.count == 1, *hints)
+
+    def _finish(
+        self, corner: list[Int], block: Int, first: Value, height: Value, sums: Value
+    ) -> None:
+        """Run the epilogue on `height` pixels of the band, from its `first`."""
+        b, product, filters = self.b, self.form.product, self.filters.extent(block)
+        image, group, filter_, top = corner
+        if self.form.window.pads:
+            with b.when(first == 0):
+                weights = self._weights(group, block, False)
+                padding.check_filters(b, filters.length, sums, 1, weights, product.k)
+        with b.loop(height) as row:
+            more, pixel = 0, top + first + row
+            if self.bands.images.largest > 1:
+                more, pixel = pixel // product.n, pixel % product.n
+            with self.frame.vectors(filters, self.epilogue.weight) as (at, lanes):
+                found = sums.load(row * self.pitch + at, lanes)
+                self.finish([image + more, group, filter_ + at, pixel], 2, found)
 
     def _weights(self, group: Int, block: Int, packed: bool) -> Value:
         """Return where a block of filters starts, as they were given or as they were prepared."""
         product = self.form.product
         filters = round_up(product.m, self.tiles.columns) if packed else product.m
-        start = self.frame.operand(self.epilogue.operand_count - 1 if packed else 0)
+        start = self.frame.operand(2 if packed else 0)
         return start + (group * filters + self.filters.start(block)) * product.k
 
     def _panels(self, group: Int, block: Int, layer: Int) -> Packed:
@@ -297,48 +314,84 @@ class _Convolving:
 
 
 def filter_gradient(module: Module, form: FilterGradient, epilogue: Epilogue) -> KernelInfo:
-    """Emit a filter gradient. A unit sums a layer of channels by a block of filters."""
-    product, window = form.product, form.window
-    with kernel(module, "channels_last_filter_gradient", DTYPES[product.dtype]) as frame:
-        b, finish = frame.b, epilogue.bind(frame.b)
-        tiles = Tiles.covering(b.target, frame.element, product.m)
-        width, layers = tiles.columns, _layers(window, product.n // window.taps)
-        fitting = b.target.l2_bytes // (4 * frame.element.bytes * _DEPTH)
-        filters = Blocks.even(product.m, fitting, width, frame.lanes)
-        pitch = round_up(filters.largest, width)
-        images, rows = _band_choices(form.images, window)[0]
-        bands = _Bands(frame, window, layers.largest, images, rows, form.image_step)
-        offsets = bands.tap_offsets(layers.largest), bands.pixel_offsets()
+    with kernel(module, "channels_last_filter_gradient", DTYPES[form.product.dtype]) as frame:
+        _Correlating(frame, form, epilogue).emit()
+    return frame.info
+
+
+class _Correlating:
+    """Writes the kernel of a filter gradient. A unit has a layer of channels and some filters."""
+
+    def __init__(self, frame: Frame, form: FilterGradient, epilogue: Epilogue) -> None:
+        self.frame, self.b, self.form, self.epilogue = frame, frame.b, form, epilogue
+        product, window, target = form.product, form.window, frame.b.target
+        self.tiles = Tiles.covering(target, frame.element, product.m)
+        width, self.layers = self.tiles.columns, _layers(window, product.n // window.taps)
+        fitting = target.l2_bytes // (4 * frame.element.bytes * _DEPTH)
+        self.filters = Blocks.even(product.m, fitting, width, frame.lanes)
+        # The first cache holds a line of each pixel of a band, for all the panels to use.
+        images, rows = _band_choices(form.images, window, target.l1_bytes // (2 * LINE_BYTES))[0]
+        self.bands = _Bands(frame, window, self.layers.largest, images, rows, form.image_step)
+        pitch = round_up(self.filters.largest, width)
         apart = images.largest * rows.largest * window.axes[1].results * width
-        packed = Panels(frame.allocate(pitch // width * apart), 1, width, apart)
-        sums = frame.allocate(round_up(layers.largest * window.taps, frame.lanes) * pitch)
-        sizes = [*product.batch, layers.count, filters.count]
-        work = form.images * math.prod(epilogue.sizes) * product.k / (2 * frame.lanes)
+        self.packed = Panels(frame.allocate(pitch // width * apart), 1, width, apart)
+        self.sums = Sums(frame.allocate(self.layers.largest * window.taps * pitch), pitch)
+        # A tile has adjacent channels under one tap, unless there are too few to fill it.
+        self.by_tap = self.layers.last >= 2 * self.tiles.rows
+        self.pixels = self.bands.pixel_offsets()
+        self.taps = self.bands.tap_offsets(1 if self.by_tap else self.layers.largest)
+        self.channels = _table(frame, (1, 1, self.layers.largest), (0, 0, 1))
+
+    def emit(self) -> None:
+        b, frame, product, window = self.b, self.frame, self.form.product, self.form.window
+        finish, bands = self.epilogue.bind(b), self.bands
+        sizes = [*product.batch, self.layers.count, self.filters.count]
+        work = self.form.images * math.prod(self.epilogue.sizes) * product.k / (2 * frame.lanes)
         with frame.units(math.prod(sizes), work > costs.PARALLEL) as unit:
             *batch, layer, block = unravel(unit, sizes)
-            channels, columns = layers.extent(layer), filters.extent(block)
-            taps, first = channels * Extent.of(window.taps), filters.start(block)
-            at = offset(batch, product.b_strides) + layers.start(layer) * window.channel
-            source, beside = frame.operand(1) + at, product.a_strides[3]
+            channels, filters = self.layers.extent(layer), self.filters.extent(block)
+            channel, first = self.layers.start(layer), self.filters.start(block)
+            source = frame.operand(1) + (
+                offset(batch, product.b_strides) + channel * window.channel
+            )
             gradient = frame.operand(0) + (offset(batch, product.a_strides) + first)
-            with each(b, images.count) as group, each(b, rows.count) as band:
-                if bands.copies:
-                    bands.fill(source, group, band, channels)
-                depth = bands.pixels(group, band).length
-                corner = images.start(group), rows.start(band) * window.axes[1].results
-                start = gradient + offset(corner, (form.gradient_step, beside))
-                packing.copy(
-                    b, columns, depth, Panels(start, 1, beside, width), packed, frame.lanes
-                )
-                left = Unfolded(bands.start(source, group, band), *offsets)
-                right = Packed(packed.start, ceil_div(columns.length, width), apart)
-                with tiles.multiply(taps, depth, left, right, Sums(sums, pitch, group + band != 0)):
-                    pass
+            with each(b, bands.images.count) as images, each(b, bands.rows.count) as band:
+                self._add_band(source, gradient, images, band, channels, filters)
             if window.pads:
-                padding.check_finite(b, sums, columns.length)
-            line = round_up(max(taps.choices), frame.lanes)
-            turned = frame.transposed(Sums(sums, pitch), taps.length, columns.length, line)
-            with each(b, columns.length) as filter_, frame.vectors(taps) as (at, lanes):
-                position = [*batch, first + filter_, layers.start(layer) * window.taps + at]
-                finish(position, 3, turned.start.load(filter_ * line + at, lanes))
-    return frame.info
+                padding.check_finite(b, self.sums.start, filters.length)
+            depths = channels * Extent.of(window.taps)
+            pitch = round_up(max(depths.choices), frame.lanes)
+            turned = frame.transposed(self.sums, depths.length, filters.length, pitch).start
+            with each(b, filters.length) as filter_, frame.vectors(depths) as (at, lanes):
+                position = [*batch, first + filter_, channel * window.taps + at]
+                finish(position, 3, turned.load(filter_ * pitch + at, lanes))
+
+    def _add_band(
+        self,
+        source: Value,
+        gradient: Value,
+        images: Int,
+        band: Int,
+        channels: Extent,
+        filters: Extent,
+    ) -> None:
+        b, bands, window, width = self.b, self.bands, self.form.window, self.tiles.columns
+        if bands.copies:
+            bands.fill(source, images, band, channels)
+        depth, beside = bands.pixels(images, band).length, self.form.product.a_strides[3]
+        corner = bands.images.start(images), bands.rows.start(band) * window.axes[1].results
+        given = Panels(
+            gradient + offset(corner, (self.form.gradient_step, beside)), 1, beside, width
+        )
+        packing.copy(b, filters, depth, given, self.packed, self.frame.lanes)
+        right = Packed(self.packed.start, ceil_div(filters.length, width), self.packed.tile)
+        left = Unfolded(bands.start(source, images, band), self.taps, self.pixels)
+        rows, sums = channels * Extent.of(window.taps), self.sums._replace(add=images + band != 0)
+        with each(b, window.taps if self.by_tap else 1) as tap:
+            if self.by_tap:
+                rows, left = (
+                    channels,
+                    Unfolded(left.start + self.taps[tap], self.channels, self.pixels),
+                )
+                sums = Sums(sums.start + tap * sums.pitch, window.taps * sums.pitch, sums.add)
+            self.tiles.multiply(rows, depth, left, right, sums)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from types import ModuleType
 
+from torch import Tensor
+
+from ostinato.cpu import target
 from ostinato.cpu.builder import DTYPES, Builder, Module, Type, Value
 from ostinato.cpu.conv import channels_last, depthwise, direct, padding, winograd
 from ostinato.cpu.conv.window import Taps, visit
@@ -13,9 +16,12 @@ from ostinato.cpu.matmul.methods import Problem, sides
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.prepared import can_prepare, prepared
+from ostinato.cpu.symbolic.parameters import abstract
 from ostinato.cpu.target import Target
+from ostinato.ir import graph
+from ostinato.plan.axes import same_layout
 from ostinato.plan.forms import Convolution, FilterGradient, Window
-from ostinato.plan.steps import Product
+from ostinato.plan.steps import Access, Product
 
 _MAX_UNROLLED = 7
 
@@ -102,16 +108,32 @@ def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> Kernel
     return (method.convolution if method else _unfolding)(module, form, epilogue)
 
 
-def with_prepared_filters(step: Product, target: Target) -> Product:
-    """Return a convolution that has its constant filters packed or transformed, if it uses that."""
-    if not (isinstance(step.form, Convolution) and can_prepare(step.operands[0])):
+def with_prepared_filters(step: Product) -> Product:
+    """Return a convolution whose filters, if constant, are contiguous and packed or transformed."""
+    form, (given, image, *rest) = step.form, step.operands
+    assert isinstance(form, Convolution)
+    if not can_prepare(given):
         return step
-    form = replace(step.form, prepared=True)
-    method = _method(form, target)
+    is_ordered = same_layout(given.type, graph.Type.contiguous(given.type.dtype, given.type.sizes))
+    filters = given if is_ordered else prepared(given, Tensor.contiguous)
+    images, groups = form.product.batch
+    # The kernel for a symbolic batch is that for one image.
+    product = replace(form.product, batch=(images if type(images) is int else 1, groups))
+    own = replace(form, product=product, prepared=True)
+    method = None if abstract(own)[1] else _method(own, target.current())
     if method is None or method in (direct, depthwise):
-        return step
-    filters = prepared(step.operands[0], method.preparation(form, target))
-    return replace(step, form=form, operands=(*step.operands, filters))
+        return replace(step, operands=(filters, image, *rest))
+    ready = prepared(given, method.preparation(own, target.current()))
+    ops = tuple(
+        op._replace(detail=op.detail._replace(operand=op.detail.operand + 1))
+        if isinstance(op.detail, Access)
+        else op
+        for op in step.epilogue.ops
+    )
+    operands = filters, image, ready, *rest
+    return Product(
+        replace(form, prepared=True), replace(step.epilogue, ops=ops), operands, step.sources
+    )
 
 
 def _method(form: Convolution, target: Target) -> ModuleType | None:

@@ -4,8 +4,7 @@ Element `(i, k)` of the left operand is at `rows[i] + depths[k]`. With the pixel
 and the taps' as depths, that is the unfolded image. The other way round, it is its transpose.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -133,7 +132,6 @@ class Tiles:
         widths = (2, 3, 1) if target.registers <= 16 else (4, 3, 2, 1)
         return min(map(filling_registers, widths), key=cost)
 
-    @contextlib.contextmanager
     def multiply(
         self,
         rows: Extent,
@@ -141,14 +139,15 @@ class Tiles:
         left: Unfolded,
         right: Packed,
         out: Sums,
+        finish: Callable[[Value, Value, Value], None] | None = None,
         reuses: bool = False,
         following: Following | None = None,
         streams: Sequence[Sums] = (),
-    ) -> Iterator[tuple[Value, Value, Value]]:
-        """Emit a product, and run the block after each row of tiles with its first row, its
-        height and its sums. If `reuses`, each row of tiles has its sums at the start of `out`.
+    ) -> None:
+        """Emit a product, with `finish(first row, height, sums)` after each row of tiles.
 
-        Heights differ by at most one, since a very low tile would wait for its own sums.
+        If `reuses`, each has its sums at the start of `out`. Their heights differ by at most one,
+        since a very low tile would wait for its own sums.
         """
         b, size = left.start.b, self.element.bytes
         count = ceil_div(rows.length, self.rows)
@@ -170,7 +169,8 @@ class Tiles:
                 for each in self._heights(rows):
                     with case(each):
                         _Row(self.element, each, self.columns)(b, *operands, *hints)
-            yield first, height, sums.start
+            if finish:
+                finish(first, height, sums.start)
 
     def _heights(self, rows: Extent) -> list[int]:
         counts = [(length, ceil_div(length, self.rows)) for length in rows.choices]

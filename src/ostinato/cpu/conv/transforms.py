@@ -123,12 +123,13 @@ class TransformFilters:
     """
 
     groups: int
+    filters: int
     width: int
     depth: int
     flipped: bool
 
     def __call__(self, weight: Tensor) -> Tensor:
-        filters = weight.reshape(self.groups, weight.shape[0] // self.groups, -1, TAPS)
+        filters = weight.reshape(self.groups, self.filters, -1, TAPS)
         count, channels = filters.shape[1:3]
         if count % self.width or channels % self.depth:  # Copies of the last ones fill them up.
             lines = torch.arange(round_up(count, self.width), device=weight.device)

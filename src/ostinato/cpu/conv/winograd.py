@@ -48,7 +48,9 @@ def _saves_time(form: Convolution, target: Target) -> bool:
     # though the two overlap. To transform it costs about four more.
     uses = max(tiles, 12) if form.prepared else tiles + 4
     transformed = POINTS * uses * round_up(product.m, lanes) * (channels + 8)
-    pixels = product.n if form.channels_last else round_up(product.n, lanes)
+    pixels = round_up(product.n, lanes)
+    if form.channels_last:  # A direct sum then unfolds nothing, so the transforms weigh more.
+        transformed, pixels = transformed + POINTS * tiles * 8 * (product.m + channels), product.n
     direct = product.batch[0] * pixels * product.m * product.k
     return transformed < 0.9 * direct and direct * product.batch[1] >= _LEAST_WORK
 
@@ -58,7 +60,7 @@ def preparation(form: Convolution, target: Target) -> transforms.TransformFilter
     width = costs.widest_tiling(target, DTYPES[product.dtype], product.m).columns
     depths = _depths(form, target.lanes(DTYPES[product.dtype]))
     flipped = form.window.axes[0].dilation < 0
-    return transforms.TransformFilters(product.batch[1], width, depths.size, flipped)
+    return transforms.TransformFilters(product.batch[1], product.m, width, depths.size, flipped)
 
 
 def _depths(form: Convolution, lanes: int) -> Blocks:
@@ -179,7 +181,7 @@ class _Winograd:
         """Do as `_multiply` does, with a panel of filters that is transformed already."""
         b, depths, size = self.b, self.depths, self.depths.size * self.width
         start, each_panel = (
-            self.frame.operand(self.epilogue.operand_count - 1),
+            self.frame.operand(2),
             depths.count * POINTS,
         )
         masked = start[self.product.batch[1] * self.panels.count * each_panel * size + panel] != 0

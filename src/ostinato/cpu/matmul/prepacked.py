@@ -33,9 +33,9 @@ class InPanels:
     lines: int
 
     def __call__(self, matrix: Tensor) -> Tensor:
-        if spare := -len(matrix) % self.lines:
+        if spare := -matrix.shape[-2] % self.lines:
             matrix = F.pad(matrix, (0, 0, 0, spare))
-        return matrix.unflatten(0, (-1, self.lines)).transpose(1, 2).contiguous()
+        return matrix.unflatten(-2, (-1, self.lines)).mT.contiguous()
 
 
 def packed_once(step: Product) -> Product:

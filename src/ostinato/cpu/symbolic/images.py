@@ -75,7 +75,8 @@ def _one_image(form: Any) -> tuple[Any, list[Any]] | None:
             one = replace(form, batch=(1, *batch), a_strides=(0, *a_rest), b_strides=(0, *b_rest))
             return one, [a, b]
         case forms.Convolution() | forms.FilterGradient() if found := _one_image(form.product):
-            return replace(form, product=found[0]), found[1]
+            prepared = [0] if isinstance(form, forms.Convolution) and form.prepared else []
+            return replace(form, product=found[0]), found[1] + prepared
         case forms.MaxPool(planes=(_, channels)):
             filled = [channels * form.window.pixels] * form.indices
             return replace(form, planes=(1, channels), image_step=0), [form.image_step, *filled]

@@ -4,12 +4,12 @@ A rule takes the call's arguments by name, and gives up by raising `Declined`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 
-from ostinato.ir.graph import Node, Type
+from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.quantised import byte_product
 from ostinato.ir.recurrence import recur, recur_backward
 from ostinato.ir.windows import padded_convolution
@@ -49,12 +49,12 @@ _RULES: dict[Any, Callable[..., None]] = {
 }
 
 
-def claim(node: Node) -> list[Claim | Node] | None:
+def claim(node: Node, constants: Container[Value] = ()) -> list[Claim | Node] | None:
     """Return the products and primitives that replace an ATen call, or None if it stays a call."""
     rule = _RULES.get(node.op)
     if rule is None:
         return None
-    parts = Parts(node)
+    parts = Parts(node, constants)
     try:
         values = [*node.operands, *filter(None, node.results)]
         dtype = values[0].type.dtype

@@ -1,13 +1,13 @@
 """What the rules share: how to give up, and how to list the parts that replace a call."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Node, Type, Value
 from ostinato.ir.sizes import contiguous_strides
-from ostinato.ir.windows import channels_last, is_channels_last
+from ostinato.ir.windows import channels_last, is_channels_last, summed_first
 from ostinato.plan.steps import Claim
 
 
@@ -23,7 +23,8 @@ def require(condition: object) -> None:
 class Parts:
     """The products and primitives that replace a node, in the order in which they run."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, constants: Container[Value]) -> None:
+        self.constants = constants
         self.results = node.results
         self.source = node.source
         self.found: list[Claim | Node] = []
@@ -47,9 +48,12 @@ class Parts:
         )
 
     def total(self, result: Value, value: Value, dims: list[int]) -> None:
-        sizes = [1 if dim in dims else size for dim, size in enumerate(value.type.sizes)]
-        sums = self.apply(prims.total, blank(result, sizes), value, dims)
-        self.apply(prims.convert, result, view(sums, result.type.sizes))
+        for each in filter(None, (summed_first(value.type, dims), dims)):
+            sizes = [1 if dim in each else size for dim, size in enumerate(value.type.sizes)]
+            plain = blank(result, sizes)
+            sums = Value(channels_last(plain.type) or plain.type)
+            value = self.apply(prims.total, sums, value, each)
+        self.apply(prims.convert, result, view(value, result.type.sizes))
 
     def product(self, form: Any, reads: Sequence[Value], result: Value, *sizes: int) -> None:
         """Add a product that gives the elements of `result` in row-major order, over `sizes`."""

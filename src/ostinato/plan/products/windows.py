@@ -120,13 +120,18 @@ def _convolve(
     batch_strides = image.type.strides[0], channels // groups * window.channel
     strides = (0, m * k, k, 1), (*batch_strides, window.channel, window.axes[1].stride)
     product = Matmul(result.type.dtype, (images, groups), m, window.pixels, k, *strides)
-    reads, sizes = (parts.contiguous(filters), image), (images, groups, m, window.pixels)
+    is_matmul = not along_channels and _is_identity(window)
+    # Constant filters are put in order just once, when the kernel is compiled.
+    is_constant = filters.root in parts.constants and type(filters.offset) is int
+    if is_matmul or not (is_constant and filters.type.is_fixed):
+        filters = parts.contiguous(filters)
+    reads, sizes = (filters, image), (images, groups, m, window.pixels)
     if along_channels:
         places = groups * m * window.pixels, m, 1, groups * m
         convolution = forms.Convolution(product, window, channels_last=True)
         parts.found.append(Claim(convolution, reads, result, sizes, places))
     else:
-        form = product if _is_identity(window) else forms.Convolution(product, window)
+        form = product if is_matmul else forms.Convolution(product, window)
         parts.product(form, reads, result, *sizes)
 
 
@@ -271,14 +276,17 @@ def convolution_backward(
     of_image, of_weight, of_bias = parts.results
     settings = _Settings.of(gradient, weight, groups, stride, padding, dilation)
     require(has_rows(weight) or not _is_mostly_weights(gradient, weight))
-    along = is_channels_last(image.type) and channels_last(gradient.type) is not None
-    along = along and has_kernels(image.type, weight.type, groups)
-    gradient = parts.channels_last(gradient) if along else parts.contiguous(gradient)
+    narrow, wide = (image, gradient) if transposed else (gradient, image)
+    along = any(is_channels_last(each.type) for each in (image, gradient))
+    along = (
+        along and bool(channels_last(narrow.type)) and has_kernels(wide.type, weight.type, groups)
+    )
+    dense = parts.channels_last if along else parts.contiguous
+    gradient = dense(gradient)
     if of_bias:
         parts.total(of_bias, gradient, [0, *range(2, len(gradient.type.sizes))])
     if of_weight:
-        dense = parts.contiguous(image) if transposed and not along else image
-        narrow, wide = (dense, gradient) if transposed else (gradient, image)
+        narrow, wide = (dense(image), gradient) if transposed else (gradient, image)
         slid = settings.slide(parts, wide, narrow, weight, along)
         _filter_gradient(parts, of_weight, narrow, *slid, groups, along)
     if of_image:
