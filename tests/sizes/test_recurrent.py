@@ -194,7 +194,9 @@ def test_a_weight_that_exceeds_the_cache():
 
         @wrap
         def gradient(x):
-            return torch.autograd.grad(loss_of(model(x)), model.weight_hh_l0)[0] * 1e3
+            model.zero_grad()
+            loss_of(model(x)).backward()
+            return model.weight_hh_l0.grad * 1e3
 
         return [gradient(torch.randn(n, 19, 5)) for n in (2, 3, 4, 5, 2, 3, 4)]
 

@@ -114,7 +114,7 @@ def _generalised(
     if not (sizer := KnownGraph(symbolic).sizer):
         return real
     # This raises if a dimension of size 1 has another stride than the symbolic graph gives it.
-    sizer(*tensors, *real.constants.values())
+    sizer.check(*tensors, *real.constants.values())
     inputs, outputs = dict(zip(every.inputs, symbolic.inputs)), iter(symbolic.outputs)
     results = tuple(next(outputs) if type(x) is Value else x for x in real.results)
     made = dict.fromkeys(value for value in symbolic.outputs if value not in inputs.values())

@@ -16,6 +16,8 @@ import torch
 Monomial = tuple[int, ...]
 Terms = dict[Monomial, int]
 IntLike = Any  # an `int` or a `Polynomial`
+#: A function of the values of a domain's variables.
+Evaluator = Callable[[list[int]], list[int]]
 
 
 class Unknown(Exception):
@@ -60,6 +62,8 @@ class Domain:
         self._samples = [[sample[name] for name in self.names] for sample in samples]
         self._derived: dict[tuple[Any, ...], Polynomial] = {}
         self._interned: dict[frozenset[tuple[Monomial, int]], Polynomial] = {}
+        #: Functions that give all the variables, by their count; and the assumptions, by their ids.
+        self._compiled: dict[Any, Evaluator] = {}
 
     def symbol(self, name: str) -> "Polynomial":
         return self.make({(self.names.index(name),): 1})
@@ -111,7 +115,15 @@ class Domain:
         return [each.definition for each in self._derived.values()]
 
     def at(self, bindings: Mapping[str, int]) -> "Point":
-        return Point(self, bindings, self.definitions)
+        if (count := len(self._derived)) not in self._compiled:
+            self._compiled[count] = _deriving(self.definitions)
+        return Point(self, self._compiled[count]([bindings[name] for name in self.names]))
+
+    def holds_at(self, variables: list[int]) -> bool:
+        """Return whether all the assumptions hold at these values of the variables."""
+        if (ids := tuple(self.assumptions)) not in self._compiled:
+            self._compiled[ids] = evaluator(self.assumptions.values())
+        return min(self._compiled[ids](variables), default=0) >= 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the samples first, since each polynomial is evaluated at them as it is made."""
@@ -141,24 +153,38 @@ def _identity(function: Callable[..., int], *operands: IntLike) -> tuple[Any, ..
 class Point:
     """A domain at given sizes. Calling it evaluates a `Polynomial`, a `Derived` or a constant."""
 
-    def __init__(self, domain: Domain, bindings: Mapping[str, int], derived: Iterable[Any]) -> None:
-        self._domain = domain
-        self._variables = [bindings[name] for name in domain.names]
-        for function, *operands in derived:
-            self._variables.append(function(*map(self, operands)))
+    def __init__(self, domain: Domain, variables: list[int]) -> None:
+        self._domain, self.variables = domain, variables
 
     def __call__(self, size: Any) -> Any:
         if type(size) is Polynomial:
-            return value_of(size.terms, self._variables)
+            return value_of(size.terms, self.variables)
         return float(size.function(*map(self, size.operands))) if type(size) is Derived else size
 
     @property
     def is_inside(self) -> bool:
         """Whether all of the domain's assumptions hold at these sizes."""
-        variables = self._variables
-        return all(
-            value_of(each.terms, variables) >= 0 for each in self._domain.assumptions.values()
-        )
+        return self._domain.holds_at(self.variables)
+
+
+def evaluator(sizes: Iterable[IntLike]) -> Evaluator:
+    """Return a function that gives all these sizes. It is compiled, as each new size calls it."""
+    return eval(f"lambda v: [{', '.join(map(_source, sizes))}]", {})
+
+
+def _deriving(definitions: Sequence[Any]) -> Evaluator:
+    """Return a function that appends, to the symbols' values, those of the other variables."""
+    lines, scope = ["def derive(v):"], {}
+    for number, (function, *operands) in enumerate(definitions):
+        scope[f"f{number}"] = function
+        lines.append(f" v.append(f{number}({', '.join(map(_source, operands))}))")
+    exec("\n".join([*lines, " return v"]), scope)
+    return scope["derive"]
+
+
+def _source(size: IntLike) -> str:
+    terms = _terms(size).items()
+    return "+".join(f"{by:d}" + "".join(f"*v[{n:d}]" for n in names) for names, by in terms)
 
 
 def value_of(terms: Terms, variables: Sequence[int]) -> int:

@@ -1,7 +1,7 @@
 """Binds a graph's symbolic sizes to those of one call, and substitutes them."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -56,9 +56,13 @@ class Signature:
     assumptions: tuple[Assumption, ...] = ()
 
     def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
-        found: dict[str, Any] = {}
+        return self.bind_some(enumerate(zip(self.types, inputs, strict=True)), {})
+
+    def bind_some(self, inputs: Iterable[Any], known: Bindings) -> dict[str, int]:
+        """Bind each `(index, (type, input))`, given the dimensions of the other inputs."""
+        found = dict(known)
         wanted: list[tuple[int, int, Any]] = []
-        for index, (type_, tensor) in enumerate(zip(self.types, inputs, strict=True)):
+        for index, (type_, tensor) in inputs:
             if type_.number or type_.opaque:
                 continue
             if tensor.dim() != len(type_.sizes):
@@ -98,6 +102,12 @@ class Sizer:
             for index, type_ in enumerate(signature.types)
             if any(map(symbols_of, (*type_.sizes, *type_.strides)))
         ]
+        self._fixed = {
+            dimension_name(index, dim): size
+            for index, type_ in enumerate(signature.types)
+            for dim, size in enumerate(type_.sizes)
+            if type(size) is int
+        }
         self._names = sorted({n for t in signature.types for s in t.sizes for n in symbols_of(s)})
         self._known: dict[Any, Sizes] = {}
         #: The sizes that it was recorded at, if known.
@@ -108,16 +118,25 @@ class Sizer:
         return self._known.get(key) or self._learn(key, tensors)
 
     def _learn(self, key: Any, tensors: tuple[torch.Tensor, ...]) -> Sizes:
-        found = self.signature.bind(tensors)
-        for index, (type_, tensor) in enumerate(zip(self.signature.types, tensors)):
-            if not (type_.number or type_.opaque):
-                strides = tuple([evaluate(stride, found) for stride in type_.strides])
-                if tensor.stride() != strides:
-                    raise Unfit(f"input {index} has strides {tensor.stride()}, not {strides}")
+        inputs = [(at, (self.signature.types[at], tensors[at])) for at in self._varying]
+        found = self._bind(inputs)
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         sizes = self._known[key] = Sizes({name: found[name] for name in self._names})
         return sizes
+
+    def check(self, *tensors: torch.Tensor) -> None:
+        """Raise `Unfit` unless all the tensors suit, those of fixed sizes too."""
+        self._bind(list(enumerate(zip(self.signature.types, tensors, strict=True))))
+
+    def _bind(self, inputs: list[Any]) -> dict[str, int]:
+        found = self.signature.bind_some(inputs, self._fixed)
+        for index, (type_, tensor) in inputs:
+            if not (type_.number or type_.opaque):
+                strides = tuple([evaluate(stride, found) for stride in type_.strides])
+                if tensor.stride() != strides:
+                    raise Unfit(f"input {index} has strides {tensor.stride()}, not {strides}")
+        return found
 
 
 def require(assumptions: Sequence[Assumption], bindings: Bindings) -> None:

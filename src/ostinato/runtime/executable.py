@@ -46,6 +46,10 @@ class Executable(abc.ABC):
         """Do the same, but perhaps write outputs over their donors."""
         return self(*inputs)
 
+    def spare_for(self, output: int) -> int | None:
+        """Return where native code may leave a tensor for the next run to use as this output."""
+        return None
+
     @property
     @abc.abstractmethod
     def bytes_held(self) -> int:

@@ -57,7 +57,10 @@ class SymbolicExecutable(Executable):
         first = self._serving(symbols.example)
         self.plan, self.was_cached = first.plan, first.was_cached
 
-    def __call__(self, *inputs: Any, donors: Donors = None) -> list[Any]:
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self.call_with(None, *inputs)
+
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
         sizes, inputs = inputs[-1], inputs[:-1]
         found = self._in_range.get(sizes) or self._serving_or_exit(sizes)
         try:
@@ -71,8 +74,9 @@ class SymbolicExecutable(Executable):
                 self.refusal = found.refusal
             raise
 
-    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
-        return self(*inputs, donors=donors)
+    def spare_for(self, output: int) -> int | None:
+        first = next(iter(self.ranges), None)
+        return first.first.spare_for(output) if first and first.plan is self.plan else None
 
     @property
     def bytes_held(self) -> int:

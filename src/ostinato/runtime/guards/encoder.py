@@ -70,7 +70,7 @@ class GuardEncoder:
             recipe, executable, None if updates.rechecks else self._donors(recipe, executable)
         )
         self._effects(recipe, updates, exited=table.keep(sentinels[1]))
-        if type(executable) is CpuExecutable:
+        if isinstance(executable, Executable):
             self._recycle(recipe, executable)
         table.emit(walker.give, self._slots[recipe.result])
 
@@ -337,12 +337,14 @@ class GuardEncoder:
         self._widest = max(self._widest, len(arguments))
         table.add_tail([self._out(slot) for slot in recipe.outputs])
 
-    def _recycle(self, recipe: r.Recipe, executable: CpuExecutable) -> None:
+    def _recycle(self, recipe: r.Recipe, executable: Executable) -> None:
         """Let a gradient that an output replaces be that output next time, if nothing has it."""
         for number, (old, _) in _replaced(recipe).items():
-            type_, spare = executable.plan.outputs[number].type, executable.spare_for(number)
-            small = spare and 0 < type_.extent * type_.dtype.itemsize <= donations.LEAST_BYTES
-            if spare and small and not torch.is_inference_mode_enabled():
+            if not (executable.plan and (spare := executable.spare_for(number))):
+                continue
+            type_ = executable.plan.outputs[number].type
+            small = 0 < type_.extent * type_.dtype.itemsize <= donations.LEAST_BYTES
+            if small and not torch.is_inference_mode_enabled():
                 block = self._table.block(spec(type_, inference=False))
                 self._table.emit(walker.recycle, self._slots[old], block, spare)
 

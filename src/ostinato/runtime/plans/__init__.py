@@ -68,10 +68,10 @@ class CpuExecutable(Executable):
         return outputs
 
     def spare_for(self, output: int) -> int | None:
-        """Return where native code may leave a tensor for the next run to use as this output."""
         ref = self.plan.outputs[output]
         is_whole = isinstance(ref.buffer, Fresh) and ref == Ref(ref.buffer, ref.buffer.type)
-        return self._spares[ref.buffer] if is_whole else None
+        is_fixed = all(type(n) is int for n in (*ref.type.sizes, *ref.type.strides))
+        return self._spares[ref.buffer] if is_whole and is_fixed else None
 
     @property
     def bytes_held(self) -> int:

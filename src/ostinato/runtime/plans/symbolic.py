@@ -18,7 +18,7 @@ from ostinato.cpu.builder import Module, i64, void
 from ostinato.cpu.kernels import Compiler
 from ostinato.cpu.symbolic.parameters import mapped
 from ostinato.ir.graph import leaves
-from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial
+from ostinato.ir.polynomial import Derived, Domain, Point, Polynomial, evaluator
 from ostinato.locks import new_lock
 from ostinato.plan.steps import ArenaSlice, Plan, Ref
 from ostinato.runtime.capi.python import WORDS, float_bits
@@ -56,6 +56,8 @@ class SymbolicPlan:
         self.settings: dict[Hashable, _Settings] = {}
         #: Each call takes one for itself, so a nested or concurrent call makes another.
         self._idle = [self._instance(timed=False)]
+        #: What runs every call, unless calls overlap.
+        self.first = self._idle[0].executable
 
     def run(self, key: Any, inputs: Sequence[Any], donors: Donors = None) -> list[Any]:
         """Run at the sizes `key.bindings`, which lie in the domain and never change for one key."""
@@ -122,6 +124,9 @@ class _Settings:
         distinct = {(id(number), dtype): (number, dtype) for _, number, dtype in cells}
         places = {key: place for place, key in enumerate(distinct)}
         self._numbers = list(distinct.values())
+        self._floats = [(at, n) for at, (n, d) in enumerate(self._numbers) if d.is_floating_point]
+        self._words = evaluator(0 if d.is_floating_point else n for n, d in self._numbers)
+        self._offsets = evaluator([arena.size, *arena.addresses.values()])
         #: The place of each cell's value among those of a setting.
         self.places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
         self.known: collections.OrderedDict[Any, _Setting] = collections.OrderedDict()
@@ -134,9 +139,14 @@ class _Settings:
 
     def add(self, key: Any) -> _Setting:
         point = self._domain.at(key.bindings)
-        values = array.array("q", [_word(point(number), dtype) for number, dtype in self._numbers])
+        values = array.array("q", self._words(point.variables))
+        for place, number in self._floats:
+            values[place] = float_bits(point(number))
+        size, *offsets = self._offsets(point.variables)
+        tensors = {_placed(ref, point): slot for ref, slot in self._arena.tensors.items()}
+        arena = Arena(size, dict(zip(self._arena.addresses, offsets)), tensors, self._arena.slot)
         slots: dict[int, int] = {}
-        kept = [self._arena.at(point).init_frame(slots)]
+        kept = [arena.init_frame(slots)]
         for slot, constant in self._varying.items():
             kept.append(mapped(constant, _VARYING, point))
             slots[slot] = id(kept[-1])
@@ -178,7 +188,8 @@ class _Instance:
         if layout not in owner.settings:
             owner.settings[layout] = _Settings(domain, cells, self._arena, self._table.varying)
         self._settings = owner.settings[layout]
-        self._write = _writer()
+        lists = self._addresses, self._settings.places
+        self._write = functools.partial(_writer(), len(self._addresses), *map(address, lists))
 
     def resize(self, key: Any) -> None:
         """Write into each cell and slot its value at the sizes of `key`."""
@@ -187,15 +198,10 @@ class _Instance:
         if self._table.current[0] is None:
             settings.users.add(self)
         setting = settings.known.get(key) or settings.add(key)
-        lists = self._addresses, settings.places, setting.values
-        self._write(len(self._addresses), *map(address, lists))
+        self._write(address(setting.values))
         self._table.current[0] = setting
         self._arena.fill(setting.slots)
         self.key = key
-
-
-def _word(number: Any, dtype: torch.dtype) -> int:
-    return float_bits(number) if dtype.is_floating_point else number
 
 
 class _Table(Table):
@@ -274,11 +280,6 @@ class _Arena(Arena):
         if (frame := self.frame) is not None:
             for slot, value in slots.items():
                 frame[slot] = value
-
-    def at(self, point: Point) -> Arena:
-        addresses = {slot: point(offset) for slot, offset in self.addresses.items()}
-        tensors = {_placed(ref, point): slot for ref, slot in self.tensors.items()}
-        return Arena(point(self.size), addresses, tensors, self.slot)
 
 
 def _placed(ref: Ref, point: Point) -> Ref:
