@@ -48,12 +48,14 @@ class Parts:
         )
 
     def total(self, result: Value, value: Value, dims: list[int]) -> None:
-        for each in filter(None, (summed_first(value.type, dims), dims)):
-            sizes = [1 if dim in each else size for dim, size in enumerate(value.type.sizes)]
-            plain = blank(result, sizes)
-            sums = Value(channels_last(plain.type) or plain.type)
-            value = self.apply(prims.total, sums, value, each)
-        self.apply(prims.convert, result, view(value, result.type.sizes))
+        def blank_over(summed: Sequence[int]) -> Value:
+            return blank(result, [1 if d in summed else n for d, n in enumerate(value.type.sizes)])
+
+        if first := summed_first(value.type, dims):
+            plain = blank_over(first).type
+            value = self.apply(prims.total, Value(channels_last(plain) or plain), value, first)
+        sums = self.apply(prims.total, blank_over(dims), value, dims)
+        self.apply(prims.convert, result, view(sums, result.type.sizes))
 
     def product(self, form: Any, reads: Sequence[Value], result: Value, *sizes: int) -> None:
         """Add a product that gives the elements of `result` in row-major order, over `sizes`."""
