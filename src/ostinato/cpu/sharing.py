@@ -25,13 +25,14 @@ _BRIEF = 10_000_000
 
 def is_brief(steps: Iterable[Loop | Product | Draw]) -> bool:
     """Return whether steps take so few cycles that unoptimised code will do at first."""
-    cycles = (
-        _kernel_cycles(step.epilogue, typical(_depth(step.form)))
-        if isinstance(step, Product)
-        else cycles_of(step)
-        for step in steps
-    )
-    return sum(cycles) < _BRIEF
+    return sum(map(work_of, steps)) < _BRIEF
+
+
+def work_of(step: Loop | Product | Draw) -> float:
+    """Return roughly the cycles of a step's arithmetic, at typical sizes."""
+    if isinstance(step, Product):
+        return _kernel_cycles(step.epilogue, typical(_depth(step.form)))
+    return cycles_of(step)
 
 
 def is_worth_threads(spreads: Mapping[Any, bool]) -> bool:

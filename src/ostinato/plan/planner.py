@@ -110,7 +110,8 @@ class _StepMaker:
             if not step.claim:
                 return loop
             own = map(self.ref, (*step.claim.reads, *step.claim.fills))
-            return Product(step.claim.form, loop.kernel, (*own, *loop.operands), loop.sources)
+            operands, reads = (*own, *loop.operands), len(step.claim.reads)
+            return Product(step.claim.form, loop.kernel, operands, loop.sources, reads)
         assert isinstance(step, Invocation)
         node, sources = step.node, tuple(step.sources)
         args = substitute(node.args, self.ref)

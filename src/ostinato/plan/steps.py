@@ -3,7 +3,7 @@
 Kernels are hashable and name no buffer or offset, so steps that do the same work share their code.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -177,6 +177,10 @@ class Loop:
     #: The one of `sources` that gives it the most arithmetic.
     busiest: Source | None = None
 
+    @property
+    def refs(self) -> Sequence[Ref]:
+        return self.operands
+
 
 @immutable(eq=False)
 class Product:
@@ -191,6 +195,12 @@ class Product:
     epilogue: Kernel
     operands: tuple[Ref, ...]
     sources: tuple[Source, ...] = ()
+    #: How many `reads` the claim has.
+    reads: int = 0
+
+    @property
+    def refs(self) -> Sequence[Ref]:
+        return self.operands
 
 
 @immutable(eq=False)
@@ -220,6 +230,10 @@ class Draw:
     args: tuple[Any, ...]
     out: Ref
     sources: tuple[Source, ...] = ()
+
+    @property
+    def refs(self) -> Sequence[Ref]:
+        return [self.out, *(arg for arg in self.args if type(arg) is Ref)]
 
 
 Step = Loop | Product | Call | Draw

@@ -5,16 +5,18 @@ balance of the time that threads have gained and lost, and while it is in debt i
 The tasks are the same either way, and so are the results.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 import torch
 
 from ostinato.cpu import headroom, symbols
-from ostinato.cpu.builder import Builder, Module, Value, i32, i64, ptr, void
+from ostinato.cpu.builder import Builder, Module, Operand, Value, i32, i64, ptr, void
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.runtime import openmp
 from ostinato.runtime.capi.python import WORDS, address_of, known
@@ -27,13 +29,13 @@ _DENORMALS_ARE_ZERO = 1 << 6  # in MXCSR
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _STACK_BYTES = 8 << 20  # of a worker, under the usual limit
 # In nanoseconds: the gains that can be saved up against a brief delay, and the longest back-off.
-_MOST_CREDIT, _LONGEST_BACKOFF = 50_000_000, 1_000_000_000
+MOST_CREDIT, _LONGEST_BACKOFF = 50_000_000, 1_000_000_000
 # A back-off lasts this many times the debt, so trying again takes a small share of the time.
 _BACKOFF_PER_LOSS = 16
 
 #: What all launches share: the most threads, the balance, and until when to use one thread.
-ledger = (ctypes.c_int64 * 3)(1 if openmp.may_have_lost_workers() else MAX_THREADS, _MOST_CREDIT, 0)
-LIMIT, BALANCE, BACKOFF_UNTIL = range(3)
+ledger = (ctypes.c_int64 * 3)(1 if openmp.may_have_lost_workers() else MAX_THREADS, MOST_CREDIT, 0)
+LIMIT, BALANCE, BACKOFF_UNTIL, LEDGER_WORDS = range(4)
 # For each thread that is forking: whether its child will be able to open a pool.
 _forking = threading.local()
 
@@ -70,12 +72,10 @@ def define_worker(module: Module) -> None:
         is_timed = (first == 0) & (job[_WORKERS] > 1)
         with b.when(is_timed):
             job[_ALONE] = now(b, time.CLOCK_THREAD_CPUTIME_ID)
-        # Whether denormals are flushed is a flag of each thread, and the caller's counts.
-        own_flags = _float_flags(b)
-        _set_float_flags(job[_FLAGS])
-        with b.when(b.call(job[_KERNEL], i32, job[_OPERANDS], begin, end, scratch) != 0):
+        with using_flags(job[_FLAGS]):
+            status = b.call(job[_KERNEL], i32, job[_OPERANDS], begin, end, scratch)
+        with b.when(status != 0):
             job[_FAILED] = 1
-        _set_float_flags(own_flags)
         with b.when(is_timed):  # How long would all the tasks have taken this thread?
             spent = now(b, time.CLOCK_THREAD_CPUTIME_ID) - job[_ALONE]
             job[_ALONE] = spent * job[_TASKS] // end
@@ -91,31 +91,58 @@ def spread(
     ledger: Value,
 ) -> Value:
     """Run every task of a kernel, and return whether one failed."""
+    began = now(b, time.CLOCK_MONOTONIC)
+    limit = b.select(began < ledger[BACKOFF_UNTIL], 1, ledger[LIMIT])
+    workers = b.min(b.min(count(b), limit), tasks)
+    job = b.stack(i64, _JOB_WORDS)
+    fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
+    for position, field in enumerate((*fields, float_flags(b))):
+        job[position] = field
+    error = fork(b, workers, known(b, _WORKER), job)
+    with b.when((workers > 1) & ~error):
+        settle(ledger, job[_ALONE], began)
+    return error | (job[_FAILED] != 0)
+
+
+def count(b: Builder) -> Value:
+    """Return how many threads torch lets the calling thread use."""
     threads = b.stack(i32)
     threads[0] = 1
     b.call(_THREAD_COUNT, i32, threads)
-    began = now(b, time.CLOCK_MONOTONIC)
-    limit = b.select(began < ledger[BACKOFF_UNTIL], 1, ledger[LIMIT])
-    workers = b.min(b.min(threads[0].to(i64), limit), tasks)
-    job = b.stack(i64, _JOB_WORDS)
-    fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
-    for position, field in enumerate((*fields, _float_flags(b))):
-        job[position] = field
-    # With one worker torch calls it directly, and leaves its pool alone.
-    error = b.call(_PARALLEL_FOR, i32, 0, workers, 1, known(b, _WORKER), job)
-    with b.when((workers > 1) & (error == 0)):
-        ended = now(b, time.CLOCK_MONOTONIC)
-        balance = ledger[BALANCE] + job[_ALONE] - (ended - began)
-        ledger[BALANCE] = b.min(b.max(balance, 0), _MOST_CREDIT)
-        ledger[BACKOFF_UNTIL] = ended + b.min(-balance * _BACKOFF_PER_LOSS, _LONGEST_BACKOFF)
-    return (error != 0) | (job[_FAILED] != 0)
+    return threads[0].to(i64)
+
+
+def fork(b: Builder, workers: Operand, work: Value, job: Value) -> Value:
+    """Call `work(first, last, job)` on ranges of the workers, and return whether torch failed.
+
+    With one worker torch calls it directly, and leaves its pool alone.
+    """
+    return b.call(_PARALLEL_FOR, i32, 0, workers, 1, work, job) != 0
+
+
+def settle(ledger: Value, alone: Value, began: Value) -> None:
+    """Enter what threads have gained since they `began` work that takes one thread `alone`."""
+    b = ledger.b
+    ended = now(b, time.CLOCK_MONOTONIC)
+    balance = ledger[BALANCE] + alone - (ended - began)
+    ledger[BALANCE] = b.min(b.max(balance, 0), MOST_CREDIT)
+    ledger[BACKOFF_UNTIL] = ended + b.min(-balance * _BACKOFF_PER_LOSS, _LONGEST_BACKOFF)
+
+
+@contextlib.contextmanager
+def using_flags(flags: Value) -> Iterator[None]:
+    """Emit the block under the caller's `float_flags`. Each thread has its own for denormals."""
+    own = float_flags(flags.b)
+    _set_float_flags(flags)
+    yield
+    _set_float_flags(own)
 
 
 def flushes_denormals(b: Builder) -> Value:
-    return (_float_flags(b) & _DENORMALS_ARE_ZERO) != 0
+    return (float_flags(b) & _DENORMALS_ARE_ZERO) != 0
 
 
-def _float_flags(b: Builder) -> Value:
+def float_flags(b: Builder) -> Value:
     flags = b.stack(i32)
     b.call("llvm.x86.sse.stmxcsr", void, flags.to(ptr))
     return flags[0].to(i64)

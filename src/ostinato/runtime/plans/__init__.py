@@ -3,8 +3,10 @@
 import bisect
 import functools
 import itertools
+from dataclasses import replace
 from typing import Any
 
+from ostinato.cpu import tracks
 from ostinato.cpu.kernels import Launches, compile_kernels
 from ostinato.ir.graph import Graph
 from ostinato.ir.prims import Exit
@@ -14,7 +16,7 @@ from ostinato.plan import make_plan
 from ostinato.plan.steps import Call, Fresh, Plan, Ref
 from ostinato.runtime.draws import with_exact_draws
 from ostinato.runtime.executable import Executable, bytes_in
-from ostinato.runtime.plans import runner
+from ostinato.runtime.plans import donations, pauses, runner
 from ostinato.runtime.plans.cache import planned
 from ostinato.runtime.plans.encoder import PlanEncoder
 
@@ -51,6 +53,7 @@ class CpuExecutable(Executable):
         encoded = encoded or PlanEncoder(plan, launches)
         self.state, self._words, self._starts = encoded.state, encoded.words, encoded.starts
         self._clock, self._spares = encoded.clock, encoded.spares
+        self.tracks, self.accounts = encoded.tracks, encoded.accounts
         self._run = make_builtin(self.state)
         self._run_without_donors = functools.partial(self._run, None)
 
@@ -100,7 +103,7 @@ class CpuExecutable(Executable):
     def _timed(self) -> "CpuExecutable":
         if self._clock:
             return self
-        timed = PlanEncoder(self.plan, self._launches, timed=True)
+        timed = PlanEncoder(self.plan, self._launches, timed=True, tracks=self.tracks)
         return CpuExecutable(self.plan, self._launches, timed)
 
     def _exit_at(self, position: int) -> StepExit:
@@ -121,4 +124,9 @@ def _plan(graph: Graph) -> Plan:
 
 
 def compile_plan(plan: Plan) -> CpuExecutable:
-    return CpuExecutable(plan, compile_kernels(plan))
+    paused = pauses.choose(plan).steps
+    donated = donations.choose(plan, max(paused, default=0))
+    chosen = tracks.choose(plan, paused, [donated.step] if donated else [])
+    parts = tuple(part for step in plan.steps for part in chosen.parts(step))
+    launches = compile_kernels(replace(plan, steps=parts))
+    return CpuExecutable(plan, launches, PlanEncoder(plan, launches, tracks=chosen))

@@ -6,11 +6,10 @@ the run takes each that only its parameter can reach. From then on it does not p
 has no `.grad` meanwhile, as after `zero_grad`, so that no other thread can get a half-written one.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ostinato.cpu.sharing import cycles_of
-from ostinato.plan.steps import Buffer, Call, Draw, Fresh, Plan, Ref, Step
+from ostinato.plan.steps import Buffer, Call, Fresh, Plan, Ref
 from ostinato.runtime.plans.pauses import bytes_of, is_fixed
 
 #: A smaller gradient is cheap to keep, and dear to allocate, so it is recycled for the next run.
@@ -45,7 +44,7 @@ def choose(plan: Plan, last_pause: int) -> Donations | None:
         return None
     first_uses: dict[Buffer, int] = {}
     for index, step in reversed(list(enumerate(plan.steps))):
-        first_uses.update((ref.buffer, index) for ref in _refs(step))
+        first_uses.update((ref.buffer, index) for ref in step.refs)
     earliest, delay = max(last_pause, plan.last_exit + 1), 0.0
     while earliest > plan.last_exit + 1:
         step = plan.steps[earliest - 1]
@@ -54,9 +53,3 @@ def choose(plan: Plan, last_pause: int) -> Donations | None:
         earliest -= 1
     late = {n: buffer for n, buffer in large.items() if first_uses.get(buffer, -1) >= earliest}
     return Donations(min(map(first_uses.__getitem__, late.values())), late) if late else None
-
-
-def _refs(step: Step) -> Sequence[Ref]:
-    if isinstance(step, Draw):
-        return [step.out]
-    return step.refs if isinstance(step, Call) else step.operands

@@ -15,6 +15,7 @@ from ostinato._torch.generator import address as identity
 from ostinato._torch.tensor_abi import WORD, is_aten, keys_above_calls, without_frame, word_at
 from ostinato.cpu.kernels import Launch, Launches
 from ostinato.cpu.target import MAX_THREADS
+from ostinato.cpu.tracks import Tracks
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Stream, Type, leaves
 from ostinato.ir.polynomial import typical
@@ -41,6 +42,7 @@ from ostinato.runtime.plans.arenas import Arena
 from ostinato.runtime.plans.copies import private_copy, remake
 from ostinato.runtime.plans.ranges import RangeEncoder
 from ostinato.runtime.plans.runner import NUMBER_KINDS, Header
+from ostinato.runtime.plans.sharing import TrackEncoder
 
 #: Consecutive kernels whose operands have this many elements run without the GIL.
 LONG_RUN = 1 << 18
@@ -64,7 +66,9 @@ class PlanEncoder:
         timed: bool = False,
         table: Table | None = None,
         arena: Arena | None = None,
+        tracks: Tracks | None = None,
     ) -> None:
+        self.tracks = tracks or Tracks()
         self.starts: list[int] = []
         self.spares: dict[Buffer, int] = {}
         self.clock = array.array("q", [0] * (_TIMESPEC_WORDS * (len(plan.steps) + 1) * timed))
@@ -91,6 +95,9 @@ class PlanEncoder:
         self._base = self._arena_address(0)
         needs = (aligned(each.scratch) * _most_threads(each) for each in launches.values())
         self._scratch = self._arena_address(self._arena.reserve(max(needs, default=0)))
+        runs = {} if timed or not self._has_threads else self.tracks.runs
+        self._shared = TrackEncoder(runs, launches, self._table, self._arena)
+        self.accounts = self._shared.accounts
         self._encode()
         self.words = self._table.words
         self.words[Header.INPUTS], self.words[Header.OUTPUTS] = len(plan.inputs), len(plan.outputs)
@@ -322,14 +329,17 @@ class PlanEncoder:
     # Steps
 
     def _kernels(self, steps: list[Step]) -> None:
-        launches = [self._launches[step] for step in steps]
+        launches = [self._launches[part] for step in steps for part in self.tracks.parts(step)]
         elements = sum(typical(ref.type.numel) for launch in launches for ref in launch.operands)
         is_long = elements >= LONG_RUN or any(launch.spreads for launch in launches)
         if is_long:
             self._emit(runner.release_gil)
         for step in steps:
             self._next_step()
-            self._launch(step)
+            self._shared.before(len(self.starts) - 1, skip=self._ranges.is_on)
+            for part in self.tracks.parts(step):
+                self._launch(part)
+            self._shared.after(len(self.starts) - 1, self._place, self._logs_of)
         if is_long:
             self._emit(runner.take_gil)
         self._drop(range(len(self.starts) - len(steps), len(self.starts)))

@@ -43,7 +43,8 @@ class RangeEncoder:
         self._table, self._changes = table, changes_among(_sources(plan))
         depths = {depth for changes in self._changes.values() for depth, _ in changes}
         self._handles = [table.slots() for _ in depths]
-        self._is_on = table.slots() if depths else 0
+        #: The slot that says whether they are being shown.
+        self.is_on = table.slots()
 
     @property
     def owned(self) -> list[int]:
@@ -53,13 +54,13 @@ class RangeEncoder:
     def start(self) -> None:
         if self._changes:
             flag = map(self._table.keep, (profiling.FLAGS, profiling.FLAG))
-            self._table.emit(ask_profiler, self._is_on, *flag)
+            self._table.emit(ask_profiler, self.is_on, *flag)
 
     def before(self, step: int) -> None:
         if changes := self._changes.get(step):
             keep, handles = self._table.keep, self._handles
             tail = [(handles[depth], 0 if name is None else keep(name)) for depth, name in changes]
-            self._table.emit(change_ranges, self._is_on, keep(profiling.begin_range), tail=tail)
+            self._table.emit(change_ranges, self.is_on, keep(profiling.begin_range), tail=tail)
 
 
 def _sources(plan: Plan) -> list[Source | None]:
