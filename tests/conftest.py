@@ -61,9 +61,9 @@ def every_graph_reads_back():
         if not any(isinstance(n, Polynomial) for value in values for n in value.type.sizes):
             assert Graph.parse(str(graph)) == graph
 
-    def stages(graph, original=passes.stages):
+    def stages(graph, for_gpu=False, original=passes.stages):
         read_back(graph)
-        for stage in original(graph):
+        for stage in original(graph, for_gpu):
             yield stage
         read_back(stage[1])
 

@@ -19,7 +19,7 @@ from ostinato.ir.prims import Exit
             lambda x: x.float(), torch.ones(2, dtype=torch.float8_e5m2), id="another dtype"
         ),
         pytest.param(lambda x: x.sum(0), torch.ones(0, 2), id="no elements"),
-        pytest.param(lambda x: x * 1j, torch.ones(2), id="a complex number"),
+        pytest.param(lambda x: x**1j, torch.ones(2), id="a complex exponent"),
         pytest.param(lambda x: x + (2**64 - 1), torch.tensor([1]), id="beyond int64"),
         pytest.param(torch.var_mean, torch.tensor([torch.inf, 1]), id="a running mean"),
         pytest.param(

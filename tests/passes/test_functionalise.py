@@ -164,10 +164,12 @@ def test_inputs_of_any_layout(function, layout):
     assert_as_eager(function, LAYOUTS[layout](), native=True, exact=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64])
+@pytest.mark.parametrize("dtype", [torch.complex32, torch.complex64])
 @pytest.mark.parametrize("function", [through_a_view, rows_are_swapped, outputs_share_memory])
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_dtypes_without_primitives(function, dtype):
-    assert calls(assert_as_eager(function, matrix(dtype), exact=True))
+    graph = assert_as_eager(function, matrix(dtype), exact=True)
+    assert bool(calls(graph)) == (dtype == torch.complex32)
 
 
 def test_a_read_of_what_was_just_stored_needs_no_scatter():

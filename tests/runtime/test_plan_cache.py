@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("error::ostinato.EagerWarning")
 def optimised(monkeypatch):
     """The graphs that the passes have been given."""
     graphs, stages = [], passes.stages
-    monkeypatch.setattr(passes, "stages", lambda graph: graphs.append(graph) or stages(graph))
+    monkeypatch.setattr(passes, "stages", lambda *args: graphs.append(args[0]) or stages(*args))
     return graphs
 
 

@@ -49,7 +49,7 @@ def _stays(node: Node) -> bool:
 
 
 def _plan_as_on_the_cpu(graph: Graph) -> Plan:
-    graph = optimise(graph)
+    graph = optimise(graph, for_gpu=True)
     return make_plan(replace(graph, nodes=tuple(map(_left_to_aten, graph.nodes))))
 
 

@@ -28,6 +28,7 @@ from ostinato.ir.sizes import Assumption, Size, contiguous_strides, extent, is_d
 CPU = torch.device("cpu")
 NUMBER_DTYPES: dict[type, torch.dtype] = {float: torch.float64, int: torch.int64, bool: torch.bool}
 HALF_DTYPES = frozenset({torch.bfloat16, torch.float16})
+COMPLEX_DTYPES = frozenset({torch.complex64, torch.complex128})
 INTEGER_DTYPES = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 NATIVE_DTYPES = HALF_DTYPES | INTEGER_DTYPES | {torch.float32, torch.float64, torch.bool}
 _SEQUENCES = (list, tuple)
@@ -121,6 +122,12 @@ class Type:
     def is_native(self) -> bool:
         """Whether primitives compute on it. ATen keeps the edge cases of empty tensors."""
         return self.has_kernels and not (self.conj or self.neg or 0 in self.sizes)
+
+    @property
+    def pairs(self) -> "Type":
+        """The real type, with a last dimension of 2, of a complex tensor's memory."""
+        strides = (*(2 * stride for stride in self.strides), 1)
+        return Type(self.dtype.to_real(), (*self.sizes, 2), strides, self.device)
 
     def empty(self, device: torch.device | None = None) -> torch.Tensor:
         """Return an uninitialised tensor of this type, on `device` if one is given."""

@@ -40,7 +40,8 @@ def run_node(node: Node, env: Environment) -> None:
         type_ = node.result.type if node.results else None
         found = node.op.reference(type_, *operands)
         if type_:
-            env[node.result] = found if node.op is prims.view else _laid_out(found, type_)
+            is_view = node.op is prims.view or node.op is prims.as_pairs
+            env[node.result] = found if is_view else _laid_out(found, type_)
         return
     args, kwargs = substitute((node.args, dict(node.kwargs)), env.__getitem__)
     returned = list(leaves(node.op(*args, **kwargs)))

@@ -173,6 +173,17 @@ def constant(result: Type, literal: Tensor) -> Tensor:
 
 
 @_prim()
+def as_pairs(result: Type, z: Tensor) -> Tensor:
+    """Return a complex tensor as real pairs. It and `as_complex` alone take complex dtypes."""
+    return torch.view_as_real(z)
+
+
+@_prim()
+def as_complex(result: Type, pairs: Tensor) -> Tensor:
+    return torch.complex(*pairs.unbind(-1))
+
+
+@_prim()
 def cat(result: Type, pieces: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(list(pieces), dim)
 

@@ -74,7 +74,7 @@ def _verify_functional(node: Node) -> None:
     if node.op is prims.check:
         _need(not node.results and node.args[0].type.dtype == torch.bool, "a check is malformed")
         return
-    if node.op not in (prims.view, prims.constant):
+    if node.op not in (prims.view, prims.constant, prims.as_pairs, prims.as_complex):
         for type_ in (value.type for value in (node.result, *node.operands)):
             _need(type_.dtype in NATIVE_DTYPES and not type_.opaque, "a type is not native")
             _need(node.op in _MOVES or type_.dtype not in HALF_DTYPES, "it computes in 16 bits")
@@ -164,6 +164,10 @@ def _verify_constant(result: Value, literal: torch.Tensor) -> None:
     )
 
 
+def _verify_pairs(pairs: Value, z: Value) -> None:
+    _need(z.type.dtype.is_complex and pairs.type == z.type.pairs, "pairs have another layout")
+
+
 def _verify_iota(result: Value, dim: int) -> None:
     _need(result.type.dtype == torch.int64, "an iota is not int64")
     _need(0 <= dim < len(result.type.sizes), "there is no such dimension")
@@ -193,6 +197,8 @@ _RULES: dict[Prim, Callable[..., None]] = {
     prims.scatter: _verify_scatter,
     prims.constant: _verify_constant,
     prims.iota: _verify_iota,
+    prims.as_pairs: _verify_pairs,
+    prims.as_complex: lambda result, pairs: _verify_pairs(pairs, result),
     prims.cat: _verify_cat,
     prims.matmul: _verify_matmul,
 }

@@ -190,6 +190,9 @@ class Builder:
     def _new_copy(self, value: Value, type_: Type) -> Value:
         if type_.is_native and value.type.is_native:
             return self._define(prims.convert, (value,), Value(type_))
+        node = self.definitions.get(value)
+        if node and node.op is prims.as_complex and value.type == type_:
+            return self._define(node.op, node.args, Value(type_))
         # `clone` serves any strides, since a call's result is laid out as its type says.
         assert replace(value.type, strides=type_.strides) == type_
         return self._define(torch.ops.aten.clone.default, (value,), Value(type_))

@@ -74,6 +74,15 @@ class _Expander:
         return True
 
 
+def rule_covering(node: Node, table: Table) -> tuple[Rule, frozenset[str]]:
+    """Return the rule for a call and the names of its `out=` arguments, or else decline."""
+    op = node.op.op if type(node.op) is OnCopies else node.op
+    rule = _rule_for(node.op, [table])
+    if not (rule and _is_ordinary(_Treatment(rule, out_names(op), structural(op)), node)):
+        raise Decline
+    return rule, out_names(op)
+
+
 def _rule_for(op: Any, tables: Sequence[Table]) -> Rule | None:
     """Return the rule for `op`. An operator that writes may use its functional variant's."""
     inner = op.op if isinstance(op, OnCopies) else op

@@ -14,6 +14,7 @@ from ostinato.ir.prims import Prim
 from ostinato.passes import layout
 from ostinato.passes.builder import Builder
 from ostinato.passes.calls import OnCopies, read_window, write_window
+from ostinato.passes.lazy_bits import resolve_lazy_results
 
 aten = torch.ops.aten
 
@@ -31,6 +32,7 @@ _LOOK_BACK = 8
 
 def functionalise(graph: Graph) -> Graph:
     """Return a graph in which no node writes. Raise `Unsupported` if none is exact."""
+    graph = resolve_lazy_results(graph)
     memory = _Memory(graph)
     for node in graph.nodes:
         memory.run(node)

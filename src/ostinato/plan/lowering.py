@@ -349,9 +349,11 @@ class _Lowering:
         (tensor,), value = node.args, node.result
         type_ = value.type
         layout = type_.sizes, type_.strides
-        if not type_.opaque and (tuple(tensor.shape), tensor.stride()) != layout:
+        is_paired = tensor.is_complex() and not type_.dtype.is_complex
+        seen = torch.view_as_real(tensor) if is_paired else tensor
+        if not type_.opaque and (tuple(seen.shape), seen.stride()) != layout:
             blank = torch.empty_strided(*layout, dtype=type_.dtype, device=type_.device)
-            tensor = blank.copy_(tensor)
+            tensor = blank.copy_(seen)
         # The caller may change an output, so one is never the constant itself.
         held = Value(type_) if value in self.returned else value
         self.constants[held] = tensor

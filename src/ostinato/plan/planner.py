@@ -10,6 +10,7 @@ from ostinato.plan import arena
 from ostinato.plan.in_place import Shared, share_memory
 from ostinato.plan.kernels import flatten
 from ostinato.plan.lowering import lower
+from ostinato.plan.pairs import in_pairs
 from ostinato.plan.pending import Invocation, Nest, PendingStep
 from ostinato.plan.steps import (
     Buffer,
@@ -32,11 +33,12 @@ _ELEMENTS = {dtype: Type(dtype) for dtype in NATIVE_DTYPES}
 
 def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -> Plan:
     """Return the plan of a functional graph. `pack` places its intermediates in the arena."""
+    graph, declared = in_pairs(graph)
     lowered = lower(graph)
     shared = share_memory(graph, lowered)
-    inputs = {value: Input(index, value.type) for index, value in enumerate(graph.inputs)}
+    inputs = {v: Input(index, declared.get(v, v.type)) for index, v in enumerate(graph.inputs)}
     returned = {
-        value: Returned(value.type)
+        value: Returned(declared.get(value, value.type))
         for step in shared.steps
         if isinstance(step, Invocation) and not isinstance(step.node.op, Prim)
         for value in step.writes()
@@ -45,7 +47,7 @@ def make_plan(graph: Graph, pack: Callable[..., tuple[Any, int]] = arena.pack) -
     buffers.update((value, Constant(tensor)) for value, tensor in lowered.constants.items())
     for root in (value.root for value in graph.outputs):
         if root not in buffers and not root.type.number:
-            buffers[root] = Fresh(root.type)
+            buffers[root] = Fresh(declared.get(root, root.type))
 
     lives = _lifetimes(graph, shared)
     slices, arena_bytes = pack(

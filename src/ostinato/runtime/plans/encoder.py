@@ -39,7 +39,7 @@ from ostinato.runtime.capi.tensors import spec
 from ostinato.runtime.machine import Instruction, Table, address
 from ostinato.runtime.plans import donations, pauses, rewinding, runner
 from ostinato.runtime.plans.arenas import Arena
-from ostinato.runtime.plans.copies import private_copy, remake
+from ostinato.runtime.plans.copies import private_copy, remake, retyped
 from ostinato.runtime.plans.ranges import RangeEncoder
 from ostinato.runtime.plans.runner import NUMBER_KINDS, Header
 from ostinato.runtime.plans.sharing import TrackEncoder
@@ -229,6 +229,8 @@ class PlanEncoder:
             whole = self._invoke(make, whole)
         elif type_.opaque or (type_ == whole_type and not ref.offset and not distinct):
             return whole
+        elif type_.dtype != whole_type.dtype:
+            whole = self._invoke(partial(retyped, type_.dtype), whole)
         out = self._temporary()
         self._emit(runner.view, out, whole, self._spec(type_), ref.offset)
         return out
