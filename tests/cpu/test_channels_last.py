@@ -29,6 +29,9 @@ CASES = {
     "padded": ((2, 5, 9, 11), (19, 5, 3, 2), {"padding": (1, 2), "dilation": (2, 1)}),
     "strided groups": ((2, 8, 9, 8), (10, 4, 3, 3), {"stride": 2, "padding": 1, "groups": 2}),
     "blocks and layers": ((1, 70, 30, 21), (90, 70, 5, 3), {"padding": 1}),
+    "shallow": ((23, 19, 9, 17), (43, 19, 1, 1), {}),
+    "stem": ((1, 3, 99, 130), (40, 3, 3, 3), {"padding": 1, "stride": 2}),
+    "depthwise, long rows": ((1, 256, 4, 15), (256, 1, 2, 13), {"groups": 256, "padding": 3}),
     "depthwise": ((2, 19, 9, 11), (19, 1, 3, 3), {"groups": 19, "padding": 1}),
     "depthwise by steps": ((2, 5, 10, 21), (5, 1, 5, 4), {"groups": 5, "padding": 2, "stride": 2}),
 }
@@ -81,7 +84,7 @@ def test_random_convolutions(seed):
     assert_native_as_eager(with_gradients(convolve), gradient, *tensors, isa=pick(target.ISAS))
 
 
-@pytest.mark.parametrize("case", ["padded", "depthwise"])
+@pytest.mark.parametrize("case", ["padded", "stem", "depthwise"])
 def test_padding_is_never_multiplied_by_what_is_not_finite(case):
     image, weight, settings = CASES[case]
     convolve = functools.partial(F.conv2d, **settings)

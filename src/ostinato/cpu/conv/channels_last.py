@@ -15,8 +15,9 @@ from torch import Tensor
 from ostinato.cpu.builder import DTYPES, Module, Value, i64
 from ostinato.cpu.conv import padding
 from ostinato.cpu.conv.rows import Rows
-from ostinato.cpu.conv.tiles import Following, Packed, Tiles, Unfolded
+from ostinato.cpu.conv.tiles import Following, Packed, Tiles, Unfolded, fetch, sums
 from ostinato.cpu.loops.abi import KernelInfo
+from ostinato.cpu.loops.dataflow import strides_of
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing
 from ostinato.cpu.matmul.frame import Frame, kernel, offset
@@ -28,6 +29,9 @@ from ostinato.plan.forms import Convolution, FilterGradient, Window
 from ostinato.plan.steps import Access
 
 _DEPTH = 512
+# Up to this depth, a trip of the sums through memory takes a share of the time worth saving. That
+# takes code of the kernel's own, with the epilogue written out for each vector of a tile.
+_SHALLOW, _MOST_WEIGHT, _LEAST_WORK = 64, 400, 100_000
 _MOST_PIXELS = 512  # in a band
 # In cycles: for a row of tiles to start and end; and for each vector that is fetched, packed, or
 # taken from another thread's cache.
@@ -147,7 +151,9 @@ class _Schedule(NamedTuple):
     filters: Blocks
 
 
-def _schedule(form: Convolution, target: Target, tiles: Tiles, threads: int) -> _Schedule:
+def _schedule(
+    form: Convolution, epilogue: Epilogue, target: Target, tiles: Tiles, threads: int
+) -> _Schedule:
     product, window, element = form.product, form.window, tiles.element
     (down, across), lanes = window.axes, target.lanes(element)
     channels = product.k // window.taps
@@ -174,7 +180,11 @@ def _schedule(form: Convolution, target: Target, tiles: Tiles, threads: int) -> 
             unit += (pixels * filters.largest / lanes + band / filters.count) * _CROSSING
         return _Schedule(units * unit + moving + reads * band * _FETCHING, images, rows, filters)
 
-    choices = itertools.product(_band_choices(product.batch[0], window, _MOST_PIXELS), blocks)
+    # In a band of several images, the epilogue counts the pixels on from those of the first.
+    every = filter(None, map(strides_of, epilogue.kernel.ops))
+    runs_on = all(strides[0] == product.n * strides[3] for strides in every)
+    bands = _band_choices(product.batch[0], window, _MOST_PIXELS)
+    choices = itertools.product([each for each in bands if runs_on or each[0].size == 1], blocks)
     return min((estimate(*band, filters) for band, filters in choices), key=lambda s: s.cost)
 
 
@@ -201,7 +211,7 @@ class _Convolving:
         self.tiles = Tiles.covering(target, frame.element, product.m)
         work = math.prod(epilogue.sizes) * (product.k + 8) / (2 * frame.lanes)
         self.threads = _threads(target, work)
-        _, images, rows, self.filters = _schedule(form, target, self.tiles, self.threads)
+        _, images, rows, self.filters = _schedule(form, epilogue, target, self.tiles, self.threads)
         self.channels = product.k // window.taps
         self.layers = _layers(window, self.channels)
         self.bands = _Bands(frame, window, self.channels, images, rows, product.b_strides[0])
@@ -209,7 +219,10 @@ class _Convolving:
         pixels = images.largest * rows.largest * window.axes[1].results
         kept = self.tiles.rows if self.layers.count == 1 else pixels
         self.sums = frame.allocate(kept * self.pitch)
-        self.last_packed = self.b.variable(-1)
+        self.last_packed, self.last_checked = self.b.variable(-1), self.b.variable(-1)
+        copies = self.tiles.rows * self.tiles.columns // frame.lanes
+        self.in_registers = product.k <= _SHALLOW and copies * epilogue.weight <= _MOST_WEIGHT
+        self.in_registers &= work > _LEAST_WORK
 
     def emit(self) -> None:
         b, bands, product, layers = self.b, self.bands, self.form.product, self.layers
@@ -237,11 +250,60 @@ class _Convolving:
         operands = left, self._panels(group, block, layer), Sums(self.sums, self.pitch, layer != 0)
         hints = self._following(group, block, layer), self._streams(corner, layer)
 
+        if self.in_registers:
+            return self._finish_in_registers(pixels, *operands[:2], corner, block, *hints)
+
         def finish(first: Value, height: Value, sums: Value) -> None:
             with b.when(b.value(layer == layers.count - 1)):
                 self._finish(corner, block, first, height, sums)
 
         self.tiles.multiply(pixels, depth, *operands, finish, layers.count == 1, *hints)
+
+    def _finish_in_registers(
+        self,
+        pixels: Extent,
+        left: Unfolded,
+        right: Packed,
+        corner: list[Int],
+        block: Int,
+        following: Following | None,
+        streams: Sequence[Sums],
+    ) -> None:
+        """Emit tiles of the kernel's own, which hand their sums straight to the epilogue."""
+        b, product, width, lanes = self.b, self.form.product, self.tiles.columns, self.frame.lanes
+        image, group, filter_, top = corner
+        if self.form.window.pads:
+            with b.when(self.last_checked.value != group * self.filters.count + block):
+                self.last_checked.value = group * self.filters.count + block
+                weights = self._weights(group, block, False)
+                padding.check_finite(b, weights, self.filters.extent(block).length * product.k)
+        height = self.tiles.height(pixels)
+        depths = None if self.form.window.taps == 1 else left.depths
+        count = ceil_div(pixels.length, height)
+        with b.loop(count) as tile:
+            first = b.min(tile * height, pixels.length - height)
+            lines = left.lines(height, first)
+            for start, panels, columns in self.filters.extent(block).tiles(width):
+                with b.loop(start, start + panels) as panel:
+                    for stream in streams:
+                        at = stream.start + (first * stream.pitch + panel * width)
+                        fetch(Sums(at, stream.pitch), height, columns)
+                    ahead = None
+                    if following:
+                        share, step = self.tiles.shared(b, following, count, product.k)
+                        ahead = following.start + (tile * share + panel * following.apart), step
+                    packed = right.start + panel * right.apart, width, columns
+                    found = sums(lines, depths, product.k, *packed, ahead)
+                    for n, totals in enumerate(zip(*found)):
+                        at, used = (
+                            filter_ + panel * width + n * lanes,
+                            min(lanes, columns - n * lanes),
+                        )
+                        for row, total in enumerate(totals):
+                            value = (
+                                total.value if used == lanes else total.value.shuffle(range(used))
+                            )
+                            self.finish([image, group, at, top + first + row], 2, value)
 
     def _finish(
         self, corner: list[Int], block: Int, first: Value, height: Value, sums: Value
@@ -253,13 +315,10 @@ class _Convolving:
             with b.when(first == 0):
                 weights = self._weights(group, block, False)
                 padding.check_filters(b, filters.length, sums, 1, weights, product.k)
-        with b.loop(height) as row:
-            more, pixel = 0, top + first + row
-            if self.bands.images.largest > 1:
-                more, pixel = pixel // product.n, pixel % product.n
-            with self.frame.vectors(filters, self.epilogue.weight) as (at, lanes):
-                found = sums.load(row * self.pitch + at, lanes)
-                self.finish([image + more, group, filter_ + at, pixel], 2, found)
+        weight = self.epilogue.weight
+        with b.loop(height) as row, self.frame.vectors(filters, weight) as (at, lanes):
+            found = sums.load(row * self.pitch + at, lanes)
+            self.finish([image, group, filter_ + at, top + first + row], 2, found)
 
     def _weights(self, group: Int, block: Int, packed: bool) -> Value:
         """Return where a block of filters starts, as they were given or as they were prepared."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ostinato.cpu.builder import Builder, Type, Value, i64, pointer, ptr
+from ostinato.cpu.builder import Builder, Type, Value, Variable, i64, pointer, ptr
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, opaque
 from ostinato.cpu.matmul.tiles import CHAINS, LINE_BYTES, Sums
 from ostinato.cpu.target import Target
@@ -23,6 +23,9 @@ class Unfolded(NamedTuple):
     start: Value
     rows: Value
     depths: Value
+
+    def lines(self, count: int, first: Int = 0) -> list[Value]:
+        return [opaque(self.start + (self.rows + first)[row]) for row in range(count)]
 
 
 class Packed(NamedTuple):
@@ -56,50 +59,76 @@ class _Row(Routine):
     def define(self, b: Builder) -> None:
         left, right, out = Unfolded(*b.args[:3]), Packed(*b.args[3:6]), Sums(*b.args[6:9])
         depth, ahead, step, apart, streams, table = b.args[9:]
-        lanes, line = b.target.lanes(self.element), LINE_BYTES // self.element.bytes
-        starts = range(0, self.columns, lanes)
-        lines = [opaque(left.start + left.rows[row]) for row in range(self.rows)]
+        lanes = b.target.lanes(self.element)
+        lines = left.lines(self.rows)
         with b.loop(right.count) as panel:
             with b.loop(streams) as n:
-                at = table[2 * n].to(pointer(self.element)) + panel * self.columns
-                pitch = table[2 * n + 1]
-                for _ in lines:
-                    for within in range(0, self.columns, line):
-                        at.prefetch(within)
-                    at += pitch
-            totals = [[b.variable(0, self.element.vector(lanes)) for _ in starts] for _ in lines]
-            there = b.variable(right.start + panel * right.apart)
-            wanted = b.variable((ahead + panel * apart).to(ptr))
-
-            def advance(first: Value, count: int) -> None:
-                for k in range(count):
-                    offset = (left.depths + first)[k]
-                    vectors = [there.value.load(k * self.columns + at, lanes) for at in starts]
-                    for start, row in zip(lines, totals):
-                        factor = start[offset].splat(lanes)
-                        for total, other in zip(row, vectors):
-                            total.value = b.fma(factor, other, total.value)
-                there.value += count * self.columns
-
-            whole = depth & -_UNROLLED
-            with b.loop(0, whole, _UNROLLED) as k:
-                advance(k, _UNROLLED)
-                for _ in range(_prefetches(self.element, self.columns)):
-                    wanted.value.prefetch()
-                    wanted.value += step
-            with b.loop(whole, depth) as k:
-                advance(k, 1)
+                start = table[2 * n].to(pointer(self.element)) + panel * self.columns
+                fetch(Sums(start, table[2 * n + 1]), self.rows, self.columns)
+            packed = right.start + panel * right.apart, self.columns, self.columns
+            totals = sums(lines, left.depths, depth, *packed, (ahead + panel * apart, step))
             corner = out.start + panel * self.columns
             places = [
-                (corner + (row * out.pitch + start), total)
+                (corner + (row * out.pitch + n * lanes), total)
                 for row in range(self.rows)
-                for start, total in zip(starts, totals[row])
+                for n, total in enumerate(totals[row])
             ]
             with b.when(out.add):
                 for place, total in places:
                     total.value += place.load(0, lanes)
             for place, total in places:
                 place.store(total.value)
+
+
+def fetch(matrix: Sums, rows: int, columns: int) -> None:
+    """Prefetch a tile of a matrix."""
+    at = matrix.start
+    for _ in range(rows):
+        for within in range(0, columns, LINE_BYTES // at.pointee.bytes):
+            at.prefetch(within)
+        at += matrix.pitch
+
+
+def sums(
+    lines: Sequence[Value],
+    depths: Value | None,
+    depth: Int,
+    panel: Value,
+    width: int,
+    columns: int,
+    ahead: tuple[Value, Int] | None,
+) -> list[list[Variable]]:
+    """Return each line's vectors of sums, by the first `columns` of a panel that is `width` wide.
+
+    With no table of `depths`, they are adjacent. `ahead` is an address to prefetch from, and the
+    bytes that it moves each time.
+    """
+    b, element = panel.b, panel.pointee
+    lanes = b.target.lanes(element)
+    starts = range(0, columns, lanes)
+    totals = [[b.variable(0, element.vector(lanes)) for _ in starts] for _ in lines]
+    there, wanted = b.variable(panel), b.variable(ahead[0].to(ptr) if ahead else 0)
+
+    def advance(first: Value, count: int) -> None:
+        for k in range(count):
+            offset = first + k if depths is None else (depths + first)[k]
+            vectors = [there.value.load(k * width + at, lanes) for at in starts]
+            for start, row in zip(lines, totals):
+                factor = start[offset].splat(lanes)
+                for total, other in zip(row, vectors):
+                    total.value = b.fma(factor, other, total.value)
+        there.value += count * width
+
+    whole = depth & -_UNROLLED
+    with b.loop(0, whole, _UNROLLED) as k:
+        advance(k, _UNROLLED)
+        for _ in range(_prefetches(element, width) if ahead else 0):
+            wanted.value.prefetch()
+            wanted.value += ahead[1] if ahead else 0
+    if isinstance(depth, Value) or whole < depth:
+        with b.loop(whole, depth) as k:
+            advance(k, 1)
+    return totals
 
 
 def _prefetches(element: Type, columns: int) -> int:
@@ -149,28 +178,38 @@ class Tiles:
         If `reuses`, each has its sums at the start of `out`. Their heights differ by at most one,
         since a very low tile would wait for its own sums.
         """
-        b, size = left.start.b, self.element.bytes
+        b = left.start.b
         count = ceil_div(rows.length, self.rows)
         low, higher = rows.length // count, rows.length % count
         following = following or Following(right.start, 0, 0)
-        share = following.size // count
-        steps = b.max(depth // _UNROLLED, 1) * _prefetches(self.element, self.columns)
-        step = (share * size + steps - 1) // steps
+        share, step = self.shared(b, following, count, depth)
         table = b.stack(i64, 2 * len(streams) + 1)
         with b.loop(count) as tile:
             first, height = tile * low + b.min(tile, higher), (tile < higher).to(i64) + low
             for n, stream in enumerate(streams):
                 table[2 * n] = (stream.start + first * stream.pitch).to(i64)
                 table[2 * n + 1] = stream.pitch
-            sums = out if reuses else out._replace(start=out.start + first * out.pitch)
-            operands = *left._replace(rows=left.rows + first), *right, *sums, depth
+            own = out if reuses else out._replace(start=out.start + first * out.pitch)
+            operands = *left._replace(rows=left.rows + first), *right, *own, depth
             hints = following.start + tile * share, step, following.apart, len(streams), table
             with b.switch(height) as case:
                 for each in self._heights(rows):
                     with case(each):
                         _Row(self.element, each, self.columns)(b, *operands, *hints)
             if finish:
-                finish(first, height, sums.start)
+                finish(first, height, own.start)
+
+    def height(self, rows: Extent) -> int:
+        """Return the one height that covers `rows` soonest, if the last tile steps back."""
+        most = max(rows.choices)
+        heights = range(min(self.rows, *rows.choices), 0, -1)
+        return min(heights[:2], key=lambda h: ceil_div(most, h) * (h + 0.5))
+
+    def shared(self, b: Builder, following: Following, count: Int, depth: Int) -> tuple[Int, Int]:
+        """Return the elements that each of `count` rows of tiles prefetches, and its step."""
+        share = following.size // count
+        steps = b.max(depth // _UNROLLED, 1) * _prefetches(self.element, self.columns)
+        return share, (share * self.element.bytes + steps - 1) // steps
 
     def _heights(self, rows: Extent) -> list[int]:
         counts = [(length, ceil_div(length, self.rows)) for length in rows.choices]

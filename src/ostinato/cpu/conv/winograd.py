@@ -180,10 +180,7 @@ class _Winograd:
     def _multiply_prepared(self, panel: Int, tiles: Extent) -> Value:
         """Do as `_multiply` does, with a panel of filters that is transformed already."""
         b, depths, size = self.b, self.depths, self.depths.size * self.width
-        start, each_panel = (
-            self.frame.operand(2),
-            depths.count * POINTS,
-        )
+        start, each_panel = self.frame.operand(2), depths.count * POINTS
         masked = start[self.product.batch[1] * self.panels.count * each_panel * size + panel] != 0
         with b.when(~masked), each(b, depths.count) as layer, b.loop(POINTS) as point:
             taps = start + (panel * each_panel + layer * POINTS + point) * size

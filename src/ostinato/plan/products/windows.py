@@ -62,6 +62,12 @@ def _is_along_channels(result: Value, image: Value, weight: Type, groups: int) -
     return is_channels_last(result.type) and has_kernels(image.type, weight, groups)
 
 
+def _for_depthwise(parts: Parts, image: Value, result: Value, groups: int) -> Value:
+    """Return the image with adjacent channels if each has one filter. Other kernels copy bands."""
+    is_needed = groups == result.type.sizes[1] and image.type.strides[1] != 1
+    return parts.channels_last(image) if is_needed else image
+
+
 def _like(result: Value, sizes: Sequence[int], along_channels: bool) -> Value:
     """Return a new value in the layout that a kernel gives."""
     plain = blank(result, sizes)
@@ -137,6 +143,7 @@ def _convolve(
 
 def _forward(parts: Parts, result: Value, image: Value, weight: Value, settings: _Settings) -> None:
     along = _is_along_channels(result, image, weight.type, settings.groups)
+    image = _for_depthwise(parts, image, result, settings.groups) if along else image
     slid = settings.slide(parts, image, result, weight, along)
     _convolve(parts, result, *slid, weight, settings.groups, along)
 
@@ -175,7 +182,9 @@ def _transpose(
     require(0 < len(phases) <= _MAX_PHASES)
     turned = Type.contiguous(weight.type.dtype, (groups * channels, each, *taps))
     along = _is_along_channels(result, image, turned, groups)
-    image = image if along else settings.with_rows(parts, image)
+    image = (
+        _for_depthwise(parts, image, result, groups) if along else settings.with_rows(parts, image)
+    )
 
     def convolve(target: Value, phase: Sequence[_Phase]) -> Value:
         _, results, first_taps, counts, origins = zip(*phase)
