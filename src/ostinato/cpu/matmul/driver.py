@@ -187,7 +187,7 @@ class Driver:
                 *self._next_results(corner, rows.length, columns.length, sums, layer),
                 *self._next_right(unit, layer, *among),
             ]
-            ahead = prefetch.table_of(b, wanted)
+            ahead = None if self._is_vector() else prefetch.table_of(b, wanted)
             self.tiling.multiply_in_strips(b, extents, depth, left, right, sums, ahead)
             if method.fringe:
                 with self._when(block == self.blocks - 1):
@@ -198,6 +198,10 @@ class Driver:
                     self._finish(sums, corner, rows, columns)
 
     # What a strip prefetches
+
+    def _is_vector(self) -> bool:
+        """Return whether each element is used once, so that no arithmetic would hide a prefetch."""
+        return 1 in (self.typical.method.left.lines, self.typical.method.right.lines)
 
     def _streams(self, lines: int, length: int) -> bool:
         return streams(self.b.target, lines * length * self.frame.element.bytes)

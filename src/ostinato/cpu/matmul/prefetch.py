@@ -15,6 +15,9 @@ _ENTRY_BYTES = 2 * LINE_BYTES
 _MOST_ENTRIES = 4096
 _TOGETHER = 4  # entries that one store writes
 _FRACTION_BITS = 24
+# The words before a table's entries: how many it has, how many tiles have taken, and how many rows
+# of sums are left to share the rest.
+_COUNT, _TAKEN, _ROWS, _ENTRIES = range(4)
 
 
 class Region(NamedTuple):
@@ -27,11 +30,11 @@ class Region(NamedTuple):
 
 
 def table_of(b: Builder, regions: Sequence[Region]) -> Value | None:
-    """Return a table of the addresses in `regions`, in order, after a word that counts them."""
+    """Return a table of the addresses in `regions`, in order."""
     if not regions:
         return None
-    table = b.stack(i64, 1 + _MOST_ENTRIES + _TOGETHER)
-    table[0] = 0
+    table = b.stack(i64, _ENTRIES + _MOST_ENTRIES + _TOGETHER)
+    table[_COUNT] = table[_TAKEN] = 0
     for start, rows, pitch, run in regions:
         size = start.pointee.bytes
         b.routine(
@@ -42,26 +45,36 @@ def table_of(b: Builder, regions: Sequence[Region]) -> Value | None:
 
 def _append(b: Builder) -> None:
     table, start, rows, pitch, run = b.args
-    count, steps = b.variable(table[0]), b.iota(_TOGETHER) * _ENTRY_BYTES
+    count, steps = b.variable(table[_COUNT]), b.iota(_TOGETHER) * _ENTRY_BYTES
     with b.loop(rows) as row:
         here = start + row * pitch
         first = here & -LINE_BYTES
         wanted = (here + run - first + (_ENTRY_BYTES - 1)) >> (_ENTRY_BYTES.bit_length() - 1)
-        entries, there = b.min(wanted, _MOST_ENTRIES - count.value), table + (1 + count.value)
+        entries, there = (
+            b.min(wanted, _MOST_ENTRIES - count.value),
+            table + (_ENTRIES + count.value),
+        )
         with b.loop(0, entries, _TOGETHER) as n:
             there.store(steps + (first + n * _ENTRY_BYTES), n)
         count.value += entries
-    table[0] = count.value
+    table[_COUNT] = count.value
+
+
+def share_among(table: Value | None, rows: Int) -> None:
+    """Note that tiles with so many rows in all are about to fetch what a table lists."""
+    if table is not None:
+        table[_ROWS] = rows
 
 
 class Cursor:
-    """Takes all that is in a table, to fetch it in so many `turns`. With no turns it takes none."""
+    """Takes the part of a table that falls to so many `rows`, to fetch it in so many `turns`."""
 
-    def __init__(self, table: Value, turns: Value) -> None:
+    def __init__(self, table: Value, rows: Value, turns: Value) -> None:
         b = self._b = table.b
-        count = b.select(turns > 0, table[0], 0)
-        table[0] -= count
-        self._entries, self._position = table + 1, b.variable(0)
+        rows, taken = b.select(turns > 0, b.min(rows, table[_ROWS]), 0), table[_TAKEN]
+        count = (table[_COUNT] - taken) * rows // b.max(table[_ROWS], 1)
+        table[_TAKEN], table[_ROWS] = taken + count, table[_ROWS] - rows
+        self._entries, self._position = table + (_ENTRIES + taken), b.variable(0)
         self._each = (count + b.max(turns - 1, 0)) // b.max(turns, 1)
         self._step = (count << _FRACTION_BITS) // b.max(turns * self._each, 1)
 

@@ -192,19 +192,22 @@ class _Search:
             blocks = self.batch * schedule.columns.count
             passes = min(passes, math.lcm(blocks, self.cores) // blocks)
         streaming, first_block = self._streaming(schedule, passes)
-        cost = costs.overlapping(self._computing(schedule, passes), streaming)
+        cost = costs.overlapping(self._multiplying(schedule), streaming)
+        cost += passes * self.method.packing
+        if self.pack_left or self.method.left.taps:
+            copying = costs.copying(self.method.tiling.rows, self.method.left.lines, self.depth)
+            cost += 2 * schedule.columns.count * copying
         return self.batch * self.repeats * cost * self._largest_share(schedule) + first_block
 
-    def _computing(self, schedule: Schedule, passes: int) -> float:
+    def _multiplying(self, schedule: Schedule) -> float:
         method, layers, blocks = self.method, schedule.depths.count, schedule.columns.count
         rows, tiling = method.left.lines, method.tiling
-        cost = method.cost + passes * method.packing
-        cost += (layers - 1) * costs.adding(tiling, self.lanes, rows, method.right.lines)
+        cost = method.cost + (layers - 1) * costs.adding(
+            tiling, self.lanes, rows, method.right.lines
+        )
         cost += _PER_STRIP * layers * blocks * schedule.strips.count
         if method.finish is not Finish.DIRECT:
             cost += _PER_RUN * rows * (blocks - 1)
-        if self.pack_left or method.left.taps:
-            cost += 2 * blocks * costs.copying(tiling.rows, rows, self.depth)
         return cost
 
     def _streaming(self, schedule: Schedule, passes: int) -> tuple[float, float]:

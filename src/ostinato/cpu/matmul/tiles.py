@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ostinato.cpu.builder import Builder, Type, Value, Variable
-from ostinato.cpu.matmul.prefetch import LINE_BYTES, Cursor
+from ostinato.cpu.matmul.prefetch import LINE_BYTES, Cursor, share_among
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, opaque
 
 SHUFFLE_BITS = 128  # shuffles within this many bits are the cheap ones
@@ -53,7 +53,8 @@ class Tile(Routine):
         left, right, out = Panels(*b.args[3:7]), Panels(*b.args[7:11]), Sums(*b.args[11:14])
         cursor = None
         if self.prefetches:
-            cursor = Cursor(b.args[14], row_tiles * column_tiles * (depth // self.turn(b)))
+            turns = row_tiles * column_tiles * (depth // self.turn(b))
+            cursor = Cursor(b.args[14], row_tiles * self.rows, turns)
         with b.loop(row_tiles) as i, b.loop(column_tiles) as j:
             found = self.sums(b, left.skip(i), right.skip(j), depth, cursor)
             corner = out.start + i * (self.rows * out.pitch) + j * self.columns
@@ -223,19 +224,26 @@ class Tiling:
         out: Sums,
         ahead: Value | None = None,
     ) -> None:
-        """Emit the product of a block, into `out`. The first tiles prefetch the table `ahead`."""
-        least_rows, least_columns = (min(extent.choices) for extent in extents)
+        """Emit the product of a block, into `out`, and meanwhile prefetch the table `ahead`."""
+        share_among(ahead, extents[0].length)
+        self._cover(b, extents, depth, (left, right, out), ahead)
+
+    def _cover(
+        self,
+        b: Builder,
+        extents: tuple[Extent, Extent],
+        depth: Int,
+        operands: tuple[Panels, Panels, Sums],
+        ahead: Value | None,
+    ) -> None:
+        (left, right, out), widest = operands, min(self.columns, *extents[1].choices)
         for i, row_tiles, rows in extents[0].tiles(self.rows):
             for j, column_tiles, columns in extents[1].tiles(self.columns):
                 corner = out.start + (i * (self.rows * out.pitch) + j * self.columns)
-                operands = [*left.skip(i), *right.skip(j), *out._replace(start=corner)]
-                prefetches = (
-                    ahead is not None
-                    and rows >= min(self.rows, least_rows)
-                    and columns >= min(self.columns, least_columns)
-                )
+                matrices = *left.skip(i), *right.skip(j), *out._replace(start=corner)
+                prefetches = ahead is not None and columns >= widest
                 tile = self._tile(rows, columns, prefetches, left, right)
-                tile(b, row_tiles, column_tiles, depth, *operands, *[ahead] * prefetches)
+                tile(b, row_tiles, column_tiles, depth, *matrices, *[ahead] * prefetches)
 
     def multiply_in_strips(
         self,
@@ -254,11 +262,12 @@ class Tiling:
         if len({rows % self.rows for rows in extents[0].choices}) < self.rows:
             return self.multiply(b, extents, depth, left, right, out, ahead)
         left_over = extents[0].length
+        share_among(ahead, left_over)
         for height in dict.fromkeys((self.rows, min(self.rows, 2), 1)):
             covered = left_over // height * height
             part = Extent(covered, frozenset([height])), extents[1]
             strip = left._replace(tile=height * left.line)
-            replace(self, rows=height).multiply(b, part, depth, strip, right, out, ahead)
+            replace(self, rows=height)._cover(b, part, depth, (strip, right, out), ahead)
             left = left._replace(start=left.start + covered * left.line)
             out = out._replace(start=out.start + covered * out.pitch)
             left_over -= covered
