@@ -255,7 +255,8 @@ def _heads(frame: Frame, strides: tuple[tuple[int, ...], ...], batch: list[Int])
 
 
 def _is_large(form: Attention) -> bool:
-    return math.prod(form.batch) * form.queries * form.keys * (form.width + 16) / 8 > costs.PARALLEL
+    # Sharing pays sooner than for a product, as the heads lie in the caches of several cores.
+    return math.prod(form.batch) * form.queries * form.keys * (form.width + 16) / 3 > costs.PARALLEL
 
 
 def _weight(logit: Value) -> Value:

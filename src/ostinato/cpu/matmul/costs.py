@@ -117,7 +117,12 @@ def fetching(target: Target, size: int) -> float:
     return size / 64 if size > target.l1_bytes else 0.0
 
 
-def streaming(size: float, run: int) -> float:
+def streams(target: Target, size: int) -> bool:
+    """Return whether a matrix of `size` bytes is likely to come from beyond the second cache."""
+    return size >= target.l2_bytes // 4
+
+
+def streaming(size: float, run: float) -> float:
     """Return how long `size` bytes take to come from beyond the second cache, in runs of `run`."""
     return size * (1 + _RUN_BYTES / run) / _STREAMED_PER_CYCLE
 

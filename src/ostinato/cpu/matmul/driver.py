@@ -23,7 +23,7 @@ from ostinato.cpu.matmul.routine import (
     smaller,
     unravel,
 )
-from ostinato.cpu.matmul.schedule import Schedule, choose, streams
+from ostinato.cpu.matmul.schedule import Schedule, choose
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.symbolic.parameters import Parameters, at_typical
 from ostinato.plan.steps import Access, Matmul
@@ -156,7 +156,7 @@ class Driver:
         column, columns = schedule.columns.start(block), schedule.columns.extent(block)
         left_start, k, depth = self._start(method.left, batch, layer)
         right_start, *_ = self._start(method.right, batch, layer)
-        covered = columns.map(lambda length: length - self._fringe(length))
+        covered, rest = columns.map(lambda n: n - self._fringe(n)), columns.map(self._fringe)
         if (method.pack_right or method.right.panel) and not self.direct:
             covered = covered.padded(self.frame.lanes)
         if method.pack_right:
@@ -169,8 +169,8 @@ class Driver:
                 self.pack_right(right_start, column, columns, k, depth, right)
                 self.last_packed.value = identity
                 if method.fringe:
-                    with self._when(block == self.blocks - 1):
-                        self._pack_fringe(right, depth, fringe)
+                    with self._when(rest.length > 0):
+                        self._pack_fringe(right, columns.length - rest.length, depth, fringe)
         else:
             right = panels_at(right_start, method.right, self.tiling.columns, column, k)
 
@@ -190,8 +190,10 @@ class Driver:
             ahead = None if self._is_vector() else prefetch.table_of(b, wanted)
             self.tiling.multiply_in_strips(b, extents, depth, left, right, sums, ahead)
             if method.fringe:
-                with self._when(block == self.blocks - 1):
-                    self._multiply_fringe(rows, depth, left, fringe, sums)
+                beside = sums._replace(start=sums.start + (columns.length - rest.length))
+                self._multiply_fringe(
+                    (rows, rest), depth, left, fringe, beside, ahead if columns.varies else None
+                )
             with self._when(layer == self.layers - 1):
                 self.check(sums, left_start, row, rows.length, columns.length)
                 if not self.direct:
@@ -204,7 +206,7 @@ class Driver:
         return 1 in (self.typical.method.left.lines, self.typical.method.right.lines)
 
     def _streams(self, lines: int, length: int) -> bool:
-        return streams(self.b.target, lines * length * self.frame.element.bytes)
+        return costs.streams(self.b.target, lines * length * self.frame.element.bytes)
 
     def _next_left(self, start: Value, row: Int, rows: Int, k: Int, depth: Int) -> list[Region]:
         """Return the left's next strip, or, if its rows are dense, the strip from its next tile."""
@@ -271,26 +273,35 @@ class Driver:
 
     def _fringe(self, columns: Int) -> Int:
         """Return how many of a block's columns are left to inner products."""
-        return columns % self.frame.lanes if self.method.fringe else 0
+        if not (most := self.method.fringe):
+            return 0
+        rest = columns % self.frame.lanes
+        if isinstance(rest, int):
+            return rest if rest <= most else 0
+        return self.b.select(rest <= most, rest, 0)
 
-    def _pack_fringe(self, right: Panels, depth: Int, target: Panels) -> None:
-        count = self.method.fringe
-        tile, within = divmod(self.schedule.columns.last - count, self.tiling.columns)
-        source = Panels(right.skip(tile).start + within, right.depth, 1, 0)
+    def _pack_fringe(self, right: Panels, first: Int, depth: Int, target: Panels) -> None:
+        """Copy the packed columns from `first` on, so that each lies along the depth."""
+        count, width = self.method.fringe, self.tiling.columns
+        source = Panels(right.skip(first // width).start + first % width, right.depth, 1, 0)
         run = packing.run_length(self.frame.element, 1, count)
         packing.transpose(
             self.b, depth, count, source, Panels(target.start, 1, target.line, 0), run
         )
 
     def _multiply_fringe(
-        self, rows: Extent, depth: Int, left: Panels, fringe: Panels, sums: Sums
+        self,
+        extents: tuple[Extent, Extent],
+        depth: Int,
+        left: Panels,
+        fringe: Panels,
+        sums: Sums,
+        ahead: Value | None,
     ) -> None:
-        count = self.method.fringe
-        tiling = costs.fringe_tiling(self.frame.element, count)
+        tiling = costs.fringe_tiling(self.frame.element, self.method.fringe)
         left = left._replace(tile=tiling.rows * left.line)
         right = fringe._replace(tile=tiling.columns * fringe.line)
-        sums = sums._replace(start=sums.start + (self.schedule.columns.last - count))
-        tiling.multiply_in_strips(self.b, (rows, Extent.of(count)), depth, left, right, sums)
+        tiling.multiply_in_strips(self.b, extents, depth, left, right, sums, ahead)
 
     def _when(self, condition: Value | bool) -> AbstractContextManager[None]:
         return self.b.when(condition) if isinstance(condition, Value) else nullcontext()

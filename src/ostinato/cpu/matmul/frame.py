@@ -11,6 +11,7 @@ from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.plan.steps import ALIGNMENT
 
 _HEAVY = 20
+_TOGETHER = (2, 3, 4)
 
 
 class Frame:
@@ -55,11 +56,13 @@ class Frame:
     def vectors(self, along: Extent, weight: float = 0) -> Iterator[tuple[Int, int]]:
         """Emit a loop over a run's vectors, giving position and lanes. The last may overlap.
 
-        A body of much `weight` waits on its own results, so it takes two registers at a time.
+        A body of much `weight` waits on its own results, so it takes several registers at a time.
         """
-        b, lanes, wide = self.b, min(self.lanes, *along.choices), 2 * self.lanes
-        if weight >= _HEAVY and all(n % wide == 0 or n > 4 * wide for n in along.choices):
-            lanes = wide
+        b, lanes = self.b, min(self.lanes, *along.choices)
+        for registers in _TOGETHER if weight >= _HEAVY else ():
+            wide = registers * self.lanes
+            if all(n % wide == 0 or n > 4 * wide for n in along.choices):
+                lanes = wide
         if along.choices == {lanes}:
             yield 0, lanes
             return

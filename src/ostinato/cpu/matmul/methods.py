@@ -79,8 +79,8 @@ class Finish(enum.Enum):
 class Method:
     """One way to multiply: the rows of the sums come from `left`, and the columns from `right`.
 
-    The last `fringe` columns are inner products. `cost` leaves out `packing`, which is that of the
-    whole right operand, since the blocks decide how often it is packed.
+    Up to `fringe` columns past the last whole vector are inner products. `cost` leaves out the
+    `packing` of the whole right operand, since the blocks decide how often that is done.
     """
 
     cost: float
@@ -140,12 +140,16 @@ def methods(
         if right.adjacent
         else costs.transposing(lanes, columns, depth, run_length(element, right.depth, depth))
     )
+    can_fringe = left.depth == 1 and not left.taps and isinstance(problem.depth, int)
     if scattered or not can_stay:
         cost, tiling = outer(padded)
-        yield Method(cost + finishing, left, right, tiling, finish, packing)
+        # For symbolic columns, only a large product repays compiling tiles for every fringe.
+        is_large = has_fixed_rows and costs.streams(target, rows * depth * element.bytes)
+        most = lanes // 2 if can_fringe and is_large and not has_fixed_columns else 0
+        yield Method(cost + finishing, left, right, tiling, finish, packing, most)
 
-    fringe = columns % lanes if has_fixed_columns and isinstance(problem.depth, int) else 0
-    if left.depth == 1 and not left.taps and columns > lanes and 0 < fringe <= lanes // 2:
+    fringe = columns % lanes
+    if can_fringe and has_fixed_columns and columns > lanes and 0 < fringe <= lanes // 2:
         cost, tiling = outer(columns - fringe)
         cost += costs.multiplying(costs.fringe_tiling(element, fringe), lanes, rows, fringe, depth)
         cost += costs.transposing(lanes, depth, fringe, 1)

@@ -15,7 +15,7 @@ from ostinato.cpu.target import Target
 _DEPTHS = (2048, 1024, 768, 512, 384, 256, 128, 64)
 _USUAL_DEPTH = 256
 _TILES_ACROSS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
-_WIDEST = 768
+_WIDEST = 2048
 _STRIP = 48
 _TASKS_PER_CORE = 4
 # Blocks are sought only for the methods that cost less than this many times the cheapest.
@@ -69,11 +69,6 @@ def choose(target: Target, problem: Problem, epilogue: Epilogue) -> Schedule:
     return min(options, key=lambda option: option[0])[1]
 
 
-def streams(target: Target, size: int) -> bool:
-    """Return whether a matrix of `size` bytes is likely to come from beyond the second cache."""
-    return size >= target.l2_bytes // 4
-
-
 class _Search:
     """The schedules for one method, and their costs."""
 
@@ -90,6 +85,9 @@ class _Search:
         self.depth, self.batch = at_typical(problem.depth), math.prod(at_typical(problem.batch))
         sizes = order[0].lines, order[1].lines, problem.depth
         self.rows_vary, self.columns_vary, self.depth_varies = (type(n) is not int for n in sizes)
+        largest = max(method.left.lines, method.right.lines) * self.depth * self.bytes
+        if largest > target.l2_bytes:  # One core cannot use all of the memory's speed.
+            cost = max(cost, costs.streaming(largest, largest))
         work = self.batch * self.repeats * cost
         varies = any(type(n) is not int for n in (*sizes, *problem.batch))
         self.parallel = work > costs.PARALLEL or varies
@@ -120,7 +118,8 @@ class _Search:
         ):
             # Rows that are far apart fall into few sets of the caches.
             limits = [_USUAL_DEPTH if right.depth * self.depth <= self.budget else 16]
-        elif left.taps:
+        elif left.taps or (self.pack_left and self.depth >= _USUAL_DEPTH):
+            # A packed strip then stays in the first cache.
             limits = [_USUAL_DEPTH // 2]
         elif left.depth != 1 or self.depth_varies:
             limits = [_USUAL_DEPTH]
@@ -132,11 +131,17 @@ class _Search:
             return [Blocks(self.depth, limits[0])]
         unit = right.taps or self.lanes
         found = list(dict.fromkeys(Blocks.even(self.depth, n, unit, self.lanes) for n in limits))
-        return found if streams(self.target, self.depth * right.lines * self.bytes) else found[:1]
+        return (
+            found
+            if costs.streams(self.target, self.depth * right.lines * self.bytes)
+            else found[:1]
+        )
 
     def _columns(self, depths: Blocks) -> list[Blocks]:
         total, tile = self.method.right.lines, self.method.tiling.columns
-        widest = max(tile, min(_WIDEST, self.budget // depths.size) // tile * tile)
+        # A strip of sums must fit the budget too, with room to spare.
+        lines = max(depths.size, 3 * min(self.method.left.lines, _STRIP) // 2)
+        widest = max(tile, min(_WIDEST, self.budget // lines) // tile * tile)
         if self.columns_vary:
             return [Blocks(total, min(widest, _USUAL_DEPTH))]
         fewest = ceil_div(total, widest)
@@ -217,17 +222,23 @@ class _Search:
 
         def once(lines: int, length: int, run: int, times: float = 1) -> float:
             size = lines * length * self.bytes
-            if not streams(self.target, size):
+            if not costs.streams(self.target, size):
                 return 0
             is_kept = size <= self.target.l2_bytes // 2
             return (1 if is_kept else times) * costs.streaming(size, run * self.bytes)
 
-        run = deep if left.depth == 1 else strips.size
-        total = once(left.lines, self.depth, run, schedule.columns.count)
-        run = strips.size if self.method.finish is Finish.ALONG_ROWS else wide
+        def run_of(side: Side, lines: int) -> int:
+            """Return how many adjacent elements a block of so many lines has in a row."""
+            if side.panel:
+                return deep * side.panel
+            length, pitch = (deep, side.line) if side.depth == 1 else (lines, side.depth)
+            return lines * deep if length >= pitch else length
+
+        total = once(left.lines, self.depth, run_of(left, strips.largest), schedule.columns.count)
+        run = strips.largest if self.method.finish is Finish.ALONG_ROWS else wide
         spills = 2 * schedule.group * strips.size * wide > self.budget
         total += once(left.lines, right.lines, run, schedule.depths.count if spills else 1)
-        run = deep * right.panel if right.panel else deep if right.depth == 1 else wide
+        run = run_of(right, wide)
         first_block = once(right.lines, self.depth, run) * deep * wide / (self.depth * right.lines)
         return total + once(right.lines, self.depth, run, passes), first_block / 2
 
