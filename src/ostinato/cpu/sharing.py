@@ -20,6 +20,8 @@ from ostinato.plan.steps import Draw, Kernel, Loop, Matmul, Product
 # `_AMPLE` cycles are worth sharing in any plan. Fewer must be `_LEAST_PART` of the plan's work.
 _AMPLE, _LEAST_PART = 1_000_000, 0.4
 _OPERATIONS_PER_CYCLE = 16
+# To read an element of a weight from memory takes as long as so many operations.
+_OPERATIONS_PER_ELEMENT = 12
 _BRIEF = 10_000_000
 
 
@@ -70,6 +72,10 @@ def symbolic_tasks(work: Any, each: int) -> Any:
 def product_tasks(step: Product) -> Any:
     """Return the number of tasks for a product with symbolic sizes."""
     work = math.prod(step.epilogue.sizes) * (_depth(step.form) + _OPERATIONS_PER_CYCLE)
+    form = step.form.product if isinstance(step.form, Prepacked) else step.form
+    if isinstance(form, Matmul):
+        sizes = (size for size in (form.m * form.k, form.k * form.n) if isinstance(size, int))
+        work += _OPERATIONS_PER_ELEMENT * max(sizes, default=0)
     return symbolic_tasks(work, PARALLEL * _OPERATIONS_PER_CYCLE // 2)
 
 

@@ -16,8 +16,8 @@ BEGIN, SPENT, RECORD = range(3)
 _LEADS = "ostinato.leads"
 # Kernels whose addresses collide share an entry, which costs only speed.
 _ENTRY_BITS, _MOST_WEIGHED = 8, 32
-#: For each kernel and worker, by what fraction that worker is faster than the mean.
-leads = reserve(_LEADS, (_MOST_WEIGHED << _ENTRY_BITS) * WORD)
+# For each kernel and worker, by what fraction that worker is faster than the mean.
+reserve(_LEADS, (_MOST_WEIGHED << _ENTRY_BITS) * WORD)
 _MIXING = 0x61C8864680B583EB
 _LEAST_TASKS = 4  # for each worker; with fewer, to move one would overshoot
 # The part of a new timing that counts, and the most that one can show. So a worker that loses its
@@ -28,14 +28,16 @@ _MOST_SLOWER, _LEAST_PAUSE = 2, 200_000
 
 
 class Shares:
-    """The runs of tasks for one launch, as `records`."""
+    """The runs of tasks for one launch, as `records`. Unless it `may_weigh`, they are equal."""
 
-    def __init__(self, b: Builder, kernel: Value, tasks: Value, workers: Value) -> None:
-        self._b, self._tasks, self._workers = b, tasks, workers
+    def __init__(
+        self, b: Builder, kernel: Value, tasks: Value, workers: Value, may_weigh: Value
+    ) -> None:
+        self._b, self._tasks = b, tasks
         entry = ((kernel + tasks) * _MIXING).lshr(64 - _ENTRY_BITS)
         self._leads = b.symbol(_LEADS).to(pointer(f64)) + entry * _MOST_WEIGHED
         is_weighed = (workers > 1) & (workers <= _MOST_WEIGHED) & (tasks >= _LEAST_TASKS * workers)
-        self._weighed = b.select(is_weighed, workers, 0)
+        self._weighed = b.select(may_weigh & is_weighed, workers, 0)
         self.records = b.stack(i64, RECORD * (MOST_WORKERS + 1))
         with b.loop(workers + 1) as worker:
             self._record(worker)[BEGIN] = worker * tasks // workers
@@ -79,4 +81,5 @@ class Shares:
         """
         b, first, second = self._b, self.records, self.records + RECORD
         spent = b.min(first[SPENT], _MOST_SLOWER * second[SPENT] + _LEAST_PAUSE)
-        return spent * self._tasks // second[BEGIN]
+        # The second has no time if the pool gave too few threads, and the first did its tasks.
+        return b.select(second[SPENT] > 0, spent * self._tasks // second[BEGIN], first[SPENT])

@@ -19,12 +19,12 @@ from ostinato.cpu import headroom, symbols
 from ostinato.cpu.builder import Builder, Module, Operand, Value, i32, i64, ptr, void
 from ostinato.cpu.target import MAX_THREADS
 from ostinato.runtime import openmp
-from ostinato.runtime.capi.python import WORDS, address_of, known
+from ostinato.runtime.capi.python import WORDS, address_of, at, known
+from ostinato.runtime.shares import BEGIN, MOST_WORKERS, RECORD, SPENT, Shares
 
 _PARALLEL_FOR, _THREAD_COUNT = "torch_parallel_for", "torch_get_num_threads"
 _WORKER = "work"
-_KERNEL, _OPERANDS, _TASKS, _WORKERS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _FLAGS, _ALONE = range(9)
-_JOB_WORDS = 9
+_KERNEL, _OPERANDS, _RECORDS, _SCRATCH, _SCRATCH_BYTES, _FAILED, _FLAGS, _JOB_WORDS = range(8)
 _DENORMALS_ARE_ZERO = 1 << 6  # in MXCSR
 _COARSE_CLOCK = 6  # CLOCK_MONOTONIC_COARSE
 _STACK_BYTES = 8 << 20  # of a worker, under the usual limit
@@ -64,21 +64,18 @@ def has_pool() -> bool:
 
 
 def define_worker(module: Module) -> None:
-    """Define the function that runs some workers' tasks. Each worker has a fixed range."""
+    """Define the function that runs some workers' tasks, and notes how long they take."""
     with module.function(_WORKER, void, [i64, i64, WORDS], export=False) as b:
         first, last, job = b.args
-        begin, end = (worker * job[_TASKS] // job[_WORKERS] for worker in (first, last))
+        own, following = (at(job[_RECORDS]) + RECORD * worker for worker in (first, last))
+        begin, end = own[BEGIN], following[BEGIN]
         scratch = job[_SCRATCH] + first * job[_SCRATCH_BYTES]
-        is_timed = (first == 0) & (job[_WORKERS] > 1)
-        with b.when(is_timed):
-            job[_ALONE] = now(b, time.CLOCK_THREAD_CPUTIME_ID)
+        began = now(b, time.CLOCK_MONOTONIC)
         with using_flags(job[_FLAGS]):
             status = b.call(job[_KERNEL], i32, job[_OPERANDS], begin, end, scratch)
         with b.when(status != 0):
             job[_FAILED] = 1
-        with b.when(is_timed):  # How long would all the tasks have taken this thread?
-            spent = now(b, time.CLOCK_THREAD_CPUTIME_ID) - job[_ALONE]
-            job[_ALONE] = spent * job[_TASKS] // end
+        own[SPENT] = now(b, time.CLOCK_MONOTONIC) - began
 
 
 def spread(
@@ -89,18 +86,31 @@ def spread(
     scratch: Value,
     scratch_bytes: Value,
     ledger: Value,
+    is_divisible: Value,
 ) -> Value:
-    """Run every task of a kernel, and return whether one failed."""
+    """Run every task of a kernel, and return whether one failed.
+
+    The work `is_divisible` if every task has some of it. With symbolic sizes, one may have none.
+    """
     began = now(b, time.CLOCK_MONOTONIC)
     limit = b.select(began < ledger[BACKOFF_UNTIL], 1, ledger[LIMIT])
-    workers = b.min(b.min(count(b), limit), tasks)
+    workers = b.min(b.min(count(b), limit), b.min(tasks, MOST_WORKERS))
+    shares = Shares(b, kernel, tasks, workers, is_divisible)
     job = b.stack(i64, _JOB_WORDS)
-    fields = (kernel, address_of(operands), tasks, workers, scratch, scratch_bytes, b.value(0))
+    fields = (
+        kernel,
+        address_of(operands),
+        address_of(shares.records),
+        scratch,
+        scratch_bytes,
+        b.value(0),
+    )
     for position, field in enumerate((*fields, float_flags(b))):
         job[position] = field
     error = fork(b, workers, known(b, _WORKER), job)
     with b.when((workers > 1) & ~error):
-        settle(ledger, job[_ALONE], began)
+        settle(ledger, shares.time_alone(), began)
+        shares.learn()
     return error | (job[_FAILED] != 0)
 
 

@@ -97,7 +97,7 @@ def multiplying(tiling: Tiling, lanes: int, rows: int, columns: int, depth: int)
 def adding(tiling: Tiling, lanes: int, rows: int, columns: int) -> float:
     """Return what one more block of depth costs: each tile starts anew, and adds to its sums."""
     tiles = ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
-    return 3 * _TILE * tiles + 2 * rows * ceil_div(columns, lanes)
+    return 6 * _TILE * tiles + 3 * rows * ceil_div(columns, lanes)
 
 
 def _iteration(products: int, loads: int) -> float:

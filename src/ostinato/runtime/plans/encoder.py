@@ -355,7 +355,8 @@ class PlanEncoder:
         elif launch.spreads and self._has_threads:
             instruction = runner.spread
             self._table.keep(threads.ledger)
-            operands += [aligned(launch.scratch), ctypes.addressof(threads.ledger)]
+            is_fixed = int(isinstance(launch.tasks, int))
+            operands += [aligned(launch.scratch), ctypes.addressof(threads.ledger), is_fixed]
         places = [self._place(ref) for ref in launch.operands]
         self._emit_gathering(instruction, *operands, tail=places)
 

@@ -269,7 +269,13 @@ def launch(m: Runner, kernel: Value, tasks: Value, scratch: Value) -> None:
 
 @instruction
 def spread(
-    m: Runner, kernel: Value, tasks: Value, scratch: Value, each: Value, ledger: Value
+    m: Runner,
+    kernel: Value,
+    tasks: Value,
+    scratch: Value,
+    each: Value,
+    ledger: Value,
+    is_fixed: Value,
 ) -> None:
     if threads.has_pool():
         operands, memory = m.operands(), m.slots[scratch]
@@ -277,7 +283,8 @@ def spread(
             with alone:
                 m.fail_if(m.b.call(kernel, i32, operands, 0, tasks, memory) != 0)
             with shared:
-                m.fail_if(threads.spread(m.b, kernel, operands, tasks, memory, each, at(ledger)))
+                job = kernel, operands, tasks, memory, each
+                m.fail_if(threads.spread(m.b, *job, at(ledger), is_fixed != 0))
     else:
         launch.emit(m, kernel, tasks, scratch)
 
