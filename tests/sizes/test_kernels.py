@@ -180,3 +180,48 @@ def test_operands_that_no_longer_fit_raise_eagers_error(name, wrap):
         fn(*args)
     with pytest.raises((RuntimeError, IndexError, ostinato.TraceInputError)):
         f(*args)
+
+
+PLANES = [(2, 9, 12), (3, 7, 5), (4, 16, 16), (2, 5, 131), (9, 4, 4), (2, 40, 61), (2, 6, 300)]
+WINDOWS = {
+    "unfolded": lambda: nn.Conv2d(3, 10, 3, padding=1),
+    "unpadded and dilated": lambda: nn.Conv2d(4, 12, (2, 3), dilation=(2, 1), groups=2),
+    "strided": lambda: nn.Conv2d(3, 6, 3, 2, 1),
+    "transposed": lambda: nn.ConvTranspose2d(5, 6, 4, 2, 1),
+    "by winograd": lambda: nn.Conv2d(17, 20, 3, padding=1),
+    "depthwise": lambda: nn.Conv2d(3, 3, 3, padding=1, groups=3),
+    "depthwise and strided": lambda: nn.Conv2d(3, 6, 5, (1, 2), 2, groups=3),
+}
+
+
+def with_weight_given(layer):
+    return lambda x, weight: torch.func.functional_call(layer, {"weight": weight}, x).tanh() / 20
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_convolution_at_any_batch_height_and_width(name):
+    layer = WINDOWS[name]().requires_grad_(False)
+
+    def arguments(batch, *plane):
+        return torch.randn(batch, layer.in_channels, *plane), layer.weight.clone()
+
+    assert_native_at(with_weight_given(layer), arguments, PLANES, differentiate=2)
+
+
+@pytest.mark.parametrize("groups", [1, 6])
+def test_convolution_at_any_length(groups):
+    layer = nn.Conv1d(6, 6, 5, padding=4, groups=groups).requires_grad_(False)
+    lengths = [(9,), (40,), (2,), (3,), (257,), (1500,)]
+
+    def arguments(length):
+        return torch.randn(3, 6, length), layer.weight.clone()
+
+    assert_native_at(with_weight_given(layer), arguments, lengths, differentiate=2)
+
+
+@pytest.mark.parametrize("settings", [(2,), (3, 2, 1), (3, 1, 1)])
+def test_max_pooling_at_any_batch_height_and_width(settings):
+    def arguments(batch, *plane):
+        return (torch.randn(batch, 3, *plane).round(),)
+
+    assert_native_at(lambda x: F.max_pool2d(x, *settings), arguments, PLANES, differentiate=1)

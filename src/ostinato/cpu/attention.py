@@ -75,19 +75,9 @@ class _Block:
 
     def by_lane(self, matrix: _Matrix, columns: Int) -> _Matrix:
         """Return a table whose lanes are the block's rows of `matrix`."""
-        is_fixed, rows = type(columns) is int, matrix.from_row(self.first)
-        table = self._table(columns if is_fixed else self.room)
-        source, target = Panels(*rows, 0), Panels(*table.transposed, 0)
-        run = packing.run_length(self.frame.element, rows.column, columns if is_fixed else MAX_KEYS)
-        arguments = self.b, self.queries.length, columns, source, target
-        if is_fixed or run == 1:
-            packing.transpose(*arguments, run)
-            return table
-        with self.b.branch(columns >= run) as (wide, narrow):
-            with wide:
-                packing.transpose(*arguments, run)
-            with narrow:
-                packing.transpose(*arguments, 1)
+        table = self._table(columns if type(columns) is int else self.room)
+        source, target = Panels(*matrix.from_row(self.first), 0), Panels(*table.transposed, 0)
+        packing.transpose_any(self.b, self.queries.length, columns, source, target)
         return table
 
     def bias(self, mask: _Matrix) -> Callable[[Value, Value], Value]:

@@ -190,7 +190,7 @@ class Compiler:
         parameters = [product_tasks(step), *sizes] if sizes else []
         if sizes and (found := images.by_image(step)):
             return self._by_image(found, parameters[0])
-        if sizes and type(form) not in images.ANY_SIZES:
+        if sizes and not images.reads_sizes(step.form):
             raise NoKernel("a product's epilogue depends on a size that varies")
         generate = GENERATORS[type(form)]
         key = form, Epilogue(kernel, len(step.operands))

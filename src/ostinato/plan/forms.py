@@ -35,7 +35,9 @@ class Slide(NamedTuple):
 
     @property
     def pads(self) -> bool:
-        """Whether any window reaches outside the image."""
+        """Whether any window reaches outside the image, or at a symbolic size could do so."""
+        if type(self.size) is not int or type(self.results) is not int:
+            return self.lowest < 0 or self.dilation < 0
         return self.lowest < 0 or self.lowest + self.span(self.results) > self.size
 
     def span(self, results: Any) -> Any:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ostinato.cpu.builder import DTYPES, Builder, Module, Value, i64, pointer
+from ostinato.cpu.conv.patches import strips_of
 from ostinato.cpu.conv.window import Taps, visit
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
@@ -12,43 +13,54 @@ from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame, kernel
 from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, round_up, unravel
 from ostinato.cpu.matmul.tiles import LINE_BYTES
-from ostinato.plan.forms import MaxPool, MaxPoolGradient, Pool, Window
+from ostinato.cpu.symbolic.frame import kernel_for
+from ostinato.cpu.symbolic.parameters import at_typical
+from ostinato.plan.forms import MaxPool, MaxPoolGradient, Pool
 
 _MAX_UNROLLED = 3
+_STRETCH = 1024  # the most results at a time, if their number is symbolic
 
 
 def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> KernelInfo:
     """Emit max pooling. The operands are the images, then the indices to fill, if any."""
-    window, element = form.window, DTYPES[form.dtype]
-    images, channels = form.planes
-    work = images * channels * window.pixels * window.taps * 2
-    with kernel(module, "max_pool", element) as frame:
-        b, finish = frame.b, epilogue.bind(frame.b)
-        padded = round_up(window.pixels, frame.lanes)
+    tuned, element = at_typical(form), DTYPES[form.dtype]
+    work = math.prod(tuned.planes) * tuned.window.pixels * tuned.window.taps * 2
+    with kernel_for(module, "max_pool", element, form, epilogue) as (frame, form, epilogue):
+        b, finish, window, (images, channels) = (
+            frame.b,
+            epilogue.bind(frame.b),
+            form.window,
+            form.planes,
+        )
+        stretches = strips_of(window.pixels, _STRETCH, frame.lanes)
+        padded = round_up(stretches.largest, frame.lanes)
         values, indices = frame.allocate(padded), frame.allocate(padded, element.integer)
-        with frame.units(images * channels, work > costs.PARALLEL) as plane:
-            image, channel = plane // channels, plane % channels
+        sizes = [images, channels, stretches.count]
+        with frame.units(math.prod(sizes), work > costs.PARALLEL) as unit:
+            image, channel, stretch = unravel(unit, sizes)
+            first, pixels = stretches.start(stretch), stretches.extent(stretch)
             source = frame.operand(0) + (image * form.image_step + channel * window.channel)
-            with b.loop(0, window.pixels, frame.lanes) as pixel:
+            with b.loop(0, pixels.length, frame.lanes) as pixel:
 
                 def body(taps: Taps) -> None:
-                    best, index = _largest(b, window, taps, source)
+                    best, index = _largest(b, taps, source)
                     values.store(best, pixel)
                     if form.indices:
                         indices.store(index, pixel)
 
-                visit(b, window, element, pixel, body)
-            with frame.vectors(Extent.of(window.pixels)) as (at, lanes):
-                finish([image, channel, at], 2, values.load(at, lanes))
-                if form.indices:
-                    wide = indices.load(at, lanes).to(i64)
-                    frame.operand(1, i64).store(wide, plane * window.pixels + at)
+                visit(b, window, element, first + pixel, body)
+            for loop in frame.vector_loops(pixels):
+                with loop as (at, lanes):
+                    finish([image, channel, first + at], 2, values.load(at, lanes))
+                    if form.indices:
+                        place = (image * channels + channel) * window.pixels + first + at
+                        frame.operand(1, i64).store(indices.load(at, lanes).to(i64), place)
     return frame.info
 
 
-def _largest(b: Builder, window: Window, taps: Taps, source: Value) -> tuple[Value, Value]:
+def _largest(b: Builder, taps: Taps, source: Value) -> tuple[Value, Value]:
     """Return ATen's pick and its index: the last NaN, else the first maximum inside the image."""
-    down, across = window.axes
+    down, across = taps.window.axes
     best = b.variable(-math.inf, taps.element.vector(taps.lanes))
 
     def index_of(row: Value, column: Value) -> Value:

@@ -12,11 +12,13 @@ from ostinato.cpu.conv.window import Taps, visit
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul.driver import Driver
+from ostinato.cpu.matmul.frame import Frame
 from ostinato.cpu.matmul.methods import Problem, sides
 from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, each, round_up
+from ostinato.cpu.matmul.schedule import Schedule
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.prepared import can_prepare, prepared
-from ostinato.cpu.symbolic.parameters import abstract
+from ostinato.cpu.symbolic.parameters import Parameter, Parameters, abstract, at_typical, mapped
 from ostinato.cpu.target import Target
 from ostinato.ir import graph
 from ostinato.plan.axes import same_layout
@@ -28,14 +30,18 @@ _MAX_UNROLLED = 7
 
 @dataclass(frozen=True)
 class Unfold(Routine):
-    """Copies what each tap of each channel covers into a row, in tiles of `pitch` pixels."""
+    """Copies what each tap of each channel covers into a row, in tiles of `pitch` pixels.
+
+    The values of the window's parameters are its last arguments.
+    """
 
     element: Type
     window: Window
 
     def define(self, b: Builder) -> None:
-        image, channels, first, pixels, target, pitch, tile_step = b.args
-        window, lanes = self.window, b.target.lanes(self.element)
+        image, channels, first, pixels, target, pitch, tile_step, *sizes = b.args
+        window = mapped(self.window, Parameter, lambda parameter: sizes[parameter.index])
+        lanes = b.target.lanes(self.element)
         down, across = window.axes
         tile, within = b.variable(target), b.variable(0)
 
@@ -63,7 +69,21 @@ class _Windowed(Driver):
     def __init__(self, problem: Problem, epilogue: Epilogue, window: Window) -> None:
         super().__init__(problem, epilogue)
         self.window = window
-        self.unfold = Unfold(problem.element, window)
+
+    def emit(self, frame: Frame, schedule: Schedule) -> None:
+        # Numbered afresh, so that layers with alike windows share a routine.
+        found: dict[Parameter, Parameter] = {}
+        own = mapped(
+            self.window, Parameter, lambda p: found.setdefault(p, Parameter(len(found), 0))
+        )
+        self._unfold, self._sizes = Unfold(frame.element, own), []
+        if found:
+            parameters = Parameters(frame.b, self.epilogue.operand_count)
+            self.window, self._sizes = parameters.within((self.window, list(found)))
+        super().emit(frame, schedule)
+
+    def unfold(self, *arguments: Int) -> None:
+        self._unfold(self.b, *arguments, *self._sizes)
 
 
 class _Convolving(_Windowed):
@@ -75,7 +95,7 @@ class _Convolving(_Windowed):
         taps = self.window.taps
         image = start + k // taps * self.window.channel
         source = image, depth // taps, column, columns.length
-        self.unfold(self.b, *source, target.start, target.depth, target.tile)
+        self.unfold(*source, target.start, target.depth, target.tile)
 
     def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
         if self.window.pads:
@@ -95,7 +115,7 @@ class _Correlating(_Windowed):
         channel = row // taps
         channels = ceil_div(row + rows.length, taps) - channel
         image = start + channel * self.window.channel
-        self.unfold(self.b, image, channels, k, depth, target, pitch, 0)
+        self.unfold(image, channels, k, depth, target, pitch, 0)
         return Panels(target + row % taps * pitch, pitch, 1, self.tiling.rows * pitch)
 
     def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
@@ -104,7 +124,7 @@ class _Correlating(_Windowed):
 
 
 def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
-    method = _method(form, module.target)
+    method = _method(at_typical(form), module.target)
     return (method.convolution if method else _unfolding)(module, form, epilogue)
 
 
@@ -116,11 +136,12 @@ def with_prepared_filters(step: Product) -> Product:
         return step
     is_ordered = same_layout(given.type, graph.Type.contiguous(given.type.dtype, given.type.sizes))
     filters = given if is_ordered else prepared(given, Tensor.contiguous)
-    images, groups = form.product.batch
-    # The kernel for a symbolic batch is that for one image.
-    product = replace(form.product, batch=(images if type(images) is int else 1, groups))
-    own = replace(form, product=product, prepared=True)
-    method = None if abstract(own)[1] else _method(own, target.current())
+    own, sizes = abstract(replace(form, prepared=True))
+    own = at_typical(own)
+    if sizes and all(type(axis.size) is int for axis in form.window.axes):
+        # The kernel for a symbolic batch is that for one image.
+        own = replace(own, product=replace(own.product, batch=(1, own.product.batch[1])))
+    method = _method(own, target.current())
     if method is None or method in (direct, depthwise):
         return replace(step, operands=(filters, image, *rest))
     ready = prepared(given, method.preparation(own, target.current()))

@@ -3,7 +3,7 @@
 from ostinato.cpu.builder import Value
 from ostinato.cpu.matmul import packing
 from ostinato.cpu.matmul.frame import Frame
-from ostinato.cpu.matmul.routine import Extent, Int, round_up
+from ostinato.cpu.matmul.routine import Extent, Int, larger, round_up, smaller
 from ostinato.cpu.matmul.tiles import LINE_BYTES, Panels
 from ostinato.plan.forms import Window
 
@@ -14,28 +14,36 @@ class Rows:
     Pixels are `across` apart, with room for whole vectors of `channels`. A row is `down` long.
     """
 
-    def __init__(self, frame: Frame, window: Window, channels: int, columns: int) -> None:
+    def __init__(self, frame: Frame, window: Window, channels: int, columns: Int) -> None:
         self.frame, self.window = frame, window
         # An odd number of cache lines keeps successive pixels out of the same sets.
         line, self.across = LINE_BYTES // frame.element.bytes, round_up(channels, frame.lanes)
         self.across += line * (self.across % (4 * line) == 0)
-        self.down = columns * self.across
-        axis = window.axes[1]
-        self.covered = range(max(0, axis.lowest), min(axis.size, axis.lowest + columns))
+        self.columns, self.down = columns, columns * self.across
 
-    def copy(self, image: Value, row: Value, channels: Extent, target: Value) -> None:
-        """Fill `target` with a row of the image, or with zeros if that lies outside it."""
+    def copy(
+        self, image: Value, row: Value, channels: Extent, target: Value, left: Int = 0
+    ) -> None:
+        """Fill `target` with a row of the image, or with zeros if that lies outside it.
+
+        The row starts `left` columns past the first window.
+        """
         b, frame, (down, across) = image.b, self.frame, self.window.axes
-        count, before = len(self.covered), self.covered.start - across.lowest
-        if not count:
+        lowest = across.lowest + left
+        before = smaller(larger(-lowest, 0), self.columns)
+        count = smaller(across.size - lowest, self.columns) - before
+        if isinstance(count, Value):
+            inside = row.below(down.size) & (count > 0)
+        elif count > 0:
+            inside = row.below(down.size)
+        else:
             return frame.zero(target, self.down)
-        inside = row.below(down.size)
-        if before:
+        if isinstance(before, Value) or before:
             frame.zero(target, before * self.across)
         rest = b.select(inside, before + count, before) * self.across
         frame.zero(target + rest, self.down - rest)
         with b.when(inside):
-            start = image + (row * down.stride + self.covered.start * across.stride)
+            start = image + (row * down.stride + (lowest + before) * across.stride)
             self._copy_pixels(start, count, channels, target + before * self.across)
 
     def _copy_pixels(self, source: Value, count: Int, channels: Extent, target: Value) -> None:
@@ -45,7 +53,6 @@ class Rows:
                 target.store(source.load(pixel * apart + at, lanes), pixel * self.across + at)
         else:
             pixels = Panels(source, self.window.channel, apart, 0)
-            run = packing.run_length(frame.element, apart, count)
-            packing.transpose(
-                b, channels.length, count, pixels, Panels(target, 1, self.across, 0), run
+            packing.transpose_any(
+                b, channels.length, count, pixels, Panels(target, 1, self.across, 0)
             )

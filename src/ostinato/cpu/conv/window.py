@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from ostinato.cpu.builder import Builder, Type, Value, i1, i32, i64
-from ostinato.cpu.matmul.routine import Int
+from ostinato.cpu.builder import Builder, Type, Value, f32, i1, i32, i64
+from ostinato.cpu.matmul.routine import Int, is_one
+from ostinato.cpu.symbolic.parameters import mapped
 from ostinato.plan.forms import Window
 
 Load = Callable[[Value], Value]
@@ -14,12 +15,23 @@ class Taps:
 
     unrolls = False  # whether registers hold what several taps need
 
-    def __init__(self, b: Builder, window: Window, element: Type, pixel: Value) -> None:
-        self.b, self.window, self.element = b, window, element
+    def __init__(
+        self, b: Builder, window: Window, element: Type, pixel: Value, in_one_row: bool = False
+    ) -> None:
+        self.b, self.element = b, element
+        #: The window, with 32 bits for each number that is known only at run time.
+        self.window = window = mapped(window, Value, _narrow)
         self.lanes = b.target.lanes(element)
         pixels = b.iota(self.lanes, i32) + pixel.to(i32)
         down, across = window.axes
-        row = pixels // across.results
+        if isinstance(across.results, int):
+            row = pixels // across.results
+        else:
+            row = (pixel.to(i32) // across.results).splat(self.lanes)
+            if not in_one_row:  # No processor divides vectors of integers.
+                beyond = pixels - (row + 1) * across.results  # less than `lanes`, and so exact
+                more = ((beyond.to(f32) + 0.5) / across.results.to(f32)).to(i32)
+                row += b.select(beyond >= 0, more + 1, 0)
         self.top = row * down.step + down.origin
         self.left = (pixels - row * across.results) * across.step + across.origin
 
@@ -53,13 +65,15 @@ class _EvenTaps(Taps):
 
     unrolls = True
 
-    def __init__(self, b: Builder, window: Window, element: Type, pixel: Value) -> None:
-        super().__init__(b, window, element, pixel)
-        down, across = window.axes
+    def __init__(
+        self, b: Builder, window: Window, element: Type, pixel: Value, in_one_row: bool = False
+    ) -> None:
+        super().__init__(b, window, element, pixel, in_one_row)
+        (down, across), self.wide = self.window.axes, window
         self.corner = (self.top.lane(0) * down.stride + self.left.lane(0) * across.stride).to(i64)
 
     def _loader(self, i: Int, j: Int, at: Value, inside: Value, outside: float) -> Load:
-        down, across = self.window.axes
+        down, across = self.wide.axes
         first = self.corner + i * (down.dilation * down.stride)
         beside = j * (across.dilation * across.stride)
         if across.step * across.stride == 1:
@@ -76,14 +90,18 @@ def visit(
 ) -> None:
     """Emit `body` for each way in which the vector from `pixel`, a multiple of it, may be read."""
     down, across = window.axes
-    lanes, apart = b.target.lanes(element), across.step * across.stride
-    seamless = down.step * down.stride == across.results * apart
-    if apart in (1, 2) and (seamless or down.results == 1 or across.results % lanes == 0):
-        body(_EvenTaps(b, window, element, pixel))
-    elif apart in (1, 2) and across.results > lanes:
+    lanes, is_fixed = b.target.lanes(element), isinstance(across.results, int)
+    apart = across.step * across.stride if isinstance(across.stride, int) else 0
+    if is_fixed and isinstance(down.stride, int):
+        seamless = down.step * down.stride == across.results * apart or across.results % lanes == 0
+    else:
+        seamless = down.stride is across.results and down.step == apart
+    if apart in (1, 2) and (seamless or is_one(down.results)):
+        body(_EvenTaps(b, window, element, pixel, is_one(down.results)))
+    elif apart in (1, 2) and (not is_fixed or across.results > lanes):
         with b.branch(pixel % across.results + lanes <= across.results) as (one_row, two_rows):
             with one_row:
-                body(_EvenTaps(b, window, element, pixel))
+                body(_EvenTaps(b, window, element, pixel, in_one_row=True))
             with two_rows:
                 body(Taps(b, window, element, pixel))
     else:

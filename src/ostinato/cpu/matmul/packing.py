@@ -100,6 +100,18 @@ def transpose(b: Builder, lines: Int, depth: Int, source: Panels, target: Panels
     Transpose(source.start.pointee, run)(b, lines, depth, target.depth, *source, *target)
 
 
+def transpose_any(b: Builder, lines: Int, depth: Int, source: Panels, target: Panels) -> None:
+    """Call `transpose` with the longest run that a depth allows, even one that is not known yet."""
+    element, is_fixed = source.start.pointee, isinstance(depth, int)
+    run = run_length(element, source.depth, depth if is_fixed else SHUFFLE_BITS)
+    if is_fixed or run == 1:
+        return transpose(b, lines, depth, source, target, run)
+    with b.branch(depth >= run) as arms:
+        for arm, length in zip(arms, (run, 1)):
+            with arm:
+                transpose(b, lines, depth, source, target, length)
+
+
 def _widened(vector: Value, lanes: int) -> Value:
     b, count = vector.b, vector.type.lanes
     if count == lanes:

@@ -44,6 +44,13 @@ def smaller(left: Int, right: Int) -> Int:
     return min(left, right)
 
 
+def larger(left: Int, right: Int) -> Int:
+    for side in (left, right):
+        if isinstance(side, Value):
+            return side.b.max(left, right)
+    return max(left, right)
+
+
 def opaque(address: Value) -> Value:
     """Return the same address, in a form whose steps LLVM cannot follow.
 

@@ -11,7 +11,7 @@ from ostinato.plan import forms
 from ostinato.plan.steps import Access, Kernel, Matmul, Product, Ref
 
 #: The forms whose kernels can read their sizes at run time.
-ANY_SIZES = (
+_ANY_SIZES = (
     Matmul,
     Prepacked,
     forms.Attention,
@@ -32,9 +32,26 @@ class Images(NamedTuple):
     steps: tuple[Any, ...]
 
 
+def reads_sizes(form: Any) -> bool:
+    """Return whether a form's own kernel can read its symbolic sizes at run time."""
+    if not isinstance(form, forms.Convolution | forms.FilterGradient | forms.MaxPool):
+        return type(form) in _ANY_SIZES
+    axes = form.window.axes
+    fixed = [
+        number for axis in axes for number in (axis.taps, axis.origin, axis.step, axis.dilation)
+    ]
+    if not isinstance(form, forms.MaxPool):
+        product = form.product
+        depth = product.k if isinstance(form, forms.Convolution) else product.n
+        fixed += [product.batch[1], product.m, depth]
+        if form.channels_last or not (axes[1].stride == 1 or axes[1].size == 1):
+            return False
+    return all(type(number) is int for number in fixed)
+
+
 def can_generate(form: Any) -> bool:
     """Return whether a product of this form, whose sizes may be polynomials, can have a kernel."""
-    if type(form) in ANY_SIZES or not abstract(form)[1]:
+    if reads_sizes(form) or not abstract(form)[1]:
         return True
     found = _one_image(form)
     return found is not None and not abstract(found[0])[1]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ostinato.ir import prims
 from ostinato.ir.graph import Value
 from ostinato.ir.sizes import contiguous_strides
 from ostinato.ir.windows import is_channels_last
@@ -157,6 +158,14 @@ def max_pool_backward(parts: Parts, gradient: Value, image: Value, *settings: An
     require(len(image.type.sizes) == 4)
     images, channels = image.type.sizes[:2]
     pixels, size = math.prod(gradient.type.sizes[2:]), math.prod(image.type.sizes[2:])
+    if type(size) is not int:  # The kernel keeps a whole plane in scratch memory.
+        require(is_contiguous(result))
+        zeros, place = (
+            parts.apply(prims.convert, Value(result.type), 0),
+            (*result.type.strides[:2], 0, 0),
+        )
+        parts.apply(prims.scatter, result, zeros, gradient, place, 0, ((indices, 1, size),), "add")
+        return
     along = is_channels_last(result.type)
     form = forms.MaxPoolGradient(result.type.dtype, (images, channels), pixels, size, along)
     if along:

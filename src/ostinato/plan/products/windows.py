@@ -165,7 +165,7 @@ class _Phase(NamedTuple):
         found = []
         for first in range(min(step, size)):
             origin, tap = divmod(first + padding, step)
-            counts = len(range(first, size, step)), len(range(tap, taps, step))
+            counts = (size - first + step - 1) // step, len(range(tap, taps, step))
             found.append(_Phase(first, counts[0], tap, counts[1], origin))
         return [phase for phase in found if phase.taps]
 
@@ -315,7 +315,8 @@ def _filter_gradient(
     m, n, k = filters // groups, channels * window.taps, window.pixels
     most = min(_SHARES, _SHARED_BYTES // (result.type.numel * result.type.dtype.itemsize))
     shares = next((count for count in range(most, 1, -1) if images % count == 0), 1)
-    if not isinstance(images, int) and result.type.numel <= 4 * (m + channels) * groups * k:
+    is_small = typical(result.type.numel) <= typical(4 * (m + channels) * groups * k)
+    if not isinstance(images, int) and is_small:
         shares = images  # The batch varies, and a sum for each image is small beside the image.
     each, steps = images // shares, (filters * k, image.type.strides[0])
     within = (m, 1, filters) if along_channels else (m * k, k, 1)
