@@ -189,6 +189,8 @@ def test_lengths_that_cannot_be_packed_give_eagers_outcome():
 
 
 def test_a_weight_that_exceeds_the_cache():
+    batch = 6 * torch.get_num_threads() + 7
+
     def scenario(wrap):
         model = nn.LSTM(5, 320)
 
@@ -198,7 +200,7 @@ def test_a_weight_that_exceeds_the_cache():
             loss_of(model(x)).backward()
             return model.weight_hh_l0.grad * 1e3
 
-        return [gradient(torch.randn(n, 19, 5)) for n in (2, 3, 4, 5, 2, 3, 4)]
+        return [gradient(torch.randn(n, batch, 5)) for n in (2, 3, 4, 5, 2, 3, 4)]
 
     (f,), _ = compare(scenario)
-    assert_native(f, torch.randn(3, 19, 5))
+    assert_native(f, torch.randn(3, batch, 5))

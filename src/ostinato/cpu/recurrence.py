@@ -13,7 +13,7 @@ from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame
-from ostinato.cpu.matmul.routine import Extent, Int, ceil_div, each, smaller
+from ostinato.cpu.matmul.routine import Blocks, Extent, Int, SymbolicBlocks, ceil_div, each, larger, smaller
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.symbolic.frame import kernel_for
 from ostinato.cpu.symbolic.parameters import at_typical
@@ -39,14 +39,14 @@ class _Step(NamedTuple):
 class _Block:
     """The sequences of one block, and the tables that hold their states."""
 
-    def __init__(self, frame: Frame, form: Recurrence, rows: int, index: Int) -> None:
+    def __init__(self, frame: Frame, form: Recurrence, blocks: Blocks, index: Int) -> None:
         self.frame, self.b, self.form, self.cell = frame, frame.b, form, CELLS[form.cell]
-        self.rows, self.first = rows, index * rows
-        self.count = smaller(form.batch - self.first, rows)
+        self.rows, self.first = blocks.size, blocks.start(index)
+        self.count = blocks.extent(index).length
         self.lanes = min(frame.lanes, 1 << form.width.bit_length() - 1)
         self.functions = Functions(exponential.sigmoid, exponential.tanh, self.b.select)
         # A step reads one of these and writes the other, as a row's last vector may overlap.
-        self._size = self.cell.states * rows * form.width
+        self._size = self.cell.states * self.rows * form.width
         self._states = frame.allocate(2 * self._size)
 
     def states(self, step: Int) -> Value:
@@ -122,14 +122,20 @@ def generate(module: Module, form: Any, epilogue: Epilogue) -> KernelInfo:
     form = form.forward if is_gradient else form
     tuned, element = at_typical(form), DTYPES[form.dtype]
     with kernel_for(module, "recurrence", element, form, epilogue) as (frame, form, epilogue):
-        weight = CELLS[form.cell].gates * form.width**2 * element.bytes
-        rows = _ROWS if 2 * weight <= module.target.l2_bytes else _ROWS_PER_FETCH
-        if type(form.batch) is int:
-            rows = ceil_div(form.batch, ceil_div(form.batch, rows))
-        count, finish = ceil_div(form.batch, rows), epilogue.bind(frame.b)
-        with frame.units(count, tuned.multiply_adds / frame.lanes > costs.PARALLEL) as index:
-            (_backward if is_gradient else _forward)(_Block(frame, form, rows, index), finish)
+        blocks, finish = _blocks(frame, form), epilogue.bind(frame.b)
+        with frame.units(blocks.count, tuned.multiply_adds / frame.lanes > costs.PARALLEL) as index:
+            (_backward if is_gradient else _forward)(_Block(frame, form, blocks, index), finish)
     return frame.info
+
+
+def _blocks(frame: Frame, form: Recurrence) -> Blocks:
+    """Return the blocks of sequences: higher for a large weight, if each core still gets one."""
+    target, weight = frame.b.target, CELLS[form.cell].gates * form.width**2 * frame.element.bytes
+    most = _ROWS if 2 * weight <= target.l2_bytes else _ROWS_PER_FETCH
+    rows = smaller(larger(ceil_div(form.batch, target.cores), _ROWS), most)
+    if isinstance(form.batch, int):
+        return Blocks.even(form.batch, rows)
+    return SymbolicBlocks(form.batch, most, step=rows)
 
 
 def _forward(block: _Block, finish: Any) -> None:

@@ -18,6 +18,9 @@ from ostinato.ir.cells import CELLS
 from ostinato.ir.recurrence import places, recur
 from ostinato.record.scalars import numbers
 
+# Threads share out only sequences, so many to each. With a weight of up to these bytes, the kernel
+# beats eager even if there are too few for all threads.
+_SEQUENCES, _SMALL_WEIGHT, _SMALL_IF_PACKED = 6, 1 << 18, 1 << 22
 _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 _RATE = 5  # the place of the dropout rate, for a sequence that is not packed
 _FLOATS = torch.float32, torch.float64
@@ -135,7 +138,7 @@ def _pad(x: Tensor, counts: Tensor, batch_first: Any, fill: Any, steps: Any) -> 
 
 
 def _suits(name: str, args: Sequence[Any], is_packed: bool = False) -> bool:
-    """Return whether the call is valid, and has plain CPU tensors."""
+    """Return whether the call is valid, has plain CPU tensors, and gains by the kernel."""
     if _is_transformed() or torch.is_autocast_enabled("cpu") or len(args) != 9:
         return False
     x, first, weights, has_biases, layers, dropout, _, both_ways, batch_first = args
@@ -158,7 +161,11 @@ def _suits(name: str, args: Sequence[Any], is_packed: bool = False) -> bool:
         expected += [(rows, taken), (rows, width), *[(rows,)] * 2 * has_biases] * ways
     fits = [tuple(each.shape) for each in (*states, *weights)] == expected
     is_long = is_packed or x.shape[batch_first] > 1
-    return fits and is_long and width > 0 and layers > 0 and batch > 0
+    if not (fits and is_long and width > 0 and layers > 0 and batch > 0):
+        return False
+    is_small = rows * width * x.dtype.itemsize <= (_SMALL_IF_PACKED if is_packed else _SMALL_WEIGHT)
+    threads = torch.get_num_threads()
+    return is_small or threads == 1 or batch >= _SEQUENCES * threads
 
 
 def _padded_layers(name: str, drop: Dropout, x: Tensor, *rest: Any) -> Any:

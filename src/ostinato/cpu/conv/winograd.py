@@ -62,7 +62,7 @@ def _saves_time(form: Convolution, target: Target) -> bool:
     # though the two overlap. To transform it costs about four more.
     uses = max(tiles, 12) if form.prepared else tiles + 4
     transformed = POINTS * uses * round_up(product.m, lanes) * (channels + 8)
-    pixels = round_up(product.n, lanes)
+    pixels = round_up(form.window.pixels, lanes)
     if form.channels_last:  # A direct sum then unfolds nothing, so the transforms weigh more.
         transformed, pixels = transformed + POINTS * tiles * 8 * (product.m + channels), product.n
     direct = product.batch[0] * pixels * product.m * product.k
