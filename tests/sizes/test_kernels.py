@@ -219,9 +219,17 @@ def test_convolution_at_any_length(groups):
     assert_native_at(with_weight_given(layer), arguments, lengths, differentiate=2)
 
 
-@pytest.mark.parametrize("settings", [(2,), (3, 2, 1), (3, 1, 1)])
-def test_max_pooling_at_any_batch_height_and_width(settings):
+@pytest.mark.parametrize(
+    ("pool", "settings"),
+    [(F.max_pool2d, (2,)), (F.max_pool2d, (3, 2, 1)), (F.avg_pool2d, (2,))],
+)
+def test_pooling_at_any_batch_height_and_width(pool, settings):
     def arguments(batch, *plane):
         return (torch.randn(batch, 3, *plane).round(),)
 
-    assert_native_at(lambda x: F.max_pool2d(x, *settings), arguments, PLANES, differentiate=1)
+    assert_native_at(lambda x: pool(x, *settings), arguments, PLANES, differentiate=1)
+
+
+def test_a_softmax_over_short_and_long_rows():
+    lengths = [(9,), (40,), (3,), (1024,), (1025,), (2048,), (2049,), (70_000,)]
+    assert_native_at(lambda x: x.softmax(1) * 3, lambda n: (torch.randn(3, n),), lengths, 1)

@@ -54,6 +54,8 @@ class LoopSchedule:
     tasks: int = 1
     any_length: bool = False
     transposed: tuple[int, ...] = ()
+    #: The most that `chain` can be, if a reduced size is symbolic.
+    bound: int = _SYMBOLIC_CHAIN
 
     def steps(self, dim: int) -> int:
         size = self.sizes[dim]
@@ -63,7 +65,7 @@ class LoopSchedule:
     def chain(self) -> int:
         """The number of steps in one pass through the reduced loops."""
         is_fixed = all(isinstance(self.sizes[dim], int) for dim in self.reduced)
-        return math.prod(map(self.steps, self.reduced)) if is_fixed else _SYMBOLIC_CHAIN
+        return math.prod(map(self.steps, self.reduced)) if is_fixed else self.bound
 
 
 def choose_schedule(

@@ -8,6 +8,7 @@ from ostinato.cpu.builder import Module
 from ostinato.cpu.loops.abi import KernelInfo, kernel_function
 from ostinato.cpu.loops.dataflow import analyse
 from ostinato.cpu.loops.nest import Nest, scratch_offsets
+from ostinato.cpu.loops.reductions import MAX_FLOAT32_CHAIN
 from ostinato.cpu.loops.schedule import (
     MIN_TASKS,
     TASK_COST,
@@ -57,6 +58,7 @@ def generate(
     module: Module, kernel: Kernel, schedule: LoopSchedule, short: bool, operands: int
 ) -> KernelInfo:
     """Emit a loop kernel. If `short`, it has a scalar copy for loops shorter than one vector."""
+    typical, varies = at_typical(kernel), [isinstance(size, Parameter) for size in kernel.sizes]
     with kernel_function(module, "loop") as b:
         parameters = Parameters(b, operands)
         kernel = parameters.within(kernel)
@@ -73,6 +75,12 @@ def generate(
         if short and schedule.vector is not None:
             with b.when(b.value(kernel.sizes[schedule.vector]) < schedule.count):
                 scratch = emit(replace(schedule, vector=None, count=1, transposed=()))
+                b.ret(0)
+        if len(analyse(typical).passes) > 1 and any(varies[dim] for dim in schedule.reduced):
+            # A row that is known to be short is kept between passes, and summed in float32.
+            steps = map(replace(schedule, sizes=kernel.sizes).steps, schedule.reduced)
+            with b.when(math.prod(steps) <= MAX_FLOAT32_CHAIN):
+                scratch = max(scratch, emit(replace(schedule, bound=MAX_FLOAT32_CHAIN)))
                 b.ret(0)
         scratch = max(scratch, emit(schedule))
     return KernelInfo("loop", scratch=scratch)

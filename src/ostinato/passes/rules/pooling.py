@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ostinato.ir.windows import is_channels_last
-from ostinato.passes.expr import Expr, require, result, worthwhile
+from ostinato.passes.expr import Expr, filled, require, result, worthwhile
+from ostinato.passes.rules.indexing import write_view
 from ostinato.passes.rules.shapes import padded
 from ostinato.passes.rules.table import aten, decomposes
 
@@ -60,8 +61,18 @@ def avg_pool_backward(
     divisor: int | None,
 ) -> Expr:
     kernel = _pair(kernel)
-    require(_pair(stride or kernel) == kernel == _tile(x, grad) and not any(_pair(padding)))
-    return _spread(grad / (divisor or math.prod(kernel)), kernel)
+    require(_pair(stride or kernel) == kernel and not any(_pair(padding)))
+    (*outer, rows, columns), shares = grad.sizes, grad / (divisor or math.prod(kernel))
+    if (rows * kernel[0], columns * kernel[1]) == x.sizes[-2:]:
+        return _spread(shares, kernel)
+    require(not ceil)
+
+    def covered(whole: Expr) -> Expr:
+        *strides, down, across = whole.strides
+        tiles = (*outer, rows, kernel[0], columns, kernel[1])
+        return whole.view(tiles, (*strides, down * kernel[0], down, across * kernel[1], across))
+
+    return write_view(filled(result(), 0), covered, shares.unsqueeze(-1).unsqueeze(-3))
 
 
 def _tile(large: Expr, small: Any) -> Pair:
