@@ -231,5 +231,15 @@ def test_pooling_at_any_batch_height_and_width(pool, settings):
 
 
 def test_a_softmax_over_short_and_long_rows():
-    lengths = [(9,), (40,), (3,), (1024,), (1025,), (2048,), (2049,), (70_000,)]
-    assert_native_at(lambda x: x.softmax(1) * 3, lambda n: (torch.randn(3, n),), lengths, 1)
+    sizes = [
+        (20, 9),
+        (8, 40),
+        (9, 3),
+        (17, 4),
+        (3, 12),
+        (19, 65),
+        (2, 2048),
+        (2, 2049),
+        (2, 70_000),
+    ]
+    assert_native_at(lambda x: x.softmax(1) * 3, lambda *shape: (torch.randn(shape),), sizes, 1)

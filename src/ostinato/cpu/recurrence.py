@@ -13,7 +13,16 @@ from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs
 from ostinato.cpu.matmul.frame import Frame
-from ostinato.cpu.matmul.routine import Blocks, Extent, Int, SymbolicBlocks, ceil_div, each, larger, smaller
+from ostinato.cpu.matmul.routine import (
+    Blocks,
+    Extent,
+    Int,
+    SymbolicBlocks,
+    ceil_div,
+    each,
+    larger,
+    smaller,
+)
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.symbolic.frame import kernel_for
 from ostinato.cpu.symbolic.parameters import at_typical

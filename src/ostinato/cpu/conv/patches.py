@@ -28,7 +28,7 @@ def runs(
     elif is_one(strips.count):
         yield 0, 0, Extent.up_to(rows.length * columns.length, most)
     else:
-        together = b.select(strips.count == 1, b.value(rows.length), 1)
+        together = b.select(b.value(strips.count) == 1, b.value(rows.length), 1)
         with b.loop(0, rows.length, together) as row:
             length = Extent.up_to(together * columns.length, most)
             yield row * columns.length, row * strips.total, length

@@ -76,7 +76,8 @@ class _Windowed(Driver):
         own = mapped(
             self.window, Parameter, lambda p: found.setdefault(p, Parameter(len(found), 0))
         )
-        self._unfold, self._sizes = Unfold(frame.element, own), []
+        self._unfold = Unfold(frame.element, own)
+        self._sizes: list[Int] = []
         if found:
             parameters = Parameters(frame.b, self.epilogue.operand_count)
             self.window, self._sizes = parameters.within((self.window, list(found)))

@@ -156,7 +156,7 @@ class SymbolicBlocks(Blocks):
     step: Int = None
 
     @staticmethod
-    def level(total: Value, limit: int, unit: int) -> "SymbolicBlocks":
+    def level(total: Value, limit: Int, unit: int) -> "SymbolicBlocks":
         """Return the fewest blocks of at most `limit`, in about equal multiples of `unit`."""
         size = round_up(limit, unit)
         step = round_up(ceil_div(total, total.b.max(ceil_div(total, size), 1)), unit)
