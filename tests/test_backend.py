@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ostinato
 from ostinato import backend
-from ostinato.backend import sizes
+from ostinato.backend import direct, sizes
 from ostinato.diagnostics import EagerWarning, Unsupported
 from ostinato.record import tape
 from ostinato.replay import cache, policy
@@ -102,6 +102,49 @@ def test_python_effects_happen_at_every_call(compiled, capsys):
     assert [f(torch.tensor(n)).item() for n in range(3)] == [1, 3, 5]
     assert capsys.readouterr().out == "half way\n" * 3
     assert [graph.replays for graph in compiled] == [2, 2]
+
+
+def test_plain_graphs_are_called_directly_and_differentiate_as_eager(compiled):
+    def fn(x, w, unused):
+        y = (x @ w).tanh()
+        return y.T * 2, y.argmax(1), y.view(-1).sum() + unused.detach().sum()
+
+    x, w = torch.randn(3, 4), torch.randn(4, 5, requires_grad=True)
+    f, weights = jit(fn), torch.randn(5, 6)[:, ::2]
+    for _ in range(3):
+        found, expected = f(x, w, x + 1), fn(x, w, x + 1)
+        assert type(found[0].grad_fn)._forward_cls.__module__ == direct.__name__
+        assert [each.requires_grad for each in found] == [True, False, True]
+        for at, gradient in ((0, weights), (0, weights[:1].expand(5, 3)), (2, None)):
+            ours, theirs = (
+                torch.autograd.grad(each[at], w, gradient, retain_graph=True)
+                for each in (found, expected)
+            )
+            torch.testing.assert_close((found, ours), (expected, theirs))
+
+
+def test_a_plain_graph_keeps_autograds_errors(compiled):
+    x, w = torch.randn(3), torch.randn(3, requires_grad=True)
+    f = jit(lambda x, w: (x * w).sin().sum())
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(f(x, w), w, create_graph=True)
+        torch.testing.assert_close(gradient, (x * w).cos() * x)
+        with pytest.raises(RuntimeError, match="double backward"):
+            gradient.sum().backward()
+        loss = f(x, w)
+        x.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_results_that_alias_an_input_still_do(compiled):
+    for fn in (lambda x: (x[1:].T, x.detach()), lambda x: (x[1:].T, x + 1)):
+        f = jit(fn)
+        for _ in range(3):
+            x = torch.randn(3, 2)
+            found = f(x)
+            torch.testing.assert_close(found, fn(x))
+            assert found[0]._base is x
 
 
 def test_one_tensor_as_two_gradients_does_not_tie_them(compiled):

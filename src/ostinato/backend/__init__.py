@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from ostinato._torch.compile import through_aot_autograd, traced_name
+from ostinato.backend.direct import call_directly
 from ostinato.backend.frontend import GraphFrontend
 from ostinato.backend.lines import Lines
 from ostinato.backend.recording import Around, Run, unrecordable
@@ -35,7 +36,8 @@ def compile_fx(
         raise ValueError(f"the ostinato backend has no option {unknown[0]!r}, only 'rng'")
     stream = stream_for(options.get("rng"))
     compile_one = functools.partial(_compile, stream=stream, name=traced_name())
-    return through_aot_autograd(module, examples, compile_one)
+    whole, plain = through_aot_autograd(module, examples, compile_one)
+    return call_directly(plain, compile_one) if plain else whole
 
 
 def _compile(
