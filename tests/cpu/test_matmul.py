@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 import math
 import random
+import re
 
+import llvmlite.binding as llvm
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,13 +15,14 @@ from support.product_checks import assert_native_as_eager, every_target, steps, 
 from support.targets import using_isa
 
 import ostinato
-from ostinato.cpu import target
-from ostinato.cpu.builder import f32
+from ostinato.cpu import assembler, target
+from ostinato.cpu.builder import Module, f32, i1, i64, pointer, void
 from ostinato.cpu.kernels import compile_kernels
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import prepacked
 from ostinato.cpu.matmul.methods import Problem, sides
 from ostinato.cpu.matmul.schedule import choose
+from ostinato.cpu.matmul.tiles import Outer
 from ostinato.plan import make_plan
 from ostinato.runtime.plans import compile_plan
 
@@ -216,6 +219,33 @@ def test_a_block_of_the_right_leaves_room_in_the_second_cache(isa, l2_bytes):
         problem = Problem(f32, (), k, [(first, second), (second, first)])
         found = choose(chosen, problem, Epilogue(step.epilogue, 3))
         assert l2_bytes / 32 <= 4 * found.depths.size * found.columns.size <= l2_bytes / 2
+
+
+@pytest.mark.parametrize(
+    ("isa", "cpu", "rows", "columns"),
+    [
+        ("avx2", "haswell", 6, 16),
+        ("avx2", "znver3", 6, 16),
+        ("avx2", "znver3", 4, 24),
+        ("avx512", "skylake-avx512", 6, 64),
+        ("avx512", "skylake-avx512", 8, 48),
+        ("avx512", "znver4", 6, 64),
+    ],
+)
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_tile_keeps_its_vectors_in_registers(isa, cpu, rows, columns, prefetches):
+    with using_isa(isa) as chosen:
+        module = Module(dataclasses.replace(chosen, cpu=cpu, features="+fma"))
+    panels = [pointer(f32), i64, i64, i64]
+    parameters = [i64] * 3 + 2 * panels + [pointer(f32), i64, i1, pointer(i64)]
+    with module.function("tile", void, parameters) as b:
+        Outer(f32, rows, columns, prefetches, (1, columns) if prefetches else (0, 0)).define(b)
+    machine = assembler.native_target().create_target_machine(cpu, opt=2)
+    with llvm.parse_assembly(str(module.source)) as parsed:
+        assembler._simplify(parsed, machine)
+        assembly = machine.emit_assembly(parsed)
+    assert ("%zmm" if isa == "avx512" else "%ymm") in assembly
+    assert not re.findall(r"vmov.*%[yz]mm\d+, .*\(%rsp\)", assembly)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from ostinato.cpu.builder import DTYPES, Module, Value
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
 from ostinato.cpu.matmul import costs, packing, prefetch
-from ostinato.cpu.matmul.frame import Frame, kernel, offset
+from ostinato.cpu.matmul.frame import Frame, offset
 from ostinato.cpu.matmul.methods import Finish, Problem, Side, sides
 from ostinato.cpu.matmul.prefetch import LINE_BYTES, Region
 from ostinato.cpu.matmul.routine import (
@@ -25,7 +25,8 @@ from ostinato.cpu.matmul.routine import (
 )
 from ostinato.cpu.matmul.schedule import Schedule, choose
 from ostinato.cpu.matmul.tiles import Panels, Sums
-from ostinato.cpu.symbolic.parameters import Parameters, at_typical
+from ostinato.cpu.symbolic.frame import kernel_for
+from ostinato.cpu.symbolic.parameters import at_typical
 from ostinato.plan.steps import Access, Matmul
 
 # The last strips to use a block of the right prefetch the next. Sooner, it would be evicted again.
@@ -50,21 +51,18 @@ class Driver:
 
     def generate(self, module: Module) -> KernelInfo:
         """Choose a schedule, and write the kernel."""
-        typical = at_typical(self.epilogue)
-        with kernel(module, "product", self.problem.element) as frame:
-            self.emit(frame, choose(module.target, self.problem, typical))
+        element, sizes = self.problem.element, self.problem[1:]
+        schedule = choose(module.target, self.problem, at_typical(self.epilogue))
+        with kernel_for(module, "product", element, sizes, self.epilogue) as loaded:
+            frame, sizes, self.epilogue = loaded
+            self.problem = Problem(element, *sizes)
+            self.emit(frame, schedule)
         return frame.info
 
-    def emit(self, frame: Frame, schedule: Schedule) -> None:
-        """Emit the loops over the blocks of `schedule`."""
-        self.frame, self.b, self.typical = frame, frame.b, schedule
-        self.parameters: Parameters | None = None
-        element, description = self.problem.element, (self.problem[1:], self.epilogue)
-        if at_typical(description) != description:
-            self.parameters = Parameters(self.b, self.epilogue.operand_count)
-            sizes, self.epilogue = self.parameters.within(description)
-            self.problem = Problem(element, *sizes)
-            schedule = self._at_run_time(schedule)
+    def emit(self, frame: Frame, typical: Schedule) -> None:
+        """Emit the loops over the blocks of a schedule for `typical` sizes."""
+        self.frame, self.b, self.typical = frame, frame.b, typical
+        schedule = self._at_run_time(typical)
         self.schedule, self.method, self.tiling = schedule, schedule.method, schedule.method.tiling
         self.direct = self.method.finish is Finish.DIRECT
         self.layers = self.problem.repeats * schedule.depths.count
@@ -74,7 +72,7 @@ class Driver:
             self.finish = self.epilogue.bind(self.b)
         self.last_packed = self.b.variable(-1)
         count = math.prod(self.problem.batch, start=self.groups * self.blocks)
-        with self._units(count) as unit, each(self.b, self.layers) as layer:
+        with frame.units(count, schedule.parallel) as unit, each(self.b, self.layers) as layer:
             self._layer(unit, layer)
 
     def _at_run_time(self, schedule: Schedule) -> Schedule:
@@ -94,12 +92,6 @@ class Driver:
             columns=along(right.lines, schedule.columns, method.tiling.columns),
             strips=along(left.lines, schedule.strips, method.strip_unit(lanes)),
         )
-
-    def _units(self, count: Int) -> AbstractContextManager[Int]:
-        """Emit a loop over this call's share of `count` units of work."""
-        if self.parameters:
-            return self.b.loop(*self.parameters.share(count))
-        return self.frame.units(count, self.schedule.parallel)
 
     def _locate(self, unit: Int) -> tuple[list[Int], Int, Int]:
         """Return a unit's matrix in the batch, block of columns and group of strips."""

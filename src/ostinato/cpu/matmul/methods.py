@@ -95,6 +95,10 @@ class Method:
     def pack_right(self) -> bool:
         return self.packing > 0
 
+    @property
+    def least_cost(self) -> float:
+        return self.cost + self.packing
+
     def strip_unit(self, lanes: int) -> int:
         """Return the number of rows of which a strip should be a multiple."""
         unit, taps = self.tiling.rows, self.left.taps

@@ -18,8 +18,6 @@ _TILES_ACROSS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 _WIDEST = 2048
 _STRIP = 48
 _TASKS_PER_CORE = 4
-# Blocks are sought only for the methods that cost less than this many times the cheapest.
-_CLOSE = 1.25
 # In cycles: to begin a strip, and to begin a run of the epilogue.
 _PER_STRIP, _PER_RUN = 60, 4
 # How much longer the busiest core may take when the cores share a symbolic axis.
@@ -59,14 +57,17 @@ def choose(target: Target, problem: Problem, epilogue: Epilogue) -> Schedule:
         for order in problem.orders
         for method in methods(target, problem, order, epilogue)
     ]
-    least = min(method.cost + method.packing for method, _ in found)
-    searches = [
-        _Search(target, problem, method, order, least)
-        for method, order in found
-        if method.cost + method.packing <= _CLOSE * least or method.pack_right
-    ]
-    options = [(search.cost(each), each) for search in searches for each in search.schedules()]
-    return min(options, key=lambda option: option[0])[1]
+    found.sort(key=lambda pair: pair[0].least_cost)
+    best: tuple[float, Schedule] | None = None
+    for method, order in found:
+        search = _Search(target, problem, method, order, found[0][0].least_cost)
+        if best and best[0] <= search.batch * search.repeats * method.least_cost / search.cores:
+            break
+        for schedule in search.schedules():
+            cost = search.cost(schedule)
+            best = best if best and best[0] <= cost else (cost, schedule)
+    assert best is not None
+    return best[1]
 
 
 class _Search:

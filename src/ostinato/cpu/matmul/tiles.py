@@ -119,9 +119,9 @@ class Outer(Tile):
 
         turn = self.turn(b)
         with b.loop(depth >> (turn.bit_length() - 1)):
-            advance(turn)
-            if cursor:
+            if cursor:  # If it came last, LLVM would sink the arithmetic past it, and spill.
                 cursor.turn()
+            advance(turn)
         if turn > 1:
             with b.loop(depth & (turn - 1)):
                 advance(1)
@@ -161,9 +161,9 @@ class Inner(Tile):
 
         whole = depth & -lanes
         with b.loop(0, whole, lanes) as at:
-            advance(at, None)
             if cursor:
                 cursor.turn()
+            advance(at, None)
         with b.when(whole < depth):
             integer = self.element.integer
             advance(whole, b.iota(lanes, integer) < (depth - whole).to(integer))
