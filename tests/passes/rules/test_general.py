@@ -153,5 +153,6 @@ def test_every_rule_has_an_example():
     }
     ops |= set(filter(None, map(functional_variant, ops)))
     missing = map(str, set(GENERAL) - ops - {op.overloadpacket for op in ops})
-    # Only `jit` records script objects, so `test_quantised.py` has the examples of those rules.
-    assert [name for name in missing if not name.startswith("quantized.")] == []
+    # `capture` takes no script object, so each `test_quantised.py` has the examples of those rules.
+    quantised = "quantized.", "ostinato.linear_dynamic"
+    assert [name for name in missing if not name.startswith(quantised)] == []
