@@ -8,7 +8,8 @@ from ostinato.ir.graph import Type
 
 SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0)
 # Relative to the largest element, since a reordered sum errs by a share of its largest term.
-_ROUNDING = {torch.float64: 1e-11, torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 2e-3}
+# The 16-bit floats must be equal, unless they are excused.
+ROUNDING = {torch.float64: 1e-11, torch.float32: 2e-5}
 
 
 def twin(tensor):
@@ -71,7 +72,7 @@ def assert_agree(found, expected, what="the result", excused=None):
 def is_close(found, expected):
     """Element by element, in the dtype of `found`."""
     found, expected = _plain(found), _plain(expected)
-    rounding = _ROUNDING.get(found.dtype, 0)
+    rounding = ROUNDING.get(found.dtype, 0)
     scale = max(1.0, expected.double().nan_to_num(0, 0, 0).abs().max().item())
     expected = expected.to(found.dtype)
     return torch.isclose(found, expected, rtol=0, atol=rounding * scale, equal_nan=True)

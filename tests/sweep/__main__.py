@@ -26,7 +26,8 @@ def parse_arguments():
     add = parser.add_argument
     add("--only", default="", help="a regular expression for the names to run")
     add("--every", type=int, default=1, help="run one name in this many")
-    add("--samples", type=int, default=3, help="samples for each name and dtype")
+    add("--dtypes", nargs="+", choices=table.SHARES, default=list(table.SHARES))
+    add("--samples", type=int, default=3, help="samples for each name and common dtype")
     add("--jobs", type=int, default=os.cpu_count(), help="worker processes")
     add("--results", type=Path, default=Path("build/sweep.jsonl"), help="a line for each name")
     add("--resume", action="store_true", help="keep the names that already passed in --results")
@@ -35,11 +36,10 @@ def parse_arguments():
 
 
 def work(generate, samples, pipe):
-    """Announces each case before it starts, so that a crash has a name."""
-    for dtype in cases.DTYPES:
-        name = str(dtype).removeprefix("torch.")
+    """`samples` has a count for each dtype. Each case is announced, so that a crash has a name."""
+    for name, count in samples.items():
         pipe.send({"dtype": name, "label": "making samples"})
-        for case in generate(dtype, samples):
+        for case in generate(getattr(torch, name), count):
             row = {"dtype": name, "label": case.label, "backward": bool(case.backward)}
             pipe.send(row)
             signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_A_CASE)
@@ -101,7 +101,8 @@ def main():
     options.results.parent.mkdir(parents=True, exist_ok=True)
     with options.results.open("a" if options.resume else "w") as log:
         todo = {key: entries[key] for key in keys if key not in done}
-        for key, rows in run_apart(todo, options.samples, options.jobs):
+        samples = {name: round(options.samples * table.SHARES[name]) for name in options.dtypes}
+        for key, rows in run_apart(todo, samples, options.jobs):
             done[key] = rows
             print(json.dumps([*key, rows]), file=log, flush=True)
             for row in table.failures(rows):

@@ -19,11 +19,13 @@ from torch.testing._internal.common_optimizers import (
     optim_db,
 )
 from torch.testing._internal.common_utils import noncontiguous_like
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sweep.judge import Case, gradients
+from sweep.table import SHARES
 
-DTYPES = (torch.float32, torch.float64, torch.int64, torch.bfloat16, torch.complex64)
+DTYPES = tuple(getattr(torch, name) for name in SHARES)
 # The sweep picks among this many of an entry's samples; a few entries have thousands.
 _CONSIDERED = 300
 _UNINITIALISED = ("empty", "resize_")
@@ -140,10 +142,11 @@ def _operator(op, dtype, count):
     samples = _twice(lambda: op.sample_inputs_func(op, "cpu", dtype, grad))
     shift = DTYPES.index(dtype)
     has_values = not any(word in op.name for word in _UNINITIALISED)
+    is_pointwise = isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)
     for turn, (index, pair) in enumerate(_chosen(samples, count, dtype), shift):
         rebuild, first, fresh = _split(*[((s.input, *s.args), s.kwargs) for s in pair])
         label = f"sample {index}"
-        case = functools.partial(_variants, turn, has_values=has_values)
+        case = functools.partial(_variants, turn, has_values=has_values, is_pointwise=is_pointwise)
         forward = _applying(op.op, rebuild)
         plain = _without_grad(first), _without_grad(fresh)
         if turn == shift or not grad:

@@ -9,11 +9,20 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
-from support.agreement import assert_agree, is_close, sharing, steps, twin, with_special_values
+from support.agreement import (
+    ROUNDING,
+    assert_agree,
+    is_close,
+    sharing,
+    steps,
+    twin,
+    with_special_values,
+)
 from torch.utils._pytree import tree_flatten
 
 import ostinato
 from ostinato.diagnostics import EagerWarning
+from ostinato.ir.graph import HALF_DTYPES, INTEGER_DTYPES, Type
 from ostinato.plan.steps import Call
 from ostinato.runtime.plans import CpuExecutable
 
@@ -33,6 +42,7 @@ class Case:
     fresh: list
     backward: str | None = None
     has_values: bool = True
+    is_pointwise: bool = False
     calls: int = 2
 
 
@@ -99,6 +109,10 @@ class _Comparison:
         if not (torch.is_tensor(found) and found.is_floating_point()):
             return False
         right = is_close(found, expected)
+        if found.dtype in HALF_DTYPES:
+            right |= self._is_rounding(found, expected, what, place)
+            if right.all():
+                return right
         for change in (_strided, _widened) if what != "state" else ():
             again = _observe(*self.case.make(), list(map(change, self.tensors)), self.case)
             if what in again:
@@ -112,6 +126,39 @@ class _Comparison:
             self.notes.add("NaN for infinity")
         return right
 
+    def _is_rounding(self, found, expected, what, place):
+        """Where 16-bit floats differ by no more than rounding explains.
+
+        A pointwise result must be a rounding of the exact one, but for float32's error. Any other
+        may be a rounding away from eager's, or as near the exact answer as eager's is.
+        """
+        eps = torch.finfo(found.dtype).eps
+        ours, theirs = (tensor.detach().to_dense().double() for tensor in (found, expected))
+        is_strict = self.case.is_pointwise and not self.case.backward
+        near = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        if not is_strict:
+            near |= (ours - theirs).abs() <= eps * _largest(theirs)
+        if near.all() or what == "state":
+            self.notes.add("One rounding apart")
+            return near
+        function, state = self.case.make()
+        for tensor in _tensors(state()):
+            tensor.data = _widened(tensor.data)
+        again = _observe(function, state, list(map(_widened, self.tensors)), self.case)
+        if what not in again:
+            return near
+        self.notes.add("Nearer the exact answer")
+        exact = tree_flatten(again[what])[0][place].detach().to_dense().double()
+        if is_strict:
+            error = ROUNDING[torch.float32] * exact.abs() + torch.finfo(torch.float32).eps
+            low, high = ((exact + sign * error).to(found.dtype) for sign in (-1, 1))
+            return near | ((low <= found) & (found <= high))
+        return near | ((ours - exact).abs() <= _largest(theirs - exact) + eps * _largest(exact))
+
+
+def _largest(tensor):
+    return tensor.nan_to_num(0, 0, 0).abs().max()
+
 
 def _strided(tensor):
     if tensor.layout != torch.strided:
@@ -121,7 +168,16 @@ def _strided(tensor):
 
 def _widened(tensor):
     wider = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    wider |= dict.fromkeys(HALF_DTYPES, torch.float64)
     return tensor.to(wider.get(tensor.dtype, tensor.dtype))
+
+
+def _with_extremes(tensor):
+    """But for the least integer, on which eager's division traps."""
+    copy, limits = twin(tensor), torch.iinfo(tensor.dtype)
+    memory = copy.as_strided((Type.of(copy).extent,), (1,))
+    memory[::3], memory[1::3] = limits.max, limits.min + 1
+    return copy
 
 
 @contextlib.contextmanager
@@ -175,6 +231,9 @@ def judge(case, notes):
             if replayed and not calls:  # LAPACK may never return from a NaN
                 stage = "on special values"
                 both([with_special_values(tensor) for tensor in case.fresh])
+                if case.is_pointwise and case.fresh[0].dtype in INTEGER_DTYPES:
+                    stage = "on extreme integers"
+                    both([_with_extremes(case.fresh[0]), *case.fresh[1:]])
         except AssertionError as error:
             return "wrong", f"{stage}: {error}"
     reasons = [str(w.message) for w in caught if issubclass(w.category, EagerWarning)]

@@ -8,7 +8,11 @@ import textwrap
 import torch
 
 _START, _END = "<!-- sweep: start -->", "<!-- sweep: end -->"
-_DTYPES = ("float32", "float64", "int64", "bfloat16", "complex64")
+#: Each dtype, with the share of `--samples` that it gets. The rarer ones share most of their code.
+SHARES = {
+    **dict.fromkeys(("float32", "float64", "int64", "bfloat16", "complex64"), 1.0),
+    **dict.fromkeys(("float16", "int32", "uint8", "int8", "complex128"), 1 / 3),
+}
 _KINDS = ("operator", "module", "optimizer")
 _GRADES = ("native", "partly native", "ATen call", "eager")
 
@@ -45,7 +49,7 @@ def _table(heads, rows):
 def summary(results):
     rows = []
     for kind in _KINDS:
-        for dtype in (*_DTYPES, None):
+        for dtype in (*SHARES, None):
             grades = _grades(results, kind, dtype)
             if total := sum(map(len, grades.values())):
                 share = f"{1 - len(grades['eager']) / total:.1%}"
