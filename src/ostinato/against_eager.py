@@ -2,14 +2,16 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from ostinato.ir.graph import Type
+from ostinato._torch.modes import DispatchMode
+from ostinato._torch.ops import OpOverload
+from ostinato.ir.graph import HALF_DTYPES, Type, leaves
 from ostinato.ir.printer import show_type
 from ostinato.record.state.spelling import Spelling
 from ostinato.record.state.whole import Saved
@@ -64,8 +66,25 @@ def difference(
     if lines := _differences(repeated, expected, tolerance):
         heading = "eager differs from itself, so it has state that cannot be put back:"
         return "\n  ".join([heading, *lines])
-    lines = _differences(_observe(other, args, tensors), expected, tolerance)
+    found = _observe(other, args, tensors)
+    if lines := _differences(found, expected, tolerance):
+        with _restoring((fn, args)), _Halves() as seen:
+            fn(*args)
+        lines = _differences(found, expected, tolerance, seen.dtypes)
     return "\n  ".join(["it differs from eager:", *lines]) if lines else ""
+
+
+class _Halves(DispatchMode):
+    """Notes the 16-bit floats that a call computes in, which its results need not show."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        self.dtypes |= HALF_DTYPES & {x.dtype for x in leaves(result) if isinstance(x, Tensor)}
+        return result
 
 
 @contextlib.contextmanager
@@ -129,7 +148,20 @@ def _gradients(results: Sequence[Any], tensors: dict[str, Tensor]) -> Observed:
     return {f"the gradient of {name}": grad for name, grad in grads.items()}
 
 
-def _differences(found: Observed, expected: Observed, tolerance: float) -> list[str]:
-    whys = differences(found, expected, scaled(tolerance)).items()
-    lines = [f"{name}: {'; '.join(why.splitlines()[1:3]) or why}" for name, why in whys]
+def _differences(
+    found: Observed, expected: Observed, tolerance: float, halves: Collection[torch.dtype] = ()
+) -> list[str]:
+    # In 16 bits, the noise in a gradient that should be zero is a share of the other gradients.
+    grads = {name: x for name, x in expected.items() if halves and _is_gradient(name, x)}
+    whys = differences(found, expected, scaled(tolerance, halves))
+    beyond_noise = differences(found, grads, scaled(tolerance, halves, list(grads.values())))
+    lines = [
+        f"{name}: {'; '.join(why.splitlines()[1:3]) or why}"
+        for name, why in whys.items()
+        if name not in grads or name in beyond_noise
+    ]
     return lines[:_LISTED] + [f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)
+
+
+def _is_gradient(name: str, thing: Any) -> bool:
+    return isinstance(thing, Tensor) and (name.startswith("the gradient") or name.endswith(".grad"))

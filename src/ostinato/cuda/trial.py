@@ -1,7 +1,7 @@
 """Compares the first replay of a capture with the interpreter."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -134,12 +134,12 @@ def _noise(nearby: Any, expected: Any) -> float:
     return distance if math.isfinite(distance) else 0.0
 
 
-def nudged(x: Any) -> Any:
-    """Return a copy whose floats are off by a last digit or so."""
+def nudged(x: Any, halves: Iterable[torch.dtype] = ()) -> Any:
+    """Return a copy whose floats are off by a last digit or so, even once rounded to `halves`."""
     if not isinstance(x, Tensor):
         return x
     copy = private_copy(x)
     if x.dtype in _TOLERANCES and x.dim() and x.is_contiguous():
         signs = torch.arange(x.numel(), device=x.device).view(x.shape) % 3 - 1
-        copy += x * signs * torch.finfo(x.dtype).eps
+        copy += x * signs * max(torch.finfo(dtype).eps for dtype in (x.dtype, *halves))
     return copy

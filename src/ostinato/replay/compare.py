@@ -1,6 +1,6 @@
 """Says how two results differ. `assert_same`, the trace checker and verification all use it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,20 +29,32 @@ def elementwise(relative: float) -> Tolerance:
     return bounds
 
 
-def scaled(relative: float) -> Tolerance:
-    """Return a tolerance that goes by the largest element, since a replay reorders sums."""
+def scaled(
+    relative: float, halves: Collection[torch.dtype] = (), peers: Sequence[Tensor] = ()
+) -> Tolerance:
+    """Return a tolerance that goes by the largest element, since a replay reorders sums.
+
+    `halves` are the 16-bit floats that results came through, which limit the digits of all.
+    No scale is less than a tenth of the largest element of `peers`.
+    """
+    least = max([1.0, *(_largest(_dense(peer), _MASK, at_least=0) for peer in peers)]) / 10
 
     def bounds(expected: Tensor) -> tuple[float, float]:
-        rtol = max(relative, _ROUNDINGS * torch.finfo(expected.dtype).eps)
-        return rtol, rtol * _largest(expected, below=_MASK, at_least=0.1)
+        eps = max(torch.finfo(dtype).eps for dtype in (expected.dtype, *halves))
+        rtol = max(relative, _ROUNDINGS * eps)
+        return rtol, rtol * _largest(expected, below=_MASK, at_least=least)
 
     return bounds
 
 
-def verifying(expected: Tensor) -> tuple[float, float]:
-    """The tolerance of `OSTINATO_VERIFY`. It is wide, as a false alarm would stop a program."""
-    rtol = _VERIFIED.get(expected.dtype, 1e-3)
-    return rtol, rtol * _largest(expected, below=torch.inf, at_least=1e-2)
+def verifying(halves: Collection[torch.dtype]) -> Tolerance:
+    """Return the tolerance of `OSTINATO_VERIFY`: wide, as a false alarm would stop a program."""
+
+    def bounds(expected: Tensor) -> tuple[float, float]:
+        rtol = max(_VERIFIED.get(dtype, 1e-3) for dtype in (expected.dtype, *halves))
+        return rtol, rtol * _largest(expected, below=torch.inf, at_least=1e-2)
+
+    return bounds
 
 
 def compare(found: Any, expected: Any, tolerance: Tolerance) -> str:

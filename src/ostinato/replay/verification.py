@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ostinato.cuda.devices import values_of
 from ostinato.cuda.trial import is_rounding, nudged, unspecified
 from ostinato.diagnostics import ReplayError
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.generator import GENERATOR
-from ostinato.ir.graph import Graph, Node, Type
+from ostinato.ir.graph import HALF_DTYPES, Graph, Node, Type
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
 from ostinato.ir.printer import Printer
@@ -99,12 +100,14 @@ def _difference(
         return ""
     if expected is None:
         return "the interpreter fails where the replay does not."
-    if not (differing := differences(found, expected, verifying)):
+    halves = HALF_DTYPES & {value.type.dtype for value in values_of(graph)}
+    tolerance = verifying(halves)
+    if not (differing := differences(found, expected, tolerance)):
         return ""
     # A gradient that should be zero is all rounding, so nudged inputs move it just as far.
     # That says nothing of a result that changes by itself, as a custom operator's can.
-    nearby = reference([x if _is_opaque(x) else nudged(x) for x in inputs]) or expected
-    unsteady = differences(reference(inputs) or {}, expected, verifying)
+    nearby = reference([x if _is_opaque(x) else nudged(x, halves) for x in inputs]) or expected
+    unsteady = differences(reference(inputs) or {}, expected, tolerance)
     for name, why in differing.items():
         three = found[name], expected[name], nearby[name]
         if name in unsteady or _is_opaque(expected[name]) or not is_rounding(*three):

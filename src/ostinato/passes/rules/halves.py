@@ -53,7 +53,7 @@ def rsub(a: Operand, b: Operand, alpha: Operand = 1) -> Expr:
 def mul(a: Operand, b: Operand, op: prims.Prim = prims.mul) -> Expr:
     """Keep the second operand in float32, if it is a single number."""
     dtype = common_dtype((a, b))
-    if dtype not in HALF_DTYPES or (isinstance(b, Expr) and b.numel != 1):
+    if dtype not in HALF_DTYPES or (isinstance(b, Expr) and (b.dtype == dtype or b.numel != 1)):
         return apply(op, a, b)
     return apply(op, _wide(cast(a, dtype)), cast(_wide(b), torch.float32)).to(dtype)
 
