@@ -75,6 +75,11 @@ def test_sizes_that_vary(dtype):
             torch.testing.assert_close(traced(x), model(x), rtol=2**-7, atol=2**-9)
 
 
+def test_a_convolution_of_no_images_stays_in_its_dtype():
+    x, weight = torch.ones(0, 3, 4, 4).bfloat16(), torch.ones(2, 3, 3, 3).bfloat16()
+    assert_same(F.conv2d, [(x, weight)])
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "has_instructions", "is_call"),
     [(32, 64, True, False), (1, 512, False, True), (16, 512, False, False), (16, 512, True, True)],

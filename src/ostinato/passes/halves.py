@@ -22,6 +22,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# First those that only move elements, then those that only compare or select, then the rest.
 _EACH_STEP = _names(
     """
     _index_put_impl _to_copy _unsafe_index _unsafe_index_put arange bernoulli.float bernoulli.p cat
@@ -40,10 +41,9 @@ _EACH_STEP = _names(
     min minimum nan_to_num ne neg relu round searchsorted sgn sign softshrink_backward trunc
 
     _prelu_kernel _prelu_kernel_backward addr binary_cross_entropy_with_logits
-    embedding_dense_backward huber_loss_backward linalg_cross logit logit_backward
-    logsumexp mse_loss mse_loss_backward nansum nll_loss2d_backward nll_loss2d_forward
-    nll_loss_backward nll_loss_forward pow.Scalar pow.Tensor_Tensor special_entr special_xlog1py sum
-    xlogy
+    embedding_dense_backward huber_loss_backward linalg_cross logit logit_backward logsumexp
+    mse_loss mse_loss_backward nansum nll_loss2d_backward nll_loss2d_forward nll_loss_backward
+    nll_loss_forward pow.Scalar pow.Tensor_Tensor special_entr special_xlog1py sum xlogy
     """
 )
 # These first convert their tensors to one dtype.
@@ -53,9 +53,8 @@ _ONCE_POINTWISE = _names(
     elu_backward erf exp exp2 expm1 frac gelu gelu_backward hardsigmoid hardsigmoid_backward
     hardswish hardswish_backward hardtanh_backward hypot leaky_relu leaky_relu_backward lerp lgamma
     log log10 log1p log2 log_sigmoid_backward log_sigmoid_forward logaddexp mish mish_backward
-    native_dropout_backward rad2deg reciprocal rsqrt sigmoid silu silu_backward sin
-    sinc sinh softplus softplus_backward softshrink sqrt tan tanh tanh_backward threshold
-    threshold_backward
+    native_dropout_backward rad2deg reciprocal rsqrt sigmoid silu silu_backward sin sinc sinh
+    softplus softplus_backward softshrink sqrt tan tanh tanh_backward threshold threshold_backward
     """
 )
 #: Once in float32, these need no rule, since the planner takes them whole.
@@ -89,6 +88,7 @@ _INSTRUCTIONS = {
 
 
 def has_halves(node: Node) -> bool:
+    """Return whether a node reads or gives 16-bit floats that kernels can take."""
     return any(map(_is_half, (*node.operands, *node.results)))
 
 
@@ -96,7 +96,6 @@ def _is_half(value: Value | None) -> bool:
     return value is not None and value.type.dtype in HALF_DTYPES and value.type.is_native
 
 
-@functools.cache
 def name_of(op: Any) -> str:
     """Return the name under which an operator is listed, whether or not it works in place."""
     name = aten_name(op).removesuffix("_")
@@ -113,6 +112,7 @@ def in_float32(op: Any, node: Node, renamed: dict[Value, Value]) -> Node:
     name = name_of(op)
     values = (*node.operands, *filter(None, node.results))
     require(name in _ONCE and all(v.type.has_kernels for v in values))
+    require(name not in PLANNED or all(v.type.is_native for v in values))
     tensors = [Expr(v) for v in leaves(node.args) if type(v) is Value and not v.type.number]
     is_pointwise = name in _ONCE_POINTWISE
     dtype = common_dtype(tensors) if is_pointwise else tensors[0].dtype
@@ -121,7 +121,7 @@ def in_float32(op: Any, node: Node, renamed: dict[Value, Value]) -> Node:
     require(dtype == given or (is_pointwise and dtype == torch.float32))
     if name == "native_batch_norm" and node.args[5]:  # It goes on from rounded statistics.
         require(any(x.dtype == torch.float32 for x in tensors))
-    if count := _multiplications(name, tensors, node):
+    if (count := _multiplications(name, tensors, node)) is not None:
         worthwhile(_is_quicker_widened(count, sum(x.numel for x in tensors), dtype))
 
     def widened(value: Value) -> Value:
@@ -140,7 +140,7 @@ def _wide_result(value: Value | None) -> Value | None:
 
 
 def _multiplications(name: str, tensors: list[Expr], node: Node) -> Any:
-    """Return about how many multiplications a product has, or 0 for any other operator."""
+    """Return about how many multiplications a product has, or None for any other operator."""
     if name in _MATRIX_PRODUCTS:
         return node.result.type.numel * tensors[-2].sizes[-1]
     backward = name.endswith("backward")
@@ -151,7 +151,7 @@ def _multiplications(name: str, tensors: list[Expr], node: Node) -> Any:
     if "attention" in name:
         query, key = tensors[backward : backward + 2]
         return 2 * query.numel * key.sizes[-2]
-    return 0
+    return None
 
 
 def _is_quicker_widened(multiplications: Any, elements: Any, dtype: torch.dtype) -> bool:
@@ -163,4 +163,5 @@ def _is_quicker_widened(multiplications: Any, elements: Any, dtype: torch.dtype)
 
 @functools.cache
 def has_instructions(dtype: torch.dtype) -> bool:
+    """Return whether the processor multiplies `dtype` itself, as eager then has it do."""
     return any(map(llvm.get_host_cpu_features().get, _INSTRUCTIONS[dtype]))

@@ -133,7 +133,11 @@ def native_lanes(flow: Dataflow, target: Target) -> int:
     varying = {op.dtype for op, dims in zip(flow.kernel.ops, flow.dims) if dims}
     sizes = {dtype.itemsize for dtype in varying - {torch.bool}} or {4 if varying else 8}
     # Beside narrower elements, those of eight bytes take two registers.
-    return target.vector_bits // (8 * (8 if sizes == {8} else min(max(sizes), 4)))
+    size = 8 if sizes == {8} else min(max(sizes), 4)
+    if size < 4:  # So many lanes pay only if they lie side by side.
+        strides = [op.detail.strides for op in flow.kernel.ops if type(op.detail) is Access]
+        size = size if any(set(along) <= {0, 1} for along in zip(*strides)) else 4
+    return target.vector_bits // (8 * size)
 
 
 def _may_vectorise(flow: Dataflow, dim: int) -> bool:
