@@ -159,3 +159,12 @@ FORWARD_ONLY = {
 def test_layers_and_their_gradients(example, dtype):
     function, *sizes = example
     assert_rounds_as_eager(function, arguments(sizes, dtype))
+
+
+@HALVES
+def test_beside_complex_numbers(dtype):
+    def function(x, z):
+        return torch.view_as_real(z * x + x), z.real.to(dtype) * x, x * z[0].abs()
+
+    z = torch.view_as_complex(*arguments([(LENGTH, 2)], torch.float32))
+    assert_rounds_as_eager(function, [*arguments([V], dtype), z], native=False)
