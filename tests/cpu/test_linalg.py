@@ -19,7 +19,7 @@ from ostinato.plan.products.linalg import MAX_PIVOTED_ROWS, MAX_ROWS
 def general(*batch, n, dtype=torch.float32):
     """Well conditioned, but in need of pivoting."""
     near = torch.randn(*batch, n, n, dtype=dtype) / (4 * n**0.5) + torch.eye(n)
-    return near[..., torch.randperm(n), :]
+    return near.take_along_dim(torch.rand(*batch, n, 1).argsort(-2), -2)
 
 
 def definite(*batch, n, dtype=torch.float32):
@@ -49,18 +49,19 @@ def everything(a, p, b):
 
 
 @every_target
-@pytest.mark.parametrize(("n", "columns"), [(3, 1), (21, 35)])
-def test_each_kernel_on_each_target(isa, dtype, n, columns):
-    a, p = general(2, n=n, dtype=dtype), definite(n=n, dtype=dtype)
-    assert_as_eager(everything, a, p, torch.randn(2, n, columns, dtype=dtype), isa=isa)
+@pytest.mark.parametrize(("batch", "n", "columns"), [((2, 19), 3, 1), ((2,), 21, 35)])
+def test_each_kernel_on_each_target(isa, dtype, batch, n, columns):
+    a, p = general(*batch, n=n, dtype=dtype), definite(batch[-1], n=n, dtype=dtype)
+    assert_as_eager(everything, a, p, torch.randn(*batch, n, columns, dtype=dtype), isa=isa)
 
 
 @pytest.mark.slow
 @every_target
-@pytest.mark.parametrize("n", [1, 2, 4, 8, 9, 16, 33, MAX_PIVOTED_ROWS])
-def test_other_sizes(isa, dtype, n):
-    a, p = general(n=n, dtype=dtype), definite(n=n, dtype=dtype)
-    assert_as_eager(everything, a, p, torch.randn(n, n, dtype=dtype), isa=isa)
+@pytest.mark.parametrize("n", [1, 2, 8, 12, 33, MAX_PIVOTED_ROWS])
+@pytest.mark.parametrize("batch", [(), (9,)])
+def test_other_sizes(isa, dtype, n, batch):
+    a, p = general(*batch, n=n, dtype=dtype), definite(*batch, n=n, dtype=dtype)
+    assert_as_eager(everything, a, p, torch.randn(*batch, n, n, dtype=dtype), isa=isa)
 
 
 GENERAL = {
@@ -129,7 +130,7 @@ def test_every_matrix_of_deficient_rank_is_left_to_eager(dtype):
     ids=["inverse", "factor", "info", "det", "triangular"],
 )
 def test_odd_values_give_eagers_results_and_errors(function):
-    fast, a = ostinato.jit(function), torch.eye(3).repeat(2, 1, 1)
+    fast, a = ostinato.jit(function), torch.eye(3).repeat(9, 1, 1)
     ostinato.warm_up(fast, [a])
     ostinato.seal(fast)
     for odd in (0, -1, math.nan, math.inf, 1e-42, 1e38, 2):

@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 import torch
 
-from ostinato.cpu.builder import Module, Value, f32, i32, pointer
-from ostinato.cpu.linalg.rows import Rows, each_matrix, exit_unless
+from ostinato.cpu.builder import Module, Value, f32, i32, i64, pointer
+from ostinato.cpu.linalg.batch import Batch, each_matrix
+from ostinato.cpu.linalg.rows import Rows, exit_unless
 from ostinato.cpu.loops.abi import KernelInfo
 from ostinato.cpu.loops.epilogue import Epilogue
-from ostinato.cpu.matmul.frame import Frame
 from ostinato.cpu.matmul.routine import Int
 from ostinato.plan.forms import Cholesky, Lu
 
@@ -26,46 +26,46 @@ _MARGINS = {torch.float32: 16.0, torch.float64: 4096.0}
 
 
 def lu(module: Module, form: Lu, epilogue: Epilogue) -> KernelInfo:
-    with each_matrix(module, form, epilogue) as (frame, form, matrix, _):
-        b, n = frame.b, form.n
-        rows, scales = Rows(frame, n, n), Rows(frame, 1, n)
-        rows.read(matrix(0), *form.strides[0][-2:])
+    with each_matrix(module, form, epilogue) as batch:
+        b, n, limit = batch.frame.b, form.n, _limit(form.dtype)
+        rows, scales = Rows(batch, n, n), Rows(batch, 1, n)
+        rows.read(batch.matrices(0))
         with rows.each_vector() as at:
-            total = b.variable(0, frame.element.vector(rows.lanes))
+            total = b.variable(0, rows.type)
             with b.loop(n) as row:
                 total.value += abs(rows.vector(row, at))
             _require_ordinary(total.value, form.dtype)
             scales.put(0, at, 1 / total.value)
 
-        pivots, sign = matrix(2, i32), b.variable(1, frame.element)
+        pivots, sign = batch.matrices(2, i32), b.variable(1, rows.type.vector(batch.depth))
         with b.loop(n) as step:
             pivot = _largest_below(rows, step)
-            pivots[step * form.strides[2][-1]] = (pivot + 1).to(i32)
-            sign.value = b.select(pivot == step, sign.value, -sign.value)
-            rows.swap(step, pivot)
+            pivots[(step,)] = pivot + 1
+            sign.value = b.select(pivot == step.to(i32), sign.value, -sign.value)
+            rows.swap(step, pivot if batch.depth > 1 else pivot.to(i64))
             _eliminate_below(rows, step)
 
-        upper = _weighted_sums(frame, rows, scales, lambda row, column: column >= row)
-        lower = _weighted_sums(frame, rows, upper, lambda row, column: column < row)
-        probes = _probes(frame, form, lambda row: upper.element(0, row) + lower.element(0, row))
+        upper = _weighted_sums(batch, rows, scales, lambda row, column: column >= row)
+        lower = _weighted_sums(batch, rows, upper, lambda row, column: column < row)
+        probes = _probes(batch, lambda row: upper.element(0, row) + lower.element(0, row))
         probes.solve(rows.element, lower=True, unit=True)
         probes.solve(rows.element, lower=False)
-        with b.loop(n) as row:
-            exit_unless(abs(probes.vector(row)) < scales.element(0, row) * _limit(form.dtype))
+        probes.require(lambda row, x: abs(x) < scales.element(0, row) * limit)
 
-        rows.write(matrix(1), *form.strides[1][-2:])
+        rows.write(batch.matrices(1))
         if form.summary:
-            matrix(3)[0] = _summary(rows, form, sign.value)
-    return frame.info
+            batch.matrices(3)[()] = _summary(rows, form, sign.value)
+    return batch.frame.info
 
 
 def _largest_below(rows: Rows, step: Value) -> Value:
     """Return the first row, from `step` on, with the largest magnitude in that column."""
     b = rows.b
-    found, largest = b.variable(step), b.variable(abs(rows.element(step, step)))
+    found = b.variable(step.to(i32), i32.vector(rows.depth))
+    largest = b.variable(abs(rows.element(step, step)))
     with b.loop(step + 1, rows.count) as row:
         size = abs(rows.element(row, step))
-        found.value = b.select(size > largest.value, row, found.value)
+        found.value = b.select(size > largest.value, row.to(i32), found.value)
         largest.value = b.max(size, largest.value)
     return found.value
 
@@ -89,17 +89,17 @@ def _eliminate_below(rows: Rows, step: Value) -> None:
 
 
 def _weighted_sums(
-    frame: Frame, rows: Rows, weights: Rows, counts: Callable[[Value, Value], Value]
+    batch: Batch, rows: Rows, weights: Rows, counts: Callable[[Value, Value], Value]
 ) -> Rows:
     """Return the product of `weights` and the magnitudes of the elements that `counts` picks."""
-    b, sums = frame.b, Rows(frame, 1, rows.count)
-    frame.zero(sums.start, sums.pitch)
+    b, sums = rows.b, Rows(batch, 1, rows.count)
+    sums.put(0, sums.pitch - sums.lanes, 0)
     with b.loop(rows.count) as row:
-        total = b.variable(0, frame.element.vector(rows.lanes))
+        total = b.variable(0, rows.type)
         with rows.each_vector() as at:
             columns, terms = rows.columns(at), abs(rows.vector(row, at)) * weights.vector(0, at)
             total.value += b.select(counts(row, columns) & (columns < rows.width), terms, 0)
-        sums.start[row] = total.value.sum()
+        sums.put_element(0, row, total.value if rows.depth > 1 else total.value.sum())
     return sums
 
 
@@ -121,22 +121,21 @@ def _summary(rows: Rows, form: Lu, sign: Value) -> Value:
 
 
 def cholesky(module: Module, form: Cholesky, epilogue: Epilogue) -> KernelInfo:
-    with each_matrix(module, form, epilogue) as (frame, form, matrix, _):
-        b, n, rows = frame.b, form.n, Rows(frame, form.n, form.n)
-        rows.read(matrix(0), *form.strides[0][-2:])
+    with each_matrix(module, form, epilogue) as batch:
+        b, rows = batch.frame.b, Rows(batch, form.n, form.n)
+        rows.read(batch.matrices(0))
 
         def size(row: Value) -> Value:
             _require_ordinary(rows.element(row, row), form.dtype)
             return b.intrinsic("sqrt", rows.element(row, row))
 
-        probes = _probes(frame, form, size)
-        with b.loop(n) as step:
+        probes = _probes(batch, size)
+        with b.loop(form.n) as step:
             _finish_row(rows, step)
         probes.solve(lambda row, column: rows.element(column, row), lower=True)
-        with b.loop(n) as row:
-            exit_unless(probes.vector(row) * probes.vector(row) < _limit(form.dtype))
-        rows.write(matrix(1), *form.strides[1][-2:])
-    return frame.info
+        probes.require(lambda _, x: x * x < _limit(form.dtype))
+        rows.write(batch.matrices(1))
+    return batch.frame.info
 
 
 def _finish_row(rows: Rows, step: Value) -> None:
@@ -167,14 +166,17 @@ def _finish_row(rows: Rows, step: Value) -> None:
         rows.put(step, at, b.select(columns == step, root, scaled))
 
 
-def _probes(frame: Frame, form: Lu | Cholesky, size: Callable[[Value], Value]) -> Rows:
+def _probes(batch: Batch, size: Callable[[Value], Value]) -> Rows:
     """Return right-hand sides whose elements have about the `size` of their row."""
-    chance, count = random.Random(0), _PROBES[form.dtype]
-    numbers = [chance.uniform(-1, 1) for _ in range(form.n * count)]
-    table = frame.b.data(array.array("f", numbers).tobytes()).to(pointer(f32))
-    probes = Rows(frame, form.n, count, count)
-    with frame.b.loop(form.n) as row:
-        probes.put(row, 0, table.load(row * count, count).to(frame.element) * size(row))
+    b, n, count = batch.frame.b, batch.form.n, _PROBES[batch.form.dtype]
+    chance, probes = random.Random(0), Rows(batch, n, count)
+    numbers = array.array("f", [chance.uniform(-1, 1) for _ in range(n * count)])
+    table = b.data(numbers.tobytes()).to(pointer(f32))
+    with b.loop(n) as row:
+        scale = size(row)
+        with probes.each_vector() as at:
+            weights = table.load(row * count + at, probes.lanes).to(batch.frame.element)
+            probes.put(row, at, weights * scale)
     return probes
 
 

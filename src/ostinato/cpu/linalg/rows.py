@@ -1,66 +1,75 @@
-"""A small matrix in scratch memory, whose rows are whole vectors, and the loop over a batch."""
+"""A small matrix in scratch memory, whose rows are whole vectors."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from ostinato.cpu.builder import DTYPES, Module, Type, Value
+from ostinato.cpu.builder import Operand, Value
+from ostinato.cpu.linalg.batch import Batch, Matrices
 from ostinato.cpu.loops import vector_access
-from ostinato.cpu.loops.epilogue import Epilogue
-from ostinato.cpu.matmul import costs
-from ostinato.cpu.matmul.frame import Frame, offset
-from ostinato.cpu.matmul.routine import Int, ceil_div, round_up, unravel
-from ostinato.cpu.symbolic.frame import kernel_for
-from ostinato.cpu.symbolic.parameters import at_typical
+from ostinato.cpu.matmul.frame import offset
+from ostinato.cpu.matmul.routine import Int, round_up
 
 # Substitution keeps this many vectors of sums in registers.
 _SUMS = 8
-# About how long each element takes to move in and out.
-_CYCLES = 4
 
 
 class Rows:
-    """`count` rows of `width` elements. The lanes that pad a row repeat its last element."""
+    """`count` rows of `width` elements, for each matrix of a batch.
 
-    def __init__(self, frame: Frame, count: int, width: int, lanes: int | None = None) -> None:
+    A vector holds `lanes` neighbours in a row, and pads the row by repeating its last element. If
+    the batch has several matrices, an element has a lane for each, and fills a vector by itself.
+    """
+
+    def __init__(self, batch: Batch, count: int, width: int) -> None:
+        frame, self.depth = batch.frame, batch.depth
         self.b, self.count, self.width = frame.b, count, width
-        self.lanes = lanes or min(frame.lanes, vector_access.padded(width))
+        self.lanes = 1 if self.depth > 1 else min(frame.lanes, vector_access.padded(width))
         self.pitch = round_up(width, self.lanes)
-        self.start = frame.allocate(count * self.pitch)
+        self.type = frame.element.vector(self.lanes * self.depth)
+        self._start = frame.allocate(count * self.pitch * self.depth)
+
+    def _address(self, row: Int, column: Int) -> Value:
+        return self._start + (row * self.pitch + column) * self.depth
 
     def element(self, row: Int, column: Int) -> Value:
-        return self.start[row * self.pitch + column]
+        return self._address(row, column).load(0, self.depth)
 
-    def vector(self, row: Int, at: Int = 0) -> Value:
-        return self.start.load(row * self.pitch + at, self.lanes)
+    def put_element(self, row: Int, column: Int, element: Value) -> None:
+        self._address(row, column).store(element)
 
-    def put(self, row: Int, at: Int, vector: Value) -> None:
-        self.start.store(vector.splat(self.lanes), row * self.pitch + at)
+    def vector(self, row: Int, at: Int) -> Value:
+        return self._address(row, at).load(0, self.type.lanes)
+
+    def put(self, row: Int, at: Int, vector: Operand) -> None:
+        self._address(row, at).store(self.b.value(vector, self.type))
 
     def each_vector(self, start: Int = 0) -> contextlib.AbstractContextManager[Value]:
         """Emit a loop over the vectors of a row, from the one that begins at `start`."""
         return self.b.loop(start, self.pitch, self.lanes)
 
     def columns(self, at: Int) -> Value:
-        """Return the column of each lane in the vector that begins at `at`."""
+        """Return the column of each element in the vector that begins at `at`."""
         return self.b.iota(self.lanes) + at
 
-    def read(self, source: Value, down: Int, across: Int) -> None:
-        """Fill the rows from a matrix with these strides."""
-
+    def read(self, source: Matrices) -> None:
         def copy(row: Value, at: Int, count: int) -> None:
-            found = vector_access.load(source + (row * down + at * across), across, count)
+            if self.depth > 1:
+                return self.put(row, at, source[row, at])
+            first = source.starts[0] + offset((row, at), source.strides)
+            found = vector_access.load(first, source.strides[1], count)
             if 1 < found.type.lanes < self.lanes:
                 found = found.shuffle([min(lane, count - 1) for lane in range(self.lanes)])
             self.put(row, at, found)
 
         self._visit(copy)
 
-    def write(self, target: Value, down: Int, across: Int) -> None:
+    def write(self, target: Matrices) -> None:
         def copy(row: Value, at: Int, count: int) -> None:
-            first = target + (row * down + at * across)
-            vector_access.store(first, across, count, self.vector(row, at))
+            if self.depth > 1:
+                target[row, at] = self.vector(row, at)
+            else:
+                first = target.starts[0] + offset((row, at), target.strides)
+                vector_access.store(first, target.strides[1], count, self.vector(row, at))
 
         self._visit(copy)
 
@@ -73,11 +82,26 @@ class Rows:
             if whole < self.width:
                 visit(row, whole, self.width - whole)
 
-    def swap(self, one: Int, other: Int) -> None:
-        with self.each_vector() as at:
-            first, second = self.vector(one, at), self.vector(other, at)
-            self.put(one, at, second)
-            self.put(other, at, first)
+    def swap(self, one: Value, other: Value) -> None:
+        """Swap two rows. If `other` has a lane for each matrix, none of those is before `one`."""
+        b = self.b
+        if other.type.lanes == 1:
+            with self.each_vector() as at:
+                first, second = self.vector(one, at), self.vector(other, at)
+                self.put(one, at, second)
+                self.put(other, at, first)
+            return
+        with b.loop(one + 1, self.count) as row:
+            swaps = other == row.to(other.type.element)
+            with self.each_vector() as at:
+                first, second = self.vector(one, at), self.vector(row, at)
+                self.put(one, at, b.select(swaps, second, first))
+                self.put(row, at, b.select(swaps, first, second))
+
+    def require(self, holds: Callable[[Value, Value], Value]) -> None:
+        """Exit unless `holds(row, vector)` is true throughout."""
+        with self.b.loop(self.count) as row, self.each_vector() as at:
+            exit_unless(holds(row, self.vector(row, at)))
 
     def solve(self, factor: Callable[[Int, Int], Value], lower: bool, unit: bool = False) -> None:
         """Replace the rows by the solution of the triangular system whose elements `factor` gives.
@@ -121,24 +145,3 @@ def exit_unless(condition: Value) -> None:
     """Leave the call to eager unless `condition` holds in every lane."""
     with condition.b.when(~(condition.all() if condition.type.lanes > 1 else condition), False):
         condition.b.ret(1)
-
-
-@contextlib.contextmanager
-def each_matrix(
-    module: Module, form: Any, epilogue: Epilogue, columns: int | None = None
-) -> Iterator[tuple[Frame, Any, Callable[..., Value], Int]]:
-    """Emit a kernel's loop over its batch, and over blocks of `columns` right-hand sides if given.
-
-    The body gets the frame, the form with its parameters loaded, a function that gives where the
-    current matrix starts in an operand, and the number of the block.
-    """
-    cycles = math.prod(at_typical(epilogue.sizes)) * (_CYCLES + form.n / _SUMS)
-    with kernel_for(module, "linalg", DTYPES[form.dtype], form, epilogue) as (frame, form, _):
-        sizes = [*form.batch, ceil_div(form.columns, columns) if columns else 1]
-        with frame.units(math.prod(sizes), cycles > costs.PARALLEL) as unit:
-            *position, block = unravel(unit, sizes)
-
-            def matrix(number: int, element: Type | None = None) -> Value:
-                return frame.operand(number, element) + offset(position, form.strides[number])
-
-            yield frame, form, matrix, block

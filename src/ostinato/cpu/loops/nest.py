@@ -74,7 +74,8 @@ class Nest:
 
     def emit(self) -> None:
         if self.schedule.any_length:
-            count = 1 + max(op.detail.operand for op in self.ops if type(op.detail) is Access)
+            accesses = (op.detail for op in self.ops if type(op.detail) is Access)
+            count = 1 + max((access.operand for access in accesses), default=-1)
             shape = operand(self.b, count, i64)
             self.sizes, self.tasks = [shape[0]], shape[1]
         lines = range(len(self.ops))
