@@ -15,7 +15,7 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
 
-DTYPES = pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
+DTYPES = pytest.mark.parametrize("dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.slow)], ids=str)
 
 #: These never exit.
 EXACT = {
@@ -191,7 +191,11 @@ def _in_place(z, x):
     return z, z * 2
 
 
-@pytest.mark.parametrize(("function", "step"), [(_between_calls, 2), (_in_place, 1)])
+def _scaled(z, x):
+    return z.mul_(x[:, 0]), z * 2
+
+
+@pytest.mark.parametrize(("function", "step"), [(_between_calls, 2), (_in_place, 1), (_scaled, 2)])
 def test_memory_that_is_seen_both_ways(function, step):
     fast = ostinato.jit(function)
     for _ in range(5):
@@ -242,10 +246,11 @@ def test_a_training_step_with_complex_weights_has_no_calls():
 def test_sizes_that_vary():
     def rotated(x, phases):
         turned = torch.view_as_complex(x) * torch.polar(torch.ones_like(phases), phases)
-        return torch.view_as_real(turned).flatten(1), turned.sum(1)
+        loss = (turned.sum(1) * turned[:, 1].conj()).imag.sum()
+        return torch.view_as_real(turned).flatten(1).detach(), *torch.autograd.grad(loss, phases)
 
     fast = ostinato.jit(rotated)
     for length in (4, 4, 4, 5, 5, 5, 6, 6, 6, 7, 19, 2):
-        args, replays = (torch.randn(length, 3, 2), torch.randn(length, 3)), fast.stats.replays
+        args, replays = (torch.randn(length, 3, 2), torch.randn(length, 3, requires_grad=True)), fast.stats.replays
         torch.testing.assert_close(fast(*args), rotated(*args), check_stride=True)
     assert fast.stats.replays == replays + 1 and " 0 ATen calls" in fast.explain()

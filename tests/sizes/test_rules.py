@@ -98,6 +98,8 @@ PROGRAMS = [
     ("abb", lambda x: (x.inverse(), x.det(), *x.slogdet(), x.cholesky_inverse())),
     ("abb bc", lambda x, y: (torch.linalg.solve_triangular(x, y, upper=True), y.cholesky_solve(x))),
     ("abb", lambda x: torch.linalg.cholesky_ex(x)),
+    ("ab", lambda x: torch.fft.irfft(torch.fft.rfft(x).square().conj(), x.shape[1])),
+    ("ab", lambda x: torch.complex(x, x)[1:].mH.imag),
 ]
 FUSED = [
     ("ab4", lambda x: ENCODER(x)),

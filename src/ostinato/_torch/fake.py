@@ -58,6 +58,11 @@ def over(
     return made
 
 
+def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
+    torch._C._set_conj(tensor, conj)
+    torch._C._set_neg(tensor, neg)
+
+
 def in_mode_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Return a context whose new tensors are inference tensors just if `tensor` is one."""
     with unseen():

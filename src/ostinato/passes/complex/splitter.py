@@ -20,6 +20,7 @@ from ostinato.passes.complex import fourier, rules  # noqa: F401  (They fill the
 from ostinato.passes.complex.numbers import COMPLEX, Complex
 from ostinato.passes.decompose import rule_covering
 from ostinato.passes.expr import SITE, Decline, Expr, emit, filled, require
+from ostinato.passes.layout import overlaps_itself
 
 # Up to this many elements, any rule beats the cost of a call.
 _FEW_ELEMENTS = 4096
@@ -80,7 +81,8 @@ class Splitter:
 
     def _apply_rule(self, node: Node) -> None:
         rule, outs = rule_covering(node, COMPLEX)
-        require(len(node.results) == 1 and node.result.type.is_dense)
+        require(len(node.results) == 1 and not overlaps_itself(node.result.type))
+        require(node.result.type.is_dense or node.op is torch.ops.aten.clone.default)
         require(not self._is_better_alone(node))
         options = {name: arg for name, arg in node.kwargs.items() if name not in outs}
         SITE.get().results = [_plane_type(node.result.type)]

@@ -90,7 +90,8 @@ class Layouts:
             return tuple([self._key(each) for each in arg])
         if isinstance(arg, Tensor):
             layout = (*arg.shape, *arg.stride(), arg.storage_offset())
-            return arg.dtype, arg.device, *map(self._arithmetic.expression, layout)
+            kind = arg.dtype, arg.device, arg.is_conj(), arg.is_neg()
+            return *kind, *map(self._arithmetic.expression, layout)
         found = self._arithmetic.expression(arg)
         return found if type(found) is Term else constant_key(found)
 
@@ -117,9 +118,9 @@ class Layouts:
 
     def _of_view(self, x: Tensor, view: rules.View) -> Layout:
         size = self._arithmetic.size
-        type_ = Type(
-            x.dtype, tuple(map(size, view.sizes)), tuple(map(size, view.strides)), x.device
-        )
+        layout = tuple(map(size, view.sizes)), tuple(map(size, view.strides))
+        conj, neg = x.is_conj() != view.conjugates, x.is_neg() != view.negates
+        type_ = Type(view.dtype or x.dtype, *layout, x.device, conj=conj, neg=neg)
         return Layout(type_, 0, size(x.storage_offset() + view.shift))
 
     def _written(self, func: OpOverload, x: Tensor, shapes: Sequence[Any]) -> Layout | None:

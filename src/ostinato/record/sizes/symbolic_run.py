@@ -181,6 +181,7 @@ class SymbolicRun(DispatchMode):
         if layout.is_operand and self._layout_of(operand) == self._layout_of(layout):
             return operand
         view = fake.over(operand, type_.dtype, type_.sizes, type_.strides, layout.offset)
+        fake.set_lazy_bits(view, type_.conj, type_.neg)
         if not layout.is_operand:
             return view
         if id(operand) in self._older:

@@ -64,9 +64,27 @@ def _pointwise(*args: Any, **kwargs: Any) -> Shape:
 @sizes_of("""clone _to_copy lift_fresh_copy empty_like zeros_like ones_like full_like rand_like
     randn_like fill.Scalar fill.Tensor zero bernoulli bernoulli.p bernoulli_.float normal_ uniform_
     exponential_ _softmax _log_softmax _safe_softmax cumsum cumprod flip roll tril triu
+    _conj_physical
     logcumsumexp index_fill.int_Scalar index_fill.int_Tensor""")
 def _like(x: Tensor, *_: Any, **__: Any) -> Shape:
     return x.shape
+
+
+@sizes_of("_fft_r2c")
+def _half_spectrum(x: Tensor, dims: Sequence[int], _: int, onesided: bool) -> Shape:
+    return replaced(_transformed(x), dims[-1], x.shape[dims[-1]] // 2 + 1) if onesided else _transformed(x)
+
+
+@sizes_of("_fft_c2r")
+def _from_half_spectrum(z: Tensor, dims: Sequence[int], _: int, length: Any) -> Shape:
+    require(length > 0, z.shape[dims[-1]] == length // 2 + 1)
+    return replaced(_transformed(z), dims[-1], length)
+
+
+@sizes_of("_fft_c2c")
+def _transformed(x: Tensor, *_: Any) -> Shape:
+    require(*(size > 0 for size in x.shape))
+    return tuple(x.shape)
 
 
 @sizes_of("native_dropout sort sort.stable cummax cummin")

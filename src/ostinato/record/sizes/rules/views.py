@@ -30,11 +30,17 @@ IN_PLACE: dict[Any, Any] = {
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """A view of an operator's first operand, which starts `shift` elements after it."""
+    """A view of an operator's first operand, which starts `shift` elements after it.
+
+    It may have another `dtype`, and flip torch's lazy bits.
+    """
 
     sizes: Sequence[Any]
     strides: Sequence[Any]
     shift: Any = 0
+    dtype: torch.dtype | None = None
+    conjugates: bool = False
+    negates: bool = False
 
 
 def _view_of(*ops: Any) -> Callable[[F], F]:
@@ -48,6 +54,30 @@ def _view_of(*ops: Any) -> Callable[[F], F]:
 @_view_of(aten.alias.default, aten.detach.default)
 def _alias(x: Tensor) -> View:
     return View(x.shape, x.stride())
+
+
+@_view_of(aten._conj.default)
+def _conj(x: Tensor) -> View:
+    covers(isinstance(x, Tensor))
+    return View(x.shape, x.stride(), conjugates=True)
+
+
+@_view_of(aten._neg_view.default)
+def _neg_view(x: Tensor) -> View:
+    return View(x.shape, x.stride(), negates=True)
+
+
+@_view_of(aten.view_as_real.default)
+def _view_as_real(x: Tensor) -> View:
+    strides = (*(2 * stride for stride in x.stride()), 1)
+    return View((*x.shape, 2), strides, x.storage_offset(), x.dtype.to_real())
+
+
+@_view_of(aten.view_as_complex.default)
+def _view_as_complex(x: Tensor) -> View:
+    *steps, start = (*x.stride()[:-1], x.storage_offset())
+    require(x.shape[-1] == 2, x.stride(-1) == 1, *(each % 2 == 0 for each in (*steps, start)))
+    return View(x.shape[:-1], [step // 2 for step in steps], -(start // 2), x.dtype.to_complex())
 
 
 @_view_of(aten.permute.default)
