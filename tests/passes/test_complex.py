@@ -15,7 +15,9 @@ from ostinato.ir.graph import leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
 
-DTYPES = pytest.mark.parametrize("dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.slow)], ids=str)
+DTYPES = pytest.mark.parametrize(
+    "dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.slow)], ids=str
+)
 
 #: These never exit.
 EXACT = {
@@ -251,6 +253,9 @@ def test_sizes_that_vary():
 
     fast = ostinato.jit(rotated)
     for length in (4, 4, 4, 5, 5, 5, 6, 6, 6, 7, 19, 2):
-        args, replays = (torch.randn(length, 3, 2), torch.randn(length, 3, requires_grad=True)), fast.stats.replays
+        args, replays = (
+            (torch.randn(length, 3, 2), torch.randn(length, 3, requires_grad=True)),
+            fast.stats.replays,
+        )
         torch.testing.assert_close(fast(*args), rotated(*args), check_stride=True)
     assert fast.stats.replays == replays + 1 and " 0 ATen calls" in fast.explain()

@@ -107,7 +107,7 @@ class Layouts:
             if func in _STRIDED_FACTORIES:
                 return _with_given_strides(func, args, kwargs)
             shapes = rules.result_sizes(func, args, kwargs)
-            if fake.only_writes(func):
+            if fake.only_writes(func) or not fake.returns(func):
                 return self._written(func, args[0], shapes)
         if not real or self._assumptions.pretends:
             real = _types_from_kernel(func, args, kwargs)

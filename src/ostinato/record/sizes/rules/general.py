@@ -72,7 +72,11 @@ def _like(x: Tensor, *_: Any, **__: Any) -> Shape:
 
 @sizes_of("_fft_r2c")
 def _half_spectrum(x: Tensor, dims: Sequence[int], _: int, onesided: bool) -> Shape:
-    return replaced(_transformed(x), dims[-1], x.shape[dims[-1]] // 2 + 1) if onesided else _transformed(x)
+    return (
+        replaced(_transformed(x), dims[-1], x.shape[dims[-1]] // 2 + 1)
+        if onesided
+        else _transformed(x)
+    )
 
 
 @sizes_of("_fft_c2r")

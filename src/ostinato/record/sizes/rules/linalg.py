@@ -56,3 +56,8 @@ def _solve(a: Tensor, b: Tensor, left: bool = True, **_: Any) -> list[Shape]:
     else:
         found = _solution(a, b, left)
     return [found, a.shape, a.shape[:-1], a.shape[:-2]]
+
+
+@sizes_of("_linalg_check_errors")
+def _no_results(*_: Any, **__: Any) -> list[Shape]:
+    return []
