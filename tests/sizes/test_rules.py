@@ -100,6 +100,7 @@ PROGRAMS = [
     ("abb", lambda x: torch.linalg.cholesky_ex(x)),
     ("ab", lambda x: torch.fft.irfft(torch.fft.rfft(x).square().conj(), x.shape[1])),
     ("ab", lambda x: torch.complex(x, x)[1:].mH.imag),
+    ("abc", lambda x: (x.detach().diagonal(), x.detach().diagonal(0, -1, 0))),
 ]
 FUSED = [
     ("ab4", lambda x: ENCODER(x)),

@@ -58,6 +58,12 @@ def _solve(a: Tensor, b: Tensor, left: bool = True, **_: Any) -> list[Shape]:
     return [found, a.shape, a.shape[:-1], a.shape[:-2]]
 
 
+@sizes_of("diag_embed")
+def _diag_embed(x: Tensor, offset: int = 0, first: int = -2, second: int = -1) -> Shape:
+    covers(x.dim() > 0, (offset, first, second) == (0, -2, -1))
+    return (*x.shape, x.shape[-1])
+
+
 @sizes_of("_linalg_check_errors")
 def _no_results(*_: Any, **__: Any) -> list[Shape]:
     return []

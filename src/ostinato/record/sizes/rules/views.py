@@ -56,6 +56,15 @@ def _alias(x: Tensor) -> View:
     return View(x.shape, x.stride())
 
 
+@_view_of(aten.diagonal.default)
+def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> View:
+    covers(type(offset) is int and offset == 0)
+    length = torch.sym_min(x.shape[first], x.shape[second])
+    others = [dim for dim in range(x.dim()) if dim not in (first % x.dim(), second % x.dim())]
+    sizes, strides = [x.shape[dim] for dim in others], [x.stride(dim) for dim in others]
+    return View((*sizes, length), (*strides, x.stride(first) + x.stride(second)))
+
+
 @_view_of(aten._conj.default)
 def _conj(x: Tensor) -> View:
     covers(isinstance(x, Tensor))
