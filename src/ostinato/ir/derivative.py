@@ -12,6 +12,7 @@ import torch
 
 from ostinato.ir.graph import Graph, Node, Type, Value
 from ostinato.ir.immutable import immutable
+from ostinato.ir.weights import weights_of
 
 T = TypeVar("T")
 
@@ -148,6 +149,11 @@ class Derivative:
     def places(self) -> dict[Value, int]:
         values = (*self.forward.inputs, *self.forward.outputs)
         return {value: place for place, value in reversed(list(enumerate(values)))}
+
+    @functools.cached_property
+    def weights(self) -> dict[Value, Node]:
+        """The forward's frozen weights. They have no places, since saving one would copy it."""
+        return weights_of(self.forward)
 
 
 def zeros_of(type_: Type) -> torch.Tensor:

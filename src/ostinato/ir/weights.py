@@ -7,6 +7,9 @@ plans are cached by its type alone.
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ostinato.ir import prims
+from ostinato.ir.graph import Graph, Node, Value
+
 _WEIGHTS = WeakIdKeyDictionary()
 
 
@@ -18,3 +21,8 @@ def mark_frozen(tensor: Tensor) -> Tensor:
 
 def is_frozen(thing: object) -> bool:
     return type(thing) is Tensor and thing in _WEIGHTS
+
+
+def weights_of(graph: Graph) -> dict[Value, Node]:
+    """Return the node that holds each of the graph's frozen weights."""
+    return {n.result: n for n in graph.nodes if n.op is prims.constant and is_frozen(n.args[0])}

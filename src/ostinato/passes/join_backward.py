@@ -56,7 +56,7 @@ class _Joiner:
     def __init__(self, derivative: Derivative) -> None:
         self.nodes: list[Node] = []
         self.saved: list[Value] = []
-        self._recomputed = derivative.recomputed
+        self._recomputed, self._weights = derivative.recomputed, derivative.weights
         self._renamed: dict[Value, Value] = {}
         #: That of the latest formula, whose gradients the calls made here add up or copy.
         self._source: Source | None = None
@@ -104,6 +104,8 @@ class _Joiner:
             return self._renamed[value]
         if value in self._recomputed:
             self._repeat(self._recomputed[value].nodes)
+        elif value in self._weights:
+            self._repeat([self._weights[value]])
         elif value.base:
             view = self._define(value)
             self.nodes.append(Node(prims.view, (view.base, view.offset), (view,)))

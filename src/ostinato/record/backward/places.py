@@ -11,6 +11,7 @@ from ostinato._torch.recording import is_zero_tensor, storage_of
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.derivative import Alias
 from ostinato.ir.graph import Graph, Type, Value
+from ostinato.ir.weights import weights_of
 from ostinato.record.aliases import Memory
 
 
@@ -25,6 +26,7 @@ class Places:
         self._index = {value: place for place, value in reversed(list(enumerate(self.values)))}
         defined = (*graph.inputs, *(r for node in graph.nodes for r in node.results))
         self._order = {value: at for at, value in enumerate(defined)}
+        self._weights = weights_of(graph)
         self.aliases = self._find_aliases()
         self._by_storage = collections.defaultdict(list)
         made_anew = {alias.place for alias in self.aliases}
@@ -36,7 +38,8 @@ class Places:
         """Return the roots' places, in the graph's order. A root with none becomes an output."""
         if not roots <= self._order.keys():
             raise Unsupported("its backward uses a tensor that its forward does not")
-        return [self._place_of(root) for root in sorted(roots, key=self._order.__getitem__)]
+        saved = roots.difference(self._weights)
+        return [self._place_of(root) for root in sorted(saved, key=self._order.__getitem__)]
 
     def note_whole(self, values: Iterable[Value | None]) -> None:
         self.whole.update(self._index[value] for value in values if value in self._index)

@@ -83,6 +83,8 @@ class Stepwise:
             with without_autocast():
                 for node in block.nodes:
                     _run(node, self.older, self._values)
+        elif value in self.derivative.weights:
+            self._values[value] = aten.lift_fresh(self.derivative.weights[value].args[0])
         elif value.base:
             self._values[value] = _view(value, self.older)
         else:
