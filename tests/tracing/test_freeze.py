@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import ostinato
 from ostinato import freeze
+from ostinato.export import container
 
 
 def trained(model):
@@ -110,6 +111,7 @@ KEPT = {
     "a wider dtype": lambda m, x: m.linear(x) * m.scale.double(),
     "a broadcast": lambda m, x: m.linear(x) * m.scale[None, None, None],
     "an infinite scale": lambda m, x: m.linear(x) * torch.inf,
+    "a scale that is infinite in float32": lambda m, x: F.linear(x, m.linear.weight / 9) * 5e38,
     "a scale of zero": lambda m, x: m.linear(x) * (m.scale * 0),
     "a scale that underflows": lambda m, x: m.linear(x * 1e30) * 1e-42,
 }
@@ -161,16 +163,57 @@ def test_written_and_preserved_tensors_stay_changeable_in_a_copy():
     assert not model[1].running_mean.any()
 
 
-def test_a_tensor_that_shares_written_memory_is_not_frozen():
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_tensor_that_shares_written_memory_is_not_frozen(is_parameter):
     def step(m, x):
         m.whole.add_(1)
         return x * m.part
 
-    model = Program(step)
-    model.register_buffer("whole", torch.zeros(6))
-    model.register_buffer("part", model.whole[3:])
+    model, whole = Program(step), torch.zeros(6)
+    model.whole = nn.Parameter(whole, requires_grad=False) if is_parameter else nn.Buffer(whole)
+    model.register_buffer("part", whole[3:])
     frozen, x = freeze(traced(model, torch.ones(3))), torch.ones(3)
     assert_close([frozen(x), frozen(x)], [model(x), model(x)])
+    assert type(frozen.whole) is type(model.whole)
+
+
+def test_what_a_function_is_given_is_computed_in_each_call():
+    class Spoiling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scratch):
+            return x * scratch.add_(1)
+
+    model = Program(lambda m, x: Spoiling.apply(x, m.weight * 2), weight=torch.randn(3))
+    frozen, x = freeze(ostinato.trace(model.requires_grad_(False), torch.ones(3))), torch.randn(3)
+    assert_close([frozen(x), frozen(x)], [model(x), model(x)])
+
+
+def test_it_can_be_made_under_another_default_dtype():
+    model = Program(lambda m, x: m.linear(x) * torch.full((4,), 2.0), linear=nn.Linear(4, 4))
+    trace, x = traced(model, torch.ones(2, 4)), torch.randn(2, 4)
+    torch.set_default_dtype(torch.float64)
+    try:
+        frozen = freeze(trace)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_close(frozen(x), model(x))
+
+
+def test_a_weight_that_was_laid_out_anew_is_saved():
+    model, x = nn.Conv2d(4, 4, 1), torch.randn(2, 4, 3, 3)
+    frozen = freeze(traced(model, x, dynamic=False).to(memory_format=torch.channels_last))
+    assert_close(reloaded(frozen)(x), model(x))
+
+
+def test_no_archive_can_give_a_frozen_weight_a_changeable_name():
+    freeze(traced(nn.Linear(2, 2), torch.ones(1, 2))).save(file := io.BytesIO())
+    with zipfile.ZipFile(file) as opened:
+        members = {name: opened.read(name) for name in opened.namelist()}
+    manifest = json.loads(members["manifest.json"])
+    manifest["tensors"][0]["names"]["other"] = "buffer"
+    damaged = container.sealed(members | {"manifest.json": json.dumps(manifest).encode()})
+    with pytest.raises(ostinato.ArchiveError, match="a frozen weight shares memory"):
+        ostinato.load(io.BytesIO(b"".join(damaged)))
 
 
 def test_it_saves_and_loads_frozen():
@@ -200,6 +243,20 @@ def test_gradients_reach_the_inputs_and_no_weight():
         frozen(x).square().sum().backward()
         assert_close(x.grad, expected[0], rtol=1e-4, atol=1e-4)
     assert frozen.stats.replays and model[0].weight.grad is None
+
+
+def test_no_weight_is_copied_for_the_backward():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh()), torch.randn(2, 64, requires_grad=True)
+    frozen = freeze(traced(model, x))
+
+    def derivatives(y):
+        (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), x)
+
+    for _ in range(4):
+        y = frozen(x)
+    assert [held.shape for held in y.grad_fn.held] == [y.shape]
+    assert_close(derivatives(y), derivatives(model(x)))
 
 
 def test_jit_and_trace_take_its_weights_as_frozen():

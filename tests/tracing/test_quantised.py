@@ -1,10 +1,11 @@
 """A dynamically quantised model is traced, frozen and saved, and multiplies bytes natively."""
 
 import dataclasses
+import io
 
 import pytest
 import torch
-from support.traces import reloaded, traced
+from support.traces import needs_torchscript, reloaded, traced
 from torch import nn
 from torch.ao import quantization
 from torch.testing import assert_close
@@ -36,7 +37,7 @@ def test_a_model_at_any_batch(prepare):
 
 
 @pytest.mark.parametrize("isa", ["avx512", "avx2", "generic"])
-@pytest.mark.parametrize("sizes", [(1, 2, 17), (7, 131, 5), (70, 64, 100)])
+@pytest.mark.parametrize("sizes", [(1, 2, 17), (3, 1, 4), (7, 131, 5), (70, 64, 100)])
 def test_the_extremes_of_both_operands_at_each_width(isa, sizes, monkeypatch):
     monkeypatch.setenv("OSTINATO_ISA", isa)
     rows, depth, columns = sizes
@@ -88,6 +89,18 @@ def test_a_weight_with_a_zero_point_and_a_fused_relu():
     trace, x = reloaded(traced(layer, torch.randn(3, 16))), torch.randn(5, 16)
     assert_close(trace(x), layer(x))
     assert is_native(trace)
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_torchscript_file(is_frozen):
+    model = quantised(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+    scripted = torch.jit.script(model)
+    torch.jit.save(torch.jit.freeze(scripted) if is_frozen else scripted, file := io.BytesIO())
+    trace = ostinato.trace(torch.jit.load(io.BytesIO(file.getvalue())), torch.randn(2, 8))
+    x = torch.randn(5, 8)
+    assert_close(trace(x), model(x))
 
 
 def test_a_layer_of_another_kind_is_refused_at_its_line():

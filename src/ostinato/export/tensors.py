@@ -70,6 +70,7 @@ def unpack(
     """Return the tensors that `pack` stored, on `device` if one is given."""
     placed: dict[tuple[str, torch.device], Tensor] = {}
     named: Named = {}
+    is_frozen: dict[str, bool] = {}  # by block
     for entry in items(entries, dict):
         block, target = field(entry, "block", str), device or _device(field(entry, "device", str))
         need(block in blocks, "a tensor's memory is missing")
@@ -83,6 +84,8 @@ def unpack(
             tensor = nn.Parameter(tensor, requires_grad)
         for name, role in names.items():
             need(role in ROLES and name not in named, "a tensor has a bad role or name")
+            is_apart = is_frozen.setdefault(block, role == "frozen") == (role == "frozen")
+            need(is_apart, "a frozen weight shares memory with a tensor that can be written")
             named[name] = role, tensor.requires_grad_(requires_grad)
     return named
 

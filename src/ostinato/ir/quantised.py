@@ -64,9 +64,9 @@ def unpacked(packed: Any) -> Layer | None:
 
 def _takes_seven_bits(packed: Any, inner: int) -> bool:
     """Return whether the engine that packed the weight drops what only an eighth bit would hold."""
-    if inner < 2:
+    if not inner:
         return False
-    faint = torch.full((1, inner), 0.4 / STEPS, dtype=torch.float32, device="cpu")
+    faint = torch.full((2, inner), 0.4 / STEPS, dtype=torch.float32, device="cpu")
     faint[0, 0] = 1
     outputs = [quantized.linear_dynamic(x, packed, True) for x in (faint, faint.floor())]
     return torch.equal(*outputs)
@@ -80,7 +80,7 @@ def _packed(layer: Layer) -> Any:
     if known != key:
         bias = None if layer.bias is None else layer.bias.detach().clone()
         packed = quantized.linear_prepack(quantised_weight(*layer[:3]), bias)
-        if weight.shape[1] > 1 and not _takes_seven_bits(packed, weight.shape[1]):
+        if not _takes_seven_bits(packed, weight.shape[1]):
             engine = torch.backends.quantized.engine
             raise RuntimeError(f"a traced int8 layer needs the x86 or fbgemm engine, not {engine}")
         if is_frozen(weight):

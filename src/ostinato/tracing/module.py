@@ -317,7 +317,8 @@ def describe_module(module: nn.Module) -> tuple[dict[str, tuple[str, Tensor]], d
             if tensor is not None:
                 role = "constant" if name in unsaved_buffers(part) else "buffer"
                 tensors[prefix + name] = "parameter" if name in parameters else role, tensor
-    return tensors, {path: part.training for path, part in parts.items()}
+    # `torch.jit.freeze` removes the mode.
+    return tensors, {path: getattr(part, "training", False) for path, part in parts.items()}
 
 
 def _pass_on(traced: TracedGraph, inputs: list[Tensor], recorder: GuardedRecorder | None) -> None:

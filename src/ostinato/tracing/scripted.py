@@ -99,7 +99,8 @@ _CONTROL = ("Constant", "GetAttr", "CallMethod", "If", "Loop", "RaiseException")
 
 def call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Interpret a TorchScript function. Return NotImplemented, unrun, if a node is unknown."""
-    graph = function.inlined_graph
+    with torch.jit.optimized_execution(True):  # Otherwise calls within calls are not inlined.
+        graph = function.inlined_graph
     if notes := current_notes():
         for question in filter(None, (_SETTINGS.get(node.kind()) for node in _nodes(graph))):
             notes.ask(*question)

@@ -14,13 +14,12 @@ from ostinato.export.conditions import Situation, complaint, is_about
 from ostinato.export.contents import Contents, method_of, variant_name
 from ostinato.export.errors import TraceError
 from ostinato.export.frozen import state_of, with_state
-from ostinato.export.interpreter import PythonCall
-from ostinato.export.layouts import fit
+from ostinato.export.layouts import fit, with_exact_strides
 from ostinato.export.traced_graph import TracedGraph
 from ostinato.ir.evaluator import apart
 from ostinato.ir.graph import Type
 from ostinato.tracing.freezing.affine import fold_affine
-from ostinato.tracing.freezing.constants import Known, Weights
+from ostinato.tracing.freezing.constants import Known, Weights, may_write
 from ostinato.tracing.module import TracedModule
 
 
@@ -76,10 +75,8 @@ def _changeable(mod: TracedModule, contents: Contents, preserved: set[str]) -> l
     written, used = set(preserved), set(preserved)
     for traced in contents.traced_graphs.values():
         graph, state = traced.graph, state_of(traced)
-        # A Function's Python may keep or write what it is given.
-        given = (v.root for n in graph.nodes if isinstance(n.op, PythonCall) for v in n.operands)
         marked = (graph.inputs[at] for at in traced.marked)
-        written.update(state[v] for v in (*graph.written_roots(), *given, *marked) if v in state)
+        written.update(state[v] for v in (*may_write(graph), *marked) if v in state)
         used.update(traced.state)
     tensors = {name: tensor for name, (_, tensor) in contents.tensors.items()}
     dense = {name for name, tensor in tensors.items() if _is_plain(tensor)}
@@ -101,8 +98,15 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _own_copies(named: Mapping[str, tuple[str, Tensor]]) -> dict[str, tuple[str, Tensor]]:
     """Copy tensors with their ties and their shared memory, and without their histories."""
-    leaves = {id(t): t if t.is_leaf else t.detach() for _, t in named.values()}
-    copies = dict(zip(leaves, copy.deepcopy(list(leaves.values()))))
+    tensors = {id(tensor): tensor for _, tensor in named.values()}
+    # A parameter's own deep copy shares no memory.
+    twins = copy.deepcopy([tensor.detach() for tensor in tensors.values()])
+    copies = {}
+    for (identity, tensor), twin in zip(tensors.items(), twins):
+        if isinstance(tensor, torch.nn.Parameter):
+            twin = torch.nn.Parameter(twin, requires_grad=False)
+        vars(twin).update(vars(tensor))
+        copies[identity] = twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
     return {name: (role, copies[id(tensor)]) for name, (role, tensor) in named.items()}
 
 
@@ -160,4 +164,5 @@ def _fitted(traced: TracedGraph, state: list[Tensor]) -> list[Tensor]:
     own = replace(traced.graph, inputs=traced.graph.inputs[len(given) :], assumptions=())
     exact = frozenset(at - len(given) for at in traced.exact if at >= len(given))
     part = replace(traced, graph=own, arguments=(), philox=False, exact=exact)
-    return fit(part, state, part.bind(state))
+    bindings = part.bind(state)
+    return with_exact_strides(part, fit(part, state, bindings), bindings)

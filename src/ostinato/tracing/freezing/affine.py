@@ -58,7 +58,7 @@ def fold_affine(graph: Graph, known: Known) -> Graph:
         touched = [value for value in node.operands if value.root in layers]
         if touched and node.is_view and aten_name(node.op) in _REARRANGING:
             layer = layers[touched[0].root]
-            if touched[0] in layer.whole:
+            if touched[0] in layer.whole and node.result.type.dtype == touched[0].type.dtype:
                 layer.whole.add(node.result)
         elif touched:
             x, result = touched[0], old.results[0] if old.results else None
@@ -125,14 +125,19 @@ def _affine(node: Node, x: Value, layer: _Layer, known: Known) -> _Affine | None
 def _by_channel(operand: Any, x: Value, layer: _Layer, known: Known) -> Tensor | None:
     """Return an operand as one number, or as one for each channel, if it broadcasts like that."""
     if type(operand) in (int, float):
-        return torch.tensor(operand, dtype=torch.float64, device=x.type.device)
+        return _as_read(torch.tensor(operand, dtype=torch.float64, device="cpu"), x)
     if operand not in known:
         return None
     first = len(x.type.sizes) - len(operand.type.sizes)
     long = [dim for dim, size in enumerate(operand.type.sizes, first) if size != 1]
     if len(long) > 1 or (long and not _is_channel(x, long[0], layer)):
         return None
-    return known[operand].to(x.type.device, torch.float64).flatten()
+    return _as_read(known[operand], x).flatten()
+
+
+def _as_read(operand: Tensor, x: Value) -> Tensor:
+    """Return in float64 what is left of an operand in the dtype of `x`, where it may overflow."""
+    return operand.to(x.type.device, x.type.dtype).double()
 
 
 def _is_channel(x: Value, dim: int, layer: _Layer) -> bool:

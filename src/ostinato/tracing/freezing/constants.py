@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ostinato._torch.schemas import aten_name
+from ostinato.export.interpreter import PythonCall
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir import prims
 from ostinato.ir.graph import Graph, Node, Type, Value, leaves
@@ -53,21 +54,16 @@ class Known:
         self._tensors: dict[Value, Tensor] = {}
         #: For each root that is a weight or is computed from one, the name of that weight.
         self._names: dict[Value, str] = {}
-        #: The nodes that depend on no weight and no argument. They run only if a weight needs them.
-        self._deferred: dict[Value, Node] = {}
+        #: The roots that depend on no weight and no argument. Their nodes stay while they are used.
+        self._weightless: set[Value] = set()
         self._borrowed: set[Value] = set()
 
     def __contains__(self, value: object) -> bool:
-        if not (isinstance(value, Value) and _is_fixed(value)):
-            return False
-        return value.root in self._tensors or value.root in self._deferred
+        return isinstance(value, Value) and _is_fixed(value) and value.root in self._tensors
 
     def __getitem__(self, value: Value) -> Tensor:
-        root = value.root
-        if root not in self._tensors:
-            self._run(self._deferred[root])
-        memory = self._tensors[root]
-        return memory if value is root else window(memory, value.type, int(value.offset))
+        memory = self._tensors[value.root]
+        return memory if value is value.root else window(memory, value.type, int(value.offset))
 
     def borrow(self, value: Value, name: str, tensor: Tensor) -> None:
         """Take an input to hold `tensor`, which is still the original module's."""
@@ -89,16 +85,19 @@ class Known:
     def fold(self) -> Graph:
         """Return the graph without the nodes that compute from weights alone."""
         graph, kept = self._graph, []
-        changing = graph.written_roots() | {value.root for value in graph.outputs}
+        changing = may_write(graph) | {value.root for value in graph.outputs}
         for node in graph.nodes:
             results = [value for value in node.results if value]
-            if self._is_constant(node, results) and changing.isdisjoint(results):
-                name = next(filter(None, (self._names.get(x.root) for x in node.operands)), None)
-                if name is None:
-                    self._deferred.update(dict.fromkeys(results, node))
-                elif self._try(node):
+            if (
+                self._is_constant(node, results)
+                and changing.isdisjoint(results)
+                and self._run(node)
+            ):
+                names = (self._names.get(value.root) for value in node.operands)
+                if name := next(filter(None, names), None):
                     self._names.update(dict.fromkeys(results, folded_name(name)))
                     continue
+                self._weightless.update(results)
             kept.append(node)
         return replace(graph, nodes=tuple(kept))
 
@@ -107,9 +106,7 @@ class Known:
         used, kept = {v for value in graph.outputs for v in (value, value.root)}, []
         for node in reversed(graph.nodes):
             results = [value for value in node.results if value]
-            is_spare = (
-                node.is_view or _is_blank(node) or not self._deferred.keys().isdisjoint(results)
-            )
+            is_spare = node.is_view or _is_blank(node) or not self._weightless.isdisjoint(results)
             if not (is_spare and aten_name(node.op)) or used.intersection(results):
                 used.update(node.operands, (value.root for value in results))
                 kept.append(node)
@@ -134,19 +131,22 @@ class Known:
         read = _bytes([value.root for value in node.operands])
         return _bytes(results) <= max(_GROWTH * read, _SMALL_BYTES)
 
-    def _try(self, node: Node) -> bool:
-        """Run a node. One that raises stays in the graph, so that calls raise as eager does."""
+    def _run(self, node: Node) -> bool:
+        """Try to run a node. One that raises stays in the graph, so calls raise as eager does."""
+        found = {value: self[value] for value in node.operands}
         try:
-            self._run(node)
+            run_node(node, found)
         except Exception as error:
             reraise_interrupt(error)
             return False
+        self._tensors.update((value, found[value]) for value in node.results if value)
         return True
 
-    def _run(self, node: Node) -> None:
-        found = {value: self[value] for value in node.operands}
-        run_node(node, found)
-        self._tensors.update((value, found[value]) for value in node.results if value)
+
+def may_write(graph: Graph) -> set[Value]:
+    """Return the roots that a call may write. A Function's Python may write all that it gets."""
+    given = (v.root for n in graph.nodes if isinstance(n.op, PythonCall) for v in n.operands)
+    return {*graph.written_roots(), *given}
 
 
 def folded_name(name: str) -> str:
