@@ -31,7 +31,9 @@ LOOP_COST = 2
 WIDENED_WEIGHT = 48
 MAX_WIDENING = 4
 # So does one whose work is a longer chain than the processor can overlap with the next step's.
-LONG_CHAIN = 28
+LONG_CHAIN = 16
+# Up to this weight, four registers' worth of it still fit in the registers.
+LIGHT_BODY = 40
 # A symbolic chain counts as so long that sums use float64, indices int64, and no row is kept.
 _SYMBOLIC_CHAIN = 1 << 31
 
@@ -197,7 +199,10 @@ def _widened(flow: Dataflow, schedule: LoopSchedule) -> LoopSchedule:
     ops, dim = flow.kernel.ops, schedule.vector
     if dim is None or schedule.transposed:
         return schedule
-    most = 2 if flow.longest_chain(dim) >= LONG_CHAIN and not schedule.any_length else 1
+    most = 1
+    if flow.longest_chain(dim) >= LONG_CHAIN and not schedule.any_length:
+        work = sum(weight_of(op.name) for op, dims in zip(ops, flow.dims) if dim in dims)
+        most = MAX_WIDENING if work <= LIGHT_BODY else 2
     if any(op.name in philox.NAMES for op in ops):
         most = philox.INTERLEAVED
     if schedule.chain >= 16 and any(op.name in REDUCTIONS for op in ops):
