@@ -98,6 +98,10 @@ def _product(x: Value, multiplier: int, last: bool) -> tuple[Value, Value]:
         return product.lshr(32).to(i32), product.to(i32)
     pairs = x.bitcast(i64)
     even, odd = ((half * multiplier).bitcast(i32) for half in (pairs & _LOW, pairs.lshr(32)))
+    if x.b.target.isa == "avx512":
+        # Any shuffle is one instruction there, and a multiplication of 32-bit lanes often two.
+        picks = [lane - lane % 2 + lane % 2 * lanes for lane in range(lanes)]
+        return even.shuffle([pick + 1 for pick in picks], odd), even.shuffle(picks, odd)
     high = _in_quads(even, odd, (1, 3, 5, 7))
     return high, _in_quads(even, odd, (0, 2, 4, 6)) if last else x * multiplier
 
