@@ -7,13 +7,17 @@ import threading
 
 import pytest
 import torch
+from support.optimised import optimised
 from support.targets import using_isa
 
 from ostinato._torch import generator as generators
 from ostinato.cpu import linker, random, symbols, target
 from ostinato.cpu.builder import DTYPES, f64, i32, i64, pointer, void
+from ostinato.cpu.kernels import compile_kernels
 from ostinato.ir import prims
-from ostinato.runtime.plans import rewinding
+from ostinato.plan import make_plan
+from ostinato.runtime.plans import compile_plan, rewinding
+from ostinato.runtime.threads import BACKOFF_UNTIL, BALANCE, MOST_CREDIT, ledger
 
 FLOATS = [torch.float32, torch.float64]
 EXAMPLES = [
@@ -154,3 +158,25 @@ def test_the_lock_is_the_one_that_eager_takes():
     unlock(mutex)
     drawing.join()
     assert waited
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_long_draws_are_shared_between_threads_and_stay_eagers(dtype, threads):
+    def draws(x):
+        before = torch.rand(5)  # so that no draw starts on a block of the twister's
+        return before, torch.rand_like(x), torch.randn_like(x), torch.empty_like(x).bernoulli_(0.3)
+
+    x, count = torch.empty(140_003, dtype=dtype), torch.get_num_threads()
+    plan = make_plan(optimised(draws, x))
+    assert [launch.tasks for launch in compile_kernels(plan).values()] == [1, 2, 2, 2]
+    ends = []
+    try:
+        torch.set_num_threads(threads)
+        for run in (compile_plan(plan), draws):
+            torch.manual_seed(0)
+            ledger[BALANCE], ledger[BACKOFF_UNTIL] = MOST_CREDIT, 0
+            ends.append([*run(x), torch.get_rng_state()])
+    finally:
+        torch.set_num_threads(count)
+    torch.testing.assert_close(*ends, rtol=0, atol=64 * torch.finfo(dtype).eps)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ostinato._torch.generator import STATE_BYTES
 from ostinato.cpu import attention, byte_product, linker, random, recurrence, scan, target
 from ostinato.cpu.builder import DTYPES, Module, f64, i32, i64
 from ostinato.cpu.conv import pooling, products
@@ -214,18 +215,24 @@ class Compiler:
             source = step.sources[0] if step.sources else None
             raise Unsupported(f"this torch draws `{prim}` numbers in an unknown way", source)
 
+        tasks = random.count_tasks(prim, DTYPES[dtype], type_.numel, contiguous)
+
         def generate(module: Module) -> KernelInfo:
             with kernel_function(module, "draw") as b:
                 out, count = operand(b, 0, DTYPES[dtype]), operand(b, 1, i64)[0]
                 parameters = [operand(b, 2 + n, f64)[0] for n in range(len(step.args))]
-                b.ret(random.draw(b, prim, out, count, *parameters, contiguous=contiguous).to(i32))
-            return KernelInfo("draw")
+                if tasks > 1:
+                    rejected = random.draw_tasks(b, prim, out, count, *parameters)
+                else:
+                    rejected = random.draw(b, prim, out, count, *parameters, contiguous=contiguous)
+                b.ret(rejected.to(i32))
+            return KernelInfo("draw", tasks, STATE_BYTES if tasks > 1 else 0)
 
         parameters = [
             a if isinstance(a, Ref) else self.constant([a], torch.float64) for a in step.args
         ]
         operands = (step.out, self.constant([type_.numel], torch.int64), *parameters)
-        return self._bind((prim, dtype, contiguous), generate, operands)
+        return self._bind((prim, dtype, contiguous, tasks), generate, operands)
 
     def _bind(
         self,

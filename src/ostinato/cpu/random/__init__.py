@@ -8,19 +8,22 @@ import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ostinato._torch import generator as generators
 from ostinato.cpu import linker, symbols, target
 from ostinato.cpu.builder import Builder, Module, Operand, Value
-from ostinato.cpu.random import distributions
+from ostinato.cpu.random import distributions, twister
 from ostinato.cpu.types import DTYPES, Type, f64, i64, pointer, ptr, void
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
 
 # The symbol of the default generator's state. Cached code can hold no address or probed offset.
 _STATE = "ostinato.generator.state"
+# Two threads share a draw of so many words, and the first takes so many sixteenths of it.
+_SHARED_WORDS, _FIRST_SIXTEENTHS = 1 << 17, 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,17 +66,23 @@ def draw(
     count: Operand,
     *parameters: Operand,
     contiguous: bool = True,
+    state: Value | None = None,
+    passed: Value | None = None,
 ) -> Value:
     """Fill the dense tensor at `out`, whose strides matter only in being `contiguous` or not.
 
     The result is true, and nothing has been drawn, if eager would reject the parameters. The
-    caller holds the default generator's lock: see `rewinding.drawing`.
+    caller holds the default generator's lock: see `rewinding.drawing`. The numbers come from that
+    generator or from `state`, after those of `passed` elements, a multiple of a normal block.
     """
     size = b.value(count, i64)
     numbers = [b.value(parameter, f64) for parameter in parameters]
     valid = _VALID[prim](out.pointee, *numbers)
     with b.when(valid, likely=True):
-        arguments = (b.symbol(_STATE), out, size, *numbers)
+        state = b.symbol(_STATE) if state is None else state
+        if passed is not None:
+            twister.skip(state, passed * _words(prim, out.pointee))
+        arguments = (state, out, size, *numbers)
         if prim is prims.normal:
             with b.branch((size >= distributions.NORMAL_BLOCK) & contiguous) as arms:
                 for arm, method in zip(arms, (_BLOCKS, _PAIRS)):
@@ -82,6 +91,30 @@ def draw(
         else:
             _METHODS[prim][0].emit(*arguments)
     return ~valid
+
+
+def count_tasks(prim: prims.Prim, element: Type, count: Any, contiguous: bool) -> int:
+    """Return whether `draw_tasks` should have one task or two."""
+    is_long = type(count) is int and count * _words(prim, element) >= _SHARED_WORDS
+    return 2 if is_long and (contiguous or prim is not prims.normal) else 1
+
+
+def draw_tasks(b: Builder, prim: prims.Prim, out: Value, count: Value, *parameters: Value) -> Value:
+    """Emit a kernel's share of a `draw` in two tasks.
+
+    To pass over words is quicker than to make numbers of them. So the second task does that with
+    the generator, while the first draws from a copy of its state, which it finds in scratch memory.
+    """
+    _, begin, end, scratch = b.args
+    middle = (count * _FIRST_SIXTEENTHS // 16) & -distributions.NORMAL_BLOCK
+    start, stop = b.select(begin == 0, 0, middle), b.select(end == 1, middle, count)
+    state = b.select(end == 1, scratch, b.symbol(_STATE))
+    return draw(b, prim, out + start, stop - start, *parameters, state=state, passed=start)
+
+
+def _words(prim: prims.Prim, element: Type) -> int:
+    """Return how many words each element of a large draw takes."""
+    return 2 if prim is prims.bernoulli else element.bits // 32
 
 
 def _layout() -> generators.GeneratorAbi:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from ostinato._torch.generator import HAS_SPARE, SPARE
+from ostinato._torch.generator import HAS_SPARE, SPARE, WORDS
 from ostinato._torch.tensor_abi import plainly
 from ostinato.cpu.builder import Operand, Type, Value, f32, f64, i1, i32, i64
 from ostinato.cpu.random.twister import take, temper
@@ -27,7 +27,7 @@ def _fill(
 ) -> None:
     """Store `make(words)`, which gives `lanes` values from `width` words for each."""
     b = out.b
-    words = b.stack(i32, _CHUNK)
+    words = b.stack(i32, _CHUNK + WORDS)
     with b.loop(0, count, _CHUNK // width) as start:
         size = b.min(count - start, _CHUNK // width)
         take(state, words, size * width)
@@ -121,7 +121,7 @@ def normal_by_pairs(state: Value, out: Value, count: Value, mean: Value, std: Va
     """Draw normals for any other tensor. The generator keeps each pair's second value for later."""
     b = out.b
     spare, has_spare = state.field(SPARE, f64), state.field(HAS_SPARE, i1)
-    words = b.stack(i32, 4)
+    words = b.stack(i32, 4 + WORDS)
 
     def put(at: Operand, standard: Value) -> None:
         out[at] = b.fma(standard, std, mean).to(out.pointee)

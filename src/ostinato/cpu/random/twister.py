@@ -9,9 +9,17 @@ _TOP_BIT = 0x8000_0000
 
 
 def take(state: Value, words: Value, count: Operand) -> None:
-    """Copy the stream's next `count` words, which are yet to be tempered, to `words`."""
+    """Copy the stream's next `count` words, which are yet to be tempered, to `words`.
+
+    It may overwrite `WORDS` more after them.
+    """
     b = state.b
-    b.routine("twister.take", _write_take, void, state, words, b.value(count, i64))
+    b.routine("twister.take", _write_advance, void, state, b.value(count, i64), words)
+
+
+def skip(state: Value, count: Value) -> None:
+    """Pass over the stream's next `count` words."""
+    state.b.routine("twister.skip", _write_advance, void, state, count)
 
 
 def temper(y: Value) -> Value:
@@ -21,23 +29,28 @@ def temper(y: Value) -> Value:
     return y ^ y.lshr(18)
 
 
-def _write_take(b: Builder) -> None:
-    state, words, count = b.args
+def _write_advance(b: Builder) -> None:
+    state, count, *copies = b.args
     left, following, block = (state.field(offset, i32) for offset in (LEFT, NEXT, BLOCK))
     done = b.variable(0)
     with b.while_(lambda: done.value < count):
+        targets = [words + done.value for words in copies]
         # Like eager, renew the block only when a word of it is wanted.
-        with b.when(left[0] == 1):
-            _renew(block)
-            left[0], following[0] = WORDS + 1, 0
+        with b.branch(left[0] == 1) as (spent, begun):
+            with spent:
+                _renew(block, targets)
+                left[0], following[0] = WORDS + 1, 0
+            with begun:
+                size = b.min(count - done.value, left[0].to(i64) - 1) * i32.bytes
+                for target in targets:
+                    b.copy(target, block + following[0], size)
         step = b.min(count - done.value, left[0].to(i64) - 1)
-        b.copy(words + done.value, block + following[0], step * i32.bytes)
         left[0] -= step.to(i32)
         following[0] += step.to(i32)
         done.value += step
 
 
-def _renew(block: Value) -> None:
+def _renew(block: Value, copies: list[Value]) -> None:
     b = block.b
     lanes = b.target.lanes(i32)
     last = WORDS - lanes
@@ -48,7 +61,9 @@ def _renew(block: Value) -> None:
 
     def twist(at: Operand, successor: Value, partner: Value) -> None:
         mixed = (block.load(at, lanes) & _TOP_BIT) | (successor & _TOP_BIT - 1)
-        block.store(partner ^ mixed.lshr(1) ^ ((successor << 31 >> 31) & _MATRIX), at)
+        renewed = partner ^ mixed.lshr(1) ^ ((successor << 31 >> 31) & _MATRIX)
+        for target in (block, *copies):
+            target.store(renewed, at)
 
     seam = (WORDS - _PARTNER) // lanes * lanes  # the vector whose partners wrap around
     with b.loop(0, seam, lanes) as i:

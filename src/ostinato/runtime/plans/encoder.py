@@ -42,7 +42,7 @@ from ostinato.runtime.plans.arenas import Arena
 from ostinato.runtime.plans.copies import private_copy, remake, retyped
 from ostinato.runtime.plans.ranges import RangeEncoder
 from ostinato.runtime.plans.runner import NUMBER_KINDS, Header
-from ostinato.runtime.plans.sharing import TrackEncoder
+from ostinato.runtime.plans.sharing import TrackEncoder, spread_draw
 
 #: Consecutive kernels whose operands have this many elements run without the GIL.
 LONG_RUN = 1 << 18
@@ -84,6 +84,7 @@ class PlanEncoder:
         self._temporaries: list[int] = []
         self._widest = 0
         self._has_threads = threads.can_start()
+        self._table.keep(threads.ledger)
         self._grad: bool | None = None
         #: By their identities: the logs of generators, and the states of those that can have none.
         self._logs: dict[int, int] = {}
@@ -352,9 +353,11 @@ class PlanEncoder:
         if isinstance(step, Draw):
             instruction = runner.draw
             operands += self._logs_of(step)
+            if launch.spreads and self._has_threads and threads.has_pool():
+                instruction = spread_draw
+                operands.append(ctypes.addressof(threads.ledger))
         elif launch.spreads and self._has_threads:
             instruction = runner.spread
-            self._table.keep(threads.ledger)
             is_fixed = int(isinstance(launch.tasks, int))
             operands += [aligned(launch.scratch), ctypes.addressof(threads.ledger), is_fixed]
         places = [self._place(ref) for ref in launch.operands]

@@ -52,11 +52,11 @@ def save(log: Value) -> None:
 
 
 @contextlib.contextmanager
-def drawing(log: Value) -> Iterator[None]:
-    """Hold the generator's lock around a native draw."""
-    with _locked(log):
+def drawing(log: Value) -> Iterator[Value]:
+    """Hold the generator's lock around a native draw, and give its state."""
+    with _locked(log) as state:
         _notice_others(log)
-        yield
+        yield state
         log[Log.MARK] = _mark(log)
 
 

@@ -1,6 +1,6 @@
-"""Runs a plan's tracks on two threads, for as long as that is faster than one.
+"""Gives a second thread half of a long draw, or a track for as long as that is faster than one.
 
-The run's steps are in the plan's table too, in order, for the calls that have one thread. Some
+A run's steps are in the plan's table too, in order, for the calls that have one thread. Some
 calls go that way to be timed. What two threads gain or lose against that time goes into a ledger of
 the run's own. The kernels are the same either way, and so are the results.
 """
@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
+from ostinato._torch.generator import STATE_BYTES
 from ostinato._torch.tensor_abi import WORD
 from ostinato.cpu.builder import Builder, Value, i32, i64, ptr, void
 from ostinato.cpu.kernels import Launches
@@ -113,6 +114,21 @@ def note_time(m: Runner, words: Value, began: Value) -> None:
         account[Account.ALONE] = b.min(account[Account.ALONE], spent)
 
 
+@instruction
+def spread_draw(
+    m: Runner, kernel: Value, tasks: Value, scratch: Value, log: Value, ledger: Value
+) -> None:
+    """Share a draw's tasks. The first finds a copy of the generator's state in its scratch."""
+    b, operands, memory = m.b, m.operands(), m.slots[scratch]
+    failed = b.value(True)
+    if threads.has_pool():
+        with rewinding.drawing(m.slots + log) as state:
+            b.copy(memory.to(ptr), state, STATE_BYTES)
+            job = kernel, operands, tasks, memory, b.value(0)
+            failed = threads.spread(b, *job, at(ledger), b.value(True))
+    m.fail_if(failed)
+
+
 def _define_follow(caller: Builder) -> Value:
     """Define the function in which a thread follows its track, and return its address."""
     with caller.module.function(_FOLLOW, void, [i64, i64, WORDS], export=False) as b:
@@ -196,7 +212,6 @@ class TrackEncoder:
     def before(self, index: int, skip: int) -> None:
         """Emit what precedes a step's launch. While the slot `skip` is set, one thread runs it."""
         if run := self._runs.get(index):
-            self._table.keep(threads.ledger)
             limit = ctypes.addressof(threads.ledger) + threads.LIMIT * WORD
             self._open = run, self._table.emit(share, 0, 0, self._began, skip, limit)
         self._positions[index] = self._table.position
