@@ -143,6 +143,21 @@ def test_odd_values_give_eagers_results_and_errors(function):
     assert fast.stats.replays == replays + 1
 
 
+def test_a_gradient_that_is_not_finite_is_eagers():
+    """The forward is replayed, so LAPACK then solves with the kernel's factors."""
+
+    def both(a, b):
+        return linalg.solve(a, b) * a.det()
+
+    fast, a, b = ostinato.jit(both), general(n=3).requires_grad_(), torch.randn(3, 2)
+    for odd in (1, 1, 1, 1, math.inf):
+        weights = torch.tensor([[1, odd], [2, 3], [4, 5.0]])
+        inputs = a, b.requires_grad_()
+        found, expected = (torch.autograd.grad(f(a, b), inputs, weights) for f in (fast, both))
+        torch.testing.assert_close(found, expected, equal_nan=True)
+    assert fast.stats.replays > 1
+
+
 def test_pivots_out_of_range_exit():
     lu, pivots = linalg.lu_factor(general(n=3))
     solve = compiled(linalg.lu_solve, lu, pivots, lu.clone())

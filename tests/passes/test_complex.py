@@ -7,7 +7,7 @@ import torch
 from support.agreement import twin
 from support.optimised import assert_as_eager, calls, optimised
 from support.product_checks import steps
-from support.same import compare
+from support.same import compare, outcome
 from torch import fft
 
 import ostinato
@@ -211,6 +211,17 @@ def test_memory_that_is_seen_both_ways(function, step):
     assert fast.stats.replays
 
 
+def test_pairs_that_start_at_an_odd_place_raise_eagers_error():
+    def doubled(x):
+        return torch.view_as_complex(x) * 2
+
+    fast, memory = ostinato.jit(doubled), torch.randn(9)
+    for _ in range(4):
+        fast(memory[:8].view(4, 2))
+    odd = memory[1:].view(4, 2)
+    assert fast.stats.replays and outcome(fast, odd) == outcome(doubled, odd)
+
+
 def test_a_call_whose_result_is_lazily_conjugated():
     def solved(a, b):
         found = torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b, left=False)
@@ -247,7 +258,7 @@ def test_a_training_step_with_complex_weights_has_no_calls():
 
 def test_sizes_that_vary():
     def rotated(x, phases):
-        turned = torch.view_as_complex(x) * torch.polar(torch.ones_like(phases), phases)
+        turned = torch.view_as_complex(x + 1) * torch.polar(torch.ones_like(phases), phases)
         loss = (turned.sum(1) * turned[:, 1].conj()).imag.sum()
         return torch.view_as_real(turned).flatten(1).detach(), *torch.autograd.grad(loss, phases)
 

@@ -57,6 +57,7 @@ class Splitter:
     def __init__(self, graph: Graph) -> None:
         #: The roots that some pointwise rule may read, and so fuse with.
         self._fusible = {x.root for node in graph.nodes if _fuses(node) for x in node.operands}
+        self._inputs = frozenset(graph.inputs)
         self._planes: dict[Value, Complex] = {}
         self._pairs: dict[Value, Expr] = {}
         self._renamed: dict[Value, Value] = {}
@@ -153,6 +154,8 @@ class Splitter:
         dtype, sizes, _, offset, *_ = window
         require(dtype.to_real() == _plane_type(base.type).dtype and dtype.to_real().itemsize >= 4)
         require(type(offset) is not Value and 0 not in sizes)
+        # Eager raises if a real input starts at an odd place, which only a call can tell.
+        require(_is_complex(base) or base.root not in self._inputs)
         return window
 
     def _read_window(self, result: Value, base: Value, window: Sequence[Any]) -> None:
