@@ -49,7 +49,9 @@ def everything(a, p, b):
 
 
 @every_target
-@pytest.mark.parametrize(("batch", "n", "columns"), [((2, 19), 3, 1), ((2,), 21, 35)])
+@pytest.mark.parametrize(
+    ("batch", "n", "columns"), [((2, 19), 3, 1), pytest.param((2,), 21, 35, marks=pytest.mark.slow)]
+)
 def test_each_kernel_on_each_target(isa, dtype, batch, n, columns):
     a, p = general(*batch, n=n, dtype=dtype), definite(batch[-1], n=n, dtype=dtype)
     assert_as_eager(everything, a, p, torch.randn(*batch, n, columns, dtype=dtype), isa=isa)
@@ -92,8 +94,12 @@ def test_operators_and_their_gradients(name):
 
 
 def test_only_one_triangle_is_read():
-    a = definite(n=5) + torch.full((5, 5), math.nan).triu(1)
+    a = definite(n=21) + torch.full((21, 21), math.nan).triu(1)
     assert_as_eager(lambda a: (linalg.cholesky_ex(a), torch.cholesky_inverse(a)), a)
+
+
+def test_rows_of_several_vectors():
+    assert_as_eager(linalg.solve, general(n=21), torch.randn(21, 35))
 
 
 def test_rows_and_columns_of_very_different_scales_are_no_reason_to_exit():

@@ -47,7 +47,7 @@ def visit(browser, tmp_path):
 def layer(x, w):
     y = x @ w
     z = y.softmax(1)
-    return torch.linalg.det(z)
+    return torch.linalg.eigvalsh(z)
 
 
 def chosen(page, pane):
@@ -63,8 +63,8 @@ def test_source_graph_and_kernels_are_linked_by_line(visit):
     assert "after matmul over 8" in page.inner_text("#code")
     page.keyboard.press("ArrowDown")
     assert "softmax" in chosen(page, "graph")[0]
-    page.locator("#kernels .row", has_text="linalg_det").click()
-    assert "return torch.linalg.det(z)" in chosen(page, "source")[0]
+    page.locator("#kernels .row", has_text="linalg_eigh").click()
+    assert "return torch.linalg.eigvalsh(z)" in chosen(page, "source")[0]
     assert " us" in page.inner_text("#headline")
     page.locator("#arena").click(position={"x": 2, "y": 20})
     assert "y = x @ w" in chosen(page, "source")[0]

@@ -149,11 +149,11 @@ def test_the_default_dtype_is_in_the_key():
 
 def test_lines_are_the_callers_own(restart):
     def first(x, at):
-        y = torch.linalg.det(x)
+        y = torch.linalg.eigvalsh(x)
         return x[at] * y
 
     def second(x, at):
-        z = torch.linalg.det(x)
+        z = torch.linalg.eigvalsh(x)
         return x[at] * z
 
     replayed(first, X, torch.tensor([1]))
@@ -161,7 +161,7 @@ def test_lines_are_the_callers_own(restart):
     fast = replayed(second, X, torch.tensor([1]))
     assert counts(fast) == (0, 1)
     text = fast.explain() + str(fast.profile(X, torch.tensor([1])))
-    assert "z = torch.linalg.det(x)" in text and "y = " not in text and "* y" not in text
+    assert "z = torch.linalg.eigvalsh(x)" in text and "y = " not in text and "* y" not in text
     with pytest.raises(Exit) as raised:
         fast._cache.entries[0].executables[0](X, torch.tensor([7]))
     assert raised.value.sources[0].text == "return x[at] * z"

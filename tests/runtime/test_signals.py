@@ -34,7 +34,7 @@ def time_out(number, frame):
 
 def long_step(x, w, early, late, counts):
     counts["calls"] += 1
-    x = x + torch.rand(1) * torch.linalg.det(w[:2, :2]) * 0
+    x = x + torch.rand(1) * torch.linalg.eigvalsh(w[:2, :2])[0] * 0
     early += x[0, :3]
     for _ in range(100):
         x = (x @ w).tanh()

@@ -88,12 +88,12 @@ def test_strict_raises_at_every_call():
 
 def test_explain_shows_what_is_native_and_the_last_miss():
     settings = {"mode": "sum"}
-    f = warmed(lambda x: torch.linalg.inv(x + 3).sum() if settings["mode"] == "sum" else x, (2, 2))
+    f = warmed(lambda x: torch.matrix_exp(x + 3).sum() if settings["mode"] == "sum" else x, (2, 2))
     settings["mode"] = "none"
     f(torch.ones(2, 2))
     text = f.explain()
     assert "x: f32[2, 2]" in text
-    assert "aten.linalg_inv_ex.default at test_function.py" in text
+    assert "aten.linalg_matrix_exp.default at test_function.py" in text
     assert "['mode'] was 'sum', is now 'none'" in text
 
 

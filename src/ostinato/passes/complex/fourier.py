@@ -1,6 +1,6 @@
 """Small Fourier transforms, as products with a constant matrix.
 
-That takes more arithmetic than an FFT, but ATen's sets up a new plan at every call.
+That takes more arithmetic than an FFT, so it pays only while a call's fixed cost is the larger.
 """
 
 import functools

@@ -31,7 +31,7 @@ def _is_complex(value: Value | None) -> bool:
 
 
 def _plane_type(type_: Type) -> Type:
-    """Return the type of one part of a complex tensor. Any other type stays as it is."""
+    """Return the type of one part of a complex tensor, or a real type. Decline unless native."""
     found = replace(type_, dtype=type_.dtype.to_real()) if type_.dtype in COMPLEX_DTYPES else type_
     require(found.is_native)
     return found
@@ -108,7 +108,7 @@ class Splitter:
 
     def _memory(self, value: Value) -> tuple[Expr, Size]:
         """Return real memory that holds `value`, in pairs if complex, and where it starts there."""
-        _plane_type(value.root.type)
+        require(_plane_type(value.root.type))
         if not _is_complex(value):
             return Expr(self._renamed[value]), 0
         root = value.root
@@ -181,13 +181,10 @@ class Splitter:
         require(given.type.dtype == dtype and given.type.sizes == tuple(sizes))
         source = -source if neg else source
         source = source.conj() if conj else source
-        is_planar = base.root in self._planes
-        if is_planar and dtype.is_complex:
+        if base.root in self._planes and dtype.is_complex:
             old = self._parts(base, base.type.sizes, base.type.strides, 0)
-            re, im = (
-                _stored(old.re, source.re, strides, offset),
-                _stored(old.im, source.im, strides, offset),
-            )
+            re = _stored(old.re, source.re, strides, offset)
+            im = _stored(old.im, source.im, strides, offset)
             return self._define(result, Complex(re, im))
 
         memory, start = self._memory(base)
