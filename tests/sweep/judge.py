@@ -153,7 +153,9 @@ class _Comparison:
             error = ROUNDING[torch.float32] * exact.abs() + torch.finfo(torch.float32).eps
             low, high = ((exact + sign * error).to(found.dtype) for sign in (-1, 1))
             return near | ((low <= found) & (found <= high))
-        return near | ((ours - exact).abs() <= _largest(theirs - exact) + eps * _largest(exact))
+        # After one difference, a backward pass rounds other values, so its error is a new draw.
+        error = _largest(theirs - exact) * (2 if self.case.backward else 1)
+        return near | ((ours - exact).abs() <= error + eps * _largest(exact))
 
 
 def _largest(tensor):

@@ -14,7 +14,8 @@ from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
 
 aten = torch.ops.aten
-HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+FLOAT16 = pytest.param(torch.float16, marks=pytest.mark.slow)
+HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT16], ids=str)
 # No dtype holds this number. Whole vectors of eager's loops divide this length, and no power of 2.
 N, LENGTH = 0.37, 960
 V, M, IMAGE = (LENGTH,), (15, 64), (3, 8, 8, 8)
@@ -81,7 +82,8 @@ def test_functions_of_one_tensor(function, dtype):
 
 
 BINARY = {
-    "alpha": lambda a, b: a.add(b, alpha=N).sub(b, alpha=N).add(N, alpha=3),
+    "alpha": lambda a, b: a.add(b, alpha=N).sub(b, alpha=N).add(N, alpha=3) + a[0].add(N, alpha=3),
+    "alpha, short": lambda a, b: torch.cat([x.add(b[:30], alpha=N) for x in a.split(30)[:4]]),
     "addcmul": lambda a, b: a.addcmul(a, b, value=N).addcdiv(a, b, value=N),
     "lerp": lambda a, b: a.lerp(b, N).lerp(b, b.sigmoid()),
     "hypot": torch.hypot,

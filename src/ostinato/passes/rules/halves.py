@@ -14,14 +14,18 @@ from ostinato.passes.expr import (
     cast,
     common_dtype,
     exp,
+    is_at_most,
     log,
     power,
     require,
+    result,
 )
 from ostinato.passes.rules import activations, arithmetic, indexing
 from ostinato.passes.rules.table import HALVES, aten, decomposes, promoted
 
 for_halves = functools.partial(decomposes, table=HALVES)
+# Eager's vector loop takes no fewer elements than this.
+_VECTOR_STEP = 32
 
 
 def _wide(x: Operand) -> Any:
@@ -30,12 +34,14 @@ def _wide(x: Operand) -> Any:
 
 @for_halves(aten.add)
 def add(a: Operand, b: Operand, alpha: Operand = 1, op: prims.Prim = prims.add) -> Expr:
-    """Round `alpha`, but not its product, as eager's vector loop does."""
+    """Round `alpha`. Eager's scalar loop also rounds its product, and its vector loop does not."""
     dtype = common_dtype((a, b))
     a, b = promoted(a, b)
     require(dtype.is_floating_point)
     if type(alpha) is int and alpha == 1:
         return apply(op, a, b)
+    if is_at_most(result().numel, _VECTOR_STEP - 1):
+        return apply(op, a, apply(prims.mul, b, alpha))
     return apply(op, _wide(a), _wide(cast(alpha, dtype)) * _wide(b)).to(dtype)
 
 
