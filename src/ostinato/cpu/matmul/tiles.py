@@ -10,6 +10,7 @@ from ostinato.cpu.matmul.routine import Extent, Int, Routine, ceil_div, opaque
 SHUFFLE_BITS = 128  # shuffles within this many bits are the cheap ones
 CHAINS = 8  # independent sums that hide the latency of a multiply-add
 _TURN = 4  # depths that a prefetching tile takes at a time
+_SHORT = 6  # tiles
 _LEAD = 8  # depths by which a tile asks for the right operand before it reads it
 
 
@@ -237,11 +238,13 @@ class Tiling:
         ahead: Value | None,
     ) -> None:
         (left, right, out), widest = operands, min(self.columns, *extents[1].choices)
+        # Tiles that prefetch are more code, which a ragged edge repays only in a short block.
+        lowest = 1 if max(extents[0].choices) < _SHORT * self.rows else self.rows
         for i, row_tiles, rows in extents[0].tiles(self.rows):
             for j, column_tiles, columns in extents[1].tiles(self.columns):
                 corner = out.start + (i * (self.rows * out.pitch) + j * self.columns)
                 matrices = *left.skip(i), *right.skip(j), *out._replace(start=corner)
-                prefetches = ahead is not None and columns >= widest
+                prefetches = ahead is not None and columns >= widest and rows >= lowest
                 tile = self._tile(rows, columns, prefetches, left, right)
                 tile(b, row_tiles, column_tiles, depth, *matrices, *[ahead] * prefetches)
 
