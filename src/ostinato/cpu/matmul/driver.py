@@ -23,7 +23,7 @@ from ostinato.cpu.matmul.routine import (
     smaller,
     unravel,
 )
-from ostinato.cpu.matmul.schedule import Schedule, choose
+from ostinato.cpu.matmul.schedule import ROOM_TO_GROW, Schedule, choose
 from ostinato.cpu.matmul.tiles import Panels, Sums
 from ostinato.cpu.symbolic.frame import kernel_for
 from ostinato.cpu.symbolic.parameters import at_typical
@@ -81,9 +81,9 @@ class Driver:
         left, right = next(o for o in self.problem.orders if o[0].operand == method.left.operand)
 
         def along(total: Int, blocks: Blocks, unit: int) -> Blocks:
-            return (
-                blocks if isinstance(total, int) else SymbolicBlocks.level(total, blocks.size, unit)
-            )
+            if isinstance(total, int):
+                return blocks
+            return SymbolicBlocks.level(total, blocks.size, unit)
 
         return replace(
             schedule,
@@ -119,16 +119,14 @@ class Driver:
         if side.adjacent:
             return packing.copy(self.b, columns, depth, source, target, self.frame.lanes)
         is_fixed = isinstance(depths.total, int)
-        step = self.typical.method.right.depth
-        run = packing.run_length(
-            self.frame.element, step, depths.last if is_fixed else depths.largest
-        )
+        length = depths.last if is_fixed else depths.largest
+        run = packing.run_length(self.frame.element, self.typical.method.right.depth, length)
         if is_fixed or run == 1:
             return packing.transpose(self.b, columns.length, depth, source, target, run)
         with self.b.branch(depth >= run) as arms:
-            for arm, length in zip(arms, (run, 1)):
+            for arm, together in zip(arms, (run, 1)):
                 with arm:
-                    packing.transpose(self.b, columns.length, depth, source, target, length)
+                    packing.transpose(self.b, columns.length, depth, source, target, together)
 
     def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
         """Exit if a finished block of sums shows that the call must be left to eager."""
@@ -203,7 +201,7 @@ class Driver:
     def _next_left(self, start: Value, row: Int, rows: Int, k: Int, depth: Int) -> list[Region]:
         """Return the left's next strip, or, if its rows are dense, the strip from its next tile."""
         side, typical = self.method.left, self.typical
-        lines = typical.method.left.lines
+        lines = typical.method.left.lines * (1 if isinstance(side.lines, int) else ROOM_TO_GROW)
         if lines < typical.method.right.lines:  # It is read so often that more of it stays cached.
             lines //= 2
         if side.taps or not self._streams(lines, typical.depths.total):

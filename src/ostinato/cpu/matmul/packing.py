@@ -25,7 +25,8 @@ class Copy(Routine):
         whole = 1 << (self.lines - 1).bit_length()
         # An odd vector is moved in pieces. So all tiles but the last take some lines of the next,
         # which the next depth overwrites.
-        spills = self.lines == self.padded < whole <= LINE_BYTES // self.element.bytes
+        is_odd = self.lines % b.target.lanes(self.element) != 0
+        spills = is_odd and self.lines == self.padded < whole <= LINE_BYTES // self.element.bytes
         with b.loop(depth) as k, b.when(tiles > 0):
             here, there = source.start + k * source.depth, target.start + k * target.depth
             with b.loop(tiles - int(spills)) as tile:
@@ -78,7 +79,10 @@ def run_length(element: Type, depth_step: int, depth: int) -> int:
 def copy(
     b: Builder, lines: Extent, depth: Int, source: Panels, target: Panels, unit: int = 1
 ) -> None:
-    """Pack adjacent lines into tiles of `target.depth`; a ragged one is padded to `unit` lines."""
+    """Pack adjacent lines into tiles of `target.depth`; a ragged one is padded to `unit` lines.
+
+    Unless its tiles are whole vectors wide, a spare cache line must follow each tile of `target`.
+    """
     if lines.varies:
         whole = lines.length // target.depth
         Copy(source.start.pointee, target.depth, target.depth)(b, whole, depth, *source, *target)

@@ -54,7 +54,8 @@ def packed_once(step: Product) -> Product:
         is_shared = all(type(stride) is int and stride == 0 for stride in side.batch)
         if side.dim != preferred or not is_shared or not can_prepare(matrix):
             continue
-        if side.lines >= target.lanes(element):
+        is_expanded = matrix.type.extent < matrix.type.numel
+        if side.lines >= target.lanes(element) and not is_expanded:
             panel = costs.widest_tiling(target, element, side.lines).columns
             operands = list(step.operands)
             operands[side.operand] = prepared(matrix, InPanels(panel))

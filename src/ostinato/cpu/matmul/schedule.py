@@ -12,11 +12,14 @@ from ostinato.cpu.matmul.routine import Blocks, Int, ceil_div, is_one, round_up
 from ostinato.cpu.symbolic.parameters import at_typical
 from ostinato.cpu.target import Target
 
+# The limits that are tried for a block's depth, and for its width in tiles.
 _DEPTHS = (2048, 1024, 768, 512, 384, 256, 128, 64)
-_USUAL_DEPTH = 256
 _TILES_ACROSS = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
-_WIDEST = 2048
+_USUAL_DEPTH, _SCATTERED_DEPTH = 256, 16
+_WIDEST, _WIDEST_SYMBOLIC = 2048, 256
 _STRIP = 48
+#: A left with symbolic rows is blocked and prefetched as if it were this many times as tall.
+ROOM_TO_GROW = 4
 _TASKS_PER_CORE = 4
 # In cycles: to begin a strip, and to begin a run of the epilogue.
 _PER_STRIP, _PER_RUN = 60, 4
@@ -71,7 +74,7 @@ def choose(target: Target, problem: Problem, epilogue: Epilogue) -> Schedule:
 
 
 class _Search:
-    """The schedules for one method, and their costs."""
+    """The schedules for one method, and their costs. `cost` is the least of any method."""
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class _Search:
             self.target, right, self.depth, tiling.element
         ):
             # Rows that are far apart fall into few sets of the caches.
-            limits = [_USUAL_DEPTH if right.depth * self.depth <= self.budget else 16]
+            limits = [_USUAL_DEPTH if right.depth * self.depth <= self.budget else _SCATTERED_DEPTH]
         elif left.taps or (self.pack_left and self.depth >= _USUAL_DEPTH):
             # A packed strip then stays in the first cache.
             limits = [_USUAL_DEPTH // 2]
@@ -132,11 +135,8 @@ class _Search:
             return [Blocks(self.depth, limits[0])]
         unit = right.taps or self.lanes
         found = list(dict.fromkeys(Blocks.even(self.depth, n, unit, self.lanes) for n in limits))
-        return (
-            found
-            if costs.streams(self.target, self.depth * right.lines * self.bytes)
-            else found[:1]
-        )
+        is_large = costs.streams(self.target, self.depth * right.lines * self.bytes)
+        return found if is_large else found[:1]
 
     def _columns(self, depths: Blocks) -> list[Blocks]:
         total, tile = self.method.right.lines, self.method.tiling.columns
@@ -144,7 +144,7 @@ class _Search:
         lines = max(depths.size, 3 * min(self.method.left.lines, _STRIP) // 2)
         widest = max(tile, min(_WIDEST, self.budget // lines) // tile * tile)
         if self.columns_vary:
-            return [Blocks(total, min(widest, _USUAL_DEPTH))]
+            return [Blocks(total, min(widest, _WIDEST_SYMBOLIC))]
         fewest = ceil_div(total, widest)
         limits = [widest, round_up(ceil_div(total, round_up(fewest, self.cores)), tile)]
         if self.parallel or fewest > 1:
@@ -208,9 +208,8 @@ class _Search:
     def _multiplying(self, schedule: Schedule) -> float:
         method, layers, blocks = self.method, schedule.depths.count, schedule.columns.count
         rows, tiling = method.left.lines, method.tiling
-        cost = method.cost + (layers - 1) * costs.adding(
-            tiling, self.lanes, rows, method.right.lines
-        )
+        adding = costs.adding(tiling, self.lanes, rows, method.right.lines)
+        cost = method.cost + (layers - 1) * adding
         cost += _PER_STRIP * layers * blocks * schedule.strips.count
         if method.finish is not Finish.DIRECT:
             cost += _PER_RUN * rows * (blocks - 1)
@@ -235,7 +234,8 @@ class _Search:
             length, pitch = (deep, side.line) if side.depth == 1 else (lines, side.depth)
             return lines * deep if length >= pitch else length
 
-        total = once(left.lines, self.depth, run_of(left, strips.largest), schedule.columns.count)
+        growth, run = ROOM_TO_GROW if self.rows_vary else 1, run_of(left, strips.largest)
+        total = once(growth * left.lines, self.depth, run, schedule.columns.count) / growth
         run = strips.largest if self.method.finish is Finish.ALONG_ROWS else wide
         spills = 2 * schedule.group * strips.size * wide > self.budget
         total += once(left.lines, right.lines, run, schedule.depths.count if spills else 1)
