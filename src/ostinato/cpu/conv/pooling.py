@@ -19,6 +19,8 @@ from ostinato.plan.forms import MaxPool, MaxPoolGradient, Pool
 
 _MAX_UNROLLED = 3
 _STRETCH = 1024  # the most results at a time, if their number is symbolic
+# Channels whose loads all come before their stores, as a load may wait for a store's address.
+_ADDED_TOGETHER = 8
 
 
 def max_pool(module: Module, form: MaxPool, epilogue: Epilogue) -> KernelInfo:
@@ -149,7 +151,7 @@ def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue)
     work = images * channels * (3 * form.pixels + form.size / 2)
     with kernel(module, "max_pool_gradient", element) as frame:
         b, finish = frame.b, epilogue.bind(frame.b)
-        sums = frame.allocate(form.size * together)
+        sums = frame.allocate((form.size + 1) * together)
         with frame.units(math.prod(sizes), work > costs.PARALLEL) as unit:
             image, block = unravel(unit, sizes)
             first = b.min(block * together, channels - together)
@@ -157,10 +159,15 @@ def max_pool_gradient(module: Module, form: MaxPoolGradient, epilogue: Epilogue)
             start = first * beside + image * (channels * form.pixels)
             gradient, indices = frame.operand(0) + start, frame.operand(1, i64) + start
             with b.loop(form.pixels) as pixel:
-                for channel in range(together):
-                    index = indices[pixel * below + channel]
-                    with b.when(index.below(form.size), likely=True):
-                        sums[index * together + channel] += gradient[pixel * below + channel]
+                for channel in range(0, together, _ADDED_TOGETHER):
+                    own = range(channel, min(channel + _ADDED_TOGETHER, together))
+                    found = [indices[pixel * below + n] for n in own]
+                    # An index out of range goes to a spare place.
+                    rows = [b.select(index.below(form.size), index, form.size) for index in found]
+                    places = [sums + (row * together + n) for row, n in zip(rows, own)]
+                    totals = [at[0] + gradient[pixel * below + n] for at, n in zip(places, own)]
+                    for at, total in zip(places, totals):
+                        at[0] = total
             if form.channels_last:
                 with b.loop(form.size) as pixel, frame.vectors(Extent.of(together)) as (at, lanes):
                     finish([image, first + at, pixel], 1, sums.load(pixel * together + at, lanes))
