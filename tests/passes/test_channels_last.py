@@ -8,6 +8,7 @@ from support.optimised import assert_as_eager, optimised
 from support.product_checks import assert_native_as_eager, steps, whole, with_gradients
 
 from ostinato.ir.windows import is_channels_last
+from ostinato.passes import channels_last
 from ostinato.plan import make_plan
 
 
@@ -25,7 +26,7 @@ def chain_with(middle):
 
 
 def tensors():
-    return whole(2, 3, 6, 7), whole(8, 3, 3, 3), whole(8, 8, 3, 3)
+    return whole(2, 3, 6, 7), whole(16, 3, 3, 3), whole(16, 16, 3, 3)
 
 
 MIDDLES = {
@@ -52,7 +53,9 @@ def test_padding_with_zeros_is_part_of_the_convolution():
     assert steps(chain_with(MIDDLES["padded"]), *tensors())[:2] == ["Convolution"] * 2
 
 
-def test_what_is_outside_a_chain_sees_the_strides_of_eager():
+def test_what_is_outside_a_chain_sees_the_strides_of_eager(monkeypatch):
+    monkeypatch.setattr(channels_last, "_CROSSING", 0)
+
     def taken(image, first, second, state):
         hidden = F.conv2d(image, first)
         state.copy_(hidden)
@@ -64,8 +67,10 @@ def test_what_is_outside_a_chain_sees_the_strides_of_eager():
     assert_as_eager(taken, *given)
 
 
-def test_a_light_convolution_keeps_its_layout():
-    assert layouts(F.conv2d, whole(2, 3, 6, 7), whole(8, 3, 3, 3)) == [False]
+def test_a_lone_convolution_and_a_chain_of_few_channels_keep_their_layout():
+    assert layouts(F.conv2d, whole(2, 64, 6, 7), whole(64, 64, 3, 3)) == [False]
+    thin = whole(2, 4, 6, 7), whole(4, 4, 3, 3), whole(4, 4, 3, 3)
+    assert layouts(chain_with(torch.relu), *thin) == [False, False]
 
 
 def test_a_training_step_is_channels_last_in_both_directions():

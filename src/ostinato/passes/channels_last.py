@@ -5,6 +5,7 @@ not part of a chain still sees the strides that eager gave it.
 """
 
 from collections import Counter
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import torch
@@ -30,10 +31,12 @@ _FOLLOW = frozenset(
     """.split()
 )
 _FLOATS = torch.float32, torch.float64
-# In multiply-adds: what a convolution gains for each element of its result, at the least, and what
-# it costs to transpose an element at either end of a chain.
-_GAIN, _TRANSPOSING = 16, 24
-_GAINED_SHARE = 0.1  # of its own multiply-adds
+# In multiply-adds for each element: what a convolution's result gains at the least, what its kernel
+# takes to transpose an image, and what pointwise work takes to cross from one layout to the other.
+_GAIN, _TRANSPOSING, _CROSSING = 16, 12, 64
+# It also gains this share of its multiply-adds, up to so many of them.
+_GAINED_SHARE, _MOST_DEPTH = 0.05, 512
+_LANES = 12  # between the usual widths; fewer channels leave vectors partly empty
 
 
 def carry_channels_last(graph: Graph) -> Graph:
@@ -85,6 +88,30 @@ def _whole(value: Value) -> Value:
     return value.root if value.offset == 0 and same_places(value.type, value.root.type) else value
 
 
+def _gain(node: Node, chained: Container[Value]) -> int:
+    """Return what a node gains by the layout, less the cost of reading images that lack it."""
+
+    def lacking(values: Sequence[Value]) -> list[Type]:
+        outside = (value.type for value in map(_whole, values) if value not in chained)
+        return [
+            each
+            for each in outside
+            if each.is_dense and _can_move(each) and not is_channels_last(each)
+        ]
+
+    if not _convolves(node):
+        return -_CROSSING * sum(typical(each.numel) for each in lacking(node.operands))
+    is_forward = node.op is aten.convolution.default
+    result, weight = (node.result, node.args[1]) if is_forward else (node.args[0], node.args[2])
+    groups, filters = node.args[8 if is_forward else 9], weight.type.sizes[0]
+    depth, across = weight.type.numel // filters, filters // groups if filters > groups else filters
+    each = _GAIN + _GAINED_SHARE * min(depth, _MOST_DEPTH) - depth * max(0, _LANES / across - 1) / 2
+    gain = typical(result.type.numel) * each
+    for type_ in lacking(node.args[:1]):
+        gain -= typical(type_.numel) * _TRANSPOSING * max(1, _LANES / type_.sizes[1])
+    return int(gain)
+
+
 class _Chains:
     """The nodes that could work channels-last, in sets that must all do so or none."""
 
@@ -100,20 +127,17 @@ class _Chains:
             linked = [makers[value] for value in operands if value in makers]
             if _convolves(node) or (linked and _follows(node)):
                 self._add(node, linked)
+                self._gains[node] = _gain(node, makers)
                 makers.update(dict.fromkeys(images, node))
             leaving.update(v.root for v in operands if v.base or node not in self._parents)
         for value in leaving & makers.keys():
             if not is_channels_last(value.type):
-                self._gains[makers[value]] -= _TRANSPOSING * typical(value.type.numel)
+                self._gains[makers[value]] -= _CROSSING * typical(value.type.numel)
 
     def _add(self, node: Node, linked: list[Node]) -> None:
         self._parents[node] = node
         for other in linked:
             self._parents[self._find(other)] = node
-        if node.op is aten.convolution.default:
-            result, weight = node.result.type, node.args[1].type
-            each = _GAIN + _GAINED_SHARE * weight.numel / result.sizes[1]
-            self._gains[node] += int(typical(result.numel) * each)
 
     def _find(self, node: Node) -> Node:
         while (parent := self._parents[node]) is not node:
