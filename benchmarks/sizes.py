@@ -110,7 +110,7 @@ EXAMPLES: dict[str, tuple[Callable[[], Example], str]] = {
     "transformer": (_transformer, "batch"),
     "attention": (_attention, "length"),
     "lstm": (_lstm, "length"),
-    "wide_lstm": (lambda: _lstm(512), "length"),
+    "wide_lstm": (lambda: _lstm(256), "length"),
     "packed_gru": (_packed, "lengths"),
     "graph": (_graph, "nodes, edges"),
     "conv1d": (_conv1d, "length"),

@@ -243,3 +243,26 @@ def test_a_softmax_over_short_and_long_rows():
         (2, 70_000),
     ]
     assert_native_at(lambda x: x.softmax(1) * 3, lambda *shape: (torch.randn(shape),), sizes, 1)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_frozen_filters_at_any_height_and_width(layout):
+    layers = [WINDOWS["by winograd"](), nn.ReLU(), nn.Conv2d(20, 8, 2)]
+    model = nn.Sequential(*layers).eval().requires_grad_(False).to(memory_format=layout)
+    images = [torch.randn(n, 17, h + 2, w + 2).to(memory_format=layout) for n, h, w in PLANES]
+    frozen = ostinato.freeze(ostinato.trace(model, images[0]))
+    for x in images:
+        torch.testing.assert_close(frozen(x), model(x), check_stride=True)
+    assert " 0 ATen calls" in frozen.explain()
+
+
+@pytest.mark.parametrize("name", ["unfolded", "by winograd", "depthwise"])
+def test_an_infinity_or_a_zero_in_a_filter_gives_eagers_answer(name):
+    layer = WINDOWS[name]().requires_grad_(False)
+    f = ostinato.jit(layer)
+    for at, (batch, *plane) in enumerate(PLANES):
+        x = torch.randn(batch, layer.in_channels, *plane)
+        layer.weight[0, 0, 0, 0] = {4: 0, 5: 0, 6: torch.inf}.get(at, 0.1)
+        x[0, 0, 2, 2] = torch.inf if at == 3 else 1
+        torch.testing.assert_close(f(x), layer(x), equal_nan=True, atol=1e-4, rtol=1e-4)
+    assert f.stats.replays >= 3, f.explain()
