@@ -64,6 +64,7 @@ class Domain:
         self._interned: dict[frozenset[tuple[Monomial, int]], Polynomial] = {}
         #: Functions that give all the variables, by their count; and the assumptions, by their ids.
         self._compiled: dict[Any, Evaluator] = {}
+        self._latest: list[int] = []  # A new size is asked for twice: to find its plan, and to run.
 
     def symbol(self, name: str) -> "Polynomial":
         return self.make({(self.names.index(name),): 1})
@@ -115,9 +116,13 @@ class Domain:
         return [each.definition for each in self._derived.values()]
 
     def at(self, bindings: Mapping[str, int]) -> "Point":
-        if (count := len(self._derived)) not in self._compiled:
-            self._compiled[count] = _deriving(self.definitions)
-        return Point(self, self._compiled[count]([bindings[name] for name in self.names]))
+        count, symbols = len(self._derived), [bindings[name] for name in self.names]
+        variables = self._latest
+        if len(variables) != len(symbols) + count or variables[: len(symbols)] != symbols:
+            if count not in self._compiled:
+                self._compiled[count] = _deriving(self.definitions)
+            variables = self._latest = self._compiled[count](symbols)
+        return Point(self, variables)
 
     def holds_at(self, variables: list[int]) -> bool:
         """Return whether all the assumptions hold at these values of the variables."""

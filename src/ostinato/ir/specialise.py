@@ -1,7 +1,8 @@
 """Binds a graph's symbolic sizes to those of one call, and substitutes them."""
 
+import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ import torch
 
 from ostinato.interrupts import reraise_interrupt
 from ostinato.ir.derivative import Alias, Custom, Derivative, Formula, Recomputation, Step
-from ostinato.ir.expressions import UNDEFINED, Bindings
+from ostinato.ir.expressions import UNDEFINED, Bindings, evaluator
 from ostinato.ir.graph import Graph, Node, Shift, Type, Value
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import (
@@ -56,13 +57,9 @@ class Signature:
     assumptions: tuple[Assumption, ...] = ()
 
     def bind(self, inputs: Sequence[Any]) -> dict[str, int]:
-        return self.bind_some(enumerate(zip(self.types, inputs, strict=True)), {})
-
-    def bind_some(self, inputs: Iterable[Any], known: Bindings) -> dict[str, int]:
-        """Bind each `(index, (type, input))`, given the dimensions of the other inputs."""
-        found = dict(known)
+        found: dict[str, Any] = {}
         wanted: list[tuple[int, int, Any]] = []
-        for index, (type_, tensor) in inputs:
+        for index, (type_, tensor) in enumerate(zip(self.types, inputs, strict=True)):
             if type_.number or type_.opaque:
                 continue
             if tensor.dim() != len(type_.sizes):
@@ -102,12 +99,6 @@ class Sizer:
             for index, type_ in enumerate(signature.types)
             if any(map(symbols_of, (*type_.sizes, *type_.strides)))
         ]
-        self._fixed = {
-            dimension_name(index, dim): size
-            for index, type_ in enumerate(signature.types)
-            for dim, size in enumerate(type_.sizes)
-            if type(size) is int
-        }
         self._names = sorted({n for t in signature.types for s in t.sizes for n in symbols_of(s)})
         self._known: dict[Any, Sizes] = {}
         #: The sizes that it was recorded at, if known.
@@ -118,20 +109,46 @@ class Sizer:
         return self._known.get(key) or self._learn(key, tensors)
 
     def _learn(self, key: Any, tensors: tuple[torch.Tensor, ...]) -> Sizes:
-        inputs = [(at, (self.signature.types[at], tensors[at])) for at in self._varying]
-        found = self._bind(inputs)
+        if (found := self._quickly(key)) is None:
+            found = self.check(*tensors)
         if len(self._known) >= _MAX_REMEMBERED:
             self._known.clear()
         sizes = self._known[key] = Sizes({name: found[name] for name in self._names})
         return sizes
 
-    def check(self, *tensors: torch.Tensor) -> None:
-        """Raise `Unfit` unless all the tensors suit, those of fixed sizes too."""
-        self._bind(list(enumerate(zip(self.signature.types, tensors, strict=True))))
+    @functools.cached_property
+    def _compiled(self) -> tuple[Any, ...]:
+        """The fixed dimensions; where each other symbol lies in a key; and functions of those."""
+        types, fixed, places = self.signature.types, {}, {}
+        for index, type_ in enumerate(types):
+            for dim, size in enumerate(type_.sizes):
+                if index not in self._varying:
+                    fixed[dimension_name(index, dim)] = size
+                    continue
+                place = places[dimension_name(index, dim)] = self._varying.index(index), dim
+                if is_symbol(size):
+                    places.setdefault(str(size), place)
+        layouts = [
+            evaluator(n) for at in self._varying for n in types[at].sizes + types[at].strides
+        ]
+        return fixed, places, layouts, [evaluator(a.condition) for a in self.signature.assumptions]
 
-    def _bind(self, inputs: list[Any]) -> dict[str, int]:
-        found = self.signature.bind_some(inputs, self._fixed)
-        for index, (type_, tensor) in inputs:
+    def _quickly(self, key: Any) -> dict[str, int] | None:
+        """Return the bindings, or None where only `check` can tell whether they suit, and why."""
+        fixed, places, layouts, conditions = self._compiled
+        try:
+            found = fixed | {name: key[at][0][dim] for name, (at, dim) in places.items()}
+            given = [number for layout in key for part in layout for number in part]
+            suits = [each(found) for each in layouts] == given
+            return found if suits and all(each(found) for each in conditions) else None
+        except (*UNDEFINED, LookupError) as error:
+            reraise_interrupt(error)
+            return None
+
+    def check(self, *tensors: torch.Tensor) -> dict[str, int]:
+        """Return the bindings. Raise `Unfit` unless all tensors suit, those of fixed sizes too."""
+        found = self.signature.bind(tensors)
+        for index, (type_, tensor) in enumerate(zip(self.signature.types, tensors)):
             if not (type_.number or type_.opaque):
                 strides = tuple([evaluate(stride, found) for stride in type_.strides])
                 if tensor.stride() != strides:

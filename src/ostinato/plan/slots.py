@@ -44,7 +44,13 @@ def pack(domain: Domain, blocks: Mapping[Key, Block]) -> tuple[dict[Key, ArenaSl
             size = domain.variable(room_for, size, other)
         slices.update((key, ArenaSlice(end, size)) for key in slot.keys)
         end = domain.variable(operator.add, end, size)
-    return slices, end
+    return slices, domain.variable(in_steps, end) if slots else end
+
+
+def in_steps(size: int) -> int:
+    """Round an arena's size up by at most a sixteenth, so that many sizes share its placement."""
+    step = max(ALIGNMENT, 1 << size.bit_length() >> 5)
+    return -(-size // step) * step
 
 
 def room_for(room: int, size: int) -> int:

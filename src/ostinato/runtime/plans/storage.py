@@ -57,7 +57,7 @@ _RECORDS = {
 #: What a domain's variables and floats are computed with.
 _ON_SIZES = (
     *(max, min, operator.add, operator.sub, operator.mul, operator.truediv),
-    *(polynomial.floor_or_zero, slots.room_for, symbolic_tasks),
+    *(polynomial.floor_or_zero, slots.in_steps, slots.room_for, symbolic_tasks),
 )
 _SINGLETONS: dict[str, Any] = {
     repr(each): each

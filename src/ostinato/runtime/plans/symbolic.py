@@ -32,6 +32,7 @@ from ostinato.runtime.plans.runner import Header
 _VARYING = (Polynomial, Derived)
 # A plan remembers this many sizes, or fewer if they would take more than this many bytes.
 _MOST_SIZES, _MOST_BYTES = 1024, 16 << 20
+_MOST_SHARED = 128  # arenas
 # Roughly the bytes of a setting, and of each of its numbers and slots; then those of its placement
 # at one level, and of each tensor there.
 _PER_SETTING, _PER_NUMBER, _PER_SLOT, _PER_LEVEL, _PER_TENSOR = 1500, 60, 500, 500, 600
@@ -127,6 +128,7 @@ class _Settings:
         self._floats = [(at, n) for at, (n, d) in enumerate(self._numbers) if d.is_floating_point]
         self._words = evaluator(0 if d.is_floating_point else n for n, d in self._numbers)
         self._offsets = evaluator([arena.size, *arena.addresses.values()])
+        self._handles: dict[tuple[int, ...], object] = {}
         #: The place of each cell's value among those of a setting.
         self.places = array.array("q", [places[id(number), dtype] for _, number, dtype in cells])
         self.known: collections.OrderedDict[Any, _Setting] = collections.OrderedDict()
@@ -142,11 +144,8 @@ class _Settings:
         values = array.array("q", self._words(point.variables))
         for place, number in self._floats:
             values[place] = float_bits(point(number))
-        size, *offsets = self._offsets(point.variables)
-        tensors = {_placed(ref, point): slot for ref, slot in self._arena.tensors.items()}
-        arena = Arena(size, dict(zip(self._arena.addresses, offsets)), tensors, self._arena.slot)
-        slots: dict[int, int] = {}
-        kept = [arena.init_frame(slots)]
+        handle = self._arena_at(point)
+        slots, kept = {self._arena.slot: id(handle)}, [handle]
         for slot, constant in self._varying.items():
             kept.append(mapped(constant, _VARYING, point))
             slots[slot] = id(kept[-1])
@@ -156,6 +155,19 @@ class _Settings:
             while len(self.known) > max(most, 1):
                 self.known.popitem(last=False)
         return setting
+
+    def _arena_at(self, point: Point) -> object:
+        """Return the handle of an arena. Sizes share one, unless it holds tensors for ATen."""
+        size, *offsets = layout = tuple(self._offsets(point.variables))
+        if (handle := self._handles.get(layout)) is None:
+            own = self._arena
+            tensors = {_placed(ref, point): slot for ref, slot in own.tensors.items()}
+            handle = Arena(size, dict(zip(own.addresses, offsets)), tensors, own.slot).init_frame(
+                {}
+            )
+            if not tensors and len(self._handles) < _MOST_SHARED:
+                self._handles[layout] = handle
+        return handle
 
     def _bytes_each(self) -> int:
         """Estimate a setting's bytes. It comes to be placed at a level for each concurrent call."""
