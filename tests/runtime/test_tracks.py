@@ -118,14 +118,25 @@ def around_calls(xs, w):
     return (left @ w).sort().values + right @ w, (xs[2] @ w).tanh() @ w
 
 
+def summing_rows(xs, w):
+    xs = ((xs.flatten(0, 1) @ w).tanh() @ w).tanh()
+    x = (xs @ w[:, :8]).tanh()
+    y = (x @ w[:8, :4]).sin()
+    products = (x.T @ y).cos() + w[0, :4], y[:, :1].T @ x, (y.T @ x).T.contiguous()
+    z = (xs @ w[:, 8:16]).tanh()
+    return *products, (x * w[1, :8]).sum(0) / x.exp().sum(0), y.sum(), z - z.mean(0), z.amax(0)
+
+
 @pytest.mark.parametrize("first", [0, 1])
-@pytest.mark.parametrize("fn", [recurrent, around_calls])
+@pytest.mark.parametrize("fn", [recurrent, around_calls, summing_rows])
 def test_memory_that_a_plan_reuses_is_never_in_two_uses_at_once(monkeypatch, fn, first):
     favour(monkeypatch, first)
     torch.manual_seed(0)
     inputs = torch.randn(10, 8, 32), torch.randn(32, 32) / 6
     executable = compile_plan(make_plan(optimised(fn, *inputs)))
     assert any(track.jobs for run in executable.tracks.runs.values() for track in run.tracks[1:])
+    if fn is summing_rows:
+        assert sum(len(parts) == 3 for parts in executable.tracks.halves.values()) >= 4
     ours, theirs = ([twin(x) for x in inputs] for _ in range(2))
     found = shared(executable, lambda: executable(*ours))
     torch.testing.assert_close([*found, *ours], [*fn(*theirs), *theirs], rtol=1e-4, atol=1e-4)

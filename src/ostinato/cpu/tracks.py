@@ -68,6 +68,12 @@ class Tracks:
     def parts(self, step: Any) -> Sequence[Any]:
         return self.halves.get(step) or (step,)
 
+    @property
+    def arena_bytes(self) -> int:
+        """How far into the arena the halves reach. Partial sums lie beyond the plan's slices."""
+        buffers = (ref.buffer for parts in self.halves.values() for ref in parts[-1].refs)
+        return max((b.start + b.size for b in buffers if isinstance(b, ArenaSlice)), default=0)
+
 
 def choose(plan: Plan, pauses: Collection[int], breaks: Collection[int]) -> Tracks:
     """Return the tracks of a plan of fixed sizes. No run holds one of `breaks` but as its first."""
@@ -87,11 +93,11 @@ def choose(plan: Plan, pauses: Collection[int], breaks: Collection[int]) -> Trac
         used = {ref.buffer for step in kernels for ref in step.refs}
         fixed = {buffer for buffer in used if not all(at in steps for at in spans[buffer])}
         heavy = {plan.steps[index] for index in steps if cycles[index] > _HEAVY * alone}
-        cut = choose_halves(kernels, heavy)
+        cut = choose_halves(kernels, heavy, aligned(plan.arena_bytes))
         for halves in [{}, cut] if cut else [{}]:
             jobs = [job for at in steps for job in _jobs(plan.steps[at], at, halves)]
             link(jobs, fixed, plan.last_exit)
-            dealer = _Dealer(jobs, cycles)
+            dealer = _Dealer(jobs, speed)
             # Halves cost a call on one thread a little too.
             time = dealer.time + _LAUNCH * len(halves)
             if time < least and (run := _laid_out(steps, dealer.tracks, fixed)).size <= _MOST_BYTES:
@@ -128,7 +134,7 @@ def _spans(plan: Plan) -> dict[Buffer, tuple[int, int]]:
 
 
 def _jobs(step: Any, index: int, halves: Halves) -> list[Job]:
-    parts: Any = enumerate(halves[step]) if step in halves else [(None, step)]
+    parts: Any = zip((0, 1, None), halves[step]) if step in halves else [(None, step)]
     return [Job(part, index, half, footprints(part)) for half, part in parts]
 
 
@@ -139,10 +145,8 @@ class _Dealer:
     the cache where the call before left them.
     """
 
-    def __init__(self, jobs: Sequence[Job], cycles: Sequence[float]) -> None:
-        self._cycles = {
-            job: cycles[job.index] / (1 if job.half is None else 2) + _LAUNCH for job in jobs
-        }
+    def __init__(self, jobs: Sequence[Job], speed: float) -> None:
+        self._cycles = {job: work_of(job.step) / speed + _LAUNCH for job in jobs}
         urgency = dict.fromkeys(jobs, 0.0)
         for job in reversed(jobs):
             urgency[job] += self._cycles[job] + _DRAW_LEAD * isinstance(job.step, Draw)

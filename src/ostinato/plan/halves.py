@@ -10,6 +10,7 @@ from typing import Any
 
 from ostinato.plan import forms
 from ostinato.plan.footprints import can_fail, footprints, kernel_of
+from ostinato.plan.partial_sums import partial_sums
 from ostinato.plan.steps import Access, Buffer, Constant, Draw, Kernel, Loop, Matmul, Product, Ref
 
 # The fewest rows that fill a tile, and that repay packing the other operand once more.
@@ -19,20 +20,28 @@ _MANY_READERS = 8
 # Up to this many elements, an operand takes no time to pack.
 _TINY = 256
 
-Halves = dict[Any, tuple[Any, Any]]
+#: By a step, its two halves, and for partial sums the loop that adds them.
+Halves = dict[Any, tuple[Any, ...]]
 
 
-def choose_halves(steps: Sequence[Loop | Product | Draw], heavy: Collection[Any]) -> Halves:
+def choose_halves(
+    steps: Sequence[Loop | Product | Draw], heavy: Collection[Any], free: int
+) -> Halves:
     """Return the halves of the `heavy` steps, and of those whose halves would share little.
 
     A loop does little work on each byte, so it is cut only if the step that it reads from is.
+    Partial sums lie in the arena from the byte `free` on.
     """
     readers = Counter(buffer for step in steps for buffer in {ref.buffer for ref in step.refs})
     found: Halves = {}
     in_halves: set[Buffer] = set()
     for step in steps:
         follows = isinstance(step, Product) or any(ref.buffer in in_halves for ref in step.refs)
-        if isinstance(step, Draw) or not (follows or step in heavy) or not (halves := halve(step)):
+        if isinstance(step, Draw) or not (follows or step in heavy):
+            continue
+        if parts := partial_sums(step, in_halves, free):
+            found[step] = parts
+        if parts or not (halves := halve(step)):
             continue
         apart, shared, written = 0, 0, []
         for one, other in zip(*map(footprints, halves), strict=True):

@@ -75,7 +75,7 @@ class PlanEncoder:
         self._plan, self._launches = plan, launches
         self._table = table or Table(Header.WORDS)
         self._emit = self._table.emit
-        self._arena = arena or Arena(plan.arena_bytes)
+        self._arena = arena or Arena(max(plan.arena_bytes, self.tracks.arena_bytes))
         self._places: dict[Buffer, Place] = {}
         self._objects: dict[Buffer, int] = {}
         self._specs: dict[Type, int] = {}
