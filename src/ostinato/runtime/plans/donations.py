@@ -9,8 +9,9 @@ has no `.grad` meanwhile, as after `zero_grad`, so that no other thread can get 
 from dataclasses import dataclass
 
 from ostinato.cpu.sharing import cycles_of
+from ostinato.plan.footprints import bytes_in
 from ostinato.plan.steps import Buffer, Call, Fresh, Plan, Ref
-from ostinato.runtime.plans.pauses import bytes_of, is_fixed
+from ostinato.runtime.plans.pauses import is_fixed
 
 #: A smaller gradient is cheap to keep, and dear to allocate, so it is recycled for the next run.
 LEAST_BYTES = 128 << 10
@@ -33,7 +34,7 @@ def large_outputs(plan: Plan) -> dict[int, Fresh]:
         for number, ref in enumerate(plan.outputs)
         if isinstance(ref.buffer, Fresh)
         and is_fixed(ref.buffer)
-        and bytes_of(ref.buffer) > LEAST_BYTES
+        and bytes_in(ref.buffer) > LEAST_BYTES
         and ref == Ref(ref.buffer, ref.buffer.type)
     }
 

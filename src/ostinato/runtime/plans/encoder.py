@@ -19,6 +19,7 @@ from ostinato.cpu.tracks import Tracks
 from ostinato.diagnostics import Unsupported
 from ostinato.ir.graph import Stream, Type, leaves
 from ostinato.ir.polynomial import typical
+from ostinato.plan.footprints import bytes_in
 from ostinato.plan.steps import (
     ArenaSlice,
     Buffer,
@@ -125,7 +126,7 @@ class PlanEncoder:
         table.words[Header.ON_EXIT] = table.position
         for buffer, index in self._pauses.saved.items():
             skip = self._emit(runner.skip_unless_reached, 0, self.starts[index + 1])
-            size = pauses.bytes_of(buffer)
+            size = bytes_in(buffer)
             self._emit(runner.copy, *self._places[buffer], *copies[buffer], size)
             table.words[skip] = table.position
         for index, loop in reversed(plan.undo):
@@ -300,7 +301,7 @@ class PlanEncoder:
     def _save_inputs(self) -> dict[Input, Place]:
         copies = {}
         for buffer in self._pauses.saved:
-            size = pauses.bytes_of(buffer)
+            size = bytes_in(buffer)
             copies[buffer] = self._base, self._arena.reserve(size)
             self._emit(runner.copy, *copies[buffer], *self._places[buffer], size)
         return copies

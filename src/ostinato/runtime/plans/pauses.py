@@ -12,6 +12,7 @@ import torch
 
 from ostinato.cpu.sharing import cycles_of
 from ostinato.ir.graph import leaves
+from ostinato.plan.footprints import bytes_in
 from ostinato.plan.steps import Call, Draw, Fresh, Input, Loop, Plan, Ref, Step
 
 # In cycles: the work between two looks at the clock, and the least that is worth a copy.
@@ -38,7 +39,7 @@ def choose(plan: Plan) -> Pauses:
     for buffer, step in _first_writes(plan).items():
         left, counted = left - sum(costs[counted:step]), step
         can_copy = _can_copy(buffer) and (varies or left >= _LONG)
-        size += bytes_of(buffer) if can_copy else 0
+        size += bytes_in(buffer) if can_copy else 0
         if not can_copy or size * _CYCLES_PER_COPIED_BYTE > left:
             last = step
             break
@@ -51,10 +52,6 @@ def choose(plan: Plan) -> Pauses:
             since = 0
     latest = max(steps, default=0)
     return Pauses(frozenset(steps), {b: step for b, step in saved.items() if step < latest})
-
-
-def bytes_of(buffer: Input | Fresh) -> int:
-    return buffer.type.extent * buffer.type.dtype.itemsize
 
 
 def is_fixed(buffer: Input | Fresh) -> bool:
