@@ -85,7 +85,8 @@ def _images(node: Node) -> list[Value]:
 
 def _whole(value: Value) -> Value:
     """Return the root of a view that shows all of it as it is, or else the value itself."""
-    return value.root if value.offset == 0 and same_places(value.type, value.root.type) else value
+    could_be = value.base and _can_move(value.type) and value.offset == 0
+    return value.root if could_be and same_places(value.type, value.root.type) else value
 
 
 def _gain(node: Node, chained: Container[Value]) -> int:
@@ -95,8 +96,8 @@ def _gain(node: Node, chained: Container[Value]) -> int:
         outside = (value.type for value in map(_whole, values) if value not in chained)
         return [
             each
-            for each in outside
-            if each.is_dense and _can_move(each) and not is_channels_last(each)
+            for each in filter(_can_move, outside)
+            if each.is_dense and not is_channels_last(each)
         ]
 
     if not _convolves(node):
@@ -184,14 +185,12 @@ def _without_padding(node: Node, builder: Builder) -> Node:
     before = builder.definitions.get(node.args[0]) if node.op is aten.convolution.default else None
     if not (before and before.op is aten.constant_pad_nd.default):
         return node
-    (image, widths, *fill), (_, weight, bias, stride, padding, dilation, *_) = (
-        before.args,
-        node.args,
-    )
+    image, widths, *fill = before.args
+    _, weight, bias, stride, padding, dilation, *_, groups = node.args
     is_plain = len(widths) <= 4 and all(type(width) is int and width >= 0 for width in widths)
     if not (is_plain and image.type.is_native and repr(fill) in ("[]", "[0]", "[0.0]")):
         return node
     own = padding[-1], padding[-1], padding[0], padding[0]
     margins = [width + more for width, more in zip([*widths, 0, 0, 0, 0], own)]
-    args = image, weight, bias, stride, margins, dilation, node.args[-1]
+    args = image, weight, bias, stride, margins, dilation, groups
     return replace(node, op=padded_convolution, args=args)

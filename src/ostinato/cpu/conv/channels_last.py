@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ostinato.cpu.builder import DTYPES, Module, Value, i64
+from ostinato.cpu.builder import DTYPES, Module, Value, Variable, i64
 from ostinato.cpu.conv import padding
 from ostinato.cpu.conv.rows import Rows
 from ostinato.cpu.conv.tiles import Following, Packed, Tiles, Unfolded, fetch, sums
@@ -190,9 +190,9 @@ def _schedule(
 
 def _threads(target: Target, work: float) -> int:
     """Return for how many threads to cut `work` cycles."""
-    return (
-        max(2, min(target.cores, int(2 * work // costs.PARALLEL))) if work > costs.PARALLEL else 1
-    )
+    if work <= costs.PARALLEL:
+        return 1
+    return max(2, min(target.cores, int(2 * work // costs.PARALLEL)))
 
 
 def convolution(module: Module, form: Convolution, epilogue: Epilogue) -> KernelInfo:
@@ -270,7 +270,7 @@ class _Convolving:
         streams: Sequence[Sums],
     ) -> None:
         """Emit tiles of the kernel's own, which hand their sums straight to the epilogue."""
-        b, product, width, lanes = self.b, self.form.product, self.tiles.columns, self.frame.lanes
+        b, product, width = self.b, self.form.product, self.tiles.columns
         image, group, filter_, top = corner
         if self.form.window.pads:
             with b.when(self.last_checked.value != group * self.filters.count + block):
@@ -294,16 +294,17 @@ class _Convolving:
                         ahead = following.start + (tile * share + panel * following.apart), step
                     packed = right.start + panel * right.apart, width, columns
                     found = sums(lines, depths, product.k, *packed, ahead)
-                    for n, totals in enumerate(zip(*found)):
-                        at, used = (
-                            filter_ + panel * width + n * lanes,
-                            min(lanes, columns - n * lanes),
-                        )
-                        for row, total in enumerate(totals):
-                            value = (
-                                total.value if used == lanes else total.value.shuffle(range(used))
-                            )
-                            self.finish([image, group, at, top + first + row], 2, value)
+                    position = [image, group, filter_ + panel * width, top + first]
+                    self._finish_tile(found, position, columns)
+
+    def _finish_tile(self, found: list[list[Variable]], corner: list[Int], columns: int) -> None:
+        *batch, filter_, pixel = corner
+        for at, totals in zip(range(0, columns, self.frame.lanes), zip(*found)):
+            for row, total in enumerate(totals):
+                value = total.value
+                if columns - at < self.frame.lanes:
+                    value = value.shuffle(range(columns - at))
+                self.finish([*batch, filter_ + at, pixel + row], 2, value)
 
     def _finish(
         self, corner: list[Int], block: Int, first: Value, height: Value, sums: Value
