@@ -266,3 +266,19 @@ def test_an_infinity_or_a_zero_in_a_filter_gives_eagers_answer(name):
         x[0, 0, 2, 2] = torch.inf if at == 3 else 1
         torch.testing.assert_close(f(x), layer(x), equal_nan=True, atol=1e-4, rtol=1e-4)
     assert f.stats.replays >= 3, f.explain()
+
+
+def test_a_batch_may_pass_the_size_of_an_axis_that_it_is_not_fused_with():
+    layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
+    model = nn.Sequential(*layers, nn.Conv2d(16, 32, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    @ostinato.jit
+    def step(x):
+        optimizer.zero_grad()
+        model(x).relu().sum().backward()
+        optimizer.step()
+
+    for batch in (24, 23, 22, 21, 20, 3, 14):
+        step(torch.randn(batch, 3, 16, 16))
+    assert step.stats.compiles + step.stats.cache_hits == 1 and step.stats.replays >= 3

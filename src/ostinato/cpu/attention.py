@@ -19,7 +19,7 @@ from ostinato.cpu.matmul.routine import (
     Blocks,
     Extent,
     Int,
-    blocks_along,
+    SymbolicBlocks,
     ceil_div,
     each,
     smaller,
@@ -234,7 +234,8 @@ def attention_gradient(module: Module, form: AttentionGradient, epilogue: Epilog
 
 def _query_blocks(tuned: Attention, queries: Int, lanes: int) -> Blocks:
     vectors = 2 if tuned.causal and tuned.queries <= _SHORT else 4
-    return blocks_along(queries, vectors * lanes, lanes)
+    cut: Any = Blocks.even if isinstance(queries, int) else SymbolicBlocks.level
+    return cut(queries, vectors * lanes, lanes)
 
 
 def _heads(frame: Frame, strides: tuple[tuple[int, ...], ...], batch: list[Int]) -> list[_Matrix]:

@@ -153,6 +153,13 @@ def pair(links: Sequence[tuple[Strides, Strides]]) -> dict[Axis, Axis] | None:
     return pairing if len(set(pairing.values())) == len(pairing) else None
 
 
+def _divide(a: int, b: int) -> bool:
+    """Return whether one size divides the other. No symbolic size always divides a fixed one."""
+    if type(a) is type(b):
+        return not max(a, b) % min(a, b)
+    return not (b % a if type(a) is int else a % b)
+
+
 def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | None:
     lefts = sorted(left.items(), key=_STRIDE, reverse=True)
     rights = sorted(right.items(), key=_STRIDE, reverse=True)
@@ -161,7 +168,7 @@ def _pair_by_stride(left: Strides, right: Strides) -> list[tuple[Axis, Axis]] | 
         (a, stride), (b, other_stride) = lefts.pop(), rights.pop()
         if stride != other_stride:
             return None
-        if a.size is not b.size and max(a.size, b.size) % min(a.size, b.size):
+        if a.size is not b.size and not _divide(a.size, b.size):
             return None
         if a.size > b.size:
             outer, a = a.split(b.size)

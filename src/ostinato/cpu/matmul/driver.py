@@ -118,15 +118,10 @@ class Driver:
         source = panels_at(start, side, self.tiling.columns, column, k)
         if side.adjacent:
             return packing.copy(self.b, columns, depth, source, target, self.frame.lanes)
-        is_fixed = isinstance(depths.total, int)
-        length = depths.last if is_fixed else depths.largest
-        run = packing.run_length(self.frame.element, self.typical.method.right.depth, length)
-        if is_fixed or run == 1:
-            return packing.transpose(self.b, columns.length, depth, source, target, run)
-        with self.b.branch(depth >= run) as arms:
-            for arm, together in zip(arms, (run, 1)):
-                with arm:
-                    packing.transpose(self.b, columns.length, depth, source, target, together)
+        if not isinstance(depths.total, int):
+            return packing.transpose_any(self.b, columns.length, depth, source, target)
+        run = packing.run_length(self.frame.element, self.typical.method.right.depth, depths.last)
+        packing.transpose(self.b, columns.length, depth, source, target, run)
 
     def check(self, sums: Sums, left_start: Value, row: Int, rows: Int, columns: Int) -> None:
         """Exit if a finished block of sums shows that the call must be left to eager."""

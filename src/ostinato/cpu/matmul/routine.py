@@ -181,13 +181,6 @@ class SymbolicBlocks(Blocks):
         return Extent.up_to(smaller(self.total - self.start(index), self._step), self.size)
 
 
-def blocks_along(total: Int, limit: int, unit: int, least: int = 1) -> Blocks:
-    """Return blocks of at most about `limit`, which are even if `total` is a constant."""
-    if isinstance(total, int):
-        return Blocks.even(total, limit, unit, least)
-    return SymbolicBlocks(total, round_up(limit, unit))
-
-
 @contextlib.contextmanager
 def each(b: Builder, count: Int) -> Iterator[Int]:
     """Emit a loop over `range(count)`, or no loop if `count` is the constant 1."""

@@ -1,4 +1,7 @@
-"""Runs a product whose only symbolic size is the batch, by calling the kernel for one image."""
+"""Says which products have kernels at symbolic sizes, and runs some of them an image at a time.
+
+Those are the ones whose only symbolic size is the batch, which call the kernel for one image.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
