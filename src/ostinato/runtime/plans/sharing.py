@@ -28,6 +28,11 @@ from ostinato.runtime.plans.runner import Runner, instruction
 _FOLLOW = "follow"
 #: Of every `PERIOD` calls, the first `TIMED` run on one thread, and the fastest of those counts.
 PERIOD, TIMED = 256, 3
+# Two threads must gain one part in this many, as one is timed while the other still spins.
+_MARGIN = 16
+# In nanoseconds: the gains that a run can save up, and what it may cost to wake a thread.
+_MOST_CREDIT, _WAKING = 10_000_000, 200_000
+_BACKOFF_PER_TRIAL = 32
 _SPINS_PER_YIELD = 1 << 10
 _LINE = 16  # words, as processors fetch cache lines in pairs
 _STOPPED = sys.maxsize  # the progress of a track that has failed
@@ -100,9 +105,25 @@ def share(m: Runner, end: Value, words: Value, began: Value, skip: Value, limit:
             m.current.value = m.table + team[_Team.FAILED]
             b.jump(m.failure)
         account[Account.SHARED] += 1
-        threads.settle(account, b.min(account[Account.ALONE], threads.MOST_CREDIT), now)
+        _settle(account, now)
         m.go_to(end)
     b.place(alone)
+
+
+def _settle(account: Value, began: Value) -> None:
+    """Enter what two threads have gained, and back off if that leaves a debt.
+
+    After a back-off the other thread is asleep and its cache is cold, so it gets some credit for a
+    trial. That counts as lost already, which makes the back-off longer.
+    """
+    b = account.b
+    alone = b.min(account[Account.ALONE], threads.MOST_CREDIT)
+    threads.settle(account, alone - alone // _MARGIN, began)
+    account[threads.BALANCE] = b.min(account[threads.BALANCE], _MOST_CREDIT)
+    with b.when(account[threads.BALANCE] == 0):
+        trial = account[threads.BALANCE] = b.max(alone, 0) + _WAKING
+        pause = b.max(account[threads.BACKOFF_UNTIL] - began, 0)
+        account[threads.BACKOFF_UNTIL] += pause + trial * _BACKOFF_PER_TRIAL
 
 
 @instruction
