@@ -58,7 +58,8 @@ def extent(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
 def is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     """Return whether the elements fill their extent, each once, in some order of dimensions."""
     step = 1
-    for stride, size in sorted((t, s) for s, t in zip(sizes, strides) if s != 1):
+    long = [(stride, size) for size, stride in zip(sizes, strides) if size != 1]
+    for stride, size in sorted(long, key=lambda pair: pair[0]):  # Symbolic sizes are not compared.
         if stride != step:
             return 0 in sizes
         step *= size
