@@ -51,7 +51,15 @@ def cases(table):
     return [pytest.param(example, id=name) for name, example in table.items()]
 
 
+def _scaled_in_a_list(x):
+    copies = [x.clone()]
+    torch._foreach_mul_(copies, N)
+    return copies[0]
+
+
 WITH_NUMBERS = {
+    "list": _scaled_in_a_list,
+    "in place": lambda x: x.clone().mul_(N).div_(N),
     "add": lambda x: (x + N) * (N - x) - N,
     "mul": lambda x: x * N + x / N + N / x,
     "0-dim": lambda x: x * torch.tensor(N) + torch.tensor(N) * x + x / torch.tensor([259]),

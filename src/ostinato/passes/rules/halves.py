@@ -64,6 +64,12 @@ def mul(a: Operand, b: Operand, op: prims.Prim = prims.mul) -> Expr:
     return apply(op, _wide(cast(a, dtype)), cast(_wide(b), torch.float32)).to(dtype)
 
 
+@for_halves(aten.mul_.Scalar)
+def mul_in_place(x: Expr, factor: Operand) -> Expr:
+    """Round the number, which this overload puts first. Optimizers reach it through lists."""
+    return x * factor
+
+
 @for_halves(aten.div)
 def div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Expr:
     require(rounding_mode is None)
