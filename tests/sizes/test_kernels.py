@@ -11,6 +11,10 @@ import ostinato
 LENGTHS = [(3, 9, 12), (4, 7, 5), (2, 40, 33), (5, 2, 2), (2, 33, 3), (3, 64, 131), (2, 71, 64)]
 
 
+def slow_but(quick, names):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 def heads(batch, length, width=12):
     return torch.randn(batch, length, 2, width).transpose(1, 2)
 
@@ -23,8 +27,10 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize(("mask", "causal"), [*((name, False) for name in MASKS), ("none", True)])
-def test_attention_at_any_batch_and_lengths(mask, causal):
+@pytest.mark.parametrize("kind", slow_but(["with blind queries"], [*MASKS, "causal"]))
+def test_attention_at_any_batch_and_lengths(kind):
+    mask, causal = ("none", True) if kind == "causal" else (kind, False)
+
     def attend(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
 
@@ -35,6 +41,7 @@ def test_attention_at_any_batch_and_lengths(mask, causal):
 
 
 @pytest.mark.parametrize("queries", [1, 2])
+@pytest.mark.slow
 def test_a_few_queries_against_a_growing_cache(queries):
     def arguments(keys):
         return heads(1, queries, 16), heads(1, keys, 16), heads(1, keys, 16), torch.randn(1, keys)
@@ -43,6 +50,7 @@ def test_a_few_queries_against_a_growing_cache(queries):
     assert_native_at(F.scaled_dot_product_attention, arguments, sizes)
 
 
+@pytest.mark.slow
 def test_attention_goes_to_aten_once_there_are_too_many_keys():
     sizes = [(5,), (6,), (7,), (2048,), (2049,), (2500,), (9,)]
     assert_native_at(
@@ -53,6 +61,7 @@ def test_attention_goes_to_aten_once_there_are_too_many_keys():
     )
 
 
+@pytest.mark.slow
 def test_a_layer_whose_batch_is_not_outermost():
     layer = nn.MultiheadAttention(16, 2)
 
@@ -86,7 +95,7 @@ SCANS = {
 }
 
 
-@pytest.mark.parametrize("name", SCANS)
+@pytest.mark.parametrize("name", slow_but(["cumsum", "extremes"], SCANS))
 def test_scans(name):
     fn, differentiate = SCANS[name]
     make = awkward if name == "extremes" else torch.randn
@@ -116,7 +125,7 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("name", slow_but(["softmax", "slice_scatter"], WRITES))
 def test_writes_at_indices_and_into_slices(name):
     def arguments(nodes, edges):
         return torch.randn(nodes + 1, 11), torch.randn(edges, 11), torch.randint(nodes, (edges,))
@@ -126,6 +135,7 @@ def test_writes_at_indices_and_into_slices(name):
 
 @pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize(("reduce", "include_self"), [("amax", 0), ("amin", 1), ("mean", 0)])
+@pytest.mark.slow
 def test_reductions_into_nodes(reduce, include_self):
     def gather(x, y, at):
         options = {"reduce": reduce, "include_self": bool(include_self)}
@@ -142,6 +152,7 @@ def test_reductions_into_nodes(reduce, include_self):
     ("reduce", "by", "initial"),
     [("max", "lengths", None), ("min", "offsets", 0.5), ("mean", "offsets", None)],
 )
+@pytest.mark.slow
 def test_reductions_over_segments(reduce, by, initial):
     def arguments(count, rows):
         offsets = torch.randint(rows + 1, (count + 1,)).sort().values
@@ -165,7 +176,7 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("wrap", ["jit", "trace"])
-@pytest.mark.parametrize("name", MISFITS)
+@pytest.mark.parametrize("name", slow_but(["index_add", "slice_scatter"], MISFITS))
 def test_operands_that_no_longer_fit_raise_eagers_error(name, wrap):
     def arguments(nodes, rows, indices):
         return torch.randn(nodes, 3), torch.randn(rows, 3), torch.randint(nodes, (indices,))
@@ -198,7 +209,7 @@ def with_weight_given(layer):
     return lambda x, weight: torch.func.functional_call(layer, {"weight": weight}, x).tanh() / 20
 
 
-@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("name", slow_but(["by winograd", "depthwise"], WINDOWS))
 def test_convolution_at_any_batch_height_and_width(name):
     layer = WINDOWS[name]().requires_grad_(False)
 
@@ -209,6 +220,7 @@ def test_convolution_at_any_batch_height_and_width(name):
 
 
 @pytest.mark.parametrize("groups", [1, 6])
+@pytest.mark.slow
 def test_convolution_at_any_length(groups):
     layer = nn.Conv1d(6, 6, 5, padding=4, groups=groups).requires_grad_(False)
     lengths = [(9,), (40,), (2,), (3,), (257,), (1500,)]
@@ -223,6 +235,7 @@ def test_convolution_at_any_length(groups):
     ("pool", "settings"),
     [(F.max_pool2d, (2,)), (F.max_pool2d, (3, 2, 1)), (F.avg_pool2d, (2,))],
 )
+@pytest.mark.slow
 def test_pooling_at_any_batch_height_and_width(pool, settings):
     def arguments(batch, *plane):
         return (torch.randn(batch, 3, *plane).round(),)
@@ -246,6 +259,7 @@ def test_a_softmax_over_short_and_long_rows():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.slow
 def test_frozen_filters_at_any_height_and_width(layout):
     layers = [WINDOWS["by winograd"](), nn.ReLU(), nn.Conv2d(20, 8, 2)]
     model = nn.Sequential(*layers).eval().requires_grad_(False).to(memory_format=layout)
@@ -257,6 +271,7 @@ def test_frozen_filters_at_any_height_and_width(layout):
 
 
 @pytest.mark.parametrize("name", ["unfolded", "by winograd", "depthwise"])
+@pytest.mark.slow
 def test_an_infinity_or_a_zero_in_a_filter_gives_eagers_answer(name):
     layer = WINDOWS[name]().requires_grad_(False)
     f = ostinato.jit(layer)
@@ -268,6 +283,7 @@ def test_an_infinity_or_a_zero_in_a_filter_gives_eagers_answer(name):
     assert f.stats.replays >= 3, f.explain()
 
 
+@pytest.mark.slow
 def test_a_batch_may_pass_the_size_of_an_axis_that_it_is_not_fused_with():
     layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2)]
     model = nn.Sequential(*layers, nn.Conv2d(16, 32, 3))

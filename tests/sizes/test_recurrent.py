@@ -132,7 +132,10 @@ def padded_batch(steps, batch=7):
     return torch.randn(batch, steps, 5), torch.randint(1, steps + 1, (batch,))
 
 
-@pytest.mark.parametrize("layer", ["lstm", "deep lstm", "gru"])
+@pytest.mark.parametrize(
+    "layer",
+    ["gru", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lstm", "deep lstm"))],
+)
 def test_a_training_step_on_packed_sequences(layer):
     def scenario(wrap):
         model = LAYERS[layer]()
@@ -158,6 +161,7 @@ def test_a_training_step_on_packed_sequences(layer):
     assert_native(f, *padded_batch(10))
 
 
+@pytest.mark.slow
 def test_gradients_flow_out_of_a_layer_that_is_given_packed_sequences():
     def scenario(wrap):
         model, found = nn.GRU(5, 4, bidirectional=True), []
@@ -188,6 +192,7 @@ def test_lengths_that_cannot_be_packed_give_eagers_outcome():
     assert f.stats.replays >= 2, f.explain()
 
 
+@pytest.mark.slow
 def test_a_weight_that_exceeds_the_cache():
     batch = 6 * torch.get_num_threads() + 7
 
