@@ -64,6 +64,16 @@ def test_batch_norms_are_folded_and_any_batch_replays():
     assert not frozen.state_dict() and not frozen(x).requires_grad
 
 
+def test_the_first_size_of_image_gets_a_plan_of_its_own():
+    model = trained(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()))
+    frozen, made = freeze(traced(model, images())), []
+    for sizes in [(2, 3, 6, 7), (5, 3, 6, 7), (2, 3, 9, 7), (3, 3, 8, 11), (4, 3, 6, 7)]:
+        x = torch.randn(sizes)
+        assert_close(frozen(x), model(x))
+        made.append(frozen.stats.compiles + frozen.stats.cache_hits)
+    assert made == [1, 1, 2, 2, 2]
+
+
 def test_without_optimize_numerics_no_layer_changes():
     trace, x = traced(convnet(), images()), images()
     frozen = freeze(trace, optimize_numerics=False)

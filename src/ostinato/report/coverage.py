@@ -125,7 +125,7 @@ def _served(entry: Entry) -> Iterator[Served]:
         example = recording.sizer.example.bindings
         plans = executable.ranges.copy().items()
         ranges = [
-            _equal(ones.items()) + conditions_of(plan.domain, example) for plan, ones in plans
+            _equal(fixed.items()) + conditions_of(plan.domain, example) for plan, fixed in plans
         ]
         ranges += map(_equal, list(executable.specialised))
     for found in ranges:

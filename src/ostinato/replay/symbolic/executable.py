@@ -6,15 +6,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ostinato import config
 from ostinato.diagnostics import Unsupported, refusal_for
 from ostinato.interrupts import reraise_interrupt
+from ostinato.ir import prims
 from ostinato.ir.expressions import UNDEFINED, substitute
 from ostinato.ir.graph import Graph
 from ostinato.ir.polynomial import Unknown
 from ostinato.ir.prims import Exit
 from ostinato.ir.sizes import Assumption, is_symbolic, symbols_of
 from ostinato.ir.specialise import Sizes, map_sizes
+from ostinato.ir.weights import is_frozen
 from ostinato.locks import new_lock
 from ostinato.passes.opaque import left_to_aten
 from ostinato.replay.late import Declined
@@ -41,11 +45,14 @@ class SymbolicExecutable(Executable):
 
     def __init__(self, graph: Graph | DeferredGraph, symbols: Symbols) -> None:
         runner.load()  # Fail now if no machine code can run here.
+        #: The first height and width of a frozen network's images, which get a plan of their own.
+        self._first_sides: dict[str, int] = {}
         if isinstance(graph, Graph):
             _require_known_sizes(graph, symbols.example)
+            self._first_sides = {name: symbols.example.bindings[name] for name in _sides(graph)}
             graph = DeferredGraph(left_to_aten(graph))
         self._graph, self._symbols = graph, symbols
-        #: Each plan, with the symbols that it takes to be 1.
+        #: Each plan, with the values of the symbols that it takes to be fixed.
         self.ranges: dict[SymbolicPlan, dict[str, int]] = {}
         self.compiles = 0
         self._in_range: dict[Sizes, SymbolicPlan] = {}
@@ -128,8 +135,8 @@ class SymbolicExecutable(Executable):
         ranges = self.ranges.copy()
         if self._outside.get(sizes) == len(ranges):
             return None
-        small = _small(sizes.bindings.items())
-        alike = (each for each, ones in ranges.items() if ones == small)
+        given, small = sizes.bindings.items(), _small(sizes.bindings.items()).items()
+        alike = (each for each, fixed in ranges.items() if small <= fixed.items() <= given)
         plan = next((each for each in alike if each.domain.at(sizes.bindings).is_inside), None)
         if len(self._in_range) + len(self._outside) >= _MAX_REMEMBERED:
             self._in_range, self._outside = {}, {}
@@ -140,14 +147,16 @@ class SymbolicExecutable(Executable):
         return plan
 
     def _new_range(self, sizes: Sizes, began: float) -> SymbolicPlan | None:
-        ones = _small(sizes.bindings.items())
-        free = {name: size for name, size in sizes.bindings.items() if name not in ones}
+        fixed = ones = _small(sizes.bindings.items())
+        if self._first_sides.items() <= sizes.bindings.items():
+            fixed = ones | self._first_sides
+        free = {name: size for name, size in sizes.bindings.items() if name not in fixed}
         if not free or 0 in ones.values() or len(self.ranges) >= MAX_RANGES:
             return None
         if ones and ones not in map(_small, self.specialised):  # The others may never vary.
             return None
         try:
-            source, assumptions = _with_fixed(ones, self._graph.source, self._symbols.assumptions)
+            source, assumptions = _with_fixed(fixed, self._graph.source, self._symbols.assumptions)
             plan = compile_for_range(source, self._graph.build, assumptions, free)
         except Exception as error:
             reraise_interrupt(error)
@@ -155,7 +164,7 @@ class SymbolicExecutable(Executable):
             if not isinstance(error, Unknown | Unsupported) and config.checks_itself():
                 raise
             return None
-        self.ranges[plan] = ones
+        self.ranges[plan] = fixed
         self._count(plan.was_cached, began)
         return plan
 
@@ -167,6 +176,18 @@ class SymbolicExecutable(Executable):
 
 def _small(bindings: Iterable[tuple[str, int]]) -> dict[str, int]:
     return {name: size for name, size in bindings if size < 2}
+
+
+def _sides(graph: Graph) -> list[str]:
+    """Return the symbols in the heights and widths that a graph convolves with frozen filters.
+
+    Most such networks meet one size of image, and only a fixed one is kept channels-last.
+    """
+    frozen = {n.result for n in graph.nodes if n.op is prims.constant and is_frozen(n.args[0])}
+    calls = (node.args for node in graph.nodes if node.op is torch.ops.aten.convolution.default)
+    images = [x.type.sizes for x, filters, *_ in calls if filters.root in frozen]
+    sides = (side for sizes in images if len(sizes) == 4 for side in sizes[2:])
+    return sorted({name for side in sides for name in symbols_of(side)})
 
 
 def _with_fixed(
