@@ -149,6 +149,55 @@ def test_odd_values_give_eagers_results_and_errors(function):
     assert fast.stats.replays == replays + 1
 
 
+def nearly_singular(*batch):
+    """Its condition number is about 4,000,000."""
+    return torch.tensor([[1, 1], [1, 1 + 2.0**-20]]).repeat(*batch, 1, 1)
+
+
+def solve_and_factor(a):
+    return linalg.solve(a, a.flip(-1)), linalg.cholesky(a)
+
+
+WRAPPERS = {
+    "jit": ostinato.jit,
+    "trace": lambda f: ostinato.trace(f, torch.eye(2).repeat(4, 1, 1)),
+}
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "varies", "needs_grad"),
+    [("jit", False, False), ("trace", False, False), pytest.param("jit", True, True, marks=pytest.mark.slow)],
+)
+def test_nearly_singular_matrices_come_to_replay_with_lapack(wrapper, varies, needs_grad):
+    fast = WRAPPERS[wrapper](solve_and_factor)
+    for call in range(16):
+        a, replays = nearly_singular(4 + varies * call), fast.stats.replays
+        a.requires_grad_(needs_grad)
+        found, expected = fast(a), solve_and_factor(a)
+        torch.testing.assert_close(found, expected, check_stride=True)
+    assert fast.stats.replays == replays + 1
+    if needs_grad:
+        torch.testing.assert_close(*(torch.autograd.grad(y[1].sum(), a) for y in (found, expected)))
+    assert outcome(fast, a * 0) == outcome(solve_and_factor, a * 0)
+
+
+def test_a_warm_up_covers_a_nearly_singular_matrix():
+    fast = ostinato.jit(solve_and_factor)
+    ostinato.warm_up(fast, [torch.eye(2), nearly_singular()])
+    ostinato.seal(fast)
+    replays = fast.stats.replays
+    fast(nearly_singular())
+    assert fast.stats.replays == replays + 1
+
+
+def test_a_rare_nearly_singular_matrix_leaves_the_kernels_in_place():
+    fast = ostinato.jit(solve_and_factor)
+    for call in range(300):
+        fast(nearly_singular() if call % 100 == 50 else torch.eye(2))
+    assert 290 < fast.stats.replays <= 297
+    assert "x aten." not in fast.explain()
+
+
 def test_a_gradient_that_is_not_finite_is_eagers():
     """The forward is replayed, so LAPACK then solves with the kernel's factors."""
 

@@ -27,6 +27,8 @@ class Exit(Exception):
     #: The share of the run that was thrown away, and the lines of the step that failed, if known.
     progress = 1.0
     sources: tuple[Source, ...] = ()
+    #: Whether that step was a factorisation or a solve, where a call of LAPACK might have gone on.
+    needs_lapack = False
 
 
 class Kind(enum.Enum):

@@ -34,6 +34,8 @@ MAX_CANDIDATES, MAX_CANDIDATE_OPERATORS = 64, 400_000
 _MAX_SIGHTINGS = 4096
 # With more than these waiting, calls are of many kinds, and two that agreed did so by chance.
 _FEW_CANDIDATES = 8
+# Two exits at a matrix within so many replays cost more than calls of LAPACK would in them all.
+_LAPACK_WINDOW = 64
 _SEALED = Refusal("it is sealed", warns=False)
 _BUSY = Refusal("another thread was being recorded", warns=False)
 _NEW = Refusal("its inputs had sizes or strides that it had not yet met", warns=False)
@@ -80,6 +82,8 @@ class Cache:
         self._after_misses, self._after_exits = Backoff(policy), Backoff(policy)
         self.account, self._forks = budget.Account(policy.first_allowance), Forks()
         self._replays_seen = self._recorded_entries = 0
+        #: The count of replays at the last exit at a matrix, and whether those are too frequent.
+        self._last_singular, self._calls_lapack = -math.inf, False
         self._lock = new_lock()
         for observer in observers if frontend.is_public else ():
             observer(self)
@@ -412,8 +416,9 @@ class Cache:
     def _maker(
         self, recording: Recording, work: budget.Work | None = None
     ) -> Callable[[], Entry | Refusal]:
-        same = (entry for entry in self.entries if entry.recording.graph is recording.graph)
-        return functools.partial(make_entry, recording, self.stats, next(same, None), work)
+        alike = (entry for entry in self.entries if entry.calls_lapack == self._calls_lapack)
+        twin = next((entry for entry in alike if entry.recording.graph is recording.graph), None)
+        return functools.partial(make_entry, recording, self.stats, twin, work, self._calls_lapack)
 
     def _insert(self, entry: Entry) -> None:
         entry.late.add(self.control)
@@ -444,6 +449,8 @@ class Cache:
             entry.exits += not this_thread.is_warming
             if exit_ := entry.executables[0].last_exit:
                 stats.count_miss(str(exit_))
+                if exit_.needs_lapack and not entry.calls_lapack:
+                    self._note_singular(entry)
             account.lose(entry.exit_work(exit_))
             if entry.refusal or (policy.records_exits and entry.exits >= policy.max_exits):
                 self._drop(entry)
@@ -459,6 +466,14 @@ class Cache:
             self.entries.clear()
             reason = "the values or the sizes that it reads from tensors keep changing"
             self.give_up(Refusal(f"{reason} ({stats.last_miss})" if stats.last_miss else reason))
+
+    def _note_singular(self, entry: Entry) -> None:
+        """Drop an entry that often exits at a matrix. Those made from then on call LAPACK."""
+        is_frequent = self.replays - self._last_singular < _LAPACK_WINDOW
+        self._last_singular = self.replays
+        if is_frequent or this_thread.is_warming:
+            self._calls_lapack = True
+            self._drop(entry)
 
     def _back_off(self, backoff: Backoff, refusal: Refusal, length: float | None = None) -> Refusal:
         """Begin a back-off, which lasts until the debt is repaid and `length` calls have passed."""

@@ -20,7 +20,7 @@ from ostinato.replay import budget
 from ostinato.replay.call_stats import CallStats
 from ostinato.replay.compiler import compile_graph
 from ostinato.replay.late import LateCompiles
-from ostinato.replay.lowering import DeferredGraph, Symbols
+from ostinato.replay.lowering import DeferredGraph, Symbols, left_to_lapack
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.guards import GuardedCall
 from ostinato.runtime.guards.updates import find_updates
@@ -41,12 +41,13 @@ class Entry:
         stats: CallStats,
         executable: Executable | None = None,
         work: budget.Work | None = None,
+        calls_lapack: bool = False,
     ) -> None:
         """`executable` is the recording's graph, if another entry has compiled that already.
 
         `work` is that of the call that was recorded, if there was one.
         """
-        self.recording, self._stats = recording, stats
+        self.recording, self._stats, self.calls_lapack = recording, stats, calls_lapack
         #: Its place among all entries by age, and its number in reports once one has shown it.
         self.serial, self.number = next(_serials), 0
         self._credited = 0
@@ -107,9 +108,11 @@ class Entry:
         """Whether a copy can serve another wrapper.
 
         A GPU's executable holds addresses, and a checkpoint tests the first wrapper's guards again.
+        Another wrapper's matrices may not need LAPACK.
         """
         derivative = self.recording.derivative
-        return bool(self.executables[0].plan) and not (derivative and derivative.recomputed)
+        is_private = self.calls_lapack or (derivative and derivative.recomputed)
+        return bool(self.executables[0].plan) and not is_private
 
     def with_constant(self, old: Any, new: Any) -> "Entry":
         """Return a copy that shares the executables, and whose guards load `new` for `old`."""
@@ -140,6 +143,7 @@ class Entry:
 
     def _compile(self, graph: Graph | DeferredGraph, sizes: Sizes | None = None) -> Executable:
         sizer, began = self.recording.sizer, time.perf_counter()
+        graph = left_to_lapack(graph) if self.calls_lapack else graph
         executable = compile_graph(graph, sizer and self._symbols(sizes or sizer.example))
         if self.executables:  # The cache times the first, with the rest of the entry.
             self._stats.seconds.compiling += time.perf_counter() - began
@@ -159,13 +163,18 @@ class Entry:
 
 
 def make_entry(
-    recording: Recording, stats: CallStats, twin: Entry | None, work: budget.Work | None
+    recording: Recording,
+    stats: CallStats,
+    twin: Entry | None,
+    work: budget.Work | None,
+    calls_lapack: bool,
 ) -> Entry | Refusal:
     """Compile a recording, or return why that fails. A `twin` has compiled its graph already."""
     began = time.perf_counter()
     try:
         with workers.postponed(), without_collections():
-            entry = Entry(recording, stats, twin.executables[0] if twin else None, work)
+            executable = twin.executables[0] if twin else None
+            entry = Entry(recording, stats, executable, work, calls_lapack)
     except Exception as error:
         stats.seconds.compiling += time.perf_counter() - began
         return refusal_for(error)

@@ -1,12 +1,14 @@
 """What the compiler is given, and the way from a graph with fixed sizes to its device."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ostinato.cuda.devices import holds_cuda
 from ostinato.ir.graph import Graph
 from ostinato.ir.sizes import Assumption
 from ostinato.ir.specialise import Sizes, specialise
+from ostinato.passes.opaque import Opaque
 from ostinato.runtime.executable import Executable
 from ostinato.runtime.plans import compile_for_cpu
 
@@ -38,6 +40,19 @@ class DeferredGraph(NamedTuple):
     def at(self, sizes: Sizes) -> Graph:
         """Return the graph for these sizes."""
         return self.build(specialise(self.source, sizes.bindings))
+
+
+def left_to_lapack(graph: Graph | DeferredGraph) -> Graph | DeferredGraph:
+    """Return a graph whose factorisations and solves stay calls, and so take any matrix."""
+    from ostinato.plan.products.linalg import RULES
+
+    def with_calls(graph: Graph) -> Graph:
+        nodes = (replace(n, op=Opaque(n.op)) if n.op in RULES else n for n in graph.nodes)
+        return replace(graph, nodes=tuple(nodes))
+
+    if isinstance(graph, Graph):
+        return with_calls(graph)
+    return DeferredGraph(graph.source, lambda source: with_calls(graph.build(source)))
 
 
 def compile_fixed(graph: Graph) -> Executable:

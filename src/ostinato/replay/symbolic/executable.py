@@ -76,7 +76,7 @@ class SymbolicExecutable(Executable):
             return found.call_with(donors, *inputs)
         except Exit as exit_:
             self._last_exit = Exit(str(exit_))  # Its traceback would hold the call's tensors.
-            self._last_exit.progress, self._last_exit.sources = exit_.progress, exit_.sources
+            vars(self._last_exit).update(vars(exit_))
             if isinstance(found, Executable) and found.refusal:
                 self.refusal = found.refusal
             raise

@@ -13,7 +13,8 @@ from ostinato.ir.prims import Exit
 from ostinato.ir.specialise import Sizes
 from ostinato.passes import optimise
 from ostinato.plan import make_plan
-from ostinato.plan.steps import Call, Fresh, Plan, Ref
+from ostinato.plan.forms import LINEAR_ALGEBRA
+from ostinato.plan.steps import Call, Fresh, Plan, Product, Ref
 from ostinato.runtime.draws import with_exact_draws
 from ostinato.runtime.executable import Executable, bytes_in
 from ostinato.runtime.plans import donations, pauses, runner
@@ -36,6 +37,8 @@ class StepExit(Exit):
         what = "a check failed"
         if isinstance(failed, Call):
             what = f"{failed.node.op} raised, or its result changed size"
+        elif isinstance(failed, Product) and isinstance(failed.form, LINEAR_ALGEBRA):
+            what, self.needs_lapack = "a matrix was nearly singular or out of range", True
         super().__init__(f"{what} at {failed.sources[0]}" if failed.sources else what)
 
 
