@@ -15,7 +15,7 @@ import torch
 from ostinato._torch.schemas import aten_name, functional_variant
 from ostinato.ir.graph import HALF_DTYPES, Node, Type, Value, leaves
 from ostinato.ir.polynomial import typical
-from ostinato.passes.expr import Expr, common_dtype, is_at_most, require, worthwhile
+from ostinato.passes.expr import Expr, cast, common_dtype, is_at_most, require, worthwhile
 
 
 def _names(text: str) -> frozenset[str]:
@@ -121,6 +121,8 @@ def in_float32(op: Any, node: Node, renamed: dict[Value, Value]) -> Node:
     require(dtype == given or (is_pointwise and dtype == torch.float32))
     if name == "native_batch_norm" and node.args[5]:  # It goes on from rounded statistics.
         require(any(x.dtype == torch.float32 for x in tensors))
+    if name == "threshold" and type(node.args[2]) is Value:  # It raises unless that fits.
+        cast(Expr(renamed[node.args[2]]), dtype)
     if (count := _multiplications(name, tensors, node)) is not None:
         worthwhile(_is_quicker_widened(count, sum(x.numel for x in tensors), dtype))
 

@@ -9,6 +9,7 @@ from support.capture import capture
 from support.optimised import calls
 from support.rule_examples import with_gradient
 
+import ostinato
 from ostinato.ir.graph import leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
@@ -178,3 +179,15 @@ def test_beside_complex_numbers(dtype):
 
     z = torch.view_as_complex(*arguments([(LENGTH, 2)], torch.float32))
     assert_rounds_as_eager(function, [*arguments([V], dtype), z], native=False)
+
+
+def test_a_changing_value_of_threshold_that_does_not_fit_raises():
+    def replaced(x, value):
+        return F.threshold(x, 0, value)
+
+    fast, x = ostinato.jit(replaced), torch.randn(5).half()
+    for value in (0.1, 0.2, 0.3, 0.4, 0.6, 0.7):
+        assert torch.equal(fast(x, value), replaced(x, value))
+    assert fast.stats.replays
+    with pytest.raises(RuntimeError, match="overflow"):
+        fast(x, 1e5)
