@@ -166,7 +166,11 @@ WRAPPERS = {
 
 @pytest.mark.parametrize(
     ("wrapper", "varies", "needs_grad"),
-    [("jit", False, False), ("trace", False, False), pytest.param("jit", True, True, marks=pytest.mark.slow)],
+    [
+        ("jit", False, False),
+        ("trace", False, False),
+        pytest.param("jit", True, True, marks=pytest.mark.slow),
+    ],
 )
 def test_nearly_singular_matrices_come_to_replay_with_lapack(wrapper, varies, needs_grad):
     fast = WRAPPERS[wrapper](solve_and_factor)

@@ -14,6 +14,7 @@ import ostinato
 from ostinato.ir.graph import leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.ir.prims import Exit
+from ostinato.plan import make_plan
 
 DTYPES = pytest.mark.parametrize(
     "dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.slow)], ids=str
@@ -173,6 +174,33 @@ def test_large_work_that_gains_nothing_stays_a_call():
     assert steps(lambda z: z @ z, z) == ["aten.mm.default"]
     assert set(steps(lambda z: z * z + z, z)) == {"Loop"}
     assert "aten._fft_r2c.default" in steps(fft.rfft, torch.randn(4, 1024))
+    assert "aten._fft_r2c.default" in steps(fft.rfft, torch.randn(20_000, 4))
+    assert steps(lambda z: z @ z, z.view(-1, 2, 2).repeat(4, 1, 1)) == ["aten.bmm.default"]
+    assert steps(lambda z: z**2, z) == ["aten.pow.Tensor_Scalar"]
+
+
+def test_a_row_is_updated_without_a_copy_of_the_rest():
+    def update(z):
+        return z[5].mul_(z[4]).sum()
+
+    z = torch.randn(100, 16, dtype=torch.complex64)
+    assert make_plan(assert_as_eager(update, z, native=True)).arena_bytes < z.nbytes / 4
+
+
+@pytest.mark.parametrize("value", [1e39, 1e39j])
+@pytest.mark.parametrize(
+    "fill",
+    [lambda z, v: z.masked_fill(z.real > 0, v), lambda z, v: z.index_fill(0, torch.arange(1), v)],
+    ids=["mask", "index"],
+)
+def test_a_fill_that_does_not_fit_is_left_to_eager(fill, value):
+    z = torch.randn(4, dtype=torch.complex64)
+    value = torch.tensor(value, dtype=torch.complex128 if value.imag else torch.float64)
+    graph = assert_as_eager(fill, z, value / 1e39, native=True)
+    with pytest.raises(RuntimeError, match="overflow"):
+        fill(z, value)
+    with pytest.raises(Exit):
+        interpret(graph, [z, value])
 
 
 def _between_calls(z, x):

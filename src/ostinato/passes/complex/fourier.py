@@ -23,6 +23,8 @@ from ostinato.passes.rules.table import aten, decomposes
 _LONGEST = 128
 # An FFT takes about as long as `_SETUP` multiply-adds, and `_EACH` more for each element.
 _SETUP, _EACH = 300_000, 8
+# A shorter product is no quicker for each element than one of this length.
+_SHORT = 32
 
 
 @functools.lru_cache(maxsize=64)
@@ -62,9 +64,9 @@ def _require_short(x: Expr, dims: Sequence[int], real: Any = 0, products: int = 
     """
     lengths = [x.sizes[dim] for dim in dims]
     require((dims or real) and all(is_at_most(n, _LONGEST) for n in (*lengths, real)))
-    extra = sum(4 * n - _EACH for n in lengths)
-    extra += products * real - _EACH // 2 if real else 0
-    worthwhile(extra <= 0 or is_at_most(x.numel * extra, _SETUP))
+    extra = sum(4 * max(n, _SHORT) - _EACH for n in lengths)
+    extra += products * max(real, _SHORT) - _EACH // 2 if real else 0
+    worthwhile(is_at_most(x.numel * extra, _SETUP))
 
 
 def _transformed(z: Complex, dims: Sequence[int], normalization: int, sign: int) -> Complex:

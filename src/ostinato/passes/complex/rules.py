@@ -52,14 +52,15 @@ _PARTWISE: dict[tuple[int, ...], Sequence[Any]] = {
     (1,): (aten.full,),
     (1, 2): (aten.where.self,),
 }
-
+# Eager raises if the value of these does not fit, so their rules must see it unrounded.
+_CHECKS_FILL = (aten.masked_fill, aten.index_fill)
 
 #: ATen does these at the speed of memory, which taking pairs apart and joining them cannot match.
-CHEAP = frozenset(
-    (*(op for ops in _PARTWISE.values() for op in ops), aten.add, aten.sub, aten.mul, aten.dot)
+CHEAP = frozenset(op for ops in _PARTWISE.values() for op in ops).union(
+    (aten.add, aten.sub, aten.mul, aten.pow, aten.dot, aten._conj_physical, aten.conj_physical)
 )
-# BLAS is as fast for a product with more multiply-adds, or a matrix with more elements.
-_SMALL_PRODUCT, _SMALL_MATRIX = 1 << 16, 1 << 12
+# BLAS is as fast for a product with more multiply-adds, or a matrix or a batch with more elements.
+_SMALL_PRODUCT, _SMALL_MATRIX, _SMALL_BATCH = 1 << 16, 1 << 12, 1 << 15
 
 
 def _rule(*ops: Any) -> Any:
@@ -78,7 +79,8 @@ def _partwise(op: Any, places: Sequence[int]) -> None:
         def part(arg: Any, name: str) -> Any:
             if isinstance(arg, list | tuple):
                 return [part(each, name) for each in arg]
-            return getattr(lifted(arg, dtype), name)
+            is_checked = op in _CHECKS_FILL and arg is not args[0]
+            return getattr(lifted(arg, torch.float64 if is_checked else dtype), name)
 
         def found(name: str) -> Expr:
             given = (part(arg, name) if at in places else arg for at, arg in enumerate(args))
@@ -295,7 +297,8 @@ _POWERS: dict[float, Any] = {
 @_rule(aten.mm.default, aten.bmm.default)
 def matmul(a: Complex, b: Complex) -> Complex:
     m, k, n = map(typical, (*a.re.sizes[-2:], b.re.sizes[-1]))
-    worthwhile(m * k * n <= _SMALL_PRODUCT and max(m * k, k * n, m * n) <= _SMALL_MATRIX)
+    batch, largest = typical(math.prod(a.re.sizes[:-2])), max(m * k, k * n, m * n)
+    worthwhile(m * k * n <= _SMALL_PRODUCT and largest <= min(_SMALL_MATRIX, _SMALL_BATCH / batch))
     a, b = (z.each(_compact) for z in (a, b))
     return finite(a.times(b, products.matmul))
 

@@ -51,6 +51,16 @@ def _stored(memory: Expr, source: Expr, strides: Sequence[Size], offset: Size) -
     return emit(prims.scatter, (base, source.value, tuple(strides), offset, (), False), base.type)
 
 
+def _joined(z: Complex, type_: Type) -> Expr:
+    """Return the pairs of a complex tensor of this type."""
+    pairs, splats = type_.pairs, SITE.get().builder.splats
+    re, im = (splats.get(part.value.root) for part in (z.re, z.im))
+    if re is not None and repr(re) == repr(im):
+        return filled(pairs, re)
+    z = z.each(lambda part: part.to(pairs.dtype).expand(type_.sizes).unsqueeze(-1))
+    return emit(prims.cat, ((z.re.value, z.im.value), len(type_.sizes)), pairs)
+
+
 class Splitter:
     """Replaces the nodes of one graph that have complex operands or results."""
 
@@ -132,16 +142,9 @@ class Splitter:
         if isinstance(found, Expr):
             self._renamed[result] = found.laid_out(result.type).value
             return
-        type_, splats = _plane_type(result.type), SITE.get().builder.splats
+        type_ = _plane_type(result.type)
         self._planes[result] = found.each(lambda part: part.laid_out(type_))
-        re, im = (splats.get(part.value.root) for part in (found.re, found.im))
-        if re is not None and repr(re) == repr(im):
-            pairs = filled(result.type.pairs, re)
-        else:
-            found = found.each(lambda part: part.to(type_.dtype).expand(type_.sizes).unsqueeze(-1))
-            pieces = found.re.value, found.im.value
-            pairs = emit(prims.cat, (pieces, len(type_.sizes)), result.type.pairs)
-        self._define_pairs(result, pairs)
+        self._define_pairs(result, _joined(found, result.type))
 
     def _define_pairs(self, result: Value, pairs: Expr) -> None:
         self._pairs[result] = pairs
@@ -192,8 +195,8 @@ class Splitter:
         shown = Type(memory.dtype, tuple(sizes), tuple(strides))
         if dtype.is_complex:
             memory = memory.view(whole.sizes, whole.strides, start)
-            for n, part in enumerate((source.re, source.im)):
-                memory = _stored(memory, part, _doubled(strides), 2 * offset + n)
+            pairs = _joined(source, Type.contiguous(dtype, sizes))
+            memory = _stored(memory, pairs, (*_doubled(strides), 1), 2 * offset)
         elif offset == 0 and shown.numel == whole.numel and shown.is_dense and whole.is_dense:
             memory = source.laid_out(shown).view(whole.sizes, whole.strides)
         else:
