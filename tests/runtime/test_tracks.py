@@ -21,7 +21,8 @@ pytestmark = pytest.mark.skipif(target.current().cores < 2, reason="one core has
 
 
 @pytest.fixture(autouse=True)
-def two_threads():
+def two_threads(monkeypatch):
+    monkeypatch.setattr(threads, "ledger", type(threads.ledger)(2, 0, 0))
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -50,8 +51,11 @@ def favour(monkeypatch, first):
 
 def shared(executable, call):
     """Make a call that uses two threads, whatever they have gained so far."""
+    threads.ledger[threads.BALANCE], threads.ledger[threads.BACKOFF_UNTIL] = threads.MOST_CREDIT, 0
     for account in executable.accounts:
         account[Account.CALLS], account[Account.SHARED] = TIMED, 0
+        if account[Account.ALONE] >= 0:  # so that a real stall does not keep the next run alone
+            account[Account.ALONE] = threads.MOST_CREDIT
         account[threads.BACKOFF_UNTIL] = 0
     result = call()
     assert executable.accounts and all(account[Account.SHARED] for account in executable.accounts)
@@ -189,6 +193,20 @@ def test_a_run_that_two_threads_make_slower_goes_back_to_one(monkeypatch):
     for _ in range(PERIOD):
         executable(x, x[:16])
     assert account[Account.SHARED] == 1 and account[Account.ALONE] > 0
+
+
+def test_a_stall_in_one_run_keeps_the_others_on_one_thread(monkeypatch):
+    favour(monkeypatch, 0)
+    x = torch.ones(64, 16)
+    plan = make_plan(optimised(torch.mm, x, x[:16] + 0))
+    stalled, other = compile_plan(plan), compile_plan(plan)
+    stalled.accounts[0][Account.ALONE] = -(10**9)
+    shared(stalled, lambda: stalled(x, x[:16]))
+    assert threads.ledger[threads.BALANCE] == 0
+    threads.ledger[threads.BACKOFF_UNTIL] = sys.maxsize
+    for _ in range(TIMED + 1):
+        other(x, x[:16])
+    assert other.accounts[0][Account.SHARED] == 0
 
 
 def test_only_plans_that_would_gain_get_tracks():

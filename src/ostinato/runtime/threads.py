@@ -109,7 +109,8 @@ def spread(
         job[position] = field
     error = fork(b, workers, known(b, _WORKER), job)
     with b.when((workers > 1) & ~error):
-        settle(ledger, shares.time_alone(), began)
+        ended = now(b, time.CLOCK_MONOTONIC)
+        settle(ledger, shares.time_alone() - (ended - began), ended)
         shares.learn()
     return error | (job[_FAILED] != 0)
 
@@ -130,11 +131,9 @@ def fork(b: Builder, workers: Operand, work: Value, job: Value) -> Value:
     return b.call(_PARALLEL_FOR, i32, 0, workers, 1, work, job) != 0
 
 
-def settle(ledger: Value, alone: Value, began: Value) -> None:
-    """Enter what threads have gained since they `began` work that takes one thread `alone`."""
-    b = ledger.b
-    ended = now(b, time.CLOCK_MONOTONIC)
-    balance = ledger[BALANCE] + alone - (ended - began)
+def settle(ledger: Value, gain: Value, ended: Value) -> None:
+    """Enter what threads have gained on work that has just `ended`, and back off while in debt."""
+    b, balance = ledger.b, ledger[BALANCE] + gain
     ledger[BALANCE] = b.min(b.max(balance, 0), MOST_CREDIT)
     ledger[BACKOFF_UNTIL] = ended + b.min(-balance * _BACKOFF_PER_LOSS, _LONGEST_BACKOFF)
 

@@ -2,7 +2,8 @@
 
 A run's steps are in the plan's table too, in order, for the calls that have one thread. Some
 calls go that way to be timed. What two threads gain or lose against that time goes into a ledger of
-the run's own. The kernels are the same either way, and so are the results.
+the run's own. A stall says that the machine is busy, so it goes into the process's ledger too, and
+spares every other run the same lesson. The kernels are the same either way, and so are the results.
 """
 
 import array
@@ -32,6 +33,8 @@ PERIOD, TIMED = 256, 3
 _MARGIN = 16
 # In nanoseconds: the gains that a run can save up, and what it may cost to wake a thread.
 _MOST_CREDIT, _WAKING = 10_000_000, 200_000
+# A loss of more nanoseconds than this is a stall: a thread had no core.
+_STALL = 1_000_000
 _BACKOFF_PER_TRIAL = 32
 _SPINS_PER_YIELD = 1 << 10
 _LINE = 16  # words, as processors fetch cache lines in pairs
@@ -74,24 +77,23 @@ class _Job(enum.IntEnum):
 
 
 @instruction
-def share(m: Runner, end: Value, words: Value, began: Value, skip: Value, limit: Value) -> None:
+def share(m: Runner, end: Value, words: Value, began: Value, skip: Value, shared: Value) -> None:
     """Run tracks and go to `end`, unless this call is for one thread or the slot `skip` is set.
 
-    `words` holds the run's account and then its tracks, and `limit` the most threads to use.
+    `words` holds the run's account and then its tracks, and `shared` the process's ledger.
     """
-    b, account, alone = m.b, at(words), m.b.label()
+    b, account, ledger, alone = m.b, at(words), at(shared), m.b.label()
     m.slots[began] = 0
     if threads.has_pool():
-        b.jump_if(
-            (m.slots[skip] != 0) | (threads.count(b) < TRACKS) | (at(limit)[0] < TRACKS), alone
-        )
+        most = b.min(threads.count(b), ledger[threads.LIMIT])
+        b.jump_if((m.slots[skip] != 0) | (most < TRACKS), alone)
         now, call = threads.now(b, time.CLOCK_MONOTONIC), account[Account.CALLS] % PERIOD
         account[Account.CALLS] += 1
         with b.when(call < TIMED):
             account[Account.ALONE] = b.select(call == 0, sys.maxsize // 4, account[Account.ALONE])
             m.slots[began] = now
             b.jump(alone)
-        b.jump_if(now < account[threads.BACKOFF_UNTIL], alone)
+        b.jump_if(now < b.max(account[threads.BACKOFF_UNTIL], ledger[threads.BACKOFF_UNTIL]), alone)
         team = b.stack(i64, _LINE * (1 + TRACKS))
         fields = address_of(m.slots), address_of(account + Account.WORDS), threads.float_flags(b)
         team[_Team.SLOTS], team[_Team.TRACKS], team[_Team.FLAGS] = fields
@@ -105,12 +107,12 @@ def share(m: Runner, end: Value, words: Value, began: Value, skip: Value, limit:
             m.current.value = m.table + team[_Team.FAILED]
             b.jump(m.failure)
         account[Account.SHARED] += 1
-        _settle(account, now)
+        _settle(account, ledger, now)
         m.go_to(end)
     b.place(alone)
 
 
-def _settle(account: Value, began: Value) -> None:
+def _settle(account: Value, ledger: Value, began: Value) -> None:
     """Enter what two threads have gained, and back off if that leaves a debt.
 
     After a back-off the other thread is asleep and its cache is cold, so it gets some credit for a
@@ -118,7 +120,11 @@ def _settle(account: Value, began: Value) -> None:
     """
     b = account.b
     alone = b.min(account[Account.ALONE], threads.MOST_CREDIT)
-    threads.settle(account, alone - alone // _MARGIN, began)
+    ended = threads.now(b, time.CLOCK_MONOTONIC)
+    gain = alone - alone // _MARGIN - (ended - began)
+    with b.when((gain > 0) | (gain < -_STALL)):
+        threads.settle(ledger, gain, ended)
+    threads.settle(account, gain, ended)
     account[threads.BALANCE] = b.min(account[threads.BALANCE], _MOST_CREDIT)
     with b.when(account[threads.BALANCE] == 0):
         trial = account[threads.BALANCE] = b.max(alone, 0) + _WAKING
@@ -233,8 +239,8 @@ class TrackEncoder:
     def before(self, index: int, skip: int) -> None:
         """Emit what precedes a step's launch. While the slot `skip` is set, one thread runs it."""
         if run := self._runs.get(index):
-            limit = ctypes.addressof(threads.ledger) + threads.LIMIT * WORD
-            self._open = run, self._table.emit(share, 0, 0, self._began, skip, limit)
+            ledger = ctypes.addressof(threads.ledger)
+            self._open = run, self._table.emit(share, 0, 0, self._began, skip, ledger)
         self._positions[index] = self._table.position
 
     def after(self, index: int, place: _Place, logs_of: _Logs) -> None:
