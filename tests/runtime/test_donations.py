@@ -17,8 +17,8 @@ WIDTH = 192
 
 
 class Trainer:
-    def __init__(self, model, clip=False):
-        self.model, self.clip = model, clip
+    def __init__(self, model, clip=False, detach=True):
+        self.model, self.clip, self.detach = model, clip, detach
         self.optimizer = torch.optim.Adam(model.parameters(), eps=1e-2)
 
     def step(self, tokens):
@@ -28,18 +28,27 @@ class Trainer:
         if self.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
         self.optimizer.step()
-        return loss.detach()
+        return loss.detach() if self.detach else loss
 
     @property
     def grads(self):
         return [each.grad for each in self.model.parameters()]
 
 
-@pytest.mark.parametrize(("clip", "sizes"), [(False, [4]), (True, [4]), (False, range(3, 10))])
-def test_a_step_keeps_one_set_of_gradients_and_agrees_with_eager(clip, sizes):
+@pytest.mark.parametrize(
+    ("clip", "detach", "sizes"),
+    [
+        (False, True, [4]),
+        (True, True, [4]),
+        (False, True, range(3, 10)),
+        (False, False, [4]),
+        (False, False, range(3, 10)),
+    ],
+)
+def test_a_step_keeps_one_set_of_gradients_and_agrees_with_eager(clip, detach, sizes):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(200, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh())
-    eager, ours = Trainer(copy.deepcopy(model), clip), Trainer(model, clip)
+    eager, ours = Trainer(copy.deepcopy(model), clip), Trainer(model, clip, detach)
     step, addresses = ostinato.jit(ours.step), []
     for n in range(12):
         tokens = torch.randint(200, (sizes[n % len(sizes)],))

@@ -4,7 +4,7 @@ import abc
 import array
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -75,6 +75,16 @@ class Executable(abc.ABC):
     def explain(self) -> str:
         """Return what it does on a GPU, as text."""
         return ""
+
+
+@runtime_checkable
+class Bridging(Protocol):
+    """Runs an executable, `forward`, and returns its first outputs with their history."""
+
+    forward: Any
+
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
+        """Run, and offer `forward` the donors."""
 
 
 def bytes_in(*roots: Any) -> int:

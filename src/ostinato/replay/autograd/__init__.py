@@ -14,6 +14,7 @@ from ostinato.replay.autograd.custom import CustomBackwardNode
 from ostinato.replay.autograd.revival import inner_edges
 from ostinato.replay.autograd.segments import Segment, makers_of, partition
 from ostinato.replay.lowering import Late, at_once
+from ostinato.runtime.executable import Donors
 
 
 class CompiledBackward(NamedTuple):
@@ -59,7 +60,7 @@ class Bridge:
         segments = partition(derivative)
         wiring, size = _wire(derivative, segments)
         self.derivative = derivative
-        self.forward = compile(derivative.forward)
+        self.forward: Any = compile(derivative.forward)
         self._nodes = [
             (CustomBackwardNode if derivative.steps[each.steps[0]].custom else BackwardNode)(
                 derivative, each, wiring, joined
@@ -76,11 +77,15 @@ class Bridge:
         for index, alias in enumerate(derivative.aliases):
             self._due.setdefault(turns.get(makers[alias.place], 0), []).append(index)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
+        return self(*inputs, donors=donors)
+
+    def __call__(self, *inputs: Any, donors: Donors = None) -> list[Any]:
         if not torch.is_grad_enabled():  # The function turned grad on for itself.
             with torch.inference_mode(False), torch.enable_grad():
-                return self(*inputs)
-        values: list[Any] = [*inputs, *self.forward(*inputs), *self._spare]
+                return self(*inputs, donors=donors)
+        outputs = self.forward.call_with(donors, *inputs) if donors else self.forward(*inputs)
+        values: list[Any] = [*inputs, *outputs, *self._spare]
         if self._bumps:
             torch.autograd.graph.increment_version([inputs[index] for index in self._bumps])
         for place in self.derivative.leaves:

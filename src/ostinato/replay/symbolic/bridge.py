@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ostinato.ir.derivative import Derivative, Edge
@@ -14,7 +14,7 @@ from ostinato.passes.join_backward import Backward, join
 from ostinato.replay.autograd import Bridge, CompiledBackward
 from ostinato.replay.autograd.backward_node import Arrivals, Runnable
 from ostinato.replay.lowering import DeferredGraph, Late
-from ostinato.runtime.executable import Executable
+from ostinato.runtime.executable import Donors, Executable
 
 _MAX_SIZES = 256
 
@@ -31,13 +31,16 @@ class SymbolicBridge:
         late: Late,
     ) -> None:
         self._derivative, self._compile, self._late = derivative, compile, late
-        self._forward = compile(derivative.forward, example)
+        self.forward = compile(derivative.forward, example)
         self._pattern = Bridge(specialise(derivative, example.bindings), lambda _: list, bumps)
         self._backwards: dict[Any, tuple[Backward, Executable]] = {}
         self._at = functools.lru_cache(_MAX_SIZES)(self._resized)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         return self._at(inputs[-1])(*inputs[:-1])
+
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
+        return self._at(inputs[-1])(*inputs[:-1], donors=donors)
 
     @property
     def backwards(self) -> list[CompiledBackward]:
@@ -54,7 +57,7 @@ class SymbolicBridge:
         bridge = copy.copy(self._pattern)
         aliases = specialise(self._derivative.aliases, sizes.bindings)
         bridge.derivative = replace(bridge.derivative, aliases=aliases)
-        bridge.forward = _running(self._forward, sizes)
+        bridge.forward = _AtSizes(self.forward, sizes)
         # Only a backward that runs an operator at a time needs the whole of it.
         whole = functools.cache(lambda: specialise(self._derivative, sizes.bindings))
         compile = functools.partial(self._backward, sizes)
@@ -73,7 +76,7 @@ class SymbolicBridge:
         if key not in self._backwards:
             self._backwards[key] = self._late(key, lambda: self._joined(sizes, *key))
         backward, executable = self._backwards[key]
-        return backward, _running(executable, sizes)
+        return backward, _AtSizes(executable, sizes)
 
     def _joined(
         self, sizes: Sizes, steps: Sequence[int], types: Any, wanted: Sequence[Edge]
@@ -88,8 +91,18 @@ class SymbolicBridge:
         return joined[0], executable
 
 
-def _running(executable: Executable, sizes: Sizes) -> Runnable:
-    return lambda *inputs: executable(*inputs, sizes)
+@dataclass(frozen=True, slots=True)
+class _AtSizes:
+    """An executable for symbolic sizes, with the sizes that follow its inputs."""
+
+    executable: Executable
+    sizes: Sizes
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        return self.executable.call_with(None, *inputs, self.sizes)
+
+    def call_with(self, donors: Donors, /, *inputs: Any) -> list[Any]:
+        return self.executable.call_with(donors, *inputs, self.sizes)
 
 
 def _laid_out(slot: Type, strides: Sequence[int], sizes: Sizes) -> Type:

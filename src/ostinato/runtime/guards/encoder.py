@@ -21,7 +21,7 @@ from ostinato.ir.graph import Type
 from ostinato.ir.prims import Exit
 from ostinato.runtime.capi import python
 from ostinato.runtime.capi.tensors import spec
-from ostinato.runtime.executable import Executable
+from ostinato.runtime.executable import Bridging, Executable
 from ostinato.runtime.guards import dicts, members, shortcuts, spans, turns, walker
 from ostinato.runtime.guards.rounds import Remembered, Round, into_rounds, loads, reads
 from ostinato.runtime.guards.updates import Updates
@@ -65,13 +65,12 @@ class GuardEncoder:
                 self._step(step)
         self.table, self.guards_end = table, table.position
         self._take_turn(updates)
+        inner = executable.forward if isinstance(executable, Bridging) else executable
         # A recheck exits after the run, which must then have changed nothing.
-        self._run(
-            recipe, executable, None if updates.rechecks else self._donors(recipe, executable)
-        )
+        self._run(recipe, executable, None if updates.rechecks else self._donors(recipe, inner))
         self._effects(recipe, updates, exited=table.keep(sentinels[1]))
-        if isinstance(executable, Executable):
-            self._recycle(recipe, executable)
+        if isinstance(inner, Executable):
+            self._recycle(recipe, inner)
         table.emit(walker.give, self._slots[recipe.result])
 
         for name, sentinel in zip((Header.MISS, Header.EXITED), sentinels):
@@ -313,7 +312,8 @@ class GuardEncoder:
         if not offered:
             return None
         out, none = self._table.slots(), self._table.constant(None)
-        items = [slot for n in range(len(recipe.outputs)) for slot in offered.get(n, (none, none))]
+        numbers = range(len(executable.plan.outputs))
+        items = [slot for n in numbers for slot in offered.get(n, (none, none))]
         self._held, self._widest = self._held + 1, max(self._widest, len(items))
         self._table.emit(walker.pack, out, False, tail=items)
         return out
