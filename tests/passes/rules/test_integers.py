@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support.guarded_plans import assert_runs_as_interpreted
 from support.optimised import assert_as_eager
+from support.product_checks import steps
 from support.same import compare, outcome
 
 NARROW = (torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -82,3 +83,8 @@ def test_a_number_that_stops_fitting_gets_eagers_answer_or_error(function):
 
     (f,), _ = compare(scenario)
     assert f.stats.replays
+
+
+def test_only_a_small_image_is_flipped_element_by_element():
+    assert_native_and_exact(lambda x: x.flip(1), edges(torch.uint8).repeat(3, 1))
+    assert steps(lambda x: x.flip(1), torch.zeros(500, 500).byte()) == ["aten.flip.default"]

@@ -7,6 +7,7 @@ import torch
 
 from ostinato.ir import prims
 from ostinato.ir.graph import Type
+from ostinato.ir.polynomial import typical
 from ostinato.ir.sizes import Size
 from ostinato.passes.expr import (
     Expr,
@@ -135,6 +136,9 @@ def repeat(x: Expr, times: Sequence[int]) -> Expr:
 
 @decomposes(aten.flip)
 def flip(x: Expr, dims: Sequence[int]) -> Expr:
+    """Leave many narrow integers to ATen, which reverses a whole vector of them at once."""
+    is_narrow = x.dtype in (torch.uint8, torch.int8, torch.int16)
+    worthwhile(not is_narrow or typical(x.numel) <= FEW_ELEMENTS)
     flipped = x.axes(dims) if dims else ()
     indices = {dim: x.sizes[dim] - 1 - iota(x.sizes[dim], dim, x.rank) for dim in flipped}
     walked = [None if dim in indices else dim for dim in range(x.rank)]
