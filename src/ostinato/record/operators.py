@@ -22,7 +22,7 @@ from ostinato._torch.ops import OpOverload
 from ostinato._torch.schemas import out_names
 from ostinato.diagnostics import Unsupported
 from ostinato.ir import prims
-from ostinato.ir.graph import NUMBER_DTYPES, Type, Value, leaves, substitute
+from ostinato.ir.graph import HALF_DTYPES, NUMBER_DTYPES, Type, Value, leaves, substitute
 from ostinato.patches import Assigned
 from ostinato.record.aliases import Memory
 from ostinato.record.custom_ops import CustomOps
@@ -35,6 +35,8 @@ from ostinato.record.user_rules import Expander
 
 aten = torch.ops.aten
 
+# A symbol leads `mul_` to this overload. Unlike a real number's, it rounds the factor to 16 bits.
+_MUL_BY_SCALAR = aten.mul_.Scalar
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _RESIZES = ("aten::resize_", "aten::resize_as_", "aten::_resize_output_")
 _EMPTIES = frozenset(
@@ -127,6 +129,8 @@ class Operators(DispatchMode):
 
     def dispatch(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         tape = self.tape
+        if func is _MUL_BY_SCALAR and type(args[1]) in SYMBOLS and args[0].dtype in HALF_DTYPES:
+            func = aten.mul_.Tensor
         is_recorded = not tape.busy and tape.live
         if is_recorded and not isinstance(func, OpOverload):
             tape.refuse(f"it calls {func}, an operator that takes functions")

@@ -191,3 +191,18 @@ def test_a_changing_value_of_threshold_that_does_not_fit_raises():
     assert fast.stats.replays
     with pytest.raises(RuntimeError, match="overflow"):
         fast(x, 1e5)
+
+
+def test_a_changing_factor_is_not_rounded_in_place():
+    def by_number(x, factor):
+        return x.mul_(factor)
+
+    def by_size(x, _):
+        return x.mul_(1 / x.shape[0])
+
+    for scale, grows in ((by_number, 0), (by_size, 1)):
+        fast = ostinato.jit(scale)
+        for n in range(12):
+            x, factor = torch.randn(41 + n * grows).bfloat16(), 0.9 + n / 137 * (not grows)
+            assert torch.equal(fast(x.clone(), factor), scale(x, factor))
+        assert fast.stats.replays
