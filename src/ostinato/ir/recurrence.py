@@ -41,7 +41,20 @@ recur_backward = torch.ops.ostinato.recur_backward.default
 
 _OF_TENSORS = Functions(torch.sigmoid, torch.tanh, torch.where)
 
+#: A count of sequences that no batch exceeds.
+ALL = 1 << 62
+# Threads share out only sequences, so many to each. With a weight of up to these bytes, the kernel
+# beats eager even if there are too few for all threads.
+_SEQUENCES, _SMALL_WEIGHT, _SMALL_IF_PACKED = 6, 1 << 18, 1 << 22
+
 Tensors = tuple[Tensor, ...]
+
+
+def is_worth_a_kernel(weight_bytes: int, batch: int, is_packed: bool = False) -> bool:
+    """Return whether `recur` is faster than torch's own layer, with today's threads."""
+    is_small = weight_bytes <= (_SMALL_IF_PACKED if is_packed else _SMALL_WEIGHT)
+    threads = torch.get_num_threads()
+    return is_small or threads == 1 or batch >= _SEQUENCES * threads
 
 
 def places(counts: Tensor, rows: int, batch: int) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from ostinato.ir.graph import (
     INTEGER_DTYPES,
     NATIVE_DTYPES,
     NUMBER_DTYPES,
+    Node,
     Type,
     Value,
     shared_type,
@@ -90,6 +91,13 @@ def result(index: int = 0) -> Type:
 def emit(op: Prim, args: tuple[Any, ...], type_: Type) -> "Expr":
     """Add a primitive to the current graph, with no promotion or broadcasting."""
     return Expr(SITE.get().builder.emit(op, args, type_))
+
+
+def call(op: Any, args: Sequence[Any], types: Sequence[Type]) -> list["Expr"]:
+    """Emit a call, for the planner to take whole or for ATen to run."""
+    builder, operands = SITE.get().builder, [x.value if isinstance(x, Expr) else x for x in args]
+    node = Node(op, tuple(operands), tuple(map(Value, types)), source=builder.source)
+    return [Expr(value) for value in builder.call(node) if value]
 
 
 def _function(op: Prim) -> Callable[..., "Expr"]:

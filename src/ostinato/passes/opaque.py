@@ -26,7 +26,7 @@ _FULLY_CHECKED = frozenset(
 # The decompositions of these compare the sizes themselves, and decline unless they fit.
 _SELF_CHECKED = frozenset(
     """index_add index_copy index_fill index_reduce index_put _index_put_impl scatter_reduce
-    segment_reduce slice_scatter select_scatter take""".split()
+    segment_reduce slice_scatter select_scatter take lstm gru rnn_tanh rnn_relu""".split()
 )
 
 

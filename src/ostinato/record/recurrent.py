@@ -15,16 +15,12 @@ from torch.nn.functional import linear, pad
 from ostinato._torch import ambient
 from ostinato._torch import recording as private
 from ostinato.ir.cells import CELLS
-from ostinato.ir.recurrence import places, recur
+from ostinato.ir.recurrence import ALL, is_worth_a_kernel, places, recur
 from ostinato.record.scalars import numbers
 
-# Threads share out only sequences, so many to each. With a weight of up to these bytes, the kernel
-# beats eager even if there are too few for all threads.
-_SEQUENCES, _SMALL_WEIGHT, _SMALL_IF_PACKED = 6, 1 << 18, 1 << 22
 _MAX_CELLS, _MAX_CELL_WORK = 128, 1 << 20
 _RATE = 5  # the place of the dropout rate, for a sequence that is not packed
 _FLOATS = torch.float32, torch.float64
-_ALL = 1 << 62  # a count of sequences that no batch exceeds
 
 Dropout = Callable[[Tensor, Any], Tensor]
 
@@ -163,16 +159,14 @@ def _suits(name: str, args: Sequence[Any], is_packed: bool = False) -> bool:
     is_long = is_packed or x.shape[batch_first] > 1
     if not (fits and is_long and width > 0 and layers > 0 and batch > 0):
         return False
-    is_small = rows * width * x.dtype.itemsize <= (_SMALL_IF_PACKED if is_packed else _SMALL_WEIGHT)
-    threads = torch.get_num_threads()
-    return is_small or threads == 1 or batch >= _SEQUENCES * threads
+    return is_worth_a_kernel(rows * width * x.dtype.itemsize, batch, is_packed)
 
 
 def _padded_layers(name: str, drop: Dropout, x: Tensor, *rest: Any) -> Any:
     *rest, batch_first = rest  # type: ignore[assignment]
     x = x.transpose(0, 1) if batch_first else x
     steps, batch, width = x.shape
-    counts = torch.full((steps,), _ALL, device=x.device)
+    counts = torch.full((steps,), ALL, device=x.device)
     rows, *lasts = _layers(name, drop, x.contiguous().view(steps * batch, width), counts, *rest)
     x = rows.view(steps, batch, rows.shape[1])
     return x.transpose(0, 1) if batch_first else x, *lasts

@@ -11,6 +11,7 @@ from support.optimised import calls
 from support.rule_examples import edges, with_gradient
 
 from ostinato._torch.schemas import functional_variant
+from ostinato.ir.cells import CELLS
 from ostinato.ir.graph import Type, Value, leaves
 from ostinato.ir.interpreter import interpret
 from ostinato.passes import optimise
@@ -155,4 +156,6 @@ def test_every_rule_has_an_example():
     missing = map(str, set(GENERAL) - ops - {op.overloadpacket for op in ops})
     # `capture` takes no script object, so each `test_quantised.py` has the examples of those rules.
     quantised = "quantized.", "ostinato.linear_dynamic"
-    assert [name for name in missing if not name.startswith(quantised)] == []
+    # Only a trace keeps a recurrent layer whole, so `test_recurrent_layers.py` has those.
+    whole = tuple(f"aten.{name}.input" for name in CELLS)
+    assert [name for name in missing if not name.startswith(quantised + whole)] == []

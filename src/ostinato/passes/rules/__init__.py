@@ -14,6 +14,7 @@ from ostinato.passes.rules import (  # noqa: F401
     pooling,
     products,
     quantised,
+    recurrent,
     reductions,
     resampling,
     segments,

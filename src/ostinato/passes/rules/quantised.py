@@ -1,7 +1,6 @@
 """Dynamically quantised linear layers, as pointwise work around a product of bytes."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ostinato.ir import prims, quantised
-from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.graph import Type
 from ostinato.ir.quantised import STEPS
 from ostinato.passes.expr import (
     SITE,
     Decline,
     Expr,
     apply,
+    call,
     check,
     emit,
     is_at_most,
@@ -60,7 +60,7 @@ def on_tensors(x: Expr, weight: Expr, scales: Expr, zeros: Expr | None, bias: Ex
     require(inner <= _DEEPEST)
     steps, zero, scale = _quantised(x.reshape((rows, inner)))
     sums = Type.contiguous(x.dtype, (rows, columns))
-    product = _call(quantised.byte_product, (steps, zero, weight), sums)
+    (product,) = call(quantised.byte_product, (steps, zero, weight), [sums])
     if zeros is not None:
         product -= (steps - zero).sum([1], True) * zeros.to(x.dtype)
     product *= scale * scales
@@ -75,7 +75,9 @@ def linear_dynamic(x: Expr, packed: Any, reduce_range: bool = False) -> Expr:
         raise Decline
     zeros = None if layer.zeros is None else _constant(layer.zeros)
     bias = (
-        None if layer.bias is None else _call(_Bias(layer.bias.detach()), (), Type.of(layer.bias))
+        None
+        if layer.bias is None
+        else call(_Bias(layer.bias.detach()), (), [Type.of(layer.bias)])[0]
     )
     return on_tensors(x, _constant(layer.weight), _constant(layer.scales), zeros, bias)
 
@@ -104,9 +106,3 @@ def _quantised(x: Expr) -> tuple[Expr, Expr, Expr]:
 
 def _constant(tensor: Tensor) -> Expr:
     return emit(prims.constant, (tensor,), Type.of(tensor))
-
-
-def _call(op: Any, operands: Sequence[Expr], type_: Type) -> Expr:
-    builder = SITE.get().builder
-    node = Node(op, tuple(x.value for x in operands), (Value(type_),), source=builder.source)
-    return Expr(builder.call(node)[0] or node.result)

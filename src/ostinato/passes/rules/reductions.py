@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ostinato.ir import prims
-from ostinato.ir.graph import Node, Type, Value
+from ostinato.ir.graph import Type
 from ostinato.passes.expr import (
     SITE,
     Dims,
     Expr,
+    call,
     exp,
     iota,
     is_at_most,
@@ -189,9 +190,7 @@ def running_sum(x: Expr, dim: int) -> Expr:
     """
     site, size, rank = SITE.get(), x.sizes[dim], x.rank + 1
     if not (site.at_any_cost or _is_short_scan(x, dim)):
-        sums = Value(Type.contiguous(x.dtype, x.sizes))
-        call = Node(aten.cumsum.default, (x.value, dim), (sums,))
-        return Expr(site.builder.call(call)[0] or sums)
+        return call(aten.cumsum.default, (x, dim), [Type.contiguous(x.dtype, x.sizes)])[0]
     x = x.to(torch.float64) if x.is_float else x
     earlier = iota(size, dim, rank) <= iota(size, dim + 1, rank)
     return where(earlier, x.unsqueeze(dim + 1), 0).sum(dim, keepdim=False)
