@@ -137,6 +137,23 @@ def test_a_plain_graph_keeps_autograds_errors(compiled):
             loss.backward()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_to_memory_that_was_saved_as_a_view_is_noticed(compiled, dynamic):
+    def fn(x, w):
+        return (x @ w).exp()
+
+    f, w = jit(fn, dynamic=dynamic), torch.randn(4, 5, requires_grad=True)
+    for _ in range(3):
+        x = torch.randn(4, 4)[1:]
+        assert_close(*(torch.autograd.grad(each(x, w).sum(), w) for each in (f, fn)))
+        for writes_input in (False, True):
+            y = f(x, w)
+            (x if writes_input else y).mul_(0.5)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                y.sum().backward()
+    assert all(graph.replays for graph in compiled)
+
+
 def test_results_that_alias_an_input_still_do(compiled):
     for fn in (lambda x: (x[1:].T, x.detach()), lambda x: (x[1:].T, x + 1)):
         f = jit(fn)

@@ -17,6 +17,7 @@ from ostinato.ir import recipe as r
 from ostinato.ir.graph import Value
 from ostinato.record.known_graph import KnownGraph, RecipeWriter
 from ostinato.record.recording import Outcome, Recording
+from ostinato.record.state.rebuild import view_like
 from ostinato.record.state.settings import name_of
 from ostinato.record.tape import Meter
 from ostinato.replay.frontend import Frontend, NewInputs, Wanted
@@ -123,7 +124,12 @@ def _recording(recorded: RecordedGraph, known: KnownGraph, args: Sequence[Any]) 
             return writer.then(lambda out: r.Known(out, item))
         if at in recorded.carried_out:
             return writer.then(lambda out: r.Apply(out, Tensor.numel, (slot_of[item],)))
+        if at in recorded.relatives:
+            pair = [*slots, *items][recorded.relatives[at]], slot_of[item]
+            return writer.then(lambda out: r.Apply(out, view_like, pair))
         return slot_of[item]
 
-    items = tuple(result(at, item) for at, item in enumerate(recorded.results))
-    return writer.finish(writer.then(lambda out: r.Pack(out, list, items)))
+    items: list[r.Slot] = []
+    for at, item in enumerate(recorded.results):
+        items.append(result(at, item))
+    return writer.finish(writer.then(lambda out: r.Pack(out, list, tuple(items))))

@@ -17,6 +17,7 @@ from ostinato.ir.graph import Graph, Type, Value
 from ostinato.record.known_graph import numeric_settings
 from ostinato.record.recorder import Recorder
 from ostinato.record.sources import model_line
+from ostinato.record.state.rebuild import is_relative
 
 #: Runs the graph's operators, and gives its results.
 Run = Callable[..., Sequence[Any]]
@@ -42,6 +43,8 @@ class RecordedGraph:
     offsets: dict[Value, int]
     #: The numbers that were read from tensors.
     answers: Sequence[Any]
+    #: For a result that shares a version counter, with which of the arguments and then the results.
+    relatives: dict[int, int]
     #: The arguments and results that are integers, though the graph has a carrier for each.
     carried_in: frozenset[int] = frozenset()
     carried_out: frozenset[int] = frozenset()
@@ -101,9 +104,29 @@ def record(
     constants = {value: x for value, x in memory.inputs.items() if value not in set(arguments)}
     numbers = {at: x for at, x in enumerate(args) if not isinstance(x, Tensor)}
     offsets = {v: int(memory.inputs[v].storage_offset()) for v in recorder.operators.placed}
+    relatives = _relatives([*given, *returned], [*arguments, *results], len(given))
     return returned, RecordedGraph(
-        graph, arguments, numbers, constants, results, offsets, tape.answers
+        graph, arguments, numbers, constants, results, offsets, tape.answers, relatives
     )
+
+
+def _relatives(tensors: Sequence[Any], values: Sequence[Any], first: int) -> dict[int, int]:
+    """Return for each result, from `first` on, any earlier tensor whose version counter it shares.
+
+    Autograd saves views, and notices a write to their memory only through that counter.
+    """
+    found: dict[int, int] = {}
+    earlier: dict[Value, list[int]] = {}
+    for at, (tensor, value) in enumerate(zip(tensors, values)):
+        if type(value) is not Value or value.type.opaque or tensor.is_inference():
+            continue
+        others = earlier.setdefault(value.root, [])
+        other = next((each for each in others if is_relative(tensor, tensors[each])), None)
+        if other is None:
+            others.append(at)
+        elif at >= first and tensor is not tensors[other]:
+            found[at - first] = other
+    return found
 
 
 def _is_whole(value: Value, root: Value) -> bool:

@@ -214,10 +214,9 @@ class Rebuilder:
         given = self.memory.inputs.get(value.root)
         relatives = self._relatives.setdefault(value.root, [] if given is None else [given])
         for other in relatives:
-            if counter_of(other) == counter_of(tensor) and other.dtype is tensor.dtype:
-                if not (tensor.is_conj() or tensor.is_neg()):
-                    is_view = private.is_view(tensor) and not other.requires_grad
-                    return self.apply(_view_like, self.slot_for(other), slot, self.known(is_view))
+            if is_relative(tensor, other):
+                is_view = private.is_view(tensor) and not other.requires_grad
+                return self.apply(view_like, self.slot_for(other), slot, self.known(is_view))
         relatives.append(tensor)
         return slot
 
@@ -268,9 +267,20 @@ def _moved(whole: Tensor, layout: tuple[Any, ...], is_view: bool, *indices: int)
     return view if is_view else view.detach()
 
 
-def _view_like(base: Tensor, alias: Tensor, is_view: bool) -> Tensor:
-    view = base.as_strided(alias.shape, alias.stride(), alias.storage_offset())
-    return view if is_view else view.detach()
+def is_relative(tensor: Tensor, other: Tensor) -> bool:
+    """Return whether a tensor shares another's version counter, and `view_like` can make it."""
+    is_plain = other.dtype is tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and counter_of(other) == counter_of(tensor)
+
+
+def view_like(base: Tensor, alias: Tensor, is_view: bool = False) -> Tensor:
+    """Return `alias`, which lies in the memory of `base`, with the version counter of `base`."""
+    if is_view or base.is_inference() or alias.is_inference():
+        view = base.as_strided(alias.shape, alias.stride(), alias.storage_offset())
+        return view if is_view else view.detach()
+    view = base.detach()
+    view.data = alias  # This keeps the counter, and takes a third of the time.
+    return view
 
 
 def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
