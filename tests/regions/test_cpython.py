@@ -5,6 +5,7 @@ import doctest
 import functools
 import gc
 import importlib.util
+import inspect
 import sys
 import types
 import unittest
@@ -59,6 +60,9 @@ def failures(spec, code_for, example_for=lambda code: code):
         warnings.catch_warnings(action="ignore"),
     ):
         patch.setitem(sys.modules, spec.name, module)
+        # One test reads the stack at each allocation. For a frame with no file, as under xdist,
+        # `inspect` would look through every module of the process each time.
+        patch.setattr(inspect, "getsourcefile", inspect.getfile)
         exec(code_for(vars(module)), vars(module))
         tests = cases_in(unittest.TestLoader().loadTestsFromModule(module))
         gc.freeze()  # Many of the tests collect, which is slow with all of torch to look through.
