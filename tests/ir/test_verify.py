@@ -31,7 +31,7 @@ def test_a_sound_graph_passes():
         (graph_of(prims.neg, (X,), X), "defined twice"),
         (graph_of(prims.add, (X, INDEX), value(2, 3)), "differ in dtype"),
         (graph_of(prims.neg, (X,), value(3)), "does not broadcast"),
-        (graph_of(prims.convert, (X,), value(2, 3, dtype=torch.half)), "not native"),
+        (graph_of(prims.convert, (X,), value(2, 3, dtype=torch.uint16)), "not native"),
         (graph_of(prims.total, (X, (1,)), value(2)), "other sizes"),
         (graph_of(prims.view, (X, 4), BEYOND), "leave the base"),
         (graph_of(prims.gather, (X, (0,), 0, ((X, 1, 6),)), value(3)), "not int64"),

@@ -26,6 +26,7 @@ def test_calls_leave_nothing_allocated(kind, monkeypatch):
         gc.collect(1)
         return allocated_bytes()
 
+    service.serve(calls)  # The first two rounds still fill caches of bounded size.
     before = allocated_after_calls()
     assert allocated_after_calls() - before < calls * 400  # One object for each call would be 512.
     stats = service.f.stats

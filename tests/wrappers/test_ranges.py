@@ -25,7 +25,7 @@ def tree(call, *args):
             inner = list(below(event.cpu_children))
             if event.is_user_annotation:
                 yield (event.name, *inner) if inner else event.name
-            elif event.name in ("aten::sort", "aten::cummax"):
+            elif event.name in ("aten::sort", "aten::median"):
                 yield event.name
             else:
                 yield from inner
@@ -53,7 +53,7 @@ def staged(x):
                 x = (x @ x.T).sort().values
         with record_function("fused"):
             x = x.T.T
-    x = x.cummax(0).values
+    x = x.median(0, keepdim=True).values
     with record_function("last"), record_function("inside"):
         pass
     return x

@@ -55,8 +55,8 @@ def test_a_fractional_factor_of_integers_is_truncated():
     assert_as_eager(lambda x: x.addcmul(x, x, value=1.5), torch.tensor([2, 3]), exact=True)
 
 
-def test_a_scan_of_a_length_that_varies_is_left_to_aten():
-    """Its native form costs the square of the length."""
+def test_a_scan_of_a_length_that_varies_has_a_kernel():
+    """The rule for short scans costs the square of the length."""
 
     def positions(mask):
         return mask.cumsum(-1) - 1
@@ -65,4 +65,4 @@ def test_a_scan_of_a_length_that_varies_is_left_to_aten():
     fast = ostinato.jit(positions)
     for length in range(20, 30):
         assert torch.equal(fast(torch.ones(8, length))[0], torch.arange(length))
-    assert fast.stats.replays and "x aten.cumsum" in fast.explain()
+    assert fast.stats.replays and "2 native kernels and 0 ATen calls" in fast.explain()
