@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import inspect
 import sys
+import traceback
 import types
 import unittest
 import warnings
@@ -60,9 +61,8 @@ def failures(spec, code_for, example_for=lambda code: code):
         warnings.catch_warnings(action="ignore"),
     ):
         patch.setitem(sys.modules, spec.name, module)
-        # One test reads the stack at each allocation. For a frame with no file, as under xdist,
-        # `inspect` would look through every module of the process each time.
-        patch.setattr(inspect, "getsourcefile", inspect.getfile)
+        # One test makes all frames at each allocation. To find their source too takes minutes.
+        patch.setattr(inspect, "stack", lambda: list(traceback.walk_stack(inspect.currentframe())))
         exec(code_for(vars(module)), vars(module))
         tests = cases_in(unittest.TestLoader().loadTestsFromModule(module))
         gc.freeze()  # Many of the tests collect, which is slow with all of torch to look through.

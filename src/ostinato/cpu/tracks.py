@@ -14,8 +14,8 @@ from ostinato.cpu.builder import f32
 from ostinato.cpu.sharing import work_of
 from ostinato.plan import arena
 from ostinato.plan.footprints import footprints
-from ostinato.plan.splitting import Halves, choose_halves
 from ostinato.plan.jobs import Job, Piece, link
+from ostinato.plan.splitting import Halves, choose_halves
 from ostinato.plan.steps import ALIGNMENT, ArenaSlice, Buffer, Call, Draw, Plan, aligned
 
 TRACKS = 2
